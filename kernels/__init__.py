@@ -1,0 +1,1 @@
+"""One folder an operator: its signature, a torch version and a Triton version."""

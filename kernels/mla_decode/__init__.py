@@ -1,0 +1,21 @@
+"""Latent attention of one token a sequence, split along the context."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class MlaDecode(Protocol):
+    def __call__(
+        self, query: Tensor, pages: Tensor, page_table: Tensor, lengths: Tensor, latent: int, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """Attend to cached rows only: a whole row is the key, and its first `latent` entries the value.
+
+        query:      [sequences, heads, latent + rope], with `kv_b_proj`'s key half folded in
+        pages:      [pages, page size, latent + rope]; rows past a sequence's end may hold anything, NaN too
+        page_table: int32 [sequences, width]; entries past a sequence's end name some valid page
+        lengths:    int32 [sequences]
+
+        Returns [sequences, heads, latent] in the dtype of `query`, and the natural log-sum-exp of the
+        scores, FP32 [sequences, heads]. A length of 0 gives zeros and -inf.
+        """

@@ -1,0 +1,39 @@
+"""The set of operators that a model is built with."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+
+from kimi_launch.kernels.experts import GroupedExperts
+from kimi_launch.kernels.kda_decode import KdaDecode
+from kimi_launch.kernels.kda_prefill import KdaPrefill
+from kimi_launch.kernels.mla_decode import MlaDecode
+from kimi_launch.kernels.mla_prefill import MlaPrefill
+from kimi_launch.kernels.residual_mix import ResidualMix
+from kimi_launch.kernels.short_conv import ShortConv
+
+
+@dataclass(frozen=True)
+class Kernels:
+    short_conv: ShortConv
+    kda_prefill: KdaPrefill
+    kda_decode: KdaDecode
+    mla_prefill: MlaPrefill
+    mla_decode: MlaDecode
+    experts: GroupedExperts
+    residual_mix: ResidualMix
+
+
+def load_kernels(backends: Mapping[str, str], device: torch.device) -> Kernels:
+    """Import each operator's chosen version: the function of its own name in `<backend>_impl`."""
+    if device.type == "cpu" and "triton" in backends.values():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+    return Kernels(
+        **{
+            operator: getattr(import_module(f"{__package__}.{operator}.{backend}_impl"), operator)
+            for operator, backend in backends.items()
+        }
+    )

@@ -1,0 +1,1 @@
+"""Shipped recipes; `models/` holds the published models' shapes and the demo model."""

@@ -1,0 +1,1 @@
+"""Serve a sharded Kimi K3 from a recipe."""

@@ -1,0 +1,21 @@
+"""The golden miniatures and their expected answers; tests/fixtures/README.md gives the method."""
+
+import json
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+MODELS = {"mini-k3": ROOT / "recipes" / "models" / "mini-k3", "mini-linear": FIXTURES / "mini-linear"}
+LOGIT_TOLERANCE = 5e-3
+
+
+def text_cases(model):
+    """Each case by name: `prompt`, and the next 16 `greedy` tokens with their `logprobs`."""
+    cases = json.loads((FIXTURES / "golden" / model / "cases.json").read_text())
+    return {case["name"]: case for case in cases if case["name"] != "two_images"}
+
+
+def golden_tensors(model):
+    from safetensors.torch import load_file
+
+    return load_file(FIXTURES / "golden" / model / "tensors.safetensors")

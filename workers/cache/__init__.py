@@ -1,0 +1,1 @@
+"""The pools of MLA pages and KDA state, and who holds what."""

@@ -1,0 +1,100 @@
+"""What the controller and a replica's first rank say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How to pick each token. The noise depends only on `seed`, `choice`, the position and the token id."""
+
+    temperature: float = 0.0  # 0: greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0: no limit
+    seed: int = 0  # any signed or unsigned 64-bit integer
+    choice: int = 0  # which of a request's `n` answers this is
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # report log-probabilities, with this many alternatives
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1.0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """One sequence to generate. The sender has checked it against the vocabulary and the limits."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int  # 0 only scores the prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_ids: frozenset[int] = frozenset()  # the stop token is reported, as the last one
+    score_prompt: bool = False  # needs `sampling.logprobs`
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """One message to a replica.
+
+    Under DEP, every replica gets a command whenever any does: an empty one wakes a rank that must take
+    part in the others' steps, and the ranks compare how many they have seen before they sleep.
+    """
+
+    submit: list[Request] = field(default_factory=list)
+    cancel: list[int] = field(default_factory=list)  # request ids; an unknown or finished one is ignored
+    stop: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """Of the model's own distribution, before temperature, penalties and filters. Always finite."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # (token id, log-probability), likeliest first
+
+
+@dataclass(slots=True)
+class Output:
+    """What one step added to a request. A cancelled request gets no last output."""
+
+    request_id: int
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None = None  # one for each of `token_ids`
+    prompt_logprobs: list[Logprobs] | None = None  # in the first output: every prompt token but the first
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """A replica's occupancy after a step."""
+
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    used_bytes: int = 0  # of pages and state slots, on one rank
+    preemptions: int = 0  # since the start
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """Sent after each step that ran this replica's tokens, even with no outputs, and after a cancellation."""
+
+    outputs: list[Output]
+    load: Load
+
+
+class Mailbox(Protocol):
+    """A replica's end of its connection to the controller."""
+
+    def receive(self, *, wait: bool) -> list[Command]:
+        """All commands that have arrived, in order; with `wait`, sleep until there is one."""
+
+    def send(self, report: Report) -> None:
+        """Queue a report without waiting for the controller."""

@@ -1,0 +1,1 @@
+"""The model's mathematics and the loading of its weights."""

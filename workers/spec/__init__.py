@@ -1,0 +1,1 @@
+"""What a rank will hold, as plain data. Nothing here imports torch."""

@@ -1,0 +1,42 @@
+"""How the model is shared out over the ranks."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """TEP splits attention over all ranks; DEP (`attention_dp`) gives each rank its own requests.
+
+    In both, the routed experts are dealt into `expert_groups`, and neighbouring ranks of one group
+    share its experts' width.
+    """
+
+    ranks: int
+    expert_groups: int
+    attention_dp: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{'DEP' if self.attention_dp else 'TEP'}{self.ranks}"
+
+    @property
+    def replica_ranks(self) -> int:
+        """Ranks that serve the same requests, and so split the heads, dense widths and vocabulary."""
+        return 1 if self.attention_dp else self.ranks
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks // self.replica_ranks
+
+    @property
+    def expert_width_ranks(self) -> int:
+        return self.ranks // self.expert_groups
+
+    def is_leader(self, rank: int) -> bool:
+        """Whether `rank` is the first of its replica, which schedules for it."""
+        return rank % self.replica_ranks == 0
+
+    def experts_of(self, rank: int, experts: int) -> range:
+        each = experts // self.expert_groups
+        first = rank // self.expert_width_ranks * each
+        return range(first, first + each)

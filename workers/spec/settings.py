@@ -1,0 +1,33 @@
+"""Everything that a rank needs to know, resolved from the recipe."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kimi_launch.workers.spec.config import ModelConfig
+from kimi_launch.workers.spec.layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    model: ModelConfig
+    checkpoint: Path | None  # None: seeded random weights
+    layout: Layout
+    dtype: Literal["bfloat16", "float32"]
+    kernel_backend: str = "auto"
+    mla_decode: str = "auto"
+    max_batch_size: int  # for each replica
+    max_num_tokens: int  # in one step of a replica
+    max_seq_len: int
+    chunked_prefill: bool = True
+    max_expert_tokens: int = 16384  # that a rank's experts take at once
+    page_size: int = 64
+    max_cache_tokens: int | None = None  # None: as many as the memory holds
+    free_memory_fraction: float = 0.9
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        return self.max_seq_len if self.chunked_prefill else min(self.max_seq_len, self.max_num_tokens)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
