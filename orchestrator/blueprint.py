@@ -1,0 +1,24 @@
+"""A recipe with everything that follows from it: what preflight hands to the launcher."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kimi_launch.orchestrator.recipe.schema import Recipe
+from kimi_launch.workers.spec.settings import EngineSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    recipe: Recipe
+    settings: EngineSettings
+    model_folder: Path  # holds the config and, where the model has them, the tokenizer's files
+    nodes: int
+    weights_bytes: int  # predicted, on each rank
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.recipe.cluster.gpu != "cpu"
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.settings.layout.ranks // self.nodes

@@ -1,0 +1,1 @@
+"""Ray: starting it, placing the ranks, watching them and routing requests to replicas."""
