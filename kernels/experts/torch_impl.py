@@ -1,0 +1,84 @@
+"""The grouped experts in torch. MXFP4 is unpacked a few experts at a time, and never kept."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.activation import Activation
+from kimi_launch.kernels.experts import ExpertMatrices
+from kimi_launch.kernels.linear import linear
+from kimi_launch.kernels.support import MXFP4_GROUP
+
+UNPACKED_VALUES = 2**18  # at a time on a CPU, or one expert's, so that they are used while in its cache
+UNROUTED_EXPERTS = 8  # at a time on other devices
+
+
+def experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: ExpertMatrices,
+    down: ExpertMatrices,
+    activation: Activation,
+) -> Tensor:
+    if x.device.type != "cpu":
+        return _every_expert_on_every_token(x, expert_ids, weights, gate_up, down, activation)
+    ids = expert_ids.flatten()
+    here = ((ids >= 0) & (ids < len(down.values))).nonzero().squeeze(1)
+    out = x.new_zeros(x.shape, dtype=torch.float32)
+    if len(here):
+        ids, order = ids[here].sort(stable=True)
+        pairs = here[order]
+        tokens = pairs // expert_ids.shape[1]
+        active, counts = ids.unique_consecutive(return_counts=True)
+        hidden = activation(_grouped_linear(x[tokens], gate_up, active, counts.tolist()))
+        results = _grouped_linear(hidden, down, active, counts.tolist())
+        out.index_add_(0, tokens, results * weights.reshape(-1, 1)[pairs])
+    return out.to(x.dtype)
+
+
+def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, active: Tensor, counts: list[int]) -> Tensor:
+    """Multiply each run of `counts` rows by its `active` expert's matrix."""
+    if matrices.scales is None:
+        chosen = (matrices.values[expert] for expert in active.tolist())
+    else:
+        batches = active.split(max(1, UNPACKED_VALUES // (2 * matrices.values[0].numel())))
+        chosen = (matrix for batch in batches for matrix in unpack(matrices, batch, rows.dtype))
+    return torch.cat([linear(run, matrix) for run, matrix in zip(rows.split(counts), chosen, strict=True)])
+
+
+def _every_expert_on_every_token(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: ExpertMatrices,
+    down: ExpertMatrices,
+    activation: Activation,
+) -> Tensor:
+    """Spends arithmetic so as not to read the routing back from the device."""
+    out = x.new_zeros(x.shape, dtype=torch.float32)
+    for batch in torch.arange(len(down.values), device=x.device).split(UNROUTED_EXPERTS):
+        shares = ((expert_ids == batch[:, None, None]) * weights).sum(dim=-1, keepdim=True)
+        hidden = activation(x @ unpack(gate_up, batch, x.dtype).mT)
+        out += (hidden @ unpack(down, batch, x.dtype).mT * shares).sum(dim=0)
+    return out.to(x.dtype)
+
+
+def unpack(matrices: ExpertMatrices, which: Tensor, dtype: torch.dtype) -> Tensor:
+    """The matrices of some experts as plain [experts, out, in]."""
+    values = matrices.values.index_select(0, which)
+    if matrices.scales is None:
+        return values
+    pairs = _value_pairs(dtype, values.device).index_select(0, values.flatten().int())
+    scales = (matrices.scales.index_select(0, which).float() - 127).exp2_().to(dtype)
+    return pairs.view(dtype).view(*scales.shape, MXFP4_GROUP).mul_(scales[..., None]).flatten(-2)
+
+
+@cache
+def _value_pairs(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For each byte, its two values packed in one integer, which makes the look-up a flat gather."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=dtype)
+    nibbles, byte = torch.cat([magnitudes, -magnitudes]), torch.arange(256)
+    pairs = torch.stack([nibbles[byte % 16], nibbles[byte // 16]], dim=1)
+    return pairs.view(torch.int64 if dtype.itemsize == 4 else torch.int32).squeeze(1).to(device)

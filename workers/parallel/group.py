@@ -1,0 +1,77 @@
+"""Collectives over a set of ranks. With one rank they cost nothing."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Below this many bytes gloo's ring spends its time in round trips, and one exchange is quicker.
+SMALL_MESSAGE_BYTES = 64 * 1024
+# A step plan usually fits in this, and then takes one broadcast.
+PLAN_FRAME_BYTES = 8 * 1024
+_LENGTH_BYTES = 8
+
+
+class Group:
+    def __init__(self, handle: dist.ProcessGroup | None = None) -> None:
+        self._handle = handle
+        self.size = handle.size() if handle else 1
+        self.rank = handle.rank() if handle else 0
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, bit for bit the same on each. `x` is contiguous and may be overwritten."""
+        if self.size == 1:
+            return x
+        if x.device.type == "cpu" and x.nbytes <= SMALL_MESSAGE_BYTES:
+            return self.all_gather(x).sum(dim=0)
+        dist.all_reduce(x, group=self._handle)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, along a new first axis."""
+        if self.size == 1:
+            return x[None]
+        out = x.new_empty(self.size, *x.shape)
+        if x.device.type == "cpu":  # gloo's own all-gather is a ring too
+            dist.all_to_all_single(out, x.expand_as(out).contiguous(), group=self._handle)
+        else:
+            dist.all_gather(list(out), x.contiguous(), group=self._handle)
+        return out
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send runs of rows to each rank in turn, and return the runs that they sent here."""
+        if self.size == 1:
+            return x
+        out = x.new_empty(sum(received), *x.shape[1:])
+        dist.all_to_all_single(out, x, list(received), list(sent), group=self._handle)
+        return out
+
+    def gather_numbers(self, *numbers: int) -> list[list[int]]:
+        """For each of `numbers`, every rank's value. For CPU groups."""
+        return self.all_gather(torch.tensor(numbers)).T.tolist()
+
+    def publish(self, value: object) -> None:
+        """On the first rank: send a value to the others' `receive`. For CPU groups."""
+        if self.size == 1:
+            return
+        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        message = bytearray(len(payload).to_bytes(_LENGTH_BYTES, "little") + payload)
+        data = torch.frombuffer(message.ljust(PLAN_FRAME_BYTES, b"\0"), dtype=torch.uint8)
+        self._broadcast(data[:PLAN_FRAME_BYTES])
+        if len(data) > PLAN_FRAME_BYTES:
+            self._broadcast(data[PLAN_FRAME_BYTES:])
+
+    def receive(self) -> Any:
+        """Sleep until the first rank publishes a value."""
+        message = self._broadcast(torch.empty(PLAN_FRAME_BYTES, dtype=torch.uint8)).numpy().tobytes()
+        rest = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little") - PLAN_FRAME_BYTES
+        if rest > 0:
+            message += self._broadcast(torch.empty(rest, dtype=torch.uint8)).numpy().tobytes()
+        return pickle.loads(message[_LENGTH_BYTES:])
+
+    def _broadcast(self, data: Tensor) -> Tensor:
+        dist.broadcast(data, group=self._handle, group_src=0)
+        return data

@@ -1,0 +1,77 @@
+"""One rank's place in a layout, and the groups that it talks to."""
+
+import socket
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from kimi_launch.workers.parallel.group import Group
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.layout import Layout
+
+# Idle ranks sleep in a collective, and a slow load keeps the others waiting in one. Deadlines are the
+# controller's job: it can name the rank that is behind, and end the others from outside.
+NO_DEADLINE = timedelta(days=3650)
+RENDEZVOUS_DEADLINE = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    layout: Layout
+    rank: int
+    device: torch.device
+    world: Group = field(default_factory=Group)  # all ranks, for tensors on the device
+    host: Group = field(default_factory=Group)  # all ranks, for plans and counts on the CPU
+
+    @property
+    def replica(self) -> Group:
+        """The ranks that split this one's heads, dense widths and vocabulary."""
+        return Group() if self.layout.attention_dp else self.world
+
+    @property
+    def replica_host(self) -> Group:
+        """The ranks that follow the same step plans."""
+        return Group() if self.layout.attention_dp else self.host
+
+
+def open_rendezvous(address: str) -> dist.TCPStore:
+    """The store at which the ranks meet, on a free port of `address` alone."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=RENDEZVOUS_DEADLINE,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def connect(layout: Layout, rank: int, device: torch.device, address: str, port: int) -> Mesh:
+    """Join the other ranks, and try a collective before any time is spent on the load."""
+    if layout.ranks == 1:
+        return Mesh(layout, rank, device)
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=dist.TCPStore(address, port, timeout=RENDEZVOUS_DEADLINE),
+        rank=rank,
+        world_size=layout.ranks,
+        timeout=RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE,
+        device_id=device if on_gpu else None,
+    )
+    world = Group(dist.group.WORLD)
+    host = Group(dist.new_group(backend="gloo", timeout=NO_DEADLINE)) if on_gpu else world
+    counted = int(world.all_reduce(torch.ones(1, device=device)).item())
+    if counted != layout.ranks:
+        raise LaunchError(f"a trial all-reduce over {layout.ranks} ranks counted {counted}; check the network")
+    return Mesh(layout, rank, device, world, host)
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

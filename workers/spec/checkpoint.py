@@ -1,0 +1,113 @@
+"""A checkpoint's files, known from their safetensors headers alone."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from kimi_launch.workers.spec.config import read_json_object
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.tensors import Stored, Weight
+
+INDEX_FILE = "model.safetensors.index.json"
+LONE_FILE = "model.safetensors"
+MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+MAX_INDEX_BYTES = 2**29  # K3's takes about 60 MB
+FLOAT_DTYPES = {"BF16": 2, "F16": 2, "F32": 4}  # with their bytes
+FAULTS_SHOWN = 5
+
+
+class Entry(NamedTuple):
+    """Where one tensor lies."""
+
+    path: Path
+    offset: int  # bytes from the start of the file
+    size: int  # bytes
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    if (folder / INDEX_FILE).exists():
+        files = read_json_object(folder / INDEX_FILE, MAX_INDEX_BYTES).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise LaunchError(f"{folder / INDEX_FILE} has no valid weight_map; download it again")
+        return [folder / name for name in sorted(set(files.values()))]
+    if (folder / LONE_FILE).exists():
+        return [folder / LONE_FILE]
+    raise LaunchError(
+        f"{folder} has neither {INDEX_FILE} nor {LONE_FILE}; "
+        "download the weights, or try random ones with --set load_format=dummy"
+    )
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    try:
+        file_size = path.stat().st_size
+        with path.open("rb") as file:
+            prefix = file.read(8)
+            length = int.from_bytes(prefix, "little")
+            header = file.read(length) if length <= MAX_HEADER_BYTES else None
+    except FileNotFoundError:
+        raise LaunchError(f"shard {path} is missing") from None
+    except OSError as error:
+        raise LaunchError(f"shard {path} cannot be read: {error.strerror}") from None
+    if header is None:
+        kind = "a Git LFS pointer" if prefix == b"version " else "not a safetensors file"
+        raise LaunchError(f"shard {path} is {kind}")
+    if len(prefix) < 8 or len(header) < length:
+        raise LaunchError(f"shard {path} is cut off inside its header, at {file_size:,} bytes")
+    try:
+        entries = {}
+        for name, fields in json.loads(header).items():
+            if name != "__metadata__":
+                start, end = map(int, fields["data_offsets"])
+                entries[name] = Entry(path, 8 + length + start, end - start, fields["dtype"], tuple(fields["shape"]))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise LaunchError(f"shard {path} has a damaged header") from None
+    needed = max((entry.offset + entry.size for entry in entries.values()), default=0)
+    if file_size < needed:
+        raise LaunchError(f"shard {path} is cut off: it has {file_size:,} of {needed:,} bytes")
+    return entries
+
+
+def verify_checkpoint(folder: Path, weights: Iterable[Weight]) -> None:
+    """Refuse a checkpoint from which `weights` cannot be loaded, naming what is wrong with it."""
+    entries: dict[str, Entry] = {}
+    faults = []
+    for path in shard_paths(folder):
+        try:
+            entries |= read_header(path)
+        except LaunchError as error:
+            faults.append(str(error))
+    _refuse(faults, "download the checkpoint again")
+    for weight in weights:
+        for name, stored in weight.stored_tensors():
+            if fault := tensor_fault(name, stored, entries.get(name)):
+                faults.append(fault)
+    _refuse(faults, f"the weights in {folder} do not match its config.json; take both from one revision")
+
+
+def tensor_fault(name: str, stored: Stored, entry: Entry | None) -> str | None:
+    if entry is None:
+        return f"tensor {name} is missing"
+    where = f"tensor {name} in {entry.path.name}"
+    dtypes = {"U8": 1} if stored.dtype == "uint8" else FLOAT_DTYPES
+    if entry.dtype not in dtypes:
+        return f"{where} is {entry.dtype}, not {' or '.join(dtypes)}"
+    if stored.padded_to is None:
+        fits = entry.shape == stored.shape
+    else:
+        fits = math.prod(entry.shape) == max(entry.shape, default=1) >= stored.shape[0]
+    if not fits:
+        return f"{where} has shape {list(entry.shape)}, not {list(stored.shape)}"
+    if entry.size != math.prod(entry.shape) * dtypes[entry.dtype]:
+        return f"{where} takes {entry.size:,} bytes, which does not match its shape"
+    return None
+
+
+def _refuse(faults: list[str], way_out: str) -> None:
+    if faults:
+        more = [f"and {len(faults) - FAULTS_SHOWN:,} more"] if len(faults) > FAULTS_SHOWN else []
+        raise LaunchError("\n  ".join([*faults[:FAULTS_SHOWN], *more, way_out]))

@@ -1,0 +1,17 @@
+"""What a rank tells the controller about itself."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Phase = Literal["starting", "connecting", "loading", "profiling", "idle", "prefill", "decode", "stopped"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankStatus:
+    phase: Phase = "starting"
+    steps: int = 0
+    loaded_bytes: int = 0  # reaches `weights_bytes` as the load ends
+    weights_bytes: int = 0  # as allocated
+    cache_tokens: int = 0
+    cache_bytes: int = 0
+    kernels: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,91 @@
+"""How to describe a weight: its pieces in the checkpoint, and the share of each that a rank holds."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from kimi_launch.workers.spec.layout import Layout
+
+Dtype = Literal["bfloat16", "float32", "uint8"]
+Part = Literal["routed experts", "kda", "mla", "moe", "other", "vision"]
+
+DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float32": 4, "uint8": 1}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint tensor, or one for each expert where its name has `{expert}`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Dtype = "bfloat16"  # as K3 stores it; any float dtype can stand in for another
+    axis: int | None = None  # that ranks split; None: each holds it whole
+    granule: int = 1  # a share is a multiple of this along `axis`
+    # A vector that checkpoints reshape or pad, to this length in K3's case; its first entries count.
+    padded_to: int | None = None
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape if self.padded_to is None else (self.padded_to,)
+
+    def share_shape(self, ways: int) -> tuple[int, ...]:
+        """All ranks' shares are one size. Where `axis` does not divide, the last end in zeros."""
+        if self.axis is None:
+            return self.shape
+        size = math.ceil(self.shape[self.axis] / (self.granule * ways)) * self.granule
+        return (*self.shape[: self.axis], size, *self.shape[self.axis + 1 :])
+
+    def share(self, index: int, ways: int) -> tuple[slice, ...]:
+        """Where share `index` lies in the whole tensor."""
+        bounds = [slice(0, size) for size in self.shape]
+        if self.axis is not None:
+            size, whole = self.share_shape(ways)[self.axis], self.shape[self.axis]
+            bounds[self.axis] = slice(min(index * size, whole), min((index + 1) * size, whole))
+        return tuple(bounds)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor that a rank holds: its shares of `sources`, one below the other.
+
+    Projections of the same input are joined in this way, so that they take one GEMM. Routed experts
+    get a leading axis for those of the rank.
+    """
+
+    name: str
+    part: Part
+    sources: tuple[Stored, ...]
+    experts: int = 0  # in the whole model
+
+    def ways(self, layout: Layout) -> int:
+        return layout.expert_width_ranks if self.experts else layout.replica_ranks
+
+    def row_counts(self, layout: Layout) -> list[int]:
+        return [source.share_shape(self.ways(layout))[0] for source in self.sources]
+
+    def held_shape(self, layout: Layout) -> tuple[int, ...]:
+        shape = (sum(self.row_counts(layout)), *self.sources[0].share_shape(self.ways(layout))[1:])
+        return (self.experts // layout.expert_groups, *shape) if self.experts else shape
+
+    def held_dtype(self, model_dtype: Dtype) -> Dtype:
+        stored = self.sources[0].dtype
+        return model_dtype if stored == "bfloat16" else stored
+
+    def held_bytes(self, layout: Layout, model_dtype: Dtype) -> int:
+        return math.prod(self.held_shape(layout)) * DTYPE_BYTES[self.held_dtype(model_dtype)]
+
+    @property
+    def stored_bytes(self) -> int:
+        each = sum(math.prod(source.stored_shape) * DTYPE_BYTES[source.dtype] for source in self.sources)
+        return each * max(self.experts, 1)
+
+    def stored_tensors(self) -> Iterator[tuple[str, Stored]]:
+        """Every checkpoint tensor behind this weight, by its full name."""
+        for expert in range(max(self.experts, 1)):
+            for source in self.sources:
+                yield source.name.format(expert=expert), source
+
+    def under(self, held_prefix: str, stored_prefix: str) -> "Weight":
+        sources = tuple(replace(source, name=stored_prefix + source.name) for source in self.sources)
+        return Weight(held_prefix + self.name, self.part, sources, self.experts)
