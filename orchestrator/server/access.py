@@ -1,0 +1,33 @@
+"""The API key check."""
+
+import hmac
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kimi_launch.orchestrator.server.errors import ApiError
+
+OPEN_PATHS = frozenset({"/health"})
+
+
+class RequireKey:
+    """Middleware, so that a new route is guarded by default and a stranger's body is never read."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._key = key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._has_key(scope):
+            await self._app(scope, receive, send)
+            return
+        refusal = ApiError(
+            "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
+            status=401,
+            code="invalid_api_key",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
+        await refusal.response()(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)

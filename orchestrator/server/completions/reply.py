@@ -1,0 +1,43 @@
+"""A completion's reply, whole or in chunks."""
+
+import time
+import uuid
+
+from kimi_launch.orchestrator.server.completions.choice import CompletionChoice
+from kimi_launch.orchestrator.server.completions.request import CompletionFields, engine_requests
+from kimi_launch.orchestrator.server.responses import Json
+from kimi_launch.orchestrator.server.served import ServedModel
+
+
+class CompletionReply:
+    def __init__(self, fields: CompletionFields, model: ServedModel) -> None:
+        requests = engine_requests(fields, model)
+        self.choices = [CompletionChoice(request, fields, model.vocabulary) for request in requests]
+        self.streamed = fields.stream
+        self._closes_with_usage = fields.stream_options.include_usage
+        self._prompt_tokens = sum(len(request.prompt) for request in requests[:: fields.n])
+        self._heading = {
+            "id": f"cmpl-{uuid.uuid4().hex}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": model.name,
+        }
+
+    def whole(self) -> Json:
+        choices = [choice.take(index) for index, choice in enumerate(self.choices)]
+        return {**self._heading, "choices": choices, "usage": self._usage()}
+
+    def chunk(self, index: int) -> Json:
+        return {**self._heading, "choices": [self.choices[index].take(index)], "usage": None}
+
+    def closing_chunks(self) -> list[Json]:
+        return [{**self._heading, "choices": [], "usage": self._usage()}] if self._closes_with_usage else []
+
+    def _usage(self) -> Json:
+        completion_tokens = sum(choice.completion_tokens for choice in self.choices)
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": self._prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": 0},
+        }

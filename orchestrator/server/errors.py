@@ -1,0 +1,50 @@
+"""Failures, in OpenAI's error shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from kimi_launch.orchestrator.server.backend import Unavailable
+
+
+class ApiError(Exception):
+    """A request that is refused or has failed. `param` is the field at fault."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        status: int = 400,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code
+        self.headers = headers
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self.headers)
+
+
+def invalid(param: str, reason: str) -> ApiError:
+    return ApiError(f"{param}: {reason}", param=param)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case Unavailable():
+            return ApiError(str(error), status=503, code="unavailable")
+        case HTTPException():
+            return ApiError(error.detail, status=error.status_code, headers=error.headers)
+    return ApiError("the server failed; its log has the cause", status=500)

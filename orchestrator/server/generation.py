@@ -1,0 +1,84 @@
+"""Running the sequences of one HTTP request side by side."""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from typing import Protocol, Self
+
+from kimi_launch.orchestrator.server.backend import Backend, Unavailable
+from kimi_launch.orchestrator.server.errors import ApiError
+from kimi_launch.workers.engine.messages import Output, Request
+
+request_ids = itertools.count(1)
+
+
+class Choice(Protocol):
+    """One sequence, which gathers its outputs until the reply takes them."""
+
+    request: Request
+    finish_reason: str | None  # set ahead of the engine's, it cancels the request
+
+    async def add(self, output: Output) -> None: ...
+
+
+class Generation:
+    """Feeds each choice from its own task, so a slow reader delays neither a stop nor another choice.
+
+    Leaving the context cancels whatever is still in the engine.
+    """
+
+    def __init__(self, backend: Backend, choices: Sequence[Choice]) -> None:
+        self._backend = backend
+        self._choices = choices
+        self._unfinished = len(choices)
+        self._advanced: set[int] = set()
+        self._failure: Exception | None = None
+        self._news = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        self._tasks = [asyncio.create_task(self._feed(index)) for index in range(len(self._choices))]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[int]:
+        """The choices that have advanced since the last call, by however many outputs."""
+        while not self._advanced:
+            if self._failure:
+                raise self._failure
+            if not self._unfinished:
+                raise StopAsyncIteration
+            self._news.clear()
+            await self._news.wait()
+        advanced, self._advanced = self._advanced, set()
+        return sorted(advanced)
+
+    async def admitted(self, within_s: float) -> None:
+        """Raise `Unavailable` if that is the backend's first word, and comes in time."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), within_s)
+        if isinstance(self._failure, Unavailable) and not self._advanced:
+            raise self._failure
+
+    async def _feed(self, index: int) -> None:
+        choice = self._choices[index]
+        try:
+            async with aclosing(self._backend.generate(choice.request)) as outputs:
+                while not (choice.finish_reason or self._failure):
+                    output = await anext(outputs)
+                    if output.finish_reason == "error":
+                        raise ApiError(output.error or "the engine failed this request", status=500)
+                    await choice.add(output)
+                    self._advanced.add(index)
+                    self._unfinished -= bool(choice.finish_reason)
+                    self._news.set()
+        except Exception as error:
+            self._failure = self._failure or error
+            self._news.set()

@@ -1,0 +1,95 @@
+"""Sending a reply, whole or as server-sent events, for as long as the client stays."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from kimi_launch.orchestrator.server.backend import Backend, Unavailable
+from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
+from kimi_launch.orchestrator.server.generation import Choice, Generation
+
+# A stream's headers wait this long, so that a refusal can be a 503, which clients know to retry.
+ADMISSION_WAIT_S = 0.1
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_DONE = b"data: [DONE]\n\n"
+
+Json = dict[str, Any]
+
+
+class Reply(Protocol):
+    """How one route words what its choices have gathered."""
+
+    @property
+    def choices(self) -> Sequence[Choice]: ...
+
+    @property
+    def streamed(self) -> bool: ...
+
+    def whole(self) -> Json: ...
+
+    def chunk(self, index: int) -> Json:
+        """What that choice has gathered since its last chunk."""
+
+    def closing_chunks(self) -> list[Json]: ...
+
+
+class GeneratedResponse(Response):
+    """Starlette notices a client leaving only during a stream; this watches whole replies too."""
+
+    def __init__(self, backend: Backend, reply: Reply) -> None:
+        super().__init__()
+        self._backend = backend
+        self._reply = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._send_stream(send) if self._reply.streamed else self._send_whole(scope, receive, send)
+        tasks = [asyncio.create_task(answer), asyncio.create_task(_client_gone(receive))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        for task in done:
+            task.result()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with Generation(self._backend, self._reply.choices) as generation:
+            async for _ in generation:
+                pass
+        body = msgspec.json.encode(self._reply.whole())
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _send_stream(self, send: Send) -> None:
+        async with Generation(self._backend, self._reply.choices) as generation:
+            await generation.admitted(ADMISSION_WAIT_S)
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            try:
+                async for advanced in generation:
+                    await send(_events(map(self._reply.chunk, advanced)))
+                closing = self._reply.closing_chunks()
+            except (ApiError, Unavailable) as error:
+                closing = [as_api_error(error).body()]
+            except Exception as bug:  # the client still gets an ending, and the log a traceback
+                await send(_events([as_api_error(bug).body()], last=True))
+                raise
+        await send(_events(closing, last=True))
+
+
+def _events(chunks: Iterable[Json], *, last: bool = False) -> Message:
+    body = b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+    return {"type": "http.response.body", "body": body + _DONE if last else body, "more_body": not last}
+
+
+async def _client_gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
