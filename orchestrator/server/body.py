@@ -10,11 +10,14 @@ from starlette.requests import ClientDisconnect, Request
 from kimi_launch.orchestrator.server.errors import ApiError, invalid
 
 MAX_BODY_BYTES = 16 * 2**20  # a million six-digit token ids take half of it
+MAX_CONTAINERS = 100_000  # arrays and objects: building millions would hold the GIL for seconds
+
+_ALL_BUT_OPENERS = bytes(byte for byte in range(256) if byte not in b'"[{')
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
 
-async def read_body(request: Request) -> bytearray:
+async def read_body(request: Request) -> bytes:
     # Starlette's own limit answers in plain text, whatever the app's error handlers say.
     body = bytearray()
     try:
@@ -24,11 +27,13 @@ async def read_body(request: Request) -> bytearray:
                 raise ApiError(f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB", status=413)
     except ClientDisconnect:
         raise ApiError("the connection closed before the body ended") from None
-    return body
+    return bytes(body)
 
 
-def parse_object(body: bytearray) -> dict[str, Any]:
+def parse_object(body: bytes) -> dict[str, Any]:
     """The body's members, less those that are null: null means the default."""
+    if _count_containers(body) > MAX_CONTAINERS:
+        raise ApiError(f"the body holds more than {MAX_CONTAINERS} arrays and objects")
     try:
         values = _parse_json(body)
     except RecursionError:
@@ -51,7 +56,14 @@ def typed_fields(values: dict[str, Any], schema: type[Fields]) -> Fields:
     return schema(**checked)
 
 
-def _parse_json(body: bytearray) -> Any:
+def _count_containers(body: bytes) -> int:
+    """Opening brackets outside strings, found without parsing."""
+    unescaped = body.replace(rb"\\", b"").replace(rb"\"", b"")
+    openers = unescaped.translate(None, _ALL_BUT_OPENERS).replace(b'""', b"")
+    return sum(map(len, openers.split(b'"')[::2]))
+
+
+def _parse_json(body: bytes) -> Any:
     try:
         return msgspec.json.decode(body)  # several times faster than `json`, and either holds the GIL
     except msgspec.DecodeError:

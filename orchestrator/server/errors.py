@@ -47,4 +47,5 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(str(error), status=503, code="unavailable")
         case HTTPException():
             return ApiError(error.detail, status=error.status_code, headers=error.headers)
-    return ApiError("the server failed; its log has the cause", status=500)
+    # uvicorn drops the connection after an unexpected error, so the client must not reuse it.
+    return ApiError("the server failed; its log has the cause", status=500, headers={"Connection": "close"})

@@ -11,7 +11,7 @@ from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.engine.messages import Sampling
 
 MAX_SEQUENCES = 1024  # n x prompts
-MAX_TOTAL_PROMPT_TOKENS = 2**24  # n x the prompts' lengths: each sequence takes its own copy to a rank
+MAX_TOTAL_IDS = 2**24  # each sequence takes its own copy of the prompt, biases and stop ids to a rank
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 # Below these, FP32 sampling would divide by zero or keep no token.
@@ -98,10 +98,8 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
 
     def check_fan_out(self, prompts: int, prompt_tokens: int) -> None:
         param = "n" if self.n > 1 else "prompt"
-        for unit, count, limit in (
-            ("prompts", prompts, MAX_SEQUENCES),
-            ("prompt tokens", prompt_tokens, MAX_TOTAL_PROMPT_TOKENS),
-        ):
+        ids = prompt_tokens + prompts * (len(self.logit_bias) + len(self.stop_token_ids))
+        for count, unit, limit in ((prompts, "prompts", MAX_SEQUENCES), (ids, "token ids", MAX_TOTAL_IDS)):
             if self.n * count > limit:
                 raise invalid(param, f"n ({self.n}) x {count} {unit} is above {limit}; split the request")
 

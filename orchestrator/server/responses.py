@@ -1,6 +1,7 @@
 """Sending a reply, whole or as server-sent events, for as long as the client stays."""
 
 import asyncio
+import logging
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -11,6 +12,8 @@ from starlette.types import Message, Receive, Scope, Send
 from kimi_launch.orchestrator.server.backend import Backend, Unavailable
 from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
 from kimi_launch.orchestrator.server.generation import Choice, Generation
+
+logger = logging.getLogger(__name__)
 
 # A stream's headers wait this long, so that a refusal can be a 503, which clients know to retry.
 ADMISSION_WAIT_S = 0.1
@@ -77,11 +80,10 @@ class GeneratedResponse(Response):
                 async for advanced in generation:
                     await send(_events(map(self._reply.chunk, advanced)))
                 closing = self._reply.closing_chunks()
-            except (ApiError, Unavailable) as error:
+            except Exception as error:
+                if not isinstance(error, ApiError | Unavailable):
+                    logger.exception("a stream failed")
                 closing = [as_api_error(error).body()]
-            except Exception as bug:  # the client still gets an ending, and the log a traceback
-                await send(_events([as_api_error(bug).body()], last=True))
-                raise
         await send(_events(closing, last=True))
 
 

@@ -34,7 +34,7 @@ class CompletionFields(GenerationFields, frozen=True, kw_only=True):
         return cast(list[Prompt], [self.prompt] if kinds <= {int} else self.prompt)
 
 
-def parse_completion(body: bytearray, model: ServedModel) -> CompletionFields:
+def parse_completion(body: bytes, model: ServedModel) -> CompletionFields:
     values = parse_object(body)
     refuse_unsupported(values)
     fields = typed_fields(values, CompletionFields)

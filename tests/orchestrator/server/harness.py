@@ -1,0 +1,139 @@
+"""The app under a real uvicorn, in front of a backend that plays a script."""
+
+import asyncio
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import msgspec
+import uvicorn
+
+from kimi_launch.orchestrator.server.app import create_app
+from kimi_launch.orchestrator.server.served import load_served_model
+from kimi_launch.workers.engine.messages import Logprobs, Output
+from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.settings import EngineSettings
+from tests.support.golden import MODELS
+
+MINI = MODELS["mini-k3"]
+EOS, END_OF_MSG, OPEN = 257, 258, 259
+HANG = object()
+
+
+def served_model(folder=MINI, **changes):
+    settings = {
+        "model": read_config(MINI),
+        "checkpoint": None,
+        "layout": Layout(1, 1),
+        "dtype": "float32",
+        "max_batch_size": 4,
+        "max_num_tokens": 32,
+        "max_seq_len": 64,
+    }
+    return load_served_model(folder, EngineSettings(**settings | changes), "mini")
+
+
+def scores(token, alternatives):
+    """Ids 255, 254, ... are always the likeliest, and none of them is valid UTF-8."""
+
+    def logprob(each):
+        return -1.0 - abs(255 - each)
+
+    return Logprobs(logprob(token), [(255 - rank, logprob(255 - rank)) for rank in range(alternatives)])
+
+
+class ScriptedBackend:
+    """Each step of `script` is token ids, an exception to raise, an engine error's message or `HANG`."""
+
+    def __init__(self):
+        self.play(*([token] for token in range(ord("a"), ord("z") + 1)))
+
+    def play(self, *script, pause_s=0.0):
+        self.script, self.pause_s = script, pause_s
+        self.requests, self.cancelled, self.reason = [], [], None
+
+    async def generate(self, request):
+        msgspec.msgpack.encode(request)
+        self.requests.append(request)
+        alternatives, left, finish = request.sampling.logprobs, request.max_tokens, None
+        try:
+            for number, step in enumerate(self.script, 1):
+                if step is HANG:
+                    await asyncio.Event().wait()
+                if isinstance(step, Exception):
+                    raise step
+                if isinstance(step, str):
+                    yield Output(request.id, [], finish_reason="error", error=step)
+                output = Output(request.id, list(step)[:left])
+                left -= len(output.token_ids)
+                if stops := [at for at, token in enumerate(output.token_ids) if token in request.stop_ids]:
+                    output.token_ids, finish = output.token_ids[: stops[0] + 1], "stop"
+                elif not left or number == len(self.script):
+                    finish = "length"
+                if alternatives is not None:
+                    output.logprobs = [scores(token, alternatives) for token in output.token_ids]
+                if request.score_prompt and number == 1:
+                    output.prompt_logprobs = [scores(token, alternatives) for token in request.prompt[1:]]
+                output.finish_reason = finish
+                yield output
+                if finish:
+                    return
+                if self.pause_s:
+                    await asyncio.sleep(self.pause_s)
+        finally:
+            if not finish:
+                self.cancelled.append(request.id)
+
+    def trouble(self):
+        return self.reason
+
+    async def status(self):
+        return {"state": "serving", "requests": len(self.requests)}
+
+
+class Api(httpx.Client):
+    def __init__(self, backend, port):
+        super().__init__(base_url=f"http://127.0.0.1:{port}", timeout=20, trust_env=False)
+        self.backend, self.port = backend, port
+
+    def complete(self, **fields):
+        return self.post("/v1/completions", content=json.dumps({"prompt": "Hi"} | fields))
+
+    def choice(self, **fields):
+        (choice,) = self.complete(**fields).raise_for_status().json()["choices"]
+        return choice
+
+    def events(self, **fields):
+        response = self.complete(stream=True, **fields).raise_for_status()
+        assert response.headers["content-type"].startswith("text/event-stream")
+        *events, done, rest = response.text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@contextmanager
+def serving(model, api_key=None):
+    backend = ScriptedBackend()
+    server = uvicorn.Server(uvicorn.Config(create_app(backend, model, api_key), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            with Api(backend, listener.getsockname()[1]) as api:
+                yield api
+        finally:
+            server.should_exit = True
+            thread.join(10)
