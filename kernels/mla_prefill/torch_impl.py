@@ -40,7 +40,9 @@ def _attend_span(
                 continue
             scores = block @ keys[:, :visible].mT
             nearby = scores[..., max(offset, 0) :]
-            future = torch.ones(nearby.shape[1:], dtype=torch.bool, device=rows.device).triu(min(offset, 0) + 1)
+            future = torch.ones(nearby.shape[1:], dtype=torch.bool, device=rows.device).triu(
+                min(offset, 0) + 1
+            )
             nearby.masked_fill_(future, -torch.inf)
             attended = attend(scores, values[:, :visible])
             results[index] = results[index].merge(attended) if index in results else attended

@@ -30,11 +30,6 @@ class Mesh:
         """The ranks that split this one's heads, dense widths and vocabulary."""
         return Group() if self.layout.attention_dp else self.world
 
-    @property
-    def replica_host(self) -> Group:
-        """The ranks that follow the same step plans."""
-        return Group() if self.layout.attention_dp else self.host
-
 
 def open_rendezvous(address: str) -> dist.TCPStore:
     """The store at which the ranks meet, on a free port of `address` alone."""
@@ -68,7 +63,9 @@ def connect(layout: Layout, rank: int, device: torch.device, address: str, port:
     host = Group(dist.new_group(backend="gloo", timeout=NO_DEADLINE)) if on_gpu else world
     counted = int(world.all_reduce(torch.ones(1, device=device)).item())
     if counted != layout.ranks:
-        raise LaunchError(f"a trial all-reduce over {layout.ranks} ranks counted {counted}; check the network")
+        raise LaunchError(
+            f"a trial all-reduce over {layout.ranks} ranks counted {counted}; check the network"
+        )
     return Mesh(layout, rank, device, world, host)
 
 

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterable
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-from kimi_launch.workers.spec.config import read_json_object
+from kimi_launch.workers.spec.config import ModelConfig, read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.tensors import Stored, Weight
+from kimi_launch.workers.spec.inventory import text_weights
+from kimi_launch.workers.spec.tensors import Stored
 
 INDEX_FILE = "model.safetensors.index.json"
 LONE_FILE = "model.safetensors"
@@ -16,6 +17,8 @@ MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 MAX_INDEX_BYTES = 2**29  # K3's takes about 60 MB
 FLOAT_DTYPES = {"BF16": 2, "F16": 2, "F32": 4}  # with their bytes
 FAULTS_SHOWN = 5
+
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 class Entry(NamedTuple):
@@ -28,12 +31,16 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
 
-def shard_paths(folder: Path) -> list[Path]:
+def shard_paths(folder: Path, layers: int) -> list[Path]:
+    """All shards but those that hold nothing except layers past the first `layers`."""
     if (folder / INDEX_FILE).exists():
         files = read_json_object(folder / INDEX_FILE, MAX_INDEX_BYTES).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
             raise LaunchError(f"{folder / INDEX_FILE} has no valid weight_map; download it again")
-        return [folder / name for name in sorted(set(files.values()))]
+        needed = {
+            file for name, file in files.items() if not (m := _LAYER.search(name)) or int(m[1]) < layers
+        }
+        return [folder / file for file in sorted(needed)]
     if (folder / LONE_FILE).exists():
         return [folder / LONE_FILE]
     raise LaunchError(
@@ -63,7 +70,9 @@ def read_header(path: Path) -> dict[str, Entry]:
         for name, fields in json.loads(header).items():
             if name != "__metadata__":
                 start, end = map(int, fields["data_offsets"])
-                entries[name] = Entry(path, 8 + length + start, end - start, fields["dtype"], tuple(fields["shape"]))
+                entries[name] = Entry(
+                    path, 8 + length + start, end - start, fields["dtype"], tuple(fields["shape"])
+                )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise LaunchError(f"shard {path} has a damaged header") from None
     needed = max((entry.offset + entry.size for entry in entries.values()), default=0)
@@ -72,17 +81,17 @@ def read_header(path: Path) -> dict[str, Entry]:
     return entries
 
 
-def verify_checkpoint(folder: Path, weights: Iterable[Weight]) -> None:
-    """Refuse a checkpoint from which `weights` cannot be loaded, naming what is wrong with it."""
+def verify_checkpoint(folder: Path, config: ModelConfig) -> None:
+    """Refuse a checkpoint from which the model cannot be loaded, naming what is wrong with it."""
     entries: dict[str, Entry] = {}
     faults = []
-    for path in shard_paths(folder):
+    for path in shard_paths(folder, len(config.layers)):
         try:
             entries |= read_header(path)
         except LaunchError as error:
             faults.append(str(error))
     _refuse(faults, "download the checkpoint again")
-    for weight in weights:
+    for weight in text_weights(config):
         for name, stored in weight.stored_tensors():
             if fault := tensor_fault(name, stored, entries.get(name)):
                 faults.append(fault)

@@ -58,7 +58,9 @@ def _by_columns(module: str, rows: int, columns: int) -> Stored:
 
 def _layer(config: ModelConfig, index: int) -> Iterator[Weight]:
     yield from _block_input(config, "attention_input.", norm="input_layernorm", mix="self_attention_res")
-    yield from _under("attention.", "self_attn.", _kda(config) if config.layers[index] == "kda" else _mla(config))
+    yield from _under(
+        "attention.", "self_attn.", _kda(config) if config.layers[index] == "kda" else _mla(config)
+    )
     yield from _block_input(config, "ffn_input.", norm="post_attention_layernorm", mix="mlp_res")
     if index < config.dense_layers:
         yield from _under("ffn.", "mlp.", _feed_forward("other", config.hidden, config.dense_width))
@@ -129,7 +131,9 @@ def _moe(config: ModelConfig) -> Iterator[Weight]:
             yield _weight("latent_norm", "moe", _whole("routed_expert_norm", moe.latent))
         yield _weight("latent_up", "moe", _whole("routed_expert_up_proj", hidden, moe.latent))
     if moe.shared_experts:
-        yield from _under("shared.", "shared_experts.", _feed_forward("moe", hidden, moe.shared_experts * moe.width))
+        yield from _under(
+            "shared.", "shared_experts.", _feed_forward("moe", hidden, moe.shared_experts * moe.width)
+        )
     yield from _under("experts.", "experts.{expert}.", _routed_experts(config))
 
 
@@ -143,7 +147,9 @@ def _routed_experts(config: ModelConfig) -> Iterator[Weight]:
     )
     granule = MXFP4_GROUP if moe.mxfp4 else 1  # a share of the width keeps its scales to itself
     for suffix, stored, dtype, inputs in arrays:
-        gate, up = (Stored(f"{w}.{stored}", (moe.width, hidden // inputs), dtype, 0, granule) for w in ("w1", "w3"))
+        gate, up = (
+            Stored(f"{w}.{stored}", (moe.width, hidden // inputs), dtype, 0, granule) for w in ("w1", "w3")
+        )
         down = Stored(f"w2.{stored}", (hidden, moe.width // inputs), dtype, 1, granule // inputs)
         yield Weight(f"gate_up{suffix}", "routed experts", (gate, up), moe.experts)
         yield Weight(f"down{suffix}", "routed experts", (down,), moe.experts)

@@ -1,0 +1,62 @@
+"""The schema's errors in a recipe author's terms: the key, the value, and what would do."""
+
+import difflib
+import reprlib
+from collections.abc import Iterator
+from typing import get_args
+
+from pydantic import BaseModel
+from pydantic_core import ErrorDetails
+
+from kimi_launch.orchestrator.recipe.document import KeyPath
+from kimi_launch.orchestrator.recipe.schema import Recipe
+
+_SIZE = "a size in bytes or with a unit, such as 32GiB"
+_EXPECTED = {
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "int_from_float": "a whole number",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "model_type": "a section of keys and values",
+    "dict_type": "a section of keys and values",
+    "byte_size": _SIZE,
+    "byte_size_unit": _SIZE,
+}
+
+
+def known_keys(section: type[BaseModel] = Recipe, path: KeyPath = ()) -> Iterator[KeyPath]:
+    for name, field in section.model_fields.items():
+        yield (*path, name)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from known_keys(kind, (*path, name))
+
+
+def complaint(error: ErrorDetails) -> str:
+    path = tuple(map(str, error["loc"]))
+    key = ".".join(path)
+    if error["type"] == "extra_forbidden":
+        nearest = _nearest_key(path)
+        return f"unknown key {key[:80]}" + (f"; did you mean {nearest}?" if nearest else "; remove it")
+    if error["type"] == "missing":
+        return f"{key} is required"
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] in _EXPECTED:
+        message = f"Input should be {_EXPECTED[error['type']]}"
+    return f"{key} is {reprlib.repr(error['input'])}; {message.replace('Input should', 'it must', 1)}"
+
+
+def _nearest_key(path: KeyPath) -> str | None:
+    """By the last name alone, so that a key in the wrong section is found; the same section wins a tie."""
+    name = path[-1].lower().replace("-", "_")[:80]
+
+    def likeness(known: KeyPath) -> tuple[float, bool]:
+        spellings = (known[-1], ".".join(known))
+        return max(difflib.SequenceMatcher(None, name, s).ratio() for s in spellings), known[:-1] == path[:-1]
+
+    nearest = max(known_keys(), key=likeness)
+    return ".".join(nearest) if likeness(nearest)[0] >= 0.6 else None

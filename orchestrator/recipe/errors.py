@@ -1,0 +1,7 @@
+"""The failure to read a recipe, as opposed to a recipe that cannot work."""
+
+from kimi_launch.workers.spec.errors import LaunchError
+
+
+class RecipeError(LaunchError):
+    """A recipe or a `--set` pair is unreadable, or does not fit the schema."""

@@ -1,0 +1,42 @@
+"""The types of a recipe's values, which take the spellings that people use."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ByteSize, Field
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not true or false")
+    return value
+
+
+def _ungrouped(value: Any) -> Any:
+    """131,072 is 131072. Other commas stay, to be refused: 1,5 may be a decimal."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([,\s]\d{3})+", value.strip()):
+        return re.sub(r"\D", "", value)
+    return _not_a_flag(value)
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def spelled(**aliases: str) -> BeforeValidator:
+    """For a choice of names: in any case, or by one of `aliases`."""
+
+    def canonical(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        name = value.strip().lower()
+        return aliases.get(name, name)
+
+    return BeforeValidator(canonical)
+
+
+Whole = Annotated[int, BeforeValidator(_ungrouped)]
+Count = Annotated[Whole, Field(ge=1, le=2**31 - 1)]
+Number = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
+Size = Annotated[ByteSize, BeforeValidator(_ungrouped), Field(ge=0, le=2**60)]
+Text = Annotated[str, BeforeValidator(_as_text)]

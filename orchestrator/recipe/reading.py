@@ -1,0 +1,124 @@
+"""From a file, a shipped name or a mapping, with overrides, to a validated recipe."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from kimi_launch import recipes
+from kimi_launch.orchestrator.recipe.complaints import complaint
+from kimi_launch.orchestrator.recipe.document import MAX_BYTES, KeyPath, decode, parse
+from kimi_launch.orchestrator.recipe.errors import RecipeError
+from kimi_launch.orchestrator.recipe.schema import Recipe
+
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+
+SHIPPED = Path(recipes.__file__).parent
+COMPLAINTS_SHOWN = 10
+
+# Keys that may hold a path, and whether they can hold nothing else.
+_PATH_KEYS = {
+    ("model",): False,
+    ("speculative_config", "speculative_model"): False,
+    ("server", "api_key_file"): True,
+}
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def read_recipe(
+    source: RecipeSource, overrides: Sequence[str] = (), *, values: Mapping[str, Any] | None = None
+) -> Recipe:
+    """`overrides` are `dotted.key=YAML` texts, and `values` maps dotted keys to values, applied after them.
+
+    Paths in a file are relative to that file; all others are relative to the working folder.
+    """
+    tree, origins = _read_source(source)
+    changes = [(*_parse_override(text), f"--set {text[:80]}") for text in overrides]
+    changes += [(tuple(key.split(".")), value, key) for key, value in (values or {}).items()]
+    for path, value, origin in changes:
+        _assign(tree, path, value)
+        origins = {key: where for key, where in origins.items() if key[: len(path)] != path} | {path: origin}
+    _anchor_paths(tree, Path.cwd())
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as invalid:
+        errors = invalid.errors()
+    lines = [_origin(origins, tuple(map(str, e["loc"]))) + complaint(e) for e in errors[:COMPLAINTS_SHOWN]]
+    more = [f"and {len(errors) - len(lines)} more"] if len(errors) > len(lines) else []
+    raise RecipeError("\n".join(lines + more))
+
+
+def _read_source(source: RecipeSource) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+    """The recipe's values, and where each key was written."""
+    if isinstance(source, Recipe):
+        return source.model_dump(exclude_unset=True), {}
+    if isinstance(source, Mapping):
+        return copy.deepcopy(dict(source)), {}
+    name = os.fspath(source)
+    path = _find(name)
+    try:
+        with path.open("rb") as file:
+            document = parse(decode(file.read(MAX_BYTES + 1), name), name)
+    except OSError as error:
+        raise RecipeError(f"cannot read recipe {name}: {error.strerror}") from None
+    if not isinstance(document.value, dict):
+        found = "is empty" if document.value is None else "is not a list of `key: value` lines"
+        raise RecipeError(f"{name} {found}; start from a shipped recipe, in {SHIPPED}")
+    _anchor_paths(document.value, path.absolute().parent)
+    return document.value, {key: f"{name}, line {line}" for key, line in document.lines.items()}
+
+
+def _find(name: str) -> Path:
+    path = Path(os.path.expanduser(name))
+    if os.path.exists(path) and not os.path.isdir(path):
+        return path
+    # `recipes/demo.yaml` names a shipped recipe outside a clone too.
+    shipped = name.removeprefix("recipes/").removesuffix(".yaml")
+    if shipped in shipped_recipes():
+        return SHIPPED / f"{shipped}.yaml"
+    found = "is a folder; pass a model with --model" if os.path.isdir(path) else "does not exist"
+    raise RecipeError(f"recipe {name} {found}. Give a YAML file, or one of: {', '.join(shipped_recipes())}")
+
+
+def _parse_override(text: str) -> tuple[KeyPath, Any]:
+    key, equals, value = text.partition("=")
+    path = tuple(key.strip().split("."))
+    if not equals or not all(path):
+        raise RecipeError(f"--set {text[:80]}: write it as dotted.key=value, such as max_batch_size=8")
+    return path, parse(value, f"--set {key}").value
+
+
+def _assign(tree: dict[str, Any], path: KeyPath, value: Any) -> None:
+    for name in path[:-1]:
+        if not isinstance(tree.get(name), dict):
+            tree[name] = {}
+        tree = tree[name]
+    tree[path[-1]] = value
+
+
+def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
+    """Make paths absolute, so that they mean the same on every node. Hub ids and bundled names stay."""
+    for path, always in _PATH_KEYS.items():
+        value: Any = tree
+        for name in path:
+            value = value.get(name) if isinstance(value, dict) else None
+        if isinstance(value, os.PathLike):
+            value, always = os.fspath(value), True
+        if isinstance(value, str) and value:
+            anchored = os.path.join(folder, os.path.expanduser(value))
+            if always or value.startswith((".", "~")) or os.path.isdir(anchored):
+                _assign(tree, path, str(Path(anchored)))
+
+
+def _origin(origins: Mapping[KeyPath, str], path: KeyPath) -> str:
+    """Where the key, or else the nearest section around it or key within it, was written."""
+    around = (origins[path[:size]] for size in range(len(path), 0, -1) if path[:size] in origins)
+    within = (where for key, where in origins.items() if key[: len(path)] == path)
+    where = next(around, None) or next(within, None)
+    return f"{where}: " if where else ""

@@ -1,0 +1,129 @@
+"""The recipe's keys. Those that TensorRT-LLM has keep its names and meanings."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, spelled
+
+GpuName = Literal["h100", "h200", "b200", "gb200", "b300", "gb300", "rtx-pro-6000", "cpu"]
+
+MAX_RANKS = 1024
+MAX_BATCH_SIZE = 65536
+
+Ranks = Annotated[Whole, Field(ge=1, le=MAX_RANKS)]
+BatchSize = Annotated[Whole, Field(ge=1, le=MAX_BATCH_SIZE)]
+Seconds = Annotated[Number, Field(gt=0, le=10**7)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_keys(cls, values: Any) -> Any:
+        """A key or a section left empty has its default."""
+        if not isinstance(values, dict):
+            return values
+        keep = cls._null_has_meaning()
+        return {k: v for k, v in values.items() if v is not None or k in keep or k not in cls.model_fields}
+
+    @classmethod
+    def _null_has_meaning(cls) -> tuple[str, ...]:
+        return ()
+
+
+class Cluster(Section):
+    gpu: Annotated[GpuName, spelled()] | None = None
+    nodes: Ranks | None = None
+    gpus_per_node: Ranks | None = None
+    host_memory: Size | None = None
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Text] = Field(default_factory=dict)
+
+
+class CudaGraphs(Section):
+    max_batch_size: BatchSize | None = None
+
+
+class Moe(Section):
+    max_num_tokens: Count = 16384
+
+
+class KvCache(Section):
+    dtype: Annotated[Literal["auto", "bfloat16", "fp8"], spelled(bf16="bfloat16")] = "auto"
+    free_gpu_memory_fraction: Annotated[Number, Field(gt=0, le=1)] = 0.9
+    max_tokens: Count | None = None
+    tokens_per_block: Annotated[Whole, Field(ge=1, le=65536)] = 64
+    enable_block_reuse: bool = True
+    host_cache_size: Size = Field(0, validate_default=True)  # type: ignore[assignment]
+
+
+class Speculation(Section):
+    decoding_type: Annotated[Literal["SA", "DSpark"], spelled(sa="SA", dspark="DSpark")]
+    max_draft_len: Annotated[Whole, Field(ge=1, le=64)]
+    speculative_model: Text | None = None
+
+
+class KernelChoice(Section):
+    backend: Annotated[Literal["auto", "triton", "torch"], spelled()] = "auto"
+    mla_decode: Annotated[Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl"], spelled()] = "auto"
+
+
+class KvEvents(Section):
+    endpoint: Text = "tcp://127.0.0.1:5557"
+    bind: bool = True
+    replay_endpoint: Text | None = None
+    topic: Text = ""
+
+
+class Server(Section):
+    host: Annotated[Text, Field(min_length=1)] = "127.0.0.1"
+    port: Annotated[Whole, Field(ge=0, le=65535)] = 8000
+    api_key_file: Text | None = None
+    served_model_name: Annotated[Text, Field(min_length=1)] = "kimi-k3"
+
+
+class Supervision(Section):
+    startup_timeout_s: Seconds = 900
+    step_timeout_s: Seconds = 120
+    max_restarts: Annotated[Whole, Field(ge=0)] = 3
+
+
+class Slurm(Section):
+    account: Text | None = None
+    partition: Text | None = None
+    qos: Text | None = None
+    time: Text | None = None
+
+
+class Recipe(Section):
+    model: Annotated[Text, Field(min_length=1)] = "moonshotai/Kimi-K3"
+    cluster: Cluster = Field(default_factory=Cluster)
+    tensor_parallel_size: Ranks = 1
+    moe_expert_parallel_size: Ranks | None = None
+    enable_attention_dp: bool = False
+    decode_context_parallel_size: Ranks = 1
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], spelled(bf16="bfloat16", fp32="float32")] = (
+        "auto"
+    )
+    fp8_weights: bool = False
+    load_format: Annotated[Literal["auto", "dummy"], spelled()] = "auto"
+    max_layers: Count | None = None
+    max_batch_size: BatchSize = 16
+    max_num_tokens: Count = 8192
+    max_seq_len: Annotated[Count, Field(ge=2)] | None = None
+    enable_chunked_prefill: bool = True
+    disable_overlap_scheduler: bool = False
+    cuda_graph_config: CudaGraphs | None = Field(default_factory=CudaGraphs)
+    moe_config: Moe = Field(default_factory=Moe)
+    kv_cache_config: KvCache = Field(default_factory=KvCache)
+    speculative_config: Speculation | None = None
+    kernels: KernelChoice = Field(default_factory=KernelChoice)
+    kv_events: KvEvents | None = None
+    server: Server = Field(default_factory=Server)
+    supervision: Supervision = Field(default_factory=Supervision)
+    slurm: Slurm = Field(default_factory=Slurm)
+
+    @classmethod
+    def _null_has_meaning(cls) -> tuple[str, ...]:
+        return ("cuda_graph_config",)  # no graphs

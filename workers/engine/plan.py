@@ -1,0 +1,65 @@
+"""What the scheduler decides for one step, and what comes back. Every rank of a replica runs the same plan."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kimi_launch.workers.engine.messages import Logprobs, Sampling
+
+NOT_FINITE = -1  # in place of a token whose logits were NaN or infinite
+
+
+class Admission(NamedTuple):
+    """A request takes over a slot, for the first time or after a preemption."""
+
+    slot: int
+    sampling: Sampling
+    # Only sent where penalties need them.
+    prompt: list[int]
+    output: list[int]
+
+
+class PageGrant(NamedTuple):
+    """New entries of a slot's page table. Ranks keep the tables, so a plan does not grow with the context."""
+
+    slot: int
+    first_entry: int
+    pages: list[int]
+
+
+class Prefill(NamedTuple):
+    slot: int
+    past: int
+    token_ids: list[int]
+    samples: bool  # it reaches the sequence's end
+    scored_ids: list[int]  # prompt tokens whose log-probabilities its first rows give
+
+
+@dataclass(slots=True)
+class StepPlan:
+    admissions: list[Admission] = field(default_factory=list)
+    grants: list[PageGrant] = field(default_factory=list)
+    decode_slots: list[int] = field(default_factory=list)
+    decode_positions: list[int] = field(default_factory=list)
+    decode_token_ids: list[int] = field(default_factory=list)
+    prefills: list[Prefill] = field(default_factory=list)
+    # Under DEP: every rank's rows in this step, padding included.
+    rank_tokens: tuple[int, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        return len(self.decode_slots) + sum(len(prefill.token_ids) for prefill in self.prefills)
+
+    def sampled_rows(self) -> tuple[list[int], list[int]]:
+        """The slot and the last position of each sequence that gets a token: decodes, then prefills."""
+        ending = [prefill for prefill in self.prefills if prefill.samples]
+        return (
+            self.decode_slots + [prefill.slot for prefill in ending],
+            self.decode_positions + [prefill.past + len(prefill.token_ids) - 1 for prefill in ending],
+        )
+
+
+@dataclass(slots=True)
+class Sampled:
+    token_ids: list[int] = field(default_factory=list)  # in the order of `StepPlan.sampled_rows`
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by slot, where asked for
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)

@@ -1,0 +1,69 @@
+"""Size the pools from a step that runs before they exist."""
+
+import torch
+
+from kimi_launch.workers.engine.logprobs import score
+from kimi_launch.workers.engine.messages import Sampling
+from kimi_launch.workers.engine.plan import Admission
+from kimi_launch.workers.engine.sampler import Sampler
+from kimi_launch.workers.model.batch import Batch
+from kimi_launch.workers.model.decoder import Decoder
+from kimi_launch.workers.spec.cache import RESERVED
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.memory import (
+    SCORED_ROWS,
+    attention_workspace_bytes,
+    cpu_pool_pages,
+    gpu_pool_pages,
+    pool_bytes,
+)
+
+CPU_PROFILE_TOKENS = 16  # nothing is measured on a CPU, where the step only shows that the model runs
+_COSTLIEST = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0)
+
+
+def count_pages(model: Decoder, sampler: Sampler) -> int:
+    """The pages that every rank has room for."""
+    settings, mesh = model.rig.settings, model.rig.mesh
+    if mesh.device.type == "cuda":
+        free, step = _measure_step(model, sampler)
+        pages = gpu_pool_pages(settings, free, step + attention_workspace_bytes(settings))
+    else:
+        profiling_step(model, sampler, min(CPU_PROFILE_TOKENS, settings.max_num_tokens))
+        pages = cpu_pool_pages(settings)
+    (counts,) = mesh.host.gather_numbers(pages)
+    needed = settings.pages_for(settings.max_seq_len)
+    if min(counts) < needed:
+        raise LaunchError(
+            f"rank {counts.index(min(counts))} has room for {min(counts) * settings.page_size:,} cached tokens, "
+            f"but {settings.max_batch_size} KDA states and one sequence of {settings.max_seq_len:,} tokens need "
+            f"{pool_bytes(settings, needed) / 2**30:.1f} GiB; lower max_seq_len, max_batch_size or "
+            "max_num_tokens, or raise kv_cache_config.free_gpu_memory_fraction"
+        )
+    return min(counts)
+
+
+@torch.inference_mode()
+def profiling_step(model: Decoder, sampler: Sampler, tokens: int) -> None:
+    """A step with no cache metadata, and the largest logits and costliest sampling that `tokens` allow."""
+    settings, mesh = model.rig.settings, model.rig.mesh
+    token_ids = torch.arange(tokens, device=mesh.device) % settings.model.vocab
+    hidden = model(Batch(token_ids=token_ids, rank_tokens=(tokens,) * mesh.layout.ranks))
+    score(model.vocabulary.logits(hidden[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
+    logits = model.vocabulary.logits(hidden[: settings.max_batch_size])
+    sampler.admit(Admission(RESERVED, _COSTLIEST, [], []))
+    sampler.sample(logits, [RESERVED] * len(logits), range(len(logits)))
+
+
+def _measure_step(model: Decoder, sampler: Sampler) -> tuple[int, int]:
+    """The GPU's free bytes, and those that the largest step borrows from them."""
+    device = model.rig.mesh.device
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    profiling_step(model, sampler, model.rig.settings.max_num_tokens)
+    torch.cuda.synchronize(device)
+    peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    # Read after the step, so that the buffers which NCCL and cuBLAS make on first use are gone from it.
+    free, _ = torch.cuda.mem_get_info(device)
+    return free, peak - torch.cuda.memory_reserved(device)

@@ -1,0 +1,100 @@
+"""Runs step plans on one rank."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kimi_launch.workers.engine.batching import BatchBuilder
+from kimi_launch.workers.engine.logprobs import Scores, score
+from kimi_launch.workers.engine.plan import Sampled, StepPlan
+from kimi_launch.workers.engine.sampler import Sampler
+from kimi_launch.workers.model.batch import Batch
+from kimi_launch.workers.model.decoder import Decoder
+from kimi_launch.workers.spec.memory import SCORED_ROWS
+from kimi_launch.workers.spec.status import Phase
+
+
+@dataclass
+class Launched:
+    """A step's results, still on the device."""
+
+    token_ids: Tensor | None = None
+    logprobs: tuple[list[int], Scores] | None = None  # with the slots that asked
+    prompt_logprobs: list[tuple[int, Scores]] = field(default_factory=list)  # by slot, in pieces
+
+
+class Runner:
+    def __init__(self, model: Decoder, batches: BatchBuilder, sampler: Sampler) -> None:
+        self.model = model
+        self.phase: Phase = "idle"
+        self.steps = 0
+        self._batches = batches
+        self._sampler = sampler
+
+    def run(self, plan: StepPlan) -> Sampled:
+        if not (plan.tokens or plan.rank_tokens):
+            return Sampled()
+        self.phase = "prefill" if plan.prefills else "decode"
+        sampled = self._read(self.launch(plan))
+        self.phase = "idle"
+        self.steps += 1
+        return sampled
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan) -> Launched:
+        """Queue the whole step on the device, without reading anything back from it."""
+        for admission in plan.admissions:
+            self._sampler.admit(admission)
+        batch = self._batches.build(plan)
+        hidden = self.model(batch)
+        launched = Launched(prompt_logprobs=self._score_prompts(plan, batch, hidden))
+        slots, positions = plan.sampled_rows()
+        if slots:
+            logits = self.model.vocabulary.logits(_sampled_hidden(plan, batch, hidden))
+            launched.token_ids = self._sampler.sample(logits, slots, positions)
+            asking = [
+                row for row, slot in enumerate(slots) if self._sampler.settings[slot].logprobs is not None
+            ]
+            if asking:
+                asked = [slots[row] for row in asking]
+                most = max(map(self._alternatives, asked))
+                launched.logprobs = asked, score(logits[asking], launched.token_ids[asking], most)
+        return launched
+
+    def _score_prompts(self, plan: StepPlan, batch: Batch, hidden: Tensor) -> list[tuple[int, Scores]]:
+        pieces = []
+        start = batch.decodes
+        for prefill in plan.prefills:
+            for first in range(0, len(prefill.scored_ids), SCORED_ROWS):
+                token_ids = torch.tensor(
+                    prefill.scored_ids[first : first + SCORED_ROWS], device=hidden.device
+                )
+                logits = self.model.vocabulary.logits(hidden.narrow(0, start + first, len(token_ids)))
+                pieces.append((prefill.slot, score(logits, token_ids, self._alternatives(prefill.slot))))
+            start += len(prefill.token_ids)
+        return pieces
+
+    def _read(self, launched: Launched) -> Sampled:
+        sampled = Sampled([] if launched.token_ids is None else launched.token_ids.tolist())
+        if launched.logprobs:
+            slots, scores = launched.logprobs
+            sampled.logprobs = dict(
+                zip(slots, scores.read([self._alternatives(s) for s in slots]), strict=True)
+            )
+        for slot, scores in launched.prompt_logprobs:
+            piece = scores.read([self._alternatives(slot)] * len(scores.chosen))
+            sampled.prompt_logprobs.setdefault(slot, []).extend(piece)
+        return sampled
+
+    def _alternatives(self, slot: int) -> int:
+        return self._sampler.settings[slot].logprobs or 0
+
+
+def _sampled_hidden(plan: StepPlan, batch: Batch, hidden: Tensor) -> Tensor:
+    """The rows of `StepPlan.sampled_rows`."""
+    if batch.spans is None:
+        return hidden[: len(plan.decode_slots)]
+    spans = zip(plan.prefills, batch.spans.starts, batch.spans.lengths, strict=True)
+    last_rows = [batch.decodes + start + length - 1 for prefill, start, length in spans if prefill.samples]
+    return hidden[[*range(len(plan.decode_slots)), *last_rows]]

@@ -1,0 +1,50 @@
+"""The language model of Kimi K3 and Kimi-Linear."""
+
+from torch import Tensor
+
+from kimi_launch.workers.model.batch import Batch
+from kimi_launch.workers.model.feed_forward import FeedForward
+from kimi_launch.workers.model.kda import DeltaAttention
+from kimi_launch.workers.model.mla import LatentAttention
+from kimi_launch.workers.model.moe import MixtureOfExperts
+from kimi_launch.workers.model.residuals import BlockInput, ResidualStream
+from kimi_launch.workers.model.rig import Rig
+from kimi_launch.workers.model.vocabulary import Vocabulary
+from kimi_launch.workers.model.weights import Weights
+
+
+class DecoderLayer:
+    def __init__(self, rig: Rig, weights: Weights, index: int) -> None:
+        config = rig.config
+        attention = DeltaAttention if config.layers[index] == "kda" else LatentAttention
+        ffn = FeedForward if index < config.dense_layers else MixtureOfExperts
+        self.starts_block = config.residual_block is not None and index % config.residual_block == 0
+        self.attention_input = BlockInput(weights.under("attention_input"))
+        self.attention = attention(rig, weights.under("attention"), index)
+        self.ffn_input = BlockInput(weights.under("ffn_input"))
+        self.ffn = ffn(rig, weights.under("ffn"))
+
+    def __call__(self, stream: ResidualStream, batch: Batch) -> None:
+        x = stream.read(self.attention_input)
+        if self.starts_block:
+            stream.snapshot()
+        stream.add(self.attention(x, batch))
+        stream.add(self.ffn(stream.read(self.ffn_input), batch))
+
+
+class Decoder:
+    def __init__(self, rig: Rig, weights: Weights) -> None:
+        config = rig.config
+        self.rig = rig
+        self.vocabulary = Vocabulary(rig, weights)
+        self.layers = [DecoderLayer(rig, weights.under(f"layers.{i}"), i) for i in range(len(config.layers))]
+        self.output = BlockInput(weights.under("output"))
+        self.bank = weights["embed"].new_empty(config.bank_rows, rig.settings.max_num_tokens, config.hidden)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Every token's final hidden state, ready for `vocabulary.logits`."""
+        embeddings = self.vocabulary.embed(batch.token_ids)
+        stream = ResidualStream(embeddings, self.bank, self.rig.kernels.residual_mix, self.rig.config.eps)
+        for layer in self.layers:
+            layer(stream, batch)
+        return stream.read(self.output)

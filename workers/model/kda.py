@@ -1,0 +1,59 @@
+"""Kimi Delta Attention: linear attention with a gated delta rule, over this rank's heads."""
+
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.kda import KdaInputs, KdaWeights
+from kimi_launch.kernels.linear import linear
+from kimi_launch.workers.model.batch import Batch, StateAccess
+from kimi_launch.workers.model.rig import Rig
+from kimi_launch.workers.model.weights import Weights
+
+
+class DeltaAttention:
+    def __init__(self, rig: Rig, weights: Weights, layer: int) -> None:
+        self.layer = layer
+        self.kernels = rig.kernels
+        self.replica = rig.mesh.replica
+        self.in_proj = weights["in_proj"]
+        query, key, value, *others = weights.sections("in_proj")
+        self.sections = [query + key + value, *others]
+        self.decay_up = weights["decay_up"]
+        self.gate_up = weights.get("gate_up")
+        self.out_proj = weights["out_proj"]
+        self.recurrence = KdaWeights(
+            conv=weights["conv"].squeeze(1),
+            a_log=weights["a_log"],
+            dt_bias=weights["dt_bias"],
+            norm=weights["out_norm"],
+            eps=rig.config.eps,
+            gate_lower_bound=rig.config.kda.gate_lower_bound,
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        qkv, gate, decay, beta = linear(x, self.in_proj).split(self.sections, dim=1)
+        if self.gate_up is not None:
+            gate = linear(gate, self.gate_up)
+        inputs = KdaInputs(qkv, linear(decay, self.decay_up), beta, gate)
+        heads = (
+            gate.new_zeros(gate.shape) if batch.states is None else self._recur(inputs, batch, batch.states)
+        )
+        return self.replica.all_reduce(linear(heads, self.out_proj))
+
+    def _recur(self, inputs: KdaInputs, batch: Batch, access: StateAccess) -> Tensor:
+        window, state = access.arrays[self.layer]
+        parts = []
+        if batch.decodes:
+            decoding = inputs.rows(batch.decode_rows)
+            parts.append(
+                self.kernels.kda_decode(decoding, self.recurrence, window, state, access.decode_slots)
+            )
+        if batch.spans:
+            filling, slots = inputs.rows(batch.prefill_rows), access.prefill_slots
+            qkv = self.kernels.short_conv(filling.qkv, self.recurrence.conv, window, slots, batch.spans)
+            parts.append(
+                self.kernels.kda_prefill(
+                    filling._replace(qkv=qkv), self.recurrence, state, slots, batch.spans
+                )
+            )
+        return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,54 @@
+"""Fill a rank's weights from safetensors shards, one slice at a time.
+
+The safetensors library maps a whole shard, and every page that is read then counts against the process
+until the shard is closed. Here nothing outlives the tensor that it was read for.
+"""
+
+import math
+from collections.abc import Callable
+from io import BufferedReader
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kimi_launch.workers.model.weights import Share, Weights
+from kimi_launch.workers.spec.checkpoint import Entry, read_header, shard_paths, tensor_fault
+from kimi_launch.workers.spec.errors import LaunchError
+
+Progress = Callable[[int], None]  # told each further number of bytes that are in place
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
+
+
+def load_checkpoint(weights: Weights, folder: Path, layers: int, progress: Progress) -> None:
+    wanted = {share.name: share for share in weights.shares()}
+    for path in shard_paths(folder, layers):
+        entries = sorted((entry, name) for name, entry in read_header(path).items() if name in wanted)
+        with path.open("rb") as file:
+            for entry, name in entries:  # in the file's order
+                share = wanted.pop(name)
+                if fault := tensor_fault(name, share.stored, entry):
+                    raise LaunchError(f"{fault}; do all nodes see the same checkpoint?")
+                share.fill(_read_share(file, entry, share))
+                progress(share.target.nbytes)
+    if wanted:
+        raise LaunchError(f"tensor {next(iter(wanted))} is missing; do all nodes see the same checkpoint?")
+
+
+def _read_share(file: BufferedReader, entry: Entry, share: Share) -> Tensor:
+    dtype, whole = _DTYPES[entry.dtype], share.stored.shape
+    values = torch.empty([bound.stop - bound.start for bound in share.bounds], dtype=dtype)
+    if not values.numel():
+        return values
+    raw = values.view(torch.uint8).numpy()
+    if values.shape[1:] == whole[1:]:  # whole rows lie in one run
+        file.seek(entry.offset + share.bounds[0].start * math.prod(whole[1:]) * dtype.itemsize)
+        if file.readinto(raw.data) != values.nbytes:
+            raise LaunchError(f"shard {entry.path} was cut off while {share.name} was being read")
+    else:  # a short run in each row: a mapping touches only their pages, without a call for each
+        rows = np.memmap(file, np.uint8, "r", entry.offset, (whole[0], whole[1] * dtype.itemsize))
+        columns = share.bounds[1]
+        raw[:] = rows[:, columns.start * dtype.itemsize : columns.stop * dtype.itemsize]
+    return values

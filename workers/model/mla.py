@@ -1,0 +1,68 @@
+"""Gated multi-head latent attention without positions, over this rank's heads."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kimi_launch.kernels.linear import linear
+from kimi_launch.workers.model.batch import Batch, PageAccess
+from kimi_launch.workers.model.rig import Rig
+from kimi_launch.workers.model.weights import Weights
+
+LOW_RANK_EPS = 1e-6  # of the two inner norms, whatever `rms_norm_eps` is
+
+
+class LatentAttention:
+    def __init__(self, rig: Rig, weights: Weights, layer: int) -> None:
+        self.layer = layer
+        self.kernels = rig.kernels
+        self.replica = rig.mesh.replica
+        self.shape = rig.config.mla
+        self.heads = self.shape.heads // self.replica.size
+        self.scale = (self.shape.nope_dim + self.shape.rope_dim) ** -0.5
+        self.in_proj = weights["in_proj"]
+        self.sections = weights.sections("in_proj")
+        self.query_norm = weights.get("query_norm")
+        self.query_up = weights.get("query_up")
+        self.latent_norm = weights["latent_norm"]
+        self.kv_up = weights["kv_up"].view(self.heads, -1, self.shape.latent)
+        self.out_proj = weights["out_proj"]
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        query, row, *gate = linear(x, self.in_proj).split(self.sections, dim=1)
+        if self.query_up is not None:
+            query = linear(F.rms_norm(query, query.shape[1:], self.query_norm, LOW_RANK_EPS), self.query_up)
+        if batch.pages is None:
+            heads = x.new_zeros(len(x), self.heads * self.shape.value_dim)
+        else:
+            heads = self._attend(query.view(len(x), self.heads, -1), row, batch, batch.pages).flatten(1)
+        if gate:
+            heads = heads * gate[0].sigmoid()
+        return self.replica.all_reduce(linear(heads, self.out_proj))
+
+    def _attend(self, query: Tensor, row: Tensor, batch: Batch, access: PageAccess) -> Tensor:
+        (pages,) = access.arrays[self.layer]
+        latent, shared_key = row.split([self.shape.latent, self.shape.rope_dim], dim=1)
+        latent = F.rms_norm(latent, latent.shape[1:], self.latent_norm, LOW_RANK_EPS)
+        pages.flatten(0, 1).index_copy_(0, access.new_rows, torch.cat([latent, shared_key], dim=1))
+        parts = []
+        if batch.decodes:
+            parts.append(self._decode(query[batch.decode_rows], pages, access))
+        if batch.spans:
+            filling = query[batch.prefill_rows]
+            parts.append(
+                self.kernels.mla_prefill(
+                    filling, self.kv_up, pages, access.prefill_table, batch.spans, self.scale
+                )
+            )
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _decode(self, query: Tensor, pages: Tensor, access: PageAccess) -> Tensor:
+        """Attend in the latent space, so that cached rows are read as they are and never expanded."""
+        key_up, value_up = self.kv_up.split([self.shape.nope_dim, self.shape.value_dim], dim=1)
+        own, shared = query.split([self.shape.nope_dim, self.shape.rope_dim], dim=2)
+        folded = torch.cat([torch.bmm(own.transpose(0, 1), key_up).transpose(0, 1), shared], dim=2)
+        attended, _ = self.kernels.mla_decode(
+            folded, pages, access.decode_table, access.decode_lengths, self.shape.latent, self.scale
+        )
+        return torch.bmm(attended.transpose(0, 1), value_up.mT).transpose(0, 1)

@@ -1,0 +1,60 @@
+"""Seeded random weights, for `load_format: dummy` and for generated checkpoints.
+
+A tensor's values depend on its name alone, so every layout holds the same model.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from kimi_launch.kernels.support import MXFP4_GROUP
+from kimi_launch.workers.model.loading import Progress
+from kimi_launch.workers.model.weights import Weights, torch_dtype
+from kimi_launch.workers.spec.checkpoint import LONE_FILE
+from kimi_launch.workers.spec.config import parse_config
+from kimi_launch.workers.spec.inventory import checkpoint_weights
+from kimi_launch.workers.spec.tensors import Stored
+
+_MXFP4_RMS = 2.9  # of the 16 values that a nibble can mean
+
+
+def random_tensor(name: str, stored: Stored, device: torch.device) -> Tensor:
+    """Scaled so that activations keep their size from layer to layer."""
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    values = torch.empty(stored.stored_shape, dtype=torch_dtype(stored.dtype), device=device)
+    if name.endswith("weight_packed"):
+        return values.random_(0, 256, generator=generator)
+    if name.endswith("weight_scale"):
+        exponent = 127 - round(math.log2(_MXFP4_RMS * math.sqrt(stored.shape[1] * MXFP4_GROUP)))
+        return values.random_(exponent - 1, exponent + 2, generator=generator)
+    if name.endswith("dt_bias"):
+        return values.normal_(-3.0, 1.0, generator=generator)  # so that states remember tens of tokens
+    if values.dim() == 1:
+        return values.normal_(1.0 if name.endswith(".weight") else 0.0, 0.1, generator=generator)
+    spread = 1.0 if "embed_tokens" in name else math.prod(stored.shape[1:]) ** -0.5
+    return values.normal_(0.0, spread, generator=generator)
+
+
+def fill_randomly(weights: Weights, progress: Progress) -> None:
+    for share in weights.shares():
+        share.fill(random_tensor(share.name, share.stored, share.target.device)[share.bounds])
+        progress(share.target.nbytes)
+
+
+def write_random_checkpoint(config: Mapping[str, Any], folder: Path) -> None:
+    """A small model in the published on-disk format, from the contents of its `config.json`."""
+    tensors = {
+        name: random_tensor(name, stored, torch.device("cpu"))
+        for weight in checkpoint_weights(parse_config(config))
+        for name, stored in weight.stored_tensors()
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    save_file(tensors, folder / LONE_FILE, metadata={"format": "pt"})

@@ -1,0 +1,81 @@
+"""A rank's weights: allocated once from the inventory, filled in place, and looked up by name."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kimi_launch.workers.spec.inventory import text_weights
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.tensors import Dtype, Stored, Weight
+
+
+def torch_dtype(name: Dtype) -> torch.dtype:
+    return {"bfloat16": torch.bfloat16, "float32": torch.float32, "uint8": torch.uint8}[name]
+
+
+class Share(NamedTuple):
+    """One rank's part of one checkpoint tensor, and where it goes."""
+
+    name: str
+    stored: Stored
+    bounds: tuple[slice, ...]  # in the checkpoint's tensor
+    target: Tensor  # may be larger than `bounds`; the rest is padding
+
+    def fill(self, values: Tensor) -> None:
+        if values.shape != self.target.shape:
+            self.target.zero_()
+        self.target[tuple(slice(size) for size in values.shape)] = values
+
+
+@dataclass(frozen=True)
+class Weights:
+    layout: Layout
+    rank: int
+    specs: dict[str, Weight]
+    tensors: dict[str, Tensor]
+    prefix: str = ""
+
+    @classmethod
+    def allocate(cls, settings: EngineSettings, rank: int, device: torch.device) -> "Weights":
+        specs = {weight.name: weight for weight in text_weights(settings.model)}
+        tensors = {
+            name: torch.empty(
+                weight.held_shape(settings.layout),
+                dtype=torch_dtype(weight.held_dtype(settings.dtype)),
+                device=device,
+            )
+            for name, weight in specs.items()
+        }
+        return cls(settings.layout, rank, specs, tensors)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.untyped_storage().nbytes() for tensor in self.tensors.values())
+
+    def under(self, prefix: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{prefix}.")
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[self.prefix + name]
+
+    def get(self, name: str) -> Tensor | None:
+        """A weight that only some configs have."""
+        return self.tensors.get(self.prefix + name)
+
+    def sections(self, name: str) -> list[int]:
+        """The output widths of the projections that were joined into one weight."""
+        return self.specs[self.prefix + name].row_counts(self.layout)
+
+    def shares(self) -> Iterator[Share]:
+        for name, weight in self.specs.items():
+            ways, rows = weight.ways(self.layout), weight.row_counts(self.layout)
+            bounds = [source.share(self.rank % ways, ways) for source in weight.sources]
+            held = self.tensors[name]
+            experts = self.layout.experts_of(self.rank, weight.experts) if weight.experts else [0]
+            for expert, matrix in zip(experts, held if weight.experts else [held], strict=True):
+                for source, where, target in zip(weight.sources, bounds, matrix.split(rows), strict=True):
+                    yield Share(source.name.format(expert=expert), source, where, target)

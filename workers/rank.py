@@ -1,0 +1,106 @@
+"""One rank's life: connect, load, allocate, serve."""
+
+from dataclasses import replace
+
+import torch
+
+from kimi_launch.kernels.suite import load_kernels
+from kimi_launch.kernels.support import choose_backends
+from kimi_launch.workers.cache.pools import Pools
+from kimi_launch.workers.engine.batching import BatchBuilder
+from kimi_launch.workers.engine.lockstep import Lockstep, follow
+from kimi_launch.workers.engine.loop import Engine
+from kimi_launch.workers.engine.messages import Mailbox
+from kimi_launch.workers.engine.profiling import count_pages
+from kimi_launch.workers.engine.runner import Runner
+from kimi_launch.workers.engine.sampler import Sampler
+from kimi_launch.workers.engine.scheduler import Scheduler
+from kimi_launch.workers.model.decoder import Decoder
+from kimi_launch.workers.model.loading import load_checkpoint
+from kimi_launch.workers.model.random_weights import fill_randomly
+from kimi_launch.workers.model.rig import Rig
+from kimi_launch.workers.model.weights import Weights
+from kimi_launch.workers.parallel import mesh
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.status import RankStatus
+
+
+class Rank:
+    """Call the stages in order, on all ranks at once. Each may come from a different thread."""
+
+    model: Decoder  # after `load`
+    pools: Pools  # after `allocate`
+
+    def __init__(self, settings: EngineSettings, index: int, device: torch.device) -> None:
+        self.settings = settings
+        self.mesh = mesh.Mesh(settings.layout, index, device)
+        self._runner: Runner | None = None
+        backends = choose_backends(settings.kernel_backend, settings.mla_decode, on_gpu=device.type != "cpu")
+        self._status = RankStatus(kernels=backends)
+
+    def status(self) -> RankStatus:
+        """Safe from any thread, at any time."""
+        if self._runner is None or self._status.phase == "stopped":
+            return self._status
+        return replace(self._status, phase=self._runner.phase, steps=self._runner.steps)
+
+    def open_rendezvous(self, address: str) -> int:
+        """On rank 0: start the store at which the ranks meet, and return its port."""
+        self._store = mesh.open_rendezvous(address)
+        return self._store.port
+
+    def connect(self, address: str, port: int) -> None:
+        self._select_device()
+        self._status = replace(self._status, phase="connecting")
+        self.mesh = mesh.connect(self.settings.layout, self.mesh.rank, self.mesh.device, address, port)
+
+    def load(self) -> None:
+        self._select_device()
+        kernels = load_kernels(self._status.kernels, self.mesh.device)
+        weights = Weights.allocate(self.settings, self.mesh.rank, self.mesh.device)
+        self._status = replace(self._status, phase="loading", weights_bytes=weights.nbytes)
+        if self.settings.checkpoint is None:
+            fill_randomly(weights, self._note_loaded)
+        else:
+            load_checkpoint(
+                weights, self.settings.checkpoint, len(self.settings.model.layers), self._note_loaded
+            )
+        self.model = Decoder(Rig(self.settings, self.mesh, kernels), weights)
+
+    def allocate(self) -> None:
+        self._select_device()
+        self._status = replace(self._status, phase="profiling")
+        settings, device = self.settings, self.mesh.device
+        sampler = Sampler(settings.max_batch_size, settings.model.vocab, device)
+        self.pools = Pools(settings, count_pages(self.model, sampler), device)
+        tokens = self.pools.pages * settings.page_size
+        self._status = replace(self._status, cache_tokens=tokens, cache_bytes=self.pools.nbytes)
+        self._runner = Runner(self.model, BatchBuilder(settings, self.pools, self.mesh), sampler)
+
+    @property
+    def runner(self) -> Runner:
+        assert self._runner is not None, "allocate() comes first"
+        return self._runner
+
+    def engine(self) -> Engine:
+        """On a replica's first rank: a scheduler over the pools, joined to the runner."""
+        return Engine(Scheduler(self.settings, self.pools.pages), self.runner, Lockstep(self.mesh))
+
+    def serve(self, mailbox: Mailbox | None) -> None:
+        """Run until a stop command. A replica's first rank has a mailbox; the others follow its plans."""
+        self._select_device()
+        if mailbox is None:
+            for plan in follow(self.mesh):
+                self.runner.run(plan)
+        else:
+            self.engine().serve(mailbox)
+        self._status = replace(self.status(), phase="stopped")
+        mesh.disconnect()
+
+    def _select_device(self) -> None:
+        """The current GPU, on which Triton launches, is a setting of each thread."""
+        if self.mesh.device.type == "cuda":
+            torch.cuda.set_device(self.mesh.device)
+
+    def _note_loaded(self, nbytes: int) -> None:
+        self._status = replace(self._status, loaded_bytes=self._status.loaded_bytes + nbytes)
