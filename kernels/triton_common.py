@@ -1,0 +1,132 @@
+"""What the Triton operators share: tile sizes, the chunk table and a few device functions.
+
+Kernels that work head by head take `head` from `program_heads` and name axes from the end. On a GPU
+a program has one head and its tiles are matrices; in the interpreter it may have a stack of them.
+"""
+
+import math
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_launch.kernels import kda
+from kimi_launch.kernels.spans import Spans
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+# The interpreter pays for each operation, whatever its size, so it is given fewer and wider tiles.
+WIDENING = 16 if INTERPRETED else 1
+
+MIN_DOT = 16  # the shortest side that tensor cores take
+LOG2_E = math.log2(math.e)
+QK_NORM_EPS = tl.constexpr(kda.QK_NORM_EPS)
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def padded(size: int, at_least: int = MIN_DOT) -> int:
+    """The side of a tile that covers `size`."""
+    return max(1 << (size - 1).bit_length(), at_least)
+
+
+def widened(block: int) -> int:
+    return block * WIDENING
+
+
+def heads_per_program(heads: int) -> int:
+    """Divides `heads`, so no kernel needs a mask for them."""
+    return math.gcd(heads, WIDENING)
+
+
+def operand_type(dtype: torch.dtype) -> tl.dtype:
+    """What `dot` multiplies for activations of this dtype. The interpreter cannot multiply BF16."""
+    return tl.bfloat16 if dtype == torch.bfloat16 and not INTERPRETED else tl.float32
+
+
+class ChunkTable(NamedTuple):
+    chunks: Tensor  # int32 [chunks, 4], read by `load_chunk`
+    bounds: Tensor  # int32 [spans + 1]: each span's first chunk
+
+
+@lru_cache(maxsize=4)
+def chunk_table(spans: Spans, size: int) -> ChunkTable:
+    by_span = spans.chunks(size)
+    rows = [(span, *chunk) for span, chunks in enumerate(by_span) for chunk in chunks]
+    bounds = list(accumulate(map(len, by_span), initial=0))
+    return ChunkTable(
+        torch.tensor(rows, dtype=torch.int32, device=spans.device),
+        torch.tensor(bounds, dtype=torch.int32, device=spans.device),
+    )
+
+
+@triton.jit
+def load_chunk(chunks_ptr: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A chunk's span, first token, length and checkpoint slot."""
+    row = chunks_ptr + 4 * chunk
+    return tl.load(row), tl.load(row + 1).to(tl.int64), tl.load(row + 2), tl.load(row + 3).to(tl.int64)
+
+
+@triton.jit
+def program_heads(AXIS: tl.constexpr, BLOCK_H: tl.constexpr) -> tl.tensor:
+    """This program's head: a scalar, or [BLOCK_H, 1, 1]."""
+    head = tl.program_id(AXIS).to(tl.int64) * BLOCK_H
+    if BLOCK_H > 1:
+        head += tl.arange(0, BLOCK_H)[:, None, None]
+    return head
+
+
+@triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`condition & mask` for a scalar condition, which the interpreter would turn into integers."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b` in FP32, where `acc` may be None. FP32 operands keep all their bits."""
+    return tl.dot(a.to(OPERAND), b.to(OPERAND), acc, input_precision="ieee")
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor,
+    values: tl.tensor,
+    acc: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    OPERAND: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Fold a block of base-2 scores into attention that stands at `acc / total`, shifted by `peak`."""
+    new_peak = tl.maximum(peak, tl.max(scores, -1, keep_dims=True))
+    shrink = tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores - new_peak)
+    total = total * shrink + tl.sum(weights, -1, keep_dims=True)
+    return dot(weights, values, acc * shrink, OPERAND), new_peak, total
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit
+def inverse_length(x: tl.tensor) -> tl.tensor:
+    """What takes KDA's queries and keys to unit length."""
+    return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + QK_NORM_EPS)
+
+
+@triton.jit
+def kda_decay(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
+    """The factor, from 0 to 1, by which one token shrinks each row of the state."""
+    rate = tl.exp(a_log)
+    if LOWER_BOUND is None:
+        log_decay = -rate * (tl.maximum(z, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(z))))
+    else:
+        log_decay = LOWER_BOUND * tl.sigmoid(rate * z)
+    return tl.exp(log_decay)

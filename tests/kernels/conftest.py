@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from kimi_launch.kernels.suite import load_kernels
+from kimi_launch.kernels.support import OPERATORS
+from tests.kernels.tensors import DEVICE
+
+
+@pytest.fixture(params=["torch", "triton", "triton-gpu-tiles"])
+def kernels(request, monkeypatch):
+    """Each backend. The interpreter runs Triton twice: with its own wide tiles, and with a GPU's."""
+    backend = request.param
+    if backend == "triton-gpu-tiles":
+        if DEVICE.type == "cuda":
+            pytest.skip("a GPU has only its own tiles")
+        monkeypatch.setattr("kimi_launch.kernels.triton_common.WIDENING", 1)
+        backend = "triton"
+    return load_kernels(dict.fromkeys(OPERATORS, backend), DEVICE)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
