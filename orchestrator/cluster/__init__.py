@@ -1,1 +1,9 @@
-"""Ray: starting it, placing the ranks, watching them and routing requests to replicas."""
+"""Starting, watching and stopping the ranks.
+
+    launcher --pipe--> controller --Ray--> one actor a rank      start-up and supervision
+                       controller <-ZeroMQ-> each replica's leader      requests and tokens
+
+The launcher is the user's process. The controller is its child, and holds Ray's driver and the HTTP server.
+Ray keeps its address, token and signal handlers in process-wide state, so a process of its own lets any
+program launch any number of deployments; and whichever of the two is killed, the other clears up.
+"""

@@ -1,0 +1,43 @@
+"""Running the `-- COMMAND` of a launch."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+import psutil
+
+from kimi_launch.orchestrator.cluster.processes import die_with_parent
+from kimi_launch.orchestrator.deployment import Deployment
+from kimi_launch.workers.spec.errors import LaunchError
+
+_POLL_S = 0.1
+_GRACE_S = 5
+
+
+def run_client(command: list[str], deployment: Deployment) -> int:
+    """The command's exit status, as a shell would give it. It is ended if the deployment ends first."""
+    environment = {
+        **os.environ,
+        "OPENAI_BASE_URL": f"{deployment.url}/v1",
+        "OPENAI_API_KEY": deployment.api_key or "none",  # OpenAI's clients insist on one
+    }
+    try:
+        client = subprocess.Popen(command, env=environment, preexec_fn=die_with_parent)
+    except OSError as error:
+        raise LaunchError(f"cannot run {command[0]}: {error.strerror}") from None
+    try:
+        while (status := client.poll()) is None:
+            deployment.wait(_POLL_S)
+    finally:
+        if client.poll() is None:
+            _end_tree(psutil.Process(client.pid))
+    return status if status >= 0 else 128 - status
+
+
+def _end_tree(root: psutil.Process) -> None:
+    alive = [root, *root.children(recursive=True)]
+    for end in (psutil.Process.terminate, psutil.Process.kill):
+        for process in alive:
+            with suppress(psutil.Error):
+                end(process)
+        _, alive = psutil.wait_procs(alive, timeout=_GRACE_S)

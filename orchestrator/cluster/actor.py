@@ -1,0 +1,130 @@
+"""The Ray actor around one rank. It imports torch only once its environment is complete."""
+
+from __future__ import annotations
+
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import ray
+
+from kimi_launch.orchestrator.cluster.link import LeaderMailbox, Ticket
+from kimi_launch.orchestrator.cluster.machine import interface_of, usable_cores
+from kimi_launch.orchestrator.cluster.placement import Seat, Site
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.status import RankStatus
+
+if TYPE_CHECKING:
+    from kimi_launch.workers.rank import Rank
+
+logger = logging.getLogger(__name__)
+
+# `status` has a thread of its own. The other methods share one, and so run in the order of their calls.
+CONCURRENCY_GROUPS = {"status": 1}
+
+
+class RankActor:
+    _rank: Rank
+
+    def __init__(self, settings: EngineSettings, index: int, log: Path) -> None:
+        self._settings = settings
+        self._index = index
+        self._address: str = ray.util.get_node_ip_address()
+        _copy_output_to(log)
+        logger.info("%r is process %d", self, os.getpid())
+
+    def __repr__(self) -> str:
+        """Shown in Ray's dashboard."""
+        layout = self._settings.layout
+        role = "leader" if layout.is_leader(self._index) else "follower"
+        return f"{layout.name} rank {self._index} ({role}) on {self._address}"
+
+    def locate(self) -> Site:
+        gpus = ray.get_gpu_ids()
+        return Site(self._address, os.getpid(), str(gpus[0]) if gpus else None)
+
+    def build(self, seat: Seat, cluster_env: Mapping[str, str]) -> None:
+        with _logged("starting"):
+            os.environ.update(rank_environment(seat, self._address, os.environ, cluster_env))
+            import torch
+
+            from kimi_launch.workers.rank import Rank
+
+            device = torch.device("cuda", seat.local_rank) if seat.gpus else torch.device("cpu")
+            logger.info("device %s, %d threads", device, torch.get_num_threads())
+            self._rank = Rank(self._settings, self._index, device)
+
+    def open_rendezvous(self) -> int:
+        return self._rank.open_rendezvous(self._address)
+
+    def connect(self, address: str, port: int) -> None:
+        with _logged("connecting"):
+            self._rank.connect(address, port)
+
+    def load(self) -> None:
+        with _logged("loading"):
+            self._rank.load()
+
+    def allocate(self) -> None:
+        with _logged("allocating"):
+            self._rank.allocate()
+
+    def serve(self, ticket: Ticket | None) -> None:
+        with _logged("serving"):
+            if ticket is None:
+                self._rank.serve(None)
+            else:
+                with closing(LeaderMailbox(ticket)) as mailbox:
+                    self._rank.serve(mailbox)
+
+    @ray.method(concurrency_group="status")
+    def status(self) -> RankStatus | None:
+        """None until `build` is done."""
+        return self._rank.status() if hasattr(self, "_rank") else None
+
+
+def rank_environment(
+    seat: Seat, address: str, inherited: Mapping[str, str], cluster_env: Mapping[str, str]
+) -> dict[str, str]:
+    """What to set before torch is imported."""
+    defaults = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # the order in which Ray numbers GPUs
+    if interface := interface_of(address):
+        # Left alone, gloo goes by the host's name, which often resolves to loopback. "=": not a prefix.
+        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    threads = cluster_env.get("OMP_NUM_THREADS", str(max(1, usable_cores() // seat.neighbours)))
+    return {
+        **{name: value for name, value in defaults.items() if name not in inherited},
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": cluster_env.get("MKL_NUM_THREADS", threads),
+        # All of this deployment's GPUs on the node: NCCL needs to see a peer to reach it over NVLink.
+        "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
+    }
+
+
+def _copy_output_to(log: Path) -> None:
+    """Send all output, NCCL's included, to `log` as well as to Ray's dashboard.
+
+    Being another process, `tee` also gets the last words of a crash. It carries on without the file
+    on a node that cannot see the run folder.
+    """
+    tee = subprocess.Popen(["tee", "-a", str(log)], stdin=subprocess.PIPE)
+    assert tee.stdin is not None
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+        os.dup2(tee.stdin.fileno(), stream.fileno())
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+
+
+@contextmanager
+def _logged(stage: str) -> Iterator[None]:
+    logger.info(stage)
+    try:
+        yield
+    except Exception:
+        logger.exception("failed while %s", stage)
+        raise

@@ -1,0 +1,122 @@
+"""The controller's process: Ray's driver and the HTTP server. `ControllerProcess` starts it."""
+
+import asyncio
+import logging
+import os
+import shutil
+import signal
+import sys
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import ray
+from ray.util.placement_group import PlacementGroup, remove_placement_group
+
+from kimi_launch.orchestrator.blueprint import Blueprint
+from kimi_launch.orchestrator.cluster import placement, processes, runtime
+from kimi_launch.orchestrator.cluster.group import RankGroup
+from kimi_launch.orchestrator.cluster.http_server import serving_http
+from kimi_launch.orchestrator.cluster.link import Switchboard
+from kimi_launch.orchestrator.cluster.listener import open_port
+from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Reserved, Stop
+from kimi_launch.orchestrator.cluster.supervisor import Supervisor, race
+from kimi_launch.orchestrator.server.app import create_app
+from kimi_launch.orchestrator.server.served import load_served_model
+from kimi_launch.workers.spec.errors import LaunchError
+
+logger = logging.getLogger("controller")
+
+_LINGER_S = 4.0  # for which /health gives the reason for a failure
+
+
+class Controller:
+    def __init__(self, launcher: Connection) -> None:
+        self._launcher = launcher
+        self._charter: Charter = launcher.recv()
+        self._blueprints: asyncio.Queue[Blueprint] = asyncio.Queue()
+        self._stop = asyncio.Event()
+        self._reservation: PlacementGroup | None = None
+        self._failed = False
+
+    async def run(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._launcher.fileno(), self._hear)
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        try:
+            await race(self._deploy(), self._until_stopped())
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._exit()
+
+    async def _deploy(self) -> None:
+        charter = self._charter
+        dashboard_url = await asyncio.to_thread(runtime.connect, charter)
+        self._reservation = await asyncio.to_thread(placement.reserve, charter.demand)
+        self._tell(Reserved(dashboard_url))
+
+        blueprint = await self._blueprints.get()
+        settings, name = blueprint.settings, blueprint.recipe.server.served_model_name
+        model = load_served_model(blueprint.model_folder, settings, name)
+        group = RankGroup(charter, blueprint, self._reservation, self._tell)
+        with closing(Switchboard(ray.util.get_node_ip_address(), settings.layout.replicas)) as switchboard:
+            supervisor = Supervisor(blueprint, group, switchboard, dashboard_url, self._tell)
+            app = create_app(supervisor, model, charter.api_key)
+            async with serving_http(app, open_port(charter.listener_fd)):
+                try:
+                    await supervisor.run()
+                except LaunchError as failure:
+                    self._fail(failure)
+                    await asyncio.gather(group.end(), asyncio.sleep(_LINGER_S))
+                finally:
+                    await supervisor.stop()
+
+    async def _until_stopped(self) -> None:
+        await self._stop.wait()
+
+    def _hear(self) -> None:
+        try:
+            message = self._launcher.recv()
+        except (EOFError, OSError):  # the launcher was killed
+            message = Stop()
+        if isinstance(message, Stop):
+            asyncio.get_running_loop().remove_reader(self._launcher.fileno())
+            self._stop.set()
+        else:
+            self._blueprints.put_nowait(message)
+
+    def _tell(self, event: Event) -> None:
+        with suppress(OSError):  # `_hear` deals with a launcher that has gone
+            self._launcher.send(event)
+
+    def _fail(self, error: Exception) -> None:
+        foreseen = isinstance(error, LaunchError)
+        reason = str(error) if foreseen else f"the controller failed: {runtime.headline(error)}"
+        logger.error("%s", reason, exc_info=None if foreseen else error)
+        self._failed = True
+        self._tell(Failed(reason))
+
+    def _exit(self) -> NoReturn:
+        """Leave nothing behind. Abrupt, because a thread may still be inside `ray.init`."""
+        try:
+            if self._charter.ray_address is not None and self._reservation is not None:
+                remove_placement_group(self._reservation)
+                ray.shutdown()
+        finally:
+            processes.end_session(os.getpid())
+            processes.reap_children()
+            if self._failed:
+                runtime.save_logs(self._charter)
+            shutil.rmtree(self._charter.scratch, ignore_errors=True)
+            os._exit(int(self._failed))
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    processes.adopt_orphans()
+    asyncio.run(Controller(Connection(int(sys.argv[1]))).run())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""The launcher's hold on its controller."""
+
+import multiprocessing
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from kimi_launch.orchestrator.blueprint import Blueprint
+from kimi_launch.orchestrator.cluster.processes import end_session
+from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Stop
+from kimi_launch.orchestrator.cluster.ray_settings import joining_environment, private_environment
+from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed
+
+_MODULE = "kimi_launch.orchestrator.cluster.controller"
+_STOP_TIMEOUT_S = 20
+
+E = TypeVar("E", bound=Event)
+
+
+class ControllerProcess:
+    """A controller in a session of its own, which takes in a private Ray and its ranks.
+
+    A terminal's Ctrl-C therefore reaches only the launcher, which stops the rest in order.
+    """
+
+    def __init__(self, charter: Charter, show: Callable[[Event], None]) -> None:
+        self._show = show
+        self._latest: dict[type, Event] = {}
+        self._gone = False
+        private = charter.ray_address is None
+        self._pipe, far_end = multiprocessing.Pipe()
+        with far_end, charter.run_folder.controller_log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", _MODULE, str(far_end.fileno())],
+                env=private_environment(charter.scratch) if private else joining_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=(far_end.fileno(), charter.listener_fd),
+                start_new_session=True,
+            )
+        self.send(charter)
+
+    @property
+    def failure(self) -> str | None:
+        failed = self._latest.get(Failed)
+        return failed.reason if isinstance(failed, Failed) else None
+
+    def send(self, message: Charter | Blueprint | Stop) -> None:
+        with suppress(OSError):  # if it has gone, its last events say why
+            self._pipe.send(message)
+
+    def expect(self, kind: type[E]) -> E:
+        """Wait for an event of this kind, unless one has come already."""
+        while not isinstance(event := self._latest.get(kind), kind):
+            self._receive(None)
+            if self.failure is not None:
+                raise DeploymentFailed(self.failure)
+        return event
+
+    def watch(self, timeout_s: float | None) -> None:
+        """Pass on events for this long. Raises once the controller has gone."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        while not self._gone:
+            if not self._receive(None if deadline is None else max(0.0, deadline - time.monotonic())):
+                return
+        raise DeploymentFailed(self.failure)
+
+    def stop(self) -> None:
+        """Return once every process of the deployment has gone."""
+        try:
+            self.send(Stop())
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_TIMEOUT_S)
+        finally:
+            end_session(self._process.pid)
+            self._process.wait()
+            self._pipe.close()
+
+    def _receive(self, timeout_s: float | None) -> bool:
+        if not self._pipe.poll(timeout_s):
+            return False
+        try:
+            event = self._pipe.recv()
+        except (EOFError, OSError):
+            self._gone = True
+            event = Failed(self.failure or f"the controller (pid {self._process.pid}) {self._fate()}")
+        self._latest[type(event)] = event
+        self._show(event)
+        return True
+
+    def _fate(self) -> str:
+        status = self._process.wait()
+        if status < 0:
+            return f"was killed: {signal.strsignal(-status)}"
+        return f"exited with status {status}" if status else "was told to stop by another process"

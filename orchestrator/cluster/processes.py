@@ -1,0 +1,59 @@
+"""Making sure that what we start also ends."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_TIMEOUT_S = 30  # a process with much GPU memory takes seconds to go
+
+_libc = ctypes.CDLL(None)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """Inherit descendants whose parents die. In a container, nothing else may be there to reap them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def reap_children() -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def session_members(session: int) -> list[psutil.Process]:
+    """The processes of a session, other than the caller, that have not yet exited."""
+    members = []
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if pid != os.getpid() and os.getsid(pid) == session:
+                process = psutil.Process(pid)
+                # A killed process shows as a zombie as soon as its first thread has gone.
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    members.append(process)
+    return members
+
+
+def end_session(session: int) -> None:
+    """Kill a session that we started. Unlike a process tree, it keeps hold of orphans."""
+    deadline = time.monotonic() + _KILL_TIMEOUT_S
+    while (members := session_members(session)) and time.monotonic() < deadline:
+        for process in members:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.02)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        _libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0)

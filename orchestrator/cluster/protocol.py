@@ -1,0 +1,78 @@
+"""What the launcher and its controller say to each other, over a pipe that only they hold.
+
+The launcher sends a `Charter`, then the `Blueprint`, then `Stop`. Closing the pipe also means stop.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kimi_launch.orchestrator.cluster.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The hardware that a recipe asks for."""
+
+    gpu: str
+    ranks: int
+    nodes: int
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu != "cpu"
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nodes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Charter:
+    """All that is known before the weights have been fetched."""
+
+    demand: Demand
+    ray_address: str | None  # None: start a private Ray
+    scratch: Path  # a short path, removed at the end
+    run_folder: RunFolder
+    listener_fd: int  # the HTTP port's socket, bound but not yet listening
+    api_key: str | None
+    home: str  # the user's: a private Ray is given another
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
+
+
+@dataclass(frozen=True)
+class Reserved:
+    """Ray is up and holds the hardware for us."""
+
+    dashboard_url: str | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str
+    loaded_bytes: int  # over all ranks
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    pass
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the operator should see, and that does not end the deployment."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    reason: str
+
+
+Event = Reserved | Progress | Ready | Notice | Failed

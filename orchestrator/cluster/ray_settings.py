@@ -1,0 +1,76 @@
+"""The folder and environment that keep a Ray private. Ray reads much of this when it is imported."""
+
+import os
+import secrets
+import site
+import tempfile
+from pathlib import Path
+
+# Ray adds about 75 bytes to its folder's path to name a socket, and the whole may have 107.
+_LONGEST_TEMP_ROOT = 16
+
+_FOR_EVERY_DRIVER = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Use loopback as our address, instead of asking for the route to a public DNS server.
+    # A driver that joins a cluster takes the address of the node that it is on.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder
+}
+
+_FOR_A_PRIVATE_RAY = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # "disabled" is itself reported, if there is somewhere to send it
+    "RES_OPTIONS": "attempts:0",  # no DNS: torch would look up each peer's name, only to log it
+    "AUTOSCALER_METRIC_PORT": "0",  # these two are otherwise the same for every Ray on the host
+    "DASHBOARD_METRIC_PORT": "0",
+    "RAY_enable_worker_prestart": "0",  # ranks cannot use spare workers: they have their own environment
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # by default a rank would yield to the dashboard
+    "RAY_memory_monitor_refresh_ms": "0",  # it kills a worker to make room, and we have none to spare
+}
+
+# What a shell or a job may have inherited from another cluster.
+_OF_ANOTHER_RAY = (
+    "RAY_ADDRESS",
+    "RAY_API_SERVER_ADDRESS",
+    "RAY_AUTH_TOKEN",
+    "RAY_GCS_SERVER_PORT",
+    "RAY_JOB_CONFIG_JSON_ENV_VAR",
+    "RAY_OVERRIDE_DASHBOARD_URL",
+    "RAY_REDIS_ADDRESS",
+)
+
+
+def make_scratch() -> Path:
+    """A folder that only this user can enter, with a path short enough for Ray's sockets."""
+    root = tempfile.gettempdir()
+    short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
+    return Path(tempfile.mkdtemp(prefix="kimi-", dir=root if short else "/tmp"))
+
+
+def token_file(scratch: Path) -> Path:
+    return scratch / "token"
+
+
+def joining_environment() -> dict[str, str]:
+    """For a driver of the user's cluster, whose token Ray finds in its usual places."""
+    return {**os.environ, **_FOR_EVERY_DRIVER}
+
+
+def private_environment(scratch: Path) -> dict[str, str]:
+    """For a driver that starts its own Ray. Puts a new token in `scratch`."""
+    token = token_file(scratch)
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
+    # Without this file in its home, the dashboard asks cloud metadata services where it is running.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        **{name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_RAY},
+        **_FOR_EVERY_DRIVER,
+        **_FOR_A_PRIVATE_RAY,
+        "RAY_AUTH_TOKEN_PATH": str(token),
+        "HOME": str(scratch),
+        "PYTHONUSERBASE": site.getuserbase(),  # or `pip install --user` would move with the home
+        "TMPDIR": str(scratch),
+        "RAY_TMPDIR": str(scratch),
+    }

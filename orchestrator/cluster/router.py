@@ -1,0 +1,106 @@
+"""Giving requests to replicas, and their outputs back to whoever asked."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+
+from kimi_launch.orchestrator.server.backend import Unavailable
+from kimi_launch.workers.engine.messages import Command, Load, Output, Report, Request
+
+
+@dataclass(frozen=True, slots=True)
+class _Stream:
+    tokens: int  # the most that the request can come to
+    outputs: asyncio.Queue[Output | Unavailable] = field(default_factory=asyncio.Queue)
+
+
+@dataclass
+class Replica:
+    """The controller's view of one replica."""
+
+    streams: dict[int, _Stream] = field(default_factory=dict)  # in flight, by request id
+    unsent: Command = field(default_factory=Command)
+    load: Load = field(default_factory=Load)
+    served: int = 0  # requests that reached their end
+    awaited_since: float | None = None  # None: it owes us no report
+
+    def burden(self) -> tuple[int, int, int]:
+        """From our own books, since `load` lags a burst. The last term makes idle replicas take turns."""
+        return len(self.streams), sum(stream.tokens for stream in self.streams.values()), self.served
+
+
+class Router:
+    def __init__(self, replicas: int, send: Callable[[int, Command], None]) -> None:
+        self.replicas = [Replica() for _ in range(replicas)]
+        self._send = send
+        self._flush_due = False
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        replica = min(self.replicas, key=Replica.burden)
+        stream = replica.streams[request.id] = _Stream(len(request.prompt) + request.max_tokens)
+        replica.unsent.submit.append(request)
+        self._flush_soon()
+        try:
+            while True:
+                output = await stream.outputs.get()
+                if isinstance(output, Unavailable):
+                    raise output
+                yield output
+                if output.finish_reason is not None:
+                    return
+        finally:
+            self._cancel(replica, request.id)
+
+    def deliver(self, index: int, report: Report) -> None:
+        replica = self.replicas[index]
+        replica.load = report.load
+        for output in report.outputs:
+            if stream := replica.streams.get(output.request_id):  # else cancelled while this was under way
+                stream.outputs.put_nowait(output)
+                if output.finish_reason is not None:
+                    del replica.streams[output.request_id]
+                    replica.served += 1
+        # A request that is still unsent is owed nothing yet, and may never be sent.
+        owed = len(replica.streams) > len(replica.unsent.submit)
+        replica.awaited_since = time.monotonic() if owed else None
+
+    def fail_all(self, reason: str) -> None:
+        for replica in self.replicas:
+            for request_id, stream in list(replica.streams.items()):
+                stream.outputs.put_nowait(Unavailable(reason))
+                self._cancel(replica, request_id)
+
+    def stop_replicas(self) -> None:
+        for index in range(len(self.replicas)):
+            self._send(index, Command(stop=True))
+
+    def silence_s(self) -> float:
+        """The longest that a replica has owed a report. A client that gives up does not reset it."""
+        now = time.monotonic()
+        waits = (now - replica.awaited_since for replica in self.replicas if replica.awaited_since is not None)
+        return max(waits, default=0.0)
+
+    def _cancel(self, replica: Replica, request_id: int) -> None:
+        if replica.streams.pop(request_id, None) is None:
+            return
+        unsent = replica.unsent
+        if any(request.id == request_id for request in unsent.submit):
+            unsent.submit[:] = [request for request in unsent.submit if request.id != request_id]
+        else:
+            unsent.cancel.append(request_id)
+            self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        """Requests that arrive together travel together, and so can share their first step."""
+        if not self._flush_due:
+            self._flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        for index, replica in enumerate(self.replicas):  # each gets one, empty or not: see `Command`
+            command, replica.unsent = replica.unsent, Command()
+            if command.submit and replica.awaited_since is None:
+                replica.awaited_since = time.monotonic()
+            self._send(index, command)

@@ -1,0 +1,136 @@
+"""From a recipe to a server that answers, and back to nothing."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kimi_launch.orchestrator import preflight
+from kimi_launch.orchestrator.cluster.controller_process import ControllerProcess
+from kimi_launch.orchestrator.cluster.display import Display
+from kimi_launch.orchestrator.cluster.listener import claim_port, url_of
+from kimi_launch.orchestrator.cluster.machine import is_loopback, require_machine
+from kimi_launch.orchestrator.cluster.protocol import Charter, Demand, Ready, Reserved
+from kimi_launch.orchestrator.cluster.ray_settings import make_scratch, token_file
+from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, open_run_folder
+from kimi_launch.orchestrator.preflight.hardware import GPUS
+from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, read_recipe
+from kimi_launch.workers.spec.errors import LaunchError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """A server that is ready."""
+
+    url: str  # http://host:port, without /v1
+    recipe: Recipe
+    api_key: str | None = field(repr=False)
+    dashboard_url: str | None
+    dashboard_token_file: Path | None  # None on the user's own cluster
+    run_dir: Path
+    _controller: ControllerProcess = field(repr=False)
+
+    def wait(self, timeout_s: float | None = None) -> None:
+        """Block for this long, or for good. Raises `LaunchError` if the deployment fails meanwhile."""
+        self._controller.watch(timeout_s)
+
+
+@contextmanager
+def launch(
+    recipe: RecipeSource,
+    overrides: Sequence[str] = (),
+    *,
+    model: str | os.PathLike[str] | None = None,
+    gpu: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    ray_address: str | None = None,
+    quiet: bool = False,
+) -> Iterator[Deployment]:
+    """Serve `recipe` for the length of a `with` block. `overrides` are texts as for `--set`.
+
+    Raises `LaunchError` on entry if the deployment is refused or does not start, and on exit if it
+    failed in between.
+    """
+    flags = {
+        "model": model and os.fspath(model),
+        "cluster.gpu": gpu,
+        "server.host": host,
+        "server.port": port,
+    }
+    recipe = read_recipe(recipe, overrides, values={k: v for k, v in flags.items() if v is not None})
+    with ExitStack() as stack:
+        display = stack.enter_context(closing(Display(quiet=quiet)))
+
+        # Whatever can be refused at once comes before anything slow.
+        demand = _check(recipe, display)
+        if ray_address is None:
+            require_machine(demand, GPUS)
+        api_key = _read_api_key(recipe.server.api_key_file)
+        listener = stack.enter_context(claim_port(recipe.server.host, recipe.server.port))
+        if api_key is None and not is_loopback(listener.getsockname()[0]):
+            display.warn(f"anyone who can reach {recipe.server.host} may use this; set server.api_key_file")
+        run_path = None if run_dir is None else Path(run_dir)
+        run_folder = stack.enter_context(open_run_folder(run_path, recipe.model_dump(mode="json")))
+
+        scratch = make_scratch()
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        charter = Charter(
+            demand=demand,
+            ray_address=ray_address,
+            scratch=scratch,
+            run_folder=run_folder,
+            listener_fd=listener.fileno(),
+            api_key=api_key,
+            home=str(Path.home()),
+        )
+        controller = ControllerProcess(charter, display.show)
+        stack.callback(controller.stop)
+        url = url_of(listener)
+        listener.close()  # the controller has it now
+
+        if ray_address is None:
+            display.say("starting Ray")
+        else:
+            display.say(f"joining Ray at {ray_address}")
+            controller.expect(Reserved)  # download nothing for a cluster that has no room
+        controller.send(preflight.prepare(recipe))
+        dashboard_url = controller.expect(Reserved).dashboard_url
+        controller.expect(Ready)
+
+        run_folder.write_endpoint(url=url, dashboard_url=dashboard_url, pid=os.getpid())
+        yield Deployment(
+            url=url,
+            recipe=recipe,
+            api_key=api_key,
+            dashboard_url=dashboard_url,
+            dashboard_token_file=token_file(scratch) if ray_address is None else None,
+            run_dir=run_folder.path,
+            _controller=controller,
+        )
+        controller.watch(0)
+        if controller.failure is not None:
+            raise DeploymentFailed(controller.failure)
+
+
+def _check(recipe: Recipe, display: Display) -> Demand:
+    report = preflight.check(recipe)
+    report.raise_if_refused()
+    for warning in report.warnings:
+        display.warn(warning.message)
+    return Demand(report.gpu, report.ranks, report.nodes)
+
+
+def _read_api_key(path: str | os.PathLike[str] | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        key = Path(path).read_bytes().decode("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise LaunchError(f"cannot read server.api_key_file {path}: {error.strerror}") from None
+    if not (key and key.isascii() and key.isprintable()):  # it has to fit in an HTTP header
+        raise LaunchError(f"server.api_key_file {path} must hold the key alone, as one line of ASCII")
+    return key

@@ -1,0 +1,90 @@
+"""What the command turns away at once, before it starts anything."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from kimi_launch.orchestrator.cli import main, with_default_command
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        stdout, stderr = capsys.readouterr()
+        assert stdout == ""
+        assert "starting Ray" not in stderr
+        return stop.value.code, stderr
+
+    return run
+
+
+@pytest.mark.parametrize("arguments", [["demo"], ["--port", "0", "demo"], ["demo", "--", "serve"]])
+def test_serve_is_the_default_command(arguments):
+    assert with_default_command(arguments) == with_default_command(["serve", *arguments]) == ["serve", *arguments]
+
+
+def test_a_gpu_recipe_without_gpus_is_refused_without_torch_or_ray(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "kimi_launch", "tep16_b200"]
+    result = subprocess.run(command, env={"PATH": str(tmp_path)}, capture_output=True, text=True, timeout=20)
+    assert result.returncode == 1
+    assert "needs 16 b200 GPUs, 8 on each of 2 nodes, and this machine has no GPU" in result.stderr
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "ray", "fastapi"}
+
+
+def test_importing_the_package_imports_none_of_its_libraries():
+    script = "import sys, kimi_launch; kimi_launch.LaunchError; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert not imported & {"torch", "ray", "fastapi", "pydantic"}
+
+
+def test_several_nodes_need_a_cluster(refusal):
+    status, message = refusal("demo", "--set", "cluster.nodes=2")
+    assert status == 1
+    assert "--ray-address" in message
+
+
+def test_a_port_in_use(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as occupant:
+        port = occupant.getsockname()[1]
+        status, message = refusal("demo", "--port", port)
+    assert (status, message.count("\n")) == (1, 1)
+    assert f"port {port} on 127.0.0.1 is already in use" in message
+
+
+def test_a_run_folder_that_cannot_be_written(refusal, tmp_path):
+    (tmp_path / "[red]file").touch()
+    status, message = refusal("demo", "--port", 0, "--run-dir", tmp_path / "[red]file" / "run")
+    assert (status, message.count("\n")) == (1, 1)
+    assert f"cannot write the run folder {tmp_path}/[red]file/run" in message
+
+
+@pytest.mark.parametrize("content", [None, b"\n", b"two\nlines", b"\xff\xfe"])
+def test_an_unusable_key_file(refusal, tmp_path, content):
+    key = tmp_path / "key"
+    if content is not None:
+        key.write_bytes(content)
+    status, message = refusal("demo", "--port", 0, "--set", f"server.api_key_file={key}")
+    assert (status, message.count("\n")) == (1, 1)
+    assert f"server.api_key_file {key}" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "culprit"),
+    [
+        (["demo", "--", "no-such-client"], "no-such-client"),
+        (["demo", "--"], "after `--`"),
+        (["demo", "stray"], "stray"),
+        (["demo", "--port", "70000"], "70000"),
+        (["no-such-recipe"], "no-such-recipe"),
+    ],
+)
+def test_bad_usage_exits_2(refusal, arguments, culprit):
+    status, message = refusal(*arguments)
+    assert status == 2
+    assert culprit in message
