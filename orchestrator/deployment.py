@@ -102,7 +102,7 @@ def launch(
         controller.expect(Ready)
 
         run_folder.write_endpoint(url=url, dashboard_url=dashboard_url, pid=os.getpid())
-        yield Deployment(
+        deployment = Deployment(
             url=url,
             recipe=recipe,
             api_key=api_key,
@@ -111,9 +111,14 @@ def launch(
             run_dir=run_folder.path,
             _controller=controller,
         )
-        controller.watch(0)
-        if controller.failure is not None:
-            raise DeploymentFailed(controller.failure)
+        try:
+            yield deployment
+        except DeploymentFailed:
+            raise
+        except Exception:
+            controller.raise_if_failed()  # a client's error may be only the symptom
+            raise
+        controller.raise_if_failed()
 
 
 def _check(recipe: Recipe, display: Display) -> Demand:

@@ -1,14 +1,17 @@
 """The launcher's hold on its controller."""
 
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
+import kimi_launch
 from kimi_launch.orchestrator.blueprint import Blueprint
 from kimi_launch.orchestrator.cluster.processes import end_session
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Stop
@@ -31,12 +34,11 @@ class ControllerProcess:
         self._show = show
         self._latest: dict[type, Event] = {}
         self._gone = False
-        private = charter.ray_address is None
         self._pipe, far_end = multiprocessing.Pipe()
         with far_end, charter.run_folder.controller_log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", _MODULE, str(far_end.fileno())],
-                env=private_environment(charter.scratch) if private else joining_environment(),
+                env=_environment(charter),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -46,7 +48,7 @@ class ControllerProcess:
         self.send(charter)
 
     @property
-    def failure(self) -> str | None:
+    def _failure(self) -> str | None:
         failed = self._latest.get(Failed)
         return failed.reason if isinstance(failed, Failed) else None
 
@@ -58,9 +60,13 @@ class ControllerProcess:
         """Wait for an event of this kind, unless one has come already."""
         while not isinstance(event := self._latest.get(kind), kind):
             self._receive(None)
-            if self.failure is not None:
-                raise DeploymentFailed(self.failure)
+            self.raise_if_failed()
         return event
+
+    def raise_if_failed(self) -> None:
+        self.watch(0)
+        if self._failure is not None:
+            raise DeploymentFailed(self._failure)
 
     def watch(self, timeout_s: float | None) -> None:
         """Pass on events for this long. Raises once the controller has gone."""
@@ -68,7 +74,7 @@ class ControllerProcess:
         while not self._gone:
             if not self._receive(None if deadline is None else max(0.0, deadline - time.monotonic())):
                 return
-        raise DeploymentFailed(self.failure)
+        raise DeploymentFailed(self._failure)
 
     def stop(self) -> None:
         """Return once every process of the deployment has gone."""
@@ -88,7 +94,7 @@ class ControllerProcess:
             event = self._pipe.recv()
         except (EOFError, OSError):
             self._gone = True
-            event = Failed(self.failure or f"the controller (pid {self._process.pid}) {self._fate()}")
+            event = Failed(self._failure or f"the controller (pid {self._process.pid}) {self._fate()}")
         self._latest[type(event)] = event
         self._show(event)
         return True
@@ -98,3 +104,12 @@ class ControllerProcess:
         if status < 0:
             return f"was killed: {signal.strsignal(-status)}"
         return f"exited with status {status}" if status else "was told to stop by another process"
+
+
+def _environment(charter: Charter) -> dict[str, str]:
+    private = charter.ray_address is None
+    environment = private_environment(charter.scratch) if private else joining_environment()
+    root = Path(kimi_launch.__file__).parents[1]
+    if root.name not in ("site-packages", "dist-packages"):  # a checkout, perhaps only on our own sys.path
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    return environment

@@ -17,7 +17,7 @@ class Display:
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: ProgressBar | None = None
         self._stage = ""
-        self._printed_at = 0.0
+        self._began_at = self._printed_at = time.monotonic()
 
     def say(self, text: str, style: str | None = None) -> None:
         self._console.print(text, style=style)
@@ -55,5 +55,7 @@ class Display:
         if progress.stage == self._stage and now - self._printed_at < _PLAIN_INTERVAL_S:
             return
         self._stage, self._printed_at = progress.stage, now
-        amount = f": {decimal(progress.loaded_bytes)} of {decimal(progress.total_bytes)}"
-        self.say(f"ranks are {progress.stage}{amount if progress.stage == 'loading' else ''}")
+        line = f"ranks are {progress.stage}"
+        if progress.stage == "loading":
+            line += f": {decimal(progress.loaded_bytes)} of {decimal(progress.total_bytes)}"
+        self.say(f"{line} ({now - self._began_at:.0f} s)")

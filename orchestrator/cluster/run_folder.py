@@ -60,7 +60,8 @@ def open_run_folder(path: Path | None, recipe: Mapping[str, Any]) -> Iterator[Ru
         yield folder
     except DeploymentFailed as failure:
         keep = True
-        raise DeploymentFailed(f"{failure}\nThe logs are in {folder.path}") from None
+        failure.args = (f"{failure}\nThe logs are in {folder.path}",)
+        raise
     finally:
         if not keep:
             shutil.rmtree(folder.path, ignore_errors=True)

@@ -236,7 +236,8 @@ def test_two_launches_in_one_process_from_other_threads(tmp_path, monkeypatch):
         started = set(psutil.Process().children(recursive=True)) - children
         [controller] = [process for process in started if process.ppid() == os.getpid()]
         controller.kill()
-        wait_until(lambda: not is_alive(controller))
+        with pytest.raises(kimi_launch.LaunchError, match="was killed"):
+            kept.wait(30)
         with pytest.raises(kimi_launch.LaunchError, match=r"(?s)controller .* was killed.*logs are in"):
             outer.close()
     assert not any(map(is_alive, started))

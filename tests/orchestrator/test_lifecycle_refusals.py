@@ -80,7 +80,7 @@ def test_an_unusable_key_file(refusal, tmp_path, content):
         (["demo", "--", "no-such-client"], "no-such-client"),
         (["demo", "--"], "after `--`"),
         (["demo", "stray"], "stray"),
-        (["demo", "--port", "70000"], "70000"),
+        (["demo", "--port", "70000"], "--port"),
         (["no-such-recipe"], "no-such-recipe"),
     ],
 )
