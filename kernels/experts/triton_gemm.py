@@ -1,8 +1,7 @@
 """The grouped GEMM: each sorted row times its expert's matrix, plain or MXFP4.
 
-The weights are the left operand. Tensor cores want a tall left side, and a decode step has only a row
-or two for each expert. Only the device knows how many rows are this rank's, so a fixed number of
-programs shares out the tiles that exist.
+Only the device knows how many rows are this rank's, so a fixed number of programs shares out the tiles
+that exist.
 """
 
 from typing import NamedTuple
@@ -57,7 +56,7 @@ def grouped_gemm(
     """
     experts, outputs, _ = matrices.values.shape
     rows, inputs = len(out), x.shape[1]
-    block_m = widened(tiling.rows)
+    block_m = min(widened(tiling.rows), padded(rows, tiling.rows))
     most_tiles = min(rows, rows // block_m + experts) * cdiv(outputs, BLOCK_N)
     gate_cap, up_cap = (activation and activation.soft_caps) or (None, None)
     _grouped_gemm_kernel[(min(most_tiles, MAX_PROGRAMS),)](
@@ -99,31 +98,39 @@ def _unpack_mxfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _multiply(
+    x_ptrs: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     weight_row: tl.tensor,
-    x_ptrs: tl.tensor,
     INPUTS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> tl.tensor:
-    """These rows of the weights, [n, 1], times these rows of `x`, [1, m]: FP32 [n, m]."""
-    acc = tl.full((weight_row.shape[0], x_ptrs.shape[1]), 0.0, tl.float32)
+    """These rows of `x`, [m, 1], times these rows of the weights, [n, 1]: FP32 [m, n]."""
+    if scales_ptr is not None:
+        group = tl.arange(0, BLOCK_K // GROUP)[None, :]
+        scale_ptrs = scales_ptr + weight_row * (INPUTS // GROUP)
+        scales = tl.load(scale_ptrs + group, group < INPUTS // GROUP, 0)
+
+    acc = tl.full((x_ptrs.shape[0], weight_row.shape[0]), 0.0, tl.float32)
     for step in range((INPUTS + BLOCK_K - 1) // BLOCK_K):
-        k = step * BLOCK_K + tl.arange(0, BLOCK_K)
-        x = tl.load(x_ptrs + k[:, None], k[:, None] < INPUTS, 0.0)
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        x = tl.load(x_ptrs + k, k < INPUTS, 0.0)
         if scales_ptr is None:
-            weights = tl.load(values_ptr + weight_row * INPUTS + k[None, :], k[None, :] < INPUTS, 0.0)
-            acc = dot(weights, x, acc, OPERAND)
+            weights = tl.load(values_ptr + weight_row * INPUTS + k, k < INPUTS, 0.0)
+            acc = dot(x, tl.trans(weights), acc, OPERAND)
         else:
+            # Scales are too narrow for the compiler's asynchronous copies, so they are fetched a step ahead.
+            next_group = (step + 1) * (BLOCK_K // GROUP) + group
+            next_scales = tl.load(scale_ptrs + next_group, next_group < INPUTS // GROUP, 0)
             byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
-            group = step * (BLOCK_K // GROUP) + tl.arange(0, BLOCK_K // GROUP)[None, :]
             packed = tl.load(values_ptr + weight_row * (INPUTS // 2) + byte, byte < INPUTS // 2, 0)
-            scales = tl.load(scales_ptr + weight_row * (INPUTS // GROUP) + group, group < INPUTS // GROUP, 0)
             if x.dtype == tl.bfloat16:
-                acc = tl.dot_scaled(packed, scales, "e2m1", x, None, "bf16", acc, fast_math=True)
+                # With the weights on the left instead, Triton stops pipelining the loads of `x`.
+                acc = tl.dot_scaled(x, None, "bf16", tl.trans(packed), scales, "e2m1", acc, fast_math=True)
             else:
-                acc = dot(_unpack_mxfp4(packed, scales), x, acc, OPERAND)
+                acc = dot(x, tl.trans(_unpack_mxfp4(packed, scales)), acc, OPERAND)
+            scales = next_scales
     return acc
 
 
@@ -170,9 +177,10 @@ def _grouped_gemm_kernel(
     begins = tl.maximum(tl.load(bounds_ptr + experts, experts < EXPERTS, 0), first_row)
     ends = tl.minimum(tl.load(bounds_ptr + experts + 1, experts < EXPERTS, 0), end_row)
     tiles = (tl.maximum(ends - begins, 0) + BLOCK_M - 1) // BLOCK_M * ((WIDTH + BLOCK_W - 1) // BLOCK_W)
+    tile_ends = tl.cumsum(tiles, 0)
 
     for tile in range(tl.program_id(0), tl.sum(tiles), tl.num_programs(0)):
-        before = tl.cumsum(tiles, 0) <= tile
+        before = tile_ends <= tile
         expert = tl.sum(before.to(tl.int32))
         own_tile = tile - tl.sum(tl.where(before, tiles, 0))
         begin = tl.maximum(tl.load(bounds_ptr + expert), first_row)
@@ -192,8 +200,8 @@ def _grouped_gemm_kernel(
             x_row -= first_row
             n = tl.minimum(first_column + n, WIDTH - 1)
         weight_row = expert.to(tl.int64) * OUTPUTS + n[:, None]
-        x_ptrs = x_ptr + x_row[None, :].to(tl.int64) * x_stride
-        out = tl.trans(_multiply(values_ptr, scales_ptr, weight_row, x_ptrs, INPUTS, BLOCK_K, OPERAND))
+        x_ptrs = x_ptr + x_row[:, None].to(tl.int64) * x_stride
+        out = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, BLOCK_K, OPERAND)
         if GATED:
             gate, up = tl.split(tl.reshape(out, (BLOCK_M, BLOCK_W, 2)))
             out = _activate(gate, up, GATE_CAP, UP_CAP)

@@ -16,7 +16,7 @@ from kimi_launch.kernels.experts.triton_sort import sort_pairs
 from kimi_launch.kernels.triton_common import cdiv, only_if, padded, widened
 
 ROUND_ROWS = 32768
-COMBINE_TILE = 4096  # elements
+COMBINE_TILE = 1024  # elements
 
 
 def experts(
@@ -61,7 +61,6 @@ def experts(
             HIDDEN=hidden,
             BLOCK_T=block_t,
             BLOCK_D=block_d,
-            num_warps=8,
         )
     return out
 

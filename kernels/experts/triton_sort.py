@@ -21,7 +21,7 @@ def sort_pairs(expert_ids: Tensor, experts: int) -> SortedPairs:
     pairs = expert_ids.numel()
     order = SortedPairs(*(expert_ids.new_empty(size) for size in (experts + 1, pairs, pairs)))
     block_e, block_p = widened(1), 1024 if pairs <= 4096 else 8192
-    _sort_kernel[(cdiv(experts + 1, block_e),)](
+    _sort_kernel[(cdiv(experts, block_e),)](
         expert_ids,
         *order,
         pairs,
@@ -55,7 +55,7 @@ def _sort_kernel(
         ids = tl.load(ids_ptr + first + lane, first + lane < pairs, -1)
         earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
     next_row = tl.sum(earlier, 1, keep_dims=True)
-    tl.store(bounds_ptr + expert, next_row, expert <= EXPERTS)
+    tl.store(bounds_ptr + expert, next_row, expert < EXPERTS)
 
     for first in range(0, pairs, BLOCK_P):
         pair = tl.broadcast_to(first + lane, (BLOCK_E, BLOCK_P))
@@ -64,3 +64,4 @@ def _sort_kernel(
         tl.store(token_of_row_ptr + row, pair // CHOSEN, own)
         tl.store(row_of_pair_ptr + pair, row, own)
         next_row += tl.sum(own.to(tl.int32), 1, keep_dims=True)
+    tl.store(bounds_ptr + expert + 1, next_row, expert == EXPERTS - 1)

@@ -15,9 +15,7 @@ from kimi_launch.kernels.triton_common import (
 )
 
 
-def kda_decode(
-    inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor
-) -> Tensor:
+def kda_decode(inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor) -> Tensor:
     _, heads, dim, _ = state.shape
     taps = weights.conv.shape[1]
     out = inputs.gate.new_empty(inputs.gate.shape)
@@ -109,10 +107,6 @@ def _decode_kernel(
     in_head = column < DIM
     channel = head * DIM + column
 
-    # Loads cannot cross the barriers below, so they are issued first.
-    state_ptrs = state_ptr + slot * state_stride + (head * DIM + row) * DIM + column
-    in_state = (row < DIM) & in_head
-    state = tl.load(state_ptrs, in_state, 0.0)
     z = tl.load(decay_ptr + token * decay_stride + channel, in_head, 0.0).to(tl.float32)
     z += tl.load(dt_bias_ptr + channel, in_head, 0.0)
     decay = kda_decay(z, tl.load(a_log_ptr + head), LOWER_BOUND)
@@ -128,7 +122,10 @@ def _decode_kernel(
     q = tl.trans(q * inverse_length(q) * QUERY_SCALE)
     k = tl.trans(k * inverse_length(k))
 
-    state *= tl.trans(decay)
+    # Loaded last, so that the compiler lays the vectors out like the state and not the reverse.
+    state_ptrs = state_ptr + slot * state_stride + (head * DIM + row) * DIM + column
+    in_state = (row < DIM) & in_head
+    state = tl.load(state_ptrs, in_state, 0.0) * tl.trans(decay)
     state += k * (beta * (v - tl.sum(state * k, -2, keep_dims=True)))
     tl.store(state_ptrs, state, in_state)
     out = tl.sum(state * q, -2, keep_dims=True)

@@ -28,13 +28,14 @@ NORM_TILE = 4096  # elements
 def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: Spans) -> Tensor:
     _, heads, dim, _ = state.shape
     qkv, gate = inputs.qkv, inputs.gate
+    is_fp32 = qkv.dtype == torch.float32
     block_h, block_d = heads_per_program(heads), padded(dim)
     chunk_size = 64 if block_d * qkv.element_size() <= 256 else 32  # a chunk's terms fill shared memory
     table = chunk_table(spans, chunk_size)
     terms = prepare_chunks(inputs, weights, table.chunks, chunk_size)
 
     # The state's value columns never meet, and they are the only parallelism that one span has.
-    block_v = min(block_d, widened(16 if heads <= 16 else 32))
+    block_v = min(block_d, widened(16 if heads <= 16 or is_fp32 else 32))
     out = gate.new_empty(gate.shape)
     _, _, pasts = spans.table
     _recurrence_kernel[cdiv(dim, block_v), heads // block_h, len(slots)](
@@ -54,7 +55,7 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
         BLOCK_D=block_d,
         BLOCK_V=block_v,
         OPERAND=operand_type(qkv.dtype),
-        num_warps=8 if qkv.dtype == torch.float32 else 4,
+        num_warps=8 if is_fp32 else 4,
         num_stages=5,  # half of them go to the chunk table, which addresses the other loads
     )
 

@@ -19,6 +19,7 @@ from kimi_launch.kernels.triton_common import (
     padded,
     program_heads,
     softmax_step,
+    widened,
 )
 
 TARGET_PROGRAMS = 512  # a few for each multiprocessor, to even out ragged lengths
@@ -58,9 +59,9 @@ def mla_decode(
         MIN_ROWS=MIN_PART_ROWS,
         BLOCK_H=block_h,
         BLOCK_R=padded(row_width - latent),
-        BLOCK_N=16 if is_fp32 and latent > 128 else 64,
+        BLOCK_N=widened(16 if is_fp32 else 32),
         OPERAND=operand_type(query.dtype),
-        num_warps=8,
+        num_warps=4 if block_h == 16 and not is_fp32 else 8,
         num_stages=5,  # half of them go to the page table, which leaves two blocks of rows in flight
     )
 
@@ -159,7 +160,7 @@ def _merge_parts_kernel(
     peak = tl.where(used_parts > 0, tl.max(every_lse, -2, keep_dims=True), 0.0)
     total = tl.where(used_parts > 0, tl.sum(tl.exp2(every_lse - peak), -2, keep_dims=True), 1.0)
     lse = tl.where(used_parts > 0, (peak + tl.log2(total)) * LN_2, float("-inf"))
-    tl.store(lse_ptr + row + tl.full((1, 1), 0, tl.int32), lse)
+    tl.store(lse_ptr + row + tl.full((1, 1), 0, tl.int32), lse)  # a scalar pointer cannot store a tile
 
     acc = tl.full((BLOCK_P, BLOCK_L), 0.0, tl.float32)
     for first in range(0, used_parts, BLOCK_P):

@@ -22,9 +22,7 @@ from kimi_launch.kernels.triton_common import (
 )
 
 
-def mla_prefill(
-    query: Tensor, kv_up: Tensor, pages: Tensor, page_table: Tensor, spans: Spans, scale: float
-) -> Tensor:
+def mla_prefill(query: Tensor, kv_up: Tensor, pages: Tensor, page_table: Tensor, spans: Spans, scale: float) -> Tensor:
     tokens, heads, key_dim = query.shape
     _, page_size, row_width = pages.shape
     latent = kv_up.shape[2]

@@ -92,9 +92,7 @@ def resource_usage(cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {"registers": int(registers), "stack_bytes": int(stack)}
 
@@ -126,8 +124,6 @@ if __name__ == "__main__":
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--only", default="", help="a pattern that the kernel's name must contain")
     arguments = parser.parse_args()
-    chosen = [
-        each for each in k3_launches(getattr(torch, arguments.dtype)) if re.search(arguments.only, each.name)
-    ]
+    chosen = [each for each in k3_launches(getattr(torch, arguments.dtype)) if re.search(arguments.only, each.name)]
     for report in compile_launches(chosen, arguments.capability):
         print(json.dumps(report), flush=True)

@@ -59,9 +59,7 @@ def test_kda_decode(kernels):
     inputs, weights = kda_inputs(1, 2, 16, BF16), kda_weights(2, 16, -5.0)
     window, slot = pool_ending_in(randn(3, 96, dtype=BF16))
     # Slots overlap here, to keep the address space small; only one of them is used.
-    state = window.new_empty(2**31 + 2048, dtype=torch.float32).as_strided(
-        (slot + 1, 2, 16, 16), (288, 256, 16, 1)
-    )
+    state = window.new_empty(2**31 + 2048, dtype=torch.float32).as_strided((slot + 1, 2, 16, 16), (288, 256, 16, 1))
     state[slot] = randn(2, 16, 16)
     convolved, windows = reference.short_conv(inputs.qkv, weights.conv, window[slot])
     expected, states = reference.kda(inputs._replace(qkv=convolved), weights, state[slot])

@@ -16,9 +16,7 @@ def check_prefill(kernels, dtype, spans, heads, page_size, nope=24, rope=12, val
     out = kernels.mla_prefill(query, kv_up, *paged(sequences, page_size), spans, scale)
 
     assert out.dtype == dtype
-    for own, queries, rows in zip(
-        out.split(spans.lengths), query.split(spans.lengths), sequences, strict=True
-    ):
+    for own, queries, rows in zip(out.split(spans.lengths), query.split(spans.lengths), sequences, strict=True):
         assert_matches(own, reference.mla_prefill(queries, kv_up, rows, scale), dtype)
 
 
