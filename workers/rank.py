@@ -62,9 +62,7 @@ class Rank:
         if self.settings.checkpoint is None:
             fill_randomly(weights, self._note_loaded)
         else:
-            load_checkpoint(
-                weights, self.settings.checkpoint, len(self.settings.model.layers), self._note_loaded
-            )
+            load_checkpoint(weights, self.settings.checkpoint, len(self.settings.model.layers), self._note_loaded)
         self.model = Decoder(Rig(self.settings, self.mesh, kernels), weights)
 
     def allocate(self) -> None:

@@ -8,9 +8,7 @@ from kimi_launch.kernels.kda import KdaInputs, KdaWeights
 
 
 class KdaDecode(Protocol):
-    def __call__(
-        self, inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor
-    ) -> Tensor:
+    def __call__(self, inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor) -> Tensor:
         """Advance sequences that have a past by one token, in place.
 
         inputs: one row a sequence; `qkv` has not been convolved

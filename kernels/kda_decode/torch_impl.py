@@ -7,9 +7,7 @@ from torch import Tensor
 from kimi_launch.kernels.kda import KdaInputs, KdaWeights, delta_rule_inputs, gated_norm
 
 
-def kda_decode(
-    inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor
-) -> Tensor:
+def kda_decode(inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor) -> Tensor:
     slots = slots.long()
     recent = torch.cat([window.index_select(0, slots), inputs.qkv[:, None]], dim=1)
     window.index_copy_(0, slots, recent[:, 1:])

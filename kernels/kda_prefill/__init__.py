@@ -9,9 +9,7 @@ from kimi_launch.kernels.spans import Spans
 
 
 class KdaPrefill(Protocol):
-    def __call__(
-        self, inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: Spans
-    ) -> Tensor:
+    def __call__(self, inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: Spans) -> Tensor:
         """Advance each sequence's state over its span.
 
         inputs: `qkv` has been through the short convolution

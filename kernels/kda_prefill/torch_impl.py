@@ -36,10 +36,7 @@ def _plan_rounds(spans: Spans) -> _Rounds:
     return _Rounds(
         torch.tensor(order, device=spans.device),
         [len(members) for members in rounds],
-        [
-            [(i, c.checkpoint_slot) for i, c in enumerate(members) if c.checkpoint_slot >= 0]
-            for members in rounds
-        ],
+        [[(i, c.checkpoint_slot) for i, c in enumerate(members) if c.checkpoint_slot >= 0] for members in rounds],
         places.to(spans.device),
     )
 

@@ -12,9 +12,7 @@ QUERY_BLOCK = 128
 PIECE_ROWS = 2048
 
 
-def mla_prefill(
-    query: Tensor, kv_up: Tensor, pages: Tensor, page_table: Tensor, spans: Spans, scale: float
-) -> Tensor:
+def mla_prefill(query: Tensor, kv_up: Tensor, pages: Tensor, page_table: Tensor, spans: Spans, scale: float) -> Tensor:
     outputs = []
     for queries, table, past in zip(query.split(list(spans.lengths)), page_table, spans.pasts, strict=True):
         blocks = (queries.float() * scale).transpose(0, 1).split(QUERY_BLOCK, dim=1)
@@ -22,9 +20,7 @@ def mla_prefill(
     return torch.cat([attended.out.transpose(0, 1) for attended in outputs]).to(query.dtype)
 
 
-def _attend_span(
-    blocks: tuple[Tensor, ...], kv_up: Tensor, pages: Tensor, table: Tensor, past: int
-) -> list[Attended]:
+def _attend_span(blocks: tuple[Tensor, ...], kv_up: Tensor, pages: Tensor, table: Tensor, past: int) -> list[Attended]:
     page_size = pages.shape[1]
     context = past + sum(block.shape[1] for block in blocks)
     piece = max(1, PIECE_ROWS // page_size) * page_size
@@ -40,9 +36,7 @@ def _attend_span(
                 continue
             scores = block @ keys[:, :visible].mT
             nearby = scores[..., max(offset, 0) :]
-            future = torch.ones(nearby.shape[1:], dtype=torch.bool, device=rows.device).triu(
-                min(offset, 0) + 1
-            )
+            future = torch.ones(nearby.shape[1:], dtype=torch.bool, device=rows.device).triu(min(offset, 0) + 1)
             nearby.masked_fill_(future, -torch.inf)
             attended = attend(scores, values[:, :visible])
             results[index] = results[index].merge(attended) if index in results else attended

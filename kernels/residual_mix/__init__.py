@@ -14,9 +14,7 @@ class Mix(NamedTuple):
 
 
 class ResidualMix(Protocol):
-    def __call__(
-        self, running: Tensor, update: Tensor | None, mix: Mix | None, norm: Tensor, eps: float
-    ) -> Tensor:
+    def __call__(self, running: Tensor, update: Tensor | None, mix: Mix | None, norm: Tensor, eps: float) -> Tensor:
         """Add `update` to `running` in place, mix that with the snapshots, and apply an RMSNorm.
 
         The mix is the sum of the snapshots and the running sum, weighted by a softmax of

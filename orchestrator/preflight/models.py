@@ -29,9 +29,7 @@ def local_folder(model: str) -> Path | None:
         return Path(model)
     if _HUB_ID.fullmatch(model):
         return None
-    bundled = sorted(
-        path.name for path in BUNDLED.iterdir() if path.is_dir() and path not in PUBLISHED.values()
-    )
+    bundled = sorted(path.name for path in BUNDLED.iterdir() if path.is_dir() and path not in PUBLISHED.values())
     if model not in bundled:
         raise LaunchError(
             f"model {model} is not a folder, a Hugging Face id (owner/name) or a bundled model ({', '.join(bundled)})"
@@ -55,17 +53,13 @@ def weights_folder(model: str, layers: int) -> Path:
         return folder
     folder = _download(model, SMALL_FILES)
     indexed = (folder / INDEX_FILE).exists()
-    shards = (
-        [str(path.relative_to(folder)) for path in shard_paths(folder, layers)] if indexed else [LONE_FILE]
-    )
+    shards = [str(path.relative_to(folder)) for path in shard_paths(folder, layers)] if indexed else [LONE_FILE]
     return _download(model, shards, revision=folder.name, progress=True)  # a snapshot is named by its commit
 
 
-def _download(
-    model: str, files: Sequence[str], revision: str | None = None, *, progress: bool = False
-) -> Path:
+def _download(model: str, files: Sequence[str], revision: str | None = None, *, progress: bool = False) -> Path:
     from huggingface_hub import snapshot_download  # takes longer to import than a whole check
-    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     (enable_progress_bars if progress else disable_progress_bars)()
     try:

@@ -14,9 +14,7 @@ CPU_MAX_SEQ_LEN = 32768  # unless the recipe asks for more
 
 def gpu_name(recipe: Recipe) -> str:
     if recipe.cluster.gpu is None:
-        raise RecipeError(
-            f"the recipe names no GPU; set cluster.gpu or pass --gpu, to one of: {', '.join(GPUS)}, cpu"
-        )
+        raise RecipeError(f"the recipe names no GPU; set cluster.gpu or pass --gpu, to one of: {', '.join(GPUS)}, cpu")
     return recipe.cluster.gpu
 
 

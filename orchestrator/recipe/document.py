@@ -53,8 +53,8 @@ class _BoundedLoader(yaml.SafeLoader):
         self._budget = _Budget()
         self._depth = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
-        self._budget.spend(self._depth, self.get_mark())  # type: ignore[no-untyped-call]
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        self._budget.spend(self._depth, self.get_mark())
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -88,9 +88,7 @@ def parse(text: str, name: str) -> Document:
         raise RecipeError(f"{name}, {_describe(error, text)}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise RecipeError(
-            f"{name}, line {line}: control character {error.character:#04x}; remove it"
-        ) from None
+        raise RecipeError(f"{name}, line {line}: control character {error.character:#04x}; remove it") from None
     return document
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, model_validator
 
 from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, spelled
 
@@ -55,7 +55,7 @@ class KvCache(Section):
     max_tokens: Count | None = None
     tokens_per_block: Annotated[Whole, Field(ge=1, le=65536)] = 64
     enable_block_reuse: bool = True
-    host_cache_size: Size = Field(0, validate_default=True)  # type: ignore[assignment]
+    host_cache_size: Size = ByteSize(0)
 
 
 class Speculation(Section):
@@ -103,9 +103,7 @@ class Recipe(Section):
     moe_expert_parallel_size: Ranks | None = None
     enable_attention_dp: bool = False
     decode_context_parallel_size: Ranks = 1
-    dtype: Annotated[Literal["auto", "bfloat16", "float32"], spelled(bf16="bfloat16", fp32="float32")] = (
-        "auto"
-    )
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], spelled(bf16="bfloat16", fp32="float32")] = "auto"
     fp8_weights: bool = False
     load_format: Annotated[Literal["auto", "dummy"], spelled()] = "auto"
     max_layers: Count | None = None

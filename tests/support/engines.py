@@ -36,9 +36,7 @@ def loaded_rank(settings):
 
 
 def greedy(request_id, prompt, max_tokens=16, **fields):
-    return Request(
-        id=request_id, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(logprobs=0), **fields
-    )
+    return Request(id=request_id, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(logprobs=0), **fields)
 
 
 def merge_outputs(outputs):

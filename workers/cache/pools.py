@@ -18,9 +18,7 @@ class Pools:
         for group in cache_groups(settings):
             units = pages if group.kind == "mla_attention" else settings.max_batch_size
             arrays = _allocate(group, 1 + units, device)
-            self.arrays |= {
-                layer: tuple(array[i] for array in arrays) for i, layer in enumerate(group.layers)
-            }
+            self.arrays |= {layer: tuple(array[i] for array in arrays) for i, layer in enumerate(group.layers)}
             self.nbytes += sum(array.nbytes for array in arrays)
 
 

@@ -15,12 +15,8 @@ class Scores(NamedTuple):
 
     def read(self, alternatives: Sequence[int]) -> list[Logprobs]:
         """With each row cut to its own number of alternatives."""
-        rows = zip(
-            self.chosen.tolist(), self.top_ids.tolist(), self.top_values.tolist(), alternatives, strict=True
-        )
-        return [
-            Logprobs(chosen, list(zip(ids[:n], values[:n], strict=True))) for chosen, ids, values, n in rows
-        ]
+        rows = zip(self.chosen.tolist(), self.top_ids.tolist(), self.top_values.tolist(), alternatives, strict=True)
+        return [Logprobs(chosen, list(zip(ids[:n], values[:n], strict=True))) for chosen, ids, values, n in rows]
 
 
 def score(logits: Tensor, token_ids: Tensor, alternatives: int) -> Scores:

@@ -53,9 +53,7 @@ class Runner:
         if slots:
             logits = self.model.vocabulary.logits(_sampled_hidden(plan, batch, hidden))
             launched.token_ids = self._sampler.sample(logits, slots, positions)
-            asking = [
-                row for row, slot in enumerate(slots) if self._sampler.settings[slot].logprobs is not None
-            ]
+            asking = [row for row, slot in enumerate(slots) if self._sampler.settings[slot].logprobs is not None]
             if asking:
                 asked = [slots[row] for row in asking]
                 most = max(map(self._alternatives, asked))
@@ -67,9 +65,7 @@ class Runner:
         start = batch.decodes
         for prefill in plan.prefills:
             for first in range(0, len(prefill.scored_ids), SCORED_ROWS):
-                token_ids = torch.tensor(
-                    prefill.scored_ids[first : first + SCORED_ROWS], device=hidden.device
-                )
+                token_ids = torch.tensor(prefill.scored_ids[first : first + SCORED_ROWS], device=hidden.device)
                 logits = self.model.vocabulary.logits(hidden.narrow(0, start + first, len(token_ids)))
                 pieces.append((prefill.slot, score(logits, token_ids, self._alternatives(prefill.slot))))
             start += len(prefill.token_ids)
@@ -79,9 +75,7 @@ class Runner:
         sampled = Sampled([] if launched.token_ids is None else launched.token_ids.tolist())
         if launched.logprobs:
             slots, scores = launched.logprobs
-            sampled.logprobs = dict(
-                zip(slots, scores.read([self._alternatives(s) for s in slots]), strict=True)
-            )
+            sampled.logprobs = dict(zip(slots, scores.read([self._alternatives(s) for s in slots]), strict=True))
         for slot, scores in launched.prompt_logprobs:
             piece = scores.read([self._alternatives(slot)] * len(scores.chosen))
             sampled.prompt_logprobs.setdefault(slot, []).extend(piece)

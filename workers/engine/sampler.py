@@ -43,9 +43,7 @@ class Sampler:
             scores = self._perturb(scores, rows, positions)
         token_ids = scores.argmax(dim=1)
         if penalised:
-            self._output_counts.index_put_(
-                (counted, token_ids[where]), self._ones(len(where)), accumulate=True
-            )
+            self._output_counts.index_put_((counted, token_ids[where]), self._ones(len(where)), accumulate=True)
         return token_ids.where(logits.sum(dim=1).isfinite(), NOT_FINITE)
 
     def _add_biases(self, scores: Tensor, rows: Sequence[Sampling]) -> None:
@@ -58,9 +56,7 @@ class Sampler:
         """Repetition counts the prompt too; presence and frequency count the output alone."""
         counts = self._output_counts[slots]
         generated = counts > 0
-        factor = self._column([row.repetition_penalty for row in rows]).where(
-            generated | self._in_prompt[slots], 1.0
-        )
+        factor = self._column([row.repetition_penalty for row in rows]).where(generated | self._in_prompt[slots], 1.0)
         scores = torch.where(scores > 0, scores / factor, scores * factor)
         scores -= self._column([row.frequency_penalty for row in rows]) * counts
         return scores.sub_(self._column([row.presence_penalty for row in rows]) * generated)

@@ -79,9 +79,7 @@ class Scheduler:
             return 1
         end = min(length, start + budget)
         scored = [] if sequence.prompt_logprobs is None else sequence.token_ids[start + 1 : end + 1]
-        plan.prefills.append(
-            Prefill(sequence.slot, start, sequence.token_ids[start:end], end == length, scored)
-        )
+        plan.prefills.append(Prefill(sequence.slot, start, sequence.token_ids[start:end], end == length, scored))
         return end - start
 
     def _admit(self, plan: StepPlan, budget: int) -> Sequence | None:

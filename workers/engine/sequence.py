@@ -33,9 +33,7 @@ class Sequence:
         """Take the token sampled after the last one."""
         scores, self.prompt_logprobs = self.prompt_logprobs, None
         if token_id == NOT_FINITE or (scores and not all(math.isfinite(score.chosen) for score in scores)):
-            return Output(
-                self.request.id, [], finish_reason="error", error="the model's logits were not finite"
-            )
+            return Output(self.request.id, [], finish_reason="error", error="the model's logits were not finite")
         if len(self.token_ids) >= self.length_limit:
             return Output(self.request.id, [], None if logprobs is None else [], scores, "length")
         self.token_ids.append(token_id)

@@ -35,9 +35,7 @@ class DeltaAttention:
         if self.gate_up is not None:
             gate = linear(gate, self.gate_up)
         inputs = KdaInputs(qkv, linear(decay, self.decay_up), beta, gate)
-        heads = (
-            gate.new_zeros(gate.shape) if batch.states is None else self._recur(inputs, batch, batch.states)
-        )
+        heads = gate.new_zeros(gate.shape) if batch.states is None else self._recur(inputs, batch, batch.states)
         return self.replica.all_reduce(linear(heads, self.out_proj))
 
     def _recur(self, inputs: KdaInputs, batch: Batch, access: StateAccess) -> Tensor:
@@ -45,15 +43,11 @@ class DeltaAttention:
         parts = []
         if batch.decodes:
             decoding = inputs.rows(batch.decode_rows)
-            parts.append(
-                self.kernels.kda_decode(decoding, self.recurrence, window, state, access.decode_slots)
-            )
+            parts.append(self.kernels.kda_decode(decoding, self.recurrence, window, state, access.decode_slots))
         if batch.spans:
             filling, slots = inputs.rows(batch.prefill_rows), access.prefill_slots
             qkv = self.kernels.short_conv(filling.qkv, self.recurrence.conv, window, slots, batch.spans)
             parts.append(
-                self.kernels.kda_prefill(
-                    filling._replace(qkv=qkv), self.recurrence, state, slots, batch.spans
-                )
+                self.kernels.kda_prefill(filling._replace(qkv=qkv), self.recurrence, state, slots, batch.spans)
             )
         return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -51,9 +51,7 @@ class LatentAttention:
         if batch.spans:
             filling = query[batch.prefill_rows]
             parts.append(
-                self.kernels.mla_prefill(
-                    filling, self.kv_up, pages, access.prefill_table, batch.spans, self.scale
-                )
+                self.kernels.mla_prefill(filling, self.kv_up, pages, access.prefill_table, batch.spans, self.scale)
             )
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 

@@ -36,7 +36,7 @@ def random_tensor(name: str, stored: Stored, device: torch.device) -> Tensor:
         return values.random_(exponent - 1, exponent + 2, generator=generator)
     if name.endswith("dt_bias"):
         return values.normal_(-3.0, 1.0, generator=generator)  # so that states remember tens of tokens
-    if values.dim() == 1:
+    if len(stored.shape) == 1:
         return values.normal_(1.0 if name.endswith(".weight") else 0.0, 0.1, generator=generator)
     spread = 1.0 if "embed_tokens" in name else math.prod(stored.shape[1:]) ** -0.5
     return values.normal_(0.0, spread, generator=generator)
@@ -44,7 +44,8 @@ def random_tensor(name: str, stored: Stored, device: torch.device) -> Tensor:
 
 def fill_randomly(weights: Weights, progress: Progress) -> None:
     for share in weights.shares():
-        share.fill(random_tensor(share.name, share.stored, share.target.device)[share.bounds])
+        whole = random_tensor(share.name, share.stored, share.target.device)
+        share.fill((whole.flatten() if share.stored.published_shape else whole)[share.bounds])
         progress(share.target.nbytes)
 
 

@@ -44,7 +44,5 @@ def run_on_expert_ranks(
             arrived[:, -2 * routing_bytes : -routing_bytes].view(expert_ids.dtype),
             arrived[:, -routing_bytes:].view(weights.dtype).contiguous(),
         )
-        results.append(
-            group.all_to_all(partial, theirs, copies).view(group.size, mine, x.shape[1]).sum(dim=0)
-        )
+        results.append(group.all_to_all(partial, theirs, copies).view(group.size, mine, x.shape[1]).sum(dim=0))
     return results[0] if len(results) == 1 else torch.cat(results)

@@ -63,9 +63,7 @@ def connect(layout: Layout, rank: int, device: torch.device, address: str, port:
     host = Group(dist.new_group(backend="gloo", timeout=NO_DEADLINE)) if on_gpu else world
     counted = int(world.all_reduce(torch.ones(1, device=device)).item())
     if counted != layout.ranks:
-        raise LaunchError(
-            f"a trial all-reduce over {layout.ranks} ranks counted {counted}; check the network"
-        )
+        raise LaunchError(f"a trial all-reduce over {layout.ranks} ranks counted {counted}; check the network")
     return Mesh(layout, rank, device, world, host)
 
 

@@ -39,9 +39,7 @@ class CacheGroup(CacheSpec):
 
     @property
     def unit_bytes(self) -> int:
-        return len(self.layers) * sum(
-            math.prod(array.shape) * DTYPE_BYTES[array.dtype] for array in self.arrays
-        )
+        return len(self.layers) * sum(math.prod(array.shape) * DTYPE_BYTES[array.dtype] for array in self.arrays)
 
 
 def layer_cache_spec(settings: EngineSettings, kind: LayerKind) -> CacheSpec:

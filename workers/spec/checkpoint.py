@@ -37,9 +37,7 @@ def shard_paths(folder: Path, layers: int) -> list[Path]:
         files = read_json_object(folder / INDEX_FILE, MAX_INDEX_BYTES).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
             raise LaunchError(f"{folder / INDEX_FILE} has no valid weight_map; download it again")
-        needed = {
-            file for name, file in files.items() if not (m := _LAYER.search(name)) or int(m[1]) < layers
-        }
+        needed = {file for name, file in files.items() if not (m := _LAYER.search(name)) or int(m[1]) < layers}
         return [folder / file for file in sorted(needed)]
     if (folder / LONE_FILE).exists():
         return [folder / LONE_FILE]
@@ -70,9 +68,7 @@ def read_header(path: Path) -> dict[str, Entry]:
         for name, fields in json.loads(header).items():
             if name != "__metadata__":
                 start, end = map(int, fields["data_offsets"])
-                entries[name] = Entry(
-                    path, 8 + length + start, end - start, fields["dtype"], tuple(fields["shape"])
-                )
+                entries[name] = Entry(path, 8 + length + start, end - start, fields["dtype"], tuple(fields["shape"]))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise LaunchError(f"shard {path} has a damaged header") from None
     needed = max((entry.offset + entry.size for entry in entries.values()), default=0)
@@ -105,7 +101,7 @@ def tensor_fault(name: str, stored: Stored, entry: Entry | None) -> str | None:
     dtypes = {"U8": 1} if stored.dtype == "uint8" else FLOAT_DTYPES
     if entry.dtype not in dtypes:
         return f"{where} is {entry.dtype}, not {' or '.join(dtypes)}"
-    if stored.padded_to is None:
+    if stored.published_shape is None:
         fits = entry.shape == stored.shape
     else:
         fits = math.prod(entry.shape) == max(entry.shape, default=1) >= stored.shape[0]

@@ -305,9 +305,7 @@ def _is_mxfp4(parent: _Section) -> bool:
         return False
     quantization = parent.section("quantization_config")
     if quantization.values.get("format") != MXFP4_FORMAT:
-        key = next(
-            (key for key in ("format", "quant_algo", "quant_method") if quantization.has(key)), "format"
-        )
+        key = next((key for key in ("format", "quant_algo", "quant_method") if quantization.has(key)), "format")
         raise quantization.unsupported(key, f"quantisation other than {MXFP4_FORMAT}")
     if quantization.has("config_groups"):
         groups = quantization.section("config_groups")

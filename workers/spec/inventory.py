@@ -8,7 +8,7 @@ layer with two collectives.
 from collections.abc import Iterable, Iterator
 
 from kimi_launch.kernels.support import MXFP4_GROUP
-from kimi_launch.workers.spec.config import ModelConfig, VisionConfig
+from kimi_launch.workers.spec.config import K3, ModelConfig, VisionConfig
 from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.tensors import Dtype, Part, Stored, Weight
 
@@ -58,9 +58,7 @@ def _by_columns(module: str, rows: int, columns: int) -> Stored:
 
 def _layer(config: ModelConfig, index: int) -> Iterator[Weight]:
     yield from _block_input(config, "attention_input.", norm="input_layernorm", mix="self_attention_res")
-    yield from _under(
-        "attention.", "self_attn.", _kda(config) if config.layers[index] == "kda" else _mla(config)
-    )
+    yield from _under("attention.", "self_attn.", _kda(config) if config.layers[index] == "kda" else _mla(config))
     yield from _block_input(config, "ffn_input.", norm="post_attention_layernorm", mix="mlp_res")
     if index < config.dense_layers:
         yield from _under("ffn.", "mlp.", _feed_forward("other", config.hidden, config.dense_width))
@@ -91,8 +89,8 @@ def _kda(config: ModelConfig) -> Iterator[Weight]:
         yield _weight("gate_up", "kda", _by_rows("g_b_proj", width, kda.head_dim))
     convolutions = (Stored(f"{n}_conv1d.weight", (width, 1, kda.conv_taps), "float32", axis=0) for n in "qkv")
     yield _weight("conv", "kda", *convolutions)
-    a_log = Stored("A_log", (kda.heads,), "float32", axis=0, padded_to=max(kda.heads, kda.head_dim))
-    yield _weight("a_log", "kda", a_log)
+    published = (max(kda.heads, kda.head_dim),) if config.architecture == K3 else (1, 1, kda.heads, 1)
+    yield _weight("a_log", "kda", Stored("A_log", (kda.heads,), "float32", axis=0, published_shape=published))
     yield _weight("dt_bias", "kda", Stored("dt_bias", (width,), "float32", axis=0))
     yield _weight("out_norm", "kda", Stored("o_norm.weight", (kda.head_dim,), "float32"))
     yield _weight("out_proj", "kda", _by_columns("o_proj", hidden, width))
@@ -131,9 +129,7 @@ def _moe(config: ModelConfig) -> Iterator[Weight]:
             yield _weight("latent_norm", "moe", _whole("routed_expert_norm", moe.latent))
         yield _weight("latent_up", "moe", _whole("routed_expert_up_proj", hidden, moe.latent))
     if moe.shared_experts:
-        yield from _under(
-            "shared.", "shared_experts.", _feed_forward("moe", hidden, moe.shared_experts * moe.width)
-        )
+        yield from _under("shared.", "shared_experts.", _feed_forward("moe", hidden, moe.shared_experts * moe.width))
     yield from _under("experts.", "experts.{expert}.", _routed_experts(config))
 
 
@@ -147,9 +143,7 @@ def _routed_experts(config: ModelConfig) -> Iterator[Weight]:
     )
     granule = MXFP4_GROUP if moe.mxfp4 else 1  # a share of the width keeps its scales to itself
     for suffix, stored, dtype, inputs in arrays:
-        gate, up = (
-            Stored(f"{w}.{stored}", (moe.width, hidden // inputs), dtype, 0, granule) for w in ("w1", "w3")
-        )
+        gate, up = (Stored(f"{w}.{stored}", (moe.width, hidden // inputs), dtype, 0, granule) for w in ("w1", "w3"))
         down = Stored(f"w2.{stored}", (hidden, moe.width // inputs), dtype, 1, granule // inputs)
         yield Weight(f"gate_up{suffix}", "routed experts", (gate, up), moe.experts)
         yield Weight(f"down{suffix}", "routed experts", (down,), moe.experts)

@@ -30,9 +30,7 @@ def attention_workspace_bytes(settings: EngineSettings) -> int:
 
 def gpu_pool_pages(settings: EngineSettings, free_bytes: int, step_bytes: int) -> int:
     """The pages that fit beside the state slots, given what is free after the load and what a step needs."""
-    room = min(int(settings.free_memory_fraction * free_bytes), free_bytes - step_bytes) - pool_bytes(
-        settings, 0
-    )
+    room = min(int(settings.free_memory_fraction * free_bytes), free_bytes - step_bytes) - pool_bytes(settings, 0)
     page_bytes = unit_bytes(settings, "mla_attention")
     if room < 0:
         return 0
@@ -52,8 +50,4 @@ def _pages_of_full_batch(settings: EngineSettings) -> int:
 
 
 def _capped(settings: EngineSettings, pages: int) -> int:
-    return (
-        pages
-        if settings.max_cache_tokens is None
-        else min(pages, settings.pages_for(settings.max_cache_tokens))
-    )
+    return pages if settings.max_cache_tokens is None else min(pages, settings.pages_for(settings.max_cache_tokens))

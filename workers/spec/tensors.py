@@ -22,12 +22,12 @@ class Stored:
     dtype: Dtype = "bfloat16"  # as K3 stores it; any float dtype can stand in for another
     axis: int | None = None  # that ranks split; None: each holds it whole
     granule: int = 1  # a share is a multiple of this along `axis`
-    # A vector that checkpoints reshape or pad, to this length in K3's case; its first entries count.
-    padded_to: int | None = None
+    # For a vector that checkpoints reshape or pad: the published form. In any form its first entries count.
+    published_shape: tuple[int, ...] | None = None
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        return self.shape if self.padded_to is None else (self.padded_to,)
+        return self.published_shape or self.shape
 
     def share_shape(self, ways: int) -> tuple[int, ...]:
         """All ranks' shares are one size. Where `axis` does not divide, the last end in zeros."""

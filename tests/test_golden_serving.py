@@ -1,0 +1,135 @@
+"""Golden answers through the real command, real Ray actors and HTTP."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from kimi_launch.workers.model.random_weights import write_random_checkpoint
+from tests.support.configs import odd_k3
+from tests.support.golden import LOGIT_TOLERANCE, MODELS, text_cases
+from tests.support.reference import Reference
+from tests.support.server import served, wait_until
+
+pytestmark = pytest.mark.slow
+
+LAYOUTS = {
+    "one rank": ["tensor_parallel_size=1"],
+    "TEP2": ["tensor_parallel_size=2"],
+    "TEP4": ["tensor_parallel_size=4"],
+    "DEP4": ["tensor_parallel_size=4", "enable_attention_dp=true"],
+    "TEP16": ["tensor_parallel_size=16"],
+    "DEP16": ["tensor_parallel_size=16", "enable_attention_dp=true"],
+}
+DEPLOYMENTS = [("mini-k3", name) for name in ("one rank", "TEP4", "DEP4")]
+DEPLOYMENTS += [("mini-linear", name) for name in ("one rank", "TEP2")]
+# Steps of 37 tokens, and a pool that holds `len700` and nothing beside it.
+CRAMPED = ["max_num_tokens=37", "max_seq_len=720", "kv_cache_config={max_tokens: 720, tokens_per_block: 4}"]
+GREEDY = {"temperature": 0, "max_tokens": 16, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+
+
+def serving(model, layout, *settings):
+    return served("demo", f"model={MODELS.get(model, model)}", *LAYOUTS[layout], *settings)
+
+
+def complete(server, prompt, **fields):
+    reply = server.client.post("/v1/completions", json=GREEDY | {"prompt": prompt} | fields)
+    assert reply.status_code == 200, reply.text
+    return reply.json()["choices"]
+
+
+def assert_golden(choice, case):
+    assert choice["token_ids"][:16] == case["greedy"], case["name"]
+    assert choice["logprobs"]["token_logprobs"][:16] == pytest.approx(case["logprobs"], abs=LOGIT_TOLERANCE)
+
+
+def check_at_once(server, cases):
+    with ThreadPoolExecutor(len(cases)) as pool:
+        for (choice,), case in zip(pool.map(lambda case: complete(server, case["prompt"]), cases), cases, strict=True):
+            assert_golden(choice, case)
+
+
+def total(server, counter):
+    return sum(replica[counter] for replica in server.status()["replicas"])
+
+
+@pytest.mark.parametrize(("model", "layout"), DEPLOYMENTS)
+def test_alone_and_all_at_once(model, layout):
+    cases = list(text_cases(model).values())
+    with serving(model, layout) as server:
+        for case in cases:
+            assert_golden(*complete(server, case["prompt"]), case)
+        check_at_once(server, cases)
+        assert all(rank["weights_bytes"] == rank["predicted_weights_bytes"] for rank in server.status()["ranks"])
+
+
+@pytest.mark.parametrize(("model", "layout"), DEPLOYMENTS)
+def test_in_small_chunks_and_under_preemption(model, layout):
+    cases = text_cases(model)
+    with serving(model, layout, *CRAMPED) as server:
+        check_at_once(server, list(cases.values()))
+        # On each replica eleven of these fill the pool, and must then grow.
+        crowd = [cases[name] for name in ("len63", "len64", "len65")] * 4 * len(server.status()["replicas"])
+        for choice, case in zip(
+            complete(server, [case["prompt"] for case in crowd], max_tokens=24), crowd, strict=True
+        ):
+            assert_golden(choice, case)
+        assert total(server, "preemptions")
+
+
+@pytest.mark.parametrize("layout", ["TEP16", "DEP16"])
+def test_sixteen_ranks(layout):
+    cases = text_cases("mini-k3")
+    with serving("mini-k3", layout) as server:
+        assert len({rank["pid"] for rank in server.status()["ranks"]}) == 16
+        check_at_once(server, [cases["len3"], cases["len17"]])
+
+
+def test_through_the_triton_kernels():
+    cases = text_cases("mini-k3")
+    with serving("mini-k3", "TEP2", "kernels.backend=triton", "max_num_tokens=48") as server:
+        assert set(server.status()["kernels"].values()) == {"triton"}
+        check_at_once(server, [cases["len1"], cases["len65"]])
+
+
+def test_odd_shapes_and_dummy_weights(tmp_path):
+    """Dummy weights are the generated checkpoint's, so the reference can read them from there."""
+    write_random_checkpoint(odd_k3(), tmp_path / "whole")
+    (tmp_path / "config.json").write_text(json.dumps(odd_k3()))
+    prompt = list(range(400, 515))
+    with serving(tmp_path, "TEP2", "load_format=dummy", "max_layers=4") as server:
+        (choice,) = complete(server, prompt)
+    Reference(tmp_path / "whole", 4).check_greedy(prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+
+@pytest.fixture(scope="module")
+def demo():
+    with served("demo") as server:
+        yield server
+
+
+def test_the_openai_client_whole_streamed_and_scored(demo):
+    client = openai.OpenAI(base_url=f"{demo.url}/v1", api_key="none")
+    fields = {"model": client.models.list().data[0].id, "prompt": "Héllo", "seed": 1, "max_tokens": 24}
+    whole = client.completions.create(**fields)
+    assert whole.usage.prompt_tokens == 6
+    text = whole.choices[0].text
+    assert "".join(chunk.choices[0].text for chunk in client.completions.create(**fields, stream=True)) == text
+    (stopped,) = client.completions.create(**fields, stop=text[3:5]).choices
+    assert (stopped.text, stopped.finish_reason) == (text[: text.index(text[3:5])], "stop")
+
+    case = text_cases("mini-k3")["len17"]
+    fields |= {"prompt": case["prompt"] + case["greedy"], "max_tokens": 0}
+    scores = client.completions.create(**fields, echo=True, logprobs=1).choices[0].logprobs.token_logprobs
+    assert scores[0] is None
+    assert scores[17:] == pytest.approx(case["logprobs"], abs=LOGIT_TOLERANCE)
+
+
+def test_a_client_that_leaves_frees_its_cache(demo):
+    fields = GREEDY | {"prompt": [1], "max_tokens": 30_000, "stream": True}
+    with demo.client.stream("POST", "/v1/completions", json=fields) as reply:
+        lines = reply.iter_lines()
+        next(lines)
+        assert demo.status()["cache"]["device"]["used_bytes"]
+    wait_until(lambda: not total(demo, "running") and not demo.status()["cache"]["device"]["used_bytes"])

@@ -1,0 +1,75 @@
+"""The real Kimi K3, one rank at a time, on `meta` tensors."""
+
+from collections import Counter
+
+import pytest
+import torch.distributed as dist
+
+from kimi_launch.workers.engine.messages import Request, Sampling
+from kimi_launch.workers.engine.plan import Sampled
+from kimi_launch.workers.engine.scheduler import Scheduler
+from kimi_launch.workers.spec.inventory import rank_weights_bytes
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.memory import pool_bytes
+from tests.support.engines import settings_for
+from tests.support.golden import K3_SHAPES
+from tests.support.meta import meta_rank
+from tests.support.triton_trace import recorded_launches
+
+PAGES = 4096
+SAMPLING = Sampling(temperature=1.0, top_p=0.95, presence_penalty=0.5, logit_bias={7: 1.0}, logprobs=2)
+TEP16, DEP16 = Layout(16, 16), Layout(16, 16, attention_dp=True)
+
+
+def k3_settings(layout, **changes):
+    return settings_for(K3_SHAPES, layout=layout, dtype="bfloat16", max_num_tokens=8192, max_seq_len=131072, **changes)
+
+
+def prefill_then_decode(settings):
+    """The plans of two requests' first steps."""
+    scheduler = Scheduler(settings, PAGES)
+    for index, length in enumerate([8000, 192]):
+        scheduler.submit(Request(id=index, prompt=[5] * length, max_tokens=9, sampling=SAMPLING))
+    for _ in range(2):
+        plan = scheduler.schedule()
+        if settings.layout.attention_dp:
+            plan.rank_tokens = (plan.tokens,) * 16
+        yield plan
+        scheduler.commit(plan, Sampled([5, 5]))
+
+
+@pytest.fixture
+def collectives(monkeypatch):
+    counts = Counter()
+    for name in ("all_reduce", "all_gather", "all_to_all_single"):
+        real = getattr(dist, name)
+        monkeypatch.setattr(dist, name, lambda *a, _n=name, _f=real, **k: counts.update([_n]) or _f(*a, **k))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("layout", "decode_collectives"),
+    [(TEP16, {"all_reduce": 1 + 2 * 93, "all_gather": 1}), (DEP16, {"all_to_all_single": 2 * 92})],
+    ids=["TEP16", "DEP16"],
+)
+def test_a_rank_runs_a_prefill_and_a_decode_step(layout, decode_collectives, collectives):
+    settings = k3_settings(layout)
+    with meta_rank(settings, PAGES, rank=15) as (runner, weights, pools):
+        assert weights.nbytes == rank_weights_bytes(settings.model, layout, "bfloat16")
+        assert pools.nbytes == pool_bytes(settings, PAGES)
+        assert runner.model.bank.shape == (8, 8192, 7168)
+        for plan, tokens in zip(prefill_then_decode(settings), [8192, 2], strict=True):
+            collectives.clear()
+            with recorded_launches() as launches:
+                launched = runner.launch(plan)
+            assert plan.tokens == tokens
+            assert launched.token_ids.shape == (2,)
+            assert len(launches) > 4 * 93
+    assert collectives == decode_collectives
+
+
+@pytest.mark.parametrize("layout", [TEP16, DEP16], ids=["TEP16", "DEP16"])
+def test_the_torch_kernels_read_nothing_back_either(layout):
+    settings = k3_settings(layout, kernel_backend="torch", max_layers=4)
+    with meta_rank(settings, PAGES) as (runner, _, _):
+        assert [runner.launch(plan).token_ids.shape for plan in prefill_then_decode(settings)] == [(2,), (2,)]

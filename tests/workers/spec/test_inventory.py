@@ -1,0 +1,58 @@
+from collections import Counter
+
+import pytest
+
+from kimi_launch.workers.spec.cache import unit_bytes
+from kimi_launch.workers.spec.checkpoint import read_header, shard_paths
+from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.inventory import checkpoint_weights, rank_weights_bytes
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.tensors import Stored
+from tests.support.engines import settings_for
+from tests.support.golden import K3_SHAPES, MODELS
+
+
+def test_k3_comes_to_its_published_size():
+    weights = checkpoint_weights(read_config(K3_SHAPES))
+    parts = Counter()
+    for weight in weights:
+        parts[weight.part] += weight.stored_bytes
+    assert parts == {
+        "routed experts": 1_446_456_066_048,
+        "kda": 61_258_257_408,
+        "mla": 11_145_412_608,
+        "moe": 34_946_881_536,
+        "other": 6_158_989_312,
+        "vision": 894_717_952,
+    }
+    assert parts.total() == 1_560_860_324_864
+    assert sum(1 for weight in weights for _ in weight.stored_tensors()) == 497_220
+
+
+@pytest.mark.parametrize(
+    ("layout", "gigabytes"), [(Layout(16, 16), 108.3), (Layout(8, 8), 205.1), (Layout(16, 16, True), 203.9)]
+)
+def test_k3_rank_weights(layout, gigabytes):
+    assert round(rank_weights_bytes(read_config(K3_SHAPES), layout, "bfloat16") / 1e9, 1) == gigabytes
+
+
+def test_k3_cache_sizes():
+    settings = settings_for(K3_SHAPES, dtype="bfloat16")
+    assert unit_bytes(settings, "mla_attention") == 64 * 27_648
+    assert unit_bytes(settings, "mamba") == 449_372_160
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_inventory_lists_exactly_what_a_checkpoint_holds(model):
+    config = read_config(MODELS[model])
+    listed = {name: s.stored_shape for weight in checkpoint_weights(config) for name, s in weight.stored_tensors()}
+    shards = shard_paths(MODELS[model], len(config.layers))
+    assert listed == {name: entry.shape for path in shards for name, entry in read_header(path).items()}
+
+
+@pytest.mark.parametrize(("size", "granule", "ways"), [(96, 1, 16), (515, 1, 3), (7, 1, 16), (160, 32, 2), (64, 32, 4)])
+def test_shares_cover_an_axis_once_in_whole_granules(size, granule, ways):
+    stored = Stored("w", (5, size), axis=1, granule=granule)
+    shares = [range(size)[stored.share(index, ways)[1]] for index in range(ways)]
+    assert [column for share in shares for column in share] == list(range(size))
+    assert all(len(share) % granule == 0 and len(share) <= stored.share_shape(ways)[1] for share in shares)
