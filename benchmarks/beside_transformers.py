@@ -133,7 +133,7 @@ def compare(workload: Workload, engines: tuple[Generate, Generate], rounds: int)
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], action="append", help="default: both")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     capability = torch.backends.cpu.get_cpu_capability()
     print(f"{processor_name()}, {capability}, {torch.get_num_threads()} threads, torch {torch.__version__}")

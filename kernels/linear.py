@@ -1,5 +1,7 @@
 """Dense products, by the library routine that is quickest for the device, dtype and row count."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,19 +11,24 @@ _CPU_HAS_BF16: bool = torch.backends.mkldnn.is_available() and torch.ops.mkldnn.
 _WIDENED_FROM_ROWS = 3
 _WIDENED_VALUES = 2**21  # of a weight at a time, so that the copy is used while it is in the cache
 # With up to this many rows, BLAS is quicker with the weight on the left, which it then does not repack.
-_FEW_ROWS = 32
+_FEW_ROWS = 64
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """[rows, in] times the transpose of [out, in]; the result is contiguous."""
     rows = x.shape[0]
-    if rows == 1 or not x.is_cpu:
-        return F.linear(x, weight)
-    if x.dtype == torch.float32:
-        return torch.mm(weight, x.T).T.contiguous() if rows <= _FEW_ROWS else F.linear(x, weight)
-    if _CPU_HAS_BF16 or rows < _WIDENED_FROM_ROWS:
-        return F.linear(x, weight)
-    return linear_fp32(x, weight).to(x.dtype)
+    if x.is_cpu and x.dtype == torch.float32 and rows <= _FEW_ROWS:
+        return _one_row(x, weight) if rows == 1 else torch.mm(weight, x.T).T.contiguous()
+    if rows >= _WIDENED_FROM_ROWS and _lacks_instructions(x):
+        return linear_fp32(x, weight).to(x.dtype)
+    return F.linear(x, weight)
+
+
+def per_head_product(x: Tensor, matrices: Tensor) -> Tensor:
+    """[rows, heads, in] times each head's [in, out], as a strided [rows, heads, out]."""
+    if _lacks_instructions(x):
+        return per_head_product(x.float(), matrices.float()).to(x.dtype)
+    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
 
 
 def linear_fp32(x: Tensor, weight: Tensor) -> Tensor:
@@ -35,3 +42,16 @@ def linear_fp32(x: Tensor, weight: Tensor) -> Tensor:
         return linear(x, weight.float())
     slabs = weight.chunk(-(-weight.numel() // _WIDENED_VALUES))
     return torch.cat([linear(x, slab.float()) for slab in slabs], dim=1)
+
+
+def _lacks_instructions(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and x.is_cpu and not _CPU_HAS_BF16
+
+
+def _one_row(x: Tensor, weight: Tensor) -> Tensor:
+    """BLAS may leave a matrix-vector product to one thread, which cannot saturate memory; it shares out a batch."""
+    outputs, inputs = weight.shape
+    slabs = math.gcd(outputs, torch.get_num_threads())
+    if slabs == 1:
+        return F.linear(x, weight)
+    return torch.bmm(weight.view(slabs, -1, inputs), x.T.expand(slabs, inputs, 1)).view(1, outputs)

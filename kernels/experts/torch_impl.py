@@ -2,7 +2,9 @@
 
 from functools import cache
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_launch.kernels.activation import Activation
@@ -22,30 +24,33 @@ def experts(
     down: ExpertMatrices,
     activation: Activation,
 ) -> Tensor:
-    if x.device.type != "cpu":
+    if not x.is_cpu:
         return _every_expert_on_every_token(x, expert_ids, weights, gate_up, down, activation)
-    ids = expert_ids.flatten()
-    here = ((ids >= 0) & (ids < len(down.values))).nonzero().squeeze(1)
-    out = x.new_zeros(x.shape, dtype=torch.float32)
-    if len(here):
-        ids, order = ids[here].sort(stable=True)
-        pairs = here[order]
-        tokens = pairs // expert_ids.shape[1]
-        active, counts = ids.unique_consecutive(return_counts=True)
-        hidden = activation(_grouped_linear(x[tokens], gate_up, active, counts.tolist()))
-        results = _grouped_linear(hidden, down, active, counts.tolist())
-        out.index_add_(0, tokens, results * weights.reshape(-1, 1)[pairs])
-    return out.to(x.dtype)
+    # The routing is small, and numpy's calls cost a fraction of torch's.
+    ids = expert_ids.numpy()
+    here = (ids >= 0) & (ids < down.values.shape[0])
+    if not here.any():
+        return torch.zeros_like(x)
+    order = ids[here].argsort(kind="stable")
+    counts = np.bincount(ids[here])
+    active, runs = counts.nonzero()[0].tolist(), counts[counts > 0].tolist()
+
+    rows = x.index_select(0, torch.from_numpy(here.nonzero()[0][order]))
+    hidden = activation(_grouped_linear(rows, gate_up, active, runs))
+    results = _grouped_linear(hidden, down, active, runs).float()
+    rows_of_token, taken = torch.from_numpy(order.argsort()), here.sum(axis=1)
+    firsts, shares = torch.from_numpy(taken.cumsum() - taken), torch.from_numpy(weights.numpy()[here])
+    return F.embedding_bag(rows_of_token, results, firsts, mode="sum", per_sample_weights=shares).to(x.dtype)
 
 
-def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, active: Tensor, counts: list[int]) -> Tensor:
-    """Multiply each run of `counts` rows by its `active` expert's matrix."""
+def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, active: list[int], runs: list[int]) -> Tensor:
+    """Multiply each run of rows by its `active` expert's matrix."""
     if matrices.scales is None:
-        chosen = (matrices.values[expert] for expert in active.tolist())
+        chosen = (matrices.values[expert] for expert in active)
     else:
-        batches = active.split(max(1, UNPACKED_VALUES // (2 * matrices.values[0].numel())))
+        batches = torch.tensor(active).split(max(1, UNPACKED_VALUES // (2 * matrices.values[0].numel())))
         chosen = (matrix for batch in batches for matrix in unpack(matrices, batch, rows.dtype))
-    return torch.cat([linear(run, matrix) for run, matrix in zip(rows.split(counts), chosen, strict=True)])
+    return torch.cat([linear(run, matrix) for run, matrix in zip(rows.split_with_sizes(runs), chosen, strict=True)])
 
 
 def _every_expert_on_every_token(

@@ -43,7 +43,8 @@ def read_recipe(
     changes += [(tuple(key.split(".")), value, key) for key, value in (values or {}).items()]
     for path, value, origin in changes:
         _assign(tree, path, value)
-        origins = {key: where for key, where in origins.items() if key[: len(path)] != path} | {path: origin}
+        origins = {key: where for key, where in origins.items() if key[: len(path)] != path[: len(key)]}
+        origins[path] = origin
     _anchor_paths(tree, Path.cwd())
     try:
         return Recipe.model_validate(tree)

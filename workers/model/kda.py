@@ -34,7 +34,7 @@ class DeltaAttention:
         qkv, gate, decay, beta = linear(x, self.in_proj).split(self.sections, dim=1)
         if self.gate_up is not None:
             gate = linear(gate, self.gate_up)
-        inputs = KdaInputs(qkv, linear(decay, self.decay_up), beta, gate)
+        inputs = KdaInputs(qkv, linear(decay, self.decay_up), beta[:, : len(self.recurrence.a_log)], gate)
         heads = gate.new_zeros(gate.shape) if batch.states is None else self._recur(inputs, batch, batch.states)
         return self.replica.all_reduce(linear(heads, self.out_proj))
 

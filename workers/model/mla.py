@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_launch.kernels.linear import linear
+from kimi_launch.kernels.linear import linear, per_head_product
 from kimi_launch.workers.model.batch import Batch, PageAccess
 from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import Weights
@@ -59,8 +59,8 @@ class LatentAttention:
         """Attend in the latent space, so that cached rows are read as they are and never expanded."""
         key_up, value_up = self.kv_up.split([self.shape.nope_dim, self.shape.value_dim], dim=1)
         own, shared = query.split([self.shape.nope_dim, self.shape.rope_dim], dim=2)
-        folded = torch.cat([torch.bmm(own.transpose(0, 1), key_up).transpose(0, 1), shared], dim=2)
+        folded = torch.cat([per_head_product(own, key_up), shared], dim=2)
         attended, _ = self.kernels.mla_decode(
             folded, pages, access.decode_table, access.decode_lengths, self.shape.latent, self.scale
         )
-        return torch.bmm(attended.transpose(0, 1), value_up.mT).transpose(0, 1)
+        return per_head_product(attended, value_up.mT)

@@ -82,7 +82,8 @@ def _kda(config: ModelConfig) -> Iterator[Weight]:
         *(_by_rows(f"{name}_proj", width, hidden) for name in "qkv"),
         _by_rows("g_proj", width, hidden) if kda.full_rank_gate else _whole("g_a_proj", kda.head_dim, hidden),
         _whole("f_a_proj", kda.head_dim, hidden),
-        _by_rows("b_proj", kda.heads, hidden),
+        # A rank's 6 heads would leave the output's rows unaligned, and cuBLAS without its fast kernels.
+        Stored("b_proj.weight", (kda.heads, hidden), axis=0, alignment=16),
     )
     yield _weight("decay_up", "kda", _by_rows("f_b_proj", width, kda.head_dim))
     if not kda.full_rank_gate:

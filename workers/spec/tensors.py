@@ -13,6 +13,10 @@ Part = Literal["routed experts", "kda", "mla", "moe", "other", "vision"]
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float32": 4, "uint8": 1}
 
 
+def _rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 @dataclass(frozen=True)
 class Stored:
     """A checkpoint tensor, or one for each expert where its name has `{expert}`."""
@@ -22,6 +26,7 @@ class Stored:
     dtype: Dtype = "bfloat16"  # as K3 stores it; any float dtype can stand in for another
     axis: int | None = None  # that ranks split; None: each holds it whole
     granule: int = 1  # a share is a multiple of this along `axis`
+    alignment: int = 1  # and is held padded to a multiple of this
     # For a vector that checkpoints reshape or pad: the published form. In any form its first entries count.
     published_shape: tuple[int, ...] | None = None
 
@@ -33,14 +38,15 @@ class Stored:
         """All ranks' shares are one size. Where `axis` does not divide, the last end in zeros."""
         if self.axis is None:
             return self.shape
-        size = math.ceil(self.shape[self.axis] / (self.granule * ways)) * self.granule
+        size = _rounded_up(_rounded_up(self.shape[self.axis], self.granule * ways) // ways, self.alignment)
         return (*self.shape[: self.axis], size, *self.shape[self.axis + 1 :])
 
     def share(self, index: int, ways: int) -> tuple[slice, ...]:
         """Where share `index` lies in the whole tensor."""
         bounds = [slice(0, size) for size in self.shape]
         if self.axis is not None:
-            size, whole = self.share_shape(ways)[self.axis], self.shape[self.axis]
+            whole = self.shape[self.axis]
+            size = _rounded_up(whole, self.granule * ways) // ways
             bounds[self.axis] = slice(min(index * size, whole), min((index + 1) * size, whole))
         return tuple(bounds)
 

@@ -65,9 +65,7 @@ def test_extreme_values_are_made_safe_for_fp32(api, top_k):
 @pytest.mark.parametrize("prompts", [["A", "BC"], [[65], [66, 67]]])
 def test_n_answers_to_each_prompt(api, prompts):
     reply = api.complete(prompt=prompts, n=2, best_of=2, max_tokens=1, echo=True, seed=3).json()
-    assert [(each["index"], each["text"]) for each in reply["choices"]] == [
-        *enumerate(["Aa", "Aa", "BCa", "BCa"])
-    ]
+    assert [(each["index"], each["text"]) for each in reply["choices"]] == [*enumerate(["Aa", "Aa", "BCa", "BCa"])]
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (3, 4)
     assert [request.sampling.choice for request in api.backend.requests] == [0, 1, 0, 1]
     assert len({request.id for request in api.backend.requests}) == 4

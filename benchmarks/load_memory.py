@@ -1,0 +1,70 @@
+"""A rank's peak memory while it loads, beside its weights plus the checkpoint's largest tensor. Linux only.
+
+    .venv/bin/python benchmarks/load_memory.py
+
+Each load runs in a new process, from one large file. The runtime is what that process holds after it has
+loaded a miniature, which brings in the same code. Exits 1 if a rank goes past the limit.
+"""
+
+import multiprocessing
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from kimi_launch import recipes
+from kimi_launch.workers.model.random_weights import write_random_checkpoint
+from kimi_launch.workers.rank import Rank
+from kimi_launch.workers.spec.checkpoint import LONE_FILE, read_header
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.settings import EngineSettings
+from model_181m import CONFIG, engine_settings
+
+MINIATURE = Path(recipes.__file__).parent / "models" / "mini-k3"
+
+
+def resident_bytes(field: str) -> int:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[field].split()[0]) * 1024
+
+
+def measure(settings: EngineSettings) -> tuple[int, int, int, float]:
+    """The last rank's runtime, weights and peak in bytes, and the load's seconds."""
+    index, cpu = settings.layout.ranks - 1, torch.device("cpu")
+    Rank(engine_settings(MINIATURE, settings.dtype, settings.layout), index, cpu).load()
+    runtime = resident_bytes("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    rank, start = Rank(settings, index, cpu), time.perf_counter()
+    rank.load()
+    return runtime, rank.status().weights_bytes, resident_bytes("VmHWM"), time.perf_counter() - start
+
+
+def main() -> int:
+    within = []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_random_checkpoint(CONFIG, folder)
+        largest = max(entry.size for entry in read_header(folder / LONE_FILE).values())
+        print(
+            "| rank, MB | runtime | weights | peak beyond both | largest tensor | seconds |\n|---|--:|--:|--:|--:|--:|"
+        )
+        for settings in (
+            engine_settings(folder, "bfloat16", Layout(1, 1)),
+            engine_settings(folder, "float32", Layout(1, 1)),
+            engine_settings(folder, "bfloat16", Layout(4, 4)),
+            engine_settings(folder, "bfloat16", Layout(4, 4, attention_dp=True)),
+        ):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                runtime, weights, peak, seconds = pool.submit(measure, settings).result()
+            excess = peak - runtime - weights
+            sizes = " | ".join(f"{size / 1e6:.1f}" for size in (runtime, weights, excess, largest))
+            print(f"| {settings.layout.name}, {settings.dtype} | {sizes} | {seconds:.2f} |", flush=True)
+            within.append(excess <= largest)
+    return 0 if all(within) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
