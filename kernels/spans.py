@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.upload import upload
+
 
 class Checkpoint(NamedTuple):
     """Asks for a copy of a sequence's recurrent state as it stands part-way through its span."""
@@ -45,7 +47,7 @@ class Spans:
     @cached_property
     def table(self) -> Tensor:
         """int32 [3, spans] on the device: starts, lengths and pasts."""
-        return torch.tensor([self.starts, self.lengths, self.pasts], dtype=torch.int32, device=self.device)
+        return upload([self.starts, self.lengths, self.pasts], torch.int32, self.device)
 
     def chunks(self, size: int) -> list[list[Chunk]]:
         """Each span cut into chunks of at most `size` tokens, and again at each of its checkpoints."""

@@ -1,28 +1,94 @@
-"""Which implementation of each operator runs where. Imports no torch, so preflight can read it."""
+"""Which implementation of each operator runs where. Preflight and the layers both read this; it needs no torch."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import NamedTuple
 
-Backend = Literal["torch", "triton"]
+Capability = tuple[int, int]  # a GPU's compute capability
 
-OPERATORS = (
-    "short_conv",
-    "kda_prefill",
-    "kda_decode",
-    "mla_prefill",
-    "mla_decode",
-    "experts",
-    "residual_mix",
-)
+OPERATORS = ("short_conv", "kda_prefill", "kda_decode", "mla_prefill", "mla_decode", "experts", "residual_mix")
 
 MXFP4_GROUP = 32  # inputs that share one scale
 MLA_PREFILL_ROWS = 16384  # cached rows expanded to keys and values at a time
+TORCH_PREFILL_ROWS = 2048  # the same in torch, whose scores should stay in a CPU's cache
+EXPERT_ROUND_ROWS = 32768  # (token, expert) pairs that the Triton experts take at a time
+
+BLACKWELL = frozenset({(10, 0), (10, 3)})
 
 
-def choose_backends(backend: str, mla_decode: str, *, on_gpu: bool) -> dict[str, str]:
-    """The implementation of each operator, given the recipe's `kernels` section."""
-    if backend == "auto":
-        backend = "triton" if on_gpu else "torch"
-    chosen = dict.fromkeys(OPERATORS, backend)
-    if mla_decode != "auto":
-        chosen["mla_decode"] = mla_decode
-    return chosen
+@dataclass(frozen=True)
+class MlaDecodeKernel:
+    name: str
+    flashinfer: bool = False  # whose kernels exist only for BLACKWELL
+    rejected_heads: range = range(0)
+    takes_fp8: bool = True
+
+    def objection(self, heads: int, *, fp8: bool) -> str | None:
+        if heads in self.rejected_heads:
+            return f"{self.name} rejects {self.rejected_heads[0]} to {self.rejected_heads[-1]} heads"
+        if fp8 and not self.takes_fp8:
+            return f"{self.name} cannot apply FP8 scales"
+        return None
+
+
+MLA_DECODE_KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        MlaDecodeKernel("torch"),
+        MlaDecodeKernel("triton"),
+        MlaDecodeKernel("trtllm-gen", flashinfer=True, rejected_heads=range(65, 128)),
+        MlaDecodeKernel("cute-dsl", flashinfer=True, takes_fp8=False),
+    )
+}
+
+
+class MlaDecodeChoice(NamedTuple):
+    plain: str  # for batches of one new token a sequence
+    multi_token: str  # for mixed and verifying batches
+
+
+class NoKernelError(ValueError):
+    """No permitted kernel runs on this device."""
+
+
+class HeadCountError(NoKernelError):
+    """No permitted kernel takes this head count with this cache dtype."""
+
+
+@dataclass(frozen=True)
+class KernelPolicy:
+    """A recipe's `kernels` section, on the device that it names. Nothing here depends on what is installed."""
+
+    backend: str = "auto"
+    mla_decode: str = "auto"
+    capability: Capability | None = None  # None: a CPU
+
+    @property
+    def default_backend(self) -> str:
+        if self.backend != "auto":
+            return self.backend
+        return "triton" if self.capability else "torch"
+
+    def choose_mla_decode(self, heads: int, *, fp8: bool) -> MlaDecodeChoice:
+        """For the heads that the kernel sees, which are not the rank's own under DCP."""
+        kernels = [MLA_DECODE_KERNELS[name] for name in self._permitted_mla_decode()]
+        if kernels[0].flashinfer and self.capability not in BLACKWELL:
+            raise NoKernelError(f"{kernels[0].name} runs only on sm_100 and sm_103 GPUs")
+        objections = {kernel.name: kernel.objection(heads, fp8=fp8) for kernel in kernels}
+        able = [name for name, objection in objections.items() if objection is None]
+        if not able:
+            raise HeadCountError("; ".join(sorted(filter(None, objections.values()), reverse=True)))
+        return MlaDecodeChoice(able[0], able[-1])
+
+    def backends(self) -> dict[str, str]:
+        """What a rank loads for each operator. Our Triton kernel stands in for FlashInfer's, which it cannot call."""
+        preferred = MLA_DECODE_KERNELS[self._permitted_mla_decode()[0]]
+        mla_decode = "triton" if preferred.flashinfer else preferred.name
+        return dict.fromkeys(OPERATORS, self.default_backend) | {"mla_decode": mla_decode}
+
+    def _permitted_mla_decode(self) -> tuple[str, ...]:
+        """The first is the best for plain decode, and the last for other batches."""
+        if self.mla_decode != "auto":
+            return (self.mla_decode,)
+        if self.backend == "auto" and self.capability in BLACKWELL:
+            return ("cute-dsl", "trtllm-gen")
+        return (self.default_backend,)

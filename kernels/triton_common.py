@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kimi_launch.kernels import kda
 from kimi_launch.kernels.spans import Spans
+from kimi_launch.kernels.upload import upload
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # The interpreter pays for each operation, whatever its size, so it is given fewer and wider tiles.
@@ -60,8 +61,8 @@ def chunk_table(spans: Spans, size: int) -> ChunkTable:
     rows = [(span, *chunk) for span, chunks in enumerate(by_span) for chunk in chunks]
     bounds = list(accumulate(map(len, by_span), initial=0))
     return ChunkTable(
-        torch.tensor(rows, dtype=torch.int32, device=spans.device),
-        torch.tensor(bounds, dtype=torch.int32, device=spans.device),
+        upload(rows, torch.int32, spans.device),
+        upload(bounds, torch.int32, spans.device),
     )
 
 

@@ -1,8 +1,10 @@
 """A recipe with everything that follows from it: what preflight hands to the launcher."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from kimi_launch.orchestrator.preflight.budget import Budget
 from kimi_launch.orchestrator.recipe.schema import Recipe
 from kimi_launch.workers.spec.settings import EngineSettings
 
@@ -13,7 +15,10 @@ class Blueprint:
     settings: EngineSettings
     model_folder: Path  # holds the config and, where the model has them, the tokenizer's files
     nodes: int
-    weights_bytes: int  # predicted, on each rank
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget(self.recipe, self.settings)
 
     @property
     def on_gpu(self) -> bool:

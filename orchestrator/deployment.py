@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kimi_launch.orchestrator import preflight
 from kimi_launch.orchestrator.cluster.controller_process import ControllerProcess
 from kimi_launch.orchestrator.cluster.display import Display
 from kimi_launch.orchestrator.cluster.listener import claim_port, url_of
@@ -16,7 +15,8 @@ from kimi_launch.orchestrator.cluster.protocol import Charter, Demand, Ready, Re
 from kimi_launch.orchestrator.cluster.ray_settings import make_scratch, token_file
 from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, open_run_folder
 from kimi_launch.orchestrator.preflight.hardware import GPUS
-from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, read_recipe
+from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
 from kimi_launch.workers.spec.errors import LaunchError
 
 
@@ -55,18 +55,16 @@ def launch(
     Raises `LaunchError` on entry if the deployment is refused or does not start, and on exit if it
     failed in between.
     """
-    flags = {
-        "model": model and os.fspath(model),
-        "cluster.gpu": gpu,
-        "server.host": host,
-        "server.port": port,
-    }
-    recipe = read_recipe(recipe, overrides, values={k: v for k, v in flags.items() if v is not None})
+    flags = {"model": model, "cluster.gpu": gpu, "server.host": host, "server.port": port}
+    recipe = read_recipe(recipe, overrides, values=given(flags))
     with ExitStack() as stack:
         display = stack.enter_context(closing(Display(quiet=quiet)))
 
         # Whatever can be refused at once comes before anything slow.
-        demand = _check(recipe, display)
+        case, report = admit(recipe)
+        for warning in report.warnings:
+            display.warn(warning.message)
+        demand = Demand(report.gpu, report.ranks, report.nodes)
         if ray_address is None:
             require_machine(demand, GPUS)
         api_key = _read_api_key(recipe.server.api_key_file)
@@ -97,7 +95,7 @@ def launch(
         else:
             display.say(f"joining Ray at {ray_address}")
             controller.expect(Reserved)  # download nothing for a cluster that has no room
-        controller.send(preflight.prepare(recipe))
+        controller.send(prepare(case))
         dashboard_url = controller.expect(Reserved).dashboard_url
         controller.expect(Ready)
 
@@ -119,14 +117,6 @@ def launch(
             controller.raise_if_failed()  # a client's error may be only the symptom
             raise
         controller.raise_if_failed()
-
-
-def _check(recipe: Recipe, display: Display) -> Demand:
-    report = preflight.check(recipe)
-    report.raise_if_refused()
-    for warning in report.warnings:
-        display.warn(warning.message)
-    return Demand(report.gpu, report.ranks, report.nodes)
 
 
 def _read_api_key(path: str | os.PathLike[str] | None) -> str | None:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+import kimi_launch
 from kimi_launch.workers.model.random_weights import write_random_checkpoint
 from tests.support.configs import odd_k3
 from tests.support.golden import LOGIT_TOLERANCE, MODELS, text_cases
@@ -61,7 +62,11 @@ def test_alone_and_all_at_once(model, layout):
         for case in cases:
             assert_golden(*complete(server, case["prompt"]), case)
         check_at_once(server, cases)
-        assert all(rank["weights_bytes"] == rank["predicted_weights_bytes"] for rank in server.status()["ranks"])
+        predicted = kimi_launch.check("demo", LAYOUTS[layout], model=MODELS[model])
+        for rank in server.status()["ranks"]:
+            assert rank["weights_bytes"] == rank["predicted_weights_bytes"] == predicted.memory.weights_bytes
+            assert rank["cache_bytes"] == rank["predicted_cache_bytes"] == predicted.memory.cache_bytes
+            assert rank["cache_tokens"] == predicted.capacity.kv_tokens
 
 
 @pytest.mark.parametrize(("model", "layout"), DEPLOYMENTS)

@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 
 from kimi_launch.kernels.suite import load_kernels
-from kimi_launch.kernels.support import choose_backends
 from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.engine.batching import BatchBuilder
 from kimi_launch.workers.engine.lockstep import Lockstep, follow
@@ -22,7 +21,7 @@ from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.parallel import mesh
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.status import RankStatus
+from kimi_launch.workers.spec.status import GpuReading, RankStatus
 
 
 class Rank:
@@ -35,8 +34,7 @@ class Rank:
         self.settings = settings
         self.mesh = mesh.Mesh(settings.layout, index, device)
         self._runner: Runner | None = None
-        backends = choose_backends(settings.kernel_backend, settings.mla_decode, on_gpu=device.type != "cpu")
-        self._status = RankStatus(kernels=backends)
+        self._status = RankStatus(kernels=settings.kernels.backends())
 
     def status(self) -> RankStatus:
         """Safe from any thread, at any time."""
@@ -53,6 +51,7 @@ class Rank:
         self._select_device()
         self._status = replace(self._status, phase="connecting")
         self.mesh = mesh.connect(self.settings.layout, self.mesh.rank, self.mesh.device, address, port)
+        self._status = replace(self._status, gpu=self._read_gpu())
 
     def load(self) -> None:
         self._select_device()
@@ -64,6 +63,7 @@ class Rank:
         else:
             load_checkpoint(weights, self.settings.checkpoint, len(self.settings.model.layers), self._note_loaded)
         self.model = Decoder(Rig(self.settings, self.mesh, kernels), weights)
+        self._status = replace(self._status, gpu=self._read_gpu())
 
     def allocate(self) -> None:
         self._select_device()
@@ -71,9 +71,12 @@ class Rank:
         settings, device = self.settings, self.mesh.device
         sampler = Sampler(settings.max_batch_size, settings.model.vocab, device)
         self.pools = Pools(settings, count_pages(self.model, sampler), device)
-        tokens = self.pools.pages * settings.page_size
+        tokens = self.pools.pages * settings.page_size * settings.layout.context_ranks
         self._status = replace(self._status, cache_tokens=tokens, cache_bytes=self.pools.nbytes)
-        self._runner = Runner(self.model, BatchBuilder(settings, self.pools, self.mesh), sampler)
+        runner = Runner(self.model, BatchBuilder(settings, self.pools, self.mesh), sampler)
+        if device.type == "cuda" or "triton" not in self._status.kernels.values():  # the interpreter takes seconds
+            runner.warm_up()
+        self._runner = runner
 
     @property
     def runner(self) -> Runner:
@@ -99,6 +102,14 @@ class Rank:
         """The current GPU, on which Triton launches, is a setting of each thread."""
         if self.mesh.device.type == "cuda":
             torch.cuda.set_device(self.mesh.device)
+
+    def _read_gpu(self) -> GpuReading | None:
+        device = self.mesh.device
+        if device.type != "cuda":
+            return None
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        return GpuReading(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), total, free)
 
     def _note_loaded(self, nbytes: int) -> None:
         self._status = replace(self._status, loaded_bytes=self._status.loaded_bytes + nbytes)

@@ -13,9 +13,9 @@ from kimi_launch.kernels.activation import Activation
 from kimi_launch.kernels.experts import ExpertMatrices
 from kimi_launch.kernels.experts.triton_gemm import choose_tiling, grouped_gemm
 from kimi_launch.kernels.experts.triton_sort import sort_pairs
+from kimi_launch.kernels.support import EXPERT_ROUND_ROWS
 from kimi_launch.kernels.triton_common import cdiv, only_if, padded, widened
 
-ROUND_ROWS = 32768
 COMBINE_TILE = 1024  # elements
 
 
@@ -36,7 +36,7 @@ def experts(
     pairs = expert_ids.numel()
     order = sort_pairs(expert_ids, held)
 
-    rows = min(pairs, ROUND_ROWS)
+    rows = min(pairs, EXPERT_ROUND_ROWS)
     activated, results = x.new_empty(rows, width), x.new_empty(rows, hidden)
     carry = x.new_empty(tokens if pairs > rows else 1, hidden, dtype=torch.float32)
     tiling = choose_tiling(tokens, gate_up, x.dtype)

@@ -6,10 +6,9 @@ from torch import Tensor
 from kimi_launch.kernels.linear import linear
 from kimi_launch.kernels.online_softmax import Attended, attend
 from kimi_launch.kernels.spans import Spans
+from kimi_launch.kernels.support import TORCH_PREFILL_ROWS
 
-# Scores of [heads, QUERY_BLOCK, PIECE_ROWS] stay in a CPU's cache.
 QUERY_BLOCK = 128
-PIECE_ROWS = 2048
 
 
 def mla_prefill(query: Tensor, kv_up: Tensor, pages: Tensor, page_table: Tensor, spans: Spans, scale: float) -> Tensor:
@@ -23,7 +22,7 @@ def mla_prefill(query: Tensor, kv_up: Tensor, pages: Tensor, page_table: Tensor,
 def _attend_span(blocks: tuple[Tensor, ...], kv_up: Tensor, pages: Tensor, table: Tensor, past: int) -> list[Attended]:
     page_size = pages.shape[1]
     context = past + sum(block.shape[1] for block in blocks)
-    piece = max(1, PIECE_ROWS // page_size) * page_size
+    piece = max(1, TORCH_PREFILL_ROWS // page_size) * page_size
     results: dict[int, Attended] = {}
     for first in range(0, context, piece):
         end = min(first + piece, context)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.spans import Spans
+from kimi_launch.kernels.upload import upload
 
 
 class Piece(NamedTuple):
@@ -43,7 +44,7 @@ def plan_rounds(spans: Spans, capacity: int, block: int) -> list[Round]:
         blocks = [part for piece in pieces for part in _cut(piece, block)]
         tiles = [tile for piece in pieces for tile in _query_tiles(spans, piece, block)]
         tiles.sort(key=lambda tile: -tile.rows)  # the longest first, so that none is left to run alone
-        tables = (torch.tensor(table, dtype=torch.int32, device=spans.device) for table in (blocks, tiles))
+        tables = (upload(table, torch.int32, spans.device) for table in (blocks, tiles))
         rounds.append(Round(sum(piece.rows for piece in pieces), *tables))
     return rounds
 

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Sequence
 from pathlib import Path
 
-from kimi_launch.workers.spec.config import read_json_object
+from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
 
 RANKS_FILE = "tiktoken.model"

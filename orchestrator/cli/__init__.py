@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kimi_launch.orchestrator.cli import serve
+from kimi_launch.orchestrator.cli import check, plan, rehearse, serve
 from kimi_launch.orchestrator.cli.options import CommandWithClient
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -18,6 +18,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("serve", cls=CommandWithClient)(serve.serve)
+app.command("check")(check.check)
+app.command("plan")(plan.plan)
+app.command("rehearse")(rehearse.rehearse)
 
 
 def _print_version(asked: bool) -> None:

@@ -19,14 +19,13 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=YAML", help="Change one dotted key of the recipe. May be repeated."),
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
 def recipe_from(source: str, model: str | None, gpu: str | None, overrides: list[str] | None) -> "Recipe":
-    from kimi_launch.orchestrator.recipe import read_recipe
+    from kimi_launch.orchestrator.recipe import given, read_recipe
 
-    flags = {"model": model, "cluster.gpu": gpu}
-    values = {key: value for key, value in flags.items() if value is not None}
-    return read_recipe(source, overrides or (), values=values)
+    return read_recipe(source, overrides or (), values=given({"model": model, "cluster.gpu": gpu}))
 
 
 class CommandWithClient(TyperCommand):

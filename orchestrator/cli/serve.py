@@ -3,9 +3,6 @@
 import json
 import shlex
 import shutil
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +15,7 @@ from kimi_launch.orchestrator.cli.options import (
     SetOption,
     recipe_from,
 )
+from kimi_launch.orchestrator.cli.signals import until_signalled
 
 if TYPE_CHECKING:
     from kimi_launch.orchestrator.deployment import Deployment
@@ -46,7 +44,7 @@ def serve(
     command: list[str] | None = context.obj
     if command and shutil.which(command[0]) is None:
         context.fail(f"Cannot run {command[0]!r}: no such command, or it is not executable.")
-    with _until_signalled():
+    with until_signalled():
         from kimi_launch.orchestrator.cli.client import run_client
         from kimi_launch.orchestrator.deployment import launch
 
@@ -58,33 +56,6 @@ def serve(
             else:
                 deployment.wait()
         raise typer.Exit(status)
-
-
-class _Signalled(BaseException):
-    """Unwinds whatever the launcher is doing, past any `except Exception`."""
-
-
-@contextmanager
-def _until_signalled() -> Iterator[None]:
-    """End the block quietly at the first signal. Later ones must not cut the clean-up short."""
-    signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signals.append(signal.SIGHUP)
-
-    def unwind(*_: object) -> None:
-        for number in signals:
-            signal.signal(number, signal.SIG_IGN)
-        raise _Signalled
-
-    previous = {number: signal.signal(number, unwind) for number in signals}
-    try:
-        yield
-    except _Signalled:
-        return  # still ignoring them, for the moment that this process has left
-    finally:
-        for number, handler in previous.items():
-            if signal.getsignal(number) is unwind:
-                signal.signal(number, handler)
 
 
 def _welcome(deployment: "Deployment") -> str:

@@ -31,8 +31,10 @@ class Display:
                 self._draw(event)
             case Progress():
                 self._print(event)
-            case Notice(text):
+            case Notice(text, warning=True):
                 self.warn(text)
+            case Notice(text):
+                self.say(text)
             case Ready() | Failed():
                 self.close()
 

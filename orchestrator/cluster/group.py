@@ -15,8 +15,9 @@ from kimi_launch.orchestrator.blueprint import Blueprint
 from kimi_launch.orchestrator.cluster.actor import CONCURRENCY_GROUPS, RankActor
 from kimi_launch.orchestrator.cluster.link import Ticket
 from kimi_launch.orchestrator.cluster.placement import Site, assign_seats
-from kimi_launch.orchestrator.cluster.protocol import Charter, Progress
+from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Notice, Progress
 from kimi_launch.orchestrator.cluster.runtime import headline
+from kimi_launch.orchestrator.preflight import audit
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.status import RankStatus
 
@@ -77,11 +78,12 @@ class RankGroup:
         charter: Charter,
         blueprint: Blueprint,
         placement: PlacementGroup,
-        report: Callable[[Progress], None],
+        report: Callable[[Event], None],
     ) -> None:
         self._blueprint = blueprint
         self._report = report
         self._serving: list[Call] = []
+        self._stage_name = "starting"
         self.members = [
             Member(index, _create_actor(charter, blueprint, placement, index))
             for index in range(blueprint.settings.layout.ranks)
@@ -98,8 +100,12 @@ class RankGroup:
         await self._stage("starting", [_call(actor.build, seats[i], env) for i, actor in enumerate(actors)])
         [port] = await self._stage("connecting", [_call(actors[0].open_rendezvous)])
         await self._stage("connecting", [_call(actor.connect, sites[0].address, port) for actor in actors])
+        budget, connected = self._blueprint.budget, await self._statuses()
+        self._warn(audit.audit_gpus(budget, connected))
         await self._stage("loading", [_call(actor.load) for actor in actors])
+        self._warn(audit.audit_load(budget, connected, await self._statuses()))
         await self._stage("allocating", [_call(actor.allocate) for actor in actors])
+        self._report(Notice(audit.summary(budget, next(iter((await self._statuses()).values()))), warning=False))
 
     async def serve(self, tickets: Iterable[Ticket]) -> None:
         """Run the engines, with one ticket for each leader. Raises as soon as any rank leaves its loop."""
@@ -134,8 +140,19 @@ class RankGroup:
             await self.refresh()
             await asyncio.sleep(0.02)
 
+    async def _statuses(self) -> audit.Statuses:
+        """As of now: `refresh` may settle for an answer that was already on its way."""
+        calls = [_call(member.actor.status) for member in self.members]
+        statuses = await self._stage(self._stage_name, calls)
+        return dict(zip(map(str, self.members), statuses, strict=True))
+
+    def _warn(self, findings: Iterable[str]) -> None:
+        if text := _list(list(findings)):
+            self._report(Notice(text))
+
     async def _stage(self, stage: str, calls: list[Call]) -> list[Any]:
         """The results of one call to each of the first ranks, reporting progress until they are in."""
+        self._stage_name = stage
         timeout_s = self._blueprint.recipe.supervision.startup_timeout_s
         seen, seen_at = None, time.monotonic()
         while True:
@@ -145,7 +162,7 @@ class RankGroup:
                 raise LaunchError(await self._explain(stage, calls))
             statuses = [member.status for member in self.members]
             loaded = sum(status.loaded_bytes for status in statuses if status)
-            self._report(Progress(stage, loaded, self._blueprint.weights_bytes * len(self.members)))
+            self._report(Progress(stage, loaded, self._blueprint.budget.weights_bytes * len(self.members)))
             if not pending:
                 return [call.result() for call in calls]
             if (state := (statuses, len(pending))) != seen:

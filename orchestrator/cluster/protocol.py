@@ -68,6 +68,7 @@ class Notice:
     """Something that the operator should see, and that does not end the deployment."""
 
     text: str
+    warning: bool = True
 
 
 @dataclass(frozen=True)

@@ -107,9 +107,10 @@ class Supervisor:
             "phase": member.phase,
             "steps": status.steps if status else 0,
             "weights_bytes": status.weights_bytes if status else 0,
-            "predicted_weights_bytes": self._blueprint.weights_bytes,
+            "predicted_weights_bytes": self._blueprint.budget.weights_bytes,
             "cache_tokens": status.cache_tokens if status else 0,
             "cache_bytes": status.cache_bytes if status else 0,
+            "predicted_cache_bytes": self._blueprint.budget.memory.cache_bytes,
         }
 
     async def _relay(self) -> None:

@@ -5,6 +5,12 @@ from dataclasses import dataclass
 GIB = 2**30
 
 
+def size_text(size: float) -> str:
+    """Such as 100.8 GiB."""
+    unit, scale = next(((u, s) for u, s in (("GiB", GIB), ("MiB", 2**20)) if abs(size) >= s), ("KiB", 2**10))
+    return f"{size / scale:,.1f} {unit}"
+
+
 @dataclass(frozen=True)
 class Gpu:
     name: str
@@ -13,6 +19,7 @@ class Gpu:
     bandwidth_tb_s: float
     per_node: int
     nvlink_domain: int  # GPUs that reach each other without the network
+    host_memory_gb: int = 2000  # assumed for its usual node, where the recipe gives no cluster.host_memory
 
     @property
     def memory_bytes(self) -> int:
@@ -25,9 +32,9 @@ GPUS = {
         Gpu("h100", 79.18, (9, 0), 3.35, 8, 8),
         Gpu("h200", 139.80, (9, 0), 4.8, 8, 8),
         Gpu("b200", 178.35, (10, 0), 7.7, 8, 8),
-        Gpu("gb200", 184.31, (10, 0), 8.0, 4, 72),
+        Gpu("gb200", 184.31, (10, 0), 8.0, 4, 72, host_memory_gb=960),
         Gpu("b300", 267.69, (10, 3), 7.75, 8, 8),
-        Gpu("gb300", 276.50, (10, 3), 8.0, 4, 72),
+        Gpu("gb300", 276.50, (10, 3), 8.0, 4, 72, host_memory_gb=960),
         # PyTorch's figure is not published: this is the driver's 97,887 MiB less the largest gap above.
         Gpu("rtx-pro-6000", 94.49, (12, 0), 1.79, 8, 1),
     )

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from kimi_launch.orchestrator.recipe.reading import SHIPPED
-from kimi_launch.workers.spec.checkpoint import INDEX_FILE, LONE_FILE, shard_paths
+from kimi_launch.workers.spec.checkpoint import INDEX_FILE, LONE_FILE, Entry, shard_paths
 from kimi_launch.workers.spec.errors import LaunchError
 
 BUNDLED = SHIPPED / "models"
@@ -15,6 +16,7 @@ PUBLISHED = {
     "moonshotai/kimi-k3": BUNDLED / "kimi-k3-shapes",
     "moonshotai/kimi-linear-48b-a3b-instruct": BUNDLED / "kimi-linear-48b-shapes",
 }
+PUBLISHED_DRAFTER = "inferact/kimi-k3-dspark", BUNDLED / "kimi-k3-dspark-shapes"
 # All that is read besides the weights. A checkpoint's Python code is never fetched.
 SMALL_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "tiktoken.model", INDEX_FILE)
 
@@ -29,7 +31,7 @@ def local_folder(model: str) -> Path | None:
         return Path(model)
     if _HUB_ID.fullmatch(model):
         return None
-    bundled = sorted(path.name for path in BUNDLED.iterdir() if path.is_dir() and path not in PUBLISHED.values())
+    bundled = sorted(path.name for path in BUNDLED.iterdir() if path.is_dir() and not path.name.endswith("-shapes"))
     if model not in bundled:
         raise LaunchError(
             f"model {model} is not a folder, a Hugging Face id (owner/name) or a bundled model ({', '.join(bundled)})"
@@ -40,6 +42,27 @@ def local_folder(model: str) -> Path | None:
 def config_folder(model: str) -> Path:
     """A folder with the model's config, at the cost of one small download at most."""
     return local_folder(model) or PUBLISHED.get(model.lower()) or _download(model, ["config.json"])
+
+
+def drafter_folder(drafter: str | None) -> Path | None:
+    """A folder with the drafter's config, if that takes no download."""
+    name, shapes = PUBLISHED_DRAFTER
+    if drafter is None or drafter.lower() == name:
+        return shapes
+    return Path(drafter) if os.path.isabs(drafter) and os.path.isdir(drafter) else None
+
+
+def hub_headers(model: str) -> dict[str, Entry]:
+    """Each tensor's dtype and shape, from the first bytes of the model's shards."""
+    from huggingface_hub import get_safetensors_metadata
+
+    with _hub_errors(model, progress=False):
+        files = get_safetensors_metadata(model).files_metadata
+    return {
+        name: Entry(Path(file), 0, tensor.data_offsets[1] - tensor.data_offsets[0], tensor.dtype, tuple(tensor.shape))
+        for file, header in files.items()
+        for name, tensor in header.tensors.items()
+    }
 
 
 def dummy_folder(model: str) -> Path:
@@ -59,11 +82,18 @@ def weights_folder(model: str, layers: int) -> Path:
 
 def _download(model: str, files: Sequence[str], revision: str | None = None, *, progress: bool = False) -> Path:
     from huggingface_hub import snapshot_download  # takes longer to import than a whole check
+
+    with _hub_errors(model, progress=progress):
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(files)))
+
+
+@contextmanager
+def _hub_errors(model: str, *, progress: bool) -> Iterator[None]:
     from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     (enable_progress_bars if progress else disable_progress_bars)()
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(files)))
+        yield
     except Exception as error:  # the hub's own errors, its HTTP client's, and the disk's share no base class
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise LaunchError(

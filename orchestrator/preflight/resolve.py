@@ -3,9 +3,12 @@
 import math
 from pathlib import Path
 
+from kimi_launch.kernels.support import KernelPolicy
 from kimi_launch.orchestrator.preflight.hardware import GPUS
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
+from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_BATCH_SIZE
 from kimi_launch.workers.spec.config import ModelConfig
+from kimi_launch.workers.spec.drafter import DrafterConfig
 from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
 
@@ -31,16 +34,24 @@ def node_count(recipe: Recipe) -> int:
     return recipe.cluster.nodes or next(nodes for nodes in range(fewest, ranks + 1) if ranks % nodes == 0)
 
 
-def engine_settings(recipe: Recipe, model: ModelConfig, checkpoint: Path | None = None) -> EngineSettings:
-    ranks, cache = recipe.tensor_parallel_size, recipe.kv_cache_config
+def layout_of(recipe: Recipe) -> Layout:
+    ranks = recipe.tensor_parallel_size
+    groups = recipe.moe_expert_parallel_size or max(1, ranks // (recipe.moe_tensor_parallel_size or 1))
+    return Layout(ranks, min(groups, ranks), recipe.enable_attention_dp, recipe.decode_context_parallel_size)
+
+
+def engine_settings(
+    recipe: Recipe, model: ModelConfig, drafter: DrafterConfig | None = None, checkpoint: Path | None = None
+) -> EngineSettings:
+    cache, gpu, speculation = recipe.kv_cache_config, GPUS.get(gpu_name(recipe)), recipe.speculative_config
+    drafting = speculation is not None and speculation.decoding_type in DRAFTERS
     dtype = model.dtype if recipe.dtype == "auto" else recipe.dtype
     return EngineSettings(
         model=model.first_layers(recipe.max_layers),
         checkpoint=checkpoint,
-        layout=Layout(ranks, recipe.moe_expert_parallel_size or ranks, recipe.enable_attention_dp),
+        layout=layout_of(recipe),
         dtype="float32" if dtype == "float32" else "bfloat16",
-        kernel_backend=recipe.kernels.backend,
-        mla_decode=recipe.kernels.mla_decode,
+        kernels=KernelPolicy(recipe.kernels.backend, recipe.kernels.mla_decode, gpu.capability if gpu else None),
         max_batch_size=recipe.max_batch_size,
         max_num_tokens=recipe.max_num_tokens,
         max_seq_len=recipe.max_seq_len or _default_max_seq_len(recipe, model),
@@ -49,9 +60,21 @@ def engine_settings(recipe: Recipe, model: ModelConfig, checkpoint: Path | None 
         page_size=cache.tokens_per_block,
         max_cache_tokens=cache.max_tokens,
         free_memory_fraction=cache.free_gpu_memory_fraction,
+        fp8_cache=cache.dtype == "fp8",
+        host_cache_bytes=int(cache.host_cache_size),
+        graph_batch_size=_graph_batch_size(recipe),
+        draft_tokens=(speculation.max_draft_len or 0) if speculation and drafting else 0,
+        drafter=drafter if drafting else None,
     )
+
+
+def _graph_batch_size(recipe: Recipe) -> int:
+    graphs = recipe.cuda_graph_config
+    if graphs is None:
+        return 0
+    return min(graphs.max_batch_size or max(graphs.batch_sizes, default=MAX_BATCH_SIZE), recipe.max_batch_size)
 
 
 def _default_max_seq_len(recipe: Recipe, model: ModelConfig) -> int:
     cap = recipe.kv_cache_config.max_tokens or (CPU_MAX_SEQ_LEN if gpu_name(recipe) == "cpu" else None)
-    return min(model.max_positions, cap or model.max_positions)
+    return max(2, min(model.max_positions, cap or model.max_positions))

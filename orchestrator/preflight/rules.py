@@ -1,86 +1,185 @@
-"""The reasons for which a recipe cannot work."""
+"""The reasons for which a recipe cannot work, and the things worth knowing about one that can."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from kimi_launch.orchestrator.preflight.hardware import GIB, GPUS
-from kimi_launch.orchestrator.preflight.report import Finding
+from kimi_launch.kernels.support import MLA_DECODE_KERNELS, HeadCountError, NoKernelError
+from kimi_launch.orchestrator.preflight.case import Case
+from kimi_launch.orchestrator.preflight.hardware import size_text
+from kimi_launch.orchestrator.preflight.report import Caution, Changes
 from kimi_launch.orchestrator.preflight.resolve import gpus_per_node, node_count
-from kimi_launch.orchestrator.recipe import Recipe
-from kimi_launch.workers.spec.inventory import rank_weights_bytes
-from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.orchestrator.recipe.schema import DRAFTERS
+from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values, lacking_feature
+from kimi_launch.workers.spec.memory import pool_bytes, state_pool_bytes
 
 
-def problems(recipe: Recipe, settings: EngineSettings) -> Iterator[Finding]:
-    yield from _unsupported(recipe, settings)
-    yield from _topology(recipe)
-    undivided = list(_divisibility(settings))
-    yield from undivided or _memory(recipe, settings)
+def find_problems(case: Case) -> dict[str, str]:
+    """One message for each kind of problem that the case has, by its code."""
+    found = {code: "\n".join(rule(case)) for code, rule in _RULES.items()}
+    return {code: message for code, message in found.items() if message}
 
 
-def warnings(recipe: Recipe, settings: EngineSettings) -> Iterator[Finding]:
-    if settings.max_prompt_tokens < settings.max_seq_len:
-        yield Finding(
-            "long_prompts",
-            f"with enable_chunked_prefill off, a prompt over max_num_tokens ({settings.max_num_tokens:,}) is refused",
-        )
+def unsupported_settings(case: Case) -> Iterator[tuple[str, Changes]]:
+    """Each thing that is asked for and that we lack, with the change that withdraws it."""
+    recipe, speculation = case.recipe, case.recipe.speculative_config
+    no_drafting: Changes = {"speculative_config": None}
+    ours = speculation is None or speculation.decoding_type in DRAFTERS
+    if speculation and not ours:
+        name = speculation.decoding_type[:40]
+        yield f"speculative_config.decoding_type {name} is not supported; SA and DSpark are", no_drafting
+    elif speculation and case.drafter_fault:
+        yield case.drafter_fault, no_drafting
+    for path, value in foreign_values(recipe):
+        if (feature := lacking_feature(path, value)) and (ours or path[0] != "speculative_config"):
+            # With the whole section gone, a key inside it must not bring it back.
+            way_out = no_drafting if path[0] == "speculative_config" else {".".join(path): None}
+            yield f"{'.'.join(path)} asks for {feature}, which is not supported", way_out
+    if recipe.fp8_weights:
+        yield "fp8_weights is not supported", {"fp8_weights": False}
+    if recipe.kv_cache_config.dtype not in ("auto", "fp8", case.settings.dtype):
+        message = f"a {recipe.kv_cache_config.dtype} cache for a {case.settings.dtype} model is not supported"
+        yield message, {"kv_cache_config.dtype": "auto"}
+    try:
+        case.settings.choose_mla_decode()
+    except HeadCountError:
+        pass
+    except NoKernelError as error:
+        yield f"kernels.mla_decode: {error}, and this is {recipe.cluster.gpu}", {"kernels.mla_decode": "auto"}
 
 
-def _unsupported(recipe: Recipe, settings: EngineSettings) -> Iterator[Finding]:
-    cache = recipe.kv_cache_config
-    asked = {
-        "decode_context_parallel_size=1": recipe.decode_context_parallel_size > 1,
-        "fp8_weights=false": recipe.fp8_weights,
-        "kv_cache_config.dtype=auto": cache.dtype not in ("auto", settings.dtype),
-        "kv_cache_config.host_cache_size=0": cache.host_cache_size > 0,
-        "speculative_config=null": recipe.speculative_config is not None,
-        "kv_events=null": recipe.kv_events is not None,
-        "kernels.mla_decode=auto": recipe.kernels.mla_decode in ("trtllm-gen", "cute-dsl"),
-    }
-    for way_out in filter(asked.get, asked):
-        key = way_out.partition("=")[0]
-        yield Finding("unsupported", f"the engine does not support this {key}; use --set {way_out}")
+def _unsupported(case: Case) -> Iterator[str]:
+    return (message for message, _ in unsupported_settings(case))
 
 
-def _topology(recipe: Recipe) -> Iterator[Finding]:
+def _checkpoint(case: Case) -> Iterator[str]:
+    if case.checkpoint_fault and case.recipe.load_format != "dummy":
+        yield case.checkpoint_fault
+
+
+def _topology(case: Case) -> Iterator[str]:
+    recipe = case.recipe
     ranks, nodes, per_node = recipe.tensor_parallel_size, node_count(recipe), gpus_per_node(recipe)
-    if ranks % nodes or ranks // nodes > per_node:
-        yield Finding(
-            "topology",
-            f"{ranks} ranks cannot be spread evenly over {nodes} nodes of {per_node} GPUs; "
-            "use --set cluster.nodes=null",
-        )
+    if nodes * per_node < ranks:
+        yield f"{ranks} ranks need {ranks} GPUs, and cluster.nodes={nodes} at {per_node} each has {nodes * per_node}"
+    elif ranks % nodes:
+        yield f"{ranks} ranks cannot be spread evenly over {nodes} nodes"
 
 
-def _divisibility(settings: EngineSettings) -> Iterator[Finding]:
-    model, layout = settings.model, settings.layout
+def _divisibility(case: Case) -> Iterator[str]:
+    recipe, model, layout, drafter = case.recipe, case.settings.model, case.settings.layout, case.settings.drafter
     for heads in sorted({model.kda.heads, model.mla.heads}):
         if heads % layout.replica_ranks:
-            yield Finding(
-                "divisibility",
-                f"{heads} heads do not divide over {layout.ranks} ranks; "
-                "use a tensor_parallel_size that divides them, or enable_attention_dp",
-            )
-    if model.moe.experts % layout.expert_groups or layout.ranks % layout.expert_groups:
-        yield Finding(
-            "divisibility",
-            f"{model.moe.experts} experts do not divide into {layout.expert_groups} groups of {layout.ranks} ranks; "
-            "use a moe_expert_parallel_size that divides both",
-        )
+            yield f"{heads} heads do not divide over {layout.ranks} ranks"
+    if drafter and drafter.mla.heads % layout.replica_ranks:
+        yield f"the drafter's {drafter.mla.heads} heads do not divide over {layout.ranks} ranks"
+    groups = recipe.moe_expert_parallel_size or layout.expert_groups
+    if groups * (recipe.moe_tensor_parallel_size or layout.expert_width_ranks) != layout.ranks:
+        sizes = {key: getattr(recipe, key) for key in ("moe_expert_parallel_size", "moe_tensor_parallel_size")}
+        given = " and ".join(f"{key}={size}" for key, size in sizes.items() if size)
+        yield f"{layout.ranks} ranks cannot be arranged with {given}"
+    elif model.moe.experts % groups:
+        holders = "ranks" if groups == layout.ranks else "groups"
+        yield f"{model.moe.experts} experts do not divide over {groups} {holders}"
+    if layout.replica_ranks % layout.context_ranks:
+        replica = "under DEP a replica is one rank" if layout.attention_dp else f"a replica has {layout.ranks} ranks"
+        yield f"decode_context_parallel_size={layout.context_ranks} must divide a replica's ranks, and {replica}"
 
 
-def _memory(recipe: Recipe, settings: EngineSettings) -> Iterator[Finding]:
-    weights = rank_weights_bytes(settings.model, settings.layout, settings.dtype)
-    gpu = GPUS.get(recipe.cluster.gpu or "")
-    if gpu and weights > gpu.memory_bytes:
-        yield Finding(
-            "memory",
-            f"a {settings.layout.name} rank's weights take {weights / GIB:.1f} GiB, and a {gpu.name} has "
-            f"{gpu.memory_gib:.1f} GiB; use more ranks, TEP in place of DEP, or a larger GPU",
-        )
+def _mla_heads(case: Case) -> Iterator[str]:
+    settings, layout = case.settings, case.settings.layout
+    try:
+        settings.choose_mla_decode()
+    except HeadCountError as objections:
+        heads = layout.decode_heads(settings.model.mla.heads)
+        name = layout.name + (f" with DCP{layout.context_ranks}" if layout.context_ranks > 1 else "")
+        chosen = settings.kernels.mla_decode
+        refusing = "no FlashInfer kernel takes" if chosen == "auto" else f"{chosen} does not take"
+        cache = " with an FP8 cache" if settings.fp8_cache else ""
+        yield f"{name} gives the MLA decode kernel {heads} heads, and {refusing} {heads} heads{cache}"
+        yield str(objections)
+    except NoKernelError:
+        pass
+
+
+def _memory(case: Case) -> Iterator[str]:
+    settings, budget = case.settings, case.budget
+    capacity, needed = budget.capacity_bytes, pool_bytes(settings, budget.needed_pages)
+    holder = f"{budget.gpu.name}'s {size_text(capacity)}" if budget.gpu else f"{size_text(capacity)} share of the host"
+    rank = f"a {settings.layout.name} rank"
+    cache = (
+        f"{settings.max_batch_size} KDA states ({size_text(state_pool_bytes(settings))}) and one sequence of "
+        f"{settings.max_seq_len:,} tokens ({size_text(needed - state_pool_bytes(settings))})"
+    )
     cap = settings.max_cache_tokens
-    if cap and settings.pages_for(cap) < settings.pages_for(settings.max_seq_len):
-        yield Finding(
-            "memory",
-            f"kv_cache_config.max_tokens ({cap:,}) cannot hold one sequence of max_seq_len "
-            f"({settings.max_seq_len:,}); use --set max_seq_len={cap}",
+    short = max(budget.least_bytes, budget.memory.load_peak_bytes) - capacity
+    if budget.weights_bytes > capacity:
+        yield f"{rank}'s weights take {size_text(budget.weights_bytes)}, more than the {holder}"
+        yield f"with room for a step and the smallest cache, it is {size_text(short)} short"
+    elif short > 0:
+        yield f"{rank} is {size_text(short)} short of room in the {holder}"
+        yield f"beside its weights and a step, it needs {cache}"
+    elif cap and settings.rank_pages_for(cap) < budget.needed_pages:
+        yield f"kv_cache_config.max_tokens={cap} cannot hold one sequence of max_seq_len={settings.max_seq_len}"
+    elif budget.pages < budget.needed_pages and budget.gpu:
+        fraction = settings.free_memory_fraction
+        allowed = size_text(fraction * budget.free_after_load)
+        yield f"free_gpu_memory_fraction={fraction:g} gives {rank}'s pools {allowed}, and they need {size_text(needed)}"
+        yield f"that is for {cache}"
+    elif budget.pages < budget.needed_pages:
+        yield f"{rank}'s cache does not fit the {holder}"
+
+
+def _host_memory(case: Case) -> Iterator[str]:
+    budget, host = case.budget, case.budget.host_memory
+    cache = case.settings.host_cache_bytes * budget.ranks_per_node
+    # A CPU rank's own memory is the host's, and has its own rule.
+    if host.needed_bytes > host.capacity_bytes and (budget.gpu or 0 < host.needed_bytes - host.capacity_bytes <= cache):
+        yield (
+            f"a node of {budget.ranks_per_node} ranks needs {size_text(host.needed_bytes)} of host memory, "
+            f"and has {size_text(host.capacity_bytes)} ({host.capacity_source})"
         )
+        if cache:
+            yield f"host_cache_size is for each rank, all kinds of cache together: {size_text(cache)} on a node"
+
+
+_RULES: dict[str, Callable[[Case], Iterator[str]]] = {
+    "unsupported": _unsupported,
+    "checkpoint": _checkpoint,
+    "divisibility": _divisibility,
+    "topology": _topology,
+    "memory": _memory,
+    "mla_heads": _mla_heads,
+    "host_memory": _host_memory,
+}
+
+
+def not_built(case: Case) -> Changes:
+    """Settings that preflight can size and the engine cannot run. A launch turns them off, and checks again."""
+    recipe = case.recipe
+    off: Changes = {
+        "decode_context_parallel_size": 1,
+        "kv_cache_config.host_cache_size": 0,
+        "speculative_config": None,
+        "kv_events": None,
+    }
+    if case.settings.fp8_cache:
+        off["kv_cache_config.dtype"] = "auto"
+    if recipe.kernels.mla_decode != "auto" and MLA_DECODE_KERNELS[recipe.kernels.mla_decode].flashinfer:
+        off["kernels.mla_decode"] = "triton"
+    return case.without_no_ops(off)
+
+
+def find_cautions(case: Case) -> Iterator[Caution]:
+    recipe, settings, gpu = case.recipe, case.settings, case.budget.gpu
+    if missing := not_built(case):
+        yield Caution("not_built", f"checked, but this version launches without: {', '.join(missing)}")
+    if settings.max_prompt_tokens < settings.max_seq_len:
+        limit = f"max_num_tokens ({settings.max_num_tokens:,})"
+        yield Caution("long_prompts", f"with enable_chunked_prefill off, a prompt longer than {limit} gets a 400")
+    if settings.max_seq_len > settings.model.max_positions:
+        yield Caution(
+            "max_seq_len", f"max_seq_len is past the {settings.model.max_positions:,} that the model is made for"
+        )
+    if gpu and settings.layout.ranks > 1 and gpu.nvlink_domain == 1:
+        yield Caution("interconnect", f"a {gpu.name} has no NVLink, so every layer's collectives cross PCIe")
+    if ignored := [".".join(path) for path, _ in foreign_values(recipe) if path in IGNORED]:
+        yield Caution("ignored", f"ignored, as they only tune TensorRT-LLM: {', '.join(ignored)}")

@@ -1,7 +1,7 @@
 """Recipes: their schema, and reading them from files, mappings and `--set` pairs."""
 
 from kimi_launch.orchestrator.recipe.errors import RecipeError
-from kimi_launch.orchestrator.recipe.reading import RecipeSource, read_recipe
+from kimi_launch.orchestrator.recipe.reading import RecipeSource, given, read_recipe
 from kimi_launch.orchestrator.recipe.schema import Recipe
 
-__all__ = ["Recipe", "RecipeError", "RecipeSource", "read_recipe"]
+__all__ = ["Recipe", "RecipeError", "RecipeSource", "given", "read_recipe"]

@@ -2,14 +2,16 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterator
-from typing import get_args
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, get_args
 
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
 from kimi_launch.orchestrator.recipe.document import KeyPath
-from kimi_launch.orchestrator.recipe.schema import Recipe
+from kimi_launch.orchestrator.recipe.schema import DRAFTERS, Recipe, drafter_name
+from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, LACKING
 
 _SIZE = "a size in bytes or with a unit, such as 32GiB"
 _EXPECTED = {
@@ -22,6 +24,7 @@ _EXPECTED = {
     "bool_type": "true or false",
     "string_type": "text",
     "model_type": "a section of keys and values",
+    "list_type": "a list",
     "dict_type": "a section of keys and values",
     "byte_size": _SIZE,
     "byte_size_unit": _SIZE,
@@ -36,12 +39,31 @@ def known_keys(section: type[BaseModel] = Recipe, path: KeyPath = ()) -> Iterato
                 yield from known_keys(kind, (*path, name))
 
 
+@cache
+def _our_keys() -> tuple[KeyPath, ...]:
+    return tuple(known_keys())
+
+
+def unknown_keys(tree: Mapping[Any, Any], path: KeyPath = ()) -> Iterator[KeyPath]:
+    """Those that are neither ours nor TensorRT-LLM's."""
+    if path == ("speculative_config",) and drafter_name(tree.get("decoding_type", "SA")) not in DRAFTERS:
+        return  # another drafter has keys of its own, and is refused as a whole
+    ours = _our_keys()
+    for name, value in tree.items():
+        key = (*path, str(name))
+        if key not in ours and key not in IGNORED and key not in LACKING:
+            yield key
+        elif isinstance(value, Mapping) and any(known[:-1] == key for known in ours):
+            yield from unknown_keys(value, key)
+
+
+def unknown_key_complaint(path: KeyPath) -> str:
+    nearest = _nearest_key(path)
+    return f"unknown key {'.'.join(path)[:80]}" + (f"; did you mean {nearest}?" if nearest else "; remove it")
+
+
 def complaint(error: ErrorDetails) -> str:
-    path = tuple(map(str, error["loc"]))
-    key = ".".join(path)
-    if error["type"] == "extra_forbidden":
-        nearest = _nearest_key(path)
-        return f"unknown key {key[:80]}" + (f"; did you mean {nearest}?" if nearest else "; remove it")
+    key = ".".join(map(str, error["loc"]))
     if error["type"] == "missing":
         return f"{key} is required"
     message = error["msg"].removeprefix("Value error, ")
@@ -58,5 +80,5 @@ def _nearest_key(path: KeyPath) -> str | None:
         spellings = (known[-1], ".".join(known))
         return max(difflib.SequenceMatcher(None, name, s).ratio() for s in spellings), known[:-1] == path[:-1]
 
-    nearest = max(known_keys(), key=likeness)
+    nearest = max([*_our_keys(), *sorted(IGNORED), *LACKING], key=likeness)
     return ".".join(nearest) if likeness(nearest)[0] >= 0.6 else None

@@ -19,6 +19,11 @@ def _ungrouped(value: Any) -> Any:
     return _not_a_flag(value)
 
 
+def derived_if(placeholder: int) -> BeforeValidator:
+    """For a key at which TensorRT-LLM writes a number to mean "work it out"."""
+    return BeforeValidator(lambda value: None if str(value).strip() == str(placeholder) else value)
+
+
 def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
 

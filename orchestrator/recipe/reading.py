@@ -3,23 +3,25 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from kimi_launch import recipes
-from kimi_launch.orchestrator.recipe.complaints import complaint
+from kimi_launch.orchestrator.recipe.complaints import complaint, unknown_key_complaint, unknown_keys
 from kimi_launch.orchestrator.recipe.document import MAX_BYTES, KeyPath, decode, parse
 from kimi_launch.orchestrator.recipe.errors import RecipeError
 from kimi_launch.orchestrator.recipe.schema import Recipe
+from kimi_launch.orchestrator.recipe.tensorrt_llm import RENAMED
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
 SHIPPED = Path(recipes.__file__).parent
 COMPLAINTS_SHOWN = 10
 
-# Keys that may hold a path, and whether they can hold nothing else.
+# Keys that may hold a path, and whether they can hold nothing else, such as a hub id.
 _PATH_KEYS = {
     ("model",): False,
     ("speculative_config", "speculative_model"): False,
@@ -29,6 +31,11 @@ _PATH_KEYS = {
 
 def shipped_recipes() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were passed, as `values` for `read_recipe`."""
+    return {key: value for key, value in flags.items() if value is not None}
 
 
 def read_recipe(
@@ -45,14 +52,20 @@ def read_recipe(
         _assign(tree, path, value)
         origins = {key: where for key, where in origins.items() if key[: len(path)] != path[: len(key)]}
         origins[path] = origin
-    _anchor_paths(tree, Path.cwd())
+    _normalise(tree, origins, Path.cwd())
+    return _validate(tree, origins)
+
+
+def _validate(tree: dict[str, Any], origins: Mapping[KeyPath, str]) -> Recipe:
+    unknown = islice(unknown_keys(tree), COMPLAINTS_SHOWN + 1)
+    lines = [_origin(origins, path) + unknown_key_complaint(path) for path in unknown]
     try:
-        return Recipe.model_validate(tree)
+        recipe = Recipe.model_validate(tree)
     except ValidationError as invalid:
-        errors = invalid.errors()
-    lines = [_origin(origins, tuple(map(str, e["loc"]))) + complaint(e) for e in errors[:COMPLAINTS_SHOWN]]
-    more = [f"and {len(errors) - len(lines)} more"] if len(errors) > len(lines) else []
-    raise RecipeError("\n".join(lines + more))
+        lines += [_origin(origins, tuple(map(str, error["loc"]))) + complaint(error) for error in invalid.errors()]
+    if lines:
+        raise RecipeError("\n".join(lines[:COMPLAINTS_SHOWN] + ["and more"] * (len(lines) > COMPLAINTS_SHOWN)))
+    return recipe
 
 
 def _read_source(source: RecipeSource) -> tuple[dict[str, Any], dict[KeyPath, str]]:
@@ -71,8 +84,9 @@ def _read_source(source: RecipeSource) -> tuple[dict[str, Any], dict[KeyPath, st
     if not isinstance(document.value, dict):
         found = "is empty" if document.value is None else "is not a list of `key: value` lines"
         raise RecipeError(f"{name} {found}; start from a shipped recipe, in {SHIPPED}")
-    _anchor_paths(document.value, path.absolute().parent)
-    return document.value, {key: f"{name}, line {line}" for key, line in document.lines.items()}
+    origins = {key: f"{name}, line {line}" for key, line in document.lines.items()}
+    _normalise(document.value, origins, path.absolute().parent)
+    return document.value, origins
 
 
 def _find(name: str) -> Path:
@@ -100,15 +114,24 @@ def _assign(tree: dict[str, Any], path: KeyPath, value: Any) -> None:
         if not isinstance(tree.get(name), dict):
             tree[name] = {}
         tree = tree[name]
-    tree[path[-1]] = value
+    tree[path[-1]] = copy.deepcopy(value)
 
 
-def _anchor_paths(tree: dict[str, Any], folder: Path) -> None:
-    """Make paths absolute, so that they mean the same on every node. Hub ids and bundled names stay."""
+def _section_of(tree: dict[str, Any], path: KeyPath) -> dict[str, Any]:
+    """The section that holds the key, or an empty one."""
+    for name in path[:-1]:
+        tree = tree[name] if isinstance(tree.get(name), dict) else {}
+    return tree
+
+
+def _normalise(tree: dict[str, Any], origins: dict[KeyPath, str], folder: Path) -> None:
+    """Give keys our names, and make paths absolute so that they mean the same on every node."""
+    for theirs, ours in RENAMED.items():
+        if (value := _section_of(tree, theirs).pop(theirs[-1], None)) is not None:
+            _assign(tree, ours, value)
+            origins[ours] = origins.get(theirs, theirs[-1])
     for path, always in _PATH_KEYS.items():
-        value: Any = tree
-        for name in path:
-            value = value.get(name) if isinstance(value, dict) else None
+        value = _section_of(tree, path).get(path[-1])
         if isinstance(value, os.PathLike):
             value, always = os.fspath(value), True
         if isinstance(value, str) and value:

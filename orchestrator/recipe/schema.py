@@ -1,10 +1,10 @@
 """The recipe's keys. Those that TensorRT-LLM has keep its names and meanings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
-from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, spelled
+from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, derived_if, spelled
 
 GpuName = Literal["h100", "h200", "b200", "gb200", "b300", "gb300", "rtx-pro-6000", "cpu"]
 
@@ -15,9 +15,16 @@ Ranks = Annotated[Whole, Field(ge=1, le=MAX_RANKS)]
 BatchSize = Annotated[Whole, Field(ge=1, le=MAX_BATCH_SIZE)]
 Seconds = Annotated[Number, Field(gt=0, le=10**7)]
 
+DRAFTERS = ("SA", "DSpark")
+
+
+def drafter_name(value: Any) -> Any:
+    return next((name for name in DRAFTERS if name.lower() == str(value).strip().lower()), value)
+
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    # Extras are TensorRT-LLM's keys, which preflight lists or refuses. `read_recipe` lets no others in.
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -42,26 +49,38 @@ class Cluster(Section):
 
 
 class CudaGraphs(Section):
-    max_batch_size: BatchSize | None = None
+    max_batch_size: Annotated[BatchSize | None, derived_if(0)] = None
+    batch_sizes: list[BatchSize] = Field(default_factory=list)
 
 
 class Moe(Section):
     max_num_tokens: Count = 16384
 
 
+class StateCheckpoints(Section):
+    periodic_snapshot_interval: Annotated[Whole, Field(ge=0, le=2**31 - 1)] = 32768
+
+
 class KvCache(Section):
-    dtype: Annotated[Literal["auto", "bfloat16", "fp8"], spelled(bf16="bfloat16")] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float32", "fp8"], spelled(bf16="bfloat16", fp32="float32")] = "auto"
     free_gpu_memory_fraction: Annotated[Number, Field(gt=0, le=1)] = 0.9
     max_tokens: Count | None = None
     tokens_per_block: Annotated[Whole, Field(ge=1, le=65536)] = 64
     enable_block_reuse: bool = True
     host_cache_size: Size = ByteSize(0)
+    mamba_state_config: StateCheckpoints = Field(default_factory=StateCheckpoints)
 
 
 class Speculation(Section):
-    decoding_type: Annotated[Literal["SA", "DSpark"], spelled(sa="SA", dspark="DSpark")]
-    max_draft_len: Annotated[Whole, Field(ge=1, le=64)]
+    decoding_type: Annotated[Text, BeforeValidator(drafter_name)]  # preflight refuses all but DRAFTERS
+    max_draft_len: Annotated[Whole, Field(ge=1, le=64)] | None = None
     speculative_model: Text | None = None
+
+    @model_validator(mode="after")
+    def _require_draft_length(self) -> Self:
+        if self.decoding_type in DRAFTERS and self.max_draft_len is None:
+            raise ValueError("Input should have max_draft_len too")
+        return self
 
 
 class KernelChoice(Section):
@@ -100,7 +119,8 @@ class Recipe(Section):
     model: Annotated[Text, Field(min_length=1)] = "moonshotai/Kimi-K3"
     cluster: Cluster = Field(default_factory=Cluster)
     tensor_parallel_size: Ranks = 1
-    moe_expert_parallel_size: Ranks | None = None
+    moe_expert_parallel_size: Annotated[Ranks | None, derived_if(-1)] = None
+    moe_tensor_parallel_size: Annotated[Ranks | None, derived_if(-1)] = None
     enable_attention_dp: bool = False
     decode_context_parallel_size: Ranks = 1
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], spelled(bf16="bfloat16", fp32="float32")] = "auto"

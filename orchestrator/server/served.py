@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
 from kimi_launch.orchestrator.chat.vocabulary import Vocabulary, read_vocabulary
-from kimi_launch.workers.spec.config import read_json_object
+from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.settings import EngineSettings
 

@@ -9,16 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kimi_launch.orchestrator.deployment import Deployment, launch
+    from kimi_launch.orchestrator.preflight.report import Report
+    from kimi_launch.orchestrator.preflight.verdict import check
     from kimi_launch.orchestrator.recipe import RecipeError
     from kimi_launch.workers.spec.errors import LaunchError
 
-__all__ = ["Deployment", "LaunchError", "RecipeError", "launch"]
+__all__ = ["Deployment", "LaunchError", "RecipeError", "Report", "check", "launch"]
 
 # Imported on first use: workers and kernels must run on a box without the orchestrator's libraries.
 _HOMES = {
     "Deployment": "orchestrator.deployment",
     "LaunchError": "workers.spec.errors",
     "RecipeError": "orchestrator.recipe",
+    "Report": "orchestrator.preflight.report",
+    "check": "orchestrator.preflight.verdict",
     "launch": "orchestrator.deployment",
 }
 

@@ -57,6 +57,6 @@ def test_no_token_chooses_this_rank(kernels):
 
 @pytest.mark.parametrize("elsewhere", [0, 3])
 def test_more_rows_than_the_workspace_holds(kernels, dtype, elsewhere, monkeypatch):
-    monkeypatch.setattr("kimi_launch.kernels.experts.triton_impl.ROUND_ROWS", 20)
+    monkeypatch.setattr("kimi_launch.kernels.experts.triton_impl.EXPERT_ROUND_ROWS", 20)
     monkeypatch.setattr("kimi_launch.kernels.experts.triton_gemm.MAX_PROGRAMS", 2)
     check(kernels, dtype, route(30, 2, held=4, elsewhere=elsewhere), held=4, width=70)

@@ -38,7 +38,7 @@ def test_prefill_at_full_width(kernels, dtype):
 @pytest.mark.parametrize("capacity", [50, 128])
 def test_prefill_over_several_rounds(kernels, dtype, capacity, monkeypatch):
     monkeypatch.setattr("kimi_launch.kernels.mla_prefill.triton_impl.MLA_PREFILL_ROWS", capacity)
-    monkeypatch.setattr("kimi_launch.kernels.mla_prefill.torch_impl.PIECE_ROWS", capacity)
+    monkeypatch.setattr("kimi_launch.kernels.mla_prefill.torch_impl.TORCH_PREFILL_ROWS", capacity)
     check_prefill(kernels, dtype, Spans((3, 150, 2, 20), (0, 75, 0, 130), DEVICE), heads=2, page_size=16)
 
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from kimi_launch.kernels.support import KernelPolicy
 from kimi_launch.workers.engine.messages import Request, Sampling
 from kimi_launch.workers.rank import Rank
 from kimi_launch.workers.spec.config import read_config
@@ -10,6 +11,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from tests.support.golden import MODELS
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
 
 
 def settings_for(model="mini-k3", **changes):
@@ -20,6 +22,7 @@ def settings_for(model="mini-k3", **changes):
         "checkpoint": folder,
         "layout": Layout(1, 1),
         "dtype": "float32",
+        "kernels": KernelPolicy(changes.pop("backend", "auto"), capability=CAPABILITY),
         "max_batch_size": 16,
         "max_num_tokens": 2048,
         "max_seq_len": 1024,

@@ -12,7 +12,7 @@ COMMIT = "c" * 40
 
 @contextmanager
 def hub(model_id, folder, cache):
-    """Yields the environment that points a client here, and the names of the files that it has fetched."""
+    """Yields the environment that points a client here, and the names of the files that it has fetched whole."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"modeling.py": b"raise SystemExit"}
     digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
     fetched = []
@@ -28,13 +28,21 @@ def hub(model_id, folder, cache):
                 info = {"id": model_id, "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
                 self.reply(200, json.dumps(info).encode())
             elif path.startswith(f"/{model_id}/resolve/") and name in files:
-                if self.command == "GET":
-                    fetched.append(name)
-                self.reply(200, files[name], **{"ETag": digests[name], "X-Repo-Commit": COMMIT})
+                self.send_file(name)
             else:
                 self.reply(404, b"{}", **{"X-Error-Code": "RepoNotFound"})
 
         do_HEAD = do_GET
+
+        def send_file(self, name):
+            headers = {"ETag": digests[name], "X-Repo-Commit": COMMIT}
+            if "Range" in self.headers:
+                first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+                self.reply(206, files[name][first : last + 1], **headers)
+                return
+            if self.command == "GET":
+                fetched.append(name)
+            self.reply(200, files[name], **headers)
 
         def reply(self, status, body, **headers):
             self.send_response(status)

@@ -3,14 +3,16 @@
 Reading a `meta` tensor's value raises, so a step that runs here never waits for its device.
 """
 
+import weakref
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from kimi_launch.kernels.suite import load_kernels
-from kimi_launch.kernels.support import choose_backends
 from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.engine.batching import BatchBuilder
 from kimi_launch.workers.engine.runner import Runner
@@ -24,16 +26,43 @@ from kimi_launch.workers.parallel.mesh import Mesh
 META = torch.device("meta")
 
 
+class MemoryTrace(TorchDispatchMode):
+    """Counts the bytes of the `meta` tensors that are made under it, for as long as each lives."""
+
+    def __init__(self):
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta and id(tensor.untyped_storage()) not in given:
+                self._add(size := tensor.untyped_storage().nbytes())
+                weakref.finalize(tensor.untyped_storage(), self._add, -size)
+        return result
+
+    def _add(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
 @contextmanager
-def meta_rank(settings, pages, rank=0):
-    """Yields the runner, the weights and the pools."""
+def meta_model(settings, rank=0):
+    """Yields the model, its sampler and its weights."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=settings.layout.ranks)
     try:
         mesh = Mesh(settings.layout, rank, META, world=Group(dist.group.WORLD))
-        kernels = load_kernels(choose_backends(settings.kernel_backend, settings.mla_decode, on_gpu=True), META)
-        weights, pools = Weights.allocate(settings, rank, META), Pools(settings, pages, META)
-        model = Decoder(Rig(settings, mesh, kernels), weights)
-        sampler = Sampler(settings.max_batch_size, settings.model.vocab, META)
-        yield Runner(model, BatchBuilder(settings, pools, mesh), sampler), weights, pools
+        weights = Weights.allocate(settings, rank, META)
+        model = Decoder(Rig(settings, mesh, load_kernels(settings.kernels.backends(), META)), weights)
+        yield model, Sampler(settings.max_batch_size, settings.model.vocab, META), weights
     finally:
         dist.destroy_process_group()
+
+
+@contextmanager
+def meta_rank(settings, pages, rank=0):
+    """Yields the runner, the weights and the pools."""
+    with meta_model(settings, rank) as (model, sampler, weights):
+        pools = Pools(settings, pages, META)
+        yield Runner(model, BatchBuilder(settings, pools, model.rig.mesh), sampler), weights, pools

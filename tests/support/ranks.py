@@ -3,9 +3,11 @@
 import multiprocessing
 import queue
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from kimi_launch.kernels.support import KernelPolicy
 from kimi_launch.workers.engine.messages import Command
 from kimi_launch.workers.parallel.mesh import open_rendezvous
 from kimi_launch.workers.rank import Rank
@@ -36,7 +38,11 @@ class QueueMailbox:
 def _run_rank(settings, index, port, mailbox):
     torch.set_num_threads(1)
     on_gpus = torch.cuda.device_count() >= settings.layout.ranks
-    rank = Rank(settings, index, torch.device(f"cuda:{index}" if on_gpus else "cpu"))
+    rank = Rank(
+        settings if on_gpus else replace(settings, kernels=KernelPolicy()),
+        index,
+        torch.device(f"cuda:{index}" if on_gpus else "cpu"),
+    )
     rank.connect("127.0.0.1", port)
     rank.load()
     rank.allocate()

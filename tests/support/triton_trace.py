@@ -17,14 +17,17 @@ class Launch(NamedTuple):
 
 
 @contextmanager
-def recorded_launches():
-    """Yields the list that receives a `Launch` for each `kernel[grid](...)`, compiled or interpreted."""
+def recorded_launches(keep=True):
+    """Yields the list that receives a `Launch` for each `kernel[grid](...)`, compiled or interpreted.
+
+    Without `keep`, launches are dropped, so that they do not keep their tensors alive.
+    """
     from triton.runtime.jit import KernelInterface  # late: the first import fixes whether Triton interprets
 
     launches = []
 
     def recorder(kernel, grid):
-        return lambda *args, **kwargs: launches.append(Launch(kernel, grid, args, kwargs))
+        return lambda *args, **kwargs: launches.append(Launch(kernel, grid, args, kwargs)) if keep else None
 
     with patch.object(KernelInterface, "__getitem__", recorder):
         yield launches

@@ -1,10 +1,10 @@
 """From a step plan to the model's batch."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kimi_launch.kernels.spans import Spans
+from kimi_launch.kernels.upload import upload
 from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.engine.plan import StepPlan
 from kimi_launch.workers.model.batch import Batch, PageAccess, StateAccess
@@ -77,5 +77,4 @@ class BatchBuilder:
         return self._page_tables[:, : self._settings.pages_for(context)].index_select(0, slots)
 
     def _upload(self, rows: list[list[int]]) -> Tensor:
-        # numpy reads a list several times faster than torch does.
-        return torch.from_numpy(np.array(rows, dtype=np.int32)).to(self._mesh.device)
+        return upload(rows, torch.int32, self._mesh.device)

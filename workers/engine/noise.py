@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.upload import upload
+
 
 def to_int64(value: int) -> int:
     """The signed integer with the same low 64 bits."""
@@ -36,7 +38,7 @@ def gumbel_noise(keys: Sequence[tuple[int, int, int]], vocab: int, device: torch
     state = torch.zeros(len(keys), dtype=torch.int64)
     for column in torch.tensor([(to_int64(seed), choice, position) for seed, choice, position in keys]).T:
         state = _absorb(state, column)
-    bits = _absorb(state.to(device)[:, None], torch.arange(vocab, device=device))
+    bits = _absorb(upload(state.tolist(), torch.int64, device)[:, None], torch.arange(vocab, device=device))
     # FP32 is finest near 0, so that end of the uniform is the one that becomes the long tail.
     uniform = _shift_right(bits, 24).float().add_(0.5).mul_(2.0**-40).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()

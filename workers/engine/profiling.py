@@ -8,13 +8,14 @@ from kimi_launch.workers.engine.plan import Admission
 from kimi_launch.workers.engine.sampler import Sampler
 from kimi_launch.workers.model.batch import Batch
 from kimi_launch.workers.model.decoder import Decoder
+from kimi_launch.workers.spec.activations import attention_workspace_bytes, graph_bytes, step_bytes
 from kimi_launch.workers.spec.cache import RESERVED
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory import (
     SCORED_ROWS,
-    attention_workspace_bytes,
     cpu_pool_pages,
     gpu_pool_pages,
+    page_table_bytes,
     pool_bytes,
 )
 
@@ -25,22 +26,24 @@ _COSTLIEST = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0)
 def count_pages(model: Decoder, sampler: Sampler) -> int:
     """The pages that every rank has room for."""
     settings, mesh = model.rig.settings, model.rig.mesh
-    if mesh.device.type == "cuda":
-        free, step = _measure_step(model, sampler)
-        pages = gpu_pool_pages(settings, free, step + attention_workspace_bytes(settings))
-    else:
+    if mesh.device.type == "cpu":
         profiling_step(model, sampler, min(CPU_PROFILE_TOKENS, settings.max_num_tokens))
         pages = cpu_pool_pages(settings)
+    else:
+        free, measured = _measure_step(model, sampler)
+        # Preflight's allowance stands if it covers the measurement, which lacks the attention kernels' share.
+        allowance = step_bytes(settings, settings.max_num_tokens)
+        step = allowance if measured <= allowance else measured + attention_workspace_bytes(settings)
+        pages = gpu_pool_pages(settings, free - page_table_bytes(settings), step + graph_bytes(settings))
     (counts,) = mesh.host.gather_numbers(pages)
-    needed = settings.pages_for(settings.max_seq_len)
-    if min(counts) < needed:
+    fewest, needed = min(counts), settings.rank_pages_for(settings.max_seq_len)
+    if fewest < needed:
         raise LaunchError(
-            f"rank {counts.index(min(counts))} has room for {min(counts) * settings.page_size:,} cached tokens, "
-            f"but {settings.max_batch_size} KDA states and one sequence of {settings.max_seq_len:,} tokens need "
-            f"{pool_bytes(settings, needed) / 2**30:.1f} GiB; lower max_seq_len, max_batch_size or "
-            "max_num_tokens, or raise kv_cache_config.free_gpu_memory_fraction"
+            f"rank {counts.index(fewest)} has no room for {settings.max_batch_size} KDA states and one sequence of "
+            f"{settings.max_seq_len:,} tokens ({pool_bytes(settings, needed) / 2**30:.1f} GiB); lower max_seq_len, "
+            "max_batch_size or max_num_tokens, or raise kv_cache_config.free_gpu_memory_fraction"
         )
-    return min(counts)
+    return fewest
 
 
 @torch.inference_mode()

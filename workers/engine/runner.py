@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.upload import upload
 from kimi_launch.workers.engine.batching import BatchBuilder
 from kimi_launch.workers.engine.logprobs import Scores, score
-from kimi_launch.workers.engine.plan import Sampled, StepPlan
+from kimi_launch.workers.engine.plan import Prefill, Sampled, StepPlan
 from kimi_launch.workers.engine.sampler import Sampler
 from kimi_launch.workers.model.batch import Batch
 from kimi_launch.workers.model.decoder import Decoder
+from kimi_launch.workers.spec.cache import RESERVED
 from kimi_launch.workers.spec.memory import SCORED_ROWS
 from kimi_launch.workers.spec.status import Phase
 
@@ -41,6 +43,16 @@ class Runner:
         self.steps += 1
         return sampled
 
+    def warm_up(self) -> None:
+        """A prefill and a decode in the reserved slot, so that a kernel that cannot run stops the launch."""
+        layout = self.model.rig.mesh.layout
+        rank_tokens = (1,) * layout.ranks if layout.replicas > 1 else ()
+        for plan in (
+            StepPlan(prefills=[Prefill(RESERVED, 0, [0], True, [])], rank_tokens=rank_tokens),
+            StepPlan(decode_slots=[RESERVED], decode_positions=[1], decode_token_ids=[0], rank_tokens=rank_tokens),
+        ):
+            self._read(self.launch(plan))
+
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> Launched:
         """Queue the whole step on the device, without reading anything back from it."""
@@ -57,7 +69,8 @@ class Runner:
             if asking:
                 asked = [slots[row] for row in asking]
                 most = max(map(self._alternatives, asked))
-                launched.logprobs = asked, score(logits[asking], launched.token_ids[asking], most)
+                rows = upload(asking, torch.int64, logits.device)
+                launched.logprobs = asked, score(logits[rows], launched.token_ids[rows], most)
         return launched
 
     def _score_prompts(self, plan: StepPlan, batch: Batch, hidden: Tensor) -> list[tuple[int, Scores]]:
@@ -65,7 +78,7 @@ class Runner:
         start = batch.decodes
         for prefill in plan.prefills:
             for first in range(0, len(prefill.scored_ids), SCORED_ROWS):
-                token_ids = torch.tensor(prefill.scored_ids[first : first + SCORED_ROWS], device=hidden.device)
+                token_ids = upload(prefill.scored_ids[first : first + SCORED_ROWS], torch.int64, hidden.device)
                 logits = self.model.vocabulary.logits(hidden.narrow(0, start + first, len(token_ids)))
                 pieces.append((prefill.slot, score(logits, token_ids, self._alternatives(prefill.slot))))
             start += len(prefill.token_ids)
@@ -91,4 +104,4 @@ def _sampled_hidden(plan: StepPlan, batch: Batch, hidden: Tensor) -> Tensor:
         return hidden[: len(plan.decode_slots)]
     spans = zip(plan.prefills, batch.spans.starts, batch.spans.lengths, strict=True)
     last_rows = [batch.decodes + start + length - 1 for prefill, start, length in spans if prefill.samples]
-    return hidden[[*range(len(plan.decode_slots)), *last_rows]]
+    return hidden[upload([*range(len(plan.decode_slots)), *last_rows], torch.int64, hidden.device)]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.upload import upload
 from kimi_launch.workers.engine.messages import Sampling
 from kimi_launch.workers.engine.noise import gumbel_noise
 from kimi_launch.workers.engine.plan import NOT_FINITE, Admission
@@ -82,10 +83,10 @@ class Sampler:
         return ranked.gather(1, (mass < top_p).sum(dim=1, keepdim=True).minimum(top_k - 1))
 
     def _indices(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._device)
+        return upload(values, torch.int64, self._device)
 
     def _column(self, values: Sequence[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self._device)[:, None]
+        return upload(values, torch.float32, self._device)[:, None]
 
     def _ones(self, count: int) -> Tensor:
         return torch.ones(count, device=self._device)

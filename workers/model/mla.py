@@ -14,6 +14,7 @@ LOW_RANK_EPS = 1e-6  # of the two inner norms, whatever `rms_norm_eps` is
 
 class LatentAttention:
     def __init__(self, rig: Rig, weights: Weights, layer: int) -> None:
+        rig.settings.choose_mla_decode()  # raises now, and not at the first decode step
         self.layer = layer
         self.kernels = rig.kernels
         self.replica = rig.mesh.replica

@@ -49,13 +49,19 @@ def fill_randomly(weights: Weights, progress: Progress) -> None:
         progress(share.target.nbytes)
 
 
-def write_random_checkpoint(config: Mapping[str, Any], folder: Path) -> None:
-    """A small model in the published on-disk format, from the contents of its `config.json`."""
+def write_random_checkpoint(config: Mapping[str, Any], folder: Path, *, fixed_routes: bool = False) -> None:
+    """A small model in the published on-disk format, from the contents of its `config.json`.
+
+    With `fixed_routes` each router's biases are further apart than its scores can be. Otherwise, in a deep
+    model, some close choice is sure to fall the other way under any change of rounding.
+    """
     tensors = {
         name: random_tensor(name, stored, torch.device("cpu"))
         for weight in checkpoint_weights(parse_config(config))
         for name, stored in weight.stored_tensors()
     }
+    if fixed_routes:
+        tensors |= {name: 2.0 * bias.argsort() for name, bias in tensors.items() if name.endswith("correction_bias")}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     save_file(tensors, folder / LONE_FILE, metadata={"format": "pt"})

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_launch.kernels.linear import linear
+from kimi_launch.kernels.linear import linear_fp32
 from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import Weights
 
@@ -25,5 +25,5 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """FP32 [rows, vocabulary], on every rank of the replica."""
-        shares = self.replica.all_gather(linear(hidden, self.lm_head))
-        return shares.transpose(0, 1).flatten(1)[:, : self.size].float()
+        shares = self.replica.all_gather(linear_fp32(hidden, self.lm_head))  # BF16 would make ties
+        return shares.transpose(0, 1).flatten(1)[:, : self.size]

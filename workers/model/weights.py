@@ -14,7 +14,8 @@ from kimi_launch.workers.spec.tensors import Dtype, Stored, Weight
 
 
 def torch_dtype(name: Dtype) -> torch.dtype:
-    return {"bfloat16": torch.bfloat16, "float32": torch.float32, "uint8": torch.uint8}[name]
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
 
 
 class Share(NamedTuple):

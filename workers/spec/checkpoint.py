@@ -3,10 +3,12 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kimi_launch.workers.spec.config import ModelConfig, read_json_object
+from kimi_launch.workers.spec.config import ModelConfig
+from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.inventory import text_weights
 from kimi_launch.workers.spec.tensors import Stored
@@ -19,6 +21,10 @@ FLOAT_DTYPES = {"BF16": 2, "F16": 2, "F32": 4}  # with their bytes
 FAULTS_SHOWN = 5
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
+
+
+class NoWeights(LaunchError):
+    """A folder with a config and nothing to load."""
 
 
 class Entry(NamedTuple):
@@ -37,14 +43,19 @@ def shard_paths(folder: Path, layers: int) -> list[Path]:
         files = read_json_object(folder / INDEX_FILE, MAX_INDEX_BYTES).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
             raise LaunchError(f"{folder / INDEX_FILE} has no valid weight_map; download it again")
-        needed = {file for name, file in files.items() if not (m := _LAYER.search(name)) or int(m[1]) < layers}
+        needed = {file for name, file in files.items() if _within(name, layers)}
         return [folder / file for file in sorted(needed)]
     if (folder / LONE_FILE).exists():
         return [folder / LONE_FILE]
-    raise LaunchError(
+    raise NoWeights(
         f"{folder} has neither {INDEX_FILE} nor {LONE_FILE}; "
         "download the weights, or try random ones with --set load_format=dummy"
     )
+
+
+def _within(name: str, layers: int) -> bool:
+    """False for a tensor of a later layer."""
+    return not (match := _LAYER.search(name)) or int(match[1]) < layers
 
 
 def read_header(path: Path) -> dict[str, Entry]:
@@ -64,17 +75,21 @@ def read_header(path: Path) -> dict[str, Entry]:
     if len(prefix) < 8 or len(header) < length:
         raise LaunchError(f"shard {path} is cut off inside its header, at {file_size:,} bytes")
     try:
-        entries = {}
-        for name, fields in json.loads(header).items():
-            if name != "__metadata__":
-                start, end = map(int, fields["data_offsets"])
-                entries[name] = Entry(path, 8 + length + start, end - start, fields["dtype"], tuple(fields["shape"]))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        described = json.loads(header).items()
+        entries = {name: _entry(path, 8 + length, fields) for name, fields in described if name != "__metadata__"}
+    except (ValueError, OverflowError, KeyError, TypeError, AttributeError, RecursionError):
         raise LaunchError(f"shard {path} has a damaged header") from None
     needed = max((entry.offset + entry.size for entry in entries.values()), default=0)
     if file_size < needed:
         raise LaunchError(f"shard {path} is cut off: it has {file_size:,} of {needed:,} bytes")
     return entries
+
+
+def _entry(path: Path, data_start: int, fields: Mapping[str, Any]) -> Entry:
+    start, end = map(int, fields["data_offsets"])
+    if not 0 <= start <= end:
+        raise ValueError("offsets out of order")
+    return Entry(path, data_start + start, end - start, str(fields["dtype"]), tuple(map(int, fields["shape"])))
 
 
 def verify_checkpoint(folder: Path, config: ModelConfig) -> None:
@@ -87,11 +102,16 @@ def verify_checkpoint(folder: Path, config: ModelConfig) -> None:
         except LaunchError as error:
             faults.append(str(error))
     _refuse(faults, "download the checkpoint again")
-    for weight in text_weights(config):
-        for name, stored in weight.stored_tensors():
-            if fault := tensor_fault(name, stored, entries.get(name)):
-                faults.append(fault)
-    _refuse(faults, f"the weights in {folder} do not match its config.json; take both from one revision")
+    verify_tensors(entries, config, str(folder))
+
+
+def verify_tensors(entries: Mapping[str, Entry], config: ModelConfig, where: str) -> None:
+    wanted = dict(tensor for weight in text_weights(config) for tensor in weight.stored_tensors())
+    faults = [fault for name, stored in wanted.items() if (fault := tensor_fault(name, stored, entries.get(name)))]
+    # A tensor that nothing reads means a part of the model that the config leaves out, and so wrong answers.
+    unread = (name for name in entries if name not in wanted and name.startswith(f"{config.tensor_prefix}model."))
+    faults += [f"tensor {name} has no place in the model" for name in unread if _within(name, len(config.layers))]
+    _refuse(faults, f"the weights in {where} do not match its config.json; take both from one revision")
 
 
 def tensor_fault(name: str, stored: Stored, entry: Entry | None) -> str | None:

@@ -1,6 +1,5 @@
 """A checkpoint's `config.json`, read strictly: no shape is guessed, and other designs are refused."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,12 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kimi_launch.kernels.support import MXFP4_GROUP
+from kimi_launch.workers.spec.config_file import ConfigSection, parse_config_file
 from kimi_launch.workers.spec.errors import LaunchError
 
 K3 = "KimiK3ForConditionalGeneration"
 KIMI_LINEAR = "KimiLinearForCausalLM"
 MXFP4_FORMAT = "mxfp4-pack-quantized"
-MAX_CONFIG_BYTES = 16 * 2**20
 
 LayerKind = Literal["kda", "mla"]
 
@@ -51,6 +50,21 @@ class MlaConfig:
     @property
     def row_width(self) -> int:
         return self.latent + self.rope_dim
+
+    @staticmethod
+    def read(text: ConfigSection) -> "MlaConfig":
+        heads = text.size("num_attention_heads")
+        if text.optional_size("num_key_value_heads") not in (None, heads):
+            raise text.unsupported("num_key_value_heads", "grouped-query attention")
+        return MlaConfig(
+            heads=heads,
+            query_rank=text.optional_size("q_lora_rank"),
+            latent=text.size("kv_lora_rank"),
+            nope_dim=text.size("qk_nope_head_dim"),
+            rope_dim=text.size("qk_rope_head_dim"),
+            value_dim=text.size("v_head_dim"),
+            output_gate=text.flag("mla_use_output_gate"),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,84 +125,12 @@ class ModelConfig:
         return replace(self, layers=self.layers[:count])
 
 
-class _Section:
-    """One JSON object of the config, whose errors give a key's whole path."""
-
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
-        self.values = values
-        self.path = path
-
-    def has(self, key: str) -> bool:
-        return self.values.get(key) is not None
-
-    def wrong(self, key: str, expected: str) -> LaunchError:
-        found = f"is {json.dumps(self.values[key])[:80]}" if key in self.values else "is missing"
-        return LaunchError(f"{self.path}{key} {found}; it must be {expected}")
-
-    def unsupported(self, key: str, feature: str) -> LaunchError:
-        value = json.dumps(self.values.get(key))[:80]
-        return LaunchError(
-            f"{self.path}{key} is {value}: {feature} is not supported; use a Kimi K3 or Kimi-Linear checkpoint"
-        )
-
-    def section(self, key: str) -> "_Section":
-        if not isinstance(self.values.get(key), dict):
-            raise self.wrong(key, "an object")
-        return _Section(self.values[key], f"{self.path}{key}.")
-
-    def size(self, key: str, least: int = 1) -> int:
-        value = self.values.get(key)
-        if type(value) is not int or value < least:
-            raise self.wrong(key, f"a whole number, at least {least}")
-        return value
-
-    def optional_size(self, key: str) -> int | None:
-        return self.size(key) if self.has(key) else None
-
-    def sizes(self, key: str) -> list[int]:
-        values = self.values.get(key)
-        if not isinstance(values, list) or any(type(value) is not int for value in values):
-            raise self.wrong(key, "a list of whole numbers")
-        return values
-
-    def number(self, key: str, sign: int = 1) -> float:
-        value = self.values.get(key)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < sign * value < math.inf:
-            raise self.wrong(key, f"a number {'above' if sign > 0 else 'below'} 0")
-        return float(value)
-
-    def flag(self, key: str, *, required: bool = False) -> bool:
-        if (required or self.has(key)) and not isinstance(self.values.get(key), bool):
-            raise self.wrong(key, "true or false")
-        return bool(self.values.get(key))
-
-
-def read_json_object(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
-    """A checkpoint's JSON file, in any Unicode encoding, with or without a byte-order mark."""
-    try:
-        if path.stat().st_size > limit:
-            raise LaunchError(f"{path} is larger than the limit of {limit // 2**20} MiB; download it again")
-        values = json.loads(path.read_bytes())
-    except OSError as error:
-        raise LaunchError(f"cannot read {path}: {error.strerror}; is this a whole checkpoint?") from None
-    except (ValueError, RecursionError) as error:
-        raise LaunchError(f"{path} is not valid JSON ({error}); download it again") from None
-    if not isinstance(values, dict):
-        raise LaunchError(f"{path} does not hold a JSON object; download it again")
-    return values
-
-
 def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    values = read_json_object(path)
-    try:
-        return parse_config(values)
-    except LaunchError as error:
-        raise LaunchError(f"{path}: {error}") from None
+    return parse_config_file(folder, lambda top: parse_config(top.values))
 
 
 def parse_config(values: Mapping[str, Any]) -> ModelConfig:
-    top = _Section(values)
+    top = ConfigSection(values)
     if values.get("architectures") not in ([K3], [KIMI_LINEAR]):
         raise top.unsupported("architectures", f"an architecture other than {K3} or {KIMI_LINEAR}")
     architecture = values["architectures"][0]
@@ -222,7 +164,7 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     return config
 
 
-def _refuse_other_designs(section: _Section) -> None:
+def _refuse_other_designs(section: ConfigSection) -> None:
     for key, value in section.values.items():
         if key in _FIXED_SETTINGS and value not in _FIXED_SETTINGS[key][0]:
             raise section.unsupported(key, _FIXED_SETTINGS[key][1])
@@ -230,13 +172,13 @@ def _refuse_other_designs(section: _Section) -> None:
             raise section.unsupported(key, "sparse attention")
 
 
-def _max_positions(text: _Section) -> int:
+def _max_positions(text: ConfigSection) -> int:
     if not text.has("max_position_embeddings") and text.has("model_max_length"):
         return text.size("model_max_length")
     return text.size("max_position_embeddings")
 
 
-def _layer_kinds(count: int, linear: _Section) -> tuple[LayerKind, ...]:
+def _layer_kinds(count: int, linear: ConfigSection) -> tuple[LayerKind, ...]:
     mla, kda = linear.sizes("full_attn_layers"), linear.sizes("kda_layers")
     if len(mla) + len(kda) != count or sorted(mla + kda) != list(range(1, count + 1)):
         raise LaunchError(
@@ -246,7 +188,7 @@ def _layer_kinds(count: int, linear: _Section) -> tuple[LayerKind, ...]:
     return tuple("mla" if number in mla else "kda" for number in range(1, count + 1))
 
 
-def _situ_caps(text: _Section) -> tuple[float, float] | None:
+def _situ_caps(text: ConfigSection) -> tuple[float, float] | None:
     match text.values.get("hidden_act"):
         case "silu":
             return None
@@ -255,7 +197,7 @@ def _situ_caps(text: _Section) -> tuple[float, float] | None:
     raise text.unsupported("hidden_act", "an activation other than silu or situ")
 
 
-def _kda(linear: _Section) -> KdaConfig:
+def _kda(linear: ConfigSection) -> KdaConfig:
     return KdaConfig(
         heads=linear.size("num_heads"),
         head_dim=linear.size("head_dim"),
@@ -265,24 +207,13 @@ def _kda(linear: _Section) -> KdaConfig:
     )
 
 
-def _mla(text: _Section) -> MlaConfig:
+def _mla(text: ConfigSection) -> MlaConfig:
     if not text.flag("mla_use_nope"):
         raise text.unsupported("mla_use_nope", "rotary MLA")
-    heads = text.size("num_attention_heads")
-    if text.optional_size("num_key_value_heads") not in (None, heads):
-        raise text.unsupported("num_key_value_heads", "grouped-query attention")
-    return MlaConfig(
-        heads=heads,
-        query_rank=text.optional_size("q_lora_rank"),
-        latent=text.size("kv_lora_rank"),
-        nope_dim=text.size("qk_nope_head_dim"),
-        rope_dim=text.size("qk_rope_head_dim"),
-        value_dim=text.size("v_head_dim"),
-        output_gate=text.flag("mla_use_output_gate"),
-    )
+    return MlaConfig.read(text)
 
 
-def _moe(text: _Section, *, mxfp4: bool) -> MoeConfig:
+def _moe(text: ConfigSection, *, mxfp4: bool) -> MoeConfig:
     experts, chosen = text.size("num_experts"), text.size("num_experts_per_token")
     if chosen > experts:
         raise text.wrong("num_experts_per_token", f"at most num_experts ({experts})")
@@ -300,7 +231,7 @@ def _moe(text: _Section, *, mxfp4: bool) -> MoeConfig:
     )
 
 
-def _is_mxfp4(parent: _Section) -> bool:
+def _is_mxfp4(parent: ConfigSection) -> bool:
     if not parent.has("quantization_config"):
         return False
     quantization = parent.section("quantization_config")
@@ -317,7 +248,7 @@ def _is_mxfp4(parent: _Section) -> bool:
     return True
 
 
-def _vision(vision: _Section) -> VisionConfig:
+def _vision(vision: ConfigSection) -> VisionConfig:
     return VisionConfig(
         layers=vision.size("vt_num_hidden_layers"),
         hidden=vision.size("vt_hidden_size"),

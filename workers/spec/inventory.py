@@ -5,35 +5,57 @@ router, the latent projections and the low-rank `*_a_proj` are copied to every r
 layer with two collectives.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 
 from kimi_launch.kernels.support import MXFP4_GROUP
-from kimi_launch.workers.spec.config import K3, ModelConfig, VisionConfig
+from kimi_launch.workers.spec.config import K3, MlaConfig, ModelConfig, VisionConfig
 from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.tensors import Dtype, Part, Stored, Weight
 
 
-def text_weights(config: ModelConfig) -> list[Weight]:
+@lru_cache(maxsize=4)
+def text_weights(config: ModelConfig) -> tuple[Weight, ...]:
     """The language model, as a rank holds it."""
-    weights = [
-        _weight("embed", "other", _by_rows("model.embed_tokens", config.vocab, config.hidden)),
-        _weight("lm_head", "other", _by_rows("lm_head", config.vocab, config.hidden)),
-        *_block_input(config, "output.", norm="model.norm", mix="model.output_attn_res"),
-    ]
-    weights = _under("", config.tensor_prefix, weights)
+    weights = _under("", config.tensor_prefix, _outside_layers(config))
     for index in range(len(config.layers)):
         stored_prefix = f"{config.tensor_prefix}model.layers.{index}."
         weights += _under(f"layers.{index}.", stored_prefix, _layer(config, index))
-    return weights
+    return tuple(weights)
 
 
 def checkpoint_weights(config: ModelConfig) -> list[Weight]:
     """All that a checkpoint stores, the vision tower included."""
-    return text_weights(config) + (list(_vision(config.vision, config.hidden)) if config.vision else [])
+    return [*text_weights(config), *(_vision(config.vision, config.hidden) if config.vision else ())]
+
+
+@lru_cache(maxsize=64)
+def rank_weights_by_part(config: ModelConfig, layout: Layout, dtype: Dtype) -> Mapping[Part, int]:
+    parts: Counter[Part] = Counter()
+    for weight, count in distinct_weights(config):
+        parts[weight.part] += count * weight.held_bytes(layout, dtype)
+    return parts
 
 
 def rank_weights_bytes(config: ModelConfig, layout: Layout, dtype: Dtype) -> int:
-    return sum(weight.held_bytes(layout, dtype) for weight in text_weights(config))
+    return sum(rank_weights_by_part(config, layout, dtype).values())
+
+
+@lru_cache(maxsize=4)
+def distinct_weights(config: ModelConfig) -> tuple[tuple[Weight, int], ...]:
+    """One of each weight that layers have alike, with their number. Preflight sizes many layouts from these."""
+    alike: dict[tuple[str, bool], list[int]] = {}
+    for index, kind in enumerate(config.layers):
+        alike.setdefault((kind, index < config.dense_layers), []).append(index)
+    layered = ((weight, len(layers)) for layers in alike.values() for weight in _layer(config, layers[0]))
+    return (*((weight, 1) for weight in _outside_layers(config)), *layered)
+
+
+def _outside_layers(config: ModelConfig) -> Iterator[Weight]:
+    yield _weight("embed", "other", _by_rows("model.embed_tokens", config.vocab, config.hidden))
+    yield _weight("lm_head", "other", _by_rows("lm_head", config.vocab, config.hidden))
+    yield from _block_input(config, "output.", norm="model.norm", mix="model.output_attn_res")
 
 
 def _weight(name: str, part: Part, *sources: Stored) -> Weight:
@@ -58,10 +80,14 @@ def _by_columns(module: str, rows: int, columns: int) -> Stored:
 
 def _layer(config: ModelConfig, index: int) -> Iterator[Weight]:
     yield from _block_input(config, "attention_input.", norm="input_layernorm", mix="self_attention_res")
-    yield from _under("attention.", "self_attn.", _kda(config) if config.layers[index] == "kda" else _mla(config))
+    yield from _under(
+        "attention.",
+        "self_attn.",
+        _kda(config) if config.layers[index] == "kda" else mla_weights(config.mla, config.hidden),
+    )
     yield from _block_input(config, "ffn_input.", norm="post_attention_layernorm", mix="mlp_res")
     if index < config.dense_layers:
-        yield from _under("ffn.", "mlp.", _feed_forward("other", config.hidden, config.dense_width))
+        yield from _under("ffn.", "mlp.", feed_forward_weights("other", config.hidden, config.dense_width))
     else:
         yield from _under("ffn.", "block_sparse_moe.", _moe(config))
 
@@ -97,8 +123,7 @@ def _kda(config: ModelConfig) -> Iterator[Weight]:
     yield _weight("out_proj", "kda", _by_columns("o_proj", hidden, width))
 
 
-def _mla(config: ModelConfig) -> Iterator[Weight]:
-    mla, hidden = config.mla, config.hidden
+def mla_weights(mla: MlaConfig, hidden: int) -> Iterator[Weight]:
     queries, values = mla.heads * (mla.nope_dim + mla.rope_dim), mla.heads * mla.value_dim
     yield _weight(
         "in_proj",
@@ -115,7 +140,7 @@ def _mla(config: ModelConfig) -> Iterator[Weight]:
     yield _weight("out_proj", "mla", _by_columns("o_proj", hidden, values))
 
 
-def _feed_forward(part: Part, hidden: int, width: int) -> Iterator[Weight]:
+def feed_forward_weights(part: Part, hidden: int, width: int) -> Iterator[Weight]:
     yield _weight("gate_up", part, _by_rows("gate_proj", width, hidden), _by_rows("up_proj", width, hidden))
     yield _weight("down", part, _by_columns("down_proj", hidden, width))
 
@@ -130,7 +155,9 @@ def _moe(config: ModelConfig) -> Iterator[Weight]:
             yield _weight("latent_norm", "moe", _whole("routed_expert_norm", moe.latent))
         yield _weight("latent_up", "moe", _whole("routed_expert_up_proj", hidden, moe.latent))
     if moe.shared_experts:
-        yield from _under("shared.", "shared_experts.", _feed_forward("moe", hidden, moe.shared_experts * moe.width))
+        yield from _under(
+            "shared.", "shared_experts.", feed_forward_weights("moe", hidden, moe.shared_experts * moe.width)
+        )
     yield from _under("experts.", "experts.{expert}.", _routed_experts(config))
 
 

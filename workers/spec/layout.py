@@ -14,6 +14,7 @@ class Layout:
     ranks: int
     expert_groups: int
     attention_dp: bool = False
+    context_ranks: int = 1  # DCP: neighbouring ranks of a replica that share out its MLA pages
 
     @property
     def name(self) -> str:
@@ -31,6 +32,14 @@ class Layout:
     @property
     def expert_width_ranks(self) -> int:
         return self.ranks // self.expert_groups
+
+    def own_heads(self, heads: int) -> int:
+        """Rounded up, so that preflight can still size a layout that it refuses."""
+        return -(-heads // self.replica_ranks)
+
+    def decode_heads(self, heads: int) -> int:
+        """Those that the MLA decode kernel sees: under DCP a rank attends to its pages for its neighbours too."""
+        return self.own_heads(heads) * self.context_ranks
 
     def is_leader(self, rank: int) -> bool:
         """Whether `rank` is the first of its replica, which schedules for it."""

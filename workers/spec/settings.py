@@ -1,10 +1,12 @@
 """Everything that a rank needs to know, resolved from the recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from kimi_launch.kernels.support import KernelPolicy, MlaDecodeChoice
 from kimi_launch.workers.spec.config import ModelConfig
+from kimi_launch.workers.spec.drafter import DrafterConfig
 from kimi_launch.workers.spec.layout import Layout
 
 
@@ -14,8 +16,7 @@ class EngineSettings:
     checkpoint: Path | None  # None: seeded random weights
     layout: Layout
     dtype: Literal["bfloat16", "float32"]
-    kernel_backend: str = "auto"
-    mla_decode: str = "auto"
+    kernels: KernelPolicy = field(default_factory=KernelPolicy)
     max_batch_size: int  # for each replica
     max_num_tokens: int  # in one step of a replica
     max_seq_len: int
@@ -24,6 +25,11 @@ class EngineSettings:
     page_size: int = 64
     max_cache_tokens: int | None = None  # None: as many as the memory holds
     free_memory_fraction: float = 0.9
+    fp8_cache: bool = False
+    host_cache_bytes: int = 0  # on each rank
+    graph_batch_size: int = 0  # the largest that room is kept for; 0: no CUDA graphs
+    draft_tokens: int = 0
+    drafter: DrafterConfig | None = None
 
     @property
     def max_prompt_tokens(self) -> int:
@@ -31,3 +37,11 @@ class EngineSettings:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def rank_pages_for(self, tokens: int) -> int:
+        """The most of a sequence's pages that one rank holds."""
+        return -(-self.pages_for(tokens) // self.layout.context_ranks)
+
+    def choose_mla_decode(self) -> MlaDecodeChoice:
+        """Raises `NoKernelError` for a pairing that no permitted kernel takes."""
+        return self.kernels.choose_mla_decode(self.layout.decode_heads(self.model.mla.heads), fp8=self.fp8_cache)

@@ -6,12 +6,21 @@ from typing import Literal
 Phase = Literal["starting", "connecting", "loading", "profiling", "idle", "prefill", "decode", "stopped"]
 
 
+@dataclass(frozen=True)
+class GpuReading:
+    name: str
+    capability: tuple[int, int]
+    total_bytes: int
+    free_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class RankStatus:
     phase: Phase = "starting"
     steps: int = 0
     loaded_bytes: int = 0  # reaches `weights_bytes` as the load ends
     weights_bytes: int = 0  # as allocated
+    gpu: GpuReading | None = None  # taken after connecting, and again after the load
     cache_tokens: int = 0
     cache_bytes: int = 0
     kernels: dict[str, str] = field(default_factory=dict)

@@ -7,10 +7,10 @@ from typing import Literal
 
 from kimi_launch.workers.spec.layout import Layout
 
-Dtype = Literal["bfloat16", "float32", "uint8"]
+Dtype = Literal["bfloat16", "float32", "float8_e4m3fn", "uint8"]
 Part = Literal["routed experts", "kda", "mla", "moe", "other", "vision"]
 
-DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float32": 4, "uint8": 1}
+DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float32": 4, "float8_e4m3fn": 1, "uint8": 1}
 
 
 def _rounded_up(size: int, multiple: int) -> int:

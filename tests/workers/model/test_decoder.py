@@ -77,7 +77,7 @@ def test_odd_shapes(tmp_path, config):
 @pytest.mark.parametrize("config", [odd_k3(), odd_linear()])
 def test_odd_shapes_through_triton(tmp_path, config):
     write_random_checkpoint(config, tmp_path)
-    check_against_reference(tmp_path, max_num_tokens=50, page_size=7, kernel_backend="triton")
+    check_against_reference(tmp_path, max_num_tokens=50, page_size=7, backend="triton")
 
 
 @pytest.mark.parametrize("layers", [1, 3, 5])

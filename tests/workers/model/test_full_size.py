@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch.distributed as dist
 
+from kimi_launch.kernels.support import KernelPolicy
 from kimi_launch.workers.engine.messages import Request, Sampling
 from kimi_launch.workers.engine.plan import Sampled
 from kimi_launch.workers.engine.scheduler import Scheduler
@@ -21,7 +22,8 @@ SAMPLING = Sampling(temperature=1.0, top_p=0.95, presence_penalty=0.5, logit_bia
 TEP16, DEP16 = Layout(16, 16), Layout(16, 16, attention_dp=True)
 
 
-def k3_settings(layout, **changes):
+def k3_settings(layout, backend="auto", **changes):
+    changes["kernels"] = KernelPolicy(backend, capability=(10, 0))
     return settings_for(K3_SHAPES, layout=layout, dtype="bfloat16", max_num_tokens=8192, max_seq_len=131072, **changes)
 
 
@@ -70,6 +72,6 @@ def test_a_rank_runs_a_prefill_and_a_decode_step(layout, decode_collectives, col
 
 @pytest.mark.parametrize("layout", [TEP16, DEP16], ids=["TEP16", "DEP16"])
 def test_the_torch_kernels_read_nothing_back_either(layout):
-    settings = k3_settings(layout, kernel_backend="torch", max_layers=4)
+    settings = k3_settings(layout, backend="torch", max_layers=4)
     with meta_rank(settings, PAGES) as (runner, _, _):
         assert [runner.launch(plan).token_ids.shape for plan in prefill_then_decode(settings)] == [(2,), (2,)]

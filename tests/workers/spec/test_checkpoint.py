@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from kimi_launch.workers.spec.checkpoint import shard_paths, verify_checkpoint
 from kimi_launch.workers.spec.config import read_config
 from kimi_launch.workers.spec.errors import LaunchError
+from tests.support.configs import golden_config
 from tests.support.golden import MODELS
 
 SHARD = "model-00002-of-000003.safetensors"
@@ -72,6 +74,19 @@ def test_a_wrong_tensor(folder, suffix, change, named):
     message = refusal(folder)
     assert name in message
     assert named in message
+
+
+@pytest.mark.parametrize("key", ["attn_res_block_size", "mla_use_output_gate", "latent_moe_use_norm"])
+def test_a_config_that_leaves_out_a_part_of_the_model(folder, key):
+    (folder / "config.json").write_text(json.dumps(golden_config("mini-k3", **{key: None})))
+    assert "has no place in the model" in refusal(folder)
+
+
+@pytest.mark.parametrize("offsets", [[-8, 0], [8, 0], [0, float("inf")], None])
+def test_impossible_offsets(folder, offsets):
+    header = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": offsets}}).encode()
+    (folder / SHARD).write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    assert "damaged header" in refusal(folder)
 
 
 def test_a_folder_without_weights_points_to_dummy_ones(folder):

@@ -1,0 +1,32 @@
+"""Stopping a command in good order."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class _Signalled(BaseException):
+    """Unwinds whatever the launcher is doing, past any `except Exception`."""
+
+
+@contextmanager
+def until_signalled() -> Iterator[None]:
+    """End the block quietly at the first signal. Later ones must not cut the clean-up short."""
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signals.append(signal.SIGHUP)
+
+    def unwind(*_: object) -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_IGN)
+        raise _Signalled
+
+    previous = {number: signal.signal(number, unwind) for number in signals}
+    try:
+        yield
+    except _Signalled:
+        return  # still ignoring them, for the moment that this process has left
+    finally:
+        for number, handler in previous.items():
+            if signal.getsignal(number) is unwind:
+                signal.signal(number, handler)

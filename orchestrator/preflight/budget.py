@@ -1,0 +1,189 @@
+"""A rank's and a node's memory, line by line, from the engine's own inventory and cache specs."""
+
+import math
+import os
+from functools import cached_property, lru_cache
+
+from kimi_launch.orchestrator.preflight.hardware import GIB, GPUS
+from kimi_launch.orchestrator.preflight.report import Capacity, HostMemory, Item, Memory
+from kimi_launch.orchestrator.preflight.resolve import gpu_name, node_count
+from kimi_launch.orchestrator.recipe import Recipe
+from kimi_launch.workers.spec import activations, memory
+from kimi_launch.workers.spec.drafter import DrafterConfig, drafter_weights
+from kimi_launch.workers.spec.inventory import distinct_weights, rank_weights_by_part
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.tensors import DTYPE_BYTES, Dtype, Part
+
+# A published vLLM log of K3 on 16 H200s, over NCCL, leaves 4.2 GiB for these two and its activations.
+CUDA_CONTEXT_BYTES = 1 * GIB
+COMMUNICATION_BYTES = 4 * GIB
+GPU_RANK_HOST_BYTES = 8 * GIB
+CPU_RANK_RUNTIME_BYTES = 400 * 2**20
+NODE_SERVICES_BYTES = 1 * GIB
+
+_PART_NAMES: dict[Part, str] = {
+    "routed experts": "routed experts",
+    "kda": "KDA weights",
+    "mla": "MLA weights",
+    "moe": "routers, shared experts",
+    "other": "other weights",
+}
+_INVENTORY, _CACHE_SPECS, _SHAPES = "the tensor inventory", "the cache specs", "the engine's buffer shapes"
+
+
+class Budget:
+    def __init__(self, recipe: Recipe, settings: EngineSettings) -> None:
+        self._recipe = recipe
+        self.settings = settings
+        self.gpu = GPUS.get(gpu_name(recipe))
+        self.ranks_per_node = math.ceil(settings.layout.ranks / node_count(recipe))
+        self.needed_pages = settings.rank_pages_for(settings.max_seq_len)
+
+    @property
+    def capacity_bytes(self) -> int:
+        if self.gpu:
+            return self.gpu.memory_bytes
+        return max(self._host_capacity[0] - NODE_SERVICES_BYTES, 0) // self.ranks_per_node
+
+    @property
+    def weights_bytes(self) -> int:
+        return _total(self._weights)
+
+    @property
+    def resident_bytes(self) -> int:
+        """What a rank allocates, and keeps, before it sizes its pools."""
+        return self.weights_bytes + _total(self._buffers)
+
+    @property
+    def least_bytes(self) -> int:
+        """The smallest GPU that would do, were the pools allowed all of its free memory."""
+        fixed = self.resident_bytes + _total(self._runtime) + _total(self._step)
+        return fixed + memory.pool_bytes(self.settings, self.needed_pages)
+
+    @property
+    def free_after_load(self) -> int:
+        return self.capacity_bytes - _total(self._runtime) - self.resident_bytes
+
+    @cached_property
+    def pages(self) -> int:
+        if self.gpu:
+            return self.pages_given(self.free_after_load)
+        pages = memory.cpu_pool_pages(self.settings)
+        return pages if memory.pool_bytes(self.settings, pages) <= self.free_after_load - _total(self._step) else 0
+
+    def pages_given(self, free_after_load: int) -> int:
+        return memory.gpu_pool_pages(self.settings, free_after_load, _total(self._step))
+
+    @property
+    def capacity(self) -> Capacity:
+        settings = self.settings
+        pages = self.pages * settings.layout.context_ranks
+        return Capacity(
+            kv_tokens=pages * settings.page_size,
+            sequences_at_max_len=pages // settings.pages_for(settings.max_seq_len),
+            max_seq_len=settings.max_seq_len,
+        )
+
+    @cached_property
+    def memory(self) -> Memory:
+        settings = self.settings
+        cache_bytes = memory.pool_bytes(settings, max(self.pages, self.needed_pages))
+        states = memory.state_pool_bytes(settings)
+        pools = [
+            Item("KDA state slots", states, True, _CACHE_SPECS),
+            Item("KV pages", cache_bytes - states, True, f"{_CACHE_SPECS}; on a GPU their number is what is left"),
+        ]
+        items = tuple(item for item in self._weights + self._runtime + self._buffers + self._step + pools if item.bytes)
+        return Memory(
+            capacity_bytes=self.capacity_bytes,
+            weights_bytes=self.weights_bytes,
+            cache_bytes=cache_bytes,
+            load_peak_bytes=self.weights_bytes + _total(self._runtime) + self._staging_bytes,
+            steady_bytes=_total(items),
+            items=items,
+        )
+
+    @cached_property
+    def host_memory(self) -> HostMemory:
+        ranks = self.ranks_per_node
+        if self.gpu:
+            each = GPU_RANK_HOST_BYTES + self._staging_bytes
+            processes = Item("ranks", ranks * each, False, "an estimate for torch, CUDA and NCCL, plus one tensor")
+        else:
+            each = max(self.memory.steady_bytes, self.memory.load_peak_bytes)
+            processes = Item("ranks", ranks * each, False, "a CPU rank's whole budget")
+        items = (
+            Item("host cache", ranks * self.settings.host_cache_bytes, True, "host_cache_size, for each rank"),
+            processes,
+            Item("Ray and the controller", NODE_SERVICES_BYTES, False, "an estimate"),
+        )
+        capacity, source = self._host_capacity
+        return HostMemory(capacity_bytes=capacity, capacity_source=source, needed_bytes=_total(items), items=items)
+
+    @property
+    def _host_capacity(self) -> tuple[int, str]:
+        if (given := self._recipe.cluster.host_memory) is not None:
+            return int(given), "cluster.host_memory"
+        if self.gpu:
+            return self.gpu.host_memory_gb * 10**9, f"assumed for a {self.gpu.name} node"
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), "this machine's"
+
+    @cached_property
+    def _weights(self) -> list[Item]:
+        settings = self.settings
+        parts = rank_weights_by_part(settings.model, settings.layout, settings.dtype)
+        items = [Item(name, parts.get(part, 0), True, _INVENTORY) for part, name in _PART_NAMES.items()]
+        if settings.drafter:
+            items.append(
+                Item("drafter", _drafter_bytes(settings.drafter, settings.layout, settings.dtype), True, _INVENTORY)
+            )
+        return items
+
+    @property
+    def _staging_bytes(self) -> int:
+        """The one tensor in transit: a rank's share of it, or all of it where it is generated."""
+        layout, whole = self.settings.layout, self._recipe.load_format == "dummy"
+        return max(
+            math.prod(source.share_shape(1 if whole else weight.ways(layout))) * DTYPE_BYTES[source.dtype]
+            for weight, _ in distinct_weights(self.settings.model)
+            for source in weight.sources
+        )
+
+    @cached_property
+    def _runtime(self) -> list[Item]:
+        if not self.gpu:
+            return [Item("Python, torch and Ray", CPU_RANK_RUNTIME_BYTES, False, "a CPU rank's resident size")]
+        source = "an estimate, above what a published vLLM log of K3 leaves for it"
+        communication = COMMUNICATION_BYTES if self.settings.layout.ranks > 1 else 0
+        return [
+            Item("CUDA context", CUDA_CONTEXT_BYTES, False, source),
+            Item("NCCL buffers", communication, False, source),
+        ]
+
+    @cached_property
+    def _buffers(self) -> list[Item]:
+        settings = self.settings
+        tables = memory.page_table_bytes(settings) + memory.penalty_table_bytes(settings)
+        return [
+            Item("snapshot bank, tables", memory.bank_bytes(settings) + tables, True, _SHAPES),
+            Item("draft rollback", memory.rollback_bytes(settings), False, "the size of KDA's replay records"),
+        ]
+
+    @cached_property
+    def _step(self) -> list[Item]:
+        settings = self.settings
+        step = activations.step_bytes(settings, settings.max_num_tokens)
+        return [
+            Item("activations", step, False, "the layers' shapes at max_num_tokens; above the peak traced on meta"),
+            Item("CUDA graphs", activations.graph_bytes(settings), False, "an estimate for each captured size"),
+        ]
+
+
+@lru_cache(maxsize=32)
+def _drafter_bytes(drafter: DrafterConfig, layout: Layout, dtype: Dtype) -> int:
+    return sum(weight.held_bytes(layout, dtype) for weight in drafter_weights(drafter))
+
+
+def _total(items: list[Item] | tuple[Item, ...]) -> int:
+    return sum(item.bytes for item in items)

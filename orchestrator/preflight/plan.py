@@ -1,0 +1,104 @@
+"""Compare the layouts that a number of GPUs allows."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from kimi_launch.orchestrator.preflight.case import Case
+from kimi_launch.orchestrator.preflight.remedies import rank_counts
+from kimi_launch.orchestrator.preflight.report import Capacity, Changes
+from kimi_launch.orchestrator.preflight.rules import find_problems, not_built
+from kimi_launch.workers.spec.cache import unit_bytes
+from kimi_launch.workers.spec.inventory import distinct_weights
+from kimi_launch.workers.spec.settings import EngineSettings
+
+BATCH_SIZES = (16, 8, 4, 2, 1)  # the first that fits is planned
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    layout: str
+    fits: bool
+    problems: dict[str, str]  # by code
+    weights_bytes: int  # on a rank
+    replicas: int
+    capacity: Capacity
+    step_read_bytes: int  # by one rank, to give one user a token, with an empty cache
+    # The GPU's bandwidth over the bytes read: limits that no engine can pass, not forecasts.
+    bound_tokens_per_s: float | None
+    bound_tokens_per_s_at_context: float | None
+    recipe: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    gpu: str
+    gpus: int
+    context: int
+    layouts: list[Option]
+    best: str | None
+    fewest_gpus_that_fit: int | None  # under TEP
+
+
+def make_plan(case: Case) -> Plan:
+    """For the case's GPU, rank count and `max_seq_len`."""
+    ranks = case.settings.layout.ranks
+    options = [_option(case, name, changes) for name, changes in _layouts(case, ranks)]
+    # `max` keeps the first of equals, which has the fewest collectives.
+    best = max((option for option in options if option.fits), key=lambda option: -option.step_read_bytes, default=None)
+    fitting = (n for n in rank_counts(case) if _option(case, "", {"tensor_parallel_size": n}).fits)
+    return Plan(
+        gpu=case.recipe.cluster.gpu or "",
+        gpus=ranks,
+        context=case.settings.max_seq_len,
+        layouts=options,
+        best=best.layout if best else None,
+        fewest_gpus_that_fit=next(fitting, None),
+    )
+
+
+def step_read_bytes(settings: EngineSettings, context: int) -> int:
+    """The least that the busiest rank reads in a decode step for one sequence."""
+    layout, moe = settings.layout, settings.model.moe
+    total = 0.0
+    for weight, count in distinct_weights(settings.model):
+        # At best the chosen experts are spread evenly. Of the embedding, one row is read.
+        share = (
+            math.ceil(moe.chosen / layout.expert_groups) * layout.expert_groups / moe.experts if weight.experts else 1
+        )
+        total += 0 if weight.name == "embed" else count * share * weight.held_bytes(layout, settings.dtype)
+    pages = settings.rank_pages_for(context) * unit_bytes(settings, "mla_attention")
+    return round(total) + unit_bytes(settings, "mamba") + pages
+
+
+def _layouts(case: Case, ranks: int) -> list[tuple[str, Changes]]:
+    groups = math.gcd(ranks, case.model.moe.experts)
+    suffix, base = ("", {}) if groups == ranks else (f"/EP{groups}", {"moe_expert_parallel_size": groups})
+    layouts: list[tuple[str, Changes]] = [(f"TEP{ranks}{suffix}", {**base})]
+    if ranks > 1:
+        shared_out: Changes = {**base, "decode_context_parallel_size": ranks}
+        if not not_built(case.changed(shared_out)):
+            layouts.append((f"TEP{ranks}{suffix}/DCP{ranks}", shared_out))
+        layouts.append((f"DEP{ranks}{suffix}", {**base, "enable_attention_dp": True}))
+    return layouts
+
+
+def _option(case: Case, name: str, changes: Changes) -> Option:
+    batches = [{}] if "max_batch_size" in case.recipe.model_fields_set else [{"max_batch_size": n} for n in BATCH_SIZES]
+    tried = [case.changed(changes | batch) for batch in batches]
+    case = next((each for each in tried if not find_problems(each)), tried[0])
+    settings, gpu, problems = case.settings, case.budget.gpu, find_problems(case)
+    reads = [step_read_bytes(settings, context) for context in (0, settings.max_seq_len)]
+    short, long = (round(gpu.bandwidth_tb_s * 1e12 / read, 1) if gpu else None for read in reads)
+    return Option(
+        layout=name,
+        fits=not problems,
+        problems=problems,
+        weights_bytes=case.budget.weights_bytes,
+        replicas=settings.layout.replicas,
+        capacity=case.budget.capacity,
+        step_read_bytes=reads[0],
+        bound_tokens_per_s=short,
+        bound_tokens_per_s_at_context=long,
+        recipe={"model": case.recipe.model} | case.recipe.model_dump(mode="json", exclude_unset=True),
+    )

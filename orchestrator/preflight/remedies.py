@@ -1,0 +1,208 @@
+"""Ways out of a refusal. Each is proposed here, and offered only once it has been run through the rules."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+
+from kimi_launch.orchestrator.preflight.case import Case
+from kimi_launch.orchestrator.preflight.hardware import GIB, GPUS, size_text
+from kimi_launch.orchestrator.preflight.report import Changes, Problem, Remedy
+from kimi_launch.orchestrator.preflight.resolve import gpus_per_node
+from kimi_launch.orchestrator.preflight.rules import find_problems, unsupported_settings
+
+MOST_REMEDIES = 4
+MOST_RANKS = 128  # that a remedy proposes
+SHORTEST_CONTEXT = 1024  # likewise
+
+# One idea, from its mildest form to its strongest. The first that works is offered.
+Ladder = Iterable[Remedy]
+
+
+def with_remedies(case: Case, problems: Mapping[str, str]) -> tuple[tuple[Problem, ...], Changes | None]:
+    """The problems with their remedies, and one set of changes that clears them all on the same GPUs."""
+    remedies = {code: list(islice(_working(case, code, problems), MOST_REMEDIES)) for code in problems}
+    fix = _fix(case, remedies) if problems else None
+    for found in remedies.values():
+        if fix and not any(map(_fit_for_fix, found)):
+            found.insert(0, Remedy("several changes together", fix))
+    return tuple(Problem(code, problems[code], tuple(remedies[code])) for code in problems), fix
+
+
+def _working(case: Case, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:
+    others = problems.keys() - {code}
+    for ladder in _LADDERS[code](case):
+        for proposed in ladder:
+            changes = case.without_no_ops(proposed.set)
+            if changes and find_problems(case.changed(changes)).keys() <= others:
+                yield Remedy(proposed.text, changes)
+                break
+
+
+def _fit_for_fix(remedy: Remedy) -> bool:
+    """A fix changes neither the hardware's kind or size nor the weights."""
+    return not remedy.set.keys() & {"cluster.gpu", "cluster.host_memory", "load_format"}
+
+
+def _fix(case: Case, remedies: Mapping[str, list[Remedy]]) -> Changes | None:
+    def clears_all(changes: Changes) -> bool:
+        return not find_problems(case.changed(changes))
+
+    usable = [[remedy.set for remedy in found if _fit_for_fix(remedy)] for found in remedies.values()]
+    together = {key: value for found in usable if found for key, value in found[0].items()}
+    # One problem's first choice may clear the others too.
+    first_choices = [found[0] for found in usable if found]
+    for changes in (*first_choices, together):
+        if clears_all(changes):
+            return changes
+    for changes in map(case.without_no_ops, _fresh_starts(case)):
+        if clears_all(changes):
+            for key in reversed(list(changes)):  # keep only what is needed
+                fewer = {other: value for other, value in changes.items() if other != key}
+                changes = fewer if clears_all(fewer) else changes
+            return changes
+    return None
+
+
+def _fresh_starts(case: Case) -> Iterator[Changes]:
+    """Plain TEP recipes: the nearest rank count first, and for each, smaller and smaller limits."""
+    settings, ranks = case.settings, case.settings.layout.ranks
+    plain = _withdrawn(case) | {
+        "enable_attention_dp": False,
+        "kernels.mla_decode": "auto",
+        "kv_cache_config.host_cache_size": 0,
+        "kv_cache_config.max_tokens": None,
+        "kv_cache_config.free_gpu_memory_fraction": max(0.9, settings.free_memory_fraction),
+    }
+    for count in sorted(rank_counts(case), key=lambda count: (count < ranks, abs(count - ranks))):
+        for context, batch, tokens in ((2**31, 2**31, 2**31), (131072, 16, 8192), (8192, 4, 2048), (1024, 1, 256)):
+            yield (
+                plain
+                | _resized(case, count)
+                | {
+                    "decode_context_parallel_size": 1,
+                    "max_seq_len": min(context, settings.max_seq_len),
+                    "max_batch_size": min(batch, settings.max_batch_size),
+                    "max_num_tokens": min(tokens, settings.max_num_tokens),
+                }
+            )
+
+
+def rank_counts(case: Case, *, attention_dp: bool = False) -> list[int]:
+    """Those over which the heads and whole experts divide."""
+    model, drafter = case.settings.model, case.settings.drafter
+    heads = [] if attention_dp else [model.kda.heads, model.mla.heads, *([drafter.mla.heads] if drafter else [])]
+    common = math.gcd(model.moe.experts, *heads)
+    return [count for count in range(1, min(common, MOST_RANKS) + 1) if common % count == 0]
+
+
+def _resized(case: Case, ranks: int) -> Changes:
+    """With the keys that were written for the old count following it."""
+    recipe = case.recipe
+    return {
+        "tensor_parallel_size": ranks,
+        "moe_expert_parallel_size": recipe.moe_expert_parallel_size and ranks,
+        "moe_tensor_parallel_size": None,
+        "decode_context_parallel_size": math.gcd(ranks, recipe.decode_context_parallel_size),
+        "cluster.nodes": recipe.cluster.nodes if ranks == recipe.tensor_parallel_size else None,
+    }
+
+
+def _withdrawn(case: Case) -> Changes:
+    return {key: value for _, way_out in unsupported_settings(case) for key, value in way_out.items()}
+
+
+def _halvings(value: int, least: int = 1) -> Iterator[int]:
+    """The powers of two below `value`, largest first."""
+    return (2**bits for bits in reversed(range((value - 1).bit_length())) if 2**bits >= least)
+
+
+def _as_tep(case: Case) -> Ladder:
+    ranks = case.settings.layout.ranks
+    yield Remedy(f"TEP{ranks}: {case.model.mla.heads // ranks} heads a rank", {"enable_attention_dp": False})
+
+
+def _for_memory(case: Case) -> Iterator[Ladder]:
+    settings, layout, gpu = case.settings, case.settings.layout, case.budget.gpu
+    if settings.max_cache_tokens and settings.max_cache_tokens < settings.max_seq_len:
+        yield [Remedy("room for one sequence", {"kv_cache_config.max_tokens": settings.max_seq_len})]
+    if gpu:
+        fractions = (fraction for fraction in (0.9, 1.0) if fraction > settings.free_memory_fraction)
+        yield (
+            Remedy("a step's room is kept anyway", {"kv_cache_config.free_gpu_memory_fraction": f}) for f in fractions
+        )
+    if case.budget.weights_bytes < case.budget.capacity_bytes:
+        yield (
+            Remedy("a shorter context", {"max_seq_len": n}) for n in _halvings(settings.max_seq_len, SHORTEST_CONTEXT)
+        )
+        yield (Remedy("fewer requests at once", {"max_batch_size": n}) for n in _halvings(settings.max_batch_size))
+        yield (Remedy("smaller steps", {"max_num_tokens": n}) for n in _halvings(settings.max_num_tokens, 256))
+    yield (
+        Remedy(f"TEP{count}, the smallest that fits", _resized(case, count) | {"enable_attention_dp": False})
+        for count in rank_counts(case)
+        if count >= layout.ranks
+    )
+    if layout.attention_dp:
+        counts = (count for count in rank_counts(case, attention_dp=True) if count > layout.ranks)
+        whole_nodes = (count for count in counts if count % gpus_per_node(case.recipe) == 0)
+        yield (Remedy(f"DEP{count}", _resized(case, count)) for count in whole_nodes)
+    larger = (other for other in GPUS.values() if not gpu or other.memory_gib > gpu.memory_gib)
+    by_size = sorted(larger, key=lambda other: other.memory_gib)
+    yield (Remedy(f"{size_text(other.memory_bytes)} a GPU", {"cluster.gpu": other.name}) for other in by_size)
+
+
+def _for_mla_heads(case: Case) -> Iterator[Ladder]:
+    settings, layout = case.settings, case.settings.layout
+    yield _as_tep(case)
+    own = layout.own_heads(settings.model.mla.heads)
+    smaller = (size for size in reversed(range(1, layout.context_ranks)) if layout.replica_ranks % size == 0)
+    yield (Remedy(f"the kernel sees {own * size} heads", {"decode_context_parallel_size": size}) for size in smaller)
+    if settings.fp8_cache:
+        wider: Changes = {"kv_cache_config.dtype": settings.dtype}
+        text = "halves the cache's tokens" if settings.dtype == "bfloat16" else "a larger cache row"
+        yield Remedy(text, wider), Remedy(text, wider | {"kernels.mla_decode": "auto"})
+    yield [Remedy("a kernel that takes this", {"kernels.mla_decode": "auto"})]
+    yield [Remedy("our kernel takes any head count", {"kernels.mla_decode": "triton"})]
+
+
+def _for_divisibility(case: Case) -> Iterator[Ladder]:
+    layout, experts = case.settings.layout, case.model.moe.experts
+    context = math.gcd(layout.replica_ranks, layout.context_ranks)
+    yield [Remedy("divides the replica", {"decode_context_parallel_size": context})]
+    groups = math.gcd(layout.ranks, experts)
+    text = (
+        "whole experts on each rank"
+        if groups == layout.ranks
+        else f"experts split {layout.ranks // groups} ways by width"
+    )
+    regrouped = {"moe_expert_parallel_size": groups, "moe_tensor_parallel_size": None}
+    yield [Remedy(text, regrouped)]
+    nearest = sorted(rank_counts(case, attention_dp=layout.attention_dp), key=lambda n: (abs(n - layout.ranks), -n))
+    yield (Remedy("the nearest count that works", _resized(case, count)) for count in nearest if count != layout.ranks)
+    yield [
+        Remedy(
+            "DEP keeps the heads whole", regrouped | {"enable_attention_dp": True, "decode_context_parallel_size": 1}
+        )
+    ]
+    if layout.attention_dp:
+        yield _as_tep(case)
+
+
+def _for_host_memory(case: Case) -> Iterator[Ladder]:
+    budget, host = case.budget, case.budget.host_memory
+    room = case.settings.host_cache_bytes - math.ceil((host.needed_bytes - host.capacity_bytes) / budget.ranks_per_node)
+    sizes: list[str | int] = [f"{room >> bits}{unit}" for bits, unit in ((30, "GiB"), (20, "MiB")) if room >> bits > 0]
+    yield (Remedy("the most that fits", {"kv_cache_config.host_cache_size": size}) for size in [*sizes, 0])
+    yield [Remedy("if the nodes have that much", {"cluster.host_memory": f"{math.ceil(host.needed_bytes / GIB)}GiB"})]
+
+
+_LADDERS: dict[str, Callable[[Case], Iterable[Ladder]]] = {
+    "unsupported": lambda case: [[Remedy("do without", _withdrawn(case))]],
+    "checkpoint": lambda _: [
+        [Remedy("for a trial: random weights, and meaningless answers", {"load_format": "dummy"})]
+    ],
+    "divisibility": _for_divisibility,
+    "topology": lambda _: [[Remedy("as many nodes as the ranks need", {"cluster.nodes": None})]],
+    "memory": _for_memory,
+    "mla_heads": _for_mla_heads,
+    "host_memory": _for_host_memory,
+}

@@ -1,0 +1,77 @@
+"""A report as text, for one screen."""
+
+import textwrap
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from kimi_launch.orchestrator.preflight.hardware import size_text
+from kimi_launch.orchestrator.preflight.report import Attention, Capacity, HostMemory, Item, Memory, Report, as_flags
+
+WIDTH = 80
+BAR_CELLS = 44
+REMEDIES_SHOWN = 3
+
+
+def describe(report: Report) -> Iterator[str]:
+    hardware = "CPU ranks" if report.gpu == "cpu" else f"x {report.gpu}"
+    yield f"{report.model}: {report.layout} on {report.ranks} {hardware}, {report.nodes} node{'s' * (report.nodes > 1)}"
+    if report.memory:
+        memory = report.memory
+        yield f"a rank  {_bar(memory)} {size_text(memory.steady_bytes)} of {size_text(memory.capacity_bytes)}"
+        # A refusal needs the room, so it keeps the items only where they explain it.
+        if report.ok or any(problem.code == "memory" for problem in report.problems):
+            yield from _items(memory)
+    if report.ok and report.host_memory and report.capacity and report.attention:
+        yield from _outlook(report.host_memory, report.capacity, report.attention)
+    for warning in report.warnings:
+        yield from _wrapped(f"warning: {warning.message}")
+    yield from refusal(report) if report.problems else ["ok: this recipe can work"]
+
+
+def refusal(report: Report) -> Iterator[str]:
+    for problem in report.problems:
+        first, *details = problem.message.splitlines()
+        yield from _wrapped(f"refused: {first}")
+        for detail in details:
+            yield from _wrapped(f"  {detail.strip()}")
+        remedies = [(as_flags(remedy.set), remedy.text) for remedy in problem.remedies[:REMEDIES_SHOWN]]
+        width = min(max((len(flags) for flags, _ in remedies), default=0), WIDTH // 2)
+        for index, (flags, text) in enumerate(remedies):
+            word = "or" if index else "either" if len(remedies) > 1 else "use"
+            yield f"  {word:<7} {flags:<{width}}   {text}"
+    if len(report.problems) > 1 and report.fix:
+        yield f"to fix everything: {as_flags(report.fix)}"
+
+
+def _outlook(host: HostMemory, capacity: Capacity, attention: Attention) -> Iterator[str]:
+    yield f"a node  ~{size_text(host.needed_bytes)} of {size_text(host.capacity_bytes)} ({host.capacity_source})"
+    sequences = f"{capacity.sequences_at_max_len:,} x max_seq_len ({capacity.max_seq_len:,})"
+    yield f"cache   {capacity.kv_tokens:,} tokens a replica: {sequences}"
+    mixed = f"; {attention.mla_verify} for mixed batches" * (attention.mla_verify != attention.mla_decode)
+    yield f"MLA     {attention.heads} heads on {attention.mla_decode}{mixed}"
+
+
+def _items(memory: Memory) -> Iterator[str]:
+    cells = [_cell(item) for item in (*memory.items, Item("(peak while loading)", memory.load_peak_bytes, False, ""))]
+    rows = -(-len(cells) // 2)
+    for left, right in zip_longest(cells[:rows], cells[rows:], fillvalue=""):
+        yield f"        {left}   {right}".rstrip()
+    yield "        # weights  + working  = cache  | limit  ~ allowance (sources in --json)"
+
+
+def _cell(item: Item) -> str:
+    return f"{item.name:<23}{('' if item.exact else '~') + size_text(item.bytes):>11}"
+
+
+def _bar(memory: Memory) -> str:
+    scale = BAR_CELLS / max(memory.capacity_bytes, memory.steady_bytes)
+    ends = (memory.weights_bytes, memory.steady_bytes - memory.cache_bytes, memory.steady_bytes)
+    bar = ""
+    for end, mark in zip(ends, "#+=", strict=True):
+        bar = bar.ljust(round(end * scale), mark)
+    bar, limit = bar.ljust(BAR_CELLS, "."), int(memory.capacity_bytes * scale + 1e-6)
+    return f"{bar[:limit]}|{bar[limit:]}"
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, WIDTH, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)

@@ -1,0 +1,141 @@
+"""From a recipe to its report, and on to a blueprint."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from kimi_launch.kernels.support import NoKernelError
+from kimi_launch.orchestrator.blueprint import Blueprint
+from kimi_launch.orchestrator.preflight import models
+from kimi_launch.orchestrator.preflight.case import Case
+from kimi_launch.orchestrator.preflight.remedies import with_remedies
+from kimi_launch.orchestrator.preflight.report import Attention, Caution, Problem, Report
+from kimi_launch.orchestrator.preflight.resolve import engine_settings, gpu_name, layout_of, node_count
+from kimi_launch.orchestrator.preflight.rules import find_cautions, find_problems, not_built
+from kimi_launch.orchestrator.preflight.terminal import refusal
+from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
+from kimi_launch.workers.spec.checkpoint import NoWeights, verify_checkpoint, verify_tensors
+from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.config_file import UnsupportedConfig
+from kimi_launch.workers.spec.drafter import read_drafter_config
+from kimi_launch.workers.spec.errors import LaunchError
+
+
+def check(
+    recipe: RecipeSource,
+    overrides: Sequence[str] = (),
+    *,
+    model: str | os.PathLike[str] | None = None,
+    gpu: str | None = None,
+) -> Report:
+    """Whether `recipe` can work. `overrides` are texts as for `--set`. Raises only `RecipeError`.
+
+    Of a checkpoint it reads the config and the headers; of the two published models, nothing.
+    """
+    recipe = read_recipe(recipe, overrides, values=given({"model": model, "cluster.gpu": gpu}))
+    bare = _bare_report(recipe)
+    try:
+        case, cautions = open_case(recipe)
+    except LaunchError as error:
+        code = "unsupported" if isinstance(error, UnsupportedConfig) else "model"
+        return replace(bare, problems=(Problem(code, str(error)),))
+    return report_on(*_with_headers(case, cautions))
+
+
+def admit(recipe: Recipe) -> tuple[Case, Report]:
+    """What a launch will run. Raises if the recipe is refused; `prepare` looks at the weights."""
+    gpu_name(recipe)
+    case, cautions = open_case(recipe)
+    report = _accepted(report_on(case, cautions))
+    if off := not_built(case):
+        case = case.changed(off)
+        report = replace(_accepted(report_on(case, [])), warnings=report.warnings)
+    return case, report
+
+
+def prepare(case: Case) -> Blueprint:
+    """Download the model if need be, and verify every tensor that the ranks will load."""
+    recipe, dummy = case.recipe, case.recipe.load_format == "dummy"
+    layers = len(case.settings.model.layers)
+    folder = models.dummy_folder(recipe.model) if dummy else models.weights_folder(recipe.model, layers)
+    if (found := read_config(folder)) != case.model:  # a published model's own config outranks our copy
+        case = replace(case, model=found)
+        _accepted(report_on(case, []))
+    settings = engine_settings(recipe, case.model, case.drafter, None if dummy else folder)
+    if not dummy:
+        verify_checkpoint(folder, settings.model)
+    return Blueprint(recipe=recipe, settings=settings, model_folder=folder, nodes=node_count(recipe))
+
+
+def open_case(recipe: Recipe) -> tuple[Case, list[Caution]]:
+    case, speculation = Case(recipe, read_config(models.config_folder(recipe.model))), recipe.speculative_config
+    if speculation is None or speculation.decoding_type != "DSpark":
+        return case, []
+    folder, cautions = models.drafter_folder(speculation.speculative_model), []
+    if folder is None:
+        absent = f"drafter {speculation.speculative_model} is not on this machine; assuming the published DSpark's size"
+        cautions.append(Caution("drafter_absent", absent))
+    try:
+        drafter = read_drafter_config(folder or models.PUBLISHED_DRAFTER[1])
+    except LaunchError as error:
+        return replace(case, drafter_fault=str(error)), []
+    ours, theirs = (case.model.hidden, case.model.vocab), (drafter.target_hidden, drafter.vocab)
+    if folder and ours != theirs:
+        fault = f"the drafter's target_hidden_size and vocab_size are {theirs}, and the model's are {ours}"
+        return replace(case, drafter_fault=fault), []
+    return replace(case, drafter=drafter), cautions
+
+
+def report_on(case: Case, cautions: list[Caution]) -> Report:
+    settings, budget = case.settings, case.budget
+    problems, fix = with_remedies(case, find_problems(case))
+    plain = multi_token = None
+    with suppress(NoKernelError):
+        plain, multi_token = settings.choose_mla_decode()
+    heads = settings.layout.decode_heads(settings.model.mla.heads)
+    return replace(
+        _bare_report(case.recipe),
+        ok=not problems,
+        memory=budget.memory,
+        host_memory=budget.host_memory,
+        capacity=budget.capacity,
+        attention=Attention(heads=heads, mla_decode=plain, mla_verify=multi_token),
+        problems=problems,
+        warnings=(*cautions, *find_cautions(case)),
+        fix=fix,
+    )
+
+
+def _bare_report(recipe: Recipe) -> Report:
+    gpu, layout = gpu_name(recipe), layout_of(recipe)
+    return Report(
+        ok=False, model=recipe.model, layout=layout.name, ranks=layout.ranks, nodes=node_count(recipe), gpu=gpu
+    )
+
+
+def _with_headers(case: Case, cautions: list[Caution]) -> tuple[Case, list[Caution]]:
+    name, model = case.recipe.model, case.settings.model
+    folder = models.local_folder(name)
+    if case.recipe.load_format == "dummy" or (folder is None and name.lower() in models.PUBLISHED):
+        return case, cautions
+    try:
+        headers = {} if folder else models.hub_headers(name)
+    except LaunchError:
+        return case, [*cautions, Caution("weights_unchecked", f"the hub did not give the headers of {name}'s shards")]
+    try:
+        if folder:
+            verify_checkpoint(folder, model)
+        else:
+            verify_tensors(headers, model, name)
+    except NoWeights as absent:
+        return case, [*cautions, Caution("weights_unchecked", str(absent))]
+    except LaunchError as fault:
+        return replace(case, checkpoint_fault=str(fault)), cautions
+    return case, cautions
+
+
+def _accepted(report: Report) -> Report:
+    if not report.ok:
+        raise LaunchError("\n".join(refusal(report)))
+    return report

@@ -1,0 +1,111 @@
+"""Run a recipe's layout on CPU ranks with a miniature of its model, and compare the answers with one rank's."""
+
+import json
+import tempfile
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kimi_launch.orchestrator.deployment import launch
+from kimi_launch.orchestrator.preflight.case import Case
+from kimi_launch.orchestrator.preflight.report import Changes
+from kimi_launch.workers.model.random_weights import write_random_checkpoint
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.miniature import VOCAB, miniature_config
+
+TOLERANCE = 5e-3  # in log-probability; FP32 sums in another order differ by far less
+NEW_TOKENS = 4
+STEP_TOKENS = 48  # so that the longest prompt is cut into chunks, and its last runs beside decodes
+PROMPT_LENGTHS = (1, 9, 70)
+_TIMEOUT_S = 3600
+
+
+class Answer(NamedTuple):
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+def rehearse(case: Case, say: Callable[[str], None]) -> float:
+    """Returns the largest difference in log-probability. Raises `LaunchError` if the answers differ."""
+    settings = case.settings
+    with tempfile.TemporaryDirectory(prefix="kimi-rehearsal-") as folder:
+        model = settings.model
+        say(f"writing a miniature with {len(model.layers)} layers and {model.mla.heads} heads")
+        write_random_checkpoint(miniature_config(model, settings.layout), Path(folder), fixed_routes=True)
+        on_cpus = case.changed(_on_cpus(case, folder))
+        one_rank = on_cpus.changed(_ONE_RANK)
+        longest = on_cpus.settings.max_prompt_tokens - NEW_TOKENS
+        prompts = [[(7 * i + n) % VOCAB for i in range(max(1, min(n, longest)))] for n in PROMPT_LENGTHS]
+        say(f"rehearsing {settings.layout.name} on {settings.layout.ranks} CPU ranks of this machine")
+        answers = _answers(on_cpus, prompts)
+        say("asking one rank the same")
+        return compare(answers, _answers(one_rank, prompts))
+
+
+def compare(answers: list[Answer], expected: list[Answer]) -> float:
+    worst = 0.0
+    for index, (ours, theirs) in enumerate(zip(answers, expected, strict=True)):
+        for position, difference in enumerate(_differences(ours, theirs)):
+            if not difference <= TOLERANCE:
+                raise LaunchError(
+                    f"the rehearsal failed: at token {position} of answer {index}, the layout gave "
+                    f"{ours.token_ids[position]} (log-probability {ours.logprobs[position]:.4f}) and one rank gave "
+                    f"{theirs.token_ids[position]} ({theirs.logprobs[position]:.4f}); do not launch this recipe"
+                )
+            worst = max(worst, difference)
+    return worst
+
+
+def _differences(ours: Answer, theirs: Answer) -> Iterator[float]:
+    for our_id, their_id, our_logprob, their_logprob in zip(
+        ours.token_ids, theirs.token_ids, ours.logprobs, theirs.logprobs, strict=True
+    ):
+        yield abs(our_logprob - their_logprob) if our_id == their_id else float("inf")
+
+
+_ONE_RANK: Changes = {
+    "tensor_parallel_size": 1,
+    "moe_expert_parallel_size": None,
+    "moe_tensor_parallel_size": None,
+    "enable_attention_dp": False,
+    "decode_context_parallel_size": 1,
+    "max_num_tokens": 256,
+}
+
+
+def _on_cpus(case: Case, folder: str) -> Changes:
+    """The layout, page size and features stay; what belongs to the real machines and weights goes."""
+    recipe = case.recipe
+    return {
+        "model": folder,
+        "load_format": "auto",
+        "dtype": "float32",
+        "cluster": {"gpu": "cpu"},
+        "kernels": {},
+        "server": {"port": 0},
+        "max_batch_size": min(recipe.max_batch_size, len(PROMPT_LENGTHS)),
+        "max_num_tokens": min(recipe.max_num_tokens, STEP_TOKENS if recipe.enable_chunked_prefill else 256),
+        "max_seq_len": 256,
+        "kv_cache_config.max_tokens": None,
+        "kv_cache_config.dtype": "fp8" if case.settings.fp8_cache else "auto",
+        "supervision": {"step_timeout_s": _TIMEOUT_S},
+    }
+
+
+def _answers(case: Case, prompts: list[list[int]]) -> list[Answer]:
+    fields = {"prompt": prompts, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0, "return_token_ids": True}
+    with launch(case.recipe) as deployment:
+        reply = _post(f"{deployment.url}/v1/completions", fields | {"ignore_eos": True})
+    return [Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in reply["choices"]]
+
+
+def _post(url: str, fields: dict[str, Any]) -> Any:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with direct.open(url, json.dumps(fields).encode(), _TIMEOUT_S) as reply:
+            return json.load(reply)
+    except OSError as error:
+        reason = error.read().decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else error
+        raise LaunchError(f"the rehearsal's request failed: {reason}") from None

@@ -1,0 +1,105 @@
+"""`check`, `plan` and `rehearse`, as a user runs them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kimi_launch import LaunchError, check
+from kimi_launch.orchestrator.rehearsal import Answer, compare
+from tests.support.golden import MODELS
+from tests.support.hub import hub
+
+TWO_PROBLEMS = ["dep16_gb300", "--gpu", "b200", "--set", "kv_cache_config.dtype=fp8"]
+
+
+def run(*arguments, env=None, python_flags=()):
+    command = [sys.executable, *python_flags, "-m", "kimi_launch", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1200, env=os.environ | (env or {}))
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def test_check_imports_nothing_heavy():
+    done = run("check", *TWO_PROBLEMS, python_flags=["-X", "importtime"])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pydantic" in imported
+    assert not imported & {"torch", "ray", "triton", "numpy", "fastapi", "huggingface_hub"}
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["tep16_b200"], 0), (TWO_PROBLEMS, 1)])
+def test_the_report_fits_one_screen(arguments, status):
+    done = run("check", *arguments)
+    lines = done.stdout.splitlines()
+    assert done.returncode == status
+    assert len(lines) <= 24
+    assert max(map(len, lines)) <= 80
+    assert lines[1].endswith("of 178.3 GiB")
+
+
+def test_json_for_scripts():
+    report = json.loads(run("check", *TWO_PROBLEMS, "--json").stdout)
+    assert [report[key] for key in ("ok", "layout", "ranks", "gpu")] == [False, "DEP16", 16, "b200"]
+    assert report["memory"].keys() >= {"capacity_bytes", "weights_bytes", "load_peak_bytes", "steady_bytes"}
+    assert report["memory"]["steady_bytes"] == sum(item["bytes"] for item in report["memory"]["items"])
+    assert report["capacity"].keys() >= {"kv_tokens", "sequences_at_max_len"}
+    assert report["problems"][0]["remedies"][0]["set"] == report["fix"] == {"enable_attention_dp": False}
+
+
+def test_an_unreadable_recipe_exits_2():
+    done = run("check", "demo", "--set", "max_batch_sise=2", "--json")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "did you mean max_batch_size?" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["serve", "rehearse"])
+def test_a_launch_is_refused_in_the_same_words(command):
+    done = run(command, *TWO_PROBLEMS)
+    assert done.returncode == 1
+    assert run("check", *TWO_PROBLEMS).stdout.partition("refused:")[2] in done.stderr
+
+
+def test_a_hub_model_is_checked_from_its_headers_alone(tmp_path):
+    with hub("someone/mini", MODELS["mini-linear"], tmp_path) as (env, fetched):
+        report = json.loads(run("check", "demo", "--model", "someone/mini", "--json", env=env).stdout)
+    assert (report["ok"], report["warnings"]) == (True, [])
+    assert sorted(fetched) == ["config.json", "model.safetensors.index.json"]
+
+
+def test_plan_bounds_the_speed_by_the_bytes_read():
+    plan = json.loads(run("plan", "--gpu", "gb300", "--gpus", 16, "--json").stdout)
+    layouts = {option["layout"]: option for option in plan["layouts"]}
+    assert (plan["best"], plan["fewest_gpus_that_fit"]) == ("TEP16", 8)
+    assert layouts["TEP16"]["bound_tokens_per_s"] == pytest.approx(410, rel=0.02)
+    assert layouts["DEP16"]["step_read_bytes"] == pytest.approx(111e9 + 26e9 / 16, rel=0.01)
+
+
+@pytest.mark.parametrize(("gpu", "gpus"), [("b200", 16), ("b200", 24), ("h100", 32)])
+def test_plan_writes_a_recipe_that_passes_and_overwrites_nothing(tmp_path, gpu, gpus):
+    arguments = ["plan", "--gpu", gpu, "--gpus", gpus, "--context", 200_000, "--write", tmp_path / "best.yaml"]
+    assert "not a forecast" in run(*arguments).stdout
+    report = check(tmp_path / "best.yaml")
+    assert (report.ok, report.gpu, report.ranks, report.capacity.max_seq_len) == (True, gpu, gpus, 200_000)
+    assert "File exists" in run(*arguments).stderr
+
+
+def test_plan_when_nothing_fits(tmp_path):
+    done = run("plan", "--gpu", "b200", "--gpus", 8, "--write", tmp_path / "best.yaml")
+    assert (done.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "try --gpus 16" in done.stdout
+
+
+@pytest.mark.parametrize("wrong", [Answer([1, 3], [-1.0, -2.0]), Answer([1, 2], [-1.0, -2.1])])
+def test_a_rehearsal_fails_on_another_token_or_log_probability(wrong):
+    with pytest.raises(LaunchError, match="at token 1 of answer 0"):
+        compare([wrong], [Answer([1, 2], [-1.0, -2.0])])
+
+
+@pytest.mark.slow
+def test_a_rehearsal_of_k3s_layers_and_heads():
+    done = run("rehearse", "tep8_gb300", "--set", "moe_expert_parallel_size=4")
+    assert done.returncode == 0, done.stderr
+    assert "93 layers and 96 heads" in done.stderr
+    assert done.stdout.startswith("passed: TEP8")

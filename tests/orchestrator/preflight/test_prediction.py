@@ -1,0 +1,112 @@
+"""The budget beside what the engine allocates for the real models, on `meta` tensors."""
+
+from dataclasses import replace
+
+import pytest
+
+from kimi_launch.kernels.support import HeadCountError
+from kimi_launch.orchestrator.preflight.audit import audit_gpus, audit_load
+from kimi_launch.orchestrator.preflight.verdict import admit
+from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.orchestrator.recipe.reading import shipped_recipes
+from kimi_launch.workers.cache.pools import Pools
+from kimi_launch.workers.engine import profiling
+from kimi_launch.workers.engine.messages import Sampling
+from kimi_launch.workers.engine.plan import Admission, Prefill, StepPlan
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.status import GpuReading, RankStatus
+from tests.support.meta import META, MemoryTrace, meta_model, meta_rank
+from tests.support.triton_trace import recorded_launches
+
+GIB = 2**30
+GPU_RECIPES = [name for name in shipped_recipes() if read_recipe(name).cluster.gpu != "cpu"]
+COSTLIEST = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0, logprobs=20)
+
+
+def case_of(name, *overrides):
+    return admit(read_recipe(name, overrides))[0]
+
+
+def line(budget, name):
+    return next(item.bytes for item in budget.memory.items if item.name == name)
+
+
+@pytest.mark.parametrize("name", GPU_RECIPES)
+def test_weights_and_pools_are_as_predicted(name, monkeypatch):
+    """The GPU is pretended: it has the published memory, less the runtime's allowance and what the rank took."""
+    case, held = case_of(name), MemoryTrace()
+    budget = case.budget
+    with held, meta_model(case.settings) as (model, sampler, weights):
+        free = budget.capacity_bytes - line(budget, "CUDA context") - line(budget, "NCCL buffers") - held.live
+        monkeypatch.setattr(profiling, "_measure_step", lambda *_: (free, 0))
+        pools = Pools(case.settings, profiling.count_pages(model, sampler), META)
+    assert weights.nbytes == budget.memory.weights_bytes
+    assert pools.nbytes == budget.memory.cache_bytes
+
+
+def heavy_plans(settings):
+    """One long chunk at the end of a full context, a full batch of short prompts, and a full batch of decodes."""
+    batch, tokens, context = settings.max_batch_size, settings.max_num_tokens, settings.max_seq_len
+    slots = list(range(1, batch + 1))
+    admissions = [Admission(slot, COSTLIEST, [1], []) for slot in slots]
+    long = [1] * (tokens - batch + 1)
+    decodes = {"decode_slots": slots, "decode_positions": [context - 2] * batch, "decode_token_ids": [1] * batch}
+    beside = {key: values[1:] for key, values in decodes.items()}
+    yield StepPlan(admissions, prefills=[Prefill(1, context - tokens, long, True, long[:600])], **beside)
+    yield StepPlan(prefills=[Prefill(slot, 0, [1] * (tokens // batch - 1), True, []) for slot in slots])
+    yield StepPlan(**decodes)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *([name] for name in GPU_RECIPES),
+        ["dep16_gb300", "max_num_tokens=512", "max_batch_size=128"],
+        ["tep16_b200", "max_num_tokens=256", "max_batch_size=128"],
+        ["tep16_b200", "max_num_tokens=40000", "moe_expert_parallel_size=4", "dtype=float32"],
+        ["tep16_b200", "kernels.backend=torch", "max_num_tokens=512", "max_seq_len=8192"],
+        ["dep16_gb300", "kernels.backend=torch", "max_num_tokens=2048", "max_seq_len=8192", "max_batch_size=4"],
+    ],
+    ids=" ".join,
+)
+def test_the_activation_allowance_covers_the_traced_peak(recipe):
+    """Five layers have every kind of block, and a step's peak is one block's."""
+    case = case_of(*recipe, "max_layers=5")
+    settings, trace = case.settings, MemoryTrace()
+    with meta_rank(settings, pages=8) as (runner, _, _), recorded_launches(keep=False):
+        for plan in heavy_plans(settings):
+            plan.rank_tokens = (plan.tokens,) * settings.layout.ranks if settings.layout.replicas > 1 else ()
+            with trace:
+                runner.launch(plan)
+    allowance = line(case_of(*recipe).budget, "activations")
+    assert allowance / 4 < trace.peak <= allowance
+
+
+def test_a_layer_refuses_what_preflight_refuses():
+    settings = replace(case_of("dep16_gb300").settings, fp8_cache=True)
+    with pytest.raises(HeadCountError, match="trtllm-gen rejects 65 to 127 heads"), meta_model(settings):
+        pass
+
+
+def statuses(*free_gib, name="NVIDIA B200", capability=(10, 0), weights_bytes=0):
+    readings = [GpuReading(name, capability, int(178.35 * GIB), int(free * GIB)) for free in free_gib]
+    return {f"rank {i}": RankStatus(gpu=reading, weights_bytes=weights_bytes) for i, reading in enumerate(readings)}
+
+
+def test_the_gpus_found_are_held_against_the_prediction():
+    budget = case_of("tep16_b200").budget
+    assert not list(audit_gpus(budget, statuses(176, 173)))
+    (warning,) = audit_gpus(budget, statuses(176, 150))
+    assert warning.startswith("rank 1 has 150.0 GiB free")
+    with pytest.raises(LaunchError, match=r"rank 1 has 105\.0 GiB free .* too little"):
+        list(audit_gpus(budget, statuses(176, 105)))
+    with pytest.raises(LaunchError, match=r"H200 \(sm_90\), and the recipe was checked for a b200"):
+        list(audit_gpus(budget, statuses(139, name="NVIDIA H200", capability=(9, 0))))
+
+
+def test_the_loaded_bytes_are_held_against_the_prediction():
+    budget = case_of("tep16_b200").budget
+    before, right = statuses(176), budget.weights_bytes
+    assert not list(audit_load(budget, before, statuses(74.2, weights_bytes=right)))
+    assert "not the predicted" in next(audit_load(budget, before, statuses(74.2, weights_bytes=right + 1)))
+    assert "the load took 116.0 GiB" in next(audit_load(budget, before, statuses(60, weights_bytes=right)))

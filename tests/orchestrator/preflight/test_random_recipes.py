@@ -1,0 +1,110 @@
+import json
+
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kimi_launch import LaunchError, check
+from kimi_launch.orchestrator.preflight.hardware import GPUS
+from kimi_launch.orchestrator.preflight.terminal import describe
+from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.workers.engine.messages import Request
+from kimi_launch.workers.engine.plan import Sampled
+from kimi_launch.workers.engine.scheduler import Scheduler
+from tests.support.golden import MODELS
+from tests.support.meta import meta_rank
+from tests.support.triton_trace import recorded_launches
+
+one_of = st.sampled_from
+DRAFTERS = [{"decoding_type": kind, "max_draft_len": 7} for kind in ("SA", "DSpark", "Eagle3")]
+
+
+def section(**keys):
+    return st.fixed_dictionaries({}, optional=keys)
+
+
+def recipes(models, ranks):
+    cluster = st.fixed_dictionaries(
+        {"gpu": one_of([*GPUS, "cpu"])},
+        optional={
+            "nodes": st.integers(1, 5),
+            "gpus_per_node": one_of([1, 3, 8]),
+            "host_memory": one_of([0, "64GiB", "2TB"]),
+        },
+    )
+    return st.fixed_dictionaries(
+        {"model": one_of(models), "cluster": cluster, "tensor_parallel_size": one_of(ranks)},
+        optional={
+            "moe_expert_parallel_size": one_of(ranks),
+            "enable_attention_dp": st.booleans(),
+            "decode_context_parallel_size": one_of([1, 2, 3, 16]),
+            "dtype": one_of(["bfloat16", "float32"]),
+            "max_layers": one_of([1, 4, 1000]),
+            "max_batch_size": one_of([1, 7, 300, 65536]),
+            "max_num_tokens": one_of([1, 100, 2**17]),
+            "max_seq_len": one_of([2, 777, 2**17, 2**22]),
+            "enable_chunked_prefill": st.booleans(),
+            "pipeline_parallel_size": one_of([1, 1, 2]),
+            "cuda_graph_config": one_of([None, {"max_batch_size": 4}]),
+            "speculative_config": one_of(DRAFTERS),
+            "kernels": section(
+                backend=one_of(["torch", "triton"]), mla_decode=one_of(["triton", "trtllm-gen", "cute-dsl"])
+            ),
+            "kv_cache_config": section(
+                dtype=one_of(["fp8", "bfloat16"]),
+                free_gpu_memory_fraction=one_of([0.001, 0.25, 1]),
+                max_tokens=one_of([1, 5000, 10**9]),
+                tokens_per_block=one_of([1, 48, 4096]),
+                host_cache_size=one_of(["1MiB", "32GiB", "1TiB"]),
+            ),
+        },
+    )
+
+
+def codes_after(recipe, changes):
+    """With the changes typed as a user would type them."""
+    pairs = [f"{key}={yaml.safe_dump(value).partition(chr(10))[0]}" for key, value in changes.items()]
+    return {problem.code for problem in check(recipe, pairs).problems}
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(recipes(["moonshotai/Kimi-K3", "moonshotai/Kimi-Linear-48B-A3B-Instruct"], [1, 2, 7, 8, 12, 16, 16, 24, 32, 64]))
+def test_no_crash_and_no_remedy_that_fails(recipe):
+    report = check(recipe)
+    assert json.loads(report.to_json())["ok"] == (not report.problems)
+    assert list(describe(report))
+    codes = {problem.code for problem in report.problems}
+    for problem in report.problems:
+        for remedy in problem.remedies:
+            assert codes_after(recipe, remedy.set) <= codes - {problem.code}
+    if report.fix is not None:
+        assert "cluster.gpu" not in report.fix
+        assert not codes_after(recipe, report.fix)
+        assert all(problem.remedies for problem in report.problems)
+    elif report.ok:
+        assert report.memory.steady_bytes <= report.memory.capacity_bytes
+        assert report.capacity.sequences_at_max_len
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(recipes([str(folder) for folder in MODELS.values()], [1, 2, 3, 4, 8, 16]))
+def test_the_engine_builds_and_steps_whatever_is_accepted(recipe):
+    report = check(recipe)
+    if not report.ok and report.fix is None:
+        return
+    try:
+        blueprint = prepare(admit(read_recipe(recipe, values=report.fix))[0])
+    except LaunchError:
+        assert "not_built" in {warning.code for warning in check(read_recipe(recipe, values=report.fix)).warnings}
+        return
+    engine, budget = blueprint.settings, blueprint.budget
+    with meta_rank(engine, budget.pages, engine.layout.ranks - 1) as (runner, weights, pools), recorded_launches():
+        assert (weights.nbytes, pools.nbytes) == (budget.weights_bytes, budget.memory.cache_bytes)
+        scheduler = Scheduler(engine, min(budget.pages, 100))
+        scheduler.submit(Request(id=0, prompt=[1], max_tokens=2))
+        for _ in range(min(2, engine.max_seq_len - 1)):
+            plan = scheduler.schedule()
+            plan.rank_tokens = (1,) * engine.layout.ranks if engine.layout.replicas > 1 else ()
+            assert runner.launch(plan).token_ids.shape == (1,)
+            scheduler.commit(plan, Sampled([1]))

@@ -1,0 +1,215 @@
+import json
+import shutil
+
+import pytest
+
+from kimi_launch import check
+from kimi_launch.orchestrator.recipe.reading import shipped_recipes
+from tests.support.configs import golden_config
+from tests.support.golden import K3_SHAPES, MODELS
+
+GIB = 2**30
+FP8 = "kv_cache_config.dtype=fp8"
+DSPARK = "speculative_config={decoding_type: DSpark, max_draft_len: 7, speculative_model: /absent/drafter}"
+# In TensorRT-LLM's manner: no model, no GPU, and keys of its own.
+THEIRS = {
+    "tensor_parallel_size": 16,
+    "moe_expert_parallel_size": 16,
+    "enable_attention_dp": True,
+    "max_batch_size": 32,
+    "max_seq_len": 8192,
+    "stream_interval": 10,
+    "print_iter_log": True,
+    "pipeline_parallel_size": 1,
+    "cuda_graph_config": {"enable_padding": True, "max_batch_size": 0, "batch_sizes": [1, 8]},
+    "kv_cache_config": {"free_gpu_memory_fraction": 0.25, "mamba_state_cache_interval": 256},
+}
+
+
+def codes(findings):
+    return [finding.code for finding in findings]
+
+
+def remedies(problem):
+    return [remedy.set for remedy in problem.remedies]
+
+
+def item(report, name):
+    return next(item for item in report.memory.items if item.name == name)
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_passes(name):
+    report = check(name)
+    assert (report.ok, report.fix, report.problems) == (True, None, ())
+    assert report.memory.load_peak_bytes <= report.memory.steady_bytes <= report.memory.capacity_bytes
+    assert report.capacity.sequences_at_max_len >= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "fitting"),
+    [("tep16_b200", {"b200", "gb200", "gb300"}), ("dep16_gb300", {"gb300"}), ("tep8_gb300", {"gb300"})],
+)
+def test_published_outcomes(name, fitting):
+    for gpu in ("b200", "gb200", "gb300"):
+        assert codes(check(name, gpu=gpu).problems) == ([] if gpu in fitting else ["memory"])
+
+
+def test_a_refusal_gives_the_shortfall_and_the_smallest_layout_that_fits():
+    report = check("tep8_gb300", gpu="gb200")
+    shortfall = (report.memory.steady_bytes - report.memory.capacity_bytes) / GIB
+    assert f"{shortfall:.1f} GiB short" in report.problems[0].message
+    assert report.fix == report.problems[0].remedies[0].set == {"tensor_parallel_size": 16}
+
+
+def test_two_problems_at_once():
+    report = check("dep16_gb300", [FP8], gpu="b200")
+    assert codes(report.problems) == ["memory", "mla_heads"]
+    assert remedies(report.problems[1]) == [
+        {"enable_attention_dp": False},
+        {"kv_cache_config.dtype": "bfloat16"},
+        {"kernels.mla_decode": "triton"},
+    ]
+    assert report.fix == {"enable_attention_dp": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "heads", "plain", "verify"),
+    [
+        ("tep16_b200", [], 6, "cute-dsl", "trtllm-gen"),
+        ("tep16_b200", [FP8], 6, "trtllm-gen", "trtllm-gen"),
+        ("tep16_b200", [FP8, "decode_context_parallel_size=8"], 48, "trtllm-gen", "trtllm-gen"),
+        ("tep16_b200", [FP8, "decode_context_parallel_size=16"], 96, None, None),
+        ("tep16_b200", [FP8, "kernels.mla_decode=cute-dsl"], 6, None, None),
+        ("tep8_gb300", ["decode_context_parallel_size=8"], 96, "cute-dsl", "cute-dsl"),
+        ("dep16_gb300", [DSPARK], 96, "cute-dsl", "cute-dsl"),
+        ("dep16_gb300", [FP8], 96, None, None),
+        ("dep16_gb300", ["kernels.mla_decode=trtllm-gen"], 96, None, None),
+        ("dep16_gb300", [FP8, "kernels.mla_decode=triton"], 96, "triton", "triton"),
+        ("tep16_h200", [FP8, "decode_context_parallel_size=16"], 96, "triton", "triton"),
+    ],
+)
+def test_heads_against_kernel_and_cache(name, overrides, heads, plain, verify):
+    report = check(name, overrides)
+    assert tuple(vars(report.attention).values()) == (heads, plain, verify)
+    assert codes(report.problems) == ([] if plain else ["mla_heads"])
+
+
+def test_a_smaller_dcp_is_a_remedy():
+    (problem,) = check("tep16_b200", [FP8, "decode_context_parallel_size=16"]).problems
+    assert problem.remedies[0].set == {"decode_context_parallel_size": 8}
+
+
+def test_fp8_and_dcp_multiply_the_capacity():
+    plain, fp8, dcp = (
+        check("tep16_b200", o).capacity.kv_tokens for o in ([], [FP8], ["decode_context_parallel_size=4"])
+    )
+    assert (fp8 / plain, dcp / plain) == pytest.approx((2, 4), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "code", "fix"),
+    [
+        ("dep16_gb300", ["max_batch_size=256"], "memory", {"max_batch_size": 128}),  # 0.42 GiB of state each
+        ("tep32_h100", ["max_seq_len=null"], "memory", {"max_seq_len": 524288}),
+        ("tep16_b200", ["kv_cache_config.max_tokens=999"], "memory", {"kv_cache_config.max_tokens": 131072}),
+        (
+            "tep16_b200",
+            ["kv_cache_config.free_gpu_memory_fraction=0.01"],
+            "memory",
+            {"kv_cache_config.free_gpu_memory_fraction": 0.9},
+        ),
+        ("tep16_b200", ["cluster.nodes=1"], "topology", {"cluster.nodes": None}),
+        ("tep16_b200", ["cluster.nodes=3"], "topology", {"cluster.nodes": None}),
+        ("tep16_b200", ["tensor_parallel_size=24"], "divisibility", {"moe_expert_parallel_size": 8}),
+        ("tep16_b200", ["tensor_parallel_size=14"], "divisibility", {"tensor_parallel_size": 16}),
+        ("tep16_b200", ["moe_expert_parallel_size=32"], "divisibility", {"moe_expert_parallel_size": 16}),
+        ("dep16_gb300", ["decode_context_parallel_size=2"], "divisibility", {"decode_context_parallel_size": 1}),
+        ("tep16_h200", ["kernels.mla_decode=cute-dsl"], "unsupported", {"kernels.mla_decode": "auto"}),
+        (
+            "tep16_b200",
+            ["cluster.host_memory=1TiB", "kv_cache_config.host_cache_size=128GiB"],
+            "host_memory",
+            {"kv_cache_config.host_cache_size": "119GiB"},
+        ),
+    ],
+)
+def test_one_problem_and_its_fix(name, overrides, code, fix):
+    report = check(name, overrides)
+    assert (codes(report.problems), report.fix) == ([code], fix)
+
+
+def test_the_host_cache_is_counted_once_for_each_rank():
+    without, with_cache = (check("tep16_b200", [f"kv_cache_config.host_cache_size={n}GiB"]) for n in (0, 1))
+    assert with_cache.host_memory.needed_bytes - without.host_memory.needed_bytes == 8 * GIB
+
+
+def test_k3_does_not_fit_cpu_ranks():
+    report = check("tep16_b200", ["cluster.host_memory=64GiB"], gpu="cpu")
+    assert (codes(report.problems), report.fix) == (["memory"], None)
+
+
+def test_unchunked_prefill_warns_of_prompts_that_cannot_run():
+    assert codes(check("tep16_b200", ["enable_chunked_prefill=false"]).warnings) == ["long_prompts"]
+
+
+@pytest.mark.parametrize(("name", "size"), [("dep16_gb300", 4_775_815_682), ("tep16_b200", 1_079_585_282)])
+def test_an_absent_drafter_counts_as_the_published_one(name, size):
+    report = check(name, [DSPARK])
+    assert report.ok
+    assert "drafter_absent" in codes(report.warnings)
+    assert item(report, "drafter").bytes == report.memory.weights_bytes - check(name).memory.weights_bytes == size
+
+
+def test_a_drafter_that_is_here_is_read(tmp_path):
+    config = json.loads((K3_SHAPES.parent / "kimi-k3-dspark-shapes" / "config.json").read_text())
+
+    def checked(**changes):
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        return check("tep16_b200", [DSPARK, f"speculative_config.speculative_model={tmp_path}"])
+
+    assert item(checked(num_hidden_layers=1), "drafter").bytes < item(checked(), "drafter").bytes
+    assert "architectures" in checked(architectures=["Eagle3"]).problems[0].message
+    assert "target_hidden_size" in checked(target_hidden_size=4096).problems[0].message
+    assert "drafter's 24 heads" in checked(num_attention_heads=24).problems[0].message
+
+
+def test_a_tensorrt_llm_recipe():
+    report = check(THEIRS, gpu="gb300")
+    assert report.ok
+    (warning,) = report.warnings
+    assert all(
+        key in warning.message for key in ("stream_interval", "print_iter_log", "cuda_graph_config.enable_padding")
+    )
+    assert check(THEIRS, gpu="b200").fix == {"enable_attention_dp": False}
+    assert check(THEIRS | {"gpus_per_node": 8}, gpu="gb300").nodes == 2
+    by_width = THEIRS | {"moe_expert_parallel_size": -1, "moe_tensor_parallel_size": 3}
+    assert "moe_tensor_parallel_size=3" in check(by_width, gpu="gb300").problems[0].message
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size asks for pipeline stages"),
+        ({"cache_transceiver_config": {"backend": "UCX"}}, "cache_transceiver_config asks for disaggregated serving"),
+        ({"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 3}}, "MTP is not supported"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(keys, named):
+    (problem,) = check(THEIRS | keys, gpu="gb300").problems
+    assert (problem.code, remedies(problem)) == ("unsupported", [dict.fromkeys(keys)])
+    assert named in problem.message
+
+
+def test_another_model_is_read_from_its_config_and_headers(tmp_path):
+    folder = shutil.copytree(MODELS["mini-linear"], tmp_path / "model")
+    assert check("demo", model=folder).ok
+    (folder / "config.json").write_text(json.dumps(golden_config("mini-linear", intermediate_size=96)))
+    report = check("demo", model=folder)
+    assert (codes(report.problems), report.fix) == (["checkpoint"], None)
+    assert "gate_proj.weight" in report.problems[0].message
+    (folder / "model.safetensors.index.json").unlink()
+    assert codes(check("demo", model=folder).warnings) == ["weights_unchecked"]
+    (folder / "config.json").write_text(json.dumps(golden_config("mini-linear", num_expert_group=2)))
+    assert codes(check("demo", model=folder).problems) == ["unsupported"]
+    assert codes(check("demo", model=tmp_path / "absent").problems) == ["model"]

@@ -1,0 +1,97 @@
+"""Allowances for what a step borrows. Tests hold them above the peaks traced on `meta` tensors.
+
+Sizes follow the layers' own temporaries; `item` is the model dtype's bytes, and 4 is FP32's.
+"""
+
+from kimi_launch.kernels.support import EXPERT_ROUND_ROWS, MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS
+from kimi_launch.workers.spec.memory import SCORED_ROWS
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.tensors import DTYPE_BYTES
+
+FRAGMENTATION = 1.25  # the caching allocator reserves more than is live
+GRAPH_BYTES = 64 * 2**20  # of the driver's, for each captured batch size
+KDA_CHUNK = 64  # the most padding that a span can bring
+SAMPLING_BYTES = 56  # for each logit: penalties, 64-bit noise and a sort
+SCORING_BYTES = 20  # for each logit: gathered, widened and normalised
+
+
+def step_bytes(settings: EngineSettings, tokens: int) -> int:
+    """The peak of a step of `tokens`, beyond the snapshot bank."""
+    model, item = settings.model, DTYPE_BYTES[settings.dtype]
+    stream = 4 * tokens * model.hidden * item  # the running sum, a block's input, and two blocks' outputs
+    blocks = [
+        _attention_bytes(settings, tokens) + attention_workspace_bytes(settings, tokens),
+        _feed_forward_bytes(settings, tokens, model.dense_width if model.dense_layers else 0),
+        _moe_bytes(settings, tokens),
+        model.vocab * max(min(tokens, settings.max_batch_size) * SAMPLING_BYTES, SCORED_ROWS * SCORING_BYTES),
+    ]
+    if settings.kernels.default_backend == "torch":
+        blocks.append((model.bank_rows + 3) * tokens * model.hidden * (item + 4))  # the mix, unfused
+    return int(FRAGMENTATION * (stream + max(blocks)))
+
+
+def graph_bytes(settings: EngineSettings) -> int:
+    """Graphs for batch sizes that double, and the one pool of activations that they share."""
+    batch = settings.graph_batch_size
+    if not batch or not settings.kernels.capability:
+        return 0
+    tokens = batch * (1 + settings.draft_tokens)
+    pool = _attention_bytes(settings, tokens) + _moe_bytes(settings, tokens)
+    return batch.bit_length() * GRAPH_BYTES + pool + tokens * settings.model.vocab * SAMPLING_BYTES
+
+
+def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = None) -> int:
+    """The attention kernels' scratch memory, which a step with no cache metadata never asks for."""
+    kda, mla, layout = settings.model.kda, settings.model.mla, settings.layout
+    item, tokens = DTYPE_BYTES[settings.dtype], tokens or settings.max_num_tokens
+    sequences, in_torch = min(tokens, settings.max_batch_size), "torch" in settings.kernels.backends().values()
+
+    chunked = (tokens + KDA_CHUNK * sequences) * layout.own_heads(kda.heads)
+    recurrence = chunked * (kda.head_dim + KDA_CHUNK // 2) * (4 * 20 if in_torch else item * 9)
+    rows = min(
+        TORCH_PREFILL_ROWS if settings.kernels.default_backend == "torch" else MLA_PREFILL_ROWS,
+        sequences * settings.max_seq_len,
+    )
+    heads = layout.own_heads(mla.heads)
+    prefill = rows * (heads * (mla.nope_dim + mla.value_dim) + 2 * mla.row_width) * item
+    prefill += tokens * heads * (mla.value_dim + 1) * (4 + item)
+    # Split-context partial results: a few hundred programs' worth, or one for each sequence.
+    decode = (2**14 + 4 * sequences * layout.decode_heads(mla.heads)) * mla.row_width * 4
+    if in_torch:
+        recurrence += 2 * sequences * layout.own_heads(kda.heads) * kda.head_dim**2 * 4
+        prefill += 4 * (prefill + tokens * heads * mla.nope_dim)
+        decode += min(2**16, sequences * settings.max_seq_len) * (2 * mla.row_width + 2 * mla.heads) * 4
+    return max(recurrence, prefill + decode)
+
+
+def _attention_bytes(settings: EngineSettings, tokens: int) -> int:
+    """The projections on either side of the kernels."""
+    kda, mla, layout = settings.model.kda, settings.model.mla, settings.layout
+    recurrent = 7 * layout.own_heads(kda.heads) * kda.head_dim + 2 * kda.head_dim
+    latent = layout.own_heads(mla.heads) * (mla.nope_dim + mla.rope_dim + 4 * mla.value_dim)
+    latent += 2 * (mla.query_rank or 0) + 3 * mla.row_width
+    return tokens * max(recurrent, latent) * DTYPE_BYTES[settings.dtype]
+
+
+def _feed_forward_bytes(settings: EngineSettings, tokens: int, width: int) -> int:
+    """Gate, up and their product, and SiTU's FP32 copies."""
+    share = -(-width // settings.layout.replica_ranks)
+    return tokens * share * (3 * DTYPE_BYTES[settings.dtype] + (4 * 4 if settings.model.situ_caps else 0))
+
+
+def _moe_bytes(settings: EngineSettings, tokens: int) -> int:
+    model, moe, layout = settings.model, settings.model.moe, settings.layout
+    item, hidden = DTYPE_BYTES[settings.dtype], model.expert_hidden
+    width = -(-moe.width // layout.expert_width_ranks)
+    arriving = min(tokens * layout.replicas, max(settings.max_expert_tokens, layout.replicas))
+    pairs = arriving * moe.chosen
+    if settings.kernels.default_backend == "triton":
+        experts = min(pairs, EXPERT_ROUND_ROWS) * (width + hidden) * item + arriving * hidden * 4 + 24 * pairs
+    elif settings.kernels.capability:  # eight experts at a time, unpacked, each on every token
+        experts = 8 * (arriving * (width * 24 + hidden * 8) + 3 * width * hidden * 4)
+    else:
+        experts = pairs // layout.expert_groups * (width + hidden) * 24 + 3 * width * hidden * 8
+    exchange = 4 * arriving * hidden * item if layout.replicas > 1 else 0
+    routing = tokens * (2 * moe.experts * 4 + 4 * hidden * item)
+    shared = _feed_forward_bytes(settings, tokens, moe.shared_experts * moe.width)
+    return routing + max(experts + exchange, shared, 2 * tokens * (model.hidden + hidden) * item)
