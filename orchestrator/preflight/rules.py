@@ -155,14 +155,7 @@ _RULES: dict[str, Callable[[Case], Iterator[str]]] = {
 def not_built(case: Case) -> Changes:
     """Settings that preflight can size and the engine cannot run. A launch turns them off, and checks again."""
     recipe = case.recipe
-    off: Changes = {
-        "decode_context_parallel_size": 1,
-        "kv_cache_config.host_cache_size": 0,
-        "speculative_config": None,
-        "kv_events": None,
-    }
-    if case.settings.fp8_cache:
-        off["kv_cache_config.dtype"] = "auto"
+    off: Changes = {"speculative_config": None}
     if recipe.kernels.mla_decode != "auto" and MLA_DECODE_KERNELS[recipe.kernels.mla_decode].flashinfer:
         off["kernels.mla_decode"] = "triton"
     return case.without_no_ops(off)

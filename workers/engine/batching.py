@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kimi_launch.kernels.spans import Spans
+from kimi_launch.kernels.spans import Checkpoint, Spans
 from kimi_launch.kernels.upload import upload
 from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.engine.plan import StepPlan
@@ -71,7 +71,10 @@ class BatchBuilder:
         if not plan.prefills:
             return None
         lengths = tuple(len(prefill.token_ids) for prefill in plan.prefills)
-        return Spans(lengths, tuple(prefill.past for prefill in plan.prefills), self._mesh.device)
+        checkpoints = (
+            Checkpoint(span, *at) for span, prefill in enumerate(plan.prefills) for at in prefill.checkpoints
+        )
+        return Spans(lengths, tuple(prefill.past for prefill in plan.prefills), self._mesh.device, tuple(checkpoints))
 
     def _tables(self, slots: Tensor, context: int) -> Tensor:
         return self._page_tables[:, : self._settings.pages_for(context)].index_select(0, slots)

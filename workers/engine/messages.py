@@ -26,6 +26,15 @@ class Sampling:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1.0)
 
 
+@dataclass(frozen=True, slots=True)
+class Image:
+    """Where an image's placeholder tokens lie in a prompt. It is part of their blocks' hashes."""
+
+    id: str  # a digest of the image, in hex
+    start: int
+    length: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One sequence to generate. The sender has checked it against the vocabulary and the limits."""
@@ -35,7 +44,9 @@ class Request:
     max_tokens: int  # 0 only scores the prompt
     sampling: Sampling = field(default_factory=Sampling)
     stop_ids: frozenset[int] = frozenset()  # the stop token is reported, as the last one
-    score_prompt: bool = False  # needs `sampling.logprobs`
+    score_prompt: bool = False  # needs `sampling.logprobs`, and takes nothing from the cache
+    cache_salt: str | None = None  # only requests with the same salt share a prefix
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +80,7 @@ class Output:
     prompt_logprobs: list[Logprobs] | None = None  # in the first output: every prompt token but the first
     finish_reason: FinishReason | None = None
     error: str | None = None
+    cached_tokens: int = 0  # in the first output: prompt tokens that were not computed
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,15 +91,38 @@ class Load:
     waiting: int = 0
     used_pages: int = 0
     used_bytes: int = 0  # of pages and state slots, on one rank
-    preemptions: int = 0  # since the start
+    preemptions: int = 0  # since the start, as are the hits
+    device_hit_tokens: int = 0
+    host_hit_tokens: int = 0  # of hits for which anything came from the host
+    cached_bytes: int = 0  # kept on one rank's device only for reuse, beyond `used_bytes`
+    host_bytes: int = 0  # in the host tier, over all of the replica's ranks
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheEvent:
+    """Blocks have entered or left a tier. A block's parent is always announced, in some tier, before it.
+
+    A `mamba` event has one hash: that of the block at whose end the checkpoint lies. A prompt can resume
+    at the last such block below its length, if that and all blocks before it are in either tier.
+    """
+
+    stored: bool  # else removed, and the fields after `hashes` are unset
+    kind: Literal["mla_attention", "mamba"]
+    medium: Literal["GPU", "CPU"]  # the device, even on a CPU rank, or the host tier
+    hashes: list[int]  # by `hashing.event_hash`; if stored, of consecutive blocks
+    parent: int | None = None  # None at the start of a sequence
+    # Only with `EngineSettings.cache_events` at "full": the blocks' tokens, and each block's hash extras.
+    token_ids: list[int] = field(default_factory=list)
+    extras: list[list[tuple[str | int, ...]]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """Sent after each step that ran this replica's tokens, even with no outputs, and after a cancellation."""
+    """Sent after each step in which the replica had requests or anything changed, even with no outputs."""
 
     outputs: list[Output]
     load: Load
+    events: list[CacheEvent] = field(default_factory=list)  # in order; they precede the outputs
 
 
 class Mailbox(Protocol):

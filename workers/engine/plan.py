@@ -19,7 +19,10 @@ class Admission(NamedTuple):
 
 
 class PageGrant(NamedTuple):
-    """New entries of a slot's page table. Ranks keep the tables, so a plan does not grow with the context."""
+    """A slot's page table from `first_entry` on, in place of whatever it had there.
+
+    Ranks keep the tables, so a plan does not grow with the context. Under DCP the owners come in any order.
+    """
 
     slot: int
     first_entry: int
@@ -32,6 +35,7 @@ class Prefill(NamedTuple):
     token_ids: list[int]
     samples: bool  # it reaches the sequence's end
     scored_ids: list[int]  # prompt tokens whose log-probabilities its first rows give
+    checkpoints: tuple[tuple[int, int], ...] = ()  # (tokens of this chunk, the slot that gets the state after them)
 
 
 @dataclass(slots=True)

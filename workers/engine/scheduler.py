@@ -9,6 +9,7 @@ least one sequence of `max_seq_len`.
 from collections import OrderedDict
 
 from kimi_launch.workers.cache.free_list import FreeList
+from kimi_launch.workers.cache.page_pool import PagePool
 from kimi_launch.workers.engine.messages import Load, Output, Request
 from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, Sampled, StepPlan
 from kimi_launch.workers.engine.sequence import Sequence
@@ -19,7 +20,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 class Scheduler:
     def __init__(self, settings: EngineSettings, pages: int) -> None:
         self.settings = settings
-        self.pages = FreeList(pages)
+        self.pages = PagePool(pages, settings.layout.context_ranks)
         self.slots = FreeList(settings.max_batch_size)
         self.preemptions = 0
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()  # by request id, oldest first
@@ -109,7 +110,8 @@ class Scheduler:
             self._preempt(youngest)
             if youngest is sequence:
                 return False
-        pages = self.pages.take(missing)
+        shares = [sum(p % self.pages.owners == o for p in sequence.pages) for o in range(self.pages.owners)]
+        pages = [self.pages.take(shares) for _ in range(missing)]
         plan.grants.append(PageGrant(sequence.slot, len(sequence.pages), pages))
         sequence.pages += pages
         return True

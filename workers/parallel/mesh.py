@@ -24,11 +24,18 @@ class Mesh:
     device: torch.device
     world: Group = field(default_factory=Group)  # all ranks, for tensors on the device
     host: Group = field(default_factory=Group)  # all ranks, for plans and counts on the CPU
+    context: Group = field(default_factory=Group)  # under DCP: the neighbours that share out the MLA pages
+    holders: Group = field(default_factory=Group)  # the ranks that hold the same pages as this one
 
     @property
     def replica(self) -> Group:
         """The ranks that split this one's heads, dense widths and vocabulary."""
         return Group() if self.layout.attention_dp else self.world
+
+    @property
+    def replica_host(self) -> Group:
+        """The ranks that follow the same step plans, on the CPU."""
+        return Group() if self.layout.attention_dp else self.host
 
 
 def open_rendezvous(address: str) -> dist.TCPStore:
@@ -64,7 +71,19 @@ def connect(layout: Layout, rank: int, device: torch.device, address: str, port:
     counted = int(world.all_reduce(torch.ones(1, device=device)).item())
     if counted != layout.ranks:
         raise LaunchError(f"a trial all-reduce over {layout.ranks} ranks counted {counted}; check the network")
-    return Mesh(layout, rank, device, world, host)
+    ranks, context, timeout = range(layout.ranks), layout.context_ranks, RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE
+    neighbours = _subgroup(world, [ranks[first : first + context] for first in ranks[::context]], timeout)
+    holders = Group() if layout.attention_dp else _subgroup(world, [ranks[i::context] for i in range(context)], timeout)
+    return Mesh(layout, rank, device, world, host, neighbours, holders)
+
+
+def _subgroup(world: Group, parts: list[range], timeout: timedelta) -> Group:
+    """This rank's part of a partition. Every rank must make the same calls."""
+    if len(parts) == 1:
+        return world
+    if len(parts) == world.size:
+        return Group()
+    return Group(dist.new_subgroups_by_enumeration([list(part) for part in parts], timeout=timeout)[0])
 
 
 def disconnect() -> None:

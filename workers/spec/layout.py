@@ -9,6 +9,9 @@ class Layout:
 
     In both, the routed experts are dealt into `expert_groups`, and neighbouring ranks of one group
     share its experts' width.
+
+    Pages are numbered over the replica. Under DCP page `p` is held, as their page `p // context_ranks`, by
+    the ranks `r` with `r % context_ranks == p % context_ranks`: that remainder is the page's owner.
     """
 
     ranks: int
@@ -32,6 +35,11 @@ class Layout:
     @property
     def expert_width_ranks(self) -> int:
         return self.ranks // self.expert_groups
+
+    @property
+    def page_holders(self) -> int:
+        """Ranks of a replica that hold the same MLA pages."""
+        return self.replica_ranks // self.context_ranks
 
     def own_heads(self, heads: int) -> int:
         """Rounded up, so that preflight can still size a layout that it refuses."""

@@ -26,6 +26,9 @@ class EngineSettings:
     max_cache_tokens: int | None = None  # None: as many as the memory holds
     free_memory_fraction: float = 0.9
     fp8_cache: bool = False
+    block_reuse: bool = True
+    checkpoint_interval: int = 32768  # tokens between the sparse KDA checkpoints; 0: none
+    cache_events: Literal["none", "hashes", "full"] = "none"  # what reports say of the cache's contents
     host_cache_bytes: int = 0  # on each rank
     graph_batch_size: int = 0  # the largest that room is kept for; 0: no CUDA graphs
     draft_tokens: int = 0
