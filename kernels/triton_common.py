@@ -95,6 +95,11 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, OPERAND: tl.constexpr) -> tl
 
 
 @triton.jit
+def load_row_scale(row_scale_ptr: tl.tensor | None) -> tl.tensor | float:
+    return 1.0 if row_scale_ptr is None else tl.load(row_scale_ptr)
+
+
+@triton.jit
 def softmax_step(
     scores: tl.tensor,
     values: tl.tensor,

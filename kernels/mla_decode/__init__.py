@@ -7,7 +7,14 @@ from torch import Tensor
 
 class MlaDecode(Protocol):
     def __call__(
-        self, query: Tensor, pages: Tensor, page_table: Tensor, lengths: Tensor, latent: int, scale: float
+        self,
+        query: Tensor,
+        pages: Tensor,
+        page_table: Tensor,
+        lengths: Tensor,
+        latent: int,
+        scale: float,
+        row_scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Attend to cached rows only: a whole row is the key, and its first `latent` entries the value.
 
@@ -15,6 +22,7 @@ class MlaDecode(Protocol):
         pages:      [pages, page size, latent + rope]; rows past a sequence's end may hold anything, NaN too
         page_table: int32 [sequences, width]; entries past a sequence's end name some valid page
         lengths:    int32 [sequences]
+        row_scale:  FP32 [1] on the device, where the pages hold `x / row_scale`, as FP8 ones do; None for 1
 
         Returns [sequences, heads, latent] in the dtype of `query`, and the natural log-sum-exp of the
         scores, FP32 [sequences, heads]. A length of 0 gives zeros and -inf.

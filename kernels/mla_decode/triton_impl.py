@@ -15,6 +15,7 @@ from kimi_launch.kernels.triton_common import (
     cdiv,
     dot,
     heads_per_program,
+    load_row_scale,
     operand_type,
     padded,
     program_heads,
@@ -29,7 +30,13 @@ LN_2 = tl.constexpr(math.log(2))
 
 
 def mla_decode(
-    query: Tensor, pages: Tensor, page_table: Tensor, lengths: Tensor, latent: int, scale: float
+    query: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    latent: int,
+    scale: float,
+    row_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     sequences, heads, row_width = query.shape
     page_size = pages.shape[1]
@@ -47,6 +54,7 @@ def mla_decode(
         pages,
         page_table,
         lengths,
+        row_scale,
         part_out,
         part_lse,
         *query.stride()[:2],
@@ -80,6 +88,7 @@ def _attend_part_kernel(
     pages_ptr: tl.tensor,
     page_table_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor | None,
     part_out_ptr: tl.tensor,
     part_lse_ptr: tl.tensor,
     query_stride: int,
@@ -119,6 +128,9 @@ def _attend_part_kernel(
     q_latent = tl.load(query_ptrs + latent, is_head & (latent < LATENT), 0.0)
     q_rope = tl.load(query_ptrs + LATENT + rope, is_head & (rope < ROPE), 0.0)
 
+    row_scale = load_row_scale(row_scale_ptr)
+    scale *= row_scale
+
     acc = tl.full((BLOCK_H, BLOCK_L), 0.0, tl.float32)
     peak = tl.full((BLOCK_H, 1), float("-inf"), tl.float32)
     total = tl.full((BLOCK_H, 1), 0.0, tl.float32)
@@ -133,7 +145,7 @@ def _attend_part_kernel(
         scores = tl.where(cached[None, :], scores * scale, float("-inf"))
         acc, peak, total = softmax_step(scores, k_latent, acc, peak, total, OPERAND)
 
-    tl.store(part_out_ptr + out_row * LATENT + latent, acc / total, is_head & (latent < LATENT))
+    tl.store(part_out_ptr + out_row * LATENT + latent, acc / total * row_scale, is_head & (latent < LATENT))
     tl.store(part_lse_ptr + out_row, peak + tl.log2(total), is_head)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.cache_rows import gather_rows, times_row_scale
 from kimi_launch.kernels.linear import linear
 from kimi_launch.kernels.online_softmax import Attended, attend
 from kimi_launch.kernels.spans import Spans
@@ -11,12 +12,21 @@ from kimi_launch.kernels.support import TORCH_PREFILL_ROWS
 QUERY_BLOCK = 128
 
 
-def mla_prefill(query: Tensor, kv_up: Tensor, pages: Tensor, page_table: Tensor, spans: Spans, scale: float) -> Tensor:
+def mla_prefill(
+    query: Tensor,
+    kv_up: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    spans: Spans,
+    scale: float,
+    row_scale: Tensor | None = None,
+) -> Tensor:
     outputs = []
     for queries, table, past in zip(query.split(list(spans.lengths)), page_table, spans.pasts, strict=True):
-        blocks = (queries.float() * scale).transpose(0, 1).split(QUERY_BLOCK, dim=1)
+        blocks = times_row_scale(queries.float() * scale, row_scale).transpose(0, 1).split(QUERY_BLOCK, dim=1)
         outputs += _attend_span(blocks, kv_up, pages, table, past)
-    return torch.cat([attended.out.transpose(0, 1) for attended in outputs]).to(query.dtype)
+    out = torch.cat([attended.out.transpose(0, 1) for attended in outputs])
+    return times_row_scale(out, row_scale).to(query.dtype)
 
 
 def _attend_span(blocks: tuple[Tensor, ...], kv_up: Tensor, pages: Tensor, table: Tensor, past: int) -> list[Attended]:
@@ -26,7 +36,7 @@ def _attend_span(blocks: tuple[Tensor, ...], kv_up: Tensor, pages: Tensor, table
     results: dict[int, Attended] = {}
     for first in range(0, context, piece):
         end = min(first + piece, context)
-        rows = pages.index_select(0, table[first // page_size : -(-end // page_size)]).flatten(0, 1)
+        rows = gather_rows(pages, table[first // page_size : -(-end // page_size)], kv_up.dtype)
         keys, values = _expand(rows[: end - first], kv_up, key_dim=blocks[0].shape[2])
         for index, block in enumerate(blocks):
             offset = past + index * QUERY_BLOCK - first  # of the block's first token, within the piece

@@ -13,6 +13,7 @@ from kimi_launch.kernels.triton_common import (
     cdiv,
     dot,
     heads_per_program,
+    load_row_scale,
     only_if,
     operand_type,
     padded,
@@ -22,7 +23,15 @@ from kimi_launch.kernels.triton_common import (
 )
 
 
-def mla_prefill(query: Tensor, kv_up: Tensor, pages: Tensor, page_table: Tensor, spans: Spans, scale: float) -> Tensor:
+def mla_prefill(
+    query: Tensor,
+    kv_up: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    spans: Spans,
+    scale: float,
+    row_scale: Tensor | None = None,
+) -> Tensor:
     tokens, heads, key_dim = query.shape
     _, page_size, row_width = pages.shape
     latent = kv_up.shape[2]
@@ -59,6 +68,7 @@ def mla_prefill(query: Tensor, kv_up: Tensor, pages: Tensor, page_table: Tensor,
             expanded,
             rows[:, latent:],
             tiles,
+            row_scale,
             carry,
             carry_lse,
             out,
@@ -107,7 +117,7 @@ def _gather_rows_kernel(
     mask = in_piece & (column < WIDTH)
     page = tl.load(page_table_ptr + span * table_stride + position // PAGE_SIZE, in_piece, 0).to(tl.int64)
     cached = tl.load(pages_ptr + page * page_stride + position % PAGE_SIZE * row_stride + column, mask)
-    tl.store(rows_ptr + offset * WIDTH + column, cached, mask)
+    tl.store(rows_ptr + offset * WIDTH + column, cached.to(rows_ptr.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -116,6 +126,7 @@ def _attend_kernel(
     expanded_ptr: tl.tensor,
     rope_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor | None,
     carry_ptr: tl.tensor,
     carry_lse_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -156,6 +167,9 @@ def _attend_kernel(
     peak = tl.load(carry_lse_ptr + out_row, only_if(resumes, is_query), float("-inf"))
     total = tl.full(peak.shape, 1.0, tl.float32)
 
+    row_scale = load_row_scale(row_scale_ptr)
+    scale *= row_scale
+
     seen_by_all = tl.maximum(tl.minimum(diagonal + 1, rows), 0) // BLOCK_N * BLOCK_N
     for causal in tl.static_range(2):
         for first in range(seen_by_all if causal else 0, rows if causal else seen_by_all, BLOCK_N):
@@ -174,7 +188,7 @@ def _attend_kernel(
             acc, peak, total = softmax_step(scores, values, acc, peak, total, OPERAND)
 
     if rows == diagonal + queries:  # the last query has seen its own row
-        tl.store(out_ptr + out_row * VALUE + value, acc / total, is_output)
+        tl.store(out_ptr + out_row * VALUE + value, acc / total * row_scale, is_output)
     else:
         tl.store(carry_ptr + out_row * VALUE + value, acc / total, is_output)
         tl.store(carry_lse_ptr + out_row, peak + tl.log2(total), is_query)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_launch.kernels.cache_rows import store_rows
 from kimi_launch.kernels.linear import linear, per_head_product
 from kimi_launch.workers.model.batch import Batch, PageAccess
 from kimi_launch.workers.model.rig import Rig
@@ -27,6 +28,7 @@ class LatentAttention:
         self.query_up = weights.get("query_up")
         self.latent_norm = weights["latent_norm"]
         self.kv_up = weights["kv_up"].view(self.heads, -1, self.shape.latent)
+        self.row_scale = weights.get("row_scale") if rig.settings.fp8_cache else None
         self.out_proj = weights["out_proj"]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -45,14 +47,16 @@ class LatentAttention:
         (pages,) = access.arrays[self.layer]
         latent, shared_key = row.split([self.shape.latent, self.shape.rope_dim], dim=1)
         latent = F.rms_norm(latent, latent.shape[1:], self.latent_norm, LOW_RANK_EPS)
-        pages.flatten(0, 1).index_copy_(0, access.new_rows, torch.cat([latent, shared_key], dim=1))
+        store_rows(pages, access.new_rows, torch.cat([latent, shared_key], dim=1), self.row_scale)
         parts = []
         if batch.decodes:
             parts.append(self._decode(query[batch.decode_rows], pages, access))
         if batch.spans:
             filling = query[batch.prefill_rows]
             parts.append(
-                self.kernels.mla_prefill(filling, self.kv_up, pages, access.prefill_table, batch.spans, self.scale)
+                self.kernels.mla_prefill(
+                    filling, self.kv_up, pages, access.prefill_table, batch.spans, self.scale, self.row_scale
+                )
             )
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -62,6 +66,6 @@ class LatentAttention:
         own, shared = query.split([self.shape.nope_dim, self.shape.rope_dim], dim=2)
         folded = torch.cat([per_head_product(own, key_up), shared], dim=2)
         attended, _ = self.kernels.mla_decode(
-            folded, pages, access.decode_table, access.decode_lengths, self.shape.latent, self.scale
+            folded, pages, access.decode_table, access.decode_lengths, self.shape.latent, self.scale, self.row_scale
         )
         return per_head_product(attended, value_up.mT)
