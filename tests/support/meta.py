@@ -52,7 +52,8 @@ def meta_model(settings, rank=0):
     """Yields the model, its sampler and its weights."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=settings.layout.ranks)
     try:
-        mesh = Mesh(settings.layout, rank, META, world=Group(dist.group.WORLD))
+        context = Group(dist.new_subgroups(settings.layout.context_ranks)[0])
+        mesh = Mesh(settings.layout, rank, META, world=Group(dist.group.WORLD), context=context)
         weights = Weights.allocate(settings, rank, META)
         model = Decoder(Rig(settings, mesh, load_kernels(settings.kernels.backends(), META)), weights)
         yield model, Sampler(settings.max_batch_size, settings.model.vocab, META), weights

@@ -1,11 +1,12 @@
 """One step's input to the model: a flat run of tokens, decodes first and then prefill spans."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from kimi_launch.kernels.spans import Spans
+from kimi_launch.workers.parallel.context import PageShares
 
 LayerArrays = Mapping[int, tuple[Tensor, ...]]  # a pool's arrays, by layer
 
@@ -20,14 +21,28 @@ class StateAccess:
 
 
 @dataclass(frozen=True)
+class PrefillRead:
+    """The pages that one call of the prefill kernel attends to."""
+
+    rows: slice  # of the batch
+    spans: Spans
+    table: Tensor  # int32 [spans, width]
+    shares: PageShares | None = None  # under DCP: what to gather into the temporary pool that `table` refers to
+
+
+@dataclass(frozen=True)
 class PageAccess:
-    """Where the batch's MLA rows are."""
+    """Where the batch's MLA rows are.
+
+    Under DCP a decode's table and length cover only the rows that this rank holds, which may be none, and a
+    new row that belongs to another rank goes to the reserved page.
+    """
 
     arrays: LayerArrays  # (pages,)
     new_rows: Tensor  # int64 [tokens]: page * page size + offset
     decode_table: Tensor  # int32 [decodes, width]
     decode_lengths: Tensor  # int32 [decodes], the new token included
-    prefill_table: Tensor  # int32 [spans, width]
+    prefills: Sequence[PrefillRead]  # the batch's spans, in order
 
 
 @dataclass(frozen=True, kw_only=True)

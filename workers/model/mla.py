@@ -6,9 +6,10 @@ from torch import Tensor
 
 from kimi_launch.kernels.cache_rows import store_rows
 from kimi_launch.kernels.linear import linear, per_head_product
-from kimi_launch.workers.model.batch import Batch, PageAccess
+from kimi_launch.workers.model.batch import Batch, PageAccess, PrefillRead
 from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import Weights
+from kimi_launch.workers.parallel.context import attend_at_owners, gather_pages
 
 LOW_RANK_EPS = 1e-6  # of the two inner norms, whatever `rms_norm_eps` is
 
@@ -19,6 +20,7 @@ class LatentAttention:
         self.layer = layer
         self.kernels = rig.kernels
         self.replica = rig.mesh.replica
+        self.context = rig.mesh.context
         self.shape = rig.config.mla
         self.heads = self.shape.heads // self.replica.size
         self.scale = (self.shape.nope_dim + self.shape.rope_dim) ** -0.5
@@ -48,24 +50,25 @@ class LatentAttention:
         latent, shared_key = row.split([self.shape.latent, self.shape.rope_dim], dim=1)
         latent = F.rms_norm(latent, latent.shape[1:], self.latent_norm, LOW_RANK_EPS)
         store_rows(pages, access.new_rows, torch.cat([latent, shared_key], dim=1), self.row_scale)
-        parts = []
-        if batch.decodes:
-            parts.append(self._decode(query[batch.decode_rows], pages, access))
-        if batch.spans:
-            filling = query[batch.prefill_rows]
-            parts.append(
-                self.kernels.mla_prefill(
-                    filling, self.kv_up, pages, access.prefill_table, batch.spans, self.scale, self.row_scale
-                )
-            )
+        parts = [self._decode(query[batch.decode_rows], pages, access)] if batch.decodes else []
+        parts += [self._prefill(query[read.rows], pages, read) for read in access.prefills]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _prefill(self, query: Tensor, pages: Tensor, read: PrefillRead) -> Tensor:
+        if read.shares:
+            pages = gather_pages(self.context, pages, read.shares)
+        return self.kernels.mla_prefill(query, self.kv_up, pages, read.table, read.spans, self.scale, self.row_scale)
 
     def _decode(self, query: Tensor, pages: Tensor, access: PageAccess) -> Tensor:
         """Attend in the latent space, so that cached rows are read as they are and never expanded."""
         key_up, value_up = self.kv_up.split([self.shape.nope_dim, self.shape.value_dim], dim=1)
         own, shared = query.split([self.shape.nope_dim, self.shape.rope_dim], dim=2)
         folded = torch.cat([per_head_product(own, key_up), shared], dim=2)
-        attended, _ = self.kernels.mla_decode(
-            folded, pages, access.decode_table, access.decode_lengths, self.shape.latent, self.scale, self.row_scale
-        )
-        return per_head_product(attended, value_up.mT)
+
+        def attend(queries: Tensor) -> tuple[Tensor, Tensor]:
+            table, lengths = access.decode_table, access.decode_lengths
+            return self.kernels.mla_decode(
+                queries, pages, table, lengths, self.shape.latent, self.scale, self.row_scale
+            )
+
+        return per_head_product(attend_at_owners(self.context, attend, folded), value_up.mT)

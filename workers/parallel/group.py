@@ -49,6 +49,12 @@ class Group:
         dist.all_to_all_single(out, x, list(received), list(sent), group=self._handle)
         return out
 
+    def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
+        """Overwrite `x`, which is contiguous, with that of rank `source`."""
+        if self.size > 1:
+            dist.broadcast(x, group=self._handle, group_src=source)
+        return x
+
     def gather_numbers(self, *numbers: int) -> list[list[int]]:
         """For each of `numbers`, every rank's value. For CPU groups."""
         return self.all_gather(torch.tensor(numbers)).T.tolist()
@@ -60,18 +66,14 @@ class Group:
         payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         message = bytearray(len(payload).to_bytes(_LENGTH_BYTES, "little") + payload)
         data = torch.frombuffer(message.ljust(PLAN_FRAME_BYTES, b"\0"), dtype=torch.uint8)
-        self._broadcast(data[:PLAN_FRAME_BYTES])
+        self.broadcast(data[:PLAN_FRAME_BYTES])
         if len(data) > PLAN_FRAME_BYTES:
-            self._broadcast(data[PLAN_FRAME_BYTES:])
+            self.broadcast(data[PLAN_FRAME_BYTES:])
 
     def receive(self) -> Any:
         """Sleep until the first rank publishes a value."""
-        message = self._broadcast(torch.empty(PLAN_FRAME_BYTES, dtype=torch.uint8)).numpy().tobytes()
+        message = self.broadcast(torch.empty(PLAN_FRAME_BYTES, dtype=torch.uint8)).numpy().tobytes()
         rest = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little") - PLAN_FRAME_BYTES
         if rest > 0:
-            message += self._broadcast(torch.empty(rest, dtype=torch.uint8)).numpy().tobytes()
+            message += self.broadcast(torch.empty(rest, dtype=torch.uint8)).numpy().tobytes()
         return pickle.loads(message[_LENGTH_BYTES:])
-
-    def _broadcast(self, data: Tensor) -> Tensor:
-        dist.broadcast(data, group=self._handle, group_src=0)
-        return data

@@ -61,7 +61,18 @@ def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = Non
         recurrence += 2 * sequences * layout.own_heads(kda.heads) * kda.head_dim**2 * 4
         prefill += 4 * (prefill + tokens * heads * mla.nope_dim)
         decode += min(2**16, sequences * settings.max_seq_len) * (2 * mla.row_width + 2 * mla.heads) * 4
-    return max(recurrence, prefill + decode)
+    return max(recurrence, prefill + decode + _context_bytes(settings, sequences))
+
+
+def _context_bytes(settings: EngineSettings, sequences: int) -> int:
+    """Under DCP: a prefill's gathered pages or, before them, the neighbours' decode queries and outputs."""
+    mla, layout, item = settings.model.mla, settings.layout, DTYPE_BYTES[settings.dtype]
+    if layout.context_ranks == 1:
+        return 0
+    rows = settings.pages_for(settings.max_seq_len) * settings.page_size
+    gathered = rows * mla.row_width * (1 if settings.fp8_cache else item)
+    queries = sequences * (1 + settings.draft_tokens) * layout.decode_heads(mla.heads)
+    return max(gathered, queries * mla.row_width * (4 * item + 4))
 
 
 def _attention_bytes(settings: EngineSettings, tokens: int) -> int:

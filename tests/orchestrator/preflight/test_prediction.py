@@ -12,7 +12,7 @@ from kimi_launch.orchestrator.recipe.reading import shipped_recipes
 from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.engine import profiling
 from kimi_launch.workers.engine.messages import Sampling
-from kimi_launch.workers.engine.plan import Admission, Prefill, StepPlan
+from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, StepPlan
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
 from tests.support.meta import META, MemoryTrace, meta_model, meta_rank
@@ -21,6 +21,8 @@ from tests.support.triton_trace import recorded_launches
 GIB = 2**30
 GPU_RECIPES = [name for name in shipped_recipes() if read_recipe(name).cluster.gpu != "cpu"]
 COSTLIEST = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0, logprobs=20)
+DCP16, DCP8 = "decode_context_parallel_size=16", "decode_context_parallel_size=8"
+FP8_CACHE = ["kv_cache_config.dtype=fp8", "kernels.mla_decode=triton"]
 
 
 def case_of(name, *overrides):
@@ -49,11 +51,15 @@ def heavy_plans(settings):
     batch, tokens, context = settings.max_batch_size, settings.max_num_tokens, settings.max_seq_len
     slots = list(range(1, batch + 1))
     admissions = [Admission(slot, COSTLIEST, [1], []) for slot in slots]
-    long = [1] * (tokens - batch + 1)
+    width = settings.pages_for(context)
+    grants = [PageGrant(slot, 0, list(range(slot * width, (slot + 1) * width))) for slot in slots]
+    long, short = [1] * (tokens - batch + 1), [1] * (tokens // batch - 1)
     decodes = {"decode_slots": slots, "decode_positions": [context - 2] * batch, "decode_token_ids": [1] * batch}
     beside = {key: values[1:] for key, values in decodes.items()}
-    yield StepPlan(admissions, prefills=[Prefill(1, context - tokens, long, True, long[:600])], **beside)
-    yield StepPlan(prefills=[Prefill(slot, 0, [1] * (tokens // batch - 1), True, []) for slot in slots])
+    yield StepPlan(admissions, grants, prefills=[Prefill(1, context - tokens, long, True, long[:600])], **beside)
+    yield StepPlan(prefills=[Prefill(slot, 0, short, True, []) for slot in slots])
+    if settings.layout.context_ranks > 1:  # every span's pages are gathered
+        yield StepPlan(prefills=[Prefill(slot, context - tokens, short, True, []) for slot in slots[:4]])
     yield StepPlan(**decodes)
 
 
@@ -66,6 +72,9 @@ def heavy_plans(settings):
         ["tep16_b200", "max_num_tokens=40000", "moe_expert_parallel_size=4", "dtype=float32"],
         ["tep16_b200", "kernels.backend=torch", "max_num_tokens=512", "max_seq_len=8192"],
         ["dep16_gb300", "kernels.backend=torch", "max_num_tokens=2048", "max_seq_len=8192", "max_batch_size=4"],
+        *(["tep16_b200", dcp, *cache] for dcp in (DCP16, DCP8) for cache in ([], FP8_CACHE)),
+        ["tep16_b200", DCP16, "max_num_tokens=256", "max_seq_len=1048576"],
+        ["tep16_b200", DCP16, *FP8_CACHE, "max_num_tokens=512", "max_batch_size=128", "max_seq_len=1024"],
     ],
     ids=" ".join,
 )
