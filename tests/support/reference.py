@@ -11,10 +11,24 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 MXFP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
+# Every e4m3 magnitude: the subnormals, then eight to each power of two. The last code is NaN.
+FP8_VALUES = torch.tensor(
+    [m * 2.0**-9 for m in range(8)] + [(8 + m) * 2.0 ** (e - 9) for e in range(15) for m in range(8)][:-1],
+    dtype=torch.float64,
+)
+
+
+def nearest_fp8(x):
+    """Saturates at 448."""
+    borders = ((FP8_VALUES[1:] + FP8_VALUES[:-1]) / 2).to(x.device)
+    magnitude = x.double().abs().contiguous()
+    below, above = torch.bucketize(magnitude, borders), torch.bucketize(magnitude, borders, right=True)
+    return x.sign() * FP8_VALUES.to(x.device)[torch.where(below % 2 == 0, below, above)]  # a tie goes to the even code
 
 
 class Reference:
-    def __init__(self, folder, layers=None):
+    def __init__(self, folder, layers=None, fp8_cache=False):
+        self.fp8_cache = fp8_cache
         config = json.loads((folder / "config.json").read_text())
         self.config = config.get("text_config", config)
         self.layers = layers or self.config["num_hidden_layers"]
@@ -95,8 +109,11 @@ class Reference:
         else:
             q = self.linear(f"{at}.q_proj", x)
         q, row = q.view(len(x), heads, -1), self.linear(f"{at}.kv_a_proj_with_mqa", x)
-        kv = self.linear(f"{at}.kv_b_proj", self.norm(f"{at}.kv_a_layernorm", row[:, :latent], 1e-6))
-        kv = kv.view(len(x), heads, -1)
+        row = torch.cat([self.norm(f"{at}.kv_a_layernorm", row[:, :latent], 1e-6), row[:, latent:]], dim=1)
+        if self.fp8_cache:
+            scale = float(self.tensors.get(f"{at}.k_scale", 1.0))
+            row = nearest_fp8(row / scale) * scale
+        kv = self.linear(f"{at}.kv_b_proj", row[:, :latent]).view(len(x), heads, -1)
         k = torch.cat([kv[..., :nope], row[:, None, latent:].expand(-1, heads, -1)], dim=2)
         scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
         scores = scores.masked_fill(torch.ones(len(x), len(x)).triu(1).bool(), -torch.inf)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.workers.model.weights import Share, Weights
-from kimi_launch.workers.spec.checkpoint import Entry, read_header, shard_paths, tensor_fault
+from kimi_launch.workers.spec.checkpoint import Entry, read_header, read_scale, shard_paths, tensor_fault
 from kimi_launch.workers.spec.errors import LaunchError
 
 Progress = Callable[[int], None]  # told each further number of bytes that are in place
@@ -24,8 +24,12 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "
 
 def load_checkpoint(weights: Weights, folder: Path, layers: int, progress: Progress) -> None:
     wanted = {share.name: share for share in weights.shares()}
+    scale_names = {name for scale, _ in weights.scales() for name in (scale.name, *scale.other_names)}
+    stored_scales: dict[str, Entry] = {}
     for path in shard_paths(folder, layers):
-        entries = sorted((entry, name) for name, entry in read_header(path).items() if name in wanted)
+        header = read_header(path)
+        stored_scales |= {name: header[name] for name in scale_names & header.keys()}
+        entries = sorted((entry, name) for name, entry in header.items() if name in wanted)
         with path.open("rb") as file:
             for entry, name in entries:  # in the file's order
                 share = wanted.pop(name)
@@ -35,6 +39,10 @@ def load_checkpoint(weights: Weights, folder: Path, layers: int, progress: Progr
                 progress(share.target.nbytes)
     if wanted:
         raise LaunchError(f"tensor {next(iter(wanted))} is missing; do all nodes see the same checkpoint?")
+    for scale, target in weights.scales():
+        spelling = scale.name_in(stored_scales)
+        target.fill_(read_scale(spelling, stored_scales[spelling]) if spelling else 1.0)
+        progress(target.nbytes)
 
 
 def _read_share(file: BufferedReader, entry: Entry, share: Share) -> Tensor:

@@ -47,6 +47,8 @@ def fill_randomly(weights: Weights, progress: Progress) -> None:
         whole = random_tensor(share.name, share.stored, share.target.device)
         share.fill((whole.flatten() if share.stored.published_shape else whole)[share.bounds])
         progress(share.target.nbytes)
+    for _, target in weights.scales():
+        progress(target.fill_(1.0).nbytes)
 
 
 def write_random_checkpoint(config: Mapping[str, Any], folder: Path, *, fixed_routes: bool = False) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from kimi_launch.workers.spec.inventory import text_weights
 from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.tensors import Dtype, Stored, Weight
+from kimi_launch.workers.spec.tensors import Dtype, Scale, Stored, Weight
 
 
 def torch_dtype(name: Dtype) -> torch.dtype:
@@ -71,8 +71,14 @@ class Weights:
         """The output widths of the projections that were joined into one weight."""
         return self.specs[self.prefix + name].row_counts(self.layout)
 
+    def scales(self) -> Iterator[tuple[Scale, Tensor]]:
+        return ((scale, self.tensors[name]) for name, weight in self.specs.items() for scale in weight.scales)
+
     def shares(self) -> Iterator[Share]:
+        """Of all weights but the `scales`."""
         for name, weight in self.specs.items():
+            if weight.scales:
+                continue
             ways, rows = weight.ways(self.layout), weight.row_counts(self.layout)
             bounds = [source.share(self.rank % ways, ways) for source in weight.sources]
             held = self.tensors[name]

@@ -1,16 +1,17 @@
-"""A checkpoint's files, known from their safetensors headers alone."""
+"""A checkpoint's files, known from their safetensors headers and the few bytes of their cache scales."""
 
 import json
 import math
 import re
-from collections.abc import Mapping
+import struct
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kimi_launch.workers.spec.config import ModelConfig
 from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.inventory import text_weights
+from kimi_launch.workers.spec.inventory import ROW_SCALE_NAMES, UNUSED_SCALE_NAMES, text_weights
 from kimi_launch.workers.spec.tensors import Stored
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -18,9 +19,13 @@ LONE_FILE = "model.safetensors"
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 MAX_INDEX_BYTES = 2**29  # K3's takes about 60 MB
 FLOAT_DTYPES = {"BF16": 2, "F16": 2, "F32": 4}  # with their bytes
+SCALE_DTYPES = FLOAT_DTYPES | {"F64": 8}
+SCALE_RANGE = (2.0**-126, 2.0**127)  # FP32, in which it is held, rounds none of these to 0 or infinity
 FAULTS_SHOWN = 5
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
+# Allowed in every layer, since quantisers need not tell KDA, which caches no rows, from MLA.
+_SCALE_ENDINGS = tuple(f".self_attn.{name}" for name in (*ROW_SCALE_NAMES, *UNUSED_SCALE_NAMES))
 
 
 class NoWeights(LaunchError):
@@ -103,13 +108,17 @@ def verify_checkpoint(folder: Path, config: ModelConfig) -> None:
             faults.append(str(error))
     _refuse(faults, "download the checkpoint again")
     verify_tensors(entries, config, str(folder))
+    for name in _stored_scales(entries, config):
+        read_scale(name, entries[name])
 
 
 def verify_tensors(entries: Mapping[str, Entry], config: ModelConfig, where: str) -> None:
     wanted = dict(tensor for weight in text_weights(config) for tensor in weight.stored_tensors())
     faults = [fault for name, stored in wanted.items() if (fault := tensor_fault(name, stored, entries.get(name)))]
+    faults += [fault for name in _stored_scales(entries, config) if (fault := _scale_fault(name, entries[name]))]
     # A tensor that nothing reads means a part of the model that the config leaves out, and so wrong answers.
     unread = (name for name in entries if name not in wanted and name.startswith(f"{config.tensor_prefix}model."))
+    unread = (name for name in unread if not name.endswith(_SCALE_ENDINGS))
     faults += [f"tensor {name} has no place in the model" for name in unread if _within(name, len(config.layers))]
     _refuse(faults, f"the weights in {where} do not match its config.json; take both from one revision")
 
@@ -130,6 +139,39 @@ def tensor_fault(name: str, stored: Stored, entry: Entry | None) -> str | None:
     if entry.size != math.prod(entry.shape) * dtypes[entry.dtype]:
         return f"{where} takes {entry.size:,} bytes, which does not match its shape"
     return None
+
+
+def _stored_scales(entries: Mapping[str, Entry], config: ModelConfig) -> Iterator[str]:
+    return filter(None, (scale.name_in(entries) for weight in text_weights(config) for scale in weight.scales))
+
+
+def _scale_fault(name: str, entry: Entry) -> str | None:
+    where = f"tensor {name} in {entry.path.name}"
+    if entry.dtype not in SCALE_DTYPES:
+        return f"{where} is {entry.dtype}, not {' or '.join(SCALE_DTYPES)}"
+    if entry.shape not in ((), (1,)):
+        return f"{where} has shape {list(entry.shape)}, not [] or [1]"
+    if entry.size != SCALE_DTYPES[entry.dtype]:
+        return f"{where} takes {entry.size:,} bytes, which does not match its shape"
+    return None
+
+
+def read_scale(name: str, entry: Entry) -> float:
+    way_out = "correct it, or remove it for a scale of 1"
+    if fault := _scale_fault(name, entry):
+        raise LaunchError(f"{fault}; {way_out}")
+    with entry.path.open("rb") as file:
+        file.seek(entry.offset)
+        raw = file.read(entry.size)
+    if entry.dtype == "BF16":
+        raw = bytes(2) + raw  # the upper half of an FP32
+    value: float = struct.unpack({2: "<e", 4: "<f", 8: "<d"}[len(raw)], raw)[0]
+    if not SCALE_RANGE[0] <= value <= SCALE_RANGE[1]:
+        raise LaunchError(
+            f"tensor {name} in {entry.path.name} is {value:g}, "
+            f"and a scale must be positive and finite in FP32; {way_out}"
+        )
+    return value
 
 
 def _refuse(faults: list[str], way_out: str) -> None:

@@ -12,7 +12,12 @@ from functools import lru_cache
 from kimi_launch.kernels.support import MXFP4_GROUP
 from kimi_launch.workers.spec.config import K3, MlaConfig, ModelConfig, VisionConfig
 from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.tensors import Dtype, Part, Stored, Weight
+from kimi_launch.workers.spec.tensors import Dtype, Part, Scale, Stored, Weight
+
+# Of an FP8 cache, under `self_attn.`: as llm-compressor, ModelOpt, vLLM's own modules and its older releases name it.
+ROW_SCALE_NAMES = ("k_scale", "k_proj.k_scale", "attn.k_scale", "mla_attn.mla_attn.k_scale", "kv_scale")
+# Stored beside it, and of no use: keys and values share one row, and queries are not quantised.
+UNUSED_SCALE_NAMES = ("v_scale", "v_proj.v_scale", "attn.v_scale", "mla_attn.mla_attn.v_scale", "q_scale")
 
 
 @lru_cache(maxsize=4)
@@ -138,6 +143,7 @@ def mla_weights(mla: MlaConfig, hidden: int) -> Iterator[Weight]:
     yield _weight("latent_norm", "mla", _whole("kv_a_layernorm", mla.latent))
     yield _weight("kv_up", "mla", _by_rows("kv_b_proj", mla.heads * mla.nope_dim + values, mla.latent))
     yield _weight("out_proj", "mla", _by_columns("o_proj", hidden, values))
+    yield _weight("row_scale", "mla", Scale(ROW_SCALE_NAMES[0], other_names=ROW_SCALE_NAMES[1:]))
 
 
 def feed_forward_weights(part: Part, hidden: int, width: int) -> Iterator[Weight]:

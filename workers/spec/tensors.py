@@ -1,7 +1,7 @@
 """How to describe a weight: its pieces in the checkpoint, and the share of each that a rank holds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -50,6 +50,25 @@ class Stored:
             bounds[self.axis] = slice(min(index * size, whole), min((index + 1) * size, whole))
         return tuple(bounds)
 
+    def under(self, prefix: str) -> "Stored":
+        return replace(self, name=prefix + self.name)
+
+
+@dataclass(frozen=True)
+class Scale(Stored):
+    """One positive number that a checkpoint may leave out, and which is then 1."""
+
+    shape: tuple[int, ...] = (1,)
+    dtype: Dtype = "float32"
+    other_names: tuple[str, ...] = ()
+
+    def name_in(self, names: Container[str]) -> str | None:
+        """The first of its spellings that a checkpoint has."""
+        return next((name for name in (self.name, *self.other_names) if name in names), None)
+
+    def under(self, prefix: str) -> "Scale":
+        return replace(self, name=prefix + self.name, other_names=tuple(prefix + name for name in self.other_names))
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -82,16 +101,25 @@ class Weight:
         return math.prod(self.held_shape(layout)) * DTYPE_BYTES[self.held_dtype(model_dtype)]
 
     @property
+    def required_sources(self) -> list[Stored]:
+        return [source for source in self.sources if not isinstance(source, Scale)]
+
+    @property
+    def scales(self) -> list[Scale]:
+        return [source for source in self.sources if isinstance(source, Scale)]
+
+    @property
     def stored_bytes(self) -> int:
-        each = sum(math.prod(source.stored_shape) * DTYPE_BYTES[source.dtype] for source in self.sources)
+        each = sum(math.prod(source.stored_shape) * DTYPE_BYTES[source.dtype] for source in self.required_sources)
         return each * max(self.experts, 1)
 
     def stored_tensors(self) -> Iterator[tuple[str, Stored]]:
-        """Every checkpoint tensor behind this weight, by its full name."""
+        """Every tensor that a checkpoint must have for this weight, by its full name."""
+        sources = self.required_sources
         for expert in range(max(self.experts, 1)):
-            for source in self.sources:
+            for source in sources:
                 yield source.name.format(expert=expert), source
 
     def under(self, held_prefix: str, stored_prefix: str) -> "Weight":
-        sources = tuple(replace(source, name=stored_prefix + source.name) for source in self.sources)
+        sources = tuple(source.under(stored_prefix) for source in self.sources)
         return Weight(held_prefix + self.name, self.part, sources, self.experts)
