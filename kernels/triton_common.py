@@ -5,7 +5,7 @@ a program has one head and its tiles are matrices; in the interpreter it may hav
 """
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from kimi_launch.kernels.upload import upload
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # The interpreter pays for each operation, whatever its size, so it is given fewer and wider tiles.
 WIDENING = 16 if INTERPRETED else 1
+
+AMPLE_SHARED_BYTES = 227 * 1024  # a block's on sm_90, sm_100 and sm_103; sm_120 allows 99 KiB
 
 MIN_DOT = 16  # the shortest side that tensor cores take
 LOG2_E = math.log2(math.e)
@@ -43,6 +45,19 @@ def widened(block: int) -> int:
 def heads_per_program(heads: int) -> int:
     """Divides `heads`, so no kernel needs a mask for them."""
     return math.gcd(heads, WIDENING)
+
+
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The most shared memory that a block may use: the figure by which Triton refuses a launch."""
+    if device.type != "cuda":
+        return AMPLE_SHARED_BYTES
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+
+
+def has_ample_shared_memory(device: torch.device) -> bool:
+    """Without it, kernels take stages and tiles that fit in 99 KiB."""
+    return shared_bytes(device) >= AMPLE_SHARED_BYTES
 
 
 def operand_type(dtype: torch.dtype) -> tl.dtype:

@@ -15,7 +15,7 @@ from kimi_launch.kernels.activation import Activation
 from kimi_launch.kernels.experts import ExpertMatrices
 from kimi_launch.kernels.experts.triton_sort import SortedPairs
 from kimi_launch.kernels.support import MXFP4_GROUP
-from kimi_launch.kernels.triton_common import cdiv, dot, operand_type, padded, widened
+from kimi_launch.kernels.triton_common import cdiv, dot, has_ample_shared_memory, operand_type, padded, widened
 
 MAX_PROGRAMS = 1024
 BLOCK_N = 128  # rows of a weight matrix
@@ -37,7 +37,8 @@ def choose_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -> 
         return Tiling(rows=16, inputs=32, warps=8, stages=2)
     if rows_per_expert <= 12:
         return Tiling(rows=16, inputs=128, warps=4, stages=3 if matrices.scales is None else 4)
-    return Tiling(rows=64 if rows_per_expert <= 48 else 128, inputs=128, warps=8, stages=3)
+    inputs = 128 if matrices.scales is not None or has_ample_shared_memory(matrices.values.device) else 64
+    return Tiling(rows=64 if rows_per_expert <= 48 else 128, inputs=inputs, warps=8, stages=3)
 
 
 def grouped_gemm(

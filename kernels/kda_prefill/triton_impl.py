@@ -12,6 +12,7 @@ from kimi_launch.kernels.triton_common import (
     cdiv,
     chunk_table,
     dot,
+    has_ample_shared_memory,
     heads_per_program,
     inverse_rms,
     load_chunk,
@@ -56,7 +57,8 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
         BLOCK_V=block_v,
         OPERAND=operand_type(qkv.dtype),
         num_warps=8 if is_fp32 else 4,
-        num_stages=5,  # half of them go to the chunk table, which addresses the other loads
+        # Half of them go to the chunk table, which addresses the other loads.
+        num_stages=5 if has_ample_shared_memory(qkv.device) else 3,
     )
 
     block_r = widened(NORM_TILE) // block_d

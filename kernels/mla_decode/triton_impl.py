@@ -10,10 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kimi_launch.kernels.cache_rows import FP8
 from kimi_launch.kernels.triton_common import (
     LOG2_E,
     cdiv,
     dot,
+    has_ample_shared_memory,
     heads_per_program,
     load_row_scale,
     operand_type,
@@ -43,6 +45,7 @@ def mla_decode(
     is_fp32 = query.dtype == torch.float32
     block_h = 16 if heads <= 16 or is_fp32 else 32
     head_blocks = cdiv(heads, block_h)
+    two_blocks_fit = has_ample_shared_memory(query.device) or pages.dtype == FP8 or not (is_fp32 or block_h > 16)
     longest = page_table.shape[1] * page_size
     parts = min(cdiv(TARGET_PROGRAMS, sequences * head_blocks), cdiv(longest, MIN_PART_ROWS), MAX_PARTS)
 
@@ -69,8 +72,9 @@ def mla_decode(
         BLOCK_R=padded(row_width - latent),
         BLOCK_N=widened(16 if is_fp32 else 32),
         OPERAND=operand_type(query.dtype),
-        num_warps=4 if block_h == 16 and not is_fp32 else 8,
-        num_stages=5,  # half of them go to the page table, which leaves two blocks of rows in flight
+        num_warps=4 if block_h == 16 and pages.dtype == torch.bfloat16 else 8,
+        # Half of them go to the page table, which leaves two blocks of rows in flight, or one.
+        num_stages=5 if two_blocks_fit else 3,
     )
 
     out = query.new_empty(sequences, heads, latent)

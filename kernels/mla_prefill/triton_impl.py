@@ -12,6 +12,7 @@ from kimi_launch.kernels.triton_common import (
     LOG2_E,
     cdiv,
     dot,
+    has_ample_shared_memory,
     heads_per_program,
     load_row_scale,
     only_if,
@@ -87,7 +88,7 @@ def mla_prefill(
             BLOCK_VALUE=padded(value_dim),
             OPERAND=operand_type(query.dtype),
             num_warps=8,
-            num_stages=3,
+            num_stages=3 if has_ample_shared_memory(query.device) else 2,
         )
     return out
 

@@ -8,6 +8,8 @@ import json
 import re
 import subprocess
 import tempfile
+from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import triton
@@ -22,34 +24,63 @@ from kimi_launch.kernels.residual_mix import Mix
 from kimi_launch.kernels.spans import Spans
 from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.kernels.support import OPERATORS
+from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.inventory import text_weights
+from kimi_launch.workers.spec.layout import Layout
+from tests.support.golden import K3_SHAPES
 from tests.support.triton_trace import recorded_launches
 
 META = torch.device("meta")
-FP32, INT32, UINT8 = torch.float32, torch.int32, torch.uint8
-HEADS = (6, 96)  # a rank's, under TEP16 and DEP16
+FP32, FP8, INT32, UINT8 = torch.float32, torch.float8_e4m3fn, torch.int32, torch.uint8
 TOKENS = (1, 16, 61, 2048, 8192)
+
+
+class Target(NamedTuple):
+    shared_bytes: int  # the most that one block may use, from CUDA's table of compute capabilities
+    heads: tuple[int, ...]  # a rank's: 3 under TEP32, 6 under TEP16, 96 under DEP
+
+
+TARGETS = {
+    90: Target(227 * 1024, (6, 96)),
+    100: Target(227 * 1024, (6, 96)),
+    103: Target(227 * 1024, (6, 96)),
+    120: Target(99 * 1024, (3, 96)),
+}
 
 
 def empty(dtype, *shape):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def run_attention(kernels, dtype, heads, tokens):
+def kda_inputs(dtype, heads, tokens):
+    """Columns of the joined projection, whose strides and offsets decide how Triton may align its loads."""
+    (joined,) = (each for each in text_weights(read_config(K3_SHAPES)) if each.name == "layers.0.attention.in_proj")
+    query, key, value, *others = sections = joined.row_counts(Layout(96 // heads, 96 // heads))
+    qkv, gate, _, beta = empty(dtype, tokens, sum(sections)).split([query + key + value, *others], dim=1)
+    return KdaInputs(qkv, empty(dtype, tokens, heads * 128), beta[:, :heads], gate)
+
+
+def run_kda(kernels, dtype, heads, tokens):
     width = heads * 128
-    inputs = KdaInputs(*(empty(dtype, tokens, size) for size in (3 * width, width, heads, width)))
+    inputs = kda_inputs(dtype, heads, tokens)
     parameters = empty(FP32, 3 * width, 4), empty(FP32, heads), empty(FP32, width), empty(FP32, 128)
     weights = KdaWeights(*parameters, eps=1e-5, gate_lower_bound=-5.0)
     window, state = empty(dtype, 64, 3, 3 * width), empty(FP32, 64, heads, 128, 128)
-    pages, kv_up = empty(dtype, 65536, 64, 576), empty(dtype, heads, 256, 512)
 
     spans, slot = Spans((tokens,), (3 * tokens,), META), empty(INT32, 1)
-    kernels.short_conv(inputs.qkv, weights.conv, window, slot, spans)
-    kernels.kda_prefill(inputs, weights, state, slot, spans)
-    kernels.mla_prefill(empty(dtype, tokens, heads, 192), kv_up, pages, empty(INT32, 1, tokens), spans, 0.07)
+    convolved = kernels.short_conv(inputs.qkv, weights.conv, window, slot, spans)
+    kernels.kda_prefill(inputs._replace(qkv=convolved), weights, state, slot, spans)
+    kernels.kda_decode(inputs, weights, window, state, empty(INT32, tokens))
 
-    each, table = empty(INT32, tokens), empty(INT32, tokens, tokens)
-    kernels.kda_decode(inputs, weights, window, state, each)
-    kernels.mla_decode(empty(dtype, tokens, heads, 576), pages, table, each, 512, 0.07)
+
+def run_mla(kernels, dtype, heads, tokens):
+    query, folded = empty(dtype, tokens, heads, 192), empty(dtype, tokens, heads, 576)
+    kv_up, spans = empty(dtype, heads, 256, 512), Spans((tokens,), (3 * tokens,), META)
+    lengths, table = empty(INT32, tokens), empty(INT32, tokens, tokens)
+    for row_dtype, row_scale in ((dtype, None), (FP8, empty(FP32, 1))):
+        pages = empty(row_dtype, 65536, 64, 576)
+        kernels.mla_prefill(query, kv_up, pages, table[:1], spans, 0.07, row_scale)
+        kernels.mla_decode(folded, pages, table, lengths, 512, 0.07, row_scale)
 
 
 def run_experts(kernels, dtype, tokens):
@@ -68,12 +99,14 @@ def run_residual_mix(kernels, dtype, tokens):
         kernels.residual_mix(running, running, Mix(bank[:rows, :tokens], weight, weight), weight, 1e-5)
 
 
-def k3_launches(dtype, token_counts=TOKENS):
+def k3_launches(dtype, target):
     kernels = load_kernels(dict.fromkeys(OPERATORS, "triton"), META)
-    with recorded_launches() as launches:
-        for tokens in token_counts:
-            for heads in HEADS:
-                run_attention(kernels, dtype, heads, tokens)
+    device_limit = patch("kimi_launch.kernels.triton_common.shared_bytes", lambda _: target.shared_bytes)
+    with device_limit, recorded_launches() as launches:
+        for tokens in TOKENS:
+            for heads in target.heads:
+                run_kda(kernels, dtype, heads, tokens)
+                run_mla(kernels, dtype, heads, tokens)
             run_experts(kernels, dtype, tokens)
             run_residual_mix(kernels, dtype, tokens)
     return launches
@@ -115,15 +148,17 @@ def compile_launches(launches, capability):
             "tensor_cores": sorted(set(re.findall(r"tcgen05\.mma|wgmma|mma\.sync", compiled.asm["ptx"]))),
             "constants": {name: str(value) for name, value in launch.kwargs.items()},
             "absent": [index for index, argument in enumerate(launch.args) if argument is None],
+            "reads_fp8": any(getattr(argument, "dtype", None) == FP8 for argument in launch.args),
         }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("capability", type=int)
+    parser.add_argument("capability", type=int, choices=TARGETS)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--only", default="", help="a pattern that the kernel's name must contain")
     arguments = parser.parse_args()
-    chosen = [each for each in k3_launches(getattr(torch, arguments.dtype)) if re.search(arguments.only, each.name)]
+    launches = k3_launches(getattr(torch, arguments.dtype), TARGETS[arguments.capability])
+    chosen = [each for each in launches if re.search(arguments.only, each.name)]
     for report in compile_launches(chosen, arguments.capability):
         print(json.dumps(report), flush=True)

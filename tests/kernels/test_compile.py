@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kernels.compile_k3 import k3_launches
+from tests.kernels.compile_k3 import TARGETS, k3_launches
 
 ROOT = Path(__file__).parents[2]
-SHARED_BYTES = 227 * 1024  # the most that one block may use, on all three targets
 TENSOR_MEMORY_COLUMNS = 512
+PAGE_READERS = {"_gather_rows_kernel", "_attend_part_kernel"}
 MATRIX_KERNELS = {
     "_prepare_kernel",
     "_recurrence_kernel",
@@ -44,21 +44,23 @@ def compile_for(capability):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [90, 100, 103])
+@pytest.mark.parametrize("capability", TARGETS)
 def test_every_kernel_compiles_and_fits(capability):
     reports = compile_for(capability)
     assert {report["kernel"] for report in reports} == entry_kernels() >= MATRIX_KERNELS
+    assert {report["kernel"] for report in reports if report["reads_fp8"]} == PAGE_READERS
     for report in reports:
-        assert report["shared_bytes"] <= SHARED_BYTES, report
+        assert report["shared_bytes"] <= TARGETS[capability].shared_bytes, report
         assert report["tensor_memory_columns"] <= TENSOR_MEMORY_COLUMNS, report
         assert report["tensor_cores"] or report["kernel"] not in MATRIX_KERNELS, report
 
     # Token counts, table widths and snapshot counts vary from launch to launch, and must cause no more.
-    variants = [(report["kernel"], report["constants"], report["absent"]) for report in reports]
+    variants = [(report["kernel"], report["constants"], report["absent"], report["reads_fp8"]) for report in reports]
     assert all(variants.count(variant) == 1 for variant in variants)
 
 
-def test_grids_are_within_cudas_limits():
-    for launch in k3_launches(torch.bfloat16):
+@pytest.mark.parametrize("capability", [100, 120])
+def test_grids_are_within_cudas_limits(capability):
+    for launch in k3_launches(torch.bfloat16, TARGETS[capability]):
         assert min(launch.grid) > 0, launch.name
         assert max(launch.grid[1:], default=1) < 2**16, launch.name

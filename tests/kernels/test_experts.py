@@ -51,6 +51,11 @@ def test_one_expert_takes_every_token(kernels, dtype):
     check(kernels, dtype, ints([[7, 1, -3, 9]] * 300), held=3)
 
 
+def test_tiles_for_little_shared_memory(kernels, monkeypatch):
+    monkeypatch.setattr("kimi_launch.kernels.triton_common.shared_bytes", lambda _: 99 * 1024)
+    check(kernels, torch.bfloat16, route(40, 2, held=2, elsewhere=1), held=2, hidden=150, width=70)
+
+
 def test_no_token_chooses_this_rank(kernels):
     check(kernels, torch.float32, ints([[-1, 3], [4, -20]]), held=3)
 
