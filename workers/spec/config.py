@@ -46,6 +46,8 @@ class MlaConfig:
     rope_dim: int
     value_dim: int
     output_gate: bool
+    window: int | None = None  # tokens that a query looks back over; None: all
+    non_causal_multi_token_decode: bool = False  # a step's tokens all see each other, as a parallel drafter's do
 
     @property
     def row_width(self) -> int:

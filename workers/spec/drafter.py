@@ -1,7 +1,7 @@
 """A DSpark drafter's shapes and tensors."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kimi_launch.workers.spec.config import MlaConfig
@@ -39,8 +39,12 @@ def _parse(top: ConfigSection) -> DrafterConfig:
         target_hidden=top.size("target_hidden_size"),
         vocab=top.size("vocab_size"),
         markov_rank=top.size("markov_rank"),
-        mla=MlaConfig.read(top),
+        mla=replace(MlaConfig.read(top), window=_window(top), non_causal_multi_token_decode=True),
     )
+
+
+def _window(top: ConfigSection) -> int | None:
+    return None if top.values.get("use_sliding_window") is False else top.optional_size("sliding_window")
 
 
 def drafter_weights(config: DrafterConfig) -> Iterator[Weight]:
