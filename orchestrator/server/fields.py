@@ -14,6 +14,7 @@ MAX_SEQUENCES = 1024  # n x prompts
 MAX_TOTAL_IDS = 2**24  # each sequence takes its own copy of the prompt, biases and stop ids to a rank
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
+MAX_SALT_CHARS = 1024
 # Below these, FP32 sampling would divide by zero or keep no token.
 MIN_TEMPERATURE = 1e-5
 MIN_TOP_P = 1e-9
@@ -77,7 +78,7 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    cache_salt: str | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=MAX_SALT_CHARS)] | None = None
     user: str | None = None
 
     @property

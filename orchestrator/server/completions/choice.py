@@ -30,6 +30,7 @@ class CompletionChoice:
         self.request = request
         self.finish_reason: str | None = None
         self.completion_tokens = 0
+        self.cached_tokens = 0
         self._fields = fields
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary, skip_special=fields.skip_special_tokens)
@@ -43,6 +44,8 @@ class CompletionChoice:
         self._logprobs = LogprobColumns()
 
     async def add(self, output: Output) -> None:
+        if output.cached_tokens:
+            self.cached_tokens = min(output.cached_tokens, len(self.request.prompt))
         if self._echo_due:
             self._echo_due = False
             await run_in_threadpool(self._echo, output.prompt_logprobs or [])

@@ -15,7 +15,7 @@ class CompletionReply:
         self.choices = [CompletionChoice(request, fields, model.vocabulary) for request in requests]
         self.streamed = fields.stream
         self._closes_with_usage = fields.stream_options.include_usage
-        self._prompt_tokens = sum(len(request.prompt) for request in requests[:: fields.n])
+        self._first_choices = self.choices[:: fields.n]  # a prompt counts once, however many answers it has
         self._heading = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
@@ -34,10 +34,11 @@ class CompletionReply:
         return [{**self._heading, "choices": [], "usage": self._usage()}] if self._closes_with_usage else []
 
     def _usage(self) -> Json:
+        prompt_tokens = sum(len(choice.request.prompt) for choice in self._first_choices)
         completion_tokens = sum(choice.completion_tokens for choice in self.choices)
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
-            "total_tokens": self._prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in self._first_choices)},
         }

@@ -63,6 +63,7 @@ def engine_requests(fields: CompletionFields, model: ServedModel) -> list[Reques
                 sampling=replace(sampling, choice=choice),
                 stop_ids=stop_ids,
                 score_prompt=fields.echo and fields.logprobs is not None,
+                cache_salt=fields.cache_salt,
             )
             for choice in range(fields.n)
         ]

@@ -52,8 +52,8 @@ class ScriptedBackend:
     def __init__(self):
         self.play(*([token] for token in range(ord("a"), ord("z") + 1)))
 
-    def play(self, *script, pause_s=0.0):
-        self.script, self.pause_s = script, pause_s
+    def play(self, *script, pause_s=0.0, cached_tokens=0):
+        self.script, self.pause_s, self.cached_tokens = script, pause_s, cached_tokens
         self.requests, self.cancelled, self.reason = [], [], None
 
     async def generate(self, request):
@@ -68,7 +68,7 @@ class ScriptedBackend:
                     raise step
                 if isinstance(step, str):
                     yield Output(request.id, [], finish_reason="error", error=step)
-                output = Output(request.id, list(step)[:left])
+                output = Output(request.id, list(step)[:left], cached_tokens=self.cached_tokens if number == 1 else 0)
                 left -= len(output.token_ids)
                 if stops := [at for at, token in enumerate(output.token_ids) if token in request.stop_ids]:
                     output.token_ids, finish = output.token_ids[: stops[0] + 1], "stop"

@@ -31,6 +31,7 @@ BAD_VALUES = {
     "stream": ["yes", 1],
     "stream_options": [True, {"include_usage": 1}],
     "model": [1, "\ud800"],
+    "cache_salt": [1, ["a"], "", "\ud800", "x" * 1025],
     "best_of": [2],
     "suffix": ["x"],
     "image_data": [["data:,"]],

@@ -73,6 +73,15 @@ def test_n_answers_to_each_prompt(api, prompts):
     assert sorted(chunk["index"] for chunk in chunks if chunk["finish_reason"]) == [0, 1, 2, 3]
 
 
+def test_cached_tokens_count_once_a_prompt_and_never_pass_its_length(api):
+    api.backend.play([97], [98], cached_tokens=4)
+    fields = {"prompt": [[1] * 9, [2] * 3], "n": 3, "cache_salt": "é" * 1024}
+    whole = api.complete(**fields).json()["usage"]
+    assert (whole["prompt_tokens"], whole["prompt_tokens_details"]) == (12, {"cached_tokens": 4 + 3})
+    assert api.events(**fields, stream_options={"include_usage": True})[-1]["usage"] == whole
+    assert {request.cache_salt for request in api.backend.requests} == {"é" * 1024}
+
+
 def test_the_default_length_is_cut_to_the_room_left(api):
     assert api.choice(prompt=[1] * 61)["text"] == "abc"
 
