@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kimi_launch.orchestrator.cluster.controller_process import ControllerProcess
 from kimi_launch.orchestrator.cluster.display import Display
+from kimi_launch.orchestrator.cluster.kv_events.ports import require_ports
 from kimi_launch.orchestrator.cluster.listener import claim_port, url_of
 from kimi_launch.orchestrator.cluster.machine import is_loopback, require_machine
 from kimi_launch.orchestrator.cluster.protocol import Charter, Demand, Ready, Reserved
@@ -71,6 +72,8 @@ def launch(
         listener = stack.enter_context(claim_port(recipe.server.host, recipe.server.port))
         if api_key is None and not is_loopback(listener.getsockname()[0]):
             display.warn(f"anyone who can reach {recipe.server.host} may use this; set server.api_key_file")
+        if recipe.kv_events:
+            require_ports(recipe.kv_events, case.settings.layout.replicas)
         run_path = None if run_dir is None else Path(run_dir)
         run_folder = stack.enter_context(open_run_folder(run_path, recipe.model_dump(mode="json")))
 

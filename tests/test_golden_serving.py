@@ -136,5 +136,5 @@ def test_a_client_that_leaves_frees_its_cache(demo):
     with demo.client.stream("POST", "/v1/completions", json=fields) as reply:
         lines = reply.iter_lines()
         next(lines)
-        assert demo.status()["cache"]["device"]["used_bytes"]
-    wait_until(lambda: not total(demo, "running") and not demo.status()["cache"]["device"]["used_bytes"])
+        assert demo.status()["cache"]["device"]["running_bytes"]
+    wait_until(lambda: not total(demo, "running") and not demo.status()["cache"]["device"]["running_bytes"])

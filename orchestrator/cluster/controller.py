@@ -17,6 +17,7 @@ from kimi_launch.orchestrator.blueprint import Blueprint
 from kimi_launch.orchestrator.cluster import placement, processes, runtime
 from kimi_launch.orchestrator.cluster.group import RankGroup
 from kimi_launch.orchestrator.cluster.http_server import serving_http
+from kimi_launch.orchestrator.cluster.kv_events.publisher import publishing
 from kimi_launch.orchestrator.cluster.link import Switchboard
 from kimi_launch.orchestrator.cluster.listener import open_port
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Reserved, Stop
@@ -60,8 +61,11 @@ class Controller:
         settings, name = blueprint.settings, blueprint.recipe.server.served_model_name
         model = load_served_model(blueprint.model_folder, settings, name)
         group = RankGroup(charter, blueprint, self._reservation, self._tell)
-        with closing(Switchboard(ray.util.get_node_ip_address(), settings.layout.replicas)) as switchboard:
-            supervisor = Supervisor(blueprint, group, switchboard, dashboard_url, self._tell)
+        with (
+            publishing(blueprint.recipe.kv_events, settings) as publishers,
+            closing(Switchboard(ray.util.get_node_ip_address(), settings.layout.replicas)) as switchboard,
+        ):
+            supervisor = Supervisor(blueprint, group, switchboard, publishers, dashboard_url, self._tell)
             app = create_app(supervisor, model, charter.api_key)
             async with serving_http(app, open_port(charter.listener_fd)):
                 try:

@@ -2,11 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 
 from kimi_launch.orchestrator.server.backend import Unavailable
 from kimi_launch.workers.engine.messages import Command, Load, Output, Report, Request
+
+# A replica is much busier than the idlest when it has more than this many times its requests, and this many more.
+_BUSIER_FACTOR = 1.5
+_BUSIER_MARGIN = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +40,9 @@ class Router:
         self._send = send
         self._flush_due = False
 
-    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
-        replica = min(self.replicas, key=Replica.burden)
+    async def generate(self, request: Request, resumable: Mapping[int, int]) -> AsyncGenerator[Output, None]:
+        """`resumable` has, by replica, the prompt tokens that it would take from its cache."""
+        replica = self._choose(resumable)
         stream = replica.streams[request.id] = _Stream(len(request.prompt) + request.max_tokens)
         replica.unsent.submit.append(request)
         self._flush_soon()
@@ -80,6 +85,12 @@ class Router:
         now = time.monotonic()
         waits = (now - replica.awaited_since for replica in self.replicas if replica.awaited_since is not None)
         return max(waits, default=0.0)
+
+    def _choose(self, resumable: Mapping[int, int]) -> Replica:
+        """Of those that are not much busier than the idlest, the one with the longest prefix."""
+        limit = _BUSIER_FACTOR * min(len(replica.streams) for replica in self.replicas) + _BUSIER_MARGIN
+        able = (index for index, replica in enumerate(self.replicas) if len(replica.streams) <= limit)
+        return self.replicas[min(able, key=lambda index: (-resumable.get(index, 0), self.replicas[index].burden()))]
 
     def _cancel(self, replica: Replica, request_id: int) -> None:
         if replica.streams.pop(request_id, None) is None:

@@ -1,13 +1,15 @@
 """The deployment as the HTTP routes see it: a `Backend` that runs the ranks and knows their health."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
 
 from kimi_launch.orchestrator.blueprint import Blueprint
 from kimi_launch.orchestrator.cluster.group import Member, RankGroup
+from kimi_launch.orchestrator.cluster.kv_events.publisher import Publisher
 from kimi_launch.orchestrator.cluster.link import Switchboard
+from kimi_launch.orchestrator.cluster.prefixes import PrefixDirectory
 from kimi_launch.orchestrator.cluster.protocol import Event, Notice, Ready
 from kimi_launch.orchestrator.cluster.router import Router
 from kimi_launch.orchestrator.server.backend import Unavailable
@@ -27,15 +29,18 @@ class Supervisor:
         blueprint: Blueprint,
         group: RankGroup,
         switchboard: Switchboard,
+        publishers: Sequence[Publisher],
         dashboard_url: str | None,
         tell: Callable[[Event], None],
     ) -> None:
         self._blueprint = blueprint
         self._group = group
         self._switchboard = switchboard
+        self._publishers = publishers
         self._dashboard_url = dashboard_url
         self._tell = tell
         self._router = Router(blueprint.settings.layout.replicas, switchboard.send)
+        self._prefixes = PrefixDirectory(blueprint.settings)
         self._state: State = "starting"
         self._trouble: str | None = "the ranks are still starting"
 
@@ -58,9 +63,10 @@ class Supervisor:
         await self._group.end()
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        resumable = await self._prefixes.resumable_tokens(request)  # first, as trouble may begin meanwhile
         if self._trouble is not None:
             raise Unavailable(self._trouble)
-        async with aclosing(self._router.generate(request)) as outputs:
+        async with aclosing(self._router.generate(request, resumable)) as outputs:
             async for output in outputs:
                 yield output
 
@@ -87,15 +93,27 @@ class Supervisor:
                 }
                 for index, replica in enumerate(replicas)
             ],
-            "cache": {
-                "groups": [
-                    {"kind": group.kind, "role": group.role, "block_size": group.block_size}
-                    for group in cache_groups(settings)
-                ],
-                "device": {"hit_tokens": 0, "used_bytes": sum(each.load.used_bytes for each in replicas)},
-                "host": {"hit_tokens": 0, "used_bytes": 0},
-            },
+            "cache": self._describe_cache(),
             "speculation": {"drafted_tokens": 0, "accepted_tokens": 0},
+        }
+
+    def _describe_cache(self) -> dict[str, Any]:
+        loads = [replica.load for replica in self._router.replicas]
+        return {
+            "groups": [
+                {"kind": group.kind, "role": group.role, "block_size": group.block_size}
+                | ({"sliding_window": group.window} if group.window else {})
+                for group in cache_groups(self._blueprint.settings)
+            ],
+            "device": {
+                "hit_tokens": sum(load.device_hit_tokens for load in loads),
+                "used_bytes": sum(load.used_bytes + load.cached_bytes for load in loads),
+                "running_bytes": sum(load.used_bytes for load in loads),
+            },
+            "host": {
+                "hit_tokens": sum(load.host_hit_tokens for load in loads),
+                "used_bytes": sum(load.host_bytes for load in loads),
+            },
         }
 
     def _describe(self, member: Member) -> dict[str, Any]:
@@ -126,7 +144,11 @@ class Supervisor:
 
     async def _deliver_reports(self) -> None:
         while True:
-            self._router.deliver(*await self._switchboard.receive())
+            replica, report = await self._switchboard.receive()
+            self._prefixes.record(replica, report.events)
+            if report.events and self._publishers:
+                self._publishers[replica].publish(report.events)
+            self._router.deliver(replica, report)
 
     async def _watch_steps(self) -> None:
         """Fail the requests of a deployment that has stalled, and take more only if it moves again."""

@@ -6,6 +6,7 @@ from itertools import islice
 
 from kimi_launch.orchestrator.preflight.case import Case
 from kimi_launch.orchestrator.preflight.hardware import GIB, GPUS, size_text
+from kimi_launch.orchestrator.preflight.kv_events import event_obstacles
 from kimi_launch.orchestrator.preflight.report import Changes, Problem, Remedy
 from kimi_launch.orchestrator.preflight.resolve import gpus_per_node
 from kimi_launch.orchestrator.preflight.rules import find_problems, unsupported_settings
@@ -150,6 +151,12 @@ def _for_memory(case: Case) -> Iterator[Ladder]:
     yield (Remedy(f"{size_text(other.memory_bytes)} a GPU", {"cluster.gpu": other.name}) for other in by_size)
 
 
+def _for_unsupported(case: Case) -> Iterator[Ladder]:
+    keeping = {key: value for _, changes in event_obstacles(case) for key, value in changes.items()}
+    yield [Remedy("keeps the events", keeping)]
+    yield [Remedy("do without", _withdrawn(case))]
+
+
 def _for_mla_heads(case: Case) -> Iterator[Ladder]:
     settings, layout = case.settings, case.settings.layout
     yield _as_tep(case)
@@ -196,7 +203,7 @@ def _for_host_memory(case: Case) -> Iterator[Ladder]:
 
 
 _LADDERS: dict[str, Callable[[Case], Iterable[Ladder]]] = {
-    "unsupported": lambda case: [[Remedy("do without", _withdrawn(case))]],
+    "unsupported": _for_unsupported,
     "checkpoint": lambda _: [
         [Remedy("for a trial: random weights, and meaningless answers", {"load_format": "dummy"})]
     ],

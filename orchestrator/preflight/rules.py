@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from kimi_launch.kernels.support import MLA_DECODE_KERNELS, HeadCountError, NoKernelError
 from kimi_launch.orchestrator.preflight.case import Case
 from kimi_launch.orchestrator.preflight.hardware import size_text
+from kimi_launch.orchestrator.preflight.kv_events import event_obstacles
 from kimi_launch.orchestrator.preflight.report import Caution, Changes
 from kimi_launch.orchestrator.preflight.resolve import gpus_per_node, node_count
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values, lacking_feature
-from kimi_launch.workers.spec.memory import pool_bytes, state_pool_bytes
+from kimi_launch.workers.spec.memory import state_pool_bytes
 
 
 def find_problems(case: Case) -> dict[str, str]:
@@ -38,6 +39,8 @@ def unsupported_settings(case: Case) -> Iterator[tuple[str, Changes]]:
     if recipe.kv_cache_config.dtype not in ("auto", "fp8", case.settings.dtype):
         message = f"a {recipe.kv_cache_config.dtype} cache for a {case.settings.dtype} model is not supported"
         yield message, {"kv_cache_config.dtype": "auto"}
+    for message, _ in event_obstacles(case):
+        yield message, {"kv_events": None}
     try:
         case.settings.choose_mla_decode()
     except HeadCountError:
@@ -102,7 +105,7 @@ def _mla_heads(case: Case) -> Iterator[str]:
 
 def _memory(case: Case) -> Iterator[str]:
     settings, budget = case.settings, case.budget
-    capacity, needed = budget.capacity_bytes, pool_bytes(settings, budget.needed_pages)
+    capacity, needed = budget.capacity_bytes, budget.least_pool_bytes
     holder = f"{budget.gpu.name}'s {size_text(capacity)}" if budget.gpu else f"{size_text(capacity)} share of the host"
     rank = f"a {settings.layout.name} rank"
     cache = (

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
+from kimi_launch.orchestrator.recipe.endpoint import Endpoint
 from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, derived_if, spelled
 
 GpuName = Literal["h100", "h200", "b200", "gb200", "b300", "gb300", "rtx-pro-6000", "cpu"]
@@ -14,6 +15,7 @@ MAX_BATCH_SIZE = 65536
 Ranks = Annotated[Whole, Field(ge=1, le=MAX_RANKS)]
 BatchSize = Annotated[Whole, Field(ge=1, le=MAX_BATCH_SIZE)]
 Seconds = Annotated[Number, Field(gt=0, le=10**7)]
+EndpointText = Annotated[Text, AfterValidator(lambda text: str(Endpoint.parse(text)))]
 
 DRAFTERS = ("SA", "DSpark")
 
@@ -89,10 +91,24 @@ class KernelChoice(Section):
 
 
 class KvEvents(Section):
-    endpoint: Text = "tcp://127.0.0.1:5557"
+    endpoint: EndpointText = "tcp://127.0.0.1:5557"
     bind: bool = True
-    replay_endpoint: Text | None = None
-    topic: Text = ""
+    replay_endpoint: EndpointText | None = None  # always bound
+    topic: Annotated[Text, Field(max_length=1024)] = ""
+
+    @model_validator(mode="after")
+    def _require_a_peer(self) -> Self:
+        if not self.bind and Endpoint.parse(self.endpoint).wildcard:
+            raise ValueError("Input should name a host to connect to in endpoint, since bind is false")
+        return self
+
+    def endpoints(self) -> dict[str, Endpoint]:
+        """Replica 0's, by key."""
+        texts = {"endpoint": self.endpoint, "replay_endpoint": self.replay_endpoint}
+        return {key: Endpoint.parse(text) for key, text in texts.items() if text}
+
+    def bound_endpoints(self) -> dict[str, Endpoint]:
+        return {key: endpoint for key, endpoint in self.endpoints().items() if self.bind or key != "endpoint"}
 
 
 class Server(Section):

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from kimi_launch.orchestrator.cli import main, with_default_command
+from tests.support.ports import free_ports, tcp
 
 
 @pytest.fixture
@@ -55,6 +56,15 @@ def test_a_port_in_use(refusal):
         status, message = refusal("demo", "--port", port)
     assert (status, message.count("\n")) == (1, 1)
     assert f"port {port} on 127.0.0.1 is already in use" in message
+
+
+def test_a_replicas_event_port_in_use(refusal):
+    port = free_ports(2)
+    with socket.create_server(("127.0.0.1", port + 1)):
+        events = f"kv_events.endpoint={tcp(port)}"
+        status, message = refusal("demo", "--port", 0, "--set", "enable_attention_dp=true", "--set", events)
+    assert (status, message.count("\n")) == (1, 1)
+    assert f"port {port + 1} on 127.0.0.1 is already in use; change kv_events.endpoint" in message
 
 
 def test_a_run_folder_that_cannot_be_written(refusal, tmp_path):

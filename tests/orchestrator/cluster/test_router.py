@@ -14,10 +14,11 @@ class Bench:
         self.sent = [[] for _ in range(replicas)]
         self.router = Router(replicas, lambda replica, command: self.sent[replica].append(command))
 
-    def ask(self, request_id, tokens=1):
+    def ask(self, request_id, tokens=1, resumable=None):
         async def collect():
             request = Request(id=request_id, prompt=[1] * tokens, max_tokens=4)
-            return [token async for output in self.router.generate(request) for token in output.token_ids]
+            outputs = self.router.generate(request, resumable or {})
+            return [token async for output in outputs for token in output.token_ids]
 
         return asyncio.create_task(collect())
 
@@ -66,6 +67,22 @@ async def test_a_request_goes_to_the_fewest_requests_and_then_the_fewest_tokens(
     tasks += [bench.ask(3, tokens=900), bench.ask(4)]
     await settle()
     assert bench.given() == [[0, 3, 4], [1, 2]]
+
+
+@in_a_loop
+async def test_a_request_follows_its_longest_prefix_until_that_replica_is_much_busier():
+    bench = Bench(3)
+    _tasks = [bench.ask(request_id, resumable={1: 64, 2: 128}) for request_id in range(8)]
+    await settle()
+    assert bench.given() == [[6], [3, 4, 5], [0, 1, 2, 7]]
+
+
+@in_a_loop
+async def test_equal_prefixes_leave_the_choice_to_the_load():
+    bench = Bench(3)
+    _tasks = [bench.ask(request_id, resumable={1: 64, 2: 64}) for request_id in range(4)]
+    await settle()
+    assert bench.given() == [[], [0, 2], [1, 3]]
 
 
 @in_a_loop

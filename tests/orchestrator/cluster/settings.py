@@ -1,0 +1,24 @@
+"""Settings for the parts of the controller that follow the cache."""
+
+from dataclasses import replace
+
+from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.settings import EngineSettings
+from tests.support.golden import MODELS
+
+BLOCK = 4  # as in kv_events.json
+
+
+def dep_settings(replicas, layers=("kda", "mla"), **changes):
+    return EngineSettings(
+        model=replace(read_config(MODELS["mini-k3"]), layers=layers),
+        checkpoint=None,
+        layout=Layout(replicas, replicas, attention_dp=True),
+        dtype="float32",
+        max_batch_size=4,
+        max_num_tokens=64,
+        max_seq_len=256,
+        page_size=BLOCK,
+        **changes,
+    )
