@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 
 from kimi_launch.kernels.suite import load_kernels
+from kimi_launch.workers.cache.copier import Copier
 from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.engine.batching import BatchBuilder
 from kimi_launch.workers.engine.lockstep import Lockstep, follow
 from kimi_launch.workers.engine.loop import Engine
 from kimi_launch.workers.engine.messages import Mailbox
-from kimi_launch.workers.engine.profiling import count_pages
+from kimi_launch.workers.engine.profiling import size_pools
 from kimi_launch.workers.engine.runner import Runner
 from kimi_launch.workers.engine.sampler import Sampler
 from kimi_launch.workers.engine.scheduler import Scheduler
@@ -70,10 +71,11 @@ class Rank:
         self._status = replace(self._status, phase="profiling")
         settings, device = self.settings, self.mesh.device
         sampler = Sampler(settings.max_batch_size, settings.model.vocab, device)
-        self.pools = Pools(settings, count_pages(self.model, sampler), device)
-        tokens = self.pools.pages * settings.page_size * settings.layout.context_ranks
+        self.pools = Pools(settings, size_pools(self.model, sampler), device)
+        tokens = self.pools.sizes.pages * settings.page_size * settings.layout.context_ranks
         self._status = replace(self._status, cache_tokens=tokens, cache_bytes=self.pools.nbytes)
-        runner = Runner(self.model, BatchBuilder(settings, self.pools, self.mesh), sampler)
+        copier = Copier(self.pools, self.mesh, settings.host_cache_bytes)
+        runner = Runner(self.model, BatchBuilder(settings, self.pools, self.mesh), sampler, copier)
         if device.type == "cuda" or "triton" not in self._status.kernels.values():  # the interpreter takes seconds
             runner.warm_up()
         self._runner = runner
@@ -85,7 +87,7 @@ class Rank:
 
     def engine(self) -> Engine:
         """On a replica's first rank: a scheduler over the pools, joined to the runner."""
-        return Engine(Scheduler(self.settings, self.pools.pages), self.runner, Lockstep(self.mesh))
+        return Engine(Scheduler(self.settings, self.pools.sizes), self.runner, Lockstep(self.mesh))
 
     def serve(self, mailbox: Mailbox | None) -> None:
         """Run until a stop command. A replica's first rank has a mailbox; the others follow its plans."""

@@ -27,7 +27,7 @@ def audit_gpus(budget: Budget, statuses: Statuses) -> Iterator[str]:
     rank, found = min(readings.items(), key=lambda reading: reading[1].free_bytes)
     predicted = budget.free_after_load + budget.resident_bytes
     free = f"{rank} has {size_text(found.free_bytes)} free of its {found.name}'s {size_text(found.total_bytes)}"
-    if budget.pages_given(found.free_bytes - budget.resident_bytes) < budget.needed_pages:
+    if budget.sizes_given(found.free_bytes - budget.resident_bytes).pages < budget.needed_pages:
         raise LaunchError(
             f"{free}, which is too little: preflight counted on {size_text(predicted)}\n"
             "  look for other processes with nvidia-smi, or lower max_seq_len or max_batch_size"

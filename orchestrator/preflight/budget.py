@@ -9,9 +9,11 @@ from kimi_launch.orchestrator.preflight.report import Capacity, HostMemory, Item
 from kimi_launch.orchestrator.preflight.resolve import gpu_name, node_count
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.workers.spec import activations, memory
+from kimi_launch.workers.spec.cache import unit_bytes
 from kimi_launch.workers.spec.drafter import DrafterConfig, drafter_weights
 from kimi_launch.workers.spec.inventory import distinct_weights, rank_weights_by_part
 from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.memory import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.tensors import DTYPE_BYTES, Dtype, Part
 
@@ -59,21 +61,30 @@ class Budget:
     def least_bytes(self) -> int:
         """The smallest GPU that would do, were the pools allowed all of its free memory."""
         fixed = self.resident_bytes + _total(self._runtime) + _total(self._step)
-        return fixed + memory.pool_bytes(self.settings, self.needed_pages)
+        return fixed + self.least_pool_bytes
 
     @property
     def free_after_load(self) -> int:
         return self.capacity_bytes - _total(self._runtime) - self.resident_bytes
 
-    @cached_property
-    def pages(self) -> int:
-        if self.gpu:
-            return self.pages_given(self.free_after_load)
-        pages = memory.cpu_pool_pages(self.settings)
-        return pages if memory.pool_bytes(self.settings, pages) <= self.free_after_load - _total(self._step) else 0
+    @property
+    def least_pool_bytes(self) -> int:
+        return memory.pool_bytes(self.settings, PoolSizes(self.needed_pages))
 
-    def pages_given(self, free_after_load: int) -> int:
-        return memory.gpu_pool_pages(self.settings, free_after_load, _total(self._step))
+    @cached_property
+    def sizes(self) -> PoolSizes:
+        if self.gpu:
+            return self.sizes_given(self.free_after_load)
+        sizes = memory.cpu_pool_sizes(self.settings)
+        fits = memory.pool_bytes(self.settings, sizes) <= self.free_after_load - _total(self._step)
+        return sizes if fits else PoolSizes(0)
+
+    @property
+    def pages(self) -> int:
+        return self.sizes.pages
+
+    def sizes_given(self, free_after_load: int) -> PoolSizes:
+        return memory.gpu_pool_sizes(self.settings, free_after_load, _total(self._step))
 
     @property
     def capacity(self) -> Capacity:
@@ -83,16 +94,24 @@ class Budget:
             kv_tokens=pages * settings.page_size,
             sequences_at_max_len=pages // settings.pages_for(settings.max_seq_len),
             max_seq_len=settings.max_seq_len,
+            checkpoint_slots=self.sizes.checkpoints,
         )
 
     @cached_property
     def memory(self) -> Memory:
         settings = self.settings
-        cache_bytes = memory.pool_bytes(settings, max(self.pages, self.needed_pages))
+        cache_bytes = memory.pool_bytes(settings, self.sizes._replace(pages=max(self.pages, self.needed_pages)))
         states = memory.state_pool_bytes(settings)
+        checkpoints = self.sizes.checkpoints * unit_bytes(settings, "mamba")
         pools = [
             Item("KDA state slots", states, True, _CACHE_SPECS),
-            Item("KV pages", cache_bytes - states, True, f"{_CACHE_SPECS}; on a GPU their number is what is left"),
+            Item("KDA checkpoint slots", checkpoints, True, _CACHE_SPECS),
+            Item(
+                "KV pages",
+                cache_bytes - states - checkpoints,
+                True,
+                f"{_CACHE_SPECS}; on a GPU their number is what is left",
+            ),
         ]
         items = tuple(item for item in self._weights + self._runtime + self._buffers + self._step + pools if item.bytes)
         return Memory(
@@ -177,6 +196,7 @@ class Budget:
         return [
             Item("activations", step, False, "the layers' shapes at max_num_tokens; above the peak traced on meta"),
             Item("CUDA graphs", activations.graph_bytes(settings), False, "an estimate for each captured size"),
+            Item("offload staging", memory.staging_bytes(settings), False, "the pieces that are copied at a time"),
         ]
 
 

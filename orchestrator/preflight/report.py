@@ -67,6 +67,7 @@ class Capacity:
     kv_tokens: int
     sequences_at_max_len: int
     max_seq_len: int
+    checkpoint_slots: int  # prefixes that the device can keep resumable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,7 +62,7 @@ def complete(engine, requests):
     for request in requests:
         engine.scheduler.submit(request)
     outputs = []
-    while engine.scheduler.load.running or engine.scheduler.load.waiting:
+    while engine.scheduler.has_requests:
         outputs += engine.step()
     merged = merge_outputs(outputs)
     return [merged[request.id] for request in requests]

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kimi_launch.kernels.suite import load_kernels
+from kimi_launch.workers.cache.copier import Copier
 from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.engine.batching import BatchBuilder
 from kimi_launch.workers.engine.runner import Runner
@@ -22,6 +23,7 @@ from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.parallel.group import Group
 from kimi_launch.workers.parallel.mesh import Mesh
+from kimi_launch.workers.spec.memory import PoolSizes
 
 META = torch.device("meta")
 
@@ -65,5 +67,14 @@ def meta_model(settings, rank=0):
 def meta_rank(settings, pages, rank=0):
     """Yields the runner, the weights and the pools."""
     with meta_model(settings, rank) as (model, sampler, weights):
-        pools = Pools(settings, pages, META)
-        yield Runner(model, BatchBuilder(settings, pools, model.rig.mesh), sampler), weights, pools
+        pools = Pools(settings, pages if isinstance(pages, PoolSizes) else PoolSizes(pages), META)
+        yield (
+            Runner(
+                model,
+                BatchBuilder(settings, pools, model.rig.mesh),
+                sampler,
+                Copier(pools, model.rig.mesh, settings.host_cache_bytes),
+            ),
+            weights,
+            pools,
+        )

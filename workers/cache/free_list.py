@@ -6,11 +6,11 @@ from kimi_launch.workers.spec.cache import RESERVED
 
 
 class FreeList:
-    """Hands out the numbers after the reserved one. The last returned goes first, as its memory is warm."""
+    """Hands out `capacity` numbers that follow `after`. The last returned goes first, as its memory is warm."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, after: int = RESERVED) -> None:
         self.capacity = capacity
-        self._free = list(range(RESERVED + capacity, RESERVED, -1))
+        self._free = list(range(after + capacity, after, -1))
 
     @property
     def free(self) -> int:

@@ -1,5 +1,6 @@
 """Which MLA pages are free, and at which owner."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from kimi_launch.workers.cache.free_list import FreeList
@@ -10,6 +11,7 @@ class PagePool:
 
     def __init__(self, rank_pages: int, owners: int) -> None:
         self.owners = owners
+        self.rank_pages = rank_pages
         self.capacity = rank_pages * owners
         self.free = self.capacity
         self._lists = [FreeList(rank_pages) for _ in range(owners)]
@@ -24,6 +26,13 @@ class PagePool:
     def take_at(self, owner: int) -> int:
         self.free -= 1
         return self._lists[owner].take(1)[0] * self.owners + owner
+
+    def shares(self, pages: list[int]) -> list[int]:
+        """How many of `pages` each owner has."""
+        if self.owners == 1:
+            return [len(pages)]
+        counts = Counter(page % self.owners for page in pages)
+        return [counts[owner] for owner in range(self.owners)]
 
     def take(self, shares: list[int]) -> int:
         """A page for a sequence that has `shares` at each owner, which is updated.

@@ -4,22 +4,31 @@ import torch
 from torch import Tensor
 
 from kimi_launch.workers.model.weights import torch_dtype
-from kimi_launch.workers.spec.cache import RESERVED, CacheGroup, cache_groups
+from kimi_launch.workers.spec.cache import RESERVED, CacheGroup, CacheKind, cache_groups
+from kimi_launch.workers.spec.memory import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
 class Pools:
-    """`pages` of MLA rows and a slot of KDA state for each running request, besides the reserved ones."""
+    """Pages of MLA rows, and slots of KDA state: the reserved one, the running requests', then the checkpoints'."""
 
-    def __init__(self, settings: EngineSettings, pages: int, device: torch.device) -> None:
-        self.pages = pages
+    def __init__(self, settings: EngineSettings, sizes: PoolSizes, device: torch.device) -> None:
+        self.sizes = sizes
         self.arrays: dict[int, tuple[Tensor, ...]] = {}  # by layer
-        self.nbytes = 0
+        self._whole: list[tuple[CacheKind, Tensor]] = []  # each [layers, units, ...]
         for group in cache_groups(settings):
-            units = pages if group.kind == "mla_attention" else settings.max_batch_size
+            units = sizes.pages if group.kind == "mla_attention" else settings.max_batch_size + sizes.checkpoints
             arrays = _allocate(group, 1 + units, device)
             self.arrays |= {layer: tuple(array[i] for array in arrays) for i, layer in enumerate(group.layers)}
-            self.nbytes += sum(array.nbytes for array in arrays)
+            self._whole += [(group.kind, array) for array in arrays]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for _, array in self._whole)
+
+    def unit_bytes(self, kind: CacheKind) -> list[Tensor]:
+        """The pools of one kind, viewed as uint8 [units, layers, bytes]."""
+        return [array.flatten(2).view(torch.uint8).transpose(0, 1) for each, array in self._whole if each == kind]
 
 
 def _allocate(group: CacheGroup, units: int, device: torch.device) -> list[Tensor]:

@@ -24,19 +24,20 @@ class Lockstep:
         self._commands += 1
         self._stopping |= command.stop
 
-    def share(self, plan: StepPlan) -> StepPlan:
+    def share(self, plan: StepPlan, *, has_requests: bool) -> StepPlan:
         """The plan that this rank is to run, which is empty once the ranks have agreed to stop."""
+        busy = has_requests or plan.has_work
         if self._mesh.layout.replicas > 1:
-            self._agree(plan)
+            self._agree(plan, busy)
         else:
-            self.stopped, self.may_sleep = self._stopping, not plan.tokens
-            if self.stopped or plan.tokens:
+            self.stopped, self.may_sleep = self._stopping, not busy
+            if self.stopped or plan.has_work:
                 self._mesh.host.publish(None if self.stopped else plan)
         return StepPlan() if self.stopped else plan
 
-    def _agree(self, plan: StepPlan) -> None:
-        tokens, prefills, commands, stopping = self._mesh.host.gather_numbers(
-            plan.tokens, len(plan.prefills), self._commands, self._stopping
+    def _agree(self, plan: StepPlan, busy: bool) -> None:
+        tokens, prefills, busy_ranks, commands, stopping = self._mesh.host.gather_numbers(
+            plan.tokens, len(plan.prefills), busy, self._commands, self._stopping
         )
         self.stopped = any(stopping)
         if any(prefills):
@@ -46,7 +47,7 @@ class Lockstep:
         # A rank that is ahead in its mail has used up the command that is about to wake the others,
         # perhaps with work, so it must wait for them in the next agreement and not in its mailbox.
         ahead = min(commands) < max(commands) == self._commands
-        self.may_sleep = not any(tokens) and not ahead
+        self.may_sleep = not any(busy_ranks) and not ahead
 
 
 def follow(mesh: Mesh) -> Iterator[StepPlan]:

@@ -13,20 +13,24 @@ class Engine:
         self.lockstep = lockstep
 
     def step(self) -> list[Output]:
-        plan = self.lockstep.share(self.scheduler.schedule())
+        plan = self.lockstep.share(self.scheduler.schedule(), has_requests=self.scheduler.has_requests)
         sampled = self.runner.run(plan)
         return self.scheduler.commit(plan, sampled)
 
     def serve(self, mailbox: Mailbox) -> None:
         """Take steps while there are requests and sleep while there are none, until told to stop."""
+        reported = self.scheduler.load
         while not self.lockstep.stopped:
             commands = mailbox.receive(wait=self.lockstep.may_sleep)
             for command in commands:
                 self._obey(command)
-            outputs = self.step()
-            load = self.scheduler.load
-            if outputs or load.running or any(command.cancel for command in commands):
-                mailbox.send(Report(outputs, load))
+            steps, outputs = self.runner.steps, self.step()
+            load, events = self.scheduler.load, self.scheduler.cache.tiers.tree.take_events()
+            # A step that only waited for a transfer shows no progress, so it is not reported as if it did.
+            progressed = load.running and self.runner.steps > steps
+            if outputs or events or progressed or load != reported or any(command.cancel for command in commands):
+                mailbox.send(Report(outputs, load, events))
+                reported = load
 
     def _obey(self, command: Command) -> None:
         self.lockstep.note(command)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kimi_launch.workers.cache.orders import CacheOrders
 from kimi_launch.workers.engine.messages import Logprobs, Sampling
 
 NOT_FINITE = -1  # in place of a token whose logits were NaN or infinite
@@ -46,12 +47,17 @@ class StepPlan:
     decode_positions: list[int] = field(default_factory=list)
     decode_token_ids: list[int] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
+    cache: CacheOrders = field(default_factory=CacheOrders)
     # Under DEP: every rank's rows in this step, padding included.
     rank_tokens: tuple[int, ...] = ()
 
     @property
     def tokens(self) -> int:
         return len(self.decode_slots) + sum(len(prefill.token_ids) for prefill in self.prefills)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.decode_slots or self.prefills or self.cache)
 
     def sampled_rows(self) -> tuple[list[int], list[int]]:
         """The slot and the last position of each sequence that gets a token: decodes, then prefills."""
@@ -67,3 +73,4 @@ class Sampled:
     token_ids: list[int] = field(default_factory=list)  # in the order of `StepPlan.sampled_rows`
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by slot, where asked for
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    transfers: dict[int, bool] = field(default_factory=dict)  # those that have ended, with whether they succeeded

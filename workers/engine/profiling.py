@@ -13,37 +13,41 @@ from kimi_launch.workers.spec.cache import RESERVED
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory import (
     SCORED_ROWS,
-    cpu_pool_pages,
-    gpu_pool_pages,
+    PoolSizes,
+    cpu_pool_sizes,
+    gpu_pool_sizes,
     page_table_bytes,
     pool_bytes,
+    staging_bytes,
 )
 
 CPU_PROFILE_TOKENS = 16  # nothing is measured on a CPU, where the step only shows that the model runs
 _COSTLIEST = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0)
 
 
-def count_pages(model: Decoder, sampler: Sampler) -> int:
-    """The pages that every rank has room for."""
+def size_pools(model: Decoder, sampler: Sampler) -> PoolSizes:
+    """What every rank has room for."""
     settings, mesh = model.rig.settings, model.rig.mesh
     if mesh.device.type == "cpu":
         profiling_step(model, sampler, min(CPU_PROFILE_TOKENS, settings.max_num_tokens))
-        pages = cpu_pool_pages(settings)
+        sizes = cpu_pool_sizes(settings)
     else:
         free, measured = _measure_step(model, sampler)
         # Preflight's allowance stands if it covers the measurement, which lacks the attention kernels' share.
         allowance = step_bytes(settings, settings.max_num_tokens)
         step = allowance if measured <= allowance else measured + attention_workspace_bytes(settings)
-        pages = gpu_pool_pages(settings, free - page_table_bytes(settings), step + graph_bytes(settings))
-    (counts,) = mesh.host.gather_numbers(pages)
+        sizes = gpu_pool_sizes(
+            settings, free - page_table_bytes(settings), step + graph_bytes(settings) + staging_bytes(settings)
+        )
+    counts, checkpoints = mesh.host.gather_numbers(*sizes)
     fewest, needed = min(counts), settings.rank_pages_for(settings.max_seq_len)
     if fewest < needed:
         raise LaunchError(
             f"rank {counts.index(fewest)} has no room for {settings.max_batch_size} KDA states and one sequence of "
-            f"{settings.max_seq_len:,} tokens ({pool_bytes(settings, needed) / 2**30:.1f} GiB); lower max_seq_len, "
-            "max_batch_size or max_num_tokens, or raise kv_cache_config.free_gpu_memory_fraction"
+            f"{settings.max_seq_len:,} tokens ({pool_bytes(settings, PoolSizes(needed)) / 2**30:.1f} GiB); lower "
+            "max_seq_len, max_batch_size or max_num_tokens, or raise kv_cache_config.free_gpu_memory_fraction"
         )
-    return fewest
+    return PoolSizes(fewest, min(checkpoints))
 
 
 @torch.inference_mode()

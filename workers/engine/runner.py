@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.upload import upload
+from kimi_launch.workers.cache.copier import Copier
 from kimi_launch.workers.engine.batching import BatchBuilder
 from kimi_launch.workers.engine.logprobs import Scores, score
 from kimi_launch.workers.engine.plan import Prefill, Sampled, StepPlan
@@ -27,20 +28,27 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Decoder, batches: BatchBuilder, sampler: Sampler) -> None:
+    def __init__(self, model: Decoder, batches: BatchBuilder, sampler: Sampler, copier: Copier) -> None:
         self.model = model
+        self.copier = copier
         self.phase: Phase = "idle"
         self.steps = 0
         self._batches = batches
         self._sampler = sampler
 
     def run(self, plan: StepPlan) -> Sampled:
-        if not (plan.tokens or plan.rank_tokens):
-            return Sampled()
-        self.phase = "prefill" if plan.prefills else "decode"
-        sampled = self._read(self.launch(plan))
+        sampled, forward = Sampled(), bool(plan.tokens or plan.rank_tokens)
+        if plan.cache:
+            self.phase = "transfer"
+            self.copier.before_step(plan.cache)
+        if forward:
+            self.phase = "prefill" if plan.prefills else "decode"
+            launched = self.launch(plan)
+            self.copier.after_step(plan.cache)
+            sampled = self._read(launched)
+            self.steps += 1
+        sampled.transfers = self.copier.ended(plan.cache.awaited, wait=not forward)
         self.phase = "idle"
-        self.steps += 1
         return sampled
 
     def warm_up(self) -> None:

@@ -1,129 +1,193 @@
-"""Continuous batching: which tokens run in each step, and who holds which pages and slots.
+"""Continuous batching: which tokens run in each step.
 
 Requests are served in order of arrival. One is admitted only when there are pages for its whole prompt,
-so a prefill never stalls part-way. When a decode then needs a page and none is free, the youngest running
-request gives up its cache and is recomputed later. The oldest always goes on, since the pool holds at
-least one sequence of `max_seq_len`.
+so a prefill never stalls part-way. When a decode then needs a page and none can be evicted, the youngest
+running request is preempted; it later resumes from its last checkpoint, in whichever tier that has survived.
+The oldest always goes on, since the pool holds at least one sequence of `max_seq_len`.
 """
 
 from collections import OrderedDict
+from dataclasses import dataclass
 
-from kimi_launch.workers.cache.free_list import FreeList
-from kimi_launch.workers.cache.page_pool import PagePool
+from kimi_launch.workers.cache.lease import Lease
+from kimi_launch.workers.cache.prefix_cache import PrefixCache
 from kimi_launch.workers.engine.messages import Load, Output, Request
 from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, Sampled, StepPlan
 from kimi_launch.workers.engine.sequence import Sequence
 from kimi_launch.workers.spec.cache import unit_bytes
+from kimi_launch.workers.spec.memory import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
+@dataclass(slots=True, eq=False)
+class _Running:
+    sequence: Sequence
+    lease: Lease
+    started: bool = False  # the ranks have been told of it
+
+
 class Scheduler:
-    def __init__(self, settings: EngineSettings, pages: int) -> None:
+    def __init__(self, settings: EngineSettings, sizes: PoolSizes) -> None:
         self.settings = settings
-        self.pages = PagePool(pages, settings.layout.context_ranks)
-        self.slots = FreeList(settings.max_batch_size)
+        self.cache = PrefixCache(settings, sizes)
         self.preemptions = 0
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()  # by request id, oldest first
-        self._running: dict[int, Sequence] = {}  # by slot, oldest first
-        self._page_bytes = unit_bytes(settings, "mla_attention")
+        self._running: dict[int, _Running] = {}  # by slot, oldest first
+        self._refused: tuple[Sequence, int] | None = None  # with `cache.changes` then, to spare the lookup
+        self._starved = 0  # decodes of this step that wait for a page on its way to the host
+        self._page_bytes = unit_bytes(settings, "mla_attention") / settings.layout.context_ranks
         self._slot_bytes = unit_bytes(settings, "mamba")
 
     @property
+    def has_requests(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    @property
     def load(self) -> Load:
-        used_bytes = self.pages.used * self._page_bytes + self.slots.used * self._slot_bytes
-        return Load(len(self._running), len(self._waiting), self.pages.used, used_bytes, self.preemptions)
+        cache, tiers = self.cache, self.cache.tiers
+        kept_pages = len(tiers.idle) + sum(tiers.leaving)
+        used_pages = tiers.pages.used - kept_pages
+        return Load(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            used_pages=used_pages,
+            used_bytes=int(used_pages * self._page_bytes) + cache.slots.used * self._slot_bytes,
+            preemptions=self.preemptions,
+            device_hit_tokens=cache.device_hit_tokens,
+            host_hit_tokens=cache.host_hit_tokens,
+            cached_bytes=int(kept_pages * self._page_bytes) + tiers.checkpoint_slots.used * self._slot_bytes,
+            host_bytes=tiers.host.used_bytes if tiers.host else 0,
+        )
 
     def submit(self, request: Request) -> None:
-        self._waiting[request.id] = Sequence(request, self.settings.max_seq_len)
+        self._waiting[request.id] = Sequence(request, self.settings)
 
     def cancel(self, request_id: int) -> None:
         if self._waiting.pop(request_id, None) is None:
-            for sequence in [s for s in self._running.values() if s.request.id == request_id]:
-                self._release(sequence)
+            for running in [each for each in self._running.values() if each.sequence.request.id == request_id]:
+                self._release(running)
 
     def schedule(self) -> StepPlan:
         plan = StepPlan()
-        budget = self.settings.max_num_tokens
-        preemptions = self.preemptions
-        for sequence in list(self._running.values()):
-            if budget and sequence.slot in self._running and self._find_pages(sequence, plan):
-                budget -= self._advance(sequence, plan, budget)
-        while budget and self.preemptions == preemptions and (admitted := self._admit(plan, budget)):
-            budget -= self._advance(admitted, plan, budget)
+        budget, preemptions, self._starved = self.settings.max_num_tokens, self.preemptions, 0
+        for running in list(self._running.values()):
+            if running.lease.slot in self._running and not running.lease.restoring and self._find_page(running):
+                budget -= self._advance(running, plan, budget)
+        while budget and not self._starved and self.preemptions == preemptions and (admitted := self._admit()):
+            if not admitted.lease.restoring:
+                # If it must wait for a step that holds it whole, later arrivals wait behind it.
+                budget -= self._advance(admitted, plan, budget) or budget
+        plan.cache = self.cache.take_orders()
         return plan
 
     def commit(self, plan: StepPlan, sampled: Sampled) -> list[Output]:
         for slot in plan.decode_slots:
-            self._running[slot].cached += 1
+            self._running[slot].lease.cached += 1
         for prefill in plan.prefills:
-            sequence = self._running[prefill.slot]
-            sequence.cached += len(prefill.token_ids)
-            if sequence.prompt_logprobs is not None:
-                sequence.prompt_logprobs += sampled.prompt_logprobs.get(prefill.slot, [])
+            running = self._running[prefill.slot]
+            running.lease.cached += len(prefill.token_ids)
+            if running.sequence.prompt_logprobs is not None:
+                running.sequence.prompt_logprobs += sampled.prompt_logprobs.get(prefill.slot, [])
         outputs = []
         for slot, token_id in zip(plan.sampled_rows()[0], sampled.token_ids, strict=True):
-            sequence = self._running[slot]
-            output = sequence.extend(token_id, sampled.logprobs.get(slot))
+            running = self._running[slot]
+            output = running.sequence.extend(token_id, sampled.logprobs.get(slot))
             if output.finish_reason:
-                self._release(sequence)
+                self._release(running, spoiled=output.finish_reason == "error")
             outputs.append(output)
+        for prefill in plan.prefills:
+            if prefill.checkpoints and prefill.slot in self._running:
+                self.cache.publish_saved(self._running[prefill.slot].lease)
+        if sampled.transfers:
+            self._end_transfers(sampled.transfers)
         return outputs
 
-    def _advance(self, sequence: Sequence, plan: StepPlan, budget: int) -> int:
+    def _advance(self, running: _Running, plan: StepPlan, budget: int) -> int:
         """Plan as many of the sequence's uncached tokens as the budget allows, and return how many."""
-        start, length = sequence.cached, len(sequence.token_ids)
+        sequence, lease = running.sequence, running.lease
+        start, length = lease.cached, len(sequence.token_ids)
+        end = min(length, start + budget)
+        # A preempted sequence may have outgrown a whole step, and is then cut up whatever the setting.
+        must_fit = not self.settings.chunked_prefill and length - start <= self.settings.max_num_tokens
+        if not budget or (must_fit and end < length):
+            return 0
+        if not running.started:
+            self._start(running, plan)
+        if lease.granted < len(lease.pages):
+            plan.grants.append(PageGrant(lease.slot, lease.granted, lease.pages[lease.granted :]))
+            lease.granted = len(lease.pages)
         # A first token is a prefill even when alone: only prefill starts a slot's state afresh.
         if start and start == length - 1:
-            plan.decode_slots.append(sequence.slot)
+            plan.decode_slots.append(lease.slot)
             plan.decode_positions.append(start)
             plan.decode_token_ids.append(sequence.token_ids[start])
-            return 1
-        end = min(length, start + budget)
-        scored = [] if sequence.prompt_logprobs is None else sequence.token_ids[start + 1 : end + 1]
-        plan.prefills.append(Prefill(sequence.slot, start, sequence.token_ids[start:end], end == length, scored))
+        else:
+            scored = [] if sequence.prompt_logprobs is None else sequence.token_ids[start + 1 : end + 1]
+            checkpoints = self.cache.plan_checkpoints(lease, min(end, length - 1))
+            plan.prefills.append(
+                Prefill(lease.slot, start, sequence.token_ids[start:end], end == length, scored, checkpoints)
+            )
+        if end == length and end % self.settings.page_size == 0:
+            self.cache.roll_checkpoint(lease, end)
         return end - start
 
-    def _admit(self, plan: StepPlan, budget: int) -> Sequence | None:
-        if not self._waiting or not self.slots.free:
-            return None
-        sequence = next(iter(self._waiting.values()))
-        length = len(sequence.token_ids)
-        # A preempted sequence may have outgrown a whole step, and is then cut up whatever the setting.
-        must_fit_step = not self.settings.chunked_prefill and length <= self.settings.max_num_tokens
-        if self.settings.pages_for(length) > self.pages.free or (must_fit_step and length > budget):
-            return None
-        request = self._waiting.popitem(last=False)[1].request
-        (sequence.slot,) = self.slots.take(1)
-        self._running[sequence.slot] = sequence
+    def _start(self, running: _Running, plan: StepPlan) -> None:
+        sequence, request = running.sequence, running.sequence.request
         history = (request.prompt, sequence.output_ids) if request.sampling.penalised else ([], [])
-        plan.admissions.append(Admission(sequence.slot, request.sampling, *history))
-        self._find_pages(sequence, plan)
-        return sequence
+        plan.admissions.append(Admission(running.lease.slot, request.sampling, *history))
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = running.lease.cached
+        running.started = True
 
-    def _find_pages(self, sequence: Sequence, plan: StepPlan) -> bool:
-        """Give the sequence pages for all its tokens. False if it was the youngest, and had to give way."""
-        missing = self.settings.pages_for(len(sequence.token_ids)) - len(sequence.pages)
-        if not missing:
+    def _admit(self) -> _Running | None:
+        sequence = next(iter(self._waiting.values()), None)
+        if sequence is None or self._refused == (attempt := (sequence, self.cache.changes)):
+            return None
+        lease = self.cache.admit(sequence.token_ids, sequence.hasher, reuse=sequence.prompt_logprobs is None)
+        if lease is None:
+            self._refused = attempt
+            return None
+        self._waiting.popitem(last=False)
+        self._running[lease.slot] = running = _Running(sequence, lease)
+        return running
+
+    def _find_page(self, running: _Running) -> bool:
+        """See that the sequence's last token has a page. False if it must wait for one, or had to give way."""
+        lease, tiers = running.lease, self.cache.tiers
+        if len(lease.token_ids) <= len(lease.pages) * self.settings.page_size:
             return True
-        while missing > self.pages.free:
+        while True:
+            tiers.reclaim(1 + self._starved)
+            if tiers.pages.free:
+                self.cache.add_page(lease)
+                return True
             youngest = next(reversed(self._running.values()))
-            self._preempt(youngest)
-            if youngest is sequence:
+            if tiers.expected_pages() > self._starved or youngest.lease.restoring or self._has_abandoned_leases():
+                self._starved += 1
                 return False
-        shares = [sum(p % self.pages.owners == o for p in sequence.pages) for o in range(self.pages.owners)]
-        pages = [self.pages.take(shares) for _ in range(missing)]
-        plan.grants.append(PageGrant(sequence.slot, len(sequence.pages), pages))
-        sequence.pages += pages
-        return True
+            self._requeue(youngest)
+            self.preemptions += 1
+            if youngest is running:
+                return False
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
+    def _has_abandoned_leases(self) -> bool:
+        """Cancelled in mid-transfer: their pages are about to come free."""
+        return self.cache.slots.used > len(self._running)
+
+    def _end_transfers(self, verdicts: dict[int, bool]) -> None:
+        for transfer_id, succeeded in verdicts.items():
+            self.cache.end_transfer(transfer_id, succeeded)
+        for running in [each for each in reversed(self._running.values()) if each.lease.lost]:
+            self._requeue(running)
+
+    def _requeue(self, running: _Running) -> None:
+        sequence = running.sequence
+        self._release(running)
+        if sequence.prompt_logprobs:
+            sequence.prompt_logprobs = []
         self._waiting[sequence.request.id] = sequence
         self._waiting.move_to_end(sequence.request.id, last=False)
-        self.preemptions += 1
 
-    def _release(self, sequence: Sequence) -> None:
-        del self._running[sequence.slot]
-        self.slots.give_back([sequence.slot])
-        self.pages.give_back(sequence.pages)
-        sequence.forget_cache()
+    def _release(self, running: _Running, *, spoiled: bool = False) -> None:
+        del self._running[running.lease.slot]
+        self.cache.release(running.lease, spoiled=spoiled)

@@ -1,19 +1,31 @@
 """How a rank's free memory becomes pools. The rank and preflight both size them here."""
 
-from kimi_launch.workers.spec.cache import unit_bytes
+import math
+from typing import NamedTuple
+
+from kimi_launch.workers.spec.cache import cache_groups, unit_bytes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.tensors import DTYPE_BYTES
 
 SCORED_ROWS = 256  # of a prompt, whose logits exist at one time
-CPU_POOL_BYTES = 256 * 2**20  # of pages on a CPU rank, unless the recipe needs or allows otherwise
+CPU_POOL_BYTES = 256 * 2**20  # of each pool on a CPU rank, unless the recipe needs or allows otherwise
+TRANSFER_PIECE_BYTES = 64 * 2**20  # packed at a time, or one unit
+
+
+class PoolSizes(NamedTuple):
+    """On one rank, besides the reserved units and the running requests' slots."""
+
+    pages: int
+    checkpoints: int = 0  # none: prefixes are not reused
 
 
 def state_pool_bytes(settings: EngineSettings) -> int:
     return (1 + settings.max_batch_size) * unit_bytes(settings, "mamba")
 
 
-def pool_bytes(settings: EngineSettings, pages: int) -> int:
-    return state_pool_bytes(settings) + (1 + pages) * unit_bytes(settings, "mla_attention")
+def pool_bytes(settings: EngineSettings, sizes: PoolSizes) -> int:
+    states = state_pool_bytes(settings) + sizes.checkpoints * unit_bytes(settings, "mamba")
+    return states + (1 + sizes.pages) * unit_bytes(settings, "mla_attention")
 
 
 def bank_bytes(settings: EngineSettings) -> int:
@@ -39,21 +51,58 @@ def rollback_bytes(settings: EngineSettings) -> int:
     return (1 + settings.max_batch_size) * channels * each
 
 
-def gpu_pool_pages(settings: EngineSettings, free_bytes: int, step_bytes: int) -> int:
-    """The pages that fit beside the state slots, given what is free after the load and what a step needs."""
-    room = min(int(settings.free_memory_fraction * free_bytes), free_bytes - step_bytes) - pool_bytes(settings, 0)
-    page_bytes = unit_bytes(settings, "mla_attention")
-    if room < 0:
+def host_page_bytes(settings: EngineSettings) -> int:
+    """A rank's share of a page on the host: the ranks that hold it alike keep one copy between them."""
+    ways = settings.layout.page_holders
+    groups = (group for group in cache_groups(settings) if group.kind == "mla_attention")
+    layers = ((len(group.layers), array) for group in groups for array in group.arrays)
+    return sum(count * -(-math.prod(array.shape) * DTYPE_BYTES[array.dtype] // ways) for count, array in layers)
+
+
+def staging_bytes(settings: EngineSettings) -> int:
+    """For packing units on their way to the host, and gathering them on their way back."""
+    if not settings.host_cache_bytes:
         return 0
-    return _capped(settings, room // page_bytes if page_bytes else _pages_of_full_batch(settings))
+    return 4 * max(TRANSFER_PIECE_BYTES, unit_bytes(settings, "mla_attention")) + 2 * unit_bytes(settings, "mamba")
 
 
-def cpu_pool_pages(settings: EngineSettings) -> int:
+def wanted_checkpoints(settings: EngineSettings) -> int:
+    """Enough for the prompt's and the output's of every running request."""
+    return 2 * settings.max_batch_size if settings.block_reuse else 0
+
+
+def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -> PoolSizes:
+    """What fits beside the running states, given what is free after the load and what a step needs.
+
+    Checkpoints take a quarter of what one sequence of `max_seq_len` leaves, or up to half if they are too few.
+    """
+    room = min(int(settings.free_memory_fraction * free_bytes), free_bytes - step_bytes)
+    room -= pool_bytes(settings, PoolSizes(0))
+    if room < 0:
+        return PoolSizes(0)
+    page_bytes, slot_bytes = unit_bytes(settings, "mla_attention"), unit_bytes(settings, "mamba")
+    most = _capped(settings, room // page_bytes if page_bytes else _pages_of_full_batch(settings))
+    spare = max(room - settings.rank_pages_for(settings.max_seq_len) * page_bytes, 0) // max(slot_bytes, 1)
+    checkpoints = _useful_checkpoints(settings, most, max(spare // 4, min(spare // 2, wanted_checkpoints(settings))))
+    return PoolSizes(min(most, (room - checkpoints * slot_bytes) // max(page_bytes, 1)), checkpoints)
+
+
+def cpu_pool_sizes(settings: EngineSettings) -> PoolSizes:
     """CPU ranks share their node's memory with everything else, so they take little unless asked to."""
     if settings.max_cache_tokens is not None:
-        return settings.rank_pages_for(settings.max_cache_tokens)
-    modest = CPU_POOL_BYTES // max(unit_bytes(settings, "mla_attention"), 1)
-    return max(min(modest, _pages_of_full_batch(settings)), settings.rank_pages_for(settings.max_seq_len))
+        pages = settings.rank_pages_for(settings.max_cache_tokens)
+    else:
+        modest = CPU_POOL_BYTES // max(unit_bytes(settings, "mla_attention"), 1)
+        pages = max(min(modest, _pages_of_full_batch(settings)), settings.rank_pages_for(settings.max_seq_len))
+    return PoolSizes(
+        pages, _useful_checkpoints(settings, pages, CPU_POOL_BYTES // max(unit_bytes(settings, "mamba"), 1))
+    )
+
+
+def _useful_checkpoints(settings: EngineSettings, pages: int, affordable: int) -> int:
+    """No more than one for each page, and a rolling one for each request, can be in use."""
+    most = max(pages * settings.layout.context_ranks + settings.max_batch_size, wanted_checkpoints(settings))
+    return min(affordable, most) if settings.block_reuse else 0
 
 
 def _pages_of_full_batch(settings: EngineSettings) -> int:

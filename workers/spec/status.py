@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Phase = Literal["starting", "connecting", "loading", "profiling", "idle", "prefill", "decode", "stopped"]
+Phase = Literal["starting", "connecting", "loading", "profiling", "idle", "prefill", "decode", "transfer", "stopped"]
 
 
 @dataclass(frozen=True)

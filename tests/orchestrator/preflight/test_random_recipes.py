@@ -12,6 +12,7 @@ from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.engine.messages import Request
 from kimi_launch.workers.engine.plan import Sampled
 from kimi_launch.workers.engine.scheduler import Scheduler
+from kimi_launch.workers.spec.memory import PoolSizes
 from tests.support.golden import MODELS
 from tests.support.meta import meta_rank
 from tests.support.triton_trace import recorded_launches
@@ -99,9 +100,9 @@ def test_the_engine_builds_and_steps_whatever_is_accepted(recipe):
         assert "not_built" in {warning.code for warning in check(read_recipe(recipe, values=report.fix)).warnings}
         return
     engine, budget = blueprint.settings, blueprint.budget
-    with meta_rank(engine, budget.pages, engine.layout.ranks - 1) as (runner, weights, pools), recorded_launches():
+    with meta_rank(engine, budget.sizes, engine.layout.ranks - 1) as (runner, weights, pools), recorded_launches():
         assert (weights.nbytes, pools.nbytes) == (budget.weights_bytes, budget.memory.cache_bytes)
-        scheduler = Scheduler(engine, min(budget.pages, 100))
+        scheduler = Scheduler(engine, PoolSizes(min(budget.pages, 100)))
         scheduler.submit(Request(id=0, prompt=[1], max_tokens=2))
         for _ in range(min(2, engine.max_seq_len - 1)):
             plan = scheduler.schedule()

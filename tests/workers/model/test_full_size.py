@@ -11,13 +11,13 @@ from kimi_launch.workers.engine.plan import Sampled
 from kimi_launch.workers.engine.scheduler import Scheduler
 from kimi_launch.workers.spec.inventory import rank_weights_bytes
 from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import pool_bytes
+from kimi_launch.workers.spec.memory import PoolSizes, pool_bytes
 from tests.support.engines import settings_for
 from tests.support.golden import K3_SHAPES
 from tests.support.meta import meta_rank
 from tests.support.triton_trace import recorded_launches
 
-PAGES = 4096
+PAGES = PoolSizes(4096, checkpoints=4)
 SAMPLING = Sampling(temperature=1.0, top_p=0.95, presence_penalty=0.5, logit_bias={7: 1.0}, logprobs=2)
 TEP16, DEP16 = Layout(16, 16), Layout(16, 16, attention_dp=True)
 

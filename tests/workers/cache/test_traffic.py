@@ -1,0 +1,133 @@
+"""The scheduler and both tiers under any traffic, in tiny pools, with slow and failing transfers."""
+
+import random
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from kimi_launch.workers.cache.hashing import event_hash
+from kimi_launch.workers.engine.messages import Request
+from kimi_launch.workers.engine.scheduler import Scheduler
+from kimi_launch.workers.spec.cache import unit_bytes
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.memory import PoolSizes, host_page_bytes
+from tests.support.engines import settings_for
+from tests.support.pretend_rank import PretendRank, next_token
+
+MAX_SEQ_LEN = 24
+
+
+class Traffic(RuleBasedStateMachine):
+    scheduler = None
+
+    @initialize(
+        page_size=st.integers(1, 5),
+        owners=st.sampled_from([1, 1, 2, 4]),
+        spare_pages=st.integers(0, 5),
+        checkpoints=st.sampled_from([0, 1, 2, 4, 30]),
+        host=st.sampled_from([(0, 0), (3, 0), (1, 1), (6, 2), (20, 5), (200, 50)]),
+        batch=st.integers(1, 4),
+        budget=st.integers(1, 30),
+        chunked=st.booleans(),
+        interval=st.sampled_from([0, 3, 8]),
+        seed=st.integers(0, 2**16),
+    )
+    def start(self, page_size, owners, spare_pages, checkpoints, host, batch, budget, chunked, interval, seed):
+        limits = {"max_batch_size": batch, "max_num_tokens": budget, "max_seq_len": MAX_SEQ_LEN}
+        limits |= {"page_size": page_size, "chunked_prefill": chunked, "checkpoint_interval": interval}
+        limits |= {"layout": Layout(4, 4, context_ranks=owners), "cache_events": "full"}
+        bare = settings_for(**limits)
+        host_bytes = host[0] * host_page_bytes(bare) + host[1] * unit_bytes(bare, "mamba")
+        self.settings = settings_for(**limits, host_cache_bytes=host_bytes)
+        sizes = PoolSizes(bare.rank_pages_for(MAX_SEQ_LEN) + spare_pages, checkpoints)
+        self.scheduler, self.rank = Scheduler(self.settings, sizes), PretendRank(self.settings)
+        self.tiers, self.random = self.scheduler.cache.tiers, random.Random(seed)
+        self.texts, self.open, self.announced = [[]], {}, set()
+
+    @rule(kept=st.integers(0, MAX_SEQ_LEN), added=st.integers(0, 12), max_tokens=st.integers(0, 15))
+    def arrive(self, kept, added, max_tokens):
+        """Part or all of an earlier conversation, and something new."""
+        prompt = self.random.choice(self.texts)[:kept] + self.random.choices(range(3), k=added) or [0]
+        prompt = prompt[: min(self.settings.max_prompt_tokens, MAX_SEQ_LEN - 1)]
+        salt = self.random.choice([None, None, None, "other"])
+        request = Request(id=len(self.texts), prompt=prompt, max_tokens=max_tokens, cache_salt=salt)
+        self.texts.append(list(prompt))
+        self.open[request.id] = request
+        self.scheduler.submit(request)
+
+    @precondition(lambda self: self.open)
+    @rule()
+    def cancel(self):
+        self.scheduler.cancel(self.open.pop(self.random.choice(list(self.open))).id)
+
+    @rule(steps=st.integers(1, 12), slow=st.booleans(), failing=st.booleans())
+    def run(self, steps, slow, failing):
+        for _ in range(steps):
+            self.step([True] * 4 + [None] * 8 * slow + [False] * failing)
+
+    @rule(slot=st.integers(1, 4))
+    def meet_a_nan(self, slot):
+        self.rank.poisoned = slot
+        self.step([True, None])
+        self.rank.poisoned = None
+
+    def step(self, endings):
+        plan = self.scheduler.schedule()
+        assert plan.tokens <= self.settings.max_num_tokens
+        for output in self.scheduler.commit(plan, self.rank.run(plan, lambda _: self.random.choice(endings))):
+            request, text = self.open[output.request_id], self.texts[output.request_id]
+            assert output.cached_tokens < len(request.prompt)
+            assert output.token_ids in ([], [next_token(text)])
+            text += output.token_ids
+            if output.finish_reason == "length":
+                assert len(text) == min(len(request.prompt) + request.max_tokens, MAX_SEQ_LEN)
+            if output.finish_reason:
+                del self.open[request.id]
+        self.events_describe_the_tree()
+        return plan
+
+    @invariant()
+    def events_describe_the_tree(self):
+        if self.scheduler is None:
+            return
+        for event in self.tiers.tree.take_events():
+            units = {(event.kind, event.medium, block) for block in event.hashes}
+            if event.stored:
+                assert not units & self.announced
+                parent = {("mla_attention", medium, event.parent) for medium in ("GPU", "CPU")}
+                assert event.parent is None or parent & self.announced
+                assert len(event.token_ids) == len(event.hashes) * self.settings.page_size
+                self.announced |= units
+            else:
+                assert units <= self.announced
+                self.announced -= units
+        held = set()
+        for digest, block in self.tiers.tree.blocks.items():
+            assert block.page is not None or block.host_page is not None
+            assert block.users or block.children or block.resumable
+            units = {("mla_attention", "GPU"): block.page, ("mla_attention", "CPU"): block.host_page}
+            units |= {("mamba", "GPU"): block.slot, ("mamba", "CPU"): block.host_state}
+            held |= {(*where, event_hash(digest)) for where, unit in units.items() if unit is not None}
+        assert held == self.announced
+        for unit in ("page", "slot"):
+            holders = Counter(getattr(block, unit) for block in self.tiers.tree.blocks.values())
+            assert all(count == 1 for number, count in holders.items() if number is not None)
+
+    def teardown(self):
+        if self.scheduler is None:
+            return
+        for _ in range(3000):
+            if not self.step([True]).has_work and not self.scheduler.has_requests:
+                break
+        assert not self.open, "stalled"
+        assert (self.scheduler.load.used_pages, self.scheduler.load.used_bytes) == (0, 0)
+        for root in [block for block in self.tiers.tree.blocks.values() if block.parent is None]:
+            self.tiers.discard(root)
+        load = self.scheduler.load
+        assert (self.tiers.pages.used, self.tiers.checkpoint_slots.used, load.cached_bytes, load.host_bytes) == (0,) * 4
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=300, stateful_step_count=60, derandomize=True, deadline=None)

@@ -1,0 +1,213 @@
+"""Gives sequences their pages and slots, starting from the longest cached prefix, and keeps what they leave."""
+
+from collections import Counter
+from functools import partial
+
+from kimi_launch.workers.cache.free_list import FreeList
+from kimi_launch.workers.cache.hashing import BlockHasher
+from kimi_launch.workers.cache.lease import Lease, SavedState
+from kimi_launch.workers.cache.orders import CacheOrders
+from kimi_launch.workers.cache.tiers import Tiers
+from kimi_launch.workers.cache.tree import Block
+from kimi_launch.workers.spec.memory import PoolSizes
+from kimi_launch.workers.spec.settings import EngineSettings
+
+
+class PrefixCache:
+    def __init__(self, settings: EngineSettings, sizes: PoolSizes) -> None:
+        self.tiers = Tiers(settings, sizes)
+        self.slots = FreeList(settings.max_batch_size)
+        self.device_hit_tokens = self.host_hit_tokens = 0
+        self.changes = 0  # grows whenever a refused `admit` might succeed
+        self._settings = settings
+        self._reusing = sizes.checkpoints > 0
+        self._page = settings.page_size
+        self._interval = settings.pages_for(settings.checkpoint_interval) * self._page
+        # With a host tier a page comes free a step after its eviction, so some are evicted ahead of need.
+        self._reserve = min(settings.max_batch_size, self.tiers.pages.capacity // 8) if self.tiers.host else 0
+
+    def admit(self, token_ids: list[int], hasher: BlockHasher, *, reuse: bool) -> Lease | None:
+        """A slot, and pages for all of `token_ids`; None if they cannot be had in this step."""
+        if not self.slots.free:
+            return None
+        last_boundary = (len(token_ids) - 1) // self._page  # in blocks; one token must run, to give logits
+        matched = self.tiers.tree.match(hasher.digests(token_ids, last_boundary)) if reuse and self._reusing else []
+        path = self._resumable_part(matched)
+        needed = self._settings.pages_for(len(token_ids))
+        if any(block.page is None and block.users for block in path):
+            return None  # another sequence is bringing these pages back
+        if needed - sum(bool(block.users) for block in path) > self.tiers.expected_pages() + len(self.tiers.idle):
+            return None
+        for block in path:
+            self.tiers.pin(block)
+        if not self._make_room(path, needed):
+            self._unpin(path)
+            return None
+        boundaries = frozenset(blocks * self._page for blocks in (len(matched), last_boundary))
+        return self._lease(token_ids, hasher, path, needed, boundaries)
+
+    def add_page(self, lease: Lease) -> None:
+        lease.pages.append(self.tiers.pages.take(lease.shares))
+
+    def plan_checkpoints(self, lease: Lease, end: int) -> tuple[tuple[int, int], ...]:
+        """For a prefill up to `end`: (tokens into it, slot) of each state to hand out."""
+        if not self._reusing:
+            return ()
+        start, interval = lease.cached, self._interval
+        periodic = range((start // interval + 1) * interval, end + 1, interval) if interval else ()
+        chosen = sorted((at for at in lease.boundaries if start < at <= end), reverse=True)
+        for at in [*chosen, *(at for at in periodic if at not in lease.boundaries)]:  # in order of worth
+            if (slot := self.tiers.take_checkpoint_slot()) is not None:
+                lease.saved.append(SavedState(at // self._page, slot, sparse=at not in lease.boundaries))
+        lease.saved.sort()
+        return tuple((saved.blocks * self._page - start, saved.slot) for saved in lease.saved)
+
+    def roll_checkpoint(self, lease: Lease, end: int) -> None:
+        """After this step the sequence has reached its end so far, `end`, which is a page boundary."""
+        slot = lease.rolling.slot if lease.rolling else self.tiers.take_checkpoint_slot() if self._reusing else None
+        if slot is not None:
+            lease.rolling = SavedState(end // self._page, slot)
+            self.tiers.orders.saves.append((lease.slot, slot))
+
+    def publish_saved(self, lease: Lease) -> None:
+        """Once the step that made them has run."""
+        saved, lease.saved = lease.saved, []
+        for state in saved:
+            self._publish(lease, state)
+
+    def release(self, lease: Lease, *, spoiled: bool = False) -> None:
+        """With `spoiled`, nothing that the sequence wrote or read stays cached."""
+        if lease.restoring:
+            lease.abandoned = True
+            return
+        if spoiled and lease.path:
+            self.tiers.discard(lease.path[0])
+        for state in [*lease.saved, *([lease.rolling] if lease.rolling else [])]:
+            if spoiled:
+                self.tiers.checkpoint_slots.give_back([state.slot])
+            else:
+                self._publish(lease, state)
+        if lease.path and not lease.lost:
+            self.tiers.touch_checkpoint(lease.path[-1])
+        self.tiers.pages.give_back(lease.pages[len(lease.path) :])
+        self._unpin(lease.path)
+        self.slots.give_back([lease.slot])
+        self.changes += 1
+
+    def take_orders(self) -> CacheOrders:
+        self.tiers.reclaim(self._reserve)
+        return self.tiers.take_orders()
+
+    def end_transfer(self, transfer_id: int, succeeded: bool) -> None:
+        self.tiers.end_transfer(transfer_id, succeeded)
+        self.changes += 1
+
+    def _resumable_part(self, matched: list[Block]) -> list[Block]:
+        end = next((block.depth + 1 for block in reversed(matched) if block.resumable), 0)
+        pages = self.tiers.pages
+        # A page comes back to its recorded owner, so a prefix that is too lopsided could never be whole again.
+        lopsided = (
+            pages.owners > 1 and end and max(Counter(map(self._owner, matched[:end])).values()) > pages.rank_pages
+        )
+        return [] if lopsided else matched[:end]
+
+    def _owner(self, block: Block) -> int:
+        if block.page is not None:
+            return block.page % self.tiers.pages.owners
+        owner = block.host_page.owner if block.host_page else None
+        assert owner is not None, "a listed block has its page in some tier"
+        return owner
+
+    def _make_room(self, path: list[Block], needed: int) -> bool:
+        absent = Counter(self._owner(block) for block in path if block.page is None)
+        new_pages = needed - len(path) + absent.total()
+        if path:  # what is evicted needs room on the host, and must not take this checkpoint's
+            path[-1].sparse = False
+            path[-1].state_users += 1
+            self.tiers.touch_checkpoint(path[-1])
+        self.tiers.reclaim(new_pages)
+        for owner, pages in absent.items():
+            self.tiers.reclaim(pages, owner)
+        if path:
+            self.tiers.unpin_state(path[-1])
+        pool = self.tiers.pages
+        return pool.free >= new_pages and all(pool.free_at(owner) >= pages for owner, pages in absent.items())
+
+    def _lease(
+        self, token_ids: list[int], hasher: BlockHasher, path: list[Block], needed: int, boundaries: frozenset[int]
+    ) -> Lease:
+        pool = self.tiers.pages
+        pages = [pool.take_at(self._owner(block)) if block.page is None else block.page for block in path]
+        (slot,) = self.slots.take(1)
+        lease = Lease(token_ids, hasher, slot, path, pages, pool.shares(pages), len(path) * self._page, boundaries)
+        while len(pages) < needed:
+            self.add_page(lease)
+        if path:
+            self._resume(lease)
+        return lease
+
+    def _resume(self, lease: Lease) -> None:
+        """Fill the slot, and the pages that are only on the host."""
+        last = lease.path[-1]
+        absent = [block for block in lease.path if block.page is None]
+        pages = [(lease.pages[block.depth], block.host_page) for block in absent if block.host_page]
+        states = [(lease.slot, last.host_state)] if last.slot is None and last.host_state else []
+        if last.slot is not None:
+            self.tiers.orders.copies.append((last.slot, lease.slot))
+        if pages or states:
+            lease.restoring = True
+            last.state_users += 1
+            self.tiers.start_transfer(pages, states, partial(self._end_restore, lease, absent), to_host=False)
+        else:
+            self.device_hit_tokens += lease.cached
+
+    def _end_restore(self, lease: Lease, absent: list[Block], succeeded: bool) -> None:
+        last, tiers = lease.path[-1], self.tiers
+        lease.restoring, lease.lost = False, not succeeded
+        if succeeded:
+            self.host_hit_tokens += lease.cached
+            tiers.orders.gathers += [lease.pages[block.depth] for block in absent]
+            for block in absent:
+                self._share_page(lease, block)
+            lease.shares = tiers.pages.shares(lease.pages)
+            if last.listed and last.slot is None and (slot := tiers.take_checkpoint_slot()) is not None:
+                tiers.orders.copies.append((lease.slot, slot))
+                tiers.offer_checkpoint(last, slot, sparse=False)
+        else:
+            tiers.pages.give_back(lease.pages[block.depth] for block in absent)
+            tiers.discard(absent[0] if absent else last)
+        tiers.unpin_state(last)
+        if lease.abandoned:
+            self.release(lease)
+
+    def _publish(self, lease: Lease, state: SavedState) -> None:
+        """Put a checkpoint into the tree, with the pages that lead to it."""
+        tiers, path = self.tiers, lease.path
+        if path and not path[-1].listed:
+            tiers.checkpoint_slots.give_back([state.slot])
+            return
+        for index, digest in enumerate(lease.hasher.digests(lease.token_ids, state.blocks, len(path)), len(path)):
+            token_ids, extras = (
+                lease.token_ids[index * self._page : (index + 1) * self._page],
+                lease.hasher.extras.get(index, ()),
+            )
+            block = tiers.tree.blocks.get(digest) or tiers.tree.add(
+                digest, path[-1] if path else None, token_ids, extras
+            )
+            tiers.pin(block)
+            path.append(block)
+            self._share_page(lease, block)
+        lease.shares = tiers.pages.shares(lease.pages)
+        tiers.offer_checkpoint(path[state.blocks - 1], state.slot, sparse=state.sparse)
+        self.changes += 1
+
+    def _share_page(self, lease: Lease, block: Block) -> None:
+        """Where another sequence wrote the same rows first, use its page and free ours."""
+        page = self.tiers.offer_page(block, lease.pages[block.depth])
+        if page != lease.pages[block.depth]:
+            lease.pages[block.depth] = page
+            lease.granted = min(lease.granted, block.depth)
+
+    def _unpin(self, path: list[Block]) -> None:
+        for block in reversed(path):  # so that tails are evicted before what they share
+            self.tiers.unpin(block)
