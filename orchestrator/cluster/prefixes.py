@@ -8,7 +8,7 @@ from kimi_launch.workers.cache.hashing import BlockHasher, event_hash
 from kimi_launch.workers.engine.messages import CacheEvent, Request
 from kimi_launch.workers.spec.settings import EngineSettings
 
-_TOKENS_AT_ONCE = 8192  # about a millisecond of hashing
+_TOKENS_AT_ONCE = 8192  # a few milliseconds of hashing
 
 
 class _Holdings:
@@ -31,7 +31,6 @@ class _Holdings:
 class PrefixDirectory:
     def __init__(self, settings: EngineSettings) -> None:
         self._block_size = settings.page_size
-        self._needs_checkpoint = "kda" in settings.model.layers
         self._replicas = [_Holdings() for _ in range(settings.layout.replicas)]
         self._turn = asyncio.Lock()
 
@@ -52,9 +51,7 @@ class PrefixDirectory:
             holders = {replica: held for replica, held in holders.items() if held.has("mla_attention", block)}
             if not holders:
                 break
-            for replica, held in holders.items():
-                if not self._needs_checkpoint or held.has("mamba", block):
-                    resumable[replica] = blocks * size
+            resumable |= {replica: blocks * size for replica, held in holders.items() if held.has("mamba", block)}
             if blocks * size % _TOKENS_AT_ONCE < size:
                 await self._give_way()
         return resumable

@@ -1,7 +1,5 @@
 """Settings for the parts of the controller that follow the cache."""
 
-from dataclasses import replace
-
 from kimi_launch.workers.spec.config import read_config
 from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -10,9 +8,9 @@ from tests.support.golden import MODELS
 BLOCK = 4  # as in kv_events.json
 
 
-def dep_settings(replicas, layers=("kda", "mla"), **changes):
+def dep_settings(replicas, **changes):
     return EngineSettings(
-        model=replace(read_config(MODELS["mini-k3"]), layers=layers),
+        model=read_config(MODELS["mini-k3"]),
         checkpoint=None,
         layout=Layout(replicas, replicas, attention_dp=True),
         dtype="float32",

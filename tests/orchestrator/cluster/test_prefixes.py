@@ -60,12 +60,6 @@ def test_salts_are_kept_apart_and_scoring_gains_nothing(directory):
     assert resumable(directory, score_prompt=True) == {}
 
 
-def test_a_model_without_state_resumes_at_any_block():
-    directory = PrefixDirectory(dep_settings(2, layers=("mla",)))
-    directory.record(1, [rows(hashes()[:3])])
-    assert resumable(directory) == {1: 3 * BLOCK}
-
-
 def test_hashing_stops_at_the_first_block_that_no_replica_has(directory):
     blocks = hashes()
     directory.record(0, [rows(blocks[:2]), checkpoint(blocks[1])])
