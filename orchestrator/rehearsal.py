@@ -8,17 +8,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors.torch import load_file, save_file
+
 from kimi_launch.orchestrator.deployment import launch
 from kimi_launch.orchestrator.preflight.case import Case
 from kimi_launch.orchestrator.preflight.report import Changes
 from kimi_launch.workers.model.random_weights import write_random_checkpoint
+from kimi_launch.workers.spec.checkpoint import LONE_FILE
+from kimi_launch.workers.spec.config import ModelConfig
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.miniature import VOCAB, miniature_config
 
-TOLERANCE = 5e-3  # in log-probability; FP32 sums in another order differ by far less
+TOLERANCE = 5e-3  # in log-probability; FP32 sums in another order differ by far less, even through an FP8 cache
 NEW_TOKENS = 4
 STEP_TOKENS = 48  # so that the longest prompt is cut into chunks, and its last runs beside decodes
 PROMPT_LENGTHS = (1, 9, 70)
+HOST_CACHE_BYTES = 16 * 2**20  # at most, on each rank
+_BLOCK_OUTPUTS = (".o_proj.weight", ".down_proj.weight", ".w2.weight", ".routed_expert_up_proj.weight")
 _TIMEOUT_S = 3600
 
 
@@ -33,15 +40,38 @@ def rehearse(case: Case, say: Callable[[str], None]) -> float:
     with tempfile.TemporaryDirectory(prefix="kimi-rehearsal-") as folder:
         model = settings.model
         say(f"writing a miniature with {len(model.layers)} layers and {model.mla.heads} heads")
-        write_random_checkpoint(miniature_config(model, settings.layout), Path(folder), fixed_routes=True)
+        write_miniature(model, settings.layout, Path(folder))
         on_cpus = case.changed(_on_cpus(case, folder))
         one_rank = on_cpus.changed(_ONE_RANK)
         longest = on_cpus.settings.max_prompt_tokens - NEW_TOKENS
         prompts = [[(7 * i + n) % VOCAB for i in range(max(1, min(n, longest)))] for n in PROMPT_LENGTHS]
         say(f"rehearsing {settings.layout.name} on {settings.layout.ranks} CPU ranks of this machine")
-        answers = _answers(on_cpus, prompts)
+        repeated = prompts[-1:] if settings.block_reuse else []
+        with launch(on_cpus.recipe) as deployment:
+            answers, _ = _ask(deployment.url, prompts)
+            for prompt in repeated:
+                again, reused = _ask(deployment.url, [prompt])
+                answers += again
+                say(f"asked the longest prompt again: {reused} of its {len(prompt)} tokens came from the cache")
         say("asking one rank the same")
-        return compare(answers, _answers(one_rank, prompts))
+        with launch(one_rank.recipe) as deployment:
+            expected, _ = _ask(deployment.url, prompts + repeated)
+        return compare(answers, expected)
+
+
+def write_miniature(model: ModelConfig, layout: Layout, folder: Path) -> None:
+    """Random weights, with each block's output damped by the root of the depth.
+
+    Undamped, 93 layers amplify a rounding error beyond the tolerance once it flips an FP8 value. A fault
+    recurs in every layer, and so keeps its size.
+    """
+    write_random_checkpoint(miniature_config(model, layout), folder, fixed_routes=True)
+    damping = len(model.layers) ** -0.5
+    tensors = {
+        name: tensor * damping if name.endswith(_BLOCK_OUTPUTS) else tensor.clone()  # off the file that is replaced
+        for name, tensor in load_file(folder / LONE_FILE).items()
+    }
+    save_file(tensors, folder / LONE_FILE, metadata={"format": "pt"})
 
 
 def compare(answers: list[Answer], expected: list[Answer]) -> float:
@@ -72,6 +102,8 @@ _ONE_RANK: Changes = {
     "enable_attention_dp": False,
     "decode_context_parallel_size": 1,
     "max_num_tokens": 256,
+    "kv_cache_config.enable_block_reuse": False,
+    "kv_cache_config.host_cache_size": 0,
 }
 
 
@@ -90,15 +122,18 @@ def _on_cpus(case: Case, folder: str) -> Changes:
         "max_seq_len": 256,
         "kv_cache_config.max_tokens": None,
         "kv_cache_config.dtype": "fp8" if case.settings.fp8_cache else "auto",
+        "kv_cache_config.host_cache_size": min(case.settings.host_cache_bytes, HOST_CACHE_BYTES),
+        "kv_events": None,  # a real router must not hear of the miniature's blocks
         "supervision": {"step_timeout_s": _TIMEOUT_S},
     }
 
 
-def _answers(case: Case, prompts: list[list[int]]) -> list[Answer]:
+def _ask(url: str, prompts: list[list[int]]) -> tuple[list[Answer], int]:
+    """The answers, and how many of the prompts' tokens came from the cache."""
     fields = {"prompt": prompts, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0, "return_token_ids": True}
-    with launch(case.recipe) as deployment:
-        reply = _post(f"{deployment.url}/v1/completions", fields | {"ignore_eos": True})
-    return [Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in reply["choices"]]
+    reply = _post(f"{url}/v1/completions", fields | {"ignore_eos": True})
+    answers = [Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in reply["choices"]]
+    return answers, reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def _post(url: str, fields: dict[str, Any]) -> Any:
