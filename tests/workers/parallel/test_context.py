@@ -95,18 +95,23 @@ def attend(settings, plans, index=0, port=0):
 
 
 @pytest.mark.parametrize(
-    ("changes", "tolerance"),
-    [({}, 1e-5), ({"fp8_cache": True}, 1e-5), ({"dtype": "bfloat16"}, 0.04)],
-    ids=["FP32", "FP8 cache", "BF16"],
+    ("changes", "backend", "tolerance"),
+    [
+        ({}, "torch", 1e-5),
+        ({}, "triton", 1e-5),
+        ({"fp8_cache": True}, "torch", 1e-5),
+        ({"dtype": "bfloat16"}, "torch", 0.04),
+    ],
+    ids=["FP32", "Triton", "FP8 cache", "BF16"],
 )
-def test_several_decode_rows_of_one_sequence_are_causal(tmp_path, changes, tolerance):
+def test_several_decode_rows_of_one_sequence_are_causal(tmp_path, changes, backend, tolerance):
     """As when drafts are verified. One rank's prefill of the whole sequences is the reference."""
     write_random_checkpoint(odd_k3("mk"), tmp_path)
     alone = settings_for(tmp_path, page_size=PAGE, max_seq_len=TOKENS, kernels=KernelPolicy(), **changes)
     grants = [PageGrant(slot, 0, pages) for slot, pages in TABLES.items()]
     expected = attend(alone, [StepPlan(grants=grants, prefills=chunks([(1, 0), (2, 0)], TOKENS))])
 
-    shared = replace(alone, layout=Layout(3, 3, context_ranks=3))
+    shared = replace(alone, layout=Layout(3, 3, context_ranks=3), kernels=KernelPolicy(backend))
     plans = [
         StepPlan(grants=grants, prefills=chunks([(1, 0), (2, 0)], 2)),
         StepPlan(prefills=chunks([(2, 2)], 8), **run_of_decodes(1, range(2, 17))),

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.engine.batching import BatchBuilder
 from kimi_launch.workers.engine.plan import PageGrant, Prefill, StepPlan
 from kimi_launch.workers.parallel.mesh import Mesh
@@ -18,6 +17,7 @@ from tests.support.meta import META, MemoryTrace
 
 PAGE, WIDTH, SLOTS = 3, 10, (1, 2, 3)
 CPU = torch.device("cpu")
+NO_POOLS = SimpleNamespace(arrays={})
 
 
 def small_settings(owners):
@@ -28,7 +28,7 @@ def small_settings(owners):
 def builders(owners):
     settings = small_settings(owners)
     meshes = [Mesh(settings.layout, rank, CPU, context=SimpleNamespace(rank=rank)) for rank in range(owners)]
-    return [BatchBuilder(settings, Pools(settings, 1, META), mesh) for mesh in meshes]
+    return [BatchBuilder(settings, NO_POOLS, mesh) for mesh in meshes]
 
 
 def rows_of(table, length):
@@ -104,7 +104,6 @@ def test_a_shared_prefix_is_gathered_once():
 @pytest.mark.parametrize("owners", [1, 4])
 def test_the_tables_take_the_predicted_device_memory(owners):
     settings = small_settings(owners)
-    pools = Pools(settings, 1, META)
     with MemoryTrace() as trace:
-        BatchBuilder(settings, pools, Mesh(settings.layout, 0, META))
+        BatchBuilder(settings, NO_POOLS, Mesh(settings.layout, 0, META))
     assert trace.peak == page_table_bytes(settings)
