@@ -8,13 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors.torch import load_file, save_file
-
 from kimi_launch.orchestrator.deployment import launch
 from kimi_launch.orchestrator.preflight.case import Case
 from kimi_launch.orchestrator.preflight.report import Changes
 from kimi_launch.workers.model.random_weights import write_random_checkpoint
-from kimi_launch.workers.spec.checkpoint import LONE_FILE
 from kimi_launch.workers.spec.config import ModelConfig
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.layout import Layout
@@ -25,7 +22,6 @@ NEW_TOKENS = 4
 STEP_TOKENS = 48  # so that the longest prompt is cut into chunks, and its last runs beside decodes
 PROMPT_LENGTHS = (1, 9, 70)
 HOST_CACHE_BYTES = 16 * 2**20  # at most, on each rank
-_BLOCK_OUTPUTS = (".o_proj.weight", ".down_proj.weight", ".w2.weight", ".routed_expert_up_proj.weight")
 _TIMEOUT_S = 3600
 
 
@@ -60,18 +56,7 @@ def rehearse(case: Case, say: Callable[[str], None]) -> float:
 
 
 def write_miniature(model: ModelConfig, layout: Layout, folder: Path) -> None:
-    """Random weights, with each block's output damped by the root of the depth.
-
-    Undamped, 93 layers amplify a rounding error beyond the tolerance once it flips an FP8 value. A fault
-    recurs in every layer, and so keeps its size.
-    """
-    write_random_checkpoint(miniature_config(model, layout), folder, fixed_routes=True)
-    damping = len(model.layers) ** -0.5
-    tensors = {
-        name: tensor * damping if name.endswith(_BLOCK_OUTPUTS) else tensor.clone()  # off the file that is replaced
-        for name, tensor in load_file(folder / LONE_FILE).items()
-    }
-    save_file(tensors, folder / LONE_FILE, metadata={"format": "pt"})
+    write_random_checkpoint(miniature_config(model, layout), folder, calm=True)
 
 
 def compare(answers: list[Answer], expected: list[Answer]) -> float:

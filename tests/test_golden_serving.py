@@ -60,7 +60,7 @@ def test_alone_and_all_at_once(model, layout):
     cases = list(text_cases(model).values())
     with serving(model, layout) as server:
         for case in cases:
-            assert_golden(*complete(server, case["prompt"]), case)
+            assert_golden(*complete(server, case["prompt"], cache_salt=case["name"]), case)
         check_at_once(server, cases)
         predicted = kimi_launch.check("demo", LAYOUTS[layout], model=MODELS[model])
         for rank in server.status()["ranks"]:
@@ -72,7 +72,7 @@ def test_alone_and_all_at_once(model, layout):
 @pytest.mark.parametrize(("model", "layout"), DEPLOYMENTS)
 def test_in_small_chunks_and_under_preemption(model, layout):
     cases = text_cases(model)
-    with serving(model, layout, *CRAMPED) as server:
+    with serving(model, layout, *CRAMPED, "kv_cache_config.enable_block_reuse=false") as server:
         check_at_once(server, list(cases.values()))
         # On each replica eleven of these fill the pool, and must then grow.
         crowd = [cases[name] for name in ("len63", "len64", "len65")] * 4 * len(server.status()["replicas"])
@@ -89,6 +89,26 @@ def test_sixteen_ranks(layout):
     with serving("mini-k3", layout) as server:
         assert len({rank["pid"] for rank in server.status()["ranks"]}) == 16
         check_at_once(server, [cases["len3"], cases["len17"]])
+
+
+@pytest.mark.parametrize(
+    ("layout", "context_ranks"), [("one rank", 1), ("TEP4", 1), ("TEP4", 2), ("TEP4", 4), ("DEP4", 1)]
+)
+def test_a_prefix_comes_back_from_the_host(layout, context_ranks):
+    case, cache = text_cases("mini-k3")["len200"], "kv_cache_config={max_tokens: 256, host_cache_size: 16MiB}"
+
+    def cached_tokens():
+        reply = server.client.post("/v1/completions", json=GREEDY | {"prompt": case["prompt"]}).json()
+        assert_golden(*reply["choices"], case)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with serving("mini-k3", layout, cache, f"decode_context_parallel_size={context_ranks}") as server:
+        assert [cached_tokens(), cached_tokens()] == [0, 192]
+        complete(server, [[token] * 250 for token in range(len(server.status()["replicas"]))], max_tokens=1)
+        assert cached_tokens() == 192
+        tiers = server.status()["cache"]
+        assert (tiers["device"]["hit_tokens"], tiers["host"]["hit_tokens"]) == (192, 192)
+        assert tiers["host"]["used_bytes"]
 
 
 def test_through_the_triton_kernels():

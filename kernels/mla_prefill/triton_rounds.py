@@ -37,7 +37,7 @@ class Round(NamedTuple):
     tiles: Tensor  # int32 [programs, 6]: `QueryTile`s of at most `block` queries
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=64)  # under DCP a step takes its spans in several groups
 def plan_rounds(spans: Spans, capacity: int, block: int) -> list[Round]:
     rounds = []
     for pieces in _pack(spans, capacity):

@@ -10,7 +10,8 @@ from kimi_launch.orchestrator.preflight.report import Caution, Changes
 from kimi_launch.orchestrator.preflight.resolve import gpus_per_node, node_count
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values, lacking_feature
-from kimi_launch.workers.spec.memory import state_pool_bytes
+from kimi_launch.workers.spec.cache import unit_bytes
+from kimi_launch.workers.spec.memory import state_pool_bytes, wanted_checkpoints
 
 
 def find_problems(case: Case) -> dict[str, str]:
@@ -171,6 +172,15 @@ def find_cautions(case: Case) -> Iterator[Caution]:
     if settings.max_prompt_tokens < settings.max_seq_len:
         limit = f"max_num_tokens ({settings.max_num_tokens:,})"
         yield Caution("long_prompts", f"with enable_chunked_prefill off, a prompt longer than {limit} gets a 400")
+    slots, wanted = case.budget.sizes.checkpoints, wanted_checkpoints(settings)
+    if slots < wanted and case.budget.pages >= case.budget.needed_pages:
+        effect = "prefixes will be dropped early" if slots else "no prefix will be reused"
+        yield Caution("checkpoint_slots", f"there is room for {slots} of {wanted} KDA checkpoint slots, so {effect}")
+    checkpoint = unit_bytes(settings, "mamba")
+    if recipe.kv_cache_config.host_cache_size and not settings.block_reuse:
+        yield Caution("host_cache", "host_cache_size has no effect with enable_block_reuse off")
+    elif 0 < settings.host_cache_bytes <= checkpoint:
+        yield Caution("host_cache", f"host_cache_size cannot hold one KDA checkpoint of {size_text(checkpoint)}")
     if settings.max_seq_len > settings.model.max_positions:
         yield Caution(
             "max_seq_len", f"max_seq_len is past the {settings.model.max_positions:,} that the model is made for"

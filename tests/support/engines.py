@@ -49,7 +49,7 @@ def merge_outputs(outputs):
         whole = merged.setdefault(output.request_id, output)
         if whole is not output:
             assert whole.finish_reason is None
-            assert output.prompt_logprobs is None
+            assert (output.prompt_logprobs, output.cached_tokens) == (None, 0)
             whole.token_ids += output.token_ids
             if output.logprobs:
                 whole.logprobs += output.logprobs

@@ -35,7 +35,7 @@ class QueueMailbox:
         self.reports.put(report)
 
 
-def _run_rank(settings, index, port, mailbox):
+def _run_rank(settings, index, port, mailbox, prepare):
     torch.set_num_threads(1)
     on_gpus = torch.cuda.device_count() >= settings.layout.ranks
     rank = Rank(
@@ -46,6 +46,8 @@ def _run_rank(settings, index, port, mailbox):
     rank.connect("127.0.0.1", port)
     rank.load()
     rank.allocate()
+    if prepare:
+        prepare(rank)
     rank.serve(mailbox)
 
 
@@ -53,6 +55,7 @@ class Ranks:
     def __init__(self, replicas):
         self.reports = _context.Queue()
         self.mailboxes = [QueueMailbox(self.reports) for _ in range(replicas)]
+        self.load = None  # in the latest report
 
     def complete(self, requests, replica_of=lambda request: request.id):
         for request in requests:
@@ -64,20 +67,22 @@ class Ranks:
     def collect(self, requests):
         outputs = []
         while sum(output.finish_reason is not None for output in outputs) < len(requests):
-            outputs += self.reports.get(timeout=DEADLINE_S).outputs
+            report = self.reports.get(timeout=DEADLINE_S)
+            outputs, self.load = outputs + report.outputs, report.load
         merged = merge_outputs(outputs)
         return [merged[request.id] for request in requests]
 
 
 @contextmanager
-def running_ranks(settings):
+def running_ranks(settings, prepare=None):
+    """`prepare` is called with each rank, in its own process, before it serves."""
     layout, store = settings.layout, open_rendezvous("127.0.0.1")
     ranks = Ranks(layout.replicas)
     mailboxes = [
         ranks.mailboxes[i // layout.replica_ranks] if layout.is_leader(i) else None for i in range(layout.ranks)
     ]
     processes = [
-        _context.Process(target=_run_rank, args=(settings, index, store.port, mailbox))
+        _context.Process(target=_run_rank, args=(settings, index, store.port, mailbox, prepare))
         for index, mailbox in enumerate(mailboxes)
     ]
     for process in processes:

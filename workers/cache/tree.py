@@ -7,10 +7,7 @@ from typing import Literal
 
 from kimi_launch.workers.cache.arena import HostCopy
 from kimi_launch.workers.cache.hashing import Extra, event_hash
-from kimi_launch.workers.engine.messages import CacheEvent
-from kimi_launch.workers.spec.cache import CacheKind
-
-Medium = Literal["GPU", "CPU"]
+from kimi_launch.workers.engine.messages import CacheEvent, EventKind, Medium
 
 
 @dataclass(slots=True, eq=False)
@@ -60,7 +57,7 @@ class BlockTree:
             blocks += block.children.values()
         blocks.reverse()
         for block in blocks:
-            held: tuple[tuple[object, CacheKind, Medium], ...] = (
+            held: tuple[tuple[object, EventKind, Medium], ...] = (
                 (block.slot, "mamba", "GPU"),
                 (block.host_state, "mamba", "CPU"),
                 (block.page, "mla_attention", "GPU"),
@@ -76,7 +73,7 @@ class BlockTree:
             del root.parent.children[root.digest]
         return blocks
 
-    def announce(self, block: Block, kind: CacheKind, medium: Medium, *, stored: bool) -> None:
+    def announce(self, block: Block, kind: EventKind, medium: Medium, *, stored: bool) -> None:
         """Extends the last event where it can, so that a long prefix takes one."""
         if self._detail == "none" or not block.listed:
             return

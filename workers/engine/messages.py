@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 FinishReason = Literal["stop", "length", "error"]
+EventKind = Literal["mla_attention", "mamba"]
+Medium = Literal["GPU", "CPU"]  # the device, even on a CPU rank, or the host tier
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -107,8 +109,8 @@ class CacheEvent:
     """
 
     stored: bool  # else removed, and the fields after `hashes` are unset
-    kind: Literal["mla_attention", "mamba"]
-    medium: Literal["GPU", "CPU"]  # the device, even on a CPU rank, or the host tier
+    kind: EventKind
+    medium: Medium
     hashes: list[int]  # by `hashing.event_hash`; if stored, of consecutive blocks
     parent: int | None = None  # None at the start of a sequence
     # Only with `EngineSettings.cache_events` at "full": the blocks' tokens, and each block's hash extras.

@@ -23,6 +23,7 @@ from kimi_launch.workers.spec.inventory import checkpoint_weights
 from kimi_launch.workers.spec.tensors import Stored
 
 _MXFP4_RMS = 2.9  # of the 16 values that a nibble can mean
+_BLOCK_OUTPUTS = (".o_proj.weight", ".down_proj.weight", ".w2.weight", ".routed_expert_up_proj.weight")
 
 
 def random_tensor(name: str, stored: Stored, device: torch.device) -> Tensor:
@@ -51,18 +52,22 @@ def fill_randomly(weights: Weights, progress: Progress) -> None:
         progress(target.fill_(1.0).nbytes)
 
 
-def write_random_checkpoint(config: Mapping[str, Any], folder: Path, *, fixed_routes: bool = False) -> None:
+def write_random_checkpoint(config: Mapping[str, Any], folder: Path, *, calm: bool = False) -> None:
     """A small model in the published on-disk format, from the contents of its `config.json`.
 
-    With `fixed_routes` each router's biases are further apart than its scores can be. Otherwise, in a deep
-    model, some close choice is sure to fall the other way under any change of rounding.
+    A deep random model turns any change of rounding into another answer. In a `calm` one, each router's biases
+    are further apart than its scores can be, and each block's output is damped by the root of the depth. A
+    fault recurs in every layer, and so keeps its size.
     """
+    model = parse_config(config)
     tensors = {
         name: random_tensor(name, stored, torch.device("cpu"))
-        for weight in checkpoint_weights(parse_config(config))
+        for weight in checkpoint_weights(model)
         for name, stored in weight.stored_tensors()
     }
-    if fixed_routes:
+    if calm:
+        damping = len(model.layers) ** -0.5
+        tensors |= {name: weight * damping for name, weight in tensors.items() if name.endswith(_BLOCK_OUTPUTS)}
         tensors |= {name: 2.0 * bias.argsort() for name, bias in tensors.items() if name.endswith("correction_bias")}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))

@@ -88,7 +88,7 @@ def _layer(config: ModelConfig, index: int) -> Iterator[Weight]:
     yield from _under(
         "attention.",
         "self_attn.",
-        _kda(config) if config.layers[index] == "kda" else mla_weights(config.mla, config.hidden),
+        _kda(config) if config.layers[index] == "kda" else _mla(config),
     )
     yield from _block_input(config, "ffn_input.", norm="post_attention_layernorm", mix="mlp_res")
     if index < config.dense_layers:
@@ -128,6 +128,11 @@ def _kda(config: ModelConfig) -> Iterator[Weight]:
     yield _weight("out_proj", "kda", _by_columns("o_proj", hidden, width))
 
 
+def _mla(config: ModelConfig) -> Iterator[Weight]:
+    yield from mla_weights(config.mla, config.hidden)
+    yield _weight("row_scale", "mla", Scale(ROW_SCALE_NAMES[0], other_names=ROW_SCALE_NAMES[1:]))
+
+
 def mla_weights(mla: MlaConfig, hidden: int) -> Iterator[Weight]:
     queries, values = mla.heads * (mla.nope_dim + mla.rope_dim), mla.heads * mla.value_dim
     yield _weight(
@@ -143,7 +148,6 @@ def mla_weights(mla: MlaConfig, hidden: int) -> Iterator[Weight]:
     yield _weight("latent_norm", "mla", _whole("kv_a_layernorm", mla.latent))
     yield _weight("kv_up", "mla", _by_rows("kv_b_proj", mla.heads * mla.nope_dim + values, mla.latent))
     yield _weight("out_proj", "mla", _by_columns("o_proj", hidden, values))
-    yield _weight("row_scale", "mla", Scale(ROW_SCALE_NAMES[0], other_names=ROW_SCALE_NAMES[1:]))
 
 
 def feed_forward_weights(part: Part, hidden: int, width: int) -> Iterator[Weight]:

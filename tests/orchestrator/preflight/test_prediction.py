@@ -41,7 +41,7 @@ def test_weights_and_pools_are_as_predicted(name, monkeypatch):
     with held, meta_model(case.settings) as (model, sampler, weights):
         free = budget.capacity_bytes - line(budget, "CUDA context") - line(budget, "NCCL buffers") - held.live
         monkeypatch.setattr(profiling, "_measure_step", lambda *_: (free, 0))
-        pools = Pools(case.settings, profiling.count_pages(model, sampler), META)
+        pools = Pools(case.settings, profiling.size_pools(model, sampler), META)
     assert weights.nbytes == budget.memory.weights_bytes
     assert pools.nbytes == budget.memory.cache_bytes
 

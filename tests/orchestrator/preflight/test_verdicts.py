@@ -102,7 +102,8 @@ def test_a_smaller_dcp_is_a_remedy():
 
 def test_fp8_and_dcp_multiply_the_capacity():
     plain, fp8, dcp = (
-        check("tep16_b200", o).capacity.kv_tokens for o in ([], [FP8], ["decode_context_parallel_size=4"])
+        check("tep16_b200", [*o, "kv_cache_config.enable_block_reuse=false"]).capacity.kv_tokens
+        for o in ([], [FP8], ["decode_context_parallel_size=4"])
     )
     assert (fp8 / plain, dcp / plain) == pytest.approx((2, 4), rel=1e-3)
 
@@ -144,6 +145,19 @@ def test_the_host_cache_is_counted_once_for_each_rank():
     assert with_cache.host_memory.needed_bytes - without.host_memory.needed_bytes == 8 * GIB
 
 
+def test_checkpoint_slots_are_dropped_before_a_recipe_is_refused():
+    roomy = check("dep16_gb300")
+    assert item(roomy, "KDA checkpoint slots").bytes == roomy.capacity.checkpoint_slots * 449_372_160
+    assert (roomy.capacity.checkpoint_slots, roomy.warnings) == (64, ())
+    tight = check("dep16_gb300", ["kv_cache_config.free_gpu_memory_fraction=0.22"])
+    assert (tight.ok, tight.capacity.checkpoint_slots, codes(tight.warnings)) == (True, 0, ["checkpoint_slots"])
+
+
+@pytest.mark.parametrize("cache", ["{host_cache_size: 1MiB}", "{host_cache_size: 1GiB, enable_block_reuse: false}"])
+def test_a_host_cache_that_could_do_nothing(cache):
+    assert codes(check("tep16_b200", [f"kv_cache_config={cache}"]).warnings) == ["host_cache"]
+
+
 def test_k3_does_not_fit_cpu_ranks():
     report = check("tep16_b200", ["cluster.host_memory=64GiB"], gpu="cpu")
     assert (codes(report.problems), report.fix) == (["memory"], None)
@@ -177,7 +191,8 @@ def test_a_drafter_that_is_here_is_read(tmp_path):
 def test_a_tensorrt_llm_recipe():
     report = check(THEIRS, gpu="gb300")
     assert report.ok
-    (warning,) = report.warnings
+    assert codes(report.warnings) == ["checkpoint_slots", "ignored"]
+    warning = report.warnings[1]
     assert all(
         key in warning.message for key in ("stream_interval", "print_iter_log", "cuda_graph_config.enable_padding")
     )

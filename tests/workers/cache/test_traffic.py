@@ -17,6 +17,8 @@ from tests.support.engines import settings_for
 from tests.support.pretend_rank import PretendRank, next_token
 
 MAX_SEQ_LEN = 24
+HOSTS = [(0, 0), (3, 0), (1, 1), (6, 2), (20, 5), (200, 50)]  # room for (pages, checkpoints)
+RUNS = 60
 
 
 class Traffic(RuleBasedStateMachine):
@@ -27,7 +29,7 @@ class Traffic(RuleBasedStateMachine):
         owners=st.sampled_from([1, 1, 2, 4]),
         spare_pages=st.integers(0, 5),
         checkpoints=st.sampled_from([0, 1, 2, 4, 30]),
-        host=st.sampled_from([(0, 0), (3, 0), (1, 1), (6, 2), (20, 5), (200, 50)]),
+        host=st.sampled_from(HOSTS),
         batch=st.integers(1, 4),
         budget=st.integers(1, 30),
         chunked=st.booleans(),
@@ -131,3 +133,28 @@ class Traffic(RuleBasedStateMachine):
 
 TestTraffic = Traffic.TestCase
 TestTraffic.settings = settings(max_examples=300, stateful_step_count=60, derandomize=True, deadline=None)
+
+
+def test_long_runs_reach_every_path():
+    """Hypothesis favours short histories, in which the host seldom fills or gives anything back."""
+    seen = Counter()
+    for seed in range(RUNS):
+        draw, traffic = random.Random(seed), Traffic()
+        pools = [draw.choice([1, 2, 4]), draw.randint(0, 5), draw.choice([1, 2, 4, 30]), draw.choice(HOSTS[1:])]
+        steps = [draw.randint(1, 4), draw.randint(1, 30), draw.random() < 0.8, draw.choice([0, 3, 8])]
+        traffic.start(draw.randint(1, 5), *pools, *steps, seed)
+        for _ in range(80):
+            for _ in range(draw.choice([1, 1, 3])):
+                traffic.arrive(draw.choice([3, 12, 40]), draw.randint(0, 12), draw.randint(0, 14))
+            traffic.run(draw.randint(1, 14), slow=draw.random() < 0.5, failing=draw.random() < 0.2)
+            restoring = [each for each in traffic.scheduler._running.values() if each.lease.restoring]
+            if restoring and draw.random() < 0.5:
+                traffic.scheduler.cancel(traffic.open.pop(restoring[0].sequence.request.id).id)
+                seen["cancelled in mid-transfer"] += 1
+            elif draw.random() < 0.03:
+                traffic.meet_a_nan(1)
+        load = traffic.scheduler.load
+        seen.update(device=load.device_hit_tokens, host=load.host_hit_tokens, preempted=load.preemptions)
+        traffic.teardown()
+    assert len(seen) == 4
+    assert min(seen.values()) >= 10, seen

@@ -10,7 +10,7 @@ from tests.support.reference import Reference
 
 CASES = text_cases("mini-k3")
 # Room for `len700` and little else.
-CRAMPED = {"max_num_tokens": 301, "page_size": 4, "max_seq_len": 720, "max_cache_tokens": 720}
+CRAMPED = {"max_num_tokens": 301, "page_size": 4, "max_seq_len": 720, "max_cache_tokens": 720, "block_reuse": False}
 TINY_POOL = {"max_num_tokens": 23, "page_size": 4, "max_seq_len": 136, "max_cache_tokens": 136}
 
 

@@ -23,7 +23,7 @@ SCALES = {"0.self_attn.k_scale": torch.tensor(0.004), "2.self_attn.k_scale": tor
 
 def checkpoint(folder, scales):
     """MLA, KDA and MLA, with these further tensors under `layers.`."""
-    write_random_checkpoint(odd_k3("mkm"), folder, fixed_routes=True)
+    write_random_checkpoint(odd_k3("mkm"), folder, calm=True)
     added = {f"language_model.model.layers.{name}": scale for name, scale in scales.items()}
     save_file(load_file(folder / LONE_FILE) | added, folder / "new")
     (folder / "new").replace(folder / LONE_FILE)

@@ -1,0 +1,145 @@
+"""What prefix reuse and the host tier save, and what they cost, on the 181M model. No HTTP.
+
+    .venv/bin/python benchmarks/prefix_cache.py
+
+Exits 1 if a target is missed.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from kimi_launch.workers.cache.orders import CacheOrders
+from kimi_launch.workers.engine.loop import Engine
+from kimi_launch.workers.engine.messages import Output, Request
+from kimi_launch.workers.engine.plan import Sampled
+from kimi_launch.workers.engine.scheduler import Scheduler
+from kimi_launch.workers.model.random_weights import write_random_checkpoint
+from kimi_launch.workers.rank import Rank
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.memory import PoolSizes
+from kimi_launch.workers.spec.settings import EngineSettings
+from model_181m import CONFIG, engine_settings, processor_name
+
+HOST_BYTES = 2**29
+_random = random.Random(0)
+
+
+def new_prompt(tokens: int) -> list[int]:
+    return _random.choices(range(CONFIG["vocab_size"]), k=tokens)
+
+
+def progress(text: str) -> None:
+    print(f"\r\x1b[K{text}\r", end="", file=sys.stderr)
+
+
+def start(settings: EngineSettings) -> Engine:
+    rank = Rank(settings, 0, torch.device("cpu"))
+    rank.load()
+    rank.allocate()
+    return rank.engine()
+
+
+def serve(engine: Engine, prompts: list[list[int]], new_tokens: int) -> tuple[float, list[Output]]:
+    """The seconds until all are answered, and the outputs."""
+    began, outputs = time.perf_counter(), []
+    for index, prompt in enumerate(prompts):
+        engine.scheduler.submit(Request(id=index, prompt=prompt, max_tokens=new_tokens))
+    while engine.scheduler.has_requests:
+        outputs += engine.step()
+    return time.perf_counter() - began, outputs
+
+
+def time_to_first_token(base: EngineSettings) -> bool:
+    print("\n| time to first token, ms | cold | from the device | from the host | cold / host |\n|---|--:|--:|--:|--:|")
+    for tokens in (2000, 20000):
+        engine = start(replace(base, max_seq_len=tokens + 1, max_cache_tokens=tokens + 1, host_cache_bytes=HOST_BYTES))
+        # Either prompt fills the device's pool, so each sends the other to the host.
+        prompts, cold, device, host = [new_prompt(tokens), new_prompt(tokens)], [], [], []
+        answers = {}
+        for turn in range(8):
+            progress(f"{tokens:,} tokens: turn {turn + 1} of 8")
+            before = engine.scheduler.load.host_hit_tokens
+            seconds, (first,) = serve(engine, [prompts[turn % 2]], 1)
+            again, (second,) = serve(engine, [prompts[turn % 2]], 1)
+            assert first.token_ids == second.token_ids == answers.setdefault(turn % 2, first.token_ids)
+            assert engine.scheduler.load.host_hit_tokens - before == (second.cached_tokens if turn > 1 else 0)
+            (host if turn > 1 else cold).append(seconds)
+            device.append(again)
+        medians = [statistics.median(times) for times in (cold, device, host)]
+        gain = medians[0] / medians[2]
+        progress("")
+        print(f"| {tokens:,} tokens | {' | '.join(f'{1e3 * s:,.0f}' for s in medians)} | {gain:.0f} |", flush=True)
+    return gain >= 20
+
+
+def offload_cost(base: EngineSettings, rounds: int) -> bool:
+    """Fresh prompts through a pool that holds one round, so that every page and checkpoint goes to the host."""
+    settings = replace(base, max_seq_len=320, max_cache_tokens=4 * 320)
+    engines = [start(settings), start(replace(settings, host_cache_bytes=2**26))]
+    copier, copying = engines[1].runner.copier, [0.0]
+    before_step = copier.before_step
+
+    def timed(orders: CacheOrders) -> None:
+        began = time.perf_counter()
+        before_step(orders)
+        copying[0] += time.perf_counter() - began
+
+    copier.before_step = timed  # type: ignore[method-assign]
+    losses, total = [], 0.0
+    for index in range(rounds):
+        progress(f"offload: round {index + 1} of {rounds}")
+        prompts, order = [new_prompt(250) for _ in range(4)], [index % 2, 1 - index % 2]
+        seconds = {which: serve(engines[which], prompts, 16)[0] for which in order}
+        losses.append(1 - seconds[0] / seconds[1])
+        total += seconds[1]
+    progress("")
+    assert engines[1].scheduler.load.host_bytes
+    low, loss, high = statistics.quantiles(losses, n=4)
+    print(f"\nOffload with nothing reused: {loss:.1%} of throughput lost (quartiles {low:.1%} and {high:.1%}).")
+    print(f"Its copies took {copying[0] / total:.1%} of the time.")
+    return loss < 0.03
+
+
+def lookup_time(base: EngineSettings) -> bool:
+    """The scheduler alone: hash a prompt, find its prefix, pin it and plan the first step."""
+    print("\n| lookup of a cached prompt | ms | ns a token |\n|---|--:|--:|")
+    each = []
+    for tokens in (10_000, 100_000, 1_000_000):
+        settings = replace(base, max_seq_len=tokens + 1, max_num_tokens=tokens)
+        scheduler = Scheduler(settings, PoolSizes(settings.pages_for(tokens + 1), checkpoints=64))
+        request, times = Request(id=0, prompt=new_prompt(tokens), max_tokens=1), []
+        for _ in range(8):
+            began = time.perf_counter()
+            scheduler.submit(request)
+            plan = scheduler.schedule()
+            times.append(time.perf_counter() - began)
+            (output,) = scheduler.commit(plan, Sampled([0]))
+        assert output.cached_tokens >= tokens - settings.page_size
+        seconds = statistics.median(times[1:])
+        each.append(seconds / tokens)
+        print(f"| {tokens:,} tokens | {1e3 * seconds:,.1f} | {1e9 * each[-1]:,.0f} |", flush=True)
+    return each[-1] < 1.5 * each[0]  # a million tokens no longer fit the processor's caches
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=20, help="of the paired offload runs")
+    rounds = parser.parse_args().rounds
+    print(f"{processor_name()}, {torch.get_num_threads()} threads, FP32")
+    with tempfile.TemporaryDirectory() as name:
+        write_random_checkpoint(CONFIG, Path(name))
+        base = engine_settings(Path(name), "float32", Layout(1, 1))
+        met = [lookup_time(base), offload_cost(base, rounds), time_to_first_token(base)]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

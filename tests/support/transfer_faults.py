@@ -1,0 +1,50 @@
+"""Hooks for real ranks. They live here so that a rank's own process can import them."""
+
+import torch
+
+
+def audit_restores(rank):
+    """Require every restored unit to equal what was stored."""
+    copier, layout = rank.runner.copier, rank.settings.layout
+    pools = {"pages": rank.pools.unit_bytes("mla_attention"), "states": rank.pools.unit_bytes("mamba")}
+    owners, stored, restoring, before_step = layout.context_ranks, {}, {}, copier.before_step
+
+    def contents(kind, unit):
+        return torch.cat([array[unit].flatten() for array in pools[kind]])
+
+    def own_units(transfer):
+        pages = [
+            ("pages", page // owners, copy) for page, copy in transfer.pages if copy.owner == rank.mesh.rank % owners
+        ]
+        return pages + [("states", slot, copy) for slot, copy in transfer.states]
+
+    def audited(orders):
+        for kind, unit, _ in (unit for t in orders.transfers if not t.to_host for unit in own_units(t)):
+            for array in pools[kind]:
+                array[unit] = 255  # NaN, where the same bytes might still lie from before
+        before_step(orders)
+        if rank.mesh.device.type == "cuda":
+            torch.cuda.synchronize()
+        for page in (page // owners for page in orders.gathers if page % owners == rank.mesh.rank % owners):
+            assert torch.equal(contents("pages", page), restoring.pop(page))
+        for transfer in orders.transfers:
+            for kind, unit, copy in own_units(transfer):
+                if transfer.to_host:
+                    stored[copy] = contents(kind, unit)
+                elif kind == "pages":
+                    restoring[unit] = stored[copy]  # whole only after its gather
+                else:
+                    assert torch.equal(contents(kind, unit), stored[copy])
+
+    copier.before_step = audited
+
+
+def fail_restores_on_the_last_rank(rank):
+    copier, move = rank.runner.copier, rank.runner.copier._move
+
+    def failing(arrays, units, *, to_host):
+        if not to_host and rank.mesh.rank == rank.settings.layout.ranks - 1:
+            raise torch.OutOfMemoryError("no room to stage it")
+        move(arrays, units, to_host=to_host)
+
+    copier._move = failing

@@ -1,0 +1,70 @@
+"""What the bookkeeping keeps and drops, without a model."""
+
+import random
+
+from kimi_launch.workers.cache.arena import Arena
+from kimi_launch.workers.engine.messages import Request
+from kimi_launch.workers.engine.plan import Sampled
+from kimi_launch.workers.engine.scheduler import Scheduler
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.memory import PoolSizes
+from tests.support.engines import settings_for
+from tests.support.golden import K3_SHAPES
+
+
+def ask(scheduler, prompt):
+    """The hit of a request for one token, with transfers that end at once."""
+    scheduler.submit(Request(id=0, prompt=prompt, max_tokens=1))
+    while True:
+        plan = scheduler.schedule()
+        sampled = Sampled([0] * len(plan.sampled_rows()[0]), transfers=dict.fromkeys(plan.cache.awaited, True))
+        if outputs := scheduler.commit(plan, sampled):
+            return outputs[0].cached_tokens
+
+
+def small(pages, checkpoints, **changes):
+    return Scheduler(settings_for(page_size=4, max_seq_len=40, **changes), PoolSizes(pages, checkpoints))
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    scheduler, (a, b, c) = small(pages=10, checkpoints=10), ([token] * 17 for token in range(3))
+    assert [ask(scheduler, prompt) for prompt in (a, b, a, c, a, b)] == [0, 0, 16, 0, 16, 0]
+
+
+def test_periodic_checkpoints_go_before_older_ones():
+    scheduler = small(pages=100, checkpoints=3, checkpoint_interval=8)
+    for prompt in ([0] * 5, [1] * 13, [2] * 5):  # the second also leaves a periodic one, after 8 tokens
+        ask(scheduler, prompt)
+    assert [ask(scheduler, prompt) for prompt in ([0] * 5, [1] * 13, [1] * 9)] == [4, 12, 0]
+
+
+def test_pages_are_dealt_evenly_within_a_sequence_and_over_the_pools():
+    scheduler = small(pages=20, checkpoints=0, layout=Layout(4, 4, context_ranks=4))
+    for index, length in enumerate([1, 1, 1, 21, 37, 5]):
+        scheduler.submit(Request(id=index, prompt=[0] * length, max_tokens=2))
+    pool = scheduler.cache.tiers.pages
+    shares = [pool.shares(grant.pages) for grant in scheduler.schedule().grants]
+    for counts in (*shares, [pool.free_at(owner) for owner in range(4)]):
+        assert max(counts) - min(counts) <= 1
+
+
+def test_a_long_k3_request_comes_back_from_the_host_with_11_tokens_to_compute():
+    limits = {"max_seq_len": 140_000, "max_num_tokens": 8192, "dtype": "bfloat16", "fp8_cache": True}
+    settings = settings_for(K3_SHAPES, layout=Layout(16, 16, context_ranks=16), host_cache_bytes=2**31, **limits)
+    scheduler = Scheduler(settings, PoolSizes(137, checkpoints=8))
+    assert [ask(scheduler, [token] * 134_219) for token in (1, 2, 1)] == [0, 0, 134_208]
+    assert scheduler.load.host_hit_tokens == 134_208
+
+
+def test_the_arena_uses_every_byte_and_joins_what_comes_back():
+    draw, arena, held = random.Random(0), Arena(1000), []
+    for _ in range(2000):
+        if arena.free and draw.random() < 0.6:
+            held.append(arena.take(draw.randint(1, min(arena.free, 90))))
+        elif held:
+            arena.give_back(held.pop(draw.randrange(len(held))))
+        used = [byte for extents in held for start, size in extents for byte in range(start, start + size)]
+        assert len(set(used)) == len(used) == 1000 - arena.free
+    for extents in held:
+        arena.give_back(extents)
+    assert arena.take(1000) == ((0, 1000),)
