@@ -23,11 +23,13 @@ class PrefixCache:
         self._reusing = sizes.checkpoints > 0
         self._page = settings.page_size
         self._interval = settings.pages_for(settings.checkpoint_interval) * self._page
-        # With a host tier a page comes free a step after its eviction, so some are evicted ahead of need.
-        self._reserve = min(settings.max_batch_size, self.tiers.pages.capacity // 8) if self.tiers.host else 0
 
-    def admit(self, token_ids: list[int], hasher: BlockHasher, *, reuse: bool) -> Lease | None:
-        """A slot, and pages for all of `token_ids`; None if they cannot be had in this step."""
+    def admit(self, token_ids: list[int], hasher: BlockHasher, *, reuse: bool, following: int) -> Lease | None:
+        """A slot, and pages for all of `token_ids`; None if they cannot be had in this step.
+
+        If it must wait for pages to reach the host, `following` more are sent with them, so that the requests
+        behind it need not each wait a step of their own.
+        """
         if not self.slots.free:
             return None
         last_boundary = (len(token_ids) - 1) // self._page  # in blocks; one token must run, to give logits
@@ -40,7 +42,7 @@ class PrefixCache:
             return None
         for block in path:
             self.tiers.pin(block)
-        if not self._make_room(path, needed):
+        if not self._make_room(path, needed, following):
             self._unpin(path)
             return None
         boundaries = frozenset(blocks * self._page for blocks in (len(matched), last_boundary))
@@ -94,8 +96,9 @@ class PrefixCache:
         self.slots.give_back([lease.slot])
         self.changes += 1
 
-    def take_orders(self) -> CacheOrders:
-        self.tiers.reclaim(self._reserve)
+    def take_orders(self, pages_wanted_next: int) -> CacheOrders:
+        if self.tiers.host:  # a page then comes free only a step after its eviction
+            self.tiers.reclaim(pages_wanted_next)
         return self.tiers.take_orders()
 
     def end_transfer(self, transfer_id: int, succeeded: bool) -> None:
@@ -118,7 +121,7 @@ class PrefixCache:
         assert owner is not None, "a listed block has its page in some tier"
         return owner
 
-    def _make_room(self, path: list[Block], needed: int) -> bool:
+    def _make_room(self, path: list[Block], needed: int, following: int) -> bool:
         absent = Counter(self._owner(block) for block in path if block.page is None)
         new_pages = needed - len(path) + absent.total()
         if path:  # what is evicted needs room on the host, and must not take this checkpoint's
@@ -128,10 +131,13 @@ class PrefixCache:
         self.tiers.reclaim(new_pages)
         for owner, pages in absent.items():
             self.tiers.reclaim(pages, owner)
+        pool = self.tiers.pages
+        ready = pool.free >= new_pages and all(pool.free_at(owner) >= pages for owner, pages in absent.items())
+        if not ready:
+            self.tiers.reclaim(new_pages + following)
         if path:
             self.tiers.unpin_state(path[-1])
-        pool = self.tiers.pages
-        return pool.free >= new_pages and all(pool.free_at(owner) >= pages for owner, pages in absent.items())
+        return ready
 
     def _lease(
         self, token_ids: list[int], hasher: BlockHasher, path: list[Block], needed: int, boundaries: frozenset[int]

@@ -8,6 +8,7 @@ The oldest always goes on, since the pool holds at least one sequence of `max_se
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import islice
 
 from kimi_launch.workers.cache.lease import Lease
 from kimi_launch.workers.cache.prefix_cache import PrefixCache
@@ -35,6 +36,7 @@ class Scheduler:
         self._running: dict[int, _Running] = {}  # by slot, oldest first
         self._refused: tuple[Sequence, int] | None = None  # with `cache.changes` then, to spare the lookup
         self._starved = 0  # decodes of this step that wait for a page on its way to the host
+        self._pages_wanted_next = 0  # by sequences that fill their last page in this step
         self._page_bytes = unit_bytes(settings, "mla_attention") / settings.layout.context_ranks
         self._slot_bytes = unit_bytes(settings, "mamba")
 
@@ -69,7 +71,8 @@ class Scheduler:
 
     def schedule(self) -> StepPlan:
         plan = StepPlan()
-        budget, preemptions, self._starved = self.settings.max_num_tokens, self.preemptions, 0
+        budget, preemptions = self.settings.max_num_tokens, self.preemptions
+        self._starved = self._pages_wanted_next = 0
         for running in list(self._running.values()):
             if running.lease.slot in self._running and not running.lease.restoring and self._find_page(running):
                 budget -= self._advance(running, plan, budget)
@@ -77,7 +80,7 @@ class Scheduler:
             if not admitted.lease.restoring:
                 # If it must wait for a step that holds it whole, later arrivals wait behind it.
                 budget -= self._advance(admitted, plan, budget) or budget
-        plan.cache = self.cache.take_orders()
+        plan.cache = self.cache.take_orders(self._starved + self._pages_wanted_next)
         return plan
 
     def commit(self, plan: StepPlan, sampled: Sampled) -> list[Output]:
@@ -129,6 +132,7 @@ class Scheduler:
             )
         if end == length and end % self.settings.page_size == 0:
             self.cache.roll_checkpoint(lease, end)
+            self._pages_wanted_next += length + 1 < sequence.length_limit
         return end - start
 
     def _start(self, running: _Running, plan: StepPlan) -> None:
@@ -143,13 +147,24 @@ class Scheduler:
         sequence = next(iter(self._waiting.values()), None)
         if sequence is None or self._refused == (attempt := (sequence, self.cache.changes)):
             return None
-        lease = self.cache.admit(sequence.token_ids, sequence.hasher, reuse=sequence.prompt_logprobs is None)
+        reuse = sequence.prompt_logprobs is None
+        lease = self.cache.admit(sequence.token_ids, sequence.hasher, reuse=reuse, following=self._following_pages())
         if lease is None:
             self._refused = attempt
             return None
         self._waiting.popitem(last=False)
         self._running[lease.slot] = running = _Running(sequence, lease)
         return running
+
+    def _following_pages(self) -> int:
+        """For the requests that could start in the same step as the first in the queue."""
+        tokens = pages = 0
+        for sequence in islice(self._waiting.values(), self.cache.slots.free):
+            if tokens >= self.settings.max_num_tokens:
+                break
+            pages += self.settings.pages_for(len(sequence.token_ids)) if tokens else 0
+            tokens += len(sequence.token_ids)
+        return min(pages, self.settings.pages_for(self.settings.max_num_tokens))
 
     def _find_page(self, running: _Running) -> bool:
         """See that the sequence's last token has a page. False if it must wait for one, or had to give way."""

@@ -38,6 +38,23 @@ def test_periodic_checkpoints_go_before_older_ones():
     assert [ask(scheduler, prompt) for prompt in ([0] * 5, [1] * 13, [1] * 9)] == [4, 12, 0]
 
 
+def test_offloading_adds_no_step_that_runs_the_model():
+    def forward_steps(host_cache_bytes):
+        scheduler, steps = small(pages=24, checkpoints=30, host_cache_bytes=host_cache_bytes), 0
+        for first in range(0, 20, 4):
+            for index in range(first, first + 4):
+                scheduler.submit(Request(id=index, prompt=[index] * 15, max_tokens=10))
+            while scheduler.has_requests:
+                plan = scheduler.schedule()
+                ended = dict.fromkeys(plan.cache.awaited, True)
+                scheduler.commit(plan, Sampled([0] * len(plan.sampled_rows()[0]), transfers=ended))
+                steps += plan.tokens > 0
+        assert bool(scheduler.load.host_bytes) == bool(host_cache_bytes)
+        return steps
+
+    assert forward_steps(2**30) == forward_steps(0) == 5 * 10
+
+
 def test_pages_are_dealt_evenly_within_a_sequence_and_over_the_pools():
     scheduler = small(pages=20, checkpoints=0, layout=Layout(4, 4, context_ranks=4))
     for index, length in enumerate([1, 1, 1, 21, 37, 5]):
