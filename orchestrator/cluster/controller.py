@@ -21,7 +21,8 @@ from kimi_launch.orchestrator.cluster.kv_events.publisher import publishing
 from kimi_launch.orchestrator.cluster.link import Switchboard
 from kimi_launch.orchestrator.cluster.listener import open_port
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Reserved, Stop
-from kimi_launch.orchestrator.cluster.supervisor import Supervisor, race
+from kimi_launch.orchestrator.cluster.supervisor import Supervisor
+from kimi_launch.orchestrator.racing import race
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
 from kimi_launch.workers.spec.errors import LaunchError

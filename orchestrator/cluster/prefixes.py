@@ -3,12 +3,20 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from kimi_launch.workers.cache.hashing import BlockHasher, event_hash
 from kimi_launch.workers.engine.messages import CacheEvent, Request
 from kimi_launch.workers.spec.settings import EngineSettings
 
 _TOKENS_AT_ONCE = 8192  # a few milliseconds of hashing
+
+
+class Match(NamedTuple):
+    """A replica's share of a prompt, in tokens."""
+
+    resumable: int = 0
+    paged: int = 0  # beyond `resumable`, a request still computes these, and leaves a checkpoint for the next
 
 
 class _Holdings:
@@ -39,11 +47,11 @@ class PrefixDirectory:
             for event in events:
                 self._replicas[replica].apply(event)
 
-    async def resumable_tokens(self, request: Request) -> dict[int, int]:
-        """For each replica that could skip some of the prompt, how much. Hashes no further than any of them holds."""
-        resumable: dict[int, int] = {}
+    async def matches(self, request: Request) -> dict[int, Match]:
+        """For each replica that has some of the prompt. Hashes no further than any of them holds."""
+        matches: dict[int, Match] = {}
         if request.score_prompt:
-            return resumable
+            return matches
         size, holders = self._block_size, dict(enumerate(self._replicas))
         hasher = BlockHasher(size, request.cache_salt, request.images)
         usable = (len(request.prompt) - 1) // size  # the last token has to run, for its logits
@@ -51,10 +59,12 @@ class PrefixDirectory:
             holders = {replica: held for replica, held in holders.items() if held.has("mla_attention", block)}
             if not holders:
                 break
-            resumable |= {replica: blocks * size for replica, held in holders.items() if held.has("mamba", block)}
+            for replica, held in holders.items():
+                resumable = blocks * size if held.has("mamba", block) else matches.get(replica, Match()).resumable
+                matches[replica] = Match(resumable, blocks * size)
             if blocks * size % _TOKENS_AT_ONCE < size:
                 await self._give_way()
-        return resumable
+        return matches
 
     async def _give_way(self) -> None:
         """Long prompts take turns, so that other streams wait for one slice however many are being hashed."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 
+from kimi_launch.orchestrator.cluster.prefixes import Match
 from kimi_launch.orchestrator.server.backend import Unavailable
 from kimi_launch.workers.engine.messages import Command, Load, Output, Report, Request
 
@@ -40,9 +41,8 @@ class Router:
         self._send = send
         self._flush_due = False
 
-    async def generate(self, request: Request, resumable: Mapping[int, int]) -> AsyncGenerator[Output, None]:
-        """`resumable` has, by replica, the prompt tokens that it would take from its cache."""
-        replica = self._choose(resumable)
+    async def generate(self, request: Request, matches: Mapping[int, Match]) -> AsyncGenerator[Output, None]:
+        replica = self._choose(matches)
         stream = replica.streams[request.id] = _Stream(len(request.prompt) + request.max_tokens)
         replica.unsent.submit.append(request)
         self._flush_soon()
@@ -86,11 +86,12 @@ class Router:
         waits = (now - replica.awaited_since for replica in self.replicas if replica.awaited_since is not None)
         return max(waits, default=0.0)
 
-    def _choose(self, resumable: Mapping[int, int]) -> Replica:
+    def _choose(self, matches: Mapping[int, Match]) -> Replica:
         """Of those that are not much busier than the idlest, the one with the longest prefix."""
         limit = _BUSIER_FACTOR * min(len(replica.streams) for replica in self.replicas) + _BUSIER_MARGIN
-        able = (index for index, replica in enumerate(self.replicas) if len(replica.streams) <= limit)
-        return self.replicas[min(able, key=lambda index: (-resumable.get(index, 0), self.replicas[index].burden()))]
+        able = [index for index, replica in enumerate(self.replicas) if len(replica.streams) <= limit]
+        longest = max(matches.get(index, Match()) for index in able)
+        return min((self.replicas[i] for i in able if matches.get(i, Match()) == longest), key=Replica.burden)
 
     def _cancel(self, replica: Replica, request_id: int) -> None:
         if replica.streams.pop(request_id, None) is None:

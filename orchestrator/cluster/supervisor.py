@@ -1,7 +1,7 @@
 """The deployment as the HTTP routes see it: a `Backend` that runs the ranks and knows their health."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from kimi_launch.orchestrator.cluster.link import Switchboard
 from kimi_launch.orchestrator.cluster.prefixes import PrefixDirectory
 from kimi_launch.orchestrator.cluster.protocol import Event, Notice, Ready
 from kimi_launch.orchestrator.cluster.router import Router
+from kimi_launch.orchestrator.racing import race
 from kimi_launch.orchestrator.server.backend import Unavailable
 from kimi_launch.workers.engine.messages import Output, Request
 from kimi_launch.workers.spec.cache import cache_groups
@@ -63,10 +64,10 @@ class Supervisor:
         await self._group.end()
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
-        resumable = await self._prefixes.resumable_tokens(request)  # first, as trouble may begin meanwhile
+        matches = await self._prefixes.matches(request)  # first, as trouble may begin meanwhile
         if self._trouble is not None:
             raise Unavailable(self._trouble)
-        async with aclosing(self._router.generate(request, resumable)) as outputs:
+        async with aclosing(self._router.generate(request, matches)) as outputs:
             async for output in outputs:
                 yield output
 
@@ -172,15 +173,3 @@ class Supervisor:
     def _refuse(self, state: State, reason: str) -> None:
         self._state, self._trouble = state, reason
         self._router.fail_all(reason)
-
-
-async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """Run until one of them ends, then cancel the others and let them clean up. Raises what it raised."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    done.pop().result()

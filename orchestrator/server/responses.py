@@ -1,6 +1,5 @@
 """Sending a reply, whole or as server-sent events, for as long as the client stays."""
 
-import asyncio
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -9,6 +8,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from kimi_launch.orchestrator.racing import race
 from kimi_launch.orchestrator.server.backend import Backend, Unavailable
 from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
 from kimi_launch.orchestrator.server.generation import Choice, Generation
@@ -55,15 +55,7 @@ class GeneratedResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._send_stream(send) if self._reply.streamed else self._send_whole(scope, receive, send)
-        tasks = [asyncio.create_task(answer), asyncio.create_task(_client_gone(receive))]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-        for task in done:
-            task.result()
+        await race(answer, _client_gone(receive))
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with Generation(self._backend, self._reply.choices) as generation:

@@ -63,6 +63,10 @@ class HostSpace:
     def used_bytes(self) -> int:
         return self._ranks_each * sum(arena.size - arena.free for arena in self._arenas)
 
+    def could_hold(self, pages: int) -> bool:
+        """A prefix of that many pages and its checkpoint, were all else dropped."""
+        return -(-pages // len(self._arenas)) * self._page_bytes + self._state_bytes <= self._arenas[0].size
+
     def take(self, owner: int | None) -> HostCopy | None:
         """Room for a page of `owner` or for a checkpoint, if there is any."""
         if owner is None:

@@ -94,20 +94,11 @@ class Copier:
         """Units are packed on the device, so that each run of host bytes takes one copy."""
         if not (arrays and units):
             return
-        sizes = [array[0].numel() for array in arrays]
-        for piece in _pieces(len(units), sum(sizes)):
+        units = sorted(units, key=lambda unit: unit[1].extents[self._owner])
+        for piece in _pieces(len(units), sum(array[0].numel() for array in arrays)):
             index = upload([unit for unit, _ in units[piece]], torch.int64, self._mesh.device)
             runs = _joined([extent for _, copy in units[piece] for extent in copy.extents[self._owner]])
-            if to_host:
-                packed = torch.cat([array.index_select(0, index).flatten(1) for array in arrays], dim=1)
-            else:
-                packed = arrays[0].new_empty(len(index), sum(sizes))
-            for (offset, size), part in zip(runs, packed.view(-1).split([size for _, size in runs]), strict=True):
-                run = self.host[offset : offset + size]
-                (run if to_host else part).copy_(part if to_host else run, non_blocking=True)
-            if not to_host:
-                for array, rows in zip(arrays, packed.split(sizes, dim=1), strict=True):
-                    array.index_copy_(0, index, rows.unflatten(1, array.shape[1:]))
+            (_store if to_host else _restore)(arrays, index, [self.host[at : at + size] for at, size in runs])
 
     def _gather(self, pages: list[int]) -> None:
         """On the main stream and in the plan's order: collectives on two streams can deadlock NCCL."""
@@ -126,6 +117,21 @@ class Copier:
             size = -(-array.shape[2] // self._mesh.layout.page_holders)
             shares.append(array.narrow(2, min(holder * size, array.shape[2] - size), size))
         return shares
+
+
+def _store(arrays: list[Tensor], index: Tensor, runs: list[Tensor]) -> None:
+    packed = torch.cat([array.index_select(0, index).flatten(1) for array in arrays], dim=1)
+    for run, part in zip(runs, packed.view(-1).split([len(run) for run in runs]), strict=True):
+        run.copy_(part, non_blocking=True)
+
+
+def _restore(arrays: list[Tensor], index: Tensor, runs: list[Tensor]) -> None:
+    sizes = [array[0].numel() for array in arrays]
+    packed = arrays[0].new_empty(len(index), sum(sizes))
+    for run, part in zip(runs, packed.view(-1).split([len(run) for run in runs]), strict=True):
+        part.copy_(run, non_blocking=True)
+    for array, rows in zip(arrays, packed.split(sizes, dim=1), strict=True):
+        array.index_copy_(0, index, rows.unflatten(1, array.shape[1:]))
 
 
 def _pieces(units: int, unit_bytes: int) -> Iterator[slice]:

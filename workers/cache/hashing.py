@@ -64,11 +64,14 @@ class BlockHasher:
         """Those of blocks `first` to `blocks` - 1. Each is computed once, and only when it is reached."""
         for block in range(min(first, len(self._digests)), blocks):
             if block == len(self._digests):
-                self._digests.append(self._digest(token_ids, block))
+                self._digests.append(self._compute(token_ids, block))
             if block >= first:
                 yield self._digests[block]
 
-    def _digest(self, token_ids: list[int], block: int) -> bytes:
+    def digest(self, token_ids: list[int], block: int) -> bytes:
+        return next(self.digests(token_ids, block + 1, block))
+
+    def _compute(self, token_ids: list[int], block: int) -> bytes:
         start, extras = block * self._block_size, self.extras.get(block)
         tokens = b"".join(map(_integer, token_ids[start : start + self._block_size]))
         parent = self._digests[-1] if block else ROOT

@@ -30,4 +30,4 @@ class Lease:
     abandoned: bool = False  # released while restoring
     lost: bool = False  # its restore failed
     saved: list[SavedState] = field(default_factory=list)  # in the step under way
-    rolling: SavedState | None = None  # at the last page boundary of its output
+    rolling: SavedState | None = None  # at the last page boundary of its output, or of its unfinished prefill

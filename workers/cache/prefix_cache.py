@@ -20,6 +20,8 @@ class PrefixCache:
         self.device_hit_tokens = self.host_hit_tokens = 0
         self.changes = 0  # grows whenever a refused `admit` might succeed
         self._settings = settings
+        self._saving: list[Lease] = []  # those that make checkpoints in this step
+        self._spare_rolls = -(-sizes.checkpoints // 2)  # a rolling checkpoint cannot be evicted, so they get only half
         self._reusing = sizes.checkpoints > 0
         self._page = settings.page_size
         self._interval = settings.pages_for(settings.checkpoint_interval) * self._page
@@ -38,6 +40,8 @@ class PrefixCache:
         needed = self._settings.pages_for(len(token_ids))
         if any(block.page is None and block.users for block in path):
             return None  # another sequence is bringing these pages back
+        if reuse and len(path) < last_boundary and self._being_computed(token_ids, hasher, len(path)):
+            return None
         if needed - sum(bool(block.users) for block in path) > self.tiers.expected_pages() + len(self.tiers.idle):
             return None
         for block in path:
@@ -55,21 +59,41 @@ class PrefixCache:
         """For a prefill up to `end`: (tokens into it, slot) of each state to hand out."""
         if not self._reusing:
             return ()
-        start, interval = lease.cached, self._interval
-        periodic = range((start // interval + 1) * interval, end + 1, interval) if interval else ()
-        chosen = sorted((at for at in lease.boundaries if start < at <= end), reverse=True)
+        start, interval, last = lease.cached, self._interval, min(end, len(lease.token_ids) - 1)
+        periodic = range((start // interval + 1) * interval, last + 1, interval) if interval else ()
+        chosen = sorted((at for at in lease.boundaries if start < at <= last), reverse=True)
         for at in [*chosen, *(at for at in periodic if at not in lease.boundaries)]:  # in order of worth
             if (slot := self.tiers.take_checkpoint_slot()) is not None:
                 lease.saved.append(SavedState(at // self._page, slot, sparse=at not in lease.boundaries))
         lease.saved.sort()
-        return tuple((saved.blocks * self._page - start, saved.slot) for saved in lease.saved)
+        self._saving += [lease] if lease.saved else []
+
+        # An unfinished prefill keeps its progress in the rolling checkpoint, in case it is preempted.
+        states, reached = list(lease.saved), end // self._page
+        if end == len(lease.token_ids) or (states and states[-1].blocks == reached):
+            self._stop_rolling(lease)
+        elif reached > start // self._page and (rolling := self._roll(lease, reached)):
+            states.append(rolling)
+        return tuple((state.blocks * self._page - start, state.slot) for state in states)
 
     def roll_checkpoint(self, lease: Lease, end: int) -> None:
         """After this step the sequence has reached its end so far, `end`, which is a page boundary."""
-        slot = lease.rolling.slot if lease.rolling else self.tiers.take_checkpoint_slot() if self._reusing else None
-        if slot is not None:
-            lease.rolling = SavedState(end // self._page, slot)
-            self.tiers.orders.saves.append((lease.slot, slot))
+        if rolling := self._roll(lease, end // self._page):
+            self.tiers.orders.saves.append((lease.slot, rolling.slot))
+
+    def _roll(self, lease: Lease, blocks: int) -> SavedState | None:
+        if lease.rolling:
+            lease.rolling = SavedState(blocks, lease.rolling.slot)
+        elif self._spare_rolls and (slot := self.tiers.take_checkpoint_slot()) is not None:
+            self._spare_rolls -= 1
+            lease.rolling = SavedState(blocks, slot)
+        return lease.rolling
+
+    def _stop_rolling(self, lease: Lease) -> None:
+        if lease.rolling:
+            self.tiers.checkpoint_slots.give_back([lease.rolling.slot])
+            self._spare_rolls += 1
+            lease.rolling = None
 
     def publish_saved(self, lease: Lease) -> None:
         """Once the step that made them has run."""
@@ -89,6 +113,7 @@ class PrefixCache:
                 self.tiers.checkpoint_slots.give_back([state.slot])
             else:
                 self._publish(lease, state)
+        self._spare_rolls += lease.rolling is not None
         if lease.path and not lease.lost:
             self.tiers.touch_checkpoint(lease.path[-1])
         self.tiers.pages.give_back(lease.pages[len(lease.path) :])
@@ -96,14 +121,20 @@ class PrefixCache:
         self.slots.give_back([lease.slot])
         self.changes += 1
 
-    def take_orders(self, pages_wanted_next: int) -> CacheOrders:
+    def take_orders(self, pages_wanted_soon: int) -> CacheOrders:
+        self._saving = []
         if self.tiers.host:  # a page then comes free only a step after its eviction
-            self.tiers.reclaim(pages_wanted_next)
+            self.tiers.reclaim(pages_wanted_soon)
         return self.tiers.take_orders()
 
     def end_transfer(self, transfer_id: int, succeeded: bool) -> None:
         self.tiers.end_transfer(transfer_id, succeeded)
         self.changes += 1
+
+    def _being_computed(self, token_ids: list[int], hasher: BlockHasher, block: int) -> bool:
+        """Whether this step will put that block into the tree, which is worth a step's wait."""
+        others = (lease for lease in self._saving if lease.saved[-1].blocks > block)
+        return any(lease.hasher.digest(lease.token_ids, block) == hasher.digest(token_ids, block) for lease in others)
 
     def _resumable_part(self, matched: list[Block]) -> list[Block]:
         end = next((block.depth + 1 for block in reversed(matched) if block.resumable), 0)
@@ -134,7 +165,10 @@ class PrefixCache:
         pool = self.tiers.pages
         ready = pool.free >= new_pages and all(pool.free_at(owner) >= pages for owner, pages in absent.items())
         if not ready:
-            self.tiers.reclaim(new_pages + following)
+            taken_meanwhile = self.slots.used  # by running decodes, which come first
+            self.tiers.reclaim(new_pages + following + taken_meanwhile)
+            for owner, pages in absent.items():
+                self.tiers.reclaim(pages + taken_meanwhile, owner)
         if path:
             self.tiers.unpin_state(path[-1])
         return ready
@@ -175,6 +209,7 @@ class PrefixCache:
             tiers.orders.gathers += [lease.pages[block.depth] for block in absent]
             for block in absent:
                 self._share_page(lease, block)
+                tiers.note_restored(block)
             lease.shares = tiers.pages.shares(lease.pages)
             if last.listed and last.slot is None and (slot := tiers.take_checkpoint_slot()) is not None:
                 tiers.orders.copies.append((lease.slot, slot))

@@ -2,13 +2,13 @@
 
 A prefix can resume only at a KDA checkpoint, so a block is kept only while one lies at or below it, and the
 host makes room by dropping checkpoints. Pages move to the host when the device needs their room, tails first.
-Checkpoints are copied there at once: a slot must be free the moment that a request wants it.
+A slot must be free the moment that a request wants it, so the coldest checkpoints are copied there beforehand.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import count, islice
 
 from kimi_launch.workers.cache.arena import HostCopy, HostSpace
 from kimi_launch.workers.cache.free_list import FreeList
@@ -32,6 +32,8 @@ class Tiers:
         self.leaving = [0] * self.pages.owners  # pages on their way to the host, by owner
         self.orders = CacheOrders()  # for the next step
         self._device_order, self._host_order = EvictionOrder(), EvictionOrder()
+        self._restored: dict[Block, None] = {}  # in both tiers, so their host copies are the first to go
+        self._ready_slots = min(settings.max_batch_size, -(-sizes.checkpoints // 2))  # kept free or backed up
         self._unsent_pages: Stored = []
         self._unsent_states: Stored = []
         self._endings: dict[int, Ending] = {}
@@ -69,9 +71,13 @@ class Tiers:
         else:
             self.checkpoint_slots.give_back([slot])
         self.touch_checkpoint(block)
-        self._store_state(block)
+
+    def note_restored(self, block: Block) -> None:
+        if block.listed:
+            self._restored[block] = None
 
     def touch_checkpoint(self, block: Block) -> None:
+        block.backed_up = False
         if block.slot is not None:
             self._device_order.touch(block)
         if block.host_state is not None:
@@ -113,6 +119,9 @@ class Tiers:
         self._endings.pop(transfer_id)(succeeded)
 
     def take_orders(self) -> CacheOrders:
+        if self.host and (short := self._ready_slots - self.checkpoint_slots.free) > 0:
+            for block in [block for block in islice(self._device_order, short) if not block.backed_up]:
+                self._store_state(block)
         if self._unsent_pages or self._unsent_states:
             pages, states = sorted(self._unsent_pages, key=lambda stored: stored[0].depth), self._unsent_states
             self._unsent_pages, self._unsent_states = [], []
@@ -127,6 +136,9 @@ class Tiers:
         assert page is not None
         owner = page % self.pages.owners
         self.pin(block)  # making room on the host may leave it with no checkpoint to serve
+        if self.host and block.resumable and not block.state_users and not self.host.could_hold(block.depth + 1):
+            self._drop_slot(block)  # or its pages would push everything else off the host, in vain
+            self._drop_host_state(block)
         self._store_state(block)
         wanted = block.host_page is None and self._leads_to_checkpoint(block)
         if wanted and (copy := self._take_host_room(owner)):
@@ -144,19 +156,37 @@ class Tiers:
         self.unpin(block)
 
     def _store_state(self, block: Block) -> None:
-        slot = block.slot
-        wanted = block.host_state is None and not block.state_users
-        if slot is not None and wanted and (copy := self._take_host_room(None)):
+        """See that the host has, or will have, the checkpoint of a block that is about to lose its slot."""
+        block.backed_up = True
+        self._restored.pop(block, None)
+        if block.host_state is not None:
+            self._host_order.touch(block)
+        elif block.slot is not None and not block.state_users:
             block.state_users += 1
-            self._unsent_states.append((block, slot, copy))
+            if copy := self._take_host_room(None, sparse=block.sparse):
+                self._unsent_states.append((block, block.slot, copy))
+            else:
+                block.state_users -= 1
 
-    def _take_host_room(self, owner: int | None) -> HostCopy | None:
+    def _take_host_room(self, owner: int | None, *, sparse: bool = False) -> HostCopy | None:
+        """A sparse checkpoint displaces no other kind."""
         if self.host is None:
             return None
-        while (copy := self.host.take(owner)) is None and (victim := self._host_order.next_victim()):
-            self._drop_host_state(victim)
-            self._tidy(victim)
+        while (copy := self.host.take(owner)) is None:
+            if self._restored:
+                self._drop_host_copies(self._restored.popitem()[0])
+            elif (victim := self._host_order.next_victim()) and (victim.sparse or not sparse):
+                self._drop_host_state(victim)
+                self._tidy(victim)
+            else:
+                break
         return copy
+
+    def _drop_host_copies(self, block: Block) -> None:
+        """Of whatever the device has too."""
+        self._drop_host_page(block)
+        if block.slot is not None and not block.state_users:
+            self._drop_host_state(block)
 
     def _end_store(self, pages: Stored, states: Stored, succeeded: bool) -> None:
         assert self.host is not None
@@ -203,9 +233,7 @@ class Tiers:
             self._drop_host_state(block)
         if not block.users:
             self._drop_page(block)
-            if self.host and block.host_page:
-                self.host.give_back(block.host_page)
-                block.host_page = None
+            self._drop_host_page(block)
 
     def _drop_page(self, block: Block) -> None:
         if block.page is not None:
@@ -213,8 +241,15 @@ class Tiers:
                 self._drop_slot(block)
             self.tree.announce(block, "mla_attention", "GPU", stored=False)
             self.idle.pop(block, None)
+            self._restored.pop(block, None)
             self.pages.give_back([block.page])
             block.page = None
+
+    def _drop_host_page(self, block: Block) -> None:
+        if self.host and block.host_page:
+            self.tree.announce(block, "mla_attention", "CPU", stored=False)
+            self.host.give_back(block.host_page)
+            block.host_page = None
 
     def _drop_slot(self, block: Block) -> None:
         if block.slot is not None:

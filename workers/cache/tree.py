@@ -1,8 +1,8 @@
 """The cached prefixes, as a tree of page-sized blocks, and the events that tell of its changes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Literal
 
 from kimi_launch.workers.cache.arena import HostCopy
@@ -25,6 +25,7 @@ class Block:
     slot: int | None = None
     host_state: HostCopy | None = None
     sparse: bool = False  # its checkpoint is a periodic one that nobody has resumed from
+    backed_up: bool = False  # its checkpoint has had its turn to go to the host, since it was last used
     users: int = 0  # sequences and transfers that need its page
     state_users: int = 0  # transfers that need its checkpoint
     listed: bool = True  # else it is out of the tree, and waits only for its users to go
@@ -100,9 +101,6 @@ class EvictionOrder:
         self._sparse: dict[Block, None] = {}
         self._others: dict[Block, None] = {}
 
-    def __len__(self) -> int:
-        return len(self._sparse) + len(self._others)
-
     def touch(self, block: Block) -> None:
         self.remove(block)
         (self._sparse if block.sparse else self._others)[block] = None
@@ -111,5 +109,8 @@ class EvictionOrder:
         self._sparse.pop(block, None)
         self._others.pop(block, None)
 
+    def __iter__(self) -> Iterator[Block]:
+        return chain(self._sparse, self._others)
+
     def next_victim(self) -> Block | None:
-        return next((block for order in (self._sparse, self._others) for block in order if not block.state_users), None)
+        return next((block for block in self if not block.state_users), None)

@@ -19,6 +19,8 @@ from kimi_launch.workers.spec.cache import unit_bytes
 from kimi_launch.workers.spec.memory import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 
+EVICTION_LEAD_STEPS = 8  # that a page may take to reach the host, before a decode has to wait for it
+
 
 @dataclass(slots=True, eq=False)
 class _Running:
@@ -36,7 +38,7 @@ class Scheduler:
         self._running: dict[int, _Running] = {}  # by slot, oldest first
         self._refused: tuple[Sequence, int] | None = None  # with `cache.changes` then, to spare the lookup
         self._starved = 0  # decodes of this step that wait for a page on its way to the host
-        self._pages_wanted_next = 0  # by sequences that fill their last page in this step
+        self._pages_wanted_soon = 0  # by sequences whose last page is nearly full
         self._page_bytes = unit_bytes(settings, "mla_attention") / settings.layout.context_ranks
         self._slot_bytes = unit_bytes(settings, "mamba")
 
@@ -72,7 +74,7 @@ class Scheduler:
     def schedule(self) -> StepPlan:
         plan = StepPlan()
         budget, preemptions = self.settings.max_num_tokens, self.preemptions
-        self._starved = self._pages_wanted_next = 0
+        self._starved = self._pages_wanted_soon = 0
         for running in list(self._running.values()):
             if running.lease.slot in self._running and not running.lease.restoring and self._find_page(running):
                 budget -= self._advance(running, plan, budget)
@@ -80,7 +82,7 @@ class Scheduler:
             if not admitted.lease.restoring:
                 # If it must wait for a step that holds it whole, later arrivals wait behind it.
                 budget -= self._advance(admitted, plan, budget) or budget
-        plan.cache = self.cache.take_orders(self._starved + self._pages_wanted_next)
+        plan.cache = self.cache.take_orders(self._starved + self._pages_wanted_soon)
         return plan
 
     def commit(self, plan: StepPlan, sampled: Sampled) -> list[Output]:
@@ -126,13 +128,14 @@ class Scheduler:
             plan.decode_token_ids.append(sequence.token_ids[start])
         else:
             scored = [] if sequence.prompt_logprobs is None else sequence.token_ids[start + 1 : end + 1]
-            checkpoints = self.cache.plan_checkpoints(lease, min(end, length - 1))
+            checkpoints = self.cache.plan_checkpoints(lease, end)
             plan.prefills.append(
                 Prefill(lease.slot, start, sequence.token_ids[start:end], end == length, scored, checkpoints)
             )
         if end == length and end % self.settings.page_size == 0:
             self.cache.roll_checkpoint(lease, end)
-            self._pages_wanted_next += length + 1 < sequence.length_limit
+        room = len(lease.pages) * self.settings.page_size
+        self._pages_wanted_soon += room - end < EVICTION_LEAD_STEPS and room + 1 < sequence.length_limit
         return end - start
 
     def _start(self, running: _Running, plan: StepPlan) -> None:

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from kimi_launch.orchestrator.cluster import prefixes
-from kimi_launch.orchestrator.cluster.prefixes import PrefixDirectory
+from kimi_launch.orchestrator.cluster.prefixes import Match, PrefixDirectory
 from kimi_launch.workers.cache.hashing import BlockHasher, event_hash
 from kimi_launch.workers.engine.messages import CacheEvent, Request
 from tests.orchestrator.cluster.settings import BLOCK, dep_settings
@@ -24,7 +24,8 @@ def checkpoint(block, medium="GPU", stored=True):
 
 
 def resumable(directory, prompt=PROMPT, **fields):
-    return asyncio.run(directory.resumable_tokens(Request(id=0, prompt=prompt, max_tokens=1, **fields)))
+    matches = asyncio.run(directory.matches(Request(id=0, prompt=prompt, max_tokens=1, **fields)))
+    return {replica: match.resumable for replica, match in matches.items() if match.resumable}
 
 
 @pytest.fixture
@@ -52,6 +53,11 @@ def test_a_block_is_lost_only_when_it_has_left_both_tiers(directory):
     assert resumable(directory) == {}
 
 
+def test_pages_without_a_checkpoint_count_too(directory):
+    directory.record(1, [rows(hashes()[:2])])
+    assert asyncio.run(directory.matches(Request(id=0, prompt=PROMPT, max_tokens=1))) == {1: Match(0, 2 * BLOCK)}
+
+
 def test_salts_are_kept_apart_and_scoring_gains_nothing(directory):
     for replica, salt in enumerate([None, "a"]):
         blocks = hashes(salt=salt)
@@ -75,13 +81,13 @@ def test_long_prompts_hold_up_other_tasks_for_one_slice_at_a_time(directory, mon
 
     async def watch():
         request = Request(id=0, prompt=prompt, max_tokens=1)
-        lookups = asyncio.gather(*(directory.resumable_tokens(request) for _ in range(3)))
+        lookups = asyncio.gather(*(directory.matches(request) for _ in range(3)))
         while not lookups.done():
             hashed.clear()
             await asyncio.sleep(0)
             between_turns.append(len(hashed) * BLOCK)
         return lookups.result()
 
-    assert asyncio.run(watch()) == [{2: 100_000}] * 3
+    assert asyncio.run(watch()) == [{2: Match(100_000, 100_000)}] * 3
     assert between_turns[0] == 3 * 8192
     assert max(between_turns[1:]) == 8192

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from kimi_launch.orchestrator.cluster.prefixes import Match
 from kimi_launch.orchestrator.cluster.router import Router
 from kimi_launch.orchestrator.server.backend import Unavailable
 from kimi_launch.workers.engine.messages import Command, Load, Output, Report, Request
@@ -14,10 +15,10 @@ class Bench:
         self.sent = [[] for _ in range(replicas)]
         self.router = Router(replicas, lambda replica, command: self.sent[replica].append(command))
 
-    def ask(self, request_id, tokens=1, resumable=None):
+    def ask(self, request_id, tokens=1, matches=None):
         async def collect():
             request = Request(id=request_id, prompt=[1] * tokens, max_tokens=4)
-            outputs = self.router.generate(request, resumable or {})
+            outputs = self.router.generate(request, matches or {})
             return [token async for output in outputs for token in output.token_ids]
 
         return asyncio.create_task(collect())
@@ -72,7 +73,7 @@ async def test_a_request_goes_to_the_fewest_requests_and_then_the_fewest_tokens(
 @in_a_loop
 async def test_a_request_follows_its_longest_prefix_until_that_replica_is_much_busier():
     bench = Bench(3)
-    _tasks = [bench.ask(request_id, resumable={1: 64, 2: 128}) for request_id in range(8)]
+    _tasks = [bench.ask(request_id, matches={1: Match(64, 256), 2: Match(128, 128)}) for request_id in range(8)]
     await settle()
     assert bench.given() == [[6], [3, 4, 5], [0, 1, 2, 7]]
 
@@ -80,7 +81,7 @@ async def test_a_request_follows_its_longest_prefix_until_that_replica_is_much_b
 @in_a_loop
 async def test_equal_prefixes_leave_the_choice_to_the_load():
     bench = Bench(3)
-    _tasks = [bench.ask(request_id, resumable={1: 64, 2: 64}) for request_id in range(4)]
+    _tasks = [bench.ask(request_id, matches={0: Match(), 1: Match(0, 64), 2: Match(0, 64)}) for request_id in range(4)]
     await settle()
     assert bench.given() == [[], [0, 2], [1, 3]]
 

@@ -85,3 +85,54 @@ def test_the_arena_uses_every_byte_and_joins_what_comes_back():
     for extents in held:
         arena.give_back(extents)
     assert arena.take(1000) == ((0, 1000),)
+
+
+def k3_with_host(pages, checkpoints, host_gib, **changes):
+    limits = {"max_seq_len": 140_000, "max_num_tokens": 8192, "dtype": "bfloat16", "layout": Layout(16, 16)}
+    settings = settings_for(K3_SHAPES, host_cache_bytes=int(host_gib * 2**30), **limits | changes)
+    return Scheduler(settings, PoolSizes(pages, checkpoints))
+
+
+def test_the_tiers_capacities_add_up():
+    """The fillers' checkpoints would overflow the host, but most of them are still on the device."""
+    scheduler = k3_with_host(pages=3000, checkpoints=128, host_gib=0.5)
+    for token, length in enumerate([64_000, *[2000] * 70]):
+        ask(scheduler, [token] * length)
+    assert ask(scheduler, [0] * 64_000) == 63_936
+    assert scheduler.load.host_hit_tokens
+
+
+def test_a_prefix_too_large_for_the_host_leaves_the_others_there():
+    scheduler = k3_with_host(pages=2200, checkpoints=32, host_gib=0.2, checkpoint_interval=0)
+    for token, length in enumerate([6400, 6400, 139_000, 139_000]):
+        ask(scheduler, [token] * length)
+    assert [ask(scheduler, [token] * 6400) for token in (0, 1)] == [6336, 6336]
+
+
+def test_decodes_do_not_take_the_pages_that_a_long_prompt_waits_for():
+    scheduler = k3_with_host(pages=3000, checkpoints=512, host_gib=32, max_batch_size=256)
+    ask(scheduler, [0] * 139_000)
+    for index in range(200):
+        scheduler.submit(Request(id=index, prompt=[index + 1] * (1 + index % 64), max_tokens=5000))
+    started = {}
+    for step in range(300):
+        if step == 280:
+            scheduler.submit(Request(id=999, prompt=[999] * 30_000, max_tokens=1))
+        plan = scheduler.schedule()
+        ended = {each: True for each in plan.cache.awaited if step >= started.setdefault(each, step) + 2}
+        outputs = scheduler.commit(plan, Sampled([0] * len(plan.sampled_rows()[0]), transfers=ended))
+        if any(output.request_id == 999 for output in outputs):
+            break
+    assert 280 < step < 290
+
+
+def test_rolling_checkpoints_leave_room_for_a_shared_prefix():
+    scheduler = small(pages=100, checkpoints=4)
+    ask(scheduler, [0] * 9)
+    for index in range(8):
+        scheduler.submit(Request(id=1 + index, prompt=[1 + index], max_tokens=30))
+    for _ in range(10):
+        plan = scheduler.schedule()
+        scheduler.commit(plan, Sampled([0] * len(plan.sampled_rows()[0])))
+    scheduler.submit(Request(id=9, prompt=[0] * 9, max_tokens=1))
+    assert 8 in scheduler.schedule().decode_positions

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kimi_launch.workers.cache import copier
 from kimi_launch.workers.engine.messages import Image
 from kimi_launch.workers.model.random_weights import write_random_checkpoint
 from kimi_launch.workers.spec.cache import unit_bytes
@@ -79,10 +80,36 @@ def test_no_reuse_when_it_is_off_or_the_prompt_is_scored():
     assert [ask(off, "len65"), ask(off, "len65"), ask(on, "len65"), ask(on, "len65", score_prompt=True)] == [0] * 4
 
 
-def test_requests_that_arrive_together_end_up_sharing_their_pages():
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    outputs = complete(engine_with(), [greedy(index, CASES["len200"]["prompt"]) for index in range(3)])
+    assert [(o.cached_tokens, o.token_ids) for o in outputs] == [
+        (hit, CASES["len200"]["greedy"]) for hit in (0, 192, 192)
+    ]
+
+
+def test_a_cancelled_prefill_keeps_its_progress():
+    engine = engine_with(max_num_tokens=75)
+    engine.scheduler.submit(greedy(0, CASES["len200"]["prompt"]))
+    assert not engine.step() + engine.step()
+    engine.scheduler.cancel(0)
+    assert ask(engine, "len200") == 128
+
+
+def test_neighbouring_pages_go_to_the_host_in_one_copy(monkeypatch):
+    runs, store = [], copier._store
+    monkeypatch.setattr(copier, "_store", lambda *args: runs.append((len(args[1]), len(args[2]))) or store(*args))
+    engine = engine_with(**OFFLOADING, page_size=4)
+    ask(engine, "len200")
+    complete(engine, [greedy(0, FILLER, 1)])
+    pages, copies = max(runs)
+    assert pages > 50
+    assert copies <= 2  # a checkpoint lies between them
+
+
+def test_requests_that_each_computed_a_prefix_end_up_sharing_its_pages():
     engine = engine_with()
     for index in range(3):
-        engine.scheduler.submit(greedy(index, CASES["len200"]["prompt"]))
+        engine.scheduler.submit(greedy(index, CASES["len200"]["prompt"], score_prompt=True))
     outputs = engine.step()
     assert engine.scheduler.load.used_pages == 3 + 3
     outputs += [output for _ in range(15) for output in engine.step()]

@@ -1,0 +1,17 @@
+"""Waiting for whichever of several things ends first."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+
+async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Run until one of them ends, then cancel the others and let them clean up. Raises what it raised."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    done.pop().result()
