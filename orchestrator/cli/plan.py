@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from kimi_launch.orchestrator.preflight.plan import Plan
 
 DEFAULT_CONTEXT = 131072
-_COLUMNS = ("layout", "fits", "rank weights", "replicas", "cache tokens", "sequences", "bound", "at context")
+_COLUMNS = ("layout", "fits", "weights", "replicas", "tokens", "sequences", "bound", "at context")
 
 
 def plan(
     gpu: Annotated[str, typer.Option("--gpu", metavar="GPU", help="Such as b200 or gb300.")],
-    gpus: Annotated[int, typer.Option(min=1, metavar="N", help="How many there are.")],
+    gpus: Annotated[int, typer.Option(min=1, max=1024, metavar="N", help="How many there are.")],
     context: Annotated[
         int | None, typer.Option(min=2, metavar="TOKENS", help=f"The longest sequence.  [default: {DEFAULT_CONTEXT}]")
     ] = None,
@@ -60,17 +60,22 @@ def _table(result: "Plan") -> Iterator[str]:
         fits = "best" if option.layout == result.best else "yes" if option.fits else "no"
         rows.append((option.layout, fits, size_text(option.weights_bytes), str(option.replicas), *figures))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield f"{result.gpus} x {result.gpu}, sequences of {result.context:,} tokens"
+    yield f"{result.gpus} x {result.gpu} on {result.layouts[0].nodes} node(s), sequences of {result.context:,} tokens"
     for name, *cells in rows:
         yield "  ".join([name.ljust(widths[0]), *(c.rjust(w) for c, w in zip(cells, widths[1:], strict=True))])
-    yield "Cache figures are for one replica. The bound, in tokens a second for one user, is the GPU's bandwidth"
-    yield "over the bytes that a rank reads in a step. It is not a forecast: launches and collectives come on top."
+    yield "Cache figures are for one replica. The bound, in tokens a second for one user,"
+    yield "is the GPU's bandwidth over the bytes that a rank reads in a step. It is"
+    yield "not a forecast: launches and collectives come on top."
     for option in result.layouts:
         for message in option.problems.values():
             yield f"{option.layout}: {message.splitlines()[0]}"
-    if not result.best:
-        fewest = result.fewest_gpus_that_fit
-        yield "no layout fits; " + (f"try --gpus {fewest}" if fewest else "try a shorter --context or a larger GPU")
+        if option.layout == result.best:
+            yield from (f"warning: {message}" for message in option.warnings.values())
+    if result.fewest_gpus_that_fit and not result.best:
+        yield f"no layout fits; try --gpus {result.fewest_gpus_that_fit}"
+    elif not result.best:
+        too_small = result.layouts[0].problems.keys() == {"memory"}
+        yield "no layout fits" + "; try a shorter --context or a larger GPU" * too_small
 
 
 def _write(result: "Plan", path: Path) -> None:

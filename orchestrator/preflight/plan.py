@@ -1,15 +1,18 @@
 """Compare the layouts that a number of GPUs allows."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from kimi_launch.orchestrator.preflight.case import Case
 from kimi_launch.orchestrator.preflight.remedies import rank_counts
 from kimi_launch.orchestrator.preflight.report import Capacity, Changes
-from kimi_launch.orchestrator.preflight.rules import find_problems, not_built
+from kimi_launch.orchestrator.preflight.resolve import node_count
+from kimi_launch.orchestrator.preflight.rules import find_cautions, find_problems
 from kimi_launch.workers.spec.cache import unit_bytes
 from kimi_launch.workers.spec.inventory import distinct_weights
+from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
 
 BATCH_SIZES = (16, 8, 4, 2, 1)  # the first that fits is planned
@@ -20,6 +23,8 @@ class Option:
     layout: str
     fits: bool
     problems: dict[str, str]  # by code
+    warnings: dict[str, str]
+    nodes: int
     weights_bytes: int  # on a rank
     replicas: int
     capacity: Capacity
@@ -37,16 +42,16 @@ class Plan:
     context: int
     layouts: list[Option]
     best: str | None
-    fewest_gpus_that_fit: int | None  # under TEP
+    fewest_gpus_that_fit: int | None  # under TEP, with whole experts
 
 
 def make_plan(case: Case) -> Plan:
     """For the case's GPU, rank count and `max_seq_len`."""
     ranks = case.settings.layout.ranks
-    options = [_option(case, name, changes) for name, changes in _layouts(case, ranks)]
+    options = list(_layouts(case, ranks))
     # `max` keeps the first of equals, which has the fewest collectives.
     best = max((option for option in options if option.fits), key=lambda option: -option.step_read_bytes, default=None)
-    fitting = (n for n in rank_counts(case) if _option(case, "", {"tensor_parallel_size": n}).fits)
+    fitting = (n for n in rank_counts(case) if _option(case, "", _tep(n)).fits)
     return Plan(
         gpu=case.recipe.cluster.gpu or "",
         gpus=ranks,
@@ -71,21 +76,27 @@ def step_read_bytes(settings: EngineSettings, context: int) -> int:
     return round(total) + unit_bytes(settings, "mamba") + pages
 
 
-def _layouts(case: Case, ranks: int) -> list[tuple[str, Changes]]:
+def _layouts(case: Case, ranks: int) -> Iterator[Option]:
     groups = math.gcd(ranks, case.model.moe.experts)
-    suffix, base = ("", {}) if groups == ranks else (f"/EP{groups}", {"moe_expert_parallel_size": groups})
-    layouts: list[tuple[str, Changes]] = [(f"TEP{ranks}{suffix}", {**base})]
+    suffix = "" if groups == ranks else f"/EP{groups}"
+    tep = _tep(ranks) | {"moe_expert_parallel_size": None if groups == ranks else groups}
+    yield _option(case, f"TEP{ranks}{suffix}", tep)
     if ranks > 1:
-        shared_out: Changes = {**base, "decode_context_parallel_size": ranks}
-        if not not_built(case.changed(shared_out)):
-            layouts.append((f"TEP{ranks}{suffix}/DCP{ranks}", shared_out))
-        layouts.append((f"DEP{ranks}{suffix}", {**base, "enable_attention_dp": True}))
-    return layouts
+        sizes = Layout(ranks, groups).context_sizes[:0:-1]
+        shared = [_option(case, f"TEP{ranks}{suffix}/DCP{n}", tep | {"decode_context_parallel_size": n}) for n in sizes]
+        yield next((option for option in shared if option.fits), shared[0])
+        yield _option(case, f"DEP{ranks}{suffix}", tep | {"enable_attention_dp": True})
+
+
+def _tep(ranks: int) -> Changes:
+    """Every key of the layout, whatever the caller has set."""
+    unset = dict.fromkeys(("moe_expert_parallel_size", "moe_tensor_parallel_size"))
+    return unset | {"tensor_parallel_size": ranks, "enable_attention_dp": False, "decode_context_parallel_size": 1}
 
 
 def _option(case: Case, name: str, changes: Changes) -> Option:
     batches = [{}] if "max_batch_size" in case.recipe.model_fields_set else [{"max_batch_size": n} for n in BATCH_SIZES]
-    tried = [case.changed(changes | batch) for batch in batches]
+    tried = [case.changed(case.without_no_ops(changes) | batch) for batch in batches]
     case = next((each for each in tried if not find_problems(each)), tried[0])
     settings, gpu, problems = case.settings, case.budget.gpu, find_problems(case)
     reads = [step_read_bytes(settings, context) for context in (0, settings.max_seq_len)]
@@ -94,6 +105,8 @@ def _option(case: Case, name: str, changes: Changes) -> Option:
         layout=name,
         fits=not problems,
         problems=problems,
+        warnings={caution.code: caution.message for caution in find_cautions(case)},
+        nodes=node_count(case.recipe),
         weights_bytes=case.budget.weights_bytes,
         replicas=settings.layout.replicas,
         capacity=case.budget.capacity,

@@ -1,8 +1,9 @@
 """Ways out of a refusal. Each is proposed here, and offered only once it has been run through the rules."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import islice, product
 
 from kimi_launch.orchestrator.preflight.case import Case
 from kimi_launch.orchestrator.preflight.hardware import GIB, GPUS, size_text
@@ -11,7 +12,7 @@ from kimi_launch.orchestrator.preflight.report import Changes, Problem, Remedy
 from kimi_launch.orchestrator.preflight.resolve import gpus_per_node
 from kimi_launch.orchestrator.preflight.rules import find_problems, unsupported_settings
 
-MOST_REMEDIES = 4
+MOST_REMEDIES = 6
 MOST_RANKS = 128  # that a remedy proposes
 SHORTEST_CONTEXT = 1024  # likewise
 
@@ -25,17 +26,20 @@ def with_remedies(case: Case, problems: Mapping[str, str]) -> tuple[tuple[Proble
     fix = _fix(case, remedies) if problems else None
     for found in remedies.values():
         if fix and not any(map(_fit_for_fix, found)):
-            found.insert(0, Remedy("several changes together", fix))
+            found.insert(0, Remedy("clears every problem", fix))
     return tuple(Problem(code, problems[code], tuple(remedies[code])) for code in problems), fix
 
 
 def _working(case: Case, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:
     others = problems.keys() - {code}
+    offered: list[Changes] = []
     for ladder in _LADDERS[code](case):
         for proposed in ladder:
             changes = case.without_no_ops(proposed.set)
             if changes and find_problems(case.changed(changes)).keys() <= others:
-                yield Remedy(proposed.text, changes)
+                if not any(earlier.items() <= changes.items() for earlier in offered):  # else it only adds to one
+                    offered.append(changes)
+                    yield Remedy(proposed.text, changes)
                 break
 
 
@@ -49,10 +53,10 @@ def _fix(case: Case, remedies: Mapping[str, list[Remedy]]) -> Changes | None:
         return not find_problems(case.changed(changes))
 
     usable = [[remedy.set for remedy in found if _fit_for_fix(remedy)] for found in remedies.values()]
-    together = {key: value for found in usable if found for key, value in found[0].items()}
+    together = (dict(ChainMap(*picked)) for picked in product(*(found[:3] for found in usable if found)))
     # One problem's first choice may clear the others too.
     first_choices = [found[0] for found in usable if found]
-    for changes in (*first_choices, together):
+    for changes in (*first_choices, *together):
         if clears_all(changes):
             return changes
     for changes in map(case.without_no_ops, _fresh_starts(case)):
@@ -132,23 +136,40 @@ def _for_memory(case: Case) -> Iterator[Ladder]:
             Remedy("a step's room is kept anyway", {"kv_cache_config.free_gpu_memory_fraction": f}) for f in fractions
         )
     if case.budget.weights_bytes < case.budget.capacity_bytes:
-        yield (
-            Remedy("a shorter context", {"max_seq_len": n}) for n in _halvings(settings.max_seq_len, SHORTEST_CONTEXT)
-        )
-        yield (Remedy("fewer requests at once", {"max_batch_size": n}) for n in _halvings(settings.max_batch_size))
-        yield (Remedy("smaller steps", {"max_num_tokens": n}) for n in _halvings(settings.max_num_tokens, 256))
-    yield (
-        Remedy(f"TEP{count}, the smallest that fits", _resized(case, count) | {"enable_attention_dp": False})
-        for count in rank_counts(case)
-        if count >= layout.ranks
-    )
+        yield from _for_cache_room(case)
+    if settings.dtype == "float32":
+        yield [Remedy("half the bytes outside MXFP4 experts", {"dtype": "bfloat16"})]
+    yield _as_tep(case)
+    as_tep = {"enable_attention_dp": False}
+    whole = [count for count in rank_counts(case) if count > layout.ranks]
+    yield (Remedy(f"TEP{n}, the next up with whole experts", _resized(case, n) | as_tep) for n in whole)
+    # Between those lie counts of whole nodes over which only the heads divide.
+    node = gpus_per_node(case.recipe)
+    for count in (n for n in range(layout.ranks + 1, min(whole, default=0)) if n % node == 0):
+        groups = {"moe_expert_parallel_size": math.gcd(count, case.model.moe.experts)}
+        yield [Remedy(f"TEP{count}, with experts split by width", _resized(case, count) | groups | as_tep)]
     if layout.attention_dp:
         counts = (count for count in rank_counts(case, attention_dp=True) if count > layout.ranks)
         whole_nodes = (count for count in counts if count % gpus_per_node(case.recipe) == 0)
         yield (Remedy(f"DEP{count}", _resized(case, count)) for count in whole_nodes)
-    larger = (other for other in GPUS.values() if not gpu or other.memory_gib > gpu.memory_gib)
+    larger = (o for o in GPUS.values() if o.nvlink_domain > 1 and (not gpu or o.memory_gib > gpu.memory_gib))
     by_size = sorted(larger, key=lambda other: other.memory_gib)
     yield (Remedy(f"{size_text(other.memory_bytes)} a GPU", {"cluster.gpu": other.name}) for other in by_size)
+
+
+def _for_cache_room(case: Case) -> Iterator[Ladder]:
+    settings, layout = case.settings, case.settings.layout
+    yield (Remedy("a shorter context", {"max_seq_len": n}) for n in _halvings(settings.max_seq_len, SHORTEST_CONTEXT))
+    wider = (size for size in layout.context_sizes if size > layout.context_ranks)
+    yield (Remedy(f"{size} ranks share out the pages", {"decode_context_parallel_size": size}) for size in wider)
+    yield (Remedy("fewer requests at once", {"max_batch_size": n}) for n in _halvings(settings.max_batch_size))
+    yield [Remedy("smaller rows; lossy", {"kv_cache_config.dtype": "fp8"})]
+    yield (Remedy("smaller steps", {"max_num_tokens": n}) for n in _halvings(settings.max_num_tokens, 256))
+
+
+def _smaller_contexts(case: Case) -> list[int]:
+    layout = case.settings.layout
+    return [size for size in reversed(layout.context_sizes) if size < layout.context_ranks]
 
 
 def _for_unsupported(case: Case) -> Iterator[Ladder]:
@@ -161,7 +182,7 @@ def _for_mla_heads(case: Case) -> Iterator[Ladder]:
     settings, layout = case.settings, case.settings.layout
     yield _as_tep(case)
     own = layout.own_heads(settings.model.mla.heads)
-    smaller = (size for size in reversed(range(1, layout.context_ranks)) if layout.replica_ranks % size == 0)
+    smaller = _smaller_contexts(case)
     yield (Remedy(f"the kernel sees {own * size} heads", {"decode_context_parallel_size": size}) for size in smaller)
     if settings.fp8_cache:
         wider: Changes = {"kv_cache_config.dtype": settings.dtype}
@@ -173,8 +194,7 @@ def _for_mla_heads(case: Case) -> Iterator[Ladder]:
 
 def _for_divisibility(case: Case) -> Iterator[Ladder]:
     layout, experts = case.settings.layout, case.model.moe.experts
-    context = math.gcd(layout.replica_ranks, layout.context_ranks)
-    yield [Remedy("divides the replica", {"decode_context_parallel_size": context})]
+    yield (Remedy("divides the replica", {"decode_context_parallel_size": size}) for size in _smaller_contexts(case))
     groups = math.gcd(layout.ranks, experts)
     text = (
         "whole experts on each rank"
@@ -185,13 +205,12 @@ def _for_divisibility(case: Case) -> Iterator[Ladder]:
     yield [Remedy(text, regrouped)]
     nearest = sorted(rank_counts(case, attention_dp=layout.attention_dp), key=lambda n: (abs(n - layout.ranks), -n))
     yield (Remedy("the nearest count that works", _resized(case, count)) for count in nearest if count != layout.ranks)
-    yield [
-        Remedy(
-            "DEP keeps the heads whole", regrouped | {"enable_attention_dp": True, "decode_context_parallel_size": 1}
-        )
-    ]
     if layout.attention_dp:
         yield _as_tep(case)
+    else:
+        as_dep = {"enable_attention_dp": True, "decode_context_parallel_size": 1}
+        yield [Remedy("DEP keeps the heads whole", regrouped | as_dep)]
+    yield [Remedy("no drafting", {"speculative_config": None})]
 
 
 def _for_host_memory(case: Case) -> Iterator[Ladder]:
@@ -199,6 +218,9 @@ def _for_host_memory(case: Case) -> Iterator[Ladder]:
     room = case.settings.host_cache_bytes - math.ceil((host.needed_bytes - host.capacity_bytes) / budget.ranks_per_node)
     sizes: list[str | int] = [f"{room >> bits}{unit}" for bits, unit in ((30, "GiB"), (20, "MiB")) if room >> bits > 0]
     yield (Remedy("the most that fits", {"kv_cache_config.host_cache_size": size}) for size in [*sizes, 0])
+    ranks = case.settings.layout.ranks
+    more = (nodes for nodes in range(ranks // budget.ranks_per_node + 1, ranks + 1) if ranks % nodes == 0)
+    yield (Remedy(f"{ranks // nodes} ranks a node", {"cluster.nodes": nodes}) for nodes in more)
     yield [Remedy("if the nodes have that much", {"cluster.host_memory": f"{math.ceil(host.needed_bytes / GIB)}GiB"})]
 
 

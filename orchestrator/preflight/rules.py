@@ -30,11 +30,10 @@ def unsupported_settings(case: Case) -> Iterator[tuple[str, Changes]]:
         yield f"speculative_config.decoding_type {name} is not supported; SA and DSpark are", no_drafting
     elif speculation and case.drafter_fault:
         yield case.drafter_fault, no_drafting
+    withdrawn = not ours or case.drafter_fault  # a key inside the section would bring it back
     for path, value in foreign_values(recipe):
-        if (feature := lacking_feature(path, value)) and (ours or path[0] != "speculative_config"):
-            # With the whole section gone, a key inside it must not bring it back.
-            way_out = no_drafting if path[0] == "speculative_config" else {".".join(path): None}
-            yield f"{'.'.join(path)} asks for {feature}, which is not supported", way_out
+        if (feature := lacking_feature(path, value)) and not (withdrawn and path[0] == "speculative_config"):
+            yield f"{'.'.join(path)} asks for {feature}, which is not supported", {".".join(path): None}
     if recipe.fp8_weights:
         yield "fp8_weights is not supported", {"fp8_weights": False}
     if recipe.kv_cache_config.dtype not in ("auto", "fp8", case.settings.dtype):
@@ -159,7 +158,7 @@ _RULES: dict[str, Callable[[Case], Iterator[str]]] = {
 def not_built(case: Case) -> Changes:
     """Settings that preflight can size and the engine cannot run. A launch turns them off, and checks again."""
     recipe = case.recipe
-    off: Changes = {"speculative_config": None}
+    off: Changes = {"speculative_config": None} if case.settings.draft_tokens else {}
     if recipe.kernels.mla_decode != "auto" and MLA_DECODE_KERNELS[recipe.kernels.mla_decode].flashinfer:
         off["kernels.mla_decode"] = "triton"
     return case.without_no_ops(off)
@@ -185,6 +184,9 @@ def find_cautions(case: Case) -> Iterator[Caution]:
         yield Caution(
             "max_seq_len", f"max_seq_len is past the {settings.model.max_positions:,} that the model is made for"
         )
+    nodes, unused = node_count(recipe), gpus_per_node(recipe) - case.budget.ranks_per_node
+    if gpu and nodes > 1 and unused > 0:
+        yield Caution("idle_gpus", f"spread evenly, the ranks take {nodes} nodes and leave {unused * nodes} GPUs idle")
     if gpu and settings.layout.ranks > 1 and gpu.nvlink_domain == 1:
         yield Caution("interconnect", f"a {gpu.name} has no NVLink, so every layer's collectives cross PCIe")
     if ignored := [".".join(path) for path, _ in foreign_values(recipe) if path in IGNORED]:

@@ -7,24 +7,34 @@ from itertools import zip_longest
 from kimi_launch.orchestrator.preflight.hardware import size_text
 from kimi_launch.orchestrator.preflight.report import Attention, Capacity, HostMemory, Item, Memory, Report, as_flags
 
-WIDTH = 80
+WIDTH, HEIGHT = 80, 24
 BAR_CELLS = 44
 REMEDIES_SHOWN = 3
 
 
-def describe(report: Report) -> Iterator[str]:
+def describe(report: Report) -> list[str]:
+    """A refusal that would not fit gives up the memory's items, and then the warnings' texts."""
+    for items, warnings in ((True, True), (False, True), (False, False)):
+        lines = list(_lines(report, items=items, warnings=warnings))
+        if report.ok or sum(-(-len(line) // WIDTH) for line in lines) <= HEIGHT:
+            break
+    return lines
+
+
+def _lines(report: Report, *, items: bool, warnings: bool) -> Iterator[str]:
     hardware = "CPU ranks" if report.gpu == "cpu" else f"x {report.gpu}"
     yield f"{report.model}: {report.layout} on {report.ranks} {hardware}, {report.nodes} node{'s' * (report.nodes > 1)}"
-    if report.memory:
-        memory = report.memory
+    if memory := report.memory:
         yield f"a rank  {_bar(memory)} {size_text(memory.steady_bytes)} of {size_text(memory.capacity_bytes)}"
-        # A refusal needs the room, so it keeps the items only where they explain it.
-        if report.ok or any(problem.code == "memory" for problem in report.problems):
+        if report.ok or (items and any(problem.code == "memory" for problem in report.problems)):
             yield from _items(memory)
     if report.ok and report.host_memory and report.capacity and report.attention:
         yield from _outlook(report.host_memory, report.capacity, report.attention)
-    for warning in report.warnings:
-        yield from _wrapped(f"warning: {warning.message}")
+    if warnings:
+        for warning in report.warnings:
+            yield from _wrapped(f"warning: {warning.message}")
+    elif report.warnings:
+        yield from _wrapped(f"warning: see --json for {', '.join(warning.code for warning in report.warnings)}")
     yield from refusal(report) if report.problems else ["ok: this recipe can work"]
 
 
@@ -35,10 +45,12 @@ def refusal(report: Report) -> Iterator[str]:
         for detail in details:
             yield from _wrapped(f"  {detail.strip()}")
         remedies = [(as_flags(remedy.set), remedy.text) for remedy in problem.remedies[:REMEDIES_SHOWN]]
-        width = min(max((len(flags) for flags, _ in remedies), default=0), WIDTH // 2)
+        width = max((len(flags) for flags, _ in remedies if len(flags) <= WIDTH // 2), default=0)
         for index, (flags, text) in enumerate(remedies):
             word = "or" if index else "either" if len(remedies) > 1 else "use"
-            yield f"  {word:<7} {flags:<{width}}   {text}"
+            line = f"  {word:<7} {flags:<{width}}   {text}"
+            # Flags stay on one line, however long, so that they can be copied.
+            yield from [line] if len(line) <= WIDTH else [f"  {word:<7} {flags}", f"{'':12}{text}"]
     if len(report.problems) > 1 and report.fix:
         yield f"to fix everything: {as_flags(report.fix)}"
 

@@ -29,6 +29,12 @@ _EXPECTED = {
     "byte_size": _SIZE,
     "byte_size_unit": _SIZE,
 }
+_ABBREVIATIONS = {
+    "tp_size": "tensor_parallel_size",
+    "ep_size": "moe_expert_parallel_size",
+    "dcp_size": "decode_context_parallel_size",
+    "max_model_len": "max_seq_len",
+}
 
 
 def known_keys(section: type[BaseModel] = Recipe, path: KeyPath = ()) -> Iterator[KeyPath]:
@@ -58,7 +64,10 @@ def unknown_keys(tree: Mapping[Any, Any], path: KeyPath = ()) -> Iterator[KeyPat
 
 
 def unknown_key_complaint(path: KeyPath) -> str:
-    nearest = _nearest_key(path)
+    if tuple(".".join(path).split(".")) in _our_keys():
+        section, _, name = path[-1].partition(".")
+        return f"{path[-1]} is dotted, as only --set takes it; write `{section}:` with `{name}:` indented below"
+    nearest = _ABBREVIATIONS.get(path[-1]) or _nearest_key(path)
     return f"unknown key {'.'.join(path)[:80]}" + (f"; did you mean {nearest}?" if nearest else "; remove it")
 
 
@@ -77,7 +86,7 @@ def _nearest_key(path: KeyPath) -> str | None:
     name = path[-1].lower().replace("-", "_")[:80]
 
     def likeness(known: KeyPath) -> tuple[float, bool]:
-        spellings = (known[-1], ".".join(known))
+        spellings = (known[-1], "_".join(known).replace("_config", ""))
         return max(difflib.SequenceMatcher(None, name, s).ratio() for s in spellings), known[:-1] == path[:-1]
 
     nearest = max([*_our_keys(), *sorted(IGNORED), *LACKING], key=likeness)

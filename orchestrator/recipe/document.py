@@ -81,14 +81,20 @@ def decode(data: bytes, name: str) -> str:
 def parse(text: str, name: str) -> Document:
     document = Document()
     try:
-        root = _BoundedLoader(text).get_single_node()
-        if root is not None:
-            document.value = _plain(root, (), document, _Budget())
+        # Text pasted from a web page is often indented with no-break spaces.
+        nodes = yaml.compose_all(text.replace("\u00a0", " "), _BoundedLoader)
+        roots = [root for root in nodes if root.tag != _NULL]  # a stray --- starts an empty document
+        if len(roots) > 1:
+            raise _Refused("a second document; a file holds one recipe", roots[1].start_mark)
+        if roots:
+            document.value = _plain(roots[0], (), document, _Budget())
     except yaml.MarkedYAMLError as error:
         raise RecipeError(f"{name}, {_describe(error, text)}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise RecipeError(f"{name}, line {line}: control character {error.character:#04x}; remove it") from None
+    except (ValueError, OverflowError):
+        raise RecipeError(f"{name} has an escape that is no character; write the character itself") from None
     return document
 
 

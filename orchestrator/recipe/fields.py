@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ByteSize, Field
+from pydantic_core import PydanticCustomError
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -17,6 +18,19 @@ def _ungrouped(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}([,\s]\d{3})+", value.strip()):
         return re.sub(r"\D", "", value)
     return _not_a_flag(value)
+
+
+def _whole_size(value: Any) -> Any:
+    """pydantic would read the start of any text, and take "1,024 GiB" for 1 byte."""
+    if not isinstance(value, str):
+        return _not_a_flag(value)
+    match = re.fullmatch(r"\s*([\d.,_\s]*\d)\s*([A-Za-z]*)\s*", value)
+    number = _ungrouped(match[1]).replace("_", "") if match else ""
+    if not (match and re.fullmatch(r"\d*\.?\d+", number)):
+        raise PydanticCustomError("byte_size", "not a size")
+    unit = match[2]
+    # In a size, M and G alone mean what they do to Slurm and Docker, and Gi what it does to Kubernetes.
+    return number + (f"{unit[0]}iB" if re.fullmatch("[KMGT]i?", unit, re.IGNORECASE) else unit)
 
 
 def derived_if(placeholder: int) -> BeforeValidator:
@@ -43,5 +57,5 @@ def spelled(**aliases: str) -> BeforeValidator:
 Whole = Annotated[int, BeforeValidator(_ungrouped)]
 Count = Annotated[Whole, Field(ge=1, le=2**31 - 1)]
 Number = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
-Size = Annotated[ByteSize, BeforeValidator(_ungrouped), Field(ge=0, le=2**60)]
+Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(ge=0, le=2**60)]
 Text = Annotated[str, BeforeValidator(_as_text)]

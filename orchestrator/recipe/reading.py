@@ -128,12 +128,16 @@ def _normalise(tree: dict[str, Any], origins: dict[KeyPath, str], folder: Path) 
     """Give keys our names, and make paths absolute so that they mean the same on every node."""
     for theirs, ours in RENAMED.items():
         if (value := _section_of(tree, theirs).pop(theirs[-1], None)) is not None:
+            if origins.get(ours, "").partition(", line")[0] == origins.get(theirs, "-").partition(", line")[0]:
+                raise RecipeError(f"{origins[theirs]}: {theirs[-1]} is another name for {'.'.join(ours)}; keep one")
             _assign(tree, ours, value)
             origins[ours] = origins.get(theirs, theirs[-1])
     for path, always in _PATH_KEYS.items():
         value = _section_of(tree, path).get(path[-1])
         if isinstance(value, os.PathLike):
             value, always = os.fspath(value), True
+        if isinstance(value, str) and "\0" in value:
+            raise RecipeError(f"{_origin(origins, path)}{'.'.join(path)} has a NUL character; remove it")
         if isinstance(value, str) and value:
             anchored = os.path.join(folder, os.path.expanduser(value))
             if always or value.startswith((".", "~")) or os.path.isdir(anchored):
@@ -145,4 +149,4 @@ def _origin(origins: Mapping[KeyPath, str], path: KeyPath) -> str:
     around = (origins[path[:size]] for size in range(len(path), 0, -1) if path[:size] in origins)
     within = (where for key, where in origins.items() if key[: len(path)] == path)
     where = next(around, None) or next(within, None)
-    return f"{where}: " if where else ""
+    return f"{where}: " if where and where != ".".join(path) else ""

@@ -151,7 +151,7 @@ class Recipe(Section):
     cuda_graph_config: CudaGraphs | None = Field(default_factory=CudaGraphs)
     moe_config: Moe = Field(default_factory=Moe)
     kv_cache_config: KvCache = Field(default_factory=KvCache)
-    speculative_config: Speculation | None = None
+    speculative_config: Annotated[Speculation | None, BeforeValidator(lambda value: value or None)] = None
     kernels: KernelChoice = Field(default_factory=KernelChoice)
     kv_events: KvEvents | None = None
     server: Server = Field(default_factory=Server)

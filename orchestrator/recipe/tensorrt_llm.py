@@ -40,7 +40,7 @@ IGNORED = (
         attention_dp_events_gather_period_ms avg_seq_len block_reuse_config block_reuse_policy
         copy_on_partial_reuse disk_cache_path disk_prefetch_num_reqs enable_kv_pool_rebalance enable_partial_reuse
         enable_swa_scratch_reuse fp8_context_mla_kv_len_cap iteration_stats_interval kv_cache_event_hash_algo
-        mamba_ssm_philox_rounds mamba_ssm_stochastic_rounding max_util_for_resume pool_ratio
+        mamba_ssm_philox_rounds mamba_ssm_stochastic_rounding max_util_for_resume onboard_blocks pool_ratio
         secondary_offload_min_priority sink_token_length use_kv_cache_manager_v2 use_uvm
         """,
         "kv_cache_config",

@@ -41,6 +41,11 @@ class Layout:
         """Ranks of a replica that hold the same MLA pages."""
         return self.replica_ranks // self.context_ranks
 
+    @property
+    def context_sizes(self) -> list[int]:
+        """What `context_ranks` may be."""
+        return [size for size in range(1, self.replica_ranks + 1) if self.replica_ranks % size == 0]
+
     def own_heads(self, heads: int) -> int:
         """Rounded up, so that preflight can still size a layout that it refuses."""
         return -(-heads // self.replica_ranks)

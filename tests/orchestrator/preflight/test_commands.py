@@ -13,6 +13,10 @@ from tests.support.golden import MODELS
 from tests.support.hub import hub
 
 TWO_PROBLEMS = ["dep16_gb300", "--gpu", "b200", "--set", "kv_cache_config.dtype=fp8"]
+MANY_WARNINGS = [
+    *("--set", "speculative_config={decoding_type: DSpark, max_draft_len: 7, speculative_model: /absent}"),
+    *("--set", "enable_chunked_prefill=false", "--set", "stream_interval=10", "--set", "max_seq_len=2000000"),
+]
 
 
 def run(*arguments, env=None, python_flags=()):
@@ -29,7 +33,9 @@ def test_check_imports_nothing_heavy():
     assert not imported & {"torch", "ray", "triton", "numpy", "fastapi", "huggingface_hub"}
 
 
-@pytest.mark.parametrize(("arguments", "status"), [(["tep16_b200"], 0), (TWO_PROBLEMS, 1)])
+@pytest.mark.parametrize(
+    ("arguments", "status"), [(["tep16_b200"], 0), (TWO_PROBLEMS, 1), ([*TWO_PROBLEMS, *MANY_WARNINGS], 1)]
+)
 def test_the_report_fits_one_screen(arguments, status):
     done = run("check", *arguments)
     lines = done.stdout.splitlines()
@@ -83,6 +89,13 @@ def test_plan_writes_a_recipe_that_passes_and_overwrites_nothing(tmp_path, gpu, 
     report = check(tmp_path / "best.yaml")
     assert (report.ok, report.gpu, report.ranks, report.capacity.max_seq_len) == (True, gpu, gpus, 200_000)
     assert "File exists" in run(*arguments).stderr
+
+
+def test_plan_names_each_layout_for_what_it_is():
+    settings = ["--set", "enable_attention_dp=true", "--set", "kv_cache_config.dtype=fp8"]
+    layouts = json.loads(run("plan", "--gpu", "gb300", "--gpus", 16, *settings, "--json").stdout)["layouts"]
+    found = [(option["layout"], option["replicas"], option["fits"]) for option in layouts]
+    assert found == [("TEP16", 1, True), ("TEP16/DCP8", 1, True), ("DEP16", 16, False)]
 
 
 def test_plan_when_nothing_fits(tmp_path):

@@ -77,6 +77,7 @@ def test_no_crash_and_no_remedy_that_fails(recipe):
     assert list(describe(report))
     codes = {problem.code for problem in report.problems}
     for problem in report.problems:
+        assert len({json.dumps(remedy.set, sort_keys=True) for remedy in problem.remedies}) == len(problem.remedies)
         for remedy in problem.remedies:
             assert codes_after(recipe, remedy.set) <= codes - {problem.code}
     if report.fix is not None:

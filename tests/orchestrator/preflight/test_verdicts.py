@@ -60,6 +60,12 @@ def test_a_refusal_gives_the_shortfall_and_the_smallest_layout_that_fits():
     shortfall = (report.memory.steady_bytes - report.memory.capacity_bytes) / GIB
     assert f"{shortfall:.1f} GiB short" in report.problems[0].message
     assert report.fix == report.problems[0].remedies[0].set == {"tensor_parallel_size": 16}
+    assert report.problems[0].remedies[1].set == {"tensor_parallel_size": 12, "moe_expert_parallel_size": 4}
+
+
+def test_a_long_context_can_be_kept_by_sharing_out_its_pages():
+    (problem,) = check("tep32_h100", ["max_seq_len=null"]).problems
+    assert {"decode_context_parallel_size": 2} in remedies(problem)
 
 
 def test_two_problems_at_once():
@@ -120,6 +126,8 @@ def test_fp8_and_dcp_multiply_the_capacity():
             "memory",
             {"kv_cache_config.free_gpu_memory_fraction": 0.9},
         ),
+        ("tep16_b200", ["cluster.host_memory=64GiB"], "host_memory", {"cluster.nodes": 4}),
+        ("tep16_b200", ["decode_context_parallel_size=12"], "divisibility", {"decode_context_parallel_size": 8}),
         ("tep16_b200", ["cluster.nodes=1"], "topology", {"cluster.nodes": None}),
         ("tep16_b200", ["cluster.nodes=3"], "topology", {"cluster.nodes": None}),
         ("tep16_b200", ["tensor_parallel_size=24"], "divisibility", {"moe_expert_parallel_size": 8}),
@@ -156,6 +164,11 @@ def test_checkpoint_slots_are_dropped_before_a_recipe_is_refused():
 @pytest.mark.parametrize("cache", ["{host_cache_size: 1MiB}", "{host_cache_size: 1GiB, enable_block_reuse: false}"])
 def test_a_host_cache_that_could_do_nothing(cache):
     assert codes(check("tep16_b200", [f"kv_cache_config={cache}"]).warnings) == ["host_cache"]
+
+
+def test_a_count_that_idles_gpus_is_pointed_out():
+    (warning,) = (w for w in check("dep16_gb300", ["tensor_parallel_size=14"]).warnings if w.code == "idle_gpus")
+    assert "7 nodes" in warning.message
 
 
 def test_k3_does_not_fit_cpu_ranks():
