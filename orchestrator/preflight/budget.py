@@ -76,7 +76,7 @@ class Budget:
         if self.gpu:
             return self.sizes_given(self.free_after_load)
         sizes = memory.cpu_pool_sizes(self.settings)
-        fits = memory.pool_bytes(self.settings, sizes) <= self.free_after_load - _total(self._step)
+        fits = memory.pool_bytes(self.settings, sizes) <= self.free_after_load - memory.staging_bytes(self.settings)
         return sizes if fits else PoolSizes(0)
 
     @property
@@ -190,9 +190,22 @@ class Budget:
         ]
 
     @cached_property
+    def _full_step_bytes(self) -> int:
+        return activations.step_bytes(self.settings, self.settings.max_num_tokens)
+
+    @cached_property
+    def step_shortfall(self) -> int:
+        """CPU ranks draw on one memory and seldom all take a full step at once, so for them this is only a warning."""
+        if self.gpu:
+            return 0
+        pools = memory.pool_bytes(self.settings, self.sizes._replace(pages=max(self.pages, self.needed_pages)))
+        room = self.free_after_load - pools - memory.staging_bytes(self.settings) - self.settings.host_cache_bytes
+        return self._full_step_bytes - min(max(room, 0), self._full_step_bytes)
+
+    @cached_property
     def _step(self) -> list[Item]:
         settings = self.settings
-        step = activations.step_bytes(settings, settings.max_num_tokens)
+        step = self._full_step_bytes - self.step_shortfall
         return [
             Item("activations", step, False, "the layers' shapes at max_num_tokens; above the peak traced on meta"),
             Item("CUDA graphs", activations.graph_bytes(settings), False, "an estimate for each captured size"),

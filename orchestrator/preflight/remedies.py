@@ -123,7 +123,8 @@ def _halvings(value: int, least: int = 1) -> Iterator[int]:
 
 def _as_tep(case: Case) -> Ladder:
     ranks = case.settings.layout.ranks
-    yield Remedy(f"TEP{ranks}: {case.model.mla.heads // ranks} heads a rank", {"enable_attention_dp": False})
+    heads = case.model.mla.heads // ranks
+    yield Remedy(f"TEP{ranks}: {heads} head{'s' * (heads > 1)} a rank", {"enable_attention_dp": False})
 
 
 def _for_memory(case: Case) -> Iterator[Ladder]:

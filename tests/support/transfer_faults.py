@@ -6,7 +6,7 @@ import torch
 def audit_restores(rank):
     """Require every restored unit to equal what was stored."""
     copier, layout = rank.runner.copier, rank.settings.layout
-    pools = {"pages": rank.pools.unit_bytes("mla_attention"), "states": rank.pools.unit_bytes("mamba")}
+    pools = {"pages": rank.pools.byte_views("mla_attention"), "states": rank.pools.byte_views("mamba")}
     owners, stored, restoring, before_step = layout.context_ranks, {}, {}, copier.before_step
 
     def contents(kind, unit):

@@ -42,7 +42,7 @@ class Copier:
         self._mesh = mesh
         self._owners = mesh.layout.context_ranks
         self._owner = mesh.rank % self._owners
-        self._pages, self._states = pools.unit_bytes("mla_attention"), pools.unit_bytes("mamba")
+        self._pages, self._states = pools.byte_views("mla_attention"), pools.byte_views("mamba")
         self._own_shares = self._shares(mesh.holders.rank)
         self._stream = SideStream(mesh.device)
         self._under_way: dict[int, tuple[torch.cuda.Event | None, bool]] = {}  # with whether it was queued whole

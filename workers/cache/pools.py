@@ -26,7 +26,7 @@ class Pools:
     def nbytes(self) -> int:
         return sum(array.nbytes for _, array in self._whole)
 
-    def unit_bytes(self, kind: CacheKind) -> list[Tensor]:
+    def byte_views(self, kind: CacheKind) -> list[Tensor]:
         """The pools of one kind, viewed as uint8 [units, layers, bytes]."""
         return [array.flatten(2).view(torch.uint8).transpose(0, 1) for each, array in self._whole if each == kind]
 

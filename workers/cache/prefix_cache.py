@@ -138,12 +138,11 @@ class PrefixCache:
 
     def _resumable_part(self, matched: list[Block]) -> list[Block]:
         end = next((block.depth + 1 for block in reversed(matched) if block.resumable), 0)
-        pages = self.tiers.pages
+        path, pool = matched[:end], self.tiers.pages
         # A page comes back to its recorded owner, so a prefix that is too lopsided could never be whole again.
-        lopsided = (
-            pages.owners > 1 and end and max(Counter(map(self._owner, matched[:end])).values()) > pages.rank_pages
-        )
-        return [] if lopsided else matched[:end]
+        if path and pool.owners > 1 and max(Counter(map(self._owner, path)).values()) > pool.rank_pages:
+            return []
+        return path
 
     def _owner(self, block: Block) -> int:
         if block.page is not None:
@@ -227,20 +226,19 @@ class PrefixCache:
         if path and not path[-1].listed:
             tiers.checkpoint_slots.give_back([state.slot])
             return
-        for index, digest in enumerate(lease.hasher.digests(lease.token_ids, state.blocks, len(path)), len(path)):
-            token_ids, extras = (
-                lease.token_ids[index * self._page : (index + 1) * self._page],
-                lease.hasher.extras.get(index, ()),
-            )
-            block = tiers.tree.blocks.get(digest) or tiers.tree.add(
-                digest, path[-1] if path else None, token_ids, extras
-            )
+        for digest in lease.hasher.digests(lease.token_ids, state.blocks, len(path)):
+            block = tiers.tree.blocks.get(digest) or self._add_block(lease, digest)
             tiers.pin(block)
             path.append(block)
             self._share_page(lease, block)
         lease.shares = tiers.pages.shares(lease.pages)
         tiers.offer_checkpoint(path[state.blocks - 1], state.slot, sparse=state.sparse)
         self.changes += 1
+
+    def _add_block(self, lease: Lease, digest: bytes) -> Block:
+        depth, parent = len(lease.path), lease.path[-1] if lease.path else None
+        token_ids = lease.token_ids[depth * self._page : (depth + 1) * self._page]
+        return self.tiers.tree.add(digest, parent, token_ids, lease.hasher.extras.get(depth, ()))
 
     def _share_page(self, lease: Lease, block: Block) -> None:
         """Where another sequence wrote the same rows first, use its page and free ours."""

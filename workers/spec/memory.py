@@ -8,7 +8,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.tensors import DTYPE_BYTES
 
 SCORED_ROWS = 256  # of a prompt, whose logits exist at one time
-CPU_POOL_BYTES = 256 * 2**20  # of each pool on a CPU rank, unless the recipe needs or allows otherwise
+CPU_POOL_BYTES = 2**30  # of each pool, over all CPU ranks, unless the recipe needs or allows otherwise
 TRANSFER_PIECE_BYTES = 64 * 2**20  # packed at a time, or one unit
 
 
@@ -63,7 +63,8 @@ def staging_bytes(settings: EngineSettings) -> int:
     """For packing units on their way to the host, and gathering them on their way back."""
     if not settings.host_cache_bytes:
         return 0
-    return 4 * max(TRANSFER_PIECE_BYTES, unit_bytes(settings, "mla_attention")) + 2 * unit_bytes(settings, "mamba")
+    piece = min(TRANSFER_PIECE_BYTES, settings.host_cache_bytes * settings.layout.page_holders)
+    return 4 * max(piece, unit_bytes(settings, "mla_attention")) + 2 * unit_bytes(settings, "mamba")
 
 
 def wanted_checkpoints(settings: EngineSettings) -> int:
@@ -89,14 +90,13 @@ def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -
 
 def cpu_pool_sizes(settings: EngineSettings) -> PoolSizes:
     """CPU ranks share their node's memory with everything else, so they take little unless asked to."""
+    share = CPU_POOL_BYTES // max(settings.layout.ranks, 4)
     if settings.max_cache_tokens is not None:
         pages = settings.rank_pages_for(settings.max_cache_tokens)
     else:
-        modest = CPU_POOL_BYTES // max(unit_bytes(settings, "mla_attention"), 1)
+        modest = share // max(unit_bytes(settings, "mla_attention"), 1)
         pages = max(min(modest, _pages_of_full_batch(settings)), settings.rank_pages_for(settings.max_seq_len))
-    return PoolSizes(
-        pages, _useful_checkpoints(settings, pages, CPU_POOL_BYTES // max(unit_bytes(settings, "mamba"), 1))
-    )
+    return PoolSizes(pages, _useful_checkpoints(settings, pages, share // max(unit_bytes(settings, "mamba"), 1)))
 
 
 def _useful_checkpoints(settings: EngineSettings, pages: int, affordable: int) -> int:

@@ -171,6 +171,19 @@ def test_a_count_that_idles_gpus_is_pointed_out():
     assert "7 nodes" in warning.message
 
 
+@pytest.mark.parametrize("name", ["tep16_b200", "dep16_gb300"])
+def test_sixteen_cpu_ranks_of_a_miniature_fit_a_small_machine(name):
+    report = check(
+        name,
+        ["dtype=float32", "cluster.host_memory=16GiB", "kv_cache_config.host_cache_size=8MiB"],
+        gpu="cpu",
+        model="mini-k3",
+    )
+    assert report.ok
+    assert report.memory.steady_bytes <= report.memory.capacity_bytes
+    assert ("full_steps" in codes(report.warnings)) == (report.layout == "DEP16")
+
+
 def test_k3_does_not_fit_cpu_ranks():
     report = check("tep16_b200", ["cluster.host_memory=64GiB"], gpu="cpu")
     assert (codes(report.problems), report.fix) == (["memory"], None)

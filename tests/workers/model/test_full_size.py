@@ -31,7 +31,7 @@ def prefill_then_decode(settings):
     """The plans of two requests' first steps."""
     scheduler = Scheduler(settings, PAGES)
     for index, length in enumerate([8000, 192]):
-        scheduler.submit(Request(id=index, prompt=[5] * length, max_tokens=9, sampling=SAMPLING))
+        scheduler.submit(Request(id=index, prompt=[index] * length, max_tokens=9, sampling=SAMPLING))
     for _ in range(2):
         plan = scheduler.schedule()
         if settings.layout.attention_dp:
