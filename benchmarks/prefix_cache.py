@@ -131,7 +131,7 @@ def lookup_time(base: EngineSettings) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=20, help="of the paired offload runs")
+    parser.add_argument("--rounds", type=int, default=40, help="of the paired offload runs")
     rounds = parser.parse_args().rounds
     print(f"{processor_name()}, {torch.get_num_threads()} threads, FP32")
     with tempfile.TemporaryDirectory() as name:

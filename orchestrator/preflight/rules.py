@@ -175,7 +175,7 @@ def find_cautions(case: Case) -> Iterator[Caution]:
     if slots < wanted and case.budget.pages >= case.budget.needed_pages:
         effect = "prefixes will be dropped early" if slots else "no prefix will be reused"
         yield Caution("checkpoint_slots", f"there is room for {slots} of {wanted} KDA checkpoint slots, so {effect}")
-    if case.budget.step_shortfall and case.budget.pages:
+    if case.budget.step_shortfall and not find_problems(case):
         short = size_text(case.budget.step_shortfall * case.budget.ranks_per_node)
         yield Caution("full_steps", f"were all ranks to take full steps, {short} would be short; lower max_num_tokens")
     checkpoint = unit_bytes(settings, "mamba")

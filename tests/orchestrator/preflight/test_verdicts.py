@@ -181,7 +181,7 @@ def test_sixteen_cpu_ranks_of_a_miniature_fit_a_small_machine(name):
     )
     assert report.ok
     assert report.memory.steady_bytes <= report.memory.capacity_bytes
-    assert ("full_steps" in codes(report.warnings)) == (report.layout == "DEP16")
+    assert codes(report.warnings) == ["full_steps"]
 
 
 def test_k3_does_not_fit_cpu_ranks():
