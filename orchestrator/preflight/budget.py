@@ -83,6 +83,11 @@ class Budget:
     def pages(self) -> int:
         return self.sizes.pages
 
+    @property
+    def _cache_bytes(self) -> int:
+        """Both pools; where there is too little room, the least that would do."""
+        return memory.pool_bytes(self.settings, self.sizes._replace(pages=max(self.pages, self.needed_pages)))
+
     def sizes_given(self, free_after_load: int) -> PoolSizes:
         return memory.gpu_pool_sizes(self.settings, free_after_load, _total(self._step))
 
@@ -100,7 +105,7 @@ class Budget:
     @cached_property
     def memory(self) -> Memory:
         settings = self.settings
-        cache_bytes = memory.pool_bytes(settings, self.sizes._replace(pages=max(self.pages, self.needed_pages)))
+        cache_bytes = self._cache_bytes
         states = memory.state_pool_bytes(settings)
         checkpoints = self.sizes.checkpoints * unit_bytes(settings, "mamba")
         pools = [
@@ -118,7 +123,7 @@ class Budget:
             capacity_bytes=self.capacity_bytes,
             weights_bytes=self.weights_bytes,
             cache_bytes=cache_bytes,
-            load_peak_bytes=self.weights_bytes + _total(self._runtime) + self._staging_bytes,
+            load_peak_bytes=self.weights_bytes + _total(self._runtime) + self._loading_tensor_bytes,
             steady_bytes=_total(items),
             items=items,
         )
@@ -127,7 +132,7 @@ class Budget:
     def host_memory(self) -> HostMemory:
         ranks = self.ranks_per_node
         if self.gpu:
-            each = GPU_RANK_HOST_BYTES + self._staging_bytes
+            each = GPU_RANK_HOST_BYTES + self._loading_tensor_bytes
             processes = Item("ranks", ranks * each, False, "an estimate for torch, CUDA and NCCL, plus one tensor")
         else:
             each = max(self.memory.steady_bytes, self.memory.load_peak_bytes)
@@ -160,7 +165,7 @@ class Budget:
         return items
 
     @property
-    def _staging_bytes(self) -> int:
+    def _loading_tensor_bytes(self) -> int:
         """The one tensor in transit: a rank's share of it, or all of it where it is generated."""
         layout, whole = self.settings.layout, self._recipe.load_format == "dummy"
         return max(
@@ -198,7 +203,7 @@ class Budget:
         """CPU ranks draw on one memory and seldom all take a full step at once, so for them this is only a warning."""
         if self.gpu:
             return 0
-        pools = memory.pool_bytes(self.settings, self.sizes._replace(pages=max(self.pages, self.needed_pages)))
+        pools = self._cache_bytes
         room = self.free_after_load - pools - memory.staging_bytes(self.settings) - self.settings.host_cache_bytes
         return self._full_step_bytes - min(max(room, 0), self._full_step_bytes)
 
