@@ -8,6 +8,7 @@ from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.cache.copier import Copier
 from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.engine.batching import BatchBuilder
+from kimi_launch.workers.engine.grammar import MatcherFactory
 from kimi_launch.workers.engine.lockstep import Lockstep, follow
 from kimi_launch.workers.engine.loop import Engine
 from kimi_launch.workers.engine.messages import Mailbox
@@ -85,18 +86,18 @@ class Rank:
         assert self._runner is not None, "allocate() comes first"
         return self._runner
 
-    def engine(self) -> Engine:
+    def engine(self, matchers: MatcherFactory | None = None) -> Engine:
         """On a replica's first rank: a scheduler over the pools, joined to the runner."""
-        return Engine(Scheduler(self.settings, self.pools.sizes), self.runner, Lockstep(self.mesh))
+        return Engine(Scheduler(self.settings, self.pools.sizes, matchers), self.runner, Lockstep(self.mesh))
 
-    def serve(self, mailbox: Mailbox | None) -> None:
+    def serve(self, mailbox: Mailbox | None, matchers: MatcherFactory | None = None) -> None:
         """Run until a stop command. A replica's first rank has a mailbox; the others follow its plans."""
         self._select_device()
         if mailbox is None:
             for plan in follow(self.mesh):
                 self.runner.run(plan)
         else:
-            self.engine().serve(mailbox)
+            self.engine(matchers).serve(mailbox)
         self._status = replace(self.status(), phase="stopped")
         mesh.disconnect()
 

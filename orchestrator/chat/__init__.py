@@ -1,1 +1,1 @@
-"""Text to token ids and back."""
+"""From conversations to token ids, and from the model's ids back to a reply."""

@@ -116,6 +116,8 @@ class Server(Section):
     port: Annotated[Whole, Field(ge=0, le=65535)] = 8000
     api_key_file: Text | None = None
     served_model_name: Annotated[Text, Field(min_length=1)] = "kimi-k3"
+    max_queued_requests: Annotated[Whole, Field(ge=0)] = 1024  # beyond those that can run at once
+    image_hosts: list[Annotated[Text, Field(min_length=1)]] = Field(default_factory=list)
 
 
 class Supervision(Section):

@@ -37,6 +37,14 @@ class Image:
     length: int
 
 
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """A grammar that the output must follow."""
+
+    grammar: str
+    prefix: list[int] = field(default_factory=list)  # ids that the grammar has met already, in the prompt
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One sequence to generate. The sender has checked it against the vocabulary and the limits."""
@@ -49,6 +57,7 @@ class Request:
     score_prompt: bool = False  # needs `sampling.logprobs`, and takes nothing from the cache
     cache_salt: str | None = None  # only requests with the same salt share a prefix
     images: tuple[Image, ...] = ()
+    constraint: Constraint | None = None
 
 
 @dataclass(frozen=True, slots=True)

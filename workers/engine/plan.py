@@ -47,6 +47,7 @@ class StepPlan:
     decode_positions: list[int] = field(default_factory=list)
     decode_token_ids: list[int] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
+    allowed: dict[int, bytes] = field(default_factory=dict)  # by slot, where a grammar limits the next token
     cache: CacheOrders = field(default_factory=CacheOrders)
     # Under DEP: every rank's rows in this step, padding included.
     rank_tokens: tuple[int, ...] = ()

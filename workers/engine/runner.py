@@ -72,7 +72,8 @@ class Runner:
         slots, positions = plan.sampled_rows()
         if slots:
             logits = self.model.vocabulary.logits(_sampled_hidden(plan, batch, hidden))
-            launched.token_ids = self._sampler.sample(logits, slots, positions)
+            allowed = {row: plan.allowed[slot] for row, slot in enumerate(slots) if slot in plan.allowed}
+            launched.token_ids = self._sampler.sample(logits, slots, positions, allowed)
             asking = [row for row, slot in enumerate(slots) if self._sampler.settings[slot].logprobs is not None]
             if asking:
                 asked = [slots[row] for row in asking]

@@ -1,7 +1,8 @@
-"""From logits to tokens: biases and penalties, top-k and top-p, then the Gumbel-max draw."""
+"""From logits to tokens: biases, penalties and grammars, top-k and top-p, then the Gumbel-max draw."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,15 +32,19 @@ class Sampler:
             self._in_prompt[admission.slot].zero_().index_fill_(0, prompt, True)
             self._output_counts[admission.slot].zero_().index_add_(0, output, self._ones(len(output)))
 
-    def sample(self, logits: Tensor, slots: Sequence[int], positions: Sequence[int]) -> Tensor:
-        """The token after each row's position, or NOT_FINITE. `logits` is left as it is."""
+    def sample(
+        self, logits: Tensor, slots: Sequence[int], positions: Sequence[int], allowed: Mapping[int, bytes] | None = None
+    ) -> Tensor:
+        """The token after each row's position, or NOT_FINITE. `allowed` has some rows' masks. `logits` is kept."""
         rows = [self.settings[slot] for slot in slots]
         penalised = [index for index, row in enumerate(rows) if row.penalised]
-        scores = logits.clone() if penalised or any(row.logit_bias for row in rows) else logits
+        scores = logits.clone() if penalised or allowed or any(row.logit_bias for row in rows) else logits
         self._add_biases(scores, rows)
         if penalised:
             where, counted = self._indices(penalised), self._indices([slots[index] for index in penalised])
             scores[where] = self._penalise(scores[where], counted, [rows[index] for index in penalised])
+        if allowed:
+            self._forbid(scores, allowed)
         if any(row.temperature for row in rows):
             scores = self._perturb(scores, rows, positions)
         token_ids = scores.argmax(dim=1)
@@ -52,6 +57,12 @@ class Sampler:
         if biases:
             where, token_ids, amounts = zip(*biases, strict=True)
             scores[self._indices(where), self._indices(token_ids)] += self._column(amounts)[:, 0]
+
+    def _forbid(self, scores: Tensor, allowed: Mapping[int, bytes]) -> None:
+        masks = np.stack([np.frombuffer(mask, np.uint8) for mask in allowed.values()])
+        bits = upload(masks, torch.uint8, self._device)[..., None] >> torch.arange(8, device=self._device).byte() & 1
+        where = self._indices(list(allowed))
+        scores[where] = scores[where].masked_fill_(bits.flatten(1)[:, : self._vocab] == 0, -torch.inf)
 
     def _penalise(self, scores: Tensor, slots: Tensor, rows: Sequence[Sampling]) -> Tensor:
         """Repetition counts the prompt too; presence and frequency count the output alone."""

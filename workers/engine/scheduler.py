@@ -12,6 +12,7 @@ from itertools import islice
 
 from kimi_launch.workers.cache.lease import Lease
 from kimi_launch.workers.cache.prefix_cache import PrefixCache
+from kimi_launch.workers.engine.grammar import MatcherFactory
 from kimi_launch.workers.engine.messages import Load, Output, Request
 from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, Sampled, StepPlan
 from kimi_launch.workers.engine.sequence import Sequence
@@ -30,10 +31,11 @@ class _Running:
 
 
 class Scheduler:
-    def __init__(self, settings: EngineSettings, sizes: PoolSizes) -> None:
+    def __init__(self, settings: EngineSettings, sizes: PoolSizes, matchers: MatcherFactory | None = None) -> None:
         self.settings = settings
         self.cache = PrefixCache(settings, sizes)
         self.preemptions = 0
+        self._matchers = matchers
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()  # by request id, oldest first
         self._running: dict[int, _Running] = {}  # by slot, oldest first
         self._refused: tuple[Sequence, int] | None = None  # with `cache.changes` then, to spare the lookup
@@ -132,6 +134,8 @@ class Scheduler:
             plan.prefills.append(
                 Prefill(lease.slot, start, sequence.token_ids[start:end], end == length, scored, checkpoints)
             )
+        if end == length and sequence.matcher:
+            plan.allowed[lease.slot] = sequence.matcher.allowed()
         if end == length and end % self.settings.page_size == 0:
             self.cache.roll_checkpoint(lease, end)
         room = len(lease.pages) * self.settings.page_size
@@ -144,6 +148,9 @@ class Scheduler:
         plan.admissions.append(Admission(running.lease.slot, request.sampling, *history))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = running.lease.cached
+        if request.constraint and sequence.matcher is None:
+            assert self._matchers, "this engine was made without grammars"
+            sequence.matcher = self._matchers(request.constraint)
         running.started = True
 
     def _admit(self) -> _Running | None:

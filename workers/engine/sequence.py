@@ -3,13 +3,14 @@
 import math
 
 from kimi_launch.workers.cache.hashing import BlockHasher
+from kimi_launch.workers.engine.grammar import Matcher
 from kimi_launch.workers.engine.messages import FinishReason, Logprobs, Output, Request
 from kimi_launch.workers.engine.plan import NOT_FINITE
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
 class Sequence:
-    __slots__ = ("cached_tokens", "hasher", "length_limit", "prompt_logprobs", "request", "token_ids")
+    __slots__ = ("cached_tokens", "hasher", "length_limit", "matcher", "prompt_logprobs", "request", "token_ids")
 
     def __init__(self, request: Request, settings: EngineSettings) -> None:
         self.request = request
@@ -17,6 +18,7 @@ class Sequence:
         self.length_limit = min(len(request.prompt) + request.max_tokens, settings.max_seq_len)
         self.hasher = BlockHasher(settings.page_size, request.cache_salt, request.images)
         self.cached_tokens: int | None = None  # the hit with which it first ran
+        self.matcher: Matcher | None = None  # from the first step on, if the request has a constraint
         # Gathered over the prefill chunks; None once reported, or if not asked for.
         self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
 
@@ -32,6 +34,8 @@ class Sequence:
             return Output(self.request.id, [], finish_reason="error", error="the model's logits were not finite")
         if len(self.token_ids) >= self.length_limit:
             return Output(self.request.id, [], None if logprobs is None else [], scores, "length", None, cached)
+        if self.matcher and not self.matcher.accept(token_id):
+            return Output(self.request.id, [], finish_reason="error", error=self.matcher.failure())
         self.token_ids.append(token_id)
         reason: FinishReason | None = None
         if token_id in self.request.stop_ids:

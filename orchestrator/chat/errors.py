@@ -1,0 +1,9 @@
+"""The one way in which a conversation is refused."""
+
+
+class ChatError(Exception):
+    """Something in a request cannot be used. `param` is its path, such as `messages[2].content`."""
+
+    def __init__(self, param: str, reason: str) -> None:
+        super().__init__(f"{param}: {reason}")
+        self.param = param
