@@ -1,0 +1,91 @@
+"""llguidance, set up for one model. The server checks grammars with it, and a replica's leader follows them."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from kimi_launch.orchestrator.chat.grammars.lark import Rules, UnsupportedError
+from kimi_launch.orchestrator.chat.grammars.matcher import GrammarMatcher, mask_of
+from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
+from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
+from kimi_launch.workers.engine.grammar import Matcher
+from kimi_launch.workers.engine.messages import Constraint
+
+_KEPT_GRAMMARS = 32
+# The other limits are llguidance's own. Precomputing would walk the vocabulary for each large lexeme, within a step.
+_LIMITS = LLParserLimits(max_lexer_states=50_000, precompute_large_lexemes=False, verbose_errors=False)
+_PLACE = re.compile(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?")
+
+
+class Grammars:
+    """Safe from any thread: llguidance releases the GIL to compile, and what is kept is only ever copied."""
+
+    def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
+        self.tokenizer = tokenizer
+        self.end_ids = frozenset(token for token in end_ids if token < vocab_size)
+        self.special_ids = {name: token for name, token in vocabulary.special_ids.items() if token < vocab_size}
+        self._vocab_size = vocab_size
+        text = {token: data for token, data in enumerate(vocabulary.ordinary[:vocab_size]) if token not in end_ids}
+        self._text_mask = int.from_bytes(mask_of(text, vocab_size), "little")
+        self._ends = mask_of(self.end_ids or [vocab_size - 1], vocab_size)
+        self._tokens = LLTokenizer(TokenizerWrapper(_TokenTable(text, vocab_size, tokenizer)))
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def matcher(self, constraint: Constraint) -> Matcher:
+        free_until, grammar = json.loads(constraint.grammar)
+        parser = self._compiled(grammar).deep_copy()
+        parser.consume_tokens(constraint.prefix)
+        free = None
+        if free_until:
+            free = (self._text_mask | sum(1 << token for token in set(free_until))).to_bytes(len(self._ends), "little")
+        return GrammarMatcher(parser, free=free, exits=frozenset(free_until), ends=self._ends)
+
+    def constraint(
+        self, rules: Rules, start: str, *, free_until: Sequence[int] = (), prefix: Sequence[int] = ()
+    ) -> Constraint:
+        """With `free_until`, any ordinary tokens come first, and `start` begins with one of those ids."""
+        grammar = rules.grammar(start)
+        _check(self._compiled(grammar))
+        return Constraint(json.dumps([list(free_until), grammar]), list(prefix))
+
+    def check(self, rules: Rules, start: str) -> None:
+        """Raises `UnsupportedError`."""
+        _check(self._compile(rules.grammar(start)))
+
+    def can_begin(self, rules: Rules, start: str, prefix: list[int]) -> bool:
+        return all(token < self._vocab_size for token in prefix) and (
+            self._compile(rules.grammar(start)).consume_tokens(prefix)
+        )
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
+
+
+def _check(parser: LLMatcher) -> None:
+    if parser.is_error():
+        # The lines that follow quote the grammar, which the caller has never seen.
+        lines = re.split(r"\n +\d+ \| ", parser.get_error())[0].removesuffix("<non-verbose/>")
+        raise UnsupportedError(_PLACE.sub("", " ".join(lines.split()))[:300])
+
+
+class _TokenTable:
+    """The model's ids for llguidance, where a leading 0xFF marks a token that matches no text.
+
+    Its end token is one past the model's last id: grammars write their own, so that an answer cannot end early.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, text: dict[int, bytes], vocab_size: int, tokenizer: Tokenizer) -> None:
+        self.eos_token_id = vocab_size
+        self.tokens = [
+            text[token] if token in text and b"\xff" not in text[token] else b"\xff<%d>" % token
+            for token in range(vocab_size + 1)
+        ]
+        self._tokenizer = tokenizer
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._tokenizer.encode(data.decode(errors="ignore"))

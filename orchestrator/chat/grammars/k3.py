@@ -1,0 +1,54 @@
+"""The grammar of a K3 turn, as `k3_prompt.render_turn` writes it."""
+
+from kimi_launch.orchestrator.chat.conversation import Conversation
+from kimi_launch.orchestrator.chat.grammars.demands import Demands, blaming
+from kimi_launch.orchestrator.chat.grammars.engine import Grammars
+from kimi_launch.orchestrator.chat.grammars.k3_arguments import Arguments
+from kimi_launch.orchestrator.chat.grammars.k3_tags import Tags, tag_text
+from kimi_launch.orchestrator.chat.grammars.lark import ANY_TEXT, Rules, literal
+from kimi_launch.workers.engine.messages import Constraint
+
+
+def k3_constraint(conversation: Conversation, grammars: Grammars) -> Constraint | None:
+    """None if the answer is free. Raises `ChatError`."""
+    demands = Demands(conversation, grammars)
+    if not demands.json and not demands.on_calls:
+        return None
+    with blaming(demands.param):
+        rules, tags, opened = Rules("turn"), Tags(grammars), conversation.opened
+        body, prefix = demands.json_body(rules) if demands.json else (ANY_TEXT, [])
+        free = opened == "think"
+        if demands.must_call:
+            body = body if prefix else ""  # a model that may talk first need never get to the call
+        elif opened == "response" and not demands.json:
+            body, free = "", True
+        closed = tags.closing("response")
+        answer = f"{body} {closed}"
+        if demands.tools:
+            calls = _calls(demands, rules, tags, grammars)
+            answer += f" {calls}" if demands.must_call else f" {calls}?"
+            if demands.json and not demands.must_call:
+                answer = f"({answer} | {closed} {calls})"
+        start = f"{_lead(conversation, tags)} {answer} {tags.closing('message')} {tags.end}"
+        return grammars.constraint(rules, start, free_until=[tags.close_id] if free else [], prefix=prefix)
+
+
+def _lead(conversation: Conversation, tags: Tags) -> str:
+    """Up to the response's body."""
+    if conversation.opened == "response":
+        return ""
+    if conversation.opened == "think":
+        return f"{tags.closing('think')} {tags.opening('response')}"
+    think = f"({tags.opening('think')} {ANY_TEXT} {tags.closing('think')})?" if conversation.effort else ""
+    return f"{think} {tags.opening('response')}"
+
+
+def _calls(demands: Demands, rules: Rules, tags: Tags, grammars: Grammars) -> str:
+    bodies = demands.arguments(rules, lambda own, schema, effort: Arguments(own, schema, tags, grammars, effort).body())
+    heads = [(literal(tag_text("call", tool=name, index="").removesuffix('"')), body) for name, body in bodies]
+    calls = demands.numbered(
+        rules,
+        lambda index: [f"{tags.open} {head} {index} {tags.sep} {body} {tags.closing('call')}" for head, body in heads],
+        lambda place: literal(f'{place + 1}"'),
+    )
+    return rules.rule(f"{tags.opening('tools')} {calls} {tags.closing('tools')}")

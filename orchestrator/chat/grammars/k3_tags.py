@@ -1,0 +1,27 @@
+"""K3's tags in a grammar, spelled by the code that spells them in prompts."""
+
+from kimi_launch.orchestrator.chat.grammars.engine import Grammars
+from kimi_launch.orchestrator.chat.grammars.lark import UnsupportedError, literal, token
+from kimi_launch.orchestrator.chat.markup import Control, open_tag
+
+_NEEDED = (Control.OPEN, Control.CLOSE, Control.SEP, Control.END_OF_MESSAGE)
+
+
+class Tags:
+    def __init__(self, grammars: Grammars) -> None:
+        if missing := [control.value for control in _NEEDED if control.value not in grammars.special_ids]:
+            raise UnsupportedError(f"this model has no token {missing[0]}")
+        ids = [grammars.special_ids[control.value] for control in _NEEDED]
+        self.close_id = ids[1]
+        self.open, self.close, self.sep, self.end = map(token, ids)
+
+    def opening(self, tag: str) -> str:
+        return f"{self.open} {literal(tag)} {self.sep}"
+
+    def closing(self, tag: str) -> str:
+        return f"{self.close} {literal(tag)} {self.sep}"
+
+
+def tag_text(tag: str, **attributes: str) -> str:
+    """What stands between an opening tag's two control tokens."""
+    return "".join(piece for piece in open_tag(tag, **attributes) if isinstance(piece, str))

@@ -1,0 +1,205 @@
+"""A caller's JSON schema, reduced to the keywords that constrain, with every reference resolved locally."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from kimi_launch.orchestrator.chat.grammars.formats import FORMATS
+from kimi_launch.orchestrator.chat.grammars.lark import UnsupportedError
+from kimi_launch.orchestrator.chat.values import Json
+
+MAX_SUBSCHEMAS = 5000
+MAX_VALUES = 5000  # in all `enum`s, `const`s and `required`s together, nested ones included
+MAX_CHARS = 120_000  # of all names, values and patterns
+MAX_PATTERN_CHARS = 2000
+MAX_BRANCHES = 256  # of one union
+MAX_REFERENCE_DEPTH = 32  # of unions and references with no object or array between them
+MAX_COUNT = 1_000_000  # the largest length or number of items
+
+Node = dict[str, Any]
+
+_DEFINITIONS = "#/$defs/"
+_COMBINATIONS = ("allOf", "anyOf", "oneOf")
+_COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
+_PLAIN = {"type", "enum", "const", "required", "multipleOf"}
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_UNSUPPORTED = {
+    *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+}
+_VACUOUS: list[tuple[str, Any]] = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
+
+
+class Schema:
+    """Other keywords are dropped as annotations, llguidance's own options among them. Raises `UnsupportedError`."""
+
+    def __init__(self, document: Json) -> None:
+        self._document = document
+        self._nodes = self._values = self._chars = 0
+        self._pointers: list[str] = []  # by definition number
+        self._numbers: dict[str, int] = {}
+        self._definitions: list[Node | bool] = []
+        self._heights: dict[str, int] = {}
+        self.root = self._reduce(document)
+        while len(self._definitions) < len(self._pointers):
+            self._definitions.append(self._reduce(self._look_up(self._pointers[len(self._definitions)])))
+        for number in range(len(self._definitions)):
+            self._height({"$ref": f"{_DEFINITIONS}{number}"}, 0)
+
+    def standalone(self, *parts: Node | bool) -> Node:
+        """What satisfies all of `parts`, with the definitions that they need."""
+        needed: Node = {}
+        pending = list(parts)
+        while pending:
+            if isinstance(node := pending.pop(), dict):
+                pending += _children(node)
+                if "$ref" in node and (name := node["$ref"].removeprefix(_DEFINITIONS)) not in needed:
+                    needed[name] = self._target(node)
+                    pending.append(needed[name])
+        return {"allOf": list(parts), "$defs": needed}
+
+    def cases(self, node: Node | bool) -> list[list[Node]]:
+        """A value satisfies `node` if it satisfies every member of some case, their unions and references aside."""
+        if isinstance(node, bool):
+            return [[]] if node else []
+        factors = [self.cases(part) for part in node.get("allOf", [])]
+        if "$ref" in node:
+            factors.append(self.cases(self._target(node)))
+        for key in ("anyOf", "oneOf"):
+            if key in node:
+                factors.append([case for branch in node[key] for case in self.cases(branch)])
+        cases = [[node]]
+        for factor in factors:
+            if len(cases) * len(factor) > MAX_BRANCHES:
+                raise UnsupportedError(f"its unions multiply to more than {MAX_BRANCHES} cases")
+            cases = [case + more for case in cases for more in factor]
+        return cases
+
+    def _target(self, node: Node) -> Node | bool:
+        return self._definitions[int(node["$ref"].removeprefix(_DEFINITIONS))]
+
+    def _reduce(self, given: Any) -> Node | bool:
+        self._nodes += 1
+        if self._nodes > MAX_SUBSCHEMAS:
+            raise UnsupportedError(f"it has more than {MAX_SUBSCHEMAS:,} subschemas")
+        if isinstance(given, bool):
+            return given
+        if not isinstance(given, dict):
+            raise UnsupportedError("each subschema must be an object or a boolean")
+        node: Node = {}
+        for key, value in given.items():
+            if key == "oneOf" and "discriminator" in given and "anyOf" not in given:
+                node["anyOf"] = self._reduce_all(key, value)  # its branches exclude one another
+            elif key in (*_COMBINATIONS, "prefixItems") or (key == "items" and isinstance(value, list)):
+                node[key] = self._reduce_all(key, value)
+            elif key in ("items", "additionalItems", "additionalProperties"):
+                node[key] = self._reduce(value)
+            elif key in ("properties", "patternProperties"):
+                name_of = self._text if key == "properties" else self._pattern
+                node[key] = {name_of(name): self._reduce(each) for name, each in _typed(key, value, dict).items()}
+            elif key == "$ref":
+                node[key] = self._reference(_typed(key, value, str))
+            elif key == "pattern":
+                node[key] = self._pattern(_typed(key, value, str))
+            elif key == "format" and isinstance(value, str) and value in FORMATS:
+                node[key] = value
+            elif key in _COUNTS:
+                node |= _count(key, value)
+            elif key in _PLAIN or key in _BOUNDS:
+                node[key] = self._value(key, value)
+            elif key in _UNSUPPORTED and (key, value) not in _VACUOUS:
+                raise UnsupportedError(f"the keyword `{key}` cannot be enforced")
+        return node
+
+    def _reduce_all(self, key: str, given: Any) -> list[Node | bool]:
+        if not 0 < len(_typed(key, given, list)) <= MAX_BRANCHES:
+            raise UnsupportedError(f"`{key}` must have 1 to {MAX_BRANCHES} members")
+        return [self._reduce(each) for each in given]
+
+    def _text(self, text: str) -> str:
+        self._chars += len(text)
+        if self._chars > MAX_CHARS:
+            raise UnsupportedError(f"its names, values and patterns have more than {MAX_CHARS:,} characters")
+        return text
+
+    def _pattern(self, pattern: str) -> str:
+        if len(pattern) > MAX_PATTERN_CHARS:
+            raise UnsupportedError(f"a pattern has more than {MAX_PATTERN_CHARS:,} characters")
+        return self._text(pattern)
+
+    def _value(self, key: str, value: Any) -> Any:
+        if key in ("enum", "required"):
+            _typed(key, value, list)
+        pending = [value]
+        while pending:
+            if isinstance(each := pending.pop(), str):
+                self._text(each)
+            elif isinstance(each, dict | list):
+                self._values += len(each)
+                if self._values > MAX_VALUES:
+                    raise UnsupportedError(f"it lists more than {MAX_VALUES:,} values")
+                pending += [*each, *each.values()] if isinstance(each, dict) else each
+        if key in ("type", "required"):
+            for name in value if isinstance(value, list) else [value]:
+                _typed(key, name, str)
+        try:
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            raise UnsupportedError(f"`{key}` holds a number that JSON cannot") from None
+        return value
+
+    def _reference(self, pointer: str) -> str:
+        if pointer != "#" and not pointer.startswith("#/"):
+            raise UnsupportedError(f"a `$ref` must point into this schema, as `#/$defs/Name` does, not {pointer!r:.80}")
+        if pointer not in self._numbers:
+            self._numbers[self._text(pointer)] = len(self._pointers)
+            self._pointers.append(pointer)
+        return f"{_DEFINITIONS}{self._numbers[pointer]}"
+
+    def _look_up(self, pointer: str) -> Any:
+        found: Any = self._document
+        for step in unquote(pointer).split("/")[1:]:
+            try:
+                found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
+            except (LookupError, TypeError, ValueError):
+                raise UnsupportedError(f"the `$ref` {pointer!r:.80} points to nothing") from None
+        return found
+
+    def _height(self, node: Node | bool, depth: int) -> int:
+        """Refuses a definition that is made of itself, which llguidance takes and then finds no token for."""
+        if isinstance(node, bool):
+            return 0
+        below = [part for key in _COMBINATIONS for part in node.get(key, [])]
+        height = 0
+        if depth <= MAX_REFERENCE_DEPTH:
+            height = max((1 + self._height(part, depth + 1) for part in below), default=0)
+            if reference := node.get("$ref"):
+                if reference not in self._heights:
+                    self._heights[reference] = 1 + self._height(self._target(node), depth + 1)
+                height = max(height, self._heights[reference])
+        if depth + height > MAX_REFERENCE_DEPTH:
+            raise UnsupportedError(f"its references and unions are circular, or over {MAX_REFERENCE_DEPTH} deep")
+        return height
+
+
+def _children(node: Node) -> Iterator[Node | bool]:
+    for key in (*_COMBINATIONS, "prefixItems", "items", "additionalItems", "additionalProperties"):
+        if key in node:
+            yield from node[key] if isinstance(node[key], list) else [node[key]]
+    for key in ("properties", "patternProperties"):
+        yield from node.get(key, {}).values()
+
+
+def _typed(key: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise UnsupportedError(f"`{key}` holds a value of the wrong type")
+    return value
+
+
+def _count(key: str, value: Any) -> Node:
+    if type(value) not in (int, float) or not value >= 0 or value % 1:
+        raise UnsupportedError(f"`{key}` must be a whole number, 0 or more")
+    if value > MAX_COUNT and key.startswith("min"):
+        raise UnsupportedError(f"`{key}` must be at most {MAX_COUNT:,}")
+    return {key: int(min(value, MAX_COUNT))}
