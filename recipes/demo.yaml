@@ -1,5 +1,5 @@
-# A miniature with K3's architecture and random weights, on two CPU ranks. Its text means nothing.
-model: mini-k3
+# A trained toy with K3's architecture, on two CPU ranks. It knows a few dozen answers, and nothing else.
+model: nano-k3
 cluster: {gpu: cpu}
 tensor_parallel_size: 2
 dtype: float32

@@ -31,7 +31,7 @@ GREEDY = {"temperature": 0, "max_tokens": 16, "logprobs": 0, "ignore_eos": True,
 
 
 def serving(model, layout, *settings):
-    return served("demo", f"model={MODELS.get(model, model)}", *LAYOUTS[layout], *settings)
+    return served("mini", f"model={MODELS.get(model, model)}", *LAYOUTS[layout], *settings)
 
 
 def complete(server, prompt, **fields):
@@ -62,7 +62,7 @@ def test_alone_and_all_at_once(model, layout):
         for case in cases:
             assert_golden(*complete(server, case["prompt"], cache_salt=case["name"]), case)
         check_at_once(server, cases)
-        predicted = kimi_launch.check("demo", LAYOUTS[layout], model=MODELS[model])
+        predicted = kimi_launch.check("mini", LAYOUTS[layout], model=MODELS[model])
         for rank in server.status()["ranks"]:
             assert rank["weights_bytes"] == rank["predicted_weights_bytes"] == predicted.memory.weights_bytes
             assert rank["cache_bytes"] == rank["predicted_cache_bytes"] == predicted.memory.cache_bytes
@@ -129,13 +129,13 @@ def test_odd_shapes_and_dummy_weights(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def demo():
-    with served("demo") as server:
+def mini():
+    with served("mini") as server:
         yield server
 
 
-def test_the_openai_client_whole_streamed_and_scored(demo):
-    client = openai.OpenAI(base_url=f"{demo.url}/v1", api_key="none")
+def test_the_openai_client_whole_streamed_and_scored(mini):
+    client = openai.OpenAI(base_url=f"{mini.url}/v1", api_key="none")
     fields = {"model": client.models.list().data[0].id, "prompt": "Héllo", "seed": 1, "max_tokens": 24}
     whole = client.completions.create(**fields)
     assert whole.usage.prompt_tokens == 6
@@ -151,10 +151,10 @@ def test_the_openai_client_whole_streamed_and_scored(demo):
     assert scores[17:] == pytest.approx(case["logprobs"], abs=LOGIT_TOLERANCE)
 
 
-def test_a_client_that_leaves_frees_its_cache(demo):
+def test_a_client_that_leaves_frees_its_cache(mini):
     fields = GREEDY | {"prompt": [1], "max_tokens": 30_000, "stream": True}
-    with demo.client.stream("POST", "/v1/completions", json=fields) as reply:
+    with mini.client.stream("POST", "/v1/completions", json=fields) as reply:
         lines = reply.iter_lines()
         next(lines)
-        assert demo.status()["cache"]["device"]["running_bytes"]
-    wait_until(lambda: not total(demo, "running") and not demo.status()["cache"]["device"]["running_bytes"])
+        assert mini.status()["cache"]["device"]["running_bytes"]
+    wait_until(lambda: not total(mini, "running") and not mini.status()["cache"]["device"]["running_bytes"])

@@ -137,7 +137,7 @@ def test_a_subscriber_predicts_the_cached_tokens_and_the_replica(context):
         return [Follower(context, port + replica, port + REPLICAS + replica) for replica in range(REPLICAS)]
 
     followers, history, hits, evicted = follow(), [], Counter(), 0
-    with served("demo", *CRAMPED, events) as server:
+    with served("mini", *CRAMPED, events) as server:
         for number in range(60):
             prompt, salt = next_prompt(rng, history)
             for follower in followers:

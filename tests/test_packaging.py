@@ -10,7 +10,8 @@ from tests.support.golden import ROOT
 
 CLIENT = """
 import openai
-print(openai.OpenAI().completions.create(model="kimi-k3", prompt="Hi", max_tokens=3, seed=0).usage.total_tokens)
+fields = {"model": "kimi-k3", "prompt": [1, 2], "max_tokens": 3, "extra_body": {"ignore_eos": True}}
+print(openai.OpenAI().completions.create(**fields).usage.total_tokens)
 """
 BARE_BOX = """
 import importlib, pkgutil, sys

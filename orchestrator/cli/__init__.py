@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kimi_launch.orchestrator.cli import check, plan, rehearse, serve
+from kimi_launch.orchestrator.cli import chat, check, plan, rehearse, serve
 from kimi_launch.orchestrator.cli.options import CommandWithClient
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -21,6 +21,7 @@ app.command("serve", cls=CommandWithClient)(serve.serve)
 app.command("check")(check.check)
 app.command("plan")(plan.plan)
 app.command("rehearse")(rehearse.rehearse)
+app.command("chat")(chat.chat)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,10 +1,8 @@
 """`kimi-launch serve`."""
 
-import json
-import shlex
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -16,9 +14,6 @@ from kimi_launch.orchestrator.cli.options import (
     recipe_from,
 )
 from kimi_launch.orchestrator.cli.signals import until_signalled
-
-if TYPE_CHECKING:
-    from kimi_launch.orchestrator.deployment import Deployment
 
 
 def serve(
@@ -46,27 +41,15 @@ def serve(
         context.fail(f"Cannot run {command[0]!r}: no such command, or it is not executable.")
     with until_signalled():
         from kimi_launch.orchestrator.cli.client import run_client
+        from kimi_launch.orchestrator.cli.welcome import welcome
         from kimi_launch.orchestrator.deployment import launch
 
         resolved = recipe_from(recipe, model, gpu, overrides)
         with launch(resolved, host=host, port=port, run_dir=run_dir, ray_address=ray_address) as deployment:
-            typer.echo(_welcome(deployment), err=True)
+            for line in welcome(deployment):
+                typer.echo(line, err=True)
             if command:
                 status = run_client(command, deployment)
             else:
                 deployment.wait()
         raise typer.Exit(status)
-
-
-def _welcome(deployment: "Deployment") -> str:
-    server = deployment.recipe.server
-    lines = [f"{server.served_model_name} is ready at {deployment.url}"]
-    if deployment.dashboard_url:
-        token_file = deployment.dashboard_token_file
-        token = f"the token in {token_file}" if token_file else "the cluster's token"
-        lines.append(f"  dashboard  {deployment.dashboard_url}  (sign in with {token})")
-    curl = f"curl {deployment.url}/v1/completions -H 'Content-Type: application/json'"
-    if server.api_key_file is not None:
-        curl += f' -H "Authorization: Bearer $(cat {shlex.quote(str(server.api_key_file))})"'
-    body = json.dumps({"prompt": "Hello", "max_tokens": 16})
-    return "\n".join([*lines, f"  logs       {deployment.run_dir}", f"  try        {curl} -d '{body}'"])

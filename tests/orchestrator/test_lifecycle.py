@@ -56,7 +56,7 @@ def server(home, tmp_path_factory):
     long_temp.mkdir()
     env = {"TMPDIR": str(long_temp), "HOME": str(home), "RAY_ADDRESS": "127.0.0.1:1"}
     overrides = "enable_attention_dp=true", "supervision.step_timeout_s=5", "cluster.env={GREETING: hello}"
-    with served("demo", *overrides, env=env) as server:
+    with served("mini", *overrides, env=env) as server:
         scratch = scratch_of(server)
         yield server
     assert not scratch.exists()
@@ -139,7 +139,7 @@ def test_a_frozen_rank_is_named_and_service_resumes_with_it(server):
 
 
 def test_a_killed_rank_fails_its_requests_and_then_the_launch_but_not_a_neighbour(server):
-    with launched("demo") as launch, ThreadPoolExecutor(1) as pool:
+    with launched("mini") as launch, ThreadPoolExecutor(1) as pool:
         survivor, victim = (psutil.Process(rank["pid"]) for rank in launch.wait_ready().status()["ranks"])
         scratch = scratch_of(launch)
         request = pool.submit(launch.client.post, "/v1/completions", json=LONG)
@@ -159,7 +159,7 @@ def test_a_killed_rank_fails_its_requests_and_then_the_launch_but_not_a_neighbou
 
 @pytest.mark.parametrize("moment", ["gcs_server", "tee"], ids=["while Ray starts", "while ranks start"])
 def test_an_interrupted_start_leaves_nothing(moment):
-    with launched("demo", "--set", ONE_RANK) as launch:
+    with launched("mini", "--set", ONE_RANK) as launch:
         scratch = scratch_of(launch)
         wait_until(lambda: moment in launch.process_names(), 120)
         assert launch.finish(signal.SIGINT) == 0
@@ -167,7 +167,7 @@ def test_an_interrupted_start_leaves_nothing(moment):
 
 
 def test_a_rank_that_hangs_in_start_up_is_named():
-    with launched("demo", "--set", ONE_RANK, "--set", "supervision.startup_timeout_s=10") as launch:
+    with launched("mini", "--set", ONE_RANK, "--set", "supervision.startup_timeout_s=10") as launch:
         log = launch.run_dir / "rank-0.log"
         pid = wait_until(lambda: log.exists() and re.search(r"is process (\d+)", log.read_text()), 120)[1]
         os.kill(int(pid), signal.SIGSTOP)
@@ -176,7 +176,7 @@ def test_a_rank_that_hangs_in_start_up_is_named():
 
 
 def test_nothing_outlives_a_killed_launcher():
-    with launched("demo", "--set", ONE_RANK, "--", "sleep", "600") as launch:
+    with launched("mini", "--set", ONE_RANK, "--", "sleep", "600") as launch:
         scratch = scratch_of(launch.wait_ready())
         wait_until(lambda: "sleep" in launch.process_names())
         launch.process.kill()
@@ -196,7 +196,7 @@ def test_a_client_command_gets_the_endpoint_and_stdout_and_sets_the_exit_status(
     key.write_text("open-sesame\n")
     overrides = [ONE_RANK, f"server.api_key_file={key}", "server.served_model_name=kimi-k3"]
     arguments = [word for pair in overrides for word in ("--set", pair)]
-    with launched("demo", *arguments, "--", sys.executable, "-c", CLIENT) as launch:
+    with launched("mini", *arguments, "--", sys.executable, "-c", CLIENT) as launch:
         assert launch.finish() == 7, launch.logs()
         assert launch.stdout == "2\n"
         assert "open-sesame" not in launch.logs()
@@ -209,7 +209,7 @@ def test_a_launch_contacts_nothing_beyond_this_machine(tmp_path):
         pytest.skip("needs a network with only loopback: run under tests/support/isolated.sh")
     trace = tmp_path / "trace"
     strace = ["strace", "-f", "--seccomp-bpf", "-s0", "-e", "trace=connect,sendto,sendmmsg", "-o", trace]
-    with launched("demo", "--", "true", wrapper=strace) as launch:
+    with launched("mini", "--", "true", wrapper=strace) as launch:
         assert launch.finish() == 0, launch.logs()
     peers = set(re.findall(r'port=htons\((\d+)\)[^"]*"([^"]+)"', trace.read_text()))
     assert len(peers) > 5
@@ -223,7 +223,7 @@ def test_two_launches_in_one_process_from_other_threads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     children, environment = set(psutil.Process().children(recursive=True)), dict(os.environ)
     handler = signal.getsignal(signal.SIGTERM)
-    launches = [kimi_launch.launch("demo", [ONE_RANK], port=0, quiet=True) for _ in range(2)]
+    launches = [kimi_launch.launch("mini", [ONE_RANK], port=0, quiet=True) for _ in range(2)]
     with ExitStack() as outer:
         with ExitStack() as inner:
             with ThreadPoolExecutor(2) as pool:  # the threads end, and their deployments must not

@@ -66,7 +66,7 @@ def cluster():
 def test_ranks_fill_one_node_after_the_other_and_only_they_go_at_the_end(cluster):
     overrides = "tensor_parallel_size=4", "cluster.nodes=2"
     case = min(text_cases("mini-k3").values(), key=lambda case: len(case["prompt"]))
-    with served("demo", *overrides, arguments=cluster.flags, env=cluster.credentials) as server:
+    with served("mini", *overrides, arguments=cluster.flags, env=cluster.credentials) as server:
         ranks = [psutil.Process(rank["pid"]) for rank in server.status()["ranks"]]
         raylets = [rank.ppid() for rank in ranks]
         assert raylets[0] == raylets[1] != raylets[2] == raylets[3]
@@ -85,7 +85,7 @@ def test_a_placement_that_cannot_be_met_is_refused_before_any_download(cluster):
 
 
 def test_a_gpu_that_does_not_work_is_blamed_on_its_rank(cluster):
-    arguments = "demo", "--gpu", "h100", "--set", "cluster.env={CUDA_VISIBLE_DEVICES: '98,99'}"
+    arguments = "mini", "--gpu", "h100", "--set", "cluster.env={CUDA_VISIBLE_DEVICES: '98,99'}"
     with launched(*arguments, *cluster.flags, env=cluster.credentials) as launch:
         assert launch.finish() == 1
         assert "failed while connecting" in launch.stderr
@@ -94,13 +94,13 @@ def test_a_gpu_that_does_not_work_is_blamed_on_its_rank(cluster):
 
 
 def test_the_clusters_token_is_asked_for(cluster, tmp_path):
-    with launched("demo", *cluster.flags, env={"HOME": str(tmp_path)}) as launch:
+    with launched("mini", *cluster.flags, env={"HOME": str(tmp_path)}) as launch:
         assert launch.finish() == 1
         assert "RAY_AUTH_TOKEN_PATH" in launch.stderr
 
 
 @pytest.mark.parametrize(("address", "refusal"), [("127.0.0.1:1", "no Ray cluster answers"), ("local", "HOST:PORT")])
 def test_a_wrong_address_is_refused(address, refusal):
-    with launched("demo", "--ray-address", address) as launch:
+    with launched("mini", "--ray-address", address) as launch:
         assert launch.finish() == 1
         assert refusal in launch.stderr

@@ -23,7 +23,7 @@ def refusal(capsys):
     return run
 
 
-@pytest.mark.parametrize("arguments", [["demo"], ["--port", "0", "demo"], ["demo", "--", "serve"]])
+@pytest.mark.parametrize("arguments", [["mini"], ["--port", "0", "mini"], ["mini", "--", "serve"]])
 def test_serve_is_the_default_command(arguments):
     assert with_default_command(arguments) == with_default_command(["serve", *arguments]) == ["serve", *arguments]
 
@@ -45,7 +45,7 @@ def test_importing_the_package_imports_none_of_its_libraries():
 
 
 def test_several_nodes_need_a_cluster(refusal):
-    status, message = refusal("demo", "--set", "cluster.nodes=2")
+    status, message = refusal("mini", "--set", "cluster.nodes=2")
     assert status == 1
     assert "--ray-address" in message
 
@@ -53,7 +53,7 @@ def test_several_nodes_need_a_cluster(refusal):
 def test_a_port_in_use(refusal):
     with socket.create_server(("127.0.0.1", 0)) as occupant:
         port = occupant.getsockname()[1]
-        status, message = refusal("demo", "--port", port)
+        status, message = refusal("mini", "--port", port)
     assert (status, message.count("\n")) == (1, 1)
     assert f"port {port} on 127.0.0.1 is already in use" in message
 
@@ -62,14 +62,14 @@ def test_a_replicas_event_port_in_use(refusal):
     port = free_ports(2)
     with socket.create_server(("127.0.0.1", port + 1)):
         events = f"kv_events.endpoint={tcp(port)}"
-        status, message = refusal("demo", "--port", 0, "--set", "enable_attention_dp=true", "--set", events)
+        status, message = refusal("mini", "--port", 0, "--set", "enable_attention_dp=true", "--set", events)
     assert (status, message.count("\n")) == (1, 1)
     assert f"port {port + 1} on 127.0.0.1 is already in use; change kv_events.endpoint" in message
 
 
 def test_a_run_folder_that_cannot_be_written(refusal, tmp_path):
     (tmp_path / "[red]file").touch()
-    status, message = refusal("demo", "--port", 0, "--run-dir", tmp_path / "[red]file" / "run")
+    status, message = refusal("mini", "--port", 0, "--run-dir", tmp_path / "[red]file" / "run")
     assert (status, message.count("\n")) == (1, 1)
     assert f"cannot write the run folder {tmp_path}/[red]file/run" in message
 
@@ -79,7 +79,7 @@ def test_an_unusable_key_file(refusal, tmp_path, content):
     key = tmp_path / "key"
     if content is not None:
         key.write_bytes(content)
-    status, message = refusal("demo", "--port", 0, "--set", f"server.api_key_file={key}")
+    status, message = refusal("mini", "--port", 0, "--set", f"server.api_key_file={key}")
     assert (status, message.count("\n")) == (1, 1)
     assert f"server.api_key_file {key}" in message
 
@@ -87,10 +87,10 @@ def test_an_unusable_key_file(refusal, tmp_path, content):
 @pytest.mark.parametrize(
     ("arguments", "culprit"),
     [
-        (["demo", "--", "no-such-client"], "no-such-client"),
-        (["demo", "--"], "after `--`"),
-        (["demo", "stray"], "stray"),
-        (["demo", "--port", "70000"], "--port"),
+        (["mini", "--", "no-such-client"], "no-such-client"),
+        (["mini", "--"], "after `--`"),
+        (["mini", "stray"], "stray"),
+        (["mini", "--port", "70000"], "--port"),
         (["no-such-recipe"], "no-such-recipe"),
     ],
 )

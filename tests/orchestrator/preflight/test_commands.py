@@ -55,7 +55,7 @@ def test_json_for_scripts():
 
 
 def test_an_unreadable_recipe_exits_2():
-    done = run("check", "demo", "--set", "max_batch_sise=2", "--json")
+    done = run("check", "mini", "--set", "max_batch_sise=2", "--json")
     assert (done.returncode, done.stdout) == (2, "")
     assert "did you mean max_batch_size?" in done.stderr
 
@@ -69,7 +69,7 @@ def test_a_launch_is_refused_in_the_same_words(command):
 
 def test_a_hub_model_is_checked_from_its_headers_alone(tmp_path):
     with hub("someone/mini", MODELS["mini-linear"], tmp_path) as (env, fetched):
-        report = json.loads(run("check", "demo", "--model", "someone/mini", "--json", env=env).stdout)
+        report = json.loads(run("check", "mini", "--model", "someone/mini", "--json", env=env).stdout)
     assert (report["ok"], report["warnings"]) == (True, [])
     assert sorted(fetched) == ["config.json", "model.safetensors.index.json"]
 

@@ -244,13 +244,13 @@ def test_what_we_lack_is_refused_by_name(keys, named):
 
 def test_another_model_is_read_from_its_config_and_headers(tmp_path):
     folder = shutil.copytree(MODELS["mini-linear"], tmp_path / "model")
-    assert check("demo", model=folder).ok
+    assert check("mini", model=folder).ok
     (folder / "config.json").write_text(json.dumps(golden_config("mini-linear", intermediate_size=96)))
-    report = check("demo", model=folder)
+    report = check("mini", model=folder)
     assert (codes(report.problems), report.fix) == (["checkpoint"], None)
     assert "gate_proj.weight" in report.problems[0].message
     (folder / "model.safetensors.index.json").unlink()
-    assert codes(check("demo", model=folder).warnings) == ["weights_unchecked"]
+    assert codes(check("mini", model=folder).warnings) == ["weights_unchecked"]
     (folder / "config.json").write_text(json.dumps(golden_config("mini-linear", num_expert_group=2)))
-    assert codes(check("demo", model=folder).problems) == ["unsupported"]
-    assert codes(check("demo", model=tmp_path / "absent").problems) == ["model"]
+    assert codes(check("mini", model=folder).problems) == ["unsupported"]
+    assert codes(check("mini", model=tmp_path / "absent").problems) == ["model"]

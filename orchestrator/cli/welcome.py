@@ -1,0 +1,79 @@
+"""What `serve` prints once the server is ready."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from kimi_launch.orchestrator.http_client import RequestRefused, ServerClient, printable, server_url
+from kimi_launch.workers.spec.errors import LaunchError
+
+if TYPE_CHECKING:
+    from kimi_launch.orchestrator.deployment import Deployment
+
+TOY = "nano-k3"
+QUESTION = "What is kimi-launch?"
+MAX_TOKENS = 160
+TIMEOUT_S = 60.0
+
+_HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def welcome(deployment: "Deployment") -> Iterator[str]:
+    yield f"{deployment.recipe.server.served_model_name} is ready at {deployment.url}"
+    if deployment.dashboard_url:
+        token_file = deployment.dashboard_token_file
+        token = f"the token in {token_file}" if token_file else "the cluster's token"
+        yield _row("dashboard", f"{deployment.dashboard_url}  (sign in with {token})")
+    yield _row("logs", str(deployment.run_dir))
+    try:
+        with closing(ServerClient(server_url(deployment.url), deployment.api_key, TIMEOUT_S)) as server:
+            yield from _things_to_try(deployment, server)
+            if deployment.recipe.model == TOY:
+                yield f"\n{TOY} is a toy with K3's architecture. It knows a few dozen answers, and nothing else."
+                yield from _first_exchange(server)
+    except LaunchError as error:  # whether the deployment has failed is for its supervisor to say
+        yield f"warning: a first request failed: {error}"
+
+
+def _things_to_try(deployment: "Deployment", server: ServerClient) -> Iterator[str]:
+    key_file = deployment.recipe.server.api_key_file
+    quoted = None if key_file is None else shlex.quote(str(key_file))
+    chats = _tokenizes(server, messages=_HELLO)
+    if chats:
+        route, body = "chat/completions", json.dumps({"messages": _HELLO})
+    else:
+        prompt = "Hello" if _tokenizes(server, prompt="Hello") else [1, 2, 3]
+        route, body = "completions", json.dumps({"prompt": prompt, "max_tokens": 16})
+    curl = f"curl {shlex.quote(f'{deployment.url}/v1/{route}')} -H 'Content-Type: application/json'"
+    if quoted:
+        curl += f' -H "Authorization: Bearer $(cat {quoted})"'
+    yield _row("try", f"{curl} -d '{body}'")
+    if chats:
+        key = f" --api-key-file {quoted}" if quoted else ""
+        yield _row("or", f"kimi-launch chat {shlex.quote(deployment.url)}{key}")
+
+
+def _tokenizes(server: ServerClient, **body: object) -> bool:
+    """This runs no step, so it leaves the caches and counters alone."""
+    try:
+        server.post("/tokenize", body)
+    except RequestRefused as error:
+        if error.status != 400:
+            raise
+        return False
+    return True
+
+
+def _first_exchange(server: ServerClient) -> Iterator[str]:
+    yield _row("you", QUESTION)
+    request = {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": MAX_TOKENS}
+    message = server.post("/v1/chat/completions", request)["choices"][0]["message"]
+    for label, field in (("thinks", "reasoning_content"), ("answers", "content")):
+        if text := " ".join(printable(message.get(field) or "").split()):
+            yield _row(label, text)
+
+
+def _row(label: str, text: str) -> str:
+    return f"  {label:<11}{text}"
