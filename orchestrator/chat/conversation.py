@@ -53,6 +53,7 @@ class Conversation:
     response_format: str  # text, json_object or json_schema
     response_schema: Json | None
     template_arguments: Json  # `chat_template_kwargs`
+    awaits_answer: bool = True  # else the prompt ends with the last message
 
     @property
     def all_tools(self) -> list[Tool]:

@@ -43,7 +43,8 @@ def render_prompt(conversation: Conversation) -> list[Piece]:
     if conversation.response_format != "text":
         schema = "" if conversation.response_schema is None else _SCHEMA + _fenced(conversation.response_schema)
         pieces += _note("response-format", _FORMAT.format(conversation.response_format) + schema)
-    pieces += [*open_tag("message", role="assistant"), *answer_opening(conversation)]
+    if conversation.awaits_answer:
+        pieces += [*open_tag("message", role="assistant"), *answer_opening(conversation)]
     return [piece for piece in pieces if piece != ""]
 
 

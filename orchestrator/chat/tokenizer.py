@@ -37,8 +37,12 @@ class Tokenizer:
         self._bpe = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
 
     def encode(self, text: str) -> list[int]:
-        """Ordinary tokens only, whatever the text spells. tiktoken releases the GIL for each part."""
-        return [token for part in _parts(text) for token in self._bpe.encode_ordinary(part)]
+        """Ordinary tokens only, whatever the text spells."""
+        return [token for part in self.encode_parts(text) for token in part]
+
+    def encode_parts(self, text: str) -> Iterator[list[int]]:
+        """A bounded run of ids at a time. tiktoken releases the GIL for each."""
+        return map(self._bpe.encode_ordinary, _parts(text))
 
 
 def _parts(text: str) -> Iterator[str]:

@@ -59,8 +59,14 @@ class Controller:
         self._tell(Reserved(dashboard_url))
 
         blueprint = await self._blueprints.get()
-        settings, name = blueprint.settings, blueprint.recipe.server.served_model_name
-        model = load_served_model(blueprint.model_folder, settings, name)
+        settings, server = blueprint.settings, blueprint.recipe.server
+        model = load_served_model(
+            blueprint.model_folder,
+            settings,
+            server.served_model_name,
+            image_hosts=server.image_hosts,
+            max_queued=server.max_queued_requests,
+        )
         group = RankGroup(charter, blueprint, self._reservation, self._tell)
         with (
             publishing(blueprint.recipe.kv_events, settings) as publishers,

@@ -1,19 +1,23 @@
 """The routes."""
 
 import time
+from collections.abc import Callable
 
 from fastapi import FastAPI, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
+from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.server import tokens
 from kimi_launch.orchestrator.server.access import RequireKey
 from kimi_launch.orchestrator.server.backend import Backend, Unavailable
 from kimi_launch.orchestrator.server.body import read_body
+from kimi_launch.orchestrator.server.chat.reply import ChatReply
 from kimi_launch.orchestrator.server.completions.reply import CompletionReply
-from kimi_launch.orchestrator.server.completions.request import parse_completion
 from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
-from kimi_launch.orchestrator.server.responses import GeneratedResponse
+from kimi_launch.orchestrator.server.queue import RequestQueue
+from kimi_launch.orchestrator.server.responses import GeneratedResponse, Json, json_response
 from kimi_launch.orchestrator.server.served import ServedModel
 
 
@@ -23,17 +27,33 @@ def create_app(backend: Backend, model: ServedModel, api_key: str | None) -> Fas
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     # Starlette logs a traceback only for what falls through to `Exception`.
-    for failure in (ApiError, Unavailable, HTTPException, Exception):
+    for failure in (ApiError, ChatError, Unavailable, HTTPException, Exception):
         app.add_exception_handler(failure, _error_response)
     if api_key is not None:
         app.add_middleware(RequireKey, key=api_key)
     started = int(time.time())
+    queue, conversions = RequestQueue(model.max_sequences), RequestQueue(model.max_sequences)
 
     @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        body = await read_body(request)
-        reply = await run_in_threadpool(lambda: CompletionReply(parse_completion(body, model), model))
-        return GeneratedResponse(backend, reply)
+    async def completions() -> Response:
+        return GeneratedResponse(backend, queue, lambda body: CompletionReply(body, model))
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions() -> Response:
+        return GeneratedResponse(backend, queue, lambda body: ChatReply(body, model))
+
+    async def convert(request: Request, route: Callable[[bytes, ServedModel], Json]) -> Response:
+        with conversions.place():
+            body = await read_body(request)
+            return await run_in_threadpool(lambda: json_response(route(body, model)))
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await convert(request, tokens.tokenize)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await convert(request, tokens.detokenize)
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -9,22 +9,28 @@ from starlette.requests import ClientDisconnect, Request
 
 from kimi_launch.orchestrator.server.errors import ApiError, invalid
 
-MAX_BODY_BYTES = 16 * 2**20  # a million six-digit token ids take half of it
-MAX_CONTAINERS = 100_000  # arrays and objects: building millions would hold the GIL for seconds
+MAX_BODY_BYTES = 64 * 2**20  # a million tokens take under a quarter of it, which leaves the rest for images
+# Building many more of either would hold the GIL for seconds.
+MAX_CONTAINERS = 100_000  # arrays and objects
+MAX_VALUES = 2**22
+_SCAN_BYTES = 2**20  # at a time, so that other threads get the GIL in between
 
-_ALL_BUT_OPENERS = bytes(byte for byte in range(256) if byte not in b'"[{')
+_ALL_BUT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[{,')
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
 
 async def read_body(request: Request) -> bytes:
     # Starlette's own limit answers in plain text, whatever the app's error handlers say.
+    too_large = ApiError(f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB", status=413)
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > MAX_BODY_BYTES:
-                raise ApiError(f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB", status=413)
+                raise too_large
     except ClientDisconnect:
         raise ApiError("the connection closed before the body ended") from None
     return bytes(body)
@@ -32,8 +38,7 @@ async def read_body(request: Request) -> bytes:
 
 def parse_object(body: bytes) -> dict[str, Any]:
     """The body's members, less those that are null: null means the default."""
-    if _count_containers(body) > MAX_CONTAINERS:
-        raise ApiError(f"the body holds more than {MAX_CONTAINERS} arrays and objects")
+    _limit_structure(body)
     try:
         values = _parse_json(body)
     except RecursionError:
@@ -56,11 +61,30 @@ def typed_fields(values: dict[str, Any], schema: type[Fields]) -> Fields:
     return schema(**checked)
 
 
-def _count_containers(body: bytes) -> int:
-    """Opening brackets outside strings, found without parsing."""
-    unescaped = body.replace(rb"\\", b"").replace(rb"\"", b"")
-    openers = unescaped.translate(None, _ALL_BUT_OPENERS).replace(b'""', b"")
-    return sum(map(len, openers.split(b'"')[::2]))
+def require_unicode(name: str, value: Any) -> None:
+    try:
+        msgspec.json.encode(value)  # finds a lone surrogate at any depth
+    except UnicodeError:
+        raise invalid(name, "a lone surrogate is not valid Unicode") from None
+    except RecursionError:
+        raise invalid(name, "it is nested too deeply") from None
+
+
+def _limit_structure(body: bytes) -> None:
+    """Count the brackets and commas outside strings, without parsing."""
+    containers = values = 0
+    carried = b""  # from the last slice: an open string's quote, and a backslash that escapes the next byte
+    for first in range(0, len(body), _SCAN_BYTES):
+        unescaped = (carried + body[first : first + _SCAN_BYTES]).replace(rb"\\", b"").replace(rb"\"", b"")
+        runs = unescaped.translate(None, _ALL_BUT_STRUCTURE).replace(b'""', b"").split(b'"')
+        outside = b"".join(runs[::2])
+        carried = b'"' * (len(runs) % 2 == 0) + b"\\" * unescaped.endswith(b"\\")
+        commas = outside.count(b",")
+        containers, values = containers + len(outside) - commas, values + commas
+        if containers > MAX_CONTAINERS:
+            raise ApiError(f"the body holds more than {MAX_CONTAINERS} arrays and objects")
+        if values > MAX_VALUES:
+            raise ApiError(f"the body holds more than {MAX_VALUES} values; split the request")
 
 
 def _parse_json(body: bytes) -> Any:
@@ -79,9 +103,9 @@ def _fields_of(schema: type[msgspec.Struct]) -> tuple[msgspec.structs.FieldInfo,
 def _typed(field: msgspec.structs.FieldInfo, value: Any) -> Any:
     try:
         typed = msgspec.convert(value, field.type, str_keys=True)
-        msgspec.json.encode(typed)  # finds a lone surrogate at any depth
     except msgspec.ValidationError as error:
         raise invalid(field.name, str(error).replace("`$", f"`{field.name}")) from None
     except UnicodeError:
         raise invalid(field.name, "a lone surrogate is not valid Unicode") from None
+    require_unicode(field.name, typed)
     return typed

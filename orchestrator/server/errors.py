@@ -6,6 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from kimi_launch.orchestrator.chat.errors import ChatError
 from kimi_launch.orchestrator.server.backend import Unavailable
 
 
@@ -29,6 +30,8 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        if self.status == 429:
+            kind = "rate_limit_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
@@ -43,6 +46,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case ChatError():
+            return ApiError(str(error), param=error.param)
         case Unavailable():
             return ApiError(str(error), status=503, code="unavailable")
         case HTTPException():

@@ -1,17 +1,19 @@
 """The request fields that every generating route has, and what they mean to the engine."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from kimi_launch.orchestrator.server.errors import ApiError, invalid
 from kimi_launch.orchestrator.server.served import ServedModel
-from kimi_launch.workers.engine.messages import Sampling
+from kimi_launch.workers.engine.messages import Image, Sampling
 
 MAX_SEQUENCES = 1024  # n x prompts
 MAX_TOTAL_IDS = 2**24  # each sequence takes its own copy of the prompt, biases and stop ids to a rank
+MAX_TOTAL_PIXEL_BYTES = 2**31  # and of its images
+MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
@@ -33,19 +35,16 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
-    "image_data": ([],),
     "include_stop_str_in_output": (False,),
     "json_schema": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "lora_path": (),
-    "max_completion_tokens": (),
     "min_p": (0,),
     "min_tokens": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "regex": (),
-    "response_format": ({"type": "text"},),
     "return_tokens_as_token_ids": (False,),
     "structured_outputs": (),
     "suffix": ("",),
@@ -87,34 +86,40 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
 
     def check(self, model: ServedModel) -> None:
         """Refuse what the types alone cannot."""
-        if self.model not in (None, model.name):
-            message = f"model {self.model!r:.100} is not served here; use {model.name!r} or leave it out"
-            raise ApiError(message, param="model", status=404, code="model_not_found")
+        check_model(self.model, model)
         if self.seed is not None and not -(2**63) <= self.seed < 2**64:
             raise invalid("seed", "it must fit in 64 bits")
         if self.stop_strings and model.tokenizer is None:
             raise invalid("stop", "this model's folder has no tokenizer files; use stop_token_ids")
-        _check_ids("logit_bias", self.logit_bias, model)
-        _check_ids("stop_token_ids", self.stop_token_ids, model)
+        check_ids("logit_bias", self.logit_bias, model)
+        check_ids("stop_token_ids", self.stop_token_ids, model)
 
-    def check_fan_out(self, prompts: int, prompt_tokens: int) -> None:
+    def check_fan_out(self, prompts: int, prompt_tokens: int, images: Sequence[Image] = ()) -> None:
         param = "n" if self.n > 1 else "prompt"
         ids = prompt_tokens + prompts * (len(self.logit_bias) + len(self.stop_token_ids))
-        for count, unit, limit in ((prompts, "prompts", MAX_SEQUENCES), (ids, "token ids", MAX_TOTAL_IDS)):
+        for count, unit, limit in (
+            (prompts, "prompts", MAX_SEQUENCES),
+            (ids, "token ids", MAX_TOTAL_IDS),
+            (sum(len(image.pixels.rgb) for image in images if image.pixels), "bytes of pixels", MAX_TOTAL_PIXEL_BYTES),
+        ):
             if self.n * count > limit:
                 raise invalid(param, f"n ({self.n}) x {count} {unit} is above {limit}; split the request")
 
+    def token_limit(self) -> tuple[str, int | None]:
+        """With the name of the field that gave it."""
+        return "max_tokens", self.max_tokens
+
     def token_budget(self, prompt_tokens: int, model: ServedModel, *, default: int) -> int:
-        room = model.max_seq_len - prompt_tokens
-        if self.max_tokens is None:
+        room, (param, asked) = model.max_seq_len - prompt_tokens, self.token_limit()
+        if asked is None:
             return min(default, room)
-        if self.max_tokens > room:
+        if asked > room:
             raise invalid(
-                "max_tokens",
-                f"{self.max_tokens} and the prompt's {prompt_tokens} tokens pass max_seq_len "
+                param,
+                f"{asked} and the prompt's {prompt_tokens} tokens pass max_seq_len "
                 f"({model.max_seq_len}); ask for at most {room}",
             )
-        return self.max_tokens
+        return asked
 
     def stop_ids(self, model: ServedModel) -> frozenset[int]:
         asked = frozenset(self.stop_token_ids)
@@ -134,30 +139,36 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
         )
 
 
-def refuse_unsupported(values: dict[str, Any]) -> None:
-    for name, harmless in UNSUPPORTED.items():
+def check_model(name: str | None, model: ServedModel) -> None:
+    if name not in (None, model.name):
+        message = f"model {name!r:.100} is not served here; use {model.name!r} or leave it out"
+        raise ApiError(message, param="model", status=404, code="model_not_found")
+
+
+def refuse_unsupported(values: dict[str, Any], on_this_route: dict[str, tuple[Any, ...]]) -> None:
+    for name, harmless in (UNSUPPORTED | on_this_route).items():
         if name in values and values[name] not in harmless:
             raise invalid(name, "this field is not supported; leave it out")
 
 
-def check_prompt(prompt: list[int], model: ServedModel) -> None:
+def check_prompt(prompt: list[int], model: ServedModel, param: str) -> None:
     if not prompt:
-        raise invalid("prompt", "it is empty")
+        raise invalid(param, "it is empty")
     if len(prompt) >= model.max_seq_len:
         raise invalid(
-            "prompt",
+            param,
             f"{len(prompt)} tokens leave no room for an answer within max_seq_len ({model.max_seq_len}); "
             "shorten it or raise max_seq_len",
         )
     if len(prompt) > model.max_prompt_tokens:
         raise invalid(
-            "prompt",
+            param,
             f"{len(prompt)} tokens do not fit in one step of max_num_tokens ({model.max_prompt_tokens}); "
             "shorten it or serve with enable_chunked_prefill: true",
         )
-    _check_ids("prompt", prompt, model)
+    check_ids(param, prompt, model)
 
 
-def _check_ids(param: str, ids: Collection[int], model: ServedModel) -> None:
+def check_ids(param: str, ids: Collection[int], model: ServedModel) -> None:
     if ids and (largest := max(ids)) >= model.vocab_size:
         raise invalid(param, f"token id {largest} is outside the vocabulary (0 to {model.vocab_size - 1})")

@@ -1,17 +1,23 @@
 """Sending a reply, whole or as server-sent events, for as long as the client stays."""
 
 import logging
-from collections.abc import Iterable, Sequence
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from kimi_launch.orchestrator.racing import race
 from kimi_launch.orchestrator.server.backend import Backend, Unavailable
+from kimi_launch.orchestrator.server.body import read_body
 from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
 from kimi_launch.orchestrator.server.generation import Choice, Generation
+from kimi_launch.orchestrator.server.queue import RequestQueue
 
 logger = logging.getLogger(__name__)
 
@@ -39,30 +45,53 @@ class Reply(Protocol):
 
     def whole(self) -> Json: ...
 
-    def chunk(self, index: int) -> Json:
+    def chunks(self, index: int) -> list[Json]:
         """What that choice has gathered since its last chunk."""
 
     def closing_chunks(self) -> list[Json]: ...
 
 
+def heading(prefix: str, kind: str, model: str) -> Json:
+    return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+
+
+def usage(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+
+
+def json_response(content: Json) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")
+
+
 class GeneratedResponse(Response):
     """Starlette notices a client leaving only during a stream; this watches whole replies too."""
 
-    def __init__(self, backend: Backend, reply: Reply) -> None:
+    _reply: Reply
+
+    def __init__(self, backend: Backend, queue: RequestQueue, prepare: Callable[[bytes], Reply]) -> None:
         super().__init__()
         self._backend = backend
-        self._reply = reply
+        self._queue = queue
+        self._prepare = prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._send_stream(send) if self._reply.streamed else self._send_whole(scope, receive, send)
-        await race(answer, _client_gone(receive))
+        with self._queue.place() as resize:
+            # In a thread, so that tokenising and decoding images stall no other stream.
+            self._reply = await run_in_threadpool(self._prepare, await read_body(Request(scope, receive)))
+            resize(len(self._reply.choices))
+            answer = self._send_stream(send) if self._reply.streamed else self._send_whole(scope, receive, send)
+            await race(answer, _client_gone(receive))
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with Generation(self._backend, self._reply.choices) as generation:
             async for _ in generation:
                 pass
-        body = msgspec.json.encode(self._reply.whole())
-        await Response(body, media_type="application/json")(scope, receive, send)
+        await json_response(self._reply.whole())(scope, receive, send)
 
     async def _send_stream(self, send: Send) -> None:
         async with Generation(self._backend, self._reply.choices) as generation:
@@ -70,7 +99,8 @@ class GeneratedResponse(Response):
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             try:
                 async for advanced in generation:
-                    await send(_events(map(self._reply.chunk, advanced)))
+                    if chunks := [chunk for index in advanced for chunk in self._reply.chunks(index)]:
+                        await send(_events(chunks))
                 closing = self._reply.closing_chunks()
             except Exception as error:
                 if not isinstance(error, ApiError | Unavailable):

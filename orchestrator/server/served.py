@@ -1,10 +1,19 @@
 """What the HTTP routes know about the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kimi_launch.orchestrator.chat.dialect import Dialect
+from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.grammars.engine import Grammars
+from kimi_launch.orchestrator.chat.images import ImageReader, load_image_reader
+from kimi_launch.orchestrator.chat.k3_dialect import K3Dialect
+from kimi_launch.orchestrator.chat.linear_dialect import load_linear_dialect
+from kimi_launch.orchestrator.chat.prompt import Prompt
 from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
 from kimi_launch.orchestrator.chat.vocabulary import Vocabulary, read_vocabulary
+from kimi_launch.workers.spec.config import K3
 from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -19,22 +28,53 @@ class ServedModel:
     end_ids: frozenset[int]
     max_seq_len: int
     max_prompt_tokens: int
+    max_sequences: int  # running and waiting
+    dialect: Dialect | None
+    images: ImageReader | None
+
+    def prompt(self, param: str, limit: int | None = None) -> Prompt:
+        """An empty one, for the request's field of that name."""
+        return Prompt(self.vocabulary, self.tokenizer, self.images, limit or self.max_seq_len, param)
+
+    def require_dialect(self) -> Dialect:
+        if self.dialect is None:
+            reason = "this model's folder has neither K3's tokenizer nor a tokenizer with a chat template"
+            raise ChatError("messages", f"{reason}; use /v1/completions")
+        return self.dialect
 
 
-def load_served_model(folder: Path, settings: EngineSettings, name: str) -> ServedModel:
+def load_served_model(
+    folder: Path, settings: EngineSettings, name: str, *, image_hosts: Sequence[str] = (), max_queued: int = 0
+) -> ServedModel:
     vocabulary = read_vocabulary(folder)
     end_ids = _configured_end_ids(folder)
     if "[EOS]" in vocabulary.special_ids:
         end_ids.append(vocabulary.special_ids["[EOS]"])
+    ends = frozenset(token for token in end_ids if token < settings.model.vocab)
+    tokenizer, dialect = None, None
+    if vocabulary.ordinary:
+        tokenizer = Tokenizer(vocabulary)
+        dialect = _dialect(folder, settings, vocabulary, Grammars(vocabulary, tokenizer, settings.model.vocab, ends))
     return ServedModel(
         name=name,
-        tokenizer=Tokenizer(vocabulary) if vocabulary.ordinary else None,
+        tokenizer=tokenizer,
         vocabulary=vocabulary,
         vocab_size=settings.model.vocab,
-        end_ids=frozenset(token for token in end_ids if token < settings.model.vocab),
+        end_ids=ends,
         max_seq_len=settings.max_seq_len,
         max_prompt_tokens=settings.max_prompt_tokens,
+        max_sequences=settings.layout.replicas * settings.max_batch_size + max_queued,
+        dialect=dialect,
+        images=load_image_reader(folder, settings, image_hosts),
     )
+
+
+def _dialect(folder: Path, settings: EngineSettings, vocabulary: Vocabulary, grammars: Grammars) -> Dialect | None:
+    """K3's markup is not in any template, so one that lies in a K3 checkpoint is not read."""
+    k3 = K3Dialect(vocabulary, grammars) if K3Dialect.fits(vocabulary) else None
+    if k3 and settings.model.architecture == K3:
+        return k3
+    return load_linear_dialect(folder, vocabulary, grammars) or k3
 
 
 def _configured_end_ids(folder: Path) -> list[int]:

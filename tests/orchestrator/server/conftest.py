@@ -4,8 +4,8 @@ from tests.orchestrator.server.harness import served_model, serving
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serving(served_model()) as api:
+def server(request):
+    with serving(served_model(**getattr(request.module, "SETTINGS", {}))) as api:
         yield api
 
 

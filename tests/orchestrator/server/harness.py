@@ -24,7 +24,7 @@ EOS, END_OF_MSG, OPEN = 257, 258, 259
 HANG = object()
 
 
-def served_model(folder=MINI, **changes):
+def served_model(folder=MINI, max_queued=1024, **changes):
     settings = {
         "model": read_config(MINI),
         "checkpoint": None,
@@ -34,7 +34,7 @@ def served_model(folder=MINI, **changes):
         "max_num_tokens": 32,
         "max_seq_len": 64,
     }
-    return load_served_model(folder, EngineSettings(**settings | changes), "mini")
+    return load_served_model(folder, EngineSettings(**settings | changes), "mini", max_queued=max_queued)
 
 
 def scores(token, alternatives):
@@ -107,8 +107,12 @@ class Api(httpx.Client):
         (choice,) = self.complete(**fields).raise_for_status().json()["choices"]
         return choice
 
-    def events(self, **fields):
-        response = self.complete(stream=True, **fields).raise_for_status()
+    def chat(self, **fields):
+        body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
+        return self.post("/v1/chat/completions", content=json.dumps(body))
+
+    def events(self, route=None, **fields):
+        response = (route or self.complete)(stream=True, **fields).raise_for_status()
         assert response.headers["content-type"].startswith("text/event-stream")
         *events, done, rest = response.text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")

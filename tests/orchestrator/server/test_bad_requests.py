@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from kimi_launch.orchestrator.server.body import MAX_BODY_BYTES, MAX_CONTAINERS
+from kimi_launch.orchestrator.server.body import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_VALUES
 
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, 1e300, 10**400, "1", True, [1]]
 BAD_VALUES = {
@@ -34,7 +34,7 @@ BAD_VALUES = {
     "cache_salt": [1, ["a"], "", "\ud800", "x" * 1025],
     "best_of": [2],
     "suffix": ["x"],
-    "image_data": [["data:,"]],
+    "image_data": [["data:,"], [1]],
     "min_p": [0.1],
     "min_tokens": [1],
     "response_format": [{"type": "json_object"}],
@@ -94,6 +94,15 @@ def test_an_oversized_body_is_refused_even_without_a_length(api):
 def test_arrays_are_limited_but_brackets_in_strings_are_not(api, lead):
     assert api.complete(user=lead + "[{" * MAX_CONTAINERS).is_success
     assert "arrays" in refusal(api.complete(user=lead, other=[[]] * MAX_CONTAINERS))["message"]
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_a_long_string_is_not_mistaken_for_structure(api, shift):
+    assert api.complete(user="x" * shift + '\\"[,' * 600_000).is_success
+
+
+def test_values_are_limited(api):
+    assert "values" in refusal(api.complete(other=[0] * (MAX_VALUES + 1)))["message"]
 
 
 def test_unknown_routes_and_methods_use_the_same_shape(api):

@@ -9,7 +9,7 @@ from tests.orchestrator.server.harness import END_OF_MSG, EOS, MINI, served_mode
 
 
 def with_vocab(size):
-    return replace(read_config(MINI), vocab=size)
+    return replace(read_config(MINI), vocab=size, vision=None)
 
 
 def test_end_ids_come_from_the_generation_config_or_else_the_config(tmp_path):
