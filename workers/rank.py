@@ -42,7 +42,8 @@ class Rank:
         """Safe from any thread, at any time."""
         if self._runner is None or self._status.phase == "stopped":
             return self._status
-        return replace(self._status, phase=self._runner.phase, steps=self._runner.steps)
+        runner = self._runner
+        return replace(self._status, phase=runner.phase, steps=runner.steps, images_encoded=runner.images.encoded)
 
     def open_rendezvous(self, address: str) -> int:
         """On rank 0: start the store at which the ranks meet, and return its port."""

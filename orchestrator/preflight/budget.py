@@ -30,6 +30,7 @@ _PART_NAMES: dict[Part, str] = {
     "mla": "MLA weights",
     "moe": "routers, shared experts",
     "other": "other weights",
+    "vision": "vision tower",
 }
 _INVENTORY, _CACHE_SPECS, _SHAPES = "the tensor inventory", "the cache specs", "the engine's buffer shapes"
 
@@ -191,12 +192,17 @@ class Budget:
         tables = memory.page_table_bytes(settings) + memory.penalty_table_bytes(settings)
         return [
             Item("snapshot bank, tables", memory.bank_bytes(settings) + tables, True, _SHAPES),
+            Item("image features", memory.image_feature_bytes(settings), True, _SHAPES),
             Item("draft rollback", memory.rollback_bytes(settings), False, "the size of KDA's replay records"),
         ]
 
     @cached_property
-    def _full_step_bytes(self) -> int:
+    def _text_step_bytes(self) -> int:
         return activations.step_bytes(self.settings, self.settings.max_num_tokens)
+
+    @cached_property
+    def _full_step_bytes(self) -> int:
+        return self._text_step_bytes + activations.image_step_bytes(self.settings)
 
     @cached_property
     def step_shortfall(self) -> int:
@@ -211,8 +217,10 @@ class Budget:
     def _step(self) -> list[Item]:
         settings = self.settings
         step = self._full_step_bytes - self.step_shortfall
+        text = min(step, self._text_step_bytes)
         return [
-            Item("activations", step, False, "the layers' shapes at max_num_tokens; above the peak traced on meta"),
+            Item("activations", text, False, "the layers' shapes at max_num_tokens; above the peak traced on meta"),
+            Item("image encoding", step - text, False, "what the tower adds to that peak, for the largest image"),
             Item("CUDA graphs", activations.graph_bytes(settings), False, "an estimate for each captured size"),
             Item("offload staging", memory.staging_bytes(settings), False, "the pieces that are copied at a time"),
         ]

@@ -18,7 +18,15 @@ PUBLISHED = {
 }
 PUBLISHED_DRAFTER = "inferact/kimi-k3-dspark", BUNDLED / "kimi-k3-dspark-shapes"
 # All that is read besides the weights. A checkpoint's Python code is never fetched.
-SMALL_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "tiktoken.model", INDEX_FILE)
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "preprocessor_config.json",
+    INDEX_FILE,
+)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 

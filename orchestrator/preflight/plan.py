@@ -71,7 +71,8 @@ def step_read_bytes(settings: EngineSettings, context: int) -> int:
         share = (
             math.ceil(moe.chosen / layout.expert_groups) * layout.expert_groups / moe.experts if weight.experts else 1
         )
-        total += 0 if weight.name == "embed" else count * share * weight.held_bytes(layout, settings.dtype)
+        unread = weight.name == "embed" or weight.part == "vision"
+        total += 0 if unread else count * share * weight.held_bytes(layout, settings.dtype)
     pages = settings.rank_pages_for(context) * unit_bytes(settings, "mla_attention")
     return round(total) + unit_bytes(settings, "mamba") + pages
 

@@ -29,12 +29,24 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Pixels:
+    """An image that has been resized, and padded to whole tokens. The ranks normalise it, which keeps it small."""
+
+    rgb: bytes = field(repr=False)  # [height, width, 3]
+    width: int
+    height: int
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+
+@dataclass(frozen=True, slots=True)
 class Image:
     """Where an image's placeholder tokens lie in a prompt. It is part of their blocks' hashes."""
 
     id: str  # a digest of the image, in hex
     start: int
-    length: int
+    length: int  # at most `memory.image_rows`
+    pixels: Pixels | None = None  # None: its tokens keep their own embeddings
 
 
 @dataclass(frozen=True, slots=True)

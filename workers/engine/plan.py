@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kimi_launch.workers.cache.orders import CacheOrders
-from kimi_launch.workers.engine.messages import Logprobs, Sampling
+from kimi_launch.workers.engine.messages import Logprobs, Pixels, Sampling
 
 NOT_FINITE = -1  # in place of a token whose logits were NaN or infinite
 
@@ -30,6 +30,15 @@ class PageGrant(NamedTuple):
     pages: list[int]
 
 
+class ImagePart(NamedTuple):
+    """Rows of the ranks' feature buffer, which stand in for a run of a chunk's embeddings."""
+
+    row: int  # of the chunk
+    length: int
+    source: int  # in the buffer
+    encode: tuple[Pixels, int] | None  # the whole image and its place in the buffer, unless it is there already
+
+
 class Prefill(NamedTuple):
     slot: int
     past: int
@@ -37,6 +46,7 @@ class Prefill(NamedTuple):
     samples: bool  # it reaches the sequence's end
     scored_ids: list[int]  # prompt tokens whose log-probabilities its first rows give
     checkpoints: tuple[tuple[int, int], ...] = ()  # (tokens of this chunk, the slot that gets the state after them)
+    images: tuple[ImagePart, ...] = ()  # to be read in the plan's order: a later image may overwrite an earlier
 
 
 @dataclass(slots=True)

@@ -1,14 +1,17 @@
 """Size the pools from a step that runs before they exist."""
 
+import math
+
 import torch
 
+from kimi_launch.workers.engine.image_encoder import ImageEncoder
 from kimi_launch.workers.engine.logprobs import score
-from kimi_launch.workers.engine.messages import Sampling
-from kimi_launch.workers.engine.plan import Admission
+from kimi_launch.workers.engine.messages import Pixels, Sampling
+from kimi_launch.workers.engine.plan import Admission, ImagePart, Prefill
 from kimi_launch.workers.engine.sampler import Sampler
-from kimi_launch.workers.model.batch import Batch
+from kimi_launch.workers.model.batch import Batch, ImageRows
 from kimi_launch.workers.model.decoder import Decoder
-from kimi_launch.workers.spec.activations import attention_workspace_bytes, graph_bytes, step_bytes
+from kimi_launch.workers.spec.activations import attention_workspace_bytes, graph_bytes, image_step_bytes, step_bytes
 from kimi_launch.workers.spec.cache import RESERVED
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory import (
@@ -16,6 +19,7 @@ from kimi_launch.workers.spec.memory import (
     PoolSizes,
     cpu_pool_sizes,
     gpu_pool_sizes,
+    image_rows,
     page_table_bytes,
     pool_bytes,
     staging_bytes,
@@ -34,7 +38,7 @@ def size_pools(model: Decoder, sampler: Sampler) -> PoolSizes:
     else:
         free, measured = _measure_step(model, sampler)
         # Preflight's allowance stands if it covers the measurement, which lacks the attention kernels' share.
-        allowance = step_bytes(settings, settings.max_num_tokens)
+        allowance = step_bytes(settings, settings.max_num_tokens) + image_step_bytes(settings)
         step = allowance if measured <= allowance else measured + attention_workspace_bytes(settings)
         sizes = gpu_pool_sizes(
             settings, free - page_table_bytes(settings), step + graph_bytes(settings) + staging_bytes(settings)
@@ -52,14 +56,25 @@ def size_pools(model: Decoder, sampler: Sampler) -> PoolSizes:
 
 @torch.inference_mode()
 def profiling_step(model: Decoder, sampler: Sampler, tokens: int) -> None:
-    """A step with no cache metadata, and the largest logits and costliest sampling that `tokens` allow."""
+    """A step of `tokens` with no cache metadata, the largest image and logits, and the costliest sampling."""
     settings, mesh = model.rig.settings, model.rig.mesh
     token_ids = torch.arange(tokens, device=mesh.device) % settings.model.vocab
-    hidden = model(Batch(token_ids=token_ids, rank_tokens=(tokens,) * mesh.layout.ranks))
+    images = _black_image(model, 1 if mesh.device.type == "cpu" else image_rows(settings), tokens)
+    hidden = model(Batch(token_ids=token_ids, images=images, rank_tokens=(tokens,) * mesh.layout.ranks))
     score(model.vocabulary.logits(hidden[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
     logits = model.vocabulary.logits(hidden[: settings.max_batch_size])
     sampler.admit(Admission(RESERVED, _COSTLIEST, [], []))
     sampler.sample(logits, [RESERVED] * len(logits), range(len(logits)))
+
+
+def _black_image(model: Decoder, image_tokens: int, step_tokens: int) -> ImageRows | None:
+    if (vision := model.rig.config.vision) is None:
+        return None
+    down = math.isqrt(image_tokens)
+    across = image_tokens // down
+    width, height = across * vision.token_side, down * vision.token_side
+    part = ImagePart(0, min(across * down, step_tokens), 0, (Pixels(bytes(3 * width * height), width, height), 0))
+    return ImageEncoder(model).rows([Prefill(RESERVED, 0, [], False, [], images=(part,))], first_row=0)
 
 
 def _measure_step(model: Decoder, sampler: Sampler) -> tuple[int, int]:

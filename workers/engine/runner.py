@@ -1,6 +1,6 @@
 """Runs step plans on one rank."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from kimi_launch.kernels.upload import upload
 from kimi_launch.workers.cache.copier import Copier
 from kimi_launch.workers.engine.batching import BatchBuilder
+from kimi_launch.workers.engine.image_encoder import ImageEncoder
 from kimi_launch.workers.engine.logprobs import Scores, score
 from kimi_launch.workers.engine.plan import Prefill, Sampled, StepPlan
 from kimi_launch.workers.engine.sampler import Sampler
@@ -31,6 +32,7 @@ class Runner:
     def __init__(self, model: Decoder, batches: BatchBuilder, sampler: Sampler, copier: Copier) -> None:
         self.model = model
         self.copier = copier
+        self.images = ImageEncoder(model)
         self.phase: Phase = "idle"
         self.steps = 0
         self._batches = batches
@@ -67,6 +69,8 @@ class Runner:
         for admission in plan.admissions:
             self._sampler.admit(admission)
         batch = self._batches.build(plan)
+        if any(prefill.images for prefill in plan.prefills):
+            batch = replace(batch, images=self.images.rows(plan.prefills, first_row=batch.decodes))
         hidden = self.model(batch)
         launched = Launched(prompt_logprobs=self._score_prompts(plan, batch, hidden))
         slots, positions = plan.sampled_rows()

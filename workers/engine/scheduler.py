@@ -12,12 +12,13 @@ from itertools import islice
 
 from kimi_launch.workers.cache.lease import Lease
 from kimi_launch.workers.cache.prefix_cache import PrefixCache
+from kimi_launch.workers.engine.feature_ring import FeatureRing
 from kimi_launch.workers.engine.grammar import MatcherFactory
 from kimi_launch.workers.engine.messages import Load, Output, Request
 from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, Sampled, StepPlan
 from kimi_launch.workers.engine.sequence import Sequence
 from kimi_launch.workers.spec.cache import unit_bytes
-from kimi_launch.workers.spec.memory import PoolSizes
+from kimi_launch.workers.spec.memory import PoolSizes, image_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 
 EVICTION_LEAD_STEPS = 8  # that a page may take to reach the host, before a decode has to wait for it
@@ -36,6 +37,7 @@ class Scheduler:
         self.cache = PrefixCache(settings, sizes)
         self.preemptions = 0
         self._matchers = matchers
+        self._features = FeatureRing(image_rows(settings))
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()  # by request id, oldest first
         self._running: dict[int, _Running] = {}  # by slot, oldest first
         self._refused: tuple[Sequence, int] | None = None  # with `cache.changes` then, to spare the lookup
@@ -123,8 +125,9 @@ class Scheduler:
         if lease.granted < len(lease.pages):
             plan.grants.append(PageGrant(lease.slot, lease.granted, lease.pages[lease.granted :]))
             lease.granted = len(lease.pages)
-        # A first token is a prefill even when alone: only prefill starts a slot's state afresh.
-        if start and start == length - 1:
+        images = self._features.parts(sequence.request, start, end) if sequence.request.images else ()
+        # A lone token may still be a prefill: only that starts a slot's state afresh, or takes an image's features.
+        if start and start == length - 1 and not images:
             plan.decode_slots.append(lease.slot)
             plan.decode_positions.append(start)
             plan.decode_token_ids.append(sequence.token_ids[start])
@@ -132,7 +135,7 @@ class Scheduler:
             scored = [] if sequence.prompt_logprobs is None else sequence.token_ids[start + 1 : end + 1]
             checkpoints = self.cache.plan_checkpoints(lease, end)
             plan.prefills.append(
-                Prefill(lease.slot, start, sequence.token_ids[start:end], end == length, scored, checkpoints)
+                Prefill(lease.slot, start, sequence.token_ids[start:end], end == length, scored, checkpoints, images)
             )
         if end == length and sequence.matcher:
             plan.allowed[lease.slot] = sequence.matcher.allowed()

@@ -45,6 +45,14 @@ class PageAccess:
     prefills: Sequence[PrefillRead]  # the batch's spans, in order
 
 
+@dataclass(frozen=True)
+class ImageRows:
+    """The projector's vectors, in place of the embeddings of images' tokens."""
+
+    rows: Tensor  # int64 [count], of the batch
+    features: Tensor  # [count, hidden]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """A cache group's metadata may be None, as when memory is profiled before the pools exist. Its layers
@@ -56,6 +64,7 @@ class Batch:
     spans: Spans | None = None
     states: StateAccess | None = None
     pages: PageAccess | None = None
+    images: ImageRows | None = None
     rank_tokens: tuple[int, ...] = ()  # under DEP: every rank's tokens in this step
 
     @property

@@ -9,8 +9,10 @@ from kimi_launch.workers.model.mla import LatentAttention
 from kimi_launch.workers.model.moe import MixtureOfExperts
 from kimi_launch.workers.model.residuals import BlockInput, ResidualStream
 from kimi_launch.workers.model.rig import Rig
+from kimi_launch.workers.model.vision import VisionTower
 from kimi_launch.workers.model.vocabulary import Vocabulary
 from kimi_launch.workers.model.weights import Weights
+from kimi_launch.workers.spec.memory import image_rows
 
 
 class DecoderLayer:
@@ -40,10 +42,14 @@ class Decoder:
         self.layers = [DecoderLayer(rig, weights.under(f"layers.{i}"), i) for i in range(len(config.layers))]
         self.output = BlockInput(weights.under("output"))
         self.bank = weights["embed"].new_empty(config.bank_rows, rig.settings.max_num_tokens, config.hidden)
+        self.tower = VisionTower(config.vision, weights) if config.vision else None
+        self.image_features = weights["embed"].new_empty(image_rows(rig.settings), config.hidden)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Every token's final hidden state, ready for `vocabulary.logits`."""
         embeddings = self.vocabulary.embed(batch.token_ids)
+        if batch.images:
+            embeddings.index_copy_(0, batch.images.rows, batch.images.features)
         stream = ResidualStream(embeddings, self.bank, self.rig.kernels.residual_mix, self.rig.config.eps)
         for layer in self.layers:
             layer(stream, batch)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kimi_launch.workers.spec.inventory import text_weights
+from kimi_launch.workers.spec.inventory import checkpoint_weights
 from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.tensors import Dtype, Scale, Stored, Weight
@@ -42,7 +42,7 @@ class Weights:
 
     @classmethod
     def allocate(cls, settings: EngineSettings, rank: int, device: torch.device) -> "Weights":
-        specs = {weight.name: weight for weight in text_weights(settings.model)}
+        specs = {weight.name: weight for weight in checkpoint_weights(settings.model)}
         tensors = {
             name: torch.empty(
                 weight.held_shape(settings.layout),

@@ -4,7 +4,7 @@ Sizes follow the layers' own temporaries; `item` is the model dtype's bytes, and
 """
 
 from kimi_launch.kernels.support import EXPERT_ROUND_ROWS, MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS
-from kimi_launch.workers.spec.memory import SCORED_ROWS
+from kimi_launch.workers.spec.memory import SCORED_ROWS, TOWER_PIECE_PATCHES, image_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.tensors import DTYPE_BYTES
 
@@ -28,6 +28,22 @@ def step_bytes(settings: EngineSettings, tokens: int) -> int:
     if settings.kernels.default_backend == "torch":
         blocks.append((model.bank_rows + 3) * tokens * model.hidden * (item + 4))  # the mix, unfused
     return int(FRAGMENTATION * (stream + max(blocks)))
+
+
+def image_step_bytes(settings: EngineSettings) -> int:
+    """What the largest image adds to the fullest step's peak. The tower ends before the first layer starts."""
+    if (vision := settings.model.vision) is None:
+        return 0
+    item, hidden, tokens = DTYPE_BYTES[settings.dtype], settings.model.hidden, settings.max_num_tokens
+    patches, patch_values = image_rows(settings) * vision.merged_patches, 3 * vision.patch_size**2
+    piece = min(patches, TOWER_PIECE_PATCHES)
+    throughout = patches * (patch_values + vision.hidden * item + vision.qkv_width // vision.heads * 4)
+    embedding = patches * (patch_values + 2 * vision.hidden * 4)
+    attention = patches * (4 * vision.qkv_width * item + 4 * vision.heads)
+    widest = max(vision.qkv_width * (3 * item + 16), 2 * vision.mlp_width * item, 12 * patch_values, 4 * hidden)
+    tower = throughout + max(embedding, attention) + piece * (widest + 12 * vision.hidden)
+    step_rows = tokens * (hidden * item + 8)
+    return step_rows + max(int(FRAGMENTATION * tower) - step_bytes(settings, tokens), 0)
 
 
 def graph_bytes(settings: EngineSettings) -> int:

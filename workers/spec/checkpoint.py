@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kimi_launch.workers.spec.config import ModelConfig
 from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.inventory import ROW_SCALE_NAMES, UNUSED_SCALE_NAMES, text_weights
+from kimi_launch.workers.spec.inventory import ROW_SCALE_NAMES, UNUSED_SCALE_NAMES, checkpoint_weights, text_weights
 from kimi_launch.workers.spec.tensors import Stored
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -113,7 +113,7 @@ def verify_checkpoint(folder: Path, config: ModelConfig) -> None:
 
 
 def verify_tensors(entries: Mapping[str, Entry], config: ModelConfig, where: str) -> None:
-    wanted = dict(tensor for weight in text_weights(config) for tensor in weight.stored_tensors())
+    wanted = dict(tensor for weight in checkpoint_weights(config) for tensor in weight.stored_tensors())
     faults = [fault for name, stored in wanted.items() if (fault := tensor_fault(name, stored, entries.get(name)))]
     faults += [fault for name in _stored_scales(entries, config) if (fault := _scale_fault(name, entries[name]))]
     # A tensor that nothing reads means a part of the model that the config leaves out, and so wrong answers.

@@ -25,6 +25,15 @@ _FIXED_SETTINGS: dict[str, tuple[tuple[Any, ...], str]] = {
     "tie_word_embeddings": ((False, None), "an LM head tied to the embedding"),
     "attention_bias": ((False, None), "attention with biases"),
 }
+_FIXED_VISION_SETTINGS = {
+    "activation_func": "gelu_pytorch_tanh",
+    "attn_bias": False,
+    "linear_bias": False,
+    "mm_projector_type": "patchmergerv2",
+    "norm_type": "rmsnorm",
+    "patch_embed_proj_bias": False,
+    "pos_emb_interpolation_mode": "bilinear",
+}
 _SPARSE_ATTENTION_WORDS = ("index_", "indexer", "sparse_att", "dsa_")
 
 
@@ -86,11 +95,23 @@ class MoeConfig:
 class VisionConfig:
     layers: int
     hidden: int
+    heads: int
     qkv_width: int
     mlp_width: int
     patch_size: int
     position_grid: tuple[int, int]
-    merged_patches: int
+    merge: int  # patches along each side of a token
+    projector_eps: float
+    pad_id: int  # the token that holds a feature's place in a prompt
+
+    @property
+    def merged_patches(self) -> int:
+        return self.merge**2
+
+    @property
+    def token_side(self) -> int:
+        """In pixels."""
+        return self.merge * self.patch_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +177,7 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
         kda=_kda(linear),
         mla=_mla(text),
         moe=_moe(text, mxfp4=_is_mxfp4(text) | _is_mxfp4(top)),
-        vision=_vision(top.section("vision_config")) if top.has("vision_config") else None,
+        vision=_vision(top) if top.has("vision_config") else None,
     )
     if config.moe.mxfp4 and (config.moe.width % MXFP4_GROUP or config.expert_hidden % MXFP4_GROUP):
         raise LaunchError(
@@ -250,13 +271,25 @@ def _is_mxfp4(parent: ConfigSection) -> bool:
     return True
 
 
-def _vision(vision: ConfigSection) -> VisionConfig:
+def _vision(top: ConfigSection) -> VisionConfig:
+    vision = top.section("vision_config")
+    for key, ours in _FIXED_VISION_SETTINGS.items():
+        if vision.has(key) and vision.values[key] != ours:
+            raise vision.unsupported(key, "another design of vision tower")
+    heads, merge = vision.size("vt_num_attention_heads"), vision.sizes("merge_kernel_size")
+    if vision.size("qkv_hidden_size") % (4 * heads):  # a head turns pairs by column and by row
+        raise vision.wrong("qkv_hidden_size", f"a multiple of 4 for each of the {heads} heads")
+    if len(merge) != 2 or not 0 < merge[0] == merge[1]:
+        raise vision.wrong("merge_kernel_size", "the two equal sides of a square")
     return VisionConfig(
         layers=vision.size("vt_num_hidden_layers"),
         hidden=vision.size("vt_hidden_size"),
+        heads=heads,
         qkv_width=vision.size("qkv_hidden_size"),
         mlp_width=vision.size("vt_intermediate_size"),
         patch_size=vision.size("patch_size"),
         position_grid=(vision.size("init_pos_emb_height"), vision.size("init_pos_emb_width")),
-        merged_patches=math.prod(vision.sizes("merge_kernel_size")),
+        merge=merge[0],
+        projector_eps=vision.number("projector_ln_eps") if vision.has("projector_ln_eps") else 1e-5,
+        pad_id=top.size("media_placeholder_token_id", least=0),
     )

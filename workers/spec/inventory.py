@@ -31,8 +31,8 @@ def text_weights(config: ModelConfig) -> tuple[Weight, ...]:
 
 
 def checkpoint_weights(config: ModelConfig) -> list[Weight]:
-    """All that a checkpoint stores, the vision tower included."""
-    return [*text_weights(config), *(_vision(config.vision, config.hidden) if config.vision else ())]
+    """All that a checkpoint stores and a rank holds, the vision tower included."""
+    return [*text_weights(config), *_vision(config.vision, config.hidden)]
 
 
 @lru_cache(maxsize=64)
@@ -54,7 +54,7 @@ def distinct_weights(config: ModelConfig) -> tuple[tuple[Weight, int], ...]:
     for index, kind in enumerate(config.layers):
         alike.setdefault((kind, index < config.dense_layers), []).append(index)
     layered = ((weight, len(layers)) for layers in alike.values() for weight in _layer(config, layers[0]))
-    return (*((weight, 1) for weight in _outside_layers(config)), *layered)
+    return (*((weight, 1) for weight in (*_outside_layers(config), *_vision(config.vision, config.hidden))), *layered)
 
 
 def _outside_layers(config: ModelConfig) -> Iterator[Weight]:
@@ -187,7 +187,10 @@ def _routed_experts(config: ModelConfig) -> Iterator[Weight]:
         yield Weight(f"down{suffix}", "routed experts", (down,), moe.experts)
 
 
-def _vision(vision: VisionConfig, text_hidden: int) -> Iterator[Weight]:
+def _vision(vision: VisionConfig | None, text_hidden: int) -> Iterator[Weight]:
+    """Whole on every rank, under the checkpoint's own names."""
+    if vision is None:
+        return
     hidden, merged = vision.hidden, vision.hidden * vision.merged_patches
     shapes: dict[str, tuple[int, ...]] = {
         "vision_tower.patch_embed.proj": (hidden, 3, vision.patch_size, vision.patch_size),

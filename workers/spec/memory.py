@@ -8,6 +8,8 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.tensors import DTYPE_BYTES
 
 SCORED_ROWS = 256  # of a prompt, whose logits exist at one time
+TOWER_PIECE_PATCHES = 8192  # that pass through the tower's layers at a time, attention apart
+MAX_IMAGE_TOKENS = 17 * 1024  # K3's limit of 65,536 patches makes 16,384, and padding the edges adds to that
 CPU_POOL_BYTES = 2**30  # of each pool, over all CPU ranks, unless the recipe needs or allows otherwise
 TRANSFER_PIECE_BYTES = 64 * 2**20  # packed at a time, or one unit
 
@@ -30,6 +32,15 @@ def pool_bytes(settings: EngineSettings, sizes: PoolSizes) -> int:
 
 def bank_bytes(settings: EngineSettings) -> int:
     return settings.model.bank_rows * settings.max_num_tokens * settings.model.hidden * DTYPE_BYTES[settings.dtype]
+
+
+def image_rows(settings: EngineSettings) -> int:
+    """The tokens of the largest image, and so the rows of the buffer that keeps the latest images' features."""
+    return min(MAX_IMAGE_TOKENS, settings.max_prompt_tokens) if settings.model.vision else 0
+
+
+def image_feature_bytes(settings: EngineSettings) -> int:
+    return image_rows(settings) * settings.model.hidden * DTYPE_BYTES[settings.dtype]
 
 
 def page_table_bytes(settings: EngineSettings) -> int:

@@ -18,6 +18,7 @@ class GpuReading:
 class RankStatus:
     phase: Phase = "starting"
     steps: int = 0
+    images_encoded: int = 0
     loaded_bytes: int = 0  # reaches `weights_bytes` as the load ends
     weights_bytes: int = 0  # as allocated
     gpu: GpuReading | None = None  # taken after connecting, and again after the load

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch.nn.functional as F
 
 from kimi_launch.kernels.support import HeadCountError
 from kimi_launch.orchestrator.preflight.audit import audit_gpus, audit_load
@@ -14,6 +15,7 @@ from kimi_launch.workers.engine import profiling
 from kimi_launch.workers.engine.messages import Sampling
 from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, StepPlan
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.memory import image_rows
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
 from tests.support.meta import META, MemoryTrace, meta_model, meta_rank
 from tests.support.triton_trace import recorded_launches
@@ -89,6 +91,28 @@ def test_the_activation_allowance_covers_the_traced_peak(recipe):
                 runner.launch(plan)
     allowance = line(case_of(*recipe).budget, "activations")
     assert allowance / 4 < trace.peak <= allowance
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        ["tep16_b200"],
+        ["dep16_gb300"],
+        ["tep16_b200", "max_num_tokens=256", "dtype=float32"],
+        ["tep16_b200", "max_num_tokens=256", "max_seq_len=2048"],
+    ],
+    ids=" ".join,
+)
+def test_the_allowances_cover_a_step_with_the_largest_image(recipe, monkeypatch):
+    """On `meta`, torch has only the plain attention; a fused one allocates its output."""
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda queries, *_: queries.new_empty(queries.shape))
+    case, trace = case_of(*recipe, "max_layers=2"), MemoryTrace()
+    with meta_model(case.settings) as (model, sampler, _), recorded_launches(keep=False), trace:
+        del model.tower.blocks[2:]
+        profiling.profiling_step(model, sampler, case.settings.max_num_tokens)
+    assert model.image_features.nbytes == line(case.budget, "image features")
+    assert 4 * image_rows(case.settings) * 4 * 1536 * 2 < trace.peak  # its queries, keys, values and their result
+    assert trace.peak <= line(case.budget, "activations") + line(case.budget, "image encoding")
 
 
 def test_a_layer_refuses_what_preflight_refuses():

@@ -65,7 +65,7 @@ def test_a_refusal_gives_the_shortfall_and_the_smallest_layout_that_fits():
 
 def test_a_long_context_can_be_kept_by_sharing_out_its_pages():
     (problem,) = check("tep32_h100", ["max_seq_len=null"]).problems
-    assert {"decode_context_parallel_size": 2} in remedies(problem)
+    assert {"decode_context_parallel_size": 4} in remedies(problem)
 
 
 def test_two_problems_at_once():

@@ -30,7 +30,7 @@ def test_k3_comes_to_its_published_size():
 
 
 @pytest.mark.parametrize(
-    ("layout", "gigabytes"), [(Layout(16, 16), 108.3), (Layout(8, 8), 205.1), (Layout(16, 16, True), 203.9)]
+    ("layout", "gigabytes"), [(Layout(16, 16), 109.2), (Layout(8, 8), 206.0), (Layout(16, 16, True), 204.8)]
 )
 def test_k3_rank_weights(layout, gigabytes):
     assert round(rank_weights_bytes(read_config(K3_SHAPES), layout, "bfloat16") / 1e9, 1) == gigabytes
