@@ -16,6 +16,7 @@ import ray
 from kimi_launch.orchestrator.cluster.link import LeaderMailbox, Ticket
 from kimi_launch.orchestrator.cluster.machine import interface_of, usable_cores
 from kimi_launch.orchestrator.cluster.placement import Seat, Site
+from kimi_launch.workers.engine.grammar import MatcherFactory
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import RankStatus
 
@@ -30,6 +31,7 @@ CONCURRENCY_GROUPS = {"status": 1}
 
 class RankActor:
     _rank: Rank
+    _matchers: MatcherFactory | None = None
 
     def __init__(self, settings: EngineSettings, index: int, log: Path) -> None:
         self._settings = settings
@@ -66,8 +68,10 @@ class RankActor:
         with _logged("connecting"):
             self._rank.connect(address, port)
 
-    def load(self) -> None:
+    def load(self, model_folder: Path) -> None:
         with _logged("loading"):
+            if self._settings.layout.is_leader(self._index):
+                self._matchers = _load_matchers(model_folder, self._settings)
             self._rank.load()
 
     def allocate(self) -> None:
@@ -80,7 +84,7 @@ class RankActor:
                 self._rank.serve(None)
             else:
                 with closing(LeaderMailbox(ticket)) as mailbox:
-                    self._rank.serve(mailbox)
+                    self._rank.serve(mailbox, self._matchers)
 
     @ray.method(concurrency_group="status")
     def status(self) -> RankStatus | None:
@@ -104,6 +108,17 @@ def rank_environment(
         # All of this deployment's GPUs on the node: NCCL needs to see a peer to reach it over NVLink.
         "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
     }
+
+
+def _load_matchers(folder: Path, settings: EngineSettings) -> MatcherFactory | None:
+    """From the same reading of the folder as the server's, which writes the grammars. Followers import none of it."""
+    from kimi_launch.orchestrator.chat.grammars.engine import Grammars
+    from kimi_launch.orchestrator.server.served import load_served_model
+
+    model = load_served_model(folder, settings, name="")
+    if model.tokenizer is None:
+        return None
+    return Grammars(model.vocabulary, model.tokenizer, model.vocab_size, model.end_ids).matcher
 
 
 def _copy_output_to(log: Path) -> None:

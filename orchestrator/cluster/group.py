@@ -102,7 +102,7 @@ class RankGroup:
         await self._stage("connecting", [_call(actor.connect, sites[0].address, port) for actor in actors])
         budget, connected = self._blueprint.budget, await self._statuses()
         self._warn(audit.audit_gpus(budget, connected))
-        await self._stage("loading", [_call(actor.load) for actor in actors])
+        await self._stage("loading", [_call(actor.load, self._blueprint.model_folder) for actor in actors])
         self._warn(audit.audit_load(budget, connected, await self._statuses()))
         await self._stage("allocating", [_call(actor.allocate) for actor in actors])
         self._report(Notice(audit.summary(budget, next(iter((await self._statuses()).values()))), warning=False))

@@ -11,9 +11,8 @@ from kimi_launch.orchestrator.chat.grammars.lark import Rules, UnsupportedError
 from kimi_launch.orchestrator.chat.grammars.schema import Schema
 
 MAX_TOOLS = 512
-MAX_CALLS = 128  # in one answer
 MAX_PREFIX_CHARS = 65_536
-MAX_EFFORT_S = 1.0  # of a thread's processor time, for the tools of one request
+MAX_EFFORT_S = 2.0  # of a thread's processor time, for the tools of one request
 
 _CLOSED = {"properties": {}, "additionalProperties": False}
 
@@ -97,16 +96,6 @@ class Demands:
                         raise
         return list(bodies.items())
 
-    def numbered(self, rules: Rules, calls: Callable[[str], list[str]], label: Callable[[int], str]) -> str:
-        """One call or more. `calls` is given the symbol for a call's `label`, which is given its place from 0."""
-        if self.one_call:
-            return rules.rule(" | ".join(calls(label(0))))
-        place, call, run = (rules.fresh_name() for _ in range(3))
-        rules.write(f"{place}::_", "\n  | ".join(f"{label(each)} %if eq(_, {each})" for each in range(MAX_CALLS)))
-        rules.write(f"{call}::_", "\n  | ".join(calls(f"{place}::_")))
-        rules.write(f"{run}::_", f"{call}::_\n  | {call}::_ {run}::incr(_) %if lt(_, {MAX_CALLS - 1})")
-        return f"{run}::0x0"
-
     def _bound(self, tool: Tool, rules: Rules, own: Rules, write: ArgumentWriter, effort: Effort) -> str:
         with blaming(f"{tool.param}.parameters"):
             effort.check()
@@ -120,8 +109,7 @@ def _parameters(tool: Tool) -> Schema:
     """A tool that lists its parameters takes no others unless it says so: a function would fail on them."""
     schema = Schema(_CLOSED if tool.parameters is None else tool.parameters)
     root = schema.root
-    plain = isinstance(root, dict) and root.keys() <= {"type", "properties", "required"}
-    if plain and isinstance(root, dict) and "properties" in root:
+    if isinstance(root, dict) and "properties" in root and root.keys() <= {"type", "properties", "required"}:
         root["properties"] |= {key: True for key in root.get("required", []) if key not in root["properties"]}
         root["additionalProperties"] = False
     return schema

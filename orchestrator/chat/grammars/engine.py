@@ -2,8 +2,10 @@
 
 import json
 import re
+import time
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -13,6 +15,8 @@ from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
 from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
 from kimi_launch.workers.engine.grammar import Matcher
 from kimi_launch.workers.engine.messages import Constraint
+
+MAX_COMPILE_S = 0.3  # of processor time; a leader spends as long again, between two steps
 
 _KEPT_GRAMMARS = 32
 # The other limits are llguidance's own. Precomputing would walk the vocabulary for each large lexeme, within a step.
@@ -47,13 +51,16 @@ class Grammars:
         self, rules: Rules, start: str, *, free_until: Sequence[int] = (), prefix: Sequence[int] = ()
     ) -> Constraint:
         """With `free_until`, any ordinary tokens come first, and `start` begins with one of those ids."""
-        grammar = rules.grammar(start)
-        _check(self._compiled(grammar))
-        return Constraint(json.dumps([list(free_until), grammar]), list(prefix))
+        self.check(rules, start)
+        return Constraint(json.dumps([list(free_until), rules.grammar(start)]), list(prefix))
 
     def check(self, rules: Rules, start: str) -> None:
         """Raises `UnsupportedError`."""
-        _check(self._compile(rules.grammar(start)))
+        began = time.thread_time()
+        if error := self._compile(rules.grammar(start)).get_error():
+            raise _unsupported(error)
+        if time.thread_time() - began > MAX_COMPILE_S:
+            raise UnsupportedError(f"its grammar takes more than {MAX_COMPILE_S:g} s to compile")
 
     def can_begin(self, rules: Rules, start: str, prefix: list[int]) -> bool:
         return all(token < self._vocab_size for token in prefix) and (
@@ -64,11 +71,17 @@ class Grammars:
         return LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
 
 
-def _check(parser: LLMatcher) -> None:
-    if parser.is_error():
-        # The lines that follow quote the grammar, which the caller has never seen.
-        lines = re.split(r"\n +\d+ \| ", parser.get_error())[0].removesuffix("<non-verbose/>")
-        raise UnsupportedError(_PLACE.sub("", " ".join(lines.split()))[:300])
+def check_schema(schema: dict[str, Any]) -> None:
+    """Raises `UnsupportedError`. It needs no vocabulary, which makes it quicker than `Grammars.check`."""
+    rules = Rules("part")
+    if error := LLMatcher.validate_grammar(rules.grammar(rules.json(schema)), limits=_LIMITS):
+        raise _unsupported(error)
+
+
+def _unsupported(error: str) -> UnsupportedError:
+    # The numbered lines that follow quote the grammar, which the caller has never seen.
+    reason = re.split(r"\n +\d+ \| ", error[:10_000])[0].removesuffix("<non-verbose/>")
+    return UnsupportedError(_PLACE.sub("", " ".join(reason.split()))[:300])
 
 
 class _TokenTable:

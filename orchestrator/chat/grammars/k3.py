@@ -8,6 +8,8 @@ from kimi_launch.orchestrator.chat.grammars.k3_tags import Tags, tag_text
 from kimi_launch.orchestrator.chat.grammars.lark import ANY_TEXT, Rules, literal
 from kimi_launch.workers.engine.messages import Constraint
 
+MAX_CALLS = 128  # in one answer
+
 
 def k3_constraint(conversation: Conversation, grammars: Grammars) -> Constraint | None:
     """None if the answer is free. Raises `ChatError`."""
@@ -25,7 +27,7 @@ def k3_constraint(conversation: Conversation, grammars: Grammars) -> Constraint 
         closed = tags.closing("response")
         answer = f"{body} {closed}"
         if demands.tools:
-            calls = _calls(demands, rules, tags, grammars)
+            calls = _calls(demands, rules, tags)
             answer += f" {calls}" if demands.must_call else f" {calls}?"
             if demands.json and not demands.must_call:
                 answer = f"({answer} | {closed} {calls})"
@@ -43,12 +45,15 @@ def _lead(conversation: Conversation, tags: Tags) -> str:
     return f"{think} {tags.opening('response')}"
 
 
-def _calls(demands: Demands, rules: Rules, tags: Tags, grammars: Grammars) -> str:
-    bodies = demands.arguments(rules, lambda own, schema, effort: Arguments(own, schema, tags, grammars, effort).body())
+def _calls(demands: Demands, rules: Rules, tags: Tags) -> str:
+    bodies = demands.arguments(rules, lambda own, schema, effort: Arguments(own, schema, tags, effort).body())
     heads = [(literal(tag_text("call", tool=name, index="").removesuffix('"')), body) for name, body in bodies]
-    calls = demands.numbered(
-        rules,
-        lambda index: [f"{tags.open} {head} {index} {tags.sep} {body} {tags.closing('call')}" for head, body in heads],
-        lambda place: literal(f'{place + 1}"'),
-    )
-    return rules.rule(f"{tags.opening('tools')} {calls} {tags.closing('tools')}")
+    # Each of these rules carries the call's index as its state.
+    index, which, run = (rules.fresh_name() for _ in range(3))
+    most = 1 if demands.one_call else MAX_CALLS
+    endings = {number: literal(f'{number}"') for number in range(1, most + 1)}
+    rules.stateful(index, [f"{ending} %if eq(_, {number})" for number, ending in endings.items()])
+    rules.stateful(which, [f"{head} {index}::_ {tags.sep} {body}" for head, body in heads])
+    call = f"{tags.open} {which}::_ {tags.closing('call')}"
+    rules.stateful(run, [call, f"{call} {run}::incr(_) %if lt(_, {most})"])
+    return rules.rule(f"{tags.opening('tools')} {run}::0x1 {tags.closing('tools')}")

@@ -1,15 +1,15 @@
 """A K3 call's body: an `argument` element for each member, with strings raw and other values as JSON."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from kimi_launch.orchestrator.chat.grammars.demands import Effort
-from kimi_launch.orchestrator.chat.grammars.engine import Grammars
+from kimi_launch.orchestrator.chat.grammars.engine import check_schema
 from kimi_launch.orchestrator.chat.grammars.k3_tags import Tags, tag_text
 from kimi_launch.orchestrator.chat.grammars.lark import Rules, UnsupportedError, either, literal, regex
 from kimi_launch.orchestrator.chat.grammars.raw_strings import listed_values, raw_string
-from kimi_launch.orchestrator.chat.grammars.schema import Node, Schema
+from kimi_launch.orchestrator.chat.grammars.schema import MAX_PROPERTIES, Node, Schema
 
-MAX_PARAMETERS = 256
 MAX_UNORDERED = 64  # a rule's state has a bit for each argument that has been given
 
 _KINDS: dict[type, str] = {str: "string", int: "number", bool: "boolean", type(None): "null", dict: "object"}
@@ -20,17 +20,16 @@ _BEFORE_KEY = 'argument key="'
 
 
 class Arguments:
-    def __init__(self, rules: Rules, schema: Schema, tags: Tags, grammars: Grammars, effort: Effort) -> None:
+    def __init__(self, rules: Rules, schema: Schema, tags: Tags, effort: Effort) -> None:
         self._rules = rules
         self._schema = schema
         self._tags = tags
-        self._grammars = grammars
         self._effort = effort
 
     def body(self) -> str:
         # llguidance vouches here for the patterns, and that each `oneOf` means the same as `anyOf`.
         self._check(self._schema.root, {"type": "object"})
-        cases = [case for case in self._schema.cases(self._schema.root) if "object" in _kinds(case)]
+        cases = (case for case in self._paced(self._schema.cases(self._schema.root)) if "object" in _kinds(case))
         if not (options := [option for case in cases if (option := self._members(case))]):
             raise UnsupportedError("no arguments can satisfy it")
         return self._rules.rule(either(options))
@@ -40,8 +39,8 @@ class Arguments:
             raise UnsupportedError(f"`{found[0]}` cannot be enforced on the arguments as a whole")
         required = dict.fromkeys(key for node in case for key in node.get("required", []))
         keys = list(dict.fromkeys(key for node in case for key in node.get("properties", {})) | required)
-        if len(keys) > MAX_PARAMETERS:
-            raise UnsupportedError(f"it has more than {MAX_PARAMETERS} parameters")
+        if len(keys) > MAX_PROPERTIES:
+            raise UnsupportedError(f"it has more than {MAX_PROPERTIES} parameters")
         elements = {}
         for key in keys:
             parts = [node.get("properties", {}).get(key, node.get("additionalProperties", True)) for node in case]
@@ -67,21 +66,20 @@ class Arguments:
             for bit, element in enumerate(needed + optional)
         ]
         done = f'"" %if is_ones([0:{len(needed)}])' if needed else '""'
-        self._rules.write(f"{name}::_", "\n  | ".join([done, *options]))
+        self._rules.stateful(name, [done, *options])
         return f"{name}::0x0"
 
     def _element(self, key: str, parts: list[Node | bool]) -> str | None:
         """None if no value satisfies all of `parts`."""
-        self._effort.check()
-        cases = self._schema.cases({"allOf": parts})
+        cases = [(case, _kinds(case)) for case in self._paced(self._schema.cases({"allOf": parts}))]
         tags, options = self._tags, []
         for kind in dict.fromkeys(_KINDS.values()):
-            fitting = [case for case in cases if kind in _kinds(case)]
+            fitting = [case for case, kinds in cases if kind in kinds]
             if not fitting or not self._possible([*parts, {"type": kind}]):
                 continue
             if kind != "string":
                 value = self._rules.json(self._schema.standalone(*parts, {"type": kind}))
-            elif strings := [string for case in fitting if (string := raw_string(case))]:
+            elif strings := [string for case in self._paced(fitting) if (string := raw_string(case))]:
                 value = self._rules.terminal(either(strings))
             else:
                 continue
@@ -91,6 +89,12 @@ class Arguments:
         if not options:
             return None
         return self._rules.rule(f"{tags.open} {self._rules.rule(either(options))} {tags.closing('argument')}")
+
+    def _paced(self, cases: list[list[Node]]) -> Iterator[list[Node]]:
+        self._effort.check()
+        for case in cases:
+            yield case
+            self._effort.check()
 
     def _possible(self, parts: list[Node | bool]) -> bool:
         """A tag must not be offered if no value can follow it."""
@@ -106,8 +110,7 @@ class Arguments:
 
     def _check(self, *parts: Node | bool) -> None:
         self._effort.check()
-        rules = Rules("part")
-        self._grammars.check(rules, rules.json(self._schema.standalone(*parts)))
+        check_schema(self._schema.standalone(*parts))
 
 
 def _escaped(key: str) -> str:

@@ -61,15 +61,17 @@ class Rules:
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, separators=(',', ':'))}")
 
     def fresh_name(self) -> str:
-        """For a rule that refers to itself, to be given to `write`."""
+        """For `stateful`, whose options may refer to the rule itself."""
         self._lines.append("")
         return f"{self._prefix}_{len(self._lines)}"
 
-    def write(self, head: str, body: str) -> None:
-        self._add(f"{head}: {body}")
+    def stateful(self, name: str, options: list[str]) -> None:
+        """Define a rule that is used as `name::bits`. Its options may test and pass on those 64 bits."""
+        self._add(f"{name}::_: " + "\n  | ".join(options))
 
     def include(self, other: "Rules") -> None:
-        self._add("\n".join(other._lines))
+        """Leaves room for the rules that will use these."""
+        self._add("\n".join(other._lines), limit=MAX_GRAMMAR_CHARS * 3 // 4)
 
     def grammar(self, start: str) -> str:
         # Forcing would allow one tokenisation of fixed text, which need not be the one that the model learnt.
@@ -78,12 +80,12 @@ class Rules:
     def _define(self, prefix: str, body: str) -> str:
         if (prefix, body) not in self._names:
             name = f"{prefix}_{len(self._lines) + 1}"
-            self.write(name, body)
+            self._add(f"{name}: {body}")
             self._names[prefix, body] = name
         return self._names[prefix, body]
 
-    def _add(self, text: str) -> None:
-        if self._chars + len(text) > MAX_GRAMMAR_CHARS:
-            raise UnsupportedError(f"its grammar is longer than {MAX_GRAMMAR_CHARS:,} characters")
+    def _add(self, text: str, limit: int = MAX_GRAMMAR_CHARS) -> None:
+        if self._chars + len(text) > limit:
+            raise UnsupportedError(f"it makes the request's grammar longer than {limit:,} characters")
         self._chars += len(text)
         self._lines.append(text)

@@ -1,7 +1,9 @@
 """A caller's JSON schema, reduced to the keywords that constrain, with every reference resolved locally."""
 
 import json
+import re
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,12 +16,15 @@ MAX_VALUES = 5000  # in all `enum`s, `const`s and `required`s together, nested o
 MAX_CHARS = 120_000  # of all names, values and patterns
 MAX_PATTERN_CHARS = 2000
 MAX_BRANCHES = 256  # of one union
+MAX_PROPERTIES = 256  # of one object
 MAX_REFERENCE_DEPTH = 32  # of unions and references with no object or array between them
 MAX_COUNT = 1_000_000  # the largest length or number of items
 
 Node = dict[str, Any]
 
+_MAX_VISITS = 1000
 _DEFINITIONS = "#/$defs/"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
 _PLAIN = {"type", "enum", "const", "required", "multipleOf"}
@@ -61,19 +66,21 @@ class Schema:
 
     def cases(self, node: Node | bool) -> list[list[Node]]:
         """A value satisfies `node` if it satisfies every member of some case, their unions and references aside."""
+        return [list(case.values()) for case in self._cases(node, count())]
+
+    def _cases(self, node: Node | bool, visits: Iterator[int]) -> list[dict[int, Node]]:
+        """Each case by its members' identities, since references can lead to one many times."""
+        if next(visits) > _MAX_VISITS:
+            raise UnsupportedError(f"one value's unions and references unfold to more than {_MAX_VISITS:,} parts")
         if isinstance(node, bool):
-            return [[]] if node else []
-        factors = [self.cases(part) for part in node.get("allOf", [])]
-        if "$ref" in node:
-            factors.append(self.cases(self._target(node)))
-        for key in ("anyOf", "oneOf"):
-            if key in node:
-                factors.append([case for branch in node[key] for case in self.cases(branch)])
-        cases = [[node]]
-        for factor in factors:
+            return [{}] if node else []
+        parts = [*node.get("allOf", []), *([self._target(node)] if "$ref" in node else [])]
+        cases = [{id(node): node}]
+        for union in [*([part] for part in parts), *(node[key] for key in ("anyOf", "oneOf") if key in node)]:
+            factor = [case for branch in union for case in self._cases(branch, visits)]
             if len(cases) * len(factor) > MAX_BRANCHES:
                 raise UnsupportedError(f"its unions multiply to more than {MAX_BRANCHES} cases")
-            cases = [case + more for case in cases for more in factor]
+            cases = [case | more for case in cases for more in factor]
         return cases
 
     def _target(self, node: Node) -> Node | bool:
@@ -96,8 +103,7 @@ class Schema:
             elif key in ("items", "additionalItems", "additionalProperties"):
                 node[key] = self._reduce(value)
             elif key in ("properties", "patternProperties"):
-                name_of = self._text if key == "properties" else self._pattern
-                node[key] = {name_of(name): self._reduce(each) for name, each in _typed(key, value, dict).items()}
+                node[key] = self._reduce_members(key, value)
             elif key == "$ref":
                 node[key] = self._reference(_typed(key, value, str))
             elif key == "pattern":
@@ -117,15 +123,25 @@ class Schema:
             raise UnsupportedError(f"`{key}` must have 1 to {MAX_BRANCHES} members")
         return [self._reduce(each) for each in given]
 
+    def _reduce_members(self, key: str, given: Any) -> Node:
+        if len(_typed(key, given, dict)) > MAX_PROPERTIES:
+            raise UnsupportedError(f"an object has more than {MAX_PROPERTIES} properties")
+        name_of = self._text if key == "properties" else self._pattern
+        return {name_of(name): self._reduce(each) for name, each in given.items()}
+
     def _text(self, text: str) -> str:
         self._chars += len(text)
         if self._chars > MAX_CHARS:
             raise UnsupportedError(f"its names, values and patterns have more than {MAX_CHARS:,} characters")
+        if _SURROGATE.search(text):
+            raise UnsupportedError("it holds half of a surrogate pair")
         return text
 
     def _pattern(self, pattern: str) -> str:
         if len(pattern) > MAX_PATTERN_CHARS:
             raise UnsupportedError(f"a pattern has more than {MAX_PATTERN_CHARS:,} characters")
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+            raise UnsupportedError("a pattern ends inside an escape")
         return self._text(pattern)
 
     def _value(self, key: str, value: Any) -> Any:
@@ -140,6 +156,8 @@ class Schema:
                 if self._values > MAX_VALUES:
                     raise UnsupportedError(f"it lists more than {MAX_VALUES:,} values")
                 pending += [*each, *each.values()] if isinstance(each, dict) else each
+        if key == "enum" and sum(isinstance(each, dict | list) for each in value) > MAX_BRANCHES:
+            raise UnsupportedError(f"an `enum` lists more than {MAX_BRANCHES} objects and arrays")
         if key in ("type", "required"):
             for name in value if isinstance(value, list) else [value]:
                 _typed(key, name, str)
