@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kimi_launch.orchestrator.api_key import read_api_key
 from kimi_launch.orchestrator.cluster.controller_process import ControllerProcess
 from kimi_launch.orchestrator.cluster.display import Display
 from kimi_launch.orchestrator.cluster.kv_events.ports import require_ports
@@ -18,7 +19,6 @@ from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, open_r
 from kimi_launch.orchestrator.preflight.hardware import GPUS
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
-from kimi_launch.workers.spec.errors import LaunchError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,8 @@ def launch(
         demand = Demand(report.gpu, report.ranks, report.nodes)
         if ray_address is None:
             require_machine(demand, GPUS)
-        api_key = _read_api_key(recipe.server.api_key_file)
+        key_file = recipe.server.api_key_file
+        api_key = None if key_file is None else read_api_key(key_file, "server.api_key_file")
         listener = stack.enter_context(claim_port(recipe.server.host, recipe.server.port))
         if api_key is None and not is_loopback(listener.getsockname()[0]):
             display.warn(f"anyone who can reach {recipe.server.host} may use this; set server.api_key_file")
@@ -120,15 +121,3 @@ def launch(
             controller.raise_if_failed()  # a client's error may be only the symptom
             raise
         controller.raise_if_failed()
-
-
-def _read_api_key(path: str | os.PathLike[str] | None) -> str | None:
-    if path is None:
-        return None
-    try:
-        key = Path(path).read_bytes().decode("utf-8-sig", errors="replace").strip()
-    except OSError as error:
-        raise LaunchError(f"cannot read server.api_key_file {path}: {error.strerror}") from None
-    if not (key and key.isascii() and key.isprintable()):  # it has to fit in an HTTP header
-        raise LaunchError(f"server.api_key_file {path} must hold the key alone, as one line of ASCII")
-    return key

@@ -31,7 +31,7 @@ class CompletionFields(GenerationFields, frozen=True, kw_only=True):
     prompt: str | list[Count | str | list[Count]]
     best_of: Annotated[int, Meta(ge=1)] = 1
     echo: bool = False
-    image_data: list[str] | str = []  # an image for each media pad in the prompts
+    image_data: tuple[str, ...] | str = ()  # an image for each media pad in the prompts
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     skip_special_tokens: bool = True
 
