@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import ray
 
+from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
 from kimi_launch.orchestrator.cluster.link import LeaderMailbox, Ticket
 from kimi_launch.orchestrator.cluster.machine import interface_of, usable_cores
 from kimi_launch.orchestrator.cluster.placement import Seat, Site
@@ -68,10 +69,15 @@ class RankActor:
         with _logged("connecting"):
             self._rank.connect(address, port)
 
-    def load(self, model_folder: Path) -> None:
+    def learn_vocabulary(self, vocabulary: Vocabulary, end_ids: frozenset[int]) -> None:
+        """On a leader: the server's own, since that writes the grammars."""
+        from kimi_launch.orchestrator.chat.grammars.engine import Grammars
+        from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
+
+        self._matchers = Grammars(vocabulary, Tokenizer(vocabulary), self._settings.model.vocab, end_ids).matcher
+
+    def load(self) -> None:
         with _logged("loading"):
-            if self._settings.layout.is_leader(self._index):
-                self._matchers = _load_matchers(model_folder, self._settings)
             self._rank.load()
 
     def allocate(self) -> None:
@@ -108,17 +114,6 @@ def rank_environment(
         # All of this deployment's GPUs on the node: NCCL needs to see a peer to reach it over NVLink.
         "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
     }
-
-
-def _load_matchers(folder: Path, settings: EngineSettings) -> MatcherFactory | None:
-    """From the same reading of the folder as the server's, which writes the grammars. Followers import none of it."""
-    from kimi_launch.orchestrator.chat.grammars.engine import Grammars
-    from kimi_launch.orchestrator.server.served import load_served_model
-
-    model = load_served_model(folder, settings, name="")
-    if model.tokenizer is None:
-        return None
-    return Grammars(model.vocabulary, model.tokenizer, model.vocab_size, model.end_ids).matcher
 
 
 def _copy_output_to(log: Path) -> None:

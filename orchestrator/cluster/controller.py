@@ -76,7 +76,7 @@ class Controller:
             app = create_app(supervisor, model, charter.api_key)
             async with serving_http(app, open_port(charter.listener_fd)):
                 try:
-                    await supervisor.run()
+                    await supervisor.run(model)
                 except LaunchError as failure:
                     self._fail(failure)
                     await asyncio.gather(group.end(), asyncio.sleep(_LINGER_S))

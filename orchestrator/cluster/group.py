@@ -18,6 +18,7 @@ from kimi_launch.orchestrator.cluster.placement import Site, assign_seats
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Notice, Progress
 from kimi_launch.orchestrator.cluster.runtime import headline
 from kimi_launch.orchestrator.preflight import audit
+from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.status import RankStatus
 
@@ -89,7 +90,7 @@ class RankGroup:
             for index in range(blueprint.settings.layout.ranks)
         ]
 
-    async def start(self) -> None:
+    async def start(self, model: ServedModel) -> None:
         """Bring every rank to the point of serving. None allocates until all have connected."""
         actors = [member.actor for member in self.members]
         sites = await self._stage("starting", [_call(actor.locate) for actor in actors])
@@ -98,11 +99,16 @@ class RankGroup:
         seats = assign_seats(sites, self._blueprint.ranks_per_node)
         env = self._blueprint.recipe.cluster.env
         await self._stage("starting", [_call(actor.build, seats[i], env) for i, actor in enumerate(actors)])
+        if model.tokenizer:
+            leaders = actors[:: self._blueprint.settings.layout.replica_ranks]
+            await self._stage(
+                "starting", [_call(each.learn_vocabulary, model.vocabulary, model.end_ids) for each in leaders]
+            )
         [port] = await self._stage("connecting", [_call(actors[0].open_rendezvous)])
         await self._stage("connecting", [_call(actor.connect, sites[0].address, port) for actor in actors])
         budget, connected = self._blueprint.budget, await self._statuses()
         self._warn(audit.audit_gpus(budget, connected))
-        await self._stage("loading", [_call(actor.load, self._blueprint.model_folder) for actor in actors])
+        await self._stage("loading", [_call(actor.load) for actor in actors])
         self._warn(audit.audit_load(budget, connected, await self._statuses()))
         await self._stage("allocating", [_call(actor.allocate) for actor in actors])
         self._report(Notice(audit.summary(budget, next(iter((await self._statuses()).values()))), warning=False))

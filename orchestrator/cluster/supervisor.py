@@ -14,6 +14,7 @@ from kimi_launch.orchestrator.cluster.protocol import Event, Notice, Ready
 from kimi_launch.orchestrator.cluster.router import Router
 from kimi_launch.orchestrator.racing import race
 from kimi_launch.orchestrator.server.backend import Unavailable
+from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.engine.messages import Output, Request
 from kimi_launch.workers.spec.cache import cache_groups
 from kimi_launch.workers.spec.errors import LaunchError
@@ -45,10 +46,10 @@ class Supervisor:
         self._state: State = "starting"
         self._trouble: str | None = "the ranks are still starting"
 
-    async def run(self) -> None:
+    async def run(self, model: ServedModel) -> None:
         """Start the ranks and serve. Ends only by cancellation, or by raising the reason for a failure."""
         try:
-            await self._group.start()
+            await self._group.start(model)
             await race(self._group.serve(self._switchboard.tickets), self._relay())
         except LaunchError as failure:
             self._refuse("failed", str(failure))
