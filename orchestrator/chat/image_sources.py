@@ -41,15 +41,15 @@ def image_bytes(url: str, hosts: Sequence[str]) -> bytes:
 
 def _decode_data_url(url: str) -> bytes:
     """The media type is ignored, since clients often get it wrong and the bytes tell."""
-    header, comma, payload = url.partition(",")
-    if not comma or not header.rstrip().lower().endswith("base64"):
+    comma = url.find(",")
+    if comma < 0 or not url[:comma].rstrip().lower().endswith("base64"):
         raise BadImage("a data URL must have the form data:image/png;base64,...")
-    pieces, left, start = [], b"", 0
+    pieces, left, start = [], b"", comma + 1
     try:
-        while start < len(payload):
-            escape = payload.find("%", start + _SLICE - 2, start + _SLICE)
+        while start < len(url):
+            escape = url.find("%", start + _SLICE - 2, start + _SLICE)
             stop = escape if escape > 0 else start + _SLICE
-            text = left + unquote_to_bytes(payload[start:stop]).translate(_URL_SAFE, _SKIPPED)
+            text = left + unquote_to_bytes(url[start:stop]).translate(_URL_SAFE, _SKIPPED)
             whole = len(text) - len(text) % 4
             pieces.append(binascii.a2b_base64(text[:whole], strict_mode=True))
             left, start = text[whole:], stop

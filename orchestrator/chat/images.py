@@ -59,8 +59,9 @@ class ImageReader:
         image = decode(image)
         rgb = prepare(image, options)
         digest = hashlib.sha256(repr((astuple(options), rgb.shape)).encode())
-        digest.update(rgb.data)
-        pixels = Pixels(rgb.tobytes(), rgb.shape[1], rgb.shape[0], options.mean, options.std)
+        raw = b"".join(row.tobytes() for row in rgb)  # `join` lets go of the GIL, and one large `tobytes` does not
+        digest.update(raw)
+        pixels = Pixels(raw, rgb.shape[1], rgb.shape[0], options.mean, options.std)
         return PreparedImage(digest.hexdigest(), image.width, image.height, across * down, pixels)
 
 
