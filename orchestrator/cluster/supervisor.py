@@ -126,6 +126,7 @@ class Supervisor:
             "pid": site.pid if site else None,
             "phase": member.phase,
             "steps": status.steps if status else 0,
+            "images_encoded": status.images_encoded if status else 0,
             "weights_bytes": status.weights_bytes if status else 0,
             "predicted_weights_bytes": self._blueprint.budget.weights_bytes,
             "cache_tokens": status.cache_tokens if status else 0,
