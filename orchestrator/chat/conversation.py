@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.json_size import JsonSize
 from kimi_launch.orchestrator.chat.markup import Picture
 from kimi_launch.orchestrator.chat.values import Json, limit_depth, objects, one_of, optional, required
 
@@ -72,6 +73,7 @@ def read_conversation(request: Json) -> Conversation:
     messages = [_message(*each) for each in objects(request, "messages")]
     if not messages:
         raise ChatError("messages", "give a list of at least one message")
+    _limit_arguments(messages)
     partial = messages.pop() if _is_partial(request["messages"][-1], messages[-1]) else None
     tools = [_tool(*each) for each in objects(request, "tools")]
     dynamic = [tool for message in messages for tool in message.tools]
@@ -125,10 +127,10 @@ def _content(message: Json, where: str) -> list[str | Picture]:
 
 
 def _part(part: Json, where: str) -> str | Picture:
-    kind = one_of(part, "type", ("text", "image_url", "image"), where, needed=True)
-    if kind == "text":
-        if (text := optional(part, "text", str, where)) is None:
-            raise ChatError(f"{where}.text", "this field is required, as a string")
+    kind = one_of(part, "type", ("text", "refusal", "image_url", "image"), where, needed=True)
+    if kind in ("text", "refusal"):
+        if (text := optional(part, kind, str, where)) is None:
+            raise ChatError(f"{where}.{kind}", "this field is required, as a string")
         return text
     key = "image" if kind == "image" and "image" in part else "image_url"
     if isinstance(source := part.get(key), dict):
@@ -144,6 +146,15 @@ def _call(call: Json, where: str) -> ToolCall:
     else:
         arguments = optional(function, "arguments", str, f"{where}.function") or ""
     return ToolCall(optional(call, "id", str, where), required(function, "name", str, f"{where}.function"), arguments)
+
+
+def _limit_arguments(messages: list[Message]) -> None:
+    """They are JSON inside strings, which the body's limits did not see."""
+    size = JsonSize()
+    for message in messages:
+        for call in message.tool_calls:
+            if isinstance(call.arguments, str) and (excess := size.excess(call.arguments.encode(errors="replace"))):
+                raise ChatError(f"{message.param}.tool_calls", f"the arguments up to here hold {excess}")
 
 
 def _is_partial(given: Json, last: Message) -> bool:
@@ -200,8 +211,9 @@ def _effort(request: Json, template_arguments: Json) -> str | None:
         one_of(request, "reasoning_effort", words),
     ]
     on = one_of(thinking, "type", ("enabled", "disabled"), "thinking") != "disabled" and "none" not in asked
-    if (forced := optional(template_arguments, "thinking", bool, "chat_template_kwargs")) is not None:
-        on = forced
+    for key in ("enable_thinking", "thinking"):
+        if (forced := optional(template_arguments, key, bool, "chat_template_kwargs")) is not None:
+            on = forced
     return next((EFFORTS[word] for word in asked if word in EFFORTS), "max") if on else None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from kimi_launch.orchestrator.chat.image_options import ImageOptions
 from kimi_launch.orchestrator.chat.image_sources import BadImage
@@ -29,6 +29,7 @@ _TOO_LARGE = f"the limits are {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
 
 # What Pillow says of a caller's file is the caller's business, and gets a 400 if it matters.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+PngImagePlugin.MAX_TEXT_CHUNK = 2**24  # editors save colour profiles and histories far above the default megabyte
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 

@@ -11,14 +11,14 @@ class CallWriter:
     def __init__(self) -> None:
         self._members = 0
         self._verbatim = False  # a `json` element has supplied the arguments, braces and all
-        self._reading: str | None = None  # string, other or json; None between elements
+        self.reading: str | None = None  # string, other or json; None between elements
         self._held: list[str] = []
 
     def open_argument(self, key: str, kind: str) -> list[Event]:
         events = self.close_value()
         if self._verbatim:
             return events
-        self._reading = "string" if kind == "string" else "other"
+        self.reading = "string" if kind == "string" else "other"
         opening = (", " if self._members else "{") + _quoted(key) + (': "' if kind == "string" else ": ")
         self._members += 1
         return events + _fragment(opening)
@@ -26,31 +26,29 @@ class CallWriter:
     def open_json(self) -> list[Event]:
         events = self.close_value()
         if not (self._members or self._verbatim):
-            self._reading = "json"
+            self.reading = "json"
         return events
 
     def add(self, text: str) -> list[Event]:
-        if self._reading == "string":
+        if self.reading == "string":
             return _fragment(_quoted(text)[1:-1])
-        if self._reading == "json":
+        if self.reading == "json":
             self._verbatim = True
             return _fragment(text)
-        if self._reading:
+        if self.reading:
             self._held.append(text)
         return []
 
     def close_value(self) -> list[Event]:
-        reading, text = self._reading, "".join(self._held)
-        self._reading, self._held = None, []
+        reading, text = self.reading, "".join(self._held)
+        self.reading, self._held = None, []
         if reading == "other":
             return _fragment(text if _is_json(text) else _quoted(text))
         return _fragment('"') if reading == "string" else []
 
     def close(self) -> list[Event]:
-        events = self.close_value()
-        if not self._verbatim:
-            events += _fragment("}" if self._members else "{}")
-        return [*events, Event("call_end")]
+        ending = [] if self._verbatim else _fragment("}" if self._members else "{}")
+        return [*ending, Event("call_end")]
 
 
 def _fragment(text: str) -> list[Event]:

@@ -15,7 +15,7 @@ from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
 _TAG_NAME = re.compile(r"\s*(\w*)")
 _ATTRIBUTE = re.compile(r'\s(\w+)="([^"]*)"')
 
-Place = Literal["start", "think", "response", "tools", "between"]
+Place = Literal["think", "response", "tools", "between"]
 
 
 class K3Parser:
@@ -25,9 +25,10 @@ class K3Parser:
         self._openers = {ids[Control.OPEN.value]: Control.OPEN, ids[Control.CLOSE.value]: Control.CLOSE}
         self._separator = ids[Control.SEP.value]
         self._text = Detokenizer(vocabulary)  # gives nothing for a special id
-        self._place: Place = opened or "start"
+        self._place: Place = opened or "between"
         self._tag: Control | None = None  # the opener of a tag that is being read
         self._inside_tag: list[str] = []
+        self._answered = False  # once it has, a think element is no longer told from the answer
         self._reasoning: list[str] = []
         self._space = ""  # outside any element: content only if text follows
         self._call: CallWriter | None = None
@@ -69,12 +70,13 @@ class K3Parser:
                 self._space += text
                 return []
             self._place, text, self._space = "response", self._space + text, ""
+        self._answered = True
         return [Event("content", text)]
 
     def _open(self, name: str, attributes: dict[str, str]) -> list[Event]:
         match name:
-            case "think" if self._place == "start":
-                self._place = "think"
+            case "think" if not self._answered:
+                return self._move("think")
             case "response":
                 return self._move("response")
             case "tools":
@@ -96,16 +98,17 @@ class K3Parser:
     def _close(self, name: str) -> list[Event]:
         match name, self._place:
             case "response", "think":
-                self._place, self.reasoning_tokens = "between", 0
+                self._place, self.reasoning_tokens, self._answered = "between", 0, True
                 return [Event("answer", "".join(self._reasoning))]
             case ("think", "think") | ("response", "response") | ("tools", "tools") | ("message", _):
                 return self._move("between")
-            case "call", "tools":
-                return self._move("tools")
+            case "call", "tools" if self._call:
+                return self._call.close_value() + self._move("tools")
             case ("argument" | "json", _) if self._call:
                 return self._call.close_value()
         return []
 
     def _move(self, place: Place) -> list[Event]:
+        """A call that is left in the middle of a value stays unclosed, for the value may be only half there."""
         call, self._call, self._place = self._call, None, place
-        return call.close() if call else []
+        return call.close() if call and not call.reading else []

@@ -29,6 +29,7 @@ _FORMAT = (
 )
 _SCHEMA = "\nThe JSON data must match the following schema:\n"
 
+_CANONICAL = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True)
 _END_OF_MESSAGE = [*close_tag("message"), Control.END_OF_MESSAGE]
 
 
@@ -122,7 +123,7 @@ def _declaration(heading: str, tools: list[Tool]) -> list[Piece]:
 
 
 def _fenced(value: Any) -> str:
-    return f"```json\n{json.dumps(value, ensure_ascii=False, separators=(',', ':'), sort_keys=True)}\n```"
+    return f"```json\n{''.join(_CANONICAL.iterencode(value))}\n```"  # in parts, so as to let go of the GIL
 
 
 def _note(kind: str, text: str) -> list[Piece]:

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 
 from fastapi import FastAPI, Request
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
@@ -44,8 +43,7 @@ def create_app(backend: Backend, model: ServedModel, api_key: str | None) -> Fas
 
     async def convert(request: Request, route: Callable[[bytes, ServedModel], Json]) -> Response:
         with conversions.place():
-            body = await read_body(request)
-            return await run_in_threadpool(lambda: json_response(route(body, model)))
+            return await conversions.prepare(lambda body: json_response(route(body, model)), await read_body(request))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

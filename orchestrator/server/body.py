@@ -7,15 +7,10 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
+from kimi_launch.orchestrator.chat.json_size import JsonSize
 from kimi_launch.orchestrator.server.errors import ApiError, invalid
 
 MAX_BODY_BYTES = 64 * 2**20  # a million tokens take under a quarter of it, which leaves the rest for images
-# Building many more of either would hold the GIL for seconds.
-MAX_CONTAINERS = 100_000  # arrays and objects
-MAX_VALUES = 2**22
-_SCAN_BYTES = 2**20  # at a time, so that other threads get the GIL in between
-
-_ALL_BUT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[{,')
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
@@ -38,7 +33,8 @@ async def read_body(request: Request) -> bytes:
 
 def parse_object(body: bytes) -> dict[str, Any]:
     """The body's members, less those that are null: null means the default."""
-    _limit_structure(body)
+    if excess := JsonSize().excess(body):
+        raise ApiError(f"the body holds {excess}; split the request")
     try:
         values = _parse_json(body)
     except RecursionError:
@@ -68,23 +64,6 @@ def require_unicode(name: str, value: Any) -> None:
         raise invalid(name, "a lone surrogate is not valid Unicode") from None
     except RecursionError:
         raise invalid(name, "it is nested too deeply") from None
-
-
-def _limit_structure(body: bytes) -> None:
-    """Count the brackets and commas outside strings, without parsing."""
-    containers = values = 0
-    carried = b""  # from the last slice: an open string's quote, and a backslash that escapes the next byte
-    for first in range(0, len(body), _SCAN_BYTES):
-        unescaped = (carried + body[first : first + _SCAN_BYTES]).replace(rb"\\", b"").replace(rb"\"", b"")
-        runs = unescaped.translate(None, _ALL_BUT_STRUCTURE).replace(b'""', b"").split(b'"')
-        outside = b"".join(runs[::2])
-        carried = b'"' * (len(runs) % 2 == 0) + b"\\" * unescaped.endswith(b"\\")
-        commas = outside.count(b",")
-        containers, values = containers + len(outside) - commas, values + commas
-        if containers > MAX_CONTAINERS:
-            raise ApiError(f"the body holds more than {MAX_CONTAINERS} arrays and objects")
-        if values > MAX_VALUES:
-            raise ApiError(f"the body holds more than {MAX_VALUES} values; split the request")
 
 
 def _parse_json(body: bytes) -> Any:

@@ -1,11 +1,18 @@
-"""The limit on how much work may wait."""
+"""The limit on how much work may wait, and the threads that prepare it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
+
+from anyio import CapacityLimiter, to_thread
 
 from kimi_launch.orchestrator.server.errors import ApiError
 
 RETRY_AFTER_S = 1
+SLOW_THREADS = 16
+SLOW_BODY_BYTES = 2**20
+
+Prepared = TypeVar("Prepared")
 
 
 class RequestQueue:
@@ -14,6 +21,12 @@ class RequestQueue:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._taken = 0
+        self._slow_threads = CapacityLimiter(SLOW_THREADS)
+
+    async def prepare(self, work: Callable[[bytes], Prepared], body: bytes) -> Prepared:
+        """In a thread, so that no stream stalls. Large bodies and images share a few, and leave the rest free."""
+        slow = len(body) > SLOW_BODY_BYTES or b'"image' in body
+        return await to_thread.run_sync(work, body, limiter=self._slow_threads if slow else None)
 
     @contextmanager
     def place(self) -> Iterator[Callable[[int], None]]:

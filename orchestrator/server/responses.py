@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -81,8 +80,7 @@ class GeneratedResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._queue.place() as resize:
-            # In a thread, so that tokenising and decoding images stall no other stream.
-            self._reply = await run_in_threadpool(self._prepare, await read_body(Request(scope, receive)))
+            self._reply = await self._queue.prepare(self._prepare, await read_body(Request(scope, receive)))
             resize(len(self._reply.choices))
             answer = self._send_stream(send) if self._reply.streamed else self._send_whole(scope, receive, send)
             await race(answer, _client_gone(receive))

@@ -19,6 +19,7 @@ MAX_BRANCHES = 256  # of one union
 MAX_PROPERTIES = 256  # of one object
 MAX_REFERENCE_DEPTH = 32  # of unions and references with no object or array between them
 MAX_COUNT = 1_000_000  # the largest length or number of items
+MAX_BOUND = 10**15  # llguidance finds no pattern for much larger numbers
 
 Node = dict[str, Any]
 
@@ -112,6 +113,8 @@ class Schema:
                 node[key] = value
             elif key in _COUNTS:
                 node |= _count(key, value)
+            elif key in _BOUNDS and type(value) in (int, float) and abs(value) > MAX_BOUND:
+                node[key] = _tightened(key, value)
             elif key in _PLAIN or key in _BOUNDS:
                 node[key] = self._value(key, value)
             elif key in _UNSUPPORTED and (key, value) not in _VACUOUS:
@@ -213,6 +216,13 @@ def _typed(key: str, value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         raise UnsupportedError(f"`{key}` holds a value of the wrong type")
     return value
+
+
+def _tightened(key: str, bound: float) -> int:
+    """Such as a 64-bit integer's limits. Whatever is within the tighter bound is within the given one."""
+    if (bound > 0) != key.endswith("aximum"):
+        raise UnsupportedError(f"`{key}` allows no number within {MAX_BOUND:,} of 0")
+    return MAX_BOUND if bound > 0 else -MAX_BOUND
 
 
 def _count(key: str, value: Any) -> Node:

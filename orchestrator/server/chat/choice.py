@@ -1,6 +1,9 @@
 """One answer of a chat, built up from the engine's outputs."""
 
+from collections import Counter
 from collections.abc import Iterable
+
+import msgspec
 
 from kimi_launch.orchestrator.chat.events import Event, OutputParser
 from kimi_launch.orchestrator.chat.stop_strings import StopFilter
@@ -25,11 +28,11 @@ class ChatChoice:
         self._vocabulary = vocabulary
         self._stops = StopFilter(chat.fields.stop_strings)
         self._returns_calls = chat.conversation.tool_choice != "none"
-        self._calls_closed = False  # there are calls, and the last has ended
+        self._counts: Counter[str] = Counter()  # of events, by kind
         # Gathered since the last `take`:
         self._events: list[Event] = []
         self._token_ids: list[int] = []
-        self._logprobs: list[Json] = []
+        self._logprobs: list[msgspec.Raw] = []
 
     async def add(self, output: Output) -> None:
         self.cached_tokens = self.cached_tokens or output.cached_tokens
@@ -48,7 +51,7 @@ class ChatChoice:
             if output.finish_reason == "length" and not self._stops.stopped:
                 self.finish_reason = "length"
             else:
-                self.finish_reason = "tool_calls" if self._calls_closed else "stop"
+                self.finish_reason = "tool_calls" if 0 < self._counts["call"] == self._counts["call_end"] else "stop"
 
     def take(self) -> tuple[list[Event], Json]:
         """What has come since the last call: the events, and the fields that list something for each token."""
@@ -68,15 +71,17 @@ class ChatChoice:
                 event = event._replace(text=self._stops.add(event.text))
             elif event.kind in _OF_CALLS:
                 self._release_held_content()
-                self._calls_closed = event.kind == "call_end"
+                self._counts[event.kind] += 1
             self._events.append(event)
 
     def _release_held_content(self) -> None:
         if held := self._stops.flush():
             self._events.append(Event("content", held))
 
-    def _scores(self, token: int, scores: Logprobs) -> Json:
-        return self._score(token, scores.chosen) | {"top_logprobs": [self._score(*each) for each in scores.top]}
+    def _scores(self, token: int, scores: Logprobs) -> msgspec.Raw:
+        """Encoded at once: a long answer would otherwise keep millions of objects until its end."""
+        entry = self._score(token, scores.chosen) | {"top_logprobs": [self._score(*each) for each in scores.top]}
+        return msgspec.Raw(msgspec.json.encode(entry))
 
     def _score(self, token: int, logprob: float) -> Json:
         """A control token is given by its id, since no marker may reach a client."""

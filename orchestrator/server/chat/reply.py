@@ -35,7 +35,9 @@ class ChatReply:
         deltas = self._deltas[index].of(events)
         if choice.finish_reason or (not deltas and any(by_token.values())):
             deltas.append({})
-        parts: list[Json] = [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas]
+        parts: list[Json] = [
+            {"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas
+        ]
         if not parts:
             return []
         parts[-1] |= by_token

@@ -33,7 +33,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "web_search_options": (),
 }
-_IN_THE_PROMPT = ("messages", "tools", "tool_choice", "response_format", "chat_template_kwargs")
+_IN_THE_PROMPT = ("tools", "tool_choice", "response_format", "chat_template_kwargs")
 
 
 class ChatFields(GenerationFields, frozen=True, kw_only=True):
@@ -58,6 +58,8 @@ class Chat:
 
 def checked_conversation(values: dict[str, Any]) -> Conversation:
     conversation = read_conversation(values)
+    for index, message in enumerate(values["messages"]):
+        require_unicode(f"messages[{index}]", message)
     for name in _IN_THE_PROMPT:
         require_unicode(name, values.get(name))
     return conversation

@@ -78,10 +78,22 @@ OUTPUTS = {
     ),
     "a nameless call": (ids(call("", argument("a", "1")), call("g"), END), ("", "", [["g", "{}"]]), "tool_calls"),
     "closers skipped": (
-        ids(opened("call", tool="f"), opened("argument", key="a"), "x", opened("call", tool="g"), closed("tools"), END),
+        ids(opened("call", tool="f"), argument("a", "x"), opened("call", tool="g"), closed("tools"), END),
         ("", "", [["f", '{"a": "x"}'], ["g", "{}"]]),
         "tool_calls",
     ),
+    "a value left open": (
+        ids(
+            call("f", opened("argument", key="a"), "x"),
+            opened("call", tool="g"),
+            opened("argument", key="a"),
+            call("h"),
+            END,
+        ),
+        ("", "", [["f", '{"a": "x"}'], ["h", "{}"]]),
+        "stop",
+    ),
+    "think twice": (ids("a", closed("think"), opened("think"), "b", TO_RESPONSE, "c", END), ("ab", "c", []), "stop"),
     "a cut call": (ids(call("f"), opened("call", tool="g")), ("", "", [["f", "{}"]]), "length"),
     "an unclosed call": (ids(call("f"), opened("call", tool="g"), END), ("", "", [["f", "{}"]]), "stop"),
 }
@@ -137,8 +149,9 @@ def test_streamed_and_whole_replies_agree_and_hold_no_marker(atoms, ended, think
     if reasoning != whole_reasoning:  # it turned out to be the answer, which a stream cannot take back
         assert not whole_reasoning
         assert content.startswith(reasoning.partition("ab")[0] if stop else reasoning)
-    assert calls[: len(whole_calls)] == whole_calls
-    assert len(calls) - len(whole_calls) in ((0,) if whole["finish_reason"] == "tool_calls" else (0, 1))
+    streamed = iter(calls)  # with those that were never closed
+    assert all(call in streamed for call in whole_calls)
+    assert calls == whole_calls or whole["finish_reason"] != "tool_calls"
     shown = json.dumps([whole, parts])
     assert not [name for name in MODEL.vocabulary.special_ids if name in shown]
 

@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from kimi_launch.orchestrator.server.body import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_VALUES
+from kimi_launch.orchestrator.chat.json_size import MAX_CONTAINERS, MAX_MEMBERS, MAX_VALUES
+from kimi_launch.orchestrator.server.body import MAX_BODY_BYTES
 
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, 1e300, 10**400, "1", True, [1]]
 BAD_VALUES = {
@@ -103,6 +104,7 @@ def test_a_long_string_is_not_mistaken_for_structure(api, shift):
 
 def test_values_are_limited(api):
     assert "values" in refusal(api.complete(other=[0] * (MAX_VALUES + 1)))["message"]
+    assert "members" in refusal(api.complete(other=dict.fromkeys(range(MAX_MEMBERS))))["message"]
 
 
 def test_unknown_routes_and_methods_use_the_same_shape(api):

@@ -110,7 +110,11 @@ BAD = [
         "messages[0].tool_calls[0].function.name",
     ),
     (saying(5), "messages[0].content"),
-    (saying("\ud800"), "messages"),
+    (saying("\ud800"), "messages[0]"),
+    (
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[]" * 10**6}}]}]},
+        "messages[0].tool_calls",
+    ),
     (saying("x" * 5000), "messages"),
     (saying([{"type": "video_url"}]), "messages[0].content[0].type"),
     (saying([{"type": "text"}]), "messages[0].content[0].text"),
@@ -143,6 +147,11 @@ BAD = [
 def test_bad_input_is_refused_by_name(api, fields, param):
     error = refusal(api.chat(**fields))
     assert (error["param"], error["message"].startswith(param), api.backend.requests) == (param, True, [])
+
+
+def test_the_bounds_of_a_64_bit_integer_are_taken(api):
+    assert api.chat(**schema(schema={"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1})).is_success
+    assert api.chat(**schema(schema={"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1e308})).is_success
 
 
 def test_dynamic_tools_satisfy_a_required_call(api):

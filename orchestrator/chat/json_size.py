@@ -1,0 +1,35 @@
+"""Limits on JSON that is about to be parsed. A parser holds the GIL throughout, and with it every stream."""
+
+MAX_CONTAINERS = 100_000  # arrays and objects
+MAX_MEMBERS = 2**18  # of objects; enough to bias every token of K3's vocabulary
+MAX_VALUES = 2**22
+
+_SCAN_BYTES = 2**20  # at a time, so that other threads get the GIL in between
+_ALL_BUT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[{,:')
+
+
+class JsonSize:
+    """Counts the brackets, colons and commas outside strings, over any number of documents."""
+
+    def __init__(self) -> None:
+        self._containers = self._members = self._values = 0
+
+    def excess(self, document: bytes) -> str | None:
+        """Add a document, and name the limit that has now been passed."""
+        carried = b""  # from the last slice: an open string's quote, and a backslash that escapes the next byte
+        for first in range(0, len(document), _SCAN_BYTES):
+            unescaped = (carried + document[first : first + _SCAN_BYTES]).replace(rb"\\", b"").replace(rb"\"", b"")
+            runs = unescaped.translate(None, _ALL_BUT_STRUCTURE).replace(b'""', b"").split(b'"')
+            carried = b'"' * (len(runs) % 2 == 0) + b"\\" * unescaped.endswith(b"\\")
+            outside = b"".join(runs[::2])
+            self._containers += outside.count(b"[") + outside.count(b"{")
+            self._members += outside.count(b":")
+            self._values += outside.count(b",")
+            for count, limit, noun in (
+                (self._containers, MAX_CONTAINERS, "arrays and objects"),
+                (self._members, MAX_MEMBERS, "members of objects"),
+                (self._values, MAX_VALUES, "values"),
+            ):
+                if count > limit:
+                    return f"more than {limit} {noun}"
+        return None
