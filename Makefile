@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Tests run with only loopback where the machine allows it, so nothing can reach out unnoticed.
-PYTEST := tests/support/isolated.sh $(BIN)/pytest
+PYTEST := tests/support/isolated.sh $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: demo test test-quick lint setup
 
