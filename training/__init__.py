@@ -1,0 +1,1 @@
+"""Trains nano-k3, the demo model. Not part of the package."""

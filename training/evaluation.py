@@ -1,0 +1,71 @@
+"""Held-out dialogues, answered by the engine in this process."""
+
+import random
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from kimi_launch.orchestrator.chat.vocabulary import read_vocabulary
+from kimi_launch.workers.engine.messages import Request
+from kimi_launch.workers.rank import Rank
+from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.settings import EngineSettings
+from training.conversations import Dialogue, generate
+from training.examples import Encoder, render
+
+# The dtype of the model, and whether the cache is FP8.
+PRECISIONS: dict[str, tuple[Literal["float32", "bfloat16"], bool]] = {
+    "FP32": ("float32", False),
+    "BF16": ("bfloat16", False),
+    "BF16, FP8 cache": ("bfloat16", True),
+}
+
+
+def held_out(task: str, count: int) -> list[Dialogue]:
+    """Other dialogues than those of the training's progress reports."""
+    rng = random.Random(f"evaluation {task}")
+    return [generate(rng, held_out=True, task=task) for _ in range(count)]
+
+
+class Examiner:
+    def __init__(self, folder: Path, precision: str) -> None:
+        dtype, fp8_cache = PRECISIONS[precision]
+        settings = EngineSettings(
+            model=read_config(folder),
+            checkpoint=folder,
+            layout=Layout(1, 1),
+            dtype=dtype,
+            fp8_cache=fp8_cache,
+            max_batch_size=64,
+            max_num_tokens=2048,
+            max_seq_len=2048,
+            max_cache_tokens=65536,
+        )
+        rank = Rank(settings, 0, torch.device("cpu"))
+        rank.load()
+        rank.allocate()
+        self._engine = rank.engine()
+        self._encoder = Encoder(read_vocabulary(folder))
+
+    def mistakes(self, dialogues: list[Dialogue]) -> list[tuple[str, str]]:
+        """The wanted and the given turn, wherever any token differs: reasoning and markup count."""
+        prompts, wanted = (
+            [self._encoder.encode(part) for part in parts] for parts in zip(*map(render, dialogues), strict=True)
+        )
+        stop_ids = frozenset({self._encoder.end_of_message})
+        for index, prompt in enumerate(prompts):
+            self._engine.scheduler.submit(
+                Request(id=index, prompt=prompt, max_tokens=len(wanted[index]), stop_ids=stop_ids)
+            )
+        given: list[list[int]] = [[] for _ in dialogues]
+        while self._engine.scheduler.has_requests:
+            for output in self._engine.step():
+                given[output.request_id] += output.token_ids
+        return [
+            (self._spell(right), self._spell(said)) for right, said in zip(wanted, given, strict=True) if right != said
+        ]
+
+    def _spell(self, tokens: list[int]) -> str:
+        return b"".join(map(self._encoder.vocabulary.bytes_of, tokens)).decode(errors="replace")
