@@ -11,6 +11,7 @@ from tests.support.server import served
 
 pytestmark = pytest.mark.slow
 
+PAD = 1536 + 21
 GREEDY = {"model": "kimi-k3", "temperature": 0, "max_completion_tokens": 200}
 
 
@@ -83,11 +84,12 @@ def test_a_partial_answer_is_continued(chat):
 
 def test_images_reach_the_model(chat):
     def first_logprob(part):
-        reply = chat.create(**GREEDY | {"max_completion_tokens": 1}, messages=[user([part])], logprobs=True)
-        return reply.choices[0].logprobs.content[0].logprob, reply.usage.prompt_tokens
+        request = GREEDY | {"max_completion_tokens": 1, "logprobs": True, "extra_body": {"return_token_ids": True}}
+        reply = chat.create(**request, messages=[user([part])])
+        return reply.choices[0].logprobs.content[0].logprob, reply.prompt_token_ids.count(PAD)
 
     wide, tall = CHAT_CASES["images"]["request"]["messages"][0]["content"][1::2]
-    (first, wide_tokens), (second, tall_tokens) = first_logprob(wide), first_logprob(tall)
-    assert (first != second, tall_tokens - wide_tokens) == (True, 2)
+    (first, wide_pads), (second, tall_pads) = first_logprob(wide), first_logprob(tall)
+    assert (first != second, wide_pads, tall_pads) == (True, 2, 4)
     with pytest.raises(openai.BadRequestError, match=r"messages\[0\]\.content\[0\]\.image_url\.url"):
         first_logprob({"type": "image_url", "image_url": {"url": wide["image_url"]["url"][:80]}})
