@@ -32,7 +32,10 @@ class EngineSettings:
     host_cache_bytes: int = 0  # on each rank
     graph_batch_size: int = 0  # the largest that room is kept for; 0: no CUDA graphs
     draft_tokens: int = 0
-    drafter: DrafterConfig | None = None
+    drafter: DrafterConfig | None = None  # None, with `draft_tokens`: the suffix automaton
+    drafter_checkpoint: Path | None = None  # None: seeded random weights
+    match_tokens: int | None = None  # the suffix that the automaton looks for; None: the longest
+    draft_backoff: bool = True
 
     @property
     def max_prompt_tokens(self) -> int:

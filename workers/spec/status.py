@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Phase = Literal["starting", "connecting", "loading", "profiling", "idle", "prefill", "decode", "transfer", "stopped"]
+Phase = Literal[
+    "starting", "connecting", "loading", "profiling", "idle", "prefill", "decode", "drafting", "transfer", "stopped"
+]
 
 
 @dataclass(frozen=True)
