@@ -6,6 +6,8 @@ from torch import Tensor
 
 from kimi_launch.kernels.kda import KdaInputs, KdaWeights
 from kimi_launch.kernels.triton_common import (
+    convolve_taps,
+    delta_rule,
     heads_per_program,
     inverse_length,
     inverse_rms,
@@ -63,10 +65,10 @@ def _convolve(
     old = tl.load(window_ptrs, in_head & (tap < TAPS - 1), 0.0).to(tl.float32)
     new = tl.load(x_ptr + channel, in_head, 0.0).to(tl.float32)
     inputs = tl.where(tap == TAPS - 1, new, old)
-    y = tl.sum(inputs * tl.load(weight_ptr + channel * TAPS + tap, is_tap, 0.0), -2, keep_dims=True)
+    y = convolve_taps(inputs, tl.load(weight_ptr + channel * TAPS + tap, is_tap, 0.0))
     tl.debug_barrier()  # each row is about to be overwritten by the warp that read the next one
     tl.store(window_ptrs - CHANNELS, inputs, is_tap & (tap > 0))
-    return y * tl.sigmoid(y)
+    return y
 
 
 @triton.jit(do_not_specialize=["slots_ptr", "beta_ptr"])
@@ -125,8 +127,6 @@ def _decode_kernel(
     # Loaded last, so that the compiler lays the vectors out like the state and not the reverse.
     state_ptrs = state_ptr + slot * state_stride + (head * DIM + row) * DIM + column
     in_state = (row < DIM) & in_head
-    state = tl.load(state_ptrs, in_state, 0.0) * tl.trans(decay)
-    state += k * (beta * (v - tl.sum(state * k, -2, keep_dims=True)))
+    state, _, out = delta_rule(tl.load(state_ptrs, in_state, 0.0), q, k, v, tl.trans(decay), beta)
     tl.store(state_ptrs, state, in_state)
-    out = tl.sum(state * q, -2, keep_dims=True)
     tl.store(out_ptr + token * WIDTH + channel, out * inverse_rms(out, eps, DIM) * gate, in_head)

@@ -21,6 +21,7 @@ from kimi_launch.kernels.activation import Activation
 from kimi_launch.kernels.experts import ExpertMatrices
 from kimi_launch.kernels.kda import KdaInputs, KdaWeights
 from kimi_launch.kernels.residual_mix import Mix
+from kimi_launch.kernels.runs import Records, Runs
 from kimi_launch.kernels.spans import Spans
 from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.kernels.support import OPERATORS
@@ -71,6 +72,13 @@ def run_kda(kernels, dtype, heads, tokens):
     convolved = kernels.short_conv(inputs.qkv, weights.conv, window, slot, spans)
     kernels.kda_prefill(inputs._replace(qkv=convolved), weights, state, slot, spans)
     kernels.kda_decode(inputs, weights, window, state, empty(INT32, tokens))
+
+    count = -(-tokens // 8)
+    runs = Runs(tuple(range(count)), (8,) * (count - 1) + (tokens - 8 * (count - 1),), META)
+    room = 69, count, max(runs.lengths)
+    records = Records(empty(dtype, *room, 3 * width), empty(FP32, *room, 3, heads, 128))
+    kernels.kda_verify(inputs, weights, window, state, runs, Records(*(layers[0] for layers in records)))
+    kernels.kda_replay(empty(dtype, 69, *window.shape), empty(FP32, 69, *state.shape), records, empty(INT32, 4, count))
 
 
 def run_mla(kernels, dtype, heads, tokens):

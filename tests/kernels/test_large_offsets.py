@@ -7,6 +7,7 @@ import torch
 from kimi_launch.kernels.activation import Activation
 from kimi_launch.kernels.experts import ExpertMatrices
 from kimi_launch.kernels.residual_mix import Mix
+from kimi_launch.kernels.runs import Records, Runs
 from kimi_launch.kernels.spans import Checkpoint, Spans
 from tests.kernels import reference
 from tests.kernels.tensors import (
@@ -17,6 +18,7 @@ from tests.kernels.tensors import (
     kda_inputs,
     kda_weights,
     randn,
+    stale,
 )
 
 BF16 = torch.bfloat16
@@ -66,6 +68,23 @@ def test_kda_decode(kernels):
     assert_matches(kernels.kda_decode(inputs, weights, window, state, ints([slot])), expected, BF16)
     assert_matches(state[slot], states[0], BF16)
     assert_unchanged(window[slot], windows[0])
+
+
+def test_kda_verify_and_replay(kernels):
+    inputs, weights = kda_inputs(5, 2, 16, BF16), kda_weights(2, 16, -5.0)
+    inputs = inputs._replace(qkv=far_apart(inputs.qkv))
+    state, slot = pool_ending_in(randn(2, 16, 16))
+    window = inputs.qkv.new_empty(slot + 1, 3, 96)
+    window[slot] = randn(3, 96, dtype=BF16)
+    records = Records(stale(1, 5, 96, dtype=BF16), stale(1, 5, 3, 2, 16))
+    convolved, windows = reference.short_conv(inputs.qkv, weights.conv, window[slot].clone())
+    expected, states = reference.kda(inputs._replace(qkv=convolved), weights, state[slot])
+    out = kernels.kda_verify(inputs, weights, window, state, Runs((slot,), (5,), DEVICE), records)
+    assert_matches(out, expected, BF16)
+    layer = Records(*(each[None] for each in records))
+    kernels.kda_replay(window[None], state[None], layer, ints([[0], [2], [slot], [slot - 1]]))
+    assert_matches(state[slot - 1], states[1], BF16)
+    assert_unchanged(window[slot - 1], windows[1])
 
 
 def test_mla(kernels):
