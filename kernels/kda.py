@@ -35,8 +35,8 @@ class KdaInputs(NamedTuple):
 
 
 def delta_rule_inputs(inputs: KdaInputs, weights: KdaWeights) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From convolved inputs, in FP32: unit queries and keys [tokens, 2, heads, dim], values and decay
-    factors [tokens, heads, dim], and write strengths [tokens, heads, 1]. Queries lack their `dim^-0.5`.
+    """From convolved inputs, in FP32: unit queries and keys [tokens, 2, heads, dim], values and
+    log-decays [tokens, heads, dim], and write strengths [tokens, heads, 1]. Queries lack their `dim^-0.5`.
     """
     tokens, heads = inputs.beta.shape
     qkv = inputs.qkv.float().view(tokens, 3, heads, -1)
@@ -48,7 +48,7 @@ def delta_rule_inputs(inputs: KdaInputs, weights: KdaWeights) -> tuple[Tensor, T
         log_decay = F.softplus(z).mul_(-rate)
     else:
         log_decay = z.mul_(rate).sigmoid_().mul_(weights.gate_lower_bound)
-    return qk, qkv[:, 2], log_decay.exp_(), inputs.beta.float().sigmoid()[..., None]
+    return qk, qkv[:, 2], log_decay, inputs.beta.float().sigmoid()[..., None]
 
 
 def gated_norm(readout: Tensor, gate: Tensor, weights: KdaWeights) -> Tensor:

@@ -10,6 +10,8 @@ import torch
 from kimi_launch.kernels.experts import GroupedExperts
 from kimi_launch.kernels.kda_decode import KdaDecode
 from kimi_launch.kernels.kda_prefill import KdaPrefill
+from kimi_launch.kernels.kda_replay import KdaReplay
+from kimi_launch.kernels.kda_verify import KdaVerify
 from kimi_launch.kernels.mla_decode import MlaDecode
 from kimi_launch.kernels.mla_prefill import MlaPrefill
 from kimi_launch.kernels.residual_mix import ResidualMix
@@ -21,6 +23,8 @@ class Kernels:
     short_conv: ShortConv
     kda_prefill: KdaPrefill
     kda_decode: KdaDecode
+    kda_verify: KdaVerify
+    kda_replay: KdaReplay
     mla_prefill: MlaPrefill
     mla_decode: MlaDecode
     experts: GroupedExperts

@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 Capability = tuple[int, int]  # a GPU's compute capability
 
-OPERATORS = ("short_conv", "kda_prefill", "kda_decode", "mla_prefill", "mla_decode", "experts", "residual_mix")
+OPERATORS = (
+    "short_conv",
+    "kda_prefill",
+    "kda_decode",
+    "kda_verify",
+    "kda_replay",
+    "mla_prefill",
+    "mla_decode",
+    "experts",
+    "residual_mix",
+)
 
 MXFP4_GROUP = 32  # inputs that share one scale
 MLA_PREFILL_ROWS = 16384  # cached rows expanded to keys and values at a time

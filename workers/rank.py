@@ -1,13 +1,14 @@
 """One rank's life: connect, load, allocate, serve."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from kimi_launch.kernels.suite import load_kernels
-from kimi_launch.workers.cache.copier import Copier
 from kimi_launch.workers.cache.pools import Pools
-from kimi_launch.workers.engine.batching import BatchBuilder
+from kimi_launch.workers.drafting.dspark import DSpark
 from kimi_launch.workers.engine.grammar import MatcherFactory
 from kimi_launch.workers.engine.lockstep import Lockstep, follow
 from kimi_launch.workers.engine.loop import Engine
@@ -22,8 +23,11 @@ from kimi_launch.workers.model.random_weights import fill_randomly
 from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.parallel import mesh
+from kimi_launch.workers.spec.drafter import drafter_weights
+from kimi_launch.workers.spec.inventory import checkpoint_weights
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
+from kimi_launch.workers.spec.tensors import Weight
 
 
 class Rank:
@@ -35,6 +39,7 @@ class Rank:
     def __init__(self, settings: EngineSettings, index: int, device: torch.device) -> None:
         self.settings = settings
         self.mesh = mesh.Mesh(settings.layout, index, device)
+        self._dspark: DSpark | None = None
         self._runner: Runner | None = None
         self._status = RankStatus(kernels=settings.kernels.backends())
 
@@ -59,13 +64,12 @@ class Rank:
     def load(self) -> None:
         self._select_device()
         kernels = load_kernels(self._status.kernels, self.mesh.device)
-        weights = Weights.allocate(self.settings, self.mesh.rank, self.mesh.device)
-        self._status = replace(self._status, phase="loading", weights_bytes=weights.nbytes)
-        if self.settings.checkpoint is None:
-            fill_randomly(weights, self._note_loaded)
-        else:
-            load_checkpoint(weights, self.settings.checkpoint, len(self.settings.model.layers), self._note_loaded)
-        self.model = Decoder(Rig(self.settings, self.mesh, kernels), weights)
+        settings, drafter, rig = self.settings, self.settings.drafter, Rig(self.settings, self.mesh, kernels)
+        self._status = replace(self._status, phase="loading")
+        self.model = Decoder(rig, self._load(checkpoint_weights(settings.model), settings.checkpoint))
+        if drafter:
+            weights = self._load(drafter_weights(drafter), settings.drafter_checkpoint)
+            self._dspark = DSpark(rig, drafter, weights, self.model.vocabulary)
         self._status = replace(self._status, gpu=self._read_gpu())
 
     def allocate(self) -> None:
@@ -76,8 +80,7 @@ class Rank:
         self.pools = Pools(settings, size_pools(self.model, sampler), device)
         tokens = self.pools.sizes.pages * settings.page_size * settings.layout.context_ranks
         self._status = replace(self._status, cache_tokens=tokens, cache_bytes=self.pools.nbytes)
-        copier = Copier(self.pools, self.mesh, settings.host_cache_bytes)
-        runner = Runner(self.model, BatchBuilder(settings, self.pools, self.mesh), sampler, copier)
+        runner = Runner(self.model, self.pools, sampler, self._dspark)
         if device.type == "cuda" or "triton" not in self._status.kernels.values():  # the interpreter takes seconds
             runner.warm_up()
         self._runner = runner
@@ -101,6 +104,15 @@ class Rank:
             self.engine(matchers).serve(mailbox)
         self._status = replace(self.status(), phase="stopped")
         mesh.disconnect()
+
+    def _load(self, inventory: Iterable[Weight], checkpoint: Path | None) -> Weights:
+        weights = Weights.allocate(self.settings, self.mesh.rank, self.mesh.device, inventory)
+        self._status = replace(self._status, weights_bytes=self._status.weights_bytes + weights.nbytes)
+        if checkpoint is None:
+            fill_randomly(weights, self._note_loaded)
+        else:
+            load_checkpoint(weights, checkpoint, len(self.settings.model.layers), self._note_loaded)
+        return weights
 
     def _select_device(self) -> None:
         """The current GPU, on which Triton launches, is a setting of each thread."""

@@ -14,8 +14,8 @@ def kda_decode(inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Te
     recent = torch.cat([window.index_select(0, slots), inputs.qkv[:, None]], dim=1)
     window.index_copy_(0, slots, recent[:, 1:])
     convolved = F.silu((recent * weights.conv.T.contiguous()).sum(dim=1))
-    qk, value, decay, beta = delta_rule_inputs(inputs._replace(qkv=convolved), weights)
-    step = qk.transpose(1, 2), value, decay, beta
+    qk, value, log_decay, beta = delta_rule_inputs(inputs._replace(qkv=convolved), weights)
+    step = qk.transpose(1, 2), value, log_decay.exp_(), beta
 
     # Copying the states out and back would double the traffic. Only a CPU knows their slots for free.
     used = slots.tolist() if slots.is_cpu else None

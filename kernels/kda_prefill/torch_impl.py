@@ -84,9 +84,9 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
         out.movedim(-2, 1)[chunk, row] = x
         return out.flatten(0, 1)
 
-    qk, value, decay, beta = delta_rule_inputs(inputs, weights)
+    qk, value, log_decay, beta = delta_rule_inputs(inputs, weights)
     qk, value, beta = (in_chunks(x, 0.0) for x in (qk.transpose(1, 2), value, beta))
-    products, from_start, to_end, decay = _decayed_products(qk, in_chunks(decay, 1.0))
+    products, from_start, to_end, decay = _decayed_products(qk, in_chunks(log_decay.exp_(), 1.0))
     attend = products[:, 0]
     attend.diagonal(dim1=1, dim2=2).copy_(torch.linalg.vecdot(qk[:, 0], qk[:, 1]))
     # What a chunk writes is (I + beta K K^T)^-1 beta (V - K S), as each key also recalls the earlier writes.

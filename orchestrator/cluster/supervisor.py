@@ -96,7 +96,10 @@ class Supervisor:
                 for index, replica in enumerate(replicas)
             ],
             "cache": self._describe_cache(),
-            "speculation": {"drafted_tokens": 0, "accepted_tokens": 0},
+            "speculation": {
+                counter: sum(getattr(replica.load, counter) for replica in replicas)
+                for counter in ("verifications", "drafted_tokens", "accepted_tokens")
+            },
         }
 
     def _describe_cache(self) -> dict[str, Any]:

@@ -13,9 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kimi_launch.kernels.suite import load_kernels
-from kimi_launch.workers.cache.copier import Copier
 from kimi_launch.workers.cache.pools import Pools
-from kimi_launch.workers.engine.batching import BatchBuilder
+from kimi_launch.workers.drafting.dspark import DSpark
 from kimi_launch.workers.engine.runner import Runner
 from kimi_launch.workers.engine.sampler import Sampler
 from kimi_launch.workers.model.decoder import Decoder
@@ -23,6 +22,7 @@ from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.parallel.group import Group
 from kimi_launch.workers.parallel.mesh import Mesh
+from kimi_launch.workers.spec.drafter import drafter_weights
 from kimi_launch.workers.spec.memory import PoolSizes
 
 META = torch.device("meta")
@@ -68,13 +68,8 @@ def meta_rank(settings, pages, rank=0):
     """Yields the runner, the weights and the pools."""
     with meta_model(settings, rank) as (model, sampler, weights):
         pools = Pools(settings, pages if isinstance(pages, PoolSizes) else PoolSizes(pages), META)
-        yield (
-            Runner(
-                model,
-                BatchBuilder(settings, pools, model.rig.mesh),
-                sampler,
-                Copier(pools, model.rig.mesh, settings.host_cache_bytes),
-            ),
-            weights,
-            pools,
-        )
+        dspark = None
+        if settings.drafter:
+            own = Weights.allocate(settings, rank, META, drafter_weights(settings.drafter))
+            dspark = DSpark(model.rig, settings.drafter, own, model.vocabulary)
+        yield Runner(model, pools, sampler, dspark), weights, pools

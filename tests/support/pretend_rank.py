@@ -51,6 +51,7 @@ class PretendRank:
         assert all(plan.decode_positions)  # only prefill resets a slot
         decodes = zip(plan.decode_slots, plan.decode_positions, plan.decode_token_ids, strict=True)
         chunks = [(slot, past, [token_id], ()) for slot, past, token_id in decodes]
+        verified = [token_id for run in plan.verifies for token_id in self.verify(run, chunks)]
         for slot, past, token_ids, checkpoints in chunks + [(*p[:3], p.checkpoints) for p in plan.prefills]:
             seen = self.states[slot] if past else ()
             assert len(seen) == past, "a hit without its checkpoint"
@@ -66,8 +67,23 @@ class PretendRank:
                 if end > past:
                     self.write(self.pages, page, seen[:end])
                     self.ungathered.discard(page)
-        slots, _ = plan.sampled_rows()
-        return Sampled([NOT_FINITE if slot == self.poisoned else next_token(self.states[slot]) for slot in slots])
+        slots = plan.sampled_rows()[0][len(verified) :]
+        return Sampled(verified + [self.sample(slot, self.states[slot]) for slot in slots])
+
+    def sample(self, slot, seen):
+        return NOT_FINITE if slot == self.poisoned else next_token(seen)
+
+    def verify(self, run, chunks):
+        """The samples. The kept tokens join `chunks`, and a page that has only rejected ones is spoiled."""
+        seen = self.states[run.slot]
+        samples = [self.sample(run.slot, (*seen, *run.token_ids[: row + 1])) for row in range(len(run.token_ids))]
+        kept = len(run.emitted(samples))
+        to_boundary = kept - (run.past + kept) % self.page_size
+        checkpoints = [(to_boundary, run.checkpoint_slot)] if run.checkpoint_slot and to_boundary > 0 else []
+        chunks.append((run.slot, run.past, run.token_ids[:kept], checkpoints))
+        for index in range(-(-(run.past + kept) // self.page_size), -(-(run.past + len(samples)) // self.page_size)):
+            self.write(self.pages, self.tables[run.slot][index], "rejected")
+        return samples
 
     def units(self, transfer):
         for pool, units in ((self.pages, transfer.pages), (self.states, transfer.states)):

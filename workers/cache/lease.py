@@ -10,7 +10,7 @@ from kimi_launch.workers.cache.tree import Block
 class SavedState(NamedTuple):
     """A checkpoint that is not in the tree yet."""
 
-    blocks: int  # that it has seen
+    blocks: int  # that it has seen; 0: the slot is held, and has not been written
     slot: int
     sparse: bool = False
 

@@ -16,11 +16,17 @@ class Pools:
         self.sizes = sizes
         self.arrays: dict[int, tuple[Tensor, ...]] = {}  # by layer
         self._whole: list[tuple[CacheKind, Tensor]] = []  # each [layers, units, ...]
+        self.states: list[Tensor] = []  # all layers' windows, and all layers' states
+        self.all_records: list[Tensor] = []  # for rolling those forward after a verification
+        self.records: dict[int, tuple[Tensor, ...]] = {}  # by layer
         for group in cache_groups(settings):
             units = sizes.pages if group.kind == "mla_attention" else settings.max_batch_size + sizes.checkpoints
             arrays = _allocate(group, 1 + units, device)
-            self.arrays |= {layer: tuple(array[i] for array in arrays) for i, layer in enumerate(group.layers)}
+            self.arrays |= _by_layer(group, arrays)
             self._whole += [(group.kind, array) for array in arrays]
+            if group.kind == "mamba" and settings.draft_tokens:
+                self.states, self.all_records = arrays, _allocate_records(settings, *arrays)
+                self.records = _by_layer(group, self.all_records)
 
     @property
     def nbytes(self) -> int:
@@ -29,6 +35,15 @@ class Pools:
     def byte_views(self, kind: CacheKind) -> list[Tensor]:
         """The pools of one kind, viewed as uint8 [units, layers, bytes]."""
         return [array.flatten(2).view(torch.uint8).transpose(0, 1) for each, array in self._whole if each == kind]
+
+
+def _by_layer(group: CacheGroup, arrays: list[Tensor]) -> dict[int, tuple[Tensor, ...]]:
+    return {layer: tuple(array[index] for array in arrays) for index, layer in enumerate(group.layers)}
+
+
+def _allocate_records(settings: EngineSettings, window: Tensor, state: Tensor) -> list[Tensor]:
+    tokens = len(state), settings.max_batch_size, 1 + settings.draft_tokens
+    return [window.new_empty(*tokens, window.shape[3]), state.new_empty(*tokens, 3, *state.shape[2:4])]
 
 
 def _allocate(group: CacheGroup, units: int, device: torch.device) -> list[Tensor]:

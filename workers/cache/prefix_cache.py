@@ -81,6 +81,14 @@ class PrefixCache:
         if rolling := self._roll(lease, end // self._page):
             self.tiers.orders.saves.append((lease.slot, rolling.slot))
 
+    def rolling_slot(self, lease: Lease) -> int | None:
+        """For a verified run, which may or may not reach a page boundary. If it does, call `note_rolled`."""
+        rolling = lease.rolling or self._roll(lease, 0)
+        return rolling.slot if rolling else None
+
+    def note_rolled(self, lease: Lease) -> None:
+        self._roll(lease, lease.cached // self._page)
+
     def _roll(self, lease: Lease, blocks: int) -> SavedState | None:
         if lease.rolling:
             lease.rolling = SavedState(blocks, lease.rolling.slot)
@@ -109,7 +117,7 @@ class PrefixCache:
         if spoiled and lease.path:
             self.tiers.discard(lease.path[0])
         for state in [*lease.saved, *([lease.rolling] if lease.rolling else [])]:
-            if spoiled:
+            if spoiled or not state.blocks:
                 self.tiers.checkpoint_slots.give_back([state.slot])
             else:
                 self._publish(lease, state)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.runs import Runs
 from kimi_launch.kernels.spans import Checkpoint, Spans
 from kimi_launch.kernels.upload import upload
 from kimi_launch.workers.cache.pools import Pools
@@ -26,13 +27,14 @@ class BatchBuilder:
         )
 
     def build(self, plan: StepPlan) -> Batch:
-        """The batch's rows are the plan's decodes, then padding, then its prefills."""
+        """The batch's rows are the plan's `decode_rows`, then padding, then its prefills."""
         self.page_tables.record(plan.grants)
         padding = plan.rank_tokens[self._mesh.rank] - plan.tokens if plan.rank_tokens else 0
-        token_ids = plan.decode_token_ids + [0] * padding
-        slots = plan.decode_slots + [RESERVED] * padding
-        positions = plan.decode_positions + [0] * padding
-        decodes, spans = len(slots), self._spans(plan)
+        slots, positions, token_ids = plan.decode_rows()
+        slots += [RESERVED] * padding
+        positions += [0] * padding
+        token_ids += [0] * padding
+        decodes, runs, spans = len(slots), self._runs(plan), self._spans(plan)
         for prefill in plan.prefills:
             token_ids += prefill.token_ids
             slots += [prefill.slot] * len(prefill.token_ids)
@@ -47,14 +49,22 @@ class BatchBuilder:
             spans=spans,
             span_slots=Column(span_slots, self._upload([span_slots])[0]),
         )
+        plain_slots = slot_tensor[runs.tokens if runs else 0 : decodes]
         return Batch(
             token_ids=token_tensor,
+            positions=position_tensor,
             decodes=decodes,
             spans=spans,
-            states=StateAccess(self._pools.arrays, slot_tensor[:decodes], placement.span_slots.device),
+            states=StateAccess(self._pools.arrays, plain_slots, placement.span_slots.device, runs, self._pools.records),
             pages=self.page_tables.access(placement),
             rank_tokens=plan.rank_tokens,
         )
+
+    def _runs(self, plan: StepPlan) -> Runs | None:
+        if not plan.verifies:
+            return None
+        lengths = tuple(len(run.token_ids) for run in plan.verifies)
+        return Runs(tuple(run.slot for run in plan.verifies), lengths, self._mesh.device)
 
     def _spans(self, plan: StepPlan) -> Spans | None:
         if not plan.prefills:

@@ -42,7 +42,7 @@ class ContextPageTables(PageTables):
         entries, offsets = np.divmod(np.array(step.positions.host, np.int64), page_size)
         pages, owners = np.divmod(self._pages[slots, entries], self._owners)
         owned = owners == self._owner
-        lengths = (self._owned_before[slots, entries] * page_size + owned * (offsets + 1))[: step.decodes]
+        lengths = self._rows_up_to(slots[: step.decodes], entries[: step.decodes], offsets[: step.decodes])
         return PageAccess(
             self._arrays,
             new_rows=self._upload(np.where(owned, pages, RESERVED).astype(np.int64) * page_size + offsets, torch.int64),
@@ -50,6 +50,16 @@ class ContextPageTables(PageTables):
             decode_lengths=self._upload(lengths),
             prefills=list(self._prefills(step.spans, step.span_slots.host, step.decodes)) if step.spans else [],
         )
+
+    def _own_part(self, slots: list[int], pages: list[int], lengths: list[int]) -> tuple[list[int], list[int]]:
+        rows = self._rows_up_to(np.array(slots), *np.divmod(np.array(lengths) - 1, self._settings.page_size))
+        return self._owned_before[slots, pages].tolist(), rows.tolist()
+
+    def _rows_up_to(self, slots: np.ndarray, entries: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """This rank's, with the row at that offset of that entry."""
+        owned = self._pages[slots, entries] % self._owners == self._owner
+        rows: np.ndarray = self._owned_before[slots, entries] * self._settings.page_size + owned * (offsets + 1)
+        return rows
 
     def _prefills(self, spans: Spans, slots: list[int], first_row: int) -> Iterator[PrefillRead]:
         widths = [self._settings.pages_for(sum(span)) for span in zip(spans.pasts, spans.lengths, strict=True)]

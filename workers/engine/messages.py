@@ -119,6 +119,9 @@ class Load:
     host_hit_tokens: int = 0  # of hits for which anything came from the host
     cached_bytes: int = 0  # kept on one rank's device only for reuse, beyond `used_bytes`
     host_bytes: int = 0  # in the host tier, over all of the replica's ranks
+    verifications: int = 0  # these three since the start
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

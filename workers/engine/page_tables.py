@@ -62,6 +62,24 @@ class PageTables:
             prefills=prefills,
         )
 
+    def context(self, slots: list[int], lengths: list[int], window: int | None) -> tuple[Tensor, Tensor]:
+        """A table and lengths for each slot's first `lengths` rows, from the page in which the last `window` begin."""
+        page_size = self._settings.page_size
+        skipped = [max(length - window, 0) // page_size if window else 0 for length in lengths]
+        skipped, lengths = self._own_part(slots, skipped, lengths)
+        visible = [length - pages * page_size for pages, length in zip(skipped, lengths, strict=True)]
+        slot_tensor, first_entries, length_tensor = self._upload([slots, skipped, visible])
+        if not any(skipped):
+            return self._rows(slot_tensor, max(*visible, 1)), length_tensor
+        entries = first_entries[:, None] + torch.arange(
+            self._settings.pages_for(max(*visible, 1)), device=slot_tensor.device
+        )
+        return self._tables[slot_tensor[:, None], entries.clamp_(max=self._tables.shape[1] - 1)], length_tensor
+
+    def _own_part(self, slots: list[int], pages: list[int], lengths: list[int]) -> tuple[list[int], list[int]]:
+        """How many of each slot's first `pages`, and of its first `lengths` rows, this rank holds."""
+        return pages, lengths
+
     def _rows(self, slots: Tensor, longest: int) -> Tensor:
         return self._tables[:, : self._settings.pages_for(longest)].index_select(0, slots)
 

@@ -17,6 +17,7 @@ class Admission(NamedTuple):
     # Only sent where penalties need them.
     prompt: list[int]
     output: list[int]
+    stop_ids: frozenset[int] = frozenset()  # after which the drafter need not run
 
 
 class PageGrant(NamedTuple):
@@ -49,39 +50,81 @@ class Prefill(NamedTuple):
     images: tuple[ImagePart, ...] = ()  # to be read in the plan's order: a later image may overwrite an earlier
 
 
+class Verify(NamedTuple):
+    """A decode with drafts. Every row is sampled as plain decoding would sample it, with the noise of its position."""
+
+    slot: int
+    past: int
+    token_ids: list[int]  # the newest, then the drafts; none of those ends the request
+    checkpoint_slot: int | None = None  # gets the state at the last page boundary that the kept tokens reach
+    allowed: tuple[bytes, ...] = ()  # for each row, under a grammar
+
+    def emitted(self, samples: list[int]) -> list[int]:
+        """The samples up to the first that is not the next draft. As many of `token_ids` are kept."""
+        pairs = enumerate(zip(samples, self.token_ids[1:], strict=False))
+        return samples[: 1 + next((row for row, (sample, draft) in pairs if sample != draft), len(samples))]
+
+
 @dataclass(slots=True)
 class StepPlan:
     admissions: list[Admission] = field(default_factory=list)
     grants: list[PageGrant] = field(default_factory=list)
+    verifies: list[Verify] = field(default_factory=list)
     decode_slots: list[int] = field(default_factory=list)
     decode_positions: list[int] = field(default_factory=list)
     decode_token_ids: list[int] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
     allowed: dict[int, bytes] = field(default_factory=dict)  # by slot, where a grammar limits the next token
+    proposing: list[int] = field(default_factory=list)  # slots for which the drafter runs after the step
     cache: CacheOrders = field(default_factory=CacheOrders)
     # Under DEP: every rank's rows in this step, padding included.
     rank_tokens: tuple[int, ...] = ()
 
     @property
+    def decodes(self) -> int:
+        return len(self.decode_slots) + sum(len(run.token_ids) for run in self.verifies)
+
+    @property
     def tokens(self) -> int:
-        return len(self.decode_slots) + sum(len(prefill.token_ids) for prefill in self.prefills)
+        return self.decodes + sum(len(prefill.token_ids) for prefill in self.prefills)
 
     @property
     def has_work(self) -> bool:
-        return bool(self.decode_slots or self.prefills or self.cache)
+        return bool(self.decode_slots or self.verifies or self.prefills or self.cache)
+
+    def decode_rows(self) -> tuple[list[int], list[int], list[int]]:
+        """The slots, positions and ids of the verified runs' tokens, and then of the plain decodes."""
+        runs = self.verifies
+        return (
+            [run.slot for run in runs for _ in run.token_ids] + self.decode_slots,
+            [run.past + row for run in runs for row in range(len(run.token_ids))] + self.decode_positions,
+            [token_id for run in runs for token_id in run.token_ids] + self.decode_token_ids,
+        )
 
     def sampled_rows(self) -> tuple[list[int], list[int]]:
-        """The slot and the last position of each sequence that gets a token: decodes, then prefills."""
-        ending = [prefill for prefill in self.prefills if prefill.samples]
+        """The slot and the position of each row that is sampled: `decode_rows`, then the prefills that end."""
+        (slots, positions, _), ending = self.decode_rows(), [prefill for prefill in self.prefills if prefill.samples]
         return (
-            self.decode_slots + [prefill.slot for prefill in ending],
-            self.decode_positions + [prefill.past + len(prefill.token_ids) - 1 for prefill in ending],
+            slots + [prefill.slot for prefill in ending],
+            positions + [prefill.past + len(prefill.token_ids) - 1 for prefill in ending],
         )
+
+    def emitted(self, samples: list[int]) -> list[tuple[int, int, list[int]]]:
+        """For each sequence that gets tokens, the verified runs first: its slot, its first sampled row and those."""
+        emitted, row = [], 0
+        for run in self.verifies:
+            emitted.append((run.slot, row, run.emitted(samples[row : row + len(run.token_ids)])))
+            row += len(run.token_ids)
+        slots = self.decode_slots + [prefill.slot for prefill in self.prefills if prefill.samples]
+        return emitted + [(slot, row, [samples[row]]) for row, slot in enumerate(slots, row)]
 
 
 @dataclass(slots=True)
 class Sampled:
     token_ids: list[int] = field(default_factory=list)  # in the order of `StepPlan.sampled_rows`
-    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by slot, where asked for
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by row, where asked for
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # by slot, for the next step
+    target_s: float = 0.0  # the step's time, in two parts
+    drafter_s: float = 0.0
     transfers: dict[int, bool] = field(default_factory=dict)  # those that have ended, with whether they succeeded

@@ -22,6 +22,7 @@ from kimi_launch.workers.spec.memory import (
     image_rows,
     page_table_bytes,
     pool_bytes,
+    rollback_bytes,
     staging_bytes,
 )
 
@@ -41,7 +42,9 @@ def size_pools(model: Decoder, sampler: Sampler) -> PoolSizes:
         allowance = step_bytes(settings, settings.max_num_tokens) + image_step_bytes(settings)
         step = allowance if measured <= allowance else measured + attention_workspace_bytes(settings)
         sizes = gpu_pool_sizes(
-            settings, free - page_table_bytes(settings), step + graph_bytes(settings) + staging_bytes(settings)
+            settings,
+            free - page_table_bytes(settings) - rollback_bytes(settings),
+            step + graph_bytes(settings) + staging_bytes(settings),
         )
     counts, checkpoints = mesh.host.gather_numbers(*sizes)
     fewest, needed = min(counts), settings.rank_pages_for(settings.max_seq_len)
@@ -62,7 +65,7 @@ def profiling_step(model: Decoder, sampler: Sampler, tokens: int) -> None:
     images = _black_image(model, 1 if mesh.device.type == "cpu" else image_rows(settings), tokens)
     hidden = model(Batch(token_ids=token_ids, images=images, rank_tokens=(tokens,) * mesh.layout.ranks))
     score(model.vocabulary.logits(hidden[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
-    logits = model.vocabulary.logits(hidden[: settings.max_batch_size])
+    logits = model.vocabulary.logits(hidden[: settings.max_batch_size * (1 + settings.draft_tokens)])
     sampler.admit(Admission(RESERVED, _COSTLIEST, [], []))
     sampler.sample(logits, [RESERVED] * len(logits), range(len(logits)))
 

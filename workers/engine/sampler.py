@@ -1,5 +1,6 @@
 """From logits to tokens: biases, penalties and grammars, top-k and top-p, then the Gumbel-max draw."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -33,24 +34,52 @@ class Sampler:
             self._output_counts[admission.slot].zero_().index_add_(0, output, self._ones(len(output)))
 
     def sample(
-        self, logits: Tensor, slots: Sequence[int], positions: Sequence[int], allowed: Mapping[int, bytes] | None = None
+        self,
+        logits: Tensor,
+        slots: Sequence[int],
+        positions: Sequence[int],
+        allowed: Mapping[int, bytes] | None = None,
+        runs: Sequence[list[int]] = (),
     ) -> Tensor:
-        """The token after each row's position, or NOT_FINITE. `allowed` has some rows' masks. `logits` is kept."""
+        """The token after each row's position, or NOT_FINITE. `logits` is left as it is.
+
+        allowed: some rows' masks
+        runs:    the first rows verify these. What they sample is counted only by `count`, once it is accepted
+        """
         rows = [self.settings[slot] for slot in slots]
         penalised = [index for index, row in enumerate(rows) if row.penalised]
         scores = logits.clone() if penalised or allowed or any(row.logit_bias for row in rows) else logits
         self._add_biases(scores, rows)
         if penalised:
             where, counted = self._indices(penalised), self._indices([slots[index] for index in penalised])
-            scores[where] = self._penalise(scores[where], counted, [rows[index] for index in penalised])
+            counts = self._counts_with_drafts(counted, penalised, runs)
+            scores[where] = self._penalise(scores[where], counted, counts, [rows[index] for index in penalised])
         if allowed:
             self._forbid(scores, allowed)
         if any(row.temperature for row in rows):
             scores = self._perturb(scores, rows, positions)
         token_ids = scores.argmax(dim=1)
         if penalised:
-            self._output_counts.index_put_((counted, token_ids[where]), self._ones(len(where)), accumulate=True)
+            plain = slice(bisect_left(penalised, sum(map(len, runs))), None)
+            self._count(counted[plain], token_ids[where[plain]])
         return token_ids.where(logits.sum(dim=1).isfinite(), NOT_FINITE)
+
+    def count(self, slot: int, token_ids: list[int]) -> None:
+        if self.settings[slot].penalised and NOT_FINITE not in token_ids:
+            self._count(self._indices([slot] * len(token_ids)), self._indices(token_ids))
+
+    def _count(self, slots: Tensor, token_ids: Tensor) -> None:
+        self._output_counts.index_put_((slots, token_ids), self._ones(len(slots)), accumulate=True)
+
+    def _counts_with_drafts(self, slots: Tensor, rows: list[int], runs: Sequence[list[int]]) -> Tensor:
+        """A run's row counts the drafts up to its own, as if they had been sampled."""
+        counts = self._output_counts[slots]
+        drafts = [run[1 : 1 + row] for run in runs for row in range(len(run))]
+        if pairs := [(index, draft) for index, row in enumerate(rows) if row < len(drafts) for draft in drafts[row]]:
+            counts.index_put_(
+                tuple(map(self._indices, zip(*pairs, strict=True))), self._ones(len(pairs)), accumulate=True
+            )
+        return counts
 
     def _add_biases(self, scores: Tensor, rows: Sequence[Sampling]) -> None:
         biases = [(index, *bias) for index, row in enumerate(rows) for bias in row.logit_bias.items()]
@@ -64,9 +93,8 @@ class Sampler:
         where = self._indices(list(allowed))
         scores[where] = scores[where].masked_fill_(bits.flatten(1)[:, : self._vocab] == 0, -torch.inf)
 
-    def _penalise(self, scores: Tensor, slots: Tensor, rows: Sequence[Sampling]) -> Tensor:
+    def _penalise(self, scores: Tensor, slots: Tensor, counts: Tensor, rows: Sequence[Sampling]) -> Tensor:
         """Repetition counts the prompt too; presence and frequency count the output alone."""
-        counts = self._output_counts[slots]
         generated = counts > 0
         factor = self._column([row.repetition_penalty for row in rows]).where(generated | self._in_prompt[slots], 1.0)
         scores = torch.where(scores > 0, scores / factor, scores * factor)

@@ -12,10 +12,11 @@ from itertools import islice
 
 from kimi_launch.workers.cache.lease import Lease
 from kimi_launch.workers.cache.prefix_cache import PrefixCache
+from kimi_launch.workers.drafting.planner import DraftPlanner
 from kimi_launch.workers.engine.feature_ring import FeatureRing
 from kimi_launch.workers.engine.grammar import MatcherFactory
 from kimi_launch.workers.engine.messages import Load, Output, Request
-from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, Sampled, StepPlan
+from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, Sampled, StepPlan, Verify
 from kimi_launch.workers.engine.sequence import Sequence
 from kimi_launch.workers.spec.cache import unit_bytes
 from kimi_launch.workers.spec.memory import PoolSizes, image_rows
@@ -36,6 +37,7 @@ class Scheduler:
         self.settings = settings
         self.cache = PrefixCache(settings, sizes)
         self.preemptions = 0
+        self.drafts = DraftPlanner(settings)
         self._matchers = matchers
         self._features = FeatureRing(image_rows(settings))
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()  # by request id, oldest first
@@ -65,6 +67,9 @@ class Scheduler:
             host_hit_tokens=cache.host_hit_tokens,
             cached_bytes=int(kept_pages * self._page_bytes) + tiers.checkpoint_slots.used * self._slot_bytes,
             host_bytes=tiers.host.used_bytes if tiers.host else 0,
+            verifications=self.drafts.verifications,
+            drafted_tokens=self.drafts.drafted_tokens,
+            accepted_tokens=self.drafts.accepted_tokens,
         )
 
     def submit(self, request: Request) -> None:
@@ -79,6 +84,7 @@ class Scheduler:
         plan = StepPlan()
         budget, preemptions = self.settings.max_num_tokens, self.preemptions
         self._starved = self._pages_wanted_soon = 0
+        self.drafts.begin_step(len(self._running))
         for running in list(self._running.values()):
             if running.lease.slot in self._running and not running.lease.restoring and self._find_page(running):
                 budget -= self._advance(running, plan, budget)
@@ -97,10 +103,14 @@ class Scheduler:
             running.lease.cached += len(prefill.token_ids)
             if running.sequence.prompt_logprobs is not None:
                 running.sequence.prompt_logprobs += sampled.prompt_logprobs.get(prefill.slot, [])
-        outputs = []
-        for slot, token_id in zip(plan.sampled_rows()[0], sampled.token_ids, strict=True):
+        outputs, emitted = [], plan.emitted(sampled.token_ids)
+        if self.settings.draft_tokens:
+            self._commit_drafts(plan, sampled, [len(token_ids) for _, _, token_ids in emitted[: len(plan.verifies)]])
+        for slot, row, token_ids in emitted:
             running = self._running[slot]
-            output = running.sequence.extend(token_id, sampled.logprobs.get(slot))
+            output = running.sequence.extend_by(token_ids, sampled.logprobs, row)
+            if running.sequence.drafting:
+                self.drafts.note_proposed(running.sequence.drafting, sampled.drafts.get(slot))
             if output.finish_reason:
                 self._release(running, spoiled=output.finish_reason == "error")
             outputs.append(output)
@@ -110,6 +120,17 @@ class Scheduler:
         if sampled.transfers:
             self._end_transfers(sampled.transfers)
         return outputs
+
+    def _commit_drafts(self, plan: StepPlan, sampled: Sampled, kept: list[int]) -> None:
+        page_size = self.settings.page_size
+        for run, tokens in zip(plan.verifies, kept, strict=True):
+            running = self._running[run.slot]
+            running.lease.cached += tokens
+            if run.checkpoint_slot is not None and running.lease.cached // page_size > run.past // page_size:
+                self.cache.note_rolled(running.lease)
+            if running.sequence.drafting:
+                self.drafts.note_verified(running.sequence.drafting, len(run.token_ids) - 1, tokens - 1)
+        self.drafts.note_step(plan, sampled, sum(kept) - len(kept))
 
     def _advance(self, running: _Running, plan: StepPlan, budget: int) -> int:
         """Plan as many of the sequence's uncached tokens as the budget allows, and return how many."""
@@ -122,12 +143,22 @@ class Scheduler:
             return 0
         if not running.started:
             self._start(running, plan)
+        images = self._features.parts(sequence.request, start, end) if sequence.request.images else ()
+        # A lone token may still be a prefill: only that starts a slot's state afresh, or takes an image's features.
+        decodes, run = 0 < start == length - 1 and not images, None
+        if drafting := sequence.drafting:
+            self.drafts.index(drafting, end - start)
+            if end == length and length + 2 < sequence.length_limit and self.drafts.wants_proposal(drafting):
+                plan.proposing.append(lease.slot)
+            # Drafts leave every running request room for one token.
+            run = self._verify(running, self.drafts.drafts(drafting), budget - len(self._running)) if decodes else None
         if lease.granted < len(lease.pages):
             plan.grants.append(PageGrant(lease.slot, lease.granted, lease.pages[lease.granted :]))
             lease.granted = len(lease.pages)
-        images = self._features.parts(sequence.request, start, end) if sequence.request.images else ()
-        # A lone token may still be a prefill: only that starts a slot's state afresh, or takes an image's features.
-        if start and start == length - 1 and not images:
+        if run:
+            plan.verifies.append(run)
+            end = start + len(run.token_ids)
+        elif decodes:
             plan.decode_slots.append(lease.slot)
             plan.decode_positions.append(start)
             plan.decode_token_ids.append(sequence.token_ids[start])
@@ -145,15 +176,35 @@ class Scheduler:
         self._pages_wanted_soon += room - end < EVICTION_LEAD_STEPS and room + 1 < sequence.length_limit
         return end - start
 
+    def _verify(self, running: _Running, drafts: list[int], most: int) -> Verify | None:
+        """Drafts take only pages that are to be had at once: they preempt nobody, and wait for no transfer."""
+        if not drafts or most <= 0:
+            return None
+        lease, tiers, page_size = running.lease, self.cache.tiers, self.settings.page_size
+        drafts, masks = running.sequence.verifiable(drafts[:most])
+        while len(lease.pages) * page_size < len(lease.token_ids) + len(drafts):
+            tiers.reclaim(1 + self._starved)
+            if tiers.pages.free <= self._starved:
+                break
+            self.cache.add_page(lease)
+        token_ids = [lease.token_ids[-1], *drafts][: len(lease.pages) * page_size - lease.cached]
+        if len(token_ids) == 1:
+            return None
+        may_end_page = lease.cached % page_size + len(token_ids) >= page_size
+        checkpoint_slot = self.cache.rolling_slot(lease) if may_end_page else None
+        return Verify(lease.slot, lease.cached, token_ids, checkpoint_slot, masks[: len(token_ids)])
+
     def _start(self, running: _Running, plan: StepPlan) -> None:
         sequence, request = running.sequence, running.sequence.request
         history = (request.prompt, sequence.output_ids) if request.sampling.penalised else ([], [])
-        plan.admissions.append(Admission(running.lease.slot, request.sampling, *history))
+        plan.admissions.append(Admission(running.lease.slot, request.sampling, *history, request.stop_ids))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = running.lease.cached
         if request.constraint and sequence.matcher is None:
             assert self._matchers, "this engine was made without grammars"
             sequence.matcher = self._matchers(request.constraint)
+        if self.settings.draft_tokens and sequence.drafting is None:
+            sequence.drafting = self.drafts.start(sequence.token_ids)
         running.started = True
 
     def _admit(self) -> _Running | None:

@@ -1,10 +1,14 @@
-"""One step's input to the model: a flat run of tokens, decodes first and then prefill spans."""
+"""One step's input to the model: a flat run of tokens, decodes first and then prefill spans.
+
+The decodes begin with the runs that verify drafts. To MLA each token of those is a decode like any other.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from kimi_launch.kernels.runs import Runs
 from kimi_launch.kernels.spans import Spans
 from kimi_launch.workers.parallel.context import PageShares
 
@@ -16,8 +20,10 @@ class StateAccess:
     """Where the batch's KDA states are."""
 
     arrays: LayerArrays  # (convolution windows, states)
-    decode_slots: Tensor  # int32 [decodes]
+    decode_slots: Tensor  # int32: of the decodes that follow the runs
     prefill_slots: Tensor  # int32 [spans]
+    runs: Runs | None = None
+    records: LayerArrays = field(default_factory=dict)  # as `Records`
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class Batch:
     """
 
     token_ids: Tensor  # [tokens]
+    positions: Tensor | None = None  # [tokens]; only a drafter has a use for them
     decodes: int = 0
     spans: Spans | None = None
     states: StateAccess | None = None

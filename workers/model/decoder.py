@@ -9,6 +9,7 @@ from kimi_launch.workers.model.mla import LatentAttention
 from kimi_launch.workers.model.moe import MixtureOfExperts
 from kimi_launch.workers.model.residuals import BlockInput, ResidualStream
 from kimi_launch.workers.model.rig import Rig
+from kimi_launch.workers.model.taps import TapSum
 from kimi_launch.workers.model.vision import VisionTower
 from kimi_launch.workers.model.vocabulary import Vocabulary
 from kimi_launch.workers.model.weights import Weights
@@ -45,12 +46,15 @@ class Decoder:
         self.tower = VisionTower(config.vision, weights) if config.vision else None
         self.image_features = weights["embed"].new_empty(image_rows(rig.settings), config.hidden)
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch, taps: TapSum | None = None) -> Tensor:
         """Every token's final hidden state, ready for `vocabulary.logits`."""
         embeddings = self.vocabulary.embed(batch.token_ids)
         if batch.images:
             embeddings.index_copy_(0, batch.images.rows, batch.images.features)
         stream = ResidualStream(embeddings, self.bank, self.rig.kernels.residual_mix, self.rig.config.eps)
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             layer(stream, batch)
+            if taps:
+                following = self.layers[index + 1 : index + 2]
+                taps.after_layer(index, stream, following[0].attention_input if following else self.output)
         return stream.read(self.output)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.kda import KdaInputs, KdaWeights
 from kimi_launch.kernels.linear import linear
+from kimi_launch.kernels.runs import Records
 from kimi_launch.workers.model.batch import Batch, StateAccess
 from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import Weights
@@ -40,9 +41,12 @@ class DeltaAttention:
 
     def _recur(self, inputs: KdaInputs, batch: Batch, access: StateAccess) -> Tensor:
         window, state = access.arrays[self.layer]
-        parts = []
-        if batch.decodes:
-            decoding = inputs.rows(batch.decode_rows)
+        parts, verified = [], access.runs.tokens if access.runs else 0
+        if access.runs:
+            verifying, records = inputs.rows(slice(verified)), Records(*access.records[self.layer])
+            parts.append(self.kernels.kda_verify(verifying, self.recurrence, window, state, access.runs, records))
+        if batch.decodes > verified:
+            decoding = inputs.rows(slice(verified, batch.decodes))
             parts.append(self.kernels.kda_decode(decoding, self.recurrence, window, state, access.decode_slots))
         if batch.spans:
             filling, slots = inputs.rows(batch.prefill_rows), access.prefill_slots

@@ -71,4 +71,4 @@ class LatentAttention:
                 queries, pages, table, lengths, self.shape.latent, self.scale, self.row_scale
             )
 
-        return per_head_product(attend_at_owners(self.context, attend, folded), value_up.mT)
+        return per_head_product(attend_at_owners(self.context, attend, folded)[0], value_up.mT)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from kimi_launch.kernels.residual_mix import Mix, ResidualMix
+from kimi_launch.kernels.residual_mix.torch_impl import mixture
 from kimi_launch.workers.model.weights import Weights
 
 
@@ -35,12 +36,22 @@ class ResidualStream:
         self._update = update
 
     def read(self, block: BlockInput) -> Tensor:
-        mix = Mix(self.snapshots, *block.scoring) if block.scoring and self._rows else None
         update, self._update = self._update, None
-        return self._kernel(self.running, update, mix, block.norm, self._eps)
+        return self._kernel(self.running, update, self._mix(block), block.norm, self._eps)
+
+    def peek(self, block: BlockInput | None) -> Tensor:
+        """The running sum, or what `block` would feed to its norm. Valid until the next `read`."""
+        if self._update is not None:
+            self.running += self._update
+            self._update = None
+        mix = self._mix(block) if block else None
+        return mixture(self.running, mix, self._eps).to(self.running.dtype) if mix else self.running
 
     def snapshot(self) -> None:
         """Move the running sum into the bank and start a new one. Call this after a `read`."""
         self._bank[self._rows] = self.running
         self._rows += 1
         self.running.zero_()
+
+    def _mix(self, block: BlockInput) -> Mix | None:
+        return Mix(self.snapshots, *block.scoring) if block.scoring and self._rows else None

@@ -1,6 +1,6 @@
 """A rank's weights: allocated once from the inventory, filled in place, and looked up by name."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -41,8 +41,11 @@ class Weights:
     prefix: str = ""
 
     @classmethod
-    def allocate(cls, settings: EngineSettings, rank: int, device: torch.device) -> "Weights":
-        specs = {weight.name: weight for weight in checkpoint_weights(settings.model)}
+    def allocate(
+        cls, settings: EngineSettings, rank: int, device: torch.device, inventory: Iterable[Weight] | None = None
+    ) -> "Weights":
+        """The target's, unless another `inventory` is given."""
+        specs = {weight.name: weight for weight in inventory or checkpoint_weights(settings.model)}
         tensors = {
             name: torch.empty(
                 weight.held_shape(settings.layout),

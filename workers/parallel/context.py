@@ -22,18 +22,22 @@ class PageShares(NamedTuple):
     own: Tensor  # int32: this rank's, by their numbers in its pool
 
 
-def attend_at_owners(group: Group, attend: LocalAttention, query: Tensor) -> Tensor:
-    """Attention of this rank's heads over all the ranks' pages, in one all-gather and one all-to-all."""
+def attend_at_owners(group: Group, attend: LocalAttention, query: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention of this rank's heads over all the ranks' pages, in one all-gather and one all-to-all.
+
+    With it come the owners' log-sum-exps, [owners, rows, heads].
+    """
     if group.size == 1:
-        return attend(query)[0]
+        out, lse = attend(query)
+        return out, lse[None]
     out, lse = attend(group.all_gather(query).transpose(0, 1).flatten(1, 2))
     by_rank = [part.view(torch.uint8).unflatten(1, (group.size, -1)).transpose(0, 1) for part in (out, lse[..., None])]
     each = [1] * group.size
     arrived = group.all_to_all(torch.cat(by_rank, dim=3).contiguous(), each, each)  # [owners, rows, heads, bytes]
     outs = arrived[..., : -lse.itemsize].contiguous().view(out.dtype)
     lses = arrived[..., -lse.itemsize :].contiguous().view(lse.dtype)
-    # An owner with no rows sent -inf and zeros. They never all do, for one of them has the query's own row.
-    return (outs * lses.softmax(dim=0)).sum(dim=0).to(out.dtype)
+    # An owner with no rows sent -inf and zeros. They never all do, for every query sees some row.
+    return (outs * lses.softmax(dim=0)).sum(dim=0).to(out.dtype), lses[..., 0]
 
 
 def gather_pages(group: Group, pages: Tensor, shares: PageShares) -> Tensor:

@@ -35,11 +35,13 @@ class Traffic(RuleBasedStateMachine):
         chunked=st.booleans(),
         interval=st.sampled_from([0, 3, 8]),
         seed=st.integers(0, 2**16),
+        drafts=st.sampled_from([0, 0, 2, 7]),
     )
-    def start(self, page_size, owners, spare_pages, checkpoints, host, batch, budget, chunked, interval, seed):
+    def start(self, page_size, owners, spare_pages, checkpoints, host, batch, budget, chunked, interval, seed, drafts):
         limits = {"max_batch_size": batch, "max_num_tokens": budget, "max_seq_len": MAX_SEQ_LEN}
         limits |= {"page_size": page_size, "chunked_prefill": chunked, "checkpoint_interval": interval}
         limits |= {"layout": Layout(4, 4, context_ranks=owners), "cache_events": "full"}
+        limits |= {"draft_tokens": drafts, "draft_backoff": False}
         bare = settings_for(**limits)
         host_bytes = host[0] * host_page_bytes(bare) + host[1] * unit_bytes(bare, "mamba")
         self.settings = settings_for(**limits, host_cache_bytes=host_bytes)
@@ -81,8 +83,9 @@ class Traffic(RuleBasedStateMachine):
         for output in self.scheduler.commit(plan, self.rank.run(plan, lambda _: self.random.choice(endings))):
             request, text = self.open[output.request_id], self.texts[output.request_id]
             assert output.cached_tokens < len(request.prompt)
-            assert output.token_ids in ([], [next_token(text)])
-            text += output.token_ids
+            for token_id in output.token_ids:
+                assert token_id == next_token(text)
+                text.append(token_id)
             if output.finish_reason == "length":
                 assert len(text) == min(len(request.prompt) + request.max_tokens, MAX_SEQ_LEN)
             if output.finish_reason:
@@ -142,7 +145,7 @@ def test_long_runs_reach_every_path():
         draw, traffic = random.Random(seed), Traffic()
         pools = [draw.choice([1, 2, 4]), draw.randint(0, 5), draw.choice([1, 2, 4, 30]), draw.choice(HOSTS[1:])]
         steps = [draw.randint(1, 4), draw.randint(1, 30), draw.random() < 0.8, draw.choice([0, 3, 8])]
-        traffic.start(draw.randint(1, 5), *pools, *steps, seed)
+        traffic.start(draw.randint(1, 5), *pools, *steps, seed, drafts=seed % 2 * 5)
         for _ in range(80):
             for _ in range(draw.choice([1, 1, 3])):
                 traffic.arrive(draw.choice([3, 12, 40]), draw.randint(0, 12), draw.randint(0, 14))
@@ -155,6 +158,7 @@ def test_long_runs_reach_every_path():
                 traffic.meet_a_nan(1)
         load = traffic.scheduler.load
         seen.update(device=load.device_hit_tokens, host=load.host_hit_tokens, preempted=load.preemptions)
+        seen.update(accepted=load.accepted_tokens, rejected=load.drafted_tokens - load.accepted_tokens)
         traffic.teardown()
-    assert len(seen) == 4
+    assert len(seen) == 6
     assert min(seen.values()) >= 10, seen
