@@ -8,19 +8,27 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from safetensors.torch import save_file
+
 from kimi_launch.orchestrator.deployment import launch
 from kimi_launch.orchestrator.preflight.case import Case
 from kimi_launch.orchestrator.preflight.report import Changes
-from kimi_launch.workers.model.random_weights import write_random_checkpoint
+from kimi_launch.workers.model.random_weights import random_tensor, write_random_checkpoint
+from kimi_launch.workers.spec.checkpoint import LONE_FILE
 from kimi_launch.workers.spec.config import ModelConfig
+from kimi_launch.workers.spec.drafter import DrafterConfig, drafter_weights, parse_drafter_config
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.miniature import VOCAB, miniature_config
+from kimi_launch.workers.spec.miniature import VOCAB, miniature_config, miniature_drafter_config
 
 TOLERANCE = 5e-3  # in log-probability; FP32 sums in another order differ by far less, even through an FP8 cache
 NEW_TOKENS = 4
 STEP_TOKENS = 48  # so that the longest prompt is cut into chunks, and its last runs beside decodes
 PROMPT_LENGTHS = (1, 9, 70)
+# A token that is forced to repeat, so that the suffix automaton drafts. Log-probabilities do not count the bias.
+ECHOED = 5
+DRAFTER_FOLDER = "drafter"
 HOST_CACHE_BYTES = 16 * 2**20  # at most, on each rank
 _TIMEOUT_S = 3600
 
@@ -37,26 +45,43 @@ def rehearse(case: Case, say: Callable[[str], None]) -> float:
         model = settings.model
         say(f"writing a miniature with {len(model.layers)} layers and {model.mla.heads} heads")
         write_miniature(model, settings.layout, Path(folder))
+        if settings.drafter:
+            write_miniature_drafter(settings.drafter, model, Path(folder, DRAFTER_FOLDER))
         on_cpus = case.changed(_on_cpus(case, folder))
         one_rank = on_cpus.changed(_ONE_RANK)
         longest = on_cpus.settings.max_prompt_tokens - NEW_TOKENS
         prompts = [[(7 * i + n) % VOCAB for i in range(max(1, min(n, longest)))] for n in PROMPT_LENGTHS]
         say(f"rehearsing {settings.layout.name} on {settings.layout.ranks} CPU ranks of this machine")
         repeated = prompts[-1:] if settings.block_reuse else []
+        echoes = [[ECHOED] * max(1, min(9, longest))] if settings.draft_tokens else []
         with launch(on_cpus.recipe) as deployment:
             answers, _ = _ask(deployment.url, prompts)
             for prompt in repeated:
                 again, reused = _ask(deployment.url, [prompt])
                 answers += again
                 say(f"asked the longest prompt again: {reused} of its {len(prompt)} tokens came from the cache")
-        say("asking one rank the same")
+            if echoes:
+                answers += _ask(deployment.url, echoes, forced=ECHOED)[0]
+                counts = _request(f"{deployment.url}/status")["speculation"]
+                say(f"drafted {counts['drafted_tokens']} tokens, of which {counts['accepted_tokens']} were accepted")
+        say("asking one rank the same" + (", without drafting" if echoes else ""))
         with launch(one_rank.recipe) as deployment:
             expected, _ = _ask(deployment.url, prompts + repeated)
+            if echoes:
+                expected += _ask(deployment.url, echoes, forced=ECHOED)[0]
         return compare(answers, expected)
 
 
 def write_miniature(model: ModelConfig, layout: Layout, folder: Path) -> None:
     write_random_checkpoint(miniature_config(model, layout), folder, calm=True)
+
+
+def write_miniature_drafter(drafter: DrafterConfig, model: ModelConfig, folder: Path) -> None:
+    config = miniature_drafter_config(drafter, model)
+    stored = (source for weight in drafter_weights(parse_drafter_config(config)) for source in weight.sources)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({each.name: random_tensor(each.name, each, torch.device("cpu")) for each in stored}, folder / LONE_FILE)
 
 
 def compare(answers: list[Answer], expected: list[Answer]) -> float:
@@ -87,6 +112,7 @@ _ONE_RANK: Changes = {
     "enable_attention_dp": False,
     "decode_context_parallel_size": 1,
     "max_num_tokens": 256,
+    "speculative_config": None,
     "kv_cache_config.enable_block_reuse": False,
     "kv_cache_config.host_cache_size": 0,
 }
@@ -94,8 +120,12 @@ _ONE_RANK: Changes = {
 
 def _on_cpus(case: Case, folder: str) -> Changes:
     """The layout, page size and features stay; what belongs to the real machines and weights goes."""
-    recipe = case.recipe
-    return {
+    recipe, settings = case.recipe, case.settings
+    drafting: Changes = {"speculative_config.backoff": False} if settings.draft_tokens else {}
+    if settings.drafter:
+        drafting["speculative_config.speculative_model"] = str(Path(folder, DRAFTER_FOLDER))
+    step_tokens = max(STEP_TOKENS, 1 + settings.draft_tokens) if recipe.enable_chunked_prefill else 256
+    return drafting | {
         "model": folder,
         "load_format": "auto",
         "dtype": "float32",
@@ -103,28 +133,29 @@ def _on_cpus(case: Case, folder: str) -> Changes:
         "kernels": {},
         "server": {"port": 0},
         "max_batch_size": min(recipe.max_batch_size, len(PROMPT_LENGTHS)),
-        "max_num_tokens": min(recipe.max_num_tokens, STEP_TOKENS if recipe.enable_chunked_prefill else 256),
+        "max_num_tokens": min(recipe.max_num_tokens, step_tokens),
         "max_seq_len": 256,
         "kv_cache_config.max_tokens": None,
-        "kv_cache_config.dtype": "fp8" if case.settings.fp8_cache else "auto",
-        "kv_cache_config.host_cache_size": min(case.settings.host_cache_bytes, HOST_CACHE_BYTES),
+        "kv_cache_config.dtype": "fp8" if settings.fp8_cache else "auto",
+        "kv_cache_config.host_cache_size": min(settings.host_cache_bytes, HOST_CACHE_BYTES),
         "kv_events": None,  # a real router must not hear of the miniature's blocks
         "supervision": {"step_timeout_s": _TIMEOUT_S},
     }
 
 
-def _ask(url: str, prompts: list[list[int]]) -> tuple[list[Answer], int]:
+def _ask(url: str, prompts: list[list[int]], forced: int | None = None) -> tuple[list[Answer], int]:
     """The answers, and how many of the prompts' tokens came from the cache."""
     fields = {"prompt": prompts, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0, "return_token_ids": True}
-    reply = _post(f"{url}/v1/completions", fields | {"ignore_eos": True})
+    bias = {} if forced is None else {"logit_bias": {str(forced): 100}}
+    reply = _request(f"{url}/v1/completions", fields | bias | {"ignore_eos": True})
     answers = [Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in reply["choices"]]
     return answers, reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def _post(url: str, fields: dict[str, Any]) -> Any:
+def _request(url: str, fields: dict[str, Any] | None = None) -> Any:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(url, json.dumps(fields).encode(), _TIMEOUT_S) as reply:
+        with direct.open(url, json.dumps(fields).encode() if fields else None, _TIMEOUT_S) as reply:
             return json.load(reply)
     except OSError as error:
         reason = error.read().decode(errors="replace") if isinstance(error, urllib.error.HTTPError) else error

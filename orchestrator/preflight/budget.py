@@ -15,7 +15,7 @@ from kimi_launch.workers.spec.inventory import distinct_weights, rank_weights_by
 from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.memory import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.tensors import DTYPE_BYTES, Dtype, Part
+from kimi_launch.workers.spec.tensors import DTYPE_BYTES, Dtype, Part, Weight
 
 # A published vLLM log of K3 on 16 H200s, over NCCL, leaves 4.2 GiB for these two and its activations.
 CUDA_CONTEXT_BYTES = 1 * GIB
@@ -169,9 +169,12 @@ class Budget:
     def _loading_tensor_bytes(self) -> int:
         """The one tensor in transit: a rank's share of it, or all of it where it is generated."""
         layout, whole = self.settings.layout, self._recipe.load_format == "dummy"
+        weights = [weight for weight, _ in distinct_weights(self.settings.model)]
+        if self.settings.drafter:
+            weights += _drafter_weights(self.settings.drafter)
         return max(
             math.prod(source.share_shape(1 if whole else weight.ways(layout))) * DTYPE_BYTES[source.dtype]
-            for weight, _ in distinct_weights(self.settings.model)
+            for weight in weights
             for source in weight.sources
         )
 
@@ -193,7 +196,7 @@ class Budget:
         return [
             Item("snapshot bank, tables", memory.bank_bytes(settings) + tables, True, _SHAPES),
             Item("image features", memory.image_feature_bytes(settings), True, _SHAPES),
-            Item("draft rollback", memory.rollback_bytes(settings), False, "the size of KDA's replay records"),
+            Item("draft rollback", memory.rollback_bytes(settings), True, _SHAPES),
         ]
 
     @cached_property
@@ -226,9 +229,14 @@ class Budget:
         ]
 
 
+@lru_cache(maxsize=4)
+def _drafter_weights(drafter: DrafterConfig) -> tuple[Weight, ...]:
+    return tuple(drafter_weights(drafter))
+
+
 @lru_cache(maxsize=32)
 def _drafter_bytes(drafter: DrafterConfig, layout: Layout, dtype: Dtype) -> int:
-    return sum(weight.held_bytes(layout, dtype) for weight in drafter_weights(drafter))
+    return sum(weight.held_bytes(layout, dtype) for weight in _drafter_weights(drafter))
 
 
 def _total(items: list[Item] | tuple[Item, ...]) -> int:

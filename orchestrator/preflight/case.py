@@ -20,6 +20,7 @@ class Case:
     drafter: DrafterConfig | None = None
     drafter_fault: str | None = None
     checkpoint_fault: str | None = None
+    drafter_checkpoint_fault: str | None = None
 
     @cached_property
     def settings(self) -> EngineSettings:

@@ -228,7 +228,8 @@ def _for_host_memory(case: Case) -> Iterator[Ladder]:
 _LADDERS: dict[str, Callable[[Case], Iterable[Ladder]]] = {
     "unsupported": _for_unsupported,
     "checkpoint": lambda _: [
-        [Remedy("for a trial: random weights, and meaningless answers", {"load_format": "dummy"})]
+        [Remedy("no drafting", {"speculative_config": None})],
+        [Remedy("for a trial: random weights, and meaningless answers", {"load_format": "dummy"})],
     ],
     "divisibility": _for_divisibility,
     "topology": lambda _: [[Remedy("as many nodes as the ranks need", {"cluster.nodes": None})]],

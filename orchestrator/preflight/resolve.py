@@ -1,12 +1,12 @@
 """Fill in what a recipe leaves to be derived."""
 
 import math
-from pathlib import Path
+from dataclasses import replace
 
 from kimi_launch.kernels.support import KernelPolicy
 from kimi_launch.orchestrator.preflight.hardware import GPUS
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
-from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_BATCH_SIZE
+from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_BATCH_SIZE, Speculation
 from kimi_launch.workers.spec.config import ModelConfig
 from kimi_launch.workers.spec.drafter import DrafterConfig
 from kimi_launch.workers.spec.layout import Layout
@@ -40,15 +40,12 @@ def layout_of(recipe: Recipe) -> Layout:
     return Layout(ranks, min(groups, ranks), recipe.enable_attention_dp, recipe.decode_context_parallel_size)
 
 
-def engine_settings(
-    recipe: Recipe, model: ModelConfig, drafter: DrafterConfig | None = None, checkpoint: Path | None = None
-) -> EngineSettings:
+def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig | None = None) -> EngineSettings:
     cache, gpu, speculation = recipe.kv_cache_config, GPUS.get(gpu_name(recipe)), recipe.speculative_config
-    drafting = speculation is not None and speculation.decoding_type in DRAFTERS
     dtype = model.dtype if recipe.dtype == "auto" else recipe.dtype
-    return EngineSettings(
+    settings = EngineSettings(
         model=model.first_layers(recipe.max_layers),
-        checkpoint=checkpoint,
+        checkpoint=None,
         layout=layout_of(recipe),
         dtype="float32" if dtype == "float32" else "bfloat16",
         kernels=KernelPolicy(recipe.kernels.backend, recipe.kernels.mla_decode, gpu.capability if gpu else None),
@@ -66,9 +63,21 @@ def engine_settings(
         cache_events="full" if recipe.kv_events else "hashes" if layout_of(recipe).replicas > 1 else "none",
         host_cache_bytes=int(cache.host_cache_size) if cache.enable_block_reuse else 0,
         graph_batch_size=_graph_batch_size(recipe),
-        draft_tokens=(speculation.max_draft_len or 0) if speculation and drafting else 0,
-        drafter=drafter if drafting else None,
     )
+    if speculation is None or speculation.decoding_type not in DRAFTERS:
+        return settings
+    return replace(
+        settings,
+        draft_tokens=speculation.max_draft_len or 0,
+        drafter=_as_asked(drafter, speculation) if drafter and speculation.decoding_type == "DSpark" else None,
+        match_tokens=speculation.max_matching_ngram_size,
+        draft_backoff=speculation.backoff,
+    )
+
+
+def _as_asked(drafter: DrafterConfig, speculation: Speculation) -> DrafterConfig:
+    window = drafter.mla.window if speculation.sliding_window is None else speculation.sliding_window or None
+    return replace(drafter, mla=replace(drafter.mla, window=window), tap_reading=speculation.taps)
 
 
 def _graph_batch_size(recipe: Recipe) -> int:

@@ -22,15 +22,10 @@ def find_problems(case: Case) -> dict[str, str]:
 
 def unsupported_settings(case: Case) -> Iterator[tuple[str, Changes]]:
     """Each thing that is asked for and that we lack, with the change that withdraws it."""
-    recipe, speculation = case.recipe, case.recipe.speculative_config
-    no_drafting: Changes = {"speculative_config": None}
-    ours = speculation is None or speculation.decoding_type in DRAFTERS
-    if speculation and not ours:
-        name = speculation.decoding_type[:40]
-        yield f"speculative_config.decoding_type {name} is not supported; SA and DSpark are", no_drafting
-    elif speculation and case.drafter_fault:
-        yield case.drafter_fault, no_drafting
-    withdrawn = not ours or case.drafter_fault  # a key inside the section would bring it back
+    recipe, obstacle = case.recipe, _drafting_obstacle(case)
+    if obstacle:
+        yield obstacle
+    withdrawn = obstacle and "speculative_config" in obstacle[1]  # a key inside the section would bring it back
     for path, value in foreign_values(recipe):
         if (feature := lacking_feature(path, value)) and not (withdrawn and path[0] == "speculative_config"):
             yield f"{'.'.join(path)} asks for {feature}, which is not supported", {".".join(path): None}
@@ -49,13 +44,35 @@ def unsupported_settings(case: Case) -> Iterator[tuple[str, Changes]]:
         yield f"kernels.mla_decode: {error}, and this is {recipe.cluster.gpu}", {"kernels.mla_decode": "auto"}
 
 
+def _drafting_obstacle(case: Case) -> tuple[str, Changes] | None:
+    recipe, speculation, settings = case.recipe, case.recipe.speculative_config, case.settings
+    no_drafting: Changes = {"speculative_config": None}
+    if speculation is None:
+        return None
+    if speculation.decoding_type not in DRAFTERS:
+        name = speculation.decoding_type[:40]
+        return f"speculative_config.decoding_type {name} is not supported; SA and DSpark are", no_drafting
+    if case.drafter_fault:
+        return case.drafter_fault, no_drafting
+    if settings.drafter and recipe.max_layers and (last := settings.drafter.taps[-1]) >= recipe.max_layers:
+        reads = f"the drafter's target_layer_ids reach layer {last}, counted from 0"
+        return f"{reads}, which max_layers={recipe.max_layers} leaves out", no_drafting
+    if settings.draft_tokens > (room := settings.max_num_tokens - 1):
+        needs = f"speculative_config.max_draft_len={settings.draft_tokens} takes steps of {settings.draft_tokens + 1}"
+        shorter: Changes = {"speculative_config.max_draft_len": room}
+        return f"{needs} tokens, and max_num_tokens is {settings.max_num_tokens}", shorter if room else no_drafting
+    return None
+
+
 def _unsupported(case: Case) -> Iterator[str]:
     return (message for message, _ in unsupported_settings(case))
 
 
 def _checkpoint(case: Case) -> Iterator[str]:
-    if case.checkpoint_fault and case.recipe.load_format != "dummy":
-        yield case.checkpoint_fault
+    if case.recipe.load_format != "dummy":
+        yield from filter(
+            None, [case.checkpoint_fault, case.drafter_checkpoint_fault if case.settings.drafter else None]
+        )
 
 
 def _topology(case: Case) -> Iterator[str]:
@@ -158,7 +175,7 @@ _RULES: dict[str, Callable[[Case], Iterator[str]]] = {
 def not_built(case: Case) -> Changes:
     """Settings that preflight can size and the engine cannot run. A launch turns them off, and checks again."""
     recipe = case.recipe
-    off: Changes = {"speculative_config": None} if case.settings.draft_tokens else {}
+    off: Changes = {}
     if recipe.kernels.mla_decode != "auto" and MLA_DECODE_KERNELS[recipe.kernels.mla_decode].flashinfer:
         off["kernels.mla_decode"] = "triton"
     return case.without_no_ops(off)

@@ -7,18 +7,17 @@ from dataclasses import replace
 
 from kimi_launch.kernels.support import NoKernelError
 from kimi_launch.orchestrator.blueprint import Blueprint
-from kimi_launch.orchestrator.preflight import models
+from kimi_launch.orchestrator.preflight import drafters, models
 from kimi_launch.orchestrator.preflight.case import Case
 from kimi_launch.orchestrator.preflight.remedies import with_remedies
 from kimi_launch.orchestrator.preflight.report import Attention, Caution, Problem, Report
-from kimi_launch.orchestrator.preflight.resolve import engine_settings, gpu_name, layout_of, node_count
+from kimi_launch.orchestrator.preflight.resolve import gpu_name, layout_of, node_count
 from kimi_launch.orchestrator.preflight.rules import find_cautions, find_problems, not_built
 from kimi_launch.orchestrator.preflight.terminal import refusal
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
 from kimi_launch.workers.spec.checkpoint import NoWeights, verify_checkpoint, verify_tensors
 from kimi_launch.workers.spec.config import read_config
 from kimi_launch.workers.spec.config_file import UnsupportedConfig
-from kimi_launch.workers.spec.drafter import read_drafter_config
 from kimi_launch.workers.spec.errors import LaunchError
 
 
@@ -31,7 +30,7 @@ def check(
 ) -> Report:
     """Whether `recipe` can work. `overrides` are texts as for `--set`. Raises only `RecipeError`.
 
-    Of a checkpoint it reads the config and the headers; of the two published models, nothing.
+    Of a checkpoint it reads the config and the headers; of the published models and drafter, nothing.
     """
     recipe = read_recipe(recipe, overrides, values=given({"model": model, "cluster.gpu": gpu}))
     bare = _bare_report(recipe)
@@ -40,7 +39,7 @@ def check(
     except LaunchError as error:
         code = "unsupported" if isinstance(error, UnsupportedConfig) else "model"
         return replace(bare, problems=(Problem(code, str(error)),))
-    return report_on(*_with_headers(case, cautions))
+    return report_on(*drafters.with_drafter_headers(*_with_headers(case, cautions)))
 
 
 def admit(recipe: Recipe) -> tuple[Case, Report]:
@@ -55,36 +54,35 @@ def admit(recipe: Recipe) -> tuple[Case, Report]:
 
 
 def prepare(case: Case) -> Blueprint:
-    """Download the model if need be, and verify every tensor that the ranks will load."""
+    """Download the model and the drafter if need be, and verify every tensor that the ranks will load."""
     recipe, dummy = case.recipe, case.recipe.load_format == "dummy"
+    # The drafter is first, so that its faults show before the target's far longer download.
+    case = _with_real_drafter(case)
+    drafter_checkpoint = drafters.fetch_drafter(case)
     layers = len(case.settings.model.layers)
     folder = models.dummy_folder(recipe.model) if dummy else models.weights_folder(recipe.model, layers)
     if (found := read_config(folder)) != case.model:  # a published model's own config outranks our copy
-        case = replace(case, model=found)
+        case = _with_real_drafter(replace(case, model=found))
         _accepted(report_on(case, []))
-    settings = engine_settings(recipe, case.model, case.drafter, None if dummy else folder)
+    settings = replace(case.settings, checkpoint=None if dummy else folder, drafter_checkpoint=drafter_checkpoint)
     if not dummy:
         verify_checkpoint(folder, settings.model)
     return Blueprint(recipe=recipe, settings=settings, model_folder=folder, nodes=node_count(recipe))
 
 
 def open_case(recipe: Recipe) -> tuple[Case, list[Caution]]:
-    case, speculation = Case(recipe, read_config(models.config_folder(recipe.model))), recipe.speculative_config
-    if speculation is None or speculation.decoding_type != "DSpark":
-        return case, []
-    folder, cautions = models.drafter_folder(speculation.speculative_model), []
-    if folder is None:
-        absent = f"drafter {speculation.speculative_model} is not on this machine; assuming the published DSpark's size"
-        cautions.append(Caution("drafter_absent", absent))
-    try:
-        drafter = read_drafter_config(folder or models.PUBLISHED_DRAFTER[1])
-    except LaunchError as error:
-        return replace(case, drafter_fault=str(error)), []
-    ours, theirs = (case.model.hidden, case.model.vocab), (drafter.target_hidden, drafter.vocab)
-    if folder and ours != theirs:
-        fault = f"the drafter's target_hidden_size and vocab_size are {theirs}, and the model's are {ours}"
-        return replace(case, drafter_fault=fault), []
-    return replace(case, drafter=drafter), cautions
+    return drafters.with_drafter(Case(recipe, read_config(models.config_folder(recipe.model))))
+
+
+def _with_real_drafter(case: Case) -> Case:
+    """With its own config in place of our copy or an assumed one. Raises if it is absent or refused."""
+    if (name := drafters.drafter_named(case)) is None:
+        return case
+    locate = models.dummy_folder if case.recipe.load_format == "dummy" else models.small_files_folder
+    found = drafters.with_drafter_from(case, locate(name, "drafter"))
+    if found != case:
+        _accepted(report_on(found, []))
+    return found
 
 
 def report_on(case: Case, cautions: list[Caution]) -> Report:

@@ -76,7 +76,11 @@ class KvCache(Section):
 class Speculation(Section):
     decoding_type: Annotated[Text, BeforeValidator(drafter_name)]  # preflight refuses all but DRAFTERS
     max_draft_len: Annotated[Whole, Field(ge=1, le=64)] | None = None
-    speculative_model: Text | None = None
+    backoff: bool = True
+    max_matching_ngram_size: Annotated[Count | None, derived_if(-1)] = None  # SA's; the rest are DSpark's
+    speculative_model: Annotated[Text, Field(min_length=1)] = "Inferact/Kimi-K3-DSpark"
+    sliding_window: Annotated[Whole, Field(ge=0, le=2**31 - 1)] | None = None  # 0: none; None: its config's
+    taps: Annotated[Literal["prefix", "mixture"], spelled()] = "prefix"
 
     @model_validator(mode="after")
     def _require_draft_length(self) -> Self:

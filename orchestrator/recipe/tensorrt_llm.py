@@ -55,8 +55,8 @@ IGNORED = (
     | _keys(
         """
         acceptance_rate_threshold acceptance_rate_window_size advanced_sampling_mode allow_advanced_sampling
-        attention_backend draft_len_schedule enable_global_pool enable_penalty global_pool_size max_concurrency
-        max_matching_ngram_size max_total_draft_tokens moe_backend use_rejection_sampling
+        attention_backend draft_len_schedule enable_penalty global_pool_size max_concurrency
+        max_total_draft_tokens moe_backend use_rejection_sampling
         """,
         "speculative_config",
     )
@@ -104,6 +104,7 @@ LACKING = (
     | _feature("event_buffer_max_size kv_events_config", "its own KV events (ours are kv_events)", "0", section=_CACHE)
     | _feature("mamba_ssm_cache_dtype", "a 16-bit KDA state", "auto", "float32", section=_CACHE)
     | _feature("max_gpu_total_bytes", "a cache cap in bytes (ours is max_tokens)", "0", section=_CACHE)
+    | _feature("enable_global_pool", "drafts from other requests' text", section=_DRAFTER)
     | _feature("load_format", "a drafter with random weights", "auto", section=_DRAFTER)
     | _feature(
         "block_size markov_head_type markov_rank mask_token_id target_layer_ids",

@@ -4,7 +4,9 @@ Sizes follow the layers' own temporaries; `item` is the model dtype's bytes, and
 """
 
 from kimi_launch.kernels.support import EXPERT_ROUND_ROWS, MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS
-from kimi_launch.workers.spec.memory import SCORED_ROWS, TOWER_PIECE_PATCHES, image_rows
+from kimi_launch.workers.spec.config import MlaConfig
+from kimi_launch.workers.spec.drafter import DrafterConfig
+from kimi_launch.workers.spec.memory import MAX_DEFERRED_ROWS, SCORED_ROWS, TOWER_PIECE_PATCHES, image_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.tensors import DTYPE_BYTES
 
@@ -12,6 +14,7 @@ FRAGMENTATION = 1.25  # the caching allocator reserves more than is live
 GRAPH_BYTES = 64 * 2**20  # of the driver's, for each captured batch size
 KDA_CHUNK = 64  # the most padding that a span can bring
 SAMPLING_BYTES = 56  # for each logit: penalties, 64-bit noise and a sort
+DRAFTING_BYTES = 32  # for each logit: 64-bit noise, and then the gathered logits
 SCORING_BYTES = 20  # for each logit: gathered, widened and normalised
 
 
@@ -23,10 +26,14 @@ def step_bytes(settings: EngineSettings, tokens: int) -> int:
         _attention_bytes(settings, tokens) + attention_workspace_bytes(settings, tokens),
         _feed_forward_bytes(settings, tokens, model.dense_width if model.dense_layers else 0),
         _moe_bytes(settings, tokens),
-        model.vocab * max(min(tokens, settings.max_batch_size) * SAMPLING_BYTES, SCORED_ROWS * SCORING_BYTES),
+        model.vocab * max(_decode_rows(settings, tokens) * SAMPLING_BYTES, SCORED_ROWS * SCORING_BYTES),
     ]
     if settings.kernels.default_backend == "torch":
         blocks.append((model.bank_rows + 3) * tokens * model.hidden * (item + 4))  # the mix, unfused
+    if settings.drafter:
+        stream += (tokens + MAX_DEFERRED_ROWS) * model.hidden * item  # the taps' sum, and earlier steps' sums
+        blocks.append(2 * (tokens + MAX_DEFERRED_ROWS) * model.hidden * max(item, 4))  # a tap, or those sums' norm
+        blocks.append(_drafting_bytes(settings, settings.drafter, min(tokens, settings.max_batch_size)))
     return int(FRAGMENTATION * (stream + max(blocks)))
 
 
@@ -71,23 +78,46 @@ def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = Non
     heads = layout.own_heads(mla.heads)
     prefill = rows * (heads * (mla.nope_dim + mla.value_dim) + 2 * mla.row_width) * item
     prefill += tokens * heads * (mla.value_dim + 1) * (4 + item)
-    # Split-context partial results: a few hundred programs' worth, or one for each sequence.
-    decode = (2**14 + 4 * sequences * layout.decode_heads(mla.heads)) * mla.row_width * 4
+    decodes = _decode_rows(settings, tokens)
+    decode = _decode_bytes(settings, mla, decodes, layout.decode_heads(mla.heads))
     if in_torch:
         recurrence += 2 * sequences * layout.own_heads(kda.heads) * kda.head_dim**2 * 4
         prefill += 4 * (prefill + tokens * heads * mla.nope_dim)
-        decode += min(2**16, sequences * settings.max_seq_len) * (2 * mla.row_width + 2 * mla.heads) * 4
-    return max(recurrence, prefill + decode + _context_bytes(settings, sequences))
+    return max(recurrence, prefill + decode + _context_bytes(settings, decodes))
 
 
-def _context_bytes(settings: EngineSettings, sequences: int) -> int:
+def _decode_rows(settings: EngineSettings, tokens: int) -> int:
+    """Each verified draft is a row of the MLA decode kernel's, and of the sampler's."""
+    return min(tokens, settings.max_batch_size * (1 + settings.draft_tokens))
+
+
+def _decode_bytes(settings: EngineSettings, mla: MlaConfig, rows: int, heads: int) -> int:
+    # Split-context partial results: a few hundred programs' worth, or one for each row.
+    partial = (2**14 + 4 * rows * heads) * mla.row_width * 4
+    tables = 2 * rows * settings.pages_for(settings.max_seq_len) * 4
+    if "torch" not in settings.kernels.backends().values():
+        return partial + tables
+    return partial + tables + min(2**16, rows * settings.max_seq_len) * 2 * (mla.row_width + max(heads, mla.heads)) * 4
+
+
+def _drafting_bytes(settings: EngineSettings, drafter: DrafterConfig, sequences: int) -> int:
+    """A block for each sequence, whose tokens reach the decode kernel as further heads of one row."""
+    mla, layout, item = drafter.mla, settings.layout, DTYPE_BYTES[settings.dtype]
+    tokens, heads = sequences * settings.draft_tokens, settings.draft_tokens * layout.decode_heads(mla.heads)
+    attention = _decode_bytes(settings, mla, sequences, heads) + sequences * heads * mla.row_width * (4 * item + 12)
+    feed_forward = tokens * -(-drafter.width // layout.replica_ranks) * 4 * item
+    layers = tokens * (drafter.vocab * 4 + 5 * drafter.hidden * item) + max(attention, feed_forward)  # beside the noise
+    return max(layers, tokens * drafter.vocab * DRAFTING_BYTES)
+
+
+def _context_bytes(settings: EngineSettings, decodes: int) -> int:
     """Under DCP: a prefill's gathered pages or, before them, the neighbours' decode queries and outputs."""
     mla, layout, item = settings.model.mla, settings.layout, DTYPE_BYTES[settings.dtype]
     if layout.context_ranks == 1:
         return 0
     rows = settings.pages_for(settings.max_seq_len) * settings.page_size
     gathered = rows * mla.row_width * (1 if settings.fp8_cache else item)
-    queries = sequences * (1 + settings.draft_tokens) * layout.decode_heads(mla.heads)
+    queries = decodes * layout.decode_heads(mla.heads)
     return max(gathered, queries * mla.row_width * (4 * item + 4))
 
 

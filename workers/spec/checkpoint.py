@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kimi_launch.workers.spec.config import ModelConfig
 from kimi_launch.workers.spec.config_file import read_json_object
+from kimi_launch.workers.spec.drafter import DrafterConfig, drafter_weights, unread_embedding
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.inventory import ROW_SCALE_NAMES, UNUSED_SCALE_NAMES, checkpoint_weights, text_weights
 from kimi_launch.workers.spec.tensors import Stored
@@ -97,16 +98,21 @@ def _entry(path: Path, data_start: int, fields: Mapping[str, Any]) -> Entry:
     return Entry(path, data_start + start, end - start, str(fields["dtype"]), tuple(map(int, fields["shape"])))
 
 
-def verify_checkpoint(folder: Path, config: ModelConfig) -> None:
-    """Refuse a checkpoint from which the model cannot be loaded, naming what is wrong with it."""
+def read_headers(folder: Path, layers: int) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     faults = []
-    for path in shard_paths(folder, len(config.layers)):
+    for path in shard_paths(folder, layers):
         try:
             entries |= read_header(path)
         except LaunchError as error:
             faults.append(str(error))
     _refuse(faults, "download the checkpoint again")
+    return entries
+
+
+def verify_checkpoint(folder: Path, config: ModelConfig) -> None:
+    """Refuse a checkpoint from which the model cannot be loaded, naming what is wrong with it."""
+    entries = read_headers(folder, len(config.layers))
     verify_tensors(entries, config, str(folder))
     for name in _stored_scales(entries, config):
         read_scale(name, entries[name])
@@ -121,6 +127,15 @@ def verify_tensors(entries: Mapping[str, Entry], config: ModelConfig, where: str
     unread = (name for name in unread if not name.endswith(_SCALE_ENDINGS))
     faults += [f"tensor {name} has no place in the model" for name in unread if _within(name, len(config.layers))]
     _refuse(faults, f"the weights in {where} do not match its config.json; take both from one revision")
+
+
+def verify_drafter_tensors(entries: Mapping[str, Entry], config: DrafterConfig, where: str) -> None:
+    wanted = dict(tensor for weight in drafter_weights(config) for tensor in weight.stored_tensors())
+    if (embedding := unread_embedding(config)).name in entries:
+        wanted[embedding.name] = embedding
+    faults = [fault for name, stored in wanted.items() if (fault := tensor_fault(name, stored, entries.get(name)))]
+    faults += [f"tensor {name} has no place in the drafter" for name in entries if name not in wanted]
+    _refuse(faults, f"the drafter's weights in {where} do not match its config.json; take both from one revision")
 
 
 def tensor_fault(name: str, stored: Stored, entry: Entry | None) -> str | None:

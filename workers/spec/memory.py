@@ -10,6 +10,7 @@ from kimi_launch.workers.spec.tensors import DTYPE_BYTES
 SCORED_ROWS = 256  # of a prompt, whose logits exist at one time
 TOWER_PIECE_PATCHES = 8192  # that pass through the tower's layers at a time, attention apart
 MAX_IMAGE_TOKENS = 17 * 1024  # K3's limit of 65,536 patches makes 16,384, and padding the edges adds to that
+MAX_DEFERRED_ROWS = 256  # of the drafter's context, that wait to be written together
 CPU_POOL_BYTES = 2**30  # of each pool, over all CPU ranks, unless the recipe needs or allows otherwise
 TRANSFER_PIECE_BYTES = 64 * 2**20  # packed at a time, or one unit
 
@@ -53,13 +54,12 @@ def penalty_table_bytes(settings: EngineSettings) -> int:
 
 
 def rollback_bytes(settings: EngineSettings) -> int:
-    """For undoing rejected drafts: each verified token's FP32 write, key and gate, and convolution inputs."""
+    """For undoing rejected drafts: each verified token's three convolution inputs, and three FP32 vectors to replay."""
     if not settings.draft_tokens:
         return 0
     kda, item = settings.model.kda, DTYPE_BYTES[settings.dtype]
     channels = settings.model.layers.count("kda") * settings.layout.own_heads(kda.heads) * kda.head_dim
-    each = (1 + settings.draft_tokens) * (4 + 2 * item) + settings.draft_tokens * 3 * item
-    return (1 + settings.max_batch_size) * channels * each
+    return settings.max_batch_size * (1 + settings.draft_tokens) * channels * 3 * (item + 4)
 
 
 def host_page_bytes(settings: EngineSettings) -> int:

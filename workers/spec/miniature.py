@@ -5,6 +5,7 @@ from typing import Any
 
 from kimi_launch.kernels.support import MXFP4_GROUP
 from kimi_launch.workers.spec.config import K3, MXFP4_FORMAT, ModelConfig
+from kimi_launch.workers.spec.drafter import DSPARK, DrafterConfig
 from kimi_launch.workers.spec.layout import Layout
 
 VOCAB = 250  # no power of two divides it beyond 2, so most layouts must pad it
@@ -55,3 +56,30 @@ def miniature_config(model: ModelConfig, layout: Layout) -> dict[str, Any]:
     if model.situ_caps:
         text["activation_situ_beta"], text["activation_situ_linear_beta"] = model.situ_caps
     return {"architectures": [model.architecture]} | ({"text_config": text} if model.architecture == K3 else text)
+
+
+def miniature_drafter_config(drafter: DrafterConfig, model: ModelConfig) -> dict[str, Any]:
+    """Likewise for the miniature of `model`, with plain rotary positions."""
+    return {
+        "architectures": [DSPARK],
+        "hidden_size": MXFP4_GROUP,
+        "intermediate_size": 2 * MXFP4_GROUP,
+        "num_hidden_layers": drafter.layers,
+        "rms_norm_eps": drafter.eps,
+        "num_attention_heads": drafter.mla.heads,
+        "q_lora_rank": drafter.mla.query_rank and 2 * HEAD_DIM,
+        "kv_lora_rank": 2 * HEAD_DIM,
+        "qk_nope_head_dim": HEAD_DIM,
+        "qk_rope_head_dim": HEAD_DIM // 2,
+        "v_head_dim": HEAD_DIM,
+        "sliding_window": drafter.mla.window,
+        "vocab_size": VOCAB,
+        "mask_token_id": VOCAB - 1,
+        "max_position_embeddings": drafter.max_positions,
+        "rope_theta": drafter.rope.theta,
+        "target_layer_ids": sorted({min(tap, len(model.layers) - 1) for tap in drafter.taps}),
+        "target_hidden_size": MXFP4_GROUP,
+        "target_num_hidden_layers": len(model.layers),
+        "markov_rank": HEAD_DIM,
+        "enable_confidence_head": False,  # a random one would cut the drafts short
+    }

@@ -11,9 +11,12 @@ from kimi_launch.orchestrator.preflight.verdict import admit
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
 from kimi_launch.workers.cache.pools import Pools
+from kimi_launch.workers.drafting.drafter import Anchor
 from kimi_launch.workers.engine import profiling
 from kimi_launch.workers.engine.messages import Sampling
-from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, StepPlan
+from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, StepPlan, Verify
+from kimi_launch.workers.model.weights import Weights
+from kimi_launch.workers.spec.drafter import drafter_weights
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory import image_rows
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
@@ -25,6 +28,8 @@ GPU_RECIPES = [name for name in shipped_recipes() if read_recipe(name).cluster.g
 COSTLIEST = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0, logprobs=20)
 DCP16, DCP8 = "decode_context_parallel_size=16", "decode_context_parallel_size=8"
 FP8_CACHE = ["kv_cache_config.dtype=fp8", "kernels.mla_decode=triton"]
+SA = "speculative_config={decoding_type: SA, max_draft_len: 7}"
+DSPARK = "speculative_config={decoding_type: DSpark, max_draft_len: 7}"
 
 
 def case_of(name, *overrides):
@@ -32,7 +37,7 @@ def case_of(name, *overrides):
 
 
 def line(budget, name):
-    return next(item.bytes for item in budget.memory.items if item.name == name)
+    return sum(item.bytes for item in budget.memory.items if item.name == name)
 
 
 @pytest.mark.parametrize("name", GPU_RECIPES)
@@ -41,10 +46,16 @@ def test_weights_and_pools_are_as_predicted(name, monkeypatch):
     case, held = case_of(name), MemoryTrace()
     budget = case.budget
     with held, meta_model(case.settings) as (model, sampler, weights):
+        drafter = case.settings.drafter
+        held_weights = [
+            weights,
+            *([Weights.allocate(case.settings, 0, META, drafter_weights(drafter))] if drafter else []),
+        ]
         free = budget.capacity_bytes - line(budget, "CUDA context") - line(budget, "NCCL buffers") - held.live
         monkeypatch.setattr(profiling, "_measure_step", lambda *_: (free, 0))
         pools = Pools(case.settings, profiling.size_pools(model, sampler), META)
-    assert weights.nbytes == budget.memory.weights_bytes
+    assert sum(each.nbytes for each in held_weights) == budget.memory.weights_bytes
+    assert sum(array.nbytes for array in pools.all_records) == line(budget, "draft rollback")
     assert pools.nbytes == budget.memory.cache_bytes
 
 
@@ -63,6 +74,21 @@ def heavy_plans(settings):
     if settings.layout.context_ranks > 1:  # every span's pages are gathered
         yield StepPlan(prefills=[Prefill(slot, context - tokens, short, True, []) for slot in slots[:4]])
     yield StepPlan(**decodes)
+    if settings.draft_tokens:
+        run = [1] * (1 + settings.draft_tokens)
+        verifies = [Verify(slot, context - len(run) - 1, run) for slot in slots[: tokens // len(run)]]
+        yield StepPlan(verifies=verifies)
+        rest = tokens - len(run) * len(verifies[1:])
+        yield StepPlan(verifies=verifies[1:], prefills=[Prefill(1, context - rest, [1] * rest, True, [])])
+
+
+def step(runner, plan):
+    """All that a step queues on the device. Every run loses its last draft, and every request is drafted for."""
+    launched = runner.launch(plan)
+    runner.keep(plan, launched, [run.token_ids[1:] for run in plan.verifies])
+    if runner.drafter:
+        last_positions = dict(zip(*plan.sampled_rows(), strict=True))
+        runner.drafter.launch([Anchor(slot, position + 1, 1, COSTLIEST) for slot, position in last_positions.items()])
 
 
 @pytest.mark.parametrize(
@@ -77,19 +103,27 @@ def heavy_plans(settings):
         *(["tep16_b200", dcp, *cache] for dcp in (DCP16, DCP8) for cache in ([], FP8_CACHE)),
         ["tep16_b200", DCP16, "max_num_tokens=256", "max_seq_len=1048576"],
         ["tep16_b200", DCP16, *FP8_CACHE, "max_num_tokens=512", "max_batch_size=128", "max_seq_len=1024"],
+        ["tep16_b200", DSPARK],
+        ["tep16_b200", SA, "max_num_tokens=512", "max_batch_size=128"],
+        ["tep16_dcp16_dspark_b200", "max_num_tokens=512", "max_batch_size=128"],
+        ["tep16_dcp16_dspark_b200", "max_num_tokens=128", "max_batch_size=64", "max_seq_len=1024"],
+        ["tep16_b200", DSPARK, "speculative_config.taps=mixture", "speculative_config.sliding_window=4096"],
+        ["tep16_b200", DSPARK, "kernels.backend=torch", "max_num_tokens=512", "max_seq_len=8192"],
+        ["dep16_gb300", DSPARK, "max_num_tokens=512"],
     ],
     ids=" ".join,
 )
 def test_the_activation_allowance_covers_the_traced_peak(recipe):
     """Five layers have every kind of block, and a step's peak is one block's."""
-    case = case_of(*recipe, "max_layers=5")
-    settings, trace = case.settings, MemoryTrace()
+    case, trace = case_of(*recipe), MemoryTrace()
+    drafter = case.settings.drafter and replace(case.settings.drafter, taps=(0, 1, 2, 3, 4))
+    settings = replace(case.settings, model=case.model.first_layers(5), drafter=drafter)
     with meta_rank(settings, pages=8) as (runner, _, _), recorded_launches(keep=False):
         for plan in heavy_plans(settings):
             plan.rank_tokens = (plan.tokens,) * settings.layout.ranks if settings.layout.replicas > 1 else ()
             with trace:
-                runner.launch(plan)
-    allowance = line(case_of(*recipe).budget, "activations")
+                step(runner, plan)
+    allowance = line(case.budget, "activations")
     assert allowance / 4 < trace.peak <= allowance
 
 

@@ -211,7 +211,7 @@ def test_a_drafter_that_is_here_is_read(tmp_path):
     assert item(checked(num_hidden_layers=1), "drafter").bytes < item(checked(), "drafter").bytes
     assert "architectures" in checked(architectures=["Eagle3"]).problems[0].message
     assert "target_hidden_size" in checked(target_hidden_size=4096).problems[0].message
-    assert "drafter's 24 heads" in checked(num_attention_heads=24).problems[0].message
+    assert "drafter's 24 heads" in checked(num_attention_heads=24, num_key_value_heads=24).problems[0].message
 
 
 def test_a_tensorrt_llm_recipe():

@@ -1,0 +1,146 @@
+"""Drafting recipes: what is refused before any weights load, and what the ranks are told."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kimi_launch import LaunchError, check
+from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.recipe import RecipeError, read_recipe
+from kimi_launch.workers.spec.config import read_config
+from tests.support.drafters import drafter_config, write_drafter
+from tests.support.golden import MODELS
+from tests.support.hub import hub
+
+CONFIG = drafter_config(read_config(MODELS["mini-k3"]))
+SA = "speculative_config={decoding_type: SA, max_draft_len: 3}"
+
+
+def dspark(drafter):
+    return f"speculative_config={{decoding_type: DSpark, max_draft_len: 3, speculative_model: {drafter}}}"
+
+
+def launched(*overrides, recipe="mini"):
+    return prepare(admit(read_recipe(recipe, overrides))[0]).settings
+
+
+def assert_refused(overrides, code, named):
+    report = check("mini", overrides)
+    (problem,) = report.problems
+    assert problem.code == code
+    assert named in problem.message
+    assert check(read_recipe("mini", overrides, values=report.fix)).ok
+    with pytest.raises(LaunchError) as refusal:
+        launched(*overrides)
+    assert named in " ".join(str(refusal.value).split())
+
+
+@pytest.fixture
+def drafter(tmp_path):
+    return write_drafter(CONFIG, tmp_path / "drafter")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("architectures", ["Eagle3"]),
+        ("num_key_value_heads", 2),
+        ("fc_norm", True),
+        ("causal", True),
+        ("dflash_config", {"causal": True}),
+        ("mla_use_output_gate", True),
+        ("mla_use_nope", True),
+        ("hidden_act", "situ"),
+        ("markov_head_type", "gated"),
+        ("rope_parameters", CONFIG["rope_parameters"] | {"rope_type": "llama3"}),
+        ("draft_vocab_size", 256),
+        ("num_target_layers", 9),
+        ("qk_rope_head_dim", 11),
+        ("target_hidden_size", 128),
+        ("hidden_size", 128),
+        ("vocab_size", 1024),
+        ("target_num_hidden_layers", 10),
+        *(("target_layer_ids", taps) for taps in ([0, 4, 9], [-1, 4, 8], [4, 0, 8], [0, 4, 4], [])),
+        ("mask_token_id", 512),
+        ("mask_token_id", None),
+    ],
+    ids=str,
+)
+def test_another_design_or_target_is_refused_by_its_field(drafter, key, value):
+    (drafter / "config.json").write_text(json.dumps(CONFIG | {key: value}))
+    assert_refused([dspark(drafter)], "unsupported", key)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "fault"),
+    [
+        ("layers.1.mlp.up_proj.weight", None, "is missing"),
+        ("confidence_head.proj.bias", None, "is missing"),
+        ("lm_head.weight", torch.zeros(2), "has no place"),
+        ("layers.2.input_layernorm.weight", torch.zeros(64), "has no place"),
+        ("context_proj.weight", torch.zeros(64, 128), "in model.safetensors has shape"),
+        ("embed_tokens.weight", torch.zeros(500, 64), "in model.safetensors has shape"),
+    ],
+)
+def test_a_wrong_tensor_is_refused_by_name(drafter, name, tensor, fault):
+    tensors = load_file(drafter / "model.safetensors") | {name: tensor}
+    save_file({key: each.clone() for key, each in tensors.items() if each is not None}, drafter / "model.safetensors")
+    assert_refused([dspark(drafter)], "checkpoint", f"tensor {name} {fault}")
+    assert launched(dspark(drafter), "load_format=dummy").drafter_checkpoint is None
+
+
+def test_taps_must_be_among_the_loaded_layers(tmp_path):
+    drafter = write_drafter(CONFIG | {"target_layer_ids": [0, 2, 4]}, tmp_path)
+    assert launched(dspark(drafter), "max_layers=5").drafter.target_layers == 9
+    assert_refused([dspark(drafter), "max_layers=4"], "unsupported", "target_layer_ids")
+
+
+def test_settings_that_cannot_work():
+    assert launched(SA, "max_num_tokens=4").draft_tokens == 3
+    assert_refused([SA, "max_num_tokens=3"], "unsupported", "max_draft_len")
+    assert_refused([SA, "max_num_tokens=1"], "unsupported", "max_draft_len")
+    assert_refused([SA, "speculative_config.enable_global_pool=true"], "unsupported", "enable_global_pool")
+    assert_refused([dspark("nano-k3")], "unsupported", "nano-k3-dspark")
+    assert check("mini", model="nano-k3-dspark").problems[0].code == "model"
+    with pytest.raises(RecipeError, match="max_matching_ngram_size"):
+        check("mini", [SA, "speculative_config.max_matching_ngram_size=0"])
+
+
+def test_an_absent_drafter_stops_a_launch(tmp_path):
+    with pytest.raises(LaunchError, match=r"drafter .*absent is not a folder"):
+        launched(dspark(tmp_path / "absent"), recipe="tep16_b200")
+
+
+def test_the_ranks_are_told_what_the_recipe_says(tmp_path):
+    plain = launched(SA, "speculative_config.max_matching_ngram_size=-1")
+    assert (plain.draft_tokens, plain.drafter, plain.match_tokens, plain.draft_backoff) == (3, None, None, True)
+    tuned = launched(SA, "speculative_config.max_matching_ngram_size=4", "speculative_config.backoff=false")
+    assert (tuned.match_tokens, tuned.draft_backoff) == (4, False)
+
+    folder = write_drafter(CONFIG | {"sliding_window": 96}, tmp_path / "drafter")
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        "model: mini-k3\ncluster: {gpu: cpu}\n" + dspark("drafter").replace("=", ": ")
+    )
+    own = launched(recipe=recipe)
+    assert (own.drafter_checkpoint, own.drafter.mla.window, own.drafter.tap_reading) == (folder, 96, "prefix")
+    asked = launched("speculative_config.sliding_window=32", "speculative_config.taps=mixture", recipe=recipe).drafter
+    assert (asked.mla.window, asked.tap_reading) == (32, "mixture")
+    assert launched("speculative_config.sliding_window=0", recipe=recipe).drafter.mla.window is None
+    assert launched(recipe="demo_dspark").drafter_checkpoint.name == "nano-k3-dspark"
+
+
+def test_a_hub_drafter_is_checked_from_its_header_and_downloaded_for_a_launch(drafter, tmp_path):
+    def run(statement):
+        imports = "from tests.orchestrator.preflight.test_drafters import *"
+        subprocess.run([sys.executable, "-c", f"{imports}; {statement}"], env=os.environ | env, check=True)
+
+    with hub("someone/drafter", drafter, tmp_path / "cache") as (env, fetched):
+        run("report = check('mini', [dspark('someone/drafter')]); assert report.ok and not report.warnings, report")
+        assert fetched == ["config.json"]
+        run("assert (launched(dspark('someone/drafter')).drafter_checkpoint / 'model.safetensors').exists()")
+        assert fetched == ["config.json", "model.safetensors"]
