@@ -56,10 +56,14 @@ class Reference:
         return (self.linear(f"{name}_proj", self.norm(f"{name}_norm", rows)).softmax(0) * rows).sum(0)
 
     def logits(self, token_ids):
-        """[tokens, vocabulary]. Leaves the final bank, a list grown by concatenation, in `self.bank`."""
+        """[tokens, vocabulary]. Leaves the final bank, a list grown by concatenation, in `self.bank`.
+
+        Leaves both readings of each layer's output in `self.taps`: the running sum, and what its successor mixes.
+        """
         block = self.config.get("attn_res_block_size")
         running = self.weight("model.embed_tokens")[token_ids]
         bank = running[None][:0]
+        self.taps = {"prefix": [], "mixture": []}
         for index in range(self.layers):
             at = f"model.layers.{index}"
             x = self.norm(f"{at}.input_layernorm", self.mix(f"{at}.self_attention_res", bank, running))
@@ -70,6 +74,9 @@ class Reference:
             x = self.norm(f"{at}.post_attention_layernorm", self.mix(f"{at}.mlp_res", bank, running))
             dense = index < self.config["first_k_dense_replace"]
             running = running + (self.mlp(f"{at}.mlp", x) if dense else self.moe(f"{at}.block_sparse_moe", x))
+            successor = f"layers.{index + 1}.self_attention_res" if index + 1 < self.layers else "output_attn_res"
+            self.taps["prefix"].append(running)
+            self.taps["mixture"].append(self.mix(f"model.{successor}", bank, running))
         self.bank = bank
         return self.linear("lm_head", self.norm("model.norm", self.mix("model.output_attn_res", bank, running)))
 
