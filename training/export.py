@@ -26,16 +26,16 @@ def write_tokenizer(ordinary: list[bytes], folder: Path) -> None:
     names = read_template(NAMES_FILE)
     added = names["added_tokens_decoder"]
     names["added_tokens_decoder"] = {str(special_id(int(token))): entry for token, entry in added.items()}
-    _write_json(names, folder / NAMES_FILE)
+    write_json(names, folder / NAMES_FILE)
 
 
 @torch.no_grad()
 def write_model(model: TrainableK3, folder: Path) -> None:
     """The vision tower and its projector get seeded random weights."""
     folder.mkdir(parents=True, exist_ok=True)
-    _write_json(nano_config(), folder / "config.json")
+    write_json(nano_config(), folder / "config.json")
     for name in ("generation_config.json", "preprocessor_config.json"):
-        _write_json(read_template(name), folder / name)
+        write_json(read_template(name), folder / name)
     trained = _trained_tensors(model)
     tensors = {
         name: random_tensor(name, stored, torch.device("cpu"))
@@ -46,6 +46,10 @@ def write_model(model: TrainableK3, folder: Path) -> None:
         for weight in checkpoint_weights(model.config)
         for name, stored in weight.stored_tensors()
     }
+    write_tensors(tensors, folder)
+
+
+def write_tensors(tensors: dict[str, Tensor], folder: Path) -> None:
     # A server that has the old file mapped keeps reading it.
     draft = folder / f"{LONE_FILE}.partial"
     save_file(tensors, draft, metadata={"format": "pt"})
@@ -66,5 +70,5 @@ def _trained_tensors(model: TrainableK3) -> dict[str, Tensor]:
     return tensors
 
 
-def _write_json(document: dict[str, Any], path: Path) -> None:
+def write_json(document: dict[str, Any], path: Path) -> None:
     path.write_text(json.dumps(document, indent=1) + "\n")

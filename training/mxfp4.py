@@ -29,3 +29,9 @@ def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
     runs, indices, exponents = _quantise(weight)
     nibbles = (indices + 8 * (runs < 0)).flatten(-2).to(torch.uint8)
     return nibbles[..., 0::2] | nibbles[..., 1::2] << 4, (exponents.squeeze(-1) + _SCALE_BIAS).to(torch.uint8)
+
+
+def unpack(packed: Tensor, scales: Tensor) -> Tensor:
+    nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).long()
+    runs = torch.cat([_MAGNITUDES, -_MAGNITUDES])[nibbles].view(*scales.shape, MXFP4_GROUP)
+    return (runs * (scales.float() - _SCALE_BIAS).exp2()[..., None]).flatten(-2)

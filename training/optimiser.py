@@ -1,6 +1,7 @@
 """Muon for the matrices, Adam for the rest, and K3's balancing of experts by their routers' biases."""
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -20,12 +21,15 @@ _LEAST_MATRIX_SIDE = 16
 class Optimiser:
     """`torch.optim.Muon` takes one 2D matrix at a time. Ours are small, so those of one shape go together."""
 
-    def __init__(self, parameters: dict[str, Tensor], dtype: torch.dtype) -> None:
+    def __init__(
+        self, parameters: dict[str, Tensor], dtype: torch.dtype, tables: Container[str] = (EMBEDDING,)
+    ) -> None:
+        """`tables` names the matrices that have a row for each token."""
         self._parameters, self._dtype = parameters, dtype
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
         embeddings, others = [], []
         for name, parameter in parameters.items():
-            if name == EMBEDDING:
+            if name in tables:
                 embeddings.append(parameter)
             elif parameter.dim() > 1 and min(parameter.shape[-2:]) >= _LEAST_MATRIX_SIDE:
                 by_shape[parameter.shape].append(parameter)

@@ -1,0 +1,1 @@
+"""Trains the DSpark drafter of nano-k3."""
