@@ -18,6 +18,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases training
 	$(BIN)/lint-imports
 
 setup: .venv/.installed

@@ -75,6 +75,7 @@ def chat(words: int, seed: int) -> dict[str, Any]:
     content.append({"type": "text", "text": "\nRepeat: the river is cold"})
     return {
         "messages": [{"role": "user", "content": content}],
+        "cache_salt": f"chat {seed}",  # so that neither the probe nor the launcher's first exchange serves it
         "temperature": 0,
         "max_tokens": ANSWER_TOKENS,
         "stream": True,
@@ -140,8 +141,7 @@ def faults(reply: Reply, cold: Reply, tokens: int) -> Iterator[str]:
 
 
 def measure(server: Launch, tokens: int) -> bool:
-    # A salt, and other images of the same size, so that nothing of this probe serves the cold request.
-    overhead = stream(server, chat(IMAGES, seed=1) | {"max_tokens": 1, "cache_salt": "probe"}).prompt_tokens - IMAGES
+    overhead = stream(server, chat(IMAGES, seed=1) | {"max_tokens": 1}).prompt_tokens - IMAGES
     if tokens < overhead + IMAGES:
         print(f"--tokens must be at least {overhead + IMAGES}", file=sys.stderr)
         return False

@@ -127,7 +127,9 @@ class Server(Section):
 class Supervision(Section):
     startup_timeout_s: Seconds = 900
     step_timeout_s: Seconds = 120
-    max_restarts: Annotated[Whole, Field(ge=0)] = 3
+    max_restarts: Annotated[Whole, Field(ge=0)] = 3  # in an hour
+    drain_timeout_s: Annotated[Number, Field(ge=0, le=10**7)] = 20  # Slurm usually kills 30 s after its SIGTERM
+    node_timeout_s: Seconds = 30  # for which a lost node may come back
 
 
 class Slurm(Section):

@@ -17,6 +17,7 @@ class BatchLedger:
 
     gain: float  # drafts accepted in a verification
     price: float = 0.5
+    priced_steps: int = 0
     plain_s: float | None = None
     steps_since_plain: int = REMEASURE_STEPS
 
@@ -34,7 +35,8 @@ class BatchLedger:
         self.gain += (accepted / verified - self.gain) / 8
         if self.plain_s:
             price = max(seconds / self.plain_s - 1, 0.0) * sequences / verified
-            self.price += (min(price, 2 * self.price + 1) - self.price) / 8
+            self.priced_steps += 1  # the first count for more, so that a ruinous price is soon known
+            self.price += (min(price, 3 * self.price + 2) - self.price) / min(self.priced_steps, 8)
 
 
 @dataclass(slots=True)

@@ -12,9 +12,9 @@ from kimi_launch.workers.engine.messages import Sampling
 from kimi_launch.workers.engine.noise import gumbel_noise
 from kimi_launch.workers.engine.page_tables import PageTables
 from kimi_launch.workers.model.batch import LayerArrays
+from kimi_launch.workers.spec.memory import MAX_DEFERRED_ROWS
 
 MIN_CONFIDENCE = 0.1  # that a draft and all before it are accepted, below which its row is not worth verifying
-MAX_DEFERRED_ROWS = 256
 
 
 class Anchor(NamedTuple):
@@ -82,5 +82,5 @@ class Drafter:
             for anchor in anchors
             for row in range(self._length)
         ]
-        noise = gumbel_noise(keys, self.model.config.vocab, device).unflatten(0, (len(anchors), self._length))
+        noise = gumbel_noise(keys, self.model.config.vocab, device).view(len(anchors), self._length, -1)
         return noise.mul_(upload([each.sampling.temperature for each in anchors], torch.float32, device)[:, None, None])
