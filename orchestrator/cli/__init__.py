@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kimi_launch.orchestrator.cli import chat, check, plan, rehearse, serve
+from kimi_launch.orchestrator.cli import bench, chat, check, plan, rehearse, serve
 from kimi_launch.orchestrator.cli.options import CommandWithClient
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -22,6 +22,7 @@ app.command("check")(check.check)
 app.command("plan")(plan.plan)
 app.command("rehearse")(rehearse.rehearse)
 app.command("chat")(chat.chat)
+app.command("bench")(bench.bench)
 
 
 def _print_version(asked: bool) -> None:

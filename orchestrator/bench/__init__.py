@@ -1,0 +1,1 @@
+"""A closed-loop concurrency sweep against a running server."""

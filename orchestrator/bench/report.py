@@ -1,0 +1,59 @@
+"""A sweep's results, for people and for scripts."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from kimi_launch.orchestrator.bench.figures import Level, Spread
+from kimi_launch.orchestrator.bench.target import Target
+from kimi_launch.workers.spec.errors import LaunchError
+
+FORMAT_VERSION = 1
+
+_ERRORS_SHOWN = 3
+_HEADINGS = (
+    ("", "", "", "first ms", "", "between ms", "", "tokens/s", "", ""),
+    ("users", "requests", "failed", "median", "p99", "median", "p99", "a user", "in all", "a GPU"),
+)
+
+
+@dataclass(kw_only=True)
+class Report:
+    server: Target
+    input_tokens: int
+    output_tokens: int
+    seed: int
+    complete: bool = False  # False: the sweep was cut short
+    levels: list[Level] = field(default_factory=list)
+
+    def table(self) -> Iterator[str]:
+        served = " on ".join(filter(None, (self.server.model, self.server.layout)))
+        yield f"{served}: {self.input_tokens:,} tokens in, {self.output_tokens:,} out"
+        rows = [*_HEADINGS, *map(_row, self.levels)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            yield "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for level in self.levels:
+            for error, count in list(level.errors.items())[:_ERRORS_SHOWN]:
+                yield f"{count} failed at concurrency {level.concurrency}: {error}"
+
+    def save(self, path: Path) -> None:
+        try:
+            path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+        except OSError as error:
+            raise LaunchError(f"cannot write {path}: {error.strerror}; choose another --output") from None
+
+
+def _row(level: Level) -> tuple[str, ...]:
+    figures = (
+        *_milliseconds(level.time_to_first_token_s),
+        *_milliseconds(level.time_between_tokens_s),
+        *(level.tokens_per_s_per_user, level.tokens_per_s, level.tokens_per_s_per_gpu),
+    )
+    counts = (level.concurrency, level.requests, level.failed)
+    return (*map(str, counts), *("-" if figure is None else f"{figure:,.1f}" for figure in figures))
+
+
+def _milliseconds(spread: Spread | None) -> tuple[float | None, float | None]:
+    return (spread.median * 1000, spread.p99 * 1000) if spread else (None, None)

@@ -1,0 +1,70 @@
+"""`kimi-launch bench`."""
+
+import re
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kimi_launch.orchestrator.cli.signals import until_signalled
+
+MAX_USERS = 4096
+
+
+def bench(
+    url: Annotated[
+        str, typer.Argument(metavar="[URL]", envvar="OPENAI_BASE_URL", help="The server.", show_default=False)
+    ] = "",
+    concurrency: Annotated[str, typer.Option(metavar="N,N,...", help="The numbers of users to try.")] = "1,4,16",
+    input_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The length of each prompt.")] = 1024,
+    output_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The length of each answer.")] = 128,
+    requests: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="At each concurrency, and one a user at least.  [default: 4 a user]"),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Chooses the prompts.")] = 0,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results as JSON.")] = None,
+    api_key_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Holds the API key.  [default: $OPENAI_API_KEY]")
+    ] = None,
+) -> None:
+    """Measure a running server's latency and throughput.
+
+    Exits 1 if a request fails or the sweep is interrupted.
+    """
+    from kimi_launch.orchestrator.bench.report import Report
+    from kimi_launch.orchestrator.bench.sweep import sweep
+    from kimi_launch.orchestrator.bench.target import describe
+    from kimi_launch.orchestrator.http_client import ServerClient, client_key, server_url
+
+    concurrencies = _concurrencies(concurrency)
+    try:
+        root = server_url(url)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="URL or OPENAI_BASE_URL") from None
+    connect = partial(ServerClient, root, client_key(api_key_file))
+    with closing(connect()) as server:
+        target = describe(server)
+    target.check_fits(input_tokens, output_tokens)
+    report = Report(server=target, input_tokens=input_tokens, output_tokens=output_tokens, seed=seed)
+    if output:
+        report.save(output)  # a bad path is refused now, not after the sweep
+    with until_signalled():
+        for level in sweep(connect, report, concurrencies, requests):
+            report.levels.append(level)
+            report.complete = len(report.levels) == len(concurrencies)
+            if output:
+                report.save(output)
+    typer.echo("\n".join(report.table()))
+    if not report.complete:
+        typer.echo("the sweep was interrupted", err=True)
+    raise typer.Exit(0 if report.complete and not any(level.failed for level in report.levels) else 1)
+
+
+def _concurrencies(text: str) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(re.fullmatch("[0-9]{1,9}", word) and 1 <= int(word) <= MAX_USERS for word in words):
+        raise typer.BadParameter(f"give numbers from 1 to {MAX_USERS}, such as 1,4,16", param_hint="--concurrency")
+    return [int(word) for word in words]
