@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 
 from kimi_launch.orchestrator.recipe.endpoint import Endpoint
 from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, derived_if, spelled
+from kimi_launch.orchestrator.recipe.slurm_fields import Directive, Line, Mount, Name, Shell, TimeLimit
 
 GpuName = Literal["h100", "h200", "b200", "gb200", "b300", "gb300", "rtx-pro-6000", "cpu"]
 
@@ -132,11 +133,19 @@ class Supervision(Section):
     node_timeout_s: Seconds = 30  # for which a lost node may come back
 
 
+class Container(Section):
+    image: Line
+    mounts: list[Mount] = Field(default_factory=list)
+
+
 class Slurm(Section):
-    account: Text | None = None
-    partition: Text | None = None
-    qos: Text | None = None
-    time: Text | None = None
+    account: Name | None = None
+    partition: Name | None = None
+    qos: Name | None = None
+    time: TimeLimit | None = None
+    setup: Shell | None = None
+    container: Container | None = None
+    directives: list[Directive] = Field(default_factory=list)
 
 
 class Recipe(Section):

@@ -1,0 +1,75 @@
+"""What a job asks Slurm for."""
+
+import math
+
+from kimi_launch.orchestrator.preflight.hardware import GPUS
+from kimi_launch.orchestrator.preflight.report import HostMemory, Report
+from kimi_launch.orchestrator.preflight.resolve import gpus_per_node
+from kimi_launch.orchestrator.recipe import Recipe
+from kimi_launch.orchestrator.recipe.slurm_fields import parse_directive
+
+Options = dict[str, str | None]  # sbatch's long options, without their dashes; None for a bare flag
+
+CPUS_PER_GPU_RANK = 4  # its step loop, and NCCL's and Ray's threads
+SERVICE_CPUS = 8  # Ray, the HTTP server and a client
+USABLE_MEMORY = 0.9  # Slurm offers less than a node has
+
+# sbatch refuses these pairs, so a recipe's directive (the key) takes the place of ours.
+_REPLACES = {
+    "cpus-per-gpu": "cpus-per-task",
+    "gpus": "gpus-per-node",
+    "mem-per-cpu": "mem",
+    "mem-per-gpu": "mem",
+    "oversubscribe": "exclusive",
+}
+
+
+def job_options(recipe: Recipe, report: Report, segment: int | None) -> Options:
+    options = _derived(recipe, report)
+    if segment:
+        options["segment"] = str(segment)
+    extra = dict(map(parse_directive, recipe.slurm.directives))
+    for name in extra.keys() & _REPLACES.keys():
+        options.pop(_REPLACES[name], None)
+    if any(resource.startswith("gpu") for resource in (extra.get("gres") or "").split(",")):
+        options.pop("gpus-per-node", None)
+    named = named_options(recipe)
+    # The recipe's go last, so that one that lacks its value cannot swallow one of ours.
+    return options | named | {name: value for name, value in extra.items() if name not in named}
+
+
+def named_options(recipe: Recipe) -> Options:
+    """Those with a key and a flag of their own."""
+    return recipe.slurm.model_dump(include={"account", "partition", "qos", "time"}, exclude_none=True)
+
+
+def segment_size(report: Report) -> int | None:
+    """How many nodes to keep within one rack's NVLink domain. None where NVLink ends at the node."""
+    gpu = GPUS.get(report.gpu)
+    if gpu is None or gpu.nvlink_domain <= gpu.per_node or report.nodes == 1:
+        return None
+    return max(size for size in range(1, gpu.nvlink_domain // gpu.per_node + 1) if report.nodes % size == 0)
+
+
+def _derived(recipe: Recipe, report: Report) -> Options:
+    assert report.host_memory is not None
+    ranks, on_gpu = math.ceil(report.ranks / report.nodes), report.gpu in GPUS
+    memory = _with_margin(report.host_memory) if on_gpu else report.host_memory.needed_bytes
+    options: Options = {
+        "job-name": "kimi-launch",
+        "nodes": str(report.nodes),
+        "ntasks-per-node": "1",
+        "cpus-per-task": str(ranks * CPUS_PER_GPU_RANK + SERVICE_CPUS if on_gpu else max(ranks, 2)),
+        "mem": f"{math.ceil(memory / 2**20)}M",
+    }
+    if on_gpu:
+        options["gpus-per-node"] = str(ranks)
+        if ranks >= gpus_per_node(recipe):
+            options["exclusive"] = None  # so that each rank has cores on its own GPU's NUMA node
+    return options
+
+
+def _with_margin(host: HostMemory) -> float:
+    """Slurm kills a job that passes its limit, so what preflight only estimates counts twice."""
+    estimated = sum(item.bytes for item in host.items if not item.exact)
+    return max(host.needed_bytes, min(host.needed_bytes + estimated, host.capacity_bytes * USABLE_MEMORY))

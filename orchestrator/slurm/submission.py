@@ -1,0 +1,64 @@
+"""Talking to the Slurm of this machine."""
+
+import os
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from kimi_launch.orchestrator.slurm.resources import Options
+from kimi_launch.workers.spec.errors import LaunchError
+
+_QUERY_TIMEOUT_S = 15
+
+
+def has_segments() -> bool:
+    """An sbatch without the option stops at it, and prints no version."""
+    return "--segment" in _query("sbatch", "--help") or _query("sbatch", "--segment=1", "--version").startswith("slurm")
+
+
+def submit(script: str, insisted: Options) -> tuple[str, list[str]]:
+    """The job's id, and sbatch's warnings. `insisted` outranks SBATCH_* variables, as a script's directives do not."""
+    command = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in insisted.items())]
+    try:
+        done = subprocess.run(command, input=script, capture_output=True, encoding="utf-8", errors="replace")
+    except FileNotFoundError:
+        raise LaunchError(
+            "sbatch is not on PATH; run this on a login node, or drop --submit to print the job"
+        ) from None
+    except OSError as error:
+        raise LaunchError(f"cannot run sbatch: {error.strerror}") from None
+    remarks = [line.strip() for line in done.stderr.splitlines() if line.strip()]
+    if done.returncode:
+        reasons = "; ".join(re.sub(r"^sbatch: (error: )?", "", line) for line in remarks)
+        raise LaunchError(f"sbatch rejected the job: {reasons or f'exit status {done.returncode}'}")
+    # A site's wrapper may print a banner, or drop --parsable.
+    if not (match := re.search(r"^(?:Submitted batch job )?([0-9]+)(?:;\S+)?$", done.stdout, re.MULTILINE)):
+        raise LaunchError(f"sbatch gave no job id, so look in squeue: {' '.join([*done.stdout.split(), *remarks])}")
+    return match[1], remarks
+
+
+def log_of(job_id: str) -> Path:
+    """Asked of Slurm, since a directive or the site may have moved it."""
+    match = re.search(r"^\s*StdOut=(.+)$", _query("scontrol", "show", "job", job_id), re.MULTILINE)
+    return Path(match[1] if match else f"slurm-{job_id}.out").absolute()
+
+
+def require_writable(run_folder: Path) -> None:
+    """Now, and not after hours in the queue. Makes nothing."""
+    existing = next(path for path in (run_folder, *run_folder.parents) if os.path.lexists(path))
+    if not os.path.isdir(existing):
+        fault = "is not a folder"
+    elif not os.access(existing, os.W_OK | os.X_OK):
+        fault = "is not writable"
+    else:
+        return
+    raise LaunchError(f"cannot write the run folder: {str(existing)!r} {fault}; choose another with --run-dir")
+
+
+def _query(*command: str) -> str:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return os.fsdecode(
+            subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_QUERY_TIMEOUT_S).stdout
+        )
+    return ""
