@@ -1,5 +1,6 @@
 """One rank's life: connect, load, allocate, serve."""
 
+import mmap
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -39,16 +40,18 @@ class Rank:
     def __init__(self, settings: EngineSettings, index: int, device: torch.device) -> None:
         self.settings = settings
         self.mesh = mesh.Mesh(settings.layout, index, device)
+        self._beside_torch_bytes = 0  # of the GPU: its context, NCCL and other processes
         self._dspark: DSpark | None = None
         self._runner: Runner | None = None
         self._status = RankStatus(kernels=settings.kernels.backends())
 
     def status(self) -> RankStatus:
         """Safe from any thread, at any time."""
-        if self._runner is None or self._status.phase == "stopped":
-            return self._status
-        runner = self._runner
-        return replace(self._status, phase=runner.phase, steps=runner.steps, images_encoded=runner.images.encoded)
+        collectives, waiting = self.mesh.progress()
+        status = replace(self._status, collectives=collectives, waiting=waiting, memory_bytes=self._memory_bytes())
+        if (runner := self._runner) is None or status.phase == "stopped":
+            return status
+        return replace(status, phase=runner.phase, steps=runner.steps, images_encoded=runner.images.encoded)
 
     def open_rendezvous(self, address: str) -> int:
         """On rank 0: start the store at which the ranks meet, and return its port."""
@@ -60,6 +63,10 @@ class Rank:
         self._status = replace(self._status, phase="connecting")
         self.mesh = mesh.connect(self.settings.layout, self.mesh.rank, self.mesh.device, address, port)
         self._status = replace(self._status, gpu=self._read_gpu())
+
+    def try_bandwidth(self) -> float:
+        self._select_device()
+        return mesh.try_bandwidth(self.mesh)
 
     def load(self) -> None:
         self._select_device()
@@ -125,7 +132,14 @@ class Rank:
             return None
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
+        self._beside_torch_bytes = total - free - torch.cuda.memory_reserved(device)
         return GpuReading(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), total, free)
+
+    def _memory_bytes(self) -> int:
+        """Without a call to the driver, which may be what hangs."""
+        if self.mesh.device.type != "cuda":
+            return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        return self._beside_torch_bytes + torch.cuda.memory_reserved(self.mesh.device) if self._status.gpu else 0
 
     def _note_loaded(self, nbytes: int) -> None:
         self._status = replace(self._status, loaded_bytes=self._status.loaded_bytes + nbytes)

@@ -6,16 +6,19 @@ import logging
 import os
 import subprocess
 import sys
+import threading
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
 import ray
 
 from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
+from kimi_launch.orchestrator.cluster import rank_host
 from kimi_launch.orchestrator.cluster.link import LeaderMailbox, Ticket
-from kimi_launch.orchestrator.cluster.machine import interface_of, usable_cores
 from kimi_launch.orchestrator.cluster.placement import Seat, Site
 from kimi_launch.workers.engine.grammar import MatcherFactory
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# `status` has a thread of its own. The other methods share one, and so run in the order of their calls.
+# `status` and `stacks` have a thread of their own. The other methods share one, and so run in the order of their calls.
 CONCURRENCY_GROUPS = {"status": 1}
 
 
@@ -49,11 +52,16 @@ class RankActor:
 
     def locate(self) -> Site:
         gpus = ray.get_gpu_ids()
-        return Site(self._address, os.getpid(), str(gpus[0]) if gpus else None)
+        node_id, started_at = ray.get_runtime_context().get_node_id(), psutil.Process().create_time()
+        return Site(self._address, os.getpid(), str(gpus[0]) if gpus else None, node_id, started_at)
 
     def build(self, seat: Seat, cluster_env: Mapping[str, str]) -> None:
         with _logged("starting"):
-            os.environ.update(rank_environment(seat, self._address, os.environ, cluster_env))
+            os.environ.update(rank_host.rank_environment(seat, self._address, os.environ, cluster_env))
+            os.environ.update(rank_host.kernel_caches(Path(ray.get_runtime_context().get_temp_dir()), cluster_env))
+            if seat.gpus:
+                cores = rank_host.bind_near(seat.gpus[seat.local_rank])
+                logger.info("cores near the GPU: %s", sorted(cores) or "none known, so the rank is not bound")
             import torch
 
             from kimi_launch.workers.rank import Rank
@@ -62,12 +70,20 @@ class RankActor:
             logger.info("device %s, %d threads", device, torch.get_num_threads())
             self._rank = Rank(self._settings, self._index, device)
 
+    def check_files(self, sizes: Mapping[Path, int]) -> None:
+        with _logged("checking the weights' files"):
+            rank_host.read_ends(sizes)
+
     def open_rendezvous(self) -> int:
         return self._rank.open_rendezvous(self._address)
 
     def connect(self, address: str, port: int) -> None:
         with _logged("connecting"):
             self._rank.connect(address, port)
+
+    def try_bandwidth(self) -> float:
+        with _logged("trying an all-reduce"):
+            return self._rank.try_bandwidth()
 
     def learn_vocabulary(self, vocabulary: Vocabulary, end_ids: frozenset[int]) -> None:
         """On a leader: the server's own, since that writes the grammars."""
@@ -97,23 +113,13 @@ class RankActor:
         """None until `build` is done."""
         return self._rank.status() if hasattr(self, "_rank") else None
 
-
-def rank_environment(
-    seat: Seat, address: str, inherited: Mapping[str, str], cluster_env: Mapping[str, str]
-) -> dict[str, str]:
-    """What to set before torch is imported."""
-    defaults = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # the order in which Ray numbers GPUs
-    if interface := interface_of(address):
-        # Left alone, gloo goes by the host's name, which often resolves to loopback. "=": not a prefix.
-        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    threads = cluster_env.get("OMP_NUM_THREADS", str(max(1, usable_cores() // seat.neighbours)))
-    return {
-        **{name: value for name, value in defaults.items() if name not in inherited},
-        "OMP_NUM_THREADS": threads,
-        "MKL_NUM_THREADS": cluster_env.get("MKL_NUM_THREADS", threads),
-        # All of this deployment's GPUs on the node: NCCL needs to see a peer to reach it over NVLink.
-        "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
-    }
+    @ray.method(concurrency_group="status")
+    def stacks(self) -> str:
+        names, frames = {thread.ident: thread.name for thread in threading.enumerate()}, sys._current_frames()
+        del frames[threading.get_ident()]
+        return "\n".join(
+            f"Thread {names.get(i, i)}\n{''.join(traceback.format_stack(top))}" for i, top in frames.items()
+        )
 
 
 def _copy_output_to(log: Path) -> None:

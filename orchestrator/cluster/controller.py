@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -15,10 +15,8 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from kimi_launch.orchestrator.blueprint import Blueprint
 from kimi_launch.orchestrator.cluster import placement, processes, runtime
-from kimi_launch.orchestrator.cluster.group import RankGroup
 from kimi_launch.orchestrator.cluster.http_server import serving_http
 from kimi_launch.orchestrator.cluster.kv_events.publisher import publishing
-from kimi_launch.orchestrator.cluster.link import Switchboard
 from kimi_launch.orchestrator.cluster.listener import open_port
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Reserved, Stop
 from kimi_launch.orchestrator.cluster.supervisor import Supervisor
@@ -39,7 +37,8 @@ class Controller:
         self._blueprints: asyncio.Queue[Blueprint] = asyncio.Queue()
         self._stop = asyncio.Event()
         self._reservation: PlacementGroup | None = None
-        self._failed = False
+        self._supervisor: Supervisor | None = None
+        self._orphaned = self._failed = False
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
@@ -67,30 +66,29 @@ class Controller:
             image_hosts=server.image_hosts,
             max_queued=server.max_queued_requests,
         )
-        group = RankGroup(charter, blueprint, self._reservation, self._tell)
-        with (
-            publishing(blueprint.recipe.kv_events, settings) as publishers,
-            closing(Switchboard(ray.util.get_node_ip_address(), settings.layout.replicas)) as switchboard,
-        ):
-            supervisor = Supervisor(blueprint, group, switchboard, publishers, dashboard_url, self._tell)
+        with publishing(blueprint.recipe.kv_events, settings) as publishers:
+            supervisor = Supervisor(charter, blueprint, model, self._reservation, publishers, dashboard_url, self._tell)
+            self._supervisor = supervisor
             app = create_app(supervisor, model, charter.api_key)
             async with serving_http(app, open_port(charter.listener_fd)):
                 try:
-                    await supervisor.run(model)
+                    await supervisor.run()
                 except LaunchError as failure:
                     self._fail(failure)
-                    await asyncio.gather(group.end(), asyncio.sleep(_LINGER_S))
+                    await asyncio.gather(supervisor.stop(), asyncio.sleep(_LINGER_S))
                 finally:
                     await supervisor.stop()
 
     async def _until_stopped(self) -> None:
         await self._stop.wait()
+        if self._supervisor and not self._orphaned:
+            await self._supervisor.drain()
 
     def _hear(self) -> None:
         try:
             message = self._launcher.recv()
         except (EOFError, OSError):  # the launcher was killed
-            message = Stop()
+            message, self._orphaned = Stop(), True
         if isinstance(message, Stop):
             asyncio.get_running_loop().remove_reader(self._launcher.fileno())
             self._stop.set()

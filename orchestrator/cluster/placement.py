@@ -21,6 +21,8 @@ class Site:
     address: str
     pid: int
     gpu: str | None  # an index or a UUID, as CUDA_VISIBLE_DEVICES takes them
+    node_id: str = ""  # Ray's; several of its nodes may have one address
+    started_at: float = 0.0  # which tells the process from a later one with the same pid
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,17 @@ def reserve(demand: Demand) -> PlacementGroup:
             f"{free:g} {resource}s are free in the whole Ray cluster; stop one of those jobs, or add nodes"
         )
     return group
+
+
+def is_whole(reservation: PlacementGroup) -> bool:
+    """Not while a node's bundle waits for another node."""
+    return bool(ray.util.placement_group_table(reservation)["state"] == "CREATED")
+
+
+def lost_nodes(addresses: Mapping[str, str]) -> list[str]:
+    """Of these, which are given by id."""
+    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    return [address for node_id, address in addresses.items() if node_id not in alive]
 
 
 def require_capacity(demand: Demand, nodes: Sequence[Mapping[str, float]]) -> None:

@@ -27,8 +27,13 @@ class Replica:
     streams: dict[int, _Stream] = field(default_factory=dict)  # in flight, by request id
     unsent: Command = field(default_factory=Command)
     load: Load = field(default_factory=Load)
+    earlier_loads: list[Load] = field(default_factory=list)  # the last before each restart
     served: int = 0  # requests that reached their end
     awaited_since: float | None = None  # None: it owes us no report
+
+    def total(self, counter: str) -> int:
+        """One of `Load`'s, since the launch."""
+        return sum(getattr(load, counter) for load in (*self.earlier_loads, self.load))
 
     def burden(self) -> tuple[int, int, int]:
         """From our own books, since `load` lags a burst. The last term makes idle replicas take turns."""
@@ -40,6 +45,10 @@ class Router:
         self.replicas = [Replica() for _ in range(replicas)]
         self._send = send
         self._flush_due = False
+
+    @property
+    def in_flight(self) -> int:
+        return sum(len(replica.streams) for replica in self.replicas)
 
     async def generate(self, request: Request, matches: Mapping[int, Match]) -> AsyncGenerator[Output, None]:
         replica = self._choose(matches)
@@ -75,6 +84,12 @@ class Router:
             for request_id, stream in list(replica.streams.items()):
                 stream.outputs.put_nowait(Unavailable(reason))
                 self._cancel(replica, request_id)
+
+    def forget_loads(self) -> None:
+        """The ranks have ended."""
+        for replica in self.replicas:
+            replica.earlier_loads.append(replica.load)
+            replica.load, replica.awaited_since = Load(), None
 
     def stop_replicas(self) -> None:
         for index in range(len(self.replicas)):

@@ -1,180 +1,215 @@
-"""The deployment as the HTTP routes see it: a `Backend` that runs the ranks and knows their health."""
+"""The deployment as the HTTP routes see it: a `Backend` that runs the ranks, and starts them again when they fail."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import Any, Literal
 
+import ray
+from ray.util.placement_group import PlacementGroup
+
 from kimi_launch.orchestrator.blueprint import Blueprint
-from kimi_launch.orchestrator.cluster.group import Member, RankGroup
+from kimi_launch.orchestrator.cluster import placement
+from kimi_launch.orchestrator.cluster.group import RankGroup
 from kimi_launch.orchestrator.cluster.kv_events.publisher import Publisher
 from kimi_launch.orchestrator.cluster.link import Switchboard
 from kimi_launch.orchestrator.cluster.prefixes import PrefixDirectory
-from kimi_launch.orchestrator.cluster.protocol import Event, Notice, Ready
+from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Notice, Ready
+from kimi_launch.orchestrator.cluster.recent import Recent
 from kimi_launch.orchestrator.cluster.router import Router
+from kimi_launch.orchestrator.cluster.status_report import describe
 from kimi_launch.orchestrator.racing import race
 from kimi_launch.orchestrator.server.backend import Unavailable
 from kimi_launch.orchestrator.server.served import ServedModel
-from kimi_launch.workers.engine.messages import Output, Request
-from kimi_launch.workers.spec.cache import cache_groups
+from kimi_launch.workers.engine.messages import NOT_FINITE_ERROR, Command, Output, Request
 from kimi_launch.workers.spec.errors import LaunchError
 
-State = Literal["starting", "serving", "stalled", "failed", "stopping"]
+logger = logging.getLogger("supervisor")
+
+State = Literal["starting", "serving", "restarting", "failed", "stopping"]
+
+RESTART_WINDOW_S = 3600
+NON_FINITE_STEPS, NON_FINITE_WINDOW_S = 3, 300  # so many within so long turn /health red
 
 _WATCH_S = 0.5
 _STOP_TIMEOUT_S = 2.0
 
 
+class _NodeGone(LaunchError):
+    """No restart can mend this."""
+
+
 class Supervisor:
     def __init__(
         self,
+        charter: Charter,
         blueprint: Blueprint,
-        group: RankGroup,
-        switchboard: Switchboard,
+        model: ServedModel,
+        reservation: PlacementGroup,
         publishers: Sequence[Publisher],
         dashboard_url: str | None,
         tell: Callable[[Event], None],
     ) -> None:
-        self._blueprint = blueprint
-        self._group = group
-        self._switchboard = switchboard
+        self._charter, self._blueprint, self._model = charter, blueprint, model
+        self._limits = blueprint.recipe.supervision
+        self._reservation = reservation
         self._publishers = publishers
         self._dashboard_url = dashboard_url
         self._tell = tell
-        self._router = Router(blueprint.settings.layout.replicas, switchboard.send)
+        self._group = RankGroup(charter, blueprint, reservation, tell)
+        self._switchboard: Switchboard | None = None  # while every leader is on it
+        self._router = Router(blueprint.settings.layout.replicas, self._send)
         self._prefixes = PrefixDirectory(blueprint.settings)
+        self._restarts, self._non_finite = Recent(RESTART_WINDOW_S), Recent(NON_FINITE_WINDOW_S)
+        self._nodes: dict[str, str] = {}  # the addresses of those that served last, by Ray's ids
         self._state: State = "starting"
-        self._trouble: str | None = "the ranks are still starting"
+        self._refusal: str | None = "the ranks are still starting"
 
-    async def run(self, model: ServedModel) -> None:
-        """Start the ranks and serve. Ends only by cancellation, or by raising the reason for a failure."""
+    async def run(self) -> None:
+        """Start the ranks and serve. Ends only by cancellation, or by raising the reason for giving up."""
         try:
-            await self._group.start(model)
-            await race(self._group.serve(self._switchboard.tickets), self._relay())
+            while True:
+                try:
+                    await race(self._live(), self._watch_nodes())
+                except LaunchError as failure:
+                    await self._restart_after(failure)
         except LaunchError as failure:
             self._refuse("failed", str(failure))
             raise
 
+    async def drain(self) -> None:
+        """Take no more requests, and give those in flight some time to end."""
+        if self._state != "serving":
+            return
+        self._state, self._refusal = "stopping", "the server is shutting down"
+        deadline = time.monotonic() + self._limits.drain_timeout_s
+        if waiting := self._router.in_flight:
+            self._tell(Notice(f"waiting up to {self._limits.drain_timeout_s:g} s for {waiting} request(s)", False))
+        while self._router.in_flight and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+
     async def stop(self) -> None:
-        was_serving = self._state == "serving"
         if self._state != "failed":
             self._refuse("stopping", "the server is shutting down")
-        if was_serving:
-            self._router.stop_replicas()
-            await self._group.wait_stopped(_STOP_TIMEOUT_S)
         await self._group.end()
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         matches = await self._prefixes.matches(request)  # first, as trouble may begin meanwhile
-        if self._trouble is not None:
-            raise Unavailable(self._trouble)
+        if self._refusal is not None:
+            raise Unavailable(self._refusal)
         async with aclosing(self._router.generate(request, matches)) as outputs:
             async for output in outputs:
                 yield output
 
     def trouble(self) -> str | None:
-        return self._trouble
+        """Requests are still taken after non-finite logits: it is for the operator to say whether they should be."""
+        if self._refusal is None and (steps := self._non_finite.count) >= NON_FINITE_STEPS:
+            return f"logits were not finite {steps} times in {NON_FINITE_WINDOW_S} s; suspect a GPU or the weights"
+        return self._refusal
 
     async def status(self) -> dict[str, Any]:
         await self._group.refresh()
-        settings, members, replicas = self._blueprint.settings, self._group.members, self._router.replicas
         return {
             "state": self._state,
-            "trouble": self._trouble,
-            "layout": settings.layout.name,
+            "trouble": self.trouble(),
             "dashboard_url": self._dashboard_url,
-            "kernels": members[0].status.kernels if members[0].status else {},
-            "ranks": [self._describe(member) for member in members],
-            "replicas": [
-                {
-                    "replica": index,
-                    "running": replica.load.running,
-                    "waiting": replica.load.waiting,
-                    "preemptions": replica.load.preemptions,
-                    "served": replica.served,
-                }
-                for index, replica in enumerate(replicas)
-            ],
-            "cache": self._describe_cache(),
-            "speculation": {
-                counter: sum(getattr(replica.load, counter) for replica in replicas)
-                for counter in ("verifications", "drafted_tokens", "accepted_tokens")
-            },
+            "restarts": self._restarts.total,
+            "non_finite_failures": self._non_finite.total,
+            **describe(self._blueprint, self._group.members, self._router.replicas),
         }
 
-    def _describe_cache(self) -> dict[str, Any]:
-        loads = [replica.load for replica in self._router.replicas]
-        return {
-            "groups": [
-                {"kind": group.kind, "role": group.role, "block_size": group.block_size}
-                | ({"sliding_window": group.window} if group.window else {})
-                for group in cache_groups(self._blueprint.settings)
-            ],
-            "device": {
-                "hit_tokens": sum(load.device_hit_tokens for load in loads),
-                "used_bytes": sum(load.used_bytes + load.cached_bytes for load in loads),
-                "running_bytes": sum(load.used_bytes for load in loads),
-            },
-            "host": {
-                "hit_tokens": sum(load.host_hit_tokens for load in loads),
-                "used_bytes": sum(load.host_bytes for load in loads),
-            },
-        }
+    async def _live(self) -> None:
+        """One life of the group, which ends in a failure or by cancellation."""
+        await self._group.start(self._model)
+        self._nodes = {member.site.node_id: member.site.address for member in self._group.members if member.site}
+        with closing(Switchboard(ray.util.get_node_ip_address(), len(self._router.replicas))) as switchboard:
+            try:
+                await race(self._group.serve(switchboard.tickets), self._relay(switchboard))
+            except asyncio.CancelledError:
+                self._router.stop_replicas()
+                await self._group.wait_stopped(_STOP_TIMEOUT_S)
+                raise
+            finally:
+                self._switchboard = None
 
-    def _describe(self, member: Member) -> dict[str, Any]:
-        site, status = member.site, member.status
-        return {
-            "rank": member.index,
-            "node": site.address if site else None,
-            "pid": site.pid if site else None,
-            "phase": member.phase,
-            "steps": status.steps if status else 0,
-            "images_encoded": status.images_encoded if status else 0,
-            "weights_bytes": status.weights_bytes if status else 0,
-            "predicted_weights_bytes": self._blueprint.budget.weights_bytes,
-            "cache_tokens": status.cache_tokens if status else 0,
-            "cache_bytes": status.cache_bytes if status else 0,
-            "predicted_cache_bytes": self._blueprint.budget.memory.cache_bytes,
-        }
+    async def _restart_after(self, failure: LaunchError) -> None:
+        if self._state not in ("serving", "restarting") or isinstance(failure, _NodeGone):
+            raise failure
+        used, most = self._restarts.count, self._limits.max_restarts
+        if used >= most:
+            raise LaunchError(
+                f"{failure}\n  not restarted: there have been {used} restarts in an hour, and "
+                f"supervision.max_restarts is {most}"
+            )
+        self._refuse("restarting", f"{failure}; the ranks are restarting")
+        self._restarts.add()
+        self._notify(f"{failure}\n  restarting the ranks ({used + 1} of {most} in an hour)")
+        await self._group.end()
+        self._router.forget_loads()
+        self._prefixes = PrefixDirectory(self._blueprint.settings)
+        for publisher in self._publishers:
+            publisher.publish_cleared()
+        self._group = RankGroup(self._charter, self._blueprint, self._reservation, self._tell)
 
-    async def _relay(self) -> None:
-        timeout_s = self._blueprint.recipe.supervision.startup_timeout_s
+    async def _relay(self, switchboard: Switchboard) -> None:
         try:
-            await asyncio.wait_for(self._switchboard.admit(), timeout_s)
+            await asyncio.wait_for(switchboard.admit(), self._limits.startup_timeout_s)
         except TimeoutError:
-            endpoint = self._switchboard.tickets[0].endpoint
-            raise LaunchError(f"not every rank can reach the controller at {endpoint}") from None
-        self._accept()
+            raise LaunchError(f"not every rank can reach the controller at {switchboard.tickets[0].endpoint}") from None
+        self._switchboard, self._state, self._refusal = switchboard, "serving", None
         self._tell(Ready())
-        await race(self._deliver_reports(), self._watch_steps())
+        if self._restarts.total:
+            self._tell(Notice("the ranks are serving again", warning=False))
+        await race(self._deliver_reports(switchboard), self._watch_steps())
 
-    async def _deliver_reports(self) -> None:
+    async def _deliver_reports(self, switchboard: Switchboard) -> None:
         while True:
-            replica, report = await self._switchboard.receive()
+            replica, report = await switchboard.receive()
             self._prefixes.record(replica, report.events)
             if report.events and self._publishers:
                 self._publishers[replica].publish(report.events)
+            if any(output.error == NOT_FINITE_ERROR for output in report.outputs):
+                self._non_finite.add()
+                self._notify(f"a request on replica {replica} failed: {NOT_FINITE_ERROR}")
             self._router.deliver(replica, report)
 
     async def _watch_steps(self) -> None:
-        """Fail the requests of a deployment that has stalled, and take more only if it moves again."""
-        timeout_s = self._blueprint.recipe.supervision.step_timeout_s
-        while True:
-            while self._router.silence_s() <= timeout_s:
-                await asyncio.sleep(_WATCH_S)
-            await self._group.refresh()
-            suspects = self._group.suspects(self._group.members)
-            reason = f"no step has finished for {timeout_s:g} s (supervision.step_timeout_s): {suspects}"
-            self._refuse("stalled", reason)
-            self._tell(Notice(reason))
-            while self._router.silence_s() > timeout_s:
-                await asyncio.sleep(_WATCH_S)
-            self._accept()
-            self._tell(Notice("the ranks are stepping again"))
+        timeout_s = self._limits.step_timeout_s
+        while self._router.silence_s() <= timeout_s:
+            await asyncio.sleep(_WATCH_S)
+        reason = (
+            f"no step has finished for {timeout_s:g} s (supervision.step_timeout_s): {await self._group.laggards()}"
+        )
+        self._refuse(self._state, reason)  # the requests need not wait for the stacks
+        path = self._charter.run_folder.stacks(self._restarts.total + 1)
+        saved = await self._group.save_stacks(path, reason)
+        raise LaunchError(reason + f"; the stacks are in {path.name}" * saved)
 
-    def _accept(self) -> None:
-        self._state, self._trouble = "serving", None
+    async def _watch_nodes(self) -> None:
+        """Ray would wait for a lost node without end. While the ranks serve, their own deaths tell of one."""
+        whole_at = time.monotonic()
+        while self._state == "restarting":
+            if await asyncio.to_thread(placement.is_whole, self._reservation):
+                whole_at = time.monotonic()
+            elif time.monotonic() - whole_at > self._limits.node_timeout_s:
+                lost = ", ".join(await asyncio.to_thread(placement.lost_nodes, self._nodes))
+                raise _NodeGone(
+                    f"node {lost} is gone, and has not come back in {self._limits.node_timeout_s:g} s "
+                    "(supervision.node_timeout_s)"
+                )
+            await asyncio.sleep(_WATCH_S)
+        await asyncio.Event().wait()
+
+    def _send(self, replica: int, command: Command) -> None:
+        if self._switchboard:
+            self._switchboard.send(replica, command)
+
+    def _notify(self, text: str) -> None:
+        logger.warning("%s", text)
+        self._tell(Notice(text))
 
     def _refuse(self, state: State, reason: str) -> None:
-        self._state, self._trouble = state, reason
+        self._state, self._refusal = state, reason
         self._router.fail_all(reason)

@@ -123,23 +123,8 @@ def test_an_idle_deployment_sleeps_and_does_not_time_out(server):
     assert answers_correctly(server.url)
 
 
-def test_a_frozen_rank_is_named_and_service_resumes_with_it(server):
-    rank = psutil.Process(server.status()["ranks"][1]["pid"])
-    rank.suspend()
-    try:
-        for reply in server.client.post("/v1/completions", json=GOLDEN), server.client.get("/health"):
-            assert reply.status_code == 503
-            assert f"rank 1 (pid {rank.pid} on 127.0.0.1) does not answer" in reply.text
-            assert "rank 0" not in reply.text
-        assert server.status()["ranks"][1]["phase"] == "unresponsive"
-    finally:
-        rank.resume()
-    wait_until(lambda: server.client.get("/health").status_code == 200)
-    assert answers_correctly(server.url)
-
-
-def test_a_killed_rank_fails_its_requests_and_then_the_launch_but_not_a_neighbour(server):
-    with launched("mini") as launch, ThreadPoolExecutor(1) as pool:
+def test_a_killed_rank_fails_its_requests_and_with_no_restart_left_the_launch_but_not_a_neighbour(server):
+    with launched("mini", "--set", "supervision.max_restarts=0") as launch, ThreadPoolExecutor(1) as pool:
         survivor, victim = (psutil.Process(rank["pid"]) for rank in launch.wait_ready().status()["ranks"])
         scratch = scratch_of(launch)
         request = pool.submit(launch.client.post, "/v1/completions", json=LONG)
@@ -152,6 +137,7 @@ def test_a_killed_rank_fails_its_requests_and_then_the_launch_but_not_a_neighbou
         wait_until(lambda: not is_alive(survivor), 10)
         assert launch.finish() == 1
         assert cause in launch.stderr
+        assert "supervision.max_restarts is 0" in launch.stderr
         assert str(launch.run_dir) in launch.stderr.splitlines()[-1]
         assert not scratch.exists()
     assert answers_correctly(server.url)

@@ -7,6 +7,8 @@ FinishReason = Literal["stop", "length", "error"]
 EventKind = Literal["mla_attention", "mamba"]
 Medium = Literal["GPU", "CPU"]  # the device, even on a CPU rank, or the host tier
 
+NOT_FINITE_ERROR = "the model's logits were not finite"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:

@@ -6,7 +6,7 @@ from itertools import takewhile
 from kimi_launch.workers.cache.hashing import BlockHasher
 from kimi_launch.workers.drafting.planner import Drafting
 from kimi_launch.workers.engine.grammar import Matcher
-from kimi_launch.workers.engine.messages import FinishReason, Logprobs, Output, Request
+from kimi_launch.workers.engine.messages import NOT_FINITE_ERROR, FinishReason, Logprobs, Output, Request
 from kimi_launch.workers.engine.plan import NOT_FINITE
 from kimi_launch.workers.spec.settings import EngineSettings
 
@@ -70,7 +70,7 @@ class Sequence:
         scores, self.prompt_logprobs = self.prompt_logprobs, None
         cached, self.cached_tokens = self.cached_tokens or 0, 0
         if token_id == NOT_FINITE or (scores and not all(math.isfinite(score.chosen) for score in scores)):
-            return Output(self.request.id, [], finish_reason="error", error="the model's logits were not finite")
+            return Output(self.request.id, [], finish_reason="error", error=NOT_FINITE_ERROR)
         if len(self.token_ids) >= self.length_limit:
             return Output(self.request.id, [], None if logprobs is None else [], scores, "length", None, cached)
         if self.matcher and not self.matcher.accept(token_id):

@@ -1,7 +1,7 @@
 """Collectives over a set of ranks. With one rank they cost nothing."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ class Group:
         self._handle = handle
         self.size = handle.size() if handle else 1
         self.rank = handle.rank() if handle else 0
+        # With these the controller tells a rank that is behind from those that wait for it.
+        self.entered, self.waiting = 0, False
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, bit for bit the same on each. `x` is contiguous and may be overwritten."""
@@ -27,7 +29,7 @@ class Group:
             return x
         if x.device.type == "cpu" and x.nbytes <= SMALL_MESSAGE_BYTES:
             return self.all_gather(x).sum(dim=0)
-        dist.all_reduce(x, group=self._handle)
+        self._enter(dist.all_reduce, x)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -36,9 +38,9 @@ class Group:
             return x[None]
         out = x.new_empty(self.size, *x.shape)
         if x.device.type == "cpu":  # gloo's own all-gather is a ring too
-            dist.all_to_all_single(out, x.expand_as(out).contiguous(), group=self._handle)
+            self._enter(dist.all_to_all_single, out, x.expand_as(out).contiguous())
         else:
-            dist.all_gather(list(out), x.contiguous(), group=self._handle)
+            self._enter(dist.all_gather, list(out), x.contiguous())
         return out
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
@@ -46,14 +48,20 @@ class Group:
         if self.size == 1:
             return x
         out = x.new_empty(sum(received), *x.shape[1:])
-        dist.all_to_all_single(out, x, list(received), list(sent), group=self._handle)
+        self._enter(dist.all_to_all_single, out, x, list(received), list(sent))
         return out
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         """Overwrite `x`, which is contiguous, with that of rank `source`."""
         if self.size > 1:
-            dist.broadcast(x, group=self._handle, group_src=source)
+            self._enter(dist.broadcast, x, group_src=source)
         return x
+
+    def _enter(self, collective: Callable[..., object], *arguments: object, **options: object) -> None:
+        self.entered += 1
+        self.waiting = True
+        collective(*arguments, group=self._handle, **options)
+        self.waiting = False
 
     def gather_numbers(self, *numbers: int) -> list[list[int]]:
         """For each of `numbers`, every rank's value. For CPU groups."""

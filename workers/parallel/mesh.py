@@ -1,6 +1,8 @@
 """One rank's place in a layout, and the groups that it talks to."""
 
+import math
 import socket
+import time
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -36,6 +38,22 @@ class Mesh:
     def replica_host(self) -> Group:
         """The ranks that follow the same step plans, on the CPU."""
         return Group() if self.layout.attention_dp else self.host
+
+    def progress(self) -> tuple[int, bool]:
+        """The collectives over all ranks that this one has entered, and whether it is inside any."""
+        waiting = any(group.waiting for group in (self.world, self.host, self.context, self.holders))
+        return sum(group.entered for group in {self.world, self.host}), waiting
+
+
+def try_bandwidth(mesh: Mesh) -> float:
+    """An all-reduce's bus bandwidth, as nccl-tests defines it, in bytes a second."""
+    on_gpu, ranks, best_s = mesh.device.type == "cuda", mesh.world.size, math.inf
+    x = torch.zeros(2**26 if on_gpu else 2**18, device=mesh.device)
+    for _ in range(3):  # the first also opens the connections
+        began = time.perf_counter()
+        mesh.world.all_reduce(x)[0].item()
+        best_s = min(best_s, time.perf_counter() - began)
+    return x.nbytes * 2 * (ranks - 1) / ranks / best_s
 
 
 def open_rendezvous(address: str) -> dist.TCPStore:

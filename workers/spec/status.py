@@ -20,6 +20,9 @@ class GpuReading:
 class RankStatus:
     phase: Phase = "starting"
     steps: int = 0
+    collectives: int = 0  # entered, of those that all ranks take part in
+    waiting: bool = False  # inside any collective
+    memory_bytes: int = 0  # in use on its GPU, or resident on a CPU
     images_encoded: int = 0
     loaded_bytes: int = 0  # reaches `weights_bytes` as the load ends
     weights_bytes: int = 0  # as allocated

@@ -10,7 +10,7 @@ import zmq
 import zmq.asyncio
 
 from kimi_launch.orchestrator.cluster.kv_events.ports import binding
-from kimi_launch.orchestrator.cluster.kv_events.wire import BatchEncoder
+from kimi_launch.orchestrator.cluster.kv_events.wire import BatchEncoder, encode_cleared
 from kimi_launch.orchestrator.recipe.endpoint import Endpoint
 from kimi_launch.orchestrator.recipe.schema import KvEvents
 from kimi_launch.workers.engine.messages import CacheEvent
@@ -34,7 +34,13 @@ class Publisher:
         self._kept: deque[tuple[bytes, bytes, bytes]] = deque(maxlen=REPLAY_BATCHES if config.replay_endpoint else 0)
 
     def publish(self, events: Sequence[CacheEvent]) -> None:
-        payload = self._encoder.encode(events, self._replica, time.time())
+        self._send(self._encoder.encode(events, self._replica, time.time()))
+
+    def publish_cleared(self) -> None:
+        """The ranks have ended, and both tiers with them."""
+        self._send(encode_cleared(self._replica, time.time()))
+
+    def _send(self, payload: bytes) -> None:
         frames = self._topic, self._published.to_bytes(_SEQUENCE_BYTES, "big"), payload
         self._published += 1
         self._kept.append(frames)

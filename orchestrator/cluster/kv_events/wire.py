@@ -37,6 +37,14 @@ class BlockRemoved(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
     group_idx: int | None = None
 
 
+class AllBlocksCleared(msgspec.Struct, tag=True):
+    pass
+
+
+def encode_cleared(replica: int, unix_time: float) -> bytes:
+    return msgspec.msgpack.encode([unix_time, [AllBlocksCleared()], replica])
+
+
 class BatchEncoder:
     def __init__(self, settings: EngineSettings) -> None:
         groups = cache_groups(settings)

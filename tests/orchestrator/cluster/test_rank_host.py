@@ -1,0 +1,76 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from kimi_launch import LaunchError
+from kimi_launch.orchestrator.cluster import rank_host
+from kimi_launch.orchestrator.cluster.member import Member, behind
+from kimi_launch.orchestrator.cluster.recent import Recent
+from kimi_launch.workers.spec.status import RankStatus
+
+
+@pytest.fixture
+def bind(tmp_path, monkeypatch):
+    """Binds beside a GPU whose NUMA node has the given cores, in a job that has cores 0 to 7. Returns the threads'."""
+    tool, device, bound = tmp_path / "nvidia-smi", tmp_path / "0008:1b:00.0", {}
+    tool.write_text('#!/bin/sh\n[ "$1" = --id=3 ] && echo 00000008:1B:00.0\n')
+    tool.chmod(0o755)
+    device.mkdir()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr(os, "sched_setaffinity", bound.__setitem__)
+
+    def bind(gpu, cores):
+        (device / "local_cpulist").write_text(cores + "\n")
+        rank_host.bind_near(gpu, tmp_path)
+        return bound
+
+    return bind
+
+
+def test_a_rank_is_bound_to_those_of_its_gpus_cores_that_the_job_has(bind):
+    assert bind("3", "2-3,5,64-127")[os.getpid()] == {2, 3, 5}
+
+
+@pytest.mark.parametrize(("gpu", "cores"), [("3", "64-127"), ("3", ""), ("4", "0-7")])
+def test_a_rank_with_no_cores_near_its_gpu_stays_free(bind, gpu, cores):
+    assert not bind(gpu, cores)
+
+
+def test_kernel_caches_lie_in_rays_folder_unless_the_recipe_places_them(tmp_path):
+    caches = rank_host.kernel_caches(tmp_path, {"CUDA_CACHE_PATH": "/kept"})
+    assert "CUDA_CACHE_PATH" not in caches
+    assert Path(caches["TRITON_CACHE_DIR"]).parent.stat().st_mode & 0o777 == 0o700
+    assert all(Path(folder).is_relative_to(tmp_path) for folder in caches.values())
+
+
+def test_a_node_must_see_each_file_whole(tmp_path):
+    (shard := tmp_path / "shard").write_bytes(b"12345")
+    rank_host.read_ends({shard: 5})
+    with pytest.raises(LaunchError, match=r"has 5 bytes, and on the launcher's 9"):
+        rank_host.read_ends({shard: 9})
+    with pytest.raises(LaunchError, match=r"cannot read .*absent.*same path"):
+        rank_host.read_ends({tmp_path / "absent": 5})
+
+
+@pytest.mark.parametrize(
+    ("progress", "finding"),
+    [
+        ([(9, True), (8, True), (9, True)], "rank 1 is behind, in phase decode"),
+        ([(9, True), (9, True), (9, False)], "rank 2 is behind, in phase decode"),
+        ([(9, False)] * 2, "rank 0 is in phase decode; rank 1 is in phase decode"),
+    ],
+)
+def test_those_who_only_wait_are_not_blamed(progress, finding):
+    statuses = [RankStatus(phase="decode", collectives=entered, waiting=waiting) for entered, waiting in progress]
+    members = [Member(index, None, status=status) for index, status in enumerate(statuses)]
+    assert behind(members, members) == finding
+
+
+def test_restarts_are_forgotten_after_their_hour(monkeypatch):
+    now, recent = [0], Recent(3600)
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    for now[0] in (0, 3000, 3700):
+        recent.add()
+    assert (recent.count, recent.total) == (2, 3)
