@@ -18,7 +18,7 @@ def run_client(command: list[str], deployment: Deployment) -> int:
     """The command's exit status, as a shell would give it. It is ended if the deployment ends first."""
     environment = {
         **os.environ,
-        "OPENAI_BASE_URL": f"{deployment.url}/v1",
+        "OPENAI_BASE_URL": f"{deployment.local_url}/v1",
         "OPENAI_API_KEY": deployment.api_key or "none",  # OpenAI's clients insist on one
     }
     try:

@@ -30,6 +30,12 @@ def serve(
     ray_address: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Join this Ray instead of starting a private one.")
     ] = None,
+    node_address: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="The address or interface by which others reach this node.")
+    ] = None,
+    nodes_started: Annotated[
+        bool, typer.Option("--nodes-started", help="A script runs `kimi-launch join RUN_FOLDER` on the other nodes.")
+    ] = False,
 ) -> None:
     """Check a recipe, start it, and serve until interrupted.
 
@@ -45,7 +51,15 @@ def serve(
         from kimi_launch.orchestrator.deployment import launch
 
         resolved = recipe_from(recipe, model, gpu, overrides)
-        with launch(resolved, host=host, port=port, run_dir=run_dir, ray_address=ray_address) as deployment:
+        with launch(
+            resolved,
+            host=host,
+            port=port,
+            run_dir=run_dir,
+            ray_address=ray_address,
+            node_address=node_address,
+            nodes_started=nodes_started,
+        ) as deployment:
             for line in welcome(deployment):
                 typer.echo(line, err=True)
             if command:

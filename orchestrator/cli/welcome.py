@@ -1,11 +1,14 @@
 """What `serve` prints once the server is ready."""
 
+import getpass
 import json
 import shlex
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
+from kimi_launch.orchestrator.cluster.machine import is_loopback
 from kimi_launch.orchestrator.http_client import RequestRefused, ServerClient, printable, server_url
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -22,13 +25,18 @@ _HELLO = [{"role": "user", "content": "Hello"}]
 
 def welcome(deployment: "Deployment") -> Iterator[str]:
     yield f"{deployment.recipe.server.served_model_name} is ready at {deployment.url}"
+    if deployment.api_key_file:
+        yield _row("key", f"in {deployment.api_key_file}")
+    yield _row("status", f"{deployment.url}/")
     if deployment.dashboard_url:
         token_file = deployment.dashboard_token_file
         token = f"the token in {token_file}" if token_file else "the cluster's token"
         yield _row("dashboard", f"{deployment.dashboard_url}  (sign in with {token})")
+    if tunnel := _tunnel(deployment):
+        yield _row("tunnel", f"{tunnel}  (from your own machine)")
     yield _row("logs", str(deployment.run_dir))
     try:
-        with closing(ServerClient(server_url(deployment.url), deployment.api_key, TIMEOUT_S)) as server:
+        with closing(ServerClient(server_url(deployment.local_url), deployment.api_key, TIMEOUT_S)) as server:
             yield from _things_to_try(deployment, server)
             if deployment.recipe.model == TOY:
                 yield f"\n{TOY} is a toy with K3's architecture. It knows a few dozen answers, and nothing else."
@@ -37,8 +45,20 @@ def welcome(deployment: "Deployment") -> Iterator[str]:
         yield f"warning: a first request failed: {error}"
 
 
+def _tunnel(deployment: "Deployment") -> str | None:
+    """The command that brings what listens only on loopback to the same ports of another machine."""
+    places = [urlsplit(url) for url in (deployment.url, deployment.dashboard_url) if url]
+    forwards = [("-L", f"{place.port}:{place.netloc}") for place in places if is_loopback(place.hostname or "")]
+    if not forwards:
+        return None
+    destination = deployment.node_address
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        destination = f"{getpass.getuser()}@{destination}"
+    return shlex.join(["ssh", "-N", *(word for forward in forwards for word in forward), destination])
+
+
 def _things_to_try(deployment: "Deployment", server: ServerClient) -> Iterator[str]:
-    key_file = deployment.recipe.server.api_key_file
+    key_file = deployment.api_key_file
     quoted = None if key_file is None else shlex.quote(str(key_file))
     chats = _tokenizes(server, messages=_HELLO)
     if chats:

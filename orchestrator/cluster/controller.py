@@ -53,7 +53,7 @@ class Controller:
 
     async def _deploy(self) -> None:
         charter = self._charter
-        dashboard_url = await asyncio.to_thread(runtime.connect, charter)
+        dashboard_url = await asyncio.to_thread(runtime.connect, charter, self._tell)
         self._reservation = await asyncio.to_thread(placement.reserve, charter.demand)
         self._tell(Reserved(dashboard_url))
 

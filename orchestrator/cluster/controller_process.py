@@ -1,21 +1,18 @@
 """The launcher's hold on its controller."""
 
 import multiprocessing
-import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
-import kimi_launch
 from kimi_launch.orchestrator.blueprint import Blueprint
 from kimi_launch.orchestrator.cluster.processes import end_session
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Stop
-from kimi_launch.orchestrator.cluster.ray_settings import joining_environment, private_environment
+from kimi_launch.orchestrator.cluster.ray_settings import importable, joining_environment, private_environment
 from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed
 
 _MODULE = "kimi_launch.orchestrator.cluster.controller"
@@ -34,6 +31,7 @@ class ControllerProcess:
         self._show = show
         self._latest: dict[type, Event] = {}
         self._gone = False
+        self._stop_timeout_s = charter.drain_timeout_s + _STOP_TIMEOUT_S
         self._pipe, far_end = multiprocessing.Pipe()
         with far_end, charter.run_folder.controller_log.open("ab") as log:
             self._process = subprocess.Popen(
@@ -49,16 +47,20 @@ class ControllerProcess:
 
     @property
     def _failure(self) -> str | None:
-        failed = self._latest.get(Failed)
-        return failed.reason if isinstance(failed, Failed) else None
+        failed = self.latest(Failed)
+        return failed.reason if failed else None
 
     def send(self, message: Charter | Blueprint | Stop) -> None:
         with suppress(OSError):  # if it has gone, its last events say why
             self._pipe.send(message)
 
+    def latest(self, kind: type[E]) -> E | None:
+        event = self._latest.get(kind)
+        return event if isinstance(event, kind) else None
+
     def expect(self, kind: type[E]) -> E:
         """Wait for an event of this kind, unless one has come already."""
-        while not isinstance(event := self._latest.get(kind), kind):
+        while (event := self.latest(kind)) is None:
             self._receive(None)
             self.raise_if_failed()
         return event
@@ -77,11 +79,11 @@ class ControllerProcess:
         raise DeploymentFailed(self._failure)
 
     def stop(self) -> None:
-        """Return once every process of the deployment has gone."""
+        """Return once requests have drained, and every process of the deployment on this node has gone."""
         try:
             self.send(Stop())
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_STOP_TIMEOUT_S)
+            with suppress(DeploymentFailed):
+                self.watch(self._stop_timeout_s)
         finally:
             end_session(self._process.pid)
             self._process.wait()
@@ -107,9 +109,4 @@ class ControllerProcess:
 
 
 def _environment(charter: Charter) -> dict[str, str]:
-    private = charter.ray_address is None
-    environment = private_environment(charter.scratch) if private else joining_environment()
-    root = Path(kimi_launch.__file__).parents[1]
-    if root.name not in ("site-packages", "dist-packages"):  # a checkout, perhaps only on our own sys.path
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
-    return environment
+    return importable(private_environment(charter.scratch) if charter.ray_address is None else joining_environment())

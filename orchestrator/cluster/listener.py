@@ -17,6 +17,8 @@ def claim_port(host: str, port: int) -> socket.socket:
         raise LaunchError(f"cannot listen on {host!r}: no such address; choose one with --host") from None
     family, kind, protocol, _, address = min(addresses, key=lambda entry: entry[0])  # IPv4 if there is one
     listener = socket.socket(family, kind, protocol)
+    if family == socket.AF_INET6:
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)  # so that "::" is every address
     try:
         _bind(listener, address)
     except OSError as error:
@@ -40,9 +42,11 @@ def open_port(fd: int) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
-    """Where a client on this machine reaches the server."""
+def url_of(listener: socket.socket, node_address: str | None = None) -> str:
+    """Where a client reaches the server. One on every address is named by `node_address`, or else by loopback."""
     host, port = listener.getsockname()[:2]
+    if node_address is not None and host in _LOOPBACK_FOR_WILDCARD:
+        host = node_address
     return f"http://{host_and_port(_LOOPBACK_FOR_WILDCARD.get(host, host), port)}"
 
 

@@ -14,17 +14,11 @@ import psutil
 from kimi_launch.orchestrator.cluster.protocol import Demand
 from kimi_launch.workers.spec.errors import LaunchError
 
-_JOIN_A_CLUSTER = "start Ray on each node with `ray start`, and run this on one of them with --ray-address"
-
 
 def require_machine(demand: Demand, known_gpus: Iterable[str]) -> None:
-    """Refuse a demand that a private Ray on this machine cannot meet."""
+    """Refuse a demand of which this machine cannot meet one node's share."""
     if demand.on_gpu:
         _require_gpus(demand, visible_gpus(), known_gpus)
-    if demand.nodes > 1:
-        raise LaunchError(
-            f"this recipe spans {demand.nodes} nodes, and a private Ray has only this one\n  {_JOIN_A_CLUSTER}"
-        )
 
 
 def _require_gpus(demand: Demand, names: list[str], known_gpus: Iterable[str]) -> None:
@@ -36,7 +30,7 @@ def _require_gpus(demand: Demand, names: list[str], known_gpus: Iterable[str]) -
         found += f" (CUDA_VISIBLE_DEVICES={mask!r})"
     shortfall = f"this recipe needs {needed}, and this machine has {found}"
     if len(names) < demand.ranks_per_node:
-        where = _JOIN_A_CLUSTER if demand.nodes > 1 else "run it on a machine that has them"
+        where = "run it on a machine that has them, or submit it with `kimi-launch sbatch`"
         raise LaunchError(f"{shortfall}\n  either  {where}\n  or      try `kimi-launch demo`, which needs no GPU")
     # A name that we do not know passes: drivers call new parts "NVIDIA Graphics Device".
     kinds = [kind for kind in known_gpus if _words(kind) <= _words(names[0])]

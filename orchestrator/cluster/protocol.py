@@ -37,11 +37,35 @@ class Charter:
     listener_fd: int  # the HTTP port's socket, bound but not yet listening
     api_key: str | None
     home: str  # the user's: a private Ray is given another
+    node_address: str = "127.0.0.1"  # of a private Ray's head
+    drain_timeout_s: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Posting:
+    """What `kimi-launch join` tells the process that holds its Ray, which answers `Ready`, then `Stop` or `Failed`."""
+
+    head: tuple[str, int]
+    address: str  # this node's
+    name: str
+    scratch: Path
 
 
 @dataclass(frozen=True)
 class Stop:
     pass
+
+
+@dataclass(frozen=True)
+class HeadStarted:
+    """Other nodes can now join the private Ray."""
+
+    address: str  # host:port
+
+
+@dataclass(frozen=True)
+class Joined:
+    nodes: tuple[tuple[str, str], ...]  # the name and address of each but the head
 
 
 @dataclass(frozen=True)
@@ -76,4 +100,4 @@ class Failed:
     reason: str
 
 
-Event = Reserved | Progress | Ready | Notice | Failed
+Event = HeadStarted | Joined | Reserved | Progress | Ready | Notice | Failed

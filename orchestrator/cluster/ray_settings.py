@@ -6,12 +6,16 @@ import site
 import tempfile
 from pathlib import Path
 
+import kimi_launch
+
+OBJECT_STORE_BYTES = 80 << 20  # just above Ray's minimum: no tensor passes through it
+
 # Ray adds about 75 bytes to its folder's path to name a socket, and the whole may have 107.
 _LONGEST_TEMP_ROOT = 16
 
 _FOR_EVERY_DRIVER = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Use loopback as our address, instead of asking for the route to a public DNS server.
+    # Use loopback unless given an address, instead of asking for the route to a public DNS server.
     # A driver that joins a cluster takes the address of the node that it is on.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder
@@ -27,6 +31,15 @@ _FOR_A_PRIVATE_RAY = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # by default a rank would yield to the dashboard
     "RAY_memory_monitor_refresh_ms": "0",  # it kills a worker to make room, and we have none to spare
+}
+
+# A node is dead after three failed checks in a row: 1.5 s if its raylet was killed, and 7.5 s if it is silent.
+# So a busy raylet may stall for 7 s. The user's own values take precedence.
+_HEALTH_CHECK = {
+    "RAY_health_check_initial_delay_ms": "1000",
+    "RAY_health_check_period_ms": "500",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_failure_threshold": "3",
 }
 
 # What a shell or a job may have inherited from another cluster.
@@ -57,20 +70,28 @@ def joining_environment() -> dict[str, str]:
     return {**os.environ, **_FOR_EVERY_DRIVER}
 
 
-def private_environment(scratch: Path) -> dict[str, str]:
-    """For a driver that starts its own Ray. Puts a new token in `scratch`."""
-    token = token_file(scratch)
-    token.touch(mode=0o600)
-    token.write_text(secrets.token_hex(32))
+def private_environment(scratch: Path, token: str | None = None) -> dict[str, str]:
+    """For a process that starts a node of a private Ray. Puts the token, or a new one, in `scratch`."""
+    token_file(scratch).touch(mode=0o600)
+    token_file(scratch).write_text(token or secrets.token_hex(32))
     # Without this file in its home, the dashboard asks cloud metadata services where it is running.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     return {
+        **_HEALTH_CHECK,
         **{name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_RAY},
         **_FOR_EVERY_DRIVER,
         **_FOR_A_PRIVATE_RAY,
-        "RAY_AUTH_TOKEN_PATH": str(token),
+        "RAY_AUTH_TOKEN_PATH": str(token_file(scratch)),
         "HOME": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),  # or `pip install --user` would move with the home
         "TMPDIR": str(scratch),
         "RAY_TMPDIR": str(scratch),
     }
+
+
+def importable(environment: dict[str, str]) -> dict[str, str]:
+    """Let a child import this package from a checkout, which may be only on our own `sys.path`."""
+    root = Path(kimi_launch.__file__).parents[1]
+    if root.name in ("site-packages", "dist-packages"):
+        return environment
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))}

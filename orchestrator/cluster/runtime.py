@@ -2,27 +2,35 @@
 
 import logging
 import shutil
+import signal
 import socket
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 import ray
 from ray.exceptions import AuthenticationError
 
+from kimi_launch.orchestrator.cluster.addresses import split_address
+from kimi_launch.orchestrator.cluster.allocation import node_name
 from kimi_launch.orchestrator.cluster.machine import usable_cores
-from kimi_launch.orchestrator.cluster.protocol import Charter
+from kimi_launch.orchestrator.cluster.protocol import Charter, Demand, Event, HeadStarted, Joined
+from kimi_launch.orchestrator.cluster.ray_settings import OBJECT_STORE_BYTES
 from kimi_launch.workers.spec.errors import LaunchError
 
 logger = logging.getLogger(__name__)
 
-_OBJECT_STORE_BYTES = 80 << 20  # just above Ray's minimum: no tensor passes through it
+_POLL_S = 0.2
 _CONNECT_TIMEOUT_S = 5
 
 
-def connect(charter: Charter) -> str | None:
-    """Returns the dashboard's URL. A private Ray ends with the thread that calls this."""
+def connect(charter: Charter, tell: Callable[[Event], None]) -> str | None:
+    """Returns the dashboard's URL, once all nodes are there. A private Ray ends with the thread that calls this."""
     context = _start(charter) if charter.ray_address is None else _join(charter.ray_address)
+    if charter.ray_address is None and charter.demand.nodes > 1:
+        tell(HeadStarted(context.address_info["gcs_address"]))
+        _await_nodes(charter.demand, tell)
     return f"http://{context.dashboard_url}" if context.dashboard_url else None
 
 
@@ -34,18 +42,41 @@ def save_logs(charter: Charter) -> None:
 
 
 def _start(charter: Charter) -> Any:
+    # Slurm sends SIGTERM to every process of a job, and Ray must outlast it while requests drain. All that Ray
+    # starts inherits this thread's mask, which holds even where a handler is installed.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         return ray.init(
             address="local",
             num_cpus=usable_cores(),
-            num_gpus=charter.demand.ranks if charter.demand.on_gpu else 0,
-            object_store_memory=_OBJECT_STORE_BYTES,
+            num_gpus=charter.demand.ranks_per_node if charter.demand.on_gpu else 0,
+            object_store_memory=OBJECT_STORE_BYTES,
             log_to_driver=False,
+            _node_ip_address=charter.node_address,
+            _node_name=node_name(),
             _temp_dir=str(charter.scratch),
         )
     except Exception as error:
         logger.exception("Ray did not start")
         raise LaunchError(f"Ray did not start: {headline(error)}") from None
+
+
+def _await_nodes(demand: Demand, tell: Callable[[Event], None]) -> None:
+    """Without a limit: the launcher knows who is missing, and ends the wait."""
+    head = ray.get_runtime_context().get_node_id()
+    present: tuple[tuple[str, str], ...] = ()
+    while len(present) < demand.nodes - 1:
+        time.sleep(_POLL_S)
+        others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != head]
+        for node in others:
+            if demand.on_gpu and (gpus := node["Resources"].get("GPU", 0)) < demand.ranks_per_node:
+                raise LaunchError(
+                    f"this recipe needs {demand.ranks_per_node} GPUs on each node, "
+                    f"and node {node['NodeName']} ({node['NodeManagerAddress']}) joined with {gpus:g}"
+                )
+        if (now := tuple(sorted((node["NodeName"], node["NodeManagerAddress"]) for node in others))) != present:
+            present = now
+            tell(Joined(present))
 
 
 def _join(address: str) -> Any:
@@ -68,15 +99,10 @@ def _join(address: str) -> Any:
 
 def _require_listener(address: str) -> None:
     """Ray itself would keep trying a wrong address for minutes."""
-    try:
-        parts = urlsplit(f"//{address}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
-    if not host or not port:
+    if (head := split_address(address)) is None:
         raise LaunchError(f"--ray-address takes the head's HOST:PORT, or `auto`, not {address!r}")
     try:
-        socket.create_connection((host, port), timeout=_CONNECT_TIMEOUT_S).close()
+        socket.create_connection(head, timeout=_CONNECT_TIMEOUT_S).close()
     except OSError as error:
         raise LaunchError(
             f"no Ray cluster answers at {address}: {error.strerror or error}; "

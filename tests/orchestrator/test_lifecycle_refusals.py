@@ -44,10 +44,54 @@ def test_importing_the_package_imports_none_of_its_libraries():
     assert not imported & {"torch", "ray", "fastapi", "pydantic"}
 
 
-def test_several_nodes_need_a_cluster(refusal):
+def test_an_allocation_with_too_few_nodes(refusal, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "12")
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "1")
     status, message = refusal("mini", "--set", "cluster.nodes=2")
+    assert (status, message.count("\n")) == (1, 1)
+    assert "spans 2 nodes, and job 12 has 1" in message
+
+
+def test_an_allocation_without_slurms_commands(refusal, monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_JOB_ID", "12")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    status, message = refusal("mini", "--set", "cluster.nodes=2")
+    assert (status, message.count("\n")) == (1, 1)
+    assert "--nodes-started" in message
+
+
+@pytest.mark.parametrize("address", ["192.0.2.1", "0.0.0.0"])
+def test_a_node_address_that_is_not_this_machines(refusal, address):
+    status, message = refusal("mini", "--set", "cluster.nodes=2", "--node-address", address)
+    assert (status, message.count("\n")) == (1, 1)
+    assert "127.0.0.1 (lo)" in message
+
+
+def test_an_open_address_without_a_key(refusal, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    status, message = refusal("mini", "--port", 0, "--host", "0.0.0.0")
+    assert (status, message.count("\n")) == (1, 1)
+    assert "--set server.api_key_file=FILE" in message
+
+
+def test_a_join_needs_a_token_and_a_launch(refusal, monkeypatch):
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
+    monkeypatch.delenv("RAY_AUTH_TOKEN_PATH", raising=False)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        assert "--token-file" in refusal("join", address)[1]
+        monkeypatch.setenv("RAY_AUTH_TOKEN", "secret")
+        status, message = refusal("join", address)
+    assert (status, message.count("\n")) == (1, 1)
+    assert f"no launch answers at {address}" in message
+
+
+def test_a_join_is_not_sent_home_by_an_earlier_launchs_ending(refusal, tmp_path):
+    (tmp_path / "ended").touch()
+    status, message = refusal("join", tmp_path, "--timeout", 0.3)
     assert status == 1
-    assert "--ray-address" in message
+    assert f"found no launch in {tmp_path} within 0.3 s" in message
 
 
 def test_a_port_in_use(refusal):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -35,7 +36,7 @@ def only_loopback():
 
 
 class Launch:
-    """One run of `kimi-launch`, from before it is ready until after it has gone."""
+    """One run of `kimi-launch`, from before it is ready until after it has gone. It may also be a `join`."""
 
     def __init__(self, folder, arguments, env=None, wrapper=()):
         self.run_dir = folder / "run"
@@ -43,9 +44,10 @@ class Launch:
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
         self._mark = secrets.token_hex(8)
         self._seen = set()
+        defaults = [] if arguments[:1] == ("join",) else ["--port", "0", "--run-dir", self.run_dir]
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
-                [*wrapper, *COMMAND, "--port", "0", "--run-dir", self.run_dir, *map(str, arguments)],
+                [*wrapper, *COMMAND, *defaults, *map(str, arguments)],
                 # Without SPT_NOENV, Ray writes its processes' titles over their environment.
                 env={**os.environ, **(env or {}), MARK: self._mark, "SPT_NOENV": "1"},
                 stdin=subprocess.DEVNULL,
@@ -64,6 +66,13 @@ class Launch:
     def logs(self):
         tails = [f"--- {log.name}\n{log.read_text()[-3000:]}" for log in sorted(self.run_dir.glob("*.log"))[:3]]
         return "\n".join([self.stderr, *tails])
+
+    def wait_for(self, pattern):
+        """The match, once stderr has one."""
+        wait_until(lambda: re.search(pattern, self.stderr) or self.process.poll() is not None, START_TIMEOUT_S)
+        match = re.search(pattern, self.stderr)
+        assert match, self.logs()
+        return match
 
     def wait_ready(self):
         endpoint = self.run_dir / "endpoint.json"

@@ -157,7 +157,9 @@ def test_in_a_terminal_a_stopped_or_refused_message_does_not_end_the_chat(api):
 
 def welcome_text(api, *recipe):
     url = f"http://127.0.0.1:{api.port}"
-    deployment = SimpleNamespace(url=url, recipe=read_recipe(*recipe), api_key=KEY, dashboard_url=None, run_dir="run")
+    recipe = read_recipe(*recipe)
+    places = {"url": url, "local_url": url, "node_address": "10.0.0.1", "dashboard_url": None, "run_dir": "run"}
+    deployment = SimpleNamespace(recipe=recipe, api_key=KEY, api_key_file=recipe.server.api_key_file, **places)
     return "\n".join(welcome(deployment))
 
 

@@ -45,11 +45,10 @@ def test_too_few_gpus_or_another_kind_are_refused(install_gpus, name, count, ref
 
 
 @pytest.mark.parametrize("name", ["NVIDIA B200", "NVIDIA Graphics Device"])
-def test_the_right_gpus_do_for_one_node_but_not_for_two(install_gpus, name):
+def test_the_right_gpus_do_for_one_node_or_as_one_of_two(install_gpus, name):
     install_gpus(name, 8)
     require_machine(Demand("b200", ranks=8, nodes=1), KINDS)
-    with pytest.raises(LaunchError, match=r"(?s)spans 2 nodes.*--ray-address"):
-        require_machine(Demand("b200", ranks=16, nodes=2), KINDS)
+    require_machine(Demand("b200", ranks=16, nodes=2), KINDS)
 
 
 def test_a_claimed_port_is_taken_even_before_it_listens():

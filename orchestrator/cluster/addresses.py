@@ -1,0 +1,75 @@
+"""Which of this machine's addresses others should use. Nothing here sends a packet."""
+
+import ipaddress
+import socket
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from kimi_launch.workers.spec.errors import LaunchError
+
+LOOPBACK = "127.0.0.1"
+
+
+def own_address(given: str) -> str:
+    """What `--node-address` names: an address, a host name, or an interface such as `ib0`."""
+    if given in psutil.net_if_addrs():
+        if found := _addresses_of(given):
+            return found[0]
+        raise LaunchError(f"--node-address {given}: that interface has no address")
+    with suppress(OSError, UnicodeError):
+        family, address = _resolve(given)
+        if not ipaddress.ip_address(address).is_unspecified:
+            with socket.socket(family) as probe:
+                probe.bind((address, 0))
+            return address
+    choices = ", ".join(f"{address} ({name})" for name in psutil.net_if_addrs() for address in _addresses_of(name))
+    raise LaunchError(f"--node-address {given!r} is not an address of this machine, which has {choices}")
+
+
+def address_towards(peer: str) -> str:
+    """The address from which this machine would reach another of the cluster."""
+    try:
+        family, address = _resolve(peer)
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 9))  # for UDP this only looks the route up
+            return str(probe.getsockname()[0])
+    except (OSError, UnicodeError) as error:
+        raise LaunchError(f"cannot reach {peer} from this machine: {getattr(error, 'strerror', error)}") from None
+
+
+def default_address() -> str:
+    """That of the default route's interface, or else of any that is up. Loopback is the last resort."""
+    up = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    addresses = (address for name in [*_default_interfaces(), *up] for address in _addresses_of(name))
+    return next((address for address in addresses if not ipaddress.ip_address(address).is_loopback), LOOPBACK)
+
+
+def split_address(text: str) -> tuple[str, int] | None:
+    """HOST:PORT in its parts, or None if it is something else."""
+    with suppress(ValueError):
+        parts = urlsplit(f"//{text}")
+        if parts.hostname and parts.port and parts.netloc == text:
+            return parts.hostname, parts.port
+    return None
+
+
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    family, _, _, _, address = min(socket.getaddrinfo(host, None), key=lambda entry: entry[0])  # IPv4 if there is one
+    return family, str(address[0])
+
+
+def _addresses_of(interface: str) -> list[str]:
+    entries = sorted(psutil.net_if_addrs().get(interface, []), key=lambda entry: entry.family)
+    addresses = [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
+    return [address for address in addresses if not ipaddress.ip_address(address).is_link_local]
+
+
+def _default_interfaces() -> list[str]:
+    try:
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    except OSError:
+        return []
+    return [route[0] for route in routes if route[1] == route[7] == "00000000"]  # destination and mask
