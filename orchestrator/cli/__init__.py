@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from kimi_launch.orchestrator.cli import bench, chat, check, fetch, plan, rehearse, sbatch, serve
+from kimi_launch.orchestrator.cli import bench, chat, check, fetch, join, plan, rehearse, sbatch, serve, status
 from kimi_launch.orchestrator.cli.options import CommandWithClient
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -22,7 +22,9 @@ app.command("check")(check.check)
 app.command("plan")(plan.plan)
 app.command("rehearse")(rehearse.rehearse)
 app.command("sbatch", cls=CommandWithClient)(sbatch.sbatch)
+app.command("join")(join.join)
 app.command("chat")(chat.chat)
+app.command("status")(status.status)
 app.command("fetch")(fetch.fetch)
 app.command("bench")(bench.bench)
 

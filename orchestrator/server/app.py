@@ -8,6 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.monitoring.exposition import CONTENT_TYPE, prometheus_text
+from kimi_launch.orchestrator.monitoring.monitor import Exporter, Monitor
+from kimi_launch.orchestrator.monitoring.page import page_response
 from kimi_launch.orchestrator.server import tokens
 from kimi_launch.orchestrator.server.access import RequireKey
 from kimi_launch.orchestrator.server.backend import Backend, Unavailable
@@ -20,8 +23,10 @@ from kimi_launch.orchestrator.server.responses import GeneratedResponse, Json, j
 from kimi_launch.orchestrator.server.served import ServedModel
 
 
-def create_app(backend: Backend, model: ServedModel, api_key: str | None) -> FastAPI:
+def create_app(backend: Backend, model: ServedModel, api_key: str | None, exporter: Exporter | None = None) -> FastAPI:
+    monitor = Monitor(backend, model.name, exporter)
     app = FastAPI(
+        lifespan=lambda _: monitor.sampling(),
         openapi_url=None,  # and so no docs pages, which load scripts from a CDN
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
@@ -35,11 +40,11 @@ def create_app(backend: Backend, model: ServedModel, api_key: str | None) -> Fas
 
     @app.post("/v1/completions")
     async def completions() -> Response:
-        return GeneratedResponse(backend, queue, lambda body: CompletionReply(body, model))
+        return GeneratedResponse(monitor, queue, lambda body: CompletionReply(body, model))
 
     @app.post("/v1/chat/completions")
     async def chat_completions() -> Response:
-        return GeneratedResponse(backend, queue, lambda body: ChatReply(body, model))
+        return GeneratedResponse(monitor, queue, lambda body: ChatReply(body, model))
 
     async def convert(request: Request, route: Callable[[bytes, ServedModel], Json]) -> Response:
         with conversions.place():
@@ -73,6 +78,18 @@ def create_app(backend: Backend, model: ServedModel, api_key: str | None) -> Fas
     @app.get("/status")
     async def status() -> Response:
         return JSONResponse(await backend.status())
+
+    @app.get("/overview")
+    async def overview() -> Response:
+        return json_response(await monitor.overview())
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(prometheus_text(monitor.readings()), media_type=CONTENT_TYPE)
+
+    @app.get("/")
+    async def page() -> Response:
+        return page_response()
 
     return app
 

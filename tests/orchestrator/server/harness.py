@@ -46,10 +46,48 @@ def scores(token, alternatives):
     return Logprobs(logprob(token), [(255 - rank, logprob(255 - rank)) for rank in range(alternatives)])
 
 
+def status_report():
+    """Four ranks on two nodes, with figures that all differ."""
+    return {
+        "state": "serving",
+        "trouble": None,
+        "layout": "TEP4",
+        "dashboard_url": "http://127.0.0.1:8265",
+        "restarts": 2,
+        "non_finite_failures": 1,
+        "ranks": [
+            {
+                "rank": rank,
+                "node": f"node-{rank // 2}",
+                "role": "follower" if rank else "leader",
+                "phase": "idle",
+                "steps": 17,
+                "weights_bytes": 100 << 30,
+                "cache_bytes": 40 << 30,
+                "memory_bytes": (150 + rank) << 30,
+                "predicted_memory_bytes": 160 << 30,
+            }
+            for rank in range(4)
+        ],
+        "replicas": [{"replica": 0, "running": 3, "waiting": 5, "preemptions": 7}],
+        "cache": {
+            "device": {
+                "hit_tokens": 640,
+                "running_bytes": 10 << 30,
+                "used_bytes": 20 << 30,
+                "capacity_bytes": 40 << 30,
+            },
+            "host": {"hit_tokens": 128, "used_bytes": 8 << 30, "capacity_bytes": 64 << 30},
+        },
+        "speculation": {"verifications": 50, "drafted_tokens": 200, "accepted_tokens": 150},
+    }
+
+
 class ScriptedBackend:
     """Each step of `script` is token ids, an exception to raise, an engine error's message or `HANG`."""
 
     def __init__(self):
+        self.report = status_report()
         self.play(*([token] for token in range(ord("a"), ord("z") + 1)))
 
     def play(self, *script, pause_s=0.0, cached_tokens=0):
@@ -92,7 +130,7 @@ class ScriptedBackend:
         return self.reason
 
     async def status(self):
-        return {"state": "serving", "requests": len(self.requests)}
+        return self.report | {"trouble": self.reason}
 
 
 class Api(httpx.Client):
@@ -127,9 +165,9 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(model, api_key=None):
+def serving(model, api_key=None, exporter=None):
     backend = ScriptedBackend()
-    server = uvicorn.Server(uvicorn.Config(create_app(backend, model, api_key), log_config=None))
+    server = uvicorn.Server(uvicorn.Config(create_app(backend, model, api_key, exporter), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -61,7 +61,7 @@ def test_health_and_status_come_from_the_backend(api):
     api.backend.reason = "rank 1 died"
     response = api.get("/health")
     assert (response.status_code, response.json()["error"]["message"]) == (503, "rank 1 died")
-    assert api.get("/status").json() == {"state": "serving", "requests": 0}
+    assert api.get("/status").json() == api.backend.report | {"trouble": api.backend.reason}
 
 
 def test_a_key_guards_everything_but_health():

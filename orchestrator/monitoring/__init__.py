@@ -1,0 +1,1 @@
+"""What a deployment shows of itself: metrics, the status page and its twin for terminals."""

@@ -1,0 +1,105 @@
+"""Every metric's name, meaning and source. A name is vLLM's where vLLM has one that means the same."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from kimi_launch.orchestrator.monitoring.traffic import Durations, Traffic
+
+Kind = Literal["counter", "gauge", "histogram"]
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    kind: Kind
+    name: str  # a counter's is without `_total`
+    meaning: str
+    labels: dict[str, str]
+    value: float  # of a histogram, the sum
+    counts: tuple[int, ...] = ()  # of a histogram, as in `Durations`
+
+
+def read_metrics(model_name: str, traffic: Traffic, status: dict[str, Any] | None) -> list[Reading]:
+    readings = [*_of_traffic(traffic)]
+    if status is not None:
+        readings += [*_of_engines(status), *_of_cache(status["cache"]), *_of_ranks(status["ranks"])]
+    for reading in readings:
+        reading.labels["model_name"] = model_name
+    return readings
+
+
+def share(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def _of_traffic(traffic: Traffic) -> Iterator[Reading]:
+    yield _counter("vllm:prompt_tokens", "Prompt tokens, cached or not.", traffic.prompt_tokens)
+    yield _counter("vllm:prompt_tokens_cached", "Prompt tokens that were not computed.", traffic.cached_tokens)
+    yield _counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the cache.", traffic.queried_tokens)
+    yield _counter("vllm:generation_tokens", "Generated tokens.", traffic.generated_tokens)
+    for reason, count in traffic.finished.items():
+        yield _counter("vllm:request_success", "Finished sequences.", count, finished_reason=reason)
+    yield _histogram("vllm:time_to_first_token_seconds", "From submission to the first token.", traffic.first_token)
+    yield _histogram("vllm:inter_token_latency_seconds", "Between a sequence's outputs.", traffic.between_outputs)
+    yield _histogram(
+        "vllm:request_time_per_output_token_seconds", "A sequence's mean wait for a later token.", traffic.per_token
+    )
+    yield _histogram("vllm:e2e_request_latency_seconds", "From submission to the last token.", traffic.end_to_end)
+
+
+def _of_engines(status: dict[str, Any]) -> Iterator[Reading]:
+    yield _gauge("kimi:healthy", "1 while /health answers 200.", status["trouble"] is None)
+    yield _counter("kimi:restarts", "Restarts of the ranks.", status["restarts"])
+    yield _counter("kimi:non_finite_failures", "Sequences failed for non-finite logits.", status["non_finite_failures"])
+    for replica in status["replicas"]:
+        engine = replica["replica"]
+        yield _gauge("vllm:num_requests_running", "Sequences in the batch.", replica["running"], engine=engine)
+        yield _gauge("vllm:num_requests_waiting", "Sequences in the queue.", replica["waiting"], engine=engine)
+        yield _counter(
+            "vllm:num_preemptions", "Sequences put back in the queue.", replica["preemptions"], engine=engine
+        )
+    drafting = status["speculation"]
+    yield _counter("vllm:spec_decode_num_drafts", "Drafts verified.", drafting["verifications"])
+    yield _counter("vllm:spec_decode_num_draft_tokens", "Tokens drafted.", drafting["drafted_tokens"])
+    yield _counter("vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted.", drafting["accepted_tokens"])
+
+
+def _of_cache(cache: dict[str, Any]) -> Iterator[Reading]:
+    device, host = cache["device"], cache["host"]
+    usage = share(device["running_bytes"], device["capacity_bytes"])
+    yield _gauge("vllm:kv_cache_usage_perc", "Share of the device cache that running sequences hold, 0 to 1.", usage)
+    yield _counter("vllm:prefix_cache_hits", "Tokens found in the device tier.", device["hit_tokens"])
+    yield _counter("vllm:external_prefix_cache_hits", "Tokens of hits that needed the host tier.", host["hit_tokens"])
+    for tier in ("device", "host"):
+        yield _gauge("kimi:cache_used_bytes", "In use, or kept for reuse.", cache[tier]["used_bytes"], tier=tier)
+        yield _gauge("kimi:cache_capacity_bytes", "The tier's size.", cache[tier]["capacity_bytes"], tier=tier)
+
+
+def _of_ranks(ranks: list[dict[str, Any]]) -> Iterator[Reading]:
+    for rank in ranks:
+        if rank["node"] is None:  # not placed yet
+            continue
+        labels = {"rank": rank["rank"], "node": rank["node"], "role": rank["role"]}
+        for key, meaning in (
+            ("memory_bytes", "A rank's memory."),
+            ("predicted_memory_bytes", "A rank's memory, as preflight predicted it."),
+            ("weights_bytes", "A rank's weights."),
+            ("cache_bytes", "A rank's device cache."),
+        ):
+            yield _gauge(f"kimi:rank_{key}", meaning, rank[key], **labels)
+
+
+def _counter(name: str, meaning: str, value: float, **labels: object) -> Reading:
+    return Reading("counter", name, meaning, _as_text(labels), float(value))
+
+
+def _gauge(name: str, meaning: str, value: float, **labels: object) -> Reading:
+    return Reading("gauge", name, meaning, _as_text(labels), float(value))
+
+
+def _histogram(name: str, meaning: str, durations: Durations) -> Reading:
+    return Reading("histogram", name, meaning, {}, durations.sum_s, tuple(durations.counts))
+
+
+def _as_text(labels: dict[str, object]) -> dict[str, str]:
+    return {name: str(value) for name, value in labels.items()}

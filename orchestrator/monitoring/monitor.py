@@ -1,0 +1,99 @@
+"""A `Backend` that watches another."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from kimi_launch.orchestrator.monitoring.history import History
+from kimi_launch.orchestrator.monitoring.metrics import Reading, read_metrics
+from kimi_launch.orchestrator.monitoring.traffic import Traffic
+from kimi_launch.orchestrator.server.backend import Backend, Unavailable
+from kimi_launch.workers.engine.messages import Output, Request
+
+logger = logging.getLogger(__name__)
+
+SAMPLE_S = 2.0
+
+Exporter = Callable[[Sequence[Reading]], None]  # called in a thread, after each sample
+
+
+class Monitor:
+    """Asks for the status on its own clock, so that the ranks are asked no more often for being watched."""
+
+    def __init__(self, backend: Backend, model_name: str, exporter: Exporter | None = None) -> None:
+        self._backend = backend
+        self._model_name = model_name
+        self._exporter = exporter
+        self._began = time.monotonic()
+        self._traffic = Traffic()
+        self._history = History()
+        self._sample: dict[str, Any] | None = None
+        self._asked = asyncio.Event()
+
+    def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        return self._traffic.metered(request, self._backend.generate(request))
+
+    def trouble(self) -> str | None:
+        return self._backend.trouble()
+
+    async def status(self) -> dict[str, Any]:
+        return await self._backend.status()
+
+    def readings(self) -> list[Reading]:
+        return read_metrics(self._model_name, self._traffic, self._latest())
+
+    async def overview(self) -> dict[str, Any]:
+        """The body of `GET /overview`."""
+        await self._asked.wait()
+        if (status := self._latest()) is None:
+            raise Unavailable(self.trouble() or "the deployment has not told its status yet")
+        traffic = self._traffic
+        return status | {
+            "model": self._model_name,
+            "uptime_s": round(self._uptime_s(), 3),
+            "totals": {
+                "prompt_tokens": traffic.prompt_tokens,
+                "cached_tokens": traffic.cached_tokens,
+                "generated_tokens": traffic.generated_tokens,
+                "finished": dict(traffic.finished),
+            },
+            "history": self._history.points(),
+        }
+
+    @asynccontextmanager
+    async def sampling(self) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._keep_sampling())
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def _keep_sampling(self) -> None:
+        failing = False
+        while True:
+            try:
+                await self._take_sample()
+                failing = False
+            except Exception:
+                if not failing:
+                    logger.exception("could not sample the deployment")
+                failing = True
+            self._asked.set()
+            await asyncio.sleep(SAMPLE_S)
+
+    async def _take_sample(self) -> None:
+        status = await self._backend.status()
+        self._history.add(self._uptime_s(), self._traffic, status)
+        self._sample = status
+        if self._exporter is not None:
+            await asyncio.to_thread(self._exporter, self.readings())
+
+    def _latest(self) -> dict[str, Any] | None:
+        return None if self._sample is None else self._sample | {"trouble": self.trouble()}
+
+    def _uptime_s(self) -> float:
+        return time.monotonic() - self._began
