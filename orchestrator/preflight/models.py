@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -29,6 +29,7 @@ SMALL_FILES = (
     "preprocessor_config.json",
     INDEX_FILE,
 )
+HUB_TIMEOUT_S = 10.0
 
 Role = Literal["model", "drafter"]
 
@@ -62,15 +63,18 @@ def local_folder(model: str, role: Role = "model") -> Path | None:
 
 def config_folder(model: str, role: Role = "model") -> Path:
     """A folder with the model's config, at the cost of one small download at most."""
-    return local_folder(model, role) or PUBLISHED.get(model.lower()) or _download(model, role, ["config.json"])
+    known = local_folder(model, role) or PUBLISHED.get(model.lower())
+    # A mere check must not turn offline nodes to a newer snapshot, which has no weights.
+    return known or _download(model, role, ["config.json"], becomes_current=False)
 
 
 def hub_headers(model: str, role: Role = "model") -> dict[str, Entry]:
     """Each tensor's dtype and shape, from the first bytes of the model's shards."""
-    from huggingface_hub import get_safetensors_metadata
+    from huggingface_hub import get_safetensors_metadata, model_info
 
-    with _hub_errors(model, role, progress=False):
-        files = get_safetensors_metadata(model).files_metadata
+    with _hub_errors(model, role):
+        commit = model_info(model, timeout=HUB_TIMEOUT_S).sha  # asking by branch would make this snapshot current
+        files = get_safetensors_metadata(model, revision=commit).files_metadata
     return {
         name: Entry(Path(file), 0, tensor.data_offsets[1] - tensor.data_offsets[0], tensor.dtype, tuple(tensor.shape))
         for file, header in files.items()
@@ -93,27 +97,39 @@ def weights_folder(model: str, layers: int, role: Role = "model") -> Path:
     if folder := local_folder(model, role):
         return folder
     folder = _download(model, role, SMALL_FILES)
-    indexed = (folder / INDEX_FILE).exists()
-    shards = [str(path.relative_to(folder)) for path in shard_paths(folder, layers)] if indexed else [LONE_FILE]
-    return _download(model, role, shards, revision=folder.name, progress=True)  # a snapshot is named by its commit
+    shards = shard_paths(folder, layers) if (folder / INDEX_FILE).exists() else [folder / LONE_FILE]
+    if missing := [os.path.relpath(path, folder) for path in shards if not path.exists()]:
+        from kimi_launch.orchestrator.preflight.shards import fetch_shards
+
+        with _hub_errors(model, role):
+            fetch_shards(model, folder, [name for name in missing if not name.startswith("..")])
+    return folder
 
 
-def _download(
-    model: str, role: Role, files: Sequence[str], revision: str | None = None, *, progress: bool = False
-) -> Path:
-    from huggingface_hub import snapshot_download  # takes longer to import than a whole check
+def _download(model: str, role: Role, files: Sequence[str], *, becomes_current: bool = True) -> Path:
+    """The newest snapshot, or without a network the current one: the last that a fetch or a launch has used."""
+    from huggingface_hub import model_info, snapshot_download  # takes longer to import than a whole check
 
-    with _hub_errors(model, role, progress=progress):
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(files)))
+    with _hub_errors(model, role):
+        try:
+            # The library's own first request has no time limit, and firewalls often just drop packets.
+            commit = model_info(model, timeout=HUB_TIMEOUT_S).sha
+        except Exception:
+            with suppress(Exception):
+                return Path(snapshot_download(model, allow_patterns=list(files), local_files_only=True))
+            raise
+        return Path(snapshot_download(model, revision=None if becomes_current else commit, allow_patterns=list(files)))
 
 
 @contextmanager
-def _hub_errors(model: str, role: Role, *, progress: bool) -> Iterator[None]:
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+def _hub_errors(model: str, role: Role) -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    (enable_progress_bars if progress else disable_progress_bars)()
+    disable_progress_bars()
     try:
         yield
+    except LaunchError:
+        raise
     except Exception as error:  # the hub's own errors, its HTTP client's, and the disk's share no base class
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise Absent(

@@ -11,21 +11,32 @@ COMMIT = "c" * 40
 
 
 @contextmanager
-def hub(model_id, folder, cache):
-    """Yields the environment that points a client here, and the names of the files that it has fetched whole."""
+def hub(model_id, folder, cache, *, commit=COMMIT, claimed_size=None, tamper=None):
+    """Yields the environment that points a client here, and the names of the files that it has fetched whole.
+
+    claimed_size: what the listing gives for each shard
+    tamper:       called with a shard's name, the first byte asked for and the body; returns what is really sent
+    """
     files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"modeling.py": b"raise SystemExit"}
-    digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+    shards = {name for name in files if name.endswith(".safetensors")}
+    digests = {name: hashlib.new("sha256" if name in shards else "sha1", files[name]).hexdigest() for name in files}
     fetched = []
+
+    def listed(name):
+        entry = {"type": "file", "path": name, "size": len(files[name]), "oid": digests[name][:40]}
+        if name in shards:
+            size = claimed_size or entry["size"]
+            entry |= {"size": size, "lfs": {"oid": digests[name], "size": size, "pointerSize": 130}}
+        return entry
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = urlsplit(self.path).path
             name = path.rpartition("/")[2]
             if path.startswith(f"/api/models/{model_id}/tree/"):
-                tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files]
-                self.reply(200, json.dumps(tree).encode())
+                self.reply(200, json.dumps([listed(n) for n in files]).encode())
             elif path.startswith(f"/api/models/{model_id}"):
-                info = {"id": model_id, "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+                info = {"id": model_id, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
                 self.reply(200, json.dumps(info).encode())
             elif path.startswith(f"/{model_id}/resolve/") and name in files:
                 self.send_file(name)
@@ -35,14 +46,15 @@ def hub(model_id, folder, cache):
         do_HEAD = do_GET
 
         def send_file(self, name):
-            headers = {"ETag": digests[name], "X-Repo-Commit": COMMIT}
-            if "Range" in self.headers:
-                first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-                self.reply(206, files[name][first : last + 1], **headers)
-                return
-            if self.command == "GET":
+            ranged = "Range" in self.headers
+            first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
+            body = sent = files[name][int(first) : int(last) + 1 if last else None]
+            if self.command == "GET" and not ranged:
                 fetched.append(name)
-            self.reply(200, files[name], **headers)
+            if self.command == "GET" and tamper and name in shards:
+                sent = tamper(name, int(first), body)
+            headers = {"ETag": digests[name], "X-Repo-Commit": commit, "Content-Length": len(body)}
+            self.reply(206 if ranged else 200, sent, **headers)
 
         def reply(self, status, body, **headers):
             self.send_response(status)
