@@ -20,6 +20,7 @@ from kimi_launch.orchestrator.cluster.kv_events.publisher import publishing
 from kimi_launch.orchestrator.cluster.listener import open_port
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Reserved, Stop
 from kimi_launch.orchestrator.cluster.supervisor import Supervisor
+from kimi_launch.orchestrator.monitoring.ray_export import RayExporter
 from kimi_launch.orchestrator.racing import race
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
@@ -54,6 +55,8 @@ class Controller:
     async def _deploy(self) -> None:
         charter = self._charter
         dashboard_url = await asyncio.to_thread(runtime.connect, charter, self._tell)
+        # Again, since `ray.init` has put in a handler of its own, which takes SIGTERM for a crash.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._stop.set)
         self._reservation = await asyncio.to_thread(placement.reserve, charter.demand)
         self._tell(Reserved(dashboard_url))
 
@@ -69,7 +72,7 @@ class Controller:
         with publishing(blueprint.recipe.kv_events, settings) as publishers:
             supervisor = Supervisor(charter, blueprint, model, self._reservation, publishers, dashboard_url, self._tell)
             self._supervisor = supervisor
-            app = create_app(supervisor, model, charter.api_key)
+            app = create_app(supervisor, model, charter.api_key, RayExporter())
             async with serving_http(app, open_port(charter.listener_fd)):
                 try:
                     await supervisor.run()
