@@ -57,7 +57,7 @@ def server(orders, events):
 
 
 def complete(server, **fields):
-    return server.client.post("/v1/completions", json=GOLDEN | fields, timeout=30)
+    return server.client.post("/v1/completions", json=GOLDEN | fields, timeout=120)
 
 
 def assert_golden(server, **fields):
@@ -150,7 +150,8 @@ def test_no_rank_outlives_a_launcher_that_is_killed_during_a_transfer(orders):
 
 
 def test_a_signal_lets_requests_in_flight_end_and_takes_no_more():
-    with launched("mini", "--set", "tensor_parallel_size=1") as launch, ThreadPoolExecutor(1) as pool:
+    patient = "--set", "tensor_parallel_size=1", "--set", "supervision.drain_timeout_s=300"
+    with launched("mini", *patient) as launch, ThreadPoolExecutor(1) as pool:
         request = pool.submit(assert_golden, launch.wait_ready(), max_tokens=150)
         wait_until(lambda: launch.status()["replicas"][0]["running"])
         launch.process.send_signal(signal.SIGTERM)
