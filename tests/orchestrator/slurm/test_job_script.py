@@ -1,0 +1,233 @@
+"""`kimi-launch sbatch`, with stand-ins for Slurm's commands. Its scripts are run by bash."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from kimi_launch import check
+from kimi_launch.orchestrator.cli import main
+from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.orchestrator.recipe.reading import shipped_recipes
+from tests.support.golden import MODELS, ROOT
+
+AWKWARD = ["", "two words", "it's", '"$(touch made)"', "`touch made`; *", "a\n#PBS -l x\r\\n'", "é\u2028", "\udcff"]
+RECORD = 'printf "%s\\0" "$PWD" "$GREETING" "$@" >"$CALLS/$(basename "$0").$$"'
+
+
+class Site:
+    """A working folder, and a PATH that has no Slurm."""
+
+    def __init__(self, root, capfd):
+        self.root, self._capfd = root, capfd
+        self.bin, self.folder, self.records = root / "bin", root / "it's a $(folder) #1", root / "calls"
+        for folder in (self.bin, self.folder, self.records):
+            folder.mkdir()
+        for name in ("bash", "cat", "mkdir", "basename"):
+            (self.bin / name).symlink_to(shutil.which(name))
+
+    def provide(self, name, body=RECORD):
+        (self.bin / name).write_text(f"#!{self.bin}/bash\n{body}\n")
+        (self.bin / name).chmod(0o755)
+
+    def sbatch(self, *words, **keys):
+        """Exit status, stdout and stderr. `keys` are the recipe's `slurm` keys."""
+        sets = [f"--set=slurm.{key}={json.dumps(value)}" for key, value in keys.items()]
+        with pytest.raises(SystemExit) as exit:
+            main(["sbatch", *sets, *map(str, words)])
+        return exit.value.code, *self._capfd.readouterr()
+
+    def script(self, *words, **keys):
+        status, script, messages = self.sbatch(*words, **keys)
+        assert status == 0, messages
+        return script
+
+    def directives(self, *words, **keys):
+        lines = self.script(*words, **keys).splitlines()
+        return dict(line.removeprefix("#SBATCH --").partition("=")[::2] for line in lines if line.startswith("#SBATCH"))
+
+    def run(self, script, *words):
+        """As job 7 on node n1, submitted from another folder."""
+        env = os.environ | {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1"}
+        (self.root / "job").write_text(script)
+        return subprocess.run(["bash", "job", *words], cwd=self.root, env=env, capture_output=True, text=True)
+
+    def calls(self, name):
+        """Of each call: the working folder, $GREETING and the arguments."""
+        return [os.fsdecode(file.read_bytes()).split("\0")[:-1] for file in self.records.glob(f"{name}.*")]
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch, capfd):
+    site = Site(tmp_path, capfd)
+    monkeypatch.setenv("PATH", str(site.bin))
+    monkeypatch.setenv("CALLS", str(site.records))
+    monkeypatch.chdir(site.folder)
+    return site
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_a_job_holds_what_was_checked_and_asks_for_room_for_it(site, name):
+    report, asked = check(name), site.directives(name)
+    assert int(asked["nodes"]) == report.nodes
+    assert int(asked.get("gpus-per-node", 0)) * report.nodes == (0 if report.gpu == "cpu" else report.ranks)
+    assert report.host_memory.needed_bytes <= int(asked["mem"][:-1]) * 2**20 <= report.host_memory.capacity_bytes
+    assert ("exclusive" in asked) == (name.startswith(("tep", "dep")))
+
+    assert site.run(site.script(name, setup="exit")).returncode == 0
+    submitted = read_recipe(site.folder / "runs" / "7" / "submitted.yaml")
+    assert submitted == read_recipe(name, ["server.port=0", "slurm.setup=exit"])
+
+
+def test_the_host_cache_counts_towards_the_memory(site):
+    plain, cached = (site.directives("tep16_b200", f"--set=kv_cache_config.host_cache_size={n}GiB") for n in (0, 10))
+    assert int(cached["mem"][:-1]) - int(plain["mem"][:-1]) == 8 * 10 * 1024
+
+
+def test_flags_outrank_keys_and_directives_outrank_what_is_derived(site):
+    directives = ["--account=c", "#SBATCH --mem-per-gpu 9G", "--gres=gpu:b200:8", "--job-name='a #b'", "--requeue"]
+    asked = site.directives("tep16_b200", "--account=a", "--time=2-12", account="b", qos="q", directives=directives)
+    expected = {"account": "a", "time": "2-12", "qos": "q", "mem-per-gpu": "9G", "job-name": '"a #b"', "requeue": ""}
+    assert expected.items() <= asked.items()
+    assert not {"mem", "gpus-per-node", "partition"} & asked.keys()
+
+
+@pytest.mark.parametrize("words", [["--port=8000"], ["--set=server.port=8000"]])
+def test_a_chosen_port_is_kept(site, words):
+    assert "port: 8000" in site.script("demo", *words)
+
+
+def test_a_segment_needs_racks_and_a_slurm_that_has_the_option(site):
+    site.provide("sbatch", "[[ $1 == --help ]] && echo '  --nodes=N'")
+    assert "segment" not in site.directives("tep16_gb200")
+    assert "several racks" in site.sbatch("tep16_gb200")[2]
+    site.provide("sbatch", "echo '  --segment=SIZE'")
+    assert site.directives("tep16_gb200")["segment"] == "4"
+    assert site.directives("tep16_gb200", "--set=tensor_parallel_size=32", "--set=cluster.nodes=32")["segment"] == "16"
+    assert "segment" not in site.directives("tep16_b200")
+
+
+def test_paths_and_commands_arrive_as_they_were_given(site, monkeypatch):
+    site.provide("a python")
+    monkeypatch.setattr(sys, "executable", str(site.bin / "a python"))
+    (site.folder / "my model").symlink_to(MODELS["mini-k3"])
+    (site.folder / "key").write_text("the-secret")
+    name = "x\nRECIPE\n#PBS $(touch made)"
+    sets = ["--set=server.api_key_file=key", f"--set=server.served_model_name={json.dumps(name)}"]
+    script = site.script("mini", "--model=my model", "--run-dir=-a\n$run", *sets, "--", *AWKWARD)
+    assert "the-secret" not in script
+    assert not any(line.startswith("#") for line in script.partition("set -e")[2].splitlines())
+
+    assert site.run(script).returncode == 0
+    run = site.folder / "-a\n$run"
+    serve = ["serve", str(run / "submitted.yaml"), "--run-dir", str(run), "--", *AWKWARD]
+    assert site.calls("a python") == [[str(site.folder), "", "-P", "-m", "kimi_launch", *serve]]
+    recipe = read_recipe(run / "submitted.yaml")
+    assert (recipe.model, recipe.server.api_key_file) == (str(site.folder / "my model"), str(site.folder / "key"))
+    assert recipe.server.served_model_name == name
+
+
+def test_the_setup_supplies_the_program_or_fails_the_job(site):
+    assert site.run(site.script("demo", setup="(exit 5)\nexit 0")).returncode == 5
+    site.provide("kimi-launch", f"{RECORD}; exit 3")
+    assert site.run(site.script("demo", setup="export GREETING='hi there'  # why")).returncode == 3
+    assert site.calls("kimi-launch")[0][1:3] == ["hi there", "serve"]
+
+
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_a_container_runs_on_every_node(site, nodes):
+    site.provide("kimi-launch")
+    site.provide("srun", f'{RECORD}; while [[ $1 == --* ]]; do shift; done; exec "$@"')
+    model, run = MODELS["mini-k3"], site.folder / "runs" / "7"
+    words = ["mini", f"--model={model}", "--set=tensor_parallel_size=4", f"--set=cluster.nodes={nodes}", "--", *AWKWARD]
+    container = {"image": "example.test#a/b:1", "mounts": ["/a b:/c:ro"]}
+    assert site.run(site.script(*words, container=container, setup="export GREETING=inside")).returncode == 0
+
+    serve = ["serve", str(run / "submitted.yaml"), "--run-dir", str(run)]
+    expected = [["join", str(run)], [*serve, "--nodes-started"]] if nodes > 1 else [serve]
+    expected[-1] += ["--", *AWKWARD]
+    assert sorted(call[1:] for call in site.calls("kimi-launch")) == [["inside", *call] for call in expected]
+    places = {"join": {"--nodes=3", "--ntasks=3", "--exclude=n1"}, "serve": {"--nodes=1", "--nodelist=n1"}}
+    pyxis = {
+        "--container-image=example.test#a/b:1",
+        f"--container-mounts={model}:{model}:ro,{site.folder}:{site.folder},/a b:/c:ro,{run}:{run}",
+        f"--container-workdir={site.folder}",
+    }
+    for call in site.calls("srun"):
+        assert pyxis | places["join" if "join" in call else "serve"] <= set(call)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *(("account", name) for name in ["a\n#SBATCH --qos=b", "a\n", "a\r", "a --qos=b", "a#b", "a'", "a\\", ""]),
+        *(("directives", [text]) for text in ["--comment='a\nb'", "--a=1 --b=2", "--a='b", "--a\\", "hetjob", "--"]),
+        ("partition", "a\u2028b"),
+        ("qos", "a\0"),
+        ("time", "an hour"),
+        ("setup", "a\0"),
+        ("container", {"image": "a\nb"}),
+        ("container", {"mounts": ["/a"]}),
+        ("container", {"image": "a", "mounts": ["/a:/a,/b:/b"]}),
+    ],
+)
+def test_what_could_end_or_extend_a_directive_is_refused(site, key, value):
+    status, script, message = site.sbatch("demo", **{key: value})
+    assert (status, script, message.count("\n")) == (2, "", 1)
+    assert f"slurm.{key}" in message
+
+
+def test_a_refusal_submits_nothing(site):
+    site.provide("sbatch")
+    (site.folder / "file").touch()
+    for words, reason in [
+        (["tep8_b300", "--gpu=h100"], "refused:"),
+        (["demo", "--run-dir=file/run"], "cannot write the run folder"),
+        (["demo", "--run-dir=a,b", "--set=slurm.container.image=a"], "cannot mount"),
+    ]:
+        status, output, message = site.sbatch(*words, "--submit")
+        assert (status, output, site.calls("sbatch")) == (1, "", [])
+        assert reason in message
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "reason"),
+    [
+        (None, "sbatch is not on PATH"),
+        ("echo 'sbatch: error: one' >&2; echo 'sbatch: error: two' >&2; exit 1", "sbatch rejected the job: one; two"),
+        ("echo hello", "gave no job id"),
+    ],
+)
+def test_a_failed_submission_gets_one_line(site, sbatch, reason):
+    if sbatch:
+        site.provide("sbatch", sbatch)
+    status, output, message = site.sbatch("demo", "--submit")
+    assert (status, output, message.count("\n")) == (1, "", 1)
+    assert reason in message
+
+
+def test_a_submission_says_where_to_look(site):
+    site.provide("sbatch", f"{RECORD}; cat >received; echo 'Welcome'; echo '12;east'")
+    status, output, messages = site.sbatch("demo", "--submit", "--qos=q")
+    assert (status, output) == (0, "Submitted batch job 12\n")
+    assert f"{site.folder}/slurm-12.out" in messages
+    assert f"{site.folder}/runs/12/endpoint.json" in messages
+    assert site.calls("sbatch")[0][2:] == ["--parsable", "--qos=q"]
+    assert (site.folder / "received").read_text() == site.script("demo", "--qos=q")
+
+
+@pytest.mark.parametrize(
+    ("words", "tasks"), [([], ["gsm8k"]), (["--", "--limit", "9"], ["gsm8k"]), (["--", "--tasks", "a b"], ["a b"])]
+)
+def test_the_evaluation_takes_gsm8k_unless_given_a_task(site, words, tasks):
+    script = (ROOT / "slurm" / "gsm8k.sbatch").read_text()
+    assert "lm_eval is not on PATH" in site.run(script, "demo").stderr
+    site.provide("lm_eval")
+    site.provide("kimi-launch", 'until [[ $1 == -- ]]; do shift; done; shift; OPENAI_BASE_URL=URL exec "$@"')
+    assert site.run(script, "demo", *words).returncode == 0
+    (call,) = site.calls("lm_eval")
+    assert "base_url=URL/chat/completions" in call
+    assert [call[index + 1] for index, word in enumerate(call) if word == "--tasks"] == tasks
