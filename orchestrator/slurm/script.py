@@ -77,7 +77,8 @@ def _in_container(job: Job, container: Container) -> Iterator[str]:
         place = f'--nodes={others} --ntasks={others} --exclude="$SLURMD_NODENAME"'
         yield f'srun {place} "${{inside[@]}}" join "$run_folder" &'
     serve = _serve(job, *["--nodes-started"] * bool(others))
-    yield f'exec srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{inside[@]}}" {serve}'
+    yield "trap : TERM  # the server gets its own, and drains; srun would answer one by killing it"
+    yield f'srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{inside[@]}}" {serve}'
 
 
 def _mounts(job: Job, container: Container) -> list[str]:
