@@ -22,6 +22,7 @@ CUDA_CONTEXT_BYTES = 1 * GIB
 COMMUNICATION_BYTES = 4 * GIB
 GPU_RANK_HOST_BYTES = 8 * GIB
 CPU_RANK_RUNTIME_BYTES = 400 * 2**20
+AUTOMATON_BYTES = 340  # for a token: the most that was measured on a million
 NODE_SERVICES_BYTES = 1 * GIB
 
 _PART_NAMES: dict[Part, str] = {
@@ -138,11 +139,15 @@ class Budget:
         else:
             each = max(self.memory.steady_bytes, self.memory.load_peak_bytes)
             processes = Item("ranks", ranks * each, False, "a CPU rank's whole budget")
-        items = (
+        items: tuple[Item, ...] = (
             Item("host cache", ranks * self.settings.host_cache_bytes, True, "host_cache_size, for each rank"),
             processes,
             Item("Ray and the controller", NODE_SERVICES_BYTES, False, "an estimate"),
         )
+        if self.settings.draft_tokens and not self.settings.drafter:
+            tokens = min(self.capacity.kv_tokens, self.settings.max_batch_size * self.settings.max_seq_len)
+            leaders = -(-ranks // self.settings.layout.replica_ranks)
+            items += (Item("suffix automata", leaders * tokens * AUTOMATON_BYTES, False, "for each running token"),)
         capacity, source = self._host_capacity
         return HostMemory(capacity_bytes=capacity, capacity_source=source, needed_bytes=_total(items), items=items)
 

@@ -1,6 +1,5 @@
 """Faults in each phase of one real deployment, which must then give the golden answer again. The tests run in order."""
 
-import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,26 +9,12 @@ import psutil
 import pytest
 import zmq
 
-from tests.support.golden import ROOT, text_cases
+from tests.support.sabotage import PHASES, arm, assert_golden, complete, sabotaged
 from tests.support.server import is_alive, launched, wait_until
 
 pytestmark = pytest.mark.slow
 
-PHASES = ["prefill", "decode", "transfer"]
-CASE = text_cases("mini-k3")["len200"]
-GOLDEN = {"prompt": CASE["prompt"], "max_tokens": 4, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 RESTARTS = 6
-
-
-def sabotaged(orders, *settings):
-    recipe = [
-        f"cluster.env={{PYTHONPATH: {ROOT / 'tests/support/saboteur'}, SABOTAGE: {orders}}}",
-        "max_seq_len=320",
-        "max_num_tokens=64",
-        "kv_cache_config={max_tokens: 320, tokens_per_block: 16, host_cache_size: 64MiB}",
-        *settings,
-    ]
-    return launched("mini", *(word for setting in recipe for word in ("--set", setting)))
 
 
 @pytest.fixture(scope="module")
@@ -54,26 +39,6 @@ def server(orders, events):
         launch.wait_ready()
         events.poll(200)  # a bound socket subscribes to a new peer only once it is used
         yield launch
-
-
-def complete(server, **fields):
-    return server.client.post("/v1/completions", json=GOLDEN | fields, timeout=120)
-
-
-def assert_golden(server, **fields):
-    reply = complete(server, **fields).raise_for_status().json()
-    assert reply["choices"][0]["token_ids"][:4] == CASE["greedy"][:4]
-    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def arm(server, orders, fault, phase):
-    """Returns the salt of the request that will meet the fault."""
-    salt = f"{fault} in {phase}"
-    if phase == "transfer":
-        assert_golden(server, cache_salt=salt)
-        complete(server, prompt=[1] * 300, cache_salt=salt).raise_for_status()  # pushes it to the host
-    orders.write_text(json.dumps([fault, phase]))
-    return salt
 
 
 def ranks_of(server):
@@ -140,9 +105,10 @@ def test_with_no_restart_left_the_launcher_exits_and_says_why(server):
     assert f"{RESTARTS} restarts in an hour, and supervision.max_restarts is {RESTARTS}" in server.stderr
 
 
-def test_no_rank_outlives_a_launcher_that_is_killed_during_a_transfer(orders):
-    with sabotaged(orders) as launch, ThreadPoolExecutor(1) as pool:
-        request = pool.submit(complete, launch, cache_salt=arm(launch.wait_ready(), orders, "freeze", "transfer"))
+@pytest.mark.parametrize("phase", PHASES)
+def test_not_even_a_frozen_rank_outlives_a_killed_launcher(orders, phase):
+    with sabotaged(orders, "tensor_parallel_size=1") as launch, ThreadPoolExecutor(1) as pool:
+        request = pool.submit(complete, launch, cache_salt=arm(launch.wait_ready(), orders, "freeze", phase))
         wait_until(lambda: not orders.exists())
         launch.process.kill()
         wait_until(lambda: not launch.processes())

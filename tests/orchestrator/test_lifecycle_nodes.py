@@ -2,12 +2,13 @@
 
 import shlex
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from tests.support.golden import text_cases
 from tests.support.networks import two_machines
+from tests.support.sabotage import PHASES, arm, assert_golden, complete, sabotaged
 from tests.support.server import launched, wait_until
 
 pytestmark = pytest.mark.slow
@@ -21,12 +22,6 @@ def machines(monkeypatch):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     with two_machines() as pair:
         yield pair
-
-
-def assert_golden(launch):
-    case = min(text_cases("mini-k3").values(), key=lambda case: len(case["prompt"]))
-    body = {"prompt": case["prompt"], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
-    assert launch.client.post("/v1/completions", json=body).json()["choices"][0]["token_ids"] == case["greedy"][:4]
 
 
 def assert_kept_secret(secret, *launches):
@@ -70,6 +65,27 @@ def test_two_nodes_serve_one_model_until_one_is_killed(machines, tmp_path):
         assert f"node {second.address} is gone" in head.stderr
         assert (head.run_dir / "preflight.json").exists()
         assert not token.exists()
+
+
+def test_a_node_that_is_lost_in_any_phase_can_be_joined_again(machines, tmp_path):
+    first, second = machines
+    orders = tmp_path / "orders"
+    settings = "cluster.nodes=2", "supervision={node_timeout_s: 200, max_restarts: 9}"
+    with sabotaged(orders, *settings, wrapper=first.wrapper) as head, first.network(), ThreadPoolExecutor(1) as pool:
+        line = shlex.split(head.wait_for(r"kimi-launch (join .*)\n")[1])
+        for phase in (*PHASES, None):
+            with launched(*line, wrapper=second.wrapper) as join:
+                if head.client is None:
+                    head.wait_ready()
+                wait_until(lambda: head.client.get("/health").status_code == 200, 200)
+                assert_golden(head)
+                if phase is None:
+                    return
+                request = pool.submit(complete, head, cache_salt=arm(head, orders, "hang", phase))
+                wait_until(lambda: not orders.exists())
+                join.process.kill()
+                reply = request.result(10)
+                assert (reply.status_code, f"on {second.address})" in reply.text) == (503, True)
 
 
 def test_a_join_needs_the_right_token_and_leaves_with_a_killed_launcher(machines):

@@ -19,16 +19,18 @@ class BatchLedger:
     price: float = 0.5
     priced_steps: int = 0
     plain_s: float | None = None
-    steps_since_plain: int = REMEASURE_STEPS
+    plain_steps: int = 0
+    steps_since_plain: int = 0
 
     @property
     def needs_plain_step(self) -> bool:
-        return self.steps_since_plain >= REMEASURE_STEPS
+        return self.plain_steps < 2 or self.steps_since_plain >= REMEASURE_STEPS  # the first may compile kernels
 
     def note_plain(self, seconds: float) -> None:
         # Interruptions only ever lengthen a step, so a long one counts for little.
-        last = self.plain_s or seconds
-        self.plain_s, self.steps_since_plain = (last + min(seconds, 1.2 * last)) / 2, 0
+        last = min(self.plain_s or seconds, 1.2 * seconds)
+        self.plain_s = (last + min(seconds, 1.2 * last)) / 2
+        self.plain_steps, self.steps_since_plain = self.plain_steps + 1, 0
 
     def note_drafted(self, seconds: float, sequences: int, verified: int, accepted: int) -> None:
         self.steps_since_plain += 1

@@ -31,6 +31,7 @@ class DraftPlanner:
         self._ledgers: defaultdict[int, BatchLedger] = defaultdict(lambda: BatchLedger(gain=settings.draft_tokens))
         self._ledger = self._ledgers[1]
         self._step = self._indexing = 0
+        self._timed = False  # the last step; while all have prefills, a plain one would tell nothing
 
     def begin_step(self, sequences: int) -> None:
         self._step += 1
@@ -54,7 +55,7 @@ class DraftPlanner:
         automaton = drafting.automaton
         if automaton and self._step < drafting.account.resumes_at:
             self._guess(drafting, automaton)
-        if self._settings.draft_backoff and self._ledger.needs_plain_step:
+        if self._settings.draft_backoff and self._timed and self._ledger.needs_plain_step:
             return []
         if automaton is None:
             return drafting.proposal
@@ -77,7 +78,8 @@ class DraftPlanner:
             self._settle(drafting, -self._ledger.price / 2)
 
     def note_step(self, plan: StepPlan, sampled: Sampled, accepted: int) -> None:
-        if plan.prefills:
+        self._timed = not plan.prefills and len(set(plan.rank_tokens)) <= 1  # uneven: another DEP rank prefills
+        if not self._timed:
             return
         if plan.verifies:
             sequences = len(plan.verifies) + len(plan.decode_slots)

@@ -45,6 +45,7 @@ class Scheduler:
         self._refused: tuple[Sequence, int] | None = None  # with `cache.changes` then, to spare the lookup
         self._starved = 0  # decodes of this step that wait for a page on its way to the host
         self._pages_wanted_soon = 0  # by sequences whose last page is nearly full
+        self._not_for_drafts = 0  # of this step's tokens
         self._page_bytes = unit_bytes(settings, "mla_attention") / settings.layout.context_ranks
         self._slot_bytes = unit_bytes(settings, "mamba")
 
@@ -84,7 +85,9 @@ class Scheduler:
         plan = StepPlan()
         budget, preemptions = self.settings.max_num_tokens, self.preemptions
         self._starved = self._pages_wanted_soon = 0
-        self.drafts.begin_step(len(self._running))
+        if self.settings.draft_tokens:
+            self.drafts.begin_step(len(self._running))
+            self._not_for_drafts = self._tokens_before_drafts()
         for running in list(self._running.values()):
             if running.lease.slot in self._running and not running.lease.restoring and self._find_page(running):
                 budget -= self._advance(running, plan, budget)
@@ -150,8 +153,9 @@ class Scheduler:
             self.drafts.index(drafting, end - start)
             if end == length and length + 2 < sequence.length_limit and self.drafts.wants_proposal(drafting):
                 plan.proposing.append(lease.slot)
-            # Drafts leave every running request room for one token.
-            run = self._verify(running, self.drafts.drafts(drafting), budget - len(self._running)) if decodes else None
+            run = (
+                self._verify(running, self.drafts.drafts(drafting), budget - self._not_for_drafts) if decodes else None
+            )
         if lease.granted < len(lease.pages):
             plan.grants.append(PageGrant(lease.slot, lease.granted, lease.pages[lease.granted :]))
             lease.granted = len(lease.pages)
@@ -175,6 +179,14 @@ class Scheduler:
         room = len(lease.pages) * self.settings.page_size
         self._pages_wanted_soon += room - end < EVICTION_LEAD_STEPS and room + 1 < sequence.length_limit
         return end - start
+
+    def _tokens_before_drafts(self) -> int:
+        """One for each running request, and up to half a step for prompts, or all of one that cannot be cut."""
+        prompts = sum(len(each.lease.token_ids) - 1 - each.lease.cached for each in self._running.values())
+        if self._waiting and self.cache.slots.free:
+            prompts += len(next(iter(self._waiting.values())).token_ids)
+        most = self.settings.max_num_tokens // 2 if self.settings.chunked_prefill else prompts
+        return len(self._running) + min(prompts, most)
 
     def _verify(self, running: _Running, drafts: list[int], most: int) -> Verify | None:
         """Drafts take only pages that are to be had at once: they preempt nobody, and wait for no transfer."""

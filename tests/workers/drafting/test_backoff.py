@@ -2,6 +2,9 @@
 
 import random
 
+import pytest
+
+from kimi_launch.workers.drafting.backoff import BatchLedger
 from kimi_launch.workers.engine.messages import Request
 from kimi_launch.workers.engine.plan import Sampled
 from kimi_launch.workers.engine.scheduler import Scheduler
@@ -47,3 +50,40 @@ def test_a_batch_size_at_which_even_good_drafts_lose_stops_drafting_and_others_g
     assert speed_up([CYCLE], row_cost=0.15, scheduler=scheduler) > 3
     regardless = Scheduler(settings_for(draft_tokens=7, draft_backoff=False), PoolSizes(400))
     assert speed_up([CYCLE] * 16, row_cost=0.15, scheduler=regardless) < 0.5
+
+
+def drafting_scheduler(**changes):
+    scheduler = Scheduler(settings_for(draft_tokens=7, **changes), PoolSizes(400))
+    scheduler.submit(Request(id=0, prompt=[5] * 8, max_tokens=900))
+    return scheduler
+
+
+def step(scheduler):
+    plan = scheduler.schedule()
+    return scheduler.commit(plan, Sampled([5] * len(plan.sampled_rows()[0]), target_s=1.0))
+
+
+@pytest.mark.parametrize(("budget", "chunked", "prompt"), [(8, True, 4), (128, False, 126)])
+def test_drafts_do_not_keep_a_new_request_waiting(budget, chunked, prompt):
+    scheduler = drafting_scheduler(max_num_tokens=budget, chunked_prefill=chunked, draft_backoff=False)
+    scheduler.drafts.drafts = lambda _: [5] * 7
+    assert [len(step(scheduler)[0].token_ids) for _ in range(2)] == [1, 8]
+    scheduler.submit(Request(id=1, prompt=[6] * prompt, max_tokens=1))
+    assert [output.request_id for output in step(scheduler)] == [0, 1]
+
+
+def test_drafting_goes_on_when_every_step_has_a_prefill():
+    scheduler = drafting_scheduler()
+    for index in range(1, 20):
+        scheduler.submit(Request(id=index, prompt=[index, 1], max_tokens=1))
+        step(scheduler)
+    assert scheduler.load.verifications == 18
+
+
+def test_a_slow_first_step_does_not_make_drafts_look_free():
+    ledger = BatchLedger(gain=7)
+    for seconds in (100.0, 1.0):
+        assert ledger.needs_plain_step
+        ledger.note_plain(seconds)
+    ledger.note_drafted(2.2, sequences=1, verified=1, accepted=0)
+    assert ledger.price == pytest.approx(1.0)
