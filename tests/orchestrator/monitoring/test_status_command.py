@@ -1,0 +1,78 @@
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from kimi_launch.orchestrator.cli import main
+from kimi_launch.orchestrator.http_client import ServerClient
+from tests.orchestrator.server.harness import wait_until
+from tests.support.server import COMMAND
+
+NAME = "[bold]mini\x1b[2J"
+KEY = "sesame"
+
+
+@pytest.fixture
+def status(api, capsys, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+    def run(*arguments, url=str(api.base_url)):
+        with pytest.raises(SystemExit) as stop:
+            main(["status", url, *arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_it_shows_ranks_load_and_caches(api, status):
+    api.choice(max_tokens=5)
+    wait_until(lambda: api.get("/overview").json()["history"])
+    code, out, _ = status()
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert code == 0
+    assert lines[0].startswith("[bold]mini[2J serving TEP4")
+    assert "node-1 3 follower idle 17 153.0 GiB 160.0 GiB" in lines
+    assert "tokens 5 generated, 2 in prompts, 0 cached" in lines
+    assert "host cache 8.0 GiB of 64.0 GiB, 128 tokens hit" in lines
+    assert any(line.startswith("waiting 5 sequences █") for line in lines)
+
+
+def test_trouble_is_shown_as_text_and_fails_the_command(api, status):
+    api.backend.reason = "rank 1 [/died]\x1b]0;title\x07"
+    code, out, _ = status()
+    assert code == 1
+    assert "rank 1 [/died]]0;title" in out
+    code, out, _ = status("--json")
+    assert (code, json.loads(out)["trouble"]) == (1, api.backend.reason)
+
+
+def test_each_mistake_gets_one_line(status, monkeypatch):
+    assert status(url="ftp://127.0.0.1")[0] == 2
+    monkeypatch.delenv("OPENAI_API_KEY")
+    code, _, err = status()
+    assert (code, err.count("\n")) == (1, 1)
+    assert "needs an API key" in err
+    monkeypatch.setattr(ServerClient, "get", lambda *_: {"state": "of another program"})
+    code, _, err = status()
+    assert (code, err.count("\n")) == (1, 1)
+    assert "this version of kimi-launch" in err
+
+
+@pytest.mark.parametrize(("arguments", "terminal"), [(["--json"], "0"), ([], "0"), ([], "1")])
+def test_watching_follows_the_server_until_ctrl_c(api, arguments, terminal):
+    with subprocess.Popen(
+        [*COMMAND, "status", str(api.base_url), "--watch", *arguments],
+        env=os.environ | {"OPENAI_API_KEY": KEY, "TTY_COMPATIBLE": terminal, "TERM": "xterm"},
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as watcher:
+        try:
+            assert "serving" in watcher.stdout.readline()
+            api.backend.report["state"] = "restarting"
+            assert any("restarting" in line for line in watcher.stdout)
+        finally:
+            watcher.send_signal(signal.SIGINT)
+        assert watcher.wait(10) == 0
