@@ -123,12 +123,12 @@ class RankActor:
 
 
 def _copy_output_to(log: Path) -> None:
-    """Send all output, NCCL's included, to `log` as well as to Ray's dashboard.
+    """Send all output, NCCL's included, to `log` as well as to both tabs of Ray's dashboard.
 
     Being another process, `tee` also gets the last words of a crash. It carries on without the file
     on a node that cannot see the run folder.
     """
-    tee = subprocess.Popen(["tee", "-a", str(log)], stdin=subprocess.PIPE)
+    tee = subprocess.Popen(["tee", "-a", str(log), "/dev/stderr"], stdin=subprocess.PIPE)
     assert tee.stdin is not None
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
