@@ -112,6 +112,7 @@ def launch(
             home=str(Path.home()),
             node_address=roster.address,
             drain_timeout_s=recipe.supervision.drain_timeout_s,
+            looks_up_names=bool(recipe.server.image_hosts or recipe.kv_events),
         )
         steps = stack.enter_context(closing(JoinSteps(run_folder)))  # closed once the controller has stopped
         controller = ControllerProcess(charter, display.show)

@@ -73,11 +73,14 @@ def _checked_job(recipe: "Recipe", run_dir: Path | None, command: list[str]) -> 
 
 
 def _submit(job: "Job") -> None:
+    from kimi_launch.orchestrator.api_key import read_api_key
     from kimi_launch.orchestrator.slurm.resources import named_options
     from kimi_launch.orchestrator.slurm.script import job_script
     from kimi_launch.orchestrator.slurm.submission import log_of, require_writable, submit
 
     require_writable(job.run_dir or job.runs)
+    if key_file := job.recipe.server.api_key_file:
+        read_api_key(key_file, "server.api_key_file")
     job_id, remarks = submit(job_script(job), named_options(job.recipe))
     for remark in remarks:
         typer.echo(remark, err=True)

@@ -45,7 +45,8 @@ def serve(
     command: list[str] | None = context.obj
     if command and shutil.which(command[0]) is None:
         context.fail(f"Cannot run {command[0]!r}: no such command, or it is not executable.")
-    with until_signalled():
+    status = None
+    with until_signalled() as signals:
         from kimi_launch.orchestrator.cli.client import run_client
         from kimi_launch.orchestrator.cli.welcome import welcome
         from kimi_launch.orchestrator.deployment import launch
@@ -66,4 +67,6 @@ def serve(
                 status = run_client(command, deployment)
             else:
                 deployment.wait()
-        raise typer.Exit(status)
+    if status is None and command:
+        status = 128 + signals[0]  # a client that did not finish must not look like one that passed
+    raise typer.Exit(status or 0)

@@ -10,20 +10,22 @@ class _Signalled(BaseException):
 
 
 @contextmanager
-def until_signalled() -> Iterator[None]:
-    """End the block quietly at the first signal. Later ones must not cut the clean-up short."""
+def until_signalled() -> Iterator[list[int]]:
+    """End the block quietly at the first signal, which joins the list. Later ones must not cut the clean-up short."""
+    caught: list[int] = []
     signals = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signals.append(signal.SIGHUP)
 
-    def unwind(*_: object) -> None:
+    def unwind(first: int, _: object) -> None:
+        caught.append(first)
         for number in signals:
             signal.signal(number, signal.SIG_IGN)
         raise _Signalled
 
     previous = {number: signal.signal(number, unwind) for number in signals}
     try:
-        yield
+        yield caught
     except _Signalled:
         return  # still ignoring them, for the moment that this process has left
     finally:

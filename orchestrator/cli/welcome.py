@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import os
 import shlex
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -54,6 +55,8 @@ def _tunnel(deployment: "Deployment") -> str | None:
     destination = deployment.node_address
     with suppress(KeyError, OSError):  # a container's user may have no name
         destination = f"{getpass.getuser()}@{destination}"
+        if login_node := os.environ.get("SLURM_SUBMIT_HOST"):  # compute nodes are seldom reached directly
+            forwards.append(("-J", f"{getpass.getuser()}@{login_node}"))
     return shlex.join(["ssh", "-N", *(word for forward in forwards for word in forward), destination])
 
 
@@ -68,7 +71,7 @@ def _things_to_try(deployment: "Deployment", server: ServerClient) -> Iterator[s
         route, body = "completions", json.dumps({"prompt": prompt, "max_tokens": 16})
     curl = f"curl {shlex.quote(f'{deployment.url}/v1/{route}')} -H 'Content-Type: application/json'"
     if quoted:
-        curl += f' -H "Authorization: Bearer $(cat {quoted})"'
+        curl += f' -H @<(echo "Authorization: Bearer $(cat {quoted})")'  # so that `ps` never shows it
     yield _row("try", f"{curl} -d '{body}'")
     if chats:
         key = f" --api-key-file {quoted}" if quoted else ""

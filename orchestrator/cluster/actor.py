@@ -17,7 +17,7 @@ import psutil
 import ray
 
 from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
-from kimi_launch.orchestrator.cluster import rank_host
+from kimi_launch.orchestrator.cluster import processes, rank_host
 from kimi_launch.orchestrator.cluster.link import LeaderMailbox, Ticket
 from kimi_launch.orchestrator.cluster.placement import Seat, Site
 from kimi_launch.workers.engine.grammar import MatcherFactory
@@ -42,6 +42,7 @@ class RankActor:
         self._index = index
         self._address: str = ray.util.get_node_ip_address()
         _copy_output_to(log)
+        processes.let_session_trace()
         logger.info("%r is process %d", self, os.getpid())
 
     def __repr__(self) -> str:

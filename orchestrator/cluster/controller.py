@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import select
 import shutil
 import signal
 import sys
@@ -39,6 +40,7 @@ class Controller:
         self._stop = asyncio.Event()
         self._reservation: PlacementGroup | None = None
         self._supervisor: Supervisor | None = None
+        self._told: set[type] = set()
         self._orphaned = self._failed = False
 
     async def run(self) -> NoReturn:
@@ -99,8 +101,12 @@ class Controller:
             self._blueprints.put_nowait(message)
 
     def _tell(self, event: Event) -> None:
+        """A launcher that is a library's `with` block may not read for hours, and a full pipe would block the loop."""
         with suppress(OSError):  # `_hear` deals with a launcher that has gone
-            self._launcher.send(event)
+            dispensable = type(event) in self._told and not isinstance(event, Failed)
+            if not dispensable or select.select([], [self._launcher], [], 0)[1]:  # writable: at most a quarter full
+                self._launcher.send(event)
+                self._told.add(type(event))
 
     def _fail(self, error: Exception) -> None:
         foreseen = isinstance(error, LaunchError)

@@ -109,4 +109,6 @@ class ControllerProcess:
 
 
 def _environment(charter: Charter) -> dict[str, str]:
-    return importable(private_environment(charter.scratch) if charter.ray_address is None else joining_environment())
+    if charter.ray_address is None:
+        return importable(private_environment(charter.scratch, dns=charter.looks_up_names))
+    return importable(joining_environment())

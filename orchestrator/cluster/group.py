@@ -16,8 +16,9 @@ from kimi_launch.orchestrator.cluster import outside
 from kimi_launch.orchestrator.cluster.actor import CONCURRENCY_GROUPS, RankActor
 from kimi_launch.orchestrator.cluster.link import Ticket
 from kimi_launch.orchestrator.cluster.member import Call, Member, behind, call, error_of, listed
-from kimi_launch.orchestrator.cluster.placement import assign_seats
+from kimi_launch.orchestrator.cluster.placement import assign_seats, booked_nodes
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Notice, Progress
+from kimi_launch.orchestrator.cluster.ray_settings import NO_DNS
 from kimi_launch.orchestrator.cluster.runtime import headline
 from kimi_launch.orchestrator.preflight import audit
 from kimi_launch.orchestrator.server.served import ServedModel
@@ -43,6 +44,7 @@ class RankGroup:
     ) -> None:
         self._blueprint = blueprint
         self._report = report
+        self._placement = placement
         self._serving: list[Call] = []
         self._stage_name = "starting"
         self.members = [
@@ -53,6 +55,9 @@ class RankGroup:
     async def start(self, model: ServedModel) -> None:
         """Bring every rank to the point of serving. None allocates until all have connected."""
         actors = [member.actor for member in self.members]
+        booked = await asyncio.to_thread(booked_nodes, self._placement)
+        for member in self.members:
+            member.booked_on = booked.get(member.index // self._blueprint.ranks_per_node)
         sites = await self._stage("starting", [call(actor.locate) for actor in actors])
         for member, site in zip(self.members, sites, strict=True):
             member.site = site
@@ -181,7 +186,7 @@ class RankGroup:
             await asyncio.sleep(_DEATH_NOTICE_S)
         await self.refresh(_DEATH_NOTICE_S)
         if dead := [member for member in self.members if member.dead]:
-            return listed([f"{member} died while {stage}" for member in dead])
+            return listed([f"{member} died while {stage}{member.cause_of_death}" for member in dead])
         if raised:
             index, error = next(iter(raised.items()))
             cause = error.cause if isinstance(error, RayTaskError) else error
@@ -204,7 +209,9 @@ async def _stacks_of(member: Member) -> str:
 def _create_actor(charter: Charter, blueprint: Blueprint, placement: PlacementGroup, index: int) -> Any:
     environment: Mapping[str, str] = {
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # or Ray would hide the node's other GPUs
-        **({"HOME": charter.home} if charter.ray_address is None else {}),  # a private Ray has a home of its own
+        **(
+            {"HOME": charter.home, **NO_DNS} if charter.ray_address is None else {}
+        ),  # a private Ray has a home of its own
         **blueprint.recipe.cluster.env,
     }
     remote: Any = ray.remote  # its overloads leave out concurrency groups

@@ -15,13 +15,21 @@ Call = asyncio.Future[Any]
 class Member:
     index: int
     actor: Any
+    booked_on: str | None = None  # its node's address, which is known before its process is
     site: Site | None = None
     status: RankStatus | None = None  # the latest that it gave
     inquiry: Call | None = None  # at most one is outstanding, so that they do not pile up on a hung rank
 
     def __str__(self) -> str:
-        where = f" (pid {self.site.pid} on {self.site.address})" if self.site else ""
-        return f"rank {self.index}{where}"
+        if self.site:
+            return f"rank {self.index} (pid {self.site.pid} on {self.site.address})"
+        return f"rank {self.index}" + (f" (on {self.booked_on})" if self.booked_on else "")
+
+    @property
+    def cause_of_death(self) -> str:
+        """In Ray's words, for a rank that never ran and so has no log."""
+        error = error_of(self.inquiry) if self.inquiry and not self.site else None
+        return f": {str(error).strip().splitlines()[-1][:300]}" if error and str(error).strip() else ""
 
     @property
     def last_phase(self) -> str:

@@ -55,10 +55,19 @@ def is_whole(reservation: PlacementGroup) -> bool:
     return bool(ray.util.placement_group_table(reservation)["state"] == "CREATED")
 
 
-def lost_nodes(addresses: Mapping[str, str]) -> list[str]:
-    """Of these, which are given by id."""
-    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-    return [address for node_id, address in addresses.items() if node_id not in alive]
+def booked_nodes(reservation: PlacementGroup) -> dict[int, str]:
+    """The address of each bundle's node, where it has one."""
+    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+    bundles = ray.util.placement_group_table(reservation)["bundles_to_node_id"]
+    return {bundle: addresses[node_id] for bundle, node_id in bundles.items() if node_id in addresses}
+
+
+def lost_nodes() -> list[str]:
+    """The addresses of those that have died and not joined again."""
+    dead, alive = (
+        {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"] == live} for live in (False, True)
+    )
+    return sorted(dead - alive or dead)  # several nodes may have one address
 
 
 def require_capacity(demand: Demand, nodes: Sequence[Mapping[str, float]]) -> None:

@@ -11,6 +11,7 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
 _KILL_TIMEOUT_S = 30  # a process with much GPU memory takes seconds to go
 
 _libc = ctypes.CDLL(None)
@@ -23,6 +24,11 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Inherit descendants whose parents die. In a container, nothing else may be there to reap them."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def let_session_trace() -> None:
+    """Under Yama only an ancestor may read a process's stacks. This admits whatever the session's leader starts."""
+    _prctl(_PR_SET_PTRACER, os.getsid(0))
 
 
 def reap_children() -> None:

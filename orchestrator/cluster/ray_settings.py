@@ -21,10 +21,11 @@ _FOR_EVERY_DRIVER = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder
 }
 
+NO_DNS = {"RES_OPTIONS": "attempts:0"}  # torch would look up each peer's name, only to log it
+
 _FOR_A_PRIVATE_RAY = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_REPORT_URL": "",  # "disabled" is itself reported, if there is somewhere to send it
-    "RES_OPTIONS": "attempts:0",  # no DNS: torch would look up each peer's name, only to log it
     "AUTOSCALER_METRIC_PORT": "0",  # these two are otherwise the same for every Ray on the host
     "DASHBOARD_METRIC_PORT": "0",
     "RAY_enable_worker_prestart": "0",  # ranks cannot use spare workers: they have their own environment
@@ -70,7 +71,7 @@ def joining_environment() -> dict[str, str]:
     return {**os.environ, **_FOR_EVERY_DRIVER}
 
 
-def private_environment(scratch: Path, token: str | None = None) -> dict[str, str]:
+def private_environment(scratch: Path, token: str | None = None, *, dns: bool = False) -> dict[str, str]:
     """For a process that starts a node of a private Ray. Puts the token, or a new one, in `scratch`."""
     token_file(scratch).touch(mode=0o600)
     token_file(scratch).write_text(token or secrets.token_hex(32))
@@ -81,6 +82,7 @@ def private_environment(scratch: Path, token: str | None = None) -> dict[str, st
         **{name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_RAY},
         **_FOR_EVERY_DRIVER,
         **_FOR_A_PRIVATE_RAY,
+        **({} if dns else NO_DNS),
         "RAY_AUTH_TOKEN_PATH": str(token_file(scratch)),
         "HOME": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),  # or `pip install --user` would move with the home

@@ -34,12 +34,14 @@ class JoinSteps:
 
     def start(self, nodes: Sequence[str], head: str, token: str) -> None:
         join = [sys.executable, "-P", "-m", "kimi_launch", "join", head]
+        environment = {**os.environ, "RAY_AUTH_TOKEN": token}
+        environment.pop("SLURM_GPUS", None)  # the whole job's count, which srun would ask of one node
         for node in nodes:
             with (
                 self._run_folder.node_log(node).open("wb") as log,
                 subprocess.Popen(
                     [*_ORPHANED, *_SRUN, f"--nodelist={node}", *join],
-                    env=importable({**os.environ, "RAY_AUTH_TOKEN": token}),
+                    env=importable(environment),
                     stdout=log,
                     stderr=log,
                     start_new_session=True,

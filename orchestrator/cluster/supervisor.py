@@ -63,7 +63,6 @@ class Supervisor:
         self._router = Router(blueprint.settings.layout.replicas, self._send)
         self._prefixes = PrefixDirectory(blueprint.settings)
         self._restarts, self._non_finite = Recent(RESTART_WINDOW_S), Recent(NON_FINITE_WINDOW_S)
-        self._nodes: dict[str, str] = {}  # the addresses of those that served last, by Ray's ids
         self._state: State = "starting"
         self._refusal: str | None = "the ranks are still starting"
 
@@ -123,7 +122,6 @@ class Supervisor:
     async def _live(self) -> None:
         """One life of the group, which ends in a failure or by cancellation."""
         await self._group.start(self._model)
-        self._nodes = {member.site.node_id: member.site.address for member in self._group.members if member.site}
         with closing(Switchboard(ray.util.get_node_ip_address(), len(self._router.replicas))) as switchboard:
             try:
                 await race(self._group.serve(switchboard.tickets), self._relay(switchboard))
@@ -190,11 +188,11 @@ class Supervisor:
     async def _watch_nodes(self) -> None:
         """Ray would wait for a lost node without end. While the ranks serve, their own deaths tell of one."""
         whole_at = time.monotonic()
-        while self._state == "restarting":
+        while self._state in ("starting", "restarting"):
             if await asyncio.to_thread(placement.is_whole, self._reservation):
                 whole_at = time.monotonic()
             elif time.monotonic() - whole_at > self._limits.node_timeout_s:
-                lost = ", ".join(await asyncio.to_thread(placement.lost_nodes, self._nodes))
+                lost = ", ".join(await asyncio.to_thread(placement.lost_nodes))
                 raise _NodeGone(
                     f"node {lost} is gone, and has not come back in {self._limits.node_timeout_s:g} s "
                     "(supervision.node_timeout_s)"

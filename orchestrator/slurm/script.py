@@ -68,6 +68,7 @@ def _in_container(job: Job, container: Container) -> Iterator[str]:
     setup = job.recipe.slurm.setup
     program = ["bash", "-ec", f'{setup}\nexec kimi-launch "$@"', "bash"] if setup else ["kimi-launch"]
     mounts = ",".join(_mounts(job, container))
+    yield "unset SLURM_GPUS  # the whole job's count, which srun would ask of one node"
     yield "inside=("
     yield f"    --overlap --whole --ntasks-per-node=1 {shell_word(f'--container-image={container.image}')}"
     yield f'    {shell_word(f"--container-mounts={mounts},")}"$run_folder:$run_folder"'
@@ -81,11 +82,16 @@ def _in_container(job: Job, container: Container) -> Iterator[str]:
     yield f'srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{inside[@]}}" {serve}'
 
 
+def _with_blobs(path: str) -> str:
+    """A snapshot in the hub's cache holds only links, to files two folders up."""
+    return str(Path(path).parents[1]) if Path(path).parent.name == "snapshots" else path
+
+
 def _mounts(job: Job, container: Container) -> list[str]:
     """The recipe's, after the paths that the job is known to use. The script adds the run folder."""
     recipe, drafting = job.recipe, job.recipe.speculative_config
     inputs = [recipe.model, drafting.speculative_model if drafting else "", recipe.server.api_key_file or ""]
-    paths = {path: ":ro" for path in inputs if os.path.isabs(path)} | {str(job.folder): ""}
+    paths = {_with_blobs(path): ":ro" for path in inputs if os.path.isabs(path)} | {str(job.folder): ""}
     for path in (*paths, str(job.run_dir or "")):
         if path == "/" or "," in path or ":" in path:
             raise LaunchError(f"a container cannot mount {path!r}; use a path other than /, with no comma or colon")

@@ -170,6 +170,16 @@ def test_nothing_outlives_a_killed_launcher():
         assert not scratch.exists()
 
 
+def test_a_client_that_a_signal_cuts_short_does_not_look_like_a_success():
+    with launched("mini", "--set", ONE_RANK, "--set", "server.image_hosts=[a.example]", "--", "sleep", "600") as launch:
+        ranks = [psutil.Process(rank["pid"]) for rank in launch.wait_ready().status()["ranks"]]
+        wait_until(lambda: "sleep" in launch.process_names())
+        children = psutil.Process(launch.process.pid).children()
+        assert not any("RES_OPTIONS" in child.environ() for child in children)  # the controller must find that host
+        assert all("RES_OPTIONS" in rank.environ() for rank in ranks)
+        assert launch.finish(signal.SIGTERM) == 128 + signal.SIGTERM
+
+
 CLIENT = """
 import sys, openai
 print(openai.OpenAI().completions.create(model="kimi-k3", prompt=[1, 2], max_tokens=1).usage.prompt_tokens)

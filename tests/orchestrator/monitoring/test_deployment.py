@@ -73,8 +73,7 @@ def test_rays_dashboard_names_every_rank_and_shows_its_log(browser, server):
             row = page.get_by_role("row").filter(has_text=name).filter(has_text="ALIVE")
             row.wait_for()
         row.get_by_role("link", name="Log").click()
-        page.get_by_role("tab", name="stdout").click()
-        page.get_by_text(f"{name} is process {rank['pid']}").wait_for()
+        page.get_by_text(f"{name} is process {rank['pid']}").filter(visible=True).wait_for()
 
 
 def test_the_page_changes_under_load(browser, server):
