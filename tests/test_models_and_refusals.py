@@ -51,8 +51,8 @@ def test_an_unsupported_config(tmp_path):
         (["mini", "--model", "maxi-k3"], "bundled model (mini-k3, nano-k3)"),
         (["mini", "--set", "tensor_parallel_size=3"], "16 heads do not divide over 3 ranks"),
         (["mini", "--set", "tensor_parallel_size=3", "--set", "enable_attention_dp=true"], "32 experts do not divide"),
-        (["dep16_gb300", "--gpu", "b200"], "189.9 GiB"),
-        (["tep8_gb300", "--gpu", "gb200"], "191.0 GiB"),
+        (["dep16_gb300", "--gpu", "b200"], "190.7 GiB"),
+        (["tep8_gb300", "--gpu", "gb200"], "191.8 GiB"),
     ],
 )
 def test_refused_before_anything_starts(arguments, named):

@@ -69,11 +69,11 @@ class Verify(NamedTuple):
 class StepPlan:
     admissions: list[Admission] = field(default_factory=list)
     grants: list[PageGrant] = field(default_factory=list)
-    verifies: list[Verify] = field(default_factory=list)
     decode_slots: list[int] = field(default_factory=list)
     decode_positions: list[int] = field(default_factory=list)
     decode_token_ids: list[int] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
+    verifies: list[Verify] = field(default_factory=list)
     allowed: dict[int, bytes] = field(default_factory=dict)  # by slot, where a grammar limits the next token
     proposing: list[int] = field(default_factory=list)  # slots for which the drafter runs after the step
     cache: CacheOrders = field(default_factory=CacheOrders)

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -123,7 +124,10 @@ def test_in_a_terminal_a_stopped_or_refused_message_does_not_end_the_chat(api):
     ours, theirs = pty.openpty()
     environment = os.environ | {"NO_COLOR": "", "TERM": "xterm"}
     command = [*COMMAND, "chat", f"http://127.0.0.1:{api.port}/v1"]
-    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    process = subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment, preexec_fn=interruptible
+    )
 
     def shown_until(text):
         shown = b""

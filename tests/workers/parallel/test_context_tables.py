@@ -17,7 +17,7 @@ from tests.support.meta import META, MemoryTrace
 
 PAGE, WIDTH, SLOTS = 3, 10, (1, 2, 3)
 CPU = torch.device("cpu")
-NO_POOLS = SimpleNamespace(arrays={})
+NO_POOLS = SimpleNamespace(arrays={}, records={})
 
 
 def small_settings(owners):
