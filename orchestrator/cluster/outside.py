@@ -4,7 +4,6 @@ import asyncio
 import shutil
 import subprocess
 import sysconfig
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,15 +14,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kimi_launch.orchestrator.cluster.member import call, error_of
 from kimi_launch.orchestrator.cluster.placement import Site
+from kimi_launch.orchestrator.cluster.processes import KILL_TIMEOUT_S, has_exited, kill_until_gone
 
-_EXIT_TIMEOUT_S = 30  # a process with much GPU memory takes seconds to go
 _DUMP_TIMEOUT_S = 5
 
 
 async def end_processes(sites: Sequence[Site]) -> None:
     """Return once they have gone, and their memory with them, or their node has."""
     nodes = {site.node_id for site in sites}
-    each = (_on_node(node, _EXIT_TIMEOUT_S, _kill, [site for site in sites if site.node_id == node]) for node in nodes)
+    each = (_on_node(node, KILL_TIMEOUT_S, _kill, [site for site in sites if site.node_id == node]) for node in nodes)
     await asyncio.gather(*each)
 
 
@@ -45,20 +44,14 @@ def _process_at(site: Site) -> psutil.Process | None:
     """Unless it has exited, and its id may be another's."""
     with suppress(psutil.Error):
         process = psutil.Process(site.pid)
-        # A killed process shows as a zombie as soon as its first thread has gone.
-        alive = process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        if alive and abs(process.create_time() - site.started_at) < 2:  # it is derived from the clock, which may step
+        same = abs(process.create_time() - site.started_at) < 2  # it is derived from the clock, which may step
+        if same and not has_exited(process):
             return process
     return None
 
 
 def _kill(sites: Sequence[Site]) -> None:
-    deadline = time.monotonic() + _EXIT_TIMEOUT_S
-    while (left := list(filter(None, map(_process_at, sites)))) and time.monotonic() < deadline:
-        for process in left:
-            with suppress(psutil.Error):
-                process.kill()
-        time.sleep(0.02)
+    kill_until_gone(lambda: list(filter(None, map(_process_at, sites))))
 
 
 def _py_spy(site: Site) -> str:

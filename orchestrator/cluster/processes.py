@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -12,7 +13,7 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
-_KILL_TIMEOUT_S = 30  # a process with much GPU memory takes seconds to go
+KILL_TIMEOUT_S = 30  # a process with much GPU memory takes seconds to go
 
 _libc = ctypes.CDLL(None)
 
@@ -37,6 +38,11 @@ def reap_children() -> None:
             pass
 
 
+def has_exited(process: psutil.Process) -> bool:
+    """A killed process shows as a zombie as soon as its first thread has gone."""
+    return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+
+
 def session_members(session: int) -> list[psutil.Process]:
     """The processes of a session, other than the caller, that have not yet exited."""
     members = []
@@ -44,16 +50,19 @@ def session_members(session: int) -> list[psutil.Process]:
         with suppress(OSError, psutil.Error):
             if pid != os.getpid() and os.getsid(pid) == session:
                 process = psutil.Process(pid)
-                # A killed process shows as a zombie as soon as its first thread has gone.
-                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                if not has_exited(process):
                     members.append(process)
     return members
 
 
 def end_session(session: int) -> None:
     """Kill a session that we started. Unlike a process tree, it keeps hold of orphans."""
-    deadline = time.monotonic() + _KILL_TIMEOUT_S
-    while (members := session_members(session)) and time.monotonic() < deadline:
+    kill_until_gone(lambda: session_members(session))
+
+
+def kill_until_gone(survivors: Callable[[], list[psutil.Process]]) -> None:
+    deadline = time.monotonic() + KILL_TIMEOUT_S
+    while (members := survivors()) and time.monotonic() < deadline:
         for process in members:
             with suppress(psutil.Error):
                 process.kill()

@@ -26,15 +26,19 @@ class Machine:
             names, values = (line.split() for line in table if line.startswith("Ip:"))
         return int(values[names.index("OutNoRoutes")])
 
-    @contextmanager
     def network(self):
-        """Sockets that this thread opens meanwhile are this machine's."""
-        with open("/proc/thread-self/ns/net") as own, open(f"/proc/{self.pid}/ns/net") as inside:
-            _enter(inside)
-            try:
-                yield
-            finally:
-                _enter(own)
+        return network_of(self.pid)
+
+
+@contextmanager
+def network_of(pid):
+    """Sockets that this thread opens meanwhile are on that process's network, and stay there."""
+    with open("/proc/thread-self/ns/net") as own, open(f"/proc/{pid}/ns/net") as inside:
+        _enter(inside)
+        try:
+            yield
+        finally:
+            _enter(own)
 
 
 def _enter(namespace):

@@ -3,7 +3,6 @@
 Its daemons authenticate nobody and listen on every address, so they must never run outside those namespaces.
 """
 
-import ctypes
 import os
 import re
 import shutil
@@ -16,12 +15,12 @@ from pathlib import Path
 import psutil
 
 from tests.support.needs import skip_or_fail
+from tests.support.networks import network_of
 
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
 _UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 _PROGRAMS = ("slurmctld", "slurmd", "sbatch", "srun", "unshare", "nsenter", "ip")
 _UNFINISHED = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING"}
-_CLONE_NEWNET = 0x40000000
 
 _CONFIG = """\
 ClusterName=test
@@ -109,20 +108,8 @@ class Slurm:
                     found[process.pid] = " ".join(words)
         return found
 
-    @contextmanager
     def network(self):
-        """Sockets that this thread opens meanwhile are on the cluster's network, and stay there."""
-        with open("/proc/thread-self/ns/net") as own, open(f"/proc/{self._init.pid}/ns/net") as inside:
-            _enter_network(inside)
-            try:
-                yield
-            finally:
-                _enter_network(own)
-
-
-def _enter_network(namespace):
-    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
-        raise OSError(ctypes.get_errno(), "setns failed")
+        return network_of(self._init.pid)
 
 
 def _require_slurm():
