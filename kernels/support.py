@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kimi_launch.kernels.operators import OPERATORS
 
@@ -87,6 +87,7 @@ class KernelPolicy:
     backend: str = "auto"
     mla_decode: str = "auto"
     capability: Capability | None = None  # None: a CPU
+    on_mismatch: Literal["fallback", "stop"] = "fallback"
 
     @property
     def default_backend(self) -> str:

@@ -44,6 +44,11 @@ def use_tuning(device: torch.device, file: Path | None) -> None:
         _log.warning("ignoring %s, which was tuned on %s; this is %s", file, tuning.card, card or "no GPU")
 
 
+def override_tuning(configs: Mapping[Key, Config]) -> None:
+    """Puts `configs` in force until the next `use_tuning`, in place of those that failed the self-check."""
+    _tuned.update(configs)
+
+
 @contextmanager
 def trying(configs: Mapping[Key, Config]) -> Iterator[dict[Key, Config]]:
     """For a tuner: puts `configs` in force, and yields a table that receives each look-up with its answer."""

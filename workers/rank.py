@@ -43,8 +43,12 @@ class Rank:
     model: Decoder  # after `load`
     pools: Pools  # after `allocate`
 
-    def __init__(self, settings: EngineSettings, index: int, device: torch.device) -> None:
+    def __init__(
+        self, settings: EngineSettings, index: int, device: torch.device, cache_dir: Path | None = None
+    ) -> None:
+        """`cache_dir` is this node's kernel cache, in which a passed self-check is remembered."""
         self.settings = settings
+        self._cache_dir = cache_dir
         self.mesh = mesh.Mesh(settings.layout, index, device)
         self._beside_torch_bytes = 0  # of the GPU: its context, NCCL and other processes
         self._dspark: DSpark | None = None
@@ -134,7 +138,7 @@ class Rank:
         if checkpoint is None:
             fill_randomly(weights, self._note_loaded)
         else:
-            load_checkpoint(weights, checkpoint, len(self.settings.model.layers), self._note_loaded)
+            load_checkpoint(weights, checkpoint, len(self.settings.model.layers), self._note_loaded, self.mesh)
         return weights
 
     def _select_device(self) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kimi_launch.workers.model.quantising import fill_in_fp8
 from kimi_launch.workers.model.weights import Share, Weights
+from kimi_launch.workers.parallel.mesh import Mesh
 from kimi_launch.workers.spec.checkpoint import Entry, read_header, read_scale, shard_paths, tensor_fault
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -24,7 +25,7 @@ Progress = Callable[[int], None]  # told each further number of bytes that are i
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
 
 
-def load_checkpoint(weights: Weights, folder: Path, layers: int, progress: Progress) -> None:
+def load_checkpoint(weights: Weights, folder: Path, layers: int, progress: Progress, mesh: Mesh | None = None) -> None:
     wanted = {share.name: share for share in weights.shares()}
     scale_names = {name for scale, _ in weights.scales() for name in (scale.name, *scale.other_names)}
     stored_scales: dict[str, Entry] = {}

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from kimi_launch.workers.parallel.group import Group
-from kimi_launch.workers.parallel.symmetric import BUFFER_BYTES, Unavailable, open_symmetric
+from kimi_launch.workers.parallel.symmetric import BUFFER_BYTES, Unavailable, Unsupported, open_symmetric
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.layout import Layout
 
@@ -32,6 +32,7 @@ class Mesh:
     host: Group = field(default_factory=Group)  # all ranks, for plans and counts on the CPU
     context: Group = field(default_factory=Group)  # under DCP: the neighbours that share out the MLA pages
     holders: Group = field(default_factory=Group)  # the ranks that hold the same pages as this one
+    symmetric_fault: str | None = None  # why symmetric memory failed, on hardware that should have it
 
     @property
     def replica(self) -> Group:
@@ -96,24 +97,26 @@ def connect(layout: Layout, rank: int, device: torch.device, address: str, port:
     counted = int(world.all_reduce(torch.ones(1, device=device)).item())
     if counted != layout.ranks:
         raise LaunchError(f"a trial all-reduce over {layout.ranks} ranks counted {counted}; check the network")
+    symmetric_fault = None
     if not layout.attention_dp:  # DEP's steps have no all-reduce
-        world = _with_symmetric_memory(world, host, device, symmetric)
+        world, symmetric_fault = _with_symmetric_memory(world, host, device, symmetric)
     ranks, context, timeout = range(layout.ranks), layout.context_ranks, RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE
     neighbours = _subgroup(world, [ranks[first : first + context] for first in ranks[::context]], timeout)
     holders = Group() if layout.attention_dp else _subgroup(world, [ranks[i::context] for i in range(context)], timeout)
-    return Mesh(layout, rank, device, world, host, neighbours, holders)
+    return Mesh(layout, rank, device, world, host, neighbours, holders, symmetric_fault)
 
 
-def _with_symmetric_memory(world: Group, host: Group, device: torch.device, wanted: bool) -> Group:
+def _with_symmetric_memory(world: Group, host: Group, device: torch.device, wanted: bool) -> tuple[Group, str | None]:
+    """Returns the group to use, and the reason if symmetric memory should have worked and did not."""
     handle = dist.group.WORLD
     assert handle is not None
     try:
         all_reduce = open_symmetric(handle, host, device, wanted)
     except Unavailable as reason:
         logger.info("all-reduces use %s, not symmetric memory: %s", world.all_reduce_backend, reason)
-        return world
+        return world, None if isinstance(reason, Unsupported) else str(reason)
     logger.info("all-reduces of up to %d MiB use symmetric memory, which passed its trial", BUFFER_BYTES // 2**20)
-    return Group(handle, all_reduce)
+    return Group(handle, all_reduce), None
 
 
 def _subgroup(world: Group, parts: list[range], timeout: timedelta) -> Group:

@@ -40,6 +40,10 @@ class Unavailable(Exception):
     """Why symmetric memory cannot be used. `open_symmetric` raises it on all ranks or on none."""
 
 
+class Unsupported(Unavailable):
+    """The recipe or the hardware rules symmetric memory out, so nothing has failed."""
+
+
 class SymmetricAllReduce:
     """Plain kernel launches, which a CUDA graph can capture. Calls share a buffer, so they must not overlap."""
 
@@ -78,15 +82,16 @@ class Place(NamedTuple):
 
 def open_symmetric(handle: dist.ProcessGroup, host: Group, device: torch.device, wanted: bool) -> SymmetricAllReduce:
     """On all ranks at once. They agree over `host` between any two steps."""
-    place = _together(host, partial(_find_place, device, wanted))
+    place = _together(host, partial(_find_place, device, wanted), Unsupported)
     places = host.gather_objects(place)
     nodes, fabrics = {each.node for each in places}, {each.fabric for each in places}
     # Torch would try to pass file descriptors between the nodes, and some ranks would wait for them for ever.
     if len(nodes) > 1 and (len(fabrics) > 1 or None in fabrics):
-        raise Unavailable(f"the {len(nodes)} nodes are not in one NVLink domain with IMEX channels")
+        raise Unsupported(f"the {len(nodes)} nodes are not in one NVLink domain with IMEX channels")
     buffer = _together(host, partial(_allocate, device))
     with _store_deadline(handle, MAPPING_DEADLINE):
-        _together(host, partial(_map_peers, buffer, handle))
+        multicast_address = _together(host, partial(_map_peers, buffer, handle))
+    _together(host, partial(_require_multicast, multicast_address), Unsupported)
     all_reduce = SymmetricAllReduce(buffer, host.size)
     for dtype in DTYPES:
         for size_bytes in (64 * VECTOR_BYTES, BUFFER_BYTES):
@@ -104,10 +109,10 @@ def _attempt(host: Group, step: Callable[[], T]) -> tuple[list[T], dict[int, str
     return results, {rank: each for rank, each in enumerate(host.gather_objects(failure)) if each}
 
 
-def _together(host: Group, step: Callable[[], T]) -> T:
+def _together(host: Group, step: Callable[[], T], error: type[Unavailable] = Unavailable) -> T:
     results, failures = _attempt(host, step)
     if failures:
-        raise Unavailable(_describe(failures))
+        raise error(_describe(failures))
     return results[0]
 
 
@@ -151,11 +156,15 @@ def _allocate(device: torch.device) -> Tensor:
     return _symmetric_memory.empty(BUFFER_BYTES, dtype=torch.uint8, device=device)
 
 
-def _map_peers(buffer: Tensor, handle: dist.ProcessGroup) -> None:
+def _map_peers(buffer: Tensor, handle: dist.ProcessGroup) -> int:
     from torch.distributed import _symmetric_memory
 
+    return int(_symmetric_memory.rendezvous(buffer, handle).multicast_ptr)
+
+
+def _require_multicast(address: int) -> None:
     # Also for methods that use no multicast: it proves NVLink, without which their atomic signals may never arrive.
-    if not _symmetric_memory.rendezvous(buffer, handle).multicast_ptr:
+    if not address:
         raise Unavailable("the GPUs have no NVLink multicast")
 
 

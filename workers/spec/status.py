@@ -28,6 +28,20 @@ class GpuReading:
 
 
 @dataclass(frozen=True, kw_only=True)
+class KernelFallback:
+    """Something that failed at start-up, and what all ranks use in its place."""
+
+    operator: str  # or `cuda_graphs`, or `all_reduce`
+    failed: str  # a backend, with its tiling if only that failed
+    replacement: str
+    reason: str
+    cost: str  # a sentence on how much slower steps are
+
+    def __str__(self) -> str:
+        return f"{self.operator} falls back from {self.failed} to {self.replacement}: {self.reason}. {self.cost}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class RankStatus:
     phase: Phase = "starting"
     steps: int = 0
@@ -41,5 +55,7 @@ class RankStatus:
     cache_tokens: int = 0
     cache_bytes: int = 0
     kernels: dict[str, str] = field(default_factory=dict)
+    kernel_fallbacks: tuple[KernelFallback, ...] = ()  # the same on all ranks
+    self_check: Literal["skipped", "passed", "remembered"] = "skipped"  # remembered: an earlier start passed it
     all_reduce: str = "none"  # what carries a step's small all-reduces; none: it has none
     graphs: int = 0  # recorded
