@@ -24,6 +24,7 @@ from kimi_launch.orchestrator.preflight import audit
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.spec.checkpoint import shard_paths
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.status import KernelFallback, RankStatus
 
 _POLL_S = 0.25
 _ANSWER_TIMEOUT_S = 1.0
@@ -48,6 +49,7 @@ class RankGroup:
         self._placement = placement
         self._serving: list[Call] = []
         self._stage_name = "starting"
+        self._reported_fallbacks: set[KernelFallback] = set()
         self.members = [
             Member(index, _create_actor(charter, blueprint, placement, index))
             for index in range(blueprint.settings.layout.ranks)
@@ -82,7 +84,11 @@ class RankGroup:
         await self._stage("loading", [call(actor.load) for actor in actors])
         self._warn(audit.audit_load(budget, connected, await self._statuses()))
         await self._stage("allocating", [call(actor.allocate) for actor in actors])
-        self._report(Notice(audit.summary(budget, next(iter((await self._statuses()).values()))), warning=False))
+        ready = list((await self._statuses()).values())
+        self._report_fallbacks(ready[0])
+        if all(status.self_check == "remembered" for status in ready):
+            self._report(Notice("the self-check was remembered: these kernels passed it at an earlier start", False))
+        self._report(Notice(audit.summary(budget, ready[0]), warning=False))
 
     async def serve(self, tickets: Iterable[Ticket]) -> None:
         """Run the engines, with one ticket for each leader. Raises as soon as any rank leaves its loop."""
@@ -144,6 +150,13 @@ class RankGroup:
             text += f", which is TCP's speed; {advice if self._demand.on_gpu else 'CPU ranks have nothing faster'}"
         self._report(Notice(text, warning=slow))
 
+    def _report_fallbacks(self, status: RankStatus) -> None:
+        """Warns of each fallback that is new. All ranks have the same ones."""
+        for fallback in status.kernel_fallbacks:
+            if fallback not in self._reported_fallbacks:
+                self._reported_fallbacks.add(fallback)
+                self._report(Notice(str(fallback)))
+
     async def _statuses(self) -> audit.Statuses:
         """As of now: `refresh` may settle for an answer that was already on its way."""
         calls = [call(member.actor.status) for member in self.members]
@@ -163,6 +176,8 @@ class RankGroup:
         while True:
             _, pending = await asyncio.wait(calls, timeout=_POLL_S, return_when=asyncio.FIRST_EXCEPTION)
             await self.refresh(_POLL_S)
+            if first := self.members[0].status:  # the operator should not have to wait out the load to hear of one
+                self._report_fallbacks(first)
             if any(map(error_of, calls)) or any(member.dead for member in self.members):
                 raise LaunchError(await self._explain(stage, calls, called))
             loaded = sum(member.status.loaded_bytes for member in self.members if member.status)

@@ -1,6 +1,7 @@
 """The parts of `GET /status`."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from kimi_launch.orchestrator.blueprint import Blueprint
@@ -17,6 +18,8 @@ def describe(blueprint: Blueprint, members: Sequence[Member], replicas: Sequence
     return {
         "layout": blueprint.settings.layout.name,
         "kernels": first.kernels,
+        "kernel_fallbacks": [asdict(fallback) for fallback in first.kernel_fallbacks],
+        "self_check": first.self_check,
         "all_reduce": first.all_reduce,
         "graphs": first.graphs,
         "ranks": [_rank(blueprint, member) for member in members],

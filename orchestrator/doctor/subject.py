@@ -32,7 +32,7 @@ def interpreted(settings: EngineSettings) -> EngineSettings:
         model=parse_config(miniature_config(model, settings.layout)),
         drafter=drafter and parse_drafter_config(miniature_drafter_config(drafter, model)),
         dtype="float32",
-        kernels=KernelPolicy(backend, mla_decode),
+        kernels=KernelPolicy(backend, mla_decode, on_mismatch=asked.on_mismatch),
         tuning=None,
     )
 
@@ -51,5 +51,6 @@ def summary(settings: EngineSettings) -> dict[str, Any]:
         "dspark": settings.drafter is not None,
         "backend": settings.kernels.backend,
         "mla_decode": settings.kernels.mla_decode,
+        "on_mismatch": settings.kernels.on_mismatch,
         "tuned": settings.tuning is not None,
     }

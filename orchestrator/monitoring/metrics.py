@@ -51,6 +51,7 @@ def _of_engines(status: dict[str, Any]) -> Iterator[Reading]:
     yield _gauge("kimi:healthy", "1 while /health answers 200.", status["trouble"] is None)
     yield _counter("kimi:restarts", "Restarts of the ranks.", status["restarts"])
     yield _counter("kimi:non_finite_failures", "Steps with non-finite logits.", status["non_finite_failures"])
+    yield _gauge("kimi:kernel_fallbacks", "Fallbacks in force, as /status lists.", len(status["kernel_fallbacks"]))
     for replica in status["replicas"]:
         engine = replica["replica"]
         yield _gauge("vllm:num_requests_running", "Sequences in the batch.", replica["running"], engine=engine)

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kimi_launch.orchestrator.http_client import printable
+from kimi_launch.workers.spec.status import KernelFallback
 
 _STATE_STYLES = {"serving": "green", "starting": "yellow", "restarting": "yellow", "stopping": "yellow"}
 _LEVELS = "▁▂▃▄▅▆▇█"
@@ -36,7 +37,9 @@ def _heading(overview: dict[str, Any]) -> Text:
     minutes, seconds = divmod(int(overview["uptime_s"]), 60)
     summary = f"{overview['layout']}, up {minutes // 60}:{minutes % 60:02}:{seconds:02}"
     heading = Text("  ").join([_text(overview["model"], "bold"), _text(state, style), _text(summary)])
-    return Text("\n").join([heading, _text(trouble, "red")]) if trouble else heading
+    lines = [heading, _text(trouble, "red")] if trouble else [heading]
+    fallbacks = overview.get("kernel_fallbacks", [])  # an older server has no such key
+    return Text("\n").join([*lines, *(_text(KernelFallback(**fallback), "yellow") for fallback in fallbacks)])
 
 
 def _ranks(ranks: list[dict[str, Any]]) -> Table:

@@ -49,12 +49,13 @@ def layout_of(recipe: Recipe) -> Layout:
 def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig | None = None) -> EngineSettings:
     cache, gpu, speculation = recipe.kv_cache_config, GPUS.get(gpu_name(recipe)), recipe.speculative_config
     dtype = model.dtype if recipe.dtype == "auto" else recipe.dtype
+    kernels = recipe.kernels
     settings = EngineSettings(
         model=model.first_layers(recipe.max_layers),
         checkpoint=None,
         layout=layout_of(recipe),
         dtype="float32" if dtype == "float32" else "bfloat16",
-        kernels=KernelPolicy(recipe.kernels.backend, recipe.kernels.mla_decode, gpu.capability if gpu else None),
+        kernels=KernelPolicy(kernels.backend, kernels.mla_decode, gpu.capability if gpu else None, kernels.on_mismatch),
         max_batch_size=recipe.max_batch_size,
         max_num_tokens=recipe.max_num_tokens,
         max_seq_len=recipe.max_seq_len or _default_max_seq_len(recipe, model),
@@ -71,9 +72,9 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         graph_batch_sizes=_graph_batch_sizes(recipe),
         graph_padding=recipe.cuda_graph_config is None or recipe.cuda_graph_config.enable_padding is not False,
         overlap=not recipe.disable_overlap_scheduler,
-        self_check=recipe.kernels.self_check,
-        tuning=Path(recipe.kernels.tuning) if recipe.kernels.tuning else None,
-        symmetric_all_reduce=recipe.kernels.all_reduce == "auto",
+        self_check=kernels.self_check,
+        tuning=Path(kernels.tuning) if kernels.tuning else None,
+        symmetric_all_reduce=kernels.all_reduce == "auto",
         fp8_weights=recipe.fp8_weights,
     )
     if speculation is None or speculation.decoding_type not in DRAFTERS:

@@ -26,6 +26,7 @@ _PATH_KEYS = {
     ("model",): False,
     ("speculative_config", "speculative_model"): False,
     ("kernels", "tuning"): True,
+    ("kernels", "cache_dir"): True,
     ("server", "api_key_file"): True,
 }
 

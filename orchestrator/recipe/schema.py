@@ -135,6 +135,12 @@ class KernelChoice(Section):
     """A file of [launch configurations](kernels.md#tuning)."""
     self_check: bool = True
     """[Compare](kernels.md#the-self-check) the kernels with torch's, and the graphs with eager steps, at each start."""
+    on_mismatch: Annotated[Literal["fallback", "stop"], spelled()] = "fallback"
+    """What follows when a kernel that `auto` chose fails at the start: a [fallback](kernels.md#the-self-check), or the
+    end of the launch."""
+    cache_dir: Annotated[Text, Field(min_length=1)] | None = None
+    """The folder in which each node keeps compiled kernels and passed self-checks. Default: the user's own in
+    `/var/tmp`."""
 
 
 class KvEvents(Section):

@@ -135,6 +135,9 @@ function nodes(ranks) {
         ...ranks.filter((rank) => rank.node === node).map(row))));
 }
 
+const fallback = ({ operator, failed, replacement, reason, cost }) =>
+  html("li", {}, html("b", {}, operator), ` falls back from ${failed} to ${replacement}: ${reason}. ${cost}`);
+
 function showState(state, trouble) {
   const pill = byId("state");
   pill.textContent = state ?? "";
@@ -156,6 +159,8 @@ function show(overview) {
   const linked = /^https?:\/\//.test(dashboard_url ?? "");
   byId("dashboard").hidden = !linked;
   if (linked) byId("dashboard").href = dashboard_url;
+  byId("fallbacks").hidden = !overview.kernel_fallbacks.length;
+  byId("fallbacks").replaceChildren(...overview.kernel_fallbacks.map(fallback));
   byId("figures").replaceChildren(...figures(overview));
   byId("plots").replaceChildren(...PLOTS.map((each) => plot(each, history)));
   byId("nodes").replaceChildren(...nodes(ranks));

@@ -88,6 +88,7 @@ def test_the_status_becomes_gauges_and_counters(api):
         "kimi:healthy": 1,
         "kimi:restarts_total": 2,
         "kimi:non_finite_failures_total": 1,
+        "kimi:kernel_fallbacks": 1,
         "vllm:num_requests_running": 3,
         "vllm:num_requests_waiting": 5,
         "vllm:num_preemptions_total": 7,

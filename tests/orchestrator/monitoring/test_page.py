@@ -40,12 +40,14 @@ def test_it_asks_for_the_key_and_keeps_it_out_of_urls(api, page):
         *("3", "follower", "idle", "17", "100.0 GiB", "153.0 GiB", "160.0 GiB")
     ]
     assert page.inner_text("#drafts") == "75%"
+    assert page.inner_text("#fallbacks") == "route falls back from triton to torch: it differs. Slower."
 
 
 def test_users_text_is_shown_as_text(api, page):
     report = api.backend.report
     api.backend.reason = f"trouble {MARKUP}"
     report["ranks"][0] |= {"node": MARKUP, "phase": MARKUP, "role": MARKUP}
+    report["kernel_fallbacks"][0]["reason"] = MARKUP
     report |= {"layout": MARKUP, "dashboard_url": "javascript:window.hit = 1", "state": "restarting"}
     wait_until(lambda: api.get("/overview").json()["state"] == "restarting")
     complaints = []
@@ -57,6 +59,7 @@ def test_users_text_is_shown_as_text(api, page):
     assert (page.inner_text("#model"), page.inner_text("#trouble")) == (NAME, api.backend.reason)
     assert page.inner_text("#state") == "restarting"
     assert page.inner_text("#nodes").count(MARKUP) == 3
+    assert MARKUP in page.inner_text("#fallbacks")
     assert page.locator("img, a[href]").count() == page.get_by_text("bold", exact=True).count() == 0
     assert page.evaluate("window.hit") is None
     assert not complaints

@@ -33,6 +33,7 @@ def test_it_shows_ranks_load_and_caches(api, status):
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert code == 0
     assert lines[0].startswith("[bold]mini[2J serving TEP4")
+    assert lines[1] == "route falls back from triton to torch: it differs. Slower."
     assert "node-1 3 follower idle 17 153.0 GiB 160.0 GiB" in lines
     assert "tokens 5 generated, 2 in prompts, 0 cached" in lines
     assert "host cache 8.0 GiB of 64.0 GiB, 128 tokens hit" in lines

@@ -1,4 +1,4 @@
-"""`kernels.tuning` and `kernels.all_reduce`, from the recipe to a rank and its status."""
+"""The keys under `kernels`, from the recipe to a rank and its status."""
 
 import os
 from dataclasses import replace
@@ -10,6 +10,7 @@ import torch
 from kimi_launch import check
 from kimi_launch.kernels.tuning_file import Card, Tuning, write_tuning
 from kimi_launch.orchestrator.cluster.status_report import describe
+from kimi_launch.orchestrator.doctor import subject
 from kimi_launch.orchestrator.preflight.tuning import MAX_BYTES
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import RecipeError, read_recipe
@@ -17,6 +18,7 @@ from kimi_launch.workers.engine import graphs
 from kimi_launch.workers.parallel import mesh
 from kimi_launch.workers.rank import Rank
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.status import KernelFallback, RankStatus
 
 CPU = torch.device("cpu")
 
@@ -101,3 +103,17 @@ def test_only_recorded_graphs_are_counted(monkeypatch, recorder, count):
 )
 def test_the_self_checks_way_out_leaves_no_graph_that_reads_a_whole_page_table(pair, recorded):
     assert bool(admit(read_recipe("tep16_b200", [pair]))[0].settings.graph_batch_sizes) == recorded
+
+
+@pytest.mark.parametrize(("overrides", "policy"), [([], "fallback"), (["kernels.on_mismatch=Stop"], "stop")])
+def test_on_mismatch_reaches_the_ranks_and_the_doctors_subjects(overrides, policy):
+    settings = admit(read_recipe("tep16_b200", overrides))[0].settings
+    subjects = settings, subject.on_gpu(settings, (9, 0)), subject.interpreted(settings)
+    assert {each.kernels.on_mismatch for each in subjects} == {policy}
+
+
+def test_the_status_lists_fallbacks_as_objects():
+    fields = {"operator": "route", "failed": "triton", "replacement": "torch", "reason": "it differs", "cost": "None."}
+    rank = RankStatus(kernel_fallbacks=(KernelFallback(**fields),), self_check="remembered")
+    status = describe(blueprint_of(), [SimpleNamespace(index=0, site=None, phase="idle", status=rank)], [])
+    assert (status["kernel_fallbacks"], status["self_check"]) == ([fields], "remembered")

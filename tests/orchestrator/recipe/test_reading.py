@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from kimi_launch.orchestrator.recipe import RecipeError, read_recipe
@@ -124,6 +126,8 @@ def test_paths_are_relative_to_where_they_are_written(read, tmp_path, monkeypatc
     recipe = read("model: weights/k3\nserver: {api_key_file: key}")
     assert (recipe.model, recipe.server.api_key_file) == (str(tmp_path / "weights/k3"), str(tmp_path / "key"))
     assert read("kernels: {tuning: tuning.json}").kernels.tuning == str(tmp_path / "tuning.json")
+    assert read("kernels: {cache_dir: kernels}").kernels.cache_dir == str(tmp_path / "kernels")
+    assert read(CLEAN, "kernels.cache_dir=~/kernels").kernels.cache_dir == str(Path.home() / "kernels")
     assert read(CLEAN, "model=k3").model == recipe.model
     assert read("model: someone/k3").model == "someone/k3"
 

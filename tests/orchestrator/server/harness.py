@@ -55,6 +55,9 @@ def status_report():
         "dashboard_url": "http://127.0.0.1:8265",
         "restarts": 2,
         "non_finite_failures": 1,
+        "kernel_fallbacks": [
+            {"operator": "route", "failed": "triton", "replacement": "torch", "reason": "it differs", "cost": "Slower."}
+        ],
         "ranks": [
             {
                 "rank": rank,
