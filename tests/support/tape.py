@@ -1,22 +1,26 @@
 """A CUDA graph's behaviour on a CPU: launches are taped with their arguments, and replayed with none of the Python.
 
-As on a GPU, whatever the host worked out while recording is baked in, and only the buffers' contents can change.
+As on a GPU, whatever the host worked out while recording is baked in, and only the buffers' contents can change. What
+a recording makes lies in a pool, and later recordings reuse whatever it has freed there.
 """
 
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kimi_launch.workers.parallel.group import Group
+from tests.support.graph_pool import GraphPool, moved
 
 
 class Tape(TorchDispatchMode):
-    def __init__(self):
+    def __init__(self, pool=None):
+        """Without a pool, the tape keeps each tensor to itself."""
         super().__init__()
+        self._pool = pool
         self.launches = []  # (name, function, arguments, options, result)
         self._inside = False
 
@@ -29,11 +33,24 @@ class Tape(TorchDispatchMode):
         self._inside = True
         try:
             result = function(*args, **kwargs)
+            assert not isinstance(result, bool | int | float), f"{name} reads the device"
+            taped = args, kwargs, result
+            if self._pool:
+                result = self._into_pool(result, _addresses(tree_leaves((args, kwargs))))
+                taped = tree_map_only(torch.Tensor, self._pool.address_of, (args, kwargs, result))
         finally:
             self._inside = False
-        assert not isinstance(result, bool | int | float), f"{name} reads the device"
-        self.launches.append((name, function, args, kwargs, result))
+        self.launches.append((name, function, *taped))
         return result
+
+    def _into_pool(self, result, given):
+        adopt = cache(self._pool.adopt)  # several results may share a storage
+
+        def place(tensor):
+            storage = tensor.untyped_storage()
+            return tensor if storage.data_ptr() in given or not storage.nbytes() else moved(tensor, adopt(storage))
+
+        return tree_map_only(torch.Tensor, place, result)
 
     @contextmanager
     def recording(self):
@@ -55,7 +72,9 @@ class Tape(TorchDispatchMode):
             yield self
 
     def replay(self):
-        for _, function, args, kwargs, recorded in self.launches:
+        for name, function, args, kwargs, recorded in self.launches:
+            if name.startswith(("aten.empty", "aten.new_empty")):  # it holds whatever was last written at its place
+                continue
             for old, new in zip(tree_leaves(recorded), tree_leaves(function(*args, **kwargs)), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
@@ -83,9 +102,17 @@ def _addresses(values):
     return {value.untyped_storage().data_ptr() for value in values if isinstance(value, torch.Tensor)}
 
 
-def record_on_tape(work):
-    """A `Recorder`."""
-    work()  # as `CudaRecorder` does
-    with Tape().recording() as tape:
-        result = work()
-    return lambda: tape.replay() or result
+class TapeRecorder:
+    """A `Recorder` whose graphs share one pool."""
+
+    def __init__(self):
+        self._pool = GraphPool()
+
+    def __call__(self, work):
+        work()  # as `CudaRecorder` does
+        with Tape(self._pool).recording() as tape:
+            result = work()
+        return lambda: tape.replay() or result
+
+
+record_on_tape = TapeRecorder()

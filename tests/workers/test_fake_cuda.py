@@ -11,12 +11,13 @@ from kimi_launch.kernels.operators import OPERATORS
 from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.kernels.support import KernelPolicy
 from kimi_launch.kernels.upload import upload
-from kimi_launch.workers.cache.copier import Copier
+from kimi_launch.workers.cache.copier import Copier, SideStream
 from kimi_launch.workers.cache.pools import Pools
 from kimi_launch.workers.diagnosis import trial
 from kimi_launch.workers.engine.graph_check import check_graphs
 from kimi_launch.workers.engine.graphs import CudaRecorder
 from kimi_launch.workers.engine.messages import Constraint, Request, Sampling
+from kimi_launch.workers.engine.runner import Runner
 from kimi_launch.workers.model.random_weights import write_random_checkpoint
 from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.parallel.mesh import Mesh
@@ -24,11 +25,13 @@ from kimi_launch.workers.rank import Rank
 from kimi_launch.workers.spec.drafter import parse_drafter_config
 from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.memory import PoolSizes
+from tests.support.cache_use import declare_cache_use
 from tests.support.configs import golden_config, layer_pattern
 from tests.support.drafters import drafter_config
 from tests.support.engines import complete, settings_for
 from tests.support.fake_cuda import CAPABILITY, FIRST_GPU, GPU, fake_gpu, fake_mesh
 from tests.support.images import PAD, noise, with_images
+from tests.support.stream_order import RaceError
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real GPU")
 
@@ -93,6 +96,7 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
             gpu.current = FIRST_GPU  # each may come from a new thread
             stage()
         check_graphs(rank.runner)
+        declare_cache_use(gpu, rank)
         rank.runner.start = without_waiting(gpu, rank.runner.start)
         engine, gpu.replays = rank.engine(lambda _: anything), 0
 
@@ -128,6 +132,45 @@ def test_the_self_checks_steps_run_on_the_torch_kernels(miniature, monkeypatch):
         trial.Trial(Rig(settings, Mesh(TEP4_DCP2, 1, GPU), kernels), lambda chosen: chosen).run()
     assert gpu.waits
     assert not gpu.launches
+
+
+def serve_through_the_host_tier(miniature, monkeypatch):
+    """Only with drafts is work on the pools still queued when a step has been read, and a transfer starts."""
+    monkeypatch.setattr(Runner, "warm_up", lambda runner: None)
+    settings = replace(gpu_settings(miniature, Layout(1, 1), dspark=True), checkpoint=None)
+    with fake_gpu() as gpu:
+        rank = Rank(settings, 0, GPU)
+        rank.load()
+        rank.allocate()
+        declare_cache_use(gpu, rank)
+        engine = rank.engine()
+        for token in (1, 2, 3, 1):
+            complete(engine, [Request(id=token, prompt=[token] * 9, max_tokens=3)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "faulty", "complaint"),
+    [
+        (
+            SideStream,
+            "after_queued_work",
+            lambda side: torch.cuda.stream(side._stream),
+            r"\(copier.py:\d+\) on stream 1 (reads|writes) what .* on the default stream (reads|writes)",
+        ),
+        (
+            SideStream,
+            "mark",
+            lambda side: None,
+            r"on the default stream (reads|writes) what .*\(copier.py:\d+\) on stream 1 (reads|writes)",
+        ),
+    ],
+    ids=["no wait_stream", "no event"],
+)
+def test_an_engine_whose_host_tier_does_not_wait_is_caught(miniature, monkeypatch, owner, name, faulty, complaint):
+    monkeypatch.setattr(owner, name, faulty)
+    with pytest.raises(RaceError, match=complaint):
+        serve_through_the_host_tier(miniature, monkeypatch)
 
 
 def test_the_host_tier_is_pinned_only_while_it_exists(miniature):

@@ -20,7 +20,7 @@ from tests.support.configs import odd_k3
 from tests.support.drafters import drafter_config, write_drafter
 from tests.support.engines import DEVICE, complete, loaded_rank, settings_for
 from tests.support.ranks import running_ranks
-from tests.support.tape import Tape, record_on_tape
+from tests.support.tape import Tape, TapeRecorder
 
 SMALL = {"page_size": 4, "max_seq_len": 32, "max_batch_size": 3, "max_num_tokens": 32, "max_cache_tokens": 128}
 SA = {"draft_tokens": 2, "draft_backoff": False}
@@ -137,7 +137,7 @@ def test_two_steps_in_one_bucket_run_the_same_operations_on_the_same_buffers(tar
 def test_replayed_graphs_give_the_eager_answers_and_drafts(target, dspark, monkeypatch):
     settings = settings_for(target, **SMALL | {"max_batch_size": 2}, **dspark)
     eager = loaded_rank(settings)
-    record_with(monkeypatch, record_on_tape)
+    record_with(monkeypatch, TapeRecorder())
     triton = replace(settings.kernels, backend="triton")
     replaying = loaded_rank(replace(settings, kernels=triton, graph_batch_sizes=(2,), self_check=False))
     ran, drafts = count_runs(replaying.runner.forward.graphs), {eager: [], replaying: []}
@@ -147,6 +147,38 @@ def test_replayed_graphs_give_the_eager_answers_and_drafts(target, dspark, monke
     assert_same(*(complete(rank.engine(), requests(6, 4)) for rank in drafts))
     assert drafts[eager] == drafts[replaying] != []
     assert ran == {Bucket(2, False), Bucket(6, True)}
+
+
+@pytest.fixture(scope="module")
+def overlapping(target):
+    """A rank with two decode graphs in one pool, and the answers of one with neither graphs nor overlap."""
+    settings = settings_for(target, **SMALL | {"max_batch_size": 2})
+    expected = complete(loaded_rank(replace(settings, overlap=False)).engine(), requests(5, 3))
+    triton = replace(settings.kernels, backend="triton")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        record_with(monkeypatch, TapeRecorder())
+        return loaded_rank(replace(settings, kernels=triton, graph_batch_sizes=(1, 2), self_check=False)), expected
+
+
+@pytest.mark.slow
+def test_overlapped_steps_pass_from_one_graph_to_another_in_a_shared_pool(overlapping, monkeypatch):
+    rank, expected = overlapping
+    start, plans = rank.runner.start, []
+    monkeypatch.setattr(rank.runner, "start", lambda plan: plans.append(plan) or start(plan))
+    assert_same(complete(rank.engine(), requests(5, 3)), expected)
+    assert {rank.runner.forward.bucket(plan) for plan in plans if plan.ahead} == {Bucket(1, False), Bucket(2, False)}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="CUDA's allocator need not put the result where the tape's does")
+@torch.inference_mode()
+def test_a_result_that_is_kept_past_another_graphs_replay_is_overwritten(overlapping):
+    larger, smaller = overlapping[0].runner.graphs()
+    hidden = smaller.run()
+    before = hidden.clone()
+    larger.run()
+    assert before.isfinite().all()
+    assert not torch.allclose(hidden, before, atol=0.1)
 
 
 def stale(work):
