@@ -9,7 +9,7 @@ from kimi_launch.orchestrator.cli.options import GpuOption, JsonOption, ModelOpt
 from kimi_launch.orchestrator.cli.signals import until_signalled
 from kimi_launch.workers.spec.errors import LaunchError
 
-_COLOURS = {"FAILED": "red", "warning:": "yellow", "ok": "green"}
+_COLOURS = {"FAILED": "red", "warning:": "yellow", "unmet": "yellow", "ok": "green"}
 
 
 def doctor(

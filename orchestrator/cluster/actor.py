@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Iterator, Mapping
@@ -19,8 +20,13 @@ import ray
 from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
 from kimi_launch.orchestrator.cluster import processes, rank_host
 from kimi_launch.orchestrator.cluster.activity import Activity, Signs
+from kimi_launch.orchestrator.cluster.allocation import node_name
 from kimi_launch.orchestrator.cluster.link import LeaderMailbox, Ticket
 from kimi_launch.orchestrator.cluster.placement import Seat, Site
+from kimi_launch.orchestrator.node.flashinfer_cache import record_checksums
+from kimi_launch.orchestrator.node.kernel_cache import KernelCache
+from kimi_launch.orchestrator.node.need import Workload
+from kimi_launch.orchestrator.node.survey import NodeSurvey, survey_node
 from kimi_launch.workers.engine.grammar import MatcherFactory
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import RankStatus
@@ -37,6 +43,7 @@ CONCURRENCY_GROUPS = {"status": 1}
 class RankActor:
     _rank: Rank
     _matchers: MatcherFactory | None = None
+    _flashinfer_folder: Path | None = None  # on the rank that looks after it for the node
 
     def __init__(self, settings: EngineSettings, index: int, log: Path) -> None:
         self._settings = settings
@@ -59,10 +66,17 @@ class RankActor:
         node_id, started_at = ray.get_runtime_context().get_node_id(), psutil.Process().create_time()
         return Site(self._address, os.getpid(), str(gpus[0]) if gpus else None, node_id, started_at)
 
-    def build(self, seat: Seat, cluster_env: Mapping[str, str]) -> None:
+    def survey_node(self, workload: Workload) -> NodeSurvey:
+        """On one rank of each node. Ray has started this process with `cluster.env`."""
+        with _logged("checking the node"):
+            return survey_node(f"{node_name()} ({self._address})", workload, Path(tempfile.gettempdir()))
+
+    def build(self, seat: Seat, cluster_env: Mapping[str, str], cache: KernelCache) -> None:
         with _logged("starting"):
             os.environ.update(rank_host.rank_environment(seat, self._address, os.environ, cluster_env))
-            os.environ.update(rank_host.kernel_caches(Path(ray.get_runtime_context().get_temp_dir()), cluster_env))
+            os.environ.update(cache.environment)
+            logger.info("the kernel cache is %s", cache.folder)
+            self._flashinfer_folder = cache.flashinfer_folder if seat.local_rank == 0 else None
             if seat.gpus:
                 rank_host.allow_locked_memory()
                 cores = rank_host.bind_near(seat)
@@ -73,7 +87,7 @@ class RankActor:
 
             device = torch.device("cuda", seat.local_rank) if seat.gpus else torch.device("cpu")
             logger.info("device %s, %d threads", device, torch.get_num_threads())
-            self._rank = Rank(self._settings, self._index, device)
+            self._rank = Rank(self._settings, self._index, device, cache.folder)
 
     def check_files(self, sizes: Mapping[Path, int]) -> None:
         with _logged("checking the weights' files"):
@@ -104,6 +118,8 @@ class RankActor:
     def allocate(self) -> None:
         with _logged("allocating"):
             self._rank.allocate()
+            if self._flashinfer_folder:
+                record_checksums(self._flashinfer_folder)
 
     def serve(self, ticket: Ticket | None) -> None:
         with _logged("serving"):

@@ -20,7 +20,10 @@ from kimi_launch.orchestrator.cluster.placement import assign_seats, booked_node
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Notice, Progress
 from kimi_launch.orchestrator.cluster.ray_settings import NO_DNS
 from kimi_launch.orchestrator.cluster.runtime import headline
+from kimi_launch.orchestrator.node.kernel_cache import KernelCache
+from kimi_launch.orchestrator.node.survey import node_warnings, require_needs
 from kimi_launch.orchestrator.preflight import audit
+from kimi_launch.orchestrator.preflight.resolve import workload_of
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.spec.checkpoint import shard_paths
 from kimi_launch.workers.spec.errors import LaunchError
@@ -64,15 +67,18 @@ class RankGroup:
         sites = await self._stage("starting", [call(actor.locate) for actor in actors])
         for member, site in zip(self.members, sites, strict=True):
             member.site = site
-        seats = assign_seats(sites, self._demand.ranks_per_node)
-        env = self._blueprint.recipe.cluster.env
-        await self._stage("starting", [call(actor.build, seats[i], env) for i, actor in enumerate(actors)])
+        per_node, env = self._demand.ranks_per_node, self._blueprint.recipe.cluster.env
+        seats = assign_seats(sites, per_node)
+        caches = await self._check_nodes(actors[::per_node])
+        await self._stage(
+            "starting", [call(actor.build, seats[i], env, caches[i // per_node]) for i, actor in enumerate(actors)]
+        )
         if model.tokenizer:
             leaders = actors[:: self._blueprint.settings.layout.replica_ranks]
             await self._stage(
                 "starting", [call(each.learn_vocabulary, model.vocabulary, model.end_ids) for each in leaders], leaders
             )
-        await self._check_files(actors[:: self._demand.ranks_per_node])
+        await self._check_files(actors[::per_node])
         [port] = await self._stage("connecting", [call(actors[0].open_rendezvous)])
         await self._stage("connecting", [call(actor.connect, sites[0].address, port) for actor in actors])
         if len(actors) > 1:
@@ -131,6 +137,16 @@ class RankGroup:
         while not all(member.dead for member in self.members) and time.monotonic() < deadline:
             await self.refresh()
             await asyncio.sleep(0.02)
+
+    async def _check_nodes(self, one_on_each_node: list[Any]) -> list[KernelCache]:
+        """Returns each node's kernel cache, if all have what the recipe needs."""
+        workload = workload_of(self._blueprint.recipe)
+        calls = [call(actor.survey_node, workload) for actor in one_on_each_node]
+        surveys = await self._stage("starting", calls, one_on_each_node)
+        for warning in node_warnings(surveys):
+            self._report(Notice(warning))
+        require_needs(surveys)
+        return [survey.cache for survey in surveys]
 
     async def _check_files(self, one_on_each_node: list[Any]) -> None:
         settings = self._blueprint.settings

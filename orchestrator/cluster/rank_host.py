@@ -3,7 +3,6 @@
 import os
 import resource
 import subprocess
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,6 @@ from kimi_launch.orchestrator.cluster.placement import Seat
 from kimi_launch.workers.spec.errors import LaunchError
 
 _BUSY_THREADS = 2  # of a rank: its step loop and NCCL's proxy
-_KERNEL_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "FLASHINFER_WORKSPACE_BASE")
 
 
 def rank_environment(
@@ -34,15 +32,6 @@ def rank_environment(
         # All of this deployment's GPUs on the node: NCCL needs to see a peer to reach it over NVLink.
         "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
     }
-
-
-def kernel_caches(ray_folder: Path, cluster_env: Mapping[str, str]) -> dict[str, str]:
-    """Their default is the home folder, where nodes would race over NFS. Ray's folder is on the node."""
-    root = ray_folder / f"kernels-{os.getuid()}"
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if root.lstat().st_uid != os.getuid():  # a shared cluster's folder is open to all, and these files get run
-        root = Path(tempfile.mkdtemp(prefix="kernels-", dir=ray_folder))
-    return {name: str(root / name.partition("_")[0].lower()) for name in _KERNEL_CACHES if name not in cluster_env}
 
 
 def allow_locked_memory() -> None:

@@ -5,7 +5,6 @@ import platform
 import resource
 import shutil
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from kimi_launch.kernels.support import BLACKWELL
 from kimi_launch.kernels.tuning_file import Card
 from kimi_launch.orchestrator.doctor.report import Report
 from kimi_launch.orchestrator.preflight.hardware import GIB, size_text
+from kimi_launch.workers.spec.stack import driver_version, package_version
 
 _PACKAGES = {"torch": "torch", "triton": "triton", "numpy": "numpy", "ray": "ray", "flashinfer": "flashinfer-python"}
 # The only variables whose values are reported.
@@ -38,9 +38,9 @@ _SHARED_MEMORY = Path("/dev/shm")
 
 
 def first_report() -> Report:
-    versions = {"kimi-launch": _version("kimi-launch"), "python": platform.python_version()}
-    versions |= {name: _version(package) for name, package in _PACKAGES.items()}
-    versions |= {"cuda": None, "nccl": None, "driver": _driver_version()}
+    versions = {"kimi-launch": package_version("kimi-launch"), "python": platform.python_version()}
+    versions |= {name: package_version(package) for name, package in _PACKAGES.items()}
+    versions |= {"cuda": None, "nccl": None, "driver": driver_version()}
     environment = {name: os.environ[name] for name in _KNOWN_VARIABLES if name in os.environ}
     return Report(versions, _machine(), environment)
 
@@ -94,18 +94,6 @@ def _machine() -> dict[str, Any]:
         "shared_memory_bytes": shutil.disk_usage(_SHARED_MEMORY).total if _SHARED_MEMORY.is_dir() else None,
         "locked_memory_limit_bytes": None if locked == resource.RLIM_INFINITY else locked,
     }
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
-
-
-def _driver_version() -> str | None:
-    words = _first_line("/proc/driver/nvidia/version", "NVRM version").split()
-    return next((word for word in words if "." in word and word.replace(".", "").isdigit()), None)
 
 
 def _first_line(path: str, start: str) -> str:

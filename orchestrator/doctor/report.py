@@ -37,6 +37,25 @@ class Check:
             yield f"        avoid it with --set {self.way_out}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class NeedCheck:
+    name: str
+    met: bool
+    required: bool  # by this recipe on this machine
+    found: str
+    remedy: str | None
+
+    def lines(self) -> Iterator[str]:
+        if self.met:
+            yield f"ok      {self.name}: {self.found}"
+        elif self.required:
+            yield f"FAILED  {self.name}: {self.found}"
+            yield f"        {self.remedy}"
+        else:
+            yield f"unmet   {self.name}: {self.found}"
+            yield f"        only Triton on a GPU needs this; there, {self.remedy}"
+
+
 @dataclass
 class Report:
     versions: dict[str, str | None]
@@ -46,6 +65,7 @@ class Report:
     subject: dict[str, Any] = field(default_factory=dict)  # what the kernels ran as
     warnings: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    needs: list[NeedCheck] = field(default_factory=list)  # one that is required and unmet also fails the check `node`
 
     @property
     def ok(self) -> bool:

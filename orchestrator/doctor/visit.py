@@ -1,4 +1,4 @@
-"""The doctor's rounds: the machine, then the kernels on each device, then the graphs."""
+"""The doctor's rounds: the machine and its needs, then the kernels on each device, then the graphs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,6 +7,7 @@ from multiprocessing.pool import ThreadPool
 
 from kimi_launch.orchestrator.doctor import jobs, machine, subject
 from kimi_launch.orchestrator.doctor.child import Job, run_in_child
+from kimi_launch.orchestrator.doctor.needs import environment, node_surveyed
 from kimi_launch.orchestrator.doctor.report import Check, Report
 from kimi_launch.orchestrator.preflight.verdict import admit
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
@@ -18,6 +19,21 @@ Say = Callable[[str], None]
 
 def visit(recipe: Recipe, say: Say, progress: Say) -> Report:
     """`say` gets the findings as they come, and `progress` what is running."""
+    with environment(recipe.cluster.env):
+        report = _look_at_machine(progress)
+        with node_surveyed(recipe, report):
+            needs = (line for need in report.needs for line in need.lines())
+            for line in (*machine.describe(report), *needs, *(f"warning: {warning}" for warning in report.warnings)):
+                say(line)
+            if report.ok:
+                report.checks += _checks(recipe, report, say, progress)
+    for check in report.checks:
+        for line in check.lines():
+            say(line)
+    return report
+
+
+def _look_at_machine(progress: Say) -> Report:
     report = machine.first_report()
     progress("asking torch for the GPUs")
     surveys: list[jobs.Survey] = []
@@ -27,13 +43,6 @@ def visit(recipe: Recipe, say: Say, progress: Say) -> Report:
         report.versions |= survey.versions
         report.gpus += survey.gpus
     report.warnings += machine.warnings(report)
-    for line in (*machine.describe(report), *(f"warning: {warning}" for warning in report.warnings)):
-        say(line)
-    if report.ok:
-        report.checks += _checks(recipe, report, say, progress)
-    for check in report.checks:
-        for line in check.lines():
-            say(line)
     return report
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kimi_launch.kernels.support import KernelPolicy
+from kimi_launch.orchestrator.node.need import Workload
 from kimi_launch.orchestrator.preflight.hardware import GPUS
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_BATCH_SIZE, Speculation
@@ -44,6 +45,18 @@ def layout_of(recipe: Recipe) -> Layout:
     ranks = recipe.tensor_parallel_size
     groups = recipe.moe_expert_parallel_size or max(1, ranks // (recipe.moe_tensor_parallel_size or 1))
     return Layout(ranks, min(groups, ranks), recipe.enable_attention_dp, recipe.decode_context_parallel_size)
+
+
+def workload_of(recipe: Recipe) -> Workload:
+    kernels = recipe.kernels
+    return Workload(
+        on_gpu=gpu_name(recipe) != "cpu",
+        # FlashInfer's kernels run between Triton kernels of ours.
+        uses_triton=kernels.backend != "torch" or kernels.mla_decode not in ("auto", "torch"),
+        graphs_across_nodes=node_count(recipe) > 1 and bool(_graph_batch_sizes(recipe)),
+        cache_dir=kernels.cache_dir,
+        cluster_env=recipe.cluster.env,
+    )
 
 
 def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig | None = None) -> EngineSettings:

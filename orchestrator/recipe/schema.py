@@ -139,7 +139,7 @@ class KernelChoice(Section):
     """What follows when a kernel that `auto` chose fails at the start: a [fallback](kernels.md#the-self-check), or the
     end of the launch."""
     cache_dir: Annotated[Text, Field(min_length=1)] | None = None
-    """The folder in which each node keeps compiled kernels and passed self-checks. Default: the user's own in
+    """Where each node keeps its [kernel cache](launching.md#the-kernel-cache), in a private subfolder. Default:
     `/var/tmp`."""
 
 

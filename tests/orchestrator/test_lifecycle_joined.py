@@ -1,5 +1,8 @@
 """Deployments on a Ray cluster that someone else started: two nodes, each with two GPUs that do not exist."""
 
+import re
+import shutil
+
 import psutil
 import pytest
 
@@ -27,6 +30,18 @@ def test_ranks_fill_one_node_after_the_other_and_only_they_go_at_the_end(cluster
         reply = server.client.post("/v1/completions", json=body).json()
         assert reply["choices"][0]["token_ids"] == case["greedy"][:4]
     wait_until(lambda: not any(map(is_alive, ranks)), 5)
+    assert cluster.is_as_it_was()
+
+
+def test_gpu_nodes_without_a_compiler_are_refused_before_the_ranks_connect(cluster, tmp_path):
+    for tool in ("bash", "tee"):  # that a rank is started with
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    settings = "tensor_parallel_size=4", "cluster.nodes=2", f"cluster.env={{PATH: {tmp_path}}}"
+    arguments = [word for setting in settings for word in ("--set", setting)]
+    with launched("mini", "--gpu", "h200", *arguments, *cluster.flags, env=cluster.credentials) as launch:
+        assert launch.finish() == 1
+        assert re.search(r"C compiler, on \S+ \S+, \S+ \S+: neither gcc nor clang.*\n +install gcc", launch.stderr)
+        assert "connecting" not in launch.stderr
     assert cluster.is_as_it_was()
 
 

@@ -35,6 +35,14 @@ def only_loopback():
     return [name for name, interface in psutil.net_if_stats().items() if interface.isup] == ["lo"]
 
 
+def with_own_cache(arguments, folder):
+    """A planted fault must never meet a remembered pass. Launches share one only by setting `kernels.cache_dir`."""
+    if any("cache_dir" in word for word in arguments):
+        return arguments
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return [*arguments[:end], "--set", f"kernels.cache_dir={folder}", *arguments[end:]]
+
+
 class Launch:
     """One run of `kimi-launch`, from before it is ready until after it has gone. It may also be a `join`."""
 
@@ -44,10 +52,12 @@ class Launch:
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
         self._mark = secrets.token_hex(8)
         self._seen = set()
-        defaults = [] if arguments[:1] == ("join",) else ["--port", "0", "--run-dir", self.run_dir]
+        arguments = list(map(str, arguments))
+        if arguments[:1] != ["join"]:
+            arguments = ["--port", "0", "--run-dir", self.run_dir, *with_own_cache(arguments, folder / "kernels")]
         with self._stdout.open("w") as stdout, self._stderr.open("w") as stderr:
             self.process = subprocess.Popen(
-                [*wrapper, *COMMAND, *defaults, *map(str, arguments)],
+                [*wrapper, *COMMAND, *arguments],
                 # Without SPT_NOENV, Ray writes its processes' titles over their environment.
                 env={**os.environ, **(env or {}), MARK: self._mark, "SPT_NOENV": "1"},
                 stdin=subprocess.DEVNULL,

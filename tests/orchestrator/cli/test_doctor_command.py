@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import subprocess
 import time
 from functools import partial
 
@@ -11,8 +12,13 @@ from kimi_launch.orchestrator.cli import main
 from kimi_launch.orchestrator.doctor import jobs, machine, subject, visit
 from kimi_launch.orchestrator.doctor.child import run_in_child
 from kimi_launch.orchestrator.doctor.report import Check
+from kimi_launch.orchestrator.node import kernel_cache
 from kimi_launch.orchestrator.preflight.verdict import admit
 from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.workers.spec import stack
+from tests.support.mounts import mounting
+from tests.support.packages import write_libcuda
+from tests.support.server import COMMAND
 
 SECRET = "hf_0123456789abcdef"
 
@@ -21,6 +27,18 @@ def doctor(*arguments):
     with pytest.raises(SystemExit) as exit_:
         main(["doctor", *map(str, arguments)])
     return exit_.value.code
+
+
+@pytest.fixture(autouse=True)
+def _own_default_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_cache, "DEFAULT_PARENT", tmp_path / "var-tmp")
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """What a machine with GPUs would have."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(write_libcuda(tmp_path / "driver", 13000)))
+    monkeypatch.setattr(stack, "torch_cuda_version", lambda: "13.0")
 
 
 @pytest.fixture
@@ -59,7 +77,41 @@ def test_a_refused_recipe_is_reported_and_bad_usage_is_not(tmp_path, capsys):
     assert [check["name"] for check in json.loads(file.read_text())["checks"]] == ["recipe"]
 
 
-@pytest.mark.usefixtures("no_children")
+@pytest.mark.usefixtures("no_children", "driver")
+@pytest.mark.parametrize(("gpus", "backend", "required"), [(1, "auto", True), (1, "torch", False), (0, "auto", False)])
+def test_a_broken_compiler_is_shown_and_fails_only_where_it_is_needed(
+    tmp_path, monkeypatch, capsys, gpus, backend, required
+):
+    gpu = {"index": 0, "name": "GPU", "capability": (10, 0), "memory_bytes": 1}
+    monkeypatch.setattr(jobs, "survey", lambda send: send(jobs.Survey({"cuda": "13.0"}, [gpu] * gpus)))
+    monkeypatch.setattr(machine, "driver_version", lambda: None)
+    seen, before, file = [], dict(os.environ), tmp_path / "report.json"
+    monkeypatch.setattr(jobs, "check_kernels", lambda *_: seen.append(dict(os.environ)))
+    monkeypatch.setattr(jobs, "check_graphs", lambda *_: None)
+    code = doctor("-o", file, "--set", "cluster.env={CC: /absent/cc}", "--set", f"kernels.backend={backend}")
+    report = json.loads(file.read_text())
+    (need,) = (need for need in report["needs"] if not need["met"])
+    assert (need["name"], need["required"], report["ok"], code) == ("C compiler", required, not required, int(required))
+    assert {"Python headers", "cache folder"} <= {need["name"] for need in report["needs"]}
+    assert need["remedy"] in capsys.readouterr().out
+    assert dict(os.environ) == before
+    if required:
+        assert (seen, [check["name"] for check in report["checks"]]) == ([], ["node"])
+    else:
+        assert seen[0]["TRITON_CACHE_DIR"].startswith(str(tmp_path / "var-tmp"))
+
+
+@pytest.mark.slow
+def test_a_real_noexec_mount_is_found(tmp_path):
+    folder, file = tmp_path / "noexec", tmp_path / "report.json"
+    refused = ["--set", "tensor_parallel_size=7"]  # so that no kernel is tried
+    command = [*COMMAND, "doctor", "mini", *refused, "--set", f"kernels.cache_dir={folder}", "-o", file]
+    subprocess.run([*mounting({folder: "noexec"}), *command], capture_output=True)
+    (need,) = (need for need in json.loads(file.read_text())["needs"] if need["name"] == "cache folder")
+    assert (need["met"], str(folder) in need["found"], "kernels.cache_dir" in need["remedy"]) == (False, True, True)
+
+
+@pytest.mark.usefixtures("no_children", "driver")
 def test_each_gpu_gets_its_own_rank_and_kernels_and_then_the_graphs(tmp_path, monkeypatch):
     gpus = [
         {"index": i, "name": "GPU", "capability": each, "memory_bytes": 1} for i, each in enumerate([(9, 0), (10, 3)])
@@ -74,7 +126,7 @@ def test_each_gpu_gets_its_own_rank_and_kernels_and_then_the_graphs(tmp_path, mo
     monkeypatch.setattr(jobs, "check_kernels", kernels)
     monkeypatch.setattr(jobs, "check_graphs", lambda settings, device, send: send(Check(name="graphs", status="ok")))
     file = tmp_path / "report.json"
-    monkeypatch.setattr(machine, "_version", {"triton": "3.6.0"}.get)
+    monkeypatch.setattr(machine, "package_version", {"triton": "3.6.0"}.get)
     write_tuning(tuning := tmp_path / "tuning.json", Tuning(Card("GPU", (9, 0), "3.6.0"), {}))
     assert doctor("-o", file, "--set", f"kernels.tuning={tuning}") == 0
     warnings = json.loads(file.read_text())["warnings"]

@@ -1,6 +1,5 @@
 import os
 import resource
-from pathlib import Path
 
 import pytest
 
@@ -50,13 +49,6 @@ def test_a_rank_may_lock_as_much_memory_as_its_node_allows():
         assert resource.getrlimit(resource.RLIMIT_MEMLOCK) == (hard, hard)
     finally:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
-
-
-def test_kernel_caches_lie_in_rays_folder_unless_the_recipe_places_them(tmp_path):
-    caches = rank_host.kernel_caches(tmp_path, {"CUDA_CACHE_PATH": "/kept"})
-    assert "CUDA_CACHE_PATH" not in caches
-    assert Path(caches["TRITON_CACHE_DIR"]).parent.stat().st_mode & 0o777 == 0o700
-    assert all(Path(folder).is_relative_to(tmp_path) for folder in caches.values())
 
 
 def test_a_node_must_see_each_file_whole(tmp_path):
