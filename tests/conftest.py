@@ -33,6 +33,13 @@ _SECOND_LANE = (
 )
 
 
+def pytest_configure():
+    if not torch.cuda.is_available():
+        from tests.support.interpreter.launch import check_every_launch  # late: it imports Triton
+
+        check_every_launch()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """With several workers, large deployments still run one at a time, and a file keeps its shared fixtures."""
