@@ -11,7 +11,7 @@ from kimi_launch.workers.spec.status import RankStatus
 
 Call = asyncio.Future[Any]
 
-_ALONE = ("checking", "loading")  # the phases in which a rank waits for no other
+_ALONE = ("checking", "loading")  # the phases in which a rank waits for no other's GPU
 
 
 @dataclass

@@ -34,12 +34,13 @@ _FOR_A_PRIVATE_RAY = {
     "RAY_memory_monitor_refresh_ms": "0",  # it kills a worker to make room, and we have none to spare
 }
 
-# A node is dead after three failed checks in a row: 1.5 s if its raylet was killed, and 7.5 s if it is silent.
-# So a busy raylet may stall for 7 s. The user's own values take precedence.
+# A node is dead after three failed checks in a row: 1.5 s if its raylet was killed, and a minute if it is silent,
+# since a load may stall a node's processes and fill its network. Ray cannot change this later, so while the ranks
+# serve, `node_watch` notices a silent node sooner. The user's own values take precedence.
 _HEALTH_CHECK = {
     "RAY_health_check_initial_delay_ms": "1000",
     "RAY_health_check_period_ms": "500",
-    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_timeout_ms": "20000",
     "RAY_health_check_failure_threshold": "3",
 }
 

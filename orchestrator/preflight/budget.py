@@ -107,6 +107,7 @@ class Budget:
     def memory(self) -> Memory:
         settings = self.settings
         cache_bytes = self._cache_bytes
+        loading = self._loading_tensor_bytes + (0 if self.gpu else self._load_staging_bytes)
         states = memory.state_pool_bytes(settings)
         checkpoints = self.sizes.checkpoints * unit_bytes(settings, "mamba")
         pools = [
@@ -124,7 +125,7 @@ class Budget:
             capacity_bytes=self.capacity_bytes,
             weights_bytes=self.weights_bytes,
             cache_bytes=cache_bytes,
-            load_peak_bytes=self.weights_bytes + _total(self._runtime) + self._loading_tensor_bytes,
+            load_peak_bytes=self.weights_bytes + _total(self._runtime) + loading,
             steady_bytes=_total(items),
             items=items,
         )
@@ -143,6 +144,8 @@ class Budget:
             processes,
             Item("Ray and the controller", NODE_SERVICES_BYTES, False, "an estimate"),
         )
+        if self.gpu and self._load_staging_bytes:  # a CPU rank's budget has its own
+            items += (Item("load staging", ranks * self._load_staging_bytes, True, "the loader's pinned ring"),)
         if self.settings.draft_tokens and not self.settings.drafter:
             tokens = min(self.capacity.kv_tokens, self.settings.max_batch_size * self.settings.max_seq_len)
             leaders = -(-ranks // self.settings.layout.replica_ranks)
@@ -177,6 +180,14 @@ class Budget:
         if self.settings.drafter:
             weights += _drafter_weights(self.settings.drafter)
         return max(weight.transit_bytes(layout, self.settings.fp8_weights, generated=generated) for weight in weights)
+
+    @property
+    def _load_staging_bytes(self) -> int:
+        """A rank's part of its node's ring. The target and the drafter load in turn, so the larger one counts."""
+        if self._recipe.load_format == "dummy":
+            return 0
+        drafter = _total([item for item in self._weights if item.name == "drafter"])
+        return memory.load_staging_bytes(max(self.weights_bytes - drafter, drafter))
 
     @cached_property
     def _runtime(self) -> list[Item]:

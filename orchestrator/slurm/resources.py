@@ -13,6 +13,7 @@ Options = dict[str, str | None]  # sbatch's long options, without their dashes; 
 CPUS_PER_GPU_RANK = 4  # its step loop, and NCCL's and Ray's threads
 SERVICE_CPUS = 8  # Ray, the HTTP server and a client
 USABLE_MEMORY = 0.9  # Slurm offers less than a node has
+ALL_MEMORY = "0"  # as sbatch spells all of a node's
 
 # sbatch refuses these pairs, so a recipe's directive (the key) takes the place of ours.
 _REPLACES = {
@@ -33,6 +34,9 @@ def job_options(recipe: Recipe, report: Report, segment: int | None) -> Options:
         options.pop(_REPLACES[name], None)
     if any(resource.startswith("gpu") for resource in (extra.get("gres") or "").split(",")):
         options.pop("gpus-per-node", None)
+    if "mem" in options and ("exclusive", None) in (options | extra).items():
+        # No other job can use the rest of the node, so a lower limit could only get this one killed.
+        options["mem"] = ALL_MEMORY
     named = named_options(recipe)
     # The recipe's go last, so that one that lacks its value cannot swallow one of ours.
     return options | named | {name: value for name, value in extra.items() if name not in named}

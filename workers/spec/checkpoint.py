@@ -2,11 +2,14 @@
 
 import json
 import math
+import os
 import re
 import struct
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from kimi_launch.workers.spec.config import ModelConfig
 from kimi_launch.workers.spec.config_file import read_json_object
@@ -64,17 +67,27 @@ def _within(name: str, layers: int) -> bool:
     return not (match := _LAYER.search(name)) or int(match[1]) < layers
 
 
-def read_header(path: Path) -> dict[str, Entry]:
+@contextmanager
+def _open_shard(path: Path) -> Iterator[BinaryIO]:
+    """Opens a shard for a few small reads, without read-ahead. An error in any of them names the shard."""
     try:
-        file_size = path.stat().st_size
         with path.open("rb") as file:
-            prefix = file.read(8)
-            length = int.from_bytes(prefix, "little")
-            header = file.read(length) if length <= MAX_HEADER_BYTES else None
+            if sys.platform == "linux":
+                with suppress(OSError):
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            yield file
     except FileNotFoundError:
         raise LaunchError(f"shard {path} is missing") from None
     except OSError as error:
         raise LaunchError(f"shard {path} cannot be read: {error.strerror}") from None
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    with _open_shard(path) as file:
+        file_size = os.fstat(file.fileno()).st_size
+        prefix = file.read(8)
+        length = int.from_bytes(prefix, "little")
+        header = file.read(length) if length <= MAX_HEADER_BYTES else None
     if header is None:
         kind = "a Git LFS pointer" if prefix == b"version " else "not a safetensors file"
         raise LaunchError(f"shard {path} is {kind}")
@@ -175,9 +188,11 @@ def read_scale(name: str, entry: Entry) -> float:
     way_out = "correct it, or remove it for a scale of 1"
     if fault := _scale_fault(name, entry):
         raise LaunchError(f"{fault}; {way_out}")
-    with entry.path.open("rb") as file:
+    with _open_shard(entry.path) as file:
         file.seek(entry.offset)
         raw = file.read(entry.size)
+    if len(raw) < entry.size:
+        raise LaunchError(f"shard {entry.path} is cut off inside tensor {name}; fetch it again")
     if entry.dtype == "BF16":
         raw = bytes(2) + raw  # the upper half of an FP32
     value: float = struct.unpack({2: "<e", 4: "<f", 8: "<d"}[len(raw)], raw)[0]

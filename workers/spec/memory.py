@@ -14,6 +14,7 @@ MAX_DEFERRED_ROWS = 256  # of the drafter's context, that wait to be written tog
 CPU_POOL_BYTES = 2**30  # of each pool, over all CPU ranks, unless the recipe needs or allows otherwise
 TRANSFER_PIECE_BYTES = 64 * 2**20  # packed at a time, or one unit
 SYMMETRIC_BUFFER_BYTES = 4 * 2**20  # and so the largest all-reduce that can go through symmetric memory
+LOAD_WINDOWS = 8  # in the loader's ring: one is copied from while the others are read into
 _DRIVER_GRANULE_BYTES = 2 * 2**20
 
 
@@ -78,6 +79,16 @@ def staging_bytes(settings: EngineSettings) -> int:
         return 0
     piece = min(TRANSFER_PIECE_BYTES, settings.host_cache_bytes * settings.layout.page_holders)
     return 4 * max(piece, unit_bytes(settings, "mla_attention")) + 2 * unit_bytes(settings, "mamba")
+
+
+def load_block_bytes(weights_bytes: int) -> int:
+    """The loader's reads have this size. A rank with under 1 GiB of weights makes small ones, to need little memory."""
+    return 8 * 2**20 if weights_bytes >= 2**30 else 2**19
+
+
+def load_staging_bytes(weights_bytes: int) -> int:
+    """Each rank adds this much to its node's ring of host memory, for as long as it loads."""
+    return LOAD_WINDOWS * load_block_bytes(weights_bytes)
 
 
 def symmetric_bytes(settings: EngineSettings) -> int:

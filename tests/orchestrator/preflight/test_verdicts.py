@@ -84,6 +84,13 @@ def test_a_fix_is_lossy_only_where_nothing_else_works():
     assert report.fix == {"fp8_weights": True}
 
 
+def test_a_node_has_room_for_the_loaders_ring():
+    real, dummy = (check("tep16_b200", [f"load_format={each}"]).host_memory for each in ("auto", "dummy"))
+    assert [each.bytes for each in real.items if each.name == "load staging"] == [GIB // 2]
+    assert real.needed_bytes == sum(each.bytes for each in real.items)
+    assert "load staging" not in [each.name for each in dummy.items]
+
+
 def test_fp8_weights_leave_the_drafter_and_the_tower_alone():
     plain, rounded = (check("dep16_gb300", [DSPARK, f"fp8_weights={on}"]) for on in ("false", "true"))
     assert all(item(plain, name) == item(rounded, name) for name in ("drafter", "vision tower", "routed experts"))

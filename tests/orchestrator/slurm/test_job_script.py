@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -74,7 +75,9 @@ def test_a_job_holds_what_was_checked_and_asks_for_room_for_it(site, name):
     report, asked = check(name), site.directives(name)
     assert int(asked["nodes"]) == report.nodes
     assert int(asked.get("gpus-per-node", 0)) * report.nodes == (0 if report.gpu == "cpu" else report.ranks)
-    assert report.host_memory.needed_bytes <= int(asked["mem"][:-1]) * 2**20 <= report.host_memory.capacity_bytes
+    assert (asked["mem"] == "0") == ("exclusive" in asked)
+    shared = site.directives(name, directives=["--oversubscribe"])
+    assert report.host_memory.needed_bytes <= int(shared["mem"][:-1]) * 2**20 <= report.host_memory.capacity_bytes
     assert ("exclusive" in asked) == (name.startswith(("tep", "dep")))
 
     assert site.run(site.script(name, setup="exit")).returncode == 0
@@ -83,8 +86,17 @@ def test_a_job_holds_what_was_checked_and_asks_for_room_for_it(site, name):
 
 
 def test_the_host_cache_counts_towards_the_memory(site):
-    plain, cached = (site.directives("tep16_b200", f"--set=kv_cache_config.host_cache_size={n}GiB") for n in (0, 10))
+    sizes = (f"--set=kv_cache_config.host_cache_size={n}GiB" for n in (0, 10))
+    plain, cached = (site.directives("tep16_b200", size, directives=["--oversubscribe"]) for size in sizes)
     assert int(cached["mem"][:-1]) - int(plain["mem"][:-1]) == 8 * 10 * 1024
+
+
+@pytest.mark.parametrize(
+    ("name", "directive", "memory"),
+    [("demo", "--exclusive", "0"), ("tep16_b200", "--mem=900G", "900G"), ("tep16_b200", "--exclusive=user", r"\d+M")],
+)
+def test_only_a_job_with_its_nodes_to_itself_asks_for_all_their_memory(site, name, directive, memory):
+    assert re.fullmatch(memory, site.directives(name, directives=[directive])["mem"])
 
 
 def test_flags_outrank_keys_and_directives_outrank_what_is_derived(site):
