@@ -1,9 +1,10 @@
 """The set of operators that a model is built with."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -46,12 +47,14 @@ class Kernels:
 
 
 def load_kernels(backends: Mapping[str, str], device: torch.device) -> Kernels:
-    """Import each operator's chosen version: the function of its own name in `<backend>_impl`."""
-    if device.type == "cpu" and "triton" in backends.values():
+    return Kernels(**{operator: load_kernel(operator, backend, device) for operator, backend in backends.items()})
+
+
+def load_kernel(operator: str, backend: str, device: torch.device) -> Callable[..., Any]:
+    """Imports one version of an operator: the function of its own name in `<backend>_impl`."""
+    if device.type == "cpu" and backend == "triton":
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
-    return Kernels(
-        **{
-            operator: getattr(import_module(f"{__package__}.{operator}.{backend.replace('-', '_')}_impl"), operator)
-            for operator, backend in backends.items()
-        }
+    kernel: Callable[..., Any] = getattr(
+        import_module(f"{__package__}.{operator}.{backend.replace('-', '_')}_impl"), operator
     )
+    return kernel

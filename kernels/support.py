@@ -82,12 +82,13 @@ class HeadCountError(NoKernelError):
 
 @dataclass(frozen=True)
 class KernelPolicy:
-    """A recipe's `kernels` section, on the device that it names. Nothing here depends on what is installed."""
+    """A recipe's `kernels` section, on the device that it names. Preflight's depends on nothing that is installed."""
 
     backend: str = "auto"
     mla_decode: str = "auto"
     capability: Capability | None = None  # None: a CPU
     on_mismatch: Literal["fallback", "stop"] = "fallback"
+    torch_fallbacks: tuple[str, ...] = ()  # operators whose kernels have failed on this deployment's ranks
 
     @property
     def default_backend(self) -> str:
@@ -100,7 +101,7 @@ class KernelPolicy:
 
         One kernel serves every batch, since a verified token is a row with one query token, like a decoded one.
         """
-        kernels = [MLA_DECODE_KERNELS[name] for name in self._permitted_mla_decode()]
+        kernels = [MLA_DECODE_KERNELS[name] for name in self.permitted_mla_decode()]
         if kernels[0].flashinfer and self.capability not in BLACKWELL:
             raise NoKernelError(f"{kernels[0].name} runs only on sm_100 and sm_103 GPUs")
         objections = {kernel.name: kernel.objection(heads, fp8=fp8) for kernel in kernels}
@@ -111,11 +112,16 @@ class KernelPolicy:
 
     def backends(self) -> dict[str, str]:
         """Each operator's version on a machine without FlashInfer, where our Triton kernel stands in for its two."""
-        preferred = MLA_DECODE_KERNELS[self._permitted_mla_decode()[0]]
+        preferred = MLA_DECODE_KERNELS[self.permitted_mla_decode()[0]]
         mla_decode = "triton" if preferred.flashinfer else preferred.name
-        return dict.fromkeys(OPERATORS, self.default_backend) | {"mla_decode": mla_decode}
+        preferences = dict.fromkeys(OPERATORS, self.default_backend) | {"mla_decode": mla_decode}
+        return preferences | dict.fromkeys(self.torch_fallbacks, "torch")
 
-    def _permitted_mla_decode(self) -> tuple[str, ...]:
+    def names(self, operator: str) -> bool:
+        """Returns whether the recipe names this operator's backend, so that no other may stand in for it."""
+        return self.backend != "auto" or (operator == "mla_decode" and self.mla_decode != "auto")
+
+    def permitted_mla_decode(self) -> tuple[str, ...]:
         """In order of preference."""
         if self.mla_decode != "auto":
             return (self.mla_decode,)

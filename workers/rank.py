@@ -7,14 +7,10 @@ from pathlib import Path
 
 import torch
 
-from kimi_launch.kernels.suite import load_kernels
-from kimi_launch.kernels.tuning import use_tuning
-from kimi_launch.kernels.tuning_file import TuningError
 from kimi_launch.workers.cache.pools import Pools
-from kimi_launch.workers.diagnosis.self_check import check_kernels
 from kimi_launch.workers.drafting.dspark import DSpark
-from kimi_launch.workers.engine import graphs
 from kimi_launch.workers.engine.grammar import MatcherFactory
+from kimi_launch.workers.engine.graphs import GraphError
 from kimi_launch.workers.engine.lockstep import Lockstep, follow
 from kimi_launch.workers.engine.loop import Engine
 from kimi_launch.workers.engine.messages import Mailbox
@@ -22,7 +18,8 @@ from kimi_launch.workers.engine.profiling import size_pools
 from kimi_launch.workers.engine.runner import Runner
 from kimi_launch.workers.engine.sampler import Sampler
 from kimi_launch.workers.engine.scheduler import Scheduler
-from kimi_launch.workers.kernel_choice import rank_backends
+from kimi_launch.workers.fallbacks import ALL_REDUCE, GRAPHS, Fallbacks
+from kimi_launch.workers.kernel_choice import KernelSelector
 from kimi_launch.workers.model.decoder import Decoder
 from kimi_launch.workers.model.loading import load_checkpoint
 from kimi_launch.workers.model.random_weights import fill_randomly
@@ -30,7 +27,6 @@ from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.parallel import mesh
 from kimi_launch.workers.spec.drafter import drafter_weights
-from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.inventory import checkpoint_weights
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
@@ -41,6 +37,7 @@ class Rank:
     """Call the stages in order, on all ranks at once. Each may come from a different thread."""
 
     model: Decoder  # after `load`
+    _fallbacks: Fallbacks  # after `load`
     pools: Pools  # after `allocate`
 
     def __init__(
@@ -53,7 +50,7 @@ class Rank:
         self._beside_torch_bytes = 0  # of the GPU: its context, NCCL and other processes
         self._dspark: DSpark | None = None
         self._runner: Runner | None = None
-        self._status = RankStatus(kernels=rank_backends(settings))
+        self._status = RankStatus(kernels=settings.kernels.backends())
 
     def status(self) -> RankStatus:
         """Safe from any thread, at any time."""
@@ -81,15 +78,9 @@ class Rank:
 
     def load(self) -> None:
         self._select_device()
-        kernels = load_kernels(self._status.kernels, self.mesh.device)
-        settings, drafter, rig = self.settings, self.settings.drafter, Rig(self.settings, self.mesh, kernels)
-        try:
-            use_tuning(self.mesh.device, settings.tuning)
-        except TuningError as error:  # preflight has read it, but on the launcher's node
-            raise LaunchError(f"every node needs kernels.tuning at the same path: {error}") from None
-        if settings.self_check:
-            self._status = replace(self._status, phase="checking")
-            check_kernels(rig)
+        self._status = replace(self._status, phase="checking")
+        rig = self._choose_kernels()
+        settings, drafter = self.settings, self.settings.drafter
         self._status = replace(self._status, phase="loading")
         self.model = Decoder(rig, self._load(checkpoint_weights(settings.model), settings.checkpoint))
         if drafter:
@@ -107,8 +98,12 @@ class Rank:
         self._status = replace(self._status, cache_tokens=tokens, cache_bytes=self.pools.nbytes)
         runner = Runner(self.model, self.pools, sampler, self._dspark)
         self._status = replace(self._status, phase="warming up")
-        runner.warm_up()
-        self._status = replace(self._status, graphs=len(runner.graphs()) if graphs.recorder_for(device) else 0)
+        try:
+            runner.warm_up()
+        except GraphError as error:
+            self._fallbacks.take(GRAPHS, "graphs", "eager steps", str(error), way_out="cuda_graph_config=null")
+        recorded = [graph for graph in runner.graphs() if graph.recorded]
+        self._status = replace(self._status, graphs=len(recorded), kernel_fallbacks=tuple(self._fallbacks.taken))
         self._runner = runner
 
     @property
@@ -131,6 +126,21 @@ class Rank:
         self._status = replace(self.status(), phase="stopped")
         self.runner.close()
         mesh.disconnect()
+
+    def _choose_kernels(self) -> Rig:
+        self._fallbacks = Fallbacks(self.settings, self.mesh)
+        if fault := self.mesh.symmetric_fault:
+            library = self.mesh.replica.all_reduce_backend
+            self._fallbacks.take(ALL_REDUCE, "symmetric-memory", library, fault, way_out="kernels.all_reduce=nccl")
+        selector = KernelSelector(self.settings, self.mesh, self._fallbacks, self._cache_dir)
+        rig = selector.select()
+        self._status = replace(
+            self._status,
+            kernels=selector.backends,
+            kernel_fallbacks=tuple(self._fallbacks.taken),
+            self_check=selector.self_check,
+        )
+        return rig
 
     def _load(self, inventory: Iterable[Weight], checkpoint: Path | None) -> Weights:
         weights = Weights.allocate(self.settings, self.mesh.rank, self.mesh.device, inventory)

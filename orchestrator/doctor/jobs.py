@@ -4,9 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from kimi_launch.kernels.operators import OPERATORS
 from kimi_launch.kernels.support import NoKernelError
 from kimi_launch.orchestrator.doctor.child import Send
 from kimi_launch.orchestrator.doctor.report import Check
+from kimi_launch.workers.diagnosis.tilings import tiling_text
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -46,7 +48,6 @@ def check_kernels(settings: EngineSettings, rank: int, device_name: str, skipped
     from kimi_launch.kernels.suite import load_kernels
     from kimi_launch.kernels.tuning import use_tuning
     from kimi_launch.workers.diagnosis.self_check import examine_kernels
-    from kimi_launch.workers.kernel_choice import rank_backends
     from kimi_launch.workers.model.rig import Rig
     from kimi_launch.workers.parallel.mesh import Mesh
 
@@ -55,18 +56,40 @@ def check_kernels(settings: EngineSettings, rank: int, device_name: str, skipped
 
     device = _select(device_name)
     try:
-        rig = Rig(settings, Mesh(settings.layout, rank, device), load_kernels(rank_backends(settings), device))
+        backends, findings = _importable_backends(settings, device)
+        rig = Rig(settings, Mesh(settings.layout, rank, device), load_kernels(backends, device))
         use_tuning(device, settings.tuning)
-        checks = [_as_check(finding) for finding in examine_kernels(rig, skipped, running)]
+        checks = [_as_check(finding) for finding in (*findings, *examine_kernels(rig, skipped, running))]
     except (LaunchError, NoKernelError) as error:
         checks = [Check(name="self-check", status="failed", detail=str(error))]
     for check in checks:
         send(check)
 
 
+def _importable_backends(settings: EngineSettings, device: "torch.device") -> tuple[dict[str, str], list["Finding"]]:
+    """Returns the kernels that a launch would try first, and a finding for each operator that has none but torch's.
+
+    A missing FlashInfer is no failure while Triton stands in: the doctor warns of it.
+    """
+    from kimi_launch.workers.diagnosis.self_check import Finding
+    from kimi_launch.workers.kernel_choice import candidates, import_fault
+
+    backends, findings = dict.fromkeys(OPERATORS, "torch"), []
+    for operator in OPERATORS:
+        own = [backend for backend in candidates(settings, operator) if backend != "torch"]
+        faults = {backend: import_fault(settings, operator, backend, device) for backend in own}
+        if importable := [backend for backend in own if faults[backend] is None]:
+            backends[operator] = importable[0]
+        elif own:
+            findings.append(Finding(operator, own[-1], fault=faults[own[-1]]))
+    return backends, findings
+
+
 def check_graphs(settings: EngineSettings, device_name: str, send: Send) -> None:
-    """`Rank.allocate` compares each replayed graph with an eager step."""
+    """Starts a rank of a few layers, and compares each of its replayed graphs with an eager step."""
     from kimi_launch.workers.diagnosis.specimen import few_layers
+    from kimi_launch.workers.engine import graph_check
+    from kimi_launch.workers.fallbacks import GRAPHS
     from kimi_launch.workers.rank import Rank
 
     failure = Check(name="graphs", status="failed", way_out="cuda_graph_config=null")
@@ -75,8 +98,12 @@ def check_graphs(settings: EngineSettings, device_name: str, send: Send) -> None
         rank = Rank(_as_one_rank(few_layers(settings)), 0, _select(device_name))
         rank.load()
         rank.allocate()
+        for fallback in rank.status().kernel_fallbacks:
+            if fallback.operator == GRAPHS:
+                raise LaunchError(fallback.reason)
+        graph_check.check_graphs(rank.runner)
     except LaunchError as error:
-        send(replace(failure, detail=str(error), way_out=""))  # the error has its own
+        send(replace(failure, detail=str(error)))
     else:
         send(Check(name="graphs", status="ok", detail="replayed steps equal eager ones, on one rank"))
 
@@ -96,7 +123,8 @@ def _as_one_rank(settings: EngineSettings) -> EngineSettings:
             moe=replace(model.moe, experts=experts, chosen=min(model.moe.chosen, experts)),
         ),
         drafter=drafter and replace(drafter, mla=replace(drafter.mla, heads=layout.own_heads(drafter.mla.heads))),
-        self_check=True,
+        self_check=False,  # the kernels have had theirs
+        kernels=replace(settings.kernels, on_mismatch="fallback"),
         max_seq_len=length,
         max_cache_tokens=length * settings.max_batch_size,
     )
@@ -115,6 +143,9 @@ def _as_check(finding: "Finding") -> Check:
     check = Check(name=finding.operator, backend=finding.backend, status="ok", shapes=finding.shapes)
     if finding.fault:
         return replace(check, status="failed", detail=finding.fault, way_out=finding.way_out)
+    if finding.retilings:
+        replacement = tiling_text(finding.retilings[0].replacement)
+        return replace(check, status="failed", detail=f"{finding.any_fault}; a launch falls back to {replacement}")
     if finding.worst is None:
         return replace(check, status="skipped", detail="these settings never call it")
     _, error, tolerance = finding.worst

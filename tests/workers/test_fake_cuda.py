@@ -129,7 +129,9 @@ def test_the_self_checks_steps_run_on_the_torch_kernels(miniature, monkeypatch):
     with fake_gpu() as gpu:
         kernels = load_kernels(dict.fromkeys(OPERATORS, "torch"), GPU)
         torch.cuda.set_device(GPU)
-        trial.Trial(Rig(settings, Mesh(TEP4_DCP2, 1, GPU), kernels), lambda chosen: chosen).run()
+        steps = trial.Trial(Rig(settings, Mesh(TEP4_DCP2, 1, GPU), kernels))
+        for step in (*steps.steps[:3], *steps.steps[-2:]):  # those between repeat the warm-up's, and are slow here
+            steps.run(step.plan)
     assert gpu.waits
     assert not gpu.launches
 

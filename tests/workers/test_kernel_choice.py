@@ -4,10 +4,13 @@ from importlib import metadata
 from unittest.mock import Mock
 
 import pytest
+import torch
 
 from kimi_launch.kernels.mla_decode import flashinfer_install
 from kimi_launch.kernels.support import KernelPolicy
-from kimi_launch.workers.kernel_choice import _explain_once, rank_backends
+from kimi_launch.workers.fallbacks import Fallbacks
+from kimi_launch.workers.kernel_choice import KernelSelector
+from kimi_launch.workers.parallel.mesh import Mesh
 from kimi_launch.workers.spec.config import read_config
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.layout import Layout
@@ -23,13 +26,19 @@ def tep16(mla_decode="auto", capability=B200, **changes):
     settings = EngineSettings(
         model=read_config(K3_SHAPES), checkpoint=None, layout=Layout(16, 16), dtype="bfloat16", **sizes
     )
-    return replace(settings, kernels=KernelPolicy("auto", mla_decode, capability), **changes)
+    return replace(settings, kernels=KernelPolicy("auto", mla_decode, capability), self_check=False, **changes)
+
+
+def rank_backends(settings):
+    mesh = Mesh(settings.layout, 0, torch.device("meta"))
+    selector = KernelSelector(settings, mesh, Fallbacks(settings, mesh), cache_dir=None)
+    selector.select()
+    return selector.backends
 
 
 @pytest.fixture
 def install(monkeypatch):
     monkeypatch.setenv("FLASHINFER_NO_DOWNLOAD", "")
-    _explain_once.cache_clear()
 
     def install(versions, importer=lambda _: Mock()):
         def version(package):
@@ -75,14 +84,20 @@ def test_a_whole_install_gives_the_tables_choice(install, caplog, changes, backe
 )
 def test_without_flashinfer_auto_warns_and_a_named_kernel_is_refused(install, caplog, backend, machine, reason):
     install(*machine)
-    for _ in range(2):
-        assert rank_backends(tep16(fp8_cache=backend == "trtllm-gen"))["mla_decode"] == "triton"
+    # Under DEP trtllm-gen takes no 96 heads, so each case has one of FlashInfer's kernels to try.
+    only = {"fp8_cache": True} if backend == "trtllm-gen" else {"layout": Layout(16, 16, attention_dp=True)}
+    assert rank_backends(tep16(**only))["mla_decode"] == "triton"
     with pytest.raises(LaunchError, match=r"--set kernels\.mla_decode=triton") as refusal:
         rank_backends(tep16(backend))
     (warning,) = caplog.messages
     for message in (warning, str(refusal.value)):
         assert reason in message
         assert "pip install 'kimi-launch[flashinfer]'" in message
+
+
+def test_flashinfers_other_kernel_comes_before_ours(install):
+    install(WHOLE, lambda _: Mock(is_cute_dsl_arch_supported=lambda *_: False))
+    assert rank_backends(tep16())["mla_decode"] == "trtllm-gen"
 
 
 def test_a_rank_names_triton_when_its_shapes_would_all_go_there(install, caplog):

@@ -46,6 +46,19 @@ def differences(operator: str, backend: str, call: Call, dtype: torch.dtype) -> 
         yield Difference(name, error, _TOLERANCES[FP8] if expected.dtype == FP8 else tolerance)
 
 
+def unrepeated(operator: str, first: Call, second: Call) -> str | None:
+    """Returns the name of what two runs of a kernel left with different bits, where its contract defines them."""
+    if all(_same_bits(tensor, second.actual[name]) for name, tensor in first.actual.items()):
+        return None
+    keep_what_is_defined(operator, first)
+    keep_what_is_defined(operator, second)
+    return next((name for name in first.expected if not _same_bits(first.actual[name], second.actual[name])), None)
+
+
+def _same_bits(*tensors: Tensor) -> bool:
+    return torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in tensors))
+
+
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """The worst row's distance, over its length or a typical row's if that is more. A row is the last axis.
 
@@ -53,7 +66,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     """
     if not expected.is_floating_point():
         return 0.0 if torch.equal(actual, expected) else math.inf
-    if torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in (actual, expected))):
+    if _same_bits(actual, expected):
         return 0.0
     actual, expected = torch.atleast_2d(actual.float(), expected.float())
     same = (actual == expected) | (actual.isnan() & expected.isnan())

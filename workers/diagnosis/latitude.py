@@ -47,6 +47,14 @@ def _filled_records(call: Call) -> None:
         call.compare(name, actual[filled], expected[filled])
 
 
+def _real_decodes(call: Call) -> None:
+    """Padding rows share the reserved slot, and race for it."""
+    real = call.given["slots"] != RESERVED
+    call.compare("result", *(result[real] for result in call.take("result")))
+    for name in ("window", "state"):
+        call.compare(name, *(array[RESERVED + 1 :] for array in call.take(name)))
+
+
 def _chosen_experts(call: Call) -> None:
     """They come in any order, and either of two that nearly tie will do; but the weights must be their own."""
     logits, bias, rule = (call.given[name] for name in ("logits", "bias", "rule"))
@@ -106,4 +114,4 @@ def _value_of(bids: Tensor) -> Tensor:
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)).view(torch.float32)
 
 
-_RULES = {"kda_verify": _filled_records, "route": _chosen_experts, "draw": _winning_values}
+_RULES = {"kda_decode": _real_decodes, "kda_verify": _filled_records, "route": _chosen_experts, "draw": _winning_values}

@@ -1,37 +1,52 @@
-"""Before the load: each chosen kernel against its torch version."""
+"""The self-check, in which each of a rank's kernels is compared with its torch version before the load."""
 
 import gc
 import inspect
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from kimi_launch.kernels.operators import OPERATORS
 from kimi_launch.kernels.suite import Kernels, load_kernels
-from kimi_launch.workers.diagnosis.agreement import Difference, differences
-from kimi_launch.workers.diagnosis.arguments import named_tensors, shapes_text, twin_of
-from kimi_launch.workers.diagnosis.latitude import Call
+from kimi_launch.kernels.tuning import trying
+from kimi_launch.kernels.tuning_file import Config, Key
+from kimi_launch.workers.diagnosis.agreement import Difference
+from kimi_launch.workers.diagnosis.arguments import named_tensors
+from kimi_launch.workers.diagnosis.comparison import Comparison, Outcome
+from kimi_launch.workers.diagnosis.tilings import Retiling, alternatives, tiling_text
 from kimi_launch.workers.diagnosis.trial import Trial
 from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.model.weights import torch_dtype
-from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.errors import LaunchError, error_summary
+
+logger = logging.getLogger(__name__)
 
 _NO_ROWS = -1e4  # as a log-sum-exp
-_ERROR_CHARACTERS = 600
 
 
 @dataclass
 class Finding:
-    """One chosen kernel's record. The shapes are those of its worst call."""
+    """What the self-check found out about one kernel. The shapes are those of its failed or else its worst call."""
 
     operator: str
     backend: str
     calls: int = 0  # 0: the recipe has no use for it
     shapes: str = ""
     worst: Difference | None = None
-    fault: str | None = None
+    fault: str | None = None  # one that no other tiling mends
+    fatal: bool = False  # the check could not go on after the fault, as after an illegal memory access
+    retilings: list[Retiling] = field(default_factory=list)
+
+    @property
+    def any_fault(self) -> str | None:
+        """Returns its fault, or else that of the first tiling which failed."""
+        if self.fault or not self.retilings:
+            return self.fault
+        return f"with {tiling_text(self.retilings[0].failed)} {self.retilings[0].fault}"
 
     @property
     def way_out(self) -> str:
@@ -41,99 +56,123 @@ class Finding:
             return f"kernels.mla_decode={'torch' if self.backend == 'triton' else 'triton'}"
         return "kernels.backend=torch"
 
-    def complaint(self) -> str:
-        return (
-            f"the {self.backend} kernel {self.operator} {self.fault}\n"
-            f"  with {self.shapes}\n"
-            f"  avoid it with --set {self.way_out}"
-        )
-
-
-def check_kernels(rig: Rig) -> None:
-    """Raises `LaunchError` at a mismatch. It enters no collective."""
-    if complaints := [finding.complaint() for finding in examine_kernels(rig) if finding.fault]:
-        advice = "`kimi-launch doctor RECIPE` writes a report to attach to a bug"
-        raise LaunchError("\n".join([f"self-check: {complaints[0]}", *complaints[1:], advice]))
-
 
 def examine_kernels(
-    rig: Rig, skipped: Collection[str] = (), running: Callable[[Finding | None], None] = lambda _: None
+    rig: Rig,
+    skipped: Collection[str] = (),
+    running: Callable[[Finding | None], None] = lambda _: None,
+    rejected: Sequence[Retiling] = (),
 ) -> list[Finding]:
-    """A finding for each operator that is not torch's. `running` hears as a kernel starts, and None when it has ended.
+    """Returns a finding for each operator that is not torch's. It enters no collective.
 
-    A fault may leave the GPU unusable, and the other findings then stop there.
+    running:  hears as a kernel starts, and None when it has ended
+    rejected: tilings that have already failed, here or on another rank
     """
-    twins = _Twins(rig, skipped, running)
-    if not twins.findings:
+    checker = _Checker(rig, skipped, running, rejected)
+    if not checker.findings:
         return []
     try:
-        Trial(rig, twins.wrap).run()
+        checker.run()
     except LaunchError:
         raise
     except Exception as error:
-        if not any(finding.fault for finding in twins.findings):
+        if not any(finding.fault for finding in checker.findings):
             raise LaunchError(
-                f"the kernels' self-check could not run: {_summary(error)}\n"
+                f"the kernels' self-check could not run: {error_summary(error)}\n"
                 "  see whether another process holds this device's memory, or skip the check with "
                 "--set kernels.self_check=false"
             ) from error
-        return twins.findings
+        return [replace(finding, fatal=bool(finding.fault)) for finding in checker.findings]
     gc.collect()
     if rig.mesh.device.type == "cuda":
         torch.cuda.empty_cache()
-    return twins.findings
+    return checker.findings
 
 
-class _Twins:
+class _Checker:
     """Calls both versions of each operator. The step goes on with torch's results, so no fault spreads."""
 
-    def __init__(self, rig: Rig, skipped: Collection[str], running: Callable[[Finding | None], None]) -> None:
+    def __init__(
+        self,
+        rig: Rig,
+        skipped: Collection[str],
+        running: Callable[[Finding | None], None],
+        rejected: Sequence[Retiling],
+    ) -> None:
+        self._rig, self._running, self._rejected = rig, running, rejected
+        self._torch = load_kernels(dict.fromkeys(OPERATORS, "torch"), rig.mesh.device)
+        self._compared: Collection[str] = ()  # the operators of the current step
+        self._agreed: dict[Key, Config] = {}
         backends = rig.settings.kernels.backends()
-        self._device, self._dtype = rig.mesh.device, torch_dtype(rig.settings.dtype)
-        self._torch = load_kernels(dict.fromkeys(backends, "torch"), self._device)
-        self._running = running
         self.findings = [
             Finding(name, _backend_of(kernel) or backends[name])
             for name, kernel in vars(rig.kernels).items()
             if kernel is not getattr(self._torch, name) and name not in skipped
         ]
 
-    def wrap(self, chosen: Kernels) -> Kernels:
-        twins: dict[str, Any] = {
-            finding.operator: partial(self._call, finding, getattr(chosen, finding.operator))
-            for finding in self.findings
-        }
-        return replace(self._torch, **twins)
+    def run(self) -> None:
+        trial = Trial(replace(self._rig, kernels=self._checked_kernels()))
+        for number, (plan, operators) in enumerate(trial.steps, 1):
+            self._compared = operators
+            if any(finding.operator in self._compared and not finding.fault for finding in self.findings):
+                logger.info("self-check: step %d of %d, with %d tokens", number, len(trial.steps), plan.tokens)
+                trial.run(plan)
 
-    def _call(self, finding: Finding, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _checked_kernels(self) -> Kernels:
+        checked: dict[str, Any] = {finding.operator: partial(self._call, finding) for finding in self.findings}
+        if "mla_decode" not in checked:
+            checked["mla_decode"] = lambda *args, **kwargs: _finite(self._torch.mla_decode(*args, **kwargs))
+        return replace(self._torch, **checked)
+
+    def _call(self, finding: Finding, /, *args: Any, **kwargs: Any) -> Any:
         torch_version = getattr(self._torch, finding.operator)
-        if finding.fault:
+        if finding.fault or finding.operator not in self._compared:
             return _finite(torch_version(*args, **kwargs))
-        bound = inspect.signature(torch_version).bind(*args, **kwargs)
-        bound.apply_defaults()
-        given, own = twin_of(bound.arguments), inspect.BoundArguments(bound.signature, twin_of(bound.arguments))
-        expected, shapes = torch_version(*args, **kwargs), shapes_text(given)
-        self._wait()
+        arguments = inspect.signature(torch_version).bind(*args, **kwargs)
+        arguments.apply_defaults()
+        dtype = torch_dtype(self._rig.settings.dtype)
+        comparison = Comparison(finding.operator, torch_version, arguments, dtype, self._rig.mesh.device)
         finding.calls += 1
-        self._running(replace(finding, shapes=shapes))
-        try:
-            actual = kernel(*own.args, **own.kwargs)
-            self._wait()
-        except Exception as error:
-            finding.shapes, finding.fault = shapes, f"raised {_summary(error)}"
-        else:
-            ours = dict(named_tensors({"result": actual, **own.arguments}))
-            theirs = dict(named_tensors({"result": expected, **bound.arguments}))
-            call = Call(torch_version, given, ours, theirs)
-            found = differences(finding.operator, finding.backend, call, self._dtype)
-            _note(finding, max(found, key=lambda difference: difference.severity), shapes)
+        self._running(replace(finding, shapes=comparison.shapes))
+        self._judge(finding, comparison)
         self._running(None)
-        return _finite(expected)
+        return _finite(comparison.result)
 
-    def _wait(self) -> None:
-        """A GPU reports a fault late, and the next kernel would get the blame."""
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+    def _judge(self, finding: Finding, comparison: Comparison) -> None:
+        (fault, worst), tilings = self._attempt(finding, comparison, {})
+        if fault is None:
+            if worst and (finding.worst is None or worst.severity > finding.worst.severity):
+                finding.worst, finding.shapes = worst, comparison.shapes
+        elif retiling := self._retile(finding, comparison, tilings, fault):
+            finding.retilings.append(retiling)
+        else:
+            finding.fault, finding.worst, finding.shapes = fault, worst, comparison.shapes
+
+    def _retile(
+        self, finding: Finding, comparison: Comparison, tilings: Mapping[Key, Config], fault: str
+    ) -> Retiling | None:
+        """An operator may launch several kernels, and any of their `tilings` may be the one at fault."""
+        for key, failed in tilings.items():
+            for config in alternatives(key, failed, self._agreed):
+                logger.info("self-check: %s %s; trying %s", key.kernel, fault, config)
+                outcome, used = self._attempt(finding, comparison, {key: config})
+                if outcome.fault is None and used[key] != failed:
+                    return Retiling(key, failed, used[key], fault)
+        return None
+
+    def _attempt(
+        self, finding: Finding, comparison: Comparison, configs: Mapping[Key, Config]
+    ) -> tuple[Outcome, dict[Key, Config]]:
+        """Returns how the kernel did with `configs` in force, and the tilings that it used."""
+        mended = {retiling.key: retiling.replacement for retiling in finding.retilings}
+        with trying({**mended, **configs}) as used:
+            outcome = comparison.try_kernel(getattr(self._rig.kernels, finding.operator), finding.backend)
+        for retiling in (*self._rejected, *finding.retilings):
+            if any(retiling.rejects(key, config) for key, config in used.items()):
+                return Outcome(retiling.fault), used
+        if outcome.fault is None:
+            self._agreed |= used
+        return outcome, used
 
 
 def _backend_of(kernel: Callable[..., Any]) -> str | None:
@@ -148,17 +187,3 @@ def _finite(result: Any) -> Any:
         if tensor.dtype == torch.float32:
             tensor.masked_fill_(tensor == -torch.inf, _NO_ROWS)
     return result
-
-
-def _note(finding: Finding, difference: Difference, shapes: str) -> None:
-    if finding.worst is None or difference.severity > finding.worst.severity:
-        finding.worst, finding.shapes = difference, shapes
-    if difference.severity > 1:
-        finding.fault = (
-            f"differs from torch's: the relative error in {difference.where} is {difference.error:.2g}, "
-            f"and rounding explains at most {difference.tolerance:g}"
-        )
-
-
-def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:_ERROR_CHARACTERS]}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ from kimi_launch.workers.spec.layout import Layout
 from kimi_launch.workers.spec.memory import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.tensors import Weight
+
+T = TypeVar("T")
 
 ROW_SCALE = 0.25  # of an FP8 cache; at 1 a kernel could ignore it
 _STATE_SPREAD = 0.1  # about that of a real KDA state; MLA rows are normalised
@@ -52,8 +55,13 @@ class LoneGroup(Group):
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
         return x if source == self.rank else x.zero_()
 
+    def gather_objects(self, value: T) -> list[T]:
+        return [value] * self.size
 
-def lone_mesh(layout: Layout, rank: int, device: torch.device, group: type[LoneGroup] = LoneGroup) -> Mesh:
+
+def lone_mesh(
+    layout: Layout, rank: int, device: torch.device, group: Callable[[int, int], LoneGroup] = LoneGroup
+) -> Mesh:
     owners = layout.context_ranks
     return Mesh(
         layout,
@@ -113,10 +121,14 @@ class Specimen:
         return [page * context.size + context.rank for page in range(first, first + count)]
 
     def token_ids(self, count: int, seed: int = 0) -> list[int]:
-        """From this rank's share of the vocabulary, since nobody supplies the other embeddings."""
-        ids = VocabularyShare(self.rig).ids
-        generator = torch.Generator().manual_seed(seed)
-        return torch.randint(min(ids.start, ids.stop - 1), ids.stop, (count,), generator=generator).tolist()
+        return own_token_ids(self.rig, count, seed)
+
+
+def own_token_ids(rig: Rig, count: int, seed: int) -> list[int]:
+    """Draws from this rank's share of the vocabulary, since nobody supplies the other embeddings."""
+    ids = VocabularyShare(rig).ids
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(min(ids.start, ids.stop - 1), ids.stop, (count,), generator=generator).tolist()
 
 
 def _random_weights(rig: Rig, inventory: Iterable[Weight]) -> Weights:

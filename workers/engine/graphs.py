@@ -8,10 +8,24 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.upload import Staged
+from kimi_launch.workers.parallel.group import Group
+from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.settings import EngineSettings
 
 Work = Callable[[], Tensor]
 Recorder = Callable[[Work], Work]  # gives what does the same device work again, with none of the Python
+
+
+class GraphError(LaunchError):
+    """A graph could not be recorded, or replays wrongly. It is raised on all ranks or on none."""
+
+
+def raise_any_fault(host: Group, fault: str | None) -> None:
+    """Raises `GraphError` if any rank has a fault: NCCL needs the ranks to replay only what all of them recorded."""
+    faults = host.gather_objects(fault)
+    if ranks := [rank for rank, each in enumerate(faults) if each]:
+        where = "" if len(ranks) == host.size else f" (on ranks {ranks})"
+        raise GraphError(f"{faults[ranks[0]]}{where}")
 
 
 class Graph:
@@ -26,6 +40,14 @@ class Graph:
 
     def record(self, recorder: Recorder) -> None:
         self._replay = recorder(self.run_eagerly)
+
+    @property
+    def recorded(self) -> bool:
+        return self._replay is not None
+
+    def discard(self) -> None:
+        """From now on it runs eagerly, on the same padded inputs."""
+        self._replay = None
 
     def run(self) -> Tensor:
         """Graphs share their memory, so the result holds only until the next one runs."""
@@ -45,12 +67,12 @@ class CudaRecorder:
     def __call__(self, work: Work) -> Work:
         # What is done only once, such as making cuBLAS's workspace for this stream, must not be recorded.
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream):  # around the capture too, which leaves its stream current if it fails
             work()
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog polls events from another thread, which the default mode would take for an error.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            result = work()
+            graph = torch.cuda.CUDAGraph()
+            # NCCL's watchdog polls events from another thread, which the default mode would take for an error.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                result = work()
 
         def replay() -> Tensor:
             graph.replay()

@@ -94,8 +94,10 @@ class Runner:
         return [*self.forward.graphs.values(), *(self.drafter.graphs.values() if self.drafter else ())]
 
     def warm_up(self) -> None:
-        warm_up(self)
-        self.steps = 0
+        try:
+            warm_up(self)
+        finally:
+            self.steps = 0
 
     def close(self) -> None:
         """NCCL cannot shut down while a graph that uses it exists."""

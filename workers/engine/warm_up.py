@@ -15,6 +15,7 @@ from kimi_launch.workers.engine.graph_check import check_graphs
 from kimi_launch.workers.engine.messages import Sampling
 from kimi_launch.workers.engine.plan import Admission, Prefill, StepPlan, Verify
 from kimi_launch.workers.spec.cache import RESERVED
+from kimi_launch.workers.spec.errors import error_summary
 from kimi_launch.workers.spec.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -26,7 +27,10 @@ _SAMPLINGS = (Sampling(temperature=1.0, top_p=0.9, logprobs=1), Sampling(tempera
 
 
 def warm_up(runner: Runner) -> None:
-    """All in the reserved slot and page. A CPU compiles nothing, and only shows that each kind of step runs."""
+    """Runs in the reserved slot and page. A CPU compiles nothing, and only shows that each kind of step runs.
+
+    After a `GraphError` the runner still works, with no graphs.
+    """
     settings, mesh = runner.model.rig.settings, runner.model.rig.mesh
     device = mesh.device
     if device.type == "cuda":
@@ -39,9 +43,14 @@ def warm_up(runner: Runner) -> None:
     for plan in plans:
         runner.run(plan)
     if recorder := graphs.recorder_for(device):
-        _record(runner, recorder)
-        if settings.self_check:
-            check_graphs(runner)
+        try:
+            _record(runner, recorder)
+            if settings.self_check:
+                check_graphs(runner)
+        except graphs.GraphError:
+            for graph in runner.graphs():
+                graph.discard()
+            raise
 
 
 def warm_up_plans(settings: EngineSettings, rank: int = 0) -> list[StepPlan]:
@@ -49,20 +58,33 @@ def warm_up_plans(settings: EngineSettings, rank: int = 0) -> list[StepPlan]:
     return [*plans, *_uneven_plans(settings, rank)] if settings.layout.replicas > 1 else plans
 
 
+def graph_plans(settings: EngineSettings) -> list[StepPlan]:
+    """Returns a step for each graph's bucket. Its page tables are wider than an eager step's."""
+    decodes = [replace(_decodes(size, Sampling()), any_prefills=False) for size in settings.graph_batch_sizes]
+    sizes = [min(rows, _most_verified_rows(settings)) for rows in settings.verify_graph_rows]
+    return [*decodes, *(StepPlan(verifies=_runs(settings, rows)) for rows in sizes)]
+
+
+def prefill_plan(settings: EngineSettings, tokens: int, past: int = 0) -> StepPlan:
+    """Returns a step of about that many tokens, after as much of `past` as fits. With a past, it saves KDA states."""
+    spans, length = _spans_of(settings, tokens)
+    past = min(past, settings.max_seq_len - length)
+    checkpoints = ((length, RESERVED),) if past else ()
+    return StepPlan(prefills=[Prefill(RESERVED, past, [0] * length, True, [], checkpoints)] * spans)
+
+
 def _plans_of_each_size(settings: EngineSettings) -> Iterator[StepPlan]:
     """Kernels choose their variants by a step's size, and never more finely than by doubling."""
-    most_runs, longest_run = settings.max_batch_size, min(1 + settings.draft_tokens, settings.max_seq_len - 1)
     for tokens in _doubling(settings.max_num_tokens):
-        spans, length = _spans_of(settings, tokens)
-        for past in {0, min(MLA_PREFILL_ROWS, settings.max_seq_len - length)}:
-            checkpoints = ((length, RESERVED),) if past else ()
-            yield StepPlan(prefills=[Prefill(RESERVED, past, [0] * length, True, [], checkpoints)] * spans)
+        yield prefill_plan(settings, tokens)
+        if (continued := prefill_plan(settings, tokens, past=MLA_PREFILL_ROWS)).prefills[0].past:
+            yield continued
     for sequences in _doubling(min(settings.max_batch_size, settings.max_num_tokens)):
         for sampling in _SAMPLINGS:
             yield _decodes(sequences, sampling)
-    for rows in _doubling(min(most_runs * longest_run, settings.max_num_tokens)) if longest_run > 1 else ():
-        runs = [Verify(RESERVED, 1, [0] * min(longest_run, rows - first)) for first in range(0, rows, longest_run)]
-        yield StepPlan(verifies=runs, any_prefills=True)
+    if _longest_run(settings) > 1:
+        for rows in _doubling(_most_verified_rows(settings)):
+            yield StepPlan(verifies=_runs(settings, rows), any_prefills=True)
 
 
 def _uneven_plans(settings: EngineSettings, rank: int) -> Iterator[StepPlan]:
@@ -83,6 +105,19 @@ def _spans_of(settings: EngineSettings, tokens: int) -> tuple[int, int]:
     """How many equal prefills come nearest to that many tokens, and their length."""
     spans = min(-(-tokens // settings.max_seq_len), settings.max_batch_size)
     return spans, min(tokens // spans, settings.max_seq_len)
+
+
+def _longest_run(settings: EngineSettings) -> int:
+    return min(1 + settings.draft_tokens, settings.max_seq_len - 1)
+
+
+def _most_verified_rows(settings: EngineSettings) -> int:
+    return min(settings.max_batch_size * _longest_run(settings), settings.max_num_tokens)
+
+
+def _runs(settings: EngineSettings, rows: int) -> list[Verify]:
+    longest = _longest_run(settings)
+    return [Verify(RESERVED, 1, [0] * min(longest, rows - first)) for first in range(0, rows, longest)]
 
 
 def _smallest_plans(settings: EngineSettings) -> Iterator[StepPlan]:
@@ -118,4 +153,10 @@ def _record(runner: Runner, recorder: graphs.Recorder) -> None:
     every = runner.graphs()
     for number, graph in enumerate(every, 1):
         logger.info("recording graph %d of %d", number, len(every))
-        graph.record(recorder)
+        fault = None
+        try:
+            graph.record(recorder)
+        except Exception as error:  # of whatever kind, or the other ranks would wait for this one in the next graph
+            logger.exception("graph %d cannot be recorded", number)
+            fault = f"graph {number} of {len(every)} cannot be recorded: {error_summary(error)}"
+        graphs.raise_any_fault(runner.model.rig.mesh.host, fault)

@@ -17,6 +17,7 @@ Phase = Literal[
     "transfer",
     "stopped",
 ]
+SelfCheck = Literal["skipped", "passed", "remembered"]  # remembered: an earlier start passed it
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,6 @@ class RankStatus:
     cache_bytes: int = 0
     kernels: dict[str, str] = field(default_factory=dict)
     kernel_fallbacks: tuple[KernelFallback, ...] = ()  # the same on all ranks
-    self_check: Literal["skipped", "passed", "remembered"] = "skipped"  # remembered: an earlier start passed it
+    self_check: SelfCheck = "skipped"
     all_reduce: str = "none"  # what carries a step's small all-reduces; none: it has none
     graphs: int = 0  # recorded

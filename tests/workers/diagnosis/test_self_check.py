@@ -5,6 +5,7 @@ Most tests choose torch's own kernels in disguise, which is quick. Faults do not
 
 import inspect
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -13,26 +14,28 @@ from kimi_launch.kernels.experts import SortedPairs
 from kimi_launch.kernels.operators import OPERATORS
 from kimi_launch.kernels.route import Routing
 from kimi_launch.kernels.suite import Kernels, load_kernels
-from kimi_launch.kernels.support import KernelPolicy
+from kimi_launch.kernels.support import MLA_PREFILL_ROWS, KernelPolicy
 from kimi_launch.workers.diagnosis import self_check, trial
 from kimi_launch.workers.diagnosis.agreement import relative_error
 from kimi_launch.workers.diagnosis.arguments import named_tensors, twin_of
-from kimi_launch.workers.diagnosis.self_check import check_kernels, examine_kernels
+from kimi_launch.workers.diagnosis.self_check import examine_kernels
 from kimi_launch.workers.model.rig import Rig
 from kimi_launch.workers.parallel.mesh import Mesh
+from kimi_launch.workers.spec.cache import RESERVED
 from kimi_launch.workers.spec.drafter import parse_drafter_config
-from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.layout import Layout
 from tests.support.drafters import drafter_config
 from tests.support.engines import CAPABILITY, DEVICE, settings_for
+from tests.support.planted_kernels import honestly
 
 TORCH = load_kernels(dict.fromkeys(OPERATORS, "torch"), DEVICE)
 EVERY_OPTION = {"dtype": "bfloat16", "draft_tokens": 3, "fp8_weights": True, "fp8_cache": True}
+SMALL = {"max_batch_size": 4, "max_num_tokens": 24, "max_seq_len": 64}
 
 
 def rig_with(kernels, model="mini-k3", **changes):
     defaults = {"layout": Layout(2, 2, context_ranks=2), "kernels": KernelPolicy("triton", capability=CAPABILITY)}
-    settings = settings_for(model, **defaults | EVERY_OPTION | changes)
+    settings = settings_for(model, **defaults | EVERY_OPTION | SMALL | changes)
     return Rig(settings, Mesh(settings.layout, settings.layout.ranks - 1, DEVICE), kernels)
 
 
@@ -50,10 +53,6 @@ def faults(rig):
     return {finding.operator: finding.fault for finding in examine_kernels(rig) if finding.fault}
 
 
-def honestly(honest, **arguments):
-    return honest(**arguments)
-
-
 def spoiling(spoil):
     """Spoils the first tensor of the result, or the state where there is none."""
 
@@ -69,12 +68,12 @@ def spoiling(spoil):
 def test_every_triton_kernel_is_called_and_passes():
     findings = examine_kernels(rig_with(load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE)))
     assert {finding.operator for finding in findings if finding.calls} == set(inspect.signature(Kernels).parameters)
-    assert [finding.complaint() for finding in findings if finding.fault] == []
+    assert [finding for finding in findings if finding.any_fault] == []
 
 
 def test_torch_backends_cost_nothing(monkeypatch):
     monkeypatch.setattr(self_check, "Trial", None)
-    check_kernels(rig_with(TORCH))
+    assert examine_kernels(rig_with(TORCH)) == []
 
 
 @pytest.mark.slow
@@ -83,7 +82,8 @@ def test_torch_backends_cost_nothing(monkeypatch):
     [("mini-k3", Layout(4, 4, attention_dp=True)), ("mini-k3", Layout(4, 2, False, 4)), ("mini-linear", Layout(1, 1))],
 )
 def test_a_gpus_steps_run_in_every_layout_with_the_ranks_own_heads(monkeypatch, model, layout):
-    monkeypatch.setattr(trial, "_INTERPRETED", trial._ON_GPU)
+    monkeypatch.setattr(trial, "_INTERPRETED", trial._ON_GPU._replace(context=4100))
+    monkeypatch.setattr(trial.Trial, "_interpreted_steps", trial.Trial._compiled_steps)
     config, seen = settings_for(model).model, set()
     drafter = parse_drafter_config(drafter_config(config))
 
@@ -92,7 +92,8 @@ def test_a_gpus_steps_run_in_every_layout_with_the_ranks_own_heads(monkeypatch, 
         return honest(**arguments)
 
     kernels = disguised(**dict.fromkeys(OPERATORS, honestly) | {"mla_decode": watched})
-    assert faults(rig_with(kernels, model, layout=layout, drafter=drafter, dtype="float32")) == {}
+    sizes = {"graph_batch_sizes": (1, 3), "max_num_tokens": 8, "max_expert_tokens": 16}
+    assert faults(rig_with(kernels, model, layout=layout, drafter=drafter, dtype="float32", **sizes)) == {}
     assert seen == {layout.decode_heads(config.mla.heads), 3 * layout.decode_heads(drafter.mla.heads)}
 
 
@@ -185,7 +186,12 @@ def test_what_contracts_leave_open_raises_no_alarm():
     def draw(honest, **arguments):
         return honest(**arguments) + (2 << 32)  # two steps of FP32
 
-    assert faults(rig_with(disguised(kda_verify=verify, route=_route_and_sort, draw=draw))) == {}
+    def decode(honest, **arguments):
+        result = honest(**arguments)
+        arguments["state"][RESERVED].normal_()  # as padding rows may leave it
+        return result
+
+    assert faults(rig_with(disguised(kda_verify=verify, route=_route_and_sort, draw=draw, kda_decode=decode))) == {}
 
 
 def test_a_wrong_sorting_is_caught():
@@ -197,21 +203,33 @@ def test_a_wrong_sorting_is_caught():
     assert "result.order" in faults(rig_with(disguised(route=route)))["route"]
 
 
-def test_the_refusal_names_kernels_shapes_errors_and_ways_out():
-    def crash(honest, **arguments):
-        raise RuntimeError("out of shared memory")
+def test_a_kernel_whose_bits_change_from_call_to_call_is_caught():
+    """Each of its results is well within the tolerance."""
+    calls = count()
 
-    with pytest.raises(LaunchError) as refusal:
-        check_kernels(rig_with(disguised(mla_decode=spoiling(_scale), fp8_linear=crash, experts=crash)))
-    for part in (
-        "mla_decode differs from torch's: the relative error in result.0 is 0.25",
-        "query bfloat16[1, ",
-        "--set kernels.mla_decode=torch",
-        "fp8_linear raised RuntimeError: out of shared memory",
-        "--set fp8_weights=false",
-        "--set kernels.backend=torch",
-    ):
-        assert part in str(refusal.value)
+    def row_norm(honest, **arguments):
+        result = honest(**arguments)
+        result.view(torch.int16)[0, 0] ^= next(calls) % 2
+        return result
+
+    assert "other bits in result when a call is repeated" in faults(rig_with(disguised(row_norm=row_norm)))["row_norm"]
+
+
+def wrong_when(condition):
+    def variant(honest, **arguments):
+        result = honest(**arguments)
+        return result * 2 if condition(arguments) else result
+
+    return variant
+
+
+@pytest.mark.slow
+def test_faults_of_only_the_largest_step_and_of_only_a_long_past_are_caught():
+    kernels = disguised(
+        experts=wrong_when(lambda given: len(given["x"]) == 300),
+        mla_prefill=wrong_when(lambda given: max(given["spans"].pasts) >= MLA_PREFILL_ROWS),
+    )
+    assert set(faults(rig_with(kernels, max_num_tokens=300, max_seq_len=20_000))) == {"experts", "mla_prefill"}
 
 
 def test_one_wrong_head_of_many_counts_in_full():

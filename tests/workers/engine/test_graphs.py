@@ -192,8 +192,9 @@ def stale(work):
 def test_a_graph_that_ignores_its_inputs_stops_the_launch(target, dspark, monkeypatch, faulty, named):
     recorders = iter(stale if index == faulty else lambda work: work for index in range(3))
     monkeypatch.setattr(graphs, "recorder_for", lambda device: lambda work: next(recorders)(work))
-    with pytest.raises(LaunchError, match=f"{named}.*cuda_graph_config=null"):
-        loaded_rank(settings_for(target, **SMALL, **dspark, graph_batch_sizes=(2,)))
+    settings = settings_for(target, **SMALL, **dspark, graph_batch_sizes=(2,))
+    with pytest.raises(LaunchError, match=f"(?s){named}.*cuda_graph_config=null"):
+        loaded_rank(replace(settings, kernels=replace(settings.kernels, on_mismatch="stop")))
 
 
 def check_graphs_now(rank):
