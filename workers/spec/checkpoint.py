@@ -6,7 +6,7 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -52,7 +52,10 @@ def shard_paths(folder: Path, layers: int) -> list[Path]:
         files = read_json_object(folder / INDEX_FILE, MAX_INDEX_BYTES).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
             raise LaunchError(f"{folder / INDEX_FILE} has no valid weight_map; download it again")
-        needed = {file for name, file in files.items() if _within(name, layers)}
+        needed = set()
+        for name, file in files.items():
+            if file not in needed and _within(name, layers):
+                needed.add(file)
         return [folder / file for file in sorted(needed)]
     if (folder / LONE_FILE).exists():
         return [folder / LONE_FILE]
@@ -82,7 +85,8 @@ def _open_shard(path: Path) -> Iterator[BinaryIO]:
         raise LaunchError(f"shard {path} cannot be read: {error.strerror}") from None
 
 
-def read_header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path, only: Container[str] | None = None) -> dict[str, Entry]:
+    """Returns the entries of all of the shard's tensors, or of those that `only` names."""
     with _open_shard(path) as file:
         file_size = os.fstat(file.fileno()).st_size
         prefix = file.read(8)
@@ -94,7 +98,7 @@ def read_header(path: Path) -> dict[str, Entry]:
     if len(prefix) < 8 or len(header) < length:
         raise LaunchError(f"shard {path} is cut off inside its header, at {file_size:,} bytes")
     try:
-        described = json.loads(header).items()
+        described = (item for item in json.loads(header).items() if only is None or item[0] in only)
         entries = {name: _entry(path, 8 + length, fields) for name, fields in described if name != "__metadata__"}
     except (ValueError, OverflowError, KeyError, TypeError, AttributeError, RecursionError):
         raise LaunchError(f"shard {path} has a damaged header") from None

@@ -3,7 +3,6 @@
 import math
 
 import torch
-from torch import Tensor
 
 from kimi_launch.workers.model.loading.plan import Span
 from kimi_launch.workers.model.quantising import fill_in_fp8
@@ -21,7 +20,7 @@ class Filler:
         self._shape = tuple(bound.stop - bound.start for bound in share.bounds)  # without padding
         self._row_bytes = math.prod(share.stored.shape[1:]) * self._dtype.itemsize
         self._rows_done = 0
-        self._part_row: Tensor | None = None
+        self._part_row = bytearray()
         self.path = entry.path
         self.start = entry.offset + share.bounds[0].start * self._row_bytes  # in the shard
         self.size = self._shape[0] * self._row_bytes if all(self._shape) else 0
@@ -41,30 +40,29 @@ class Filler:
             if self._share.row_scales is not None:
                 self._share.row_scales.fill_(1.0)
 
-    def feed(self, data: Tensor) -> None:
+    def feed(self, data: memoryview) -> None:
         """Takes the span's next bytes. They may be overwritten once the device has done the work that is queued."""
-        if self._part_row is not None:
+        if self._part_row:
             missing = self._row_bytes - len(self._part_row)
-            row, data, self._part_row = torch.cat([self._part_row, data[:missing]]), data[missing:], None
-            self.feed(row)
-        whole = len(data) - len(data) % self._row_bytes
-        if whole:
-            self._fill_rows(data[:whole])
-        if whole < len(data):
-            self._part_row = data[whole:].clone()
+            row, data, self._part_row = self._part_row + data[:missing], data[missing:], bytearray()
+            self.feed(memoryview(row))
+        rows, rest = divmod(len(data), self._row_bytes)
+        if rows:
+            self._fill_rows(data[: rows * self._row_bytes], rows)
+        if rest:
+            self._part_row = bytearray(data[-rest:])
 
-    def _fill_rows(self, data: Tensor) -> None:
-        share = self._share
-        if data.storage_offset() % self._dtype.itemsize:  # the format allows a tensor to begin at any byte
-            data = data.clone()
-        values = data.view(self._dtype).view(-1, *share.stored.shape[1:])
-        held = slice(self._rows_done, self._rows_done + len(values))
+    def _fill_rows(self, data: memoryview, rows: int) -> None:
+        share, held = self._share, slice(self._rows_done, self._rows_done + rows)
+        if self.start % self._dtype.itemsize:  # the format allows a tensor to begin at any byte
+            data = memoryview(bytearray(data))
+        values = torch.frombuffer(data, dtype=self._dtype).view(rows, *share.stored.shape[1:])
         if share.row_scales is not None:
             first = share.bounds[0].start + held.start
-            part = share._replace(
-                bounds=(slice(first, first + len(values)), share.bounds[1]), target=share.target[held]
-            )
-            fill_in_fp8(part, share.row_scales[held], lambda rows: values[rows.start - first : rows.stop - first])
+            part = share._replace(bounds=(slice(first, first + rows), share.bounds[1]), target=share.target[held])
+            fill_in_fp8(part, share.row_scales[held], lambda slab: values[slab.start - first : slab.stop - first])
+        elif values.shape == self._shape == share.target.shape:  # the usual case, spared the cost of slicing
+            share.target.copy_(values, non_blocking=True)
         else:
             own = values[(slice(None), *share.bounds[1:])]
             share.target[(held, *map(slice, self._shape[1:]))].copy_(own, non_blocking=True)

@@ -1,12 +1,12 @@
 """The loader finds a rank's shares in the shards' headers, and fills them as the node's stream goes by."""
 
+import gc
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-
-from torch import Tensor
 
 from kimi_launch.workers.model.loading.filling import Filler
 from kimi_launch.workers.model.loading.node import join_node
@@ -28,7 +28,7 @@ _HEADER_READERS = 8
 def load_checkpoint(weights: Weights, folder: Path, layers: int, progress: Progress, mesh: Mesh | None = None) -> None:
     """All ranks of `mesh` call this at once. Without one, the rank reads for itself."""
     device = next(iter(weights.tensors.values())).device
-    with join_node(mesh.host if mesh else Group()) as node:
+    with _collector_paused(), join_node(mesh.host if mesh else Group()) as node:
         with node.step():
             paths, shares = shard_paths(folder, layers), list(weights.shares())
             scale_names = {name for scale, _ in weights.scales() for name in (scale.name, *scale.other_names)}
@@ -64,10 +64,22 @@ def needs_of(fillers: Iterable[Filler]) -> Needs:
     return {path: merge_spans(own) for path, own in spans.items()}
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """K3's headers make millions of objects, which the garbage collector would walk again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _find_entries(paths: Iterable[Path], names: set[str]) -> dict[str, Entry]:
     with ThreadPoolExecutor(_HEADER_READERS) as readers:
-        headers = readers.map(read_header, paths)
-        return {name: entry for header in headers for name, entry in header.items() if name in names}
+        headers = readers.map(partial(read_header, only=names), paths)
+        return {name: entry for header in headers for name, entry in header.items()}
 
 
 def _fill_scales(weights: Weights, entries: Mapping[str, Entry], progress: Progress) -> None:
@@ -77,7 +89,9 @@ def _fill_scales(weights: Weights, entries: Mapping[str, Entry], progress: Progr
         progress(target.nbytes)
 
 
-def _fill_from_window(unfilled: deque[tuple[int, Filler]], progress: Progress, position: int, window: Tensor) -> None:
+def _fill_from_window(
+    unfilled: deque[tuple[int, Filler]], progress: Progress, position: int, window: memoryview
+) -> None:
     """`unfilled` has the fillers that still lack bytes, each with its position in the stream, in that order."""
     end, unfinished = position + len(window), []
     while unfilled and unfilled[0][0] < end:

@@ -29,8 +29,7 @@ class Ring:
         self.windows = -(-plan.stream_bytes // self.window_bytes)
         size = min(LOAD_WINDOWS * self.window_bytes, max(plan.stream_bytes, mmap.PAGESIZE))
         os.ftruncate(node.memory, size)
-        self._memory = memoryview(mmap.mmap(node.memory, size))  # it is unmapped when the last view goes
-        self.buffer = torch.frombuffer(self._memory, dtype=torch.uint8)
+        self.memory = memoryview(mmap.mmap(node.memory, size))  # it is unmapped when the last view goes
         self._readers = ThreadPoolExecutor(LOAD_WINDOWS, "shard-reader")
         self._shards: dict[Path, Shard] = {}
         self._in_flight: dict[int, list[Future[None]]] = {}  # by window
@@ -41,8 +40,8 @@ class Ring:
         for read in self._plan.reads(window * self._group.size + self._group.rank):
             if read.path not in self._shards:
                 self._shards[read.path] = Shard(read.path)
-            start = read.position % len(self._memory)
-            pages = self._memory[start : start + whole_pages(read.size)]
+            start = read.position % len(self.memory)
+            pages = self.memory[start : start + whole_pages(read.size)]
             future = self._readers.submit(self._shards[read.path].read_into, pages, read.offset, read.size)
             self._in_flight[window].append(future)
 
@@ -50,9 +49,9 @@ class Ring:
         for future in self._in_flight.pop(window):
             future.result()
 
-    def contents(self, window: int) -> Tensor:
+    def contents(self, window: int) -> memoryview:
         start = window % LOAD_WINDOWS * self.window_bytes
-        return self.buffer[start : start + self.window_bytes]
+        return self.memory[start : start + self.window_bytes]
 
     def close(self) -> None:
         # After a failure another read may be stuck, and waiting for it would hide the error.
@@ -61,7 +60,7 @@ class Ring:
             shard.close()
 
 
-def stream(node: Node, plan: ReadPlan, device: torch.device, consume: Callable[[int, Tensor], None]) -> None:
+def stream(node: Node, plan: ReadPlan, device: torch.device, consume: Callable[[int, memoryview], None]) -> None:
     """Calls `consume` with each window's position in the stream, and its bytes. It may leave copies to `device` queued.
 
     All of the node's ranks call this at once.
@@ -71,7 +70,7 @@ def stream(node: Node, plan: ReadPlan, device: torch.device, consume: Callable[[
             ring = Ring(node, plan)
             stack.callback(ring.close)
             if device.type == "cuda":
-                stack.enter_context(_pinned(ring.buffer, device))
+                stack.enter_context(_pinned(torch.frombuffer(ring.memory, dtype=torch.uint8), device))
             for window in range(LOAD_WINDOWS - 1):
                 ring.start_reading(window)
             ring.finish_reading(0)
