@@ -76,6 +76,15 @@ def test_the_gpu_tests_import_only_what_a_bare_box_has(bare_python):
 def test_a_rehearsal_takes_every_stage_on_a_bare_box(bare_python, tmp_path):
     output = bare_python("-m", "benchmarks.gpu", "--rehearse", "--deployments", "DEP16-FP8", "--out", tmp_path)
     stages = json.loads((tmp_path / "results.json").read_text())["stages"]
+    served = {name: "\n".join(row["findings"]) for name, row in stages["serve"].items() if "skipped" not in row}
+    assert next(iter(stages)) == "serve"
+    assert served.keys() == {"golden", "nano-k3", "TEP2", "DEP2", "K3 start", "K3 step time"}
+    assert set(stages["serve"]["golden"]["kernels"].values()) == {"triton"}
+    assert [served[name].count("golden tokens") for name in ("golden", "TEP2", "DEP2")] == [1, 1, 2]
+    assert "8 of 8 answers are right" in served["nano-k3"]
+    assert list(served)[-1] == "K3 step time"
+    decode = stages["serve"]["K3 step time"]["decode 2"]
+    assert decode["extrapolated_s"] == pytest.approx(decode["measured_s"] * 93 / 5)
     assert {name.split()[3] for name in stages["kernels"]} == set(OPERATORS)
     assert {name.split()[3] for name in stages["layers"]} == {"eager", "graph"}
     assert ["passed" in row["summary"] for row in stages["tests"].values()] == [True]
@@ -116,6 +125,16 @@ def test_a_second_run_goes_on_where_the_first_stopped(tmp_path):
         late.measure("kernels", "second", dict, str)
     with pytest.raises(ResultsError, match="another card"):
         Results(tmp_path, B200._replace(name="NVIDIA H200"), 0, rehearsal=False)
+
+
+def test_results_from_before_the_serve_stage_are_added_to(tmp_path):
+    card = {"name": B200.name, "capability": [10, 0], "triton": B200.triton}
+    stages = {"kernels": {"first": {"seconds": 1.0}}}
+    old = {"format": 1, "card": card, "torch": torch.__version__, "times_are_meaningless": False, "stages": stages}
+    (tmp_path / "results.json").write_text(json.dumps(old))
+    Results(tmp_path, B200, float("inf"), rehearsal=False).add("serve", "golden", {"findings": []}, str)
+    stages["serve"] = {"golden": {"findings": []}}
+    assert json.loads((tmp_path / "results.json").read_text()) == old
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Tests, times and tunes the kernels on one GPU: `python -m benchmarks.gpu [STAGE ...]`, in a checkout's root.
 
+  serve    the engine from end to end: right answers from one rank and from two, and the step time of a Kimi K3 rank
   kernels  each operator at Kimi K3's shapes: checked against torch, then timed beside its roofline and its peers
   layers   whole steps of one rank with a layer of each kind, eager and in CUDA graphs
   tests    tests/kernels and tests/workers, a file at a time
@@ -14,6 +15,8 @@ import math
 import sys
 import time
 import traceback
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -23,6 +26,7 @@ from benchmarks.gpu.kernel_times import target_lines, time_kernels
 from benchmarks.gpu.layer_times import time_layers
 from benchmarks.gpu.results import OutOfTime, Results, ResultsError, summary
 from benchmarks.gpu.run_tests import run_tests
+from benchmarks.gpu.serve.stage import run_checks
 from benchmarks.gpu.session import Session
 from benchmarks.gpu.tuner import tune
 from benchmarks.gpu.workload import DEPLOYMENTS
@@ -31,7 +35,8 @@ from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.kernels.tuning import this_card
 from kimi_launch.kernels.tuning_file import TuningError
 
-STAGES = {"kernels": time_kernels, "layers": time_layers, "tests": run_tests, "tune": tune}
+SESSION_STAGES = {"kernels": time_kernels, "layers": time_layers, "tests": run_tests, "tune": tune}
+STAGES = ("serve", *SESSION_STAGES)
 OUT_OF_TIME = 3
 
 
@@ -56,11 +61,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def run_stage(stage: str, session: Session) -> list[str]:
+def run_stage(stage: str, device: torch.device, results: Results, session: Callable[[], Session]) -> list[str]:
     """Why it stopped early, if it did: a rank that cannot be built should not keep the tests from running."""
     print(f"\n== {stage}", flush=True)
     try:
-        STAGES[stage](session)
+        if stage == "serve":  # it needs no session, which would use the GPU in this process
+            run_checks(device, results)
+        else:
+            SESSION_STAGES[stage](session())
     except (OutOfTime, TuningError):
         raise
     except Exception as error:
@@ -82,9 +90,9 @@ def main(argv: list[str] | None = None) -> int:
         results = Results(arguments.out, this_card(device), deadline, rehearsal=arguments.rehearse)
         if arguments.again:
             results.drop(arguments.stages)
-        session = Session.start(device, kernels, results, arguments.deployments, arguments.operators)
+        session = cache(partial(Session.start, device, kernels, results, arguments.deployments, arguments.operators))
         for stage in arguments.stages:
-            stopped += run_stage(stage, session)
+            stopped += run_stage(stage, device, results, session)
         status = 0
     except (ResultsError, TuningError) as error:
         print(error, file=sys.stderr)

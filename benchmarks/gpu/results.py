@@ -74,11 +74,14 @@ class Results:
             raise
         except Exception as error:
             row = {"error": summary(error), "traceback": traceback.format_exc()}
+        self.add(stage, name, row, text)
+        if "traceback" in row:
+            raise_if_gpu_is_lost()
+
+    def add(self, stage: str, name: str, row: Row, text: Callable[[Row], str]) -> None:
         self.rows(stage)[name] = row
         self.save()
         print(f"{name:<52} {'FAILED ' + row['error'] if 'error' in row else text(row)}", flush=True)
-        if "traceback" in row:
-            raise_if_gpu_is_lost()
 
     def failures(self) -> list[str]:
         rows = ((stage, *each) for stage, rows in self.document["stages"].items() for each in rows.items())

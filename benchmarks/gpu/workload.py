@@ -51,14 +51,16 @@ FULL = Scale(16, (1, 16, 64, 256), verified_batches=(1, 16, 64), run_length=8, p
 MINIATURE = Scale(2, (2,), verified_batches=(1,), run_length=2, prompts=(9,), context=64)
 
 
-def _settings(deployment: Deployment, scale: Scale, device: torch.device, drafting: bool) -> EngineSettings:
+def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bool) -> EngineSettings:
+    """Returns those of a deployment's rank, with all of its layers and no vision tower."""
+    deployment = DEPLOYMENTS[name]
     model, on_gpu = read_config(ROOT / "recipes" / "models" / "kimi-k3-shapes"), device.type == "cuda"
     layout = Layout(scale.ranks, scale.ranks, attention_dp=deployment.attention_dp)
     if not on_gpu:
         model = replace(model, kda=replace(model.kda, heads=scale.ranks), mla=replace(model.mla, heads=scale.ranks))
         model = parse_config(miniature_config(model, layout))
-    settings = EngineSettings(
-        model=model,
+    return EngineSettings(
+        model=replace(model, vision=None),
         checkpoint=None,
         layout=layout,
         dtype="bfloat16" if on_gpu else "float32",
@@ -74,16 +76,27 @@ def _settings(deployment: Deployment, scale: Scale, device: torch.device, drafti
         draft_tokens=scale.run_length - 1 if drafting else 0,
         graph_batch_sizes=() if drafting else scale.batches,
     )
-    return few_layers(settings)
 
 
 class Workload:
     """With `drafting` it also takes verifying steps; without, it has graphs."""
 
-    def __init__(self, deployment: str, device: torch.device, *, drafting: bool) -> None:
+    def __init__(
+        self,
+        deployment: str,
+        device: torch.device,
+        *,
+        drafting: bool,
+        scale: Scale | None = None,
+        layers: int | None = None,
+    ) -> None:
+        """The rank has the model's first `layers`, or else one of each kind."""
         self.deployment = deployment
-        self.scale = FULL if device.type == "cuda" else MINIATURE
-        self.settings = settings = _settings(DEPLOYMENTS[deployment], self.scale, device, drafting)
+        self.scale = scale or (FULL if device.type == "cuda" else MINIATURE)
+        whole = rank_settings(deployment, self.scale, device, drafting=drafting)
+        self.settings = settings = (
+            replace(whole, model=whole.model.first_layers(layers)) if layers else few_layers(whole)
+        )
         self._pages_each = settings.pages_for(self.scale.context)
         self._recorded = False
         self._heard: list[Call] | None = None
@@ -107,7 +120,7 @@ class Workload:
             yield from (Step("verify", batch) for batch in self.scale.verified_batches)
 
     def plan(self, step: Step, *, eager: bool = True) -> StepPlan:
-        """For slots that `calls` has admitted."""
+        """For slots that `first_plan` has admitted."""
         scale, ids, slots = self.scale, self.specimen.token_ids, range(1, step.size + 1)
         plan = StepPlan(any_prefills=eager)
         if step.kind == "prefill":
@@ -121,15 +134,19 @@ class Workload:
             plan.rank_tokens = (plan.tokens,) * scale.ranks
         return plan
 
-    def calls(self, step: Step) -> list[Call]:
-        """Admit the step's sequences, each with scattered pages, and run it."""
+    def first_plan(self, step: Step) -> StepPlan:
+        """Returns the step's eager plan, which also admits its sequences, each with scattered pages."""
         plan, slots = self.plan(step), range(1, 2 if step.kind == "prefill" else step.size + 1)
         plan.admissions = [Admission(slot, Sampling(temperature=1.0, seed=slot), [], []) for slot in slots]
         pages = 1 + torch.randperm(self.specimen.pools.sizes.pages, generator=torch.Generator().manual_seed(0))
         plan.grants = [PageGrant(slot, 0, pages.view(-1, self._pages_each)[slot - 1].tolist()) for slot in slots]
+        return plan
+
+    def calls(self, step: Step) -> list[Call]:
+        """Runs the step's first plan, and returns the calls of its operators."""
         self._heard = calls = []
         try:
-            self.specimen.runner.run(plan)
+            self.specimen.runner.run(self.first_plan(step))
         finally:
             self._heard = None
         return calls

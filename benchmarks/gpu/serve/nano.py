@@ -1,0 +1,87 @@
+"""nano-k3 in BF16 with its DSpark drafter, an FP8 cache and the host tier. It must say what it was taught."""
+
+from collections.abc import Iterator
+
+import torch
+
+from benchmarks.gpu.serve.processes import Finding
+from benchmarks.gpu.serve.ranks import launch_policy, serve
+from kimi_launch.kernels.cache_rows import FP8
+from kimi_launch.orchestrator.chat.vocabulary import read_vocabulary
+from kimi_launch.workers.engine.messages import Request
+from kimi_launch.workers.rank import Rank
+from kimi_launch.workers.spec.cache import layer_cache_specs
+from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.drafter import read_drafter_config
+from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.settings import EngineSettings
+from training.conversations import Dialogue
+from training.examples import Encoder, render
+from training.facts import FACTS, Fact
+from training.shape import MODELS, SHIPPED
+
+DRAFTER = MODELS / "nano-k3-dspark"
+QUESTIONS = 4
+CACHE_TOKENS = 1024
+
+
+def nano_settings(device: torch.device) -> EngineSettings:
+    return EngineSettings(
+        model=read_config(SHIPPED),
+        checkpoint=SHIPPED,
+        layout=Layout(1, 1),
+        dtype="bfloat16",
+        kernels=launch_policy(device),
+        max_batch_size=QUESTIONS,
+        max_num_tokens=128,
+        max_seq_len=CACHE_TOKENS,
+        page_size=16,
+        max_cache_tokens=CACHE_TOKENS,
+        fp8_cache=True,
+        host_cache_bytes=2**24,
+        graph_batch_sizes=(1, QUESTIONS),
+        draft_tokens=7,
+        drafter=read_drafter_config(DRAFTER),
+        drafter_checkpoint=DRAFTER,
+        draft_backoff=False,  # it goes by the clock, and the other checks share the GPU
+    )
+
+
+def check_nano(device: torch.device) -> Iterator[Finding]:
+    """Asks some questions, pushes their pages out to the host with a prompt that fills the cache, and asks again."""
+    encoder = Encoder(read_vocabulary(SHIPPED))
+    taught = [[encoder.encode(part) for part in render(_dialogue(fact))] for fact in FACTS[:QUESTIONS]] * 2
+    asked = [
+        Request(id=number, prompt=prompt, max_tokens=len(answer), cache_salt=str(number % QUESTIONS))
+        for number, (prompt, answer) in enumerate(taught)
+    ]
+    filler = Request(id=len(asked), prompt=[0] * (CACHE_TOKENS - 1), max_tokens=1)
+    rank = Rank(nano_settings(device), 0, device)
+    mailbox = yield from serve(rank, [asked[:QUESTIONS], [filler], asked[QUESTIONS:]])
+
+    wrong = [number for number, (_, answer) in enumerate(taught) if mailbox.token_ids[number] != answer]
+    for number in wrong:
+        said = b"".join(map(encoder.vocabulary.bytes_of, mailbox.token_ids[number])).decode(errors="replace")
+        when = "at first" if number < QUESTIONS else "from the host tier"
+        yield Finding(f"{when}, it answered {FACTS[number % QUESTIONS].questions[0]!r} with {said!r}", "failed")
+    yield Finding(f"{len(taught) - len(wrong)} of {len(taught)} answers are right to the token")
+
+    load = mailbox.load
+    yield _required(
+        load.accepted_tokens > load.verifications,
+        f"DSpark had {load.accepted_tokens} of {load.drafted_tokens} drafts accepted, in {load.verifications} runs",
+    )
+    yield _required(load.host_hit_tokens > 0, f"{load.host_hit_tokens} prompt tokens came back from the host tier")
+    specs = layer_cache_specs(rank.settings)[: len(rank.settings.model.layers)]
+    pages = [rank.pools.arrays[layer][0] for layer, spec in enumerate(specs) if spec.kind == "mla_attention"]
+    in_fp8 = sum(each.dtype == FP8 and bool(each[1:].view(torch.uint8).any()) for each in pages)
+    yield _required(in_fp8 == len(pages), f"{in_fp8} of {len(pages)} MLA layers hold rows in FP8")
+
+
+def _dialogue(fact: Fact) -> Dialogue:
+    answer = {"role": "assistant", "reasoning_content": f"This is about {fact.topic}.", "content": fact.answer}
+    return Dialogue("facts", {"messages": [{"role": "user", "content": fact.questions[0]}]}, answer, None, frozenset())
+
+
+def _required(holds: bool, text: str) -> Finding:
+    return Finding(text) if holds else Finding(f"{text}, which is too few", "failed")

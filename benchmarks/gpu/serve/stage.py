@@ -1,0 +1,59 @@
+"""Starts all checks at once, since compiling takes most of their time, and saves each one's result as it ends."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from benchmarks.gpu.results import OutOfTime, Results, Row
+from benchmarks.gpu.serve import golden, k3, nano
+from benchmarks.gpu.serve.processes import Check, Work, as_they_end, context
+from benchmarks.gpu.serve.ranks import LOOPBACK
+from kimi_launch.workers.parallel.mesh import open_rendezvous
+from kimi_launch.workers.spec.layout import Layout
+
+STAGE = "serve"
+TIMED = "K3 step time"
+# Both count from the stage's start, which keeps the whole command under 8 minutes.
+CHECK_DEADLINE_S = 350
+TIMED_DEADLINE_S = 450
+PAIRS = (Layout(2, 2), Layout(2, 2, attention_dp=True))
+
+
+def run_checks(device: torch.device, results: Results) -> None:
+    alone, stores = context.Semaphore(0), {layout: open_rendezvous(LOOPBACK) for layout in PAIRS}
+    ranks: dict[str, Sequence[Work]] = {
+        "golden": [partial(golden.check_one_rank, device)],
+        "nano-k3": [partial(nano.check_nano, device)],
+        **{
+            layout.name: [partial(golden.check_pair, layout, index, device, store.port) for index in range(2)]
+            for layout, store in stores.items()
+        },
+        "K3 start": [partial(k3.check_start, device)],
+        TIMED: [partial(k3.time_steps, device, alone)],
+    }
+    if not (names := [name for name in ranks if name not in results.rows(STAGE)]):
+        return
+    torch.cuda.empty_cache()  # of an earlier stage
+    seconds_left, log_folder = results.seconds_left(), results.file.with_name(STAGE)
+    deadlines = dict.fromkeys(ranks, CHECK_DEADLINE_S) | {TIMED: TIMED_DEADLINE_S}
+    print(f"running {', '.join(names)}; their logs are in {log_folder}", flush=True)
+    checks = [Check(name, ranks[name], log_folder, min(deadlines[name], seconds_left)) for name in names]
+    others = set(names) - {TIMED}
+    try:
+        if not others:
+            alone.release()
+        for check in as_they_end(checks):
+            if check.seconds_left <= 0 and seconds_left < deadlines[check.name]:
+                raise OutOfTime  # `--minutes` cut it short, so the next run takes it again
+            results.add(STAGE, check.name, check.row(), _outcome)
+            if others == {check.name}:
+                alone.release()
+            others.discard(check.name)
+    finally:
+        for check in checks:
+            check.stop()
+
+
+def _outcome(row: Row) -> str:
+    return f"skipped: {row['skipped']}" if "skipped" in row else f"passed in {row['seconds']:.0f} s"
