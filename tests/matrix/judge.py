@@ -24,17 +24,22 @@ class Judge:
         token_ids, first = request.prompt + output.token_ids, len(request.prompt) - 1
         features = {image.start: image_features(self.folder, image.pixels) for image in request.images}
         logits = self.reference.logits(token_ids[:-1], features)
-        sure = int((self.reference.router_margins > CLOSE_CALL).cumprod(0).sum())
+        sure = self.sure_positions()
         scores = dict(enumerate(output.prompt_logprobs or [])) | dict(enumerate(output.logprobs or [], first))
         assert len(scores) == first * request.score_prompt + len(output.token_ids) * (output.logprobs is not None)
         assert (output.logprobs is None) == (request.sampling.logprobs is None)
-        for position, row in enumerate(logits[:sure]):
+        for position in sure:
+            row = logits[position]
             if position in scores:
                 self._check_scores(scores[position], row.log_softmax(0), token_ids[position + 1], request.sampling)
             if position >= first:
                 self._check_token(request, token_ids[: position + 1], row, token_ids[position + 1])
-        checked = max(sure - first, 0)
+        checked = sum(position >= first for position in sure)
         return Counter({"tokens checked": checked, "tokens after a router's close call": len(logits) - first - checked})
+
+    def sure_positions(self):
+        """Returns those of the reference's last pass that come before a router's first close call."""
+        return range(int((self.reference.router_margins > CLOSE_CALL).cumprod(0).sum()))
 
     def _check_ending(self, request, output):
         *earlier, last = output.token_ids or [None]

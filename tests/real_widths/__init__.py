@@ -1,0 +1,1 @@
+"""A checkpoint with Kimi K3's real widths, served on the Triton kernels and judged in FP64."""
