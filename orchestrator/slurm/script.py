@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from kimi_launch.orchestrator.cluster.allocation import NOT_FOR_STEPS, WHOLE_NODE_STEP
+from kimi_launch.orchestrator.node.kernel_cache import DEFAULT_PARENT
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.recipe.schema import Container
 from kimi_launch.orchestrator.slurm.quoting import directive_line, shell_word, shell_words
@@ -102,4 +103,6 @@ def _mounts(job: Job, container: Container) -> list[str]:
     for path in (*paths, str(job.run_dir or "")):
         if path == "/" or "," in path or ":" in path:
             raise LaunchError(f"a container cannot mount {path!r}; use a path other than /, with no comma or colon")
+    if recipe.kernels.cache_dir is None:  # a container's own would end with the job
+        paths[str(DEFAULT_PARENT)] = ""
     return [*(f"{path}:{path}{flags}" for path, flags in paths.items()), *container.mounts]

@@ -181,7 +181,7 @@ def test_a_container_runs_on_every_node(site, nodes):
     places = {"join": {"--nodes=3", "--ntasks=3", "--exclude=n1"}, "serve": {"--nodes=1", "--nodelist=n1"}}
     pyxis = {
         "--container-image=example.test#a/b:1",
-        f"--container-mounts={model}:{model}:ro,{site.folder}:{site.folder},/a b:/c:ro,{run}:{run}",
+        f"--container-mounts={model}:{model}:ro,{site.folder}:{site.folder},/var/tmp:/var/tmp,/a b:/c:ro,{run}:{run}",
         f"--container-workdir={site.folder}",
     }
     for call in site.calls("srun"):
