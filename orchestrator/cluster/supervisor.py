@@ -15,6 +15,7 @@ from kimi_launch.orchestrator.cluster import placement
 from kimi_launch.orchestrator.cluster.group import RankGroup
 from kimi_launch.orchestrator.cluster.kv_events.publisher import Publisher
 from kimi_launch.orchestrator.cluster.link import Switchboard
+from kimi_launch.orchestrator.cluster.node_watch import watch_nodes
 from kimi_launch.orchestrator.cluster.prefixes import PrefixDirectory
 from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Notice, Ready
 from kimi_launch.orchestrator.cluster.recent import Recent
@@ -160,7 +161,10 @@ class Supervisor:
         self._tell(Ready())
         if self._restarts.total:
             self._tell(Notice("the ranks are serving again", warning=False))
-        await race(self._deliver_reports(switchboard), self._watch_steps())
+        watches = [self._deliver_reports(switchboard), self._watch_steps()]
+        if self._charter.ray_address is None:  # the user's own Ray has the user's own patience
+            watches.append(watch_nodes(self._group.members))
+        await race(*watches)
 
     async def _deliver_reports(self, switchboard: Switchboard) -> None:
         while True:

@@ -89,6 +89,25 @@ def test_a_node_that_is_lost_in_any_phase_can_be_joined_again(machines, tmp_path
                 assert (reply.status_code, f"on {second.address})" in reply.text) == (503, True)
 
 
+def test_a_node_may_stall_but_a_cut_cable_fails_the_requests(machines):
+    first, second = machines
+    with launched("mini", "--set", "cluster.nodes=2", wrapper=first.wrapper) as head, first.network():
+        line = shlex.split(head.wait_for(r"kimi-launch (join .*)\n")[1])
+        with launched(*line, wrapper=second.wrapper) as join:
+            head.wait_ready()
+            [raylet] = [process for process in join.processes() if process.name() == "raylet"]
+            raylet.suspend()
+            time.sleep(10)
+            raylet.resume()
+            assert_golden(head)
+            assert head.status()["restarts"] == 0
+            with head.client.stream("POST", "/v1/completions", json=ENDLESS) as reply:
+                lines = reply.iter_lines()
+                next(lines)
+                second.ip("link set cable down")
+                assert f"node {second.address} has stopped answering" in "".join(lines)
+
+
 def test_a_join_needs_the_right_token_and_leaves_with_a_killed_launcher(machines):
     first, second = machines
     with (
