@@ -134,7 +134,7 @@ class KernelChoice(Section):
     tuning: Annotated[Text, Field(min_length=1)] | None = None
     """A file of [launch configurations](kernels.md#tuning)."""
     self_check: bool = True
-    """[Compare](kernels.md#the-self-check) the kernels with torch's, and the graphs with eager steps, before serving."""
+    """[Compare](kernels.md#the-self-check) the kernels with torch's, and the graphs with eager steps, at the start."""
     on_mismatch: Annotated[Literal["fallback", "stop"], spelled()] = "fallback"
     """What follows when a kernel that `auto` chose fails at the start: a [fallback](kernels.md#fallbacks), or the
     end of the launch."""
