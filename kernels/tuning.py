@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
 
+from kimi_launch.kernels.compiler_faults import Compiler, avoid_faults
 from kimi_launch.kernels.tuning_file import Card, Config, Key, read_tuning, size_class
 
 _log = logging.getLogger(__name__)
@@ -15,12 +17,27 @@ _asked: dict[Key, Config] | None = None
 
 
 def launch_config(kernel: str, shape: tuple[int, ...], tokens: int, **default: int) -> Config:
-    """`default` has the settings of `CHOICES[kernel]`, and depends on `tokens` only through their class."""
+    """`default` has the settings of `CHOICES[kernel]`, and depends on `tokens` only through their class.
+
+    Whoever chose the settings, those that this GPU's compiler would get wrong are replaced.
+    """
     key = Key(kernel, shape, size_class(tokens))
     config = _tuned.get(key, default)
+    if compiler := this_compiler():
+        config = avoid_faults(key, config, compiler)
     if _asked is not None:
         _asked[key] = config
     return config
+
+
+@cache
+def this_compiler() -> Compiler | None:
+    """Returns None where nothing is compiled. A process launches on one kind of GPU, its current device's."""
+    if not torch.cuda.is_available():
+        return None
+    import triton  # late: the first import fixes whether Triton interprets
+
+    return None if triton.knobs.runtime.interpret else Compiler(triton.__version__, torch.cuda.get_device_capability())
 
 
 def this_card(device: torch.device) -> Card:

@@ -19,7 +19,7 @@ _WARPS = (4, 8, 16)
 CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "short_conv": {"channels": (32, 64, 128), "warps": _WARPS},
     "kda_prepare": {"slice": (16, 32, 64), "warps": _WARPS},
-    "kda_recurrence": {"values": (16, 32, 64), "warps": (4, 8), "stages": (1, 3, 5)},
+    "kda_recurrence": {"values": (16, 32, 64), "warps": (4, 8, 2), "stages": (1, 3, 5)},
     "kda_decode": {"warps": _WARPS},
     "kda_verify": {"warps": _WARPS},
     "kda_replay": {"warps": _WARPS},
@@ -33,6 +33,15 @@ CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     },
     "experts": {"rows": (16, 32, 64, 128), "inputs": (32, 64, 128, 256), "warps": (4, 8), "stages": (2, 3, 4, 5)},
     "residual_mix": {"warps": (4, 8, 16, 32), "stages": (1, 2, 3)},
+    "fp8_linear": {
+        "rows": (16, 32, 64, 128, 256),
+        "outputs": (64, 128),
+        "inputs": (32, 64, 128, 256),
+        "warps": (4, 8),
+        "stages": (2, 3, 4),
+        "overlap": (0, 1),
+    },
+    "head_product": {"rows": (16, 32, 64), "outputs": (32, 64), "inputs": (32, 64, 128)},
 }
 
 
@@ -42,7 +51,7 @@ class TuningError(ValueError):
 
 class Key(NamedTuple):
     kernel: str
-    shape: tuple[int, ...]  # the sizes that are fixed for a deployment, bytes of an element among them
+    shape: tuple[int, ...]  # the sizes that are fixed for a deployment, and last the bytes of an element
     size_class: int
 
 

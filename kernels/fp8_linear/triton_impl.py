@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.triton_common import cdiv, dot, has_ample_shared_memory, operand_type
+from kimi_launch.kernels.triton_common import INTERPRETED, cdiv, dot, has_ample_shared_memory, operand_type
+from kimi_launch.kernels.tuning import launch_config
+from kimi_launch.kernels.tuning_file import size_class
 
 WANTED_PROGRAMS = 2 * 148  # two on each of a B200's SMs
 MAX_PARTS = 8
@@ -26,22 +28,36 @@ class Tiling(NamedTuple):
     inputs: int
     warps: int
     stages: int
-    programs: int  # that one block of rows should come to; 0: inputs are never shared out
+    overlap: int  # 1: a product may still be running while the next weights are widened
 
 
-def choose_tiling(rows: int, dtype: torch.dtype, device: torch.device) -> Tiling:
-    """Few rows are bound by reading the weights, and many by multiplying them. Each step ends at a power of two."""
+def choose_tiling(x: Tensor, values: Tensor) -> Tiling:
+    # A tile is full at a power of two, so 16 rows belong with fewer, and not with more.
+    rows_class = size_class(len(x) - 1)
+    default = _default_tiling(rows_class, x.dtype, x.device)
+    return Tiling(**launch_config("fp8_linear", (*values.shape, x.element_size()), rows_class, **default._asdict()))
+
+
+def _default_tiling(rows_class: int, dtype: torch.dtype, device: torch.device) -> Tiling:
+    """Few rows are bound by reading the weights, and many by multiplying them."""
     if dtype == torch.float32:
-        return Tiling(rows=16, outputs=64, inputs=32, warps=4, stages=2, programs=WANTED_PROGRAMS * (rows <= 16))
-    if rows <= 16:
-        return Tiling(rows=16, outputs=64, inputs=256, warps=4, stages=3, programs=WANTED_PROGRAMS)
-    if rows <= 64:
-        return Tiling(rows=64, outputs=128, inputs=128, warps=8, stages=3, programs=WANTED_PROGRAMS)
-    if rows <= 512:
-        return Tiling(rows=128, outputs=128, inputs=64, warps=8, stages=4, programs=WANTED_PROGRAMS // 2)
+        return Tiling(rows=16, outputs=64, inputs=32, warps=4, stages=2, overlap=1)
+    if rows_class < 16:
+        return Tiling(rows=16, outputs=64, inputs=256, warps=4, stages=3, overlap=1)
+    if rows_class < 64:
+        return Tiling(rows=64, outputs=128, inputs=128, warps=8, stages=3, overlap=1)
     # Widening a tile of weights costs the same for any number of rows.
-    tall = 256 if has_ample_shared_memory(device) else 128
-    return Tiling(rows=tall, outputs=128, inputs=64, warps=8, stages=4, programs=0)
+    tall = rows_class >= 1024 and has_ample_shared_memory(device)
+    return Tiling(rows=256 if tall else 128, outputs=128, inputs=64, warps=8, stages=4, overlap=1)
+
+
+def _wanted_programs(rows: int, dtype: torch.dtype) -> int:
+    """Returns the programs that one block of rows should come to, or 0 if the rows alone occupy a GPU."""
+    if dtype == torch.float32:
+        return WANTED_PROGRAMS if rows <= 16 else 0
+    if rows <= 64:
+        return WANTED_PROGRAMS
+    return WANTED_PROGRAMS // 2 if rows <= 512 else 0
 
 
 def fp8_linear(
@@ -49,9 +65,9 @@ def fp8_linear(
 ) -> Tensor:
     rows, (outputs, inputs) = len(x), values.shape
     out = x.new_empty(rows, outputs) if out is None else out
-    tiling = choose_tiling(rows, x.dtype, x.device)
+    tiling = choose_tiling(x, values)
     output_blocks = cdiv(outputs, tiling.outputs)
-    most_parts = max(min(tiling.programs // output_blocks, inputs // MIN_PART_INPUTS, MAX_PARTS), 1)
+    most_parts = max(min(_wanted_programs(rows, x.dtype) // output_blocks, inputs // MIN_PART_INPUTS, MAX_PARTS), 1)
     part_inputs = cdiv(inputs, most_parts * tiling.inputs) * tiling.inputs
     parts = cdiv(inputs, part_inputs)
     sums, addend = (out, add) if parts == 1 else (x.new_empty(parts * rows, outputs, dtype=torch.float32), None)
@@ -69,6 +85,7 @@ def fp8_linear(
         0 if addend is None else addend.stride(0),
         sums.stride(0),
         IN_PARTS=parts > 1,
+        WAIT=not (tiling.overlap or INTERPRETED),
         BLOCK_M=tiling.rows,
         BLOCK_N=tiling.outputs,
         BLOCK_K=tiling.inputs,
@@ -99,6 +116,7 @@ def _fp8_gemm_kernel(
     add_stride: int,
     out_stride: int,
     IN_PARTS: tl.constexpr,
+    WAIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -122,6 +140,8 @@ def _fp8_gemm_kernel(
         weights = tl.load(weight_ptrs + done, k[None, :] < length - done, 0.0)
         x = tl.load(x_ptrs + done, (k[:, None] < length - done) & (row < rows), 0.0)
         acc = dot(weights, x, acc, OPERAND)
+        if WAIT:  # this use of the sum is no instruction, but makes the compiler wait here for the product
+            acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
 
     acc *= tl.load(scales_ptr + output, output < outputs, 0.0)
     inside = (row < rows) & (output < outputs)

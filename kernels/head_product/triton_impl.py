@@ -6,17 +6,19 @@ import triton.language as tl
 from torch import Tensor
 
 from kimi_launch.kernels.triton_common import cdiv, dot, operand_type, padded, widened
+from kimi_launch.kernels.tuning import launch_config
 
-FEW_ROWS = 32  # up to here, narrow tiles spread the matrices over more multiprocessors
+MANY_ROWS = 64  # where a size class starts; with fewer, narrow tiles spread the matrices over more multiprocessors
 
 
 def head_product(x: Tensor, matrices: Tensor, gate: Tensor | None = None) -> Tensor:
     rows, (heads, inputs, outputs) = len(x), matrices.shape
     kept = x.shape[2] - inputs
     out = x.new_empty(rows, heads, outputs + kept)
-    is_fp32 = x.dtype == torch.float32
-    block_m, block_n, block_k = (16, 32, 32) if is_fp32 else (16, 32, 128) if rows <= FEW_ROWS else (64, 64, 64)
-    block_n, block_k = min(padded(outputs), widened(block_n)), min(padded(inputs), widened(block_k))
+    config = launch_config("head_product", (heads, inputs, outputs, x.element_size()), rows, **_default_tiles(x))
+    block_m = config["rows"]
+    block_n = min(padded(outputs), widened(config["outputs"]))
+    block_k = min(padded(inputs), widened(config["inputs"]))
     _head_product_kernel[cdiv(rows, block_m), cdiv(outputs, block_n), heads](
         x,
         matrices,
@@ -37,6 +39,14 @@ def head_product(x: Tensor, matrices: Tensor, gate: Tensor | None = None) -> Ten
         OPERAND=operand_type(x.dtype),
     )
     return out
+
+
+def _default_tiles(x: Tensor) -> dict[str, int]:
+    if x.dtype == torch.float32:
+        return {"rows": 16, "outputs": 32, "inputs": 32}
+    if len(x) < MANY_ROWS:
+        return {"rows": 16, "outputs": 32, "inputs": 128}
+    return {"rows": 64, "outputs": 64, "inputs": 64}
 
 
 @triton.jit(do_not_specialize=["rows"])

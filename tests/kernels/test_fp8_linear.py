@@ -4,6 +4,8 @@ import torch
 from kimi_launch.kernels.fp8_linear import torch_impl
 from kimi_launch.kernels.operators import OPERATORS
 from kimi_launch.kernels.suite import load_kernels
+from kimi_launch.kernels.tuning import trying
+from kimi_launch.kernels.tuning_file import CHOICES
 from kimi_launch.workers.spec.config import read_config
 from kimi_launch.workers.spec.inventory import distinct_weights
 from kimi_launch.workers.spec.layout import Layout
@@ -52,6 +54,22 @@ def test_add_and_out_may_be_strided_and_one_tensor(fp8_linear, dtype, inputs, in
     assert fp8_linear(x, values, scales, add, out) is out
     assert_matches(out, x.double() @ weight.T + addend, dtype)
     assert wider.isnan().sum() == wider.numel() - out.numel()
+
+
+def test_each_setting_reaches_the_kernel_and_keeps_the_product():
+    fp8_linear = load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE).fp8_linear
+    x, (values, scales, weight) = randn(40, 2100, dtype=BF16), matrix(70, 2100)
+    with trying({}) as defaults, recorded_launches():
+        fp8_linear(x, values, scales)
+    ((key, default),) = defaults.items()
+    other = {"rows": 32, "outputs": 64, "inputs": 256, "warps": 4, "stages": 2, "overlap": 0}
+    assert default.keys() == other.keys() == CHOICES["fp8_linear"].keys()
+    with trying({key: other}):
+        assert_matches(fp8_linear(x, values, scales), x.double() @ weight.T, BF16)
+        with recorded_launches() as launches:
+            fp8_linear(x, values, scales)
+    constants = ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_warps", "num_stages")
+    assert [launches[0].kwargs[name] for name in constants] == [32, 64, 256, 4, 2]
 
 
 def test_every_code_is_read_exactly(fp8_linear, dtype):

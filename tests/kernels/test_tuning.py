@@ -6,8 +6,18 @@ import pytest
 import torch
 
 from kimi_launch.kernels import tuning
-from kimi_launch.kernels.tuning import launch_config, trying, use_tuning
-from kimi_launch.kernels.tuning_file import Card, Key, Tuning, TuningError, read_tuning, size_class, write_tuning
+from kimi_launch.kernels.compiler_faults import FAULTS, Compiler
+from kimi_launch.kernels.tuning import launch_config, override_tuning, trying, use_tuning
+from kimi_launch.kernels.tuning_file import (
+    CHOICES,
+    Card,
+    Key,
+    Tuning,
+    TuningError,
+    read_tuning,
+    size_class,
+    write_tuning,
+)
 
 B200, GPU = Card("NVIDIA B200", (10, 0), "3.6.0"), torch.device("cuda:0")
 TUNED = Tuning(B200, {Key("kda_decode", (6, 128, 2), 64): {"warps": 16}})
@@ -51,6 +61,58 @@ def test_a_trial_is_undone(file):
     with trying(TUNED.configs) as asked:
         assert warps(64) == 16
     assert (asked, warps(64)) == ({key: {"warps": 16}}, 4)
+
+
+RECURRENCE = {"values": 32, "warps": 4, "stages": 5}
+SAFE_RECURRENCE = {"values": 16, "warps": 2, "stages": 1}
+
+
+@pytest.mark.parametrize(
+    ("triton", "capability", "element_bytes", "overlap", "recurrence"),
+    [
+        ("3.6.0", (9, 0), 2, 0, RECURRENCE),
+        ("3.8.0+git1a2b3c", (9, 0), 2, 0, RECURRENCE),
+        ("3.9.0", (9, 0), 2, 1, RECURRENCE),
+        ("3.10.0", (9, 0), 2, 1, RECURRENCE),
+        ("3.6.0", (10, 0), 2, 1, SAFE_RECURRENCE),
+        ("3.7.1", (10, 3), 2, 1, SAFE_RECURRENCE),
+        ("3.7.1", (10, 3), 4, 1, RECURRENCE),
+        ("3.7.1", (12, 0), 2, 1, RECURRENCE),
+        ("3.8.0", (10, 0), 2, 1, RECURRENCE),
+    ],
+)
+def test_a_fault_is_avoided_on_its_own_compilers(monkeypatch, triton, capability, element_bytes, overlap, recurrence):
+    monkeypatch.setattr(tuning, "this_compiler", lambda: Compiler(triton, capability))
+    assert launch_config("fp8_linear", (64, 64, element_bytes), 1, overlap=1, warps=8) == {
+        "overlap": overlap,
+        "warps": 8,
+    }
+    assert launch_config("kda_recurrence", (96, 128, element_bytes), 1, **RECURRENCE) == recurrence
+
+
+def test_no_file_override_or_trial_gets_a_faulty_variant(file, monkeypatch):
+    monkeypatch.setattr(tuning, "this_compiler", lambda: Compiler(B200.triton, B200.capability))
+    keys = [Key("kda_recurrence", (96, 128, 2), tokens) for tokens in (1, 16, 64)]
+    write_tuning(file, Tuning(B200, {keys[0]: RECURRENCE}))
+    use_tuning(GPU, file)
+    override_tuning({keys[1]: RECURRENCE})
+    with trying({keys[2]: RECURRENCE}) as asked:
+        used = {key: launch_config(*key, **SAFE_RECURRENCE) for key in keys}
+    assert used == asked == dict.fromkeys(keys, SAFE_RECURRENCE)
+
+
+@pytest.mark.parametrize(("interpret", "compiler"), [(False, Compiler("3.7.1", (9, 0))), (True, None)])
+def test_the_compiler_is_that_of_the_current_gpu(monkeypatch, interpret, compiler):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr("triton.__version__", "3.7.1")
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(interpret)))
+    assert tuning.this_compiler.__wrapped__() == compiler
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.kernel)
+def test_the_settings_that_avoid_a_fault_can_stand_in_a_file(fault):
+    assert [name for name, value in fault.avoided_by.items() if value not in CHOICES[fault.kernel][name]] == []
 
 
 @pytest.mark.parametrize(
