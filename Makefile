@@ -5,8 +5,13 @@ PYTEST := tests/support/isolated.sh $(BIN)/pytest --numprocesses 2 --dist loadgr
 # Tests start hundreds of processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 # Tests run our calls through this wheel's Python code. It is never installed.
-FLASHINFER := 0.7.8
+FLASHINFER := 0.7.6.post1
 FLASHINFER_WHEEL := .venv/sources/flashinfer_python-$(FLASHINFER)-py3-none-any.whl
+# Tests also compile with this older Triton, which has the faults that our kernels avoid.
+OLD_TRITON := 3.7.1
+OLD_TRITON_FOLDER := .venv/sources/triton-$(OLD_TRITON)
+# A machine with a GPU gets the supported stack, and any other the torch that CI tests on.
+STACK ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo gpu || echo cpu)
 
 .PHONY: demo test test-quick lint docs setup
 
@@ -29,14 +34,22 @@ lint: setup
 docs: .venv/.installed
 	$(BIN)/python -m kimi_launch.orchestrator.recipe.reference
 
-setup: .venv/.installed $(FLASHINFER_WHEEL)
+setup: .venv/.installed $(FLASHINFER_WHEEL) $(OLD_TRITON_FOLDER)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
+ifeq ($(STACK),gpu)
+	$(BIN)/pip install --editable '.[dev,gpu]'
+else
 	$(BIN)/pip install torch==2.13.0
 	$(BIN)/pip install --editable '.[dev]'
+endif
 	touch $@
 
 $(FLASHINFER_WHEEL): | .venv/.installed
 	rm -f $(@D)/flashinfer_python-*.whl
 	$(BIN)/pip download --no-deps --only-binary :all: --dest $(@D) flashinfer-python==$(FLASHINFER)
+
+$(OLD_TRITON_FOLDER): | .venv/.installed
+	rm -rf $(@D)/triton-*
+	$(BIN)/pip install --no-deps --only-binary :all: --target $@ triton==$(OLD_TRITON)

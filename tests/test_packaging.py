@@ -1,13 +1,18 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
 
+from kimi_launch.kernels.compiler_faults import FAULTS, Compiler
 from tests.support.golden import ROOT
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 CLIENT = """
 import openai
 fields = {"model": "kimi-k3", "prompt": [1, 2], "max_tokens": 3, "extra_body": {"ignore_eos": True}}
@@ -53,3 +58,42 @@ def test_the_demo_runs_from_a_wheel_built_from_the_sdist(tmp_path):
 @pytest.mark.slow
 def test_workers_and_kernels_import_on_a_bare_box():
     assert "kimi_launch.workers.rank" in run(sys.executable, "-c", BARE_BOX, cwd=ROOT / "src")
+
+
+def gpu_pins():
+    requirements = map(Requirement, PROJECT["optional-dependencies"]["gpu"])
+    return {each.name: str(each.specifier).removeprefix("==") for each in requirements}
+
+
+def test_the_gpu_extra_lies_within_the_other_requirements_and_has_no_known_fault():
+    pins = gpu_pins()
+    others = map(Requirement, [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["flashinfer"]])
+    allowed = {each.name for each in others if each.name in pins and pins[each.name] in each.specifier}
+    assert allowed == {"torch", "triton", "flashinfer-python"}
+    assert not any(fault.affects(Compiler(pins["triton"], gpu)) for fault in FAULTS for gpu in fault.capabilities)
+
+
+def test_the_manual_names_the_gpu_extras_versions():
+    row = "| {torch} | {triton} | {flashinfer-python} |".format_map(gpu_pins())
+    assert row in (ROOT / "docs" / "gpu-stack.md").read_text()
+
+
+@pytest.mark.parametrize(("nvidia_smi_status", "extras"), [(0, ".[dev,gpu]"), (9, ".[dev]")])
+def test_make_setup_takes_the_gpu_extra_where_there_is_a_gpu(tmp_path, nvidia_smi_status, extras):
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {nvidia_smi_status}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    steps = run("make", "--dry-run", "setup", cwd=tmp_path, env={"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"})
+    assert re.findall(r"--editable '(.*)'", steps) == [extras]
+    assert f"flashinfer-python=={gpu_pins()['flashinfer-python']}\n" in steps  # the wheel that the tests read
+
+
+def test_the_container_has_the_gpu_extra_and_what_triton_builds_with():
+    """This reads the file; nothing here builds it. Docker's Python images come with `Python.h`."""
+    text = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+    (python,) = re.findall(r"(?m)^FROM python:([\d.]+)-slim", text)
+    assert python in Requirement(f"python{PROJECT['requires-python']}").specifier
+    assert {"gcc", "libc6-dev"} <= set(re.search(r"apt-get install ([^&]*)", text)[1].split())
+    (folder,) = re.findall(r"(?m)^COPY \. (\S+)$", text)
+    assert re.search(rf"(?m)^RUN pip install .*'{folder}\[gpu\]' +&& flashinfer download-kernels", text)

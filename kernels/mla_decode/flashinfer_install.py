@@ -7,7 +7,7 @@ from types import ModuleType
 
 from kimi_launch.kernels.support import Capability
 
-OLDEST, TOO_NEW = (0, 7, 8), (0, 8)  # as the `flashinfer` extra has them
+OLDEST, TOO_NEW = (0, 7, 6), (0, 8)  # as the `flashinfer` extra has them
 KERNEL_PACKAGES = ("flashinfer-cubin", "flashinfer-jit-cache")  # trtllm-gen's kernels, and their compiled launcher
 HOW_TO_INSTALL = "pip install 'kimi-launch[flashinfer]' && flashinfer download-kernels"
 

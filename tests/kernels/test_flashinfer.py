@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 from kimi_launch.kernels.cache_rows import FP8
 from kimi_launch.kernels.mla_decode import cute_dsl_impl, flashinfer_call, torch_impl
@@ -216,7 +217,7 @@ def test_a_table_wider_than_one_pass_is_made_safe():
 
 def test_the_wheel_is_the_oldest_release_that_we_accept():
     oldest = ".".join(map(str, OLDEST))
-    assert f"-{oldest}-" in wheel().name
+    assert Version(wheel().name.split("-")[1]).base_version == oldest
     assert f"flashinfer-python>={oldest}," in (Path(__file__).parents[2] / "pyproject.toml").read_text()
 
 

@@ -74,7 +74,7 @@ def test_a_whole_install_gives_the_tables_choice(install, caplog, changes, backe
     ("backend", "machine", "reason"),
     [
         ("cute-dsl", [{}], "FlashInfer is not installed"),
-        ("cute-dsl", [{"flashinfer-python": "0.6.13"}], "is 0.6.13, but must be at least 0.7.8 and below 0.8"),
+        ("cute-dsl", [{"flashinfer-python": "0.6.13"}], "is 0.6.13, but must be at least 0.7.6 and below 0.8"),
         ("cute-dsl", [{"flashinfer-python": "0.8.0rc1"}], "is 0.8.0rc1, but"),
         ("cute-dsl", [WHOLE, Mock(side_effect=OSError("no libcuda"))], "cannot be imported (OSError: no libcuda)"),
         ("cute-dsl", [WHOLE, lambda _: Mock(is_cute_dsl_arch_supported=lambda *_: False)], "compile for sm_100"),

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import socket
 import time
 from dataclasses import dataclass, field
@@ -85,7 +86,7 @@ def connect(layout: Layout, rank: int, device: torch.device, address: str, port:
         return Mesh(layout, rank, device)
     on_gpu = device.type == "cuda"
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
+        _nccl_backend() if on_gpu else "gloo",
         store=dist.TCPStore(address, port, timeout=RENDEZVOUS_DEADLINE),
         rank=rank,
         world_size=layout.ranks,
@@ -104,6 +105,16 @@ def connect(layout: Layout, rank: int, device: torch.device, address: str, port:
     neighbours = _subgroup(world, [ranks[first : first + context] for first in ranks[::context]], timeout)
     holders = Group() if layout.attention_dp else _subgroup(world, [ranks[i::context] for i in range(context)], timeout)
     return Mesh(layout, rank, device, world, host, neighbours, holders, symmetric_fault)
+
+
+def _nccl_backend() -> str:
+    """Returns the name of torch's long-standing NCCL backend, so that every supported torch runs the same one.
+
+    From torch 2.15, "nccl" means a rewritten backend unless this variable is 0 when the first group is made. That
+    torch also offers the old one as "nccl-legacy", but treats it as a third party's, and torch 2.11 lacks the name.
+    """
+    os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
+    return "nccl"
 
 
 def _with_symmetric_memory(world: Group, host: Group, device: torch.device, wanted: bool) -> tuple[Group, str | None]:
