@@ -38,6 +38,10 @@ FAULTS = (
     # ptxas 12.8 and 12.9 reuse the registers of a wgmma's left operand while it may still read them, unless the loop
     # waits for each product (triton-lang/triton#9433 and #11781).
     CompilerFault("fp8_linear", HOPPER, fixed_in=(3, 9), avoided_by={"overlap": 0}),
+    CompilerFault("experts", HOPPER, fixed_in=(3, 9), avoided_by={"overlap": 0}),
+    # In a pipelined loop, Triton 3.6 leaves out that wait (triton-lang/triton#8997).
+    CompilerFault("fp8_linear", HOPPER, fixed_in=(3, 7), avoided_by={"stages": 1}),
+    CompilerFault("experts", HOPPER, fixed_in=(3, 7), avoided_by={"stages": 1}),
     # A loop that carries a state through tcgen05 products is reported to race with 4 or 8 warps (triton-lang/triton
     # #9871 and #10590). Two warps multiply with mma.sync, and are short of registers for a wider or deeper loop.
     CompilerFault("kda_recurrence", BLACKWELL, fixed_in=(3, 8), avoided_by={"warps": 2, "values": 16, "stages": 1}),

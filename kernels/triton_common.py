@@ -116,6 +116,12 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, OPERAND: tl.constexpr) -> tl
 
 
 @triton.jit
+def finished(acc: tl.tensor) -> tl.tensor:
+    """Makes the compiler wait here for the product in `acc`, by a use of it that is no instruction."""
+    return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def load_row_scale(row_scale_ptr: tl.tensor | None) -> tl.tensor | float:
     return 1.0 if row_scale_ptr is None else tl.load(row_scale_ptr)
 

@@ -31,18 +31,26 @@ CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "warps": _WARPS,
         "stages": (3, 5, 7),
     },
-    "experts": {"rows": (16, 32, 64, 128), "inputs": (32, 64, 128, 256), "warps": (4, 8), "stages": (2, 3, 4, 5)},
+    "experts": {
+        "rows": (16, 32, 64, 128),
+        "inputs": (32, 64, 128, 256),
+        "warps": (4, 8),
+        "stages": (2, 3, 4, 5, 1),
+        "overlap": (0, 1),
+    },
     "residual_mix": {"warps": (4, 8, 16, 32), "stages": (1, 2, 3)},
     "fp8_linear": {
         "rows": (16, 32, 64, 128, 256),
         "outputs": (64, 128),
         "inputs": (32, 64, 128, 256),
         "warps": (4, 8),
-        "stages": (2, 3, 4),
+        "stages": (2, 3, 4, 1),
         "overlap": (0, 1),
     },
     "head_product": {"rows": (16, 32, 64), "outputs": (32, 64), "inputs": (32, 64, 128)},
 }
+# Older files lack these settings, and were measured with these values.
+_ADDED_SETTINGS = {"experts": {"overlap": 1}}
 
 
 class TuningError(ValueError):
@@ -110,7 +118,7 @@ def _parse_entry(entry: object) -> tuple[Key, Config]:
         raise ValueError(f"there is no kernel {key.kernel!r}")
     if key.size_class not in SIZE_CLASSES:
         raise ValueError(f"{key.kernel} has the size class {key.size_class}, which is none of {SIZE_CLASSES}")
-    config, choices = _field(entry, "config", dict), CHOICES[key.kernel]
+    config, choices = _ADDED_SETTINGS.get(key.kernel, {}) | _field(entry, "config", dict), CHOICES[key.kernel]
     if config.keys() != choices.keys():
         raise ValueError(f"{key.kernel} has the settings {sorted(config)}, and needs {sorted(choices)}")
     for name, values in choices.items():

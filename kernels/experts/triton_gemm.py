@@ -15,7 +15,16 @@ from kimi_launch.kernels.activation import Activation
 from kimi_launch.kernels.experts import ExpertMatrices
 from kimi_launch.kernels.experts.triton_sort import SortedPairs
 from kimi_launch.kernels.support import MXFP4_GROUP
-from kimi_launch.kernels.triton_common import cdiv, dot, has_ample_shared_memory, operand_type, padded, widened
+from kimi_launch.kernels.triton_common import (
+    INTERPRETED,
+    cdiv,
+    dot,
+    finished,
+    has_ample_shared_memory,
+    operand_type,
+    padded,
+    widened,
+)
 from kimi_launch.kernels.tuning import launch_config
 from kimi_launch.kernels.tuning_file import size_class
 
@@ -29,6 +38,7 @@ class Tiling(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    overlap: int = 1  # 1: a product may still be running while the next MXFP4 weights are unpacked
 
 
 def choose_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -> Tiling:
@@ -84,6 +94,7 @@ def grouped_gemm(
         EXPERTS=experts,
         OUTPUTS=outputs,
         INPUTS=inputs,
+        WAIT=not (tiling.overlap or INTERPRETED),
         BLOCK_E=padded(experts),
         BLOCK_M=block_m,
         BLOCK_N=BLOCK_N,
@@ -112,6 +123,7 @@ def _multiply(
     scales_ptr: tl.tensor,
     weight_row: tl.tensor,
     INPUTS: tl.constexpr,
+    WAIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> tl.tensor:
@@ -137,6 +149,8 @@ def _multiply(
             if x.dtype == tl.bfloat16:
                 # With the weights on the left instead, Triton stops pipelining the loads of `x`.
                 acc = tl.dot_scaled(x, None, "bf16", tl.trans(packed), scales, "e2m1", acc, fast_math=True)
+                if WAIT:
+                    acc = finished(acc)
             else:
                 acc = dot(x, tl.trans(_unpack_mxfp4(packed, scales)), acc, OPERAND)
             scales = next_scales
@@ -174,6 +188,7 @@ def _grouped_gemm_kernel(
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    WAIT: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -210,7 +225,7 @@ def _grouped_gemm_kernel(
             n = tl.minimum(first_column + n, WIDTH - 1)
         weight_row = expert.to(tl.int64) * OUTPUTS + n[:, None]
         x_ptrs = x_ptr + x_row[:, None].to(tl.int64) * x_stride
-        out = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, BLOCK_K, OPERAND)
+        out = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
         if GATED:
             gate, up = tl.split(tl.reshape(out, (BLOCK_M, BLOCK_W, 2)))
             out = _activate(gate, up, GATE_CAP, UP_CAP)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.triton_common import INTERPRETED, cdiv, dot, has_ample_shared_memory, operand_type
+from kimi_launch.kernels.triton_common import INTERPRETED, cdiv, dot, finished, has_ample_shared_memory, operand_type
 from kimi_launch.kernels.tuning import launch_config
 from kimi_launch.kernels.tuning_file import size_class
 
@@ -140,8 +140,8 @@ def _fp8_gemm_kernel(
         weights = tl.load(weight_ptrs + done, k[None, :] < length - done, 0.0)
         x = tl.load(x_ptrs + done, (k[:, None] < length - done) & (row < rows), 0.0)
         acc = dot(weights, x, acc, OPERAND)
-        if WAIT:  # this use of the sum is no instruction, but makes the compiler wait here for the product
-            acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
+        if WAIT:
+            acc = finished(acc)
 
     acc *= tl.load(scales_ptr + output, output < outputs, 0.0)
     inside = (row < rows) & (output < outputs)

@@ -70,7 +70,7 @@ SAFE_RECURRENCE = {"values": 16, "warps": 2, "stages": 1}
 @pytest.mark.parametrize(
     ("triton", "capability", "element_bytes", "overlap", "recurrence"),
     [
-        ("3.6.0", (9, 0), 2, 0, RECURRENCE),
+        ("3.7.1", (9, 0), 2, 0, RECURRENCE),
         ("3.8.0+git1a2b3c", (9, 0), 2, 0, RECURRENCE),
         ("3.9.0", (9, 0), 2, 1, RECURRENCE),
         ("3.10.0", (9, 0), 2, 1, RECURRENCE),
@@ -88,6 +88,19 @@ def test_a_fault_is_avoided_on_its_own_compilers(monkeypatch, triton, capability
         "warps": 8,
     }
     assert launch_config("kda_recurrence", (96, 128, element_bytes), 1, **RECURRENCE) == recurrence
+
+
+@pytest.mark.parametrize("kernel", ["fp8_linear", "experts"])
+@pytest.mark.parametrize(("triton", "stages"), [("3.6.0", 1), ("3.7.1", 3), ("3.8.0", 3)])
+def test_hopper_waits_for_each_product_and_under_triton_3_6_has_no_pipeline(monkeypatch, kernel, triton, stages):
+    monkeypatch.setattr(tuning, "this_compiler", lambda: Compiler(triton, (9, 0)))
+    assert launch_config(kernel, (64, 2), 1, overlap=1, stages=3) == {"overlap": 0, "stages": stages}
+
+
+def test_a_file_from_before_the_experts_had_an_overlap_still_opens(file):
+    key, config = Key("experts", (56, 6144, 1792, 1, 2), 64), {"rows": 32, "inputs": 64, "warps": 4, "stages": 2}
+    write_tuning(file, Tuning(B200, {key: config}))
+    assert read_tuning(file).configs == {key: config | {"overlap": 1}}
 
 
 def test_no_file_override_or_trial_gets_a_faulty_variant(file, monkeypatch):
