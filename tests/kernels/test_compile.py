@@ -73,7 +73,7 @@ def test_matrix_kernels_fit_the_smaller_shared_memory_of_sm_120():
 @pytest.mark.slow
 def test_the_scan_finds_the_race_in_fp8_linear_where_it_is_not_avoided(old_triton):
     racing = {report["constants"]["BLOCK_M"] for report in old_triton["fp8 unavoided"] if report["register_hazards"]}
-    assert racing == {"16", "128", "256"}  # for 64 rows, ptxas waits after each product of its own accord
+    assert racing == {"16", "64", "128", "256"}
 
 
 @pytest.mark.slow

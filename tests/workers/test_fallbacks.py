@@ -67,7 +67,9 @@ def tiled(is_wrong):
 
     def variant(honest, **arguments):
         tokens = len(arguments["x"])
-        config = launch_config("experts", (1,), tokens, rows=128 if tokens >= 64 else 16, inputs=64, warps=4, stages=3)
+        config = launch_config(
+            "experts", (1,), tokens, rows=128 if tokens >= 64 else 16, inputs=64, warps=4, stages=3, overlap=1
+        )
         return (negated if is_wrong(config, tokens) else honestly)(honest, **arguments)
 
     return variant
@@ -78,7 +80,7 @@ def in_the_largest_tile(config, tokens):
 
 
 def rows_for(tokens):
-    return launch_config("experts", (1,), tokens, rows=128, inputs=64, warps=4, stages=3)["rows"]
+    return launch_config("experts", (1,), tokens, rows=128, inputs=64, warps=4, stages=3, overlap=1)["rows"]
 
 
 @pytest.mark.slow
@@ -91,7 +93,7 @@ def test_a_wrong_tile_gives_way_to_another_and_the_answers_are_right(model, poli
         assert answer(rank) == expected
     (fallback,) = rank.status().kernel_fallbacks
     assert str(fallback).startswith(
-        "experts falls back from triton (rows=128, inputs=64, warps=4, stages=3) to triton (rows=16, "
+        "experts falls back from triton (rows=128, inputs=64, warps=4, stages=3, overlap=1) to triton (rows=16, "
     )
     assert "calls of 64 to 255 tokens" in fallback.cost
     assert (rank.status().kernels["experts"], rank.status().self_check) == ("triton", "passed")
