@@ -18,8 +18,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from harness import median_and_range, parser_for, positive, processor_name, progress
-from kimi_launch.workers.engine.messages import Request
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.messages import Request
+from kimi_launch.workers.spec.parallel_config import Layout
 from model_181m import Workload, engine_settings, random_checkpoint
 from one_rank import ready_rank
 

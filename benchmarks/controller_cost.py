@@ -16,15 +16,15 @@ from functools import cache
 from typing import Any
 
 from harness import median_and_range, parser_for, positive
-from kimi_launch.orchestrator.cluster.http_server import serving_http
-from kimi_launch.orchestrator.cluster.link import LeaderMailbox, Switchboard, Ticket
-from kimi_launch.orchestrator.cluster.router import Router
+from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.cluster.transport import LeaderMailbox, Switchboard, Ticket
+from kimi_launch.orchestrator.controller.http_server import serving_http
+from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.app import create_app
-from kimi_launch.orchestrator.server.backend import Unavailable
 from kimi_launch.orchestrator.server.served import load_served_model
-from kimi_launch.workers.engine.messages import Load, Output, Report, Request
+from kimi_launch.workers.messages import Load, Output, Report, Request
 from light_client import Stream, read_to_end
 
 ROUTES: dict[str, dict[str, Any]] = {

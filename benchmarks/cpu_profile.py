@@ -17,12 +17,12 @@ from unittest.mock import patch
 import torch
 
 from harness import parser_for, positive, processor_name
-from kimi_launch.kernels.linear import Dense
-from kimi_launch.workers.engine.loop import Engine
-from kimi_launch.workers.engine.messages import Request
-from kimi_launch.workers.model.decoder import Decoder
-from kimi_launch.workers.rank import Rank
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.kernels.dense.linear import Dense
+from kimi_launch.workers.engine.core import Engine
+from kimi_launch.workers.messages import Request
+from kimi_launch.workers.model.kimi import Decoder
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.worker import Rank
 from model_181m import CONFIG, WORKLOADS, Workload, engine_settings, random_checkpoint
 from one_rank import ready_rank
 

@@ -10,20 +10,20 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from kimi_launch.kernels.support import KernelPolicy
-from kimi_launch.orchestrator.preflight.hardware import GPUS
-from kimi_launch.workers.engine.messages import Sampling
-from kimi_launch.workers.spec.cache import unit_bytes
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.inventory import distinct_weights
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.orchestrator.config.hardware import GPUS
+from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.inventory import distinct_weights
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # last, so that `kernels/` there shadows nothing
 
 from harness import parser_for
 from tests.support.golden import K3_SHAPES
-from tests.support.step_trace import trace_decode_step
+from tests.support.gpu.step_trace import trace_decode_step
 
 LAYOUTS = {"TEP16": Layout(16, 16), "DEP16": Layout(16, 16, attention_dp=True)}
 MAX_LAUNCHES, MAX_COLLECTIVES = 20, 3  # a layer, on average

@@ -18,16 +18,16 @@ from rich.progress import track
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # last, so that `kernels/` there shadows nothing
 
 from harness import median_and_range, parser_for, positive
-from kimi_launch.orchestrator.blueprint import Blueprint
 from kimi_launch.orchestrator.chat.conversation import read_conversation
+from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.served import ServedModel, load_served_model
-from kimi_launch.workers.engine.loop import Engine
-from kimi_launch.workers.engine.messages import Request, Sampling
+from kimi_launch.workers.engine.core import Engine
+from kimi_launch.workers.messages import Request, Sampling
 from one_rank import ready_rank
-from training.conversations import generate
-from training.words import Values
+from training.data.conversations import generate
+from training.data.words import Values
 
 SA = "speculative_config={decoding_type: SA, max_draft_len: 7}"
 UNPREDICTABLE_TOKENS = 512

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from harness import parser_for, positive, processor_name
-from kimi_launch.kernels.upload import Staged
-from kimi_launch.workers.engine.batching import BatchBuilder, Bucket
-from kimi_launch.workers.engine.loop import keep_collector_out_of_steps
-from kimi_launch.workers.engine.messages import Request
-from kimi_launch.workers.engine.plan import Sampled, StepPlan
-from kimi_launch.workers.engine.scheduler import Scheduler
-from kimi_launch.workers.parallel.mesh import Mesh
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import PoolSizes
+from kimi_launch.kernels.common.upload import Staged
+from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.engine.core import keep_collector_out_of_steps
+from kimi_launch.workers.messages import Request
+from kimi_launch.workers.runner.batch_builder import BatchBuilder, Bucket
+from kimi_launch.workers.scheduler.scheduler import Scheduler
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.step import Sampled, StepPlan
 
 K3 = Path(__file__).parents[1] / "recipes" / "models" / "kimi-k3-shapes"
 CPU = torch.device("cpu")

@@ -17,11 +17,11 @@ import torch
 
 from harness import parser_for
 from kimi_launch import recipes
-from kimi_launch.workers.diagnosis.specimen import lone_mesh
-from kimi_launch.workers.rank import Rank
-from kimi_launch.workers.spec.checkpoint import LONE_FILE, read_header
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE, read_header
+from kimi_launch.workers.startup.dummy_rank import lone_mesh
+from kimi_launch.workers.worker import Rank
 from model_181m import engine_settings, random_checkpoint
 
 MINIATURE = Path(recipes.__file__).parent / "models" / "mini-k3"

@@ -15,15 +15,15 @@ import torch
 
 from harness import parser_for, progress
 from kimi_launch import recipes
-from kimi_launch.workers.model.loading.loader import make_fillers, needs_of
-from kimi_launch.workers.model.loading.plan import ReadPlan
+from kimi_launch.workers.model.loader.loader import make_fillers, needs_of
+from kimi_launch.workers.model.loader.plan import ReadPlan
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.spec.checkpoint import Entry
-from kimi_launch.workers.spec.config import ModelConfig, read_config
-from kimi_launch.workers.spec.inventory import checkpoint_weights
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import load_block_bytes
-from kimi_launch.workers.spec.tensors import DTYPE_BYTES
+from kimi_launch.workers.spec.memory.sizing import load_block_bytes
+from kimi_launch.workers.spec.model_config import ModelConfig, read_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.weights.checkpoint import Entry
+from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
+from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
 from model_181m import engine_settings
 
 K3 = Path(recipes.__file__).parent / "models" / "kimi-k3-shapes"

@@ -34,15 +34,15 @@ from slow_storage import delayed_reads
 
 from harness import median_and_range, parser_for, positive, processor_name, progress
 from kimi_launch import recipes
-from kimi_launch.workers.model.loading import load_checkpoint
-from kimi_launch.workers.model.loading.shard import drop_from_page_cache
-from kimi_launch.workers.model.random_weights import random_tensor
+from kimi_launch.workers.distributed import parallel_state
+from kimi_launch.workers.model.loader import load_checkpoint
+from kimi_launch.workers.model.loader.random_weights import random_tensor
+from kimi_launch.workers.model.loader.shard import drop_from_page_cache
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.parallel import mesh
-from kimi_launch.workers.spec.checkpoint import INDEX_FILE
-from kimi_launch.workers.spec.config import parse_config
-from kimi_launch.workers.spec.inventory import checkpoint_weights
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.model_config import parse_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.weights.checkpoint import INDEX_FILE
+from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from model_181m import engine_settings
 
 BASELINE = "5b53dc1"  # its loader has one synchronous reader for each rank
@@ -156,7 +156,7 @@ def read_plainly(folder: Path, rank: int, flags: int) -> None:
 
 def run_rank(method: str, folder: Path, delay_s: float, baseline: str, port: int, rank: int) -> Run:
     torch.set_num_threads(1)
-    own_mesh = mesh.connect(LAYOUT, rank, CPU, "127.0.0.1", port)
+    own_mesh = parallel_state.connect(LAYOUT, rank, CPU, "127.0.0.1", port)
     settings = engine_settings(folder, "bfloat16", LAYOUT)
     work: Callable[[], None]
     held = []
@@ -180,7 +180,7 @@ def run_rank(method: str, folder: Path, delay_s: float, baseline: str, port: int
     checksum = 0
     for tensor in held:
         checksum = zlib.crc32(tensor.numpy(), checksum)
-    mesh.disconnect()
+    parallel_state.disconnect()
     return Run(seconds, cpu_seconds, fetched, (checksum,))
 
 
@@ -190,7 +190,7 @@ def run_cold(method: str, folder: Path, delay_s: float, baseline: str) -> Run:
         drop_from_page_cache(path)
     if sum(map(cached_bytes, shards)):
         sys.exit(f"the files in {folder} do not leave the page cache; give --folder a place on a disk")
-    store = mesh.open_rendezvous("127.0.0.1")
+    store = parallel_state.open_rendezvous("127.0.0.1")
     with ProcessPoolExecutor(LAYOUT.ranks, multiprocessing.get_context("forkserver")) as pool:
         runs = list(pool.map(partial(run_rank, method, folder, delay_s, baseline, store.port), range(LAYOUT.ranks)))
     return Run(
@@ -245,7 +245,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=positive, default=3)
     arguments = parser.parse_args()
     baseline = baseline_source()
-    multiprocessing.set_forkserver_preload(["kimi_launch.workers.model.loading"])
+    multiprocessing.set_forkserver_preload(["kimi_launch.workers.model.loader"])
     cases = [(PLAIN, 0.0), (PLAIN_DIRECT, 0.0), (NEW, 0.0), (OLD, 0.0), (NEW, DELAY_S), (OLD, DELAY_S)]
     runs: dict[tuple[str, float], list[Run]] = {case: [] for case in cases}
     with checkpoint_in(arguments.folder, arguments.narrowing) as folder:

@@ -23,8 +23,8 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # last, so that `kern
 
 from harness import parser_for, progress
 from tests.support.chats import gathered
+from tests.support.deployments.server import Launch, served
 from tests.support.images import data_url, encoded
-from tests.support.server import Launch, served
 
 IMAGES, IMAGE_SIDE = 5, 448
 ANSWER_TOKENS = 48

@@ -7,9 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple
 
-from kimi_launch.workers.model.random_weights import write_random_checkpoint
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
 
 CONFIG: dict[str, Any] = {

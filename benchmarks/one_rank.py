@@ -2,8 +2,8 @@
 
 import torch
 
-from kimi_launch.workers.rank import Rank
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.worker import Rank
 
 
 def ready_rank(settings: EngineSettings) -> Rank:

@@ -14,14 +14,13 @@ from dataclasses import replace
 import torch
 
 from harness import parser_for, processor_name, progress
-from kimi_launch.workers.cache.orders import CacheOrders
-from kimi_launch.workers.engine.loop import Engine
-from kimi_launch.workers.engine.messages import Output, Request
-from kimi_launch.workers.engine.plan import Sampled
-from kimi_launch.workers.engine.scheduler import Scheduler
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import PoolSizes
+from kimi_launch.workers.engine.core import Engine
+from kimi_launch.workers.messages import Output, Request
+from kimi_launch.workers.scheduler.scheduler import Scheduler
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.step import CacheOrders, Sampled
 from model_181m import CONFIG, engine_settings, random_checkpoint
 from one_rank import ready_rank
 

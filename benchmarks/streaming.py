@@ -23,10 +23,10 @@ import torch
 
 from harness import median_and_range, parser_for, positive, processor_name
 from kimi_launch.orchestrator.cluster.machine import usable_cores
-from kimi_launch.orchestrator.deployment import Deployment, launch
-from kimi_launch.orchestrator.http_client import ServerClient, server_url
+from kimi_launch.orchestrator.launcher.deployment import Deployment, launch
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
-from kimi_launch.workers.engine.messages import Request
+from kimi_launch.orchestrator.utils.http_client import ServerClient, server_url
+from kimi_launch.workers.messages import Request
 from light_client import Stream, read_to_end
 from model_181m import CONFIG, random_checkpoint
 from one_rank import ready_rank

@@ -23,11 +23,11 @@ from benchmarks.gpu.results import OutOfTime, Results, ResultsError
 from benchmarks.gpu.roofline import Peaks, Roofline
 from benchmarks.gpu.run_tests import FOLDERS, NO_USE_FOR_A_GPU
 from benchmarks.gpu.workload import Step, Workload
-from kimi_launch.kernels.experts import ExpertMatrices
-from kimi_launch.kernels.operators import OPERATORS
-from kimi_launch.kernels.row_norm import torch_impl as row_norm
-from kimi_launch.kernels.tuning_file import CHOICES, Card, read_tuning
-from tests.support.flashinfer import pretended_flashinfer
+from kimi_launch.kernels.dense.rms_norm import torch_impl as row_norm
+from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.tuning_file import CHOICES, Card, read_tuning
+from tests.support.gpu.flashinfer import pretended_flashinfer
 
 BARE_BOX = ("torch", "triton", "numpy", "safetensors", "tiktoken", "PyYAML", "pytest")
 B200 = Card("NVIDIA B200", (10, 0), "3.6.0")

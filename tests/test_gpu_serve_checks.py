@@ -13,11 +13,11 @@ from benchmarks.gpu.results import OutOfTime, Results
 from benchmarks.gpu.serve import golden, k3, nano, ranks, stage
 from benchmarks.gpu.serve.processes import Check, Finding, Skipped, as_they_end
 from benchmarks.gpu.workload import rank_settings
-from kimi_launch.kernels.tuning_file import Card
-from kimi_launch.workers.cache import copier
-from kimi_launch.workers.rank import Rank
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.kernels.registry.tuning_file import Card
+from kimi_launch.workers.runner import offload
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.status import KernelFallback
+from kimi_launch.workers.worker import Rank
 from tests.support.golden import text_cases
 
 CPU = torch.device("cpu")
@@ -83,7 +83,7 @@ def test_a_fallback_fails_a_check_whose_answers_are_still_judged(monkeypatch):
     status = Rank.status
     monkeypatch.setattr(Rank, "status", lambda rank: replace(status(rank), kernel_fallbacks=(fallback,)))
     monkeypatch.setattr(
-        copier, "_restore", lambda arrays, index, runs: [each.index_fill_(0, index, 0) for each in arrays]
+        offload, "_restore", lambda arrays, index, runs: [each.index_fill_(0, index, 0) for each in arrays]
     )
     monkeypatch.setattr(nano, "QUESTIONS", 2)
     first, *answers = failures(nano.check_nano(CPU))

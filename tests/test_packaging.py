@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from packaging.requirements import Requirement
 
-from kimi_launch.kernels.compiler_faults import FAULTS, Compiler
+from kimi_launch.kernels.registry.compiler_faults import FAULTS, Compiler
 from tests.support.golden import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -57,7 +57,7 @@ def test_the_demo_runs_from_a_wheel_built_from_the_sdist(tmp_path):
 
 @pytest.mark.slow
 def test_workers_and_kernels_import_on_a_bare_box():
-    assert "kimi_launch.workers.rank" in run(sys.executable, "-c", BARE_BOX, cwd=ROOT / "src")
+    assert "kimi_launch.workers.worker" in run(sys.executable, "-c", BARE_BOX, cwd=ROOT / "src")
 
 
 def gpu_pins():

@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from kimi_launch.orchestrator.chat.vocabulary import read_vocabulary
-from kimi_launch.workers.engine.messages import Request
-from kimi_launch.workers.rank import Rank
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
+from kimi_launch.workers.messages import Request
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
-from training.conversations import Dialogue, generate
-from training.examples import Encoder, render
+from kimi_launch.workers.worker import Rank
+from training.data.conversations import Dialogue, generate
+from training.data.examples import Encoder, render
 
 
 class Precision(NamedTuple):

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kimi_launch.orchestrator.chat.vocabulary import NAMES_FILE, RANKS_FILE
-from kimi_launch.workers.model.random_weights import random_tensor
+from kimi_launch.orchestrator.tokenizer.vocabulary import NAMES_FILE, RANKS_FILE
+from kimi_launch.workers.model.loader.random_weights import random_tensor
 from kimi_launch.workers.model.weights import torch_dtype
-from kimi_launch.workers.spec.checkpoint import LONE_FILE
-from kimi_launch.workers.spec.inventory import checkpoint_weights
+from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE
+from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from training import mxfp4
 from training.model import TrainableK3
 from training.shape import nano_config, read_template, special_id

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_launch.workers.spec.config import ModelConfig
+from kimi_launch.workers.spec.model_config import ModelConfig
 from training.batch import CHUNK, Batch
 
 Weights = dict[str, Tensor]

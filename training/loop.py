@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from training.batch import IGNORED, Batch
-from training.conversations import TASKS, generate
-from training.examples import Encoder
+from training.data.conversations import TASKS, generate
+from training.data.examples import Encoder
 from training.model import TrainableK3
 from training.optimiser import Optimiser
 

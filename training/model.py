@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kimi_launch.workers.model.weights import torch_dtype
-from kimi_launch.workers.spec.config import ModelConfig
-from kimi_launch.workers.spec.inventory import checkpoint_weights
+from kimi_launch.workers.spec.model_config import ModelConfig
+from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from training import layers, mxfp4
 from training.batch import Batch
 from training.layers import Weights

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kimi_launch.kernels.support import MXFP4_GROUP
+from kimi_launch.kernels.registry.support import MXFP4_GROUP
 
 _MAGNITUDES = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
 _MIDPOINTS = (_MAGNITUDES[:-1] + _MAGNITUDES[1:]) / 2

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from kimi_launch.workers.spec.checkpoint import LONE_FILE
-from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE
 from training import mxfp4
 from training.model import TrainableK3
 

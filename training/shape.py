@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kimi_launch.orchestrator.chat.vocabulary import SPECIAL_TOKENS
+from kimi_launch.orchestrator.tokenizer.vocabulary import SPECIAL_TOKENS
 
 MODELS = Path(__file__).resolve().parents[1] / "recipes" / "models"
 TEMPLATE = MODELS / "mini-k3"

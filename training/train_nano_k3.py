@@ -12,14 +12,14 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from kimi_launch.orchestrator.chat.vocabulary import read_vocabulary
-from kimi_launch.workers.spec.config import parse_config
-from training.conversations import generate
-from training.examples import Encoder, render
+from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
+from kimi_launch.workers.spec.model_config import parse_config
+from training.data.conversations import generate
+from training.data.examples import Encoder, render
+from training.data.merges import learn_merges
 from training.export import write_model, write_tokenizer
 from training.layers import Fused
 from training.loop import Training
-from training.merges import learn_merges
 from training.model import TrainableK3
 from training.shape import ORDINARY_TOKENS, SHIPPED, nano_config
 

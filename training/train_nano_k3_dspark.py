@@ -13,8 +13,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from kimi_launch.orchestrator.chat.vocabulary import read_vocabulary
-from training.conversations import TASKS, generate
+from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
+from training.data.conversations import TASKS, generate
+from training.data.examples import Encoder
 from training.dspark.acceptance import answer_traces, replay
 from training.dspark.checkpoint import read_drafter, write_drafter
 from training.dspark.confidence import calibrate, calibration_error
@@ -23,7 +24,6 @@ from training.dspark.model import TrainableDSpark
 from training.dspark.shape import SHIPPED_DRAFTER
 from training.dspark.traces import trace_all
 from training.evaluation import held_out
-from training.examples import Encoder
 from training.model import TrainableK3
 from training.restore import read_model
 from training.shape import SHIPPED

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from kimi_launch.kernels.operators import OPERATORS
-from kimi_launch.kernels.suite import Kernels, load_kernels
-from kimi_launch.workers.diagnosis import latitude
-from kimi_launch.workers.diagnosis.agreement import differences
-from kimi_launch.workers.diagnosis.arguments import named_tensors, shapes_text, twin_of
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.suite import Kernels, load_kernels
+from kimi_launch.workers.startup.self_check import allowed_differences
+from kimi_launch.workers.startup.self_check.arguments import named_tensors, shapes_text, twin_of
+from kimi_launch.workers.startup.self_check.tolerances import differences
 
 
 class Mismatch(Exception):
@@ -49,7 +49,7 @@ class Reference:
         """The kernel's result. Raises `Mismatch` by the self-check's measure."""
         outcome = self._outcome(getattr(kernels, self._operator))
         actual, expected = dict(named_tensors(outcome)), dict(named_tensors(self._expected))
-        both = latitude.Call(self._torch, self._given, actual, expected)
+        both = allowed_differences.Call(self._torch, self._given, actual, expected)
         for each in differences(self._operator, "triton", both, self._dtype):
             if not each.severity <= 1:
                 raise Mismatch(f"{each.where} is {each.error:.2g} from torch's, and may be {each.tolerance:g}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from benchmarks.gpu.calls import Call
-from kimi_launch.workers.diagnosis.arguments import named_tensors
+from kimi_launch.workers.startup.self_check.arguments import named_tensors
 
 
 class Cost(NamedTuple):

@@ -13,7 +13,7 @@ from benchmarks.gpu.results import Results, Row, raise_if_gpu_is_lost, summary
 from benchmarks.gpu.roofline import judged_text, shares_of
 from benchmarks.gpu.session import Session
 from benchmarks.gpu.workload import FULL, MINIATURE
-from kimi_launch.kernels.tuning import trying
+from kimi_launch.kernels.registry.tuning import trying
 
 TARGET_OPERATORS, TARGET_BATCH, TARGET_BANDWIDTH = ("kda_decode", "mla_decode", "experts"), 64, 0.7
 

@@ -11,7 +11,7 @@ from benchmarks.gpu.results import Row
 from benchmarks.gpu.roofline import judged_text
 from benchmarks.gpu.session import Session
 from benchmarks.gpu.workload import Step, Workload
-from kimi_launch.kernels.tuning import trying
+from kimi_launch.kernels.registry.tuning import trying
 from kimi_launch.workers.model.weights import torch_dtype
 
 # These read a part of something large, which depends on the step.

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from benchmarks.gpu.calls import Call
 from benchmarks.gpu.timing import Work
-from kimi_launch.kernels.cache_rows import FP8
-from kimi_launch.kernels.mla_decode.flashinfer_install import flashinfer_module, missing_for
-from kimi_launch.kernels.support import BLACKWELL, MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.mla.cache_rows import FP8
+from kimi_launch.kernels.mla.decode.flashinfer_install import flashinfer_module, missing_for
+from kimi_launch.kernels.registry.support import BLACKWELL, MLA_DECODE_KERNELS, MlaDecodeShape
 
 HOPPER = (9, 0)
 WORKSPACE_BYTES = 128 << 20  # as FlashInfer advises
@@ -67,7 +67,7 @@ def _flashinfer(backend: str, call: Call) -> Work:
     shape = MlaDecodeShape(heads, latent, row_width - latent, pages.shape[1], "bfloat16", pages.dtype == FP8)
     if reason := MLA_DECODE_KERNELS[backend].misfit(shape):
         raise Unavailable(reason)
-    module = import_module(f"kimi_launch.kernels.mla_decode.{backend.replace('-', '_')}_impl")
+    module = import_module(f"kimi_launch.kernels.mla.decode.{backend.replace('-', '_')}_impl")
     return partial(module.mla_decode, **call.arguments)
 
 

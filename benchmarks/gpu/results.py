@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kimi_launch.kernels.tuning_file import Card
+from kimi_launch.kernels.registry.tuning_file import Card
 
 FORMAT = 1
 Row = dict[str, Any]

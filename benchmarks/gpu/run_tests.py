@@ -13,11 +13,11 @@ from benchmarks.gpu.session import Session
 
 FOLDERS = ("tests/kernels", "tests/workers")
 NO_USE_FOR_A_GPU = (
-    "tests/kernels/test_compile.py",
-    "tests/workers/cache/test_traffic.py",
-    "tests/workers/drafting/test_suffix_automaton.py",
+    "tests/kernels/compiler/test_compile.py",
+    "tests/workers/kv_cache/test_traffic.py",
+    "tests/workers/scheduler/test_suffix_automaton.py",
 )
-REHEARSED = "tests/kernels/test_cache_rows.py"
+REHEARSED = "tests/kernels/mla/test_cache_rows.py"
 FILE_LIMIT_S = 1800
 NOTHING_COLLECTED = 5  # pytest's status for a file that skips itself
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from kimi_launch.workers.engine.graphs import recorder_for
+from kimi_launch.workers.runner.cuda_graphs import recorder_for
 
 Work = Callable[[], object]
 REPEATS = 10  # in one graph

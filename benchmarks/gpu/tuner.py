@@ -9,8 +9,8 @@ import torch
 from benchmarks.gpu.calls import Call, Reference
 from benchmarks.gpu.results import Results, Row, raise_if_gpu_is_lost, summary
 from benchmarks.gpu.session import Session
-from kimi_launch.kernels.tuning import trying
-from kimi_launch.kernels.tuning_file import CHOICES, Config, Key, Tuning, write_tuning
+from kimi_launch.kernels.registry.tuning import trying
+from kimi_launch.kernels.registry.tuning_file import CHOICES, Config, Key, Tuning, write_tuning
 
 MIN_GAIN = 1.03  # less may be noise
 

@@ -11,17 +11,18 @@ import torch
 from benchmarks.gpu import ROOT
 from benchmarks.gpu.calls import Call, torch_version
 from benchmarks.gpu.results import raise_if_gpu_is_lost
-from kimi_launch.kernels.suite import Kernels, load_kernels
-from kimi_launch.kernels.support import KernelPolicy
-from kimi_launch.workers.diagnosis.specimen import Specimen, few_layers, lone_mesh
-from kimi_launch.workers.engine.messages import Sampling
-from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, StepPlan, Verify
-from kimi_launch.workers.model.rig import Rig
-from kimi_launch.workers.spec.config import parse_config, read_config
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import PoolSizes
+from kimi_launch.kernels.registry.suite import Kernels, load_kernels
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.miniature import miniature_config
+from kimi_launch.workers.spec.model_config import parse_config, read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.startup.dummy_rank import Specimen, few_layers, lone_mesh
+from kimi_launch.workers.startup.warm_up import warm_up
+from kimi_launch.workers.step import Admission, PageGrant, Prefill, StepPlan, Verify
 
 
 class Deployment(NamedTuple):
@@ -106,7 +107,7 @@ class Workload:
     def record_graphs(self) -> None:
         if not self._recorded:
             print("warming up, and recording graphs", flush=True)
-            self.specimen.runner.warm_up()
+            warm_up(self.specimen.runner)
             self._recorded = True
 
     def close(self) -> None:

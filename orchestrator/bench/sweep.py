@@ -11,7 +11,7 @@ from kimi_launch.orchestrator.bench.report import Report
 from kimi_launch.orchestrator.bench.target import id_bound
 from kimi_launch.orchestrator.bench.users import ask, run_users
 from kimi_launch.orchestrator.bench.workload import Workload
-from kimi_launch.orchestrator.http_client import ServerClient
+from kimi_launch.orchestrator.utils.http_client import ServerClient
 from kimi_launch.workers.spec.errors import LaunchError
 
 REQUESTS_A_USER = 4

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kimi_launch.orchestrator.http_client import RequestRefused, ServerClient, printable
+from kimi_launch.orchestrator.utils.http_client import RequestRefused, ServerClient, printable
 from kimi_launch.workers.spec.errors import LaunchError
 
 _ID_BOUNDS = [1 << bits for bits in range(17, 0, -1)]  # the first lies below K3's special tokens

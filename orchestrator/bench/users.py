@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from kimi_launch.orchestrator.bench.workload import Workload
-from kimi_launch.orchestrator.http_client import ServerClient
+from kimi_launch.orchestrator.utils.http_client import ServerClient
 from kimi_launch.workers.spec.errors import LaunchError
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 from kimi_launch.orchestrator.chat.conversation import Conversation
 from kimi_launch.orchestrator.chat.events import OutputParser
 from kimi_launch.orchestrator.chat.markup import Piece
-from kimi_launch.workers.engine.messages import Constraint
+from kimi_launch.workers.messages import Constraint
 
 
 class Dialect(Protocol):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from kimi_launch.orchestrator.chat.errors import ChatError
-from kimi_launch.orchestrator.chat.images import ImageReader, PreparedImage
+from kimi_launch.orchestrator.chat.images.reader import ImageReader, PreparedImage
 from kimi_launch.orchestrator.chat.markup import Control, Picture, Piece, picture_opening
-from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
-from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
-from kimi_launch.workers.engine.messages import Image
+from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
+from kimi_launch.workers.messages import Image
 
 
 class Prompt:

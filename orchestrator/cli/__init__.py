@@ -9,7 +9,19 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from kimi_launch.orchestrator.cli import bench, chat, check, doctor, fetch, join, plan, rehearse, sbatch, serve, status
+from kimi_launch.orchestrator.cli.commands import (
+    bench,
+    chat,
+    check,
+    doctor,
+    fetch,
+    join,
+    plan,
+    rehearse,
+    sbatch,
+    serve,
+    status,
+)
 from kimi_launch.orchestrator.cli.options import CommandWithClient, CommandWithRecipe
 from kimi_launch.workers.spec.errors import LaunchError
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import psutil
 
-from kimi_launch.orchestrator.cluster.processes import die_with_parent
-from kimi_launch.orchestrator.deployment import Deployment
+from kimi_launch.orchestrator.launcher.deployment import Deployment
+from kimi_launch.orchestrator.utils.processes import die_with_parent
 from kimi_launch.workers.spec.errors import LaunchError
 
 _POLL_S = 0.1

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from kimi_launch.orchestrator.http_client import ServerClient
+    from kimi_launch.orchestrator.utils.http_client import ServerClient
 
 UrlArgument = Annotated[
     str,
@@ -24,7 +24,7 @@ KeyFileOption = Annotated[
 
 def connector(url: str, key_file: Path | None, timeout_s: float | None = None) -> Callable[[], "ServerClient"]:
     """Each call of the result makes a new client."""
-    from kimi_launch.orchestrator.http_client import ServerClient, client_key, server_url
+    from kimi_launch.orchestrator.utils.http_client import ServerClient, client_key, server_url
 
     try:
         _refuse_lookalikes(url.strip())

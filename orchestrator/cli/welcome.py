@@ -11,12 +11,12 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from kimi_launch.orchestrator.cluster.addresses import is_loopback
-from kimi_launch.orchestrator.http_client import RequestRefused, ServerClient, printable, server_url
+from kimi_launch.orchestrator.utils.addresses import is_loopback
+from kimi_launch.orchestrator.utils.http_client import RequestRefused, ServerClient, printable, server_url
 from kimi_launch.workers.spec.errors import LaunchError
 
 if TYPE_CHECKING:
-    from kimi_launch.orchestrator.deployment import Deployment
+    from kimi_launch.orchestrator.launcher.deployment import Deployment
 
 TOY = "nano-k3"
 QUESTION = "What is kimi-launch?"

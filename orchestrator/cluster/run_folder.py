@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 
 import yaml
 
-from kimi_launch.orchestrator.cluster.allocation import job_id
+from kimi_launch.orchestrator.cluster.slurm_allocation import job_id
 from kimi_launch.workers.spec.errors import LaunchError
 
 

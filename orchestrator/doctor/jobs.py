@@ -4,19 +4,19 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kimi_launch.kernels.operators import OPERATORS
-from kimi_launch.kernels.support import NoKernelError
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.support import NoKernelError
 from kimi_launch.orchestrator.doctor.child import Send
 from kimi_launch.orchestrator.doctor.report import Check
-from kimi_launch.workers.diagnosis.tilings import tiling_text
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.startup.self_check.tilings import tiling_text
 
 if TYPE_CHECKING:
     import torch
 
-    from kimi_launch.workers.diagnosis.self_check import Finding
+    from kimi_launch.workers.startup.self_check.check import Finding
 
 _GRAPH_CHECK_TOKENS = 2048
 
@@ -45,11 +45,11 @@ def survey(send: Send) -> None:
 
 
 def check_kernels(settings: EngineSettings, rank: int, device_name: str, skipped: Collection[str], send: Send) -> None:
-    from kimi_launch.kernels.suite import load_kernels
-    from kimi_launch.kernels.tuning import use_tuning
-    from kimi_launch.workers.diagnosis.self_check import examine_kernels
-    from kimi_launch.workers.model.rig import Rig
-    from kimi_launch.workers.parallel.mesh import Mesh
+    from kimi_launch.kernels.registry.suite import load_kernels
+    from kimi_launch.kernels.registry.tuning import use_tuning
+    from kimi_launch.workers.distributed.parallel_state import Mesh
+    from kimi_launch.workers.model.context import Rig
+    from kimi_launch.workers.startup.self_check.check import examine_kernels
 
     def running(finding: "Finding | None") -> None:
         send(Running(_as_check(replace(finding, fault="did not return")) if finding else None))
@@ -71,8 +71,8 @@ def _importable_backends(settings: EngineSettings, device: "torch.device") -> tu
 
     A missing FlashInfer is no failure while Triton stands in: the doctor warns of it.
     """
-    from kimi_launch.workers.diagnosis.self_check import Finding
-    from kimi_launch.workers.kernel_choice import candidates, import_fault
+    from kimi_launch.workers.startup.kernel_choice import candidates, import_fault
+    from kimi_launch.workers.startup.self_check.check import Finding
 
     backends, findings = dict.fromkeys(OPERATORS, "torch"), []
     for operator in OPERATORS:
@@ -87,10 +87,10 @@ def _importable_backends(settings: EngineSettings, device: "torch.device") -> tu
 
 def check_graphs(settings: EngineSettings, device_name: str, send: Send) -> None:
     """Starts a rank of a few layers, and compares each of its replayed graphs with an eager step."""
-    from kimi_launch.workers.diagnosis.specimen import few_layers
-    from kimi_launch.workers.engine import graph_check
-    from kimi_launch.workers.fallbacks import GRAPHS
-    from kimi_launch.workers.rank import Rank
+    from kimi_launch.workers.startup import graph_check
+    from kimi_launch.workers.startup.dummy_rank import few_layers
+    from kimi_launch.workers.startup.fallbacks import GRAPHS
+    from kimi_launch.workers.worker import Rank
 
     failure = Check(name="graphs", status="failed", way_out="cuda_graph_config=null")
     send(Running(failure))

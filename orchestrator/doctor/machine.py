@@ -10,10 +10,10 @@ from typing import Any
 
 import psutil
 
-from kimi_launch.kernels.support import BLACKWELL
-from kimi_launch.kernels.tuning_file import Card
+from kimi_launch.kernels.registry.support import BLACKWELL
+from kimi_launch.kernels.registry.tuning_file import Card
+from kimi_launch.orchestrator.config.hardware import GIB, size_text
 from kimi_launch.orchestrator.doctor.report import Report
-from kimi_launch.orchestrator.preflight.hardware import GIB, size_text
 from kimi_launch.workers.spec.stack import driver_version, package_version
 
 _PACKAGES = {"torch": "torch", "triton": "triton", "numpy": "numpy", "ray": "ray", "flashinfer": "flashinfer-python"}

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from kimi_launch.orchestrator.config.resolve import workload_of
 from kimi_launch.orchestrator.doctor.report import Check, NeedCheck, Report
-from kimi_launch.orchestrator.node.need import Need
-from kimi_launch.orchestrator.node.survey import survey_node
-from kimi_launch.orchestrator.node.toolchain import toolchain_needs
-from kimi_launch.orchestrator.preflight.resolve import workload_of
+from kimi_launch.orchestrator.node.needs.need import Need
+from kimi_launch.orchestrator.node.needs.survey import survey_node
+from kimi_launch.orchestrator.node.needs.toolchain import toolchain_needs
 from kimi_launch.orchestrator.recipe import Recipe
 
 

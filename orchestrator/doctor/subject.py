@@ -3,10 +3,10 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from kimi_launch.kernels.support import Capability, KernelPolicy
-from kimi_launch.workers.spec.config import parse_config
-from kimi_launch.workers.spec.drafter import parse_drafter_config
+from kimi_launch.kernels.registry.support import Capability, KernelPolicy
+from kimi_launch.workers.spec.drafter_config import parse_drafter_config
 from kimi_launch.workers.spec.miniature import miniature_config, miniature_drafter_config
+from kimi_launch.workers.spec.model_config import parse_config
 from kimi_launch.workers.spec.settings import EngineSettings
 
 # K3 on 16 ranks, with the options that bring in the remaining kernels.

@@ -7,11 +7,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+from kimi_launch.orchestrator.backend import Backend, Unavailable
 from kimi_launch.orchestrator.monitoring.history import History
 from kimi_launch.orchestrator.monitoring.metrics import Reading, read_metrics
 from kimi_launch.orchestrator.monitoring.traffic import Traffic
-from kimi_launch.orchestrator.server.backend import Backend, Unavailable
-from kimi_launch.workers.engine.messages import Output, Request
+from kimi_launch.workers.messages import Output, Request
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kimi_launch.orchestrator.http_client import printable
+from kimi_launch.orchestrator.utils.http_client import printable
 from kimi_launch.workers.spec.status import KernelFallback
 
 _STATE_STYLES = {"serving": "green", "starting": "yellow", "restarting": "yellow", "stopping": "yellow"}

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from time import perf_counter
 
-from kimi_launch.workers.engine.messages import Output, Request
+from kimi_launch.workers.messages import Output, Request
 
 # Upper bounds in seconds: from a GPU's decode step to the prefill of a million tokens.
 BOUNDS = (

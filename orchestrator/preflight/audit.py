@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from kimi_launch.orchestrator.config.hardware import size_text
 from kimi_launch.orchestrator.preflight.budget import Budget
-from kimi_launch.orchestrator.preflight.hardware import size_text
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.memory import bank_bytes, image_feature_bytes
+from kimi_launch.workers.spec.memory.sizing import bank_bytes, image_feature_bytes
 from kimi_launch.workers.spec.status import RankStatus
 
 TOLERANCE = 0.01  # of a GPU's memory; drivers differ by about half of this

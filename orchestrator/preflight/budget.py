@@ -3,18 +3,18 @@
 import os
 from functools import cached_property, lru_cache
 
-from kimi_launch.orchestrator.preflight.hardware import GIB, GPUS
+from kimi_launch.orchestrator.config.hardware import GIB, GPUS
+from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.preflight.report import Capacity, HostMemory, Item, Memory
-from kimi_launch.orchestrator.preflight.resolve import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.recipe import Recipe
-from kimi_launch.workers.spec import activations, memory
-from kimi_launch.workers.spec.cache import unit_bytes
-from kimi_launch.workers.spec.drafter import DrafterConfig, drafter_weights
-from kimi_launch.workers.spec.inventory import distinct_weights, rank_weights_by_part
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import PoolSizes
+from kimi_launch.workers.spec.drafter_config import DrafterConfig, drafter_weights
+from kimi_launch.workers.spec.memory import activations, sizing
+from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.tensors import Dtype, Part, Weight
+from kimi_launch.workers.spec.weights.inventory import distinct_weights, rank_weights_by_part
+from kimi_launch.workers.spec.weights.tensors import Dtype, Part, Weight
 
 # A published vLLM log of K3 on 16 H200s, over NCCL, leaves 4.2 GiB for these two and its activations.
 CUDA_CONTEXT_BYTES = 1 * GIB
@@ -70,14 +70,14 @@ class Budget:
 
     @property
     def least_pool_bytes(self) -> int:
-        return memory.pool_bytes(self.settings, PoolSizes(self.needed_pages))
+        return sizing.pool_bytes(self.settings, PoolSizes(self.needed_pages))
 
     @cached_property
     def sizes(self) -> PoolSizes:
         if self.gpu:
             return self.sizes_given(self.free_after_load)
-        sizes = memory.cpu_pool_sizes(self.settings)
-        fits = memory.pool_bytes(self.settings, sizes) <= self.free_after_load - memory.staging_bytes(self.settings)
+        sizes = sizing.cpu_pool_sizes(self.settings)
+        fits = sizing.pool_bytes(self.settings, sizes) <= self.free_after_load - sizing.staging_bytes(self.settings)
         return sizes if fits else PoolSizes(0)
 
     @property
@@ -87,10 +87,10 @@ class Budget:
     @property
     def _cache_bytes(self) -> int:
         """Both pools; where there is too little room, the least that would do."""
-        return memory.pool_bytes(self.settings, self.sizes._replace(pages=max(self.pages, self.needed_pages)))
+        return sizing.pool_bytes(self.settings, self.sizes._replace(pages=max(self.pages, self.needed_pages)))
 
     def sizes_given(self, free_after_load: int) -> PoolSizes:
-        return memory.gpu_pool_sizes(self.settings, free_after_load, _total(self._step))
+        return sizing.gpu_pool_sizes(self.settings, free_after_load, _total(self._step))
 
     @property
     def capacity(self) -> Capacity:
@@ -108,7 +108,7 @@ class Budget:
         settings = self.settings
         cache_bytes = self._cache_bytes
         loading = self._loading_tensor_bytes + (0 if self.gpu else self._load_staging_bytes)
-        states = memory.state_pool_bytes(settings)
+        states = sizing.state_pool_bytes(settings)
         checkpoints = self.sizes.checkpoints * unit_bytes(settings, "mamba")
         pools = [
             Item("KDA state slots", states, True, _CACHE_SPECS),
@@ -187,7 +187,7 @@ class Budget:
         if self._recipe.load_format == "dummy":
             return 0
         drafter = _total([item for item in self._weights if item.name == "drafter"])
-        return memory.load_staging_bytes(max(self.weights_bytes - drafter, drafter))
+        return sizing.load_staging_bytes(max(self.weights_bytes - drafter, drafter))
 
     @cached_property
     def _runtime(self) -> list[Item]:
@@ -198,17 +198,17 @@ class Budget:
         return [
             Item("CUDA context", CUDA_CONTEXT_BYTES, False, source),
             Item("NCCL buffers", communication, False, source),
-            Item("symmetric memory", memory.symmetric_bytes(self.settings), False, "the all-reduce's buffer"),
+            Item("symmetric memory", sizing.symmetric_bytes(self.settings), False, "the all-reduce's buffer"),
         ]
 
     @cached_property
     def _buffers(self) -> list[Item]:
         settings = self.settings
-        tables = memory.page_table_bytes(settings) + memory.penalty_table_bytes(settings)
+        tables = sizing.page_table_bytes(settings) + sizing.penalty_table_bytes(settings)
         return [
-            Item("snapshot bank, tables", memory.bank_bytes(settings) + tables, True, _SHAPES),
-            Item("image features", memory.image_feature_bytes(settings), True, _SHAPES),
-            Item("draft rollback", memory.rollback_bytes(settings), True, _SHAPES),
+            Item("snapshot bank, tables", sizing.bank_bytes(settings) + tables, True, _SHAPES),
+            Item("image features", sizing.image_feature_bytes(settings), True, _SHAPES),
+            Item("draft rollback", sizing.rollback_bytes(settings), True, _SHAPES),
         ]
 
     @cached_property
@@ -225,7 +225,7 @@ class Budget:
         if self.gpu:
             return 0
         pools = self._cache_bytes
-        room = self.free_after_load - pools - memory.staging_bytes(self.settings) - self.settings.host_cache_bytes
+        room = self.free_after_load - pools - sizing.staging_bytes(self.settings) - self.settings.host_cache_bytes
         return self._full_step_bytes - min(max(room, 0), self._full_step_bytes)
 
     @cached_property
@@ -237,7 +237,7 @@ class Budget:
             Item("activations", text, False, "the layers' shapes at max_num_tokens; above the peak traced on meta"),
             Item("image encoding", step - text, False, "what the tower adds to that peak, for the largest image"),
             Item("CUDA graphs", activations.graph_bytes(settings), False, "an estimate for each, and their pool"),
-            Item("offload staging", memory.staging_bytes(settings), False, "the pieces that are copied at a time"),
+            Item("offload staging", sizing.staging_bytes(settings), False, "the pieces that are copied at a time"),
         ]
 
 

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from kimi_launch.orchestrator.preflight import models
-from kimi_launch.orchestrator.preflight.case import Case
+from kimi_launch.orchestrator.hub import models
+from kimi_launch.orchestrator.preflight.input import Case
 from kimi_launch.orchestrator.preflight.report import Caution
-from kimi_launch.workers.spec.checkpoint import NoWeights, read_headers, verify_drafter_tensors
-from kimi_launch.workers.spec.drafter import read_drafter_config, target_mismatches
+from kimi_launch.workers.spec.drafter_config import read_drafter_config, target_mismatches
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.weights.checkpoint import NoWeights, read_headers, verify_drafter_tensors
 
 
 def drafter_named(case: Case) -> str | None:

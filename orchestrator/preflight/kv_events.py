@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from kimi_launch.orchestrator.preflight.case import Case
+from kimi_launch.orchestrator.preflight.input import Case
 from kimi_launch.orchestrator.preflight.report import Changes
 from kimi_launch.orchestrator.recipe.endpoint import MAX_PORT, Endpoint
 from kimi_launch.orchestrator.recipe.schema import KvEvents
-from kimi_launch.workers.spec.cache import cache_groups, event_block_size
+from kimi_launch.workers.spec.memory.kv_cache import cache_groups, event_block_size
 
 
 def event_obstacles(case: Case) -> Iterator[tuple[str, Changes]]:

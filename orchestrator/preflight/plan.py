@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kimi_launch.orchestrator.preflight.case import Case
-from kimi_launch.orchestrator.preflight.cautions import find_cautions
-from kimi_launch.orchestrator.preflight.ladders import FP8_WEIGHTS, rank_counts
+from kimi_launch.orchestrator.config.resolve import node_count
+from kimi_launch.orchestrator.preflight.input import Case
+from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_WEIGHTS, rank_counts
 from kimi_launch.orchestrator.preflight.report import Capacity, Changes
-from kimi_launch.orchestrator.preflight.resolve import node_count
 from kimi_launch.orchestrator.preflight.rules import find_problems
-from kimi_launch.workers.spec.cache import unit_bytes
-from kimi_launch.workers.spec.inventory import distinct_weights
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.orchestrator.preflight.warnings import find_cautions
+from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.inventory import distinct_weights
 
 BATCH_SIZES = (16, 8, 4, 2, 1)  # the first that fits is planned
 

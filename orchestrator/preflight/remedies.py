@@ -4,8 +4,8 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from itertools import product
 
-from kimi_launch.orchestrator.preflight.case import Case
-from kimi_launch.orchestrator.preflight.ladders import FP8_CACHE, FP8_WEIGHTS, LADDERS, fresh_starts
+from kimi_launch.orchestrator.preflight.input import Case
+from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_CACHE, FP8_WEIGHTS, LADDERS, fresh_starts
 from kimi_launch.orchestrator.preflight.report import Changes, Problem, Remedy
 from kimi_launch.orchestrator.preflight.rules import find_problems
 

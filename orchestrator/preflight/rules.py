@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterator
 
-from kimi_launch.kernels.support import HeadCountError, NoKernelError
-from kimi_launch.orchestrator.preflight.case import Case
-from kimi_launch.orchestrator.preflight.hardware import size_text
+from kimi_launch.kernels.registry.support import HeadCountError, NoKernelError
+from kimi_launch.orchestrator.config.hardware import size_text
+from kimi_launch.orchestrator.config.resolve import gpus_per_node, node_count
+from kimi_launch.orchestrator.preflight.input import Case
 from kimi_launch.orchestrator.preflight.kv_events import event_obstacles
 from kimi_launch.orchestrator.preflight.report import Changes
-from kimi_launch.orchestrator.preflight.resolve import gpus_per_node, node_count
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS
 from kimi_launch.orchestrator.recipe.tensorrt_llm import foreign_values, lacking_feature
-from kimi_launch.workers.spec.memory import state_pool_bytes
+from kimi_launch.workers.spec.memory.sizing import state_pool_bytes
 
 
 def find_problems(case: Case) -> dict[str, str]:

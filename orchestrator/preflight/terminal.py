@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from kimi_launch.orchestrator.preflight.hardware import size_text
+from kimi_launch.orchestrator.config.hardware import size_text
 from kimi_launch.orchestrator.preflight.report import Attention, Capacity, HostMemory, Item, Memory, Report, as_flags
 
 WIDTH, HEIGHT = 80, 24

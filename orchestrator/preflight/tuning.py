@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from kimi_launch.kernels.tuning_file import TuningError, read_tuning
-from kimi_launch.orchestrator.preflight.case import Case
+from kimi_launch.kernels.registry.tuning_file import TuningError, read_tuning
+from kimi_launch.orchestrator.preflight.input import Case
 
 MAX_BYTES = 16 * 2**20  # far above any that the tuner writes, and far below a shard named by mistake
 

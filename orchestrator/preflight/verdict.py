@@ -5,22 +5,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from kimi_launch.kernels.support import NoKernelError
-from kimi_launch.orchestrator.blueprint import Blueprint
-from kimi_launch.orchestrator.preflight import drafters, models
-from kimi_launch.orchestrator.preflight.case import Case
-from kimi_launch.orchestrator.preflight.cautions import find_cautions
+from kimi_launch.kernels.registry.support import NoKernelError
+from kimi_launch.orchestrator.config.resolve import gpu_name, layout_of, node_count
+from kimi_launch.orchestrator.hub import models
+from kimi_launch.orchestrator.preflight import drafters
+from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
+from kimi_launch.orchestrator.preflight.input import Case
 from kimi_launch.orchestrator.preflight.remedies import with_remedies
 from kimi_launch.orchestrator.preflight.report import Attention, Caution, Problem, Report
-from kimi_launch.orchestrator.preflight.resolve import gpu_name, layout_of, node_count
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.preflight.terminal import refusal
 from kimi_launch.orchestrator.preflight.tuning import with_tuning
+from kimi_launch.orchestrator.preflight.warnings import find_cautions
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
-from kimi_launch.workers.spec.checkpoint import NoWeights, verify_checkpoint, verify_tensors
-from kimi_launch.workers.spec.config import read_config
 from kimi_launch.workers.spec.config_file import UnsupportedConfig
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.weights.checkpoint import NoWeights, verify_checkpoint, verify_tensors
 
 
 def check(

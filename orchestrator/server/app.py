@@ -7,21 +7,21 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
+from kimi_launch.orchestrator.backend import Backend, Unavailable
 from kimi_launch.orchestrator.chat.errors import ChatError
 from kimi_launch.orchestrator.monitoring.exposition import CONTENT_TYPE, prometheus_text
 from kimi_launch.orchestrator.monitoring.monitor import Exporter, Monitor
 from kimi_launch.orchestrator.monitoring.page import page_response
-from kimi_launch.orchestrator.server import tokens
-from kimi_launch.orchestrator.server.access import RequireKey
-from kimi_launch.orchestrator.server.backend import Backend, Unavailable
+from kimi_launch.orchestrator.server.auth import RequireKey
 from kimi_launch.orchestrator.server.body import read_body
-from kimi_launch.orchestrator.server.chat.reply import ChatReply
-from kimi_launch.orchestrator.server.completions.reply import CompletionReply
 from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
-from kimi_launch.orchestrator.server.fields import check_model
+from kimi_launch.orchestrator.server.openai import tokens
+from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
+from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
+from kimi_launch.orchestrator.server.openai.fields import check_model
 from kimi_launch.orchestrator.server.queue import RequestQueue
-from kimi_launch.orchestrator.server.responses import GeneratedResponse, Json, json_response
 from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.orchestrator.server.streaming import GeneratedResponse, Json, json_response
 
 
 def create_app(backend: Backend, model: ServedModel, api_key: str | None, exporter: Exporter | None = None) -> FastAPI:

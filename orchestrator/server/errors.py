@@ -6,8 +6,8 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.chat.errors import ChatError
-from kimi_launch.orchestrator.server.backend import Unavailable
 
 
 class ApiError(Exception):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Protocol, Self
 
-from kimi_launch.orchestrator.server.backend import Backend, Unavailable
+from kimi_launch.orchestrator.backend import Backend, Unavailable
 from kimi_launch.orchestrator.server.errors import ApiError
-from kimi_launch.orchestrator.server.wakeup import Wakeup
-from kimi_launch.workers.engine.messages import Output, Request
+from kimi_launch.orchestrator.utils.wakeup import Wakeup
+from kimi_launch.workers.messages import Output, Request
 
 request_ids = itertools.count(1)
 

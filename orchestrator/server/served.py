@@ -7,15 +7,15 @@ from pathlib import Path
 from kimi_launch.orchestrator.chat.dialect import Dialect
 from kimi_launch.orchestrator.chat.errors import ChatError
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
-from kimi_launch.orchestrator.chat.images import ImageReader, load_image_reader
-from kimi_launch.orchestrator.chat.k3_dialect import K3Dialect
-from kimi_launch.orchestrator.chat.linear_dialect import load_linear_dialect
+from kimi_launch.orchestrator.chat.images.reader import ImageReader, load_image_reader
+from kimi_launch.orchestrator.chat.k3.dialect import K3Dialect
+from kimi_launch.orchestrator.chat.kimi_linear.dialect import load_linear_dialect
 from kimi_launch.orchestrator.chat.prompt import Prompt
-from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
-from kimi_launch.orchestrator.chat.vocabulary import Vocabulary, read_vocabulary
-from kimi_launch.workers.spec.config import K3
+from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary, read_vocabulary
 from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.model_config import K3
 from kimi_launch.workers.spec.settings import EngineSettings
 
 

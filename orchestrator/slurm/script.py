@@ -8,8 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from kimi_launch.orchestrator.cluster.allocation import NOT_FOR_STEPS, WHOLE_NODE_STEP
-from kimi_launch.orchestrator.node.kernel_cache import DEFAULT_PARENT
+from kimi_launch.orchestrator.cluster.slurm_allocation import NOT_FOR_STEPS, WHOLE_NODE_STEP
+from kimi_launch.orchestrator.node.kernel_cache.opening import DEFAULT_PARENT
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.recipe.schema import Container
 from kimi_launch.orchestrator.slurm.quoting import directive_line, shell_word, shell_words

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kimi_launch.orchestrator.deployment import Deployment, launch
+    from kimi_launch.orchestrator.launcher.deployment import Deployment, launch
     from kimi_launch.orchestrator.preflight.report import Report
     from kimi_launch.orchestrator.preflight.verdict import check
     from kimi_launch.orchestrator.recipe import RecipeError
@@ -18,12 +18,12 @@ __all__ = ["Deployment", "LaunchError", "RecipeError", "Report", "check", "launc
 
 # Imported on first use: workers and kernels must run on a box without the orchestrator's libraries.
 _HOMES = {
-    "Deployment": "orchestrator.deployment",
+    "Deployment": "orchestrator.launcher.deployment",
     "LaunchError": "workers.spec.errors",
     "RecipeError": "orchestrator.recipe",
     "Report": "orchestrator.preflight.report",
     "check": "orchestrator.preflight.verdict",
-    "launch": "orchestrator.deployment",
+    "launch": "orchestrator.launcher.deployment",
 }
 
 

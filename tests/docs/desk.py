@@ -9,9 +9,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from kimi_launch.kernels.tuning_file import Card, Tuning, write_tuning
+from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
+from tests.support.deployments.server import START_TIMEOUT_S, launched
 from tests.support.golden import ROOT
-from tests.support.server import START_TIMEOUT_S, launched
 
 SHOWN_ADDRESS = "127.0.0.1:8000"
 CLIENT = """

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import triton
 
-from tests.kernels.compiling import compile_launches, faults, hazards, multiplies, name_of, variants
-from tests.kernels.k3_launches import (
+from tests.kernels.compiler.compiling import compile_launches, faults, hazards, multiplies, name_of, variants
+from tests.kernels.compiler.k3_launches import (
     DEPLOYMENTS,
     SAMPLED_DEPLOYMENTS,
     SHARED_BYTES,

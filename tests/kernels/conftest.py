@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kimi_launch.kernels.operators import OPERATORS
-from kimi_launch.kernels.suite import load_kernels
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.suite import load_kernels
 from tests.kernels.tensors import DEVICE
 
 
@@ -15,7 +15,7 @@ def kernels(request, monkeypatch):
     if backend == "triton-gpu-tiles":
         if DEVICE.type == "cuda":
             pytest.skip("a GPU has only its own tiles")
-        monkeypatch.setattr("kimi_launch.kernels.triton_common.WIDENING", 1)
+        monkeypatch.setattr("kimi_launch.kernels.common.triton_common.WIDENING", 1)
         backend = "triton"
     return load_kernels(dict.fromkeys(OPERATORS, backend), DEVICE)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from kimi_launch.kernels.kda import KdaInputs, KdaWeights
+from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from kimi_launch.kernels.cpu import panels
-from kimi_launch.kernels.experts import ExpertMatrices
-from kimi_launch.kernels.experts.cpu_panels import arrange_in_panels
-from kimi_launch.kernels.experts.torch_impl import experts
-from kimi_launch.kernels.linear import Dense
+from kimi_launch.kernels.common.cpu import panels
+from kimi_launch.kernels.dense.linear import Dense
+from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
+from kimi_launch.kernels.moe.fused_moe.cpu_panels import arrange_in_panels
+from kimi_launch.kernels.moe.fused_moe.torch_impl import experts
 from tests.kernels import reference
+from tests.kernels.moe.test_experts import SITU, plain, route
 from tests.kernels.tensors import DEVICE, assert_matches, randn, strided
-from tests.kernels.test_experts import SITU, plain, route
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="only a CPU takes these paths")
 BF16 = torch.bfloat16

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from kimi_launch.kernels.draw import FAILED_BID, Limits, Noise, winners
-from kimi_launch.kernels.draw.noise import gumbel_noise
+from kimi_launch.kernels.sampling import FAILED_BID, Limits, Noise, winners
+from kimi_launch.kernels.sampling.noise import gumbel_noise
 from tests.kernels.tensors import DEVICE, ints, randn, strided
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ both_tilings = pytest.mark.parametrize("draw", ["torch", "triton", "triton-small
 @pytest.fixture(params=["torch", "triton-small-tiles"])
 def draw(request, monkeypatch):
     """With small tiles, a few hundred columns are split as K3's vocabulary is."""
-    from kimi_launch.kernels.draw import torch_impl, triton_impl
+    from kimi_launch.kernels.sampling import torch_impl, triton_impl
 
     if request.param == "triton-small-tiles":
         monkeypatch.setattr(triton_impl, "widened", lambda _: 64)
@@ -171,9 +171,9 @@ def test_shares_of_a_vocabulary_give_the_token_of_the_whole(draw):
 
 
 def test_k3s_vocabulary_in_a_gpus_tiles(monkeypatch):
-    from kimi_launch.kernels.draw import torch_impl, triton_impl
+    from kimi_launch.kernels.sampling import torch_impl, triton_impl
 
-    monkeypatch.setattr("kimi_launch.kernels.triton_common.WIDENING", 1)
+    monkeypatch.setattr("kimi_launch.kernels.common.triton_common.WIDENING", 1)
     scores, noise, limits = randn(1, K3_VOCABULARY, scale=3), noise_at([1.5]), limits_of([(5, 1)])
     expected = tokens(torch_impl.draw(scores, 0, noise, limits))
     assert expected != (scores + 1.5 * gumbel_noise(noise.keys, range(K3_VOCABULARY))).argmax(dim=1).tolist()

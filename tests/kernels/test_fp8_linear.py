@@ -1,18 +1,18 @@
 import pytest
 import torch
 
-from kimi_launch.kernels.fp8_linear import torch_impl
-from kimi_launch.kernels.operators import OPERATORS
-from kimi_launch.kernels.suite import load_kernels
-from kimi_launch.kernels.tuning import trying
-from kimi_launch.kernels.tuning_file import CHOICES
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.inventory import distinct_weights
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.kernels.dense.fp8_linear import torch_impl
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.suite import load_kernels
+from kimi_launch.kernels.registry.tuning import trying
+from kimi_launch.kernels.registry.tuning_file import CHOICES
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.weights.inventory import distinct_weights
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, randn, stale, strided
 from tests.kernels.test_large_offsets import far_apart
 from tests.support.golden import K3_SHAPES
-from tests.support.triton_trace import recorded_launches
+from tests.support.gpu.triton_trace import recorded_launches
 
 pytestmark = pytest.mark.slow
 

@@ -10,17 +10,17 @@ import torch
 import triton
 import triton.language as tl
 
-from kimi_launch.kernels.activation import Activation
-from kimi_launch.kernels.draw import Limits, Noise
-from kimi_launch.kernels.experts import ExpertMatrices
-from kimi_launch.kernels.mla_decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
-from kimi_launch.kernels.mla_store import InnerNorms
-from kimi_launch.kernels.operators import OPERATORS
-from kimi_launch.kernels.route import RoutingRule
-from kimi_launch.kernels.runs import Records, Runs
-from kimi_launch.kernels.spans import Checkpoint, Spans
-from kimi_launch.kernels.suite import load_kernels
-from kimi_launch.workers.spec.cache import RESERVED
+from kimi_launch.kernels.common.activation import Activation
+from kimi_launch.kernels.common.runs import Records, Runs
+from kimi_launch.kernels.common.spans import Checkpoint, Spans
+from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
+from kimi_launch.kernels.mla.store import InnerNorms
+from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
+from kimi_launch.kernels.moe.topk import RoutingRule
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.suite import load_kernels
+from kimi_launch.kernels.sampling import Limits, Noise
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from tests.kernels.compile_k3 import KERNELS, launched_kernels
 from tests.kernels.tensors import DEVICE, ints, kda_inputs, kda_weights, randn, stale, strided
 from tests.support.interpreter.accesses import Argument, KernelFault

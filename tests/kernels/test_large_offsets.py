@@ -4,22 +4,13 @@ import math
 
 import torch
 
-from kimi_launch.kernels.activation import Activation
-from kimi_launch.kernels.experts import ExpertMatrices
-from kimi_launch.kernels.residual_mix import Mix
-from kimi_launch.kernels.runs import Records, Runs
-from kimi_launch.kernels.spans import Checkpoint, Spans
+from kimi_launch.kernels.common.activation import Activation
+from kimi_launch.kernels.common.runs import Records, Runs
+from kimi_launch.kernels.common.spans import Checkpoint, Spans
+from kimi_launch.kernels.dense.attn_res import Mix
+from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from tests.kernels import reference
-from tests.kernels.tensors import (
-    DEVICE,
-    assert_matches,
-    assert_unchanged,
-    ints,
-    kda_inputs,
-    kda_weights,
-    randn,
-    stale,
-)
+from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, kda_inputs, kda_weights, randn, stale
 
 BF16 = torch.bfloat16
 
@@ -100,7 +91,7 @@ def test_mla(kernels):
 
 
 def test_experts(kernels, monkeypatch):
-    monkeypatch.setattr("kimi_launch.kernels.experts.triton_gemm.MAX_PROGRAMS", 4)
+    monkeypatch.setattr("kimi_launch.kernels.moe.fused_moe.triton_gemm.MAX_PROGRAMS", 4)
     hidden, width = 4096, 1024
     gate_up, expert = pool_ending_in(randn(2 * width, hidden, dtype=BF16, scale=hidden**-0.5))
     down = gate_up.new_empty(expert + 1, hidden, width)

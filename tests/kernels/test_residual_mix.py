@@ -1,6 +1,6 @@
 import pytest
 
-from kimi_launch.kernels.residual_mix import Mix
+from kimi_launch.kernels.dense.attn_res import Mix
 from tests.kernels import reference
 from tests.kernels.tensors import assert_matches, randn, stale, strided
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from kimi_launch.kernels.activation import Activation
-from kimi_launch.kernels.cache_rows import FP8
-from kimi_launch.kernels.mla_store import InnerNorms
+from kimi_launch.kernels.common.activation import Activation
+from kimi_launch.kernels.mla.cache_rows import FP8
+from kimi_launch.kernels.mla.store import InnerNorms
 from tests.kernels import reference
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, randn, stale, strided
 from tests.kernels.test_large_offsets import far_apart, pool_ending_in

@@ -5,10 +5,10 @@ import sys
 import pytest
 import torch
 
-from kimi_launch.kernels import tuning
-from kimi_launch.kernels.compiler_faults import FAULTS, Compiler
-from kimi_launch.kernels.tuning import launch_config, override_tuning, trying, use_tuning
-from kimi_launch.kernels.tuning_file import (
+from kimi_launch.kernels.registry import tuning
+from kimi_launch.kernels.registry.compiler_faults import FAULTS, Compiler
+from kimi_launch.kernels.registry.tuning import launch_config, override_tuning, trying, use_tuning
+from kimi_launch.kernels.registry.tuning_file import (
     CHOICES,
     Card,
     Key,
@@ -155,5 +155,5 @@ def test_a_missing_file_is_refused(tmp_path):
 
 
 def test_reading_needs_no_torch():
-    code = f"import sys; sys.path = {sys.path}; import kimi_launch.kernels.tuning_file; exit('torch' in sys.modules)"
+    code = f"import sys; sys.path = {sys.path}; import kimi_launch.kernels.registry.tuning_file; exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,6 +1,6 @@
 """Recipes that pair any setting with any other, including pairs that preflight must refuse."""
 
-from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.model_config import read_config
 from tests.support.drafters import drafter_config, write_drafter
 
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kimi_launch.workers.engine.messages import Logprobs
+from kimi_launch.workers.messages import Logprobs
 from tests.matrix.judge import Judge
 from tests.matrix.trial import FEATURES, run_trial
-from tests.support.engines import complete, greedy, loaded_rank, settings_for
 from tests.support.golden import MODELS, golden_tensors
 from tests.support.images import TWO_IMAGES, golden_pixels, with_images
 from tests.support.reference import Reference
 from tests.support.vision_reference import image_features
+from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
 
 SEEDS = (0, 1, 2, 3, 4, 5, 9, 11, 13)  # a few that have every feature between them
 K3 = MODELS["mini-k3"]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import count
 
-from kimi_launch.workers.engine.messages import Sampling
+from kimi_launch.workers.messages import Sampling
 from tests.support.images import PAD, noise, with_images
 
 TEXT_IDS = range(250)  # below every special token

@@ -7,14 +7,14 @@ from pprint import pformat
 from kimi_launch import check
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
-from kimi_launch.workers.model.random_weights import write_random_checkpoint
-from kimi_launch.workers.spec.config import parse_config
+from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
+from kimi_launch.workers.spec.model_config import parse_config
 from tests.matrix.judge import Judge
 from tests.matrix.miniatures import random_config
 from tests.matrix.recipes import random_recipe
 from tests.matrix.traffic import Traffic
-from tests.support.ranks import running_ranks
 from tests.support.reference import Reference
+from tests.support.workers.ranks import running_ranks
 
 TRITON_EVERY = 10  # its interpreter takes seconds a step, so those trials are few and short
 

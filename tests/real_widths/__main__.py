@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kimi_launch.orchestrator.preflight.hardware import GPUS
+from kimi_launch.orchestrator.config.hardware import GPUS
 from tests.real_widths.checkpoint import holds_checkpoint, real_width_config, write_checkpoint
 from tests.real_widths.serving import greedy_requests, serve, usable_gpu
 from tests.real_widths.verdict import TOLERANCES, judge_answers, reject_faults

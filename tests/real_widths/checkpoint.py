@@ -7,10 +7,10 @@ import sys
 import torch
 from safetensors.torch import save_file
 
-from kimi_launch.workers.model.random_weights import random_tensor
-from kimi_launch.workers.spec.checkpoint import INDEX_FILE
-from kimi_launch.workers.spec.config import parse_config
-from kimi_launch.workers.spec.inventory import checkpoint_weights
+from kimi_launch.workers.model.loader.random_weights import random_tensor
+from kimi_launch.workers.spec.model_config import parse_config
+from kimi_launch.workers.spec.weights.checkpoint import INDEX_FILE
+from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from tests.support.configs import golden_config, layer_pattern
 from tests.support.golden import K3_SHAPES, MODELS
 

@@ -7,12 +7,12 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from kimi_launch.kernels.operators import OPERATORS
-from kimi_launch.orchestrator.chat.vocabulary import read_vocabulary
+from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.orchestrator.cluster.machine import visible_gpus
-from kimi_launch.orchestrator.preflight.hardware import GPUS
-from kimi_launch.workers.engine.messages import Logprobs, Output, Request, Sampling
-from tests.support.server import launched
+from kimi_launch.orchestrator.config.hardware import GPUS
+from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
+from kimi_launch.workers.messages import Logprobs, Output, Request, Sampling
+from tests.support.deployments.server import launched
 
 RANKS = 2
 MAX_SEQ_LEN = 128

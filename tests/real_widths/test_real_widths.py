@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from kimi_launch.kernels.operators import OPERATORS
-from kimi_launch.workers.spec.config import parse_config, read_config
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.workers.spec.model_config import parse_config, read_config
 from tests.orchestrator.server import harness
 from tests.real_widths import serving
 from tests.real_widths.checkpoint import holds_checkpoint, real_width_config, two_layers, write_checkpoint
 from tests.real_widths.verdict import FAULTS, judge_answers, reject_faults
-from tests.support.engines import complete, loaded_rank, settings_for
 from tests.support.golden import K3_SHAPES
+from tests.support.workers.engines import complete, loaded_rank, settings_for
 
 
 def test_only_the_depth_the_experts_the_vocabulary_and_the_tower_differ_from_k3():

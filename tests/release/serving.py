@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import kimi_launch
 from tests.release.facts import fields, kimi_launch_command, save
 from tests.release.offline import attributes
-from tests.support.server import wait_until
+from tests.support.deployments.server import wait_until
 
 CHANGES = ["kv_cache_config.host_cache_size=8MiB", "speculative_config.sliding_window=128", "max_seq_len=1024"]
 # The fields whose values programs compare with a word.

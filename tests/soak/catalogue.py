@@ -10,8 +10,8 @@ from PIL import Image
 
 from tests.soak.answers import Answer, read_answer
 from tests.soak.deployments import MAX_SEQ_LEN
-from training.conversations import generate
-from training.words import Values
+from training.data.conversations import generate
+from training.data.words import Values
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 TEXT_IDS = range(1536)

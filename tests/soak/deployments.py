@@ -1,7 +1,7 @@
 """The deployment under test, and the plain one that says what its answers should be."""
 
-from tests.support.ports import tcp
-from tests.support.server import launched, served
+from tests.support.deployments.ports import tcp
+from tests.support.deployments.server import launched, served
 
 MAX_SEQ_LEN = 768
 STEP_TOKENS = 96

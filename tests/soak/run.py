@@ -15,8 +15,8 @@ from tests.soak.judge import Fault
 from tests.soak.killer import kill_ranks, kill_times
 from tests.soak.subscriber import Subscriber
 from tests.soak.users import COUNTED, Users
-from tests.support.ports import free_ports
-from tests.support.server import wait_until
+from tests.support.deployments.ports import free_ports
+from tests.support.deployments.server import wait_until
 
 _PROGRESS_S = 30
 

@@ -6,7 +6,7 @@ import msgspec
 import zmq
 
 from tests.soak.judge import Fault
-from tests.support.ports import tcp
+from tests.support.deployments.ports import tcp
 
 
 class Subscriber:

@@ -7,10 +7,10 @@ import numpy as np
 
 from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
-from kimi_launch.orchestrator.chat.k3_parser import K3Parser
+from kimi_launch.orchestrator.chat.k3.parser import K3Parser
 from kimi_launch.orchestrator.chat.markup import Control
-from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
-from kimi_launch.orchestrator.chat.vocabulary import Vocabulary, read_vocabulary
+from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary, read_vocabulary
 from tests.support.golden import MODELS
 
 MINI = read_vocabulary(MODELS["mini-k3"])

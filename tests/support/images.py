@@ -7,9 +7,9 @@ import json
 
 import numpy as np
 
-from kimi_launch.workers.engine.messages import Image, Pixels
-from tests.support.engines import greedy
+from kimi_launch.workers.messages import Image, Pixels
 from tests.support.golden import FIXTURES
+from tests.support.workers.engines import greedy
 
 PAD = 277
 SIDE = 28

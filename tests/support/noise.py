@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from kimi_launch.kernels.draw.noise import gumbel_noise, noise_keys, stream_of
+from kimi_launch.kernels.sampling.noise import gumbel_noise, noise_keys, stream_of
 
 
 def keyed_noise(keys, vocab):

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
-from kimi_launch.orchestrator.chat.vocabulary import Vocabulary, read_vocabulary
-from training.conversations import generate
+from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary, read_vocabulary
+from training.data.conversations import generate
+from training.data.examples import BATCH_TOKENS, Encoder, render
+from training.data.merges import learn_merges
 from training.evaluation import held_out
-from training.examples import BATCH_TOKENS, Encoder, render
-from training.merges import learn_merges
 from training.shape import SHIPPED
 
 

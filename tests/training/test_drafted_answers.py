@@ -7,10 +7,10 @@ import pytest
 
 from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.served import load_served_model
-from kimi_launch.workers.engine.messages import Request, Sampling
-from kimi_launch.workers.spec.drafter import read_drafter_config
-from tests.support.engines import complete, loaded_rank, settings_for
-from training.conversations import generate
+from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
+from tests.support.workers.engines import complete, loaded_rank, settings_for
+from training.data.conversations import generate
 from training.shape import MODELS, SHIPPED
 
 DRAFTER = MODELS / "nano-k3-dspark"

@@ -6,10 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kimi_launch.orchestrator.chat.vocabulary import read_vocabulary
+from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
 from training import train_nano_k3_dspark
 from training.batch import IGNORED
-from training.conversations import TASKS
+from training.data.conversations import TASKS
+from training.data.examples import Encoder
 from training.dspark import loop, yarn
 from training.dspark.acceptance import answer_traces, replay
 from training.dspark.checkpoint import read_drafter
@@ -17,7 +18,6 @@ from training.dspark.confidence import calibration_error
 from training.dspark.shape import SHIPPED_DRAFTER, drafter_config
 from training.dspark.traces import Trace
 from training.evaluation import held_out
-from training.examples import Encoder
 from training.export import write_model
 from training.restore import read_model
 from training.shape import SHIPPED

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from training.conversations import Dialogue
+from training.data.conversations import Dialogue
+from training.data.facts import FACTS, SMALL_TALK
 from training.evaluation import Examiner, held_out
-from training.facts import FACTS, SMALL_TALK
 from training.shape import SHIPPED, nano_config
 
 

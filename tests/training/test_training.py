@@ -3,11 +3,12 @@ import random
 import pytest
 import torch
 
-from kimi_launch.orchestrator.chat.vocabulary import read_vocabulary
-from kimi_launch.workers.spec.config import parse_config
-from tests.support.engines import complete, greedy, loaded_rank, settings_for
-from training import examples, mxfp4, train_nano_k3
+from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
+from kimi_launch.workers.spec.model_config import parse_config
+from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
+from training import mxfp4, train_nano_k3
 from training.batch import Batch, Example
+from training.data import examples
 from training.export import write_model
 from training.loop import Training
 from training.model import TrainableK3

@@ -7,31 +7,30 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kimi_launch.kernels.operators import OPERATORS
-from kimi_launch.kernels.suite import load_kernels
-from kimi_launch.kernels.support import KernelPolicy
-from kimi_launch.kernels.upload import upload
-from kimi_launch.workers.cache.copier import Copier, SideStream
-from kimi_launch.workers.cache.pools import Pools
-from kimi_launch.workers.diagnosis import trial
-from kimi_launch.workers.engine.graph_check import check_graphs
-from kimi_launch.workers.engine.graphs import CudaRecorder
-from kimi_launch.workers.engine.messages import Constraint, Request, Sampling
-from kimi_launch.workers.engine.runner import Runner
-from kimi_launch.workers.model.random_weights import write_random_checkpoint
-from kimi_launch.workers.model.rig import Rig
-from kimi_launch.workers.parallel.mesh import Mesh
-from kimi_launch.workers.rank import Rank
-from kimi_launch.workers.spec.drafter import parse_drafter_config
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import PoolSizes
-from tests.support.cache_use import declare_cache_use
+from kimi_launch.kernels.common.upload import upload
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.suite import load_kernels
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.messages import Constraint, Request, Sampling
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
+from kimi_launch.workers.runner.cuda_graphs import CudaRecorder
+from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.runner.offload import Copier, SideStream
+from kimi_launch.workers.spec.drafter_config import parse_drafter_config
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.startup.graph_check import check_graphs
+from kimi_launch.workers.startup.self_check import probe_steps
+from kimi_launch.workers.worker import Rank
 from tests.support.configs import golden_config, layer_pattern
 from tests.support.drafters import drafter_config
-from tests.support.engines import complete, settings_for
-from tests.support.fake_cuda import CAPABILITY, FIRST_GPU, GPU, fake_gpu, fake_mesh
+from tests.support.gpu.cache_use import declare_cache_use
+from tests.support.gpu.fake_cuda import CAPABILITY, FIRST_GPU, GPU, fake_gpu, fake_mesh
+from tests.support.gpu.stream_order import RaceError
 from tests.support.images import PAD, noise, with_images
-from tests.support.stream_order import RaceError
+from tests.support.workers.engines import complete, settings_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real GPU")
 
@@ -124,12 +123,12 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
 
 @pytest.mark.slow
 def test_the_self_checks_steps_run_on_the_torch_kernels(miniature, monkeypatch):
-    monkeypatch.setattr(trial, "_ON_GPU", trial._INTERPRETED)
+    monkeypatch.setattr(probe_steps, "_ON_GPU", probe_steps._INTERPRETED)
     settings = replace(gpu_settings(miniature, TEP4_DCP2, dspark=True), page_size=64)
     with fake_gpu() as gpu:
         kernels = load_kernels(dict.fromkeys(OPERATORS, "torch"), GPU)
         torch.cuda.set_device(GPU)
-        steps = trial.Trial(Rig(settings, Mesh(TEP4_DCP2, 1, GPU), kernels))
+        steps = probe_steps.Trial(Rig(settings, Mesh(TEP4_DCP2, 1, GPU), kernels))
         for step in (*steps.steps[:3], *steps.steps[-2:]):  # those between repeat the warm-up's, and are slow here
             steps.run(step.plan)
     assert gpu.waits
@@ -138,7 +137,7 @@ def test_the_self_checks_steps_run_on_the_torch_kernels(miniature, monkeypatch):
 
 def serve_through_the_host_tier(miniature, monkeypatch):
     """Only with drafts is work on the pools still queued when a step has been read, and a transfer starts."""
-    monkeypatch.setattr(Runner, "warm_up", lambda runner: None)
+    monkeypatch.setattr("kimi_launch.workers.worker.warm_up", lambda runner: None)
     settings = replace(gpu_settings(miniature, Layout(1, 1), dspark=True), checkpoint=None)
     with fake_gpu() as gpu:
         rank = Rank(settings, 0, GPU)

@@ -12,22 +12,21 @@ import numpy as np
 import pytest
 import torch
 
-from kimi_launch.kernels.upload import Staged, upload
-from kimi_launch.workers.cache.arena import HostCopy
-from kimi_launch.workers.cache.copier import Copier
-from kimi_launch.workers.cache.orders import CacheOrders, Transfer
-from kimi_launch.workers.cache.pools import Pools
-from kimi_launch.workers.engine.graphs import CudaRecorder, Graph
-from kimi_launch.workers.engine.logprobs import Scores
-from kimi_launch.workers.engine.results import Results
-from kimi_launch.workers.parallel.mesh import Mesh
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import PoolSizes
-from tests.support.engines import settings_for
-from tests.support.fake_cuda import GPU, fake_gpu, fake_mesh
-from tests.support.fake_streams import Event, Stream
-from tests.support.kernel_writes import written_parameters
-from tests.support.stream_order import RaceError
+from kimi_launch.kernels.common.upload import Staged, upload
+from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.runner.cuda_graphs import CudaRecorder, Graph
+from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.runner.offload import Copier
+from kimi_launch.workers.runner.results import Results
+from kimi_launch.workers.runner.sampling.logprobs import Scores
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.step import CacheOrders, HostCopy, Transfer
+from tests.support.gpu.fake_cuda import GPU, fake_gpu, fake_mesh
+from tests.support.gpu.fake_streams import Event, Stream
+from tests.support.gpu.kernel_writes import written_parameters
+from tests.support.gpu.stream_order import RaceError
+from tests.support.workers.engines import settings_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real GPU")
 
@@ -55,7 +54,7 @@ def side_stream():
 
 
 def row_norm(x):
-    return import_module("kimi_launch.kernels.row_norm.triton_impl").row_norm(x, x[0], 1e-5)
+    return import_module("kimi_launch.kernels.dense.rms_norm.triton_impl").row_norm(x, x[0], 1e-5)
 
 
 def read_on_another_stream():

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from training.batch import IGNORED, Example
-from training.conversations import Dialogue
+from training.data.conversations import Dialogue
+from training.data.examples import Encoder, render
 from training.dspark.model import TrainableDSpark
 from training.dspark.traces import Trace, trace_all
-from training.examples import Encoder, render
 from training.model import TrainableK3
 
 

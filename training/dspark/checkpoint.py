@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from kimi_launch.workers.spec.checkpoint import LONE_FILE
+from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE
 from training.dspark.model import CONFIDENCE_BIAS, TrainableDSpark
 from training.dspark.shape import drafter_config
 from training.export import write_json, write_tensors

@@ -1,1 +1,1 @@
-"""The step loop: schedule, run, commit."""
+"""The engine core of a replica's first rank, which joins its scheduler to its model runner."""

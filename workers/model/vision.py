@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.spec.config import VisionConfig
-from kimi_launch.workers.spec.memory import TOWER_PIECE_PATCHES
+from kimi_launch.workers.spec.memory.sizing import TOWER_PIECE_PATCHES
+from kimi_launch.workers.spec.model_config import VisionConfig
 
 NORM_EPS = 2.0**-23  # in every dtype
 ROTARY_BASE = 10000.0

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kimi_launch.workers.spec.inventory import checkpoint_weights
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.tensors import Dtype, Scale, Stored, Weight
+from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
+from kimi_launch.workers.spec.weights.tensors import Dtype, Scale, Stored, Weight
 
 _ROW_SCALES = ".row_scales"  # after the name of a matrix in FP8
 

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from kimi_launch.kernels.support import MXFP4_GROUP
-from kimi_launch.workers.spec.config import K3, MXFP4_FORMAT, ModelConfig
-from kimi_launch.workers.spec.drafter import DSPARK, DrafterConfig
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.kernels.registry.support import MXFP4_GROUP
+from kimi_launch.workers.spec.drafter_config import DSPARK, DrafterConfig
+from kimi_launch.workers.spec.model_config import K3, MXFP4_FORMAT, ModelConfig
+from kimi_launch.workers.spec.parallel_config import Layout
 
 VOCAB = 250  # no power of two divides it beyond 2, so most layouts must pad it
 HEAD_DIM = 8

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from kimi_launch.kernels.support import KernelPolicy
-from kimi_launch.workers.spec.config import ModelConfig
-from kimi_launch.workers.spec.drafter import DrafterConfig
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.workers.spec.drafter_config import DrafterConfig
+from kimi_launch.workers.spec.model_config import ModelConfig
+from kimi_launch.workers.spec.parallel_config import Layout
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,12 +8,12 @@ import torch
 from benchmarks.gpu.results import Row
 from benchmarks.gpu.serve.processes import Finding
 from benchmarks.gpu.serve.ranks import ScriptedMailbox, connected_rank, launch_policy, serve
-from kimi_launch.kernels.support import KernelPolicy
-from kimi_launch.workers.engine.messages import Request, Sampling
-from kimi_launch.workers.rank import Rank
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.worker import Rank
 from tests.support.golden import LOGIT_TOLERANCE, MODELS, text_cases
 
 MODEL = "mini-k3"

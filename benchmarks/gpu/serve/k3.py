@@ -13,15 +13,15 @@ from benchmarks.gpu.serve.processes import Finding
 from benchmarks.gpu.serve.ranks import launch_policy, start
 from benchmarks.gpu.timing import Stopwatch
 from benchmarks.gpu.workload import FULL, MINIATURE, Scale, Step, Workload, rank_settings
-from kimi_launch.kernels.support import MLA_PREFILL_ROWS
-from kimi_launch.workers.diagnosis.specimen import few_layers, lone_mesh
-from kimi_launch.workers.engine.graphs import recorder_for
-from kimi_launch.workers.engine.plan import NOT_FINITE
-from kimi_launch.workers.rank import Rank
-from kimi_launch.workers.spec.activations import graph_bytes, step_bytes
-from kimi_launch.workers.spec.inventory import rank_weights_bytes
-from kimi_launch.workers.spec.memory import PoolSizes, pool_bytes
+from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
+from kimi_launch.workers.runner.cuda_graphs import recorder_for
+from kimi_launch.workers.spec.memory.activations import graph_bytes, step_bytes
+from kimi_launch.workers.spec.memory.sizing import PoolSizes, pool_bytes
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
+from kimi_launch.workers.startup.dummy_rank import few_layers, lone_mesh
+from kimi_launch.workers.step import NOT_FINITE
+from kimi_launch.workers.worker import Rank
 
 DEPLOYMENT = "TEP16"
 SERVING = FULL._replace(batches=(1, 16, 64))

@@ -6,18 +6,18 @@ import torch
 
 from benchmarks.gpu.serve.processes import Finding
 from benchmarks.gpu.serve.ranks import launch_policy, serve
-from kimi_launch.kernels.cache_rows import FP8
-from kimi_launch.orchestrator.chat.vocabulary import read_vocabulary
-from kimi_launch.workers.engine.messages import Request
-from kimi_launch.workers.rank import Rank
-from kimi_launch.workers.spec.cache import layer_cache_specs
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.drafter import read_drafter_config
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.kernels.mla.cache_rows import FP8
+from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
+from kimi_launch.workers.messages import Request
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
+from kimi_launch.workers.spec.memory.kv_cache import layer_cache_specs
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
-from training.conversations import Dialogue
-from training.examples import Encoder, render
-from training.facts import FACTS, Fact
+from kimi_launch.workers.worker import Rank
+from training.data.conversations import Dialogue
+from training.data.examples import Encoder, render
+from training.data.facts import FACTS, Fact
 from training.shape import MODELS, SHIPPED
 
 DRAFTER = MODELS / "nano-k3-dspark"

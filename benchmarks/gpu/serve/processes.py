@@ -20,7 +20,7 @@ GRACE_S = 5  # for a process that is past its deadline to write its stacks, and 
 
 # A process is forked from a server that has imported torch but has never used CUDA.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["kimi_launch.workers.rank"])
+context.set_forkserver_preload(["kimi_launch.workers.worker"])
 
 
 class Finding(NamedTuple):

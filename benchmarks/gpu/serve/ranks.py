@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from benchmarks.gpu.results import summary
 from benchmarks.gpu.serve.processes import Finding, Skipped
-from kimi_launch.kernels.support import KernelPolicy
-from kimi_launch.workers.engine.messages import Command, Load, Report, Request
-from kimi_launch.workers.rank import Rank
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.workers.messages import Command, Load, Report, Request
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.worker import Rank
 
 LOOPBACK = "127.0.0.1"
 # Two ranks that claim different hosts talk over sockets, and NCCL does not see that they share a GPU.

@@ -9,8 +9,8 @@ from benchmarks.gpu.results import OutOfTime, Results, Row
 from benchmarks.gpu.serve import golden, k3, nano
 from benchmarks.gpu.serve.processes import Check, Work, as_they_end, context
 from benchmarks.gpu.serve.ranks import LOOPBACK
-from kimi_launch.workers.parallel.mesh import open_rendezvous
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.distributed.parallel_state import open_rendezvous
+from kimi_launch.workers.spec.parallel_config import Layout
 
 STAGE = "serve"
 TIMED = "K3 step time"

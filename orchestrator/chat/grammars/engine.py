@@ -11,10 +11,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from kimi_launch.orchestrator.chat.grammars.lark import Rules, UnsupportedError
 from kimi_launch.orchestrator.chat.grammars.matcher import GrammarMatcher, mask_of
-from kimi_launch.orchestrator.chat.tokenizer import Tokenizer
-from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
-from kimi_launch.workers.engine.grammar import Matcher
-from kimi_launch.workers.engine.messages import Constraint
+from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
+from kimi_launch.workers.messages import Constraint
+from kimi_launch.workers.scheduler.grammar import Matcher
 
 MAX_COMPILE_S = 0.3  # of processor time; a leader spends as long again, between two steps
 

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kimi_launch.orchestrator.chat.errors import ChatError
-from kimi_launch.orchestrator.chat.grammars.k3 import k3_constraint
-from kimi_launch.workers.engine.messages import Constraint
+from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
+from kimi_launch.workers.messages import Constraint
 from tests.support.grammars import MERGED, MINI, Model, conversation, json_schema, members, partial, tool
 
 MODEL = Model(MERGED)

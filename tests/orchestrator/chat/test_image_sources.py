@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kimi_launch.orchestrator.chat import image_sources
-from kimi_launch.orchestrator.chat.image_sources import BadImage, image_bytes
+from kimi_launch.orchestrator.chat.images import sources
+from kimi_launch.orchestrator.chat.images.sources import BadImage, image_bytes
 
 BODY = b"picture" * 100
 
@@ -104,6 +104,6 @@ def test_the_environment_lends_no_proxy_and_no_password(listed, other, monkeypat
 )
 def test_limits_and_failures(path, limits, reason, listed, monkeypatch):
     for name, value in limits.items():
-        monkeypatch.setattr(image_sources, name, value)
+        monkeypatch.setattr(sources, name, value)
     with pytest.raises(BadImage, match=reason):
         image_bytes(listed.url + path, [listed.name])

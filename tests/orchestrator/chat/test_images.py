@@ -13,15 +13,15 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from kimi_launch.orchestrator.chat import image_sources
 from kimi_launch.orchestrator.chat.errors import ChatError
-from kimi_launch.orchestrator.chat.images import load_image_reader
-from kimi_launch.workers.engine import messages
+from kimi_launch.orchestrator.chat.images import sources
+from kimi_launch.orchestrator.chat.images.reader import load_image_reader
+from kimi_launch.workers import messages
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.memory import MAX_IMAGE_TOKENS
-from tests.support.engines import settings_for
+from kimi_launch.workers.spec.memory.sizing import MAX_IMAGE_TOKENS
 from tests.support.golden import K3_SHAPES, MODELS
 from tests.support.images import FOLDER, PAD, TWO_IMAGES, data_url, encoded, golden_pixels
+from tests.support.workers.engines import settings_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 
@@ -170,7 +170,7 @@ def test_damaged_exif_is_ignored():
 
 @pytest.mark.parametrize("piece", [7, 2**18])
 def test_data_urls_as_people_send_them(piece, monkeypatch):
-    monkeypatch.setattr(image_sources, "_SLICE", piece)
+    monkeypatch.setattr(sources, "_SLICE", piece)
     for data in (encoded(NOISE) + bytes(extra) for extra in range(3)):
         text = base64.b64encode(data).decode()
         for url in (
@@ -180,7 +180,7 @@ def test_data_urls_as_people_send_them(piece, monkeypatch):
             "data:image/png;base64," + base64.urlsafe_b64encode(data).decode(),
             "data:image/png;base64," + quote(text, safe=""),
         ):
-            assert image_sources.image_bytes(url, []) == data
+            assert sources.image_bytes(url, []) == data
 
 
 @pytest.mark.parametrize(

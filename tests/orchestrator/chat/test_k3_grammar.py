@@ -11,8 +11,8 @@ import pytest
 
 from kimi_launch.orchestrator.chat.conversation import Message, ToolCall
 from kimi_launch.orchestrator.chat.errors import ChatError
-from kimi_launch.orchestrator.chat.grammars.k3 import k3_constraint
-from kimi_launch.orchestrator.chat.k3_prompt import render_turn
+from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
+from kimi_launch.orchestrator.chat.k3.prompt import render_turn
 from kimi_launch.orchestrator.chat.markup import open_tag
 from tests.support.grammars import MERGED, MINI, Model, conversation, json_schema, members, partial, tool
 

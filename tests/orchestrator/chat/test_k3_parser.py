@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kimi_launch.orchestrator.chat.conversation import read_conversation
-from kimi_launch.orchestrator.chat.k3_prompt import render_turn
+from kimi_launch.orchestrator.chat.k3.prompt import render_turn
 from kimi_launch.orchestrator.chat.markup import Control
-from kimi_launch.orchestrator.server.chat.reply import ChatReply
-from kimi_launch.workers.engine.messages import Output
+from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
+from kimi_launch.workers.messages import Output
 from tests.orchestrator.server.harness import served_model
 from tests.support.chats import WEATHER, closed, gathered, ids, opened, said
 

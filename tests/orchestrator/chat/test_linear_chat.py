@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jinja2 import Environment
 
-from kimi_launch.orchestrator.chat import sandbox
 from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.chat.errors import ChatError
-from kimi_launch.orchestrator.chat.linear_dialect import load_linear_dialect
-from kimi_launch.orchestrator.chat.linear_parser import LinearParser
-from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
+from kimi_launch.orchestrator.chat.kimi_linear import sandbox
+from kimi_launch.orchestrator.chat.kimi_linear.dialect import load_linear_dialect
+from kimi_launch.orchestrator.chat.kimi_linear.parser import LinearParser
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.workers.spec.errors import LaunchError
 
 SECTION, END_SECTION = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"

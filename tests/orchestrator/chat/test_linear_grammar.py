@@ -5,8 +5,8 @@ import jsonschema
 import pytest
 
 from kimi_launch.orchestrator.chat.errors import ChatError
-from kimi_launch.orchestrator.chat.grammars.linear import linear_constraint
-from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
+from kimi_launch.orchestrator.chat.kimi_linear.grammar import linear_constraint
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from tests.support.grammars import MERGED, MINI, Model, conversation, json_schema, members, partial, tool
 
 MARKERS = ["tool_calls_section_begin", "tool_call_begin", "tool_call_argument_begin", "tool_call_end"]

@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimi_launch.orchestrator.chat.detokenizer import Detokenizer
-from kimi_launch.orchestrator.chat.stop_strings import StopFilter
-from kimi_launch.orchestrator.chat.vocabulary import Vocabulary
+from kimi_launch.orchestrator.tokenizer.detokenizer import Detokenizer
+from kimi_launch.orchestrator.tokenizer.stop_strings import StopFilter
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 
 quick = settings(derandomize=True, deadline=None, database=None)
 

@@ -11,7 +11,7 @@ from kimi_launch.orchestrator.bench.target import Target
 from kimi_launch.orchestrator.bench.users import Exchange
 from kimi_launch.orchestrator.cli import main
 from tests.orchestrator.server.harness import EOS, HANG, served_model, serving, wait_until
-from tests.support.server import COMMAND
+from tests.support.deployments.server import COMMAND
 
 pytestmark = pytest.mark.slow
 

@@ -14,10 +14,10 @@ import pytest
 
 from kimi_launch.orchestrator.cli import main
 from kimi_launch.orchestrator.cli.welcome import QUESTION, welcome
-from kimi_launch.orchestrator.http_client import server_url
 from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.orchestrator.utils.http_client import server_url
 from tests.orchestrator.server.harness import END_OF_MSG, HANG, OPEN, served_model, serving, wait_until
-from tests.support.server import COMMAND
+from tests.support.deployments.server import COMMAND
 
 pytestmark = pytest.mark.slow
 

@@ -7,18 +7,18 @@ from functools import partial
 
 import pytest
 
-from kimi_launch.kernels.tuning_file import Card, Tuning, write_tuning
+from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
 from kimi_launch.orchestrator.cli import main
 from kimi_launch.orchestrator.doctor import jobs, machine, subject, visit
 from kimi_launch.orchestrator.doctor.child import run_in_child
 from kimi_launch.orchestrator.doctor.report import Check
-from kimi_launch.orchestrator.node import kernel_cache
+from kimi_launch.orchestrator.node.kernel_cache import opening
 from kimi_launch.orchestrator.preflight.verdict import admit
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.spec import stack
-from tests.support.mounts import mounting
-from tests.support.packages import write_libcuda
-from tests.support.server import COMMAND
+from tests.support.deployments.mounts import mounting
+from tests.support.deployments.packages import write_libcuda
+from tests.support.deployments.server import COMMAND
 
 SECRET = "hf_0123456789abcdef"
 
@@ -31,7 +31,7 @@ def doctor(*arguments):
 
 @pytest.fixture(autouse=True)
 def _own_default_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_cache, "DEFAULT_PARENT", tmp_path / "var-tmp")
+    monkeypatch.setattr(opening, "DEFAULT_PARENT", tmp_path / "var-tmp")
 
 
 @pytest.fixture

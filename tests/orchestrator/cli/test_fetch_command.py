@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from kimi_launch.orchestrator.preflight import shards, transfer
-from kimi_launch.orchestrator.preflight.models import BUNDLED
-from kimi_launch.orchestrator.preflight.transfer import Transfer, TransferError
+from kimi_launch.orchestrator.hub import shards, transfer
+from kimi_launch.orchestrator.hub.models import BUNDLED
+from kimi_launch.orchestrator.hub.transfer import Transfer, TransferError
 from kimi_launch.workers.spec.errors import LaunchError
 from tests.orchestrator.server.harness import wait_until
+from tests.support.deployments.hub import hub
+from tests.support.deployments.server import COMMAND
 from tests.support.golden import MODELS
-from tests.support.hub import hub
-from tests.support.server import COMMAND
 
 MINI = MODELS["mini-k3"]
 SHARDS = sorted(path.name for path in MINI.glob("*.safetensors"))

@@ -3,8 +3,8 @@
 import pytest
 
 from kimi_launch.orchestrator.cli import main, with_default_command
-from kimi_launch.orchestrator.http_client import ServerClient
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
+from kimi_launch.orchestrator.utils.http_client import ServerClient
 from kimi_launch.workers.spec.errors import LaunchError
 
 CLIENTS = ["chat", "status", "bench"]

@@ -1,7 +1,7 @@
 """Settings for the parts of the controller that follow the cache."""
 
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
 from tests.support.golden import MODELS
 

@@ -3,9 +3,9 @@ import socket
 import pytest
 
 from kimi_launch import LaunchError
-from kimi_launch.orchestrator.cluster.listener import claim_port, open_port, url_of
 from kimi_launch.orchestrator.cluster.machine import require_machine, visible_gpus
 from kimi_launch.orchestrator.cluster.protocol import Demand
+from kimi_launch.orchestrator.utils.listener import claim_port, open_port, url_of
 
 KINDS = ["b200", "gb200", "h100", "rtx-pro-6000"]
 

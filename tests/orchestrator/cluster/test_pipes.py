@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from kimi_launch.orchestrator.cluster.pipes import readable
+from kimi_launch.orchestrator.utils.pipes import readable
 
 
 def test_a_pipe_is_readable_with_a_message_or_at_its_end():

@@ -4,7 +4,7 @@ from kimi_launch import LaunchError
 from kimi_launch.orchestrator.cluster.machine import usable_cores
 from kimi_launch.orchestrator.cluster.placement import Seat, Site, assign_seats, require_capacity
 from kimi_launch.orchestrator.cluster.protocol import Demand
-from kimi_launch.orchestrator.cluster.rank_host import rank_environment
+from kimi_launch.orchestrator.node.rank_env import rank_environment
 
 
 def test_a_nodes_ranks_take_its_gpus_in_order():

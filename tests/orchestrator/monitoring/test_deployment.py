@@ -9,9 +9,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.browser import chromium, sign_in
-from tests.support.metrics import Scrape
-from tests.support.server import served, wait_until
+from tests.support.deployments.browser import chromium, sign_in
+from tests.support.deployments.metrics import Scrape
+from tests.support.deployments.server import served, wait_until
 
 pytestmark = pytest.mark.slow
 

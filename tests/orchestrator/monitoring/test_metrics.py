@@ -6,12 +6,12 @@ from pathlib import Path
 import httpx
 import pytest
 
+from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.monitoring import monitor
 from kimi_launch.orchestrator.monitoring.history import SPAN_S, History
 from kimi_launch.orchestrator.monitoring.traffic import Traffic
-from kimi_launch.orchestrator.server.backend import Unavailable
 from tests.orchestrator.server.harness import EOS, HANG, serving, status_report, wait_until
-from tests.support.metrics import Scrape
+from tests.support.deployments.metrics import Scrape
 
 NAME = 'a "model"\\ with\nbreaks'
 KEY = "sesame"

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.orchestrator.server.harness import serving, wait_until
-from tests.support.browser import chromium, sign_in
+from tests.support.deployments.browser import chromium, sign_in
 
 pytestmark = pytest.mark.slow
 

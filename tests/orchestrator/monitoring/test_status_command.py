@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from kimi_launch.orchestrator.cli import main
-from kimi_launch.orchestrator.http_client import ServerClient
+from kimi_launch.orchestrator.utils.http_client import ServerClient
 from tests.orchestrator.server.harness import wait_until
-from tests.support.server import COMMAND
+from tests.support.deployments.server import COMMAND
 
 NAME = "[bold]mini\x1b[2J"
 KEY = "sesame"

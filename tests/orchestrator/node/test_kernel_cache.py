@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kimi_launch.orchestrator.node import flashinfer_cache, kernel_cache
-from tests.support.mounts import mounting
+from kimi_launch.orchestrator.node.kernel_cache import flashinfer_cache, opening
+from tests.support.deployments.mounts import mounting
 from tests.support.needs import skip_or_fail
 
 OWN = f"kimi-launch-{os.getuid()}"
@@ -30,7 +30,7 @@ def open_cache(tmp_path):
 
     def open_cache(cache_dir, **cluster_env):
         named = cache_dir and str(cache_dir)
-        return kernel_cache.open_kernel_cache(named, cluster_env, tmp_path / "temporary", loads_code=True)
+        return opening.open_kernel_cache(named, cluster_env, tmp_path / "temporary", loads_code=True)
 
     return open_cache
 
@@ -59,8 +59,8 @@ def given_away(path):
 
 
 def test_by_default_it_is_a_closed_folder_that_the_next_launch_finds(open_cache, tmp_path, monkeypatch):
-    assert Path("/var/tmp") == kernel_cache.DEFAULT_PARENT
-    monkeypatch.setattr(kernel_cache, "DEFAULT_PARENT", shared := made(tmp_path / "var-tmp", 0o1777))
+    assert Path("/var/tmp") == opening.DEFAULT_PARENT
+    monkeypatch.setattr(opening, "DEFAULT_PARENT", shared := made(tmp_path / "var-tmp", 0o1777))
     cache = open_cache(None)
     assert (cache.folder.parent, mode(cache.folder), cache.warnings) == (shared, 0o700, ())
     folders = [Path(value) for name, value in cache.environment.items() if name != "TRITON_CACHE_MANAGER"]

@@ -8,9 +8,9 @@ from importlib import metadata
 import pytest
 
 from kimi_launch.workers.spec.status import KernelFallback
-from tests.support.networks import two_machines
-from tests.support.packages import write_metadata
-from tests.support.server import launched, served
+from tests.support.deployments.networks import two_machines
+from tests.support.deployments.packages import write_metadata
+from tests.support.deployments.server import launched, served
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ import sys
 from dataclasses import replace
 
 if any("default_worker" in word for word in sys.orig_argv):
-    from kimi_launch.workers.rank import Rank
+    from kimi_launch.workers.worker import Rank
     from kimi_launch.workers.spec.status import KernelFallback
 
     def falling(stage, fields):

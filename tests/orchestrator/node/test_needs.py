@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from kimi_launch import LaunchError
-from kimi_launch.orchestrator.node import toolchain
-from kimi_launch.orchestrator.node.survey import node_warnings, require_needs, survey_node
-from kimi_launch.orchestrator.preflight.resolve import workload_of
+from kimi_launch.orchestrator.config.resolve import workload_of
+from kimi_launch.orchestrator.node.needs import toolchain
+from kimi_launch.orchestrator.node.needs.survey import node_warnings, require_needs, survey_node
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.spec import stack
-from tests.support.packages import require_gcc, write_libcuda, write_metadata
+from tests.support.deployments.packages import require_gcc, write_libcuda, write_metadata
 
 ALL = ["torch", "driver", "Triton", "C compiler", "Python headers", "libcuda", "cache folder"]
 

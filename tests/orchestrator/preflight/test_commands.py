@@ -8,12 +8,12 @@ import sys
 import pytest
 
 from kimi_launch import LaunchError, check
+from kimi_launch.orchestrator.launcher.rehearsal import Answer, compare
 from kimi_launch.orchestrator.preflight.plan import make_plan
 from kimi_launch.orchestrator.preflight.verdict import open_case
 from kimi_launch.orchestrator.recipe import read_recipe
-from kimi_launch.orchestrator.rehearsal import Answer, compare
+from tests.support.deployments.hub import hub
 from tests.support.golden import MODELS
-from tests.support.hub import hub
 
 pytestmark = pytest.mark.slow
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from kimi_launch import LaunchError, check
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import RecipeError, read_recipe
-from kimi_launch.workers.spec.config import read_config
+from kimi_launch.workers.spec.model_config import read_config
+from tests.support.deployments.hub import hub
 from tests.support.drafters import drafter_config, write_drafter
 from tests.support.golden import MODELS
-from tests.support.hub import hub
 
 pytestmark = pytest.mark.slow
 

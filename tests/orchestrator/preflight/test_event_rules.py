@@ -2,7 +2,7 @@ import pytest
 
 from kimi_launch import check
 from kimi_launch.orchestrator.recipe import RecipeError
-from tests.support.ports import tcp
+from tests.support.deployments.ports import tcp
 
 DEP4 = {"model": "mini-k3", "cluster": {"gpu": "cpu"}, "tensor_parallel_size": 4, "enable_attention_dp": True}
 

@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from kimi_launch import check
-from kimi_launch.kernels.tuning_file import Card, Tuning, write_tuning
-from kimi_launch.orchestrator.cluster.status_report import describe
+from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
+from kimi_launch.orchestrator.controller.status import describe
 from kimi_launch.orchestrator.doctor import subject
 from kimi_launch.orchestrator.preflight.tuning import MAX_BYTES
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import RecipeError, read_recipe
-from kimi_launch.workers.engine import graphs
-from kimi_launch.workers.parallel import mesh
-from kimi_launch.workers.rank import Rank
+from kimi_launch.workers.distributed import parallel_state
+from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.status import KernelFallback, RankStatus
+from kimi_launch.workers.worker import Rank
 
 CPU = torch.device("cpu")
 
@@ -69,11 +69,11 @@ def test_a_rank_that_cannot_see_the_tuning_says_so(file):
 @pytest.mark.parametrize(("value", "backend"), [("auto", "symmetric-memory"), ("NCCL", "nccl")])
 def test_the_all_reduce_goes_from_the_recipe_to_the_status(monkeypatch, value, backend):
     def connect(layout, rank, device, address, port, symmetric):
-        world = mesh.Group()
+        world = parallel_state.Group()
         world.all_reduce_backend = "symmetric-memory" if symmetric else "nccl"
-        return mesh.Mesh(layout, rank, device, world)
+        return parallel_state.Mesh(layout, rank, device, world)
 
-    monkeypatch.setattr(mesh, "connect", connect)
+    monkeypatch.setattr(parallel_state, "connect", connect)
     blueprint = blueprint_of(f"kernels.all_reduce={value}")
     rank = Rank(blueprint.settings, 0, CPU)
     rank.connect("127.0.0.1", 0)
@@ -89,7 +89,7 @@ def test_another_all_reduce_is_refused():
 
 @pytest.mark.parametrize(("recorder", "count"), [(None, 0), (lambda work: work, 2)])
 def test_only_recorded_graphs_are_counted(monkeypatch, recorder, count):
-    monkeypatch.setattr(graphs, "recorder_for", lambda device: recorder)
+    monkeypatch.setattr(cuda_graphs, "recorder_for", lambda device: recorder)
     padded = "cuda_graph_config={enable_padding: true, batch_sizes: [1, 2]}"
     rank = Rank(blueprint_of("tensor_parallel_size=1", padded).settings, 0, CPU)
     rank.load()

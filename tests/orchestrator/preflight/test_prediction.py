@@ -6,25 +6,25 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kimi_launch.kernels.support import HeadCountError
+from kimi_launch.kernels.registry.support import HeadCountError
 from kimi_launch.orchestrator.preflight.audit import audit_gpus, audit_load
 from kimi_launch.orchestrator.preflight.verdict import admit
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
-from kimi_launch.workers.cache.pools import Pools
-from kimi_launch.workers.drafting.drafter import Anchor
-from kimi_launch.workers.engine import profiling
-from kimi_launch.workers.engine.messages import Sampling
-from kimi_launch.workers.engine.plan import Admission, PageGrant, Prefill, StepPlan, Verify
+from kimi_launch.workers.distributed import symmetric
+from kimi_launch.workers.messages import Sampling
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.parallel import symmetric
-from kimi_launch.workers.spec.activations import CUBLAS_WORKSPACE_BYTES, GRAPH_BYTES, graph_pool_bytes
-from kimi_launch.workers.spec.drafter import drafter_weights
+from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
+from kimi_launch.workers.spec.drafter_config import drafter_weights
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.memory import image_rows
+from kimi_launch.workers.spec.memory.activations import CUBLAS_WORKSPACE_BYTES, GRAPH_BYTES, graph_pool_bytes
+from kimi_launch.workers.spec.memory.sizing import image_rows
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
-from tests.support.meta import META, MemoryTrace, meta_model, meta_rank
-from tests.support.triton_trace import recorded_launches
+from kimi_launch.workers.startup import profiling
+from kimi_launch.workers.step import Admission, PageGrant, Prefill, StepPlan, Verify
+from tests.support.gpu.meta import META, MemoryTrace, meta_model, meta_rank
+from tests.support.gpu.triton_trace import recorded_launches
 
 GIB = 2**30
 GPU_RECIPES = [name for name in shipped_recipes() if read_recipe(name).cluster.gpu != "cpu"]

@@ -6,17 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kimi_launch import check
-from kimi_launch.orchestrator.preflight.hardware import GPUS
+from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.preflight.terminal import describe
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
-from kimi_launch.workers.engine.messages import Request
-from kimi_launch.workers.engine.plan import Sampled
-from kimi_launch.workers.engine.scheduler import Scheduler
-from kimi_launch.workers.spec.memory import PoolSizes
+from kimi_launch.workers.messages import Request
+from kimi_launch.workers.scheduler.scheduler import Scheduler
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.step import Sampled
 from tests.support.golden import MODELS
-from tests.support.meta import meta_rank
-from tests.support.triton_trace import recorded_launches
+from tests.support.gpu.meta import meta_rank
+from tests.support.gpu.triton_trace import recorded_launches
 
 one_of = st.sampled_from
 DRAFTERS = [{"decoding_type": kind, "max_draft_len": 7} for kind in ("SA", "DSpark", "Eagle3")]

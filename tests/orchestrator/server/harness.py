@@ -13,9 +13,9 @@ import uvicorn
 
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
-from kimi_launch.workers.engine.messages import Logprobs, Output
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.messages import Logprobs, Output
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
 from tests.support.golden import MODELS
 

@@ -3,7 +3,7 @@ import threading
 import openai
 import pytest
 
-from kimi_launch.orchestrator.server.backend import Unavailable
+from kimi_launch.orchestrator.backend import Unavailable
 from tests.orchestrator.server.harness import END_OF_MSG, HANG, served_model, serving, wait_until
 from tests.orchestrator.server.test_bad_requests import refusal
 from tests.support.chats import CHAT_CASES, WEATHER, closed, gathered, ids, opened

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimi_launch.workers.engine.messages import Sampling
+from kimi_launch.workers.messages import Sampling
 from tests.orchestrator.server.harness import END_OF_MSG, EOS, HANG, OPEN, scores, wait_until
 
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from kimi_launch.workers.spec.config import read_config
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.model_config import read_config
 from tests.orchestrator.server.harness import END_OF_MSG, EOS, MINI, served_model, serving
 
 

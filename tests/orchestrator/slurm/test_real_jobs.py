@@ -10,8 +10,8 @@ import psutil
 import pytest
 import yaml
 
+from tests.support.deployments.slurm import two_node_slurm, until
 from tests.support.golden import ROOT, text_cases
-from tests.support.slurm import two_node_slurm, until
 
 pytestmark = pytest.mark.slow
 

@@ -1,6 +1,6 @@
 """The races that our kernels have on purpose."""
 
-from kimi_launch.workers.spec.cache import RESERVED
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 
 # Padding and warm-up all use the reserved slot and page, whose contents no answer depends on.
 # For each kernel, these are the pools that it writes, with the axis of their slots or pages.

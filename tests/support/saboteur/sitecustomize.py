@@ -27,7 +27,7 @@ def strike(phase, mesh, spoil):
 
 
 def install():
-    while not hasattr(module := sys.modules.get("kimi_launch.workers.engine.runner"), "Runner"):
+    while not hasattr(module := sys.modules.get("kimi_launch.workers.runner.model_runner"), "Runner"):
         time.sleep(0.01)
     launch, start = module.Runner.launch, module.Copier._start
 

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kimi_launch.workers.engine.messages import Request, Sampling
-from tests.support.engines import complete, greedy, loaded_rank, merge_outputs, settings_for
+from kimi_launch.workers.messages import Request, Sampling
 from tests.support.golden import MODELS, text_cases
 from tests.support.reference import Reference
+from tests.support.workers.engines import complete, greedy, loaded_rank, merge_outputs, settings_for
 
 CASES = text_cases("mini-k3")
 # Room for `len700` and little else.

@@ -2,13 +2,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kimi_launch.workers.engine.messages import Request, Sampling
-from kimi_launch.workers.model.batch import Batch
-from kimi_launch.workers.model.random_weights import write_random_checkpoint
+from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.model.forward_batch import Batch
+from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from tests.support.configs import odd_k3, odd_linear
-from tests.support.engines import DEVICE, complete, greedy, loaded_rank, settings_for
 from tests.support.golden import LOGIT_TOLERANCE, MODELS, golden_tensors, text_cases
 from tests.support.reference import Reference
+from tests.support.workers.engines import DEVICE, complete, greedy, loaded_rank, settings_for
 
 PROMPT = [(7 * i * i + 3) % 300 for i in range(75)]
 

@@ -4,17 +4,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kimi_launch.workers.model.loading import load_checkpoint
-from kimi_launch.workers.model.random_weights import write_random_checkpoint
+from kimi_launch.workers.model.loader import load_checkpoint
+from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.spec.checkpoint import LONE_FILE, verify_checkpoint
-from kimi_launch.workers.spec.config import read_config
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.inventory import rank_weights_bytes
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE, verify_checkpoint
+from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
 from tests.support.configs import odd_k3
-from tests.support.engines import complete, greedy, loaded_rank, settings_for
 from tests.support.reference import Reference
+from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
 
 pytestmark = pytest.mark.slow
 

@@ -4,18 +4,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kimi_launch.workers.model import loading
-from kimi_launch.workers.model.random_weights import fill_randomly, write_random_checkpoint
+from kimi_launch.workers.model import loader
+from kimi_launch.workers.model.loader.random_weights import fill_randomly, write_random_checkpoint
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.spec import tensors
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.inventory import rank_weights_bytes
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.weights import tensors
+from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
 from tests.support.configs import odd_k3, odd_linear
-from tests.support.engines import complete, greedy, loaded_rank, settings_for
-from tests.support.meta import MemoryTrace
-from tests.support.ranks import running_ranks
+from tests.support.gpu.meta import MemoryTrace
 from tests.support.reference import ROUNDED, Reference, dequantised
+from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
+from tests.support.workers.ranks import running_ranks
 
 CPU = torch.device("cpu")
 PROMPTS = [[(7 * i * i + 3) % 300 for i in range(length)] for length in (1, 21)]
@@ -42,7 +42,7 @@ def loaded(settings, rank, progress=lambda _: None):
     weights = Weights.allocate(settings, rank, CPU)
     for tensor in weights.tensors.values():
         tensor.view(torch.uint8).fill_(255)  # NaN in every float dtype
-    loading.load_checkpoint(weights, settings.checkpoint, len(settings.model.layers), progress)
+    loader.load_checkpoint(weights, settings.checkpoint, len(settings.model.layers), progress)
     return weights
 
 
@@ -135,6 +135,6 @@ def test_a_load_borrows_no_more_than_predicted(folder, generated):
         if generated:
             fill_randomly(weights, lambda _: None)
         else:
-            loading.load_checkpoint(weights, folder, 2, lambda _: None)
+            loader.load_checkpoint(weights, folder, 2, lambda _: None)
     predicted = max(weight.transit_bytes(settings.layout, True, generated=generated) for weight in inventory)
     assert predicted / 3 < trace.peak <= predicted

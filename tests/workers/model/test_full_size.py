@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from kimi_launch.kernels.support import KernelPolicy
-from kimi_launch.workers.engine.messages import Request, Sampling
-from kimi_launch.workers.engine.plan import Sampled
-from kimi_launch.workers.engine.scheduler import Scheduler
-from kimi_launch.workers.spec.inventory import rank_weights_bytes
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import PoolSizes, pool_bytes
-from tests.support.engines import settings_for
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.scheduler.scheduler import Scheduler
+from kimi_launch.workers.spec.memory.sizing import PoolSizes, pool_bytes
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
+from kimi_launch.workers.step import Sampled
 from tests.support.golden import K3_SHAPES
-from tests.support.meta import META, meta_rank
-from tests.support.step_trace import trace_decode_step, traced
-from tests.support.triton_trace import recorded_launches
+from tests.support.gpu.meta import META, meta_rank
+from tests.support.gpu.step_trace import trace_decode_step, traced
+from tests.support.gpu.triton_trace import recorded_launches
+from tests.support.workers.engines import settings_for
 
 PAGES = PoolSizes(4096, checkpoints=4)
 SAMPLING = Sampling(temperature=1.0, top_p=0.95, presence_penalty=0.5, logit_bias={7: 1.0}, logprobs=2)

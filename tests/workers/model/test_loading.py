@@ -13,17 +13,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kimi_launch.workers.model.loading import load_checkpoint, loader
-from kimi_launch.workers.model.loading.plan import MAX_GAP_BYTES, Read, ReadPlan
-from kimi_launch.workers.model.random_weights import fill_randomly, write_random_checkpoint
+from kimi_launch.workers.model.loader import load_checkpoint, loader
+from kimi_launch.workers.model.loader.plan import MAX_GAP_BYTES, Read, ReadPlan
+from kimi_launch.workers.model.loader.random_weights import fill_randomly, write_random_checkpoint
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.inventory import rank_weights_bytes
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import LOAD_WINDOWS
+from kimi_launch.workers.spec.memory.sizing import LOAD_WINDOWS
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
 from tests.support.configs import odd_k3, odd_linear
-from tests.support.engines import settings_for
 from tests.support.golden import MODELS
+from tests.support.workers.engines import settings_for
 
 CPU, PAGE = torch.device("cpu"), mmap.PAGESIZE
 

@@ -5,14 +5,14 @@ import mmap
 import pytest
 import torch
 
-from kimi_launch.workers.model.loading import load_checkpoint, loader, staging
-from kimi_launch.workers.model.random_weights import write_random_checkpoint
+from kimi_launch.workers.model.loader import load_checkpoint, loader, staging
+from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.spec.inventory import checkpoint_weights
+from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from tests.support.configs import odd_k3
-from tests.support.engines import settings_for
-from tests.support.fake_cuda import GPU, fake_gpu
-from tests.support.stream_order import RaceError
+from tests.support.gpu.fake_cuda import GPU, fake_gpu
+from tests.support.gpu.stream_order import RaceError
+from tests.support.workers.engines import settings_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real GPU")
 

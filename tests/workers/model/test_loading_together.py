@@ -14,15 +14,15 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from kimi_launch.workers.model.loading import load_checkpoint, loader, node, plan
-from kimi_launch.workers.model.random_weights import fill_randomly, write_random_checkpoint
+from kimi_launch.workers.distributed.parallel_state import connect, open_rendezvous
+from kimi_launch.workers.model.loader import load_checkpoint, loader, node, plan
+from kimi_launch.workers.model.loader.random_weights import fill_randomly, write_random_checkpoint
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.parallel.mesh import connect, open_rendezvous
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.parallel_config import Layout
 from tests.support.configs import golden_config, layer_pattern
-from tests.support.engines import settings_for
-from tests.support.ranks import DEADLINE_S
+from tests.support.workers.engines import settings_for
+from tests.support.workers.ranks import DEADLINE_S
 
 pytestmark = pytest.mark.slow
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kimi_launch.workers.engine.feature_ring import FeatureRing
-from kimi_launch.workers.engine.image_encoder import ImageEncoder
-from kimi_launch.workers.engine.messages import Image, Pixels, Sampling
-from kimi_launch.workers.engine.plan import ImagePart, Prefill
+from kimi_launch.workers.messages import Image, Pixels, Sampling
 from kimi_launch.workers.model import vision
-from kimi_launch.workers.spec.layout import Layout
-from tests.support.engines import complete, greedy, loaded_rank, settings_for
+from kimi_launch.workers.runner.image_encoder import ImageEncoder
+from kimi_launch.workers.scheduler.encoder_cache import FeatureRing
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.step import ImagePart, Prefill
 from tests.support.golden import LOGIT_TOLERANCE, golden_tensors
 from tests.support.images import PAD, TWO_IMAGES, golden_pixels, noise, with_images
-from tests.support.ranks import running_ranks
+from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
+from tests.support.workers.ranks import running_ranks
 
 pytestmark = pytest.mark.slow
 

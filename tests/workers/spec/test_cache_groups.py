@@ -3,7 +3,8 @@ from dataclasses import FrozenInstanceError, replace
 
 import pytest
 
-from kimi_launch.workers.spec.cache import (
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
+from kimi_launch.workers.spec.memory.kv_cache import (
     CacheSpec,
     cache_groups,
     event_block_size,
@@ -11,9 +12,8 @@ from kimi_launch.workers.spec.cache import (
     layer_cache_specs,
     unit_bytes,
 )
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.drafter import read_drafter_config
-from kimi_launch.workers.spec.layout import Layout
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
 from kimi_launch.workers.spec.settings import EngineSettings
 from tests.support.golden import K3_SHAPES
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kimi_launch.workers.spec.checkpoint import shard_paths, verify_checkpoint
-from kimi_launch.workers.spec.config import read_config
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.weights.checkpoint import shard_paths, verify_checkpoint
 from tests.support.configs import golden_config
 from tests.support.golden import MODELS
 

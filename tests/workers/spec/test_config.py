@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from kimi_launch.workers.spec.config import parse_config, read_config
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.model_config import parse_config, read_config
 from tests.support.configs import golden_config, layer_pattern
 
 

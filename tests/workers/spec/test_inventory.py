@@ -3,14 +3,14 @@ from collections import Counter
 
 import pytest
 
-from kimi_launch.workers.spec.cache import unit_bytes
-from kimi_launch.workers.spec.checkpoint import read_header, shard_paths
-from kimi_launch.workers.spec.config import read_config
-from kimi_launch.workers.spec.inventory import checkpoint_weights, rank_weights_bytes
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.tensors import DTYPE_BYTES, Stored
-from tests.support.engines import settings_for
+from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.weights.checkpoint import read_header, shard_paths
+from kimi_launch.workers.spec.weights.inventory import checkpoint_weights, rank_weights_bytes
+from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES, Stored
 from tests.support.golden import K3_SHAPES, MODELS
+from tests.support.workers.engines import settings_for
 
 
 def test_k3_comes_to_its_published_size():

@@ -1,7 +1,7 @@
-from kimi_launch.workers.spec.layout import Layout
-from kimi_launch.workers.spec.memory import PoolSizes, cpu_pool_sizes, gpu_pool_sizes, pool_bytes
-from tests.support.engines import settings_for
+from kimi_launch.workers.spec.memory.sizing import PoolSizes, cpu_pool_sizes, gpu_pool_sizes, pool_bytes
+from kimi_launch.workers.spec.parallel_config import Layout
 from tests.support.golden import K3_SHAPES
+from tests.support.workers.engines import settings_for
 
 GIB = 2**30
 

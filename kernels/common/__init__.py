@@ -1,0 +1,1 @@
+"""Several families of kernels share these types and helpers."""

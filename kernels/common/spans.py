@@ -1,0 +1,66 @@
+"""The prefill chunks of one step, as the kernels see them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.common.upload import upload
+
+
+class Checkpoint(NamedTuple):
+    """Asks for a copy of a sequence's recurrent state as it stands part-way through its span."""
+
+    span: int
+    tokens: int  # of the span, that the state has seen: 1 to its length
+    slot: int  # receives the copy; no span of the step runs in it
+
+
+class Chunk(NamedTuple):
+    """A run of one span's tokens that the chunked recurrence takes at once."""
+
+    start: int  # in the flat batch
+    length: int
+    checkpoint_slot: int  # receives the state after this chunk; -1 for none
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Runs of tokens from different sequences, laid end to end.
+
+    This is host data and hashes by value, so a kernel can cache the tables that it derives from it
+    and build them once a step, not once a layer.
+    """
+
+    lengths: tuple[int, ...]
+    pasts: tuple[int, ...]  # tokens of each sequence that earlier steps have cached
+    device: torch.device
+    checkpoints: tuple[Checkpoint, ...] = ()
+
+    @cached_property
+    def starts(self) -> tuple[int, ...]:
+        return tuple(accumulate(self.lengths[:-1], initial=0))
+
+    @cached_property
+    def table(self) -> Tensor:
+        """int32 [3, spans] on the device: starts, lengths and pasts."""
+        return upload([self.starts, self.lengths, self.pasts], torch.int32, self.device)
+
+    def chunks(self, size: int) -> list[list[Chunk]]:
+        """Each span cut into chunks of at most `size` tokens, and again at each of its checkpoints."""
+        cuts = [{length: -1} for length in self.lengths]
+        for checkpoint in self.checkpoints:
+            cuts[checkpoint.span][checkpoint.tokens] = checkpoint.slot
+        spans = []
+        for start, slot_at in zip(self.starts, cuts, strict=True):
+            chunks, done = [], 0
+            for cut in sorted(slot_at):
+                while done < cut:
+                    end = min(done + size, cut)
+                    chunks.append(Chunk(start + done, end - done, slot_at.get(end, -1)))
+                    done = end
+            spans.append(chunks)
+        return spans

@@ -1,0 +1,204 @@
+"""What the Triton operators share: tile sizes, the chunk table and a few device functions.
+
+Kernels that work head by head take `head` from `program_heads` and name axes from the end. On a GPU
+a program has one head and its tiles are matrices; in the interpreter it may have a stack of them.
+"""
+
+import math
+from functools import cache, lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.upload import upload
+from kimi_launch.kernels.kda import types
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+# The interpreter pays for each operation, whatever its size, so it is given fewer and wider tiles.
+WIDENING = 16 if INTERPRETED else 1
+
+AMPLE_SHARED_BYTES = 227 * 1024  # a block's on sm_90, sm_100 and sm_103; sm_120 allows 99 KiB
+USUAL_SMS = 148  # a B200's multiprocessors
+
+MIN_DOT = 16  # the shortest side that tensor cores take
+LOG2_E = math.log2(math.e)
+QK_NORM_EPS = tl.constexpr(types.QK_NORM_EPS)
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def padded(size: int, at_least: int = MIN_DOT) -> int:
+    """The side of a tile that covers `size`."""
+    return max(1 << (size - 1).bit_length(), at_least)
+
+
+def widened(block: int) -> int:
+    return block * WIDENING
+
+
+def heads_per_program(heads: int) -> int:
+    """Divides `heads`, so no kernel needs a mask for them."""
+    return math.gcd(heads, WIDENING)
+
+
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The most shared memory that a block may use: the figure by which Triton refuses a launch."""
+    if device.type != "cuda":
+        return AMPLE_SHARED_BYTES
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else USUAL_SMS
+
+
+def has_ample_shared_memory(device: torch.device) -> bool:
+    """Without it, kernels take stages and tiles that fit in 99 KiB."""
+    return shared_bytes(device) >= AMPLE_SHARED_BYTES
+
+
+def operand_type(dtype: torch.dtype) -> tl.dtype:
+    """What `dot` multiplies for activations of this dtype. The interpreter cannot multiply BF16."""
+    return tl.bfloat16 if dtype == torch.bfloat16 and not INTERPRETED else tl.float32
+
+
+class ChunkTable(NamedTuple):
+    chunks: Tensor  # int32 [chunks, 4], read by `load_chunk`
+    bounds: Tensor  # int32 [spans + 1]: each span's first chunk
+
+
+@lru_cache(maxsize=4)
+def chunk_table(spans: Spans, size: int) -> ChunkTable:
+    by_span = spans.chunks(size)
+    rows = [(span, *chunk) for span, chunks in enumerate(by_span) for chunk in chunks]
+    bounds = list(accumulate(map(len, by_span), initial=0))
+    return ChunkTable(
+        upload(rows, torch.int32, spans.device),
+        upload(bounds, torch.int32, spans.device),
+    )
+
+
+@triton.jit
+def load_chunk(chunks_ptr: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, ...]:
+    """A chunk's span, first token, length and checkpoint slot."""
+    row = chunks_ptr + 4 * chunk
+    return tl.load(row), tl.load(row + 1).to(tl.int64), tl.load(row + 2), tl.load(row + 3).to(tl.int64)
+
+
+@triton.jit
+def program_heads(AXIS: tl.constexpr, BLOCK_H: tl.constexpr) -> tl.tensor:
+    """This program's head: a scalar, or [BLOCK_H, 1, 1]."""
+    head = tl.program_id(AXIS).to(tl.int64) * BLOCK_H
+    if BLOCK_H > 1:
+        head += tl.arange(0, BLOCK_H)[:, None, None]
+    return head
+
+
+@triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`condition & mask` for a scalar condition, which the interpreter would turn into integers."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b` in FP32, where `acc` may be None. FP32 operands keep all their bits."""
+    return tl.dot(a.to(OPERAND), b.to(OPERAND), acc, input_precision="ieee")
+
+
+@triton.jit
+def finished(acc: tl.tensor) -> tl.tensor:
+    """Makes the compiler wait here for the product in `acc`, by a use of it that is no instruction."""
+    return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def load_row_scale(row_scale_ptr: tl.tensor | None) -> tl.tensor | float:
+    return 1.0 if row_scale_ptr is None else tl.load(row_scale_ptr)
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor,
+    values: tl.tensor,
+    acc: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    OPERAND: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Fold a block of base-2 scores into attention that stands at `acc / total`, shifted by `peak`."""
+    new_peak = tl.maximum(peak, tl.max(scores, -1, keep_dims=True))
+    shrink = tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores - new_peak)
+    total = total * shrink + tl.sum(weights, -1, keep_dims=True)
+    return dot(weights, values, acc * shrink, OPERAND), new_peak, total
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit
+def inverse_length(x: tl.tensor) -> tl.tensor:
+    """What takes KDA's queries and keys to unit length."""
+    return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + QK_NORM_EPS)
+
+
+@triton.jit
+def kda_log_decay(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
+    rate = tl.exp(a_log)
+    if LOWER_BOUND is None:
+        log_decay = -rate * (tl.maximum(z, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(z))))
+    else:
+        log_decay = LOWER_BOUND * tl.sigmoid(rate * z)
+    return log_decay
+
+
+@triton.jit
+def kda_decay(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
+    """The factor, from 0 to 1, by which one token shrinks each row of the state."""
+    return tl.exp(kda_log_decay(z, a_log, LOWER_BOUND))
+
+
+@triton.jit
+def conv_inputs(
+    window_ptrs: tl.tensor,
+    x_ptrs: tl.tensor,
+    x_stride: int,
+    row: tl.tensor,
+    mask: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    """These rows of a convolution's window followed by the inputs `x`. The pointers are to their first rows."""
+    old = tl.load(window_ptrs + row * CHANNELS, mask & (row < TAPS - 1), 0.0)
+    new = tl.load(x_ptrs + (row - (TAPS - 1)).to(tl.int64) * x_stride, mask & (row >= TAPS - 1), 0.0)
+    return tl.where(row < TAPS - 1, old.to(tl.float32), new.to(tl.float32))
+
+
+@triton.jit
+def convolve_taps(inputs: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """[taps, dim] to [1, dim], with the SiLU."""
+    y = tl.sum(inputs * weight, -2, keep_dims=True)
+    return y * tl.sigmoid(y)
+
+
+@triton.jit
+def delta_rule(
+    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, beta: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """One token: the new state, the value written and the readout. `q`, `k` and `decay` are columns."""
+    state *= decay
+    written = beta * (v - tl.sum(state * k, -2, keep_dims=True))
+    state += k * written
+    return state, written, tl.sum(state * q, -2, keep_dims=True)

@@ -1,0 +1,1 @@
+"""These kernels compute the dense products, norms, activations and attention residuals."""

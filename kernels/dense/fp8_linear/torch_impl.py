@@ -1,0 +1,20 @@
+"""The FP8 product in torch."""
+
+from torch import Tensor
+
+from kimi_launch.kernels.dense.linear import linear
+
+SLAB_VALUES = 2**21  # of the weight that are widened at a time, so that no wide copy of it is ever whole
+
+
+def fp8_linear(
+    x: Tensor, values: Tensor, scales: Tensor, add: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    outputs, inputs = values.shape
+    out = x.new_empty(len(x), outputs) if out is None else out
+    wide, step = x.float(), max(SLAB_VALUES // inputs, 1)
+    for first in range(0, outputs, step):
+        slab = slice(first, first + step)
+        product = linear(wide, values[slab].float()).mul_(scales[slab])
+        out[:, slab] = product if add is None else product.add_(add[:, slab])
+    return out

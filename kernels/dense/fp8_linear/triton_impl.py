@@ -1,0 +1,179 @@
+"""The FP8 product in Triton. Weights are widened as they are read, and a row's scale multiplies its finished sum.
+
+Where a matrix has too few tiles to occupy a GPU, several programs share out each tile's inputs, and a second
+launch adds their sums in a fixed order. Shapes are arguments and not constants, so all matrices share a few kernels.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_launch.kernels.common.triton_common import (
+    INTERPRETED,
+    cdiv,
+    dot,
+    finished,
+    has_ample_shared_memory,
+    operand_type,
+)
+from kimi_launch.kernels.registry.tuning import launch_config
+from kimi_launch.kernels.registry.tuning_file import size_class
+
+WANTED_PROGRAMS = 2 * 148  # two on each of a B200's SMs
+MAX_PARTS = 8
+MIN_PART_INPUTS = 1024  # a shorter part saves less time than the second launch takes
+SUM_BLOCK = 256
+BAND = tl.constexpr(8)  # blocks of rows that pass over the weights together, and so find them in L2
+
+
+class Tiling(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    overlap: int  # 1: a product may still be running while the next weights are widened
+
+
+def choose_tiling(x: Tensor, values: Tensor) -> Tiling:
+    # A tile is full at a power of two, so 16 rows belong with fewer, and not with more.
+    rows_class = size_class(len(x) - 1)
+    default = _default_tiling(rows_class, x.dtype, x.device)
+    return Tiling(**launch_config("fp8_linear", (*values.shape, x.element_size()), rows_class, **default._asdict()))
+
+
+def _default_tiling(rows_class: int, dtype: torch.dtype, device: torch.device) -> Tiling:
+    """Few rows are bound by reading the weights, and many by multiplying them."""
+    if dtype == torch.float32:
+        return Tiling(rows=16, outputs=64, inputs=32, warps=4, stages=2, overlap=1)
+    if rows_class < 16:
+        return Tiling(rows=16, outputs=64, inputs=256, warps=4, stages=3, overlap=1)
+    if rows_class < 64:
+        return Tiling(rows=64, outputs=128, inputs=128, warps=8, stages=3, overlap=1)
+    # Widening a tile of weights costs the same for any number of rows.
+    tall = rows_class >= 1024 and has_ample_shared_memory(device)
+    return Tiling(rows=256 if tall else 128, outputs=128, inputs=64, warps=8, stages=4, overlap=1)
+
+
+def _wanted_programs(rows: int, dtype: torch.dtype) -> int:
+    """Returns the programs that one block of rows should come to, or 0 if the rows alone occupy a GPU."""
+    if dtype == torch.float32:
+        return WANTED_PROGRAMS if rows <= 16 else 0
+    if rows <= 64:
+        return WANTED_PROGRAMS
+    return WANTED_PROGRAMS // 2 if rows <= 512 else 0
+
+
+def fp8_linear(
+    x: Tensor, values: Tensor, scales: Tensor, add: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    rows, (outputs, inputs) = len(x), values.shape
+    out = x.new_empty(rows, outputs) if out is None else out
+    tiling = choose_tiling(x, values)
+    output_blocks = cdiv(outputs, tiling.outputs)
+    most_parts = max(min(_wanted_programs(rows, x.dtype) // output_blocks, inputs // MIN_PART_INPUTS, MAX_PARTS), 1)
+    part_inputs = cdiv(inputs, most_parts * tiling.inputs) * tiling.inputs
+    parts = cdiv(inputs, part_inputs)
+    sums, addend = (out, add) if parts == 1 else (x.new_empty(parts * rows, outputs, dtype=torch.float32), None)
+    _fp8_gemm_kernel[(cdiv(rows, tiling.rows) * output_blocks, parts)](
+        x,
+        values,
+        scales,
+        addend,
+        sums,
+        rows,
+        outputs,
+        inputs,
+        part_inputs,
+        x.stride(0),
+        0 if addend is None else addend.stride(0),
+        sums.stride(0),
+        IN_PARTS=parts > 1,
+        WAIT=not (tiling.overlap or INTERPRETED),
+        BLOCK_M=tiling.rows,
+        BLOCK_N=tiling.outputs,
+        BLOCK_K=tiling.inputs,
+        OPERAND=operand_type(x.dtype),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    if parts > 1:
+        add_stride = 0 if add is None else add.stride(0)
+        _sum_parts_kernel[(rows, cdiv(outputs, SUM_BLOCK))](
+            sums, add, out, parts, outputs, add_stride, out.stride(0), BLOCK_P=MAX_PARTS, BLOCK_N=SUM_BLOCK, num_warps=2
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _fp8_gemm_kernel(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    add_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: int,
+    outputs: int,
+    inputs: int,
+    part_inputs: int,
+    x_stride: int,
+    add_stride: int,
+    out_stride: int,
+    IN_PARTS: tl.constexpr,
+    WAIT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> None:
+    band_tiles = BAND * tl.cdiv(outputs, BLOCK_N)
+    first_block, tile = tl.program_id(0) // band_tiles * BAND, tl.program_id(0) % band_tiles
+    band_blocks = tl.minimum(tl.cdiv(rows, BLOCK_M) - first_block, BAND)
+    row = ((first_block + tile % band_blocks) * BLOCK_M + tl.arange(0, BLOCK_M))[None, :]
+    output = (tile // band_blocks * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
+    part = tl.program_id(1) if IN_PARTS else 0
+    begin = part * part_inputs
+    length = tl.minimum(part_inputs, inputs - begin)
+
+    # The weights are on the left: tensor cores take that side from registers, and want 64 rows or more of it.
+    k = tl.arange(0, BLOCK_K)
+    weight_ptrs = values_ptr + tl.minimum(output, outputs - 1).to(tl.int64) * inputs + begin + k[None, :]
+    x_ptrs = x_ptr + row.to(tl.int64) * x_stride + begin + k[:, None]
+    acc = tl.full((BLOCK_N, BLOCK_M), 0.0, tl.float32)
+    for done in range(0, length, BLOCK_K):
+        weights = tl.load(weight_ptrs + done, k[None, :] < length - done, 0.0)
+        x = tl.load(x_ptrs + done, (k[:, None] < length - done) & (row < rows), 0.0)
+        acc = dot(weights, x, acc, OPERAND)
+        if WAIT:
+            acc = finished(acc)
+
+    acc *= tl.load(scales_ptr + output, output < outputs, 0.0)
+    inside = (row < rows) & (output < outputs)
+    if add_ptr is not None:
+        acc += tl.load(add_ptr + row.to(tl.int64) * add_stride + output, inside, 0.0).to(tl.float32)
+    tl.store(out_ptr + (part * rows + row).to(tl.int64) * out_stride + output, acc, inside)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _sum_parts_kernel(
+    sums_ptr: tl.tensor,
+    add_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    parts: int,
+    outputs: int,
+    add_stride: int,
+    out_stride: int,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    part = tl.arange(0, BLOCK_P)[:, None]
+    sum_ptrs = sums_ptr + (part * rows + row) * outputs + output[None, :]
+    total = tl.sum(tl.load(sum_ptrs, (part < parts) & (output[None, :] < outputs), 0.0), 0)
+    if add_ptr is not None:
+        total += tl.load(add_ptr + row * add_stride + output, output < outputs, 0.0).to(tl.float32)
+    tl.store(out_ptr + row * out_stride + output, total, output < outputs)

@@ -1,0 +1,1 @@
+"""These kernels compute Kimi Delta Attention (KDA), a gated linear attention."""

@@ -1,0 +1,49 @@
+"""MLA decode on FlashInfer's CuTe DSL kernel, which is compiled on the rank.
+
+It has a variant for each range of split counts, and takes that count from the batch size and the longest length.
+So it is always told the same length, and the first call tries every batch size that is small enough to be split.
+"""
+
+import logging
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.mla.decode import triton_impl
+from kimi_launch.kernels.mla.decode.flashinfer_call import attend, takes
+from kimi_launch.kernels.mla.decode.flashinfer_install import flashinfer_module
+from kimi_launch.kernels.registry.support import FLASHINFER_ROW
+
+logger = logging.getLogger(__name__)
+
+BACKEND = "cute-dsl"
+LONGEST = 1 << 20  # decides the number of splits alone: each sequence is divided among them on the device
+
+
+def mla_decode(
+    query: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    latent: int,
+    scale: float,
+    row_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    if not takes(BACKEND, query, pages, latent) or row_scale is not None:  # its scales are numbers on the host
+        return triton_impl.mla_decode(query, pages, page_table, lengths, latent, scale, row_scale)
+    _compile_variants(query.shape[1], pages.shape[1], query.device)
+    return attend(BACKEND, query, pages, page_table, lengths, latent, score_scale=scale, longest=LONGEST)
+
+
+@cache
+def _compile_variants(heads: int, page_size: int, device: torch.device) -> None:
+    most = flashinfer_module("utils").get_device_sm_count(device) // 4 + 1  # two splits take four multiprocessors
+    latent, rope = FLASHINFER_ROW
+    query = torch.zeros(most, heads, latent + rope, dtype=torch.bfloat16, device=device)
+    pages = query.new_zeros(1, page_size, latent + rope)
+    table, lengths = query.new_zeros(most, 1, dtype=torch.int32), query.new_ones(most, dtype=torch.int32)
+    for size in range(1, most + 1):
+        if size.bit_count() == 1:
+            logger.info("Compiling %s for %d heads: batch size %d of %d", BACKEND, heads, size, most)
+        attend(BACKEND, query[:size], pages, table[:size], lengths[:size], latent, score_scale=1.0, longest=LONGEST)

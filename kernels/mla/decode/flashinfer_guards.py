@@ -1,0 +1,103 @@
+"""A launch before FlashInfer's kernel and one after it, which hold it to our contract.
+
+It loads whole tiles of rows, and gives those past a sequence's end a weight of 0, which a stale NaN survives. Nor
+does it define the result for a length of 0.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_launch.kernels.common.triton_common import cdiv, padded
+from kimi_launch.kernels.mla.cache_rows import FP8
+
+WIDTH_MULTIPLE = 64  # makes whole tiles of any page size, and few distinct widths: FlashInfer keeps a record for each
+PART_ROWS = 8  # of a page, for one program
+
+# A value is not finite if it has all these bits.
+NOT_FINITE = {torch.bfloat16: (torch.int16, 0x7F80), FP8: (torch.uint8, 0x7F)}
+
+
+def hide_stale_rows(pages: Tensor, page_table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """A table whose entries past a sequence's end repeat its last page, and lengths of at least 1.
+
+    The rest of that page is made finite. It cannot simply be zeroed, for it may hold the later tokens of a draft.
+    """
+    sequences, width = page_table.shape
+    _, page_size, row_width = pages.shape
+    safe_table = page_table.new_empty(sequences, cdiv(width, WIDTH_MULTIPLE) * WIDTH_MULTIPLE)
+    safe_lengths = lengths.new_empty(sequences)
+    integer, not_finite = NOT_FINITE[pages.dtype]
+    _hide_stale_rows_kernel[sequences, page_size // PART_ROWS](
+        pages.view(integer),
+        page_table,
+        lengths,
+        safe_table,
+        safe_lengths,
+        *pages.stride()[:2],
+        page_table.stride(0),
+        safe_table.shape[1],
+        PAGE_SIZE=page_size,
+        ROW_WIDTH=row_width,
+        NOT_FINITE=not_finite,
+        BLOCK_N=PART_ROWS,
+        BLOCK_W=padded(row_width),
+        BLOCK_E=512,
+    )
+    return safe_table, safe_lengths
+
+
+def clear_empty_sequences(out: Tensor, lse: Tensor, lengths: Tensor) -> None:
+    sequences, heads, latent = out.shape
+    _clear_empty_sequences_kernel[(sequences,)](out, lse, lengths, HEADS=heads, LATENT=latent)
+
+
+@triton.jit(do_not_specialize=["page_table_ptr", "lengths_ptr", "table_stride", "safe_width"])
+def _hide_stale_rows_kernel(
+    bits_ptr: tl.tensor,
+    page_table_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    safe_table_ptr: tl.tensor,
+    safe_lengths_ptr: tl.tensor,
+    page_stride: int,
+    row_stride: int,
+    table_stride: int,
+    safe_width: int,
+    PAGE_SIZE: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
+    NOT_FINITE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+) -> None:
+    sequence, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    length = tl.load(lengths_ptr + sequence)
+    safe_length = tl.maximum(length, 1)
+    tl.store(safe_lengths_ptr + sequence, safe_length, part == 0)
+
+    entries_ptr, last_entry = page_table_ptr + sequence * table_stride, (safe_length - 1) // PAGE_SIZE
+    for first in range(part * BLOCK_E, safe_width, PAGE_SIZE // BLOCK_N * BLOCK_E):
+        entry = first + tl.arange(0, BLOCK_E)
+        page = tl.load(entries_ptr + tl.minimum(entry, last_entry))
+        tl.store(safe_table_ptr + sequence * safe_width + entry, page, entry < safe_width)
+
+    if length == 0:  # its page may be another sequence's
+        return
+    row, column = part * BLOCK_N + tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_W)[None, :]
+    past_end = (last_entry * PAGE_SIZE + row >= length) & (column < ROW_WIDTH)
+    bits_ptrs = bits_ptr + tl.load(entries_ptr + last_entry).to(tl.int64) * page_stride + row * row_stride + column
+    bits = tl.load(bits_ptrs, past_end, 0)
+    tl.store(bits_ptrs, 0, past_end & ((bits & NOT_FINITE) == NOT_FINITE))
+
+
+@triton.jit(do_not_specialize=["lengths_ptr"])
+def _clear_empty_sequences_kernel(
+    out_ptr: tl.tensor, lse_ptr: tl.tensor, lengths_ptr: tl.tensor, HEADS: tl.constexpr, LATENT: tl.constexpr
+) -> None:
+    sequence = tl.program_id(0).to(tl.int64)
+    if tl.load(lengths_ptr + sequence) == 0:
+        for head in range(HEADS):
+            row = sequence * HEADS + head
+            tl.store(out_ptr + row * LATENT + tl.arange(0, LATENT), tl.full((LATENT,), 0.0, tl.float32))
+            tl.store(lse_ptr + row, float("-inf"))

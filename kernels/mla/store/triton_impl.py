@@ -1,0 +1,111 @@
+"""MLA's inner norms and row store in Triton, in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_launch.kernels.common.triton_common import cdiv, padded, widened
+from kimi_launch.kernels.dense.rms_norm.triton_impl import normed_rows
+from kimi_launch.kernels.mla import cache_rows
+from kimi_launch.kernels.mla.store import InnerNorms
+
+MIN_TILE = 512  # latent values; narrow rows share a program
+FP8_MAX = tl.constexpr(cache_rows.FP8_MAX)
+
+
+def mla_store(
+    query: Tensor, rows: Tensor, norms: InnerNorms, pages: Tensor, indices: Tensor, row_scale: Tensor | None = None
+) -> Tensor:
+    tokens, latent = len(rows), len(norms.latent)
+    rope, rank = rows.shape[1] - latent, query.shape[1]
+    out = query if norms.query is None else query.new_empty(tokens, rank)
+    block_t = max(1, widened(MIN_TILE) // padded(latent))
+    _store_kernel[(cdiv(tokens, block_t),)](
+        query,
+        rows,
+        norms.query,
+        norms.latent,
+        pages.view(torch.uint8) if pages.dtype == cache_rows.FP8 else pages,
+        indices,
+        row_scale,
+        out,
+        tokens,
+        query.stride(0),
+        rows.stride(0),
+        *pages.stride()[:2],
+        norms.eps,
+        RANK=rank,
+        LATENT=latent,
+        ROPE=rope,
+        PAGE_SIZE=pages.shape[1],
+        BLOCK_T=block_t,
+        BLOCK_Q=padded(rank),
+        BLOCK_L=padded(latent),
+        BLOCK_R=padded(rope),
+    )
+    return out
+
+
+@triton.jit
+def _fp8_bytes(x: tl.tensor) -> tl.tensor:
+    """FP32 to e4m3: to the nearest even, saturating, and keeping NaN. The interpreter's cast rounds otherwise."""
+    size = tl.minimum(tl.abs(x), FP8_MAX)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # at 2^14, FP32 has e4m3's smallest step
+    code = tl.where(x != x, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+    return (code | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def _put(ptrs: tl.tensor, values: tl.tensor, mask: tl.tensor, row_scale_ptr: tl.tensor | None) -> None:
+    values = values.to(tl.float32)
+    if row_scale_ptr is not None:
+        values = tl.div_rn(values, tl.load(row_scale_ptr))
+    if ptrs.dtype.element_ty == tl.uint8:
+        tl.store(ptrs, _fp8_bytes(values), mask)
+    else:
+        tl.store(ptrs, values, mask)
+
+
+@triton.jit(do_not_specialize=["indices_ptr", "tokens"])
+def _store_kernel(
+    query_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    query_norm_ptr: tl.tensor | None,
+    latent_norm_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor | None,
+    out_ptr: tl.tensor,
+    tokens: int,
+    query_stride: int,
+    rows_stride: int,
+    page_stride: int,
+    cached_row_stride: int,
+    eps: float,
+    RANK: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    is_token = token < tokens
+    index = tl.load(indices_ptr + token, is_token, 0)
+    row_ptrs = rows_ptr + token * rows_stride
+    cached_ptrs = pages_ptr + index // PAGE_SIZE * page_stride + index % PAGE_SIZE * cached_row_stride
+
+    latent, rope = tl.arange(0, BLOCK_L)[None, :], tl.arange(0, BLOCK_R)[None, :]
+    key = tl.load(row_ptrs + LATENT + rope, is_token & (rope < ROPE), 0.0)
+    normed = normed_rows(row_ptrs, latent_norm_ptr, is_token, eps, LATENT, BLOCK_L).to(key.dtype)
+    if query_norm_ptr is not None:
+        column = tl.arange(0, BLOCK_Q)[None, :]
+        query = normed_rows(query_ptr + token * query_stride, query_norm_ptr, is_token, eps, RANK, BLOCK_Q)
+        tl.store(out_ptr + token * RANK + column, query, is_token & (column < RANK))
+    _put(cached_ptrs + latent, normed, is_token & (latent < LATENT), row_scale_ptr)
+    _put(cached_ptrs + LATENT + rope, key, is_token & (rope < ROPE), row_scale_ptr)

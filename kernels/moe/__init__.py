@@ -1,0 +1,1 @@
+"""These kernels route tokens to their experts, and run the experts."""

@@ -1,0 +1,60 @@
+"""The routed experts that one rank holds: two grouped GEMMs with the activation between them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from kimi_launch.kernels.common.activation import Activation
+
+
+@dataclass(frozen=True)
+class ExpertMatrices:
+    """One [out, in] matrix for each expert.
+
+    Without `scales`, `values` is [experts, out, in] in the activations' dtype. With them it is MXFP4:
+    uint8 [experts, out, in / 2], low nibble first, and a run of 32 inputs is multiplied by 2^(scale - 127).
+    """
+
+    values: Tensor
+    scales: Tensor | None = None  # uint8 [experts, out, in / 32]
+
+
+class SortedPairs(NamedTuple):
+    """Each of this rank's (token, choice) pairs has a row, and an expert's rows are consecutive. All are int32."""
+
+    bounds: Tensor  # [experts + 1]: each expert's first row
+    token_of_row: Tensor  # [pairs]; unset past the last expert's rows
+    row_of_pair: Tensor  # [pairs]; unset for other ranks' pairs
+
+    @classmethod
+    def empty(cls, expert_ids: Tensor, experts: int) -> "SortedPairs":
+        return cls(*(expert_ids.new_empty(size) for size in (experts + 1, expert_ids.numel(), expert_ids.numel())))
+
+
+class GroupedExperts(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        weights: Tensor,
+        gate_up: ExpertMatrices,
+        down: ExpertMatrices,
+        activation: Activation,
+        *,
+        first: int = 0,
+        order: SortedPairs | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Sum each token's chosen experts, by weight. Nothing is read back from a GPU.
+
+        x:          [tokens, hidden]
+        expert_ids: int32 [tokens, chosen]. This rank's experts are numbered from `first`; other ids add nothing.
+        weights:    FP32 [tokens, chosen]
+        gate_up:    2 * width by hidden: all gate rows, then all up rows
+        down:       hidden by width
+        order:      what `route` may have made of these ids, for this rank's experts
+
+        Returns [tokens, hidden] in the dtype of `x`: `out`, or else a contiguous tensor. The rows of `x`,
+        `expert_ids`, `weights` and `out` may be strided.
+        """

@@ -1,0 +1,235 @@
+"""The grouped GEMM: each sorted row times its expert's matrix, plain or MXFP4.
+
+Only the device knows how many rows are this rank's, so a fixed number of programs shares out the tiles
+that exist.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kimi_launch.kernels.common.activation import Activation
+from kimi_launch.kernels.common.triton_common import (
+    INTERPRETED,
+    cdiv,
+    dot,
+    finished,
+    has_ample_shared_memory,
+    operand_type,
+    padded,
+    widened,
+)
+from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
+from kimi_launch.kernels.moe.fused_moe.triton_sort import SortedPairs
+from kimi_launch.kernels.registry.support import MXFP4_GROUP
+from kimi_launch.kernels.registry.tuning import launch_config
+from kimi_launch.kernels.registry.tuning_file import size_class
+
+MAX_PROGRAMS = 1024
+BLOCK_N = 128  # rows of a weight matrix
+GROUP = tl.constexpr(MXFP4_GROUP)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    inputs: int
+    warps: int
+    stages: int
+    overlap: int = 1  # 1: a product may still be running while the next MXFP4 weights are unpacked
+
+
+def choose_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -> Tiling:
+    default = _default_tiling(2 * size_class(tokens), matrices, dtype)  # the middle of the class
+    shape = *matrices.values.shape, matrices.values.element_size(), dtype.itemsize
+    return Tiling(**launch_config("experts", shape, tokens, **default._asdict()))
+
+
+def _default_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -> Tiling:
+    """Few rows are bound by reading the weights, and many by multiplying them."""
+    # Experts are spread so that a rank holds about one of each token's choices.
+    rows_per_expert = tokens / len(matrices.values)
+    if dtype == torch.float32:
+        return Tiling(rows=16, inputs=32, warps=8, stages=2)
+    if rows_per_expert <= 12:  # on Blackwell, 4 warps that unpack MXFP4 spill registers
+        return Tiling(16, 128, warps=4, stages=3) if matrices.scales is None else Tiling(16, 128, warps=8, stages=4)
+    inputs = 128 if matrices.scales is not None or has_ample_shared_memory(matrices.values.device) else 64
+    return Tiling(rows=64 if rows_per_expert <= 48 else 128, inputs=inputs, warps=8, stages=3)
+
+
+def grouped_gemm(
+    x: Tensor,
+    matrices: ExpertMatrices,
+    order: SortedPairs,
+    first_row: int,
+    out: Tensor,
+    tiling: Tiling,
+    activation: Activation | None = None,
+) -> None:
+    """Fill `out` with the products of the sorted rows from `first_row` on.
+
+    With an activation, `x` has a row for each token and the matrices hold gate and up rows.
+    Without one, the rows of `x` are those of `out`.
+    """
+    experts, outputs, _ = matrices.values.shape
+    rows, inputs = len(out), x.shape[1]
+    block_m = min(widened(tiling.rows), padded(rows, tiling.rows))
+    most_tiles = min(rows, rows // block_m + experts) * cdiv(outputs, BLOCK_N)
+    gate_cap, up_cap = (activation and activation.soft_caps) or (None, None)
+    _grouped_gemm_kernel[(min(most_tiles, MAX_PROGRAMS),)](
+        x,
+        matrices.values.contiguous(),
+        None if matrices.scales is None else matrices.scales.contiguous(),
+        order.bounds,
+        order.token_of_row,
+        out,
+        first_row,
+        first_row + rows,
+        x.stride(0),
+        GATED=activation is not None,
+        GATE_CAP=gate_cap,
+        UP_CAP=up_cap,
+        EXPERTS=experts,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        WAIT=not (tiling.overlap or INTERPRETED),
+        BLOCK_E=padded(experts),
+        BLOCK_M=block_m,
+        BLOCK_N=BLOCK_N,
+        BLOCK_K=min(padded(inputs, 2 * MXFP4_GROUP), widened(tiling.inputs)),
+        OPERAND=operand_type(x.dtype),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+
+
+@triton.jit
+def _unpack_mxfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """[rows, inputs / 2] bytes and [rows, inputs / 32] scales to FP32 [rows, inputs]."""
+    codes = tl.join(packed & 15, packed >> 4).to(tl.uint16)
+    codes = tl.reshape(codes, (scales.shape[0], scales.shape[1], GROUP))
+    # Placed in an FP16, a code's sign, exponent and mantissa bits give its value divided by 2^14.
+    values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    factors = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return tl.reshape(values * factors[:, :, None], (packed.shape[0], 2 * packed.shape[1]))
+
+
+@triton.jit
+def _multiply(
+    x_ptrs: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    weight_row: tl.tensor,
+    INPUTS: tl.constexpr,
+    WAIT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> tl.tensor:
+    """These rows of `x`, [m, 1], times these rows of the weights, [n, 1]: FP32 [m, n]."""
+    if scales_ptr is not None:
+        group = tl.arange(0, BLOCK_K // GROUP)[None, :]
+        scale_ptrs = scales_ptr + weight_row * (INPUTS // GROUP)
+        scales = tl.load(scale_ptrs + group, group < INPUTS // GROUP, 0)
+
+    acc = tl.full((x_ptrs.shape[0], weight_row.shape[0]), 0.0, tl.float32)
+    for step in range((INPUTS + BLOCK_K - 1) // BLOCK_K):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        x = tl.load(x_ptrs + k, k < INPUTS, 0.0)
+        if scales_ptr is None:
+            weights = tl.load(values_ptr + weight_row * INPUTS + k, k < INPUTS, 0.0)
+            acc = dot(x, tl.trans(weights), acc, OPERAND)
+        else:
+            # Scales are too narrow for the compiler's asynchronous copies, so they are fetched a step ahead.
+            next_group = (step + 1) * (BLOCK_K // GROUP) + group
+            next_scales = tl.load(scale_ptrs + next_group, next_group < INPUTS // GROUP, 0)
+            byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
+            packed = tl.load(values_ptr + weight_row * (INPUTS // 2) + byte, byte < INPUTS // 2, 0)
+            if x.dtype == tl.bfloat16:
+                # With the weights on the left instead, Triton stops pipelining the loads of `x`.
+                acc = tl.dot_scaled(x, None, "bf16", tl.trans(packed), scales, "e2m1", acc, fast_math=True)
+                if WAIT:
+                    acc = finished(acc)
+            else:
+                acc = dot(x, tl.trans(_unpack_mxfp4(packed, scales)), acc, OPERAND)
+            scales = next_scales
+    return acc
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(x / CAP)`; the interpreter has no tanh."""
+    return CAP * (2.0 * tl.sigmoid(x * (2.0 / CAP)) - 1.0)
+
+
+@triton.jit
+def _activate(gate: tl.tensor, up: tl.tensor, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr) -> tl.tensor:
+    opening = tl.sigmoid(gate)
+    if GATE_CAP is not None:
+        gate, up = _soft_cap(gate, GATE_CAP), _soft_cap(up, UP_CAP)
+    return gate * opening * up
+
+
+@triton.jit(do_not_specialize=["first_row", "end_row"])
+def _grouped_gemm_kernel(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    bounds_ptr: tl.tensor,
+    token_of_row_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    first_row: int,
+    end_row: int,
+    x_stride: int,
+    GATED: tl.constexpr,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WAIT: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    BLOCK_W: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    experts = tl.arange(0, BLOCK_E)
+    begins = tl.maximum(tl.load(bounds_ptr + experts, experts < EXPERTS, 0), first_row)
+    ends = tl.minimum(tl.load(bounds_ptr + experts + 1, experts < EXPERTS, 0), end_row)
+    tiles = (tl.maximum(ends - begins, 0) + BLOCK_M - 1) // BLOCK_M * ((WIDTH + BLOCK_W - 1) // BLOCK_W)
+    tile_ends = tl.cumsum(tiles, 0)
+
+    for tile in range(tl.program_id(0), tl.sum(tiles), tl.num_programs(0)):
+        before = tile_ends <= tile
+        expert = tl.sum(before.to(tl.int32))
+        own_tile = tile - tl.sum(tl.where(before, tiles, 0))
+        begin = tl.maximum(tl.load(bounds_ptr + expert), first_row)
+        end = tl.minimum(tl.load(bounds_ptr + expert + 1), end_row)
+        row_blocks = (end - begin + BLOCK_M - 1) // BLOCK_M
+        # Neighbouring programs take the same weights, which then come from L2.
+        row = begin + own_tile % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
+        first_column = own_tile // row_blocks * BLOCK_W
+
+        # Rows and columns past the edge repeat the last one, so that the inner loop needs no masks for them.
+        x_row = tl.minimum(row, end - 1)
+        n = tl.arange(0, BLOCK_N)
+        if GATED:
+            x_row = tl.load(token_of_row_ptr + x_row)
+            n = tl.minimum(first_column + n // 2, WIDTH - 1) + n % 2 * WIDTH  # gate and up rows in turn
+        else:
+            x_row -= first_row
+            n = tl.minimum(first_column + n, WIDTH - 1)
+        weight_row = expert.to(tl.int64) * OUTPUTS + n[:, None]
+        x_ptrs = x_ptr + x_row[:, None].to(tl.int64) * x_stride
+        out = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+        if GATED:
+            gate, up = tl.split(tl.reshape(out, (BLOCK_M, BLOCK_W, 2)))
+            out = _activate(gate, up, GATE_CAP, UP_CAP)
+
+        column = first_column + tl.arange(0, BLOCK_W)[None, :]
+        out_row = (row - first_row)[:, None].to(tl.int64)
+        tl.store(out_ptr + out_row * WIDTH + column, out, (row[:, None] < end) & (column < WIDTH))

@@ -1,0 +1,17 @@
+"""The router's choice in torch. It leaves the sorting to the experts."""
+
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.moe.topk import Routing, RoutingRule
+
+
+def route(logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = None) -> Routing:
+    scores = logits.sigmoid_()
+    ids = (scores + bias).topk(rule.chosen, sorted=False).indices
+    weights = scores.gather(1, ids)
+    if rule.renormalize:
+        weights /= weights.sum(dim=1, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
+    if rule.scaling != 1.0:
+        weights *= rule.scaling
+    return Routing(ids.int(), weights)

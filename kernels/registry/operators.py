@@ -1,0 +1,30 @@
+"""The operators' names and packages, for those who cannot import torch.
+
+Each name is a field of `suite.Kernels`. The names are public: `/status`, `doctor` and tuning files use them.
+"""
+
+OPERATOR_PACKAGES = {
+    "short_conv": "kda.short_conv",
+    "kda_prefill": "kda.prefill",
+    "kda_decode": "kda.decode",
+    "kda_verify": "kda.verify",
+    "kda_replay": "kda.replay",
+    "mla_store": "mla.store",
+    "head_product": "mla.absorb_bmm",
+    "mla_prefill": "mla.prefill",
+    "mla_decode": "mla.decode",
+    "route": "moe.topk",
+    "experts": "moe.fused_moe",
+    "gated_activation": "dense.gated_activation",
+    "row_norm": "dense.rms_norm",
+    "residual_mix": "dense.attn_res",
+    "fp8_linear": "dense.fp8_linear",
+    "draw": "sampling",
+}
+OPERATORS = tuple(OPERATOR_PACKAGES)
+
+
+def operator_of(module: str) -> str:
+    """Returns the operator whose package holds the module of that full name."""
+    package = module.partition("kernels.")[2].rpartition(".")[0]
+    return next(operator for operator, own in OPERATOR_PACKAGES.items() if own == package)

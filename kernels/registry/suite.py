@@ -1,0 +1,60 @@
+"""The set of operators that a model is built with."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from kimi_launch.kernels.dense.attn_res import ResidualMix
+from kimi_launch.kernels.dense.fp8_linear import Fp8Linear
+from kimi_launch.kernels.dense.gated_activation import GatedActivation
+from kimi_launch.kernels.dense.rms_norm import RowNorm
+from kimi_launch.kernels.kda.decode import KdaDecode
+from kimi_launch.kernels.kda.prefill import KdaPrefill
+from kimi_launch.kernels.kda.replay import KdaReplay
+from kimi_launch.kernels.kda.short_conv import ShortConv
+from kimi_launch.kernels.kda.verify import KdaVerify
+from kimi_launch.kernels.mla.absorb_bmm import HeadProduct
+from kimi_launch.kernels.mla.decode import MlaDecode
+from kimi_launch.kernels.mla.prefill import MlaPrefill
+from kimi_launch.kernels.mla.store import MlaStore
+from kimi_launch.kernels.moe.fused_moe import GroupedExperts
+from kimi_launch.kernels.moe.topk import Route
+from kimi_launch.kernels.registry.operators import OPERATOR_PACKAGES
+from kimi_launch.kernels.sampling import Draw
+
+
+@dataclass(frozen=True)
+class Kernels:
+    short_conv: ShortConv
+    kda_prefill: KdaPrefill
+    kda_decode: KdaDecode
+    kda_verify: KdaVerify
+    kda_replay: KdaReplay
+    mla_store: MlaStore
+    head_product: HeadProduct
+    mla_prefill: MlaPrefill
+    mla_decode: MlaDecode
+    route: Route
+    experts: GroupedExperts
+    gated_activation: GatedActivation
+    row_norm: RowNorm
+    residual_mix: ResidualMix
+    fp8_linear: Fp8Linear
+    draw: Draw
+
+
+def load_kernels(backends: Mapping[str, str], device: torch.device) -> Kernels:
+    return Kernels(**{operator: load_kernel(operator, backend, device) for operator, backend in backends.items()})
+
+
+def load_kernel(operator: str, backend: str, device: torch.device) -> Callable[..., Any]:
+    """Imports one version of an operator: the function of its own name in `<backend>_impl`."""
+    if device.type == "cpu" and backend == "triton":
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+    module = import_module(f"kimi_launch.kernels.{OPERATOR_PACKAGES[operator]}.{backend.replace('-', '_')}_impl")
+    kernel: Callable[..., Any] = getattr(module, operator)
+    return kernel

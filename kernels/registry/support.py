@@ -1,0 +1,130 @@
+"""Which implementation of each operator runs where. Preflight and the layers both read this; it needs no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from kimi_launch.kernels.registry.operators import OPERATORS
+
+Capability = tuple[int, int]  # a GPU's compute capability
+
+MXFP4_GROUP = 32  # inputs that share one scale
+MLA_PREFILL_ROWS = 16384  # cached rows expanded to keys and values at a time
+TORCH_PREFILL_ROWS = 2048  # the same in torch, whose scores should stay in a CPU's cache
+EXPERT_ROUND_ROWS = 32768  # (token, expert) pairs that the Triton experts take at a time
+
+BLACKWELL = frozenset({(10, 0), (10, 3)})
+FLASHINFER_ROW = (512, 64)  # latent and rope entries
+FLASHINFER_HEADS = 128  # at most
+
+
+class MlaDecodeShape(NamedTuple):
+    """All that decides whether a call can go to FlashInfer. None of it changes from one step to the next."""
+
+    heads: int
+    latent: int
+    rope: int
+    page_size: int
+    dtype: str  # of the query
+    fp8: bool  # the pages
+
+
+@dataclass(frozen=True)
+class MlaDecodeKernel:
+    name: str
+    flashinfer: bool = False  # whose kernels exist only for BLACKWELL
+    rejected_heads: range = range(0)
+    takes_fp8: bool = True
+    page_sizes: Sequence[int] = ()  # of FlashInfer's kernels; ours take any
+
+    def objection(self, heads: int, *, fp8: bool) -> str | None:
+        if heads in self.rejected_heads:
+            return f"{self.name} rejects {self.rejected_heads[0]} to {self.rejected_heads[-1]} heads"
+        if fp8 and not self.takes_fp8:
+            return f"{self.name} cannot apply FP8 scales"
+        return None
+
+    def misfit(self, shape: MlaDecodeShape) -> str | None:
+        """Why calls of this shape go to our Triton kernel instead. Unlike an objection, it refuses no recipe."""
+        if not self.flashinfer:
+            return None
+        if (shape.latent, shape.rope) != FLASHINFER_ROW:
+            return (
+                f"{self.name} takes rows of {' + '.join(map(str, FLASHINFER_ROW))}, not {shape.latent} + {shape.rope}"
+            )
+        if shape.dtype != "bfloat16":
+            return f"{self.name} takes bfloat16, not {shape.dtype}"
+        if shape.page_size not in self.page_sizes:
+            return f"{self.name} takes pages of {' or '.join(map(str, self.page_sizes))} tokens, not {shape.page_size}"
+        if shape.heads > FLASHINFER_HEADS:
+            return f"{self.name} takes up to {FLASHINFER_HEADS} heads, not {shape.heads}"
+        return self.objection(shape.heads, fp8=shape.fp8)
+
+
+MLA_DECODE_KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        MlaDecodeKernel("torch"),
+        MlaDecodeKernel("triton"),
+        MlaDecodeKernel("trtllm-gen", flashinfer=True, rejected_heads=range(65, 128), page_sizes=(32, 64)),
+        MlaDecodeKernel("cute-dsl", flashinfer=True, takes_fp8=False, page_sizes=(16, 32, 64, 128)),
+    )
+}
+
+
+class NoKernelError(ValueError):
+    """No permitted kernel runs on this device."""
+
+
+class HeadCountError(NoKernelError):
+    """No permitted kernel takes this head count with this cache dtype."""
+
+
+@dataclass(frozen=True)
+class KernelPolicy:
+    """A recipe's `kernels` section, on the device that it names. Preflight's depends on nothing that is installed."""
+
+    backend: str = "auto"
+    mla_decode: str = "auto"
+    capability: Capability | None = None  # None: a CPU
+    on_mismatch: Literal["fallback", "stop"] = "fallback"
+    torch_fallbacks: tuple[str, ...] = ()  # operators whose kernels have failed on this deployment's ranks
+
+    @property
+    def default_backend(self) -> str:
+        if self.backend != "auto":
+            return self.backend
+        return "triton" if self.capability else "torch"
+
+    def choose_mla_decode(self, heads: int, *, fp8: bool) -> str:
+        """For the heads that the kernel sees, which are not the rank's own under DCP.
+
+        One kernel serves every batch, since a verified token is a row with one query token, like a decoded one.
+        """
+        kernels = [MLA_DECODE_KERNELS[name] for name in self.permitted_mla_decode()]
+        if kernels[0].flashinfer and self.capability not in BLACKWELL:
+            raise NoKernelError(f"{kernels[0].name} runs only on sm_100 and sm_103 GPUs")
+        objections = {kernel.name: kernel.objection(heads, fp8=fp8) for kernel in kernels}
+        able = [name for name, objection in objections.items() if objection is None]
+        if not able:
+            raise HeadCountError("; ".join(sorted(filter(None, objections.values()), reverse=True)))
+        return able[0]
+
+    def backends(self) -> dict[str, str]:
+        """Each operator's version on a machine without FlashInfer, where our Triton kernel stands in for its two."""
+        preferred = MLA_DECODE_KERNELS[self.permitted_mla_decode()[0]]
+        mla_decode = "triton" if preferred.flashinfer else preferred.name
+        preferences = dict.fromkeys(OPERATORS, self.default_backend) | {"mla_decode": mla_decode}
+        return preferences | dict.fromkeys(self.torch_fallbacks, "torch")
+
+    def names(self, operator: str) -> bool:
+        """Returns whether the recipe names this operator's backend, so that no other may stand in for it."""
+        return self.backend != "auto" or (operator == "mla_decode" and self.mla_decode != "auto")
+
+    def permitted_mla_decode(self) -> tuple[str, ...]:
+        """In order of preference."""
+        if self.mla_decode != "auto":
+            return (self.mla_decode,)
+        if self.backend == "auto" and self.capability in BLACKWELL:
+            return ("cute-dsl", "trtllm-gen")
+        return (self.default_backend,)

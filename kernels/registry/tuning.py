@@ -1,0 +1,78 @@
+"""The launch configurations in force: each wrapper's own, unless others were measured on this kind of GPU."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from kimi_launch.kernels.registry.compiler_faults import Compiler, avoid_faults
+from kimi_launch.kernels.registry.tuning_file import Card, Config, Key, read_tuning, size_class
+
+_log = logging.getLogger(__name__)
+_tuned: dict[Key, Config] = {}
+_asked: dict[Key, Config] | None = None
+
+
+def launch_config(kernel: str, shape: tuple[int, ...], tokens: int, **default: int) -> Config:
+    """`default` has the settings of `CHOICES[kernel]`, and depends on `tokens` only through their class.
+
+    Whoever chose the settings, those that this GPU's compiler would get wrong are replaced.
+    """
+    key = Key(kernel, shape, size_class(tokens))
+    config = _tuned.get(key, default)
+    if compiler := this_compiler():
+        config = avoid_faults(key, config, compiler)
+    if _asked is not None:
+        _asked[key] = config
+    return config
+
+
+@cache
+def this_compiler() -> Compiler | None:
+    """Returns None where nothing is compiled. A process launches on one kind of GPU, its current device's."""
+    if not torch.cuda.is_available():
+        return None
+    import triton  # late: the first import fixes whether Triton interprets
+
+    return None if triton.knobs.runtime.interpret else Compiler(triton.__version__, torch.cuda.get_device_capability())
+
+
+def this_card(device: torch.device) -> Card:
+    import triton  # late: the first import fixes whether Triton interprets
+
+    if device.type != "cuda":
+        return Card(device.type, (0, 0), triton.__version__)
+    return Card(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), triton.__version__)
+
+
+def use_tuning(device: torch.device, file: Path | None) -> None:
+    """Call it after `load_kernels` and before the first launch. Raises `TuningError` for a damaged file."""
+    _tuned.clear()
+    if file is None:
+        return
+    tuning = read_tuning(file)
+    card = this_card(device) if device.type == "cuda" else None
+    if tuning.card == card:
+        _tuned.update(tuning.configs)
+    else:  # another compiler may need more shared memory for the same tiles, so its version counts too
+        _log.warning("ignoring %s, which was tuned on %s; this is %s", file, tuning.card, card or "no GPU")
+
+
+def override_tuning(configs: Mapping[Key, Config]) -> None:
+    """Puts `configs` in force until the next `use_tuning`, in place of those that failed the self-check."""
+    _tuned.update(configs)
+
+
+@contextmanager
+def trying(configs: Mapping[Key, Config]) -> Iterator[dict[Key, Config]]:
+    """For a tuner: puts `configs` in force, and yields a table that receives each look-up with its answer."""
+    global _tuned, _asked
+    before, asked = (_tuned, _asked), dict[Key, Config]()
+    _tuned, _asked = {**_tuned, **configs}, asked
+    try:
+        yield asked
+    finally:
+        _tuned, _asked = before

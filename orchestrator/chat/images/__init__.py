@@ -1,0 +1,1 @@
+"""These modules fetch, decode and resize a conversation's images."""

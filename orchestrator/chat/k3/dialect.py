@@ -1,0 +1,32 @@
+"""K3's prompts, grammars and parser, as one `Dialect`."""
+
+from kimi_launch.orchestrator.chat.conversation import Conversation
+from kimi_launch.orchestrator.chat.grammars.engine import Grammars
+from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
+from kimi_launch.orchestrator.chat.k3.parser import K3Parser
+from kimi_launch.orchestrator.chat.k3.prompt import answer_opening, render_prompt
+from kimi_launch.orchestrator.chat.markup import Control, Piece
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
+from kimi_launch.workers.messages import Constraint
+
+
+class K3Dialect:
+    def __init__(self, vocabulary: Vocabulary, grammars: Grammars) -> None:
+        self._vocabulary = vocabulary
+        self._grammars = grammars
+
+    @staticmethod
+    def fits(vocabulary: Vocabulary) -> bool:
+        return all(control.value in vocabulary.special_ids for control in Control)
+
+    def render(self, conversation: Conversation) -> list[Piece]:
+        return render_prompt(conversation)
+
+    def uncounted(self, conversation: Conversation) -> list[Piece]:
+        return [] if conversation.partial else answer_opening(conversation)
+
+    def constraint(self, conversation: Conversation) -> Constraint | None:
+        return k3_constraint(conversation, self._grammars)
+
+    def parser(self, conversation: Conversation) -> K3Parser:
+        return K3Parser(self._vocabulary, conversation.opened)

@@ -1,0 +1,134 @@
+"""A conversation in K3's markup. The notes' wording is part of the format: the model was trained on it."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from kimi_launch.orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall
+from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.k3.arguments import split_arguments
+from kimi_launch.orchestrator.chat.markup import Control, Piece, close_tag, element, open_tag
+
+_TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
+_DYNAMIC_TOOLS = (
+    "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n"
+    "You have access to all existing and extended tools.\nHere are the specs for the extended tools.\n\n"
+)
+_EFFORT = (
+    "`thinking_effort` guides on how much to think in your thinking channel (not including the response channel), "
+    "supported values include `low`, `medium`, `high`, and `max`.\nNow the system is invoked with `thinking_effort={}`."
+)
+_TOOL_CHOICES = {
+    "required": "The system is invoked with `tool_choice=required`.\nYou MUST call tools in the next message.",
+    "none": "The system is invoked with `tool_choice=none`.\nYou MUST NOT call any tools in the next message.",
+}
+_FORMAT = (
+    "The system is invoked with `response_format={}`.\n"
+    "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."
+)
+_SCHEMA = "\nThe JSON data must match the following schema:\n"
+
+_CANONICAL = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+_END_OF_MESSAGE = [*close_tag("message"), Control.END_OF_MESSAGE]
+
+
+def render_prompt(conversation: Conversation) -> list[Piece]:
+    """Up to the point at which the model takes over."""
+    pieces = _declaration(_TOOLS, conversation.tools) if conversation.tools else []
+    if conversation.effort:
+        pieces += _note("thinking-effort", _EFFORT.format(conversation.effort))
+    pieces += _history(conversation.messages, thinking=conversation.effort is not None)
+    if isinstance(choice := conversation.tool_choice, str) and choice in _TOOL_CHOICES:
+        pieces += _note("tool-choice", _TOOL_CHOICES[choice])
+    if conversation.response_format != "text":
+        schema = "" if conversation.response_schema is None else _SCHEMA + _fenced(conversation.response_schema)
+        pieces += _note("response-format", _FORMAT.format(conversation.response_format) + schema)
+    if conversation.awaits_answer:
+        pieces += [*open_tag("message", role="assistant"), *answer_opening(conversation)]
+    return [piece for piece in pieces if piece != ""]
+
+
+def answer_opening(conversation: Conversation) -> list[Piece]:
+    """The part of the assistant's message that is in the prompt."""
+    partial = conversation.partial
+    if partial is None:
+        return open_tag("think" if conversation.effort else "response")
+    pieces = [*open_tag("think"), partial.reasoning] if partial.reasoning else []
+    if conversation.opened == "response":
+        pieces += [*(close_tag("think") if pieces else []), *open_tag("response"), *partial.content]
+    return pieces
+
+
+def render_turn(message: Message, thinking: bool) -> list[Piece]:
+    """What the model generates to say `message`: all that follows the first tag of its body."""
+    pieces = [message.reasoning, *close_tag("think"), *open_tag("response")] if thinking else []
+    pieces += [*message.content, *close_tag("response")]
+    if message.tool_calls:
+        calls = (_call(call, index) for index, call in enumerate(message.tool_calls, 1))
+        pieces += element("tools", [piece for call in calls for piece in call])
+    return pieces + _END_OF_MESSAGE
+
+
+def _history(messages: list[Message], *, thinking: bool) -> Iterator[Piece]:
+    calls: list[ToolCall] = []  # of the latest assistant message
+    results = 0  # since that message
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        if are_results:
+            for name, message in _named_results(list(run), calls, results):
+                results += 1
+                yield from _message([*message.content], role="tool", tool=name, index=str(results))
+            continue
+        for message in run:
+            attributes = {"role": message.role} | ({"name": message.name} if message.name else {})
+            if message.tools:
+                yield from _declaration(_DYNAMIC_TOOLS, message.tools)
+            elif message.role == "assistant":
+                calls, results = message.tool_calls, 0
+                yield from open_tag("message", **attributes)
+                yield from open_tag("think" if thinking else "response")
+                yield from render_turn(message, thinking)
+            else:
+                yield from _message([*message.content], **attributes)
+
+
+def _named_results(run: list[Message], calls: list[ToolCall], earlier: int) -> Iterator[tuple[str, Message]]:
+    """In the order of their calls if all of those are known, and else as they were sent."""
+    places = {call.id: place for place, call in reversed(list(enumerate(calls)))}
+    if all(message.tool_call_id in places for message in run):
+        for message in sorted(run, key=lambda message: places[message.tool_call_id]):
+            yield calls[places[message.tool_call_id]].name, message
+        return
+    for place, message in enumerate(run, earlier):
+        if not message.name and place >= len(calls):
+            raise ChatError(
+                f"{message.param}.tool_call_id",
+                "this result cannot be matched to a call of the latest assistant message; send that message "
+                "back with its tool_calls, or give the tool's `name`",
+            )
+        yield message.name or calls[place].name, message
+
+
+def _call(call: ToolCall, index: int) -> list[Piece]:
+    arguments = split_arguments(call.arguments)
+    if arguments is None:
+        body = element("json", [str(call.arguments)], type="object")
+    else:
+        body = [piece for key, kind, text in arguments for piece in element("argument", [text], key=key, type=kind)]
+    return element("call", body, tool=call.name, index=str(index))
+
+
+def _declaration(heading: str, tools: list[Tool]) -> list[Piece]:
+    return _note("tool-declare", heading + _fenced([tool.declaration for tool in tools]))
+
+
+def _fenced(value: Any) -> str:
+    return f"```json\n{''.join(_CANONICAL.iterencode(value))}\n```"  # in parts, so as to let go of the GIL
+
+
+def _note(kind: str, text: str) -> list[Piece]:
+    return _message([text], role="system", type=kind)
+
+
+def _message(body: list[Piece], **attributes: str) -> list[Piece]:
+    return [*open_tag("message", **attributes), *body, *_END_OF_MESSAGE]

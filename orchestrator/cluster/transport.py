@@ -1,0 +1,96 @@
+"""The ZeroMQ connection between the controller and each replica's leader.
+
+Queues have no limit in either direction, so nothing is dropped and a step never waits for the controller.
+"""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from kimi_launch.orchestrator.utils.addresses import host_and_port
+from kimi_launch.workers.messages import Command, Report
+
+_GREETING = b"hello"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Admits one leader. It reaches the leader through Ray, which has its own authentication."""
+
+    endpoint: str
+    secret: bytes
+
+
+class Switchboard:
+    """The controller's end."""
+
+    def __init__(self, address: str, replicas: int) -> None:
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+        _configure(self._socket, address)
+        self._socket.bind(f"tcp://{host_and_port(address, '*')}")
+        endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.tickets = [Ticket(endpoint, secrets.token_hex(16).encode()) for _ in range(replicas)]
+        self._replica_of = {ticket.secret: replica for replica, ticket in enumerate(self.tickets)}
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder = msgspec.msgpack.Decoder(Report)
+
+    async def admit(self) -> None:
+        """Wait for every leader's greeting. ZeroMQ would discard a command to one that it has not met."""
+        absent = set(self._replica_of.values())
+        while absent:
+            replica, _ = await self._next_message()
+            absent.discard(replica)
+
+    def send(self, replica: int, command: Command) -> None:
+        # A ROUTER never blocks, so the future that this returns is already done.
+        self._socket.send_multipart([self.tickets[replica].secret, self._encoder.encode(command)])
+
+    async def receive(self) -> tuple[int, Report]:
+        replica, payload = await self._next_message()
+        return replica, self._decoder.decode(payload)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    async def _next_message(self) -> tuple[int, bytes]:
+        while True:
+            sender, *frames = await self._socket.recv_multipart()
+            if sender in self._replica_of:
+                return self._replica_of[sender], frames[0]
+
+
+class LeaderMailbox:
+    """A leader's end: the engine's `Mailbox`. For use by one thread."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        _configure(self._socket, ticket.endpoint.removeprefix("tcp://").rpartition(":")[0])
+        self._socket.setsockopt(zmq.ROUTING_ID, ticket.secret)
+        self._socket.connect(ticket.endpoint)
+        self._socket.send(_GREETING)
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder = msgspec.msgpack.Decoder(Command)
+
+    def receive(self, *, wait: bool) -> list[Command]:
+        payloads = [self._socket.recv()] if wait else []
+        while self._socket.poll(timeout=0):
+            payloads.append(self._socket.recv())
+        return [self._decoder.decode(payload) for payload in payloads]
+
+    def send(self, report: Report) -> None:
+        self._socket.send(self._encoder.encode(report))
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _configure(socket: zmq.Socket[bytes] | zmq.asyncio.Socket, address: str) -> None:
+    socket.setsockopt(zmq.SNDHWM, 0)
+    socket.setsockopt(zmq.RCVHWM, 0)
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.IPV6, ":" in address)

@@ -1,0 +1,1 @@
+"""These modules derive the engine's settings from a recipe and its hardware."""

@@ -1,0 +1,1 @@
+"""The controller starts, watches and ends the ranks' actors as one group."""

@@ -1,0 +1,64 @@
+"""What is done to a rank from outside its process, which may be frozen or blocked in a collective."""
+
+import asyncio
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kimi_launch.orchestrator.cluster.placement import Site
+from kimi_launch.orchestrator.controller.group.worker_handle import call, error_of
+from kimi_launch.orchestrator.utils.processes import KILL_TIMEOUT_S, has_exited, kill_until_gone
+
+_DUMP_TIMEOUT_S = 5
+
+
+async def end_processes(sites: Sequence[Site]) -> None:
+    """Return once they have gone, and their memory with them, or their node has."""
+    nodes = {site.node_id for site in sites}
+    each = (_on_node(node, KILL_TIMEOUT_S, _kill, [site for site in sites if site.node_id == node]) for node in nodes)
+    await asyncio.gather(*each)
+
+
+async def dump_stacks(site: Site) -> str:
+    return await _on_node(site.node_id, 2 * _DUMP_TIMEOUT_S, _py_spy, site) or "its node does not answer\n"
+
+
+async def _on_node(node_id: str, timeout_s: float, work: Callable[[Any], Any], argument: object) -> Any:
+    """None if the node fails or takes too long."""
+    if node_id == ray.get_runtime_context().get_node_id():
+        return await asyncio.to_thread(work, argument)
+    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    task = call(ray.remote(work).options(num_cpus=0, max_retries=0, scheduling_strategy=there), argument)
+    await asyncio.wait([task], timeout=timeout_s)
+    return task.result() if task.done() and not error_of(task) else None
+
+
+def _process_at(site: Site) -> psutil.Process | None:
+    """Unless it has exited, and its id may be another's."""
+    with suppress(psutil.Error):
+        process = psutil.Process(site.pid)
+        same = abs(process.create_time() - site.started_at) < 2  # it is derived from the clock, which may step
+        if same and not has_exited(process):
+            return process
+    return None
+
+
+def _kill(sites: Sequence[Site]) -> None:
+    kill_until_gone(lambda: list(filter(None, map(_process_at, sites))))
+
+
+def _py_spy(site: Site) -> str:
+    tool = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"  # it comes with Ray
+    command = [tool, "dump", "--nonblocking", "--pid", str(site.pid)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_DUMP_TIMEOUT_S)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"py-spy could not read it: {error}\n"
+    return done.stdout + done.stderr

@@ -1,0 +1,101 @@
+"""The controller's view of one rank, and of which ranks are holding up the rest."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kimi_launch.orchestrator.cluster.placement import Site
+from kimi_launch.orchestrator.node.activity import Signs
+from kimi_launch.workers.spec.status import RankStatus
+
+Call = asyncio.Future[Any]
+
+_ALONE = ("checking", "loading")  # the phases in which a rank waits for no other's GPU
+
+
+@dataclass
+class Member:
+    index: int
+    actor: Any
+    booked_on: str | None = None  # its node's address, which is known before its process is
+    site: Site | None = None
+    status: RankStatus | None = None  # the latest that it gave
+    signs: Signs | None = None  # likewise
+    inquiry: Call | None = None  # at most one is outstanding, so that they do not pile up on a hung rank
+
+    def __str__(self) -> str:
+        if self.site:
+            return f"rank {self.index} (pid {self.site.pid} on {self.site.address})"
+        return f"rank {self.index}" + (f" (on {self.booked_on})" if self.booked_on else "")
+
+    @property
+    def cause_of_death(self) -> str:
+        """In Ray's words, for a rank that never ran and so has no log."""
+        error = error_of(self.inquiry) if self.inquiry and not self.site else None
+        return f": {str(error).strip().splitlines()[-1][:300]}" if error and str(error).strip() else ""
+
+    @property
+    def last_phase(self) -> str:
+        return self.status.phase if self.status else "starting"
+
+    @property
+    def answering(self) -> bool:
+        return self.inquiry is None or self.inquiry.done()
+
+    @property
+    def dead(self) -> bool:
+        return self.inquiry is not None and error_of(self.inquiry) is not None
+
+    @property
+    def phase(self) -> str:
+        return "dead" if self.dead else self.last_phase if self.answering else "unresponsive"
+
+    @property
+    def advance(self) -> object:
+        """Changes for as long as its start-up gets further."""
+        return self.signs, self.status and (self.status.phase, self.status.loaded_bytes, self.status.collectives)
+
+    def inquire(self) -> Call:
+        if self.inquiry is None or (self.answering and not self.dead):
+            self.inquiry = call(self.actor.status)
+            self.inquiry.add_done_callback(self._note)
+        return self.inquiry
+
+    def _note(self, inquiry: Call) -> None:
+        if inquiry.exception() is None:
+            self.status, self.signs = inquiry.result()
+
+
+def behind(members: Sequence[Member], candidates: Sequence[Member]) -> str:
+    """A rank that does not answer; or else those that have entered the fewest collectives, and wait in none."""
+    if silent := [member for member in members if not member.answering]:
+        return listed([f"{member} does not answer, last seen {member.last_phase}" for member in silent])
+
+    def progress(member: Member) -> tuple[int, bool]:
+        return (member.status.collectives, member.status.waiting) if member.status else (0, False)
+
+    least = min(map(progress, candidates))
+    last = [member for member in candidates if progress(member) == least]
+    verb = "is behind, in phase" if len(last) < len(members) else "is in phase"
+    finding = listed([f"{member} {verb} {member.last_phase}" for member in last])
+    # A GPU's collective returns before it has run. So the rank that stands still is the one that next reads a result,
+    # which in overlapped steps is always the leader.
+    if len(members) > 1 and any(each.status and each.status.gpu and each.last_phase not in _ALONE for each in last):
+        return f"{finding}; the cause may be any rank's GPU or link, so look for Xid errors in each node's dmesg"
+    return finding
+
+
+def call(method: Any, *arguments: object) -> Call:
+    future = asyncio.wrap_future(method.remote(*arguments).future())
+    future.add_done_callback(error_of)  # counts as retrieved: of many ranks' errors, we report only one
+    return future
+
+
+def error_of(future: Call) -> BaseException | None:
+    return future.exception() if future.done() else None
+
+
+def listed(findings: Sequence[str], limit: int = 3) -> str:
+    more = f"; likewise {len(findings) - limit} more" if len(findings) > limit else ""
+    return "; ".join(findings[:limit]) + more

@@ -1,0 +1,142 @@
+"""The controller's process: Ray's driver and the HTTP server. `ControllerProcess` starts it."""
+
+import asyncio
+import logging
+import os
+import select
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import ray
+from ray.util.placement_group import PlacementGroup, remove_placement_group
+
+from kimi_launch.orchestrator.cluster import placement, ray_driver
+from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Reserved, Stop
+from kimi_launch.orchestrator.controller import heap
+from kimi_launch.orchestrator.controller.http_server import serving_http
+from kimi_launch.orchestrator.controller.kv_events.publisher import publishing
+from kimi_launch.orchestrator.controller.supervisor import Supervisor
+from kimi_launch.orchestrator.monitoring.ray_export import RayExporter
+from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
+from kimi_launch.orchestrator.server.app import create_app
+from kimi_launch.orchestrator.server.served import load_served_model
+from kimi_launch.orchestrator.utils import processes
+from kimi_launch.orchestrator.utils.listener import open_port
+from kimi_launch.orchestrator.utils.racing import race
+from kimi_launch.workers.spec.errors import LaunchError
+
+logger = logging.getLogger("controller")
+
+_LINGER_S = 4.0  # for which /health gives the reason for a failure
+
+
+class Controller:
+    def __init__(self, launcher: Connection) -> None:
+        self._launcher = launcher
+        self._charter: Charter = launcher.recv()
+        self._blueprints: asyncio.Queue[Blueprint] = asyncio.Queue()
+        self._stop = asyncio.Event()
+        self._reservation: PlacementGroup | None = None
+        self._supervisor: Supervisor | None = None
+        self._told: set[type] = set()
+        self._orphaned = self._failed = False
+
+    async def run(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._launcher.fileno(), self._hear)
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        try:
+            await race(self._deploy(), self._until_stopped())
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._exit()
+
+    async def _deploy(self) -> None:
+        charter = self._charter
+        dashboard_url = await asyncio.to_thread(ray_driver.connect, charter, self._tell)
+        # Again, since `ray.init` has put in a handler of its own, which takes SIGTERM for a crash.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._stop.set)
+        self._reservation = await asyncio.to_thread(placement.reserve, charter.demand)
+        self._tell(Reserved(dashboard_url))
+
+        blueprint = await self._blueprints.get()
+        settings, server = blueprint.settings, blueprint.recipe.server
+        model = load_served_model(
+            blueprint.model_folder,
+            settings,
+            server.served_model_name,
+            image_hosts=server.image_hosts,
+            max_queued=server.max_queued_requests,
+        )
+        with publishing(blueprint.recipe.kv_events, settings) as publishers:
+            supervisor = Supervisor(charter, blueprint, model, self._reservation, publishers, dashboard_url, self._tell)
+            self._supervisor = supervisor
+            app = create_app(supervisor, model, charter.api_key, RayExporter())
+            async with serving_http(app, open_port(charter.listener_fd)):
+                try:
+                    await supervisor.run()
+                except LaunchError as failure:
+                    self._fail(failure)
+                    await asyncio.gather(supervisor.stop(), asyncio.sleep(_LINGER_S))
+                finally:
+                    await supervisor.stop()
+
+    async def _until_stopped(self) -> None:
+        await self._stop.wait()
+        if self._supervisor and not self._orphaned:
+            await self._supervisor.drain()
+
+    def _hear(self) -> None:
+        try:
+            message = self._launcher.recv()
+        except (EOFError, OSError):  # the launcher was killed
+            message, self._orphaned = Stop(), True
+        if isinstance(message, Stop):
+            asyncio.get_running_loop().remove_reader(self._launcher.fileno())
+            self._stop.set()
+        else:
+            self._blueprints.put_nowait(message)
+
+    def _tell(self, event: Event) -> None:
+        """A launcher that is a library's `with` block may not read for hours, and a full pipe would block the loop."""
+        with suppress(OSError):  # `_hear` deals with a launcher that has gone
+            dispensable = type(event) in self._told and not isinstance(event, Failed)
+            if not dispensable or select.select([], [self._launcher], [], 0)[1]:  # writable: at most a quarter full
+                self._launcher.send(event)
+                self._told.add(type(event))
+
+    def _fail(self, error: Exception) -> None:
+        foreseen = isinstance(error, LaunchError)
+        reason = str(error) if foreseen else f"the controller failed: {ray_driver.headline(error)}"
+        logger.error("%s", reason, exc_info=None if foreseen else error)
+        self._failed = True
+        self._tell(Failed(reason))
+
+    def _exit(self) -> NoReturn:
+        """Leave nothing behind. Abrupt, because a thread may still be inside `ray.init`."""
+        try:
+            if self._charter.ray_address is not None and self._reservation is not None:
+                remove_placement_group(self._reservation)
+                ray.shutdown()
+        finally:
+            processes.end_own_session()
+            if self._failed:
+                ray_driver.save_logs(self._charter)
+            shutil.rmtree(self._charter.scratch, ignore_errors=True)
+            os._exit(int(self._failed))
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    heap.share_heaps_between_threads()
+    processes.adopt_orphans()
+    asyncio.run(Controller(Connection(int(sys.argv[1]))).run())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The router gives each request to a replica, by its cached prefix or by load."""

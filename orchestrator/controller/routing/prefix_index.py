@@ -1,0 +1,72 @@
+"""Which replica holds how much of a prompt, going by their cache events."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kimi_launch.workers.kv_cache.hashing import BlockHasher, event_hash
+from kimi_launch.workers.messages import CacheEvent, Request
+from kimi_launch.workers.spec.settings import EngineSettings
+
+_TOKENS_AT_ONCE = 8192  # a few milliseconds of hashing
+
+
+class Match(NamedTuple):
+    """A replica's share of a prompt, in tokens."""
+
+    resumable: int = 0
+    paged: int = 0  # beyond `resumable`, a request still computes these, and leaves a checkpoint for the next
+
+
+class _Holdings:
+    """One replica's block hashes, in each tier."""
+
+    def __init__(self) -> None:
+        self._hashes: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+
+    def apply(self, event: CacheEvent) -> None:
+        hashes = self._hashes[event.kind, event.medium]
+        if event.stored:
+            hashes.update(event.hashes)
+        else:
+            hashes.difference_update(event.hashes)
+
+    def has(self, kind: str, block: int) -> bool:
+        return block in self._hashes[kind, "GPU"] or block in self._hashes[kind, "CPU"]
+
+
+class PrefixDirectory:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._block_size = settings.page_size
+        self._replicas = [_Holdings() for _ in range(settings.layout.replicas)]
+        self._turn = asyncio.Lock()
+
+    def record(self, replica: int, events: Iterable[CacheEvent]) -> None:
+        if len(self._replicas) > 1:  # else there is nothing to choose
+            for event in events:
+                self._replicas[replica].apply(event)
+
+    async def matches(self, request: Request) -> dict[int, Match]:
+        """For each replica that has some of the prompt. Hashes no further than any of them holds."""
+        matches: dict[int, Match] = {}
+        if request.score_prompt:
+            return matches
+        size, holders = self._block_size, dict(enumerate(self._replicas))
+        hasher = BlockHasher(size, request.cache_salt, request.images)
+        usable = (len(request.prompt) - 1) // size  # the last token has to run, for its logits
+        for blocks, block in enumerate(map(event_hash, hasher.digests(request.prompt, usable)), 1):
+            holders = {replica: held for replica, held in holders.items() if held.has("mla_attention", block)}
+            if not holders:
+                break
+            for replica, held in holders.items():
+                resumable = blocks * size if held.has("mamba", block) else matches.get(replica, Match()).resumable
+                matches[replica] = Match(resumable, blocks * size)
+            if blocks * size % _TOKENS_AT_ONCE < size:
+                await self._give_way()
+        return matches
+
+    async def _give_way(self) -> None:
+        """Long prompts take turns, so that other streams wait for one slice however many are being hashed."""
+        async with self._turn:
+            await asyncio.sleep(0)

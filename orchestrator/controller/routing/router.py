@@ -1,0 +1,142 @@
+"""Giving requests to replicas, and their outputs back to whoever asked."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import dataclass, field
+
+from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.controller.routing.prefix_index import Match
+from kimi_launch.orchestrator.utils.wakeup import Wakeup
+from kimi_launch.workers.messages import Command, Load, Output, Report, Request
+
+# A replica is much busier than the idlest when it has more than this many times its requests, and this many more.
+_BUSIER_FACTOR = 1.5
+_BUSIER_MARGIN = 2
+
+
+@dataclass(frozen=True, slots=True)
+class _Stream:
+    tokens: int  # the most that the request can come to
+    outputs: deque[Output | Unavailable] = field(default_factory=deque)
+    reader: Wakeup = field(default_factory=Wakeup)
+
+    def put(self, output: Output | Unavailable) -> None:
+        self.outputs.append(output)
+        self.reader.wake()
+
+
+@dataclass
+class Replica:
+    """The controller's view of one replica."""
+
+    streams: dict[int, _Stream] = field(default_factory=dict)  # in flight, by request id
+    unsent: Command = field(default_factory=Command)
+    load: Load = field(default_factory=Load)
+    earlier_loads: list[Load] = field(default_factory=list)  # the last before each restart
+    served: int = 0  # requests that reached their end
+    awaited_since: float | None = None  # None: it owes us no report
+
+    def total(self, counter: str) -> int:
+        """One of `Load`'s, since the launch."""
+        return sum(getattr(load, counter) for load in (*self.earlier_loads, self.load))
+
+    def burden(self) -> tuple[int, int, int]:
+        """From our own books, since `load` lags a burst. The last term makes idle replicas take turns."""
+        return len(self.streams), sum(stream.tokens for stream in self.streams.values()), self.served
+
+
+class Router:
+    def __init__(self, replicas: int, send: Callable[[int, Command], None]) -> None:
+        self.replicas = [Replica() for _ in range(replicas)]
+        self._send = send
+        self._flush_due = False
+
+    @property
+    def in_flight(self) -> int:
+        return sum(len(replica.streams) for replica in self.replicas)
+
+    async def generate(self, request: Request, matches: Mapping[int, Match]) -> AsyncGenerator[Output, None]:
+        replica = self._choose(matches)
+        stream = replica.streams[request.id] = _Stream(len(request.prompt) + request.max_tokens)
+        replica.unsent.submit.append(request)
+        self._flush_soon()
+        try:
+            while True:
+                if not stream.outputs:
+                    await stream.reader.wait()
+                output = stream.outputs.popleft()
+                if isinstance(output, Unavailable):
+                    raise output
+                yield output
+                if output.finish_reason is not None:
+                    return
+        finally:
+            self._cancel(replica, request.id)
+
+    def deliver(self, index: int, report: Report) -> None:
+        replica = self.replicas[index]
+        replica.load = report.load
+        for output in report.outputs:
+            if stream := replica.streams.get(output.request_id):  # else cancelled while this was under way
+                stream.put(output)
+                if output.finish_reason is not None:
+                    del replica.streams[output.request_id]
+                    replica.served += 1
+        # A request that is still unsent is owed nothing yet, and may never be sent.
+        owed = len(replica.streams) > len(replica.unsent.submit)
+        replica.awaited_since = time.monotonic() if owed else None
+
+    def fail_all(self, reason: str) -> None:
+        for replica in self.replicas:
+            for request_id, stream in list(replica.streams.items()):
+                stream.put(Unavailable(reason))
+                self._cancel(replica, request_id)
+
+    def forget_loads(self) -> None:
+        """The ranks have ended."""
+        for replica in self.replicas:
+            replica.earlier_loads.append(replica.load)
+            replica.load, replica.awaited_since = Load(), None
+
+    def stop_replicas(self) -> None:
+        for index in range(len(self.replicas)):
+            self._send(index, Command(stop=True))
+
+    def silence_s(self) -> float:
+        """The longest that a replica has owed a report. A client that gives up does not reset it."""
+        now = time.monotonic()
+        waits = (now - replica.awaited_since for replica in self.replicas if replica.awaited_since is not None)
+        return max(waits, default=0.0)
+
+    def _choose(self, matches: Mapping[int, Match]) -> Replica:
+        """Of those that are not much busier than the idlest, the one with the longest prefix."""
+        limit = _BUSIER_FACTOR * min(len(replica.streams) for replica in self.replicas) + _BUSIER_MARGIN
+        able = [index for index, replica in enumerate(self.replicas) if len(replica.streams) <= limit]
+        longest = max(matches.get(index, Match()) for index in able)
+        return min((self.replicas[i] for i in able if matches.get(i, Match()) == longest), key=Replica.burden)
+
+    def _cancel(self, replica: Replica, request_id: int) -> None:
+        if replica.streams.pop(request_id, None) is None:
+            return
+        unsent = replica.unsent
+        if any(request.id == request_id for request in unsent.submit):
+            unsent.submit[:] = [request for request in unsent.submit if request.id != request_id]
+        else:
+            unsent.cancel.append(request_id)
+            self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        """Requests that arrive together travel together, and so can share their first step."""
+        if not self._flush_due:
+            self._flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        for index, replica in enumerate(self.replicas):  # each gets one, empty or not: see `Command`
+            command, replica.unsent = replica.unsent, Command()
+            if command.submit and replica.awaited_since is None:
+                replica.awaited_since = time.monotonic()
+            self._send(index, command)

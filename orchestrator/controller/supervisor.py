@@ -1,0 +1,217 @@
+"""The deployment as the HTTP routes see it: a `Backend` that runs the ranks, and starts them again when they fail."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Literal
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.cluster import placement
+from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Notice, Ready
+from kimi_launch.orchestrator.cluster.transport import Switchboard
+from kimi_launch.orchestrator.controller.group.engine_group import RankGroup
+from kimi_launch.orchestrator.controller.group.node_watch import watch_nodes
+from kimi_launch.orchestrator.controller.kv_events.publisher import Publisher
+from kimi_launch.orchestrator.controller.recent import Recent
+from kimi_launch.orchestrator.controller.routing.prefix_index import PrefixDirectory
+from kimi_launch.orchestrator.controller.routing.router import Router
+from kimi_launch.orchestrator.controller.status import describe
+from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
+from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.orchestrator.utils.racing import race
+from kimi_launch.workers.messages import NOT_FINITE_ERROR, Command, Output, Request
+from kimi_launch.workers.spec.errors import LaunchError
+
+logger = logging.getLogger("supervisor")
+
+State = Literal["starting", "serving", "restarting", "failed", "stopping"]
+
+RESTART_WINDOW_S = 3600
+NON_FINITE_STEPS, NON_FINITE_WINDOW_S = 3, 300  # so many within so long turn /health red
+
+_WATCH_S = 0.5
+_STOP_TIMEOUT_S = 2.0
+
+
+class _NodeGone(LaunchError):
+    """No restart can mend this."""
+
+
+class Supervisor:
+    def __init__(
+        self,
+        charter: Charter,
+        blueprint: Blueprint,
+        model: ServedModel,
+        reservation: PlacementGroup,
+        publishers: Sequence[Publisher],
+        dashboard_url: str | None,
+        tell: Callable[[Event], None],
+    ) -> None:
+        self._charter, self._blueprint, self._model = charter, blueprint, model
+        self._limits = blueprint.recipe.supervision
+        self._reservation = reservation
+        self._publishers = publishers
+        self._dashboard_url = dashboard_url
+        self._tell = tell
+        self._group = RankGroup(charter, blueprint, reservation, tell)
+        self._switchboard: Switchboard | None = None  # while every leader is on it
+        self._router = Router(blueprint.settings.layout.replicas, self._send)
+        self._prefixes = PrefixDirectory(blueprint.settings)
+        self._restarts, self._non_finite = Recent(RESTART_WINDOW_S), Recent(NON_FINITE_WINDOW_S)
+        self._state: State = "starting"
+        self._refusal: str | None = "the ranks are still starting"
+
+    async def run(self) -> None:
+        """Start the ranks and serve. Ends only by cancellation, or by raising the reason for giving up."""
+        try:
+            while True:
+                try:
+                    await race(self._live(), self._watch_nodes())
+                except LaunchError as failure:
+                    await self._restart_after(failure)
+        except LaunchError as failure:
+            self._refuse("failed", str(failure))
+            raise
+
+    async def drain(self) -> None:
+        """Take no more requests, and give those in flight some time to end."""
+        if self._state != "serving":
+            return
+        self._state, self._refusal = "stopping", "the server is shutting down"
+        deadline = time.monotonic() + self._limits.drain_timeout_s
+        if waiting := self._router.in_flight:
+            self._tell(Notice(f"waiting up to {self._limits.drain_timeout_s:g} s for {waiting} request(s)", False))
+        while self._router.in_flight and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+
+    async def stop(self) -> None:
+        if self._state != "failed":
+            self._refuse("stopping", "the server is shutting down")
+        await self._group.end()
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        matches = await self._prefixes.matches(request)  # first, as trouble may begin meanwhile
+        if self._refusal is not None:
+            raise Unavailable(self._refusal)
+        async with aclosing(self._router.generate(request, matches)) as outputs:
+            async for output in outputs:
+                yield output
+
+    def trouble(self) -> str | None:
+        """Requests are still taken after non-finite logits: it is for the operator to say whether they should be."""
+        if self._refusal is None and (steps := self._non_finite.count) >= NON_FINITE_STEPS:
+            return f"logits were not finite {steps} times in {NON_FINITE_WINDOW_S} s; suspect a GPU or the weights"
+        return self._refusal
+
+    async def status(self) -> dict[str, Any]:
+        await self._group.refresh()
+        return {
+            "state": self._state,
+            "trouble": self.trouble(),
+            "dashboard_url": self._dashboard_url,
+            "restarts": self._restarts.total,
+            "non_finite_failures": self._non_finite.total,
+            **describe(self._blueprint, self._group.members, self._router.replicas),
+        }
+
+    async def _live(self) -> None:
+        """One life of the group, which ends in a failure or by cancellation."""
+        await self._group.start(self._model)
+        with closing(Switchboard(ray.util.get_node_ip_address(), len(self._router.replicas))) as switchboard:
+            try:
+                await race(self._group.serve(switchboard.tickets), self._relay(switchboard))
+            except asyncio.CancelledError:
+                self._router.stop_replicas()
+                await self._group.wait_stopped(_STOP_TIMEOUT_S)
+                raise
+            finally:
+                self._switchboard = None
+
+    async def _restart_after(self, failure: LaunchError) -> None:
+        if self._state not in ("serving", "restarting") or isinstance(failure, _NodeGone):
+            raise failure
+        used, most = self._restarts.count, self._limits.max_restarts
+        if used >= most:
+            raise LaunchError(
+                f"{failure}\n  not restarted: there have been {used} restarts in an hour, and "
+                f"supervision.max_restarts is {most}"
+            )
+        self._refuse("restarting", f"{failure}; the ranks are restarting")
+        self._restarts.add()
+        self._notify(f"{failure}\n  restarting the ranks ({used + 1} of {most} in an hour)")
+        await self._group.end()
+        self._router.forget_loads()
+        self._prefixes = PrefixDirectory(self._blueprint.settings)
+        for publisher in self._publishers:
+            publisher.publish_cleared()
+        self._group = RankGroup(self._charter, self._blueprint, self._reservation, self._tell)
+
+    async def _relay(self, switchboard: Switchboard) -> None:
+        try:
+            await asyncio.wait_for(switchboard.admit(), self._limits.startup_timeout_s)
+        except TimeoutError:
+            raise LaunchError(f"not every rank can reach the controller at {switchboard.tickets[0].endpoint}") from None
+        self._switchboard, self._state, self._refusal = switchboard, "serving", None
+        self._tell(Ready())
+        if self._restarts.total:
+            self._tell(Notice("the ranks are serving again", warning=False))
+        watches = [self._deliver_reports(switchboard), self._watch_steps()]
+        if self._charter.ray_address is None:  # the user's own Ray has the user's own patience
+            watches.append(watch_nodes(self._group.members))
+        await race(*watches)
+
+    async def _deliver_reports(self, switchboard: Switchboard) -> None:
+        while True:
+            replica, report = await switchboard.receive()
+            self._prefixes.record(replica, report.events)
+            if report.events and self._publishers:
+                self._publishers[replica].publish(report.events)
+            if any(output.error == NOT_FINITE_ERROR for output in report.outputs):
+                self._non_finite.add()
+                self._notify(f"a request on replica {replica} failed: {NOT_FINITE_ERROR}")
+            self._router.deliver(replica, report)
+
+    async def _watch_steps(self) -> None:
+        timeout_s = self._limits.step_timeout_s
+        while self._router.silence_s() <= timeout_s:
+            await asyncio.sleep(_WATCH_S)
+        reason = (
+            f"no step has finished for {timeout_s:g} s (supervision.step_timeout_s): {await self._group.laggards()}"
+        )
+        self._refuse(self._state, reason)  # the requests need not wait for the stacks
+        path = self._charter.run_folder.stacks(self._restarts.total + 1)
+        saved = await self._group.save_stacks(path, reason)
+        raise LaunchError(reason + f"; the stacks are in {path.name}" * saved)
+
+    async def _watch_nodes(self) -> None:
+        """Ray would wait for a lost node without end. While the ranks serve, their own deaths tell of one."""
+        whole_at = time.monotonic()
+        while self._state in ("starting", "restarting"):
+            if await asyncio.to_thread(placement.is_whole, self._reservation):
+                whole_at = time.monotonic()
+            elif time.monotonic() - whole_at > self._limits.node_timeout_s:
+                lost = ", ".join(await asyncio.to_thread(placement.lost_nodes))
+                raise _NodeGone(
+                    f"node {lost} is gone, and has not come back in {self._limits.node_timeout_s:g} s "
+                    "(supervision.node_timeout_s)"
+                )
+            await asyncio.sleep(_WATCH_S)
+        await asyncio.Event().wait()
+
+    def _send(self, replica: int, command: Command) -> None:
+        if self._switchboard:
+            self._switchboard.send(replica, command)
+
+    def _notify(self, text: str) -> None:
+        logger.warning("%s", text)
+        self._tell(Notice(text))
+
+    def _refuse(self, state: State, reason: str) -> None:
+        self._state, self._refusal = state, reason
+        self._router.fail_all(reason)

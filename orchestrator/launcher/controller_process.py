@@ -1,0 +1,124 @@
+"""The launcher's hold on its controller."""
+
+import multiprocessing
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Stop
+from kimi_launch.orchestrator.cluster.ray_env import importable, joining_environment, private_environment
+from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed
+from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
+from kimi_launch.orchestrator.utils.pipes import readable
+from kimi_launch.orchestrator.utils.processes import end_session
+
+_MODULE = "kimi_launch.orchestrator.controller.main"
+_STOP_TIMEOUT_S = 20
+
+E = TypeVar("E", bound=Event)
+
+
+class ControllerProcess:
+    """A controller in a session of its own, which takes in a private Ray and its ranks.
+
+    A terminal's Ctrl-C therefore reaches only the launcher, which stops the rest in order.
+    """
+
+    def __init__(self, charter: Charter, show: Callable[[Event], None]) -> None:
+        self._show = show
+        self._latest: dict[type, Event] = {}
+        self._gone = self._stopping = False
+        self._failure: str | None = None  # heard of before `stop`
+        self._stop_timeout_s = charter.drain_timeout_s + _STOP_TIMEOUT_S
+        self._pipe, far_end = multiprocessing.Pipe()
+        with far_end, charter.run_folder.controller_log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", _MODULE, str(far_end.fileno())],
+                env=_environment(charter),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=(far_end.fileno(), charter.listener_fd),
+                start_new_session=True,
+            )
+        self.send(charter)
+
+    def send(self, message: Charter | Blueprint | Stop) -> None:
+        with suppress(OSError):  # if it has gone, its last events say why
+            self._pipe.send(message)
+
+    def latest(self, kind: type[E]) -> E | None:
+        event = self._latest.get(kind)
+        return event if isinstance(event, kind) else None
+
+    def expect(self, kind: type[E]) -> E:
+        """Wait for an event of this kind, unless one has come already."""
+        while (event := self.latest(kind)) is None:
+            self._receive(None)
+            self.raise_if_failed()
+        return event
+
+    def raise_if_failed(self) -> None:
+        self.watch(0)
+        if self._failure is not None:
+            raise DeploymentFailed(self._failure)
+
+    def watch(self, timeout_s: float | None) -> None:
+        """Pass on events for this long. Raises once the controller has gone."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        while not self._gone:
+            if not self._receive(None if deadline is None else max(0.0, deadline - time.monotonic())):
+                return
+        raise DeploymentFailed(self._failure or "the deployment has been stopped")
+
+    @contextmanager
+    def keeping_failure(self) -> Iterator[None]:
+        """A signal that comes between a failure and the end of the block does not make a clean stop of it."""
+        try:
+            yield
+        except BaseException as error:
+            if self._failure is not None and not isinstance(error, Exception | SystemExit):
+                raise DeploymentFailed(self._failure) from None
+            raise
+
+    def stop(self) -> None:
+        """Return once requests have drained, and every process of the deployment on this node has gone."""
+        self._stopping = True
+        try:
+            self.send(Stop())
+            with suppress(DeploymentFailed):
+                self.watch(self._stop_timeout_s)
+        finally:
+            end_session(self._process.pid)
+            self._process.wait()
+            self._pipe.close()
+
+    def _receive(self, timeout_s: float | None) -> bool:
+        if not readable(self._pipe, timeout_s):
+            return False
+        try:
+            event = self._pipe.recv()
+        except (EOFError, OSError):
+            self._gone = True
+            event = Failed(self._failure or f"the controller (pid {self._process.pid}) {self._fate()}")
+        if isinstance(event, Failed) and not self._stopping:
+            self._failure = event.reason
+        self._latest[type(event)] = event
+        self._show(event)
+        return True
+
+    def _fate(self) -> str:
+        status = self._process.wait()
+        if status < 0:
+            return f"was killed: {signal.strsignal(-status)}"
+        return f"exited with status {status}" if status else "was told to stop by another process"
+
+
+def _environment(charter: Charter) -> dict[str, str]:
+    if charter.ray_address is None:
+        return importable(private_environment(charter.scratch, dns=charter.looks_up_names))
+    return importable(joining_environment())

@@ -1,0 +1,169 @@
+"""From a recipe to a server that answers, and back to nothing."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kimi_launch.orchestrator.cluster.machine import require_machine
+from kimi_launch.orchestrator.cluster.protocol import Charter, Demand, Ready, Reserved
+from kimi_launch.orchestrator.cluster.ray_env import make_scratch, token_file
+from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, open_run_folder, publish
+from kimi_launch.orchestrator.cluster.slurm_allocation import job_id
+from kimi_launch.orchestrator.config.hardware import GPUS
+from kimi_launch.orchestrator.controller.kv_events.ports import require_ports
+from kimi_launch.orchestrator.launcher.controller_process import ControllerProcess
+from kimi_launch.orchestrator.launcher.display import Display
+from kimi_launch.orchestrator.launcher.srun import JoinSteps
+from kimi_launch.orchestrator.launcher.wait_for_nodes import Roster, draw_roster, muster
+from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
+from kimi_launch.orchestrator.utils.addresses import default_address, is_loopback, own_address
+from kimi_launch.orchestrator.utils.api_key import read_api_key
+from kimi_launch.orchestrator.utils.listener import claim_port, url_of
+from kimi_launch.workers.spec.errors import LaunchError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """A server that is ready."""
+
+    url: str  # http://host:port, without /v1
+    local_url: str  # for this machine: loopback, if the server listens on every address
+    node_address: str  # by which others reach this machine
+    recipe: Recipe
+    api_key: str | None = field(repr=False)
+    api_key_file: Path | None
+    dashboard_url: str | None
+    dashboard_token_file: Path | None  # None on the user's own cluster
+    run_dir: Path
+    _controller: ControllerProcess = field(repr=False)
+
+    def wait(self, timeout_s: float | None = None) -> None:
+        """Block for this long, or for good. Raises `LaunchError` if the deployment fails meanwhile."""
+        self._controller.watch(timeout_s)
+
+
+@contextmanager
+def launch(
+    recipe: RecipeSource,
+    overrides: Sequence[str] = (),
+    *,
+    model: str | os.PathLike[str] | None = None,
+    gpu: str | None = None,
+    host: str | None = None,
+    port: int | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    ray_address: str | None = None,
+    node_address: str | None = None,
+    nodes_started: bool = False,
+    quiet: bool = False,
+) -> Iterator[Deployment]:
+    """Serve `recipe` for the length of a `with` block. `overrides` are texts as for `--set`.
+
+    Raises `LaunchError` on entry if the deployment is refused or does not start, and on exit if it
+    failed in between.
+    """
+    flags = {"model": model, "cluster.gpu": gpu, "server.host": host, "server.port": port}
+    recipe = read_recipe(recipe, overrides, values=given(flags))
+    with ExitStack() as stack:
+        display = stack.enter_context(closing(Display(quiet=quiet)))
+
+        # Whatever can be refused at once comes before anything slow.
+        case, report = admit(recipe)
+        for warning in report.warnings:
+            display.warn(warning.message)
+        demand = Demand(report.gpu, report.nodes, case.budget.ranks_per_node)
+        if ray_address is None:
+            require_machine(demand, GPUS)
+        roster = draw_roster(demand.nodes, node_address, nodes_started) if ray_address is None else Roster()
+        reachable_at = _reachable_address(roster, node_address)
+        key_file = None if recipe.server.api_key_file is None else Path(recipe.server.api_key_file)
+        api_key = None if key_file is None else read_api_key(key_file, "server.api_key_file")
+        listener = stack.enter_context(claim_port(recipe.server.host, recipe.server.port))
+        lacks_key = api_key is None and not is_loopback(listener.getsockname()[0])
+        if lacks_key and job_id() is None:
+            raise LaunchError(
+                f"listening on {recipe.server.host} needs an API key: put one in a file and pass "
+                "--set server.api_key_file=FILE, or stay on 127.0.0.1 and use `ssh -L`"
+            )
+        if recipe.kv_events:
+            require_ports(recipe.kv_events, case.settings.layout.replicas)
+        run_path = None if run_dir is None else Path(run_dir)
+        run_folder = stack.enter_context(open_run_folder(run_path, recipe.model_dump(mode="json"), report.to_json()))
+        if roster.others:
+            stack.callback(run_folder.withdraw_invitation)
+        if lacks_key:
+            key_file, api_key = run_folder.api_key, secrets.token_hex(32)
+            publish(key_file, f"{api_key}\n", mode=0o600)
+
+        scratch = make_scratch()
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        charter = Charter(
+            demand=demand,
+            ray_address=ray_address,
+            scratch=scratch,
+            run_folder=run_folder,
+            listener_fd=listener.fileno(),
+            api_key=api_key,
+            home=str(Path.home()),
+            node_address=roster.address,
+            drain_timeout_s=recipe.supervision.drain_timeout_s,
+            looks_up_names=bool(recipe.server.image_hosts or recipe.kv_events),
+        )
+        controller = ControllerProcess(charter, display.show)
+        stack.enter_context(controller.keeping_failure())
+        steps = stack.enter_context(closing(JoinSteps(run_folder)))  # closed once the controller has stopped
+        stack.callback(controller.stop)
+        url, local_url = url_of(listener, reachable_at), url_of(listener)
+        listener.close()  # the controller has it now
+
+        if ray_address is None:
+            display.say("starting Ray")
+            if roster.others:
+                token = token_file(scratch).read_text()
+                muster(roster, controller, steps, run_folder, token, display, recipe.supervision.startup_timeout_s)
+        else:
+            display.say(f"joining Ray at {ray_address}")
+            controller.expect(Reserved)  # download nothing for a cluster that has no room
+        controller.send(prepare(case))
+        dashboard_url = controller.expect(Reserved).dashboard_url
+        controller.expect(Ready)
+
+        dashboard_token_file = token_file(scratch) if ray_address is None else None
+        run_folder.write_endpoint(
+            url=url,
+            api_key_file=key_file and str(key_file.absolute()),
+            dashboard_url=dashboard_url,
+            dashboard_token_file=dashboard_token_file and str(dashboard_token_file),
+            pid=os.getpid(),
+        )
+        deployment = Deployment(
+            url=url,
+            local_url=local_url,
+            node_address=reachable_at,
+            recipe=recipe,
+            api_key=api_key,
+            api_key_file=key_file,
+            dashboard_url=dashboard_url,
+            dashboard_token_file=dashboard_token_file,
+            run_dir=run_folder.path,
+            _controller=controller,
+        )
+        try:
+            yield deployment
+        except DeploymentFailed:
+            raise
+        except Exception:
+            controller.raise_if_failed()  # a client's error may be only the symptom
+            raise
+        controller.raise_if_failed()
+
+
+def _reachable_address(roster: Roster, node_address: str | None) -> str:
+    if node_address is not None:
+        return own_address(node_address)
+    return default_address() if is_loopback(roster.address) else roster.address

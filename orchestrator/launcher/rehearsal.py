@@ -1,0 +1,158 @@
+"""Run a recipe's layout on CPU ranks with a miniature of its model, and compare the answers with one rank's."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import save_file
+
+from kimi_launch.orchestrator.launcher.deployment import launch
+from kimi_launch.orchestrator.preflight.input import Case
+from kimi_launch.orchestrator.preflight.report import Changes
+from kimi_launch.orchestrator.utils.http_client import ServerClient, server_url
+from kimi_launch.workers.model.loader.random_weights import random_tensor, write_random_checkpoint
+from kimi_launch.workers.spec.drafter_config import DrafterConfig, drafter_weights, parse_drafter_config
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.miniature import VOCAB, miniature_config, miniature_drafter_config
+from kimi_launch.workers.spec.model_config import ModelConfig
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE
+
+TOLERANCE = 5e-3  # in log-probability; FP32 sums in another order differ by far less, even through an FP8 cache
+NEW_TOKENS = 4
+STEP_TOKENS = 48  # so that the longest prompt is cut into chunks, and its last runs beside decodes
+PROMPT_LENGTHS = (1, 9, 70)
+# A token that is forced to repeat, so that the suffix automaton drafts. Log-probabilities do not count the bias.
+ECHOED = 5
+DRAFTER_FOLDER = "drafter"
+HOST_CACHE_BYTES = 16 * 2**20  # at most, on each rank
+_TIMEOUT_S = 3600
+
+
+class Answer(NamedTuple):
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+def rehearse(case: Case, say: Callable[[str], None]) -> float:
+    """Returns the largest difference in log-probability. Raises `LaunchError` if the answers differ."""
+    settings = case.settings
+    with tempfile.TemporaryDirectory(prefix="kimi-rehearsal-") as folder:
+        model = settings.model
+        say(f"writing a miniature with {len(model.layers)} layers and {model.mla.heads} heads")
+        write_miniature(model, settings.layout, Path(folder))
+        if settings.drafter:
+            write_miniature_drafter(settings.drafter, model, Path(folder, DRAFTER_FOLDER))
+        on_cpus = case.changed(_on_cpus(case, folder))
+        one_rank = on_cpus.changed(_ONE_RANK)
+        longest = on_cpus.settings.max_prompt_tokens - NEW_TOKENS
+        prompts = [[(7 * i + n) % VOCAB for i in range(max(1, min(n, longest)))] for n in PROMPT_LENGTHS]
+        say(f"rehearsing {settings.layout.name} on {settings.layout.ranks} CPU ranks of this machine")
+        repeated = prompts[-1:] if settings.block_reuse else []
+        echoes = [[ECHOED] * max(1, min(9, longest))] if settings.draft_tokens else []
+        with _served(on_cpus) as server:
+            answers, _ = _ask(server, prompts)
+            for prompt in repeated:
+                again, reused = _ask(server, [prompt])
+                answers += again
+                say(f"asked the longest prompt again: {reused} of its {len(prompt)} tokens came from the cache")
+            if echoes:
+                answers += _ask(server, echoes, forced=ECHOED)[0]
+                counts = server.get("/status")["speculation"]
+                say(f"drafted {counts['drafted_tokens']} tokens, of which {counts['accepted_tokens']} were accepted")
+        say("asking one rank the same" + (", without drafting" if echoes else ""))
+        with _served(one_rank) as server:
+            expected, _ = _ask(server, prompts + repeated)
+            if echoes:
+                expected += _ask(server, echoes, forced=ECHOED)[0]
+        return compare(answers, expected)
+
+
+def write_miniature(model: ModelConfig, layout: Layout, folder: Path) -> None:
+    write_random_checkpoint(miniature_config(model, layout), folder, calm=True)
+
+
+def write_miniature_drafter(drafter: DrafterConfig, model: ModelConfig, folder: Path) -> None:
+    config = miniature_drafter_config(drafter, model)
+    stored = (source for weight in drafter_weights(parse_drafter_config(config)) for source in weight.sources)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({each.name: random_tensor(each.name, each, torch.device("cpu")) for each in stored}, folder / LONE_FILE)
+
+
+def compare(answers: list[Answer], expected: list[Answer]) -> float:
+    worst = 0.0
+    for index, (ours, theirs) in enumerate(zip(answers, expected, strict=True)):
+        for position, difference in enumerate(_differences(ours, theirs)):
+            if not difference <= TOLERANCE:
+                raise LaunchError(
+                    f"the rehearsal failed: at token {position} of answer {index}, the layout gave "
+                    f"{ours.token_ids[position]} (log-probability {ours.logprobs[position]:.4f}) and one rank gave "
+                    f"{theirs.token_ids[position]} ({theirs.logprobs[position]:.4f}); do not launch this recipe"
+                )
+            worst = max(worst, difference)
+    return worst
+
+
+def _differences(ours: Answer, theirs: Answer) -> Iterator[float]:
+    for our_id, their_id, our_logprob, their_logprob in zip(
+        ours.token_ids, theirs.token_ids, ours.logprobs, theirs.logprobs, strict=True
+    ):
+        yield abs(our_logprob - their_logprob) if our_id == their_id else float("inf")
+
+
+_ONE_RANK: Changes = {
+    "tensor_parallel_size": 1,
+    "moe_expert_parallel_size": None,
+    "moe_tensor_parallel_size": None,
+    "enable_attention_dp": False,
+    "decode_context_parallel_size": 1,
+    "max_num_tokens": 256,
+    "speculative_config": None,
+    "kv_cache_config.enable_block_reuse": False,
+    "kv_cache_config.host_cache_size": 0,
+}
+
+
+def _on_cpus(case: Case, folder: str) -> Changes:
+    """The layout, page size and features stay; what belongs to the real machines and weights goes."""
+    recipe, settings = case.recipe, case.settings
+    drafting: Changes = {"speculative_config.backoff": False} if settings.draft_tokens else {}
+    if settings.drafter:
+        drafting["speculative_config.speculative_model"] = str(Path(folder, DRAFTER_FOLDER))
+    step_tokens = max(STEP_TOKENS, 1 + settings.draft_tokens) if recipe.enable_chunked_prefill else 256
+    return drafting | {
+        "model": folder,
+        "load_format": "auto",
+        "dtype": "float32",
+        "cluster": {"gpu": "cpu"},
+        "kernels": {},
+        "server": {"port": 0},
+        "max_batch_size": min(recipe.max_batch_size, len(PROMPT_LENGTHS)),
+        "max_num_tokens": min(recipe.max_num_tokens, step_tokens),
+        "max_seq_len": 256,
+        "kv_cache_config.max_tokens": None,
+        "kv_cache_config.dtype": "fp8" if settings.fp8_cache else "auto",
+        "kv_cache_config.host_cache_size": min(settings.host_cache_bytes, HOST_CACHE_BYTES),
+        "kv_events": None,  # a real router must not hear of the miniature's blocks
+        "supervision": {"step_timeout_s": _TIMEOUT_S},
+    }
+
+
+@contextmanager
+def _served(case: Case) -> Iterator[ServerClient]:
+    with launch(case.recipe) as deployment, closing(ServerClient(server_url(deployment.url), None)) as client:
+        yield client
+
+
+def _ask(server: ServerClient, prompts: list[list[int]], forced: int | None = None) -> tuple[list[Answer], int]:
+    """The answers, and how many of the prompts' tokens came from the cache."""
+    fields = {"prompt": prompts, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0, "return_token_ids": True}
+    bias = {} if forced is None else {"logit_bias": {str(forced): 100}}
+    reply = server.post("/v1/completions", fields | bias | {"ignore_eos": True})
+    answers = [Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in reply["choices"]]
+    return answers, reply["usage"]["prompt_tokens_details"]["cached_tokens"]

@@ -1,0 +1,107 @@
+"""Bringing the other nodes into a private Ray, from the launcher's side."""
+
+import shlex
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from kimi_launch.orchestrator.cluster import slurm_allocation
+from kimi_launch.orchestrator.cluster.protocol import HeadStarted, Joined
+from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, RunFolder
+from kimi_launch.orchestrator.launcher.controller_process import ControllerProcess
+from kimi_launch.orchestrator.launcher.display import Display
+from kimi_launch.orchestrator.launcher.srun import JoinSteps
+from kimi_launch.orchestrator.utils.addresses import LOOPBACK, default_address, own_address
+from kimi_launch.workers.spec.errors import LaunchError
+
+_POLL_S = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roster:
+    """Who is expected, and who starts them."""
+
+    address: str = LOOPBACK  # the head's
+    others: int = 0
+    names: tuple[str, ...] = ()  # of the others, where Slurm can tell
+    by_srun: bool = False
+    by_hand: bool = False
+
+
+def draw_roster(nodes: int, node_address: str | None, nodes_started: bool) -> Roster:
+    chosen = None if node_address is None else own_address(node_address)
+    if nodes == 1:
+        return Roster()
+    in_job = slurm_allocation.job_id() is not None
+    names: list[str] = []
+    if in_job:
+        slurm_allocation.require_nodes(nodes)
+        with suppress(*[LaunchError] * nodes_started):  # a container seldom has Slurm's commands
+            names = slurm_allocation.other_nodes(nodes)
+            chosen = chosen or slurm_allocation.address_facing(names[0])
+    return Roster(
+        address=chosen or default_address(),
+        others=nodes - 1,
+        names=tuple(names),
+        by_srun=in_job and not nodes_started,
+        by_hand=not in_job and not nodes_started,
+    )
+
+
+def muster(
+    roster: Roster,
+    controller: ControllerProcess,
+    steps: JoinSteps,
+    run_folder: RunFolder,
+    token: str,
+    display: Display,
+    timeout_s: float,
+) -> None:
+    """Return once every node has joined. `timeout_s` runs from the latest arrival."""
+    head = controller.expect(HeadStarted).address
+    run_folder.invite(head, token)
+    if roster.by_srun:
+        display.say(f"starting {', '.join(roster.names)}")
+        steps.start(roster.names, head, token)
+    elif roster.by_hand:
+        display.say(_instructions(roster, head, run_folder))
+    else:
+        display.say(f"waiting for {_nodes(roster.others)} to join {head}")
+
+    present: tuple[tuple[str, str], ...] = ()
+    deadline = time.monotonic() + timeout_s
+    while len(present) < roster.others:
+        controller.watch(_POLL_S)
+        if (joined := controller.latest(Joined)) and joined.nodes != present:
+            for name, address in joined.nodes:
+                if (name, address) not in present:
+                    display.say(f"node {name} ({address}) has joined")
+            present, deadline = joined.nodes, time.monotonic() + timeout_s
+        # Someone who types the line sees a failure there, and can try again.
+        if not roster.by_hand and (failures := steps.failures() or run_folder.join_failures()):
+            raise DeploymentFailed("\n".join(f"node {name} could not join: {why}" for name, why in failures.items()))
+        if time.monotonic() > deadline:
+            raise DeploymentFailed(_absence(roster, present, head, timeout_s))
+
+
+def _instructions(roster: Roster, head: str, run_folder: RunFolder) -> str:
+    where = "the other node" if roster.others == 1 else f"each of the {roster.others} other nodes"
+    return (
+        f"run this on {where}:\n"
+        f"  {shlex.join(['kimi-launch', 'join', head, '--token-file', str(run_folder.ray_token)])}\n"
+        "a node that cannot see that file needs a copy of it, or its text in RAY_AUTH_TOKEN"
+    )
+
+
+def _absence(roster: Roster, present: tuple[tuple[str, str], ...], head: str, timeout_s: float) -> str:
+    missing = [name for name in roster.names if name not in dict(present)]
+    who = f"node {', '.join(missing)}" if missing else _nodes(roster.others - len(present))
+    here = ", ".join(f"{name} ({address})" for name, address in present) or "none"
+    return (
+        f"{who} did not join {head} within {timeout_s:g} s (supervision.startup_timeout_s); joined so far: {here}\n"
+        "  if the others cannot reach that address, choose another with --node-address"
+    )
+
+
+def _nodes(count: int) -> str:
+    return f"{count} more node{'s' * (count != 1)}"

@@ -1,0 +1,169 @@
+"""The Ray actor around one rank. It imports torch only once its environment is complete."""
+
+from __future__ import annotations
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+import ray
+
+from kimi_launch.orchestrator.cluster.placement import Seat, Site
+from kimi_launch.orchestrator.cluster.slurm_allocation import node_name
+from kimi_launch.orchestrator.cluster.transport import LeaderMailbox, Ticket
+from kimi_launch.orchestrator.node import rank_env
+from kimi_launch.orchestrator.node.activity import Activity, Signs
+from kimi_launch.orchestrator.node.kernel_cache.flashinfer_cache import record_checksums
+from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache
+from kimi_launch.orchestrator.node.needs.need import Workload
+from kimi_launch.orchestrator.node.needs.survey import NodeSurvey, survey_node
+from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
+from kimi_launch.orchestrator.utils import processes
+from kimi_launch.workers.scheduler.grammar import MatcherFactory
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.status import RankStatus
+
+if TYPE_CHECKING:
+    from kimi_launch.workers.worker import Rank
+
+logger = logging.getLogger(__name__)
+
+# `status` and `stacks` have a thread of their own. The other methods share one, and so run in the order of their calls.
+CONCURRENCY_GROUPS = {"status": 1}
+
+
+class RankActor:
+    _rank: Rank
+    _matchers: MatcherFactory | None = None
+    _flashinfer_folder: Path | None = None  # on the rank that looks after it for the node
+
+    def __init__(self, settings: EngineSettings, index: int, log: Path) -> None:
+        self._settings = settings
+        self._index = index
+        self._address: str = ray.util.get_node_ip_address()
+        self._activity = Activity()
+        logging.getLogger("kimi_launch").addHandler(self._activity)
+        _copy_output_to(log)
+        processes.let_session_trace()
+        logger.info("%r is process %d", self, os.getpid())
+
+    def __repr__(self) -> str:
+        """Shown in Ray's dashboard."""
+        layout = self._settings.layout
+        role = "leader" if layout.is_leader(self._index) else "follower"
+        return f"{layout.name} rank {self._index} ({role}) on {self._address}"
+
+    def locate(self) -> Site:
+        gpus = ray.get_gpu_ids()
+        node_id, started_at = ray.get_runtime_context().get_node_id(), psutil.Process().create_time()
+        return Site(self._address, os.getpid(), str(gpus[0]) if gpus else None, node_id, started_at)
+
+    def survey_node(self, workload: Workload) -> NodeSurvey:
+        """On one rank of each node. Ray has started this process with `cluster.env`."""
+        with _logged("checking the node"):
+            return survey_node(f"{node_name()} ({self._address})", workload, Path(tempfile.gettempdir()))
+
+    def build(self, seat: Seat, cluster_env: Mapping[str, str], cache: KernelCache) -> None:
+        with _logged("starting"):
+            os.environ.update(rank_env.rank_environment(seat, self._address, os.environ, cluster_env))
+            os.environ.update(cache.environment)
+            logger.info("the kernel cache is %s", cache.folder)
+            self._flashinfer_folder = cache.flashinfer_folder if seat.local_rank == 0 else None
+            if seat.gpus:
+                rank_env.allow_locked_memory()
+                cores = rank_env.bind_near(seat)
+                logger.info("cores near the GPU: %s", sorted(cores) or "too few are known, so the rank is not bound")
+            import torch
+
+            from kimi_launch.workers.worker import Rank
+
+            device = torch.device("cuda", seat.local_rank) if seat.gpus else torch.device("cpu")
+            logger.info("device %s, %d threads", device, torch.get_num_threads())
+            self._rank = Rank(self._settings, self._index, device, cache.folder)
+
+    def check_files(self, sizes: Mapping[Path, int]) -> None:
+        with _logged("checking the weights' files"):
+            rank_env.read_ends(sizes)
+
+    def open_rendezvous(self) -> int:
+        return self._rank.open_rendezvous(self._address)
+
+    def connect(self, address: str, port: int) -> None:
+        with _logged("connecting"):
+            self._rank.connect(address, port)
+
+    def try_bandwidth(self) -> float:
+        with _logged("trying an all-reduce"):
+            return self._rank.try_bandwidth()
+
+    def learn_vocabulary(self, vocabulary: Vocabulary, end_ids: frozenset[int]) -> None:
+        """On a leader: the server's own, since that writes the grammars."""
+        from kimi_launch.orchestrator.chat.grammars.engine import Grammars
+        from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
+
+        self._matchers = Grammars(vocabulary, Tokenizer(vocabulary), self._settings.model.vocab, end_ids).matcher
+
+    def load(self) -> None:
+        with _logged("loading"):
+            self._rank.load()
+
+    def allocate(self) -> None:
+        with _logged("allocating"):
+            self._rank.allocate()
+            if self._flashinfer_folder:
+                record_checksums(self._flashinfer_folder)
+
+    def serve(self, ticket: Ticket | None) -> None:
+        with _logged("serving"):
+            if ticket is None:
+                self._rank.serve(None)
+            else:
+                with closing(LeaderMailbox(ticket)) as mailbox:
+                    self._rank.serve(mailbox, self._matchers)
+
+    # This is polled, and Ray's GCS would keep about 3 KiB for each call.
+    @ray.method(concurrency_group="status", enable_task_events=False)
+    def status(self) -> tuple[RankStatus | None, Signs]:
+        """There is no status until `build` is done."""
+        return self._rank.status() if hasattr(self, "_rank") else None, self._activity.signs()
+
+    @ray.method(concurrency_group="status")
+    def stacks(self) -> str:
+        names, frames = {thread.ident: thread.name for thread in threading.enumerate()}, sys._current_frames()
+        del frames[threading.get_ident()]
+        return "\n".join(
+            f"Thread {names.get(i, i)}\n{''.join(traceback.format_stack(top))}" for i, top in frames.items()
+        )
+
+
+def _copy_output_to(log: Path) -> None:
+    """Send all output, NCCL's included, to `log` as well as to both tabs of Ray's dashboard.
+
+    Being another process, `tee` also gets the last words of a crash. It carries on without the file
+    on a node that cannot see the run folder.
+    """
+    tee = subprocess.Popen(["tee", "-a", str(log), "/dev/stderr"], stdin=subprocess.PIPE)
+    assert tee.stdin is not None
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+        os.dup2(tee.stdin.fileno(), stream.fileno())
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+
+
+@contextmanager
+def _logged(stage: str) -> Iterator[None]:
+    logger.info(stage)
+    try:
+        yield
+    except Exception:
+        logger.exception("failed while %s", stage)
+        raise

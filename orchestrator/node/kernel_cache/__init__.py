@@ -1,0 +1,1 @@
+"""Each node keeps its compiled kernels in a private folder between launches."""

@@ -1,0 +1,74 @@
+"""Fitting a rank's process to its node, before torch is imported."""
+
+import os
+import resource
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from kimi_launch.orchestrator.cluster.machine import usable_cores
+from kimi_launch.orchestrator.cluster.placement import Seat
+from kimi_launch.orchestrator.utils.addresses import interface_of
+from kimi_launch.workers.spec.errors import LaunchError
+
+_BUSY_THREADS = 2  # of a rank: its step loop and NCCL's proxy
+
+
+def rank_environment(
+    seat: Seat, address: str, inherited: Mapping[str, str], cluster_env: Mapping[str, str]
+) -> dict[str, str]:
+    defaults = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # the order in which Ray numbers GPUs
+    if interface := interface_of(address):
+        # Left alone, gloo goes by the host's name, which often resolves to loopback. "=": not a prefix.
+        defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    threads = cluster_env.get("OMP_NUM_THREADS", str(max(1, usable_cores() // seat.neighbours)))
+    return {
+        **{name: value for name, value in defaults.items() if name not in inherited},
+        "OMP_NUM_THREADS": threads,
+        "MKL_NUM_THREADS": cluster_env.get("MKL_NUM_THREADS", threads),
+        # All of this deployment's GPUs on the node: NCCL needs to see a peer to reach it over NVLink.
+        "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
+    }
+
+
+def allow_locked_memory() -> None:
+    """InfiniBand needs it, and Slurm hands a job the soft limit of the shell that submitted it."""
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+
+def bind_near(seat: Seat, devices: Path = Path("/sys/bus/pci/devices")) -> set[int]:
+    """Run on the cores of the GPU's NUMA node, whose memory the kernel then prefers. Returns them, if it does."""
+    query = ["nvidia-smi", f"--id={seat.gpus[seat.local_rank]}", "--query-gpu=pci.bus_id", "--format=csv,noheader"]
+    try:
+        bus_id = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.strip()
+        domain, _, slot = bus_id.lower().partition(":")
+        spans = (devices / f"{int(domain, 16):04x}:{slot}" / "local_cpulist").read_text().strip().split(",")
+        near = {core for span in spans for core in range(int(span.split("-")[0]), int(span.split("-")[-1]) + 1)}
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return set()
+    cores = near & os.sched_getaffinity(0)
+    if len(cores) < _BUSY_THREADS * seat.neighbours:  # a job that shares its node may have few, and all ranks want them
+        return set()
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
+    return cores
+
+
+def read_ends(sizes: Mapping[Path, int]) -> None:
+    """Show that this node sees the same files as the launcher's, and can read them."""
+    for path, size in sizes.items():
+        try:
+            with path.open("rb") as file:
+                file.read(1)
+                found = file.seek(-1, os.SEEK_END) + len(file.read(1))
+        except OSError as error:
+            raise LaunchError(
+                f"its node cannot read {path}: {error.strerror}; every node needs the model at the same path"
+            ) from None
+        if found != size:
+            raise LaunchError(f"on its node {path} has {found:,} bytes, and on the launcher's {size:,}; copy it again")

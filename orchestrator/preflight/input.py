@@ -1,0 +1,47 @@
+"""A recipe together with its models' shapes: all that a verdict depends on."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from kimi_launch.kernels.registry.tuning_file import Card
+from kimi_launch.orchestrator.config.resolve import engine_settings
+from kimi_launch.orchestrator.preflight.budget import Budget
+from kimi_launch.orchestrator.preflight.report import Changes
+from kimi_launch.orchestrator.recipe import Recipe, read_recipe
+from kimi_launch.workers.spec.drafter_config import DrafterConfig
+from kimi_launch.workers.spec.model_config import ModelConfig
+from kimi_launch.workers.spec.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: Recipe
+    model: ModelConfig
+    drafter: DrafterConfig | None = None
+    drafter_fault: str | None = None
+    checkpoint_fault: str | None = None
+    drafter_checkpoint_fault: str | None = None
+    tuned_on: Card | None = None
+    tuning_fault: str | None = None
+
+    @cached_property
+    def settings(self) -> EngineSettings:
+        return engine_settings(self.recipe, self.model, self.drafter)
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget(self.recipe, self.settings)
+
+    def changed(self, changes: Changes) -> "Case":
+        """Through the same reader as `--set`, so that a remedy is checked as it will be used."""
+        return replace(self, recipe=read_recipe(self.recipe, values=changes))
+
+    def without_no_ops(self, changes: Changes) -> Changes:
+        return {key: value for key, value in changes.items() if self._value(key) != value}
+
+    def _value(self, key: str) -> Any:
+        value: Any = self.recipe
+        for name in key.split("."):
+            value = getattr(value, name, None)
+        return value

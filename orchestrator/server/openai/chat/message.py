@@ -1,0 +1,69 @@
+"""A parser's events in OpenAI's words: as one message, or as deltas."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from kimi_launch.orchestrator.chat.events import Event
+from kimi_launch.orchestrator.server.streaming import Json
+
+
+def whole_message(events: Sequence[Event]) -> Json:
+    """A call that was cut off is left out."""
+    reasoning = content = name = arguments = ""
+    calls = []
+    for kind, text in _joined(events):
+        match kind:
+            case "reasoning":
+                reasoning += text
+            case "answer":
+                reasoning, content = "", content + text
+            case "content":
+                content += text
+            case "call":
+                name, arguments = text, ""
+            case "arguments":
+                arguments += text
+            case "call_end":
+                calls.append(_call(name, arguments))
+    message = {"role": "assistant", "content": content, "reasoning_content": reasoning or None}
+    return message | {"tool_calls": calls} if calls else message
+
+
+class Deltas:
+    """One streamed choice's."""
+
+    def __init__(self) -> None:
+        self._due: list[Json] = [{"role": "assistant", "content": ""}]
+        self._call_index = -1
+
+    def of(self, events: Sequence[Event]) -> list[Json]:
+        deltas, self._due = self._due, []
+        for kind, text in _joined(events) if len(events) > 1 else events:
+            match kind:
+                case "reasoning":
+                    deltas.append({"reasoning_content": text})
+                case "content" | "answer" if text:
+                    deltas.append({"content": text})
+                case "call":
+                    self._call_index += 1
+                    deltas.append({"tool_calls": [{"index": self._call_index, **_call(text, "")}]})
+                case "arguments":
+                    deltas.append({"tool_calls": [{"index": self._call_index, "function": {"arguments": text}}]})
+        return deltas
+
+
+def _joined(events: Sequence[Event]) -> Iterator[Event]:
+    for kind, run in groupby(events, lambda event: event.kind):
+        if kind in ("reasoning", "content", "arguments"):
+            yield Event(kind, "".join(event.text for event in run))
+        else:
+            yield from run
+
+
+def _call(name: str, arguments: str) -> Json:
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }

@@ -1,0 +1,97 @@
+"""A chat request, checked and turned into the engine's requests."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from kimi_launch.orchestrator.chat.conversation import Conversation, read_conversation
+from kimi_launch.orchestrator.server.body import parse_object, require_unicode, typed_fields
+from kimi_launch.orchestrator.server.errors import invalid
+from kimi_launch.orchestrator.server.generation import request_ids
+from kimi_launch.orchestrator.server.openai.fields import (
+    MAX_LOGPROBS,
+    Count,
+    GenerationFields,
+    check_prompt,
+    refuse_unsupported,
+)
+from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.workers.messages import Request
+
+DEFAULT_MAX_TOKENS = 131072  # and top_p 0.95, as on Moonshot's API
+
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "audio": (),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "function_call": (),
+    "functions": ([],),
+    "image_data": ([],),
+    "modalities": (["text"],),
+    "web_search_options": (),
+}
+_IN_THE_PROMPT = ("tools", "tool_choice", "response_format", "chat_template_kwargs")
+
+
+class ChatFields(GenerationFields, frozen=True, kw_only=True):
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 0.95
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0
+
+    def token_limit(self) -> tuple[str, int | None]:
+        if self.max_completion_tokens is None:
+            return super().token_limit()
+        return "max_completion_tokens", self.max_completion_tokens
+
+
+@dataclass(frozen=True)
+class Chat:
+    fields: ChatFields
+    conversation: Conversation
+    requests: list[Request]  # one for each choice
+    prompt_tokens: int  # as usage counts them
+
+
+def checked_conversation(values: dict[str, Any]) -> Conversation:
+    conversation = read_conversation(values)
+    for index, message in enumerate(values["messages"]):
+        require_unicode(f"messages[{index}]", message)
+    for name in _IN_THE_PROMPT:
+        require_unicode(name, values.get(name))
+    return conversation
+
+
+def parse_chat(body: bytes, model: ServedModel) -> Chat:
+    """The cheap checks come first: images are read last."""
+    values = parse_object(body)
+    refuse_unsupported(values, _UNSUPPORTED)
+    fields = typed_fields(values, ChatFields)
+    fields.check(model)
+    if fields.top_logprobs and not fields.logprobs:
+        raise invalid("top_logprobs", "it needs `logprobs: true`")
+    conversation, dialect = checked_conversation(values), model.require_dialect()
+    constraint = dialect.constraint(conversation)
+    prompt = model.prompt("messages").add(dialect.render(conversation))
+    token_ids = prompt.token_ids
+    check_prompt(token_ids, model, "messages")
+    fields.check_fan_out(1, len(token_ids), prompt.images)
+    first = Request(
+        id=0,
+        prompt=token_ids,
+        max_tokens=fields.token_budget(len(token_ids), model, default=DEFAULT_MAX_TOKENS),
+        sampling=fields.sampling(model, logprobs=fields.top_logprobs if fields.logprobs else None),
+        stop_ids=fields.stop_ids(model),
+        cache_salt=fields.cache_salt,
+        images=tuple(prompt.images),
+        constraint=constraint,
+    )
+    requests = [
+        replace(first, id=next(request_ids), sampling=replace(first.sampling, choice=choice))
+        for choice in range(fields.n)
+    ]
+    uncounted = model.prompt("messages").add(dialect.uncounted(conversation))
+    return Chat(fields, conversation, requests, len(token_ids) - len(uncounted.token_ids))

@@ -1,0 +1,32 @@
+"""A completion's reply, whole or in chunks."""
+
+from kimi_launch.orchestrator.server.openai.completions.choice import CompletionChoice
+from kimi_launch.orchestrator.server.openai.completions.request import engine_requests, parse_completion
+from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.orchestrator.server.streaming import Json, heading, usage
+
+
+class CompletionReply:
+    def __init__(self, body: bytes, model: ServedModel) -> None:
+        fields = parse_completion(body, model)
+        requests = engine_requests(fields, model)
+        self.choices = [CompletionChoice(request, fields, model.vocabulary) for request in requests]
+        self.streamed = fields.stream
+        self._closes_with_usage = fields.stream_options.include_usage
+        self._first_choices = self.choices[:: fields.n]  # a prompt counts once, however many answers it has
+        self._heading = heading("cmpl", "text_completion", model.name)
+
+    def whole(self) -> Json:
+        choices = [choice.take(index) for index, choice in enumerate(self.choices)]
+        return {**self._heading, "choices": choices, "usage": self._usage()}
+
+    def chunks(self, index: int) -> list[Json]:
+        return [{**self._heading, "choices": [self.choices[index].take(index)], "usage": None}]
+
+    def closing_chunks(self) -> list[Json]:
+        return [{**self._heading, "choices": [], "usage": self._usage()}] if self._closes_with_usage else []
+
+    def _usage(self) -> Json:
+        prompt_tokens = sum(len(choice.request.prompt) for choice in self._first_choices)
+        cached_tokens = sum(choice.cached_tokens for choice in self._first_choices)
+        return usage(prompt_tokens, cached_tokens, sum(choice.completion_tokens for choice in self.choices))

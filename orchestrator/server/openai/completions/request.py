@@ -1,0 +1,101 @@
+"""A completion request, checked and turned into the engine's requests."""
+
+from dataclasses import replace
+from typing import Annotated, Any, cast
+
+from msgspec import Meta
+
+from kimi_launch.orchestrator.chat.markup import Picture
+from kimi_launch.orchestrator.chat.prompt import Prompt
+from kimi_launch.orchestrator.server.body import parse_object, typed_fields
+from kimi_launch.orchestrator.server.errors import invalid
+from kimi_launch.orchestrator.server.generation import request_ids
+from kimi_launch.orchestrator.server.openai.fields import (
+    MAX_LOGPROBS,
+    Count,
+    GenerationFields,
+    check_prompt,
+    refuse_unsupported,
+)
+from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.workers.messages import Request
+
+DEFAULT_MAX_TOKENS = 16
+
+Given = str | list[int]
+
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {"max_completion_tokens": (), "response_format": ({"type": "text"},)}
+
+
+class CompletionFields(GenerationFields, frozen=True, kw_only=True):
+    prompt: str | list[Count | str | list[Count]]
+    best_of: Annotated[int, Meta(ge=1)] = 1
+    echo: bool = False
+    image_data: tuple[str, ...] | str = ()  # an image for each media pad in the prompts
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    skip_special_tokens: bool = True
+
+    def prompts(self) -> list[Given]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        kinds = set(map(type, self.prompt))
+        if len(kinds) > 1:
+            raise invalid("prompt", "a list must hold only token ids, only strings or only lists of ids")
+        return cast(list[Given], [self.prompt] if kinds <= {int} else self.prompt)
+
+
+def parse_completion(body: bytes, model: ServedModel) -> CompletionFields:
+    values = parse_object(body)
+    refuse_unsupported(values, _UNSUPPORTED)
+    fields = typed_fields(values, CompletionFields)
+    fields.check(model)
+    if fields.best_of > fields.n:
+        raise invalid("best_of", "a value above n is not supported; ask for n answers and pick one")
+    return fields
+
+
+def engine_requests(fields: CompletionFields, model: ServedModel) -> list[Request]:
+    """In the order of the reply's choices: the `n` answers to each prompt are adjacent."""
+    given = fields.prompts()
+    fields.check_fan_out(len(given), prompt_tokens=0)  # before the work of tokenising them
+    prompts = _prompts(given, fields, model)
+    images = [image for prompt in prompts for image in prompt.images]
+    fields.check_fan_out(len(prompts), sum(len(prompt.token_ids) for prompt in prompts), images)
+    stop_ids = fields.stop_ids(model)
+    requests = []
+    for prompt in prompts:
+        # Without a seed each prompt draws its own, so that a repeated prompt gets fresh answers.
+        sampling = fields.sampling(model, logprobs=fields.logprobs)
+        requests += [
+            Request(
+                id=next(request_ids),
+                prompt=prompt.token_ids,
+                max_tokens=fields.token_budget(len(prompt.token_ids), model, default=DEFAULT_MAX_TOKENS),
+                sampling=replace(sampling, choice=choice),
+                stop_ids=stop_ids,
+                score_prompt=fields.echo and fields.logprobs is not None,
+                cache_salt=fields.cache_salt,
+                images=tuple(prompt.images),
+            )
+            for choice in range(fields.n)
+        ]
+    return requests
+
+
+def _prompts(given: list[Given], fields: CompletionFields, model: ServedModel) -> list[Prompt]:
+    urls = [fields.image_data] if isinstance(fields.image_data, str) else fields.image_data
+    pictures = [Picture(url, f"image_data[{index}]") for index, url in enumerate(urls)]
+    if pictures:  # without them, a pad is an ordinary token
+        if len(given) > 1:
+            raise invalid("image_data", "it goes with one prompt; send a request for each")
+        pad_id = model.prompt("prompt").pad_id("image_data")
+        pads = 0 if isinstance(given[0], str) else given[0].count(pad_id)
+        if pads != len(pictures):
+            reason = f"it has {len(pictures)} images, and the prompt {pads} media pads"
+            raise invalid("image_data", f"{reason}; send token ids, with one {pad_id} for each image")
+    prompts = []
+    for each in given:
+        prompt = model.prompt("prompt")
+        prompts.append(prompt.add([each]) if isinstance(each, str) else prompt.add_ids(each, pictures))
+        check_prompt(prompt.token_ids, model, "prompt")
+    return prompts

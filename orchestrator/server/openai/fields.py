@@ -1,0 +1,174 @@
+"""The request fields that every generating route has, and what they mean to the engine."""
+
+import secrets
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from kimi_launch.orchestrator.server.errors import ApiError, invalid
+from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.workers.messages import Image, Sampling
+
+MAX_SEQUENCES = 1024  # n x prompts
+MAX_TOTAL_IDS = 2**24  # each sequence takes its own copy of the prompt, biases and stop ids to a rank
+MAX_TOTAL_PIXEL_BYTES = 2**31  # and of its images
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 1024
+MAX_SALT_CHARS = 1024
+# Below these, FP32 sampling would divide by zero or keep no token.
+MIN_TEMPERATURE = 1e-5
+MIN_TOP_P = 1e-9
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+
+# Other servers' fields that would change the answer, each with the values that ask for nothing.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "ebnf": (),
+    "grammar": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "json_schema": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "lora_path": (),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "regex": (),
+    "return_tokens_as_token_ids": (False,),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "top_a": (0,),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+}
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+
+
+class GenerationFields(Struct, frozen=True, kw_only=True):
+    model: str | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)] = 1
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] = 0
+    seed: int | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] = []
+    stop_token_ids: list[Count] = []
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=MAX_SALT_CHARS)] | None = None
+    user: str | None = None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
+    def check(self, model: ServedModel) -> None:
+        """Refuse what the types alone cannot."""
+        check_model(self.model, model)
+        if self.seed is not None and not -(2**63) <= self.seed < 2**64:
+            raise invalid("seed", "it must fit in 64 bits")
+        if self.stop_strings and model.tokenizer is None:
+            raise invalid("stop", "this model's folder has no tokenizer files; use stop_token_ids")
+        check_ids("logit_bias", self.logit_bias, model)
+        check_ids("stop_token_ids", self.stop_token_ids, model)
+
+    def check_fan_out(self, prompts: int, prompt_tokens: int, images: Sequence[Image] = ()) -> None:
+        param = "n" if self.n > 1 else "prompt"
+        ids = prompt_tokens + prompts * (len(self.logit_bias) + len(self.stop_token_ids))
+        for count, unit, limit in (
+            (prompts, "prompts", MAX_SEQUENCES),
+            (ids, "token ids", MAX_TOTAL_IDS),
+            (sum(len(image.pixels.rgb) for image in images if image.pixels), "bytes of pixels", MAX_TOTAL_PIXEL_BYTES),
+        ):
+            if self.n * count > limit:
+                raise invalid(param, f"n ({self.n}) x {count} {unit} is above {limit}; split the request")
+
+    def token_limit(self) -> tuple[str, int | None]:
+        """With the name of the field that gave it."""
+        return "max_tokens", self.max_tokens
+
+    def token_budget(self, prompt_tokens: int, model: ServedModel, *, default: int) -> int:
+        room, (param, asked) = model.max_seq_len - prompt_tokens, self.token_limit()
+        if asked is None:
+            return min(default, room)
+        if asked > room:
+            raise invalid(
+                param,
+                f"{asked} and the prompt's {prompt_tokens} tokens pass max_seq_len "
+                f"({model.max_seq_len}); ask for at most {room}",
+            )
+        return asked
+
+    def stop_ids(self, model: ServedModel) -> frozenset[int]:
+        asked = frozenset(self.stop_token_ids)
+        return asked if self.ignore_eos else asked | model.end_ids
+
+    def sampling(self, model: ServedModel, *, logprobs: int | None) -> Sampling:
+        return Sampling(
+            temperature=self.temperature if self.temperature >= MIN_TEMPERATURE else 0.0,
+            top_p=max(self.top_p, MIN_TOP_P),
+            top_k=self.top_k if 0 < self.top_k < model.vocab_size else 0,
+            seed=secrets.randbits(63) if self.seed is None else self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            logprobs=None if logprobs is None else min(logprobs, model.vocab_size),
+        )
+
+
+def check_model(name: str | None, model: ServedModel) -> None:
+    if name not in (None, model.name):
+        message = f"model {name!r:.100} is not served here; use {model.name!r} or leave it out"
+        raise ApiError(message, param="model", status=404, code="model_not_found")
+
+
+def refuse_unsupported(values: dict[str, Any], on_this_route: dict[str, tuple[Any, ...]]) -> None:
+    for name, harmless in (UNSUPPORTED | on_this_route).items():
+        if name in values and values[name] not in harmless:
+            raise invalid(name, "this field is not supported; leave it out")
+
+
+def check_prompt(prompt: list[int], model: ServedModel, param: str) -> None:
+    if not prompt:
+        raise invalid(param, "it is empty")
+    if len(prompt) >= model.max_seq_len:
+        raise invalid(
+            param,
+            f"{len(prompt)} tokens leave no room for an answer within max_seq_len ({model.max_seq_len}); "
+            "shorten it or raise max_seq_len",
+        )
+    if len(prompt) > model.max_prompt_tokens:
+        raise invalid(
+            param,
+            f"{len(prompt)} tokens do not fit in one step of max_num_tokens ({model.max_prompt_tokens}); "
+            "shorten it or serve with enable_chunked_prefill: true",
+        )
+    check_ids(param, prompt, model)
+
+
+def check_ids(param: str, ids: Collection[int], model: ServedModel) -> None:
+    if ids and (largest := max(ids)) >= model.vocab_size:
+        raise invalid(param, f"token id {largest} is outside the vocabulary (0 to {model.vocab_size - 1})")

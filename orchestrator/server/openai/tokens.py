@@ -1,0 +1,60 @@
+"""`POST /tokenize` and `POST /detokenize`, in vLLM's shapes."""
+
+from dataclasses import replace
+
+from msgspec import Struct
+
+from kimi_launch.orchestrator.server.body import parse_object, typed_fields
+from kimi_launch.orchestrator.server.errors import invalid
+from kimi_launch.orchestrator.server.openai.chat.request import checked_conversation
+from kimi_launch.orchestrator.server.openai.fields import Count, check_ids, check_model
+from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.orchestrator.server.streaming import Json
+
+MAX_TOKENS = 2**21  # above any max_seq_len, so that a client can learn by how much a prompt is too long
+MAX_TEXT_BYTES = 2**26
+_IDS_AT_ONCE = 65536  # joined in one call, which holds the GIL
+
+
+class _TokenizeFields(Struct, frozen=True):
+    model: str | None = None
+    prompt: str | None = None
+    add_generation_prompt: bool = True
+    return_token_strs: bool = False
+
+
+class _DetokenizeFields(Struct, frozen=True):
+    tokens: list[Count]
+    model: str | None = None
+
+
+def tokenize(body: bytes, model: ServedModel) -> Json:
+    values = parse_object(body)
+    fields = typed_fields(values, _TokenizeFields)
+    check_model(fields.model, model)
+    if (fields.prompt is None) != ("messages" in values):
+        raise invalid("prompt", "give either `prompt` or `messages`")
+    if fields.prompt is None:
+        conversation = replace(checked_conversation(values), awaits_answer=fields.add_generation_prompt)
+        prompt = model.prompt("messages", MAX_TOKENS).add(model.require_dialect().render(conversation))
+    else:
+        prompt = model.prompt("prompt", MAX_TOKENS).add([fields.prompt])
+    labels = [model.vocabulary.label(token) for token in prompt.token_ids] if fields.return_token_strs else None
+    count = len(prompt.token_ids)
+    return {"count": count, "max_model_len": model.max_seq_len, "tokens": prompt.token_ids, "token_strs": labels}
+
+
+def detokenize(body: bytes, model: ServedModel) -> Json:
+    fields = typed_fields(parse_object(body), _DetokenizeFields)
+    check_model(fields.model, model)
+    if model.tokenizer is None:
+        raise invalid("tokens", "this model's folder has no tokenizer files")
+    if len(fields.tokens) > MAX_TOKENS:
+        raise invalid("tokens", f"there are more than {MAX_TOKENS}; split the request")
+    check_ids("tokens", fields.tokens, model)
+    text = bytearray()
+    for first in range(0, len(fields.tokens), _IDS_AT_ONCE):
+        text += b"".join([model.vocabulary.bytes_of(token) for token in fields.tokens[first : first + _IDS_AT_ONCE]])
+        if len(text) > MAX_TEXT_BYTES:
+            raise invalid("tokens", f"their text is longer than {MAX_TEXT_BYTES // 2**20} MiB; split the request")
+    return {"prompt": text.decode(errors="replace")}

@@ -1,0 +1,95 @@
+"""The official client against the demo: nano-k3 on two ranks."""
+
+import json
+
+import openai
+import pydantic
+import pytest
+
+from tests.support.chats import CHAT_CASES, WEATHER, gathered
+from tests.support.deployments.server import served
+
+pytestmark = pytest.mark.slow
+
+PAD = 1536 + 21
+GREEDY = {"model": "kimi-k3", "temperature": 0, "max_completion_tokens": 200}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+@pytest.fixture(scope="module")
+def demo():
+    with served("demo") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def chat(demo):
+    with openai.OpenAI(base_url=f"{demo.url}/v1", api_key="none", max_retries=0) as client:
+        yield client.chat.completions
+
+
+def test_a_streamed_answer_thinks_first_and_equals_the_whole_one(chat):
+    request = GREEDY | {"messages": [user("Repeat: the river is cold")]}
+    chunks = list(chat.create(**request, stream=True, stream_options={"include_usage": True}))
+    reasoning, content, calls = gathered(chunk.choices[0].delta.model_dump() for chunk in chunks[:-1])
+    whole = chat.create(**request)
+    assert (content, calls, chunks[-2].choices[0].finish_reason) == ("the river is cold", [], "stop")
+    assert (whole.choices[0].message.reasoning_content, whole.choices[0].message.content) == (reasoning, content)
+    assert chunks[-1].usage.completion_tokens == whole.usage.completion_tokens
+    assert 0 < whole.usage.completion_tokens_details.reasoning_tokens < whole.usage.completion_tokens
+
+
+def test_a_tool_is_called_and_its_result_is_used(chat):
+    messages = [user("What is the weather in Paris?")]
+    with chat.stream(**GREEDY, messages=messages, tools=[WEATHER]) as stream:
+        (choice,) = stream.get_final_completion().choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+    assert json.loads(call.function.arguments) == {"city": "Paris"}
+
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "sunny, 21 C"}]
+    reply = chat.create(**GREEDY, messages=messages, tools=[WEATHER])
+    assert (reply.choices[0].finish_reason, "21" in reply.choices[0].message.content) == ("stop", True)
+    assert reply.usage.prompt_tokens_details.cached_tokens > 0
+
+
+def test_a_named_tool_is_called_whatever_the_question(chat):
+    parameters = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+    lamp = {
+        "type": "function",
+        "function": {"name": "lamp", "parameters": parameters | {"additionalProperties": False}},
+    }
+    named = {"type": "function", "function": {"name": "lamp"}}
+    reply = chat.create(**GREEDY, messages=[user("Hello")], tools=[WEATHER, lamp], tool_choice=named)
+    call = reply.choices[0].message.tool_calls[0].function
+    assert (call.name, json.loads(call.arguments) in ({"on": True}, {"on": False})) == ("lamp", True)
+
+
+def test_an_answer_follows_a_schema_that_the_model_never_saw(chat):
+    class Switches(pydantic.BaseModel):
+        left: bool
+        right: bool
+
+    reply = chat.parse(**GREEDY | {"temperature": 1}, seed=1, n=3, messages=[user("Hello")], response_format=Switches)
+    assert [type(choice.message.parsed) for choice in reply.choices] == [Switches] * 3
+
+
+def test_a_partial_answer_is_continued(chat):
+    messages = [user("Repeat: the river is cold"), {"role": "assistant", "content": "the river", "partial": True}]
+    assert chat.create(**GREEDY, messages=messages, reasoning_effort="none").choices[0].message.content == " is cold"
+
+
+def test_images_reach_the_model(chat):
+    def first_logprob(part):
+        request = GREEDY | {"max_completion_tokens": 1, "logprobs": True, "extra_body": {"return_token_ids": True}}
+        reply = chat.create(**request, messages=[user([part])])
+        return reply.choices[0].logprobs.content[0].logprob, reply.prompt_token_ids.count(PAD)
+
+    wide, tall = CHAT_CASES["images"]["request"]["messages"][0]["content"][1::2]
+    (first, wide_pads), (second, tall_pads) = first_logprob(wide), first_logprob(tall)
+    assert (first != second, wide_pads, tall_pads) == (True, 2, 4)
+    with pytest.raises(openai.BadRequestError, match=r"messages\[0\]\.content\[0\]\.image_url\.url"):
+        first_logprob({"type": "image_url", "image_url": {"url": wide["image_url"]["url"][:80]}})

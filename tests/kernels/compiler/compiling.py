@@ -1,0 +1,106 @@
+"""Compiles recorded launches as Triton's launcher would, with no GPU, and reports on each binary."""
+
+import re
+import subprocess
+import tempfile
+from functools import cache
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import KernelInterface, create_function_from_signature
+
+from tests.kernels.compiler.k3_launches import SHARED_BYTES
+from tests.kernels.compiler.sass_scan import register_hazards
+
+TENSOR_MEMORY_COLUMNS = 512
+
+
+@cache
+def multiplies(kernel):
+    """Whether it has a matrix product, itself or in a function that it calls."""
+    names, scope = kernel.fn.__code__.co_names, kernel.fn.__globals__
+    called = (scope[name] for name in names if isinstance(scope.get(name), KernelInterface))
+    return "dot" in names or "dot_scaled" in names or any(map(multiplies, called))
+
+
+@cache
+def _backend(capability):
+    return make_backend(GPUTarget("cuda", capability, 32))
+
+
+@cache
+def _binder(kernel, capability):
+    return create_function_from_signature(kernel.signature, kernel.params, _backend(capability))
+
+
+def variants(launches, capability):
+    """One launch for each compilation that Triton's launcher would make, with its bound arguments."""
+    found = {}
+    for launch in launches:
+        _, specialisation, options = bound = _binder(launch.kernel, capability)(*launch.args, **launch.kwargs)
+        found.setdefault((launch.kernel, str(specialisation), str(options)), (launch, bound))
+    return found
+
+
+def _tool_output(tool, option, cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.run([tool.path, option, file.name], capture_output=True, text=True, check=True).stdout
+
+
+def _scan(compiled):
+    """Only a `wgmma` whose left operand is a list of registers can have any, and disassembling is slow."""
+    if not re.search(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{", compiled.asm["ptx"]):
+        return []
+    return register_hazards(_tool_output(triton.knobs.nvidia.nvdisasm, "--print-code", compiled.asm["cubin"]))
+
+
+def resource_usage(cubin):
+    usage = _tool_output(triton.knobs.nvidia.cuobjdump, "-res-usage", cubin)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {"registers": int(registers), "stack_bytes": int(stack)}
+
+
+def compile_launches(launches, capability):
+    backend = _backend(capability)
+    for launch, bound in variants(launches, capability).values():
+        options, *source = launch.kernel._pack_args(backend, dict(launch.kwargs), *bound)
+        compiled = triton.compile(ASTSource(launch.kernel, *source), target=backend.target, options=options.__dict__)
+        yield {
+            "kernel": name_of(launch),
+            "capability": capability,
+            "triton": triton.__version__,
+            "shared_bytes": compiled.metadata.shared,
+            "tensor_memory_columns": getattr(compiled.metadata, "tmem_size", 0) or 0,
+            **resource_usage(compiled.asm["cubin"]),
+            "register_hazards": _scan(compiled),
+            "multiplies": multiplies(launch.kernel),
+            "tensor_cores": sorted(set(re.findall(r"tcgen05\.mma|wgmma|mma\.sync", compiled.asm["ptx"]))),
+            "constants": {name: str(value) for name, value in launch.kwargs.items()},
+            "reads_fp8": any(getattr(argument, "dtype", None) == torch.float8_e4m3fn for argument in launch.args),
+        }
+
+
+def name_of(launch):
+    """With its operator, such as `kda_decode._decode_kernel`."""
+    return f"{launch.kernel.fn.__module__.split('.')[-2]}.{launch.name}"
+
+
+def faults(report):
+    if report["stack_bytes"]:
+        yield f"spills {report['stack_bytes']} bytes"
+    if report["shared_bytes"] > SHARED_BYTES[report["capability"]]:
+        yield f"needs {report['shared_bytes']} bytes of shared memory"
+    if report["tensor_memory_columns"] > TENSOR_MEMORY_COLUMNS:
+        yield f"needs {report['tensor_memory_columns']} columns of tensor memory"
+    if report["multiplies"] and not report["tensor_cores"]:
+        yield "uses no tensor cores"
+    yield from hazards(report)
+
+
+def hazards(report):
+    if writes := report["register_hazards"]:
+        yield f"overwrites a running wgmma's operand {len(writes)} times, first at {writes[0]}"

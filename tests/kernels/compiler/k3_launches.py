@@ -1,0 +1,172 @@
+"""The Triton launches of real steps of a few-layer Kimi K3 rank, recorded on `meta` tensors."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from itertools import zip_longest
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+import triton
+
+from kimi_launch.kernels.registry.compiler_faults import FAULTS, Compiler
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.kernels.registry.tuning import trying
+from kimi_launch.kernels.registry.tuning_file import CHOICES
+from kimi_launch.kernels.sampling import Limits, Noise
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.startup.dummy_rank import few_layers
+from kimi_launch.workers.startup.warm_up import warm_up_plans
+from kimi_launch.workers.step import Prefill, StepPlan, Verify
+from tests.support.golden import K3_SHAPES
+from tests.support.gpu.meta import META, meta_rank
+from tests.support.gpu.triton_trace import recorded_launches
+from tests.support.workers.engines import settings_for
+
+# The most that one block may use, from CUDA's table of compute capabilities.
+SHARED_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024, 120: 99 * 1024}
+MOST_TOKENS = 8192
+
+TEP16, DEP16 = Layout(16, 16), Layout(16, 16, attention_dp=True)
+DRAFTER = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes"))
+DEPLOYMENTS = {
+    "TEP16": {"layout": TEP16, "draft_tokens": 7, "drafter": DRAFTER},
+    "DEP16": {"layout": DEP16, "draft_tokens": 7},
+    "DEP16 FP8": {"layout": DEP16, "fp8_cache": True, "fp8_weights": True},
+    "TEP16 FP8 cache": {"layout": TEP16, "fp8_cache": True},
+    "TEP8 DCP8": {"layout": Layout(8, 8, context_ranks=8), "draft_tokens": 7},
+    "TEP32": {"layout": Layout(32, 32)},
+    "TEP16 plain experts": {"layout": TEP16, "mxfp4": False},
+}
+SAMPLED_DEPLOYMENTS = ("TEP16", "DEP16 FP8")  # between them they launch every kernel
+
+
+class Step(NamedTuple):
+    plan: StepPlan
+    launches: list
+    warming_up: bool
+
+
+class Gpu(NamedTuple):
+    """All that a wrapper asks about its GPU. Targets that give the same answers share one recording."""
+
+    shared_bytes: int
+    faulty_compiler: Compiler | None
+
+    @classmethod
+    def of(cls, capability):
+        compiler = Compiler(triton.__version__, divmod(capability, 10))
+        return cls(SHARED_BYTES[capability], compiler if any(fault.affects(compiler) for fault in FAULTS) else None)
+
+    @contextmanager
+    def pretended(self):
+        with (
+            patch("kimi_launch.kernels.common.triton_common.shared_bytes", lambda _: self.shared_bytes),
+            patch("kimi_launch.kernels.registry.tuning.this_compiler", lambda: self.faulty_compiler),
+        ):
+            yield
+
+
+def empty(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def k3_settings(mxfp4=True, **changes):
+    sizes = {"max_batch_size": 256, "max_num_tokens": MOST_TOKENS, "max_seq_len": 131072}
+    policy = KernelPolicy("triton", capability=(10, 0))
+    settings = few_layers(settings_for(K3_SHAPES, dtype="bfloat16", kernels=policy, **sizes, **changes))
+    return replace(settings, model=replace(settings.model, moe=replace(settings.model.moe, mxfp4=mxfp4)))
+
+
+def odd_plans(settings):
+    """Steps of sizes that warm-up does not take, whose parts start at odd rows."""
+    for decodes, tokens in [(3, 0), (61, 0), (255, 0), (0, 17), (5, 700), (1, 3001)]:
+        yield StepPlan(
+            decode_slots=[RESERVED] * decodes,
+            decode_positions=[999] * decodes,
+            decode_token_ids=[0] * decodes,
+            prefills=[Prefill(RESERVED, 77, [0] * tokens, True, [])] if tokens else [],
+            verifies=[Verify(RESERVED, 9, [0] * 3)] if settings.draft_tokens and decodes < 9 else [],
+        )
+
+
+@cache
+def k3_steps(deployment, gpu):
+    """A rank's warm-up, and then some other steps."""
+    settings, steps = k3_settings(**DEPLOYMENTS[deployment]), []
+    with gpu.pretended(), meta_rank(settings, 4096) as (runner, _, _):
+        for plans in (warm_up_plans, odd_plans):
+            for plan in plans(settings):
+                plan.rank_tokens = (plan.tokens,) * settings.layout.ranks if settings.layout.attention_dp else ()
+                steps.append(Step(plan, _launches_of(runner, plan), plans is warm_up_plans))
+    return steps
+
+
+def other_tilings(deployment, gpu):
+    """Yields the warm-up's launches with each other value of one setting, as a tuning file may ask for them."""
+    settings, known = k3_settings(**DEPLOYMENTS[deployment]), set()
+    with gpu.pretended(), meta_rank(settings, 4096) as (runner, _, _):
+        for plan in warm_up_plans(settings):
+            with trying({}) as defaults:
+                _launches_of(runner, plan)
+            changes = [_changes(key, config) for key, config in defaults.items() if key not in known]
+            known.update(defaults)
+            for together in zip_longest(*changes):  # one change to each kernel at once, which saves steps
+                with trying(dict(filter(None, together))):
+                    launches = _launches_of(runner, plan)
+                yield from launches
+
+
+def _changes(key, config):
+    choices = CHOICES[key.kernel].items()
+    return [(key, {**config, name: value}) for name, values in choices for value in values if value != config[name]]
+
+
+def _launches_of(runner, plan):
+    """With zeros for whatever the step reads back."""
+
+    def zeros(tensor):
+        return torch.zeros_like(tensor, device="cpu")
+
+    reads = patch.multiple(torch.Tensor, cpu=zeros, tolist=lambda tensor: zeros(tensor).numpy().tolist())
+    with recorded_launches() as launches, reads:
+        runner.run(plan)
+    return launches
+
+
+def draw_launches():
+    """Five kinds of call, with the rows and first ids of several steps and ranks."""
+    from kimi_launch.kernels.sampling.triton_impl import draw
+
+    vocabulary = k3_settings(layout=TEP16).model.vocab
+    with recorded_launches() as launches:
+        for rows, rank in ((1, 0), (16, 1), (61, 15), (2048, 2)):
+            share, whole = (empty(torch.float32, rows, vocabulary // ranks) for ranks in (16, 1))
+            numbers = empty(torch.float32, rows)
+            noise, limits = Noise(numbers, numbers.long()), Limits(numbers.int(), numbers)
+            for options in ((), (noise,)):
+                draw(share, rank * share.shape[1], *options)
+                draw(whole, rank, *options)
+            draw(whole, 0, noise, limits)
+    return launches
+
+
+def guard_launches():
+    """A step makes these only where FlashInfer is installed."""
+    from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
+
+    lengths, table = empty(torch.int32, 16), empty(torch.int32, 16, 48)
+    with recorded_launches() as launches:
+        for dtype in (torch.bfloat16, torch.float8_e4m3fn):
+            hide_stale_rows(empty(dtype, 65536, 64, 576), table, lengths)
+        for heads in (6, 96):
+            clear_empty_sequences(empty(torch.bfloat16, 16, heads, 512), empty(torch.float32, 16, heads), lengths)
+    return launches
+
+
+def every_launch(capability, deployments):
+    steps = [step for name in deployments for step in k3_steps(name, Gpu.of(capability))]
+    return [*draw_launches(), *guard_launches(), *(each for step in steps for each in step.launches)]

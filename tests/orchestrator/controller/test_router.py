@@ -1,0 +1,126 @@
+import asyncio
+
+import pytest
+
+from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.controller.routing.prefix_index import Match
+from kimi_launch.orchestrator.controller.routing.router import Router
+from kimi_launch.workers.messages import Command, Load, Output, Report, Request
+
+
+class Bench:
+    """A router, and the commands that each replica has had from it."""
+
+    def __init__(self, replicas):
+        self.sent = [[] for _ in range(replicas)]
+        self.router = Router(replicas, lambda replica, command: self.sent[replica].append(command))
+
+    def ask(self, request_id, tokens=1, matches=None):
+        async def collect():
+            request = Request(id=request_id, prompt=[1] * tokens, max_tokens=4)
+            outputs = self.router.generate(request, matches or {})
+            return [token async for output in outputs for token in output.token_ids]
+
+        return asyncio.create_task(collect())
+
+    def answer(self, replica, request_id, token, finish=None):
+        self.router.deliver(replica, Report([Output(request_id, [token], finish_reason=finish)], Load()))
+
+    def given(self):
+        return [[request.id for command in sent for request in command.submit] for sent in self.sent]
+
+
+async def settle():
+    for _ in range(5):
+        await asyncio.sleep(0)
+
+
+def in_a_loop(test):
+    return lambda: asyncio.run(test())
+
+
+@in_a_loop
+async def test_a_burst_is_spread_evenly_in_one_command_for_each_replica():
+    bench = Bench(4)
+    _tasks = [bench.ask(request_id) for request_id in range(8)]
+    await settle()
+    assert bench.given() == [[0, 4], [1, 5], [2, 6], [3, 7]]
+    assert [len(sent) for sent in bench.sent] == [1] * 4
+
+
+@in_a_loop
+async def test_every_replica_hears_of_a_submission_and_of_a_cancellation():
+    bench = Bench(3)
+    task = bench.ask(7)
+    await settle()
+    task.cancel()
+    await settle()
+    assert bench.sent[0][1:] == [Command(cancel=[7])]
+    assert bench.sent[1] == bench.sent[2] == [Command(), Command()]
+
+
+@in_a_loop
+async def test_a_request_goes_to_the_fewest_requests_and_then_the_fewest_tokens():
+    bench = Bench(2)
+    tasks = [bench.ask(0, tokens=900), bench.ask(1), bench.ask(2)]
+    await settle()
+    bench.answer(0, 0, token=5, finish="stop")
+    tasks += [bench.ask(3, tokens=900), bench.ask(4)]
+    await settle()
+    assert bench.given() == [[0, 3, 4], [1, 2]]
+
+
+@in_a_loop
+async def test_a_request_follows_its_longest_prefix_until_that_replica_is_much_busier():
+    bench = Bench(3)
+    _tasks = [bench.ask(request_id, matches={1: Match(64, 256), 2: Match(128, 128)}) for request_id in range(8)]
+    await settle()
+    assert bench.given() == [[6], [3, 4, 5], [0, 1, 2, 7]]
+
+
+@in_a_loop
+async def test_equal_prefixes_leave_the_choice_to_the_load():
+    bench = Bench(3)
+    _tasks = [bench.ask(request_id, matches={0: Match(), 1: Match(0, 64), 2: Match(0, 64)}) for request_id in range(4)]
+    await settle()
+    assert bench.given() == [[], [0, 2], [1, 3]]
+
+
+@in_a_loop
+async def test_outputs_reach_their_request_and_a_finished_one_is_not_cancelled():
+    bench = Bench(1)
+    first, second = bench.ask(0), bench.ask(1)
+    await settle()
+    bench.answer(0, 1, token=10)
+    bench.answer(0, 99, token=0)  # of a request that was cancelled
+    bench.answer(0, 0, token=20, finish="stop")
+    bench.answer(0, 1, token=11, finish="length")
+    assert (await first, await second) == ([20], [10, 11])
+    await settle()
+    assert len(bench.sent[0]) == 1
+    assert bench.router.replicas[0].served == 2
+    assert bench.router.silence_s() == 0
+
+
+@in_a_loop
+async def test_a_request_that_ends_before_it_is_sent_never_reaches_a_rank():
+    bench = Bench(1)
+    task = bench.ask(0)
+    await asyncio.sleep(0)
+    bench.router.fail_all("rank 1 died")
+    with pytest.raises(Unavailable, match="rank 1 died"):
+        await task
+    assert bench.sent == [[Command()]]
+    assert bench.router.silence_s() == 0
+
+
+@in_a_loop
+async def test_silence_outlasts_a_client_that_gives_up_and_ends_with_a_report():
+    bench = Bench(2)
+    task = bench.ask(0)
+    await asyncio.sleep(0.05)
+    task.cancel()
+    await settle()
+    assert bench.router.silence_s() > 0.02
+    bench.router.deliver(0, Report([], Load()))
+    assert bench.router.silence_s() == 0

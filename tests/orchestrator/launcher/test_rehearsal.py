@@ -1,0 +1,68 @@
+"""The rehearsal's miniature must forgive rounding and expose faults, at K3's depth and with an FP8 cache."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from kimi_launch.orchestrator.launcher.rehearsal import NEW_TOKENS, PROMPT_LENGTHS, TOLERANCE, write_miniature
+from kimi_launch.workers.model.layers.mla import LatentAttention
+from kimi_launch.workers.spec.miniature import VOCAB
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from tests.support.golden import K3_SHAPES
+from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
+
+pytestmark = pytest.mark.slow
+
+RANKS = 16
+
+
+def answer(rank):
+    requests = [greedy(n, [(7 * i + n) % VOCAB for i in range(n)], NEW_TOKENS) for n in PROMPT_LENGTHS]
+    return torch.tensor([[each.chosen for each in output.logprobs] for output in complete(rank.engine(), requests)])
+
+
+@pytest.fixture(scope="module")
+def miniature(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("miniature")
+    write_miniature(read_config(K3_SHAPES), Layout(RANKS, RANKS), folder)
+    rank = loaded_rank(settings_for(folder, fp8_cache=True, max_batch_size=3, block_reuse=False))
+    return rank, answer(rank)
+
+
+@contextmanager
+def restoring(tensors):
+    saved = [tensor.clone() for tensor in tensors]
+    yield tensors
+    for tensor, values in zip(tensors, saved, strict=True):
+        tensor.copy_(values)
+
+
+def test_rounding_stays_far_below_the_tolerance(miniature):
+    rank, expected = miniature
+    torch.manual_seed(0)
+    with restoring([layer.attention.out_proj._weight for layer in rank.model.layers]) as weights:
+        for weight in weights:
+            weight *= 1 + 1e-6 * torch.randn_like(weight)
+        difference = (answer(rank) - expected).abs().max()
+    assert 0 < difference < TOLERANCE / 5
+
+
+def one_ranks_mla_heads(model):
+    attentions = [layer.attention for layer in model.layers if isinstance(layer.attention, LatentAttention)]
+    return [attention.out_proj._weight.chunk(RANKS, dim=1)[0] for attention in attentions]
+
+
+def one_ranks_expert(model):
+    return [layer.ffn.experts.down.values[0] for layer in model.layers[1:]]
+
+
+@pytest.mark.parametrize("lost", [one_ranks_mla_heads, one_ranks_expert])
+def test_a_lost_share_goes_far_above_it(miniature, lost):
+    rank, expected = miniature
+    with restoring(lost(rank.model)) as weights:
+        for weight in weights:
+            weight.zero_()
+        difference = (answer(rank) - expected).abs().max()
+    assert difference > 10 * TOLERANCE

@@ -1,0 +1,75 @@
+"""One rank of a model of any size, on `meta` tensors and torch's fake process group.
+
+Reading a `meta` tensor's value raises, so a step that runs here never waits for its device.
+"""
+
+import weakref
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kimi_launch.kernels.registry.suite import load_kernels
+from kimi_launch.workers.distributed.group import Group
+from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.model.dspark import DSpark
+from kimi_launch.workers.model.kimi import Decoder
+from kimi_launch.workers.model.weights import Weights
+from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.runner.model_runner import Runner
+from kimi_launch.workers.runner.sampling.sampler import Sampler
+from kimi_launch.workers.spec.drafter_config import drafter_weights
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+
+META = torch.device("meta")
+
+
+class MemoryTrace(TorchDispatchMode):
+    """Counts the bytes of the `meta` tensors that are made under it, for as long as each lives."""
+
+    def __init__(self):
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta and id(tensor.untyped_storage()) not in given:
+                self._add(size := tensor.untyped_storage().nbytes())
+                weakref.finalize(tensor.untyped_storage(), self._add, -size)
+        return result
+
+    def _add(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+@contextmanager
+def meta_model(settings, rank=0, symmetric=None):
+    """Yields the model, its sampler and its weights. `symmetric` carries the small all-reduces."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=settings.layout.ranks)
+    try:
+        context = Group(dist.new_subgroups(settings.layout.context_ranks)[0])
+        mesh = Mesh(settings.layout, rank, META, world=Group(dist.group.WORLD, symmetric), context=context)
+        weights = Weights.allocate(settings, rank, META)
+        model = Decoder(Rig(settings, mesh, load_kernels(settings.kernels.backends(), META)), weights)
+        yield model, Sampler(model.rig), weights
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def meta_rank(settings, pages, rank=0, symmetric=None):
+    """Yields the runner, the weights and the pools."""
+    with meta_model(settings, rank, symmetric) as (model, sampler, weights):
+        pools = Pools(settings, pages if isinstance(pages, PoolSizes) else PoolSizes(pages), META)
+        dspark = None
+        if settings.drafter:
+            own = Weights.allocate(settings, rank, META, drafter_weights(settings.drafter))
+            dspark = DSpark(model.rig, settings.drafter, own, model.vocabulary)
+        yield Runner(model, pools, sampler, dspark), weights, pools

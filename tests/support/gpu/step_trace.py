@@ -1,0 +1,99 @@
+"""Counts what a step on `meta` tensors would put on a GPU's stream: kernels, memsets, copies and collectives.
+
+A library product counts once, although cuBLAS may split one in two.
+"""
+
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kimi_launch.workers.distributed.symmetric import BUFFER_BYTES, SymmetricAllReduce
+from kimi_launch.workers.messages import Request
+from kimi_launch.workers.scheduler.scheduler import Scheduler
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.step import Sampled
+from tests.support.gpu.meta import META, meta_rank
+from tests.support.gpu.triton_trace import recorded_launches
+
+NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+# Allowances for what takes several passes on CUDA when its rows are as long as a vocabulary.
+SEVERAL_LAUNCHES = {"sort": 12, "topk": 12, "cumsum": 2, "index_put_": 2, "logsumexp": 8}
+NCCL_DTYPES = {torch.int8, torch.uint8, torch.int32, torch.int64, torch.half, torch.bfloat16, torch.float, torch.double}
+
+
+class StepTrace(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launches, self.collectives = Counter(), Counter()
+        self.collective_bytes = Counter()  # of each call's largest tensor
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        with self:  # under inference mode, composites such as `contiguous` and `linear` arrive whole
+            result = operator.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        result = operator(*args, **kwargs)
+        if operator.namespace in ("c10d", "symm_mem"):
+            self.collectives[name.strip("_")] += 1
+            messages = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+            assert {each.dtype for each in messages} <= NCCL_DTYPES
+            self.collective_bytes[name.strip("_")] += max(each.nbytes for each in messages)
+        elif not (operator.is_view or torch.Tag.inplace_view in operator.tags or name in NO_LAUNCH):
+            if any(isinstance(each, torch.Tensor) and each.is_meta and each.numel() for each in tree_leaves(result)):
+                self.launches[f"torch {name}"] += SEVERAL_LAUNCHES.get(name, 1)
+            if name in PRODUCTS and (copies := _copies_around_product(args, result)):
+                self.launches["torch copy for a product"] += copies
+        return result
+
+
+def _copies_around_product(args, result):
+    """BLAS needs a unit stride in each matrix, and adds only onto its result."""
+    *added, left, right = (each for each in args if isinstance(each, torch.Tensor))
+    return sum(1 not in matrix.stride()[-2:] for matrix in (left, right, result)) + sum(x is not result for x in added)
+
+
+@contextmanager
+def traced():
+    """Yields a `StepTrace`, which is complete at the end of the block."""
+    with recorded_launches() as launches, StepTrace() as trace:
+        yield trace
+    trace.launches.update(f"triton {launch.name.strip('_').removesuffix('_kernel')}" for launch in launches)
+
+
+@contextmanager
+def meta_symmetric_memory(ranks):
+    with torch.library._scoped_library("symm_mem", "IMPL") as library:
+        library.impl("multimem_all_reduce_", lambda staged, reduce_op, group_name: staged, "Meta")
+        for name in ("one_shot_all_reduce_out", "two_shot_all_reduce_out"):
+            library.impl(name, lambda staged, reduce_op, group_name, out: out, "Meta")
+        yield SymmetricAllReduce(torch.empty(BUFFER_BYTES, dtype=torch.uint8, device=META), ranks)
+
+
+def trace_decode_step(settings, sequences, sampling, symmetric=False):
+    """The last rank's second decode step, planned ahead as in steady serving. No launch depends on the context."""
+    pools, layout = PoolSizes(2 * sequences + 1), settings.layout
+    scheduler = Scheduler(settings, pools)
+    for index in range(sequences):
+        scheduler.submit(Request(id=index, prompt=[index], max_tokens=9, sampling=sampling))
+
+    def step(runner, plan):
+        plan.rank_tokens = (plan.tokens,) * layout.ranks if layout.replicas > 1 else ()
+        assert runner.launch(plan).token_ids.shape == (sequences,)
+        following = scheduler.schedule_ahead(plan)
+        scheduler.commit(plan, Sampled([5] * sequences))
+        return following or scheduler.schedule()
+
+    with (
+        meta_symmetric_memory(layout.ranks) if symmetric else nullcontext() as all_reduce,
+        meta_rank(settings, pools, layout.ranks - 1, all_reduce) as (runner, _, _),
+    ):
+        with recorded_launches(keep=False):
+            plan = step(runner, step(runner, scheduler.schedule()))
+        with traced() as trace:
+            step(runner, plan)
+    return trace

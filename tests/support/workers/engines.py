@@ -1,0 +1,68 @@
+"""Engines in the test's own process, with no Ray and no HTTP."""
+
+import torch
+
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.worker import Rank
+from tests.support.golden import MODELS
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+
+
+def settings_for(model="mini-k3", **changes):
+    """FP32 on one rank, for a golden miniature's name or a folder."""
+    folder = MODELS.get(model, model)
+    defaults = {
+        "model": read_config(folder).first_layers(changes.pop("max_layers", None)),
+        "checkpoint": folder,
+        "layout": Layout(1, 1),
+        "dtype": "float32",
+        "kernels": KernelPolicy(changes.pop("backend", "auto"), capability=CAPABILITY),
+        "max_batch_size": 16,
+        "max_num_tokens": 2048,
+        "max_seq_len": 1024,
+        "max_cache_tokens": 8192,
+    }
+    return EngineSettings(**defaults | changes)
+
+
+def loaded_rank(settings):
+    rank = Rank(settings, 0, DEVICE)
+    rank.load()
+    rank.allocate()
+    return rank
+
+
+def greedy(request_id, prompt, max_tokens=16, **fields):
+    return Request(id=request_id, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(logprobs=0), **fields)
+
+
+def merge_outputs(outputs):
+    """Each request's outputs joined into its first, by request id."""
+    merged = {}
+    for output in outputs:
+        whole = merged.setdefault(output.request_id, output)
+        if whole is not output:
+            assert whole.finish_reason is None
+            assert (output.prompt_logprobs, output.cached_tokens) == (None, 0)
+            whole.token_ids += output.token_ids
+            if output.logprobs:
+                whole.logprobs += output.logprobs
+            whole.finish_reason, whole.error = output.finish_reason, output.error
+    return merged
+
+
+def complete(engine, requests):
+    """Submit `requests` together, and return their whole outputs in the same order."""
+    for request in requests:
+        engine.scheduler.submit(request)
+    outputs = []
+    while engine.scheduler.has_requests:
+        outputs += engine.step()
+    merged = merge_outputs(outputs)
+    return [merged[request.id] for request in requests]

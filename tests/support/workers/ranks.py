@@ -1,0 +1,116 @@
+"""Real ranks in their own processes, over a real process group, without Ray."""
+
+import multiprocessing
+import queue
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import torch
+
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.workers.distributed.parallel_state import open_rendezvous
+from kimi_launch.workers.messages import Command
+from kimi_launch.workers.worker import Rank
+from tests.support.workers.engines import merge_outputs
+
+DEADLINE_S = 120
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["kimi_launch.workers.worker"])  # torch is imported once, not once a rank
+
+
+class QueueMailbox:
+    def __init__(self, reports):
+        self.commands, self.reports = _context.Queue(), reports
+
+    def receive(self, *, wait):
+        commands = [self.commands.get()] if wait else []
+        while True:
+            try:
+                commands.append(self.commands.get_nowait())
+            except queue.Empty:
+                return commands
+
+    def send(self, report):
+        self.reports.put(report)
+
+
+def _run_rank(settings, index, port, mailbox, prepare):
+    torch.set_num_threads(1)
+    on_gpus = settings.kernels.capability is not None
+    if on_gpus and torch.cuda.device_count() < settings.layout.ranks:
+        on_gpus, settings = False, replace(settings, kernels=KernelPolicy())
+    rank = Rank(settings, index, torch.device(f"cuda:{index}" if on_gpus else "cpu"))
+    rank.connect("127.0.0.1", port)
+    rank.load()
+    rank.allocate()
+    if prepare:
+        prepare(rank)
+    rank.serve(mailbox)
+
+
+class Ranks:
+    def __init__(self, replicas):
+        self.reports = _context.Queue()
+        self.mailboxes = [QueueMailbox(self.reports) for _ in range(replicas)]
+        self.load = None  # in the latest report
+        self.processes = []
+
+    def complete(self, requests, replica_of=lambda request: request.id):
+        self.submit(requests, replica_of)
+        return self.collect(requests)
+
+    def submit(self, requests, replica_of):
+        for request in requests:
+            for index, mailbox in enumerate(self.mailboxes):
+                mine = replica_of(request) % len(self.mailboxes) == index
+                mailbox.commands.put(Command(submit=[request] if mine else []))
+
+    def collect(self, requests, cancel_once_begun=None):
+        """`cancel_once_begun`: the id of a further request, which is cancelled at the first report."""
+        outputs, wanted = [], {request.id for request in requests}
+        while sum(output.finish_reason is not None for output in outputs) < len(requests):
+            report = self._next_report()
+            outputs += [output for output in report.outputs if output.request_id in wanted]
+            self.load = report.load
+            if cancel_once_begun is not None:
+                for mailbox in self.mailboxes:
+                    mailbox.commands.put(Command(cancel=[cancel_once_begun]))
+                cancel_once_begun = None
+        merged = merge_outputs(outputs)
+        return [merged[request.id] for request in requests]
+
+    def _next_report(self):
+        deadline = time.monotonic() + DEADLINE_S
+        while True:
+            with suppress(queue.Empty):
+                return self.reports.get(timeout=0.5)
+            assert all(process.is_alive() for process in self.processes), "a rank has died"
+            assert time.monotonic() < deadline, f"no report for {DEADLINE_S} s"
+
+
+@contextmanager
+def running_ranks(settings, prepare=None):
+    """`prepare` is called with each rank, in its own process, before it serves."""
+    layout, store = settings.layout, open_rendezvous("127.0.0.1")
+    ranks = Ranks(layout.replicas)
+    mailboxes = [
+        ranks.mailboxes[i // layout.replica_ranks] if layout.is_leader(i) else None for i in range(layout.ranks)
+    ]
+    processes = ranks.processes = [
+        _context.Process(target=_run_rank, args=(settings, index, store.port, mailbox, prepare))
+        for index, mailbox in enumerate(mailboxes)
+    ]
+    for process in processes:
+        process.start()
+    try:
+        yield ranks
+        for mailbox in ranks.mailboxes:
+            mailbox.commands.put(Command(stop=True))
+        for process in processes:
+            process.join(DEADLINE_S)
+        assert [process.exitcode for process in processes] == [0] * layout.ranks
+    finally:
+        for process in processes:
+            process.kill()

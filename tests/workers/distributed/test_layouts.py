@@ -1,0 +1,65 @@
+import time
+
+import pytest
+
+from kimi_launch.workers.messages import Command, Request, Sampling
+from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
+from kimi_launch.workers.spec.parallel_config import Layout
+from tests.support.configs import odd_k3, odd_linear
+from tests.support.golden import text_cases
+from tests.support.reference import Reference
+from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
+from tests.support.workers.ranks import running_ranks
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = [[(11 * i + length) % 300 for i in range(length)] for length in (1, 70, 9, 33, 2)]
+
+
+@pytest.mark.parametrize(
+    ("config", "layout"),
+    [
+        (odd_k3(), Layout(3, 3)),
+        (odd_k3(), Layout(3, 3, attention_dp=True)),
+        (odd_k3(num_shared_experts=0), Layout(6, 3)),
+        (odd_k3(), Layout(4, 2, attention_dp=True)),
+        (odd_linear(), Layout(3, 3)),
+        (odd_linear(), Layout(3, 1, attention_dp=True)),
+    ],
+    ids=["k3 TEP3", "k3 DEP3", "k3 TEP6 EP3", "k3 DEP4 EP2", "linear TEP3", "linear DEP3 EP1"],
+)
+def test_odd_shapes_in_every_layout(tmp_path, config, layout):
+    write_random_checkpoint(config, tmp_path)
+    settings = settings_for(tmp_path, layout=layout, max_num_tokens=40, page_size=5, max_expert_tokens=50)
+    sampling = Sampling(temperature=1.0, top_k=50, seed=3, presence_penalty=0.5)
+    seeded = Request(id=len(PROMPTS), prompt=PROMPTS[2], max_tokens=8, sampling=sampling)
+    with running_ranks(settings) as ranks:
+        *outputs, drawn = ranks.complete([greedy(i, p, 3 + i) for i, p in enumerate(PROMPTS)] + [seeded])
+    reference = Reference(tmp_path)
+    for prompt, output in zip(PROMPTS, outputs, strict=True):
+        reference.check_greedy(prompt, output.token_ids, [logprobs.chosen for logprobs in output.logprobs])
+    assert drawn.token_ids == complete(loaded_rank(settings_for(tmp_path)).engine(), [seeded])[0].token_ids
+
+
+def test_a_plan_larger_than_one_frame_reaches_the_followers():
+    prompt = [256 + i % 200 for i in range(4000)]
+    changes = {"max_num_tokens": 4096, "max_seq_len": 4096}
+    with running_ranks(settings_for("mini-linear", layout=Layout(2, 2), **changes)) as ranks:
+        (output,) = ranks.complete([greedy(0, prompt, 2)])
+    alone = loaded_rank(settings_for("mini-linear", **changes)).engine()
+    assert output.token_ids == complete(alone, [greedy(0, prompt, 2)])[0].token_ids
+
+
+def test_idle_dep_ranks_wake_whatever_the_order_of_their_mail():
+    case = text_cases("mini-linear")["len3"]
+    with running_ranks(settings_for("mini-linear", layout=Layout(2, 2, attention_dp=True))) as ranks:
+        busy, idle = (mailbox.commands for mailbox in ranks.mailboxes)
+        assert ranks.complete([greedy(0, case["prompt"])])[0].token_ids == case["greedy"]
+        # The idle rank has had both of its wake-up calls, and agreed on an empty step, before the request comes.
+        idle.put(Command())
+        idle.put(Command())
+        time.sleep(0.2)
+        busy.put(Command(cancel=[0]))
+        time.sleep(0.2)
+        busy.put(Command(submit=[request := greedy(1, case["prompt"])]))
+        assert ranks.collect([request])[0].token_ids == case["greedy"]

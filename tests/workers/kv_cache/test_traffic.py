@@ -1,0 +1,177 @@
+"""The scheduler and both tiers under any traffic, in tiny pools, with slow and failing transfers."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from kimi_launch.workers.kv_cache.hashing import event_hash
+from kimi_launch.workers.messages import Request
+from kimi_launch.workers.scheduler.scheduler import Scheduler
+from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
+from kimi_launch.workers.spec.memory.sizing import PoolSizes, host_page_bytes
+from kimi_launch.workers.spec.parallel_config import Layout
+from tests.support.workers.engines import settings_for
+from tests.support.workers.pretend_rank import PretendRank, next_token
+
+pytestmark = pytest.mark.slow
+
+MAX_SEQ_LEN = 24
+HOSTS = [(0, 0), (3, 0), (1, 1), (6, 2), (20, 5), (200, 50)]  # room for (pages, checkpoints)
+RUNS = 60
+
+
+class Traffic(RuleBasedStateMachine):
+    scheduler = ahead = None
+    steps_ahead = 0
+
+    @initialize(
+        page_size=st.integers(1, 5),
+        owners=st.sampled_from([1, 1, 2, 4]),
+        spare_pages=st.integers(0, 5),
+        checkpoints=st.sampled_from([0, 1, 2, 4, 30]),
+        host=st.sampled_from(HOSTS),
+        batch=st.integers(1, 4),
+        budget=st.integers(1, 30),
+        chunked=st.booleans(),
+        interval=st.sampled_from([0, 3, 8]),
+        seed=st.integers(0, 2**16),
+        drafts=st.sampled_from([0, 0, 2, 7]),
+    )
+    def start(self, page_size, owners, spare_pages, checkpoints, host, batch, budget, chunked, interval, seed, drafts):
+        limits = {"max_batch_size": batch, "max_num_tokens": budget, "max_seq_len": MAX_SEQ_LEN}
+        limits |= {"page_size": page_size, "chunked_prefill": chunked, "checkpoint_interval": interval}
+        limits |= {"layout": Layout(4, 4, context_ranks=owners), "cache_events": "full"}
+        limits |= {"draft_tokens": drafts, "draft_backoff": False}
+        bare = settings_for(**limits)
+        host_bytes = host[0] * host_page_bytes(bare) + host[1] * unit_bytes(bare, "mamba")
+        self.settings = settings_for(**limits, host_cache_bytes=host_bytes)
+        sizes = PoolSizes(bare.rank_pages_for(MAX_SEQ_LEN) + spare_pages, checkpoints)
+        self.scheduler, self.rank = Scheduler(self.settings, sizes), PretendRank(self.settings)
+        self.tiers, self.random = self.scheduler.cache.tiers, random.Random(seed)
+        self.texts, self.open, self.announced = [[]], {}, set()
+
+    @rule(kept=st.integers(0, MAX_SEQ_LEN), added=st.integers(0, 12), max_tokens=st.integers(0, 15))
+    def arrive(self, kept, added, max_tokens):
+        """Part or all of an earlier conversation, and something new."""
+        prompt = self.random.choice(self.texts)[:kept] + self.random.choices(range(3), k=added) or [0]
+        prompt = prompt[: min(self.settings.max_prompt_tokens, MAX_SEQ_LEN - 1)]
+        salt = self.random.choice([None, None, None, "other"])
+        stop_ids = frozenset(self.random.choice([[], [], [2]]))
+        request = Request(id=len(self.texts), prompt=prompt, max_tokens=max_tokens, cache_salt=salt, stop_ids=stop_ids)
+        self.texts.append(list(prompt))
+        self.open[request.id] = request
+        self.scheduler.submit(request)
+
+    @precondition(lambda self: self.open)
+    @rule()
+    def cancel(self):
+        self.scheduler.cancel(self.open.pop(self.random.choice(list(self.open))).id)
+
+    @rule(steps=st.integers(1, 12), slow=st.booleans(), failing=st.booleans())
+    def run(self, steps, slow, failing):
+        for _ in range(steps):
+            self.step([True] * 4 + [None] * 8 * slow + [False] * failing)
+
+    @rule(slot=st.integers(1, 4))
+    def meet_a_nan(self, slot):
+        self.rank.poisoned = slot
+        self.step([True, None])
+        self.rank.poisoned = None
+
+    def step(self, endings):
+        def run(plan):
+            assert plan.tokens <= self.settings.max_num_tokens
+            return plan, self.rank.run(plan, lambda _: self.random.choice(endings))
+
+        plan, sampled = self.ahead or run(self.scheduler.schedule())
+        following = self.scheduler.schedule_ahead(plan) if self.random.random() < 0.9 else None
+        self.ahead = following and run(following)
+        self.steps_ahead += plan.ahead
+        for output in self.scheduler.commit(plan, sampled):
+            request, text = self.open[output.request_id], self.texts[output.request_id]
+            assert output.cached_tokens < len(request.prompt)
+            for token_id in output.token_ids:
+                assert token_id == next_token(text)
+                assert len(text) == len(request.prompt) or text[-1] not in request.stop_ids
+                text.append(token_id)
+            if output.finish_reason == "length":
+                assert len(text) == min(len(request.prompt) + request.max_tokens, MAX_SEQ_LEN)
+            if output.finish_reason:
+                del self.open[request.id]
+        self.events_describe_the_tree()
+        return plan
+
+    @invariant()
+    def events_describe_the_tree(self):
+        if self.scheduler is None:
+            return
+        for event in self.tiers.tree.take_events():
+            units = {(event.kind, event.medium, block) for block in event.hashes}
+            if event.stored:
+                assert not units & self.announced
+                parent = {("mla_attention", medium, event.parent) for medium in ("GPU", "CPU")}
+                assert event.parent is None or parent & self.announced
+                assert len(event.token_ids) == len(event.hashes) * self.settings.page_size
+                self.announced |= units
+            else:
+                assert units <= self.announced
+                self.announced -= units
+        held = set()
+        for digest, block in self.tiers.tree.blocks.items():
+            assert block.page is not None or block.host_page is not None
+            assert block.users or block.children or block.resumable
+            units = {("mla_attention", "GPU"): block.page, ("mla_attention", "CPU"): block.host_page}
+            units |= {("mamba", "GPU"): block.slot, ("mamba", "CPU"): block.host_state}
+            held |= {(*where, event_hash(digest)) for where, unit in units.items() if unit is not None}
+        assert held == self.announced
+        for unit in ("page", "slot"):
+            holders = Counter(getattr(block, unit) for block in self.tiers.tree.blocks.values())
+            assert all(count == 1 for number, count in holders.items() if number is not None)
+
+    def teardown(self):
+        if self.scheduler is None:
+            return
+        for _ in range(3000):
+            if not self.step([True]).has_work and not self.scheduler.has_requests:
+                break
+        assert not self.open, "stalled"
+        assert (self.scheduler.load.used_pages, self.scheduler.load.used_bytes) == (0, 0)
+        for root in [block for block in self.tiers.tree.blocks.values() if block.parent is None]:
+            self.tiers.discard(root)
+        load = self.scheduler.load
+        assert (self.tiers.pages.used, self.tiers.checkpoint_slots.used, load.cached_bytes, load.host_bytes) == (0,) * 4
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=300, stateful_step_count=60, derandomize=True, deadline=None)
+
+
+def test_long_runs_reach_every_path():
+    """Hypothesis favours short histories, in which the host seldom fills or gives anything back."""
+    seen = Counter()
+    for seed in range(RUNS):
+        draw, traffic = random.Random(seed), Traffic()
+        pools = [draw.choice([1, 2, 4]), draw.randint(0, 5), draw.choice([1, 2, 4, 30]), draw.choice(HOSTS[1:])]
+        steps = [draw.randint(1, 4), draw.randint(1, 30), draw.random() < 0.8, draw.choice([0, 3, 8])]
+        traffic.start(draw.randint(1, 5), *pools, *steps, seed, drafts=seed % 2 * 5)
+        for _ in range(80):
+            for _ in range(draw.choice([1, 1, 3])):
+                traffic.arrive(draw.choice([3, 12, 40]), draw.randint(0, 12), draw.randint(0, 14))
+            traffic.run(draw.randint(1, 14), slow=draw.random() < 0.5, failing=draw.random() < 0.2)
+            restoring = [each for each in traffic.scheduler.roster.running.values() if each.lease.restoring]
+            if restoring and draw.random() < 0.5:
+                traffic.scheduler.cancel(traffic.open.pop(restoring[0].sequence.request.id).id)
+                seen["cancelled in mid-transfer"] += 1
+            elif draw.random() < 0.03:
+                traffic.meet_a_nan(1)
+        load = traffic.scheduler.load
+        seen.update(device=load.device_hit_tokens, host=load.host_hit_tokens, preempted=load.preemptions)
+        seen.update(accepted=load.accepted_tokens, rejected=load.drafted_tokens - load.accepted_tokens)
+        seen.update(ahead=traffic.steps_ahead)
+        traffic.teardown()
+    assert len(seen) == 7
+    assert min(seen.values()) >= 10, seen

@@ -1,0 +1,199 @@
+"""The engine's drafts against those of a naive DSpark, on random weights."""
+
+import json
+import math
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
+from kimi_launch.workers.runner.spec_decode import dspark_proposer as drafter_module
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from tests.support.configs import odd_k3
+from tests.support.drafters import drafter_config, write_drafter
+from tests.support.dspark_reference import DSparkReference, yarn
+from tests.support.golden import K3_SHAPES
+from tests.support.noise import keyed_noise
+from tests.support.reference import Reference
+from tests.support.workers.engines import complete, loaded_rank, settings_for
+from tests.support.workers.ranks import running_ranks
+
+pytestmark = pytest.mark.slow
+
+K = 4
+PAGE = 8
+CONFIDENCE_TOLERANCE = 1e-4  # relative
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("target")
+    write_random_checkpoint(odd_k3("kmkmk"), folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _whole_drafts(monkeypatch):
+    monkeypatch.setattr(drafter_module, "MIN_CONFIDENCE", 0.0)
+
+
+def request(number, tokens, max_tokens=8, **sampling):
+    """Its seed is its id, by which the plans show whose a slot is."""
+    prompt = random.Random(number).choices(range(500), k=tokens)
+    return Request(id=number, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(seed=number, **sampling))
+
+
+def watch(log, texts, rank):
+    """Log each proposal as (request, the anchor's position, drafts, the tokens that its step kept).
+
+    With the requests' whole `texts`, the scheduler gets drafts of which 0, 1, 2... are right in their place.
+    """
+    finish, owners, turns = rank.runner.finish, {}, {}
+
+    def watched(step):
+        plan, sampled = step.plan, finish(step)
+        owners.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
+        for slot, row, token_ids in plan.emitted(sampled.token_ids) if sampled.drafts else ():
+            if slot in sampled.drafts:
+                owner, position = owners[slot], plan.sampled_rows()[1][row] + len(token_ids)
+                with log.open("a") as file:
+                    print(json.dumps([owner, position, sampled.drafts[slot], len(token_ids)]), file=file)
+                if texts:
+                    turns[owner] = right = (turns.get(owner, -1) + 1) % (K + 1)
+                    following = enumerate(texts[owner][position + 1 :][:K])
+                    sampled.drafts[slot] = [token if i < right else int(not token) for i, token in following]
+        return sampled
+
+    rank.runner.finish = watched
+
+
+def watch_leader(log, texts, rank):
+    drafter_module.MIN_CONFIDENCE = 0.0
+    if rank.mesh.rank == 0:
+        watch(log, texts, rank)
+
+
+class Pair:
+    """An engine's settings and the naive drafter, for one drafter's config."""
+
+    def __init__(self, target, folder, reading="prefix", config=None, **settings):
+        write_drafter(drafter_config(read_config(target), **config or {}), folder)
+        drafter = replace(read_drafter_config(folder), tap_reading=reading)
+        drafting = {"drafter": drafter, "drafter_checkpoint": folder, "draft_tokens": K, "draft_backoff": False}
+        self.plain = settings_for(target, page_size=PAGE, max_seq_len=256, max_batch_size=4)
+        self.settings = replace(self.plain, **drafting | settings)
+        self.naive = DSparkReference(folder, Reference(target), reading)
+        self.log = folder / "proposals"
+
+    def texts(self, requests):
+        """By plain decoding."""
+        outputs = complete(loaded_rank(self.plain).engine(), requests)
+        return {each.id: each.prompt + output.token_ids for each, output in zip(requests, outputs, strict=True)}
+
+    def engine(self, texts=None):
+        rank = loaded_rank(self.settings)
+        watch(self.log, texts, rank)
+        return rank.engine()
+
+    def take_proposals(self):
+        proposals = [json.loads(line) for line in self.log.read_text().splitlines()]
+        self.log.unlink()
+        return proposals
+
+    def expected(self, token_ids, sampling, context=None):
+        position, count, window = len(token_ids) - 1, self.settings.draft_tokens, self.settings.drafter.mla.window
+        keys = [(sampling.seed, sampling.choice, position + row) for row in range(count)]
+        noise = sampling.temperature * keyed_noise(keys, self.settings.model.vocab)
+        first_visible = max(position - window, 0) // PAGE * PAGE if window else 0
+        return self.naive.propose(token_ids, count, first_visible, noise, context)
+
+    def check(self, requests, outputs):
+        """Returns how many tokens each step before a proposal had kept."""
+        proposals = self.take_proposals()
+        for each, output in zip(requests, outputs, strict=True):
+            text, own = each.prompt + output.token_ids, [found for owner, *found in proposals if owner == each.id]
+            assert own[0][0] == len(each.prompt)
+            assert len(own) > 2
+            context = self.naive.context(text)
+            for position, drafts, _ in own:
+                assert drafts == self.expected(text[: position + 1], each.sampling, context).drafts, (each.id, position)
+        return [kept for *_, kept in proposals]
+
+
+def test_the_naive_rotation_gives_the_published_drafters_figures():
+    config = json.loads((K3_SHAPES.with_name("kimi-k3-dspark-shapes") / "config.json").read_text())
+    frequencies, sharpening = yarn(config["rope_parameters"], 64)
+    stretches = [min(max((pair - 15) / 11, 0), 1) for pair in range(32)]
+    assert frequencies.tolist() == pytest.approx([5e4 ** (-i / 32) * (1 - t + t / 32) for i, t in enumerate(stretches)])
+    assert 192**-0.5 * sharpening == pytest.approx(0.1308608, abs=1e-7)
+
+
+CASES = {
+    "prefix": {},
+    "mixture": {"reading": "mixture"},
+    "prefix at the ends of blocks": {"config": {"target_layer_ids": [1, 3]}},
+    "mixture at the ends of blocks": {"reading": "mixture", "config": {"target_layer_ids": [1, 3]}},
+    "window": {"config": {"sliding_window": 11}},
+    "chunked prefill": {"max_num_tokens": 13},
+    "one draft": {"draft_tokens": 1},
+    "no confidence head": {"config": {"enable_confidence_head": False, "confidence_head_with_markov": False}},
+    "a large epsilon": {"config": {"rms_norm_eps": 0.3}},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_drafts_are_the_naive_ones(target, tmp_path, case):
+    pair, requests = Pair(target, tmp_path, **CASES[case]), [request(0, 1), request(1, 14), request(2, 53)]
+    pair.check(requests, complete(pair.engine(), requests))
+
+
+def test_drafts_are_sampled_with_the_targets_noise(target, tmp_path):
+    pair = Pair(target, tmp_path)
+    requests = [request(7, 9, temperature=1.0), request(8, 20), request(9, 5, temperature=0.4, choice=2)]
+    pair.check(requests, complete(pair.engine(), requests))
+
+
+@pytest.mark.parametrize("case", ["prefix", "window"])
+def test_drafts_after_every_accepted_count(target, tmp_path, case):
+    pair, requests = Pair(target, tmp_path, **CASES[case]), [request(0, 3, 24), request(1, 30, 24, temperature=1.0)]
+    kept = pair.check(requests, complete(pair.engine(pair.texts(requests)), requests))
+    assert set(kept) == set(range(1, K + 2))
+
+
+def test_drafts_after_a_cached_prefix(target, tmp_path):
+    pair, requests = Pair(target, tmp_path), [request(0, 2 * PAGE + 3)]
+    engine = pair.engine()
+    for cached in (0, 2 * PAGE):
+        outputs = complete(engine, requests)
+        assert outputs[0].cached_tokens == cached
+        pair.check(requests, outputs)
+
+
+@pytest.mark.parametrize(
+    "case", [{}, CASES["mixture"], CASES["a large epsilon"], {"config": {"confidence_head_with_markov": False}}]
+)
+def test_drafts_are_cut_where_the_running_confidence_falls_short(target, tmp_path, monkeypatch, case):
+    """Limits just either side of each product also pin the hidden states, far more finely than an argmax does."""
+    pair, asked = Pair(target, tmp_path, block_reuse=False, **case), request(0, 21, 4)
+    engine = pair.engine()
+    expected = pair.expected(pair.texts([asked])[0][: len(asked.prompt) + 1], asked.sampling)
+    for row in range(K):
+        for kept, side in ((row + 1, -1), (row, 1)):
+            limit = math.prod(expected.confidences[: row + 1].tolist()) * (1 + side * CONFIDENCE_TOLERANCE)
+            monkeypatch.setattr(drafter_module, "MIN_CONFIDENCE", limit)
+            complete(engine, [asked])
+            assert pair.take_proposals()[0][1:3] == [len(asked.prompt), expected.drafts[:kept]]
+
+
+@pytest.mark.parametrize("case", ["prefix", "window"])
+def test_tep2_with_dcp2(target, tmp_path, case):
+    pair = Pair(target, tmp_path, layout=Layout(2, 2, context_ranks=2), max_num_tokens=19, **CASES[case])
+    requests = [request(0, 2, 24), request(1, 37, 24, temperature=0.7)]
+    with running_ranks(pair.settings, partial(watch_leader, pair.log, pair.texts(requests))) as ranks:
+        outputs = ranks.complete(requests)
+    assert set(pair.check(requests, outputs)) == set(range(1, K + 2))

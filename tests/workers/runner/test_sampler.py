@@ -1,0 +1,93 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kimi_launch.kernels.registry.suite import load_kernels
+from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.runner.sampling.sampler import Sampler
+from kimi_launch.workers.step import NOT_FINITE, Admission
+from tests.support.noise import keyed_noise
+from tests.support.workers.engines import DEVICE, settings_for
+
+PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15], device=DEVICE)
+DRAWS = 40_000
+
+
+def sampler_with(*settings, vocab=5, prompt=(), output=()):
+    engine = settings_for()
+    engine = replace(engine, model=replace(engine.model, vocab=vocab))
+    sampler = Sampler(Rig(engine, Mesh(engine.layout, 0, DEVICE), load_kernels(engine.kernels.backends(), DEVICE)))
+    for slot, sampling in enumerate(settings, 1):
+        sampler.admit(Admission(slot, sampling, list(prompt), list(output)))
+    return SimpleNamespace(sample=lambda logits, *columns: sampler.sample(logits, *map(np.array, columns)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "shares"),
+    [
+        ({"temperature": 1.0}, [0.1, 0.4, 0.05, 0.3, 0.15]),
+        ({"temperature": 0.5}, [0.01, 0.16, 0.0025, 0.09, 0.0225]),
+        ({"temperature": 1.0, "top_k": 3}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"temperature": 1.0, "top_k": 10**9}, [0.1, 0.4, 0.05, 0.3, 0.15]),
+        ({"temperature": 1.0, "top_p": 0.71}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"temperature": 1.0, "top_p": 0.69}, [0, 0.4, 0, 0.3, 0]),
+        ({"temperature": 1.0, "top_p": 0.8, "top_k": 3}, [0, 0.4, 0, 0.3, 0]),  # 0.7 of 0.85 is enough
+        ({"temperature": 1.0, "top_p": 1e-30}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1e-30, "top_p": 0.9}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1.0, "logit_bias": {1: -100.0, 2: 0.693147}}, [0.1, 0, 0.1, 0.3, 0.15]),
+    ],
+)
+def test_draws_follow_the_distribution(fields, shares):
+    token_ids = sampler_with(Sampling(**fields)).sample(
+        PROBABILITIES.log().expand(DRAWS, -1), [1] * DRAWS, range(DRAWS)
+    )
+    seen, expected = token_ids.bincount(minlength=5).cpu() / DRAWS, torch.tensor(shares) / sum(shares)
+    assert ((seen - expected).abs() <= 4 * (expected * (1 - expected) / DRAWS).sqrt()).all()
+
+
+def test_a_draw_does_not_depend_on_its_neighbours():
+    rows = [Sampling(temperature=1.0, seed=5), Sampling(), Sampling(temperature=2.0, top_p=0.5, presence_penalty=1.0)]
+    logits = torch.randn(3, 300, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    for position in range(20):
+        together = sampler_with(*rows, vocab=300).sample(logits, [1, 2, 3], [position] * 3)
+        alone = [sampler_with(row, vocab=300).sample(logits[i : i + 1], [1], [position]) for i, row in enumerate(rows)]
+        assert torch.equal(together, torch.cat(alone))
+
+
+def test_noise_differs_with_each_part_of_its_key_and_not_with_the_vocabulary():
+    keys = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (-1, 0, 0), (2**63, 0, 0), (1, 1, 0), (1, 0, 1)]
+    noise = keyed_noise(keys, 50_000)
+    assert (noise.corrcoef().cpu() - torch.eye(len(keys))).abs().max() < 0.02
+    assert noise.mean().item() == pytest.approx(0.5772, abs=0.01)
+    assert noise.var().item() == pytest.approx(1.6449, abs=0.02)
+    torch.testing.assert_close(keyed_noise(keys, 100), noise[:, :100])
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, [0, 0, 0, 0, 0]),
+        ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0]),
+        ({"frequency_penalty": 0.7}, [0, 0, 1, 0, 1]),
+        ({"repetition_penalty": 2.0}, [1, 0, 0, 0, 0]),  # token 0 is in the prompt
+    ],
+)
+def test_penalties_follow_the_history(fields, expected):
+    logits = torch.tensor([[3.0, 2.0, -1.0, -2.0, -3.0]], device=DEVICE)
+    sampler = sampler_with(Sampling(**fields), prompt=[0])
+    assert [sampler.sample(logits, [1], [i]).item() for i in range(5)] == expected
+    resumed = sampler_with(Sampling(**fields), prompt=[0], output=expected[:2])
+    assert [resumed.sample(logits, [1], [i]).item() for i in range(2, 5)] == expected[2:]
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_fail_their_row_alone(bad):
+    logits = PROBABILITIES.log().repeat(2, 1)
+    logits[0, 3] = bad
+    row = Sampling(temperature=1.0, top_p=0.1, frequency_penalty=1.0)
+    assert sampler_with(row, row).sample(logits, [1, 2], [0, 0]).tolist() == [NOT_FINITE, 1]

@@ -1,0 +1,258 @@
+"""Drafting changes no answer, whatever is drafted."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import count
+
+import pytest
+import torch
+
+from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from tests.support.drafters import drafter_config, write_drafter
+from tests.support.golden import LOGIT_TOLERANCE, MODELS, golden_tensors, text_cases
+from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
+from tests.support.workers.ranks import running_ranks
+
+pytestmark = pytest.mark.slow
+
+K = 4
+CASES = text_cases("mini-k3")
+DRAFTING = {"draft_tokens": K, "draft_backoff": False}
+
+
+def script(engine, texts):
+    """Draft the true continuation, wrong from a place that moves on by one each time. Returns the tally of those."""
+    turns, tally, planner = count(), Counter(), engine.scheduler.drafts
+    note = planner.note_verified
+
+    def drafts(drafting):
+        known, right = drafting.token_ids, next(turns) % (K + 1)
+        text = next(text for text in texts if text[: len(known)] == known)
+        return [token ^ (at >= right) for at, token in enumerate(text[len(known) :][:K])]
+
+    def note_verified(drafting, drafted, accepted):
+        tally[accepted] += 1
+        note(drafting, drafted, accepted)
+
+    planner.drafts, planner.note_verified = drafts, note_verified
+    return tally
+
+
+def assert_same(outputs, expected):
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert (output.token_ids, output.finish_reason) == (wanted.token_ids, wanted.finish_reason)
+        chosen = [[scores.chosen for scores in each.logprobs] for each in (output, wanted)]
+        assert chosen[0] == pytest.approx(chosen[1], abs=LOGIT_TOLERANCE)
+
+
+def assert_golden(outputs, cases):
+    for output, case in zip(outputs, cases, strict=True):
+        assert output.token_ids == case["greedy"], case["name"]
+        assert [scores.chosen for scores in output.logprobs] == pytest.approx(case["logprobs"], abs=LOGIT_TOLERANCE)
+
+
+def plain_and_scripted(requests, matchers=None, **changes):
+    expected = complete(loaded_rank(settings_for(**changes)).engine(matchers), requests)
+    engine = loaded_rank(settings_for(**DRAFTING | changes)).engine(matchers)
+    tally = script(engine, [each.prompt + output.token_ids for each, output in zip(requests, expected, strict=True)])
+    assert_same(complete(engine, requests), expected)
+    return expected, engine, tally
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_accepted_count_gives_the_golden_logits_beside_prefills(model):
+    cases = [case for case in text_cases(model).values() if case["name"] in ("len1", "len17", "len63", "len65")]
+    engine = loaded_rank(settings_for(model, **DRAFTING, page_size=4, max_num_tokens=24)).engine()
+    tally = script(engine, [case["prompt"] + case["greedy"] for case in cases])
+    start, mixed = engine.runner.start, []
+    engine.runner.start = lambda plan: mixed.append(plan.verifies and plan.prefills) or start(plan)
+    everything = Sampling(logprobs=512)
+    outputs = complete(
+        engine, [replace(greedy(i, case["prompt"]), sampling=everything) for i, case in enumerate(cases)]
+    )
+    assert_golden(outputs, cases)
+    assert (set(tally), any(mixed)) == (set(range(K + 1)), True)
+    for output, case in zip(outputs, cases, strict=True):
+        logprobs = torch.tensor([[value for _, value in sorted(scores.top)] for scores in output.logprobs])
+        expected = golden_tensors(model)[f"{case['name']}.logits"].log_softmax(dim=1)
+        torch.testing.assert_close(logprobs, expected, rtol=0, atol=LOGIT_TOLERANCE)
+
+
+@pytest.mark.parametrize("names", [["len17"], ["len3", "len17"]], ids=["alone", "together"])
+def test_nan_from_a_rejected_draft_reaches_no_answer(names):
+    cases, rank = [CASES[name] for name in names], loaded_rank(settings_for(**DRAFTING))
+    texts, engine = [case["prompt"] + case["greedy"] for case in cases], rank.engine()
+    embedding = engine.runner.model.vocabulary.embedding
+    embedding[sorted(set(range(len(embedding))).difference(*texts))] = torch.nan
+    tally = script(engine, texts)
+    assert_golden(complete(engine, [greedy(i, case["prompt"]) for i, case in enumerate(cases)]), cases)
+    assert set(tally) == set(range(K + 1))
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 8])
+def test_a_second_turn_resumes_from_accepted_tokens_alone(page_size):
+    requests = [greedy(n, CASES["len17"]["prompt"][:n], max_tokens=n + 8) for n in range(9, 15)]
+    changes = {"page_size": page_size, "max_layers": 4}
+    answers, engine, tally = plain_and_scripted(requests, **changes)
+    del engine.scheduler.drafts.drafts
+    turns = [greedy(each.id, each.prompt + answer.token_ids, 4) for each, answer in zip(requests, answers, strict=True)]
+    outputs = complete(engine, turns)
+    assert_same(outputs, complete(loaded_rank(settings_for(**changes)).engine(), turns))
+    assert [output.cached_tokens for output in outputs] == [(len(t.prompt) - 1) // page_size * page_size for t in turns]
+    assert set(tally) == set(range(K + 1))
+
+
+def test_seeds_penalties_stop_tokens_and_limits_hold_inside_a_run():
+    few = dict.fromkeys(range(40, 46), 12.0)  # so that the penalties have repeats to act on
+    samplings = [
+        Sampling(temperature=1.0, seed=5, top_p=0.9, top_k=50),
+        Sampling(logit_bias=few, frequency_penalty=1.5),
+        Sampling(logit_bias=few, presence_penalty=2.0, repetition_penalty=1.3, temperature=0.7, seed=1),
+    ]
+    requests = [
+        Request(id=i, prompt=[i + 1, 7, 9], max_tokens=30 + i, sampling=replace(sampling, logprobs=0))
+        for i, sampling in enumerate(samplings)
+    ]
+    answers, _, tally = plain_and_scripted(requests, max_layers=4)
+    assert tally[K]
+    stopping = [
+        replace(requests[0], id=at, stop_ids=frozenset(answers[0].token_ids[at : at + 1])) for at in range(5, 11)
+    ]
+    engine = loaded_rank(settings_for(**DRAFTING, max_layers=4)).engine()
+    script(engine, [requests[0].prompt + answers[0].token_ids])
+    for request, output in zip(stopping, complete(engine, stopping), strict=True):
+        end = answers[0].token_ids.index(*request.stop_ids) + 1
+        assert (output.token_ids, output.finish_reason) == (answers[0].token_ids[:end], "stop")
+
+
+class Rising:
+    """A grammar in which each token is one of the eight after the last."""
+
+    def __init__(self, constraint):
+        self.token_ids = [0]
+
+    def allowed(self):
+        return (0xFF << self.token_ids[-1] + 1).to_bytes(64, "little")
+
+    def accept(self, token_id):
+        assert 0 < token_id - self.token_ids[-1] <= 8
+        self.token_ids.append(token_id)
+        return True
+
+    def take_back(self, tokens):
+        del self.token_ids[len(self.token_ids) - tokens :]
+
+
+def test_a_grammar_holds_inside_a_run():
+    requests = [greedy(1, [5, 6], 40, constraint="rising"), greedy(2, [8, 9], 40)]
+    _, _, tally = plain_and_scripted(requests, Rising, max_layers=2)
+    assert tally[K] > 2
+
+
+def scripted_on_the_leader(rank):
+    make = rank.engine
+
+    def engine(matchers):
+        script(made := make(matchers), [case["prompt"] + case["greedy"] for case in CASES.values()][::-1])
+        return made
+
+    rank.engine = engine
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout(2, 2, context_ranks=2), Layout(2, 2, attention_dp=True)], ids=["DCP2", "DEP2"]
+)
+def test_scripted_runs_on_two_ranks(layout):
+    cases = [CASES[name] for name in ("len17", "len63", "len65")]
+    with running_ranks(settings_for(**DRAFTING, layout=layout, page_size=4), scripted_on_the_leader) as ranks:
+        assert_golden(ranks.complete([greedy(i, case["prompt"]) for i, case in enumerate(cases)]), cases)
+        assert 0 < ranks.load.accepted_tokens < ranks.load.drafted_tokens
+
+
+@pytest.fixture(scope="module")
+def dspark(tmp_path_factory):
+    config = drafter_config(read_config(MODELS["mini-linear"]))
+    folder = write_drafter(config, tmp_path_factory.mktemp("drafter"))
+    return {"drafter": read_drafter_config(folder), "drafter_checkpoint": folder}
+
+
+def spoil_scratch(rank, scheduler):
+    """NaN in every row that a running request has not kept, in both groups, and in all of KDA's records."""
+    size = rank.settings.page_size
+    for running in scheduler.roster.running.values():
+        for position in range(running.lease.cached, len(running.lease.pages) * size):
+            for arrays in rank.pools.arrays.values():
+                if len(arrays) == 1:
+                    arrays[0][running.lease.pages[position // size], position % size] = torch.nan
+    for records in rank.pools.all_records:
+        records.fill_(torch.nan)
+
+
+def test_no_scratch_row_reaches_the_host_or_a_later_request_and_restored_rows_draft_alike(dspark, monkeypatch):
+    monkeypatch.setattr("kimi_launch.workers.runner.spec_decode.dspark_proposer.MIN_CONFIDENCE", 0.0)
+    limits = {"page_size": 4, "max_seq_len": 96, "max_cache_tokens": 96, "host_cache_bytes": 2**22}
+    rank = loaded_rank(settings_for("mini-linear", **DRAFTING, **dspark, **limits))
+    engine, cases = rank.engine(), text_cases("mini-linear")
+    rank.runner.copier.host.zero_()
+    step, finish, proposals = engine.step, engine.runner.finish, []
+
+    def spoiling_step():
+        outputs = step()
+        spoil_scratch(rank, engine.scheduler)
+        return outputs
+
+    def recording_finish(started):
+        sampled = finish(started)
+        proposals.extend(sampled.drafts.values())
+        return sampled
+
+    engine.step, engine.runner.finish = spoiling_step, recording_finish
+    case, others = cases["len63"], [cases["len64"], cases["len65"]]
+    script(engine, [each["prompt"] + each["greedy"] for each in (case, *others)])
+    assert_golden(complete(engine, [greedy(0, case["prompt"])]), [case])
+    assert_golden(complete(engine, [greedy(1 + i, each["prompt"]) for i, each in enumerate(others)]), others)
+    del engine.scheduler.drafts.drafts
+
+    def second_turn(**fields):
+        proposals.clear()
+        (output,) = complete(engine, [greedy(3, case["prompt"] + case["greedy"], 8, **fields)])
+        return output, list(proposals)
+
+    restored, restored_drafts = second_turn()
+    assert (restored.cached_tokens, engine.scheduler.load.host_hit_tokens) == (76, 76)
+    computed, computed_drafts = second_turn(cache_salt="cold")
+    assert_same([restored], [computed])
+    assert restored_drafts == computed_drafts != []
+    host = rank.runner.copier.host.view(torch.float32)
+    assert host.any()
+    assert host.isfinite().all()
+
+
+def test_rows_written_while_nobody_drafts_are_those_written_at_once(dspark):
+    def draft_rows(proposing):
+        rank = loaded_rank(settings_for("mini-linear", **DRAFTING, **dspark, page_size=8, max_cache_tokens=1024))
+        engine = rank.engine()
+        engine.scheduler.drafts.wants_proposal = lambda _: proposing
+        complete(engine, [greedy(0, list(range(20)), 30)])
+        complete(engine, [greedy(1, [1], 1)])
+        pages = [block.page for block in engine.scheduler.cache.tiers.tree.blocks.values()]
+        return rank.pools.arrays[max(rank.pools.arrays)][0][pages]
+
+    deferred = draft_rows(False)
+    assert len(deferred) == 6
+    torch.testing.assert_close(deferred, draft_rows(True), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("max_layers", [None, 1, 4])
+def test_the_suffix_automaton_gives_the_plain_answers(max_layers):
+    requests = [greedy(i, case["prompt"]) for i, case in enumerate(CASES.values())]
+    engine = loaded_rank(settings_for(**DRAFTING, max_layers=max_layers)).engine()
+    outputs = complete(engine, requests)
+    assert engine.scheduler.load.drafted_tokens
+    if max_layers:
+        assert_same(outputs, complete(loaded_rank(settings_for(max_layers=max_layers)).engine(), requests))
+    else:
+        assert_golden(outputs, CASES.values())

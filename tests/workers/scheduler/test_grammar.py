@@ -1,0 +1,89 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+pytest.importorskip("llguidance")
+
+import jsonschema
+
+from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
+from kimi_launch.workers.messages import Constraint, Request, Sampling
+from tests.support.golden import text_cases
+from tests.support.grammars import MINI, Model, conversation, json_schema, members, tool
+from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
+
+pytestmark = pytest.mark.slow
+
+MODEL = Model(MINI)
+CASE = text_cases("mini-k3")["len17"]
+SCHEMA = members(a={"type": "string", "maxLength": 4}, b={"enum": [1, 2]}) | {"additionalProperties": False}
+AS_JSON = k3_constraint(conversation(response_format=json_schema(SCHEMA)), MODEL.grammars)
+AS_CALL = k3_constraint(
+    conversation(tools=[tool("f", members(a={"enum": ["x", "y"]}))], tool_choice=tool("f"), reasoning_effort="none"),
+    MODEL.grammars,
+)
+# Random weights would neither stop thinking nor keep their whitespace short.
+BIAS = {MINI.special_ids["<|close|>"]: 8.0} | dict.fromkeys(b" \t\r\n", -50.0)
+
+
+def engine_with(**changes):
+    return loaded_rank(settings_for(**changes)).engine(MODEL.grammars.matcher)
+
+
+def constrained(request_id, constraint, **sampling):
+    return Request(
+        id=request_id,
+        prompt=CASE["prompt"],
+        max_tokens=180,
+        sampling=Sampling(logit_bias=BIAS, seed=request_id, **sampling),
+        stop_ids=MODEL.end_ids,
+        constraint=constraint,
+    )
+
+
+REQUESTS = [
+    greedy(0, CASE["prompt"], len(CASE["greedy"])),
+    constrained(1, AS_JSON),
+    constrained(2, AS_JSON, temperature=1.0, top_p=0.5),
+    constrained(3, AS_JSON, temperature=1.5, top_k=5, repetition_penalty=1.1),
+    constrained(4, AS_CALL, temperature=1.0, top_k=400, logprobs=2),
+]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return engine_with()
+
+
+@pytest.fixture(scope="module")
+def outputs(engine):
+    return complete(engine, REQUESTS)
+
+
+def test_constrained_and_free_requests_share_a_batch(outputs):
+    free, *answers, call = outputs
+    assert free.token_ids == CASE["greedy"]
+    assert {output.finish_reason for output in (*answers, call)} == {"stop"}
+    for answer in answers:
+        jsonschema.validate(json.loads(MODEL.parse(answer.token_ids, "think")[0]), SCHEMA)
+    [(name, arguments)] = MODEL.parse(call.token_ids, "response")[1]
+    assert (name, json.loads(arguments)) in [("f", {"a": "x"}), ("f", {"a": "y"})]
+
+
+def test_a_grammar_keeps_its_place_across_chunks_and_preemptions(outputs):
+    cramped = engine_with(max_num_tokens=23, page_size=4, max_seq_len=160, max_cache_tokens=160, block_reuse=False)
+    assert [output.token_ids for output in complete(cramped, REQUESTS[:4])] == [each.token_ids for each in outputs[:4]]
+    assert cramped.scheduler.load.preemptions
+
+
+def test_with_no_stop_ids_a_finished_answer_goes_on_ending(engine, outputs):
+    whole = outputs[1].token_ids
+    [output] = complete(engine, [replace(REQUESTS[1], stop_ids=frozenset(), max_tokens=len(whole) + 3)])
+    assert (output.token_ids[:-3], output.finish_reason) == (whole, "length")
+    assert set(output.token_ids[-3:]) <= MODEL.end_ids
+
+
+def test_a_failed_grammar_fails_its_request_alone(engine):
+    free, failed = complete(engine, [REQUESTS[0], constrained(1, Constraint(AS_CALL.grammar, [0]))])
+    assert (free.token_ids, failed.token_ids, failed.finish_reason) == (CASE["greedy"], [], "error")

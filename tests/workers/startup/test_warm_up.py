@@ -1,0 +1,117 @@
+"""Warm-up meets every kernel variant that serving can, at K3's shapes. Launches are recorded on `meta` tensors."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.kernels.registry.tuning import trying
+from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
+from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.startup.dummy_rank import few_layers
+from kimi_launch.workers.startup.warm_up import warm_up_plans
+from kimi_launch.workers.step import Admission, Prefill, StepPlan, Verify
+from tests.support.golden import K3_SHAPES, ROOT
+from tests.support.gpu.meta import meta_rank
+from tests.support.gpu.triton_trace import recorded_launches
+from tests.support.workers.engines import settings_for
+
+SAMPLINGS = [Sampling(), Sampling(temperature=1.0), Sampling(temperature=0.5, top_k=5, frequency_penalty=1.0)]
+RECIPES = {
+    "TEP16 with DCP4 and DSpark": {"layout": Layout(16, 16, context_ranks=4), "fp8_cache": True, "dspark": True},
+    "DEP16 with FP8 weights": {"layout": Layout(16, 16, attention_dp=True), "fp8_weights": True},
+}
+
+
+def k3_settings(dspark=False, **changes):
+    limits = {"max_batch_size": 24, "max_num_tokens": 3000, "max_seq_len": 50_000, "graph_batch_sizes": (3, 16)}
+    drafter = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes")) if dspark else None
+    settings = settings_for(K3_SHAPES, dtype="bfloat16", draft_tokens=5, drafter=drafter, **limits | changes)
+    settings = few_layers(replace(settings, kernels=KernelPolicy(capability=(10, 0))))
+    return replace(settings, model=replace(settings.model, residual_block=2))
+
+
+def any_size(rng, largest):
+    return min(int((largest + 1) ** rng.random()), largest)
+
+
+def random_plan(rng, settings):
+    slots = list(range(1, 1 + any_size(rng, settings.max_batch_size)))
+    plan = StepPlan(admissions=[Admission(1, rng.choice(SAMPLINGS), [], [])], proposing=slots)
+    kinds = rng.choice(["d", "p", "v", "dv", "ddddp", "dvp"])
+    for slot in slots:
+        past, kind = any_size(rng, settings.max_seq_len - settings.max_num_tokens), rng.choice(kinds)
+        if kind == "p":
+            tokens = [0] * any_size(rng, settings.max_num_tokens // len(slots))
+            checkpoints = rng.choice([(), ((any_size(rng, len(tokens)), 25),)])
+            plan.prefills.append(Prefill(slot, rng.choice([0, past]), tokens, rng.random() < 0.7, [], checkpoints))
+        elif kind == "v":
+            plan.verifies.append(Verify(slot, past, [0] * rng.randint(2, 6), rng.choice([None, 25])))
+        else:
+            plan.decode_slots.append(slot)
+            plan.decode_positions.append(past)
+            plan.decode_token_ids.append(0)
+    if settings.layout.replicas > 1:
+        plan.any_prefills = bool(plan.prefills) or rng.random() < 0.3
+        past_a_piece = settings.max_expert_tokens // 16 + any_size(rng, 16)
+        busy = [rng.choice([past_a_piece, any_size(rng, settings.max_num_tokens)]) for _ in range(any_size(rng, 15))]
+        plan.rank_tokens = (plan.tokens, *busy, *[1] * 15)[:16] if plan.any_prefills else (plan.tokens,) * 16
+    return plan
+
+
+def variants_missed(name):
+    """Triton's own keys for its cache of compiled kernels, and the keys by which a tuning file could add to them."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    backend, binders = make_backend(GPUTarget("cuda", 100, 32)), {}
+
+    def variants(launches):
+        for kernel, _, args, kwargs in launches:
+            if kernel not in binders:
+                binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, backend)
+            _, specialisation, options = binders[kernel](*args, **kwargs)
+            yield repr((kernel.fn.__name__, dict(zip(kernel.arg_names, specialisation, strict=True)), options))
+
+    def queue(plan):
+        launched = runner.launch(plan)
+        runner.keep(launched, [run.token_ids for run in launched.plan.verifies])
+        emitted = launched.plan.emitted([0] * len(plan.sampled_rows()[0]))
+        if runner.drafter and (anchors := runner.anchors(launched.plan, emitted)):
+            runner.drafter.launch(anchors)
+
+    settings, rng = k3_settings(**RECIPES[name]), random.Random(0)
+    with meta_rank(settings, pages=64) as (runner, _, _):
+        with recorded_launches() as launches, trying({}) as tunable:
+            for plan in warm_up_plans(settings):
+                queue(plan)
+            for graph in runner.graphs():
+                graph.run()
+        known = {*variants(launches), *map(repr, tunable)}
+        with recorded_launches() as launches, trying({}) as tunable:
+            for _ in range(60):
+                queue(random_plan(rng, settings))
+        return {"known": len(known), "missed": sorted({*variants(launches), *map(repr, tunable)} - known)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_no_later_shape_causes_a_compilation(name):
+    """In a process of its own, since the interpreter takes other tiles."""
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-m", "tests.workers.startup.test_warm_up", name]
+    found = json.loads(subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    assert found["known"] > 20
+    assert not found["missed"], "\n".join(found["missed"])
+
+
+if __name__ == "__main__":
+    print(json.dumps(variants_missed(sys.argv[1]), indent=1))

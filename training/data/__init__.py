@@ -1,0 +1,1 @@
+"""These modules generate nano-k3's training data."""

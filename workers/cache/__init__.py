@@ -1,1 +1,0 @@
-"""The pools of MLA pages and KDA state, and who holds what."""

@@ -1,1 +1,0 @@
-"""Checking and timing this machine's kernels at a recipe's shapes."""

@@ -1,0 +1,144 @@
+"""One rank's place in a layout, and the groups that it talks to."""
+
+import logging
+import math
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from kimi_launch.workers.distributed.group import Group
+from kimi_launch.workers.distributed.symmetric import BUFFER_BYTES, Unavailable, Unsupported, open_symmetric
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.parallel_config import Layout
+
+# Idle ranks sleep in a collective, and a slow load keeps the others waiting in one. Deadlines are the
+# controller's job: it can name the rank that is behind, and end the others from outside.
+NO_DEADLINE = timedelta(days=3650)
+RENDEZVOUS_DEADLINE = timedelta(hours=1)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    layout: Layout
+    rank: int
+    device: torch.device
+    world: Group = field(default_factory=Group)  # all ranks, for tensors on the device
+    host: Group = field(default_factory=Group)  # all ranks, for plans and counts on the CPU
+    context: Group = field(default_factory=Group)  # under DCP: the neighbours that share out the MLA pages
+    holders: Group = field(default_factory=Group)  # the ranks that hold the same pages as this one
+    symmetric_fault: str | None = None  # why symmetric memory failed, on hardware that should have it
+
+    @property
+    def replica(self) -> Group:
+        """The ranks that split this one's heads, dense widths and vocabulary."""
+        return Group() if self.layout.attention_dp else self.world
+
+    @property
+    def replica_host(self) -> Group:
+        """The ranks that follow the same step plans, on the CPU."""
+        return Group() if self.layout.attention_dp else self.host
+
+    def progress(self) -> tuple[int, bool]:
+        """The collectives over all ranks that this one has entered, and whether it is inside any."""
+        waiting = any(group.waiting for group in (self.world, self.host, self.context, self.holders))
+        return sum(group.entered for group in {self.world, self.host}), waiting
+
+
+def try_bandwidth(mesh: Mesh) -> float:
+    """An all-reduce's bus bandwidth, as nccl-tests defines it, in bytes a second."""
+    on_gpu, ranks, best_s = mesh.device.type == "cuda", mesh.world.size, math.inf
+    x = torch.zeros(2**26 if on_gpu else 2**18, device=mesh.device)
+    for _ in range(3):  # the first also opens the connections
+        began = time.perf_counter()
+        mesh.world.all_reduce(x)[0].item()
+        best_s = min(best_s, time.perf_counter() - began)
+    return x.nbytes * 2 * (ranks - 1) / ranks / best_s
+
+
+def open_rendezvous(address: str) -> dist.TCPStore:
+    """The store at which the ranks meet, on a free port of `address` alone."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=RENDEZVOUS_DEADLINE,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def connect(layout: Layout, rank: int, device: torch.device, address: str, port: int, symmetric: bool = True) -> Mesh:
+    """Join the other ranks, and try a collective before any time is spent on the load.
+
+    With `symmetric`, TEP's small all-reduces use symmetric memory where all ranks can.
+    """
+    if layout.ranks == 1:
+        return Mesh(layout, rank, device)
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        _nccl_backend() if on_gpu else "gloo",
+        store=dist.TCPStore(address, port, timeout=RENDEZVOUS_DEADLINE),
+        rank=rank,
+        world_size=layout.ranks,
+        timeout=RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE,
+        device_id=device if on_gpu else None,
+    )
+    world = Group(dist.group.WORLD)
+    host = Group(dist.new_group(backend="gloo", timeout=NO_DEADLINE)) if on_gpu else world
+    counted = int(world.all_reduce(torch.ones(1, device=device)).item())
+    if counted != layout.ranks:
+        raise LaunchError(f"a trial all-reduce over {layout.ranks} ranks counted {counted}; check the network")
+    symmetric_fault = None
+    if not layout.attention_dp:  # DEP's steps have no all-reduce
+        world, symmetric_fault = _with_symmetric_memory(world, host, device, symmetric)
+    ranks, context, timeout = range(layout.ranks), layout.context_ranks, RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE
+    neighbours = _subgroup(world, [ranks[first : first + context] for first in ranks[::context]], timeout)
+    holders = Group() if layout.attention_dp else _subgroup(world, [ranks[i::context] for i in range(context)], timeout)
+    return Mesh(layout, rank, device, world, host, neighbours, holders, symmetric_fault)
+
+
+def _nccl_backend() -> str:
+    """Returns the name of torch's long-standing NCCL backend, so that every supported torch runs the same one.
+
+    From torch 2.15, "nccl" means a rewritten backend unless this variable is 0 when the first group is made. That
+    torch also offers the old one as "nccl-legacy", but treats it as a third party's, and torch 2.11 lacks the name.
+    """
+    os.environ.setdefault("TORCH_DIST_USE_NCCL2", "0")
+    return "nccl"
+
+
+def _with_symmetric_memory(world: Group, host: Group, device: torch.device, wanted: bool) -> tuple[Group, str | None]:
+    """Returns the group to use, and the reason if symmetric memory should have worked and did not."""
+    handle = dist.group.WORLD
+    assert handle is not None
+    try:
+        all_reduce = open_symmetric(handle, host, device, wanted)
+    except Unavailable as reason:
+        logger.info("all-reduces use %s, not symmetric memory: %s", world.all_reduce_backend, reason)
+        return world, None if isinstance(reason, Unsupported) else str(reason)
+    logger.info("all-reduces of up to %d MiB use symmetric memory, which passed its trial", BUFFER_BYTES // 2**20)
+    return Group(handle, all_reduce), None
+
+
+def _subgroup(world: Group, parts: list[range], timeout: timedelta) -> Group:
+    """This rank's part of a partition. Every rank must make the same calls."""
+    if len(parts) == 1:
+        return world
+    if len(parts) == world.size:
+        return Group()
+    return Group(dist.new_subgroups_by_enumeration([list(part) for part in parts], timeout=timeout)[0])
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

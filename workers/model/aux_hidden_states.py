@@ -1,0 +1,22 @@
+"""What a drafter reads of the target: some layers' outputs, each projected and then summed."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from kimi_launch.kernels.dense.linear import linear
+from kimi_launch.workers.model.layers.attn_res import BlockInput, ResidualStream
+
+
+class TapSum:
+    """For one forward pass. Projecting each tap as it comes spares a buffer as wide as all of them."""
+
+    def __init__(self, projections: Mapping[int, Tensor], *, mixture: bool) -> None:
+        self.total: Tensor | None = None
+        self._projections = projections
+        self._mixture = mixture
+
+    def after_layer(self, layer: int, stream: ResidualStream, next_block: BlockInput) -> None:
+        if layer in self._projections:
+            projected = linear(stream.peek(next_block if self._mixture else None), self._projections[layer])
+            self.total = projected if self.total is None else self.total.add_(projected)

@@ -1,0 +1,19 @@
+"""What every layer is built from, besides its own weights."""
+
+from dataclasses import dataclass
+
+from kimi_launch.kernels.registry.suite import Kernels
+from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.spec.model_config import ModelConfig
+from kimi_launch.workers.spec.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Rig:
+    settings: EngineSettings
+    mesh: Mesh
+    kernels: Kernels
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.settings.model

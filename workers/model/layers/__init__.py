@@ -1,0 +1,1 @@
+"""The models are built from these layers."""

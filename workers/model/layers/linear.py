@@ -1,0 +1,39 @@
+"""A dense matrix as a layer uses it, in whichever form the rank holds it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from kimi_launch.kernels.dense.fp8_linear import Fp8Linear
+from kimi_launch.kernels.dense.linear import Dense
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.model.weights import Weights
+
+
+class Projection(Protocol):
+    def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """[rows, in] to [rows, out], plus `add`. The result is `out`, which may be `add`, or else is contiguous.
+
+        The rows of all three may be strided.
+        """
+
+
+@dataclass(frozen=True)
+class Fp8Projection:
+    kernel: Fp8Linear
+    values: Tensor
+    scales: Tensor
+
+    def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        return self.kernel(x, self.values, self.scales, add, out)
+
+
+def projection(rig: Rig, weights: Weights, name: str) -> Projection:
+    if (scales := weights.row_scales(name)) is not None:
+        return Fp8Projection(rig.kernels.fp8_linear, weights[name], scales)
+    return Dense(weights[name])
+
+
+def optional_projection(rig: Rig, weights: Weights, name: str) -> Projection | None:
+    return None if weights.get(name) is None else projection(rig, weights, name)

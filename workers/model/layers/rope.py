@@ -1,0 +1,42 @@
+"""The drafter's rotary positions, stretched by YaRN (Peng et al., 2023). The target has none."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kimi_launch.workers.spec.drafter_config import DrafterConfig, Yarn
+
+
+class Rope:
+    def __init__(self, config: DrafterConfig, device: torch.device) -> None:
+        yarn, width = config.rope, config.mla.rope_dim
+        pairs = torch.arange(width // 2, dtype=torch.float64)
+        # Pairs that turn often within the trained length keep their speed, and slow ones are stretched in full.
+        first = max(math.floor(_pair_that_turns(yarn.beta_fast, yarn, width)), 0)
+        last = min(math.ceil(_pair_that_turns(yarn.beta_slow, yarn, width)), width - 1)
+        stretch = ((pairs - first) / max(last - first, 1e-3)).clamp(0, 1)
+        frequencies = yarn.theta ** (-2 * pairs / width) * (1 - stretch + stretch / yarn.factor)
+        self.score_factor = _growth(yarn, yarn.mscale_all_dim) ** 2
+        self._frequencies = frequencies.float().to(device)
+        magnitude = _growth(yarn, yarn.mscale) / _growth(yarn, yarn.mscale_all_dim)
+        self._magnitude = torch.full((), magnitude, device=device)
+        self._last_position = config.max_positions - 1
+
+    def turns(self, positions: Tensor) -> Tensor:
+        """Complex [tokens, pairs]."""
+        return torch.polar(self._magnitude, positions.clamp(max=self._last_position)[:, None] * self._frequencies)
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Adjacent pairs of the last axis, in FP32."""
+    pairs = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True).unflatten(-1, (-1, 2))
+    return torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(-2).to(x.dtype)
+
+
+def _pair_that_turns(times: float, yarn: Yarn, width: int) -> float:
+    return width * math.log(yarn.original_positions / (2 * math.pi * times)) / (2 * math.log(yarn.theta))
+
+
+def _growth(yarn: Yarn, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(yarn.factor) if yarn.factor > 1 else 1.0

@@ -1,5 +1,0 @@
-"""The ranks of a node read a checkpoint once between them, and each copies its shares to its device."""
-
-from kimi_launch.workers.model.loading.loader import Progress, load_checkpoint
-
-__all__ = ["Progress", "load_checkpoint"]

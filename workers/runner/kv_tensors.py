@@ -1,0 +1,57 @@
+"""The device memory behind the cache groups."""
+
+import torch
+from torch import Tensor
+
+from kimi_launch.workers.model.weights import torch_dtype
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED, CacheGroup, CacheKind, cache_groups
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.settings import EngineSettings
+
+
+class Pools:
+    """Pages of MLA rows, and slots of KDA state: the reserved one, the running requests', then the checkpoints'."""
+
+    def __init__(self, settings: EngineSettings, sizes: PoolSizes, device: torch.device) -> None:
+        self.sizes = sizes
+        self.arrays: dict[int, tuple[Tensor, ...]] = {}  # by layer
+        self._whole: list[tuple[CacheKind, Tensor]] = []  # each [layers, units, ...]
+        self.states: list[Tensor] = []  # all layers' windows, and all layers' states
+        self.all_records: list[Tensor] = []  # for rolling those forward after a verification
+        self.records: dict[int, tuple[Tensor, ...]] = {}  # by layer
+        for group in cache_groups(settings):
+            units = sizes.pages if group.kind == "mla_attention" else settings.max_batch_size + sizes.checkpoints
+            arrays = _allocate(group, 1 + units, device)
+            self.arrays |= _by_layer(group, arrays)
+            self._whole += [(group.kind, array) for array in arrays]
+            if group.kind == "mamba" and settings.draft_tokens:
+                self.states, self.all_records = arrays, _allocate_records(settings, *arrays)
+                self.records = _by_layer(group, self.all_records)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for _, array in self._whole)
+
+    def byte_views(self, kind: CacheKind) -> list[Tensor]:
+        """The pools of one kind, viewed as uint8 [units, layers, bytes]."""
+        return [array.flatten(2).view(torch.uint8).transpose(0, 1) for each, array in self._whole if each == kind]
+
+
+def _by_layer(group: CacheGroup, arrays: list[Tensor]) -> dict[int, tuple[Tensor, ...]]:
+    return {layer: tuple(array[index] for array in arrays) for index, layer in enumerate(group.layers)}
+
+
+def _allocate_records(settings: EngineSettings, window: Tensor, state: Tensor) -> list[Tensor]:
+    tokens = len(state), settings.max_batch_size, 1 + settings.draft_tokens
+    return [window.new_empty(*tokens, window.shape[3]), state.new_empty(*tokens, 3, *state.shape[2:4])]
+
+
+def _allocate(group: CacheGroup, units: int, device: torch.device) -> list[Tensor]:
+    """Left uninitialised, since no kernel trusts what a unit held before; only padding reads unwritten state."""
+    arrays = [
+        torch.empty(len(group.layers), units, *array.shape, dtype=torch_dtype(array.dtype), device=device)
+        for array in group.arrays
+    ]
+    for array in arrays:
+        array[:, RESERVED] = 0
+    return arrays

@@ -1,0 +1,161 @@
+"""Carries out the cache's orders on one rank."""
+
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.common.upload import upload
+from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.memory.sizing import TRANSFER_PIECE_BYTES
+from kimi_launch.workers.step import CacheOrders, HostCopy, Transfer
+
+logger = logging.getLogger(__name__)
+
+_RUNNING, _DONE, _FAILED = range(3)
+
+
+class SideStream:
+    """A GPU's stream for host copies. On other devices a copy is done when its call returns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def after_queued_work(self) -> AbstractContextManager[object]:
+        if self._stream is None:
+            return nullcontext()
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        return torch.cuda.stream(self._stream)
+
+    def mark(self) -> torch.cuda.Event | None:
+        return None if self._stream is None else self._stream.record_event()
+
+
+class Copier:
+    def __init__(self, pools: Pools, mesh: Mesh, host_bytes: int) -> None:
+        self.host = torch.empty(host_bytes, dtype=torch.uint8, device="meta" if mesh.device.type == "meta" else "cpu")
+        if host_bytes and mesh.device.type == "cuda":
+            _pin(self.host, owner=self)
+        self._mesh = mesh
+        self._owners = mesh.layout.context_ranks
+        self._owner = mesh.rank % self._owners
+        self._pages, self._states = pools.byte_views("mla_attention"), pools.byte_views("mamba")
+        self._own_shares = self._shares(mesh.holders.rank)
+        self._stream = SideStream(mesh.device)
+        self._under_way: dict[int, tuple[torch.cuda.Event | None, bool]] = {}  # with whether it was queued whole
+
+    def before_step(self, orders: CacheOrders) -> None:
+        if orders.gathers and self._mesh.holders.size > 1:
+            self._gather([page // self._owners for page in orders.gathers if page % self._owners == self._owner])
+        self._copy_states(orders.copies)
+        for transfer in orders.transfers:
+            self._start(transfer)
+
+    def ended(self, awaited: Sequence[int], *, wait: bool) -> dict[int, bool]:
+        """The transfers that have ended on every rank of the replica, with whether all succeeded."""
+        awaited = [each for each in awaited if each in self._under_way]  # a plan made ahead lacks the last verdicts
+        if not awaited:
+            return {}
+        if wait and (event := self._under_way[awaited[0]][0]):
+            event.synchronize()
+        verdicts = self._mesh.replica_host.gather_numbers(*map(self._verdict, awaited))
+        ended = {i: _FAILED not in ranks for i, ranks in zip(awaited, verdicts, strict=True) if _RUNNING not in ranks}
+        for transfer_id in ended:
+            del self._under_way[transfer_id]
+        return ended
+
+    def _verdict(self, transfer_id: int) -> int:
+        event, whole = self._under_way[transfer_id]
+        return _RUNNING if event and not event.query() else _DONE if whole else _FAILED
+
+    def _copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
+        for source, target in pairs:
+            for array in self._states:
+                array[target] = array[source]
+
+    def _start(self, transfer: Transfer) -> None:
+        pages = [(page // self._owners, copy) for page, copy in transfer.pages if copy.owner == self._owner]
+        whole = True
+        with self._stream.after_queued_work():
+            try:
+                self._move(self._own_shares, pages, to_host=transfer.to_host)
+                self._move(self._states, transfer.states, to_host=transfer.to_host)
+            except (RuntimeError, MemoryError):  # such as no room to stage it; what was queued is still awaited
+                logger.exception("a host transfer failed, and its tokens will be recomputed")
+                whole = False
+        self._under_way[transfer.id] = self._stream.mark(), whole
+
+    def _move(self, arrays: list[Tensor], units: list[tuple[int, HostCopy]], *, to_host: bool) -> None:
+        """Units are packed on the device, so that each run of host bytes takes one copy."""
+        if not (arrays and units):
+            return
+        units = sorted(units, key=lambda unit: unit[1].extents[self._owner])
+        for piece in _pieces(len(units), sum(array[0].numel() for array in arrays)):
+            index = upload([unit for unit, _ in units[piece]], torch.int64, self._mesh.device)
+            runs = _joined([extent for _, copy in units[piece] for extent in copy.extents[self._owner]])
+            (_store if to_host else _restore)(arrays, index, [self.host[at : at + size] for at, size in runs])
+
+    def _gather(self, pages: list[int]) -> None:
+        """On the main stream and in the plan's order: collectives on two streams can deadlock NCCL."""
+        holders = self._mesh.holders
+        everyones = [self._shares(rank) for rank in range(holders.size)]
+        for piece in _pieces(len(pages), sum(array[0].numel() for array in self._pages)):
+            index = upload(pages[piece], torch.int64, self._mesh.device)
+            for which, own in enumerate(self._own_shares):
+                for shares, rows in zip(everyones, holders.all_gather(own.index_select(0, index)), strict=True):
+                    shares[which].index_copy_(0, index, rows)
+
+    def _shares(self, holder: int) -> list[Tensor]:
+        """One holder's bytes of every page. Where they do not divide, the last shares overlap."""
+        shares = []
+        for array in self._pages:
+            size = -(-array.shape[2] // self._mesh.layout.page_holders)
+            shares.append(array.narrow(2, min(holder * size, array.shape[2] - size), size))
+        return shares
+
+
+def _store(arrays: list[Tensor], index: Tensor, runs: list[Tensor]) -> None:
+    packed = torch.cat([array.index_select(0, index).flatten(1) for array in arrays], dim=1)
+    for run, part in zip(runs, packed.view(-1).split([len(run) for run in runs]), strict=True):
+        run.copy_(part, non_blocking=True)
+
+
+def _restore(arrays: list[Tensor], index: Tensor, runs: list[Tensor]) -> None:
+    sizes = [array[0].numel() for array in arrays]
+    packed = arrays[0].new_empty(len(index), sum(sizes))
+    for run, part in zip(runs, packed.view(-1).split([len(run) for run in runs]), strict=True):
+        part.copy_(run, non_blocking=True)
+    for array, rows in zip(arrays, packed.split(sizes, dim=1), strict=True):
+        array.index_copy_(0, index, rows.unflatten(1, array.shape[1:]))
+
+
+def _pieces(units: int, unit_bytes: int) -> Iterator[slice]:
+    step = max(1, TRANSFER_PIECE_BYTES // max(unit_bytes, 1))
+    return (slice(first, first + step) for first in range(0, units, step))
+
+
+def _joined(extents: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for offset, size in extents:
+        if runs and sum(runs[-1]) == offset:
+            runs[-1] = runs[-1][0], runs[-1][1] + size
+        else:
+            runs.append((offset, size))
+    return runs
+
+
+def _pin(buffer: Tensor, owner: object) -> None:
+    """In place, since torch's pinned allocator would round the size up to a power of two."""
+    runtime = torch.cuda.cudart()
+    if error := int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+        raise LaunchError(
+            f"cannot pin {buffer.nbytes:,} bytes of host memory (CUDA error {error}); "
+            "lower kv_cache_config.host_cache_size"
+        )
+    # Freed while pinned, its addresses would still lead CUDA to the old pages, and could not be pinned again.
+    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(buffer.data_ptr())).atexit = False

@@ -1,0 +1,150 @@
+"""Each slot's page table. They stay on the device, so a step uploads only its own tokens and new pages."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.upload import upload
+from kimi_launch.workers.distributed.dcp import PageShares
+from kimi_launch.workers.model.forward_batch import PrefillRead
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.step import PageGrant
+
+
+class PageTables:
+    """For a rank that holds every page of its replica. The host keeps a copy, to work out a step's rows from."""
+
+    def __init__(self, settings: EngineSettings, device: torch.device) -> None:
+        self._settings = settings
+        shape = (1 + settings.max_batch_size, settings.pages_for(settings.max_seq_len))
+        self._tables = torch.full(shape, RESERVED, dtype=torch.int32, device=device)
+        self._pages = np.full(shape, RESERVED, np.int32)  # in the replica's numbering
+
+    def record(self, grants: Sequence[PageGrant]) -> None:
+        for slot, first, pages in grants:
+            self._pages[slot, first : first + len(pages)] = pages
+        self._send(grants)
+
+    def new_rows(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """int64: where in this rank's pool each token's row goes."""
+        entries, offsets = np.divmod(positions, self._settings.page_size)
+        rows: np.ndarray = self._pages[slots, entries].astype(np.int64) * self._settings.page_size + offsets
+        return rows
+
+    def own_lengths(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """int32: how many of each slot's first `lengths` rows, at least one, this rank holds."""
+        return lengths
+
+    def window(self, slots: np.ndarray, lengths: np.ndarray, window: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Of each slot's first `lengths` rows: the entry in which the last `window` begin, and the rows from there."""
+        page_size = self._settings.page_size
+        skipped = self._own_entries(slots, np.maximum(lengths - window, 0) // page_size if window else 0 * lengths)
+        return skipped, self.own_lengths(slots, lengths) - skipped * page_size
+
+    def table(self, slots: Tensor, longest: int, first_entries: Tensor | None = None) -> Tensor:
+        """A row for each of `slots`, wide enough for that many tokens."""
+        width = min(self._settings.pages_for(max(longest, 1)), self._tables.shape[1])
+        if first_entries is None:
+            return self._tables[:, :width].index_select(0, slots)
+        entries = first_entries[:, None] + torch.arange(width, device=slots.device)
+        return self._tables[slots[:, None], entries.clamp_(max=self._tables.shape[1] - 1)]
+
+    def prefill_reads(self, spans: Spans, slots: list[int], first_row: int) -> list[PrefillRead]:
+        longest = max(map(sum, zip(spans.pasts, spans.lengths, strict=True)))
+        return [PrefillRead(slice(first_row, None), spans, self.table(self._upload(slots), longest))]
+
+    def _own_entries(self, slots: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        """How many of each slot's first `entries` pages this rank holds."""
+        return entries
+
+    def _send(self, grants: Sequence[PageGrant]) -> None:
+        # Grants may overlap, and a device makes repeated writes to one entry in no set order.
+        width = self._tables.shape[1]
+        latest = {at: page for slot, first, pages in grants for at, page in enumerate(pages, slot * width + first)}
+        if latest:
+            self._tables.view(-1).index_copy_(
+                0, self._upload(list(latest), torch.int64), self._upload([*latest.values()])
+            )
+
+    def _upload(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
+        return upload(values, dtype, self._tables.device)
+
+
+class ContextPageTables(PageTables):
+    """The device's tables list the rank's own pages with no gaps, so the decode kernel needs no notion of owners.
+
+    They keep their full width, since a reused prefix may lie all at one owner. The host has the whole tables.
+    """
+
+    def __init__(self, settings: EngineSettings, device: torch.device, owner: int) -> None:
+        super().__init__(settings, device)
+        self._owner, self._owners = owner, settings.layout.context_ranks
+        slots, width = self._tables.shape
+        self._owned_before = np.zeros((slots, width + 1), np.int32)  # this rank's pages, in the entries before each
+
+    def record(self, grants: Sequence[PageGrant]) -> None:
+        own_grants = []
+        for slot, first, granted in grants:
+            pages, end = np.array(granted, np.int32), first + len(granted)
+            owned, before = pages % self._owners == self._owner, int(self._owned_before[slot, first])
+            self._pages[slot, first:end] = pages
+            self._owned_before[slot, first + 1 : end + 1] = before + owned.cumsum()
+            own_grants.append(PageGrant(slot, before, (pages[owned] // self._owners).tolist()))
+        self._send(own_grants)
+
+    def new_rows(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        entries, offsets = np.divmod(positions, self._settings.page_size)
+        pages, owners = np.divmod(self._pages[slots, entries].astype(np.int64), self._owners)
+        rows: np.ndarray = np.where(owners == self._owner, pages, RESERVED) * self._settings.page_size + offsets
+        return rows
+
+    def own_lengths(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        entries, offsets = np.divmod(lengths - 1, self._settings.page_size)
+        owned = self._pages[slots, entries] % self._owners == self._owner
+        rows: np.ndarray = self._own_entries(slots, entries) * self._settings.page_size + owned * (offsets + 1)
+        return rows
+
+    def prefill_reads(self, spans: Spans, slots: list[int], first_row: int) -> list[PrefillRead]:
+        return list(self._prefills(spans, slots, first_row))
+
+    def _own_entries(self, slots: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        owned: np.ndarray = self._owned_before[slots, entries]
+        return owned
+
+    def _prefills(self, spans: Spans, slots: list[int], first_row: int) -> Iterator[PrefillRead]:
+        widths = [self._settings.pages_for(sum(span)) for span in zip(spans.pasts, spans.lengths, strict=True)]
+        # No more pages are gathered at a time than the longest sequence has.
+        for run in _runs(widths, capacity=self._pages.shape[1]):
+            some = Spans(spans.lengths[run], spans.pasts[run], spans.device)
+            rows = slice(first_row, first_row + sum(some.lengths))
+            yield self._gathered(rows, some, slots[run], widths[run])
+            first_row = rows.stop
+
+    def _gathered(self, rows: slice, spans: Spans, slots: list[int], widths: list[int]) -> PrefillRead:
+        """The spans' pages travel by owner, and those of a prefix that several share travel once."""
+        in_use = np.arange(max(widths)) < np.array(widths)[:, None]
+        pages, owners = np.divmod(self._pages[slots, : max(widths)][in_use].astype(np.int64), self._owners)
+        stride = pages.max() + 1
+        distinct, places = np.unique(owners * stride + pages, return_inverse=True)
+        owners, pages = np.divmod(distinct, stride)
+        table = np.zeros(in_use.shape, np.int32)
+        table[in_use] = places
+        counts = np.bincount(owners, minlength=self._owners).tolist()
+        shares = PageShares(counts, self._upload(pages[owners == self._owner]))
+        return PrefillRead(rows, spans, self._upload(table), shares)
+
+
+def _runs(sizes: list[int], capacity: int) -> Iterator[slice]:
+    """Cut `sizes`, none above `capacity`, into runs whose sums are not above it either."""
+    first = total = 0
+    for index, size in enumerate(sizes):
+        if total + size > capacity:
+            yield slice(first, index)
+            first, total = index, 0
+        total += size
+    yield slice(first, len(sizes))

@@ -1,0 +1,1 @@
+"""The sampler turns logits into tokens and log-probabilities."""

@@ -1,0 +1,57 @@
+"""Repetition, presence and frequency penalties, and the token counts behind them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.common.upload import upload
+from kimi_launch.workers.messages import Sampling
+
+
+class Penalties:
+    """A slot's counts are only written, and only read, while its request has penalties."""
+
+    def __init__(self, slots: int, vocab: int, own_ids: slice, device: torch.device) -> None:
+        self._own_ids = own_ids
+        self._device = device
+        self._in_prompt = torch.empty(1 + slots, vocab, dtype=torch.bool, device=device)
+        self._output_counts = torch.empty(1 + slots, vocab, dtype=torch.float32, device=device)
+
+    def start(self, slot: int, prompt: list[int], output: list[int]) -> None:
+        self._in_prompt[slot].zero_().index_fill_(0, self._indices(prompt), True)
+        self._output_counts[slot].zero_()
+        self.count([slot] * len(output), self._indices(output))
+
+    def count(self, slots: Sequence[int], token_ids: Tensor) -> None:
+        _add_ones(self._output_counts, self._indices(slots), token_ids)
+
+    def apply(
+        self, scores: Tensor, slots: Sequence[int], rows: Sequence[Sampling], drafts: Sequence[list[int]]
+    ) -> Tensor:
+        """To this rank's columns. Repetition counts the prompt too; presence and frequency count the output alone.
+
+        drafts: for the first rows, further tokens to count as if they had been sampled
+        """
+        where = self._indices(slots)
+        counts = self._output_counts[where]
+        if pairs := [(row, draft) for row, own in enumerate(drafts) for draft in own]:
+            _add_ones(counts, *self._indices(list(zip(*pairs, strict=True))))
+        counts = counts[:, self._own_ids]
+        settings = [(row.repetition_penalty, row.frequency_penalty, row.presence_penalty) for row in rows]
+        repetition, frequency, presence = upload(settings, torch.float32, self._device).split(1, dim=1)
+
+        generated = counts > 0
+        factor = repetition.where(generated | self._in_prompt[where, self._own_ids], 1.0)
+        penalised = torch.where(scores > 0, scores / factor, scores * factor)
+        # Only the model's own infinities are to fail a request, not those of an extreme penalty.
+        penalised = penalised.nan_to_num_(nan=0.0).where(scores.isfinite(), scores)
+        return penalised.sub_(frequency * counts).sub_(presence * generated)
+
+    def _indices(self, values: Sequence[object]) -> Tensor:
+        return upload(values, torch.int64, self._device)
+
+
+def _add_ones(counts: Tensor, rows: Tensor, token_ids: Tensor) -> None:
+    """`index_put_` would do, but when it accumulates on a GPU it sorts, and may wait for the device."""
+    counts.view(-1).index_add_(0, rows * counts.shape[1] + token_ids, counts.new_ones(len(rows)))

@@ -1,0 +1,136 @@
+"""From this rank's logits to tokens: biases, penalties and grammars, then the draw."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.common.upload import upload, upload_together
+from kimi_launch.kernels.sampling import Limits, Noise
+from kimi_launch.kernels.sampling.noise import noise_keys, stream_of
+from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.model.layers.embedding import VocabularyShare
+from kimi_launch.workers.runner.sampling.penalties import Penalties
+from kimi_launch.workers.step import NOT_FINITE, Admission
+
+# A slot's settings as one record, so that a step picks those of all its rows at once.
+_SLOT = np.dtype(
+    [
+        ("stream", np.int64),
+        ("temperature", np.float32),
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+        ("limited", bool),
+        ("adjusted", bool),
+        ("alternatives", np.int32),  # -1: no log-probabilities
+    ],
+    align=True,
+)
+
+
+class Sampler:
+    """Holds each slot's settings. Which stages run is decided on the host, by those."""
+
+    def __init__(self, rig: Rig) -> None:
+        slots, self._device = rig.settings.max_batch_size, rig.mesh.device
+        self.share = VocabularyShare(rig)
+        self._settings = [Sampling()] * (1 + slots)
+        self._slots = np.full(1 + slots, self._record(Sampling()))
+        self._penalties = Penalties(slots, self.share.size, self.share.ids, self._device)
+
+    def admit(self, admission: Admission) -> None:
+        self._settings[admission.slot] = admission.sampling
+        self._slots[admission.slot] = self._record(admission.sampling)
+        if admission.sampling.penalised:
+            self._penalties.start(admission.slot, admission.prompt, admission.output)
+
+    def alternatives(self, slots: np.ndarray) -> dict[int, int]:
+        """For the rows that report log-probabilities: how many alternatives each wants."""
+        wanted = self._slots["alternatives"][slots]
+        return {row: int(wanted[row]) for row in (wanted >= 0).nonzero()[0].tolist()}
+
+    def noise(self, slots: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The fields of `Noise`, on the host."""
+        return self._slots["temperature"][slots], noise_keys(self._slots["stream"][slots], positions)
+
+    def sample(
+        self,
+        logits: Tensor,
+        slots: np.ndarray,
+        positions: np.ndarray,
+        allowed: Mapping[int, bytes] | None = None,
+        runs: Sequence[list[int]] = (),
+    ) -> Tensor:
+        """The token after each row's position, or NOT_FINITE. `logits` is left as it is.
+
+        allowed: some rows' masks
+        runs:    the first rows verify these. What they sample is counted only by `count`, once it is accepted
+        """
+        adjusted = self._slots["adjusted"][slots].nonzero()[0].tolist()
+        rows = {row: self._settings[slots[row]] for row in adjusted}
+        penalised = [row for row in adjusted if rows[row].penalised]
+        drafts = [run[1 : 1 + row] for run in runs for row in range(len(run))] if penalised else []
+        verified = bisect_left(penalised, len(drafts))
+
+        scores = logits.clone() if adjusted or allowed else logits
+        own = scores[:, self.share.columns]
+        self._add_biases(own, rows)
+        if penalised:
+            where, counted = self._indices(penalised), [drafts[row] for row in penalised[:verified]]
+            settings = [rows[row] for row in penalised]
+            own[where] = self._penalties.apply(own[where], slots[penalised].tolist(), settings, counted)
+        if allowed:
+            self._forbid(own, allowed)
+        token_ids = self.share.pick(scores, *self._draw_settings(slots, positions), failed=NOT_FINITE)
+        if plain := penalised[verified:]:
+            self._penalties.count(slots[plain].tolist(), token_ids[self._indices(plain)].clamp_(min=0))
+        return token_ids
+
+    def count(self, slot: int, token_ids: list[int]) -> None:
+        if self._settings[slot].penalised and NOT_FINITE not in token_ids:
+            self._penalties.count([slot] * len(token_ids), self._indices(token_ids))
+
+    def _record(self, sampling: Sampling) -> np.ndarray:
+        top_k, top_p = min(sampling.top_k or self.share.size, self.share.size), sampling.top_p
+        if not sampling.temperature:  # the likeliest token is within any limit
+            top_k, top_p = self.share.size, 1.0
+        limited, adjusted = top_k < self.share.size or top_p < 1.0, sampling.penalised or bool(sampling.logit_bias)
+        stream = stream_of(sampling.seed, sampling.choice) if sampling.temperature else 0
+        alternatives = -1 if sampling.logprobs is None else sampling.logprobs
+        return np.array((stream, sampling.temperature, top_k, top_p, limited, adjusted, alternatives), _SLOT)
+
+    def _draw_settings(self, slots: np.ndarray, positions: np.ndarray) -> tuple[Noise | None, Limits | None]:
+        if not self._slots["temperature"][slots].any():
+            return None, None
+        limited = self._slots["limited"][slots].any()
+        limits = [self._slots[name][slots] for name in Limits._fields] if limited else []
+        temperature, keys, *uploaded = upload_together([*self.noise(slots, positions), *limits], self._device)
+        return Noise(temperature, keys), Limits(*uploaded) if limited else None
+
+    def _add_biases(self, scores: Tensor, rows: Mapping[int, Sampling]) -> None:
+        ids = self.share.ids
+        biases = [
+            (row, token_id - ids.start, amount)
+            for row, sampling in rows.items()
+            for token_id, amount in sampling.logit_bias.items()
+            if ids.start <= token_id < ids.stop
+        ]
+        if biases:
+            where, columns, amounts = zip(*biases, strict=True)
+            scores[self._indices(where), self._indices(columns)] += upload(amounts, torch.float32, self._device)
+
+    def _forbid(self, scores: Tensor, allowed: Mapping[int, bytes]) -> None:
+        ids = self.share.ids
+        masks = np.stack(
+            [np.frombuffer(mask, np.uint8)[ids.start // 8 : -(-ids.stop // 8)] for mask in allowed.values()]
+        )
+        bits = upload(masks, torch.uint8, self._device)[..., None] >> torch.arange(8, device=self._device).byte() & 1
+        forbidden = bits.flatten(1).narrow(1, ids.start % 8, scores.shape[1]) == 0
+        # Added, and not filled in, so that a NaN among the forbidden still shows.
+        scores.index_add_(0, self._indices(list(allowed)), torch.where(forbidden, -torch.inf, 0.0))
+
+    def _indices(self, values: Sequence[int]) -> Tensor:
+        return upload(values, torch.int64, self._device)

@@ -1,0 +1,32 @@
+"""KDA cannot forget a rejected draft, so verification leaves the states alone and the accepted tokens are replayed."""
+
+from collections.abc import Sequence
+
+import torch
+
+from kimi_launch.kernels.common.runs import Records
+from kimi_launch.kernels.common.upload import upload
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.step import Verify
+
+
+class Rollback:
+    def __init__(self, rig: Rig, pools: Pools) -> None:
+        self._replay = rig.kernels.kda_replay
+        self._page_size = rig.settings.page_size
+        self._pools = pools
+
+    def keep(self, verifies: Sequence[Verify], kept: Sequence[int]) -> None:
+        """Advance each run's state by that many of its tokens, leaving a checkpoint where they end a page."""
+        checkpoints, commits = [], []
+        for run, (verify, tokens) in enumerate(zip(verifies, kept, strict=True)):
+            commits.append((run, tokens, verify.slot, verify.slot))
+            to_boundary = tokens - (verify.past + tokens) % self._page_size
+            if verify.checkpoint_slot is not None and to_boundary > 0:
+                checkpoints.append((run, to_boundary, verify.slot, verify.checkpoint_slot))
+        for orders in (checkpoints, commits):  # in this order, since both start from the old state
+            if orders and self._pools.states:
+                window, state = self._pools.states
+                table = upload(list(zip(*orders, strict=True)), torch.int32, state.device)
+                self._replay(window, state, Records(*self._pools.all_records), table)

@@ -1,0 +1,1 @@
+"""The scheduler decides which requests' tokens run in each step. It needs no torch."""

@@ -1,0 +1,187 @@
+"""A DSpark drafter's `config.json` and tensors, read strictly: a misread drafter only loses speed, which hides it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from kimi_launch.workers.spec.config_file import ConfigSection, parse_config_file
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.model_config import MlaConfig, ModelConfig
+from kimi_launch.workers.spec.weights.inventory import feed_forward_weights, mla_weights
+from kimi_launch.workers.spec.weights.tensors import Stored, Weight
+
+DSPARK = "K3DSparkModel"
+
+# Settings that select another design, with the value that means ours. An absent key means ours too.
+_FIXED_SETTINGS: dict[str, tuple[Any, str]] = {
+    "fc_norm": (False, "a norm on each tap"),
+    "causal": (False, "a causal block"),
+    "is_causal": (False, "a causal block"),
+    "mla_use_output_gate": (False, "an output gate"),
+    "mla_use_nope": (False, "attention without rotary positions"),
+    "attention_bias": (False, "attention with biases"),
+    "hidden_act": ("silu", "an activation other than silu"),
+    "markov_head_type": ("vanilla", "a Markov head other than vanilla"),
+}
+_NESTED_SETTINGS = ("dflash_config", "dspark_config")  # where other trainers put such keys
+
+
+@dataclass(frozen=True, kw_only=True)
+class Yarn:
+    """Rotary positions. A `factor` of 1 is plain RoPE, which the fields after it do not change."""
+
+    theta: float
+    factor: float = 1.0
+    original_positions: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float = 1.0
+    mscale_all_dim: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterConfig:
+    hidden: int
+    width: int
+    layers: int
+    taps: tuple[int, ...]  # the target's layers whose outputs it reads: ascending, from 0
+    target_hidden: int
+    target_layers: int
+    vocab: int
+    markov_rank: int
+    mla: MlaConfig
+    eps: float
+    mask_id: int
+    max_positions: int
+    rope: Yarn
+    confidence: Literal["none", "hidden", "with_markov"]  # what the confidence head reads
+    tap_reading: Literal["prefix", "mixture"] = "prefix"  # the recipe's choice: a config does not record it
+
+
+def read_drafter_config(folder: Path) -> DrafterConfig:
+    return parse_config_file(folder, lambda top: parse_drafter_config(top.values))
+
+
+def parse_drafter_config(values: Mapping[str, Any]) -> DrafterConfig:
+    top = ConfigSection(values)
+    _refuse_other_designs(top)
+    mla = MlaConfig.read(top)
+    if mla.rope_dim % 2:
+        raise top.wrong("qk_rope_head_dim", "even")
+    config = DrafterConfig(
+        hidden=top.size("hidden_size"),
+        width=top.size("intermediate_size"),
+        layers=top.size("num_hidden_layers"),
+        taps=_taps(top),
+        target_hidden=top.size("target_hidden_size"),
+        target_layers=top.size("target_num_hidden_layers"),
+        vocab=top.size("vocab_size"),
+        markov_rank=top.size("markov_rank"),
+        mla=replace(mla, window=_window(top), non_causal_multi_token_decode=True),
+        eps=top.number("rms_norm_eps"),
+        mask_id=top.size("mask_token_id", least=0),
+        max_positions=top.size("max_position_embeddings"),
+        rope=_rope(top),
+        confidence=_confidence(top),
+    )
+    if config.mask_id >= config.vocab:
+        raise top.wrong("mask_token_id", f"below vocab_size ({config.vocab})")
+    return config
+
+
+def _other_design(section: ConfigSection, key: str, feature: str) -> LaunchError:
+    value = json.dumps(section.values.get(key))[:80]
+    return LaunchError(
+        f"{section.path}{key} is {value}: {feature} is not supported; use a drafter of Inferact/Kimi-K3-DSpark's design"
+    )
+
+
+def _refuse_other_designs(top: ConfigSection) -> None:
+    if top.values.get("architectures") != [DSPARK]:
+        raise _other_design(top, "architectures", f"an architecture other than {DSPARK}")
+    for section in (top, *(top.section(key) for key in _NESTED_SETTINGS if top.has(key))):
+        for key, (ours, feature) in _FIXED_SETTINGS.items():
+            if section.has(key) and section.values[key] != ours:
+                raise _other_design(section, key, feature)
+    if top.optional_size("num_key_value_heads") not in (None, top.size("num_attention_heads")):
+        raise _other_design(top, "num_key_value_heads", "grouped-query attention")
+    if top.optional_size("draft_vocab_size") not in (None, top.size("vocab_size")):
+        raise _other_design(top, "draft_vocab_size", "a draft vocabulary other than vocab_size")
+
+
+def _taps(top: ConfigSection) -> tuple[int, ...]:
+    taps, layers = top.sizes("target_layer_ids"), top.size("target_num_hidden_layers")
+    if not taps or taps != sorted(set(taps)) or taps[0] < 0 or taps[-1] >= layers:
+        raise top.wrong("target_layer_ids", f"ascending, from 0 and below target_num_hidden_layers ({layers})")
+    if top.optional_size("num_target_layers") not in (None, len(taps)):
+        raise top.wrong("num_target_layers", f"the number of target_layer_ids ({len(taps)})")
+    return tuple(taps)
+
+
+def _window(top: ConfigSection) -> int | None:
+    return None if top.values.get("use_sliding_window") is False else top.optional_size("sliding_window")
+
+
+def _rope(top: ConfigSection) -> Yarn:
+    key = next((key for key in ("rope_parameters", "rope_scaling") if top.has(key)), None)
+    rope = top.section(key) if key else ConfigSection({})
+    source = rope if rope.has("rope_theta") else top
+    if (theta := source.number("rope_theta")) <= 1:
+        raise source.wrong("rope_theta", "a number above 1")
+    type_key = "type" if rope.has("type") and not rope.has("rope_type") else "rope_type"
+    if rope.values.get(type_key) in (None, "default"):
+        return Yarn(theta=theta, original_positions=top.size("max_position_embeddings"))
+    if rope.values[type_key] != "yarn":
+        raise _other_design(rope, type_key, "position scaling other than yarn")
+    betas = {key: rope.number(key) for key in ("beta_fast", "beta_slow") if rope.has(key)}
+    scales = {
+        key: rope.number(key) if rope.values[key] else 0.0 for key in ("mscale", "mscale_all_dim") if rope.has(key)
+    }
+    original = rope.size("original_max_position_embeddings")
+    return Yarn(theta=theta, factor=rope.number("factor"), original_positions=original, **betas, **scales)
+
+
+def _confidence(top: ConfigSection) -> Literal["none", "hidden", "with_markov"]:
+    if not top.flag("enable_confidence_head"):
+        return "none"
+    return "with_markov" if top.flag("confidence_head_with_markov") else "hidden"
+
+
+def target_mismatches(drafter: DrafterConfig, target: ModelConfig) -> Iterator[str]:
+    """The fields which show that it was made for another model. `target` has all its layers."""
+    fields = {
+        "target_hidden_size": (drafter.target_hidden, target.hidden),
+        "hidden_size": (drafter.hidden, target.hidden),  # it borrows the target's embedding and LM head
+        "vocab_size": (drafter.vocab, target.vocab),
+        "target_num_hidden_layers": (drafter.target_layers, len(target.layers)),
+    }
+    return (f"{key} is {its}, and the model's is {ours}" for key, (its, ours) in fields.items() if its != ours)
+
+
+def drafter_weights(config: DrafterConfig) -> Iterator[Weight]:
+    """All but its embedding: it borrows the target's, and the target's LM head. `fp8_weights` leaves it alone."""
+    hidden = config.hidden
+    copied: dict[str, tuple[int, ...]] = {
+        "context_proj.weight": (hidden, len(config.taps) * config.target_hidden),
+        "context_norm.weight": (hidden,),
+        "final_norm.weight": (hidden,),
+        "markov_head.markov_w1.weight": (config.vocab, config.markov_rank),
+        "markov_head.markov_w2.weight": (config.vocab, config.markov_rank),
+    }
+    if config.confidence != "none":
+        inputs = hidden + (config.markov_rank if config.confidence == "with_markov" else 0)
+        copied |= {"confidence_head.proj.weight": (1, inputs), "confidence_head.proj.bias": (1,)}
+    for index in range(config.layers):
+        at = f"layers.{index}."
+        copied |= {f"{at}{norm}.weight": (hidden,) for norm in ("input_layernorm", "post_attention_layernorm")}
+        attention = (w.under(f"{at}attention.", f"{at}self_attn.") for w in mla_weights(config.mla, hidden))
+        ffn = (w.under(f"{at}ffn.", f"{at}mlp.") for w in feed_forward_weights("other", hidden, config.width))
+        yield from (replace(weight, fp8_capable=False) for weight in (*attention, *ffn))
+    yield from (Weight(name, "other", (Stored(name, shape),)) for name, shape in copied.items())
+
+
+def unread_embedding(config: DrafterConfig) -> Stored:
+    """The published checkpoint's copy of the target's embedding, which a checkpoint may leave out."""
+    return Stored("embed_tokens.weight", (config.vocab, config.hidden))

@@ -1,0 +1,115 @@
+"""What each layer caches, and the groups of layers that share a pool."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, Self
+
+from kimi_launch.workers.spec.model_config import MlaConfig
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES, Dtype
+
+CacheKind = Literal["mla_attention", "sliding_window_mla", "mamba"]  # vLLM's names, which KV-aware routers know
+CacheRole = Literal["target", "draft"]
+
+# Page 0 and slot 0 of each pool belong to no request: padding rows read and write them.
+RESERVED = 0
+
+
+@dataclass(frozen=True)
+class CacheArray:
+    shape: tuple[int, ...]
+    dtype: Dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSpec:
+    """One layer's cache on one rank. Its unit is a page of MLA rows, or a slot of KDA state."""
+
+    kind: CacheKind
+    role: CacheRole
+    block_size: int  # tokens
+    arrays: tuple[CacheArray, ...]  # of one unit
+    window: int | None = None  # tokens that the layer attends to, however many are kept
+
+    def promoted(self) -> Self:
+        """Allocated as full attention, since a page's number has to be valid in every pool of rows."""
+        return replace(self, kind="mla_attention") if self.kind == "sliding_window_mla" else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheGroup(CacheSpec):
+    """Layers with the same spec. A unit's number is valid in all of them."""
+
+    layers: tuple[int, ...]
+
+    @property
+    def unit_bytes(self) -> int:
+        return len(self.layers) * sum(math.prod(array.shape) * DTYPE_BYTES[array.dtype] for array in self.arrays)
+
+
+def _rows_spec(settings: EngineSettings, mla: MlaConfig) -> CacheSpec:
+    rows = CacheArray((settings.page_size, mla.row_width), "float8_e4m3fn" if settings.fp8_cache else settings.dtype)
+    return CacheSpec(
+        kind="sliding_window_mla" if mla.window else "mla_attention",
+        role="draft" if mla.non_causal_multi_token_decode else "target",
+        block_size=settings.page_size,
+        arrays=(rows,),
+        window=mla.window,
+    )
+
+
+def _state_spec(settings: EngineSettings) -> CacheSpec:
+    kda = settings.model.kda
+    heads = settings.layout.own_heads(kda.heads)
+    window = CacheArray((kda.conv_taps - 1, 3 * heads * kda.head_dim), settings.dtype)
+    state = CacheArray((heads, kda.head_dim, kda.head_dim), "float32")
+    return CacheSpec(kind="mamba", role="target", block_size=settings.page_size, arrays=(window, state))
+
+
+def layer_cache_specs(settings: EngineSettings) -> list[CacheSpec]:
+    """The target's layers, then the drafter's."""
+    by_kind = {"mla": _rows_spec(settings, settings.model.mla), "kda": _state_spec(settings)}
+    specs = [by_kind[kind] for kind in settings.model.layers]
+    if settings.drafter:
+        specs += [_rows_spec(settings, settings.drafter.mla)] * settings.drafter.layers
+    return specs
+
+
+def group_layers(specs: Iterable[CacheSpec]) -> list[CacheGroup]:
+    """Attention first. Only layers whose whole specs are equal are merged, so a group has one role."""
+    members: dict[CacheSpec, list[int]] = {}
+    for index, spec in enumerate(specs):
+        members.setdefault(spec.promoted(), []).append(index)
+    groups = [CacheGroup(**vars(spec), layers=tuple(layers)) for spec, layers in members.items()]
+    return sorted(groups, key=lambda group: group.kind != "mla_attention")
+
+
+def cache_groups(settings: EngineSettings) -> list[CacheGroup]:
+    """A model cut short by `max_layers` may lack a kind."""
+    return group_layers(layer_cache_specs(settings))
+
+
+def event_block_size(groups: Sequence[CacheGroup], settings: EngineSettings) -> int:
+    """The tokens that a hash stands for in KV events. A router that is told another size drops every event."""
+    for group in groups:
+        if group.kind == "mla_attention" and group.role == "target":
+            return group.block_size
+    reasons = []
+    if any(group.kind == "mamba" for group in groups):
+        reasons.append("is hybrid (it has a group of KDA state)")
+    if settings.draft_tokens or any(group.role == "draft" for group in groups):
+        reasons.append("drafts tokens")
+    if reasons:
+        raise ValueError(
+            "no cache group is the target's attention, whose block size the events need; "
+            f"the configured size cannot stand in for it, because the model {' and '.join(reasons)}"
+        )
+    return settings.page_size
+
+
+@lru_cache(maxsize=16)
+def unit_bytes(settings: EngineSettings, kind: CacheKind) -> int:
+    """A page's or a slot's bytes on one rank, over all layers."""
+    return sum(group.unit_bytes for group in cache_groups(settings) if group.kind == kind)

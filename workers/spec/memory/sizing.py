@@ -1,0 +1,146 @@
+"""How a rank's free memory becomes pools. The rank and preflight both size them here."""
+
+import math
+from typing import NamedTuple
+
+from kimi_launch.workers.spec.memory.kv_cache import cache_groups, unit_bytes
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
+
+SCORED_ROWS = 256  # of a prompt, whose logits exist at one time
+TOWER_PIECE_PATCHES = 8192  # that pass through the tower's layers at a time, attention apart
+MAX_IMAGE_TOKENS = 17 * 1024  # K3's limit of 65,536 patches makes 16,384, and padding the edges adds to that
+MAX_DEFERRED_ROWS = 256  # of the drafter's context, that wait to be written together
+CPU_POOL_BYTES = 2**30  # of each pool, over all CPU ranks, unless the recipe needs or allows otherwise
+TRANSFER_PIECE_BYTES = 64 * 2**20  # packed at a time, or one unit
+SYMMETRIC_BUFFER_BYTES = 4 * 2**20  # and so the largest all-reduce that can go through symmetric memory
+LOAD_WINDOWS = 8  # in the loader's ring: one is copied from while the others are read into
+_DRIVER_GRANULE_BYTES = 2 * 2**20
+
+
+class PoolSizes(NamedTuple):
+    """On one rank, besides the reserved units and the running requests' slots."""
+
+    pages: int
+    checkpoints: int = 0  # none: prefixes are not reused
+
+
+def state_pool_bytes(settings: EngineSettings) -> int:
+    return (1 + settings.max_batch_size) * unit_bytes(settings, "mamba")
+
+
+def pool_bytes(settings: EngineSettings, sizes: PoolSizes) -> int:
+    states = state_pool_bytes(settings) + sizes.checkpoints * unit_bytes(settings, "mamba")
+    return states + (1 + sizes.pages) * unit_bytes(settings, "mla_attention")
+
+
+def bank_bytes(settings: EngineSettings) -> int:
+    return settings.model.bank_rows * settings.max_num_tokens * settings.model.hidden * DTYPE_BYTES[settings.dtype]
+
+
+def image_rows(settings: EngineSettings) -> int:
+    """The tokens of the largest image, and so the rows of the buffer that keeps the latest images' features."""
+    return min(MAX_IMAGE_TOKENS, settings.max_prompt_tokens) if settings.model.vision else 0
+
+
+def image_feature_bytes(settings: EngineSettings) -> int:
+    return image_rows(settings) * settings.model.hidden * DTYPE_BYTES[settings.dtype]
+
+
+def page_table_bytes(settings: EngineSettings) -> int:
+    return (1 + settings.max_batch_size) * settings.pages_for(settings.max_seq_len) * 4
+
+
+def penalty_table_bytes(settings: EngineSettings) -> int:
+    """For each slot and token id: whether the prompt has it, and its count in the output."""
+    return (1 + settings.max_batch_size) * settings.model.vocab * (1 + 4)
+
+
+def rollback_bytes(settings: EngineSettings) -> int:
+    """For undoing rejected drafts: each verified token's three convolution inputs, and three FP32 vectors to replay."""
+    if not settings.draft_tokens:
+        return 0
+    kda, item = settings.model.kda, DTYPE_BYTES[settings.dtype]
+    channels = settings.model.layers.count("kda") * settings.layout.own_heads(kda.heads) * kda.head_dim
+    return settings.max_batch_size * (1 + settings.draft_tokens) * channels * 3 * (item + 4)
+
+
+def host_page_bytes(settings: EngineSettings) -> int:
+    """A rank's share of a page on the host: the ranks that hold it alike keep one copy between them."""
+    ways = settings.layout.page_holders
+    groups = (group for group in cache_groups(settings) if group.kind == "mla_attention")
+    layers = ((len(group.layers), array) for group in groups for array in group.arrays)
+    return sum(count * -(-math.prod(array.shape) * DTYPE_BYTES[array.dtype] // ways) for count, array in layers)
+
+
+def staging_bytes(settings: EngineSettings) -> int:
+    """For packing units on their way to the host, and gathering them on their way back."""
+    if not settings.host_cache_bytes:
+        return 0
+    piece = min(TRANSFER_PIECE_BYTES, settings.host_cache_bytes * settings.layout.page_holders)
+    return 4 * max(piece, unit_bytes(settings, "mla_attention")) + 2 * unit_bytes(settings, "mamba")
+
+
+def load_block_bytes(weights_bytes: int) -> int:
+    """The loader's reads have this size. A rank with under 1 GiB of weights makes small ones, to need little memory."""
+    return 8 * 2**20 if weights_bytes >= 2**30 else 2**19
+
+
+def load_staging_bytes(weights_bytes: int) -> int:
+    """Each rank adds this much to its node's ring of host memory, for as long as it loads."""
+    return LOAD_WINDOWS * load_block_bytes(weights_bytes)
+
+
+def symmetric_bytes(settings: EngineSettings) -> int:
+    """The all-reduce's buffer and a granule for its signals, on GPUs that turn out to allow it."""
+    layout = settings.layout
+    tried = settings.symmetric_all_reduce and layout.ranks > 1 and not layout.attention_dp
+    return SYMMETRIC_BUFFER_BYTES + _DRIVER_GRANULE_BYTES if tried else 0
+
+
+def wanted_checkpoints(settings: EngineSettings) -> int:
+    """Enough for the prompt's and the output's of every running request."""
+    return 2 * settings.max_batch_size if settings.block_reuse else 0
+
+
+def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -> PoolSizes:
+    """What fits beside the running states, given what is free after the load and what a step needs.
+
+    Checkpoints take a quarter of what one sequence of `max_seq_len` leaves, or up to half if they are too few.
+    """
+    room = min(int(settings.free_memory_fraction * free_bytes), free_bytes - step_bytes)
+    room -= pool_bytes(settings, PoolSizes(0))
+    if room < 0:
+        return PoolSizes(0)
+    page_bytes, slot_bytes = unit_bytes(settings, "mla_attention"), unit_bytes(settings, "mamba")
+    most = _capped(settings, room // page_bytes if page_bytes else _pages_of_full_batch(settings))
+    spare = max(room - settings.rank_pages_for(settings.max_seq_len) * page_bytes, 0) // max(slot_bytes, 1)
+    checkpoints = _useful_checkpoints(settings, most, max(spare // 4, min(spare // 2, wanted_checkpoints(settings))))
+    return PoolSizes(min(most, (room - checkpoints * slot_bytes) // max(page_bytes, 1)), checkpoints)
+
+
+def cpu_pool_sizes(settings: EngineSettings) -> PoolSizes:
+    """CPU ranks share their node's memory with everything else, so they take little unless asked to."""
+    share = CPU_POOL_BYTES // max(settings.layout.ranks, 4)
+    if settings.max_cache_tokens is not None:
+        pages = settings.rank_pages_for(settings.max_cache_tokens)
+    else:
+        modest = share // max(unit_bytes(settings, "mla_attention"), 1)
+        pages = max(min(modest, _pages_of_full_batch(settings)), settings.rank_pages_for(settings.max_seq_len))
+    return PoolSizes(pages, _useful_checkpoints(settings, pages, share // max(unit_bytes(settings, "mamba"), 1)))
+
+
+def _useful_checkpoints(settings: EngineSettings, pages: int, affordable: int) -> int:
+    """No more than one for each page, and a rolling one for each request, can be in use."""
+    most = max(pages * settings.layout.context_ranks + settings.max_batch_size, wanted_checkpoints(settings))
+    return min(affordable, most) if settings.block_reuse else 0
+
+
+def _pages_of_full_batch(settings: EngineSettings) -> int:
+    return settings.max_batch_size * settings.rank_pages_for(settings.max_seq_len)
+
+
+def _capped(settings: EngineSettings, pages: int) -> int:
+    return (
+        pages if settings.max_cache_tokens is None else min(pages, settings.rank_pages_for(settings.max_cache_tokens))
+    )

@@ -1,0 +1,101 @@
+"""Each recorded graph against an eager step, on inputs other than those that it was recorded with."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kimi_launch.workers.runner.batch_builder import Bucket
+from kimi_launch.workers.runner.cuda_graphs import Graph, raise_any_fault
+from kimi_launch.workers.runner.model_runner import Runner
+from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
+from kimi_launch.workers.spec.memory.kv_cache import CacheKind
+from kimi_launch.workers.step import PageGrant, StepPlan, Verify
+
+SEQUENCES = 4
+# The same kernels run, so the two should agree exactly. But NCCL may add in another order within a graph, and a
+# router can make a different expert of that. A stale input or buffer gives about 1.
+MOST_DIFFERENCE = 0.25
+# Deeper than this, random weights can turn any change of rounding into another output.
+MOST_RANDOM_LAYERS = 8
+DROWNING_HEAT = 1e4  # a temperature at which rounding cannot change a draft; the chances then show the model's part
+
+
+@torch.inference_mode()
+def check_graphs(runner: Runner) -> None:
+    """Raises `GraphError`, on all ranks, if any rank's replay differs."""
+    faults = [
+        f"the {name} differs from an eager step by {difference:.0%}"
+        for name, difference in _differences(runner)
+        if not difference <= MOST_DIFFERENCE  # NaN too
+    ]
+    raise_any_fault(runner.model.rig.mesh.host, faults[0] if faults else None)
+
+
+def _differences(runner: Runner) -> Iterator[tuple[str, float]]:
+    """Runs each graph in the first slots and pages, which no request holds yet."""
+    settings = runner.model.rig.settings
+    longest = min(2 + settings.draft_tokens, settings.max_seq_len)
+    each, owners = settings.pages_for(longest), settings.layout.context_ranks
+    count = min(SEQUENCES, settings.max_batch_size, runner.pools.sizes.pages * owners // each)
+    slots, pages = range(1, count + 1), range(owners, owners + count * each)
+    grants = [PageGrant(slot, 0, list(pages[(slot - 1) * each : slot * each])) for slot in slots]
+    runner.forward.batches.page_tables.record(grants)
+
+    used: dict[CacheKind, int] = {"mamba": count, "mla_attention": pages[-1] // owners}
+
+    def clear() -> None:
+        for kind, units in used.items():
+            for array in runner.pools.byte_views(kind):
+                array[: 1 + units] = 0
+
+    def early_rows(_: Tensor) -> Tensor:
+        """The second MLA layer's rows depend on every input, through the first one's attention."""
+        layers = [layer for layer, kind in enumerate(settings.model.layers) if kind == "mla"][:2]
+        own_pages = slice(1, 1 + used["mla_attention"])
+        return torch.cat([runner.pools.arrays[layer][0][own_pages].float() for layer in layers])
+
+    kinds = settings.model.layers
+    chaotic = settings.checkpoint is None and len(kinds) > MOST_RANDOM_LAYERS and "mla" in kinds
+    for bucket, graph in runner.forward.graphs.items():
+        plan = _trial_plan(bucket, slots[: bucket.rows], longest - 1, settings.model.vocab)
+        arrays = runner.forward.batches.padded_arrays(plan, bucket)
+        eager, replayed = _both_ways(graph, arrays, clear, early_rows if chaotic else _first_rows(plan.tokens))
+        kind = "verification" if bucket.verifying else "decode"
+        yield f"{kind} graph of {bucket.rows} rows", _difference(replayed, eager)
+    if drafter := runner.drafter:
+        for size, graph in drafter.graphs.items():
+            anchors = [Anchor(slot, 1, slot % settings.model.vocab) for slot in slots[:size]]
+            *arrays, temperatures, keys = drafter.padded_arrays(anchors, size)
+            arrays += [temperatures + DROWNING_HEAT, keys]
+            eager, replayed = _both_ways(graph, arrays, clear, _first_rows(len(anchors)))
+            other_drafts = (replayed[:, 0] != eager[:, 0]).double().mean().item()
+            yield f"drafter's graph of {size} sequences", _difference(replayed[:, 1], eager[:, 1]) + other_drafts
+
+
+def _trial_plan(bucket: Bucket, slots: range, longest_run: int, vocab: int) -> StepPlan:
+    if not bucket.verifying:
+        token_ids = [slot % vocab for slot in slots]
+        return StepPlan(decode_slots=list(slots), decode_positions=[1] * len(slots), decode_token_ids=token_ids)
+    length = min(longest_run, bucket.rows // len(slots))
+    return StepPlan(verifies=[Verify(slot, 1, [(slot + row) % vocab for row in range(length)]) for slot in slots])
+
+
+def _first_rows(count: int) -> Callable[[Tensor], Tensor]:
+    return lambda output: output[:count].clone()
+
+
+def _both_ways(
+    graph: Graph, arrays: Sequence[np.ndarray], clear: Callable[[], None], observe: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    graph.inputs.fill(arrays)
+    results = []
+    for run in (graph.run_eagerly, graph.run):
+        clear()
+        results.append(observe(run()))
+    return results
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    return float((found.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))

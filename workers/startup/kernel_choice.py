@@ -1,0 +1,230 @@
+"""Chooses each operator's kernel: its first candidate that imports, compiles and agrees with torch on every rank."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from kimi_launch.kernels.mla.decode.flashinfer_install import HOW_TO_INSTALL, missing_for
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.suite import load_kernel, load_kernels
+from kimi_launch.kernels.registry.support import MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.registry.tuning import override_tuning, use_tuning
+from kimi_launch.kernels.registry.tuning_file import TuningError
+from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.spec.errors import LaunchError, error_summary
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.status import SelfCheck
+from kimi_launch.workers.startup.fallbacks import Fallbacks
+from kimi_launch.workers.startup.self_check.check import Finding, examine_kernels
+from kimi_launch.workers.startup.self_check.passes import PassRecord
+from kimi_launch.workers.startup.self_check.tilings import Retiling, distinct_changes, size_classes_text, tiling_text
+
+logger = logging.getLogger(__name__)
+
+MAX_RETILING_ROUNDS = 4  # after which a kernel counts as broken in every tiling
+
+_SAME_WORK = "The replacement does the same work, and which of the two is faster has not been measured."
+_REPORT_ADVICE = "`kimi-launch doctor RECIPE` writes a report to attach to a bug"
+
+
+def candidates(settings: EngineSettings, operator: str) -> list[str]:
+    """Returns the backends that may run an operator, best first. A backend that the recipe names is the only one."""
+    policy = settings.kernels
+    backends = [policy.backends()[operator]]
+    if operator == "mla_decode":
+        fitting = _fitting_flashinfer_kernels(settings)
+        backends = fitting if fitting and policy.names(operator) else fitting + backends
+    return backends if policy.names(operator) or "torch" in backends else [*backends, "torch"]
+
+
+def import_fault(settings: EngineSettings, operator: str, backend: str, device: torch.device) -> str | None:
+    """Returns what keeps this node from loading a kernel, if anything does."""
+    if MLA_DECODE_KERNELS[backend].flashinfer:
+        assert settings.kernels.capability, "the table offers FlashInfer only on a GPU"
+        if missing := missing_for(backend, settings.kernels.capability):
+            return f"is missing, as {missing}; on every node, run: {HOW_TO_INSTALL}"
+    try:
+        load_kernel(operator, backend, device)
+    except Exception as error:  # a broken install fails in many ways
+        return f"cannot be imported ({error_summary(error)})"
+    return None
+
+
+class _Failure(NamedTuple):
+    """One kernel's fault, as all ranks know it."""
+
+    finding: Finding  # the gravest of the ranks' findings
+    ranks: str  # such as " on ranks [3]", or empty if all ranks met it
+
+    @classmethod
+    def of(cls, by_rank: Mapping[int, Finding], world_size: int) -> "_Failure":
+        findings = sorted(by_rank.values(), key=lambda finding: (not finding.fatal, not finding.fault))
+        ranks = "" if len(by_rank) == world_size else f" on ranks {list(by_rank)}"
+        return cls(replace(findings[0], fault=findings[0].any_fault), ranks)
+
+    @property
+    def reason(self) -> str:
+        return f"the {self.finding.backend} kernel{self.ranks} {self.finding.fault}"
+
+    def complaint(self) -> str:
+        finding = self.finding
+        lines = [f"the {finding.backend} kernel {finding.operator}{self.ranks} {finding.fault}"]
+        if finding.shapes:
+            lines.append(f"  with {finding.shapes}")
+        return "\n".join([*lines, f"  avoid it with --set {finding.way_out}"])
+
+
+class KernelSelector:
+    """Works in rounds, on all ranks at once. They share their findings after each round, and so change alike."""
+
+    def __init__(self, settings: EngineSettings, mesh: Mesh, fallbacks: Fallbacks, cache_dir: Path | None) -> None:
+        self._settings, self._mesh, self._fallbacks, self._cache_dir = settings, mesh, fallbacks, cache_dir
+        self._candidates = {operator: candidates(settings, operator) for operator in OPERATORS}
+        self._failures: dict[str, list[_Failure]] = defaultdict(list)  # of the candidates that were given up
+        self._retilings: dict[str, list[Retiling]] = defaultdict(list)  # of the current candidate
+        self._retiling_rounds = Counter[str]()
+        self.self_check: SelfCheck = "skipped"
+
+    @property
+    def backends(self) -> dict[str, str]:
+        return {operator: backends[0] for operator, backends in self._candidates.items()}
+
+    def select(self) -> Rig:
+        """Returns what to build the model with. Raises `LaunchError`, on every rank, where nothing may stand in."""
+        self._import(OPERATORS)
+        try:
+            use_tuning(self._mesh.device, self._settings.tuning)
+        except TuningError as error:  # preflight has read it, but on the launcher's node
+            raise LaunchError(f"every node needs kernels.tuning at the same path: {error}") from None
+        if self._settings.self_check:
+            self._check()
+        self._report()
+        in_torch = tuple(operator for operator in self._failures if self.backends[operator] == "torch")
+        settings = replace(self._settings, kernels=replace(self._settings.kernels, torch_fallbacks=in_torch))
+        return Rig(settings, self._mesh, load_kernels(self.backends, self._mesh.device))
+
+    def _import(self, operators: Collection[str]) -> None:
+        while operators:
+            findings = [
+                Finding(operator, backend, fault=import_fault(self._settings, operator, backend, self._mesh.device))
+                for operator, backend in self.backends.items()
+                if operator in operators
+            ]
+            operators = self._settle(findings)
+
+    def _check(self) -> None:
+        """Only a pass on all ranks is remembered, so a fault is looked for again, and reported, at every start."""
+        if set(self.backends.values()) == {"torch"}:
+            return
+        record = self._cache_dir and PassRecord(self._cache_dir, self._settings, self._mesh, self.backends)
+        if record and record.exists():
+            logger.info("self-check: these kernels passed on this node at an earlier start")
+            self.self_check = "remembered"
+            changed = self._settle([])
+        else:
+            changed = self._settle(self._examine(OPERATORS))
+            if record and not changed:
+                record.write()
+        if record and changed:
+            record.forget()
+        while changed:
+            self._import(changed)
+            changed = self._settle(self._examine(changed))
+
+    def _examine(self, operators: Collection[str]) -> list[Finding]:
+        self.self_check = "passed"
+        rig = Rig(self._settings, self._mesh, load_kernels(self.backends, self._mesh.device))
+        rejected = [retiling for retilings in self._retilings.values() for retiling in retilings]
+        return examine_kernels(rig, skipped=set(OPERATORS).difference(operators), rejected=rejected)
+
+    def _settle(self, own_findings: list[Finding]) -> set[str]:
+        """Acts on every rank's findings, and returns the operators that have changed and must be checked again."""
+        by_operator: dict[str, dict[int, Finding]] = defaultdict(dict)
+        for rank, findings in enumerate(self._mesh.host.gather_objects(own_findings)):
+            for finding in findings:
+                if finding.fault or finding.retilings:
+                    by_operator[finding.operator][rank] = finding
+        failures = []
+        for operator, by_rank in by_operator.items():
+            if self._may_retile(operator, by_rank.values()):
+                self._retile(operator, by_rank.values())
+            else:
+                failures.append(_Failure.of(by_rank, self._mesh.host.size))
+        self._stop_unless_replaceable(failures)
+        for failure in failures:
+            operator = failure.finding.operator
+            self._failures[operator].append(failure)
+            self._candidates[operator].pop(0)
+            self._retilings.pop(operator, None)
+            self._retiling_rounds.pop(operator, None)
+        return set(by_operator)
+
+    def _may_retile(self, operator: str, findings: Iterable[Finding]) -> bool:
+        """A kernel that the recipe names may do so too: in another tiling it is still that kernel."""
+        return (
+            self._settings.kernels.on_mismatch == "fallback"
+            and self._retiling_rounds[operator] < MAX_RETILING_ROUNDS
+            and not any(finding.fault for finding in findings)
+        )
+
+    def _retile(self, operator: str, findings: Iterable[Finding]) -> None:
+        """Where the ranks have found different replacements, the last one's is tried by all."""
+        retilings = [retiling for finding in findings for retiling in finding.retilings]
+        override_tuning({retiling.key: retiling.replacement for retiling in retilings})
+        self._retilings[operator] += retilings
+        self._retiling_rounds[operator] += 1
+
+    def _stop_unless_replaceable(self, failures: list[_Failure]) -> None:
+        strict = self._settings.kernels.on_mismatch == "stop"
+        lines = [
+            failure.complaint()
+            for failure in failures
+            if strict or failure.finding.fatal or len(self._candidates[failure.finding.operator]) == 1
+        ]
+        if not lines:
+            return
+        if strict:
+            lines.append("nothing may stand in for a kernel while kernels.on_mismatch is stop; its default is fallback")
+        elif any(failure.finding.fatal for failure in failures):
+            lines.append("the fault left this process unable to use its device, so nothing can stand in")
+        else:
+            lines.append("no other kernel may stand in for one that the recipe names")
+        heading = "self-check: " if self._settings.self_check else ""
+        raise LaunchError(heading + "\n".join([*lines, _REPORT_ADVICE]))
+
+    def _report(self) -> None:
+        for operator, failures in self._failures.items():
+            failed, replacement = failures[0].finding.backend, self.backends[operator]
+            reason = "; ".join(failure.reason for failure in failures)
+            cost = "" if replacement == "torch" else _SAME_WORK
+            self._fallbacks.take(operator, failed, replacement, reason, failures[-1].finding.way_out, cost)
+        for operator, retilings in self._retilings.items():
+            for retiling, size_classes in distinct_changes(retilings):
+                backend, kernel = self.backends[operator], retiling.key.kernel
+                sizes = size_classes_text(size_classes)
+                self._fallbacks.take(
+                    operator,
+                    failed=f"{backend} ({tiling_text(retiling.failed)})",
+                    replacement=f"{backend} ({tiling_text(retiling.replacement)})",
+                    reason=f"in that tiling {kernel} {retiling.fault}",
+                    way_out=Finding(operator, backend).way_out,
+                    cost=f"Its calls of {sizes} tokens do the same work in an untuned tiling, which may be slower.",
+                )
+
+
+def _fitting_flashinfer_kernels(settings: EngineSettings) -> list[str]:
+    mla = settings.model.mla
+    heads = settings.layout.decode_heads(mla.heads)
+    shape = MlaDecodeShape(heads, mla.latent, mla.rope_dim, settings.page_size, settings.dtype, settings.fp8_cache)
+    chosen = MLA_DECODE_KERNELS[settings.choose_mla_decode()]
+    permitted = [MLA_DECODE_KERNELS[name] for name in settings.kernels.permitted_mla_decode()]
+    fitting = [kernel.name for kernel in permitted if kernel.flashinfer and not kernel.misfit(shape)]
+    if not fitting and (misfit := chosen.misfit(shape)):
+        logger.warning("MLA decode runs on Triton: %s", misfit)
+    return fitting

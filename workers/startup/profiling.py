@@ -1,0 +1,115 @@
+"""Size the pools from a step that runs before they exist."""
+
+import math
+
+import numpy as np
+import torch
+
+from kimi_launch.workers.messages import Pixels, Sampling
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.model.forward_batch import Batch, ImageRows
+from kimi_launch.workers.model.kimi import Decoder
+from kimi_launch.workers.runner.image_encoder import ImageEncoder
+from kimi_launch.workers.runner.sampling.logprobs import score
+from kimi_launch.workers.runner.sampling.sampler import Sampler
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.memory.activations import (
+    attention_workspace_bytes,
+    graph_bytes,
+    image_step_bytes,
+    step_bytes,
+)
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED
+from kimi_launch.workers.spec.memory.sizing import (
+    SCORED_ROWS,
+    PoolSizes,
+    cpu_pool_sizes,
+    gpu_pool_sizes,
+    image_rows,
+    page_table_bytes,
+    pool_bytes,
+    rollback_bytes,
+    staging_bytes,
+)
+from kimi_launch.workers.step import Admission, ImagePart, Prefill
+
+CPU_PROFILE_TOKENS = 16  # nothing is measured on a CPU, where the step only shows that the model runs
+_TRIAL_VALUES = (2**8, 2**13, 2**18, 2**23)  # NCCL picks its algorithm by a message's size
+_COSTLIEST = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0)
+
+
+def size_pools(model: Decoder, sampler: Sampler) -> PoolSizes:
+    """What every rank has room for."""
+    settings, mesh = model.rig.settings, model.rig.mesh
+    if mesh.device.type == "cpu":
+        profiling_step(model, sampler, min(CPU_PROFILE_TOKENS, settings.max_num_tokens))
+        sizes = cpu_pool_sizes(settings)
+    else:
+        free, measured = _measure_step(model, sampler)
+        # Preflight's allowance stands if it covers the measurement, which lacks the attention kernels' share.
+        allowance = step_bytes(settings, settings.max_num_tokens) + image_step_bytes(settings)
+        step = allowance if measured <= allowance else measured + attention_workspace_bytes(settings)
+        sizes = gpu_pool_sizes(
+            settings,
+            free - page_table_bytes(settings) - rollback_bytes(settings),
+            step + graph_bytes(settings) + staging_bytes(settings),
+        )
+    counts, checkpoints = mesh.host.gather_numbers(*sizes)
+    fewest, needed = min(counts), settings.rank_pages_for(settings.max_seq_len)
+    if fewest < needed:
+        raise LaunchError(
+            f"rank {counts.index(fewest)} has no room for {settings.max_batch_size} KDA states and one sequence of "
+            f"{settings.max_seq_len:,} tokens ({pool_bytes(settings, PoolSizes(needed)) / 2**30:.1f} GiB); lower "
+            "max_seq_len, max_batch_size or max_num_tokens, or raise kv_cache_config.free_gpu_memory_fraction"
+        )
+    return PoolSizes(fewest, min(checkpoints))
+
+
+@torch.inference_mode()
+def profiling_step(model: Decoder, sampler: Sampler, tokens: int) -> None:
+    """A step of `tokens` with no cache metadata, the largest image and logits, and the costliest sampling."""
+    settings, mesh = model.rig.settings, model.rig.mesh
+    token_ids = torch.arange(tokens, device=mesh.device) % settings.model.vocab
+    images = _black_image(model, 1 if mesh.device.type == "cpu" else image_rows(settings), tokens)
+    hidden = model(Batch(token_ids=token_ids, images=images, rank_tokens=(tokens,) * mesh.layout.ranks))
+    score(sampler.share, model.vocabulary.logits(hidden[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
+    logits = model.vocabulary.logits(hidden[: settings.max_batch_size * (1 + settings.draft_tokens)])
+    sampler.admit(Admission(RESERVED, _COSTLIEST, [], []))
+    sampler.sample(logits, np.full(len(logits), RESERVED), np.arange(len(logits)))
+
+
+def _black_image(model: Decoder, image_tokens: int, step_tokens: int) -> ImageRows | None:
+    if (vision := model.rig.config.vision) is None:
+        return None
+    down = math.isqrt(image_tokens)
+    across = image_tokens // down
+    width, height = across * vision.token_side, down * vision.token_side
+    part = ImagePart(0, min(across * down, step_tokens), 0, (Pixels(bytes(3 * width * height), width, height), 0))
+    return ImageEncoder(model).rows([Prefill(RESERVED, 0, [], False, [], images=(part,))], first_row=0)
+
+
+def _measure_step(model: Decoder, sampler: Sampler) -> tuple[int, int]:
+    """The GPU's free bytes, and those that the largest step borrows from them."""
+    device = model.rig.mesh.device
+    _enter_other_collectives(model.rig)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    profiling_step(model, sampler, model.rig.settings.max_num_tokens)
+    torch.cuda.synchronize(device)
+    peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    # Read after the step, so that the buffers which NCCL and cuBLAS make on first use are gone from it.
+    free, _ = torch.cuda.mem_get_info(device)
+    return free, peak - torch.cuda.memory_reserved(device)
+
+
+def _enter_other_collectives(rig: Rig) -> None:
+    """Those of smaller steps, and of the caches. NCCL allocates for each group and algorithm on its first use."""
+    replica, context, holders = rig.mesh.replica, rig.mesh.context, rig.mesh.holders
+    for values in _TRIAL_VALUES:
+        rows = torch.zeros(replica.size, -(-values // replica.size), device=rig.mesh.device)
+        replica.all_reduce(rows)
+        for group in (replica, context, holders) if rig.settings.host_cache_bytes else (replica, context):
+            group.all_gather(rows[0])
+        context.all_to_all(rows[: context.size], [1] * context.size, [1] * context.size)
+        context.broadcast(rows)

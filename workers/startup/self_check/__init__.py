@@ -1,0 +1,1 @@
+"""The self-check compares each kernel with its torch version, at the recipe's shapes."""

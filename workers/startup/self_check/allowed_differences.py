@@ -1,0 +1,117 @@
+"""What the operators' contracts leave open, and so must not count against a kernel. Most leave nothing."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.moe.fused_moe import SortedPairs
+from kimi_launch.kernels.sampling import FAILED_BID, winners
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED
+
+_TOP_P_SLACK = 1e-3  # sums over the vocabulary depend on their order
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of both versions of an operator."""
+
+    torch_version: Callable[..., Any]
+    given: dict[str, Any]  # the arguments as they were before it
+    actual: dict[str, Tensor]  # `result` and the arguments, as the chosen version left them
+    expected: dict[str, Tensor]  # and as torch's did
+
+    def compare(self, name: str, actual: Tensor, expected: Tensor) -> None:
+        self.actual[name], self.expected[name] = actual, expected
+
+    def take(self, name: str) -> tuple[Tensor, Tensor]:
+        return self.actual.pop(name), self.expected.pop(name)
+
+
+def keep_what_is_defined(operator: str, call: Call) -> None:
+    if "pages" in call.expected:  # under DCP many rows go to the reserved one, in no set order
+        call.compare("pages", *(pages[RESERVED + 1 :] for pages in call.take("pages")))
+    if rule := _RULES.get(operator):
+        rule(call)
+
+
+def _filled_records(call: Call) -> None:
+    """A run fills the start of its entry, and may leave anything in the rest."""
+    lengths = call.given["runs"].table[2]
+    for name in ("records.qkv", "records.steps"):
+        actual, expected = (records[: len(lengths)] for records in call.take(name))
+        filled = torch.arange(expected.shape[1], device=lengths.device) < lengths[:, None]
+        call.compare(name, actual[filled], expected[filled])
+
+
+def _real_decodes(call: Call) -> None:
+    """Padding rows share the reserved slot, and race for it."""
+    real = call.given["slots"] != RESERVED
+    call.compare("result", *(result[real] for result in call.take("result")))
+    for name in ("window", "state"):
+        call.compare(name, *(array[RESERVED + 1 :] for array in call.take(name)))
+
+
+def _chosen_experts(call: Call) -> None:
+    """They come in any order, and either of two that nearly tie will do; but the weights must be their own."""
+    logits, bias, rule = (call.given[name] for name in ("logits", "bias", "rule"))
+    call.take("logits")
+    (ids, best), (weights, _) = call.take("result.expert_ids"), call.take("result.weights")
+    valid = ids.long().clamp(0, len(bias) - 1)
+    sound = (valid == ids).all() & (valid.sort().values.diff() > 0).all()
+    call.compare("the ids' range or distinctness", sound, torch.ones_like(sound))
+    scores = logits.sigmoid() + bias
+    call.compare("the chosen experts' scores", *(scores.gather(1, each).sort().values for each in (valid, best.long())))
+    among = call.torch_version(logits.gather(1, valid), bias.new_zeros(rule.chosen), rule)
+    call.compare("result.weights", weights.gather(1, among.expert_ids.long()), among.weights)
+    if "result.order.bounds" in call.actual:
+        order = SortedPairs(*(call.actual[f"result.order.{name}"] for name in SortedPairs._fields))
+        call.compare("result.order", torch.tensor(_sorts(order, valid, call.given["held"])), torch.tensor(True))
+
+
+def _sorts(order: SortedPairs, ids: Tensor, held: range) -> bool:
+    local = ids.flatten() - held.start
+    (pairs,) = ((local >= 0) & (local < len(held))).nonzero(as_tuple=True)
+    rows, by_row = order.row_of_pair[pairs].long().sort()
+    experts, tokens = local[pairs[by_row]], pairs[by_row] // ids.shape[1]
+    counts = torch.bincount(experts + 1, minlength=len(held) + 1)
+    return (
+        torch.equal(rows, torch.arange(len(rows), device=rows.device))
+        and bool((experts.diff() >= 0).all())
+        and torch.equal(order.bounds.long(), counts.cumsum(0))
+        and torch.equal(order.token_of_row[: len(rows)].long(), tokens)
+    )
+
+
+def _winning_values(call: Call) -> None:
+    """Another token may win a near tie, or lie at the edge of top-p; but its bid must be its own."""
+    draw, (bids, best) = call.torch_version, call.take("result")
+    scores, first_id, noise, limits = (call.given[name] for name in ("scores", "first_id", "noise", "limits"))
+    rivals = [best] + [
+        draw(scores, first_id, noise, limits._replace(top_p=(limits.top_p + slack).clamp(max=1.0)))
+        for slack in ((-_TOP_P_SLACK, _TOP_P_SLACK) if limits else ())
+    ]
+    values, rival_values = _value_of(bids), _value_of(torch.stack(rivals))
+    nearest = (rival_values - values).abs().nan_to_num(math.inf).argmin(dim=0, keepdim=True)
+    call.compare("the winning score", values[:, None], rival_values.gather(0, nearest).T)
+
+    own = best.clone()
+    for row, token_id in enumerate(winners(bids[None], first_id - 1).tolist()):
+        if 0 <= (column := token_id - first_id) < scores.shape[1]:
+            row_noise = noise and noise._make(part[row : row + 1] for part in noise)
+            own[row] = draw(scores[row : row + 1, column : column + 1], token_id, row_noise)[0]
+        elif bids[row] != best[row]:
+            own[row] = 0 if bids[row] == FAILED_BID else FAILED_BID
+    call.compare("the drawn token's score", values[:, None], _value_of(own)[:, None])
+
+
+def _value_of(bids: Tensor) -> Tensor:
+    """Undoes `draw.bids_of`."""
+    bits = (bids >> 32).int()
+    return (bits ^ (bits >> 31 & 0x7FFFFFFF)).view(torch.float32)
+
+
+_RULES = {"kda_decode": _real_decodes, "kda_verify": _filled_records, "route": _chosen_experts, "draw": _winning_values}

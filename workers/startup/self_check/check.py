@@ -1,0 +1,189 @@
+"""The self-check, in which each of a rank's kernels is compared with its torch version before the load."""
+
+import gc
+import inspect
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.suite import Kernels, load_kernels
+from kimi_launch.kernels.registry.tuning import trying
+from kimi_launch.kernels.registry.tuning_file import Config, Key
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.model.weights import torch_dtype
+from kimi_launch.workers.spec.errors import LaunchError, error_summary
+from kimi_launch.workers.startup.self_check.arguments import named_tensors
+from kimi_launch.workers.startup.self_check.comparison import Comparison, Outcome
+from kimi_launch.workers.startup.self_check.probe_steps import Trial
+from kimi_launch.workers.startup.self_check.tilings import Retiling, alternatives, tiling_text
+from kimi_launch.workers.startup.self_check.tolerances import Difference
+
+logger = logging.getLogger(__name__)
+
+_NO_ROWS = -1e4  # as a log-sum-exp
+
+
+@dataclass
+class Finding:
+    """What the self-check found out about one kernel. The shapes are those of its failed or else its worst call."""
+
+    operator: str
+    backend: str
+    calls: int = 0  # 0: the recipe has no use for it
+    shapes: str = ""
+    worst: Difference | None = None
+    fault: str | None = None  # one that no other tiling mends
+    fatal: bool = False  # the check could not go on after the fault, as after an illegal memory access
+    retilings: list[Retiling] = field(default_factory=list)
+
+    @property
+    def any_fault(self) -> str | None:
+        """Returns its fault, or else that of the first tiling which failed."""
+        if self.fault or not self.retilings:
+            return self.fault
+        return f"with {tiling_text(self.retilings[0].failed)} {self.retilings[0].fault}"
+
+    @property
+    def way_out(self) -> str:
+        if self.operator == "fp8_linear":
+            return "fp8_weights=false"
+        if self.operator == "mla_decode":
+            return f"kernels.mla_decode={'torch' if self.backend == 'triton' else 'triton'}"
+        return "kernels.backend=torch"
+
+
+def examine_kernels(
+    rig: Rig,
+    skipped: Collection[str] = (),
+    running: Callable[[Finding | None], None] = lambda _: None,
+    rejected: Sequence[Retiling] = (),
+) -> list[Finding]:
+    """Returns a finding for each operator that is not torch's. It enters no collective.
+
+    running:  hears as a kernel starts, and None when it has ended
+    rejected: tilings that have already failed, here or on another rank
+    """
+    checker = _Checker(rig, skipped, running, rejected)
+    if not checker.findings:
+        return []
+    try:
+        checker.run()
+    except LaunchError:
+        raise
+    except Exception as error:
+        if not any(finding.fault for finding in checker.findings):
+            raise LaunchError(
+                f"the kernels' self-check could not run: {error_summary(error)}\n"
+                "  see whether another process holds this device's memory, or skip the check with "
+                "--set kernels.self_check=false"
+            ) from error
+        return [replace(finding, fatal=bool(finding.fault)) for finding in checker.findings]
+    gc.collect()
+    if rig.mesh.device.type == "cuda":
+        torch.cuda.empty_cache()
+    return checker.findings
+
+
+class _Checker:
+    """Calls both versions of each operator. The step goes on with torch's results, so no fault spreads."""
+
+    def __init__(
+        self,
+        rig: Rig,
+        skipped: Collection[str],
+        running: Callable[[Finding | None], None],
+        rejected: Sequence[Retiling],
+    ) -> None:
+        self._rig, self._running, self._rejected = rig, running, rejected
+        self._torch = load_kernels(dict.fromkeys(OPERATORS, "torch"), rig.mesh.device)
+        self._compared: Collection[str] = ()  # the operators of the current step
+        self._agreed: dict[Key, Config] = {}
+        backends = rig.settings.kernels.backends()
+        self.findings = [
+            Finding(name, _backend_of(kernel) or backends[name])
+            for name, kernel in vars(rig.kernels).items()
+            if kernel is not getattr(self._torch, name) and name not in skipped
+        ]
+
+    def run(self) -> None:
+        trial = Trial(replace(self._rig, kernels=self._checked_kernels()))
+        for number, (plan, operators) in enumerate(trial.steps, 1):
+            self._compared = operators
+            if any(finding.operator in self._compared and not finding.fault for finding in self.findings):
+                logger.info("self-check: step %d of %d, with %d tokens", number, len(trial.steps), plan.tokens)
+                trial.run(plan)
+
+    def _checked_kernels(self) -> Kernels:
+        checked: dict[str, Any] = {finding.operator: partial(self._call, finding) for finding in self.findings}
+        if "mla_decode" not in checked:
+            checked["mla_decode"] = lambda *args, **kwargs: _finite(self._torch.mla_decode(*args, **kwargs))
+        return replace(self._torch, **checked)
+
+    def _call(self, finding: Finding, /, *args: Any, **kwargs: Any) -> Any:
+        torch_version = getattr(self._torch, finding.operator)
+        if finding.fault or finding.operator not in self._compared:
+            return _finite(torch_version(*args, **kwargs))
+        arguments = inspect.signature(torch_version).bind(*args, **kwargs)
+        arguments.apply_defaults()
+        dtype = torch_dtype(self._rig.settings.dtype)
+        comparison = Comparison(finding.operator, torch_version, arguments, dtype, self._rig.mesh.device)
+        finding.calls += 1
+        self._running(replace(finding, shapes=comparison.shapes))
+        self._judge(finding, comparison)
+        self._running(None)
+        return _finite(comparison.result)
+
+    def _judge(self, finding: Finding, comparison: Comparison) -> None:
+        (fault, worst), tilings = self._attempt(finding, comparison, {})
+        if fault is None:
+            if worst and (finding.worst is None or worst.severity > finding.worst.severity):
+                finding.worst, finding.shapes = worst, comparison.shapes
+        elif retiling := self._retile(finding, comparison, tilings, fault):
+            finding.retilings.append(retiling)
+        else:
+            finding.fault, finding.worst, finding.shapes = fault, worst, comparison.shapes
+
+    def _retile(
+        self, finding: Finding, comparison: Comparison, tilings: Mapping[Key, Config], fault: str
+    ) -> Retiling | None:
+        """An operator may launch several kernels, and any of their `tilings` may be the one at fault."""
+        for key, failed in tilings.items():
+            for config in alternatives(key, failed, self._agreed):
+                logger.info("self-check: %s %s; trying %s", key.kernel, fault, config)
+                outcome, used = self._attempt(finding, comparison, {key: config})
+                if outcome.fault is None and used[key] != failed:
+                    return Retiling(key, failed, used[key], fault)
+        return None
+
+    def _attempt(
+        self, finding: Finding, comparison: Comparison, configs: Mapping[Key, Config]
+    ) -> tuple[Outcome, dict[Key, Config]]:
+        """Returns how the kernel did with `configs` in force, and the tilings that it used."""
+        mended = {retiling.key: retiling.replacement for retiling in finding.retilings}
+        with trying({**mended, **configs}) as used:
+            outcome = comparison.try_kernel(getattr(self._rig.kernels, finding.operator), finding.backend)
+        for retiling in (*self._rejected, *finding.retilings):
+            if any(retiling.rejects(key, config) for key, config in used.items()):
+                return Outcome(retiling.fault), used
+        if outcome.fault is None:
+            self._agreed |= used
+        return outcome, used
+
+
+def _backend_of(kernel: Callable[..., Any]) -> str | None:
+    """From its module's name, since the machine has a say in the choice as well as the recipe."""
+    module = kernel.__module__.rpartition(".")[2]
+    return module.removesuffix("_impl").replace("_", "-") if module.endswith("_impl") else None
+
+
+def _finite(result: Any) -> Any:
+    """Under DCP one sequence lies wholly at a peer, and no peer is here to outweigh its log-sum-exp of -inf."""
+    for _, tensor in named_tensors(result):
+        if tensor.dtype == torch.float32:
+            tensor.masked_fill_(tensor == -torch.inf, _NO_ROWS)
+    return result

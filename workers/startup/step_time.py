@@ -1,0 +1,220 @@
+"""Estimates how much longer a GPU's steps take after a fallback, by counting a rank's work on `meta` tensors.
+
+A kernel that has failed cannot be timed, and every rank must come to the same verdict. So nothing here is measured.
+The rates are assumed, and are roughly a B200's. Only the ratio of two estimates is ever used.
+"""
+
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.suite import Kernels, load_kernels
+from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.model.kimi import Decoder
+from kimi_launch.workers.model.weights import Weights
+from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.runner.model_runner import Runner
+from kimi_launch.workers.runner.sampling.sampler import Sampler
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.startup.dummy_rank import LoneGroup, lone_mesh
+from kimi_launch.workers.startup.self_check.arguments import named_tensors, shapes_text
+from kimi_launch.workers.startup.warm_up import prefill_plan
+from kimi_launch.workers.step import StepPlan, Verify
+
+KERNEL_S = 4e-6  # what the smallest kernel takes on the device
+HOST_LAUNCH_S = 20e-6  # what Python takes to launch one, outside a graph
+MEMORY_BYTES_PER_S = 5.6e12
+BF16_FLOPS, FP32_FLOPS = 1.2e15, 6e13
+SYMMETRIC_COLLECTIVE_S, NCCL_COLLECTIVE_S = 12e-6, 50e-6
+LINK_BYTES_PER_S = 3e11
+CONTEXT_TOKENS = 8192  # before each decode
+
+_META = torch.device("meta")
+_NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
+_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
+_GATHERS = {"index", "index_select", "gather", "embedding"}
+_SCATTERS = {"index_put_", "index_copy_", "index_add_", "scatter_"}
+_CACHES = {"pages", "state", "window", "records"}  # arguments of which a kernel touches only a part
+
+
+@dataclass(frozen=True)
+class Work:
+    """Some kernel launches, and their time on the device."""
+
+    launches: float = 0.0
+    device_s: float = 0.0
+
+    @classmethod
+    def of_kernel(cls, nbytes: float, flops: float = 0.0, dtype: torch.dtype = torch.bfloat16) -> "Work":
+        rate = FP32_FLOPS if dtype == torch.float32 else BF16_FLOPS
+        return cls(1, KERNEL_S + max(nbytes / MEMORY_BYTES_PER_S, flops / rate))
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.launches + other.launches, self.device_s + other.device_s)
+
+    def __mul__(self, factor: float) -> "Work":
+        return Work(self.launches * factor, self.device_s * factor)
+
+
+@dataclass
+class StepCount:
+    """The work of one step, with each operator counted both as one fused kernel and as its torch version."""
+
+    name: str
+    in_graph: bool
+    collectives: int = 0
+    collective_bytes: int = 0
+    between_operators: Work = Work()
+    fused: dict[str, Work] = field(default_factory=lambda: defaultdict(Work))
+    in_torch: dict[str, Work] = field(default_factory=lambda: defaultdict(Work))
+
+    def seconds(self, torch_operators: Collection[str], *, graphs: bool, symmetric: bool) -> float:
+        operators = (self.in_torch[name] if name in torch_operators else self.fused[name] for name in OPERATORS)
+        work = sum(operators, self.between_operators)
+        latency_s = SYMMETRIC_COLLECTIVE_S if symmetric else NCCL_COLLECTIVE_S
+        device_s = work.device_s + self.collectives * latency_s + self.collective_bytes / LINK_BYTES_PER_S
+        host_s = 0.0 if graphs and self.in_graph else (work.launches + self.collectives) * HOST_LAUNCH_S
+        return max(device_s, host_s)
+
+
+@torch.inference_mode()
+def count_steps(settings: EngineSettings) -> list[StepCount]:
+    """Counts the smallest and the largest decode step, a verification if the recipe drafts, and the largest prefill."""
+    context = min(CONTEXT_TOKENS, settings.max_seq_len - 1 - settings.draft_tokens)
+    eager = replace(settings, graph_batch_sizes=(), drafter=None, host_cache_bytes=0)
+    counter = _StepCounter(settings)
+    rig = Rig(eager, lone_mesh(settings.layout, 0, _META, partial(_CountedGroup, counter)), counter.kernels())
+    model = Decoder(rig, Weights.allocate(eager, 0, _META))
+    runner = Runner(model, Pools(eager, PoolSizes(1), _META), Sampler(rig))
+    steps = []
+    for name, plan in _typical_plans(settings, max(context, 1)):
+        if settings.layout.replicas > 1:
+            plan.rank_tokens = (plan.tokens,) * settings.layout.ranks
+        step = counter.step = StepCount(name, in_graph=bool(settings.graph_batch_sizes) and not plan.prefills)
+        with counter.rest:
+            runner.keep(runner.launch(plan), [run.token_ids for run in plan.verifies])
+        step.between_operators = counter.rest.take()
+        if step.in_graph:  # torch reads the whole width of a page table, and a graph's is that of max_seq_len
+            step.in_torch["mla_decode"] *= settings.max_seq_len / max(context, 1)
+        steps.append(step)
+    return steps
+
+
+def _typical_plans(settings: EngineSettings, context: int) -> Iterator[tuple[str, StepPlan]]:
+    largest = max(settings.graph_batch_sizes, default=min(settings.max_batch_size, settings.max_num_tokens))
+    for size in sorted({1, largest}):
+        plan = StepPlan(decode_slots=[RESERVED] * size, decode_positions=[context] * size, decode_token_ids=[0] * size)
+        yield f"a decode step at batch {size}", plan
+    if settings.draft_tokens:
+        run = Verify(RESERVED, context - 1, [0] * min(1 + settings.draft_tokens, settings.max_seq_len - 1))
+        yield "a step that verifies one request's drafts", StepPlan(verifies=[run])
+    prefill = prefill_plan(settings, settings.max_num_tokens)
+    yield f"a prefill of {prefill.tokens:,} tokens", prefill
+
+
+class _TorchCounter(TorchDispatchMode):
+    """Adds up the kernels that torch would launch."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._work = Work()
+
+    def take(self) -> Work:
+        work, self._work = self._work, Work()
+        return work
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self:  # in inference mode, composites such as `linear` arrive whole
+            result = operator.decompose(*args, **kwargs or {})
+        if result is NotImplemented:
+            result = operator(*args, **kwargs or {})
+            name = operator.overloadpacket.__name__
+            if not operator.is_view and name not in _NO_KERNEL and _device_bytes(result):
+                self._work += _torch_kernel(name, args, result)
+        return result
+
+
+def _torch_kernel(name: str, args: Sequence[Any], result: Any) -> Work:
+    if name in _GATHERS:
+        return Work.of_kernel(2 * _device_bytes(result))
+    if name in _SCATTERS:
+        return Work.of_kernel(2 * _device_bytes(args[1:]))
+    if name in _PRODUCTS:
+        right = [each for each in args if isinstance(each, Tensor)][-1]
+        return Work.of_kernel(_device_bytes((args, result)), 2 * result.numel() * right.shape[-2], right.dtype)
+    return Work.of_kernel(_device_bytes((args, result)))
+
+
+class _StepCounter:
+    """Stands in for every operator. Layers repeat their calls, so each distinct one is traced once."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.step = StepCount("", in_graph=False)
+        self.rest = _TorchCounter()
+        self._experts = settings.model.moe.experts
+        self._torch = load_kernels(dict.fromkeys(OPERATORS, "torch"), _META)
+        self._traced: dict[tuple[str, str], tuple[Any, Work, Work]] = {}
+
+    def kernels(self) -> Kernels:
+        counted: dict[str, Any] = {operator: partial(self._call, operator) for operator in OPERATORS}
+        return Kernels(**counted)
+
+    def _call(self, operator: str, /, *args: Any, **kwargs: Any) -> Any:
+        torch_version = getattr(self._torch, operator)
+        arguments = inspect.signature(torch_version).bind(*args, **kwargs).arguments
+        if (key := (operator, shapes_text(arguments))) not in self._traced:
+            with _disable_current_modes(), _TorchCounter() as counter:
+                result = torch_version(*args, **kwargs)
+            self._traced[key] = result, self._fused_kernel(operator, arguments, result), counter.take()
+        result, fused, in_torch = self._traced[key]
+        self.step.fused[operator] += fused
+        self.step.in_torch[operator] += in_torch
+        return result
+
+    def _fused_kernel(self, operator: str, arguments: dict[str, Any], result: Any) -> Work:
+        """Attention's reads and arithmetic are left out, which can only make a fallback seem costlier."""
+        nbytes = _device_bytes([result, *(value for name, value in arguments.items() if name not in _CACHES)])
+        if operator == "fp8_linear":
+            return Work.of_kernel(nbytes, 2 * len(result) * arguments["values"].numel())
+        if operator != "experts":
+            return Work.of_kernel(nbytes)
+        held, outputs, _ = arguments["gate_up"].values.shape
+        rows_per_expert = arguments["expert_ids"].numel() / self._experts
+        unchosen = math.exp(-rows_per_expert) * _device_bytes([arguments["gate_up"], arguments["down"]])
+        return Work.of_kernel(nbytes - unchosen, 3 * held * rows_per_expert * outputs * result.shape[1])
+
+
+class _CountedGroup(LoneGroup):
+    def __init__(self, counter: _StepCounter, size: int, rank: int) -> None:
+        super().__init__(size, rank)
+        self._counter = counter
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._counted(super().all_reduce, x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._counted(super().all_gather, x)
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        return self._counted(lambda rows: rows, x)
+
+    def _counted(self, collective: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if self.size > 1:
+            self._counter.step.collectives += 1
+            self._counter.step.collective_bytes += x.nbytes
+        return collective(x)
+
+
+def _device_bytes(values: Any) -> int:
+    return sum(tensor.nbytes for _, tensor in named_tensors(values) if tensor.is_meta)

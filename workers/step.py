@@ -1,0 +1,189 @@
+"""What the scheduler decides for one step, and what comes back. Every rank of a replica runs the same plan."""
+
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from kimi_launch.workers.messages import Logprobs, Pixels, Sampling
+
+Extents = tuple[tuple[int, int], ...]  # (offset, size) runs in a rank's host buffer
+
+
+class HostCopy(NamedTuple):
+    """Where a page or a checkpoint lies on the host."""
+
+    owner: int | None  # a page's; None for a checkpoint, of which every rank has its own part
+    extents: tuple[Extents, ...]  # for the ranks of each owner
+
+
+class Transfer(NamedTuple):
+    """A batch of copies between device and host, which runs beside the steps."""
+
+    id: int
+    to_host: bool
+    pages: list[tuple[int, HostCopy]]
+    states: list[tuple[int, HostCopy]]  # by slot
+
+
+@dataclass(slots=True)
+class CacheOrders:
+    """Carried out in the order of these fields, before the forward pass."""
+
+    gathers: list[int] = field(default_factory=list)  # restored pages, of which each holder has only its share
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) state slots, one after another
+    transfers: list[Transfer] = field(default_factory=list)
+    awaited: list[int] = field(default_factory=list)  # the transfers to report on, these included
+
+    def __bool__(self) -> bool:
+        return bool(self.gathers or self.copies or self.awaited)
+
+
+NOT_FINITE = -1  # in place of a token whose logits were NaN or infinite
+
+
+class Admission(NamedTuple):
+    """A request takes over a slot, for the first time or after a preemption."""
+
+    slot: int
+    sampling: Sampling
+    # Only sent where penalties need them.
+    prompt: list[int]
+    output: list[int]
+    stop_ids: frozenset[int] = frozenset()  # after which the drafter need not run
+
+
+class PageGrant(NamedTuple):
+    """A slot's page table from `first_entry` on, in place of whatever it had there.
+
+    Ranks keep the tables, so a plan does not grow with the context. Under DCP the owners come in any order.
+    """
+
+    slot: int
+    first_entry: int
+    pages: list[int]
+
+
+class ImagePart(NamedTuple):
+    """Rows of the ranks' feature buffer, which stand in for a run of a chunk's embeddings."""
+
+    row: int  # of the chunk
+    length: int
+    source: int  # in the buffer
+    encode: tuple[Pixels, int] | None  # the whole image and its place in the buffer, unless it is there already
+
+
+class Prefill(NamedTuple):
+    slot: int
+    past: int
+    token_ids: list[int]
+    samples: bool  # it reaches the sequence's end
+    scored_ids: list[int]  # prompt tokens whose log-probabilities its first rows give
+    checkpoints: tuple[tuple[int, int], ...] = ()  # (tokens of this chunk, the slot that gets the state after them)
+    images: tuple[ImagePart, ...] = ()  # to be read in the plan's order: a later image may overwrite an earlier
+
+
+class Verify(NamedTuple):
+    """A decode with drafts. Every row is sampled as plain decoding would sample it, with the noise of its position."""
+
+    slot: int
+    past: int
+    token_ids: list[int]  # the newest, then the drafts; none of those ends the request
+    checkpoint_slot: int | None = None  # gets the state at the last page boundary that the kept tokens reach
+    allowed: tuple[bytes, ...] = ()  # for each row, under a grammar
+
+    def emitted(self, samples: list[int]) -> list[int]:
+        """The samples up to the first that is not the next draft. As many of `token_ids` are kept."""
+        pairs = enumerate(zip(samples, self.token_ids[1:], strict=False))
+        return samples[: 1 + next((row for row, (sample, draft) in pairs if sample != draft), len(samples))]
+
+
+@dataclass(slots=True)
+class StepPlan:
+    admissions: list[Admission] = field(default_factory=list)
+    grants: list[PageGrant] = field(default_factory=list)
+    decode_slots: list[int] = field(default_factory=list)
+    decode_positions: list[int] = field(default_factory=list)
+    decode_token_ids: list[int] = field(default_factory=list)
+    prefills: list[Prefill] = field(default_factory=list)
+    verifies: list[Verify] = field(default_factory=list)
+    allowed: dict[int, bytes] = field(default_factory=dict)  # by slot, where a grammar limits the next token
+    proposing: list[int] = field(default_factory=list)  # slots for which the drafter runs after the step
+    cache: CacheOrders = field(default_factory=CacheOrders)
+    overlaps: bool = False  # only plain decodes, which the next step may follow before they are read
+    ahead: bool = False  # it follows such a step, and `decode_token_ids` are rows of that one's samples
+    # Under DEP: every rank's rows in this step, padding included, and what any of them does.
+    rank_tokens: tuple[int, ...] = ()
+    any_prefills: bool = False
+    any_verifies: bool = False
+
+    @property
+    def decodes(self) -> int:
+        return len(self.decode_slots) + sum(len(run.token_ids) for run in self.verifies)
+
+    @property
+    def tokens(self) -> int:
+        return self.decodes + sum(len(prefill.token_ids) for prefill in self.prefills)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.decode_slots or self.verifies or self.prefills or self.cache)
+
+    def as_runs(self) -> "StepPlan":
+        """The same rows, with each plain decode as a run that has no drafts."""
+        decodes = zip(self.decode_slots, self.decode_positions, self.decode_token_ids, strict=True)
+        runs = self.verifies + [Verify(slot, past, [token_id]) for slot, past, token_id in decodes]
+        return replace(self, verifies=runs, decode_slots=[], decode_positions=[], decode_token_ids=[])
+
+    def prefill_starts(self, rows: int) -> list[int]:
+        """In a batch of that many rows, which ends with them."""
+        lengths = [len(prefill.token_ids) for prefill in self.prefills]
+        return list(accumulate(lengths, initial=rows - sum(lengths)))[:-1]
+
+    def decode_rows(self) -> tuple[list[int], list[int], list[int]]:
+        """The slots, positions and ids of the verified runs' tokens, and then of the plain decodes."""
+        runs = self.verifies
+        return (
+            [run.slot for run in runs for _ in run.token_ids] + self.decode_slots,
+            [run.past + row for run in runs for row in range(len(run.token_ids))] + self.decode_positions,
+            [token_id for run in runs for token_id in run.token_ids] + self.decode_token_ids,
+        )
+
+    def sampled_rows(self) -> tuple[list[int], list[int]]:
+        """The slot and the position of each row that is sampled: `decode_rows`, then the prefills that end."""
+        (slots, positions, _), ending = self.decode_rows(), [prefill for prefill in self.prefills if prefill.samples]
+        return (
+            slots + [prefill.slot for prefill in ending],
+            positions + [prefill.past + len(prefill.token_ids) - 1 for prefill in ending],
+        )
+
+    def masks(self) -> dict[int, bytes]:
+        """By sampled row, where a grammar limits it."""
+        slots = self.sampled_rows()[0] if self.allowed else []
+        masks, first = {row: self.allowed[slot] for row, slot in enumerate(slots) if slot in self.allowed}, 0
+        for run in self.verifies:
+            masks |= dict(enumerate(run.allowed, first))
+            first += len(run.token_ids)
+        return masks
+
+    def emitted(self, samples: list[int]) -> list[tuple[int, int, list[int]]]:
+        """For each sequence that gets tokens, the verified runs first: its slot, its first sampled row and those."""
+        emitted, row = [], 0
+        for run in self.verifies:
+            emitted.append((run.slot, row, run.emitted(samples[row : row + len(run.token_ids)])))
+            row += len(run.token_ids)
+        return emitted + [(slot, row, [samples[row]]) for row, slot in enumerate(self.plain_slots(), row)]
+
+    def plain_slots(self) -> list[int]:
+        """Those that get exactly one token, in the order of their sampled rows."""
+        return self.decode_slots + [prefill.slot for prefill in self.prefills if prefill.samples]
+
+
+@dataclass(slots=True)
+class Sampled:
+    token_ids: list[int] = field(default_factory=list)  # in the order of `StepPlan.sampled_rows`
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by row, where asked for
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # by slot, for the next step
+    target_s: float = 0.0  # the step's time, in two parts
+    drafter_s: float = 0.0
+    transfers: dict[int, bool] = field(default_factory=dict)  # those that have ended, with whether they succeeded
