@@ -19,7 +19,7 @@ import torch
 
 from harness import median_and_range, parser_for, positive, processor_name, progress
 from kimi_launch.workers.messages import Request
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from model_181m import Workload, engine_settings, random_checkpoint
 from one_rank import ready_rank
 
@@ -45,12 +45,12 @@ Generate = Callable[[list[list[int]], int], Run]
 
 
 def ours(folder: Path, dtype: Literal["bfloat16", "float32"]) -> Generate:
-    engine = ready_rank(engine_settings(folder, dtype, Layout(1, 1))).engine()
+    engine = ready_rank(engine_settings(folder, dtype, ParallelConfig(1, 1))).engine()
 
     def generate(prompts: list[list[int]], new_tokens: int) -> Run:
         run = Run([time.perf_counter()], [[] for _ in prompts])
         for index, prompt in enumerate(prompts):
-            engine.scheduler.submit(Request(id=index, prompt=prompt, max_tokens=new_tokens))
+            engine.scheduler.add_request(Request(id=index, prompt=prompt, max_tokens=new_tokens))
         for _ in range(new_tokens):
             for output in engine.step():
                 run.token_ids[output.request_id] += output.token_ids

@@ -17,14 +17,14 @@ from typing import Any
 
 from harness import median_and_range, parser_for, positive
 from kimi_launch.orchestrator.backend import Unavailable
-from kimi_launch.orchestrator.cluster.transport import LeaderMailbox, Switchboard, Ticket
+from kimi_launch.orchestrator.cluster.transport import EngineAddress, EngineClient, ZmqEngineChannel
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
-from kimi_launch.workers.messages import Load, Output, Report, Request
+from kimi_launch.workers.messages import EngineCoreOutputs, Request, RequestOutput, SchedulerStats
 from light_client import Stream, read_to_end
 
 ROUTES: dict[str, dict[str, Any]] = {
@@ -36,9 +36,9 @@ ROUTES: dict[str, dict[str, Any]] = {
 class Relay:
     """The part of the supervisor that a token passes."""
 
-    def __init__(self, switchboard: Switchboard) -> None:
-        self._switchboard = switchboard
-        self._router = Router(1, switchboard.send)
+    def __init__(self, engine_client: EngineClient) -> None:
+        self._switchboard = engine_client
+        self._router = Router(1, engine_client.send)
         self.cpu_s: list[float] = []  # this process's, as each report came
 
     async def run(self) -> None:
@@ -48,7 +48,7 @@ class Relay:
             self.cpu_s.append(time.process_time())
             self._router.deliver(replica, report)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+    async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         async with aclosing(self._router.generate(request, {})) as outputs:
             async for output in outputs:
                 yield output
@@ -61,26 +61,30 @@ class Relay:
         raise Unavailable
 
 
-mailbox_of = cache(LeaderMailbox)
+mailbox_of = cache(ZmqEngineChannel)
 
 
-def play(ticket: Ticket, address: tuple[str, int], route: str, clients: int, steps: int, token: int) -> None:
-    mailbox = mailbox_of(ticket)
+def play(
+    engine_address: EngineAddress, address: tuple[str, int], route: str, clients: int, steps: int, token: int
+) -> None:
+    channel = mailbox_of(engine_address)
     streams = [Stream(address, route, ROUTES[route]) for _ in range(clients)]
     time.sleep(0.1)  # for the greeting
     for stream in streams:
         stream.send()
     ids: list[int] = []
     while len(ids) < clients:
-        ids += [request.id for command in mailbox.receive(wait=True) for request in command.submit]
+        ids += [request.id for command in channel.receive(wait=True) for request in command.new_requests]
     for stream in streams:
         stream.read()  # the headers
-    report = Report([Output(each, [token]) for each in ids], Load(running=clients))
+    report = EngineCoreOutputs([RequestOutput(each, [token]) for each in ids], SchedulerStats(running=clients))
     for _ in range(steps):
-        mailbox.send(report)
+        channel.send(report)
         for stream in streams:
             stream.read()
-    mailbox.send(Report([Output(each, [token], finish_reason="length") for each in ids], Load()))
+    channel.send(
+        EngineCoreOutputs([RequestOutput(each, [token], finish_reason="length") for each in ids], SchedulerStats())
+    )
     read_to_end(streams)
     if any(len(stream.events()) <= steps for stream in streams):
         raise RuntimeError("some tokens shared a chunk, so the figure would be too low")
@@ -92,12 +96,12 @@ async def measure(clients: int, steps: int, rounds: int) -> None:
     token = model.vocabulary.ordinary.index(b"a")
     loop = asyncio.get_running_loop()
     with (
-        closing(Switchboard("127.0.0.1", 1)) as switchboard,
+        closing(EngineClient("127.0.0.1", 1)) as engine_client,
         socket.create_server(("127.0.0.1", 0), backlog=clients) as listener,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        relay = Relay(switchboard)
+        relay = Relay(engine_client)
         relaying = asyncio.create_task(relay.run())
         async with serving_http(create_app(relay, model, None), listener):
             print("| route | CPU microseconds a token |\n|---|--:|")
@@ -105,7 +109,7 @@ async def measure(clients: int, steps: int, rounds: int) -> None:
                 costs = []
                 for _ in range(rounds):
                     relay.cpu_s.clear()
-                    script = switchboard.tickets[0], listener.getsockname(), route, clients, steps, token
+                    script = engine_client.engine_addresses[0], listener.getsockname(), route, clients, steps, token
                     await loop.run_in_executor(pool, play, *script)
                     costs.append((relay.cpu_s[-1] - relay.cpu_s[0]) / steps / clients * 1e6)
                 print(f"| {route} | {median_and_range(costs, 1)} |", flush=True)

@@ -18,11 +18,11 @@ import torch
 
 from harness import parser_for, positive, processor_name
 from kimi_launch.kernels.dense.linear import Dense
-from kimi_launch.workers.engine.core import Engine
+from kimi_launch.workers.engine.core import EngineCore
 from kimi_launch.workers.messages import Request
-from kimi_launch.workers.model.kimi import Decoder
-from kimi_launch.workers.spec.parallel_config import Layout
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.model.kimi import KimiModel
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.worker import Worker
 from model_181m import CONFIG, WORKLOADS, Workload, engine_settings, random_checkpoint
 from one_rank import ready_rank
 
@@ -45,9 +45,9 @@ class Stopwatch:
         return call
 
 
-def steps_of(workload: Workload, engine: Engine, stopwatch: Stopwatch, rng: random.Random) -> list[Counter[str]]:
+def steps_of(workload: Workload, engine: EngineCore, stopwatch: Stopwatch, rng: random.Random) -> list[Counter[str]]:
     for index, prompt in enumerate(workload.prompts(rng)):
-        engine.scheduler.submit(Request(id=index, prompt=prompt, max_tokens=min(workload.new_tokens, 16)))
+        engine.scheduler.add_request(Request(id=index, prompt=prompt, max_tokens=min(workload.new_tokens, 16)))
     steps = []
     while engine.scheduler.has_requests:
         stopwatch.seconds = Counter()
@@ -65,12 +65,12 @@ def main() -> None:
         torch.set_num_threads(1)
     stopwatch = Stopwatch(time.thread_time if arguments.busy else time.perf_counter)
     with random_checkpoint() as folder:
-        rank = ready_rank(engine_settings(folder, "bfloat16", Layout(1, 1)))
+        rank = ready_rank(engine_settings(folder, "bfloat16", ParallelConfig(1, 1)))
     profile(rank, stopwatch, arguments.rounds)
 
 
-def profile(rank: Rank, stopwatch: Stopwatch, rounds: int) -> None:
-    kernels, engine, rng = rank.model.rig.kernels, rank.engine(), random.Random(0)
+def profile(rank: Worker, stopwatch: Stopwatch, rounds: int) -> None:
+    kernels, engine, rng = rank.model.ctx.kernels, rank.engine(), random.Random(0)
     for name in (field.name for field in fields(kernels)):
         object.__setattr__(kernels, name, stopwatch.timed(name, getattr(kernels, name)))
     for layer in rank.model.layers[CONFIG["first_k_dense_replace"] :]:
@@ -78,7 +78,7 @@ def profile(rank: Rank, stopwatch: Stopwatch, rounds: int) -> None:
     with (
         patch.object(Dense, "__call__", stopwatch.timed("dense matrices", Dense.__call__)),
         patch.object(Dense, "fp32", stopwatch.timed("LM head and routers", Dense.fp32)),
-        patch.object(Decoder, "__call__", stopwatch.timed("the rest: layers", Decoder.__call__)),
+        patch.object(KimiModel, "__call__", stopwatch.timed("the rest: layers", KimiModel.__call__)),
     ):
         runs = [[steps_of(each, engine, stopwatch, rng) for _ in range(1 + rounds)][1:] for each in WORKLOADS]
     columns = [[step for run in each for step in run] for each in runs]

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.inventory import distinct_weights
 
@@ -25,7 +25,7 @@ from harness import parser_for
 from tests.support.golden import K3_SHAPES
 from tests.support.gpu.step_trace import trace_decode_step
 
-LAYOUTS = {"TEP16": Layout(16, 16), "DEP16": Layout(16, 16, attention_dp=True)}
+LAYOUTS = {"TEP16": ParallelConfig(16, 16), "DEP16": ParallelConfig(16, 16, enable_attention_dp=True)}
 MAX_LAUNCHES, MAX_COLLECTIVES = 20, 3  # a layer, on average
 PART_NAMES = {
     "kda": "KDA weights",
@@ -38,7 +38,7 @@ PART_NAMES = {
 def chosen_share(settings: EngineSettings, batch: int) -> float:
     """The chance that some token of the step, on any replica, chooses a given expert under uniform routing."""
     moe = settings.model.moe
-    return 1 - (1 - moe.chosen / moe.experts) ** (batch * settings.layout.replicas)
+    return 1 - (1 - moe.num_experts_per_token / moe.num_experts) ** (batch * settings.parallel_config.dp_size)
 
 
 def bytes_read(settings: EngineSettings, batch: int, context: int) -> Counter[str]:
@@ -46,11 +46,11 @@ def bytes_read(settings: EngineSettings, batch: int, context: int) -> Counter[st
     read: Counter[str] = Counter()
     for weight, count in distinct_weights(settings.model):
         if weight.name != "embed" and weight.part != "vision":
-            held = count * weight.held_bytes(settings.layout, settings.dtype, settings.fp8_weights)
+            held = count * weight.held_bytes(settings.parallel_config, settings.dtype, settings.fp8_weights)
             share = chosen_share(settings, batch) if weight.experts else 1
             read[PART_NAMES.get(weight.part, weight.part)] += round(held * share)
     read["KDA state (written back too)"] = batch * unit_bytes(settings, "mamba")
-    read["MLA cache"] = batch * context * unit_bytes(settings, "mla_attention") // settings.page_size
+    read["MLA cache"] = batch * context * unit_bytes(settings, "mla_attention") // settings.tokens_per_block
     return read
 
 
@@ -65,12 +65,12 @@ def print_bytes(settings: EngineSettings, batch: int, context: int, gpu: str) ->
     print(f"\n{'bytes that a rank reads':<48}{'GB':>10}")
     for name, size in [*read.most_common(), ("total", read.total())]:
         print(f"  {name:<46}{size / 1e9:>10.3f}")
-    held = len(settings.layout.experts_of(0, settings.model.moe.experts))
+    held = len(settings.parallel_config.experts_of(0, settings.model.moe.num_experts))
     steps = bandwidth * 1e12 / read.total()
     print(f"\nexpected distinct experts a layer: {held * chosen_share(settings, batch):.2f} of the rank's {held}")
     print(
         f"computed bound at the {gpu}'s {bandwidth} TB/s: {steps:,.0f} tokens/s for each user, "
-        f"{steps * batch * settings.layout.replicas:,.0f} in all"
+        f"{steps * batch * settings.parallel_config.dp_size:,.0f} in all"
     )
 
 
@@ -91,7 +91,7 @@ def main() -> int:
     settings = EngineSettings(
         model=read_config(K3_SHAPES),
         checkpoint=None,
-        layout=LAYOUTS[options.layout],
+        parallel_config=LAYOUTS[options.layout],
         dtype="bfloat16",
         kernels=KernelPolicy("triton", capability=GPUS[options.gpu].capability),
         fp8_weights=options.fp8_weights,
@@ -99,11 +99,11 @@ def main() -> int:
         max_batch_size=options.batch,
         max_num_tokens=max(8192, options.batch),
         max_seq_len=options.context + 16,
-        graph_batch_sizes=(options.batch,),
+        cuda_graph_batch_sizes=(options.batch,),
     )
-    layers = len(settings.model.layers)
+    layers = len(settings.model.layer_types)
     print(f"Tracing {options.layout}: {layers} layers, batch {options.batch}, context {options.context:,}", flush=True)
-    sampling = Sampling(temperature=options.temperature, top_p=options.top_p)
+    sampling = SamplingParams(temperature=options.temperature, top_p=options.top_p)
     trace = trace_decode_step(settings, options.batch, sampling, options.symmetric_memory)
     print_counts("launches", trace.launches, layers)
     print_counts("collectives", trace.collectives, layers)
@@ -111,7 +111,7 @@ def main() -> int:
     launches, collectives = trace.launches.total() / layers, trace.collectives.total() / layers
     print(f"\nlaunches and collectives together: {launches + collectives:.2f} a layer")
     print_bytes(settings, options.batch, options.context, options.gpu)
-    return int(settings.layout.replicas == 1 and (launches > MAX_LAUNCHES or collectives > MAX_COLLECTIVES))
+    return int(settings.parallel_config.dp_size == 1 and (launches > MAX_LAUNCHES or collectives > MAX_COLLECTIVES))
 
 
 if __name__ == "__main__":

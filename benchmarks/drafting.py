@@ -19,12 +19,12 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # last, so that `kern
 
 from harness import median_and_range, parser_for, positive
 from kimi_launch.orchestrator.chat.conversation import read_conversation
-from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
+from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.served import ServedModel, load_served_model
-from kimi_launch.workers.engine.core import Engine
-from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.engine.core import EngineCore
+from kimi_launch.workers.messages import Request, SamplingParams
 from one_rank import ready_rank
 from training.data.conversations import generate
 from training.data.words import Values
@@ -33,11 +33,11 @@ SA = "speculative_config={decoding_type: SA, max_draft_len: 7}"
 UNPREDICTABLE_TOKENS = 512
 
 
-def blueprint(recipe: str, *overrides: str) -> Blueprint:
+def deployment_config(recipe: str, *overrides: str) -> DeploymentConfig:
     return prepare(admit(read_recipe(recipe, ["tensor_parallel_size=1", *overrides]))[0])
 
 
-def chat(body: dict[str, Any], model: ServedModel, sampling: Sampling) -> Request:
+def chat(body: dict[str, Any], model: ServedModel, sampling: SamplingParams) -> Request:
     prompt = model.prompt("messages").add(model.require_dialect().render(read_conversation(body)))
     return Request(id=0, prompt=prompt.token_ids, max_tokens=120, sampling=sampling, stop_ids=model.end_ids)
 
@@ -46,27 +46,27 @@ def workloads(model: ServedModel, count: int) -> Iterator[tuple[str, str, list[R
     rng = random.Random(0)
     dialogues = [generate(rng, held_out=True) for _ in range(count)]
     bodies = [dialogue.request for dialogue in dialogues]
-    yield "DSpark", "conversations, greedy", [chat(body, model, Sampling()) for body in bodies]
-    warm = [chat(body, model, Sampling(temperature=1.0, seed=seed)) for seed, body in enumerate(bodies)]
+    yield "DSpark", "conversations, greedy", [chat(body, model, SamplingParams()) for body in bodies]
+    warm = [chat(body, model, SamplingParams(temperature=1.0, seed=seed)) for seed, body in enumerate(bodies)]
     yield "DSpark", "conversations, temperature 1", warm
     others = [dialogue.request for dialogue in dialogues if dialogue.task != "repeat"]
-    yield "DSpark", "those that repeat no text, greedy", [chat(body, model, Sampling()) for body in others]
+    yield "DSpark", "those that repeat no text, greedy", [chat(body, model, SamplingParams()) for body in others]
     texts = [{"role": "user", "content": f"Repeat: {Values(rng, held_out=True).text(30)}"} for _ in range(count)]
-    yield "SA", "repeated text", [chat({"messages": [text]}, model, Sampling()) for text in texts]
+    yield "SA", "repeated text", [chat({"messages": [text]}, model, SamplingParams()) for text in texts]
     # A strong penalty, of which no drafter knows, keeps the model off whatever it or they would say next.
-    restless = Sampling(frequency_penalty=1000.0)
+    restless = SamplingParams(frequency_penalty=1000.0)
     for drafter in ("DSpark", "SA"):
         prompts = [rng.choices(range(len(model.vocabulary.ordinary)), k=1000) for _ in range(max(count // 20, 1))]
         requests = [Request(id=0, prompt=each, max_tokens=UNPREDICTABLE_TOKENS, sampling=restless) for each in prompts]
         yield drafter, "unpredictable text", requests
 
 
-def decode(engine: Engine, request: Request) -> tuple[list[int], int, float]:
+def decode(engine: EngineCore, request: Request) -> tuple[list[int], int, float]:
     """The tokens after the first, with their steps and seconds. The drafter's first run counts too."""
-    engine.scheduler.submit(request)
+    engine.scheduler.add_request(request)
     plan = engine.scheduler.schedule()
     sampled = engine.runner.run(plan)
-    engine.scheduler.commit(plan, sampled)
+    engine.scheduler.update_from_output(plan, sampled)
     token_ids, steps, began = [], 0, time.perf_counter()
     while engine.scheduler.has_requests:
         token_ids += [token for output in engine.step() for token in output.token_ids]
@@ -82,9 +82,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=3)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    base = blueprint("demo")
+    base = deployment_config("demo")
     plain = ready_rank(base.settings).engine()
-    plans = {"DSpark": blueprint("demo_dspark"), "SA": blueprint("demo", SA)}
+    plans = {"DSpark": deployment_config("demo_dspark"), "SA": deployment_config("demo", SA)}
     model, lines = load_served_model(base.model_folder, base.settings, "nano-k3"), []
     for drafter, text, requests in track(list(workloads(model, arguments.count)), "measuring", transient=True):
         drafting, ratios, tokens, steps, plain_s = ready_rank(plans[drafter].settings).engine(), [], 0, 0, 0.0

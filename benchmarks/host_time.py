@@ -12,16 +12,16 @@ import torch
 
 from harness import parser_for, positive, processor_name
 from kimi_launch.kernels.common.upload import Staged
-from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.engine.core import keep_collector_out_of_steps
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.runner.batch_builder import BatchBuilder, Bucket
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.step import Sampled, StepPlan
+from kimi_launch.workers.step import ModelRunnerOutput, SchedulerOutput
 
 K3 = Path(__file__).parents[1] / "recipes" / "models" / "kimi-k3-shapes"
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def steps(requests: int, context: int, clock: Callable[[], float], *, overlap: b
     settings = EngineSettings(
         model=read_config(K3),
         checkpoint=None,
-        layout=Layout(16, 16),
+        parallel_config=ParallelConfig(16, 16),
         dtype="bfloat16",
         max_batch_size=requests,
         max_num_tokens=2**31 - 1,
@@ -43,12 +43,15 @@ def steps(requests: int, context: int, clock: Callable[[], float], *, overlap: b
     )
     scheduler = Scheduler(settings, PoolSizes(requests * settings.pages_for(settings.max_seq_len), 4 * requests))
     pools: Any = SimpleNamespace()  # a padded step's arrays do not refer to them
-    batches, bucket = BatchBuilder(settings, pools, Mesh(settings.layout, 0, CPU)), Bucket(requests, False)
-    inputs, sampled = Staged(batches.padded_arrays(StepPlan(), bucket), CPU), Sampled([7] * requests)
+    batches, bucket = (
+        BatchBuilder(settings, pools, ParallelState(settings.parallel_config, 0, CPU)),
+        Bucket(requests, False),
+    )
+    inputs, sampled = Staged(batches.padded_arrays(SchedulerOutput(), bucket), CPU), ModelRunnerOutput([7] * requests)
     for index in range(requests):
-        scheduler.submit(Request(id=index, prompt=[index] * (context + index), max_tokens=OUTPUT_TOKENS))
-    batches.page_tables.record((prefill := scheduler.schedule()).grants)
-    scheduler.commit(prefill, sampled)
+        scheduler.add_request(Request(id=index, prompt=[index] * (context + index), max_tokens=OUTPUT_TOKENS))
+    batches.page_tables.record((prefill := scheduler.schedule()).page_table_updates)
+    scheduler.update_from_output(prefill, sampled)
 
     plan = scheduler.schedule()
     keep_collector_out_of_steps(requests)
@@ -59,7 +62,7 @@ def steps(requests: int, context: int, clock: Callable[[], float], *, overlap: b
         scheduled = clock()
         inputs.fill(batches.padded_arrays(plan, bucket))
         built = clock()
-        outputs = scheduler.commit(plan, sampled)
+        outputs = scheduler.update_from_output(plan, sampled)
         committed = clock()
         plan = following or scheduler.schedule()
         ended = clock()

@@ -17,11 +17,11 @@ import torch
 
 from harness import parser_for
 from kimi_launch import recipes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE, read_header
-from kimi_launch.workers.startup.dummy_rank import lone_mesh
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.startup.dummy_rank import fake_parallel_state
+from kimi_launch.workers.worker import Worker
 from model_181m import engine_settings, random_checkpoint
 
 MINIATURE = Path(recipes.__file__).parent / "models" / "mini-k3"
@@ -32,17 +32,17 @@ def resident_bytes(field: str) -> int:
     return int(fields[field].split()[0]) * 1024
 
 
-def last_rank(settings: EngineSettings) -> Rank:
+def last_rank(settings: EngineSettings) -> Worker:
     """With no peers."""
-    index, cpu = settings.layout.ranks - 1, torch.device("cpu")
-    rank = Rank(settings, index, cpu)
-    rank.mesh = lone_mesh(settings.layout, index, cpu)
+    index, cpu = settings.parallel_config.world_size - 1, torch.device("cpu")
+    rank = Worker(settings, index, cpu)
+    rank.parallel_state = fake_parallel_state(settings.parallel_config, index, cpu)
     return rank
 
 
 def measure(settings: EngineSettings) -> tuple[int, int, int, float]:
     """The last rank's runtime, weights and peak in bytes, and the load's seconds."""
-    miniature = engine_settings(MINIATURE, settings.dtype, settings.layout)
+    miniature = engine_settings(MINIATURE, settings.dtype, settings.parallel_config)
     last_rank(replace(miniature, fp8_weights=settings.fp8_weights)).load()
     runtime = resident_bytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -60,19 +60,19 @@ def main() -> int:
             "| rank, MB | runtime | weights | peak beyond both | largest tensor | seconds |\n|---|--:|--:|--:|--:|--:|"
         )
         for settings in (
-            engine_settings(folder, "bfloat16", Layout(1, 1)),
-            engine_settings(folder, "float32", Layout(1, 1)),
-            engine_settings(folder, "bfloat16", Layout(4, 4)),
-            engine_settings(folder, "bfloat16", Layout(4, 4, attention_dp=True)),
-            replace(engine_settings(folder, "bfloat16", Layout(1, 1)), fp8_weights=True),
-            replace(engine_settings(folder, "bfloat16", Layout(4, 4)), fp8_weights=True),
+            engine_settings(folder, "bfloat16", ParallelConfig(1, 1)),
+            engine_settings(folder, "float32", ParallelConfig(1, 1)),
+            engine_settings(folder, "bfloat16", ParallelConfig(4, 4)),
+            engine_settings(folder, "bfloat16", ParallelConfig(4, 4, enable_attention_dp=True)),
+            replace(engine_settings(folder, "bfloat16", ParallelConfig(1, 1)), fp8_weights=True),
+            replace(engine_settings(folder, "bfloat16", ParallelConfig(4, 4)), fp8_weights=True),
         ):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 runtime, weights, peak, seconds = pool.submit(measure, settings).result()
             excess = peak - runtime - weights
             sizes = " | ".join(f"{size / 1e6:.1f}" for size in (runtime, weights, excess, largest))
             held = settings.dtype + ", fp8_weights" * settings.fp8_weights
-            print(f"| {settings.layout.name}, {held} | {sizes} | {seconds:.2f} |", flush=True)
+            print(f"| {settings.parallel_config.name}, {held} | {sizes} | {seconds:.2f} |", flush=True)
             within.append(excess <= largest)
     return 0 if all(within) else 1
 

@@ -20,7 +20,7 @@ from kimi_launch.workers.model.loader.plan import ReadPlan
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.memory.sizing import load_block_bytes
 from kimi_launch.workers.spec.model_config import ModelConfig, read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.checkpoint import Entry
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
@@ -47,7 +47,7 @@ def main() -> None:
     entries = imagined_entries(read_config(K3))
     print("| | GB that its ranks hold | GB read | reads for each rank | mean MiB | CPU seconds to plan |")
     print("|---|--:|--:|--:|--:|--:|")
-    for layout in (Layout(16, 16), Layout(16, 16, attention_dp=True)):
+    for layout in (ParallelConfig(16, 16), ParallelConfig(16, 16, enable_attention_dp=True)):
         settings, needs = engine_settings(K3, "bfloat16", layout), []
         for rank in range(RANKS_PER_NODE):
             progress(f"{layout.name}, rank {rank}")

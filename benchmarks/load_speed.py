@@ -40,13 +40,13 @@ from kimi_launch.workers.model.loader.random_weights import random_tensor
 from kimi_launch.workers.model.loader.shard import drop_from_page_cache
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.model_config import parse_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.checkpoint import INDEX_FILE
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from model_181m import engine_settings
 
 BASELINE = "5b53dc1"  # its loader has one synchronous reader for each rank
-LAYOUT, CPU = Layout(4, 4), torch.device("cpu")
+LAYOUT, CPU = ParallelConfig(4, 4), torch.device("cpu")
 DELAY_S = 0.005
 SHARD_BYTES = 2**30
 PLAIN_THREADS, PLAIN_READ_BYTES = 4, 16 * 2**20  # for each of the processes
@@ -145,7 +145,7 @@ def read_plainly(folder: Path, rank: int, flags: int) -> None:
 
     def read_share(thread: int) -> None:
         buffer = mmap.mmap(-1, PLAIN_READ_BYTES)
-        for path, offset in pieces[rank * PLAIN_THREADS + thread :: LAYOUT.ranks * PLAIN_THREADS]:
+        for path, offset in pieces[rank * PLAIN_THREADS + thread :: LAYOUT.world_size * PLAIN_THREADS]:
             descriptor = os.open(path, os.O_RDONLY | flags)
             os.preadv(descriptor, [buffer], offset)
             os.close(descriptor)
@@ -168,13 +168,13 @@ def run_rank(method: str, folder: Path, delay_s: float, baseline: str, port: int
         weights = Weights.allocate(settings, rank, CPU)
         # A GPU's memory takes no page faults, so these are kept out of both loaders' times.
         held = [tensor.view(torch.uint8).fill_(255) for tensor in weights.tensors.values()]
-        load = partial(load_checkpoint, mesh=own_mesh) if method == NEW else earlier.load_checkpoint
-        work = partial(load, weights, folder, len(settings.model.layers), lambda _: None)
-    own_mesh.host.gather_numbers(0)
+        load = partial(load_checkpoint, parallel_state=own_mesh) if method == NEW else earlier.load_checkpoint
+        work = partial(load, weights, folder, len(settings.model.layer_types), lambda _: None)
+    own_mesh.cpu_group.gather_numbers(0)
     began, cpu_began, fetched = time.perf_counter(), time.process_time(), fetched_bytes()
     with delayed_reads(delay_s):
         work()
-    own_mesh.host.gather_numbers(0)
+    own_mesh.cpu_group.gather_numbers(0)
     seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
     fetched = fetched_bytes() - fetched
     checksum = 0
@@ -191,8 +191,10 @@ def run_cold(method: str, folder: Path, delay_s: float, baseline: str) -> Run:
     if sum(map(cached_bytes, shards)):
         sys.exit(f"the files in {folder} do not leave the page cache; give --folder a place on a disk")
     store = parallel_state.open_rendezvous("127.0.0.1")
-    with ProcessPoolExecutor(LAYOUT.ranks, multiprocessing.get_context("forkserver")) as pool:
-        runs = list(pool.map(partial(run_rank, method, folder, delay_s, baseline, store.port), range(LAYOUT.ranks)))
+    with ProcessPoolExecutor(LAYOUT.world_size, multiprocessing.get_context("forkserver")) as pool:
+        runs = list(
+            pool.map(partial(run_rank, method, folder, delay_s, baseline, store.port), range(LAYOUT.world_size))
+        )
     return Run(
         max(run.seconds for run in runs),
         sum(run.cpu_seconds for run in runs),

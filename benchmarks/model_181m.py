@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 
 CONFIG: dict[str, Any] = {
@@ -79,11 +79,11 @@ def random_checkpoint() -> Iterator[Path]:
         yield Path(folder)
 
 
-def engine_settings(folder: Path, dtype: Literal["bfloat16", "float32"], layout: Layout) -> EngineSettings:
+def engine_settings(folder: Path, dtype: Literal["bfloat16", "float32"], layout: ParallelConfig) -> EngineSettings:
     return EngineSettings(
         model=read_config(folder),
         checkpoint=folder,
-        layout=layout,
+        parallel_config=layout,
         dtype=dtype,
         max_batch_size=16,
         max_num_tokens=2048,

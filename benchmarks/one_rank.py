@@ -3,11 +3,11 @@
 import torch
 
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.worker import Worker
 
 
-def ready_rank(settings: EngineSettings) -> Rank:
-    rank = Rank(settings, 0, torch.device("cpu"))
+def ready_rank(settings: EngineSettings) -> Worker:
+    rank = Worker(settings, 0, torch.device("cpu"))
     rank.load()
     rank.allocate()
     return rank

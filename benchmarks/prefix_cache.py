@@ -14,13 +14,13 @@ from dataclasses import replace
 import torch
 
 from harness import parser_for, processor_name, progress
-from kimi_launch.workers.engine.core import Engine
-from kimi_launch.workers.messages import Output, Request
+from kimi_launch.workers.engine.core import EngineCore
+from kimi_launch.workers.messages import Request, RequestOutput
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.step import CacheOrders, Sampled
+from kimi_launch.workers.step import CacheOps, ModelRunnerOutput
 from model_181m import CONFIG, engine_settings, random_checkpoint
 from one_rank import ready_rank
 
@@ -32,11 +32,11 @@ def new_prompt(tokens: int) -> list[int]:
     return _random.choices(range(CONFIG["vocab_size"]), k=tokens)
 
 
-def serve(engine: Engine, prompts: list[list[int]], new_tokens: int) -> tuple[float, list[Output]]:
+def serve(engine: EngineCore, prompts: list[list[int]], new_tokens: int) -> tuple[float, list[RequestOutput]]:
     """The seconds until all are answered, and the outputs."""
     began, outputs = time.perf_counter(), []
     for index, prompt in enumerate(prompts):
-        engine.scheduler.submit(Request(id=index, prompt=prompt, max_tokens=new_tokens))
+        engine.scheduler.add_request(Request(id=index, prompt=prompt, max_tokens=new_tokens))
     while engine.scheduler.has_requests:
         outputs += engine.step()
     return time.perf_counter() - began, outputs
@@ -45,18 +45,18 @@ def serve(engine: Engine, prompts: list[list[int]], new_tokens: int) -> tuple[fl
 def time_to_first_token(base: EngineSettings) -> bool:
     print("\n| time to first token, ms | cold | from the device | from the host | cold / host |\n|---|--:|--:|--:|--:|")
     for tokens in (2000, 20000):
-        settings = replace(base, max_seq_len=tokens + 1, max_cache_tokens=tokens + 1, host_cache_bytes=HOST_BYTES)
+        settings = replace(base, max_seq_len=tokens + 1, kv_cache_max_tokens=tokens + 1, host_cache_size=HOST_BYTES)
         engine = ready_rank(settings).engine()
         # Either prompt fills the device's pool, so each sends the other to the host.
         prompts, cold, device, host = [new_prompt(tokens), new_prompt(tokens)], [], [], []
         answers = {}
         for turn in range(8):
             progress(f"{tokens:,} tokens: turn {turn + 1} of 8")
-            before = engine.scheduler.load.host_hit_tokens
+            before = engine.scheduler.stats.host_hit_tokens
             seconds, (first,) = serve(engine, [prompts[turn % 2]], 1)
             again, (second,) = serve(engine, [prompts[turn % 2]], 1)
             assert first.token_ids == second.token_ids == answers.setdefault(turn % 2, first.token_ids)
-            assert engine.scheduler.load.host_hit_tokens - before == (second.cached_tokens if turn > 1 else 0)
+            assert engine.scheduler.stats.host_hit_tokens - before == (second.cached_tokens if turn > 1 else 0)
             (host if turn > 1 else cold).append(seconds)
             device.append(again)
         medians = [statistics.median(times) for times in (cold, device, host)]
@@ -68,17 +68,17 @@ def time_to_first_token(base: EngineSettings) -> bool:
 
 def offload_cost(base: EngineSettings, rounds: int) -> bool:
     """Fresh prompts through a pool that holds one round, so that every page and checkpoint goes to the host."""
-    settings = replace(base, max_seq_len=320, max_cache_tokens=4 * 320)
-    engines = [ready_rank(each).engine() for each in (settings, replace(settings, host_cache_bytes=2**26))]
-    copier, copying = engines[1].runner.copier, [0.0]
-    before_step = copier.before_step
+    settings = replace(base, max_seq_len=320, kv_cache_max_tokens=4 * 320)
+    engines = [ready_rank(each).engine() for each in (settings, replace(settings, host_cache_size=2**26))]
+    offload_worker, copying = engines[1].runner.offload_worker, [0.0]
+    before_step = offload_worker.before_step
 
-    def timed(orders: CacheOrders) -> None:
+    def timed(orders: CacheOps) -> None:
         began = time.perf_counter()
         before_step(orders)
         copying[0] += time.perf_counter() - began
 
-    copier.before_step = timed  # type: ignore[method-assign]
+    offload_worker.before_step = timed  # type: ignore[method-assign]
     losses, total = [], 0.0
     for index in range(rounds):
         progress(f"offload: round {index + 1} of {rounds}")
@@ -87,7 +87,7 @@ def offload_cost(base: EngineSettings, rounds: int) -> bool:
         losses.append(1 - seconds[0] / seconds[1])
         total += seconds[1]
     progress("")
-    assert engines[1].scheduler.load.host_bytes
+    assert engines[1].scheduler.stats.host_bytes
     low, loss, high = statistics.quantiles(losses, n=4)
     print(f"\nOffload with nothing reused: {loss:.1%} of throughput lost (quartiles {low:.1%} and {high:.1%}).")
     print(f"Its copies took {copying[0] / total:.1%} of the time.")
@@ -100,15 +100,15 @@ def lookup_time(base: EngineSettings) -> bool:
     each = []
     for tokens in (10_000, 100_000, 1_000_000):
         settings = replace(base, max_seq_len=tokens + 1, max_num_tokens=tokens)
-        scheduler = Scheduler(settings, PoolSizes(settings.pages_for(tokens + 1), checkpoints=64))
+        scheduler = Scheduler(settings, PoolSizes(settings.pages_for(tokens + 1), snapshots=64))
         request, times = Request(id=0, prompt=new_prompt(tokens), max_tokens=1), []
         for _ in range(8):
             began = time.perf_counter()
-            scheduler.submit(request)
+            scheduler.add_request(request)
             plan = scheduler.schedule()
             times.append(time.perf_counter() - began)
-            (output,) = scheduler.commit(plan, Sampled([0]))
-        assert output.cached_tokens >= tokens - settings.page_size
+            (output,) = scheduler.update_from_output(plan, ModelRunnerOutput([0]))
+        assert output.cached_tokens >= tokens - settings.tokens_per_block
         seconds = statistics.median(times[1:])
         each.append(seconds / tokens)
         print(f"| {tokens:,} tokens | {1e3 * seconds:,.1f} | {1e9 * each[-1]:,.0f} |", flush=True)
@@ -122,7 +122,7 @@ def main() -> int:
         parser.error("--rounds must be at least 2, to give quartiles")
     print(f"{processor_name()}, {torch.get_num_threads()} threads, FP32")
     with random_checkpoint() as folder:
-        base = engine_settings(folder, "float32", Layout(1, 1))
+        base = engine_settings(folder, "float32", ParallelConfig(1, 1))
         met = [lookup_time(base), offload_cost(base, rounds), time_to_first_token(base)]
     return 0 if all(met) else 1
 

@@ -67,7 +67,7 @@ class Bare:
         engine, answers = self._engine, [list[int]() for _ in prompts]
         steps, unfinished, began = engine.runner.steps, len(prompts), time.perf_counter()
         for index, prompt in enumerate(prompts):
-            engine.scheduler.submit(Request(id=index, prompt=prompt, max_tokens=tokens))
+            engine.scheduler.add_request(Request(id=index, prompt=prompt, max_tokens=tokens))
         while unfinished:
             for output in engine.step():
                 answers[output.request_id] += output.token_ids

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Any, Protocol
 
-from kimi_launch.workers.messages import Output, Request
+from kimi_launch.workers.messages import Request, RequestOutput
 
 
 class Unavailable(Exception):
@@ -11,7 +11,7 @@ class Unavailable(Exception):
 
 
 class Backend(Protocol):
-    def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+    def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         """The request's outputs, the last with a finish reason. Closing it early cancels the request.
 
         Raises `Unavailable`, at first or part-way, if the ranks are not serving.

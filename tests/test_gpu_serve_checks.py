@@ -15,9 +15,9 @@ from benchmarks.gpu.serve.processes import Check, Finding, Skipped, as_they_end
 from benchmarks.gpu.workload import rank_settings
 from kimi_launch.kernels.registry.tuning_file import Card
 from kimi_launch.workers.runner import offload
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.status import KernelFallback
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.worker import Worker
 from tests.support.golden import text_cases
 
 CPU = torch.device("cpu")
@@ -70,18 +70,18 @@ def test_a_run_takes_only_the_checks_that_have_no_result_and_saves_none_that_it_
     [("greedy", 1, "len1 gave"), ("logprobs", 0.01, "0.01 off"), ("logprobs", float("nan"), "nan off")],
 )
 def test_a_wrong_golden_answer_fails(key, change, complaint):
-    case, mailbox = text_cases("mini-k3")["len1"], ranks.ScriptedMailbox([])
+    case, channel = text_cases("mini-k3")["len1"], ranks.ScriptedMailbox([])
     given = case | {key: [*case[key][:-1], case[key][-1] + change]}
-    mailbox.token_ids[0], mailbox.logprobs[0] = given["greedy"], given["logprobs"]
-    (failure,) = failures(golden.judge([case], mailbox))
+    channel.token_ids[0], channel.logprobs[0] = given["greedy"], given["logprobs"]
+    (failure,) = failures(golden.judge([case], channel))
     assert complaint in failure
 
 
 @pytest.mark.slow
 def test_a_fallback_fails_a_check_whose_answers_are_still_judged(monkeypatch):
     fallback = KernelFallback(operator="route", failed="triton", replacement="torch", reason="it differs", cost="")
-    status = Rank.status
-    monkeypatch.setattr(Rank, "status", lambda rank: replace(status(rank), kernel_fallbacks=(fallback,)))
+    status = Worker.status
+    monkeypatch.setattr(Worker, "status", lambda rank: replace(status(rank), kernel_fallbacks=(fallback,)))
     monkeypatch.setattr(
         offload, "_restore", lambda arrays, index, runs: [each.index_fill_(0, index, 0) for each in arrays]
     )
@@ -105,9 +105,9 @@ def test_only_a_refusal_by_nccl_skips_a_pair(monkeypatch, error, outcome):
         raise error
 
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(Rank, "connect", connect)
+    monkeypatch.setattr(Worker, "connect", connect)
     with pytest.raises(outcome, match="Duplicate"):
-        next(golden.check_pair(Layout(2, 2), 1, CPU, 0))
+        next(golden.check_pair(ParallelConfig(2, 2), 1, CPU, 0))
     assert os.environ["NCCL_HOSTID"].endswith("-1")
 
 

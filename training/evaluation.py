@@ -9,9 +9,9 @@ import torch
 from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.worker import Worker
 from training.data.conversations import Dialogue, generate
 from training.data.examples import Encoder, render
 
@@ -42,16 +42,16 @@ class Examiner:
         settings = EngineSettings(
             model=read_config(folder),
             checkpoint=folder,
-            layout=Layout(1, 1),
+            parallel_config=ParallelConfig(1, 1),
             dtype=dtype,
             fp8_cache=fp8_cache,
             fp8_weights=fp8_weights,
             max_batch_size=64,
             max_num_tokens=2048,
             max_seq_len=2048,
-            max_cache_tokens=65536,
+            kv_cache_max_tokens=65536,
         )
-        rank = Rank(settings, 0, torch.device("cpu"))
+        rank = Worker(settings, 0, torch.device("cpu"))
         rank.load()
         rank.allocate()
         self._engine = rank.engine()
@@ -64,7 +64,7 @@ class Examiner:
         )
         stop_ids = frozenset({self._encoder.end_of_message})
         for index, prompt in enumerate(prompts):
-            self._engine.scheduler.submit(
+            self._engine.scheduler.add_request(
                 Request(id=index, prompt=prompt, max_tokens=len(wanted[index]), stop_ids=stop_ids)
             )
         given: list[list[int]] = [[] for _ in dialogues]

@@ -87,7 +87,7 @@ def _convolve(x: Tensor, weight: Tensor, positions: Tensor) -> Tensor:
 @Fused
 def _kda_chunks(x: Tensor, w: Weights, positions: Tensor, config: ModelConfig) -> tuple[Tensor, ...]:
     """A chunk takes the state `S` to `transition @ S + written`, and puts out `reader @ S + local`."""
-    heads, width = config.kda.heads, config.kda.head_dim
+    heads, width = config.kda.num_heads, config.kda.head_dim
     assert config.kda.gate_lower_bound is not None
 
     def chunked(values: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ def _kda_chunks(x: Tensor, w: Weights, positions: Tensor, config: ModelConfig) -
 
 @Fused
 def _kda_output(states: Tensor, reader: Tensor, local: Tensor, gate: Tensor, w: Weights, config: ModelConfig) -> Tensor:
-    heads = rms_norm(reader @ states + local, w["o_norm"], config.eps)
+    heads = rms_norm(reader @ states + local, w["o_norm"], config.rms_norm_eps)
     return linear(heads.transpose(1, 2).reshape(gate.shape) * gate.float().sigmoid(), w["o_proj"]).float()
 
 
@@ -132,11 +132,17 @@ def mla(x: Tensor, w: Weights, batch: Batch, config: ModelConfig) -> Tensor:
 def _mla_inputs(x: Tensor, w: Weights, config: ModelConfig) -> tuple[Tensor, ...]:
     shape = config.mla
     query, row = project(x, w, "q_a_proj", "kv_a_proj_with_mqa")
-    q = linear(rms_norm(query, w["q_a_layernorm"], _LATENT_EPS), w["q_b_proj"]).float().unflatten(-1, (shape.heads, -1))
-    latent, shared_key = row.split([shape.latent, shape.rope_dim], -1)
+    q = (
+        linear(rms_norm(query, w["q_a_layernorm"], _LATENT_EPS), w["q_b_proj"])
+        .float()
+        .unflatten(-1, (shape.num_attention_heads, -1))
+    )
+    latent, shared_key = row.split([shape.kv_lora_rank, shape.qk_rope_head_dim], -1)
     expanded = linear(rms_norm(latent, w["kv_a_layernorm"], _LATENT_EPS), w["kv_b_proj"]).float()
-    own_key, v = expanded.unflatten(-1, (shape.heads, -1)).split([shape.nope_dim, shape.value_dim], -1)
-    k = torch.cat([own_key, shared_key[:, None].expand(-1, shape.heads, -1)], -1)
+    own_key, v = expanded.unflatten(-1, (shape.num_attention_heads, -1)).split(
+        [shape.qk_nope_head_dim, shape.v_head_dim], -1
+    )
+    k = torch.cat([own_key, shared_key[:, None].expand(-1, shape.num_attention_heads, -1)], -1)
     return q, k, v.contiguous(), linear(x, w["g_proj"])
 
 
@@ -169,11 +175,11 @@ def moe(x: Tensor, w: Weights, config: ModelConfig) -> tuple[Tensor, Tensor]:
     """The output, and each expert's share of the tokens. All experts see all tokens: here, sorting costs more."""
     scores = F.linear(x.float(), w["gate"].float()).sigmoid()
     ranked = scores.detach() + w["gate.e_score_correction_bias"]
-    chosen = (ranked >= ranked.topk(config.moe.chosen).values[:, -1:]).float()
-    shares = scores * chosen / (scores * chosen).sum(-1, keepdim=True) * config.moe.scaling
+    chosen = (ranked >= ranked.topk(config.moe.num_experts_per_token).values[:, -1:]).float()
+    shares = scores * chosen / (scores * chosen).sum(-1, keepdim=True) * config.moe.routed_scaling_factor
     latent = linear(x, w["routed_expert_down_proj"])
     inner = _situ(linear(latent, w["experts.w1"].flatten(0, 1)), linear(latent, w["experts.w3"].flatten(0, 1)), config)
-    weighted = (inner.unflatten(-1, (config.moe.experts, -1)) * shares[..., None]).flatten(1)
+    weighted = (inner.unflatten(-1, (config.moe.num_experts, -1)) * shares[..., None]).flatten(1)
     summed = linear(weighted, w["experts.w2"].transpose(0, 1).flatten(1))
-    routed = linear(rms_norm(summed, w["routed_expert_norm"], config.eps), w["routed_expert_up_proj"])
+    routed = linear(rms_norm(summed, w["routed_expert_norm"], config.rms_norm_eps), w["routed_expert_up_proj"])
     return routed + _feed_forward(x, w, "shared_experts.", config), chosen.mean(0)

@@ -41,11 +41,11 @@ class TrainableK3:
                     if not (".experts.0." in name and name.endswith("weight_packed")):
                         continue
                     name = name.replace(".experts.0.", ".experts.").removesuffix(".weight_packed")
-                    shape = (config.moe.experts, shape[0], 2 * shape[1])
+                    shape = (config.moe.num_experts, shape[0], 2 * shape[1])
                 if weight.part != "vision" and name != "lm_head":
                     self.parameters[name] = _initial(name, shape, generator).requires_grad_(ROUTER_BIAS not in name)
                     self._stored_dtypes[name] = torch_dtype(stored.dtype)
-        for index, kind in enumerate(config.layers):
+        for index, kind in enumerate(config.layer_types):
             if kind == "mla":
                 self._start_as_copier(f"model.layers.{index}.self_attn.")
 
@@ -53,8 +53,12 @@ class TrainableK3:
     def _start_as_copier(self, attention: str) -> None:
         """With the values' transpose as its output, a head passes on what it sees, and only learns where to look."""
         shape, w = self.config.mla, self.parameters
-        values_up = w[f"{attention}kv_b_proj"].unflatten(0, (shape.heads, -1))[:, shape.nope_dim :].flatten(0, 1)
-        w[f"{attention}o_proj"].copy_((values_up @ w[f"{attention}kv_a_proj_with_mqa"][: shape.latent]).T)
+        values_up = (
+            w[f"{attention}kv_b_proj"]
+            .unflatten(0, (shape.num_attention_heads, -1))[:, shape.qk_nope_head_dim :]
+            .flatten(0, 1)
+        )
+        w[f"{attention}o_proj"].copy_((values_up @ w[f"{attention}kv_a_proj_with_mqa"][: shape.kv_lora_rank]).T)
 
     def stored(self, name: str) -> Tensor:
         """A parameter with the values that a checkpoint can hold."""
@@ -65,23 +69,23 @@ class TrainableK3:
 
     def forward(self, batch: Batch) -> Forward:
         config = self.config
-        assert config.residual_block
+        assert config.attn_res_block_size
         bank: list[Tensor] = []
         taps, loads = [], {}
         running = torch.nn.functional.embedding(batch.tokens, self.stored(EMBEDDING).float())
-        for index, kind in enumerate(config.layers):
+        for index, kind in enumerate(config.layer_types):
             layer = f"model.layers.{index}."
             x = self._block_input([*bank, running], f"{layer}self_attention_res", f"{layer}input_layernorm")
             attended = (layers.kda if kind == "kda" else layers.mla)(
                 x, self._under(f"{layer}self_attn."), batch, config
             )
-            if index % config.residual_block == 0:
+            if index % config.attn_res_block_size == 0:
                 bank.append(running)
                 running = attended
             else:
                 running = running + attended
             x = self._block_input([*bank, running], f"{layer}mlp_res", f"{layer}post_attention_layernorm")
-            if index < config.dense_layers:
+            if index < config.first_k_dense_replace:
                 fed = layers.dense(x, self._under(f"{layer}mlp."), config)
             else:
                 block = f"{layer}block_sparse_moe."
@@ -101,7 +105,7 @@ class TrainableK3:
 
     def _block_input(self, rows: list[Tensor], mix: str, norm: str) -> Tensor:
         mix_norm, mix_proj = self.stored(f"{mix}_norm"), self.stored(f"{mix}_proj")
-        return layers.block_input(rows, mix_norm, mix_proj, self.stored(norm), self.config.eps)
+        return layers.block_input(rows, mix_norm, mix_proj, self.stored(norm), self.config.rms_norm_eps)
 
 
 def _initial(name: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

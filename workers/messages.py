@@ -11,7 +11,7 @@ NOT_FINITE_ERROR = "the model's logits were not finite"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     """How to pick each token. The noise depends only on `seed`, `choice`, the position and the token id."""
 
     temperature: float = 0.0  # 0: greedy
@@ -66,7 +66,7 @@ class Request:
     id: int
     prompt: list[int]
     max_tokens: int  # 0 only scores the prompt
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_ids: frozenset[int] = frozenset()  # the stop token is reported, as the last one
     score_prompt: bool = False  # needs `sampling.logprobs`, and takes nothing from the cache
     cache_salt: str | None = None  # only requests with the same salt share a prefix
@@ -75,15 +75,15 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Command:
+class EngineCoreInput:
     """One message to a replica.
 
     Under DEP, every replica gets a command whenever any does: an empty one wakes a rank that must take
     part in the others' steps, and the ranks compare how many they have seen before they sleep.
     """
 
-    submit: list[Request] = field(default_factory=list)
-    cancel: list[int] = field(default_factory=list)  # request ids; an unknown or finished one is ignored
+    new_requests: list[Request] = field(default_factory=list)
+    aborted_ids: list[int] = field(default_factory=list)  # request ids; an unknown or finished one is ignored
     stop: bool = False
 
 
@@ -96,7 +96,7 @@ class Logprobs:
 
 
 @dataclass(slots=True)
-class Output:
+class RequestOutput:
     """What one step added to a request. A cancelled request gets no last output."""
 
     request_id: int
@@ -109,7 +109,7 @@ class Output:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class SchedulerStats:
     """A replica's occupancy after a step."""
 
     running: int = 0
@@ -145,19 +145,19 @@ class CacheEvent:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class EngineCoreOutputs:
     """Sent after each step in which the replica had requests or anything changed, even with no outputs."""
 
-    outputs: list[Output]
-    load: Load
+    outputs: list[RequestOutput]
+    scheduler_stats: SchedulerStats
     events: list[CacheEvent] = field(default_factory=list)  # in order; they precede the outputs
 
 
-class Mailbox(Protocol):
+class EngineChannel(Protocol):
     """A replica's end of its connection to the controller."""
 
-    def receive(self, *, wait: bool) -> list[Command]:
+    def receive(self, *, wait: bool) -> list[EngineCoreInput]:
         """All commands that have arrived, in order; with `wait`, sleep until there is one."""
 
-    def send(self, report: Report) -> None:
+    def send(self, report: EngineCoreOutputs) -> None:
         """Queue a report without waiting for the controller."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from kimi_launch.workers.messages import Logprobs, Pixels, Sampling
+from kimi_launch.workers.messages import Logprobs, Pixels, SamplingParams
 
 Extents = tuple[tuple[int, int], ...]  # (offset, size) runs in a rank's host buffer
 
@@ -16,7 +16,7 @@ class HostCopy(NamedTuple):
     extents: tuple[Extents, ...]  # for the ranks of each owner
 
 
-class Transfer(NamedTuple):
+class KVTransfer(NamedTuple):
     """A batch of copies between device and host, which runs beside the steps."""
 
     id: int
@@ -26,12 +26,12 @@ class Transfer(NamedTuple):
 
 
 @dataclass(slots=True)
-class CacheOrders:
+class CacheOps:
     """Carried out in the order of these fields, before the forward pass."""
 
     gathers: list[int] = field(default_factory=list)  # restored pages, of which each holder has only its share
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) state slots, one after another
-    transfers: list[Transfer] = field(default_factory=list)
+    transfers: list[KVTransfer] = field(default_factory=list)
     awaited: list[int] = field(default_factory=list)  # the transfers to report on, these included
 
     def __bool__(self) -> bool:
@@ -41,18 +41,18 @@ class CacheOrders:
 NOT_FINITE = -1  # in place of a token whose logits were NaN or infinite
 
 
-class Admission(NamedTuple):
+class NewRequestData(NamedTuple):
     """A request takes over a slot, for the first time or after a preemption."""
 
     slot: int
-    sampling: Sampling
+    sampling: SamplingParams
     # Only sent where penalties need them.
     prompt: list[int]
     output: list[int]
     stop_ids: frozenset[int] = frozenset()  # after which the drafter need not run
 
 
-class PageGrant(NamedTuple):
+class PageTableUpdate(NamedTuple):
     """A slot's page table from `first_entry` on, in place of whatever it had there.
 
     Ranks keep the tables, so a plan does not grow with the context. Under DCP the owners come in any order.
@@ -74,11 +74,11 @@ class ImagePart(NamedTuple):
 
 class Prefill(NamedTuple):
     slot: int
-    past: int
+    prefix_len: int
     token_ids: list[int]
     samples: bool  # it reaches the sequence's end
     scored_ids: list[int]  # prompt tokens whose log-probabilities its first rows give
-    checkpoints: tuple[tuple[int, int], ...] = ()  # (tokens of this chunk, the slot that gets the state after them)
+    snapshots: tuple[tuple[int, int], ...] = ()  # (tokens of this chunk, the slot that gets the state after them)
     images: tuple[ImagePart, ...] = ()  # to be read in the plan's order: a later image may overwrite an earlier
 
 
@@ -86,9 +86,9 @@ class Verify(NamedTuple):
     """A decode with drafts. Every row is sampled as plain decoding would sample it, with the noise of its position."""
 
     slot: int
-    past: int
+    prefix_len: int
     token_ids: list[int]  # the newest, then the drafts; none of those ends the request
-    checkpoint_slot: int | None = None  # gets the state at the last page boundary that the kept tokens reach
+    snapshot_slot: int | None = None  # gets the state at the last page boundary that the kept tokens reach
     allowed: tuple[bytes, ...] = ()  # for each row, under a grammar
 
     def emitted(self, samples: list[int]) -> list[int]:
@@ -98,9 +98,9 @@ class Verify(NamedTuple):
 
 
 @dataclass(slots=True)
-class StepPlan:
-    admissions: list[Admission] = field(default_factory=list)
-    grants: list[PageGrant] = field(default_factory=list)
+class SchedulerOutput:
+    new_requests: list[NewRequestData] = field(default_factory=list)
+    page_table_updates: list[PageTableUpdate] = field(default_factory=list)
     decode_slots: list[int] = field(default_factory=list)
     decode_positions: list[int] = field(default_factory=list)
     decode_token_ids: list[int] = field(default_factory=list)
@@ -108,11 +108,11 @@ class StepPlan:
     verifies: list[Verify] = field(default_factory=list)
     allowed: dict[int, bytes] = field(default_factory=dict)  # by slot, where a grammar limits the next token
     proposing: list[int] = field(default_factory=list)  # slots for which the drafter runs after the step
-    cache: CacheOrders = field(default_factory=CacheOrders)
+    cache: CacheOps = field(default_factory=CacheOps)
     overlaps: bool = False  # only plain decodes, which the next step may follow before they are read
     ahead: bool = False  # it follows such a step, and `decode_token_ids` are rows of that one's samples
     # Under DEP: every rank's rows in this step, padding included, and what any of them does.
-    rank_tokens: tuple[int, ...] = ()
+    num_tokens_across_dp: tuple[int, ...] = ()
     any_prefills: bool = False
     any_verifies: bool = False
 
@@ -128,10 +128,10 @@ class StepPlan:
     def has_work(self) -> bool:
         return bool(self.decode_slots or self.verifies or self.prefills or self.cache)
 
-    def as_runs(self) -> "StepPlan":
+    def as_runs(self) -> "SchedulerOutput":
         """The same rows, with each plain decode as a run that has no drafts."""
         decodes = zip(self.decode_slots, self.decode_positions, self.decode_token_ids, strict=True)
-        runs = self.verifies + [Verify(slot, past, [token_id]) for slot, past, token_id in decodes]
+        runs = self.verifies + [Verify(slot, prefix_len, [token_id]) for slot, prefix_len, token_id in decodes]
         return replace(self, verifies=runs, decode_slots=[], decode_positions=[], decode_token_ids=[])
 
     def prefill_starts(self, rows: int) -> list[int]:
@@ -144,7 +144,7 @@ class StepPlan:
         runs = self.verifies
         return (
             [run.slot for run in runs for _ in run.token_ids] + self.decode_slots,
-            [run.past + row for run in runs for row in range(len(run.token_ids))] + self.decode_positions,
+            [run.prefix_len + row for run in runs for row in range(len(run.token_ids))] + self.decode_positions,
             [token_id for run in runs for token_id in run.token_ids] + self.decode_token_ids,
         )
 
@@ -153,7 +153,7 @@ class StepPlan:
         (slots, positions, _), ending = self.decode_rows(), [prefill for prefill in self.prefills if prefill.samples]
         return (
             slots + [prefill.slot for prefill in ending],
-            positions + [prefill.past + len(prefill.token_ids) - 1 for prefill in ending],
+            positions + [prefill.prefix_len + len(prefill.token_ids) - 1 for prefill in ending],
         )
 
     def masks(self) -> dict[int, bytes]:
@@ -179,8 +179,8 @@ class StepPlan:
 
 
 @dataclass(slots=True)
-class Sampled:
-    token_ids: list[int] = field(default_factory=list)  # in the order of `StepPlan.sampled_rows`
+class ModelRunnerOutput:
+    token_ids: list[int] = field(default_factory=list)  # in the order of `SchedulerOutput.sampled_rows`
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by row, where asked for
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
     drafts: dict[int, list[int]] = field(default_factory=dict)  # by slot, for the next step

@@ -8,18 +8,18 @@ from pathlib import Path
 import torch
 
 from kimi_launch.workers.distributed import parallel_state
-from kimi_launch.workers.engine.core import Engine
-from kimi_launch.workers.engine.sync import Lockstep, follow
-from kimi_launch.workers.messages import Mailbox
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.engine.core import EngineCore
+from kimi_launch.workers.engine.sync import StepSync, follow
+from kimi_launch.workers.messages import EngineChannel
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.dspark import DSpark
-from kimi_launch.workers.model.kimi import Decoder
+from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.model.loader import load_checkpoint
 from kimi_launch.workers.model.loader.random_weights import fill_randomly
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.runner.cuda_graphs import GraphError
-from kimi_launch.workers.runner.kv_tensors import Pools
-from kimi_launch.workers.runner.model_runner import Runner
+from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
+from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.scheduler.grammar import MatcherFactory
 from kimi_launch.workers.scheduler.scheduler import Scheduler
@@ -34,12 +34,12 @@ from kimi_launch.workers.startup.profiling import size_pools
 from kimi_launch.workers.startup.warm_up import warm_up
 
 
-class Rank:
+class Worker:
     """Call the stages in order, on all ranks at once. Each may come from a different thread."""
 
-    model: Decoder  # after `load`
+    model: KimiModel  # after `load`
     _fallbacks: Fallbacks  # after `load`
-    pools: Pools  # after `allocate`
+    kv_tensors: KVCacheTensors  # after `allocate`
 
     def __init__(
         self, settings: EngineSettings, index: int, device: torch.device, cache_dir: Path | None = None
@@ -47,19 +47,19 @@ class Rank:
         """`cache_dir` is this node's kernel cache, in which a passed self-check is remembered."""
         self.settings = settings
         self._cache_dir = cache_dir
-        self.mesh = parallel_state.Mesh(settings.layout, index, device)
+        self.parallel_state = parallel_state.ParallelState(settings.parallel_config, index, device)
         self._beside_torch_bytes = 0  # of the GPU: its context, NCCL and other processes
         self._dspark: DSpark | None = None
-        self._runner: Runner | None = None
+        self._runner: ModelRunner | None = None
         self._status = RankStatus(kernels=settings.kernels.backends())
 
     def status(self) -> RankStatus:
         """Safe from any thread, at any time."""
-        collectives, waiting = self.mesh.progress()
+        collectives, waiting = self.parallel_state.progress()
         status = replace(self._status, collectives=collectives, waiting=waiting, memory_bytes=self._memory_bytes())
         if (runner := self._runner) is None or status.phase == "stopped":
             return status
-        return replace(status, phase=runner.phase, steps=runner.steps, images_encoded=runner.forward.images.encoded)
+        return replace(status, phase=runner.phase, steps=runner.steps, images_encoded=runner.dispatcher.images.encoded)
 
     def open_rendezvous(self, address: str) -> int:
         """On rank 0: start the store at which the ranks meet, and return its port."""
@@ -69,96 +69,104 @@ class Rank:
     def connect(self, address: str, port: int) -> None:
         self._select_device()
         self._status = replace(self._status, phase="connecting")
-        layout, symmetric = self.settings.layout, self.settings.symmetric_all_reduce
-        self.mesh = parallel_state.connect(layout, self.mesh.rank, self.mesh.device, address, port, symmetric=symmetric)
-        self._status = replace(self._status, gpu=self._read_gpu(), all_reduce=self.mesh.replica.all_reduce_backend)
+        parallel_config, symmetric = self.settings.parallel_config, self.settings.symmetric_all_reduce
+        self.parallel_state = parallel_state.connect(
+            parallel_config, self.parallel_state.rank, self.parallel_state.device, address, port, symmetric=symmetric
+        )
+        self._status = replace(
+            self._status, gpu=self._read_gpu(), all_reduce=self.parallel_state.attn_tp_group.all_reduce_backend
+        )
 
     def try_bandwidth(self) -> float:
         self._select_device()
-        return parallel_state.try_bandwidth(self.mesh)
+        return parallel_state.try_bandwidth(self.parallel_state)
 
     def load(self) -> None:
         self._select_device()
         self._status = replace(self._status, phase="checking")
-        rig = self._choose_kernels()
+        ctx = self._choose_kernels()
         settings, drafter = self.settings, self.settings.drafter
         self._status = replace(self._status, phase="loading")
-        self.model = Decoder(rig, self._load(checkpoint_weights(settings.model), settings.checkpoint))
+        self.model = KimiModel(ctx, self._load(checkpoint_weights(settings.model), settings.checkpoint))
         if drafter:
             weights = self._load(drafter_weights(drafter), settings.drafter_checkpoint)
-            self._dspark = DSpark(rig, drafter, weights, self.model.vocabulary)
+            self._dspark = DSpark(ctx, drafter, weights, self.model.embedding)
         self._status = replace(self._status, gpu=self._read_gpu())
 
     def allocate(self) -> None:
         self._select_device()
         self._status = replace(self._status, phase="profiling")
-        settings, device = self.settings, self.mesh.device
-        sampler = Sampler(self.model.rig)
-        self.pools = Pools(settings, size_pools(self.model, sampler), device)
-        tokens = self.pools.sizes.pages * settings.page_size * settings.layout.context_ranks
-        self._status = replace(self._status, cache_tokens=tokens, cache_bytes=self.pools.nbytes)
-        runner = Runner(self.model, self.pools, sampler, self._dspark)
+        settings, device = self.settings, self.parallel_state.device
+        sampler = Sampler(self.model.ctx)
+        self.kv_tensors = KVCacheTensors(settings, size_pools(self.model, sampler), device)
+        tokens = self.kv_tensors.sizes.pages * settings.tokens_per_block * settings.parallel_config.dcp_size
+        self._status = replace(self._status, cache_tokens=tokens, cache_bytes=self.kv_tensors.nbytes)
+        runner = ModelRunner(self.model, self.kv_tensors, sampler, self._dspark)
         self._status = replace(self._status, phase="warming up")
         try:
             warm_up(runner)
         except GraphError as error:
             self._fallbacks.take(GRAPHS, "graphs", "eager steps", str(error), way_out="cuda_graph_config=null")
-        recorded = [graph for graph in runner.graphs() if graph.recorded]
+        recorded = [graph for graph in runner.graphs() if graph.captured]
         self._status = replace(self._status, graphs=len(recorded), kernel_fallbacks=tuple(self._fallbacks.taken))
         self._runner = runner
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> ModelRunner:
         assert self._runner is not None, "allocate() comes first"
         return self._runner
 
-    def engine(self, matchers: MatcherFactory | None = None) -> Engine:
+    def engine(self, matchers: MatcherFactory | None = None) -> EngineCore:
         """On a replica's first rank: a scheduler over the pools, joined to the runner."""
-        return Engine(Scheduler(self.settings, self.pools.sizes, matchers), self.runner, Lockstep(self.mesh))
+        return EngineCore(
+            Scheduler(self.settings, self.kv_tensors.sizes, matchers), self.runner, StepSync(self.parallel_state)
+        )
 
-    def serve(self, mailbox: Mailbox | None, matchers: MatcherFactory | None = None) -> None:
+    def serve(self, channel: EngineChannel | None, matchers: MatcherFactory | None = None) -> None:
         """Run until a stop command. A replica's first rank has a mailbox; the others follow its plans."""
         self._select_device()
-        if mailbox is None:
-            for plan in follow(self.mesh):
+        if channel is None:
+            for plan in follow(self.parallel_state):
                 self.runner.follow(plan)
         else:
-            self.engine(matchers).serve(mailbox)
+            self.engine(matchers).serve(channel)
         self._status = replace(self.status(), phase="stopped")
         self.runner.close()
         parallel_state.disconnect()
 
-    def _choose_kernels(self) -> Rig:
-        self._fallbacks = Fallbacks(self.settings, self.mesh)
-        if fault := self.mesh.symmetric_fault:
-            library = self.mesh.replica.all_reduce_backend
+    def _choose_kernels(self) -> ModelContext:
+        self._fallbacks = Fallbacks(self.settings, self.parallel_state)
+        if fault := self.parallel_state.symmetric_fault:
+            library = self.parallel_state.attn_tp_group.all_reduce_backend
             self._fallbacks.take(ALL_REDUCE, "symmetric-memory", library, fault, way_out="kernels.all_reduce=nccl")
-        selector = KernelSelector(self.settings, self.mesh, self._fallbacks, self._cache_dir)
-        rig = selector.select()
+        selector = KernelSelector(self.settings, self.parallel_state, self._fallbacks, self._cache_dir)
+        ctx = selector.select()
         self._status = replace(
             self._status,
             kernels=selector.backends,
             kernel_fallbacks=tuple(self._fallbacks.taken),
             self_check=selector.self_check,
         )
-        return rig
+        return ctx
 
     def _load(self, inventory: Iterable[Weight], checkpoint: Path | None) -> Weights:
-        weights = Weights.allocate(self.settings, self.mesh.rank, self.mesh.device, inventory)
+        weights = Weights.allocate(self.settings, self.parallel_state.rank, self.parallel_state.device, inventory)
         self._status = replace(self._status, weights_bytes=self._status.weights_bytes + weights.nbytes)
         if checkpoint is None:
             fill_randomly(weights, self._note_loaded)
         else:
-            load_checkpoint(weights, checkpoint, len(self.settings.model.layers), self._note_loaded, self.mesh)
+            load_checkpoint(
+                weights, checkpoint, len(self.settings.model.layer_types), self._note_loaded, self.parallel_state
+            )
         return weights
 
     def _select_device(self) -> None:
         """The current GPU, on which Triton launches, is a setting of each thread."""
-        if self.mesh.device.type == "cuda":
-            torch.cuda.set_device(self.mesh.device)
+        if self.parallel_state.device.type == "cuda":
+            torch.cuda.set_device(self.parallel_state.device)
 
     def _read_gpu(self) -> GpuReading | None:
-        device = self.mesh.device
+        device = self.parallel_state.device
         if device.type != "cuda":
             return None
         torch.cuda.empty_cache()
@@ -168,9 +176,11 @@ class Rank:
 
     def _memory_bytes(self) -> int:
         """Without a call to the driver, which may be what hangs."""
-        if self.mesh.device.type != "cuda":
+        if self.parallel_state.device.type != "cuda":
             return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-        return self._beside_torch_bytes + torch.cuda.memory_reserved(self.mesh.device) if self._status.gpu else 0
+        return (
+            self._beside_torch_bytes + torch.cuda.memory_reserved(self.parallel_state.device) if self._status.gpu else 0
+        )
 
     def _note_loaded(self, nbytes: int) -> None:
         self._status = replace(self._status, loaded_bytes=self._status.loaded_bytes + nbytes)

@@ -49,7 +49,7 @@ class Reference:
         """The kernel's result. Raises `Mismatch` by the self-check's measure."""
         outcome = self._outcome(getattr(kernels, self._operator))
         actual, expected = dict(named_tensors(outcome)), dict(named_tensors(self._expected))
-        both = allowed_differences.Call(self._torch, self._given, actual, expected)
+        both = allowed_differences.ComparedCall(self._torch, self._given, actual, expected)
         for each in differences(self._operator, "triton", both, self._dtype):
             if not each.severity <= 1:
                 raise Mismatch(f"{each.where} is {each.error:.2g} from torch's, and may be {each.tolerance:g}")

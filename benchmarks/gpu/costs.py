@@ -34,7 +34,7 @@ def _short_conv(x, weight, window, slots, **_) -> Cost:
 
 
 def _kda_prefill(inputs, state, spans, **_) -> Cost:
-    passes = sum(1 + (past > 0) for past in spans.pasts)
+    passes = sum(1 + (prefix_len > 0) for prefix_len in spans.prefix_lens)
     return Cost(tensor_bytes(inputs) + passes * state[0].nbytes, _delta_rule_flops(len(inputs.qkv), state))
 
 
@@ -61,8 +61,10 @@ def _mla_store(query, rows, pages, **_) -> Cost:
 def _mla_prefill(query, kv_up, pages, spans, **_) -> Cost:
     _, heads, key = query.shape
     value = kv_up.shape[1] - (key - (pages.shape[2] - kv_up.shape[2]))
-    rows = sum(spans.pasts) + sum(spans.lengths)
-    pairs = sum(n * past + n * (n + 1) // 2 for n, past in zip(spans.lengths, spans.pasts, strict=True))
+    rows = sum(spans.prefix_lens) + sum(spans.lengths)
+    pairs = sum(
+        n * prefix_len + n * (n + 1) // 2 for n, prefix_len in zip(spans.lengths, spans.prefix_lens, strict=True)
+    )
     flops = 2 * rows * kv_up.numel() + 2 * pairs * heads * (key + value)
     return Cost(tensor_bytes(query, kv_up) + rows * pages[0, 0].nbytes, flops)
 

@@ -32,21 +32,26 @@ def _measure(session: Session, workload: Workload, step: Step, eager: bool) -> R
     if not eager:
         workload.record_graphs()
     cost, plan, model = _step_cost(workload, step), workload.plan(step, eager=eager), workload.settings.model
-    seconds = session.stopwatch.wall_seconds(partial(workload.specimen.runner.run, plan))
-    return session.roofline.judge(cost, seconds) | {"layers": model.layers, "dense_layers": model.dense_layers}
+    seconds = session.stopwatch.wall_seconds(partial(workload.dummy_rank.runner.run, plan))
+    return session.roofline.judge(cost, seconds) | {
+        "layers": model.layer_types,
+        "dense_layers": model.first_k_dense_replace,
+    }
 
 
 def _step_cost(workload: Workload, step: Step) -> Cost:
     """The sparse readers' costs, and every other weight but the embedding once."""
     settings, calls = workload.settings, workload.calls(step)
     value_bytes = torch_dtype(settings.dtype).itemsize
-    head = settings.model.vocab // settings.layout.replica_ranks * settings.model.hidden  # values, like the embedding
+    head = (
+        settings.model.vocab_size // settings.parallel_config.attn_tp_size * settings.model.hidden_size
+    )  # values, like the embedding
     # The experts may be called in pieces, each with the same matrices.
     experts = {id(each.arguments["down"]): each.arguments for each in calls if each.operator == "experts"}
     expert_bytes = sum(tensor_bytes(arguments["gate_up"], arguments["down"]) for arguments in experts.values())
     fp8_values = sum(call.arguments["values"].numel() for call in calls if call.operator == "fp8_linear")
 
-    dense_bytes = workload.specimen.weights.nbytes - expert_bytes - head * value_bytes
+    dense_bytes = workload.dummy_rank.weights.nbytes - expert_bytes - head * value_bytes
     layer_values = (dense_bytes - fp8_values) // value_bytes - head + fp8_values
     sampled = 1 if step.kind == "prefill" else step.size
     costs = [Cost(dense_bytes, 2 * (step.size * layer_values + sampled * head))]

@@ -78,9 +78,9 @@ def _flashinfer_planned(call: Call) -> Work:
         raise Unavailable("FlashInfer is not installed")
     if pages.dtype == FP8:
         raise Unavailable("it is timed on BF16 pages only")
-    mla, latent, page_size = flashinfer_module("mla"), call.arguments["latent"], pages.shape[1]
+    mla, latent, tokens_per_block = flashinfer_module("mla"), call.arguments["latent"], pages.shape[1]
     sequences, heads, row_width = query.shape
-    held = torch.arange(table.shape[1], device=table.device) * page_size < lengths[:, None]
+    held = torch.arange(table.shape[1], device=table.device) * tokens_per_block < lengths[:, None]
     first_pages = F.pad(held.sum(dim=1).cumsum(0), (1, 0)).int()
     first_queries = torch.arange(sequences + 1, dtype=torch.int32, device=table.device)
     backend = "fa3" if torch.cuda.get_device_capability(query.device) == HOPPER else "fa2"
@@ -90,7 +90,7 @@ def _flashinfer_planned(call: Call) -> Work:
         num_heads=heads,
         head_dim_ckv=latent,
         head_dim_kpe=row_width - latent,
-        page_size=page_size,
+        tokens_per_block=tokens_per_block,
         causal=False,
         sm_scale=call.arguments["scale"],
         q_data_type=query.dtype,

@@ -12,7 +12,7 @@ from benchmarks.gpu.roofline import Roofline, measure_roofline
 from benchmarks.gpu.timing import Stopwatch
 from benchmarks.gpu.workload import Step, Workload
 from kimi_launch.kernels.registry.suite import Kernels
-from kimi_launch.kernels.registry.tuning_file import Config, Key, read_tuning
+from kimi_launch.kernels.registry.tuning_file import Config, TuningKey, read_tuning
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Session:
     def rehearsing(self) -> bool:
         return self.device.type == "cpu"
 
-    def saved_tuning(self) -> Mapping[Key, Config]:
+    def saved_tuning(self) -> Mapping[TuningKey, Config]:
         file = self.results.tuning_file
         return tuning.configs if file.exists() and (tuning := read_tuning(file)).card == self.results.card else {}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from kimi_launch.workers.runner.cuda_graphs import recorder_for
+from kimi_launch.workers.runner.cuda_graphs import capturer_for
 
 Work = Callable[[], object]
 REPEATS = 10  # in one graph
@@ -57,7 +57,7 @@ class Stopwatch:
             for _ in range(repeats):
                 work()
 
-        recorder = recorder_for(self.device)
+        recorder = capturer_for(self.device)
         replay = recorder(several) if recorder else several
         return statistics.median(self._between_events(replay) for _ in range(self._rounds)) / repeats
 

@@ -10,7 +10,7 @@ from benchmarks.gpu.calls import Call, Reference
 from benchmarks.gpu.results import Results, Row, raise_if_gpu_is_lost, summary
 from benchmarks.gpu.session import Session
 from kimi_launch.kernels.registry.tuning import trying
-from kimi_launch.kernels.registry.tuning_file import CHOICES, Config, Key, Tuning, write_tuning
+from kimi_launch.kernels.registry.tuning_file import CHOICES, Config, Tuning, TuningKey, write_tuning
 
 MIN_GAIN = 1.03  # less may be noise
 
@@ -28,7 +28,7 @@ def tune(session: Session) -> None:
 
 
 @torch.inference_mode()
-def _search(session: Session, call: Call, key: Key, default: Config, step: str) -> Row:
+def _search(session: Session, call: Call, key: TuningKey, default: Config, step: str) -> Row:
     reference, trials = Reference(call), []
 
     def seconds_with(config: Config) -> float:
@@ -54,7 +54,7 @@ def _search(session: Session, call: Call, key: Key, default: Config, step: str) 
     return key._asdict() | found | {"step": step, "trials": trials}
 
 
-def _changes(key: Key, default: Config, *, only_one: bool) -> Iterator[tuple[str, int]]:
+def _changes(key: TuningKey, default: Config, *, only_one: bool) -> Iterator[tuple[str, int]]:
     for name, values in CHOICES[key.kernel].items():
         for value in values:
             if value != default[name]:
@@ -69,5 +69,5 @@ def _text(row: Row) -> str:
 
 def _save(results: Results) -> None:
     better = [row for row in results.rows("tune").values() if "error" not in row and row["config"] != row["default"]]
-    configs = {Key(row["kernel"], tuple(row["shape"]), row["size_class"]): row["config"] for row in better}
+    configs = {TuningKey(row["kernel"], tuple(row["shape"]), row["size_class"]): row["config"] for row in better}
     write_tuning(results.tuning_file, Tuning(results.card, configs))

@@ -13,20 +13,20 @@ from benchmarks.gpu.calls import Call, torch_version
 from benchmarks.gpu.results import raise_if_gpu_is_lost
 from kimi_launch.kernels.registry.suite import Kernels, load_kernels
 from kimi_launch.kernels.registry.support import KernelPolicy
-from kimi_launch.workers.messages import Sampling
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.messages import SamplingParams
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.miniature import miniature_config
 from kimi_launch.workers.spec.model_config import parse_config, read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.startup.dummy_rank import Specimen, few_layers, lone_mesh
+from kimi_launch.workers.startup.dummy_rank import DummyRank, fake_parallel_state, few_layers
 from kimi_launch.workers.startup.warm_up import warm_up
-from kimi_launch.workers.step import Admission, PageGrant, Prefill, StepPlan, Verify
+from kimi_launch.workers.step import NewRequestData, PageTableUpdate, Prefill, SchedulerOutput, Verify
 
 
 class Deployment(NamedTuple):
-    attention_dp: bool
+    enable_attention_dp: bool
     fp8: bool = False  # both the cache and the weights
 
 
@@ -56,14 +56,16 @@ def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bo
     """Returns those of a deployment's rank, with all of its layers and no vision tower."""
     deployment = DEPLOYMENTS[name]
     model, on_gpu = read_config(ROOT / "recipes" / "models" / "kimi-k3-shapes"), device.type == "cuda"
-    layout = Layout(scale.ranks, scale.ranks, attention_dp=deployment.attention_dp)
+    layout = ParallelConfig(scale.ranks, scale.ranks, enable_attention_dp=deployment.enable_attention_dp)
     if not on_gpu:
-        model = replace(model, kda=replace(model.kda, heads=scale.ranks), mla=replace(model.mla, heads=scale.ranks))
+        model = replace(
+            model, kda=replace(model.kda, num_heads=scale.ranks), mla=replace(model.mla, num_heads=scale.ranks)
+        )
         model = parse_config(miniature_config(model, layout))
     return EngineSettings(
         model=replace(model, vision=None),
         checkpoint=None,
-        layout=layout,
+        parallel_config=layout,
         dtype="bfloat16" if on_gpu else "float32",
         # A rehearsal interprets each distinct call once, and spares itself the whole steps.
         kernels=KernelPolicy("triton", capability=torch.cuda.get_device_capability(device))
@@ -74,8 +76,8 @@ def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bo
         max_batch_size=max(scale.batches),
         max_num_tokens=max(scale.prompts),
         max_seq_len=scale.context,
-        draft_tokens=scale.run_length - 1 if drafting else 0,
-        graph_batch_sizes=() if drafting else scale.batches,
+        max_draft_len=scale.run_length - 1 if drafting else 0,
+        cuda_graph_batch_sizes=() if drafting else scale.batches,
     )
 
 
@@ -101,29 +103,33 @@ class Workload:
         self._pages_each = settings.pages_for(self.scale.context)
         self._recorded = False
         self._heard: list[Call] | None = None
-        rig = Rig(settings, lone_mesh(settings.layout, 0, device), load_kernels(settings.kernels.backends(), device))
-        self.specimen = Specimen.build(rig, PoolSizes(settings.max_batch_size * self._pages_each), self._listen)
+        ctx = ModelContext(
+            settings,
+            fake_parallel_state(settings.parallel_config, 0, device),
+            load_kernels(settings.kernels.backends(), device),
+        )
+        self.dummy_rank = DummyRank.build(ctx, PoolSizes(settings.max_batch_size * self._pages_each), self._listen)
 
     def record_graphs(self) -> None:
         if not self._recorded:
             print("warming up, and recording graphs", flush=True)
-            warm_up(self.specimen.runner)
+            warm_up(self.dummy_rank.runner)
             self._recorded = True
 
     def close(self) -> None:
-        self.specimen.runner.close()
-        del self.specimen
+        self.dummy_rank.runner.close()
+        del self.dummy_rank
 
     def steps(self) -> Iterator[Step]:
         yield from (Step("decode", batch) for batch in self.scale.batches)
         yield from (Step("prefill", tokens) for tokens in self.scale.prompts)
-        if self.settings.draft_tokens:
+        if self.settings.max_draft_len:
             yield from (Step("verify", batch) for batch in self.scale.verified_batches)
 
-    def plan(self, step: Step, *, eager: bool = True) -> StepPlan:
+    def plan(self, step: Step, *, eager: bool = True) -> SchedulerOutput:
         """For slots that `first_plan` has admitted."""
-        scale, ids, slots = self.scale, self.specimen.token_ids, range(1, step.size + 1)
-        plan = StepPlan(any_prefills=eager)
+        scale, ids, slots = self.scale, self.dummy_rank.token_ids, range(1, step.size + 1)
+        plan = SchedulerOutput(any_prefills=eager)
         if step.kind == "prefill":
             plan.prefills = [Prefill(1, 0, ids(step.size), True, [])]
         elif step.kind == "verify":
@@ -131,23 +137,25 @@ class Workload:
         else:
             plan.decode_slots, plan.decode_token_ids = list(slots), ids(step.size)
             plan.decode_positions = [scale.context - 1] * step.size
-        if self.settings.layout.attention_dp:
-            plan.rank_tokens = (plan.tokens,) * scale.ranks
+        if self.settings.parallel_config.enable_attention_dp:
+            plan.num_tokens_across_dp = (plan.tokens,) * scale.ranks
         return plan
 
-    def first_plan(self, step: Step) -> StepPlan:
+    def first_plan(self, step: Step) -> SchedulerOutput:
         """Returns the step's eager plan, which also admits its sequences, each with scattered pages."""
         plan, slots = self.plan(step), range(1, 2 if step.kind == "prefill" else step.size + 1)
-        plan.admissions = [Admission(slot, Sampling(temperature=1.0, seed=slot), [], []) for slot in slots]
-        pages = 1 + torch.randperm(self.specimen.pools.sizes.pages, generator=torch.Generator().manual_seed(0))
-        plan.grants = [PageGrant(slot, 0, pages.view(-1, self._pages_each)[slot - 1].tolist()) for slot in slots]
+        plan.new_requests = [NewRequestData(slot, SamplingParams(temperature=1.0, seed=slot), [], []) for slot in slots]
+        pages = 1 + torch.randperm(self.dummy_rank.kv_tensors.sizes.pages, generator=torch.Generator().manual_seed(0))
+        plan.page_table_updates = [
+            PageTableUpdate(slot, 0, pages.view(-1, self._pages_each)[slot - 1].tolist()) for slot in slots
+        ]
         return plan
 
     def calls(self, step: Step) -> list[Call]:
         """Runs the step's first plan, and returns the calls of its operators."""
         self._heard = calls = []
         try:
-            self.specimen.runner.run(self.first_plan(step))
+            self.dummy_rank.runner.run(self.first_plan(step))
         finally:
             self._heard = None
         return calls
@@ -160,11 +168,11 @@ class Workload:
 
     def _evenly_routed(self, call: Call) -> Call:
         """Under DEP the absent peers would all send this rank's own tokens, which meet too few experts."""
-        if not self.settings.layout.attention_dp:
+        if not self.settings.parallel_config.enable_attention_dp:
             return call
         ids = call.arguments["expert_ids"]
         generator = torch.Generator(ids.device).manual_seed(0)
-        scores = torch.rand(len(ids), self.settings.model.moe.experts, generator=generator, device=ids.device)
+        scores = torch.rand(len(ids), self.settings.model.moe.num_experts, generator=generator, device=ids.device)
         routing = {"expert_ids": scores.topk(ids.shape[1]).indices.int(), "order": None}
         return Call(call.operator, call.arguments | routing)
 
@@ -182,4 +190,4 @@ class Workload:
             return kernel(*args, **kwargs)
         except Exception:  # it will raise again when it is measured, and must not hide the rest of the step
             raise_if_gpu_is_lost()
-            return torch_version(operator, self.specimen.rig.mesh.device)(*args, **kwargs)
+            return torch_version(operator, self.dummy_rank.ctx.parallel_state.device)(*args, **kwargs)

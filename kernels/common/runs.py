@@ -13,7 +13,7 @@ from kimi_launch.kernels.common.upload import upload
 
 
 @dataclass(frozen=True, eq=False)
-class Runs:
+class VerifyMetadata:
     """Each is a sequence's newest token and then its drafts. They are laid end to end.
 
     In a padded step, empty runs may follow, and rows that belong to no run. Only the device knows how many.
@@ -25,7 +25,7 @@ class Runs:
     even: bool = False  # nor shorter, and they fill the rows
 
     @classmethod
-    def of(cls, slots: Sequence[int], lengths: Sequence[int], device: torch.device) -> "Runs":
+    def of(cls, slots: Sequence[int], lengths: Sequence[int], device: torch.device) -> "VerifyMetadata":
         table = upload(run_table(slots, lengths), torch.int32, device)
         return cls(table, sum(lengths), max(lengths), even=min(lengths) == max(lengths))
 

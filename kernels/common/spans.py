@@ -11,7 +11,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.upload import upload
 
 
-class Checkpoint(NamedTuple):
+class StateSnapshot(NamedTuple):
     """Asks for a copy of a sequence's recurrent state as it stands part-way through its span."""
 
     span: int
@@ -24,11 +24,11 @@ class Chunk(NamedTuple):
 
     start: int  # in the flat batch
     length: int
-    checkpoint_slot: int  # receives the state after this chunk; -1 for none
+    snapshot_slot: int  # receives the state after this chunk; -1 for none
 
 
 @dataclass(frozen=True)
-class Spans:
+class PrefillMetadata:
     """Runs of tokens from different sequences, laid end to end.
 
     This is host data and hashes by value, so a kernel can cache the tables that it derives from it
@@ -36,9 +36,9 @@ class Spans:
     """
 
     lengths: tuple[int, ...]
-    pasts: tuple[int, ...]  # tokens of each sequence that earlier steps have cached
+    prefix_lens: tuple[int, ...]  # tokens of each sequence that earlier steps have cached
     device: torch.device
-    checkpoints: tuple[Checkpoint, ...] = ()
+    snapshots: tuple[StateSnapshot, ...] = ()
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
@@ -47,12 +47,12 @@ class Spans:
     @cached_property
     def table(self) -> Tensor:
         """int32 [3, spans] on the device: starts, lengths and pasts."""
-        return upload([self.starts, self.lengths, self.pasts], torch.int32, self.device)
+        return upload([self.starts, self.lengths, self.prefix_lens], torch.int32, self.device)
 
     def chunks(self, size: int) -> list[list[Chunk]]:
         """Each span cut into chunks of at most `size` tokens, and again at each of its checkpoints."""
         cuts = [{length: -1} for length in self.lengths]
-        for checkpoint in self.checkpoints:
+        for checkpoint in self.snapshots:
             cuts[checkpoint.span][checkpoint.tokens] = checkpoint.slot
         spans = []
         for start, slot_at in zip(self.starts, cuts, strict=True):

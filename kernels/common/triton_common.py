@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.upload import upload
 from kimi_launch.kernels.kda import types
 
@@ -77,7 +77,7 @@ class ChunkTable(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def chunk_table(spans: Spans, size: int) -> ChunkTable:
+def chunk_table(spans: PrefillMetadata, size: int) -> ChunkTable:
     by_span = spans.chunks(size)
     rows = [(span, *chunk) for span, chunks in enumerate(by_span) for chunk in chunks]
     bounds = list(accumulate(map(len, by_span), initial=0))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kimi_launch.kernels.registry.support import BLACKWELL, Capability
-from kimi_launch.kernels.registry.tuning_file import Config, Key
+from kimi_launch.kernels.registry.tuning_file import Config, TuningKey
 
 HOPPER = frozenset({(9, 0)})
 
@@ -48,7 +48,7 @@ FAULTS = (
 )
 
 
-def avoid_faults(key: Key, config: Config, compiler: Compiler) -> Config:
+def avoid_faults(key: TuningKey, config: Config, compiler: Compiler) -> Config:
     """Returns `config`, changed where this compiler would get it wrong."""
     if key.shape[-1] == 4:  # FP32 is multiplied without tensor cores, which all of these faults need
         return config

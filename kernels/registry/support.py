@@ -24,7 +24,7 @@ class MlaDecodeShape(NamedTuple):
     heads: int
     latent: int
     rope: int
-    page_size: int
+    tokens_per_block: int
     dtype: str  # of the query
     fp8: bool  # the pages
 
@@ -54,8 +54,8 @@ class MlaDecodeKernel:
             )
         if shape.dtype != "bfloat16":
             return f"{self.name} takes bfloat16, not {shape.dtype}"
-        if shape.page_size not in self.page_sizes:
-            return f"{self.name} takes pages of {' or '.join(map(str, self.page_sizes))} tokens, not {shape.page_size}"
+        if shape.tokens_per_block not in self.page_sizes:
+            return f"{self.name} takes pages of {' or '.join(map(str, self.page_sizes))} tokens, not {shape.tokens_per_block}"
         if shape.heads > FLASHINFER_HEADS:
             return f"{self.name} takes up to {FLASHINFER_HEADS} heads, not {shape.heads}"
         return self.objection(shape.heads, fp8=shape.fp8)

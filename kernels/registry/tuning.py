@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from kimi_launch.kernels.registry.compiler_faults import Compiler, avoid_faults
-from kimi_launch.kernels.registry.tuning_file import Card, Config, Key, read_tuning, size_class
+from kimi_launch.kernels.registry.tuning_file import Card, Config, TuningKey, read_tuning, size_class
 
 _log = logging.getLogger(__name__)
-_tuned: dict[Key, Config] = {}
-_asked: dict[Key, Config] | None = None
+_tuned: dict[TuningKey, Config] = {}
+_asked: dict[TuningKey, Config] | None = None
 
 
 def launch_config(kernel: str, shape: tuple[int, ...], tokens: int, **default: int) -> Config:
@@ -21,7 +21,7 @@ def launch_config(kernel: str, shape: tuple[int, ...], tokens: int, **default: i
 
     Whoever chose the settings, those that this GPU's compiler would get wrong are replaced.
     """
-    key = Key(kernel, shape, size_class(tokens))
+    key = TuningKey(kernel, shape, size_class(tokens))
     config = _tuned.get(key, default)
     if compiler := this_compiler():
         config = avoid_faults(key, config, compiler)
@@ -61,16 +61,16 @@ def use_tuning(device: torch.device, file: Path | None) -> None:
         _log.warning("ignoring %s, which was tuned on %s; this is %s", file, tuning.card, card or "no GPU")
 
 
-def override_tuning(configs: Mapping[Key, Config]) -> None:
+def override_tuning(configs: Mapping[TuningKey, Config]) -> None:
     """Puts `configs` in force until the next `use_tuning`, in place of those that failed the self-check."""
     _tuned.update(configs)
 
 
 @contextmanager
-def trying(configs: Mapping[Key, Config]) -> Iterator[dict[Key, Config]]:
+def trying(configs: Mapping[TuningKey, Config]) -> Iterator[dict[TuningKey, Config]]:
     """For a tuner: puts `configs` in force, and yields a table that receives each look-up with its answer."""
     global _tuned, _asked
-    before, asked = (_tuned, _asked), dict[Key, Config]()
+    before, asked = (_tuned, _asked), dict[TuningKey, Config]()
     _tuned, _asked = {**_tuned, **configs}, asked
     try:
         yield asked

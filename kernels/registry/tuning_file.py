@@ -57,7 +57,7 @@ class TuningError(ValueError):
     """A file of launch configurations cannot be used."""
 
 
-class Key(NamedTuple):
+class TuningKey(NamedTuple):
     kernel: str
     shape: tuple[int, ...]  # the sizes that are fixed for a deployment, and last the bytes of an element
     size_class: int
@@ -75,7 +75,7 @@ class Card(NamedTuple):
 @dataclass(frozen=True)
 class Tuning:
     card: Card
-    configs: dict[Key, Config]
+    configs: dict[TuningKey, Config]
 
 
 def size_class(tokens: int) -> int:
@@ -112,8 +112,8 @@ def _parse(document: object) -> Tuning:
     )
 
 
-def _parse_entry(entry: object) -> tuple[Key, Config]:
-    key = Key(_field(entry, "kernel", str), _integers(entry, "shape"), _field(entry, "size_class", int))
+def _parse_entry(entry: object) -> tuple[TuningKey, Config]:
+    key = TuningKey(_field(entry, "kernel", str), _integers(entry, "shape"), _field(entry, "size_class", int))
     if key.kernel not in CHOICES:
         raise ValueError(f"there is no kernel {key.kernel!r}")
     if key.size_class not in SIZE_CLASSES:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-FAILED_BID = 2**63 - 1
+FAILED_ARGMAX = 2**63 - 1
 MIN_TEMPERATURE = 1e-6  # where scores are divided by it
 _LOW_HALF = 2**32 - 1
 _MINUS_INFINITY = -0x7F800001  # as the high half of a bid
@@ -20,7 +20,7 @@ class Noise(NamedTuple):
     keys: Tensor  # int64 [rows], for `noise.gumbel_noise`
 
 
-class Limits(NamedTuple):
+class TopKTopP(NamedTuple):
     """Top-k first, then top-p among those, at the row's temperature. Tokens that tie with the last are all kept."""
 
     top_k: Tensor  # int32 [rows], from 1; the width or more for no limit
@@ -29,7 +29,7 @@ class Limits(NamedTuple):
 
 class Draw(Protocol):
     def __call__(
-        self, scores: Tensor, first_id: int, noise: Noise | None = None, limits: Limits | None = None
+        self, scores: Tensor, first_id: int, noise: Noise | None = None, limits: TopKTopP | None = None
     ) -> Tensor:
         """Each row's bid for the greatest `score + temperature * gumbel noise`, int64 [rows].
 
@@ -40,14 +40,14 @@ class Draw(Protocol):
         """
 
 
-def bids_of(values: Tensor, token_ids: Tensor) -> Tensor:
+def packed_argmax(values: Tensor, token_ids: Tensor) -> Tensor:
     """The high half is the FP32 value, in an order that integers share. The low half prefers the lower id."""
     bits = (values + 0.0).view(torch.int32).long()  # the sum turns -0 into 0
     bids = (bits ^ (bits >> 31 & 0x7FFFFFFF)) << 32 | (_LOW_HALF - token_ids)
-    return bids.where(values < torch.inf, FAILED_BID)
+    return bids.where(values < torch.inf, FAILED_ARGMAX)
 
 
-def winners(bids: Tensor, failed: int) -> Tensor:
+def unpack_argmax(bids: Tensor, failed: int) -> Tensor:
     """The token ids of the best of [bidders, rows], or `failed` where one has failed or all tokens were forbidden."""
     best = bids[0] if len(bids) == 1 else bids.amax(dim=0)
-    return (~best & _LOW_HALF).where((best != FAILED_BID) & (best >> 32 != _MINUS_INFINITY), failed)
+    return (~best & _LOW_HALF).where((best != FAILED_ARGMAX) & (best >> 32 != _MINUS_INFINITY), failed)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from kimi_launch.kernels.sampling import MIN_TEMPERATURE, Limits, Noise, bids_of
+from kimi_launch.kernels.sampling import MIN_TEMPERATURE, Noise, TopKTopP, packed_argmax
 from kimi_launch.kernels.sampling.noise import gumbel_noise
 
 
-def draw(scores: Tensor, first_id: int, noise: Noise | None = None, limits: Limits | None = None) -> Tensor:
+def draw(scores: Tensor, first_id: int, noise: Noise | None = None, limits: TopKTopP | None = None) -> Tensor:
     if noise is not None:
         temperature, token_ids = noise.temperature[:, None], range(first_id, first_id + scores.shape[1])
         noisy = gumbel_noise(noise.keys, token_ids).mul_(temperature).add_(scores)
@@ -15,10 +15,10 @@ def draw(scores: Tensor, first_id: int, noise: Noise | None = None, limits: Limi
             noisy.masked_fill_(scores < _lowest_kept(scores, temperature, limits), -torch.inf)
         scores = noisy
     values, columns = scores.max(dim=1)  # NaN wins
-    return bids_of(values, columns + first_id)
+    return packed_argmax(values, columns + first_id)
 
 
-def _lowest_kept(scores: Tensor, temperature: Tensor, limits: Limits) -> Tensor:
+def _lowest_kept(scores: Tensor, temperature: Tensor, limits: TopKTopP) -> Tensor:
     width = scores.shape[1]
     top_k, top_p = limits.top_k[:, None].clamp(max=width), limits.top_p[:, None]
     ranked = scores.sort(dim=1, descending=True).values

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kimi_launch.kernels import sampling as contract
 from kimi_launch.kernels.common.triton_common import cdiv, padded, widened
-from kimi_launch.kernels.sampling import Limits, Noise
+from kimi_launch.kernels.sampling import Noise, TopKTopP
 from kimi_launch.kernels.sampling.noise import ROUNDS, STEP
 
 TILE = 4096  # columns
@@ -28,7 +28,7 @@ _SHIFT_1, _MULTIPLIER_1 = map(tl.constexpr, ROUNDS[0])
 _SHIFT_2, _MULTIPLIER_2 = map(tl.constexpr, ROUNDS[1])
 
 
-def draw(scores: Tensor, first_id: int, noise: Noise | None = None, limits: Limits | None = None) -> Tensor:
+def draw(scores: Tensor, first_id: int, noise: Noise | None = None, limits: TopKTopP | None = None) -> Tensor:
     rows, width = scores.shape
     tile = min(widened(TILE), padded(width))
     tiles = cdiv(width, tile)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kimi_launch.orchestrator.bench.figures import Level, Spread
-from kimi_launch.orchestrator.bench.report import Report
+from kimi_launch.orchestrator.bench.report import BenchReport
 from kimi_launch.workers.spec.errors import LaunchError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def check_writable(path: Path) -> None:
             path.unlink()
 
 
-def save_plot(report: Report, path: Path) -> None:
+def save_plot(report: BenchReport, path: Path) -> None:
     import matplotlib.style
 
     # The user's own settings might hand the model's name to LaTeX.
@@ -40,7 +40,7 @@ def save_plot(report: Report, path: Path) -> None:
         draw(report).savefig(path, dpi=_DPI)
 
 
-def draw(report: Report) -> Figure:
+def draw(report: BenchReport) -> Figure:
     from matplotlib.figure import Figure
 
     levels = sorted(report.levels, key=lambda level: level.concurrency)
@@ -53,7 +53,7 @@ def draw(report: Report) -> Figure:
     return figure
 
 
-def _title(report: Report) -> str:
+def _title(report: BenchReport) -> str:
     notes = [] if report.complete else ["interrupted"]
     if failed := sum(level.failed for level in report.levels):
         notes.append(f"{failed:,} of {sum(level.requests for level in report.levels):,} requests failed")

@@ -19,7 +19,7 @@ _HEADINGS = (
 
 
 @dataclass(kw_only=True)
-class Report:
+class BenchReport:
     server: Target
     input_tokens: int
     output_tokens: int

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import track
 
 from kimi_launch.orchestrator.bench.figures import Level, summarise
-from kimi_launch.orchestrator.bench.report import Report
+from kimi_launch.orchestrator.bench.report import BenchReport
 from kimi_launch.orchestrator.bench.target import id_bound
 from kimi_launch.orchestrator.bench.users import ask, run_users
 from kimi_launch.orchestrator.bench.workload import Workload
@@ -19,7 +19,7 @@ WARM_UP_TOKENS = 16
 
 
 def sweep(
-    connect: Callable[[], ServerClient], report: Report, concurrencies: Sequence[int], requests: int | None
+    connect: Callable[[], ServerClient], report: BenchReport, concurrencies: Sequence[int], requests: int | None
 ) -> Iterator[Level]:
     console = Console(stderr=True, highlight=False)
     console.print("warming up")
@@ -37,7 +37,7 @@ def sweep(
         yield summarise(ended, users, report.server.gpus)
 
 
-def _warm_up(connect: Callable[[], ServerClient], report: Report) -> Workload:
+def _warm_up(connect: Callable[[], ServerClient], report: BenchReport) -> Workload:
     with closing(connect()) as server:
         workload = Workload(
             input_tokens=report.input_tokens,

@@ -8,30 +8,30 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from kimi_launch.orchestrator.cluster.protocol import Demand
+from kimi_launch.orchestrator.cluster.protocol import ResourceRequest
 from kimi_launch.workers.spec.errors import LaunchError
 
 
-def require_machine(demand: Demand, known_gpus: Iterable[str]) -> None:
+def require_machine(resources: ResourceRequest, known_gpus: Iterable[str]) -> None:
     """Refuse a demand of which this machine cannot meet one node's share."""
-    if demand.on_gpu:
-        _require_gpus(demand, visible_gpus(), known_gpus)
+    if resources.on_gpu:
+        _require_gpus(resources, visible_gpus(), known_gpus)
 
 
-def _require_gpus(demand: Demand, names: list[str], known_gpus: Iterable[str]) -> None:
-    needed = f"{demand.ranks} {demand.gpu} GPU{'s' * (demand.ranks > 1)}"
-    if demand.nodes > 1:
-        needed += f", {demand.ranks_per_node} on each of {demand.nodes} nodes"
+def _require_gpus(resources: ResourceRequest, names: list[str], known_gpus: Iterable[str]) -> None:
+    needed = f"{resources.ranks} {resources.gpu} GPU{'s' * (resources.ranks > 1)}"
+    if resources.nodes > 1:
+        needed += f", {resources.ranks_per_node} on each of {resources.nodes} nodes"
     found = ", ".join(f"{count} x {name}" for name, count in Counter(names).items()) or "no GPU"
     if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         found += f" (CUDA_VISIBLE_DEVICES={mask!r})"
     shortfall = f"this recipe needs {needed}, and this machine has {found}"
-    if len(names) < demand.ranks_per_node:
+    if len(names) < resources.ranks_per_node:
         where = "run it on a machine that has them, or submit it with `kimi-launch sbatch`"
         raise LaunchError(f"{shortfall}\n  either  {where}\n  or      try `kimi-launch demo`, which needs no GPU")
     # A name that we do not know passes: drivers call new parts "NVIDIA Graphics Device".
     kinds = [kind for kind in known_gpus if _words(kind) <= _words(names[0])]
-    if kinds and demand.gpu not in kinds:
+    if kinds and resources.gpu not in kinds:
         raise LaunchError(f"{shortfall}\n  to use these, pass --gpu {kinds[0]}")
 
 

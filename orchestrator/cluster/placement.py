@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group
 
-from kimi_launch.orchestrator.cluster.protocol import Demand
+from kimi_launch.orchestrator.cluster.protocol import ResourceRequest
 from kimi_launch.workers.spec.errors import LaunchError
 
 # CPU ranks share whatever cores their node has, so they book only enough to be placed.
@@ -15,7 +15,7 @@ _RESERVATION_TIMEOUT_S = 15
 
 
 @dataclass(frozen=True)
-class Site:
+class ActorLocation:
     """Where Ray started an actor."""
 
     address: str
@@ -26,7 +26,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Seat:
+class LocalPlacement:
     """A rank's part of its node."""
 
     local_rank: int
@@ -34,17 +34,17 @@ class Seat:
     gpus: tuple[str, ...]  # of all those ranks, by local rank
 
 
-def reserve(demand: Demand) -> PlacementGroup:
+def reserve(resources: ResourceRequest) -> PlacementGroup:
     """One bundle for each node, so that consecutive ranks share a node's fast links."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    require_capacity(demand, nodes)
-    resource, amount = _bundle(demand)
-    bundles = [{resource: amount}] * demand.nodes
+    require_capacity(resources, nodes)
+    resource, amount = _bundle(resources)
+    bundles = [{resource: amount}] * resources.nodes
     group: PlacementGroup = placement_group(bundles, strategy="STRICT_SPREAD", name="kimi-launch")
     if not group.wait(_RESERVATION_TIMEOUT_S):
         free = ray.available_resources().get(resource, 0)
         raise LaunchError(
-            f"this recipe needs {_describe(demand)}, but other jobs hold them: "
+            f"this recipe needs {_describe(resources)}, but other jobs hold them: "
             f"{free:g} {resource}s are free in the whole Ray cluster; stop one of those jobs, or add nodes"
         )
     return group
@@ -70,23 +70,23 @@ def lost_nodes() -> list[str]:
     return sorted(dead - alive or dead)  # several nodes may have one address
 
 
-def require_capacity(demand: Demand, nodes: Sequence[Mapping[str, float]]) -> None:
+def require_capacity(resources: ResourceRequest, nodes: Sequence[Mapping[str, float]]) -> None:
     """Refuse what Ray would wait for without end."""
-    resource, amount = _bundle(demand)
+    resource, amount = _bundle(resources)
     held = sorted((node.get(resource, 0) for node in nodes), reverse=True)
-    short = demand.nodes - sum(each >= amount for each in held)
+    short = resources.nodes - sum(each >= amount for each in held)
     if short > 0:
         amounts = ", ".join(f"{each:g}" for each in held)
         raise LaunchError(
-            f"this recipe needs {_describe(demand)}, and the Ray cluster is {_count(short, 'such node')} "
+            f"this recipe needs {_describe(resources)}, and the Ray cluster is {_count(short, 'such node')} "
             f"short: it has {_count(len(held), 'node')}, with {amounts} {resource}s\n"
             "  add nodes with `ray start --address`, or change cluster.nodes or tensor_parallel_size"
         )
 
 
-def assign_seats(sites: Sequence[Site], ranks_per_node: int) -> list[Seat]:
+def assign_local_placements(sites: Sequence[ActorLocation], ranks_per_node: int) -> list[LocalPlacement]:
     """Give a node's ranks its GPUs in ascending order, whichever of them Ray booked for which actor."""
-    seats: list[Seat] = []
+    local_placements: list[LocalPlacement] = []
     for first in range(0, len(sites), ranks_per_node):
         booked = [site.gpu for site in sites[first : first + ranks_per_node] if site.gpu is not None]
         if len(set(booked)) < len(booked):
@@ -95,17 +95,17 @@ def assign_seats(sites: Sequence[Site], ranks_per_node: int) -> list[Seat]:
                 "take CUDA_VISIBLE_DEVICES out of cluster.env, and set it for the launcher or the join instead"
             )
         gpus = tuple(sorted(booked, key=lambda gpu: (len(gpu), gpu)))  # "10" comes after "9"
-        seats += [Seat(local_rank, ranks_per_node, gpus) for local_rank in range(ranks_per_node)]
-    return seats
+        local_placements += [LocalPlacement(local_rank, ranks_per_node, gpus) for local_rank in range(ranks_per_node)]
+    return local_placements
 
 
-def _bundle(demand: Demand) -> tuple[str, float]:
-    return ("GPU", demand.ranks_per_node) if demand.on_gpu else ("CPU", _CPU_SHARE)
+def _bundle(resources: ResourceRequest) -> tuple[str, float]:
+    return ("GPU", resources.ranks_per_node) if resources.on_gpu else ("CPU", _CPU_SHARE)
 
 
-def _describe(demand: Demand) -> str:
-    each = _count(demand.ranks_per_node, "GPU") if demand.on_gpu else "a CPU"
-    return f"{_count(demand.nodes, 'node')} with {each}"
+def _describe(resources: ResourceRequest) -> str:
+    each = _count(resources.ranks_per_node, "GPU") if resources.on_gpu else "a CPU"
+    return f"{_count(resources.nodes, 'node')} with {each}"
 
 
 def _count(number: int, noun: str) -> str:

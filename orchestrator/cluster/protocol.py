@@ -1,6 +1,6 @@
 """What the launcher and its controller say to each other, over a pipe that only they hold.
 
-The launcher sends a `Charter`, then the `Blueprint`, then `Stop`. Closing the pipe also means stop.
+The launcher sends a `ControllerArgs`, then the `Blueprint`, then `Stop`. Closing the pipe also means stop.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from kimi_launch.orchestrator.cluster.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     """The hardware that a recipe asks for."""
 
     gpu: str
@@ -27,10 +27,10 @@ class Demand:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Charter:
+class ControllerArgs:
     """All that is known before the weights have been fetched."""
 
-    demand: Demand
+    resources: ResourceRequest
     ray_address: str | None  # None: start a private Ray
     scratch: Path  # a short path, removed at the end
     run_folder: RunFolder
@@ -43,7 +43,7 @@ class Charter:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Posting:
+class JoinArgs:
     """What `kimi-launch join` tells the process that holds its Ray, which answers `Ready`, then `Stop` or `Failed`."""
 
     head: tuple[str, int]
@@ -101,4 +101,4 @@ class Failed:
     reason: str
 
 
-Event = HeadStarted | Joined | Reserved | Progress | Ready | Notice | Failed
+ControllerEvent = HeadStarted | Joined | Reserved | Progress | Ready | Notice | Failed

@@ -12,7 +12,13 @@ import ray
 from ray.exceptions import AuthenticationError
 
 from kimi_launch.orchestrator.cluster.machine import usable_cores
-from kimi_launch.orchestrator.cluster.protocol import Charter, Demand, Event, HeadStarted, Joined
+from kimi_launch.orchestrator.cluster.protocol import (
+    ControllerArgs,
+    ControllerEvent,
+    HeadStarted,
+    Joined,
+    ResourceRequest,
+)
 from kimi_launch.orchestrator.cluster.ray_env import OBJECT_STORE_BYTES
 from kimi_launch.orchestrator.cluster.slurm_allocation import node_name
 from kimi_launch.orchestrator.utils.addresses import silence_at, split_address
@@ -23,23 +29,23 @@ logger = logging.getLogger(__name__)
 _POLL_S = 0.2
 
 
-def connect(charter: Charter, tell: Callable[[Event], None]) -> str | None:
+def connect(controller_args: ControllerArgs, tell: Callable[[ControllerEvent], None]) -> str | None:
     """Returns the dashboard's URL, once all nodes are there. A private Ray ends with the thread that calls this."""
-    context = _start(charter) if charter.ray_address is None else _join(charter.ray_address)
-    if charter.ray_address is None and charter.demand.nodes > 1:
+    context = _start(controller_args) if controller_args.ray_address is None else _join(controller_args.ray_address)
+    if controller_args.ray_address is None and controller_args.resources.nodes > 1:
         tell(HeadStarted(context.address_info["gcs_address"]))
-        _await_nodes(charter.demand, tell)
+        _await_nodes(controller_args.resources, tell)
     return f"http://{context.dashboard_url}" if context.dashboard_url else None
 
 
-def save_logs(charter: Charter) -> None:
+def save_logs(controller_args: ControllerArgs) -> None:
     """Copy a private Ray's own logs out of the folder that is about to go."""
     with suppress(OSError):
-        logs = charter.scratch / "session_latest" / "logs"
-        shutil.copytree(logs, charter.run_folder.ray_logs, dirs_exist_ok=True)
+        logs = controller_args.scratch / "session_latest" / "logs"
+        shutil.copytree(logs, controller_args.run_folder.ray_logs, dirs_exist_ok=True)
 
 
-def _start(charter: Charter) -> Any:
+def _start(controller_args: ControllerArgs) -> Any:
     # Slurm sends SIGTERM to every process of a job, and Ray must outlast it while requests drain. All that Ray
     # starts inherits this thread's mask, which holds even where a handler is installed.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
@@ -47,12 +53,12 @@ def _start(charter: Charter) -> Any:
         return ray.init(
             address="local",
             num_cpus=usable_cores(),
-            num_gpus=charter.demand.ranks_per_node if charter.demand.on_gpu else 0,
+            num_gpus=controller_args.resources.ranks_per_node if controller_args.resources.on_gpu else 0,
             object_store_memory=OBJECT_STORE_BYTES,
             log_to_driver=False,
-            _node_ip_address=charter.node_address,
+            _node_ip_address=controller_args.node_address,
             _node_name=node_name(),
-            _temp_dir=str(charter.scratch),
+            _temp_dir=str(controller_args.scratch),
         )
     except Exception as error:
         logger.exception("Ray did not start")
@@ -60,17 +66,17 @@ def _start(charter: Charter) -> Any:
         raise LaunchError(f"Ray did not start: {headline(error)}" + advice * ("timed out" in str(error))) from None
 
 
-def _await_nodes(demand: Demand, tell: Callable[[Event], None]) -> None:
+def _await_nodes(resources: ResourceRequest, tell: Callable[[ControllerEvent], None]) -> None:
     """Without a limit: the launcher knows who is missing, and ends the wait."""
     head = ray.get_runtime_context().get_node_id()
     present: tuple[tuple[str, str], ...] = ()
-    while len(present) < demand.nodes - 1:
+    while len(present) < resources.nodes - 1:
         time.sleep(_POLL_S)
         others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != head]
         for node in others:
-            if demand.on_gpu and (gpus := node["Resources"].get("GPU", 0)) < demand.ranks_per_node:
+            if resources.on_gpu and (gpus := node["Resources"].get("GPU", 0)) < resources.ranks_per_node:
                 raise LaunchError(
-                    f"this recipe needs {demand.ranks_per_node} GPUs on each node, "
+                    f"this recipe needs {resources.ranks_per_node} GPUs on each node, "
                     f"and node {node['NodeName']} ({node['NodeManagerAddress']}) joined with {gpus:g}"
                 )
         if (now := tuple(sorted((node["NodeName"], node["NodeManagerAddress"]) for node in others))) != present:

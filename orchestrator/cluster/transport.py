@@ -13,20 +13,20 @@ import zmq
 import zmq.asyncio
 
 from kimi_launch.orchestrator.utils.addresses import host_and_port
-from kimi_launch.workers.messages import Command, Report
+from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs
 
 _GREETING = b"hello"
 
 
 @dataclass(frozen=True)
-class Ticket:
+class EngineAddress:
     """Admits one leader. It reaches the leader through Ray, which has its own authentication."""
 
     endpoint: str
     secret: bytes
 
 
-class Switchboard:
+class EngineClient:
     """The controller's end."""
 
     def __init__(self, address: str, replicas: int) -> None:
@@ -34,10 +34,12 @@ class Switchboard:
         _configure(self._socket, address)
         self._socket.bind(f"tcp://{host_and_port(address, '*')}")
         endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self.tickets = [Ticket(endpoint, secrets.token_hex(16).encode()) for _ in range(replicas)]
-        self._replica_of = {ticket.secret: replica for replica, ticket in enumerate(self.tickets)}
+        self.engine_addresses = [EngineAddress(endpoint, secrets.token_hex(16).encode()) for _ in range(replicas)]
+        self._replica_of = {
+            engine_address.secret: replica for replica, engine_address in enumerate(self.engine_addresses)
+        }
         self._encoder = msgspec.msgpack.Encoder()
-        self._decoder = msgspec.msgpack.Decoder(Report)
+        self._decoder = msgspec.msgpack.Decoder(EngineCoreOutputs)
 
     async def admit(self) -> None:
         """Wait for every leader's greeting. ZeroMQ would discard a command to one that it has not met."""
@@ -46,11 +48,11 @@ class Switchboard:
             replica, _ = await self._next_message()
             absent.discard(replica)
 
-    def send(self, replica: int, command: Command) -> None:
+    def send(self, replica: int, command: EngineCoreInput) -> None:
         # A ROUTER never blocks, so the future that this returns is already done.
-        self._socket.send_multipart([self.tickets[replica].secret, self._encoder.encode(command)])
+        self._socket.send_multipart([self.engine_addresses[replica].secret, self._encoder.encode(command)])
 
-    async def receive(self) -> tuple[int, Report]:
+    async def receive(self) -> tuple[int, EngineCoreOutputs]:
         replica, payload = await self._next_message()
         return replica, self._decoder.decode(payload)
 
@@ -64,25 +66,25 @@ class Switchboard:
                 return self._replica_of[sender], frames[0]
 
 
-class LeaderMailbox:
+class ZmqEngineChannel:
     """A leader's end: the engine's `Mailbox`. For use by one thread."""
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, engine_address: EngineAddress) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        _configure(self._socket, ticket.endpoint.removeprefix("tcp://").rpartition(":")[0])
-        self._socket.setsockopt(zmq.ROUTING_ID, ticket.secret)
-        self._socket.connect(ticket.endpoint)
+        _configure(self._socket, engine_address.endpoint.removeprefix("tcp://").rpartition(":")[0])
+        self._socket.setsockopt(zmq.ROUTING_ID, engine_address.secret)
+        self._socket.connect(engine_address.endpoint)
         self._socket.send(_GREETING)
         self._encoder = msgspec.msgpack.Encoder()
-        self._decoder = msgspec.msgpack.Decoder(Command)
+        self._decoder = msgspec.msgpack.Decoder(EngineCoreInput)
 
-    def receive(self, *, wait: bool) -> list[Command]:
+    def receive(self, *, wait: bool) -> list[EngineCoreInput]:
         payloads = [self._socket.recv()] if wait else []
         while self._socket.poll(timeout=0):
             payloads.append(self._socket.recv())
         return [self._decoder.decode(payload) for payload in payloads]
 
-    def send(self, report: Report) -> None:
+    def send(self, report: EngineCoreOutputs) -> None:
         self._socket.send(self._encoder.encode(report))
 
     def close(self) -> None:

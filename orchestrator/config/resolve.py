@@ -6,12 +6,12 @@ from pathlib import Path
 
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.orchestrator.node.needs.need import Workload
+from kimi_launch.orchestrator.node.needs.need import NodeRequirements
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_BATCH_SIZE, Speculation
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.model_config import ModelConfig
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 
 CPU_MAX_SEQ_LEN = 32768  # unless the recipe asks for more
@@ -41,19 +41,19 @@ def ranks_per_node(recipe: Recipe) -> int:
     return math.ceil(recipe.tensor_parallel_size / node_count(recipe))
 
 
-def layout_of(recipe: Recipe) -> Layout:
+def layout_of(recipe: Recipe) -> ParallelConfig:
     ranks = recipe.tensor_parallel_size
     groups = recipe.moe_expert_parallel_size or max(1, ranks // (recipe.moe_tensor_parallel_size or 1))
-    return Layout(ranks, min(groups, ranks), recipe.enable_attention_dp, recipe.decode_context_parallel_size)
+    return ParallelConfig(ranks, min(groups, ranks), recipe.enable_attention_dp, recipe.decode_context_parallel_size)
 
 
-def workload_of(recipe: Recipe) -> Workload:
+def workload_of(recipe: Recipe) -> NodeRequirements:
     kernels = recipe.kernels
-    return Workload(
+    return NodeRequirements(
         on_gpu=gpu_name(recipe) != "cpu",
         # FlashInfer's kernels run between Triton kernels of ours.
         uses_triton=kernels.backend != "torch" or kernels.mla_decode not in ("auto", "torch"),
-        graphs_across_nodes=node_count(recipe) > 1 and bool(_graph_batch_sizes(recipe)),
+        graphs_across_nodes=node_count(recipe) > 1 and bool(_cuda_graph_batch_sizes(recipe)),
         cache_dir=kernels.cache_dir,
         cluster_env=recipe.cluster.env,
     )
@@ -66,24 +66,25 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
     settings = EngineSettings(
         model=model.first_layers(recipe.max_layers),
         checkpoint=None,
-        layout=layout_of(recipe),
+        parallel_config=layout_of(recipe),
         dtype="float32" if dtype == "float32" else "bfloat16",
         kernels=KernelPolicy(kernels.backend, kernels.mla_decode, gpu.capability if gpu else None, kernels.on_mismatch),
         max_batch_size=recipe.max_batch_size,
         max_num_tokens=recipe.max_num_tokens,
         max_seq_len=recipe.max_seq_len or _default_max_seq_len(recipe, model),
-        chunked_prefill=recipe.enable_chunked_prefill,
-        max_expert_tokens=recipe.moe_config.max_num_tokens,
-        page_size=cache.tokens_per_block,
-        max_cache_tokens=cache.max_tokens,
-        free_memory_fraction=cache.free_gpu_memory_fraction,
+        enable_chunked_prefill=recipe.enable_chunked_prefill,
+        moe_max_num_tokens=recipe.moe_config.max_num_tokens,
+        tokens_per_block=cache.tokens_per_block,
+        kv_cache_max_tokens=cache.max_tokens,
+        free_gpu_memory_fraction=cache.free_gpu_memory_fraction,
         fp8_cache=cache.dtype == "fp8",
-        block_reuse=cache.enable_block_reuse,
-        checkpoint_interval=cache.mamba_state_config.periodic_snapshot_interval,
-        cache_events="full" if recipe.kv_events else "hashes" if layout_of(recipe).replicas > 1 else "none",
-        host_cache_bytes=int(cache.host_cache_size) if cache.enable_block_reuse else 0,
-        graph_batch_sizes=_graph_batch_sizes(recipe),
-        graph_padding=recipe.cuda_graph_config is None or recipe.cuda_graph_config.enable_padding is not False,
+        enable_block_reuse=cache.enable_block_reuse,
+        periodic_snapshot_interval=cache.mamba_state_config.periodic_snapshot_interval,
+        cache_events="full" if recipe.kv_events else "hashes" if layout_of(recipe).dp_size > 1 else "none",
+        host_cache_size=int(cache.host_cache_size) if cache.enable_block_reuse else 0,
+        cuda_graph_batch_sizes=_cuda_graph_batch_sizes(recipe),
+        cuda_graph_enable_padding=recipe.cuda_graph_config is None
+        or recipe.cuda_graph_config.enable_padding is not False,
         overlap=not recipe.disable_overlap_scheduler,
         self_check=kernels.self_check,
         tuning=Path(kernels.tuning) if kernels.tuning else None,
@@ -94,19 +95,19 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         return settings
     return replace(
         settings,
-        draft_tokens=speculation.max_draft_len or 0,
+        max_draft_len=speculation.max_draft_len or 0,
         drafter=_as_asked(drafter, speculation) if drafter and speculation.decoding_type == "DSpark" else None,
-        match_tokens=speculation.max_matching_ngram_size,
+        max_matching_ngram_size=speculation.max_matching_ngram_size,
         draft_backoff=speculation.backoff,
     )
 
 
 def _as_asked(drafter: DrafterConfig, speculation: Speculation) -> DrafterConfig:
-    window = drafter.mla.window if speculation.sliding_window is None else speculation.sliding_window or None
-    return replace(drafter, mla=replace(drafter.mla, window=window), tap_reading=speculation.taps)
+    window = drafter.mla.sliding_window if speculation.sliding_window is None else speculation.sliding_window or None
+    return replace(drafter, mla=replace(drafter.mla, sliding_window=window), tap_reading=speculation.taps)
 
 
-def _graph_batch_sizes(recipe: Recipe) -> tuple[int, ...]:
+def _cuda_graph_batch_sizes(recipe: Recipe) -> tuple[int, ...]:
     """Those listed, or sizes that double. Padding is left to be asked for where it gains nothing or costs much."""
     graphs, kernels = recipe.cuda_graph_config, recipe.kernels
     # Torch's MLA decode reads the whole width of a page table, and a graph's is as wide as max_seq_len.
@@ -121,4 +122,4 @@ def _graph_batch_sizes(recipe: Recipe) -> tuple[int, ...]:
 
 def _default_max_seq_len(recipe: Recipe, model: ModelConfig) -> int:
     cap = recipe.kv_cache_config.max_tokens or (CPU_MAX_SEQ_LEN if gpu_name(recipe) == "cpu" else None)
-    return max(2, min(model.max_positions, cap or model.max_positions))
+    return max(2, min(model.max_position_embeddings, cap or model.max_position_embeddings))

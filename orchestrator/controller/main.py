@@ -15,13 +15,13 @@ import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from kimi_launch.orchestrator.cluster import placement, ray_driver
-from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Reserved, Stop
+from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Failed, Reserved, Stop
 from kimi_launch.orchestrator.controller import heap
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.controller.kv_events.publisher import publishing
 from kimi_launch.orchestrator.controller.supervisor import Supervisor
 from kimi_launch.orchestrator.monitoring.ray_export import RayExporter
-from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
+from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
 from kimi_launch.orchestrator.utils import processes
@@ -37,8 +37,8 @@ _LINGER_S = 4.0  # for which /health gives the reason for a failure
 class Controller:
     def __init__(self, launcher: Connection) -> None:
         self._launcher = launcher
-        self._charter: Charter = launcher.recv()
-        self._blueprints: asyncio.Queue[Blueprint] = asyncio.Queue()
+        self._controller_args: ControllerArgs = launcher.recv()
+        self._blueprints: asyncio.Queue[DeploymentConfig] = asyncio.Queue()
         self._stop = asyncio.Event()
         self._reservation: PlacementGroup | None = None
         self._supervisor: Supervisor | None = None
@@ -57,27 +57,29 @@ class Controller:
             self._exit()
 
     async def _deploy(self) -> None:
-        charter = self._charter
-        dashboard_url = await asyncio.to_thread(ray_driver.connect, charter, self._tell)
+        controller_args = self._controller_args
+        dashboard_url = await asyncio.to_thread(ray_driver.connect, controller_args, self._tell)
         # Again, since `ray.init` has put in a handler of its own, which takes SIGTERM for a crash.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._stop.set)
-        self._reservation = await asyncio.to_thread(placement.reserve, charter.demand)
+        self._reservation = await asyncio.to_thread(placement.reserve, controller_args.resources)
         self._tell(Reserved(dashboard_url))
 
-        blueprint = await self._blueprints.get()
-        settings, server = blueprint.settings, blueprint.recipe.server
+        deployment_config = await self._blueprints.get()
+        settings, server = deployment_config.settings, deployment_config.recipe.server
         model = load_served_model(
-            blueprint.model_folder,
+            deployment_config.model_folder,
             settings,
             server.served_model_name,
             image_hosts=server.image_hosts,
             max_queued=server.max_queued_requests,
         )
-        with publishing(blueprint.recipe.kv_events, settings) as publishers:
-            supervisor = Supervisor(charter, blueprint, model, self._reservation, publishers, dashboard_url, self._tell)
+        with publishing(deployment_config.recipe.kv_events, settings) as publishers:
+            supervisor = Supervisor(
+                controller_args, deployment_config, model, self._reservation, publishers, dashboard_url, self._tell
+            )
             self._supervisor = supervisor
-            app = create_app(supervisor, model, charter.api_key, RayExporter())
-            async with serving_http(app, open_port(charter.listener_fd)):
+            app = create_app(supervisor, model, controller_args.api_key, RayExporter())
+            async with serving_http(app, open_port(controller_args.listener_fd)):
                 try:
                     await supervisor.run()
                 except LaunchError as failure:
@@ -102,7 +104,7 @@ class Controller:
         else:
             self._blueprints.put_nowait(message)
 
-    def _tell(self, event: Event) -> None:
+    def _tell(self, event: ControllerEvent) -> None:
         """A launcher that is a library's `with` block may not read for hours, and a full pipe would block the loop."""
         with suppress(OSError):  # `_hear` deals with a launcher that has gone
             dispensable = type(event) in self._told and not isinstance(event, Failed)
@@ -120,14 +122,14 @@ class Controller:
     def _exit(self) -> NoReturn:
         """Leave nothing behind. Abrupt, because a thread may still be inside `ray.init`."""
         try:
-            if self._charter.ray_address is not None and self._reservation is not None:
+            if self._controller_args.ray_address is not None and self._reservation is not None:
                 remove_placement_group(self._reservation)
                 ray.shutdown()
         finally:
             processes.end_own_session()
             if self._failed:
-                ray_driver.save_logs(self._charter)
-            shutil.rmtree(self._charter.scratch, ignore_errors=True)
+                ray_driver.save_logs(self._controller_args)
+            shutil.rmtree(self._controller_args.scratch, ignore_errors=True)
             os._exit(int(self._failed))
 
 

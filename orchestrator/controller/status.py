@@ -4,25 +4,25 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from kimi_launch.orchestrator.controller.group.worker_handle import Member
+from kimi_launch.orchestrator.controller.group.worker_handle import WorkerHandle
 from kimi_launch.orchestrator.controller.routing.router import Replica
-from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
+from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.workers.spec.memory.kv_cache import cache_groups
 from kimi_launch.workers.spec.status import RankStatus
 
 Json = dict[str, Any]
 
 
-def describe(blueprint: Blueprint, members: Sequence[Member], replicas: Sequence[Replica]) -> Json:
-    first = members[0].status or RankStatus()
+def describe(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle], replicas: Sequence[Replica]) -> Json:
+    first = workers[0].status or RankStatus()
     return {
-        "layout": blueprint.settings.layout.name,
+        "layout": deployment_config.settings.parallel_config.name,
         "kernels": first.kernels,
         "kernel_fallbacks": [asdict(fallback) for fallback in first.kernel_fallbacks],
         "self_check": first.self_check,
         "all_reduce": first.all_reduce,
         "graphs": first.graphs,
-        "ranks": [_rank(blueprint, member) for member in members],
+        "ranks": [_rank(deployment_config, worker) for worker in workers],
         "replicas": [
             {
                 "replica": index,
@@ -33,7 +33,7 @@ def describe(blueprint: Blueprint, members: Sequence[Member], replicas: Sequence
             }
             for index, replica in enumerate(replicas)
         ],
-        "cache": _cache(blueprint, members, replicas),
+        "cache": _cache(deployment_config, workers, replicas),
         "speculation": {
             counter: sum(replica.total(counter) for replica in replicas)
             for counter in ("verifications", "drafted_tokens", "accepted_tokens")
@@ -41,14 +41,14 @@ def describe(blueprint: Blueprint, members: Sequence[Member], replicas: Sequence
     }
 
 
-def _rank(blueprint: Blueprint, member: Member) -> Json:
-    site, status, budget = member.site, member.status or RankStatus(), blueprint.budget
+def _rank(deployment_config: DeploymentConfig, worker: WorkerHandle) -> Json:
+    site, status, budget = worker.location, worker.status or RankStatus(), deployment_config.budget
     return {
-        "rank": member.index,
-        "role": "leader" if blueprint.settings.layout.is_leader(member.index) else "follower",
+        "rank": worker.index,
+        "role": "leader" if deployment_config.settings.parallel_config.is_leader(worker.index) else "follower",
         "node": site.address if site else None,
         "pid": site.pid if site else None,
-        "phase": member.phase,
+        "phase": worker.phase,
         "steps": status.steps,
         "images_encoded": status.images_encoded,
         "memory_bytes": status.memory_bytes,
@@ -61,9 +61,9 @@ def _rank(blueprint: Blueprint, member: Member) -> Json:
     }
 
 
-def _cache(blueprint: Blueprint, members: Sequence[Member], replicas: Sequence[Replica]) -> Json:
-    settings, loads = blueprint.settings, [replica.load for replica in replicas]
-    leaders = members[:: settings.layout.replica_ranks]
+def _cache(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle], replicas: Sequence[Replica]) -> Json:
+    settings, loads = deployment_config.settings, [replica.load for replica in replicas]
+    leaders = workers[:: settings.parallel_config.attn_tp_size]
     return {
         "groups": [
             {"kind": group.kind, "role": group.role, "block_size": group.block_size}
@@ -79,6 +79,6 @@ def _cache(blueprint: Blueprint, members: Sequence[Member], replicas: Sequence[R
         "host": {
             "hit_tokens": sum(replica.total("host_hit_tokens") for replica in replicas),
             "used_bytes": sum(load.host_bytes for load in loads),
-            "capacity_bytes": settings.host_cache_bytes * settings.layout.ranks,
+            "capacity_bytes": settings.host_cache_size * settings.parallel_config.world_size,
         },
     }

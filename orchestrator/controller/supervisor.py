@@ -12,19 +12,19 @@ from ray.util.placement_group import PlacementGroup
 
 from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.cluster import placement
-from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Notice, Ready
-from kimi_launch.orchestrator.cluster.transport import Switchboard
-from kimi_launch.orchestrator.controller.group.engine_group import RankGroup
+from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Notice, Ready
+from kimi_launch.orchestrator.cluster.transport import EngineClient
+from kimi_launch.orchestrator.controller.group.engine_group import EngineGroup
 from kimi_launch.orchestrator.controller.group.node_watch import watch_nodes
 from kimi_launch.orchestrator.controller.kv_events.publisher import Publisher
 from kimi_launch.orchestrator.controller.recent import Recent
-from kimi_launch.orchestrator.controller.routing.prefix_index import PrefixDirectory
+from kimi_launch.orchestrator.controller.routing.prefix_index import PrefixIndex
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.controller.status import describe
-from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
+from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.utils.racing import race
-from kimi_launch.workers.messages import NOT_FINITE_ERROR, Command, Output, Request
+from kimi_launch.workers.messages import NOT_FINITE_ERROR, EngineCoreInput, Request, RequestOutput
 from kimi_launch.workers.spec.errors import LaunchError
 
 logger = logging.getLogger("supervisor")
@@ -45,24 +45,24 @@ class _NodeGone(LaunchError):
 class Supervisor:
     def __init__(
         self,
-        charter: Charter,
-        blueprint: Blueprint,
+        controller_args: ControllerArgs,
+        deployment_config: DeploymentConfig,
         model: ServedModel,
         reservation: PlacementGroup,
         publishers: Sequence[Publisher],
         dashboard_url: str | None,
-        tell: Callable[[Event], None],
+        tell: Callable[[ControllerEvent], None],
     ) -> None:
-        self._charter, self._blueprint, self._model = charter, blueprint, model
-        self._limits = blueprint.recipe.supervision
+        self._controller_args, self._deployment_config, self._model = controller_args, deployment_config, model
+        self._limits = deployment_config.recipe.supervision
         self._reservation = reservation
         self._publishers = publishers
         self._dashboard_url = dashboard_url
         self._tell = tell
-        self._group = RankGroup(charter, blueprint, reservation, tell)
-        self._switchboard: Switchboard | None = None  # while every leader is on it
-        self._router = Router(blueprint.settings.layout.replicas, self._send)
-        self._prefixes = PrefixDirectory(blueprint.settings)
+        self._group = EngineGroup(controller_args, deployment_config, reservation, tell)
+        self._switchboard: EngineClient | None = None  # while every leader is on it
+        self._router = Router(deployment_config.settings.parallel_config.dp_size, self._send)
+        self._prefixes = PrefixIndex(deployment_config.settings)
         self._restarts, self._non_finite = Recent(RESTART_WINDOW_S), Recent(NON_FINITE_WINDOW_S)
         self._state: State = "starting"
         self._refusal: str | None = "the ranks are still starting"
@@ -95,7 +95,7 @@ class Supervisor:
             self._refuse("stopping", "the server is shutting down")
         await self._group.end()
 
-    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+    async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         matches = await self._prefixes.matches(request)  # first, as trouble may begin meanwhile
         if self._refusal is not None:
             raise Unavailable(self._refusal)
@@ -117,15 +117,15 @@ class Supervisor:
             "dashboard_url": self._dashboard_url,
             "restarts": self._restarts.total,
             "non_finite_failures": self._non_finite.total,
-            **describe(self._blueprint, self._group.members, self._router.replicas),
+            **describe(self._deployment_config, self._group.workers, self._router.replicas),
         }
 
     async def _live(self) -> None:
         """One life of the group, which ends in a failure or by cancellation."""
         await self._group.start(self._model)
-        with closing(Switchboard(ray.util.get_node_ip_address(), len(self._router.replicas))) as switchboard:
+        with closing(EngineClient(ray.util.get_node_ip_address(), len(self._router.replicas))) as engine_client:
             try:
-                await race(self._group.serve(switchboard.tickets), self._relay(switchboard))
+                await race(self._group.serve(engine_client.engine_addresses), self._relay(engine_client))
             except asyncio.CancelledError:
                 self._router.stop_replicas()
                 await self._group.wait_stopped(_STOP_TIMEOUT_S)
@@ -147,28 +147,30 @@ class Supervisor:
         self._notify(f"{failure}\n  restarting the ranks ({used + 1} of {most} in an hour)")
         await self._group.end()
         self._router.forget_loads()
-        self._prefixes = PrefixDirectory(self._blueprint.settings)
+        self._prefixes = PrefixIndex(self._deployment_config.settings)
         for publisher in self._publishers:
             publisher.publish_cleared()
-        self._group = RankGroup(self._charter, self._blueprint, self._reservation, self._tell)
+        self._group = EngineGroup(self._controller_args, self._deployment_config, self._reservation, self._tell)
 
-    async def _relay(self, switchboard: Switchboard) -> None:
+    async def _relay(self, engine_client: EngineClient) -> None:
         try:
-            await asyncio.wait_for(switchboard.admit(), self._limits.startup_timeout_s)
+            await asyncio.wait_for(engine_client.admit(), self._limits.startup_timeout_s)
         except TimeoutError:
-            raise LaunchError(f"not every rank can reach the controller at {switchboard.tickets[0].endpoint}") from None
-        self._switchboard, self._state, self._refusal = switchboard, "serving", None
+            raise LaunchError(
+                f"not every rank can reach the controller at {engine_client.engine_addresses[0].endpoint}"
+            ) from None
+        self._switchboard, self._state, self._refusal = engine_client, "serving", None
         self._tell(Ready())
         if self._restarts.total:
             self._tell(Notice("the ranks are serving again", warning=False))
-        watches = [self._deliver_reports(switchboard), self._watch_steps()]
-        if self._charter.ray_address is None:  # the user's own Ray has the user's own patience
-            watches.append(watch_nodes(self._group.members))
+        watches = [self._deliver_reports(engine_client), self._watch_steps()]
+        if self._controller_args.ray_address is None:  # the user's own Ray has the user's own patience
+            watches.append(watch_nodes(self._group.workers))
         await race(*watches)
 
-    async def _deliver_reports(self, switchboard: Switchboard) -> None:
+    async def _deliver_reports(self, engine_client: EngineClient) -> None:
         while True:
-            replica, report = await switchboard.receive()
+            replica, report = await engine_client.receive()
             self._prefixes.record(replica, report.events)
             if report.events and self._publishers:
                 self._publishers[replica].publish(report.events)
@@ -185,7 +187,7 @@ class Supervisor:
             f"no step has finished for {timeout_s:g} s (supervision.step_timeout_s): {await self._group.laggards()}"
         )
         self._refuse(self._state, reason)  # the requests need not wait for the stacks
-        path = self._charter.run_folder.stacks(self._restarts.total + 1)
+        path = self._controller_args.run_folder.stacks(self._restarts.total + 1)
         saved = await self._group.save_stacks(path, reason)
         raise LaunchError(reason + f"; the stacks are in {path.name}" * saved)
 
@@ -204,7 +206,7 @@ class Supervisor:
             await asyncio.sleep(_WATCH_S)
         await asyncio.Event().wait()
 
-    def _send(self, replica: int, command: Command) -> None:
+    def _send(self, replica: int, command: EngineCoreInput) -> None:
         if self._switchboard:
             self._switchboard.send(replica, command)
 

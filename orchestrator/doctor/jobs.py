@@ -9,7 +9,7 @@ from kimi_launch.kernels.registry.support import NoKernelError
 from kimi_launch.orchestrator.doctor.child import Send
 from kimi_launch.orchestrator.doctor.report import Check
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.startup.self_check.tilings import tiling_text
 
@@ -26,7 +26,7 @@ class Survey(NamedTuple):
     gpus: list[dict[str, Any]]
 
 
-class Running(NamedTuple):
+class CheckInProgress(NamedTuple):
     """The check that has failed if the process dies now."""
 
     suspect: Check | None
@@ -47,19 +47,21 @@ def survey(send: Send) -> None:
 def check_kernels(settings: EngineSettings, rank: int, device_name: str, skipped: Collection[str], send: Send) -> None:
     from kimi_launch.kernels.registry.suite import load_kernels
     from kimi_launch.kernels.registry.tuning import use_tuning
-    from kimi_launch.workers.distributed.parallel_state import Mesh
-    from kimi_launch.workers.model.context import Rig
+    from kimi_launch.workers.distributed.parallel_state import ParallelState
+    from kimi_launch.workers.model.context import ModelContext
     from kimi_launch.workers.startup.self_check.check import examine_kernels
 
     def running(finding: "Finding | None") -> None:
-        send(Running(_as_check(replace(finding, fault="did not return")) if finding else None))
+        send(CheckInProgress(_as_check(replace(finding, fault="did not return")) if finding else None))
 
     device = _select(device_name)
     try:
         backends, findings = _importable_backends(settings, device)
-        rig = Rig(settings, Mesh(settings.layout, rank, device), load_kernels(backends, device))
+        ctx = ModelContext(
+            settings, ParallelState(settings.parallel_config, rank, device), load_kernels(backends, device)
+        )
         use_tuning(device, settings.tuning)
-        checks = [_as_check(finding) for finding in (*findings, *examine_kernels(rig, skipped, running))]
+        checks = [_as_check(finding) for finding in (*findings, *examine_kernels(ctx, skipped, running))]
     except (LaunchError, NoKernelError) as error:
         checks = [Check(name="self-check", status="failed", detail=str(error))]
     for check in checks:
@@ -90,12 +92,12 @@ def check_graphs(settings: EngineSettings, device_name: str, send: Send) -> None
     from kimi_launch.workers.startup import graph_check
     from kimi_launch.workers.startup.dummy_rank import few_layers
     from kimi_launch.workers.startup.fallbacks import GRAPHS
-    from kimi_launch.workers.worker import Rank
+    from kimi_launch.workers.worker import Worker
 
     failure = Check(name="graphs", status="failed", way_out="cuda_graph_config=null")
-    send(Running(failure))
+    send(CheckInProgress(failure))
     try:
-        rank = Rank(_as_one_rank(few_layers(settings)), 0, _select(device_name))
+        rank = Worker(_as_one_rank(few_layers(settings)), 0, _select(device_name))
         rank.load()
         rank.allocate()
         for fallback in rank.status().kernel_fallbacks:
@@ -109,24 +111,29 @@ def check_graphs(settings: EngineSettings, device_name: str, send: Send) -> None
 
 
 def _as_one_rank(settings: EngineSettings) -> EngineSettings:
-    """A whole model with one rank's heads and experts, since a real `Rank` would wait for its peers."""
-    layout, model, drafter = settings.layout, settings.model, settings.drafter
-    experts = model.moe.experts // layout.expert_groups
+    """A whole model with one rank's heads and experts, since a real `Worker` would wait for its peers."""
+    layout, model, drafter = settings.parallel_config, settings.model, settings.drafter
+    experts = model.moe.num_experts // layout.ep_size
     length = min(settings.max_seq_len, _GRAPH_CHECK_TOKENS)
     return replace(
         settings,
-        layout=Layout(1, 1),
+        parallel_config=ParallelConfig(1, 1),
         model=replace(
             model,
-            kda=replace(model.kda, heads=layout.own_heads(model.kda.heads)),
-            mla=replace(model.mla, heads=layout.own_heads(model.mla.heads)),
-            moe=replace(model.moe, experts=experts, chosen=min(model.moe.chosen, experts)),
+            kda=replace(model.kda, num_heads=layout.own_heads(model.kda.num_heads)),
+            mla=replace(model.mla, num_attention_heads=layout.own_heads(model.mla.num_attention_heads)),
+            moe=replace(
+                model.moe, num_experts=experts, num_experts_per_token=min(model.moe.num_experts_per_token, experts)
+            ),
         ),
-        drafter=drafter and replace(drafter, mla=replace(drafter.mla, heads=layout.own_heads(drafter.mla.heads))),
+        drafter=drafter
+        and replace(
+            drafter, mla=replace(drafter.mla, num_attention_heads=layout.own_heads(drafter.mla.num_attention_heads))
+        ),
         self_check=False,  # the kernels have had theirs
         kernels=replace(settings.kernels, on_mismatch="fallback"),
         max_seq_len=length,
-        max_cache_tokens=length * settings.max_batch_size,
+        kv_cache_max_tokens=length * settings.max_batch_size,
     )
 
 

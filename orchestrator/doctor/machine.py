@@ -13,7 +13,7 @@ import psutil
 from kimi_launch.kernels.registry.support import BLACKWELL
 from kimi_launch.kernels.registry.tuning_file import Card
 from kimi_launch.orchestrator.config.hardware import GIB, size_text
-from kimi_launch.orchestrator.doctor.report import Report
+from kimi_launch.orchestrator.doctor.report import DoctorReport
 from kimi_launch.workers.spec.stack import driver_version, package_version
 
 _PACKAGES = {"torch": "torch", "triton": "triton", "numpy": "numpy", "ray": "ray", "flashinfer": "flashinfer-python"}
@@ -37,15 +37,15 @@ _KNOWN_VARIABLES = (
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-def first_report() -> Report:
+def first_report() -> DoctorReport:
     versions = {"kimi-launch": package_version("kimi-launch"), "python": platform.python_version()}
     versions |= {name: package_version(package) for name, package in _PACKAGES.items()}
     versions |= {"cuda": None, "nccl": None, "driver": driver_version()}
     environment = {name: os.environ[name] for name in _KNOWN_VARIABLES if name in os.environ}
-    return Report(versions, _machine(), environment)
+    return DoctorReport(versions, _machine(), environment)
 
 
-def describe(report: Report) -> Iterator[str]:
+def describe(report: DoctorReport) -> Iterator[str]:
     machine = report.machine
     shared, locked = machine["shared_memory_bytes"], machine["locked_memory_limit_bytes"]
     yield "versions  " + ", ".join(f"{name} {found or 'absent'}" for name, found in report.versions.items())
@@ -63,7 +63,7 @@ def describe(report: Report) -> Iterator[str]:
         yield "gpu       none that torch can use"
 
 
-def warnings(report: Report) -> Iterator[str]:
+def warnings(report: DoctorReport) -> Iterator[str]:
     shared, locked = report.machine["shared_memory_bytes"], report.machine["locked_memory_limit_bytes"]
     if report.versions["driver"] and not report.gpus:
         cause = "look at CUDA_VISIBLE_DEVICES and the driver's age" if report.versions["cuda"] else "it has no CUDA"
@@ -76,7 +76,7 @@ def warnings(report: Report) -> Iterator[str]:
         yield "FlashInfer is absent, so MLA decode on auto runs on Triton; docs/kernels.md says how to install it"
 
 
-def tuning_warnings(report: Report, tuned_on: Card | None) -> Iterator[str]:
+def tuning_warnings(report: DoctorReport, tuned_on: Card | None) -> Iterator[str]:
     """A child process logs the same, but its output is shown only if it dies."""
     for card in {Card(gpu["name"], gpu["capability"], report.versions["triton"] or "") for gpu in report.gpus}:
         if tuned_on and card != tuned_on:

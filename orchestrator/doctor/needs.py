@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kimi_launch.orchestrator.config.resolve import workload_of
-from kimi_launch.orchestrator.doctor.report import Check, NeedCheck, Report
+from kimi_launch.orchestrator.doctor.report import Check, DoctorReport, NeedCheck
 from kimi_launch.orchestrator.node.needs.need import Need
 from kimi_launch.orchestrator.node.needs.survey import survey_node
 from kimi_launch.orchestrator.node.needs.toolchain import toolchain_needs
@@ -17,7 +17,7 @@ from kimi_launch.orchestrator.recipe import Recipe
 
 
 @contextmanager
-def node_surveyed(recipe: Recipe, report: Report) -> Iterator[None]:
+def node_surveyed(recipe: Recipe, report: DoctorReport) -> Iterator[None]:
     """Adds the node's needs to `report`. Within the block, child processes use a launch's kernel cache."""
     workload = workload_of(recipe)
     if not (report.gpus or report.versions["driver"]):

@@ -57,7 +57,7 @@ class NeedCheck:
 
 
 @dataclass
-class Report:
+class DoctorReport:
     versions: dict[str, str | None]
     machine: dict[str, Any]
     environment: dict[str, str]

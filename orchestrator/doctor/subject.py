@@ -29,7 +29,7 @@ def interpreted(settings: EngineSettings) -> EngineSettings:
     mla_decode = {"auto": backend, "torch": "torch"}.get(asked.mla_decode, "triton")
     return replace(
         settings,
-        model=parse_config(miniature_config(model, settings.layout)),
+        model=parse_config(miniature_config(model, settings.parallel_config)),
         drafter=drafter and parse_drafter_config(miniature_drafter_config(drafter, model)),
         dtype="float32",
         kernels=KernelPolicy(backend, mla_decode, on_mismatch=asked.on_mismatch),
@@ -41,13 +41,13 @@ def summary(settings: EngineSettings) -> dict[str, Any]:
     """Enough to run the same check again, and no path or address."""
     return {
         "architecture": settings.model.architecture,
-        "hidden_size": settings.model.hidden,
-        "layout": asdict(settings.layout),
+        "hidden_size": settings.model.hidden_size,
+        "layout": asdict(settings.parallel_config),
         "dtype": settings.dtype,
         "fp8_cache": settings.fp8_cache,
         "fp8_weights": settings.fp8_weights,
-        "page_size": settings.page_size,
-        "draft_tokens": settings.draft_tokens,
+        "page_size": settings.tokens_per_block,
+        "draft_tokens": settings.max_draft_len,
         "dspark": settings.drafter is not None,
         "backend": settings.kernels.backend,
         "mla_decode": settings.kernels.mla_decode,

@@ -8,7 +8,7 @@ from multiprocessing.pool import ThreadPool
 from kimi_launch.orchestrator.doctor import jobs, machine, subject
 from kimi_launch.orchestrator.doctor.child import Job, run_in_child
 from kimi_launch.orchestrator.doctor.needs import environment, node_surveyed
-from kimi_launch.orchestrator.doctor.report import Check, Report
+from kimi_launch.orchestrator.doctor.report import Check, DoctorReport
 from kimi_launch.orchestrator.preflight.verdict import admit
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
 from kimi_launch.workers.spec.errors import LaunchError
@@ -17,7 +17,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 Say = Callable[[str], None]
 
 
-def visit(recipe: Recipe, say: Say, progress: Say) -> Report:
+def visit(recipe: Recipe, say: Say, progress: Say) -> DoctorReport:
     """`say` gets the findings as they come, and `progress` what is running."""
     with environment(recipe.cluster.env):
         report = _look_at_machine(progress)
@@ -33,7 +33,7 @@ def visit(recipe: Recipe, say: Say, progress: Say) -> Report:
     return report
 
 
-def _look_at_machine(progress: Say) -> Report:
+def _look_at_machine(progress: Say) -> DoctorReport:
     report = machine.first_report()
     progress("asking torch for the GPUs")
     surveys: list[jobs.Survey] = []
@@ -46,7 +46,7 @@ def _look_at_machine(progress: Say) -> Report:
     return report
 
 
-def _checks(recipe: Recipe, report: Report, say: Say, progress: Say) -> list[Check]:
+def _checks(recipe: Recipe, report: DoctorReport, say: Say, progress: Say) -> list[Check]:
     try:
         case, _ = admit(recipe)
     except RecipeError:
@@ -56,7 +56,7 @@ def _checks(recipe: Recipe, report: Report, say: Say, progress: Say) -> list[Che
     for warning in machine.tuning_warnings(report, case.tuned_on):
         report.warnings.append(warning)
         say(f"warning: {warning}")
-    settings, layout = case.settings, case.settings.layout
+    settings, layout = case.settings, case.settings.parallel_config
     if report.gpus and recipe.cluster.gpu != "cpu":
         devices = {f"cuda:{gpu['index']}": subject.on_gpu(settings, gpu["capability"]) for gpu in report.gpus}
         how = f"on each GPU, at the shapes of a {layout.name} rank"
@@ -66,7 +66,7 @@ def _checks(recipe: Recipe, report: Report, say: Say, progress: Say) -> list[Che
         how = f"in Triton's interpreter, for a miniature of a {layout.name} rank; this says nothing about any GPU"
     report.subject = {"checked": how, **subject.summary(settings)}
     say(f"comparing each kernel with its torch version, {how}")
-    work = [(each, index % layout.ranks, name, progress) for index, (name, each) in enumerate(devices.items())]
+    work = [(each, index % layout.world_size, name, progress) for index, (name, each) in enumerate(devices.items())]
     with ThreadPool(len(work)) as pool:  # its threads do not hold up an interrupted doctor
         return [check for checks in pool.starmap(_examine, work) for check in checks]
 
@@ -80,7 +80,7 @@ def _examine(settings: EngineSettings, rank: int, device: str, progress: Say) ->
         checks = [Check(name="kernels", status="skipped", detail="all are torch's own")]
     if device == "cpu":
         reason = "they need a GPU"
-    elif not settings.graph_batch_sizes:
+    elif not settings.cuda_graph_batch_sizes:
         reason = "the recipe turns them off"
     elif any(check.status == "failed" for check in checks):
         reason = "a kernel has failed"
@@ -104,12 +104,12 @@ def kernel_checks(job_without: Callable[[frozenset[str]], Job], progress: Say) -
 
 
 def _attempt(job: Job, progress: Say, stage: str) -> Iterator[Check]:
-    messages: list[Check | jobs.Running] = []
+    messages: list[Check | jobs.CheckInProgress] = []
     started: set[str] = set()
 
-    def hear(message: Check | jobs.Running) -> None:
+    def hear(message: Check | jobs.CheckInProgress) -> None:
         messages.append(message)
-        if isinstance(message, jobs.Running) and message.suspect and message.suspect.name not in started:
+        if isinstance(message, jobs.CheckInProgress) and message.suspect and message.suspect.name not in started:
             started.add(message.suspect.name)
             progress(f"trying {message.suspect.name}")
 
@@ -117,5 +117,5 @@ def _attempt(job: Job, progress: Say, stage: str) -> Iterator[Check]:
     death = run_in_child(job, hear)
     yield from (message for message in messages if isinstance(message, Check))
     if death:
-        suspect = messages[-1].suspect if messages and isinstance(messages[-1], jobs.Running) else None
+        suspect = messages[-1].suspect if messages and isinstance(messages[-1], jobs.CheckInProgress) else None
         yield replace(suspect or Check(name=stage, status="failed"), detail=death)

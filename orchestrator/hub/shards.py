@@ -21,7 +21,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from kimi_launch.orchestrator.config.hardware import size_text
-from kimi_launch.orchestrator.hub.transfer import Transfer
+from kimi_launch.orchestrator.hub.transfer import Download
 from kimi_launch.workers.spec.errors import LaunchError
 
 STREAMS = 8
@@ -34,7 +34,7 @@ def fetch_shards(model: str, snapshot: Path, names: Sequence[str]) -> None:
     """`snapshot` is named by its commit. A shard that the hub lacks is left for verification to name."""
     blobs, commit = snapshot.parent.parent / "blobs", snapshot.name
     transfers = [
-        Transfer(
+        Download(
             name=file.path,
             url=hf_hub_url(model, file.path, revision=commit),
             size=file.size,
@@ -56,7 +56,7 @@ def fetch_shards(model: str, snapshot: Path, names: Sequence[str]) -> None:
             hf_hub_download(model, each.name, revision=commit)
 
 
-def _check_space(model: str, folder: Path, transfers: Sequence[Transfer]) -> None:
+def _check_space(model: str, folder: Path, transfers: Sequence[Download]) -> None:
     missing, free = sum(each.size - each.bytes_here() for each in transfers), shutil.disk_usage(folder).free
     if missing > free:
         raise LaunchError(
@@ -65,8 +65,8 @@ def _check_space(model: str, folder: Path, transfers: Sequence[Transfer]) -> Non
         )
 
 
-def _run(model: str, transfers: Sequence[Transfer]) -> None:
-    waiting: SimpleQueue[Transfer] = SimpleQueue()
+def _run(model: str, transfers: Sequence[Download]) -> None:
+    waiting: SimpleQueue[Download] = SimpleQueue()
     ended: SimpleQueue[Exception | None] = SimpleQueue()
     stop = threading.Event()
     for transfer in transfers:
@@ -99,7 +99,7 @@ def _run(model: str, transfers: Sequence[Transfer]) -> None:
 
 
 @contextmanager
-def _progress(model: str, transfers: Sequence[Transfer]) -> Iterator[Callable[[], None]]:
+def _progress(model: str, transfers: Sequence[Download]) -> Iterator[Callable[[], None]]:
     """A bar on a terminal, and a line now and then in a log."""
     console, total, next_line = Console(stderr=True), sum(each.size for each in transfers), 0.0
     columns = (BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())

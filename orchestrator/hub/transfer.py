@@ -15,12 +15,12 @@ TRIES = 5  # in a row that bring nothing
 FIRST_PAUSE_S = 0.5
 
 
-class TransferError(Exception):
+class DownloadError(Exception):
     pass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transfer:
+class Download:
     name: str
     url: str
     size: int
@@ -52,7 +52,7 @@ class Transfer:
                 return
             if not self._is_intact(file):
                 self.partial.unlink(missing_ok=True)
-                raise TransferError(f"{self.name} did not match its size and checksum, and was removed")
+                raise DownloadError(f"{self.name} did not match its size and checksum, and was removed")
             os.fsync(file.fileno())
             with suppress(FileNotFoundError):  # the other writer was first
                 self.partial.replace(self.target)
@@ -68,10 +68,10 @@ class Transfer:
             except httpx.HTTPStatusError as error:
                 reason = f"the server answered {error.response.status_code}"  # its own text has the signed address
                 if error.response.status_code not in (408, 429) and not error.response.is_server_error:
-                    raise TransferError(f"{self.name}: {reason}") from None
+                    raise DownloadError(f"{self.name}: {reason}") from None
             failures = 0 if file.seek(0, os.SEEK_END) > start else failures + 1
             if failures == TRIES:
-                raise TransferError(f"{self.name}: {reason}")
+                raise DownloadError(f"{self.name}: {reason}")
             if failures:
                 stop.wait(FIRST_PAUSE_S * 2 ** (failures - 1))
 

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from kimi_launch.orchestrator.cluster.protocol import Charter, Event, Failed, Stop
+from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Failed, Stop
 from kimi_launch.orchestrator.cluster.ray_env import importable, joining_environment, private_environment
 from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed
-from kimi_launch.orchestrator.preflight.deployment_config import Blueprint
+from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.utils.pipes import readable
 from kimi_launch.orchestrator.utils.processes import end_session
 
 _MODULE = "kimi_launch.orchestrator.controller.main"
 _STOP_TIMEOUT_S = 20
 
-E = TypeVar("E", bound=Event)
+E = TypeVar("E", bound=ControllerEvent)
 
 
 class ControllerProcess:
@@ -28,26 +28,26 @@ class ControllerProcess:
     A terminal's Ctrl-C therefore reaches only the launcher, which stops the rest in order.
     """
 
-    def __init__(self, charter: Charter, show: Callable[[Event], None]) -> None:
+    def __init__(self, controller_args: ControllerArgs, show: Callable[[ControllerEvent], None]) -> None:
         self._show = show
-        self._latest: dict[type, Event] = {}
+        self._latest: dict[type, ControllerEvent] = {}
         self._gone = self._stopping = False
         self._failure: str | None = None  # heard of before `stop`
-        self._stop_timeout_s = charter.drain_timeout_s + _STOP_TIMEOUT_S
+        self._stop_timeout_s = controller_args.drain_timeout_s + _STOP_TIMEOUT_S
         self._pipe, far_end = multiprocessing.Pipe()
-        with far_end, charter.run_folder.controller_log.open("ab") as log:
+        with far_end, controller_args.run_folder.controller_log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", _MODULE, str(far_end.fileno())],
-                env=_environment(charter),
+                env=_environment(controller_args),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=(far_end.fileno(), charter.listener_fd),
+                pass_fds=(far_end.fileno(), controller_args.listener_fd),
                 start_new_session=True,
             )
-        self.send(charter)
+        self.send(controller_args)
 
-    def send(self, message: Charter | Blueprint | Stop) -> None:
+    def send(self, message: ControllerArgs | DeploymentConfig | Stop) -> None:
         with suppress(OSError):  # if it has gone, its last events say why
             self._pipe.send(message)
 
@@ -118,7 +118,7 @@ class ControllerProcess:
         return f"exited with status {status}" if status else "was told to stop by another process"
 
 
-def _environment(charter: Charter) -> dict[str, str]:
-    if charter.ray_address is None:
-        return importable(private_environment(charter.scratch, dns=charter.looks_up_names))
+def _environment(controller_args: ControllerArgs) -> dict[str, str]:
+    if controller_args.ray_address is None:
+        return importable(private_environment(controller_args.scratch, dns=controller_args.looks_up_names))
     return importable(joining_environment())

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kimi_launch.orchestrator.cluster.machine import require_machine
-from kimi_launch.orchestrator.cluster.protocol import Charter, Demand, Ready, Reserved
+from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, Ready, Reserved, ResourceRequest
 from kimi_launch.orchestrator.cluster.ray_env import make_scratch, token_file
 from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, open_run_folder, publish
 from kimi_launch.orchestrator.cluster.slurm_allocation import job_id
@@ -18,7 +18,7 @@ from kimi_launch.orchestrator.controller.kv_events.ports import require_ports
 from kimi_launch.orchestrator.launcher.controller_process import ControllerProcess
 from kimi_launch.orchestrator.launcher.display import Display
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
-from kimi_launch.orchestrator.launcher.wait_for_nodes import Roster, draw_roster, muster
+from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, draw_roster, muster
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
 from kimi_launch.orchestrator.utils.addresses import default_address, is_loopback, own_address
@@ -76,10 +76,10 @@ def launch(
         case, report = admit(recipe)
         for warning in report.warnings:
             display.warn(warning.message)
-        demand = Demand(report.gpu, report.nodes, case.budget.ranks_per_node)
+        resources = ResourceRequest(report.gpu, report.nodes, case.budget.ranks_per_node)
         if ray_address is None:
-            require_machine(demand, GPUS)
-        roster = draw_roster(demand.nodes, node_address, nodes_started) if ray_address is None else Roster()
+            require_machine(resources, GPUS)
+        roster = draw_roster(resources.nodes, node_address, nodes_started) if ray_address is None else ExpectedNodes()
         reachable_at = _reachable_address(roster, node_address)
         key_file = None if recipe.server.api_key_file is None else Path(recipe.server.api_key_file)
         api_key = None if key_file is None else read_api_key(key_file, "server.api_key_file")
@@ -91,7 +91,7 @@ def launch(
                 "--set server.api_key_file=FILE, or stay on 127.0.0.1 and use `ssh -L`"
             )
         if recipe.kv_events:
-            require_ports(recipe.kv_events, case.settings.layout.replicas)
+            require_ports(recipe.kv_events, case.settings.parallel_config.dp_size)
         run_path = None if run_dir is None else Path(run_dir)
         run_folder = stack.enter_context(open_run_folder(run_path, recipe.model_dump(mode="json"), report.to_json()))
         if roster.others:
@@ -102,8 +102,8 @@ def launch(
 
         scratch = make_scratch()
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        charter = Charter(
-            demand=demand,
+        controller_args = ControllerArgs(
+            resources=resources,
             ray_address=ray_address,
             scratch=scratch,
             run_folder=run_folder,
@@ -114,7 +114,7 @@ def launch(
             drain_timeout_s=recipe.supervision.drain_timeout_s,
             looks_up_names=bool(recipe.server.image_hosts or recipe.kv_events),
         )
-        controller = ControllerProcess(charter, display.show)
+        controller = ControllerProcess(controller_args, display.show)
         stack.enter_context(controller.keeping_failure())
         steps = stack.enter_context(closing(JoinSteps(run_folder)))  # closed once the controller has stopped
         stack.callback(controller.stop)
@@ -163,7 +163,7 @@ def launch(
         controller.raise_if_failed()
 
 
-def _reachable_address(roster: Roster, node_address: str | None) -> str:
+def _reachable_address(roster: ExpectedNodes, node_address: str | None) -> str:
     if node_address is not None:
         return own_address(node_address)
     return default_address() if is_loopback(roster.address) else roster.address

@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, DownloadColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as ProgressBar
 
-from kimi_launch.orchestrator.cluster.protocol import Event, Failed, Notice, Progress, Ready
+from kimi_launch.orchestrator.cluster.protocol import ControllerEvent, Failed, Notice, Progress, Ready
 
 _PLAIN_INTERVAL_S = 10.0
 
@@ -25,7 +25,7 @@ class Display:
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", "yellow")
 
-    def show(self, event: Event) -> None:
+    def show(self, event: ControllerEvent) -> None:
         match event:
             case Progress() if self._console.is_interactive:
                 self._draw(event)

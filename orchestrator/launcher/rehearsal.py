@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from kimi_launch.orchestrator.launcher.deployment import launch
-from kimi_launch.orchestrator.preflight.input import Case
+from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.report import Changes
 from kimi_launch.orchestrator.utils.http_client import ServerClient, server_url
 from kimi_launch.workers.model.loader.random_weights import random_tensor, write_random_checkpoint
@@ -19,7 +19,7 @@ from kimi_launch.workers.spec.drafter_config import DrafterConfig, drafter_weigh
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.miniature import VOCAB, miniature_config, miniature_drafter_config
 from kimi_launch.workers.spec.model_config import ModelConfig
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE
 
 TOLERANCE = 5e-3  # in log-probability; FP32 sums in another order differ by far less, even through an FP8 cache
@@ -38,22 +38,24 @@ class Answer(NamedTuple):
     logprobs: list[float]
 
 
-def rehearse(case: Case, say: Callable[[str], None]) -> float:
+def rehearse(case: PreflightInput, say: Callable[[str], None]) -> float:
     """Returns the largest difference in log-probability. Raises `LaunchError` if the answers differ."""
     settings = case.settings
     with tempfile.TemporaryDirectory(prefix="kimi-rehearsal-") as folder:
         model = settings.model
-        say(f"writing a miniature with {len(model.layers)} layers and {model.mla.heads} heads")
-        write_miniature(model, settings.layout, Path(folder))
+        say(f"writing a miniature with {len(model.layer_types)} layers and {model.mla.num_attention_heads} heads")
+        write_miniature(model, settings.parallel_config, Path(folder))
         if settings.drafter:
             write_miniature_drafter(settings.drafter, model, Path(folder, DRAFTER_FOLDER))
         on_cpus = case.changed(_on_cpus(case, folder))
         one_rank = on_cpus.changed(_ONE_RANK)
         longest = on_cpus.settings.max_prompt_tokens - NEW_TOKENS
         prompts = [[(7 * i + n) % VOCAB for i in range(max(1, min(n, longest)))] for n in PROMPT_LENGTHS]
-        say(f"rehearsing {settings.layout.name} on {settings.layout.ranks} CPU ranks of this machine")
-        repeated = prompts[-1:] if settings.block_reuse else []
-        echoes = [[ECHOED] * max(1, min(9, longest))] if settings.draft_tokens else []
+        say(
+            f"rehearsing {settings.parallel_config.name} on {settings.parallel_config.world_size} CPU ranks of this machine"
+        )
+        repeated = prompts[-1:] if settings.enable_block_reuse else []
+        echoes = [[ECHOED] * max(1, min(9, longest))] if settings.max_draft_len else []
         with _served(on_cpus) as server:
             answers, _ = _ask(server, prompts)
             for prompt in repeated:
@@ -72,7 +74,7 @@ def rehearse(case: Case, say: Callable[[str], None]) -> float:
         return compare(answers, expected)
 
 
-def write_miniature(model: ModelConfig, layout: Layout, folder: Path) -> None:
+def write_miniature(model: ModelConfig, layout: ParallelConfig, folder: Path) -> None:
     write_random_checkpoint(miniature_config(model, layout), folder, calm=True)
 
 
@@ -118,13 +120,13 @@ _ONE_RANK: Changes = {
 }
 
 
-def _on_cpus(case: Case, folder: str) -> Changes:
+def _on_cpus(case: PreflightInput, folder: str) -> Changes:
     """The layout, page size and features stay; what belongs to the real machines and weights goes."""
     recipe, settings = case.recipe, case.settings
-    drafting: Changes = {"speculative_config.backoff": False} if settings.draft_tokens else {}
+    drafting: Changes = {"speculative_config.backoff": False} if settings.max_draft_len else {}
     if settings.drafter:
         drafting["speculative_config.speculative_model"] = str(Path(folder, DRAFTER_FOLDER))
-    step_tokens = max(STEP_TOKENS, 1 + settings.draft_tokens) if recipe.enable_chunked_prefill else 256
+    step_tokens = max(STEP_TOKENS, 1 + settings.max_draft_len) if recipe.enable_chunked_prefill else 256
     return drafting | {
         "model": folder,
         "load_format": "auto",
@@ -137,14 +139,14 @@ def _on_cpus(case: Case, folder: str) -> Changes:
         "max_seq_len": 256,
         "kv_cache_config.max_tokens": None,
         "kv_cache_config.dtype": "fp8" if settings.fp8_cache else "auto",
-        "kv_cache_config.host_cache_size": min(settings.host_cache_bytes, HOST_CACHE_BYTES),
+        "kv_cache_config.host_cache_size": min(settings.host_cache_size, HOST_CACHE_BYTES),
         "kv_events": None,  # a real router must not hear of the miniature's blocks
         "supervision": {"step_timeout_s": _TIMEOUT_S},
     }
 
 
 @contextmanager
-def _served(case: Case) -> Iterator[ServerClient]:
+def _served(case: PreflightInput) -> Iterator[ServerClient]:
     with launch(case.recipe) as deployment, closing(ServerClient(server_url(deployment.url), None)) as client:
         yield client
 

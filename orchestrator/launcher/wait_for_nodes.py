@@ -18,7 +18,7 @@ _POLL_S = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Roster:
+class ExpectedNodes:
     """Who is expected, and who starts them."""
 
     address: str = LOOPBACK  # the head's
@@ -28,10 +28,10 @@ class Roster:
     by_hand: bool = False
 
 
-def draw_roster(nodes: int, node_address: str | None, nodes_started: bool) -> Roster:
+def draw_roster(nodes: int, node_address: str | None, nodes_started: bool) -> ExpectedNodes:
     chosen = None if node_address is None else own_address(node_address)
     if nodes == 1:
-        return Roster()
+        return ExpectedNodes()
     in_job = slurm_allocation.job_id() is not None
     names: list[str] = []
     if in_job:
@@ -39,7 +39,7 @@ def draw_roster(nodes: int, node_address: str | None, nodes_started: bool) -> Ro
         with suppress(*[LaunchError] * nodes_started):  # a container seldom has Slurm's commands
             names = slurm_allocation.other_nodes(nodes)
             chosen = chosen or slurm_allocation.address_facing(names[0])
-    return Roster(
+    return ExpectedNodes(
         address=chosen or default_address(),
         others=nodes - 1,
         names=tuple(names),
@@ -49,7 +49,7 @@ def draw_roster(nodes: int, node_address: str | None, nodes_started: bool) -> Ro
 
 
 def muster(
-    roster: Roster,
+    roster: ExpectedNodes,
     controller: ControllerProcess,
     steps: JoinSteps,
     run_folder: RunFolder,
@@ -84,7 +84,7 @@ def muster(
             raise DeploymentFailed(_absence(roster, present, head, timeout_s))
 
 
-def _instructions(roster: Roster, head: str, run_folder: RunFolder) -> str:
+def _instructions(roster: ExpectedNodes, head: str, run_folder: RunFolder) -> str:
     where = "the other node" if roster.others == 1 else f"each of the {roster.others} other nodes"
     return (
         f"run this on {where}:\n"
@@ -93,7 +93,7 @@ def _instructions(roster: Roster, head: str, run_folder: RunFolder) -> str:
     )
 
 
-def _absence(roster: Roster, present: tuple[tuple[str, str], ...], head: str, timeout_s: float) -> str:
+def _absence(roster: ExpectedNodes, present: tuple[tuple[str, str], ...], head: str, timeout_s: float) -> str:
     missing = [name for name in roster.names if name not in dict(present)]
     who = f"node {', '.join(missing)}" if missing else _nodes(roster.others - len(present))
     here = ", ".join(f"{name} ({address})" for name, address in present) or "none"

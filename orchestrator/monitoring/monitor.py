@@ -11,7 +11,7 @@ from kimi_launch.orchestrator.backend import Backend, Unavailable
 from kimi_launch.orchestrator.monitoring.history import History
 from kimi_launch.orchestrator.monitoring.metrics import Reading, read_metrics
 from kimi_launch.orchestrator.monitoring.traffic import Traffic
-from kimi_launch.workers.messages import Output, Request
+from kimi_launch.workers.messages import Request, RequestOutput
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Monitor:
         self._sample: dict[str, Any] | None = None
         self._asked = asyncio.Event()
 
-    def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+    def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         return self._traffic.metered(request, self._backend.generate(request))
 
     def trouble(self) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from time import perf_counter
 
-from kimi_launch.workers.messages import Output, Request
+from kimi_launch.workers.messages import Request, RequestOutput
 
 # Upper bounds in seconds: from a GPU's decode step to the prefill of a million tokens.
 BOUNDS = (
@@ -42,7 +42,9 @@ class Traffic:
         self.per_token = Durations()
         self.end_to_end = Durations()
 
-    async def metered(self, request: Request, outputs: AsyncGenerator[Output, None]) -> AsyncGenerator[Output, None]:
+    async def metered(
+        self, request: Request, outputs: AsyncGenerator[RequestOutput, None]
+    ) -> AsyncGenerator[RequestOutput, None]:
         began = first = latest = perf_counter()
         tokens = later_tokens = 0
         prefilled = False
@@ -84,7 +86,7 @@ class Traffic:
                 if later_tokens:
                     self.per_token.add((latest - first) / later_tokens)
 
-    def _count_prompt(self, request: Request, first: Output) -> None:
+    def _count_prompt(self, request: Request, first: RequestOutput) -> None:
         self.prompt_tokens += len(request.prompt)
         self.cached_tokens += first.cached_tokens
         if not request.score_prompt:

@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING
 import psutil
 import ray
 
-from kimi_launch.orchestrator.cluster.placement import Seat, Site
+from kimi_launch.orchestrator.cluster.placement import ActorLocation, LocalPlacement
 from kimi_launch.orchestrator.cluster.slurm_allocation import node_name
-from kimi_launch.orchestrator.cluster.transport import LeaderMailbox, Ticket
+from kimi_launch.orchestrator.cluster.transport import EngineAddress, ZmqEngineChannel
 from kimi_launch.orchestrator.node import rank_env
 from kimi_launch.orchestrator.node.activity import Activity, Signs
 from kimi_launch.orchestrator.node.kernel_cache.flashinfer_cache import record_checksums
 from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache
-from kimi_launch.orchestrator.node.needs.need import Workload
+from kimi_launch.orchestrator.node.needs.need import NodeRequirements
 from kimi_launch.orchestrator.node.needs.survey import NodeSurvey, survey_node
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.orchestrator.utils import processes
@@ -33,7 +33,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import RankStatus
 
 if TYPE_CHECKING:
-    from kimi_launch.workers.worker import Rank
+    from kimi_launch.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ CONCURRENCY_GROUPS = {"status": 1}
 
 
 class RankActor:
-    _rank: Rank
+    _rank: Worker
     _matchers: MatcherFactory | None = None
     _flashinfer_folder: Path | None = None  # on the rank that looks after it for the node
 
@@ -58,37 +58,37 @@ class RankActor:
 
     def __repr__(self) -> str:
         """Shown in Ray's dashboard."""
-        layout = self._settings.layout
+        layout = self._settings.parallel_config
         role = "leader" if layout.is_leader(self._index) else "follower"
         return f"{layout.name} rank {self._index} ({role}) on {self._address}"
 
-    def locate(self) -> Site:
+    def locate(self) -> ActorLocation:
         gpus = ray.get_gpu_ids()
         node_id, started_at = ray.get_runtime_context().get_node_id(), psutil.Process().create_time()
-        return Site(self._address, os.getpid(), str(gpus[0]) if gpus else None, node_id, started_at)
+        return ActorLocation(self._address, os.getpid(), str(gpus[0]) if gpus else None, node_id, started_at)
 
-    def survey_node(self, workload: Workload) -> NodeSurvey:
+    def survey_node(self, workload: NodeRequirements) -> NodeSurvey:
         """On one rank of each node. Ray has started this process with `cluster.env`."""
         with _logged("checking the node"):
             return survey_node(f"{node_name()} ({self._address})", workload, Path(tempfile.gettempdir()))
 
-    def build(self, seat: Seat, cluster_env: Mapping[str, str], cache: KernelCache) -> None:
+    def build(self, local_placement: LocalPlacement, cluster_env: Mapping[str, str], cache: KernelCache) -> None:
         with _logged("starting"):
-            os.environ.update(rank_env.rank_environment(seat, self._address, os.environ, cluster_env))
+            os.environ.update(rank_env.rank_environment(local_placement, self._address, os.environ, cluster_env))
             os.environ.update(cache.environment)
             logger.info("the kernel cache is %s", cache.folder)
-            self._flashinfer_folder = cache.flashinfer_folder if seat.local_rank == 0 else None
-            if seat.gpus:
+            self._flashinfer_folder = cache.flashinfer_folder if local_placement.local_rank == 0 else None
+            if local_placement.gpus:
                 rank_env.allow_locked_memory()
-                cores = rank_env.bind_near(seat)
+                cores = rank_env.bind_near(local_placement)
                 logger.info("cores near the GPU: %s", sorted(cores) or "too few are known, so the rank is not bound")
             import torch
 
-            from kimi_launch.workers.worker import Rank
+            from kimi_launch.workers.worker import Worker
 
-            device = torch.device("cuda", seat.local_rank) if seat.gpus else torch.device("cpu")
+            device = torch.device("cuda", local_placement.local_rank) if local_placement.gpus else torch.device("cpu")
             logger.info("device %s, %d threads", device, torch.get_num_threads())
-            self._rank = Rank(self._settings, self._index, device, cache.folder)
+            self._rank = Worker(self._settings, self._index, device, cache.folder)
 
     def check_files(self, sizes: Mapping[Path, int]) -> None:
         with _logged("checking the weights' files"):
@@ -110,7 +110,7 @@ class RankActor:
         from kimi_launch.orchestrator.chat.grammars.engine import Grammars
         from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 
-        self._matchers = Grammars(vocabulary, Tokenizer(vocabulary), self._settings.model.vocab, end_ids).matcher
+        self._matchers = Grammars(vocabulary, Tokenizer(vocabulary), self._settings.model.vocab_size, end_ids).matcher
 
     def load(self) -> None:
         with _logged("loading"):
@@ -122,13 +122,13 @@ class RankActor:
             if self._flashinfer_folder:
                 record_checksums(self._flashinfer_folder)
 
-    def serve(self, ticket: Ticket | None) -> None:
+    def serve(self, engine_address: EngineAddress | None) -> None:
         with _logged("serving"):
-            if ticket is None:
+            if engine_address is None:
                 self._rank.serve(None)
             else:
-                with closing(LeaderMailbox(ticket)) as mailbox:
-                    self._rank.serve(mailbox, self._matchers)
+                with closing(ZmqEngineChannel(engine_address)) as channel:
+                    self._rank.serve(channel, self._matchers)
 
     # This is polled, and Ray's GCS would keep about 3 KiB for each call.
     @ray.method(concurrency_group="status", enable_task_events=False)

@@ -23,7 +23,7 @@ from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
 from kimi_launch.orchestrator.cluster.machine import usable_cores, visible_gpus
-from kimi_launch.orchestrator.cluster.protocol import Failed, Posting, Ready, Stop
+from kimi_launch.orchestrator.cluster.protocol import Failed, JoinArgs, Ready, Stop
 from kimi_launch.orchestrator.cluster.ray_driver import headline
 from kimi_launch.orchestrator.cluster.ray_env import OBJECT_STORE_BYTES
 from kimi_launch.orchestrator.utils import processes
@@ -35,17 +35,17 @@ _CONNECT_TIMEOUT_S = 2
 _SILENCE_S = 15  # by then the head has given this node up
 
 
-def _start(posting: Posting) -> Node:
+def _start(join_args: JoinArgs) -> Node:
     """Not `ray start`: that joins only with the setting under which Ray looks for a route to the internet."""
-    head = host_and_port(*posting.head)
+    head = host_and_port(*join_args.head)
     try:
         # Ray's own first call would take a refused token for an absent head, and keep trying.
         GcsClient(address=head).internal_kv_get(b"session_name", namespace=b"session", timeout=30)
         parameters = RayParams(
             gcs_address=head,
-            node_ip_address=posting.address,
-            node_name=posting.name,
-            temp_dir=str(posting.scratch),
+            node_ip_address=join_args.address,
+            node_name=join_args.name,
+            temp_dir=str(join_args.scratch),
             num_cpus=usable_cores(),
             num_gpus=len(visible_gpus()),
             object_store_memory=OBJECT_STORE_BYTES,
@@ -95,17 +95,17 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # as `runtime` does, and for the same reason
     processes.adopt_orphans()
     pipe = Connection(int(sys.argv[1]))
-    posting: Posting = pipe.recv()
-    threading.Thread(target=_leave_with, args=(pipe, posting.scratch), daemon=True).start()
+    join_args: JoinArgs = pipe.recv()
+    threading.Thread(target=_leave_with, args=(pipe, join_args.scratch), daemon=True).start()
     try:
-        node = _start(posting)
+        node = _start(join_args)
         pipe.send(Ready())
-        _stay(node, posting.head)
+        _stay(node, join_args.head)
         pipe.send(Stop())
     except LaunchError as error:
         pipe.send(Failed(str(error)))
     finally:
-        _leave(posting.scratch)
+        _leave(join_args.scratch)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from kimi_launch.orchestrator.cluster import slurm_allocation
-from kimi_launch.orchestrator.cluster.protocol import Failed, Posting, Ready
+from kimi_launch.orchestrator.cluster.protocol import Failed, JoinArgs, Ready
 from kimi_launch.orchestrator.cluster.ray_env import importable, make_scratch, private_environment
 from kimi_launch.orchestrator.cluster.run_folder import RunFolder
 from kimi_launch.orchestrator.utils.addresses import (
@@ -93,7 +93,7 @@ def _serve_as_node(head: Head, token: str, node_address: str | None, say: Say) -
         stack.callback(_end, child)
         stack.enter_context(pipe)
         try:
-            pipe.send(Posting(head=head, address=address, name=name, scratch=scratch))
+            pipe.send(JoinArgs(head=head, address=address, name=name, scratch=scratch))
             while readable(pipe) and isinstance(event := pipe.recv(), Ready):
                 if slurm_allocation.job_id():  # Slurm signals every process, and the head has requests to finish
                     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from kimi_launch.orchestrator.cluster.machine import usable_cores
-from kimi_launch.orchestrator.cluster.placement import Seat
+from kimi_launch.orchestrator.cluster.placement import LocalPlacement
 from kimi_launch.orchestrator.utils.addresses import interface_of
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -18,19 +18,19 @@ _BUSY_THREADS = 2  # of a rank: its step loop and NCCL's proxy
 
 
 def rank_environment(
-    seat: Seat, address: str, inherited: Mapping[str, str], cluster_env: Mapping[str, str]
+    local_placement: LocalPlacement, address: str, inherited: Mapping[str, str], cluster_env: Mapping[str, str]
 ) -> dict[str, str]:
     defaults = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # the order in which Ray numbers GPUs
     if interface := interface_of(address):
         # Left alone, gloo goes by the host's name, which often resolves to loopback. "=": not a prefix.
         defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    threads = cluster_env.get("OMP_NUM_THREADS", str(max(1, usable_cores() // seat.neighbours)))
+    threads = cluster_env.get("OMP_NUM_THREADS", str(max(1, usable_cores() // local_placement.neighbours)))
     return {
         **{name: value for name, value in defaults.items() if name not in inherited},
         "OMP_NUM_THREADS": threads,
         "MKL_NUM_THREADS": cluster_env.get("MKL_NUM_THREADS", threads),
         # All of this deployment's GPUs on the node: NCCL needs to see a peer to reach it over NVLink.
-        "CUDA_VISIBLE_DEVICES": ",".join(seat.gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(local_placement.gpus),
     }
 
 
@@ -40,9 +40,14 @@ def allow_locked_memory() -> None:
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
-def bind_near(seat: Seat, devices: Path = Path("/sys/bus/pci/devices")) -> set[int]:
+def bind_near(local_placement: LocalPlacement, devices: Path = Path("/sys/bus/pci/devices")) -> set[int]:
     """Run on the cores of the GPU's NUMA node, whose memory the kernel then prefers. Returns them, if it does."""
-    query = ["nvidia-smi", f"--id={seat.gpus[seat.local_rank]}", "--query-gpu=pci.bus_id", "--format=csv,noheader"]
+    query = [
+        "nvidia-smi",
+        f"--id={local_placement.gpus[local_placement.local_rank]}",
+        "--query-gpu=pci.bus_id",
+        "--format=csv,noheader",
+    ]
     try:
         bus_id = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.strip()
         domain, _, slot = bus_id.lower().partition(":")
@@ -51,7 +56,9 @@ def bind_near(seat: Seat, devices: Path = Path("/sys/bus/pci/devices")) -> set[i
     except (OSError, ValueError, subprocess.SubprocessError):
         return set()
     cores = near & os.sched_getaffinity(0)
-    if len(cores) < _BUSY_THREADS * seat.neighbours:  # a job that shares its node may have few, and all ranks want them
+    if (
+        len(cores) < _BUSY_THREADS * local_placement.neighbours
+    ):  # a job that shares its node may have few, and all ranks want them
         return set()
     for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from kimi_launch.orchestrator.config.hardware import size_text
 from kimi_launch.orchestrator.preflight.budget import Budget
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.memory.sizing import bank_bytes, image_feature_bytes
+from kimi_launch.workers.spec.memory.sizing import block_residual_bytes, image_feature_bytes
 from kimi_launch.workers.spec.status import RankStatus
 
 TOLERANCE = 0.01  # of a GPU's memory; drivers differ by about half of this
@@ -38,7 +38,7 @@ def audit_gpus(budget: Budget, statuses: Statuses) -> Iterator[str]:
 
 def audit_load(budget: Budget, before: Statuses, after: Statuses) -> Iterator[str]:
     """After the load: each rank whose real bytes are not the predicted ones."""
-    predicted = budget.weights_bytes + bank_bytes(budget.settings) + image_feature_bytes(budget.settings)
+    predicted = budget.weights_bytes + block_residual_bytes(budget.settings) + image_feature_bytes(budget.settings)
     for rank, status in after.items():
         earlier = before[rank].gpu
         if status.weights_bytes != budget.weights_bytes:

@@ -11,7 +11,7 @@ from kimi_launch.workers.spec.drafter_config import DrafterConfig, drafter_weigh
 from kimi_launch.workers.spec.memory import activations, sizing
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.inventory import distinct_weights, rank_weights_by_part
 from kimi_launch.workers.spec.weights.tensors import Dtype, Part, Weight
@@ -95,12 +95,12 @@ class Budget:
     @property
     def capacity(self) -> Capacity:
         settings = self.settings
-        pages = self.pages * settings.layout.context_ranks
+        pages = self.pages * settings.parallel_config.dcp_size
         return Capacity(
-            kv_tokens=pages * settings.page_size,
+            kv_tokens=pages * settings.tokens_per_block,
             sequences_at_max_len=pages // settings.pages_for(settings.max_seq_len),
             max_seq_len=settings.max_seq_len,
-            checkpoint_slots=self.sizes.checkpoints,
+            checkpoint_slots=self.sizes.snapshots,
         )
 
     @cached_property
@@ -109,7 +109,7 @@ class Budget:
         cache_bytes = self._cache_bytes
         loading = self._loading_tensor_bytes + (0 if self.gpu else self._load_staging_bytes)
         states = sizing.state_pool_bytes(settings)
-        checkpoints = self.sizes.checkpoints * unit_bytes(settings, "mamba")
+        checkpoints = self.sizes.snapshots * unit_bytes(settings, "mamba")
         pools = [
             Item("KDA state slots", states, True, _CACHE_SPECS),
             Item("KDA checkpoint slots", checkpoints, True, _CACHE_SPECS),
@@ -140,15 +140,15 @@ class Budget:
             each = max(self.memory.steady_bytes, self.memory.load_peak_bytes)
             processes = Item("ranks", ranks * each, False, "a CPU rank's whole budget")
         items: tuple[Item, ...] = (
-            Item("host cache", ranks * self.settings.host_cache_bytes, True, "host_cache_size, for each rank"),
+            Item("host cache", ranks * self.settings.host_cache_size, True, "host_cache_size, for each rank"),
             processes,
             Item("Ray and the controller", NODE_SERVICES_BYTES, False, "an estimate"),
         )
         if self.gpu and self._load_staging_bytes:  # a CPU rank's budget has its own
             items += (Item("load staging", ranks * self._load_staging_bytes, True, "the loader's pinned ring"),)
-        if self.settings.draft_tokens and not self.settings.drafter:
+        if self.settings.max_draft_len and not self.settings.drafter:
             tokens = min(self.capacity.kv_tokens, self.settings.max_batch_size * self.settings.max_seq_len)
-            leaders = -(-ranks // self.settings.layout.replica_ranks)
+            leaders = -(-ranks // self.settings.parallel_config.attn_tp_size)
             items += (Item("suffix automata", leaders * tokens * AUTOMATON_BYTES, False, "for each running token"),)
         capacity, source = self._host_capacity
         return HostMemory(capacity_bytes=capacity, capacity_source=source, needed_bytes=_total(items), items=items)
@@ -164,18 +164,23 @@ class Budget:
     @cached_property
     def _weights(self) -> list[Item]:
         settings = self.settings
-        parts = rank_weights_by_part(settings.model, settings.layout, settings.dtype, settings.fp8_weights)
+        parts = rank_weights_by_part(settings.model, settings.parallel_config, settings.dtype, settings.fp8_weights)
         items = [Item(name, parts.get(part, 0), True, _INVENTORY) for part, name in _PART_NAMES.items()]
         if settings.drafter:
             items.append(
-                Item("drafter", _drafter_bytes(settings.drafter, settings.layout, settings.dtype), True, _INVENTORY)
+                Item(
+                    "drafter",
+                    _drafter_bytes(settings.drafter, settings.parallel_config, settings.dtype),
+                    True,
+                    _INVENTORY,
+                )
             )
         return items
 
     @property
     def _loading_tensor_bytes(self) -> int:
         """The one tensor in transit."""
-        layout, generated = self.settings.layout, self._recipe.load_format == "dummy"
+        layout, generated = self.settings.parallel_config, self._recipe.load_format == "dummy"
         weights = [weight for weight, _ in distinct_weights(self.settings.model)]
         if self.settings.drafter:
             weights += _drafter_weights(self.settings.drafter)
@@ -194,7 +199,7 @@ class Budget:
         if not self.gpu:
             return [Item("Python, torch and Ray", CPU_RANK_RUNTIME_BYTES, False, "a CPU rank's resident size")]
         source = "an estimate, above what a published vLLM log of K3 leaves for it"
-        communication = COMMUNICATION_BYTES if self.settings.layout.ranks > 1 else 0
+        communication = COMMUNICATION_BYTES if self.settings.parallel_config.world_size > 1 else 0
         return [
             Item("CUDA context", CUDA_CONTEXT_BYTES, False, source),
             Item("NCCL buffers", communication, False, source),
@@ -206,7 +211,7 @@ class Budget:
         settings = self.settings
         tables = sizing.page_table_bytes(settings) + sizing.penalty_table_bytes(settings)
         return [
-            Item("snapshot bank, tables", sizing.bank_bytes(settings) + tables, True, _SHAPES),
+            Item("snapshot bank, tables", sizing.block_residual_bytes(settings) + tables, True, _SHAPES),
             Item("image features", sizing.image_feature_bytes(settings), True, _SHAPES),
             Item("draft rollback", sizing.rollback_bytes(settings), True, _SHAPES),
         ]
@@ -225,7 +230,7 @@ class Budget:
         if self.gpu:
             return 0
         pools = self._cache_bytes
-        room = self.free_after_load - pools - sizing.staging_bytes(self.settings) - self.settings.host_cache_bytes
+        room = self.free_after_load - pools - sizing.staging_bytes(self.settings) - self.settings.host_cache_size
         return self._full_step_bytes - min(max(room, 0), self._full_step_bytes)
 
     @cached_property
@@ -247,7 +252,7 @@ def _drafter_weights(drafter: DrafterConfig) -> tuple[Weight, ...]:
 
 
 @lru_cache(maxsize=32)
-def _drafter_bytes(drafter: DrafterConfig, layout: Layout, dtype: Dtype) -> int:
+def _drafter_bytes(drafter: DrafterConfig, layout: ParallelConfig, dtype: Dtype) -> int:
     return sum(weight.held_bytes(layout, dtype) for weight in _drafter_weights(drafter))
 
 

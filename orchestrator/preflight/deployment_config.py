@@ -10,7 +10,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class DeploymentConfig:
     recipe: Recipe
     settings: EngineSettings
     model_folder: Path  # holds the config and, where the model has them, the tokenizer's files

@@ -15,7 +15,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 
 @dataclass(frozen=True)
-class Case:
+class PreflightInput:
     recipe: Recipe
     model: ModelConfig
     drafter: DrafterConfig | None = None
@@ -33,7 +33,7 @@ class Case:
     def budget(self) -> Budget:
         return Budget(self.recipe, self.settings)
 
-    def changed(self, changes: Changes) -> "Case":
+    def changed(self, changes: Changes) -> "PreflightInput":
         """Through the same reader as `--set`, so that a remedy is checked as it will be used."""
         return replace(self, recipe=read_recipe(self.recipe, values=changes))
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kimi_launch.orchestrator.config.resolve import node_count
-from kimi_launch.orchestrator.preflight.input import Case
+from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_WEIGHTS, rank_counts
 from kimi_launch.orchestrator.preflight.report import Capacity, Changes
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.preflight.warnings import find_cautions
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.inventory import distinct_weights
 
@@ -46,9 +46,9 @@ class Plan:
     fewest_gpus_that_fit: int | None  # under TEP, with whole experts
 
 
-def make_plan(case: Case) -> Plan:
+def make_plan(case: PreflightInput) -> Plan:
     """For the case's GPU, rank count and `max_seq_len`."""
-    ranks = case.settings.layout.ranks
+    ranks = case.settings.parallel_config.world_size
     options = list(_layouts(case, ranks))
     if not any(option.fits for option in options) and "fp8_weights" not in case.recipe.model_fields_set:
         options += _lossy_layouts(case, ranks)
@@ -67,12 +67,14 @@ def make_plan(case: Case) -> Plan:
 
 def step_read_bytes(settings: EngineSettings, context: int) -> int:
     """The least that the busiest rank reads in a decode step for one sequence."""
-    layout, moe = settings.layout, settings.model.moe
+    layout, moe = settings.parallel_config, settings.model.moe
     total = 0.0
     for weight, count in distinct_weights(settings.model):
         # At best the chosen experts are spread evenly. Of the embedding, one row is read.
         share = (
-            math.ceil(moe.chosen / layout.expert_groups) * layout.expert_groups / moe.experts if weight.experts else 1
+            math.ceil(moe.num_experts_per_token / layout.ep_size) * layout.ep_size / moe.num_experts
+            if weight.experts
+            else 1
         )
         unread = weight.name == "embed" or weight.part == "vision"
         total += 0 if unread else count * share * weight.held_bytes(layout, settings.dtype, settings.fp8_weights)
@@ -80,19 +82,19 @@ def step_read_bytes(settings: EngineSettings, context: int) -> int:
     return round(total) + unit_bytes(settings, "mamba") + pages
 
 
-def _layouts(case: Case, ranks: int) -> Iterator[Option]:
-    groups = math.gcd(ranks, case.model.moe.experts)
+def _layouts(case: PreflightInput, ranks: int) -> Iterator[Option]:
+    groups = math.gcd(ranks, case.model.moe.num_experts)
     suffix = "" if groups == ranks else f"/EP{groups}"
     tep = _tep(ranks) | {"moe_expert_parallel_size": None if groups == ranks else groups}
     yield _option(case, f"TEP{ranks}{suffix}", tep)
     if ranks > 1:
-        sizes = Layout(ranks, groups).context_sizes[:0:-1]
+        sizes = ParallelConfig(ranks, groups).valid_dcp_sizes[:0:-1]
         shared = [_option(case, f"TEP{ranks}{suffix}/DCP{n}", tep | {"decode_context_parallel_size": n}) for n in sizes]
         yield next((option for option in shared if option.fits), shared[0])
         yield _option(case, f"DEP{ranks}{suffix}", tep | {"enable_attention_dp": True})
 
 
-def _lossy_layouts(case: Case, ranks: int) -> Iterator[Option]:
+def _lossy_layouts(case: PreflightInput, ranks: int) -> Iterator[Option]:
     warning = {"lossy": "only fp8_weights makes it fit, and that changes the answers a little"}
     for option in _layouts(case.changed(FP8_WEIGHTS), ranks):
         if option.fits:
@@ -105,7 +107,7 @@ def _tep(ranks: int) -> Changes:
     return unset | {"tensor_parallel_size": ranks, "enable_attention_dp": False, "decode_context_parallel_size": 1}
 
 
-def _option(case: Case, name: str, changes: Changes) -> Option:
+def _option(case: PreflightInput, name: str, changes: Changes) -> Option:
     batches = [{}] if "max_batch_size" in case.recipe.model_fields_set else [{"max_batch_size": n} for n in BATCH_SIZES]
     tried = [case.changed(case.without_no_ops(changes) | batch) for batch in batches]
     case = next((each for each in tried if not find_problems(each)), tried[0])
@@ -119,7 +121,7 @@ def _option(case: Case, name: str, changes: Changes) -> Option:
         warnings={caution.code: caution.message for caution in find_cautions(case)},
         nodes=node_count(case.recipe),
         weights_bytes=case.budget.weights_bytes,
-        replicas=settings.layout.replicas,
+        replicas=settings.parallel_config.dp_size,
         capacity=case.budget.capacity,
         step_read_bytes=reads[0],
         bound_tokens_per_s=short,

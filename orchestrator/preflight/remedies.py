@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from itertools import product
 
-from kimi_launch.orchestrator.preflight.input import Case
+from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_CACHE, FP8_WEIGHTS, LADDERS, fresh_starts
 from kimi_launch.orchestrator.preflight.report import Changes, Problem, Remedy
 from kimi_launch.orchestrator.preflight.rules import find_problems
@@ -12,7 +12,7 @@ from kimi_launch.orchestrator.preflight.rules import find_problems
 MOST_REMEDIES = 6
 
 
-def with_remedies(case: Case, problems: Mapping[str, str]) -> tuple[tuple[Problem, ...], Changes | None]:
+def with_remedies(case: PreflightInput, problems: Mapping[str, str]) -> tuple[tuple[Problem, ...], Changes | None]:
     """The problems with their remedies, and one set of changes that clears them all on the same GPUs."""
     remedies = {code: _shortlist(list(_working(case, code, problems))) for code in problems}
     fix = (_fix(case, remedies, lossy=False) or _fix(case, remedies, lossy=True)) if problems else None
@@ -22,7 +22,7 @@ def with_remedies(case: Case, problems: Mapping[str, str]) -> tuple[tuple[Proble
     return tuple(Problem(code, problems[code], tuple(remedies[code])) for code in problems), fix
 
 
-def _working(case: Case, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:
+def _working(case: PreflightInput, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:
     others = problems.keys() - {code}
     offered: list[Changes] = []
     for ladder in LADDERS[code](case):
@@ -50,7 +50,7 @@ def _fit_for_fix(remedy: Remedy) -> bool:
     return not remedy.set.keys() & {"cluster.gpu", "cluster.host_memory", "load_format"}
 
 
-def _fix(case: Case, remedies: Mapping[str, list[Remedy]], *, lossy: bool) -> Changes | None:
+def _fix(case: PreflightInput, remedies: Mapping[str, list[Remedy]], *, lossy: bool) -> Changes | None:
     def clears_all(changes: Changes) -> bool:
         return not find_problems(case.changed(changes))
 

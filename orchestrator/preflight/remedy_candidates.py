@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from kimi_launch.orchestrator.config.hardware import GIB, GPUS, size_text
 from kimi_launch.orchestrator.config.resolve import gpus_per_node
-from kimi_launch.orchestrator.preflight.input import Case
+from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.kv_events import event_obstacles
 from kimi_launch.orchestrator.preflight.report import Changes, Remedy
 from kimi_launch.orchestrator.preflight.rules import unsupported_settings
@@ -20,15 +20,15 @@ FP8_CACHE: Changes = {"kv_cache_config.dtype": "fp8"}
 Ladder = Iterable[Remedy]
 
 
-def fresh_starts(case: Case) -> Iterator[Changes]:
+def fresh_starts(case: PreflightInput) -> Iterator[Changes]:
     """Plain TEP recipes: the nearest rank count first, and for each, smaller and smaller limits."""
-    settings, ranks = case.settings, case.settings.layout.ranks
+    settings, ranks = case.settings, case.settings.parallel_config.world_size
     plain = _withdrawn(case) | {
         "enable_attention_dp": False,
         "kernels.mla_decode": "auto",
         "kv_cache_config.host_cache_size": 0,
         "kv_cache_config.max_tokens": None,
-        "kv_cache_config.free_gpu_memory_fraction": max(0.9, settings.free_memory_fraction),
+        "kv_cache_config.free_gpu_memory_fraction": max(0.9, settings.free_gpu_memory_fraction),
     }
     if case.tuning_fault:
         plain |= NO_TUNING
@@ -46,15 +46,23 @@ def fresh_starts(case: Case) -> Iterator[Changes]:
             )
 
 
-def rank_counts(case: Case, *, attention_dp: bool = False) -> list[int]:
+def rank_counts(case: PreflightInput, *, enable_attention_dp: bool = False) -> list[int]:
     """Those over which the heads and whole experts divide."""
     model, drafter = case.settings.model, case.settings.drafter
-    heads = [] if attention_dp else [model.kda.heads, model.mla.heads, *([drafter.mla.heads] if drafter else [])]
-    common = math.gcd(model.moe.experts, *heads)
+    heads = (
+        []
+        if enable_attention_dp
+        else [
+            model.kda.num_heads,
+            model.mla.num_attention_heads,
+            *([drafter.mla.num_attention_heads] if drafter else []),
+        ]
+    )
+    common = math.gcd(model.moe.num_experts, *heads)
     return [count for count in range(1, min(common, MOST_RANKS) + 1) if common % count == 0]
 
 
-def _resized(case: Case, ranks: int) -> Changes:
+def _resized(case: PreflightInput, ranks: int) -> Changes:
     """With the keys that were written for the old count following it."""
     recipe = case.recipe
     return {
@@ -66,7 +74,7 @@ def _resized(case: Case, ranks: int) -> Changes:
     }
 
 
-def _withdrawn(case: Case) -> Changes:
+def _withdrawn(case: PreflightInput) -> Changes:
     return {key: value for _, way_out in unsupported_settings(case) for key, value in way_out.items()}
 
 
@@ -75,18 +83,18 @@ def _halvings(value: int, least: int = 1) -> Iterator[int]:
     return (2**bits for bits in reversed(range((value - 1).bit_length())) if 2**bits >= least)
 
 
-def _as_tep(case: Case) -> Ladder:
-    ranks = case.settings.layout.ranks
-    heads = case.model.mla.heads // ranks
+def _as_tep(case: PreflightInput) -> Ladder:
+    ranks = case.settings.parallel_config.world_size
+    heads = case.model.mla.num_attention_heads // ranks
     yield Remedy(f"TEP{ranks}: {heads} head{'s' * (heads > 1)} a rank", {"enable_attention_dp": False})
 
 
-def _for_memory(case: Case) -> Iterator[Ladder]:
-    settings, layout, gpu = case.settings, case.settings.layout, case.budget.gpu
-    if settings.max_cache_tokens and settings.max_cache_tokens < settings.max_seq_len:
+def _for_memory(case: PreflightInput) -> Iterator[Ladder]:
+    settings, layout, gpu = case.settings, case.settings.parallel_config, case.budget.gpu
+    if settings.kv_cache_max_tokens and settings.kv_cache_max_tokens < settings.max_seq_len:
         yield [Remedy("room for one sequence", {"kv_cache_config.max_tokens": settings.max_seq_len})]
     if gpu:
-        fractions = (fraction for fraction in (0.9, 1.0) if fraction > settings.free_memory_fraction)
+        fractions = (fraction for fraction in (0.9, 1.0) if fraction > settings.free_gpu_memory_fraction)
         yield (
             Remedy("a step's room is kept anyway", {"kv_cache_config.free_gpu_memory_fraction": f}) for f in fractions
         )
@@ -97,15 +105,15 @@ def _for_memory(case: Case) -> Iterator[Ladder]:
         yield [Remedy("half the bytes outside MXFP4 experts", {"dtype": "bfloat16"})]
     yield _as_tep(case)
     as_tep = {"enable_attention_dp": False}
-    whole = [count for count in rank_counts(case) if count > layout.ranks]
+    whole = [count for count in rank_counts(case) if count > layout.world_size]
     yield (Remedy(f"TEP{n}, the next up with whole experts", _resized(case, n) | as_tep) for n in whole)
     # Between those lie counts of whole nodes over which only the heads divide.
     node = gpus_per_node(case.recipe)
-    for count in (n for n in range(layout.ranks + 1, min(whole, default=0)) if n % node == 0):
-        groups = {"moe_expert_parallel_size": math.gcd(count, case.model.moe.experts)}
+    for count in (n for n in range(layout.world_size + 1, min(whole, default=0)) if n % node == 0):
+        groups = {"moe_expert_parallel_size": math.gcd(count, case.model.moe.num_experts)}
         yield [Remedy(f"TEP{count}, with experts split by width", _resized(case, count) | groups | as_tep)]
-    if layout.attention_dp:
-        counts = (count for count in rank_counts(case, attention_dp=True) if count > layout.ranks)
+    if layout.enable_attention_dp:
+        counts = (count for count in rank_counts(case, enable_attention_dp=True) if count > layout.world_size)
         whole_nodes = (count for count in counts if count % gpus_per_node(case.recipe) == 0)
         yield (Remedy(f"DEP{count}", _resized(case, count)) for count in whole_nodes)
     larger = (o for o in GPUS.values() if o.nvlink_domain > 1 and (not gpu or o.memory_gib > gpu.memory_gib))
@@ -113,31 +121,31 @@ def _for_memory(case: Case) -> Iterator[Ladder]:
     yield (Remedy(f"{size_text(other.memory_bytes)} a GPU", {"cluster.gpu": other.name}) for other in by_size)
 
 
-def _for_cache_room(case: Case) -> Iterator[Ladder]:
-    settings, layout = case.settings, case.settings.layout
+def _for_cache_room(case: PreflightInput) -> Iterator[Ladder]:
+    settings, layout = case.settings, case.settings.parallel_config
     yield (Remedy("a shorter context", {"max_seq_len": n}) for n in _halvings(settings.max_seq_len, SHORTEST_CONTEXT))
-    wider = (size for size in layout.context_sizes if size > layout.context_ranks)
+    wider = (size for size in layout.valid_dcp_sizes if size > layout.dcp_size)
     yield (Remedy(f"{size} ranks share out the pages", {"decode_context_parallel_size": size}) for size in wider)
     yield (Remedy("fewer requests at once", {"max_batch_size": n}) for n in _halvings(settings.max_batch_size))
     yield [Remedy("smaller rows; lossy", FP8_CACHE)]
     yield (Remedy("smaller steps", {"max_num_tokens": n}) for n in _halvings(settings.max_num_tokens, 256))
 
 
-def _smaller_contexts(case: Case) -> list[int]:
-    layout = case.settings.layout
-    return [size for size in reversed(layout.context_sizes) if size < layout.context_ranks]
+def _smaller_contexts(case: PreflightInput) -> list[int]:
+    layout = case.settings.parallel_config
+    return [size for size in reversed(layout.valid_dcp_sizes) if size < layout.dcp_size]
 
 
-def _for_unsupported(case: Case) -> Iterator[Ladder]:
+def _for_unsupported(case: PreflightInput) -> Iterator[Ladder]:
     keeping = {key: value for _, changes in event_obstacles(case) for key, value in changes.items()}
     yield [Remedy("keeps the events", keeping)]
     yield [Remedy("do without", _withdrawn(case))]
 
 
-def _for_mla_heads(case: Case) -> Iterator[Ladder]:
-    settings, layout = case.settings, case.settings.layout
+def _for_mla_heads(case: PreflightInput) -> Iterator[Ladder]:
+    settings, layout = case.settings, case.settings.parallel_config
     yield _as_tep(case)
-    own = layout.own_heads(settings.model.mla.heads)
+    own = layout.own_heads(settings.model.mla.num_attention_heads)
     smaller = _smaller_contexts(case)
     yield (Remedy(f"the kernel sees {own * size} heads", {"decode_context_parallel_size": size}) for size in smaller)
     if settings.fp8_cache:
@@ -148,20 +156,25 @@ def _for_mla_heads(case: Case) -> Iterator[Ladder]:
     yield [Remedy("our kernel takes any head count", {"kernels.mla_decode": "triton"})]
 
 
-def _for_divisibility(case: Case) -> Iterator[Ladder]:
-    layout, experts = case.settings.layout, case.model.moe.experts
+def _for_divisibility(case: PreflightInput) -> Iterator[Ladder]:
+    layout, experts = case.settings.parallel_config, case.model.moe.num_experts
     yield (Remedy("divides the replica", {"decode_context_parallel_size": size}) for size in _smaller_contexts(case))
-    groups = math.gcd(layout.ranks, experts)
+    groups = math.gcd(layout.world_size, experts)
     text = (
         "whole experts on each rank"
-        if groups == layout.ranks
-        else f"experts split {layout.ranks // groups} ways by width"
+        if groups == layout.world_size
+        else f"experts split {layout.world_size // groups} ways by width"
     )
     regrouped = {"moe_expert_parallel_size": groups, "moe_tensor_parallel_size": None}
     yield [Remedy(text, regrouped)]
-    nearest = sorted(rank_counts(case, attention_dp=layout.attention_dp), key=lambda n: (abs(n - layout.ranks), -n))
-    yield (Remedy("the nearest count that works", _resized(case, count)) for count in nearest if count != layout.ranks)
-    if layout.attention_dp:
+    nearest = sorted(
+        rank_counts(case, enable_attention_dp=layout.enable_attention_dp),
+        key=lambda n: (abs(n - layout.world_size), -n),
+    )
+    yield (
+        Remedy("the nearest count that works", _resized(case, count)) for count in nearest if count != layout.world_size
+    )
+    if layout.enable_attention_dp:
         yield _as_tep(case)
     else:
         as_dep = {"enable_attention_dp": True, "decode_context_parallel_size": 1}
@@ -169,18 +182,18 @@ def _for_divisibility(case: Case) -> Iterator[Ladder]:
     yield [Remedy("no drafting", {"speculative_config": None})]
 
 
-def _for_host_memory(case: Case) -> Iterator[Ladder]:
+def _for_host_memory(case: PreflightInput) -> Iterator[Ladder]:
     budget, host = case.budget, case.budget.host_memory
-    room = case.settings.host_cache_bytes - math.ceil((host.needed_bytes - host.capacity_bytes) / budget.ranks_per_node)
+    room = case.settings.host_cache_size - math.ceil((host.needed_bytes - host.capacity_bytes) / budget.ranks_per_node)
     sizes: list[str | int] = [f"{room >> bits}{unit}" for bits, unit in ((30, "GiB"), (20, "MiB")) if room >> bits > 0]
     yield (Remedy("the most that fits", {"kv_cache_config.host_cache_size": size}) for size in [*sizes, 0])
-    ranks = case.settings.layout.ranks
+    ranks = case.settings.parallel_config.world_size
     more = (nodes for nodes in range(ranks // budget.ranks_per_node + 1, ranks + 1) if ranks % nodes == 0)
     yield (Remedy(f"{ranks // nodes} ranks a node", {"cluster.nodes": nodes}) for nodes in more)
     yield [Remedy("if the nodes have that much", {"cluster.host_memory": f"{math.ceil(host.needed_bytes / GIB)}GiB"})]
 
 
-LADDERS: dict[str, Callable[[Case], Iterable[Ladder]]] = {
+LADDERS: dict[str, Callable[[PreflightInput], Iterable[Ladder]]] = {
     "unsupported": _for_unsupported,
     "checkpoint": lambda _: [
         [Remedy("no drafting", {"speculative_config": None})],

@@ -26,7 +26,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Caution:
+class PreflightWarning:
     code: str
     message: str
 
@@ -92,7 +92,7 @@ class Report:
     capacity: Capacity | None = None
     attention: Attention | None = None
     problems: tuple[Problem, ...] = ()
-    warnings: tuple[Caution, ...] = ()
+    warnings: tuple[PreflightWarning, ...] = ()
     fix: Changes | None = None  # clears every problem on the same kind of GPU
 
     def to_json(self) -> str:

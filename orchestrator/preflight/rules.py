@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from kimi_launch.kernels.registry.support import HeadCountError, NoKernelError
 from kimi_launch.orchestrator.config.hardware import size_text
 from kimi_launch.orchestrator.config.resolve import gpus_per_node, node_count
-from kimi_launch.orchestrator.preflight.input import Case
+from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.kv_events import event_obstacles
 from kimi_launch.orchestrator.preflight.report import Changes
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS
@@ -13,13 +13,13 @@ from kimi_launch.orchestrator.recipe.tensorrt_llm import foreign_values, lacking
 from kimi_launch.workers.spec.memory.sizing import state_pool_bytes
 
 
-def find_problems(case: Case) -> dict[str, str]:
+def find_problems(case: PreflightInput) -> dict[str, str]:
     """One message for each kind of problem that the case has, by its code."""
     found = {code: "\n".join(rule(case)) for code, rule in _RULES.items()}
     return {code: message for code, message in found.items() if message}
 
 
-def unsupported_settings(case: Case) -> Iterator[tuple[str, Changes]]:
+def unsupported_settings(case: PreflightInput) -> Iterator[tuple[str, Changes]]:
     """Each thing that is asked for and that we lack, with the change that withdraws it."""
     recipe, obstacle = case.recipe, _drafting_obstacle(case)
     if obstacle:
@@ -41,7 +41,7 @@ def unsupported_settings(case: Case) -> Iterator[tuple[str, Changes]]:
         yield f"kernels.mla_decode: {error}, and this is {recipe.cluster.gpu}", {"kernels.mla_decode": "auto"}
 
 
-def _drafting_obstacle(case: Case) -> tuple[str, Changes] | None:
+def _drafting_obstacle(case: PreflightInput) -> tuple[str, Changes] | None:
     recipe, speculation, settings = case.recipe, case.recipe.speculative_config, case.settings
     no_drafting: Changes = {"speculative_config": None}
     if speculation is None:
@@ -51,33 +51,33 @@ def _drafting_obstacle(case: Case) -> tuple[str, Changes] | None:
         return f"speculative_config.decoding_type {name} is not supported; SA and DSpark are", no_drafting
     if case.drafter_fault:
         return case.drafter_fault, no_drafting
-    if settings.drafter and recipe.max_layers and (last := settings.drafter.taps[-1]) >= recipe.max_layers:
+    if settings.drafter and recipe.max_layers and (last := settings.drafter.target_layer_ids[-1]) >= recipe.max_layers:
         reads = f"the drafter's target_layer_ids reach layer {last}, counted from 0"
         return f"{reads}, which max_layers={recipe.max_layers} leaves out", no_drafting
-    if settings.draft_tokens > (room := settings.max_num_tokens - 1):
-        needs = f"speculative_config.max_draft_len={settings.draft_tokens} takes steps of {settings.draft_tokens + 1}"
+    if settings.max_draft_len > (room := settings.max_num_tokens - 1):
+        needs = f"speculative_config.max_draft_len={settings.max_draft_len} takes steps of {settings.max_draft_len + 1}"
         shorter: Changes = {"speculative_config.max_draft_len": room}
         return f"{needs} tokens, and max_num_tokens is {settings.max_num_tokens}", shorter if room else no_drafting
     return None
 
 
-def _unsupported(case: Case) -> Iterator[str]:
+def _unsupported(case: PreflightInput) -> Iterator[str]:
     return (message for message, _ in unsupported_settings(case))
 
 
-def _checkpoint(case: Case) -> Iterator[str]:
+def _checkpoint(case: PreflightInput) -> Iterator[str]:
     if case.recipe.load_format != "dummy":
         yield from filter(
             None, [case.checkpoint_fault, case.drafter_checkpoint_fault if case.settings.drafter else None]
         )
 
 
-def _tuning(case: Case) -> Iterator[str]:
+def _tuning(case: PreflightInput) -> Iterator[str]:
     if case.settings.tuning and case.tuning_fault:
         yield f"kernels.tuning: {case.tuning_fault}"
 
 
-def _topology(case: Case) -> Iterator[str]:
+def _topology(case: PreflightInput) -> Iterator[str]:
     recipe = case.recipe
     ranks, nodes, per_node = recipe.tensor_parallel_size, node_count(recipe), gpus_per_node(recipe)
     if nodes * per_node < ranks:
@@ -86,33 +86,42 @@ def _topology(case: Case) -> Iterator[str]:
         yield f"{ranks} ranks cannot be spread evenly over {nodes} nodes"
 
 
-def _divisibility(case: Case) -> Iterator[str]:
-    recipe, model, layout, drafter = case.recipe, case.settings.model, case.settings.layout, case.settings.drafter
-    for heads in sorted({model.kda.heads, model.mla.heads}):
-        if heads % layout.replica_ranks:
-            yield f"{heads} heads do not divide over {layout.ranks} ranks"
-    if drafter and drafter.mla.heads % layout.replica_ranks:
-        yield f"the drafter's {drafter.mla.heads} heads do not divide over {layout.ranks} ranks"
-    groups = recipe.moe_expert_parallel_size or layout.expert_groups
-    if groups * (recipe.moe_tensor_parallel_size or layout.expert_width_ranks) != layout.ranks:
+def _divisibility(case: PreflightInput) -> Iterator[str]:
+    recipe, model, layout, drafter = (
+        case.recipe,
+        case.settings.model,
+        case.settings.parallel_config,
+        case.settings.drafter,
+    )
+    for heads in sorted({model.kda.num_heads, model.mla.num_attention_heads}):
+        if heads % layout.attn_tp_size:
+            yield f"{heads} heads do not divide over {layout.world_size} ranks"
+    if drafter and drafter.mla.num_attention_heads % layout.attn_tp_size:
+        yield f"the drafter's {drafter.mla.num_attention_heads} heads do not divide over {layout.world_size} ranks"
+    groups = recipe.moe_expert_parallel_size or layout.ep_size
+    if groups * (recipe.moe_tensor_parallel_size or layout.moe_tp_size) != layout.world_size:
         sizes = {key: getattr(recipe, key) for key in ("moe_expert_parallel_size", "moe_tensor_parallel_size")}
         given = " and ".join(f"{key}={size}" for key, size in sizes.items() if size)
-        yield f"{layout.ranks} ranks cannot be arranged with {given}"
-    elif model.moe.experts % groups:
-        holders = "ranks" if groups == layout.ranks else "groups"
-        yield f"{model.moe.experts} experts do not divide over {groups} {holders}"
-    if layout.replica_ranks % layout.context_ranks:
-        replica = "under DEP a replica is one rank" if layout.attention_dp else f"a replica has {layout.ranks} ranks"
-        yield f"decode_context_parallel_size={layout.context_ranks} must divide a replica's ranks, and {replica}"
+        yield f"{layout.world_size} ranks cannot be arranged with {given}"
+    elif model.moe.num_experts % groups:
+        holders = "ranks" if groups == layout.world_size else "groups"
+        yield f"{model.moe.num_experts} experts do not divide over {groups} {holders}"
+    if layout.attn_tp_size % layout.dcp_size:
+        replica = (
+            "under DEP a replica is one rank"
+            if layout.enable_attention_dp
+            else f"a replica has {layout.world_size} ranks"
+        )
+        yield f"decode_context_parallel_size={layout.dcp_size} must divide a replica's ranks, and {replica}"
 
 
-def _mla_heads(case: Case) -> Iterator[str]:
-    settings, layout = case.settings, case.settings.layout
+def _mla_heads(case: PreflightInput) -> Iterator[str]:
+    settings, layout = case.settings, case.settings.parallel_config
     try:
         settings.choose_mla_decode()
     except HeadCountError as objections:
-        heads = layout.decode_heads(settings.model.mla.heads)
-        name = layout.name + (f" with DCP{layout.context_ranks}" if layout.context_ranks > 1 else "")
+        heads = layout.decode_heads(settings.model.mla.num_attention_heads)
+        name = layout.name + (f" with DCP{layout.dcp_size}" if layout.dcp_size > 1 else "")
         chosen = settings.kernels.mla_decode
         refusing = "no FlashInfer kernel takes" if chosen == "auto" else f"{chosen} does not take"
         cache = " with an FP8 cache" if settings.fp8_cache else ""
@@ -122,16 +131,16 @@ def _mla_heads(case: Case) -> Iterator[str]:
         pass
 
 
-def _memory(case: Case) -> Iterator[str]:
+def _memory(case: PreflightInput) -> Iterator[str]:
     settings, budget = case.settings, case.budget
     capacity, needed = budget.capacity_bytes, budget.least_pool_bytes
     holder = f"{budget.gpu.name}'s {size_text(capacity)}" if budget.gpu else f"{size_text(capacity)} share of the host"
-    rank = f"a {settings.layout.name} rank"
+    rank = f"a {settings.parallel_config.name} rank"
     cache = (
         f"{settings.max_batch_size} KDA states ({size_text(state_pool_bytes(settings))}) and one sequence of "
         f"{settings.max_seq_len:,} tokens ({size_text(needed - state_pool_bytes(settings))})"
     )
-    cap = settings.max_cache_tokens
+    cap = settings.kv_cache_max_tokens
     short = max(budget.least_bytes, budget.memory.load_peak_bytes) - capacity
     if budget.weights_bytes > capacity:
         yield f"{rank}'s weights take {size_text(budget.weights_bytes)}, more than the {holder}"
@@ -142,7 +151,7 @@ def _memory(case: Case) -> Iterator[str]:
     elif cap and settings.rank_pages_for(cap) < budget.needed_pages:
         yield f"kv_cache_config.max_tokens={cap} cannot hold one sequence of max_seq_len={settings.max_seq_len}"
     elif budget.pages < budget.needed_pages and budget.gpu:
-        fraction = settings.free_memory_fraction
+        fraction = settings.free_gpu_memory_fraction
         allowed = size_text(fraction * budget.free_after_load)
         yield f"free_gpu_memory_fraction={fraction:g} gives {rank}'s pools {allowed}, and they need {size_text(needed)}"
         yield f"that is for {cache}"
@@ -150,9 +159,9 @@ def _memory(case: Case) -> Iterator[str]:
         yield f"{rank}'s cache does not fit the {holder}"
 
 
-def _host_memory(case: Case) -> Iterator[str]:
+def _host_memory(case: PreflightInput) -> Iterator[str]:
     budget, host = case.budget, case.budget.host_memory
-    cache = case.settings.host_cache_bytes * budget.ranks_per_node
+    cache = case.settings.host_cache_size * budget.ranks_per_node
     # A CPU rank's own memory is the host's, and has its own rule.
     if host.needed_bytes > host.capacity_bytes and (budget.gpu or 0 < host.needed_bytes - host.capacity_bytes <= cache):
         yield (
@@ -163,7 +172,7 @@ def _host_memory(case: Case) -> Iterator[str]:
             yield f"host_cache_size is for each rank, all kinds of cache together: {size_text(cache)} on a node"
 
 
-_RULES: dict[str, Callable[[Case], Iterator[str]]] = {
+_RULES: dict[str, Callable[[PreflightInput], Iterator[str]]] = {
     "unsupported": _unsupported,
     "checkpoint": _checkpoint,
     "tuning": _tuning,

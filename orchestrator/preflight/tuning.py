@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from kimi_launch.kernels.registry.tuning_file import TuningError, read_tuning
-from kimi_launch.orchestrator.preflight.input import Case
+from kimi_launch.orchestrator.preflight.input import PreflightInput
 
 MAX_BYTES = 16 * 2**20  # far above any that the tuner writes, and far below a shard named by mistake
 
 
-def with_tuning(case: Case) -> Case:
+def with_tuning(case: PreflightInput) -> PreflightInput:
     if (name := case.recipe.kernels.tuning) is None:
         return case
     if os.path.exists(name) and not (os.path.isfile(name) and os.path.getsize(name) <= MAX_BYTES):

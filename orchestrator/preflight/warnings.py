@@ -4,41 +4,54 @@ from collections.abc import Iterator
 
 from kimi_launch.orchestrator.config.hardware import size_text
 from kimi_launch.orchestrator.config.resolve import gpus_per_node, node_count
-from kimi_launch.orchestrator.preflight.input import Case
-from kimi_launch.orchestrator.preflight.report import Caution
+from kimi_launch.orchestrator.preflight.input import PreflightInput
+from kimi_launch.orchestrator.preflight.report import PreflightWarning
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import wanted_checkpoints
 
 
-def find_cautions(case: Case) -> Iterator[Caution]:
+def find_cautions(case: PreflightInput) -> Iterator[PreflightWarning]:
     recipe, settings, gpu = case.recipe, case.settings, case.budget.gpu
     if settings.max_prompt_tokens < settings.max_seq_len:
         limit = f"max_num_tokens ({settings.max_num_tokens:,})"
-        yield Caution("long_prompts", f"with enable_chunked_prefill off, a prompt longer than {limit} gets a 400")
-    slots, wanted = case.budget.sizes.checkpoints, wanted_checkpoints(settings)
+        yield PreflightWarning(
+            "long_prompts", f"with enable_chunked_prefill off, a prompt longer than {limit} gets a 400"
+        )
+    slots, wanted = case.budget.sizes.snapshots, wanted_checkpoints(settings)
     if slots < wanted and case.budget.pages >= case.budget.needed_pages:
         effect = "prefixes will be dropped early" if slots else "no prefix will be reused"
-        yield Caution("checkpoint_slots", f"there is room for {slots} of {wanted} KDA checkpoint slots, so {effect}")
+        yield PreflightWarning(
+            "checkpoint_slots", f"there is room for {slots} of {wanted} KDA checkpoint slots, so {effect}"
+        )
     if case.budget.step_shortfall and not find_problems(case):
         short = size_text(case.budget.step_shortfall * case.budget.ranks_per_node)
-        yield Caution("full_steps", f"were all ranks to take full steps, {short} would be short; lower max_num_tokens")
+        yield PreflightWarning(
+            "full_steps", f"were all ranks to take full steps, {short} would be short; lower max_num_tokens"
+        )
     checkpoint = unit_bytes(settings, "mamba")
-    if recipe.kv_cache_config.host_cache_size and not settings.block_reuse:
-        yield Caution("host_cache", "host_cache_size has no effect with enable_block_reuse off")
-    elif 0 < settings.host_cache_bytes <= checkpoint:
-        yield Caution("host_cache", f"host_cache_size cannot hold one KDA checkpoint of {size_text(checkpoint)}")
-    if settings.max_seq_len > settings.model.max_positions:
-        yield Caution(
-            "max_seq_len", f"max_seq_len is past the {settings.model.max_positions:,} that the model is made for"
+    if recipe.kv_cache_config.host_cache_size and not settings.enable_block_reuse:
+        yield PreflightWarning("host_cache", "host_cache_size has no effect with enable_block_reuse off")
+    elif 0 < settings.host_cache_size <= checkpoint:
+        yield PreflightWarning(
+            "host_cache", f"host_cache_size cannot hold one KDA checkpoint of {size_text(checkpoint)}"
+        )
+    if settings.max_seq_len > settings.model.max_position_embeddings:
+        yield PreflightWarning(
+            "max_seq_len",
+            f"max_seq_len is past the {settings.model.max_position_embeddings:,} that the model is made for",
         )
     nodes, unused = node_count(recipe), gpus_per_node(recipe) - case.budget.ranks_per_node
     if gpu and nodes > 1 and unused > 0:
-        yield Caution("idle_gpus", f"spread evenly, the ranks take {nodes} nodes and leave {unused * nodes} GPUs idle")
-    if gpu and settings.layout.ranks > 1 and gpu.nvlink_domain == 1:
-        yield Caution("interconnect", f"a {gpu.name} has no NVLink, so every layer's collectives cross PCIe")
+        yield PreflightWarning(
+            "idle_gpus", f"spread evenly, the ranks take {nodes} nodes and leave {unused * nodes} GPUs idle"
+        )
+    if gpu and settings.parallel_config.world_size > 1 and gpu.nvlink_domain == 1:
+        yield PreflightWarning("interconnect", f"a {gpu.name} has no NVLink, so every layer's collectives cross PCIe")
     if (card := case.tuned_on) and not (gpu and card.capability == gpu.capability):
-        yield Caution("tuning", f"kernels.tuning was measured on {card}, so {recipe.cluster.gpu} ranks will ignore it")
+        yield PreflightWarning(
+            "tuning", f"kernels.tuning was measured on {card}, so {recipe.cluster.gpu} ranks will ignore it"
+        )
     if ignored := [".".join(path) for path, _ in foreign_values(recipe) if path in IGNORED]:
-        yield Caution("ignored", f"ignored, as they only tune TensorRT-LLM: {', '.join(ignored)}")
+        yield PreflightWarning("ignored", f"ignored, as they only tune TensorRT-LLM: {', '.join(ignored)}")

@@ -9,7 +9,7 @@ from typing import Protocol, Self
 from kimi_launch.orchestrator.backend import Backend, Unavailable
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.utils.wakeup import Wakeup
-from kimi_launch.workers.messages import Output, Request
+from kimi_launch.workers.messages import Request, RequestOutput
 
 request_ids = itertools.count(1)
 
@@ -20,7 +20,7 @@ class Choice(Protocol):
     request: Request
     finish_reason: str | None  # set ahead of the engine's, it cancels the request
 
-    async def add(self, output: Output) -> None: ...
+    async def add(self, output: RequestOutput) -> None: ...
 
 
 class Generation:

@@ -50,20 +50,22 @@ def load_served_model(
     end_ids = _configured_end_ids(folder)
     if "[EOS]" in vocabulary.special_ids:
         end_ids.append(vocabulary.special_ids["[EOS]"])
-    ends = frozenset(token for token in end_ids if token < settings.model.vocab)
+    ends = frozenset(token for token in end_ids if token < settings.model.vocab_size)
     tokenizer, dialect = None, None
     if vocabulary.ordinary:
         tokenizer = Tokenizer(vocabulary)
-        dialect = _dialect(folder, settings, vocabulary, Grammars(vocabulary, tokenizer, settings.model.vocab, ends))
+        dialect = _dialect(
+            folder, settings, vocabulary, Grammars(vocabulary, tokenizer, settings.model.vocab_size, ends)
+        )
     return ServedModel(
         name=name,
         tokenizer=tokenizer,
         vocabulary=vocabulary,
-        vocab_size=settings.model.vocab,
+        vocab_size=settings.model.vocab_size,
         end_ids=ends,
         max_seq_len=settings.max_seq_len,
         max_prompt_tokens=settings.max_prompt_tokens,
-        max_sequences=settings.layout.replicas * settings.max_batch_size + max_queued,
+        max_sequences=settings.parallel_config.dp_size * settings.max_batch_size + max_queued,
         dialect=dialect,
         images=load_image_reader(folder, settings, image_hosts),
     )

@@ -92,10 +92,8 @@ def test_in_small_chunks_and_under_preemption(serving, model, layout):
         assert total(server, "preemptions")
 
 
-@pytest.mark.parametrize(
-    ("layout", "context_ranks"), [("one rank", 1), ("TEP4", 1), ("TEP4", 2), ("TEP4", 4), ("DEP4", 1)]
-)
-def test_a_prefix_comes_back_from_the_host(serving, layout, context_ranks):
+@pytest.mark.parametrize(("layout", "dcp_size"), [("one rank", 1), ("TEP4", 1), ("TEP4", 2), ("TEP4", 4), ("DEP4", 1)])
+def test_a_prefix_comes_back_from_the_host(serving, layout, dcp_size):
     case, cache = text_cases("mini-k3")["len200"], "kv_cache_config={max_tokens: 256, host_cache_size: 16MiB}"
 
     def cached_tokens():
@@ -103,7 +101,7 @@ def test_a_prefix_comes_back_from_the_host(serving, layout, context_ranks):
         assert_golden(*reply["choices"], case)
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-    with serving("mini-k3", layout, cache, f"decode_context_parallel_size={context_ranks}") as server:
+    with serving("mini-k3", layout, cache, f"decode_context_parallel_size={dcp_size}") as server:
         assert [cached_tokens(), cached_tokens()] == [0, 192]
         complete(server, [[token] * 250 for token in range(len(server.status()["replicas"]))], max_tokens=1)
         assert cached_tokens() == 192

@@ -56,14 +56,14 @@ def kda_weights(heads, dim, lower_bound, taps=4):
     )
 
 
-def paged(sequences, page_size):
+def paged(sequences, tokens_per_block):
     """Scatter each sequence's rows over a pool that is otherwise NaN. Returns the pool and its table."""
-    counts = [-(-len(rows) // page_size) for rows in sequences]
-    pages = stale(sum(counts) + 1, page_size, sequences[0].shape[1], dtype=sequences[0].dtype)
+    counts = [-(-len(rows) // tokens_per_block) for rows in sequences]
+    pages = stale(sum(counts) + 1, tokens_per_block, sequences[0].shape[1], dtype=sequences[0].dtype)
     table = torch.zeros(len(sequences), max(counts) + 2, dtype=torch.int32, device=DEVICE)
     owned = (torch.randperm(sum(counts)) + 1).split(counts)
     for entries, rows, own in zip(table, sequences, owned, strict=True):
         entries[: len(own)] = own
         position = torch.arange(len(rows))
-        pages[own[position // page_size], position % page_size] = rows
+        pages[own[position // tokens_per_block], position % tokens_per_block] = rows
     return pages, table

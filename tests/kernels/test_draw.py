@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kimi_launch.kernels.sampling import FAILED_BID, Limits, Noise, winners
+from kimi_launch.kernels.sampling import FAILED_ARGMAX, Noise, TopKTopP, unpack_argmax
 from kimi_launch.kernels.sampling.noise import gumbel_noise
 from tests.kernels.tensors import DEVICE, ints, randn, strided
 
@@ -74,11 +74,11 @@ def noise_at(temperatures):
 
 def limits_of(pairs):
     top_k, top_p = zip(*pairs, strict=True)
-    return Limits(ints(top_k), floats(top_p))
+    return TopKTopP(ints(top_k), floats(top_p))
 
 
 def tokens(*bids):
-    return winners(torch.stack(bids), FAILED).tolist()
+    return unpack_argmax(torch.stack(bids), FAILED).tolist()
 
 
 def values(bids):
@@ -158,7 +158,7 @@ def test_a_row_with_no_finite_winner_fails_alone(draw, settings):
     scores[0, 99], scores[1, 7], scores[2], scores[3] = torch.nan, torch.inf, torch.nan, -torch.inf
     options = (noise_at([1, 0, 1, 1, 1]), limits_of([(5, 0.9)] * 4 + [(5, 1)]))[:settings]
     bids = draw(scores, 0, *options)
-    assert (bids == FAILED_BID).tolist() == [True, True, True, False, False]
+    assert (bids == FAILED_ARGMAX).tolist() == [True, True, True, False, False]
     assert tokens(bids) == [FAILED] * 4 + naive_tokens(scores, 0, *options)[4:]
 
 

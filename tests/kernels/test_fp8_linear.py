@@ -7,7 +7,7 @@ from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.kernels.registry.tuning import trying
 from kimi_launch.kernels.registry.tuning_file import CHOICES
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.inventory import distinct_weights
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, randn, stale, strided
 from tests.kernels.test_large_offsets import far_apart
@@ -87,7 +87,9 @@ def test_rows_past_32_bit_offsets(fp8_linear, inputs):
     assert_matches(fp8_linear(far_apart(x), values, scales, out, out), x.double() @ weight.T + add, BF16)
 
 
-@pytest.mark.parametrize("layout", [Layout(16, 16), Layout(16, 16, attention_dp=True)], ids=["TEP16", "DEP16"])
+@pytest.mark.parametrize(
+    "layout", [ParallelConfig(16, 16), ParallelConfig(16, 16, enable_attention_dp=True)], ids=["TEP16", "DEP16"]
+)
 def test_k3s_launches_fill_a_gpu_and_doubling_row_counts_meet_them_all(layout):
     fp8_linear = load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE).fp8_linear
 

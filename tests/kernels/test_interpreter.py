@@ -11,15 +11,15 @@ import triton
 import triton.language as tl
 
 from kimi_launch.kernels.common.activation import Activation
-from kimi_launch.kernels.common.runs import Records, Runs
-from kimi_launch.kernels.common.spans import Checkpoint, Spans
+from kimi_launch.kernels.common.runs import Records, VerifyMetadata
+from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
 from kimi_launch.kernels.mla.store import InnerNorms
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.topk import RoutingRule
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.suite import load_kernels
-from kimi_launch.kernels.sampling import Limits, Noise
+from kimi_launch.kernels.sampling import Noise, TopKTopP
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from tests.kernels.compile_k3 import KERNELS, launched_kernels
 from tests.kernels.tensors import DEVICE, ints, kda_inputs, kda_weights, randn, stale, strided
@@ -64,7 +64,7 @@ def kda_pools():
 
 
 def conv_arguments():
-    return randn(1, 48), randn(48, 4), kda_pools()[0], ints([1]), Spans((1,), (5,), DEVICE)
+    return randn(1, 48), randn(48, 4), kda_pools()[0], ints([1]), PrefillMetadata((1,), (5,), DEVICE)
 
 
 def replay_arguments():
@@ -124,7 +124,7 @@ def share_in_decode(kernels, slot):
 
 def share_in_prefill(kernels, slot):
     inputs, weights, _, state, slots = decode_arguments([slot, slot])
-    kernels.kda_prefill(inputs, weights, state, slots, Spans((1, 1), (0, 0), DEVICE))
+    kernels.kda_prefill(inputs, weights, state, slots, PrefillMetadata((1, 1), (0, 0), DEVICE))
 
 
 def share_in_replay(kernels, slot):
@@ -139,11 +139,13 @@ def share_in_store(kernels, page):
 
 
 def share_a_window(kernels, slot):
-    kernels.short_conv(randn(2, 48), randn(48, 4), kda_pools()[0], ints([slot, slot]), Spans((1, 1), (0, 0), DEVICE))
+    kernels.short_conv(
+        randn(2, 48), randn(48, 4), kda_pools()[0], ints([slot, slot]), PrefillMetadata((1, 1), (0, 0), DEVICE)
+    )
 
 
 def share_a_checkpoint(kernels, slot):
-    spans = Spans((2,), (0,), DEVICE, (Checkpoint(0, 1, slot), Checkpoint(0, 2, slot)))
+    spans = PrefillMetadata((2,), (0,), DEVICE, (StateSnapshot(0, 1, slot), StateSnapshot(0, 2, slot)))
     kernels.short_conv(randn(2, 48), randn(48, 4), kda_pools()[0], ints([2]), spans)
 
 
@@ -284,7 +286,7 @@ def test_a_views_extent_is_exactly_its_elements(view):
 @pytest.mark.slow
 def test_every_kernel_runs_under_the_checks():
     kernels, before = load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE), checked_launches.copy()
-    x, spans, slots = strided(randn(2, 32)), Spans((2,), (3,), DEVICE), ints([1])
+    x, spans, slots = strided(randn(2, 32)), PrefillMetadata((2,), (3,), DEVICE), ints([1])
     inputs, weights, (window, state) = kda_inputs(2, 1, 16, torch.float32), kda_weights(1, 16, -5.0), kda_pools()
     records = Records(randn(1, 2, 48), randn(1, 2, 3, 1, 16))
     pages, table, lengths = randn(2, 8, 32), ints([[1]]), ints([5])
@@ -299,13 +301,13 @@ def test_every_kernel_runs_under_the_checks():
     kernels.short_conv(*conv_arguments())
     kernels.kda_prefill(inputs, weights, state, slots, spans)
     kernels.kda_decode(*decode_arguments([1]))
-    kernels.kda_verify(inputs, weights, window, state, Runs.of((1,), (2,), DEVICE), records)
+    kernels.kda_verify(inputs, weights, window, state, VerifyMetadata.of((1,), (2,), DEVICE), records)
     kernels.kda_replay(*replay_arguments())
     kernels.mla_store(x, x, InnerNorms(None, randn(16), 0.1), pages, torch.tensor([11, 12]))
     kernels.mla_prefill(x[:, None], randn(1, 32, 16), pages, table, spans, 0.2)
     out, lse = kernels.mla_decode(x[:1, None], pages, table, lengths, 16, 0.2)
     hide_stale_rows(pages.bfloat16(), table, lengths)
     clear_empty_sequences(out, lse, ints([0]))
-    kernels.draw(x[:1], 0, Noise(torch.ones(1), torch.tensor([5])), Limits(ints([3]), torch.ones(1)))
+    kernels.draw(x[:1], 0, Noise(torch.ones(1), torch.tensor([5])), TopKTopP(ints([3]), torch.ones(1)))
 
     assert set(checked_launches - before) == launched_kernels(KERNELS)

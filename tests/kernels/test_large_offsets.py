@@ -5,8 +5,8 @@ import math
 import torch
 
 from kimi_launch.kernels.common.activation import Activation
-from kimi_launch.kernels.common.runs import Records, Runs
-from kimi_launch.kernels.common.spans import Checkpoint, Spans
+from kimi_launch.kernels.common.runs import Records, VerifyMetadata
+from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from kimi_launch.kernels.dense.attn_res import Mix
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from tests.kernels import reference
@@ -32,7 +32,7 @@ def far_apart(rows):
 def test_short_conv(kernels):
     x, weight, before = far_apart(randn(5, 48, dtype=BF16)), randn(48, 4), randn(3, 48, dtype=BF16)
     window, slot = pool_ending_in(before)
-    spans = Spans((5,), (8,), DEVICE, (Checkpoint(0, 2, slot - 1),))
+    spans = PrefillMetadata((5,), (8,), DEVICE, (StateSnapshot(0, 2, slot - 1),))
     expected, windows = reference.short_conv(x, weight, before)
     assert_matches(kernels.short_conv(x, weight, window, ints([slot]), spans), expected, BF16)
     assert_unchanged(window[-2:], torch.stack([windows[1], windows[-1]]))
@@ -42,7 +42,7 @@ def test_kda_prefill(kernels):
     inputs, weights, before = kda_inputs(5, 2, 16, BF16), kda_weights(2, 16, -5.0), randn(2, 16, 16)
     inputs = inputs._replace(qkv=far_apart(inputs.qkv))
     state, slot = pool_ending_in(before)
-    spans = Spans((5,), (8,), DEVICE, (Checkpoint(0, 2, slot - 1),))
+    spans = PrefillMetadata((5,), (8,), DEVICE, (StateSnapshot(0, 2, slot - 1),))
     expected, states = reference.kda(inputs, weights, before)
     assert_matches(kernels.kda_prefill(inputs, weights, state, ints([slot]), spans), expected, BF16)
     assert_matches(state[-2:], torch.stack([states[1], states[-1]]), BF16)
@@ -70,7 +70,7 @@ def test_kda_verify_and_replay(kernels):
     records = Records(stale(1, 5, 96, dtype=BF16), stale(1, 5, 3, 2, 16))
     convolved, windows = reference.short_conv(inputs.qkv, weights.conv, window[slot].clone())
     expected, states = reference.kda(inputs._replace(qkv=convolved), weights, state[slot])
-    out = kernels.kda_verify(inputs, weights, window, state, Runs.of((slot,), (5,), DEVICE), records)
+    out = kernels.kda_verify(inputs, weights, window, state, VerifyMetadata.of((slot,), (5,), DEVICE), records)
     assert_matches(out, expected, BF16)
     layer = Records(*(each[None] for each in records))
     kernels.kda_replay(window[None], state[None], layer, ints([[0], [2], [slot], [slot - 1]]))
@@ -82,7 +82,7 @@ def test_mla(kernels):
     rows, kv_up = randn(16, 48, dtype=BF16), randn(2, 32, 32, dtype=BF16, scale=0.2)
     pages, page = pool_ending_in(rows)
     query = randn(4, 2, 32, dtype=BF16)
-    out = kernels.mla_prefill(query, kv_up, pages, ints([[page]]), Spans((4,), (12,), DEVICE), 0.2)
+    out = kernels.mla_prefill(query, kv_up, pages, ints([[page]]), PrefillMetadata((4,), (12,), DEVICE), 0.2)
     assert_matches(out, reference.mla_prefill(query, kv_up, rows, 0.2), BF16)
 
     query = randn(1, 2, 48, dtype=BF16)

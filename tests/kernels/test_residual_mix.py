@@ -11,10 +11,10 @@ def test_add_mix_and_norm(kernels, dtype, tokens, hidden, rows, adds):
     running = randn(tokens, hidden, dtype=dtype)
     update = strided(randn(tokens, hidden, dtype=dtype)) if adds else None
     norm, score_norm = 1 + randn(2, hidden, dtype=dtype, scale=0.2)
-    bank = stale(rows + 1, tokens + 5, hidden, dtype=dtype)
-    bank[:rows, :tokens] = randn(rows, tokens, hidden, dtype=dtype, scale=3)
+    block_residuals = stale(rows + 1, tokens + 5, hidden, dtype=dtype)
+    block_residuals[:rows, :tokens] = randn(rows, tokens, hidden, dtype=dtype, scale=3)
     proj = randn(hidden, dtype=dtype, scale=2 * hidden**-0.5)
-    mix = Mix(bank[:rows, :tokens], score_norm, proj) if rows else None
+    mix = Mix(block_residuals[:rows, :tokens], score_norm, proj) if rows else None
     total = running.double() + (update if adds else 0)
 
     out = kernels.residual_mix(running, update, mix, norm, 1e-5)

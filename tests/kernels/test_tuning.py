@@ -11,16 +11,16 @@ from kimi_launch.kernels.registry.tuning import launch_config, override_tuning, 
 from kimi_launch.kernels.registry.tuning_file import (
     CHOICES,
     Card,
-    Key,
     Tuning,
     TuningError,
+    TuningKey,
     read_tuning,
     size_class,
     write_tuning,
 )
 
 B200, GPU = Card("NVIDIA B200", (10, 0), "3.6.0"), torch.device("cuda:0")
-TUNED = Tuning(B200, {Key("kda_decode", (6, 128, 2), 64): {"warps": 16}})
+TUNED = Tuning(B200, {TuningKey("kda_decode", (6, 128, 2), 64): {"warps": 16}})
 
 
 @pytest.fixture
@@ -98,14 +98,14 @@ def test_hopper_waits_for_each_product_and_under_triton_3_6_has_no_pipeline(monk
 
 
 def test_a_file_from_before_the_experts_had_an_overlap_still_opens(file):
-    key, config = Key("experts", (56, 6144, 1792, 1, 2), 64), {"rows": 32, "inputs": 64, "warps": 4, "stages": 2}
+    key, config = TuningKey("experts", (56, 6144, 1792, 1, 2), 64), {"rows": 32, "inputs": 64, "warps": 4, "stages": 2}
     write_tuning(file, Tuning(B200, {key: config}))
     assert read_tuning(file).configs == {key: config | {"overlap": 1}}
 
 
 def test_no_file_override_or_trial_gets_a_faulty_variant(file, monkeypatch):
     monkeypatch.setattr(tuning, "this_compiler", lambda: Compiler(B200.triton, B200.capability))
-    keys = [Key("kda_recurrence", (96, 128, 2), tokens) for tokens in (1, 16, 64)]
+    keys = [TuningKey("kda_recurrence", (96, 128, 2), tokens) for tokens in (1, 16, 64)]
     write_tuning(file, Tuning(B200, {keys[0]: RECURRENCE}))
     use_tuning(GPU, file)
     override_tuning({keys[1]: RECURRENCE})

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import count
 
-from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.messages import SamplingParams
 from tests.support.images import PAD, noise, with_images
 
 TEXT_IDS = range(250)  # below every special token
@@ -68,7 +68,7 @@ class Traffic:
             "logprobs": chance.choice([0, 0, 2, None]),
         }
         rare = {"top_k": 5, "top_p": 0.7, "presence_penalty": 0.6, "frequency_penalty": 0.3, "repetition_penalty": 1.3}
-        sampling = Sampling(**fields | {name: value for name, value in rare.items() if chance.random() < 0.12})
+        sampling = SamplingParams(**fields | {name: value for name, value in rare.items() if chance.random() < 0.12})
         return replace(
             conversation,
             id=next(self._ids),

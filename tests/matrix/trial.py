@@ -20,13 +20,13 @@ TRITON_EVERY = 10  # its interpreter takes seconds a step, so those trials are f
 
 Served = namedtuple("Served", "settings layout requests outputs load")
 FEATURES = {
-    "one rank": lambda trial: trial.layout.ranks == 1,
-    "TEP": lambda trial: trial.layout.replica_ranks > 1,
-    "DEP": lambda trial: trial.layout.replicas > 1,
-    "DCP": lambda trial: trial.layout.context_ranks > 1,
-    "split experts": lambda trial: trial.layout.expert_width_ranks > 1,
-    "padding": lambda trial: trial.settings.graph_batch_sizes,
-    "overlap": lambda trial: trial.settings.overlap and not trial.settings.draft_tokens,
+    "one rank": lambda trial: trial.layout.world_size == 1,
+    "TEP": lambda trial: trial.layout.attn_tp_size > 1,
+    "DEP": lambda trial: trial.layout.dp_size > 1,
+    "DCP": lambda trial: trial.layout.dcp_size > 1,
+    "split experts": lambda trial: trial.layout.moe_tp_size > 1,
+    "padding": lambda trial: trial.settings.cuda_graph_batch_sizes,
+    "overlap": lambda trial: trial.settings.overlap and not trial.settings.max_draft_len,
     "Triton": lambda trial: trial.settings.kernels.backend == "triton",
     "FP8 cache": lambda trial: trial.settings.fp8_cache,
     "FP8 weights": lambda trial: trial.settings.fp8_weights,
@@ -86,6 +86,6 @@ def _serve(settings, traffic, waves):
 
 
 def _exercised(settings, answered, load):
-    trial = Served(settings, settings.layout, *zip(*answered, strict=True), load)
+    trial = Served(settings, settings.parallel_config, *zip(*answered, strict=True), load)
     counts = {name: int(bool(shows(trial))) for name, shows in FEATURES.items()}
     return Counter({"trials": 1, "answers": len(answered)} | counts)

@@ -11,7 +11,7 @@ from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.orchestrator.cluster.machine import visible_gpus
 from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
-from kimi_launch.workers.messages import Logprobs, Output, Request, Sampling
+from kimi_launch.workers.messages import Logprobs, Request, RequestOutput, SamplingParams
 from tests.support.deployments.server import launched
 
 RANKS = 2
@@ -31,7 +31,7 @@ def usable_gpu():
 
 def greedy_requests(prompt_lengths, new_tokens):
     """Each asks for the log-probabilities of its prompt too, so every prefilled position is judged."""
-    chance, sampling = random.Random(0), Sampling(logprobs=ALTERNATIVES)
+    chance, sampling = random.Random(0), SamplingParams(logprobs=ALTERNATIVES)
     prompts = [chance.choices(TEXT_IDS, k=length) for length in prompt_lengths]
     return [
         Request(id=index, prompt=prompt, max_tokens=new_tokens, sampling=sampling, score_prompt=True)
@@ -112,6 +112,6 @@ def _output(request, choice, ids):
         Logprobs(chosen, [(ids[label], score) for label, score in top.items()][:ALTERNATIVES])
         for chosen, top in zip(columns["token_logprobs"][1:], columns["top_logprobs"][1:], strict=True)
     ]
-    return Output(
+    return RequestOutput(
         request.id, choice["token_ids"], scores[prompt_scores:], scores[:prompt_scores], choice["finish_reason"]
     )

@@ -16,9 +16,11 @@ from tests.support.workers.engines import complete, loaded_rank, settings_for
 
 def test_only_the_depth_the_experts_the_vocabulary_and_the_tower_differ_from_k3():
     ours, k3 = parse_config(real_width_config(32)), read_config(K3_SHAPES)
-    assert (ours.layers, ours.dense_layers, ours.moe.mxfp4) == (("kda", "mla"), 1, True)
-    fewer_experts = replace(k3.moe, experts=32)
-    assert ours == replace(k3, layers=ours.layers, moe=fewer_experts, vocab=ours.vocab, vision=ours.vision)
+    assert (ours.layer_types, ours.first_k_dense_replace, ours.moe.mxfp4) == (("kda", "mla"), 1, True)
+    fewer_experts = replace(k3.moe, num_experts=32)
+    assert ours == replace(
+        k3, layer_types=ours.layer_types, moe=fewer_experts, vocab_size=ours.vocab_size, vision=ours.vision
+    )
 
 
 @pytest.mark.parametrize(

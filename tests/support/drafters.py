@@ -12,11 +12,11 @@ from kimi_launch.workers.spec.drafter_config import DSPARK, drafter_weights, par
 
 def drafter_config(target_config, **changes):
     """The contents of a `config.json`. Its six rotary pairs are stretched by 0, 0, 1/4, 1/2, 3/4 and 1."""
-    layers = len(target_config.layers)
+    layers = len(target_config.layer_types)
     taps = changes.get("target_layer_ids", sorted({0, layers // 2, layers - 1}))
     return {
         "architectures": [DSPARK],
-        "hidden_size": target_config.hidden,
+        "hidden_size": target_config.hidden_size,
         "intermediate_size": 54,
         "num_hidden_layers": 2,
         "rms_norm_eps": 1e-5,
@@ -26,9 +26,9 @@ def drafter_config(target_config, **changes):
         "qk_nope_head_dim": 10,
         "qk_rope_head_dim": 12,
         "v_head_dim": 14,
-        "vocab_size": target_config.vocab,
-        "mask_token_id": target_config.vocab - 3,
-        "max_position_embeddings": target_config.max_positions,
+        "vocab_size": target_config.vocab_size,
+        "mask_token_id": target_config.vocab_size - 3,
+        "max_position_embeddings": target_config.max_position_embeddings,
         "rope_parameters": {
             "rope_type": "yarn",
             "rope_theta": 50.0,
@@ -41,7 +41,7 @@ def drafter_config(target_config, **changes):
         },
         "target_layer_ids": taps,
         "num_target_layers": len(taps),
-        "target_hidden_size": target_config.hidden,
+        "target_hidden_size": target_config.hidden_size,
         "target_num_hidden_layers": layers,
         "markov_rank": 6,
         "markov_head_type": "vanilla",

@@ -41,7 +41,7 @@ def test_the_engine_agrees_with_the_trainable_model(tmp_path):
     for parameter in model.parameters.values():  # norms, mixes and biases start at values that would hide a fault
         parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
     write_model(model, tmp_path)
-    prompts = [rng.choices(range(model.config.vocab), k=length) for length in (70, 33, 5)]
+    prompts = [rng.choices(range(model.config.vocab_size), k=length) for length in (70, 33, 5)]
     requests = [greedy(index, prompt, 1, score_prompt=True) for index, prompt in enumerate(prompts)]
     outputs = complete(loaded_rank(settings_for(tmp_path)).engine(), requests)
 

@@ -11,19 +11,19 @@ from kimi_launch.kernels.common.upload import upload
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.kernels.registry.support import KernelPolicy
-from kimi_launch.workers.distributed.parallel_state import Mesh
-from kimi_launch.workers.messages import Constraint, Request, Sampling
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.messages import Constraint, Request, SamplingParams
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
-from kimi_launch.workers.runner.cuda_graphs import CudaRecorder
-from kimi_launch.workers.runner.kv_tensors import Pools
-from kimi_launch.workers.runner.offload import Copier, SideStream
+from kimi_launch.workers.runner.cuda_graphs import CudaGraphCapturer
+from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
+from kimi_launch.workers.runner.offload import OffloadWorker, SideStream
 from kimi_launch.workers.spec.drafter_config import parse_drafter_config
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup.graph_check import check_graphs
 from kimi_launch.workers.startup.self_check import probe_steps
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.worker import Worker
 from tests.support.configs import golden_config, layer_pattern
 from tests.support.drafters import drafter_config
 from tests.support.gpu.cache_use import declare_cache_use
@@ -34,11 +34,13 @@ from tests.support.workers.engines import complete, settings_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real GPU")
 
-TEP4_DCP2, DEP2 = Layout(4, 4, context_ranks=2), Layout(2, 2, attention_dp=True)
+TEP4_DCP2, DEP2 = ParallelConfig(4, 4, dcp_size=2), ParallelConfig(2, 2, enable_attention_dp=True)
 SAMPLINGS = [
-    Sampling(),
-    Sampling(temperature=1.0, logprobs=2),
-    Sampling(temperature=0.7, top_p=0.9, top_k=5, presence_penalty=0.5, logit_bias=dict.fromkeys(range(256), 1.0)),
+    SamplingParams(),
+    SamplingParams(temperature=1.0, logprobs=2),
+    SamplingParams(
+        temperature=0.7, top_p=0.9, top_k=5, presence_penalty=0.5, logit_bias=dict.fromkeys(range(256), 1.0)
+    ),
 ]
 
 
@@ -55,7 +57,7 @@ def miniature(tmp_path_factory):
 def gpu_settings(model, layout, *, dspark):
     settings = settings_for(
         model,
-        layout=layout,
+        parallel_config=layout,
         dtype="bfloat16",
         kernels=KernelPolicy(capability=CAPABILITY),
         self_check=False,  # it compares values
@@ -64,13 +66,13 @@ def gpu_settings(model, layout, *, dspark):
         max_batch_size=2,
         max_num_tokens=8,
         max_seq_len=16,
-        page_size=4,
-        max_cache_tokens=16,
-        host_cache_bytes=2**22,
-        graph_batch_sizes=(1,),
+        tokens_per_block=4,
+        kv_cache_max_tokens=16,
+        host_cache_size=2**22,
+        cuda_graph_batch_sizes=(1,),
     )
     drafter = parse_drafter_config(drafter_config(settings.model, num_hidden_layers=1))
-    return replace(settings, drafter=drafter, draft_tokens=2, draft_backoff=False) if dspark else settings
+    return replace(settings, drafter=drafter, max_draft_len=2, draft_backoff=False) if dspark else settings
 
 
 def without_waiting(gpu, function):
@@ -87,10 +89,10 @@ def without_waiting(gpu, function):
 @pytest.mark.parametrize(("layout", "dspark"), [(TEP4_DCP2, True), (DEP2, False)], ids=["TEP4 DCP2 DSpark", "DEP2"])
 def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
     settings = gpu_settings(miniature, layout, dspark=dspark)
-    anything = SimpleNamespace(allowed=lambda: b"\xff" * settings.model.vocab, accept=bool, take_back=int)
-    with fake_mesh(layout, 1) as mesh, fake_gpu() as gpu:
-        rank = Rank(settings, 1, GPU)
-        rank.mesh = mesh
+    anything = SimpleNamespace(allowed=lambda: b"\xff" * settings.model.vocab_size, accept=bool, take_back=int)
+    with fake_mesh(layout, 1) as parallel_state, fake_gpu() as gpu:
+        rank = Worker(settings, 1, GPU)
+        rank.parallel_state = parallel_state
         for stage in (rank.try_bandwidth, rank.load, rank.allocate):
             gpu.current = FIRST_GPU  # each may come from a new thread
             stage()
@@ -107,7 +109,7 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
         scored = Request(id=6, prompt=[3] * 11, max_tokens=4, sampling=SAMPLINGS[1], score_prompt=True)
         outputs += complete(engine, [image, scored])
         outputs += complete(engine, [first])
-        status, load = rank.status(), engine.scheduler.load
+        status, load = rank.status(), engine.scheduler.stats
         rank.runner.close()
 
     assert [len(output.token_ids) for output in outputs] == [4] * 7
@@ -124,11 +126,11 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
 @pytest.mark.slow
 def test_the_self_checks_steps_run_on_the_torch_kernels(miniature, monkeypatch):
     monkeypatch.setattr(probe_steps, "_ON_GPU", probe_steps._INTERPRETED)
-    settings = replace(gpu_settings(miniature, TEP4_DCP2, dspark=True), page_size=64)
+    settings = replace(gpu_settings(miniature, TEP4_DCP2, dspark=True), tokens_per_block=64)
     with fake_gpu() as gpu:
         kernels = load_kernels(dict.fromkeys(OPERATORS, "torch"), GPU)
         torch.cuda.set_device(GPU)
-        steps = probe_steps.Trial(Rig(settings, Mesh(TEP4_DCP2, 1, GPU), kernels))
+        steps = probe_steps.ProbeSteps(ModelContext(settings, ParallelState(TEP4_DCP2, 1, GPU), kernels))
         for step in (*steps.steps[:3], *steps.steps[-2:]):  # those between repeat the warm-up's, and are slow here
             steps.run(step.plan)
     assert gpu.waits
@@ -138,9 +140,9 @@ def test_the_self_checks_steps_run_on_the_torch_kernels(miniature, monkeypatch):
 def serve_through_the_host_tier(miniature, monkeypatch):
     """Only with drafts is work on the pools still queued when a step has been read, and a transfer starts."""
     monkeypatch.setattr("kimi_launch.workers.worker.warm_up", lambda runner: None)
-    settings = replace(gpu_settings(miniature, Layout(1, 1), dspark=True), checkpoint=None)
+    settings = replace(gpu_settings(miniature, ParallelConfig(1, 1), dspark=True), checkpoint=None)
     with fake_gpu() as gpu:
-        rank = Rank(settings, 0, GPU)
+        rank = Worker(settings, 0, GPU)
         rank.load()
         rank.allocate()
         declare_cache_use(gpu, rank)
@@ -178,9 +180,9 @@ def test_the_host_tier_is_pinned_only_while_it_exists(miniature):
     """CUDA refuses to pin an address twice, and the next buffer is likely to get the same one."""
     settings = gpu_settings(miniature, DEP2, dspark=False)
     with fake_gpu() as gpu:
-        copier = Copier(Pools(settings, PoolSizes(4), GPU), Mesh(DEP2, 1, GPU), 4096)
-        assert gpu.registered == {copier.host.data_ptr(): 4096}
-        del copier
+        offload_worker = OffloadWorker(KVCacheTensors(settings, PoolSizes(4), GPU), ParallelState(DEP2, 1, GPU), 4096)
+        assert gpu.registered == {offload_worker.host.data_ptr(): 4096}
+        del offload_worker
         gc.collect()
         assert not gpu.registered
 
@@ -202,8 +204,8 @@ def on_the_first_gpu(x):
         (lambda x: torch.ones(4, device="cuda"), "makes a tensor on cuda$"),
         (lambda x: row_norm(x, torch.ones(4)), "kernel takes a tensor on cpu"),
         (on_the_first_gpu, "launched on cuda:0"),
-        (lambda x: CudaRecorder(GPU)(lambda: upload([1], torch.int32, GPU)), "with the host"),
-        (lambda x: CudaRecorder(GPU)(lambda: x.sum().item()), "cannot capture"),
+        (lambda x: CudaGraphCapturer(GPU)(lambda: upload([1], torch.int32, GPU)), "with the host"),
+        (lambda x: CudaGraphCapturer(GPU)(lambda: x.sum().item()), "cannot capture"),
     ],
 )
 def test_a_planted_fault_is_caught(fault, complaint):

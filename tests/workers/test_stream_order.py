@@ -13,15 +13,15 @@ import pytest
 import torch
 
 from kimi_launch.kernels.common.upload import Staged, upload
-from kimi_launch.workers.distributed.parallel_state import Mesh
-from kimi_launch.workers.runner.cuda_graphs import CudaRecorder, Graph
-from kimi_launch.workers.runner.kv_tensors import Pools
-from kimi_launch.workers.runner.offload import Copier
-from kimi_launch.workers.runner.results import Results
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.runner.cuda_graphs import CudaGraphCapturer, Graph
+from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
+from kimi_launch.workers.runner.offload import OffloadWorker
+from kimi_launch.workers.runner.results import StepResults
 from kimi_launch.workers.runner.sampling.logprobs import Scores
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.spec.parallel_config import Layout
-from kimi_launch.workers.step import CacheOrders, HostCopy, Transfer
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer
 from tests.support.gpu.fake_cuda import GPU, fake_gpu, fake_mesh
 from tests.support.gpu.fake_streams import Event, Stream
 from tests.support.gpu.kernel_writes import written_parameters
@@ -88,8 +88,8 @@ def read_what_a_kernel_writes():
 
 
 def read_what_a_collective_writes():
-    with fake_mesh(Layout(2, 2), 0) as mesh:
-        x = mesh.replica.all_reduce(settled(4))
+    with fake_mesh(ParallelConfig(2, 2), 0) as parallel_state:
+        x = parallel_state.attn_tp_group.all_reduce(settled(4))
         with torch.cuda.stream(side_stream()):
             x.sum()
 
@@ -126,7 +126,7 @@ def use_what_a_thread_uploads():
 
 
 def replay_two_graphs_of_one_pool_at_once():
-    recorder, x = CudaRecorder(GPU), settled(4)
+    recorder, x = CudaGraphCapturer(GPU), settled(4)
     first, second = recorder(lambda: x + 1), recorder(lambda: x + 2)
     first()
     with torch.cuda.stream(side_stream()):
@@ -135,12 +135,12 @@ def replay_two_graphs_of_one_pool_at_once():
 
 def record_a_graph():
     graph = Graph(lambda inputs: inputs[0].add_(1), [np.zeros(4, np.int32)], GPU)
-    graph.record(CudaRecorder(GPU))
+    graph.capture(CudaGraphCapturer(GPU))
     graph.run()
 
 
 def read_results(*, logprobs=False):
-    results = Results(ones(1).long(), ({0: 1}, Scores(ones(1), ones(1, 1), ones(1, 1))) if logprobs else None)
+    results = StepResults(ones(1).long(), ({0: 1}, Scores(ones(1), ones(1, 1), ones(1, 1))) if logprobs else None)
     results.fetch()
     results.read()
 
@@ -148,17 +148,17 @@ def read_results(*, logprobs=False):
 def transfer(*, to_host):
     """Slot 1 is written, copied either way, awaited as by a step with other work, and written again."""
     settings = settings_for(max_layers=1, max_batch_size=2)
-    pools = Pools(settings, PoolSizes(1), GPU)
+    pools = KVCacheTensors(settings, PoolSizes(1), GPU)
     size = sum(array[0].numel() for array in pools.byte_views("mamba"))
-    copier = Copier(pools, Mesh(settings.layout, 0, GPU), size)
+    offload_worker = OffloadWorker(pools, ParallelState(settings.parallel_config, 0, GPU), size)
     torch.cuda.synchronize()
-    moving = Transfer(7, to_host, [], [(1, HostCopy(None, (((0, size),),)))])
-    copier.before_step(CacheOrders(copies=[(2, 1)], transfers=[moving]))
-    copier.before_step(CacheOrders(copies=[(0, 2)]))  # other slots are free to use meanwhile
-    while not copier.ended([7], wait=False):
+    moving = KVTransfer(7, to_host, [], [(1, HostCopy(None, (((0, size),),)))])
+    offload_worker.before_step(CacheOps(copies=[(2, 1)], transfers=[moving]))
+    offload_worker.before_step(CacheOps(copies=[(0, 2)]))  # other slots are free to use meanwhile
+    while not offload_worker.ended([7], wait=False):
         pass
-    copier.before_step(CacheOrders(copies=[(2, 1)]))
-    return copier, moving
+    offload_worker.before_step(CacheOps(copies=[(2, 1)]))
+    return offload_worker, moving
 
 
 def without(owner, name, answer=None):
@@ -213,11 +213,11 @@ def test_it_passes_with_its_wait_and_is_caught_without(scenario, fault, complain
 
 def test_a_transfer_ends_at_once_only_for_a_step_that_waits():
     def scenario():
-        copier, moving = transfer(to_host=True)
-        copier.before_step(CacheOrders(transfers=[moving]))
-        assert copier.ended([7], wait=False) == {}
-        copier.before_step(CacheOrders(transfers=[moving]))
-        assert copier.ended([7], wait=True) == {7: True}
+        offload_worker, moving = transfer(to_host=True)
+        offload_worker.before_step(CacheOps(transfers=[moving]))
+        assert offload_worker.ended([7], wait=False) == {}
+        offload_worker.before_step(CacheOps(transfers=[moving]))
+        assert offload_worker.ended([7], wait=True) == {7: True}
 
     run(scenario)
 
@@ -253,7 +253,7 @@ def test_streams_may_share_what_they_only_read_and_may_write_interleaved_columns
 
 def test_a_graphs_result_holds_only_until_another_graph_of_its_pool_runs():
     def scenario(keep):
-        recorder, x = CudaRecorder(GPU), ones(4)
+        recorder, x = CudaGraphCapturer(GPU), ones(4)
         first, second = recorder(lambda: (x + 1) * 2), recorder(lambda: x + 2)
         result = keep(second())
         first()
@@ -267,7 +267,7 @@ def test_a_graphs_result_holds_only_until_another_graph_of_its_pool_runs():
 def test_a_graph_cannot_be_replayed_once_its_input_has_been_freed():
     def scenario():
         inputs = [ones(4)]
-        replay = CudaRecorder(GPU)(lambda: inputs[0] + 1)
+        replay = CudaGraphCapturer(GPU)(lambda: inputs[0] + 1)
         replay()
         inputs.clear()
         replay()

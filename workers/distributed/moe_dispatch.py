@@ -19,14 +19,14 @@ def run_on_expert_ranks(
     local_experts: LocalExperts,
     x: Tensor,
     routing: Routing,
-    rank_tokens: Sequence[int],
+    num_tokens_across_dp: Sequence[int],
     max_tokens: int,
 ) -> Tensor:
     """The whole routed sum for this rank's tokens, in pieces that bring a rank at most `max_tokens`.
 
     A token goes once to each rank, however many of its experts that rank holds. With 16 experts chosen
     over 16 ranks most ranks hold one, and leaving out the rest would make the splits depend on the
-    routing, which the host would have to wait for in every layer. They depend on `rank_tokens` alone.
+    routing, which the host would have to wait for in every layer. They depend on `num_tokens_across_dp` alone.
     """
     word = torch.int16 if x.itemsize == 2 else torch.int32  # a copy of single bytes would be slower
     x_row, id_row, weight_row = (part.view(word) for part in (x, routing.expert_ids, routing.weights))
@@ -36,8 +36,8 @@ def run_on_expert_ranks(
 
     piece = max(1, max_tokens // group.size)
     results = []
-    for first in range(0, max(rank_tokens), piece):
-        theirs = [min(max(tokens - first, 0), piece) for tokens in rank_tokens]
+    for first in range(0, max(num_tokens_across_dp), piece):
+        theirs = [min(max(tokens - first, 0), piece) for tokens in num_tokens_across_dp]
         mine = theirs[group.rank]
         copies = [mine] * group.size
         packed = torch.cat([field[first : first + mine].expand(group.size, -1, -1) for field in fields], dim=2)

@@ -12,9 +12,14 @@ import torch
 import torch.distributed as dist
 
 from kimi_launch.workers.distributed.group import Group
-from kimi_launch.workers.distributed.symmetric import BUFFER_BYTES, Unavailable, Unsupported, open_symmetric
+from kimi_launch.workers.distributed.symmetric import (
+    BUFFER_BYTES,
+    SymmetricMemoryUnavailable,
+    SymmetricMemoryUnsupported,
+    open_symmetric,
+)
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 
 # Idle ranks sleep in a collective, and a slow load keeps the others waiting in one. Deadlines are the
 # controller's job: it can name the rank that is behind, and end the others from outside.
@@ -25,39 +30,41 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Mesh:
-    layout: Layout
+class ParallelState:
+    parallel_config: ParallelConfig
     rank: int
     device: torch.device
-    world: Group = field(default_factory=Group)  # all ranks, for tensors on the device
-    host: Group = field(default_factory=Group)  # all ranks, for plans and counts on the CPU
-    context: Group = field(default_factory=Group)  # under DCP: the neighbours that share out the MLA pages
-    holders: Group = field(default_factory=Group)  # the ranks that hold the same pages as this one
+    world_group: Group = field(default_factory=Group)  # all ranks, for tensors on the device
+    cpu_group: Group = field(default_factory=Group)  # all ranks, for plans and counts on the CPU
+    dcp_group: Group = field(default_factory=Group)  # under DCP: the neighbours that share out the MLA pages
+    kv_replica_group: Group = field(default_factory=Group)  # the ranks that hold the same pages as this one
     symmetric_fault: str | None = None  # why symmetric memory failed, on hardware that should have it
 
     @property
-    def replica(self) -> Group:
+    def attn_tp_group(self) -> Group:
         """The ranks that split this one's heads, dense widths and vocabulary."""
-        return Group() if self.layout.attention_dp else self.world
+        return Group() if self.parallel_config.enable_attention_dp else self.world_group
 
     @property
-    def replica_host(self) -> Group:
+    def attn_tp_cpu_group(self) -> Group:
         """The ranks that follow the same step plans, on the CPU."""
-        return Group() if self.layout.attention_dp else self.host
+        return Group() if self.parallel_config.enable_attention_dp else self.cpu_group
 
     def progress(self) -> tuple[int, bool]:
         """The collectives over all ranks that this one has entered, and whether it is inside any."""
-        waiting = any(group.waiting for group in (self.world, self.host, self.context, self.holders))
-        return sum(group.entered for group in {self.world, self.host}), waiting
+        waiting = any(
+            group.waiting for group in (self.world_group, self.cpu_group, self.dcp_group, self.kv_replica_group)
+        )
+        return sum(group.entered for group in {self.world_group, self.cpu_group}), waiting
 
 
-def try_bandwidth(mesh: Mesh) -> float:
+def try_bandwidth(parallel_state: ParallelState) -> float:
     """An all-reduce's bus bandwidth, as nccl-tests defines it, in bytes a second."""
-    on_gpu, ranks, best_s = mesh.device.type == "cuda", mesh.world.size, math.inf
-    x = torch.zeros(2**26 if on_gpu else 2**18, device=mesh.device)
+    on_gpu, ranks, best_s = parallel_state.device.type == "cuda", parallel_state.world_group.size, math.inf
+    x = torch.zeros(2**26 if on_gpu else 2**18, device=parallel_state.device)
     for _ in range(3):  # the first also opens the connections
         began = time.perf_counter()
-        mesh.world.all_reduce(x)[0].item()
+        parallel_state.world_group.all_reduce(x)[0].item()
         best_s = min(best_s, time.perf_counter() - began)
     return x.nbytes * 2 * (ranks - 1) / ranks / best_s
 
@@ -77,34 +84,46 @@ def open_rendezvous(address: str) -> dist.TCPStore:
     )
 
 
-def connect(layout: Layout, rank: int, device: torch.device, address: str, port: int, symmetric: bool = True) -> Mesh:
+def connect(
+    parallel_config: ParallelConfig, rank: int, device: torch.device, address: str, port: int, symmetric: bool = True
+) -> ParallelState:
     """Join the other ranks, and try a collective before any time is spent on the load.
 
     With `symmetric`, TEP's small all-reduces use symmetric memory where all ranks can.
     """
-    if layout.ranks == 1:
-        return Mesh(layout, rank, device)
+    if parallel_config.world_size == 1:
+        return ParallelState(parallel_config, rank, device)
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         _nccl_backend() if on_gpu else "gloo",
         store=dist.TCPStore(address, port, timeout=RENDEZVOUS_DEADLINE),
         rank=rank,
-        world_size=layout.ranks,
+        world_size=parallel_config.world_size,
         timeout=RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE,
         device_id=device if on_gpu else None,
     )
     world = Group(dist.group.WORLD)
     host = Group(dist.new_group(backend="gloo", timeout=NO_DEADLINE)) if on_gpu else world
     counted = int(world.all_reduce(torch.ones(1, device=device)).item())
-    if counted != layout.ranks:
-        raise LaunchError(f"a trial all-reduce over {layout.ranks} ranks counted {counted}; check the network")
+    if counted != parallel_config.world_size:
+        raise LaunchError(
+            f"a trial all-reduce over {parallel_config.world_size} ranks counted {counted}; check the network"
+        )
     symmetric_fault = None
-    if not layout.attention_dp:  # DEP's steps have no all-reduce
+    if not parallel_config.enable_attention_dp:  # DEP's steps have no all-reduce
         world, symmetric_fault = _with_symmetric_memory(world, host, device, symmetric)
-    ranks, context, timeout = range(layout.ranks), layout.context_ranks, RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE
+    ranks, context, timeout = (
+        range(parallel_config.world_size),
+        parallel_config.dcp_size,
+        RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE,
+    )
     neighbours = _subgroup(world, [ranks[first : first + context] for first in ranks[::context]], timeout)
-    holders = Group() if layout.attention_dp else _subgroup(world, [ranks[i::context] for i in range(context)], timeout)
-    return Mesh(layout, rank, device, world, host, neighbours, holders, symmetric_fault)
+    holders = (
+        Group()
+        if parallel_config.enable_attention_dp
+        else _subgroup(world, [ranks[i::context] for i in range(context)], timeout)
+    )
+    return ParallelState(parallel_config, rank, device, world, host, neighbours, holders, symmetric_fault)
 
 
 def _nccl_backend() -> str:
@@ -123,9 +142,9 @@ def _with_symmetric_memory(world: Group, host: Group, device: torch.device, want
     assert handle is not None
     try:
         all_reduce = open_symmetric(handle, host, device, wanted)
-    except Unavailable as reason:
+    except SymmetricMemoryUnavailable as reason:
         logger.info("all-reduces use %s, not symmetric memory: %s", world.all_reduce_backend, reason)
-        return world, None if isinstance(reason, Unsupported) else str(reason)
+        return world, None if isinstance(reason, SymmetricMemoryUnsupported) else str(reason)
     logger.info("all-reduces of up to %d MiB use symmetric memory, which passed its trial", BUFFER_BYTES // 2**20)
     return Group(handle, all_reduce), None
 

@@ -36,11 +36,11 @@ IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
 T = TypeVar("T")
 
 
-class Unavailable(Exception):
+class SymmetricMemoryUnavailable(Exception):
     """Why symmetric memory cannot be used. `open_symmetric` raises it on all ranks or on none."""
 
 
-class Unsupported(Unavailable):
+class SymmetricMemoryUnsupported(SymmetricMemoryUnavailable):
     """The recipe or the hardware rules symmetric memory out, so nothing has failed."""
 
 
@@ -82,16 +82,16 @@ class Place(NamedTuple):
 
 def open_symmetric(handle: dist.ProcessGroup, host: Group, device: torch.device, wanted: bool) -> SymmetricAllReduce:
     """On all ranks at once. They agree over `host` between any two steps."""
-    place = _together(host, partial(_find_place, device, wanted), Unsupported)
+    place = _together(host, partial(_find_place, device, wanted), SymmetricMemoryUnsupported)
     places = host.gather_objects(place)
     nodes, fabrics = {each.node for each in places}, {each.fabric for each in places}
     # Torch would try to pass file descriptors between the nodes, and some ranks would wait for them for ever.
     if len(nodes) > 1 and (len(fabrics) > 1 or None in fabrics):
-        raise Unsupported(f"the {len(nodes)} nodes are not in one NVLink domain with IMEX channels")
+        raise SymmetricMemoryUnsupported(f"the {len(nodes)} nodes are not in one NVLink domain with IMEX channels")
     buffer = _together(host, partial(_allocate, device))
     with _store_deadline(handle, MAPPING_DEADLINE):
         multicast_address = _together(host, partial(_map_peers, buffer, handle))
-    _together(host, partial(_require_multicast, multicast_address), Unsupported)
+    _together(host, partial(_require_multicast, multicast_address), SymmetricMemoryUnsupported)
     all_reduce = SymmetricAllReduce(buffer, host.size)
     for dtype in DTYPES:
         for size_bytes in (64 * VECTOR_BYTES, BUFFER_BYTES):
@@ -109,7 +109,9 @@ def _attempt(host: Group, step: Callable[[], T]) -> tuple[list[T], dict[int, str
     return results, {rank: each for rank, each in enumerate(host.gather_objects(failure)) if each}
 
 
-def _together(host: Group, step: Callable[[], T], error: type[Unavailable] = Unavailable) -> T:
+def _together(
+    host: Group, step: Callable[[], T], error: type[SymmetricMemoryUnavailable] = SymmetricMemoryUnavailable
+) -> T:
     results, failures = _attempt(host, step)
     if failures:
         raise error(_describe(failures))
@@ -124,16 +126,16 @@ def _describe(failures: dict[int, str]) -> str:
 
 def _find_place(device: torch.device, wanted: bool) -> Place:
     if not wanted:
-        raise Unavailable("it is switched off by kernels.all_reduce")
+        raise SymmetricMemoryUnavailable("it is switched off by kernels.all_reduce")
     return _place_of(device)
 
 
 def _place_of(device: torch.device) -> Place:
     if device.type != "cuda":
-        raise Unavailable("it needs GPUs")
+        raise SymmetricMemoryUnavailable("it needs GPUs")
     gpu = torch.cuda.get_device_properties(device)
     if gpu.major not in (9, 10):
-        raise Unavailable(f"a GPU of compute capability {gpu.major}.{gpu.minor} has no NVLink multicast")
+        raise SymmetricMemoryUnavailable(f"a GPU of compute capability {gpu.major}.{gpu.minor} has no NVLink multicast")
     return Place(socket.gethostname(), fabric_of(f"GPU-{gpu.uuid}"))
 
 
@@ -165,7 +167,7 @@ def _map_peers(buffer: Tensor, handle: dist.ProcessGroup) -> int:
 def _require_multicast(address: int) -> None:
     # Also for methods that use no multicast: it proves NVLink, without which their atomic signals may never arrive.
     if not address:
-        raise Unavailable("the GPUs have no NVLink multicast")
+        raise SymmetricMemoryUnavailable("the GPUs have no NVLink multicast")
 
 
 @contextmanager
@@ -192,18 +194,18 @@ def _try_out(all_reduce: SymmetricAllReduce, handle: dist.ProcessGroup, host: Gr
     # Nothing may wait for the device until all ranks have launched: these kernels spin with no deadline.
     sums, failures = _attempt(host, partial(all_reduce, x, handle))
     if len(failures) == host.size:
-        raise Unavailable(_describe(failures))
+        raise SymmetricMemoryUnavailable(_describe(failures))
     if failures:
         raise LaunchError(
             f"a trial all-reduce in symmetric memory failed on {len(failures)} of {host.size} ranks, and the others"
             f" cannot stop waiting: {_describe(failures)}; avoid it with --set kernels.all_reduce=nccl"
         )
     if len(set(host.gather_objects(_together(host, partial(_checked_digest, sums[0], expected))))) > 1:
-        raise Unavailable(f"a trial sum of {x.nbytes} bytes of {x.dtype} differs between the ranks")
+        raise SymmetricMemoryUnavailable(f"a trial sum of {x.nbytes} bytes of {x.dtype} differs between the ranks")
 
 
 def _checked_digest(summed: Tensor, expected: Tensor) -> bytes:
     summed = summed.cpu()
     if not torch.equal(summed[::2], expected[::2]):
-        raise Unavailable(f"a trial sum of {summed.nbytes} bytes of {summed.dtype} differs from NCCL's")
+        raise SymmetricMemoryUnavailable(f"a trial sum of {summed.nbytes} bytes of {summed.dtype} differs from NCCL's")
     return hashlib.sha256(summed.view(torch.uint8).numpy().tobytes()).digest()

@@ -2,11 +2,11 @@
 
 import gc
 
-from kimi_launch.workers.engine.sync import Lockstep
-from kimi_launch.workers.messages import Command, Mailbox, Output, Report
-from kimi_launch.workers.runner.model_runner import Runner, Step
+from kimi_launch.workers.engine.sync import StepSync
+from kimi_launch.workers.messages import EngineChannel, EngineCoreInput, EngineCoreOutputs, RequestOutput
+from kimi_launch.workers.runner.model_runner import ModelRunner, PendingStep
 from kimi_launch.workers.scheduler.scheduler import Scheduler
-from kimi_launch.workers.step import StepPlan
+from kimi_launch.workers.step import SchedulerOutput
 
 _OBJECTS_A_REQUEST = 32  # that a step makes and drops again, with room to spare
 
@@ -17,42 +17,42 @@ def keep_collector_out_of_steps(max_batch_size: int) -> None:
     gc.set_threshold(youngest and max(youngest, _OBJECTS_A_REQUEST * max_batch_size), *older)
 
 
-class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, lockstep: Lockstep) -> None:
+class EngineCore:
+    def __init__(self, scheduler: Scheduler, runner: ModelRunner, step_sync: StepSync) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.lockstep = lockstep
-        self._ahead: Step | None = None
+        self.step_sync = step_sync
+        self._ahead: PendingStep | None = None
 
-    def step(self) -> list[Output]:
+    def step(self) -> list[RequestOutput]:
         """Where it can, this starts the next step before it waits for this one, so that the device is never idle."""
         step = self._ahead or self._start(self.scheduler.schedule())
         following = self.scheduler.schedule_ahead(step.plan)
         self._ahead = self._start(following) if following else None
-        return self.scheduler.commit(step.plan, self.runner.finish(step))
+        return self.scheduler.update_from_output(step.plan, self.runner.finish(step))
 
-    def serve(self, mailbox: Mailbox) -> None:
+    def serve(self, channel: EngineChannel) -> None:
         """Take steps while there are requests and sleep while there are none, until told to stop."""
         keep_collector_out_of_steps(self.scheduler.settings.max_batch_size)
-        reported = self.scheduler.load
-        while not self.lockstep.stopped:
-            commands = mailbox.receive(wait=self.lockstep.may_sleep)
+        reported = self.scheduler.stats
+        while not self.step_sync.stopped:
+            commands = channel.receive(wait=self.step_sync.may_sleep)
             for command in commands:
                 self._obey(command)
             steps, outputs = self.runner.steps, self.step()
-            load, events = self.scheduler.load, self.scheduler.cache.tiers.tree.take_events()
+            load, events = self.scheduler.stats, self.scheduler.kv_cache_manager.block_pool.tree.take_events()
             # A step that only waited for a transfer shows no progress, so it is not reported as if it did.
             progressed = load.running and self.runner.steps > steps
-            if outputs or events or progressed or load != reported or any(command.cancel for command in commands):
-                mailbox.send(Report(outputs, load, events))
+            if outputs or events or progressed or load != reported or any(command.aborted_ids for command in commands):
+                channel.send(EngineCoreOutputs(outputs, load, events))
                 reported = load
 
-    def _start(self, plan: StepPlan) -> Step:
-        return self.runner.start(self.lockstep.share(plan, has_requests=self.scheduler.has_requests))
+    def _start(self, plan: SchedulerOutput) -> PendingStep:
+        return self.runner.start(self.step_sync.share(plan, has_requests=self.scheduler.has_requests))
 
-    def _obey(self, command: Command) -> None:
-        self.lockstep.note(command)
-        for request in command.submit:
-            self.scheduler.submit(request)
-        for request_id in command.cancel:
-            self.scheduler.cancel(request_id)
+    def _obey(self, command: EngineCoreInput) -> None:
+        self.step_sync.note(command)
+        for request in command.new_requests:
+            self.scheduler.add_request(request)
+        for request_id in command.aborted_ids:
+            self.scheduler.abort_request(request_id)

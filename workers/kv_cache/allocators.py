@@ -113,8 +113,8 @@ class HostSpace:
     """The host buffers of a replica's ranks. Those of one owner hold the same units, at the same offsets."""
 
     def __init__(self, settings: EngineSettings) -> None:
-        self._arenas = [Arena(settings.host_cache_bytes) for _ in range(settings.layout.context_ranks)]
-        self._ranks_each = settings.layout.page_holders
+        self._arenas = [Arena(settings.host_cache_size) for _ in range(settings.parallel_config.dcp_size)]
+        self._ranks_each = settings.parallel_config.num_kv_replicas
         self._page_bytes = host_page_bytes(settings)
         self._state_bytes = unit_bytes(settings, "mamba")
 

@@ -26,16 +26,16 @@ class Block:
     host_state: HostCopy | None = None
     sparse: bool = False  # its checkpoint is a periodic one that nobody has resumed from
     backed_up: bool = False  # its checkpoint has had its turn to go to the host, since it was last used
-    users: int = 0  # sequences and transfers that need its page
-    state_users: int = 0  # transfers that need its checkpoint
-    listed: bool = True  # else it is out of the tree, and waits only for its users to go
+    ref_count: int = 0  # sequences and transfers that need its page
+    state_ref_count: int = 0  # transfers that need its checkpoint
+    in_tree: bool = True  # else it is out of the tree, and waits only for its users to go
 
     @property
     def resumable(self) -> bool:
         return self.slot is not None or self.host_state is not None
 
 
-class BlockTree:
+class PrefixTree:
     def __init__(self, detail: Literal["none", "hashes", "full"]) -> None:
         self.blocks: dict[bytes, Block] = {}
         self._detail = detail
@@ -67,7 +67,7 @@ class BlockTree:
             for unit, kind, medium in held:
                 if unit is not None:
                     self.announce(block, kind, medium, stored=False)
-            block.listed = False
+            block.in_tree = False
             block.children.clear()
             del self.blocks[block.digest]
         if root.parent:
@@ -76,7 +76,7 @@ class BlockTree:
 
     def announce(self, block: Block, kind: EventKind, medium: Medium, *, stored: bool) -> None:
         """Extends the last event where it can, so that a long prefix takes one."""
-        if self._detail == "none" or not block.listed:
+        if self._detail == "none" or not block.in_tree:
             return
         parent = event_hash(block.parent.digest) if stored and block.parent else None
         event = self._events[-1] if self._events else None
@@ -113,4 +113,4 @@ class EvictionOrder:
         return chain(self._sparse, self._others)
 
     def next_victim(self) -> Block | None:
-        return next((block for block in self if not block.state_users), None)
+        return next((block for block in self if not block.state_ref_count), None)

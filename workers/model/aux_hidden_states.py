@@ -8,7 +8,7 @@ from kimi_launch.kernels.dense.linear import linear
 from kimi_launch.workers.model.layers.attn_res import BlockInput, ResidualStream
 
 
-class TapSum:
+class AuxHiddenStates:
     """For one forward pass. Projecting each tap as it comes spares a buffer as wide as all of them."""
 
     def __init__(self, projections: Mapping[int, Tensor], *, mixture: bool) -> None:

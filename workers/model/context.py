@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 from kimi_launch.kernels.registry.suite import Kernels
-from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
 @dataclass(frozen=True)
-class Rig:
+class ModelContext:
     settings: EngineSettings
-    mesh: Mesh
+    parallel_state: ParallelState
     kernels: Kernels
 
     @property

@@ -16,16 +16,16 @@ from kimi_launch.kernels.dense.linear import linear, per_head_product
 from kimi_launch.kernels.mla.cache_rows import store_rows
 from kimi_launch.kernels.sampling import Noise
 from kimi_launch.workers.distributed.dcp import attend_at_owners
-from kimi_launch.workers.model.aux_hidden_states import TapSum
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.model.aux_hidden_states import AuxHiddenStates
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.forward_batch import LayerArrays
-from kimi_launch.workers.model.layers.embedding import Vocabulary
+from kimi_launch.workers.model.layers.embedding import VocabParallelEmbedding
 from kimi_launch.workers.model.layers.rope import Rope, rotate
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 
 
-class Context(NamedTuple):
+class DraftKV(NamedTuple):
     """The cached rows that each sequence's block sees."""
 
     arrays: LayerArrays
@@ -36,30 +36,32 @@ class Context(NamedTuple):
 class BlockAttention:
     """MLA with rotary keys, in which a block's tokens all see the whole context and each other."""
 
-    def __init__(self, rig: Rig, config: DrafterConfig, weights: Weights, rope: Rope, layer: int) -> None:
+    def __init__(self, ctx: ModelContext, config: DrafterConfig, weights: Weights, rope: Rope, layer: int) -> None:
         self.layer = layer  # among the cache's, where the drafter's follow the target's
-        self.rig, self.shape, self.eps = rig, config.mla, config.eps
-        self.heads = self.shape.heads // rig.mesh.replica.size
-        self.scale = (self.shape.nope_dim + self.shape.rope_dim) ** -0.5 * rope.score_factor
+        self.ctx, self.shape, self.eps = ctx, config.mla, config.rms_norm_eps
+        self.heads = self.shape.num_attention_heads // ctx.parallel_state.attn_tp_group.size
+        self.scale = (self.shape.qk_nope_head_dim + self.shape.qk_rope_head_dim) ** -0.5 * rope.score_factor
         self.in_proj = weights["in_proj"]
         self.sections = weights.sections("in_proj")
         self.row_proj = self.in_proj[self.sections[0] :]
         self.query_norm = weights.get("query_norm")
         self.query_up = weights.get("query_up")
         self.latent_norm = weights["latent_norm"]
-        kv_up = weights["kv_up"].view(self.heads, -1, self.shape.latent)
-        self.key_up, self.value_up = kv_up.split([self.shape.nope_dim, self.shape.value_dim], dim=1)
+        kv_up = weights["kv_up"].view(self.heads, -1, self.shape.kv_lora_rank)
+        self.key_up, self.value_up = kv_up.split([self.shape.qk_nope_head_dim, self.shape.v_head_dim], dim=1)
         self.out_proj = weights["out_proj"]
 
     def remember(self, x: Tensor, turns: Tensor, arrays: LayerArrays, places: Tensor) -> None:
         store_rows(arrays[self.layer][0], places, self._row(linear(x, self.row_proj), turns))
 
-    def __call__(self, x: Tensor, turns: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, turns: Tensor, context: DraftKV) -> Tensor:
         shape, sequences = self.shape, len(context.lengths)
         query, row = linear(x, self.in_proj).split(self.sections, dim=1)
         if self.query_up is not None:
             query = linear(F.rms_norm(query, query.shape[1:], self.query_norm, self.eps), self.query_up)
-        own, shared = query.unflatten(1, (self.heads, -1)).split([shape.nope_dim, shape.rope_dim], dim=2)
+        own, shared = query.unflatten(1, (self.heads, -1)).split(
+            [shape.qk_nope_head_dim, shape.qk_rope_head_dim], dim=2
+        )
         folded = torch.cat([per_head_product(own, self.key_up), rotate(shared, turns[:, None])], dim=2)
         # A block's tokens share one length, so they go to the kernel as further heads of one token.
         folded = folded.view(sequences, -1, shape.row_width)
@@ -67,47 +69,55 @@ class BlockAttention:
 
         def attend(queries: Tensor) -> tuple[Tensor, Tensor]:
             (pages,) = context.arrays[self.layer]
-            return self.rig.kernels.mla_decode(queries, pages, context.table, context.lengths, shape.latent, self.scale)
+            return self.ctx.kernels.mla_decode(
+                queries, pages, context.table, context.lengths, shape.kv_lora_rank, self.scale
+            )
 
-        cached, owners_lse = attend_at_owners(self.rig.mesh.context, attend, folded)
+        cached, owners_lse = attend_at_owners(self.ctx.parallel_state.dcp_group, attend, folded)
         scores = torch.cat([owners_lse.permute(1, 2, 0), (folded.float() @ block.mT).mul_(self.scale)], dim=2)
         of_context, of_block = scores.softmax(dim=2).split([len(owners_lse), block.shape[1]], dim=2)
-        mixed = torch.baddbmm(cached * of_context.sum(dim=2, keepdim=True), of_block, block[..., : shape.latent])
+        mixed = torch.baddbmm(cached * of_context.sum(dim=2, keepdim=True), of_block, block[..., : shape.kv_lora_rank])
         heads = per_head_product(mixed.to(x.dtype).view(len(x), self.heads, -1), self.value_up.mT)
-        return self.rig.mesh.replica.all_reduce(linear(heads.flatten(1), self.out_proj))
+        return self.ctx.parallel_state.attn_tp_group.all_reduce(linear(heads.flatten(1), self.out_proj))
 
     def _row(self, projected: Tensor, turns: Tensor) -> Tensor:
-        latent, key = projected.split([self.shape.latent, self.shape.rope_dim], dim=1)
+        latent, key = projected.split([self.shape.kv_lora_rank, self.shape.qk_rope_head_dim], dim=1)
         return torch.cat([F.rms_norm(latent, latent.shape[1:], self.latent_norm, self.eps), rotate(key, turns)], dim=1)
 
 
 class DraftLayer:
-    def __init__(self, rig: Rig, config: DrafterConfig, weights: Weights, rope: Rope, layer: int) -> None:
-        self.replica, self.eps = rig.mesh.replica, config.eps
+    def __init__(self, ctx: ModelContext, config: DrafterConfig, weights: Weights, rope: Rope, layer: int) -> None:
+        self.replica, self.eps = ctx.parallel_state.attn_tp_group, config.rms_norm_eps
         self.attention_norm = weights["input_layernorm.weight"]
-        self.attention = BlockAttention(rig, config, weights.under("attention"), rope, layer)
+        self.attention = BlockAttention(ctx, config, weights.under("attention"), rope, layer)
         self.ffn_norm = weights["post_attention_layernorm.weight"]
         self.activation = Activation(None)  # SiLU, whatever the target's is
         self.gate_up, self.down = weights["ffn.gate_up"], weights["ffn.down"]
 
-    def __call__(self, x: Tensor, turns: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, turns: Tensor, context: DraftKV) -> Tensor:
         x = x + self.attention(F.rms_norm(x, x.shape[1:], self.attention_norm, self.eps), turns, context)
         gated = self.activation(linear(F.rms_norm(x, x.shape[1:], self.ffn_norm, self.eps), self.gate_up))
         return x + self.replica.all_reduce(linear(gated, self.down))
 
 
 class DSpark:
-    def __init__(self, rig: Rig, config: DrafterConfig, weights: Weights, vocabulary: Vocabulary) -> None:
-        self.rig, self.config = rig, config
+    def __init__(
+        self, ctx: ModelContext, config: DrafterConfig, weights: Weights, vocabulary: VocabParallelEmbedding
+    ) -> None:
+        self.ctx, self.config = ctx, config
         self.vocabulary = vocabulary  # the target's
-        self.rope = Rope(config, rig.mesh.device)
+        self.rope = Rope(config, ctx.parallel_state.device)
         self.tap_projections = dict(
-            zip(config.taps, weights["context_proj.weight"].chunk(len(config.taps), 1), strict=True)
+            zip(
+                config.target_layer_ids,
+                weights["context_proj.weight"].chunk(len(config.target_layer_ids), 1),
+                strict=True,
+            )
         )
         self.context_norm = weights["context_norm.weight"]
         self.layers = [
-            DraftLayer(rig, config, weights.under(f"layers.{index}"), self.rope, len(rig.config.layers) + index)
-            for index in range(config.layers)
+            DraftLayer(ctx, config, weights.under(f"layers.{index}"), self.rope, len(ctx.config.layer_types) + index)
+            for index in range(config.num_hidden_layers)
         ]
         self.final_norm = weights["final_norm.weight"]
         self.markov_in = weights["markov_head.markov_w1.weight"]
@@ -115,23 +125,26 @@ class DSpark:
         self.confidence = weights.get("confidence_head.proj.weight")
         self.confidence_bias = weights.get("confidence_head.proj.bias")
 
-    def taps(self) -> TapSum:
-        return TapSum(self.tap_projections, mixture=self.config.tap_reading == "mixture")
+    def taps(self) -> AuxHiddenStates:
+        return AuxHiddenStates(self.tap_projections, mixture=self.config.tap_reading == "mixture")
 
-    def remember(self, tapped: Tensor, positions: Tensor, places: Tensor, arrays: LayerArrays) -> None:
+    def write_context_kv(self, tapped: Tensor, positions: Tensor, places: Tensor, arrays: LayerArrays) -> None:
         """Cache the context rows of tokens that the target has processed."""
-        x, turns = F.rms_norm(tapped, tapped.shape[1:], self.context_norm, self.config.eps), self.rope.turns(positions)
+        x, turns = (
+            F.rms_norm(tapped, tapped.shape[1:], self.context_norm, self.config.rms_norm_eps),
+            self.rope.turns(positions),
+        )
         for layer in self.layers:
             layer.attention.remember(x, turns, arrays, places)
 
     def draft(
-        self, block: Tensor, positions: Tensor, context: Context, noise: Sequence[Noise | None]
+        self, block: Tensor, positions: Tensor, context: DraftKV, noise: Sequence[Noise | None]
     ) -> tuple[Tensor, Tensor]:
         """Drafts, and the chance of each given its predecessors. All tensors are [sequences, K]."""
         x, turns = self.vocabulary.embed(block.flatten()), self.rope.turns(positions.flatten())
         for layer in self.layers:
             x = layer(x, turns, context)
-        hidden = F.rms_norm(x, x.shape[1:], self.final_norm, self.config.eps)
+        hidden = F.rms_norm(x, x.shape[1:], self.final_norm, self.config.rms_norm_eps)
         scores = self.vocabulary.logits(hidden).unflatten(0, block.shape)
 
         share, drafts, previous = self.vocabulary.share, [block[:, 0]], []

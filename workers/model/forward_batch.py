@@ -8,36 +8,36 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from kimi_launch.kernels.common.runs import Runs
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.runs import VerifyMetadata
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.workers.distributed.dcp import PageShares
 
 LayerArrays = Mapping[int, tuple[Tensor, ...]]  # a pool's arrays, by layer
 
 
 @dataclass(frozen=True)
-class StateAccess:
+class KDAMetadata:
     """Where the batch's KDA states are."""
 
     arrays: LayerArrays  # (convolution windows, states)
     decode_slots: Tensor  # int32: of the decodes that follow the runs
     prefill_slots: Tensor  # int32 [spans]
-    runs: Runs | None = None
+    runs: VerifyMetadata | None = None
     records: LayerArrays = field(default_factory=dict)  # as `Records`
 
 
 @dataclass(frozen=True)
-class PrefillRead:
+class MLAPrefillMetadata:
     """The pages that one call of the prefill kernel attends to."""
 
     rows: slice  # of the batch
-    spans: Spans
+    spans: PrefillMetadata
     table: Tensor  # int32 [spans, width]
     shares: PageShares | None = None  # under DCP: what to gather into the temporary pool that `table` refers to
 
 
 @dataclass(frozen=True)
-class PageAccess:
+class MLAMetadata:
     """Where the batch's MLA rows are.
 
     Under DCP a decode's table and length cover only the rows that this rank holds, which may be none, and a
@@ -45,10 +45,10 @@ class PageAccess:
     """
 
     arrays: LayerArrays  # (pages,)
-    new_rows: Tensor  # int64 [tokens]: page * page size + offset
+    slot_mapping: Tensor  # int64 [tokens]: page * page size + offset
     decode_table: Tensor  # int32 [decodes, width]
-    decode_lengths: Tensor  # int32 [decodes], the new token included
-    prefills: Sequence[PrefillRead]  # the batch's spans, in order
+    decode_seq_lens: Tensor  # int32 [decodes], the new token included
+    prefills: Sequence[MLAPrefillMetadata]  # the batch's spans, in order
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class ImageRows:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Batch:
+class ForwardBatch:
     """A cache group's metadata may be None, as when memory is profiled before the pools exist. Its layers
     then run their projections, touch no state, and attend to nothing.
     """
@@ -68,11 +68,11 @@ class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor | None = None  # [tokens]; only a drafter has a use for them
     decodes: int = 0
-    spans: Spans | None = None
-    states: StateAccess | None = None
-    pages: PageAccess | None = None
+    spans: PrefillMetadata | None = None
+    kda: KDAMetadata | None = None
+    mla: MLAMetadata | None = None
     images: ImageRows | None = None
-    rank_tokens: tuple[int, ...] = ()  # under DEP: every rank's tokens in this step
+    num_tokens_across_dp: tuple[int, ...] = ()  # under DEP: every rank's tokens in this step
 
     @property
     def decode_rows(self) -> slice:

@@ -2,32 +2,32 @@
 
 from torch import Tensor
 
-from kimi_launch.workers.model.aux_hidden_states import TapSum
-from kimi_launch.workers.model.context import Rig
-from kimi_launch.workers.model.forward_batch import Batch
+from kimi_launch.workers.model.aux_hidden_states import AuxHiddenStates
+from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.model.forward_batch import ForwardBatch
 from kimi_launch.workers.model.layers.attn_res import BlockInput, ResidualStream
-from kimi_launch.workers.model.layers.embedding import Vocabulary
-from kimi_launch.workers.model.layers.kda import DeltaAttention
-from kimi_launch.workers.model.layers.mla import LatentAttention
-from kimi_launch.workers.model.layers.mlp import FeedForward
-from kimi_launch.workers.model.layers.moe import MixtureOfExperts
+from kimi_launch.workers.model.layers.embedding import VocabParallelEmbedding
+from kimi_launch.workers.model.layers.kda import KimiDeltaAttention
+from kimi_launch.workers.model.layers.mla import MLAAttention
+from kimi_launch.workers.model.layers.mlp import MLP
+from kimi_launch.workers.model.layers.moe import KimiMoE
 from kimi_launch.workers.model.vision import VisionTower
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.memory.sizing import image_rows
 
 
-class DecoderLayer:
-    def __init__(self, rig: Rig, weights: Weights, index: int) -> None:
-        config = rig.config
-        attention = DeltaAttention if config.layers[index] == "kda" else LatentAttention
-        ffn = FeedForward if index < config.dense_layers else MixtureOfExperts
-        self.starts_block = config.residual_block is not None and index % config.residual_block == 0
+class KimiDecoderLayer:
+    def __init__(self, ctx: ModelContext, weights: Weights, index: int) -> None:
+        config = ctx.config
+        attention = KimiDeltaAttention if config.layer_types[index] == "kda" else MLAAttention
+        ffn = MLP if index < config.first_k_dense_replace else KimiMoE
+        self.starts_block = config.attn_res_block_size is not None and index % config.attn_res_block_size == 0
         self.attention_input = BlockInput(weights.under("attention_input"))
-        self.attention = attention(rig, weights.under("attention"), index)
+        self.attention = attention(ctx, weights.under("attention"), index)
         self.ffn_input = BlockInput(weights.under("ffn_input"))
-        self.ffn = ffn(rig, weights.under("ffn"))
+        self.ffn = ffn(ctx, weights.under("ffn"))
 
-    def __call__(self, stream: ResidualStream, batch: Batch) -> None:
+    def __call__(self, stream: ResidualStream, batch: ForwardBatch) -> None:
         x = stream.read(self.attention_input)
         if self.starts_block:
             stream.snapshot()
@@ -35,23 +35,27 @@ class DecoderLayer:
         stream.add(self.ffn(stream.read(self.ffn_input), batch))
 
 
-class Decoder:
-    def __init__(self, rig: Rig, weights: Weights) -> None:
-        config = rig.config
-        self.rig = rig
-        self.vocabulary = Vocabulary(rig, weights)
-        self.layers = [DecoderLayer(rig, weights.under(f"layers.{i}"), i) for i in range(len(config.layers))]
+class KimiModel:
+    def __init__(self, ctx: ModelContext, weights: Weights) -> None:
+        config = ctx.config
+        self.ctx = ctx
+        self.embedding = VocabParallelEmbedding(ctx, weights)
+        self.layers = [KimiDecoderLayer(ctx, weights.under(f"layers.{i}"), i) for i in range(len(config.layer_types))]
         self.output = BlockInput(weights.under("output"))
-        self.bank = weights["embed"].new_empty(config.bank_rows, rig.settings.max_num_tokens, config.hidden)
+        self.block_residuals = weights["embed"].new_empty(
+            config.num_block_residuals, ctx.settings.max_num_tokens, config.hidden_size
+        )
         self.tower = VisionTower(config.vision, weights) if config.vision else None
-        self.image_features = weights["embed"].new_empty(image_rows(rig.settings), config.hidden)
+        self.image_features = weights["embed"].new_empty(image_rows(ctx.settings), config.hidden_size)
 
-    def __call__(self, batch: Batch, taps: TapSum | None = None) -> Tensor:
+    def __call__(self, batch: ForwardBatch, taps: AuxHiddenStates | None = None) -> Tensor:
         """Every token's final hidden state, ready for `vocabulary.logits`."""
-        embeddings = self.vocabulary.embed(batch.token_ids)
+        embeddings = self.embedding.embed(batch.token_ids)
         if batch.images:
             embeddings.index_copy_(0, batch.images.rows, batch.images.features)
-        stream = ResidualStream(embeddings, self.bank, self.rig.kernels.residual_mix, self.rig.config.eps)
+        stream = ResidualStream(
+            embeddings, self.block_residuals, self.ctx.kernels.residual_mix, self.ctx.config.rms_norm_eps
+        )
         for index, layer in enumerate(self.layers):
             layer(stream, batch)
             if taps:

@@ -50,7 +50,10 @@ class VisionTower:
         tower, projector = weights.under("vision_tower"), weights.under("mm_projector")
         self.config = config
         self.patch_projection, self.positions = tower["patch_embed.proj"], tower["patch_embed.pos_emb"]
-        self.blocks = [VisionBlock(config.heads, tower.under(f"encoder.blocks.{i}")) for i in range(config.layers)]
+        self.blocks = [
+            VisionBlock(config.vt_num_attention_heads, tower.under(f"encoder.blocks.{i}"))
+            for i in range(config.vt_num_hidden_layers)
+        ]
         self.final_norm = tower["encoder.final_layernorm"]
         self.mix, self.project, self.post_norm = projector["proj.0"], projector["proj.2"], projector["post_norm"]
 
@@ -64,7 +67,7 @@ class VisionTower:
         tokens, at_once = x.unflatten(0, (-1, config.merged_patches)), TOWER_PIECE_PATCHES // config.merged_patches
         for piece, target in zip(tokens.split(at_once), out[: len(tokens)].split(at_once), strict=True):
             mixed = F.gelu(F.linear(_norm(piece, self.final_norm).flatten(1), self.mix))
-            target.copy_(_norm(F.linear(mixed, self.project), self.post_norm, config.projector_eps))
+            target.copy_(_norm(F.linear(mixed, self.project), self.post_norm, config.projector_ln_eps))
 
     def _embed(self, rgb: Tensor, mean: Tensor, std: Tensor, rows: int, columns: int) -> Tensor:
         table, side = self.positions.permute(2, 0, 1)[None].float(), self.config.patch_size
@@ -78,7 +81,7 @@ class VisionTower:
 
     def _turns(self, rows: int, columns: int) -> Tensor:
         """Complex [patches, head width / 2]: even pairs turn with the column, and odd ones with the row."""
-        device, width = self.positions.device, self.config.qkv_width // self.config.heads
+        device, width = self.positions.device, self.config.qkv_hidden_size // self.config.vt_num_attention_heads
         frequencies = ROTARY_BASE ** (torch.arange(0, width, 4, device=device) / -width)
         row, column = torch.meshgrid(*(torch.arange(size, device=device) for size in (rows, columns)), indexing="ij")
         places = self._in_merge_order(torch.stack([column, row], dim=-1))
@@ -87,7 +90,7 @@ class VisionTower:
 
     def _in_merge_order(self, grid: Tensor) -> Tensor:
         """From [rows, columns, ...] to [patches, ...], a token's square of patches after another's."""
-        merge = self.config.merge
+        merge = self.config.merge_kernel_size
         return grid.reshape(len(grid) // merge, merge, -1, merge, *grid.shape[2:]).transpose(1, 2).flatten(0, 3)
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
-from kimi_launch.workers.spec.weights.tensors import Dtype, Scale, Stored, Weight
+from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Dtype, Scale, Weight
 
 _ROW_SCALES = ".row_scales"  # after the name of a matrix in FP8
 
@@ -20,11 +20,11 @@ def torch_dtype(name: Dtype) -> torch.dtype:
     return dtype
 
 
-class Share(NamedTuple):
+class WeightShard(NamedTuple):
     """One rank's part of one checkpoint tensor, and where it goes."""
 
     name: str
-    stored: Stored
+    stored: CheckpointTensor
     bounds: tuple[slice, ...]  # in the checkpoint's tensor
     target: Tensor  # may be larger than `bounds`; the rest is padding
     row_scales: Tensor | None = None  # where `target` is in FP8
@@ -41,7 +41,7 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    layout: Layout
+    parallel_config: ParallelConfig
     rank: int
     specs: dict[str, Weight]
     tensors: dict[str, Tensor]
@@ -55,7 +55,7 @@ class Weights:
         specs = {weight.name: weight for weight in inventory or checkpoint_weights(settings.model)}
         tensors = {
             name: torch.empty(
-                weight.held_shape(settings.layout),
+                weight.held_shape(settings.parallel_config),
                 dtype=torch_dtype(weight.held_dtype(settings.dtype, settings.fp8_weights)),
                 device=device,
             )
@@ -66,7 +66,7 @@ class Weights:
             for name, values in tensors.items()
             if values.dtype == torch.float8_e4m3fn
         }
-        return cls(settings.layout, rank, specs, tensors)
+        return cls(settings.parallel_config, rank, specs, tensors)
 
     @property
     def nbytes(self) -> int:
@@ -88,23 +88,23 @@ class Weights:
 
     def sections(self, name: str) -> list[int]:
         """The output widths of the projections that were joined into one weight."""
-        return self.specs[self.prefix + name].row_counts(self.layout)
+        return self.specs[self.prefix + name].row_counts(self.parallel_config)
 
     def scales(self) -> Iterator[tuple[Scale, Tensor]]:
         return ((scale, self.tensors[name]) for name, weight in self.specs.items() for scale in weight.scales)
 
-    def shares(self) -> Iterator[Share]:
+    def shares(self) -> Iterator[WeightShard]:
         """Of all weights but the `scales`."""
         for name, weight in self.specs.items():
             if weight.scales:
                 continue
-            ways, rows = weight.ways(self.layout), weight.row_counts(self.layout)
+            ways, rows = weight.num_shards(self.parallel_config), weight.row_counts(self.parallel_config)
             bounds = [source.share(self.rank % ways, ways) for source in weight.sources]
             held, scales = self.tensors[name], self.tensors.get(name + _ROW_SCALES)
             row_scales = [None] * len(rows) if scales is None else scales.split(rows)
-            experts = self.layout.experts_of(self.rank, weight.experts) if weight.experts else [0]
+            experts = self.parallel_config.experts_of(self.rank, weight.experts) if weight.experts else [0]
             for expert, matrix in zip(experts, held if weight.experts else [held], strict=True):
                 for source, where, target, own in zip(
                     weight.sources, bounds, matrix.split(rows), row_scales, strict=True
                 ):
-                    yield Share(source.name.format(expert=expert), source, where, target, own)
+                    yield WeightShard(source.name.format(expert=expert), source, where, target, own)

@@ -13,7 +13,7 @@ from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.settings import EngineSettings
 
 Work = Callable[[], Tensor]
-Recorder = Callable[[Work], Work]  # gives what does the same device work again, with none of the Python
+Capturer = Callable[[Work], Work]  # gives what does the same device work again, with none of the Python
 
 
 class GraphError(LaunchError):
@@ -38,11 +38,11 @@ class Graph:
         self._function = function
         self._replay: Work | None = None
 
-    def record(self, recorder: Recorder) -> None:
+    def capture(self, recorder: Capturer) -> None:
         self._replay = recorder(self.run_eagerly)
 
     @property
-    def recorded(self) -> bool:
+    def captured(self) -> bool:
         return self._replay is not None
 
     def discard(self) -> None:
@@ -57,7 +57,7 @@ class Graph:
         return self._function(self.inputs.tensors)
 
 
-class CudaRecorder:
+class CudaGraphCapturer:
     """Record the largest first, so that the smaller ones fit in the memory that it has used."""
 
     def __init__(self, device: torch.device) -> None:
@@ -81,11 +81,11 @@ class CudaRecorder:
         return replay
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    return CudaRecorder(device) if device.type == "cuda" else None
+def capturer_for(device: torch.device) -> Capturer | None:
+    return CudaGraphCapturer(device) if device.type == "cuda" else None
 
 
 def padded_size(settings: EngineSettings, sizes: Sequence[int], size: int) -> int | None:
     """The first of the ascending `sizes` that takes `size`."""
     index = bisect_left(sizes, size)
-    return sizes[index] if index < len(sizes) and (settings.graph_padding or sizes[index] == size) else None
+    return sizes[index] if index < len(sizes) and (settings.cuda_graph_enable_padding or sizes[index] == size) else None

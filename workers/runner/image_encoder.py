@@ -8,12 +8,12 @@ import torch
 from kimi_launch.kernels.common.upload import upload
 from kimi_launch.workers.messages import Pixels
 from kimi_launch.workers.model.forward_batch import ImageRows
-from kimi_launch.workers.model.kimi import Decoder
+from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.step import Prefill
 
 
 class ImageEncoder:
-    def __init__(self, model: Decoder) -> None:
+    def __init__(self, model: KimiModel) -> None:
         self.encoded = 0
         self._tower = model.tower
         self._ring = model.image_features

@@ -9,7 +9,7 @@ from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
-class Pools:
+class KVCacheTensors:
     """Pages of MLA rows, and slots of KDA state: the reserved one, the running requests', then the checkpoints'."""
 
     def __init__(self, settings: EngineSettings, sizes: PoolSizes, device: torch.device) -> None:
@@ -20,11 +20,11 @@ class Pools:
         self.all_records: list[Tensor] = []  # for rolling those forward after a verification
         self.records: dict[int, tuple[Tensor, ...]] = {}  # by layer
         for group in cache_groups(settings):
-            units = sizes.pages if group.kind == "mla_attention" else settings.max_batch_size + sizes.checkpoints
+            units = sizes.pages if group.kind == "mla_attention" else settings.max_batch_size + sizes.snapshots
             arrays = _allocate(group, 1 + units, device)
             self.arrays |= _by_layer(group, arrays)
             self._whole += [(group.kind, array) for array in arrays]
-            if group.kind == "mamba" and settings.draft_tokens:
+            if group.kind == "mamba" and settings.max_draft_len:
                 self.states, self.all_records = arrays, _allocate_records(settings, *arrays)
                 self.records = _by_layer(group, self.all_records)
 
@@ -42,7 +42,7 @@ def _by_layer(group: CacheGroup, arrays: list[Tensor]) -> dict[int, tuple[Tensor
 
 
 def _allocate_records(settings: EngineSettings, window: Tensor, state: Tensor) -> list[Tensor]:
-    tokens = len(state), settings.max_batch_size, 1 + settings.draft_tokens
+    tokens = len(state), settings.max_batch_size, 1 + settings.max_draft_len
     return [window.new_empty(*tokens, window.shape[3]), state.new_empty(*tokens, 3, *state.shape[2:4])]
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload
-from kimi_launch.workers.distributed.parallel_state import Mesh
-from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.sizing import TRANSFER_PIECE_BYTES
-from kimi_launch.workers.step import CacheOrders, HostCopy, Transfer
+from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer
 
 logger = logging.getLogger(__name__)
 
@@ -36,21 +36,23 @@ class SideStream:
         return None if self._stream is None else self._stream.record_event()
 
 
-class Copier:
-    def __init__(self, pools: Pools, mesh: Mesh, host_bytes: int) -> None:
-        self.host = torch.empty(host_bytes, dtype=torch.uint8, device="meta" if mesh.device.type == "meta" else "cpu")
-        if host_bytes and mesh.device.type == "cuda":
+class OffloadWorker:
+    def __init__(self, pools: KVCacheTensors, parallel_state: ParallelState, host_bytes: int) -> None:
+        self.host = torch.empty(
+            host_bytes, dtype=torch.uint8, device="meta" if parallel_state.device.type == "meta" else "cpu"
+        )
+        if host_bytes and parallel_state.device.type == "cuda":
             _pin(self.host, owner=self)
-        self._mesh = mesh
-        self._owners = mesh.layout.context_ranks
-        self._owner = mesh.rank % self._owners
+        self._parallel_state = parallel_state
+        self._owners = parallel_state.parallel_config.dcp_size
+        self._owner = parallel_state.rank % self._owners
         self._pages, self._states = pools.byte_views("mla_attention"), pools.byte_views("mamba")
-        self._own_shares = self._shares(mesh.holders.rank)
-        self._stream = SideStream(mesh.device)
+        self._own_shares = self._shares(parallel_state.kv_replica_group.rank)
+        self._stream = SideStream(parallel_state.device)
         self._under_way: dict[int, tuple[torch.cuda.Event | None, bool]] = {}  # with whether it was queued whole
 
-    def before_step(self, orders: CacheOrders) -> None:
-        if orders.gathers and self._mesh.holders.size > 1:
+    def before_step(self, orders: CacheOps) -> None:
+        if orders.gathers and self._parallel_state.kv_replica_group.size > 1:
             self._gather([page // self._owners for page in orders.gathers if page % self._owners == self._owner])
         self._copy_states(orders.copies)
         for transfer in orders.transfers:
@@ -63,7 +65,7 @@ class Copier:
             return {}
         if wait and (event := self._under_way[awaited[0]][0]):
             event.synchronize()
-        verdicts = self._mesh.replica_host.gather_numbers(*map(self._verdict, awaited))
+        verdicts = self._parallel_state.attn_tp_cpu_group.gather_numbers(*map(self._verdict, awaited))
         ended = {i: _FAILED not in ranks for i, ranks in zip(awaited, verdicts, strict=True) if _RUNNING not in ranks}
         for transfer_id in ended:
             del self._under_way[transfer_id]
@@ -78,7 +80,7 @@ class Copier:
             for array in self._states:
                 array[target] = array[source]
 
-    def _start(self, transfer: Transfer) -> None:
+    def _start(self, transfer: KVTransfer) -> None:
         pages = [(page // self._owners, copy) for page, copy in transfer.pages if copy.owner == self._owner]
         whole = True
         with self._stream.after_queued_work():
@@ -96,16 +98,16 @@ class Copier:
             return
         units = sorted(units, key=lambda unit: unit[1].extents[self._owner])
         for piece in _pieces(len(units), sum(array[0].numel() for array in arrays)):
-            index = upload([unit for unit, _ in units[piece]], torch.int64, self._mesh.device)
+            index = upload([unit for unit, _ in units[piece]], torch.int64, self._parallel_state.device)
             runs = _joined([extent for _, copy in units[piece] for extent in copy.extents[self._owner]])
             (_store if to_host else _restore)(arrays, index, [self.host[at : at + size] for at, size in runs])
 
     def _gather(self, pages: list[int]) -> None:
         """On the main stream and in the plan's order: collectives on two streams can deadlock NCCL."""
-        holders = self._mesh.holders
+        holders = self._parallel_state.kv_replica_group
         everyones = [self._shares(rank) for rank in range(holders.size)]
         for piece in _pieces(len(pages), sum(array[0].numel() for array in self._pages)):
-            index = upload(pages[piece], torch.int64, self._mesh.device)
+            index = upload(pages[piece], torch.int64, self._parallel_state.device)
             for which, own in enumerate(self._own_shares):
                 for shares, rows in zip(everyones, holders.all_gather(own.index_select(0, index)), strict=True):
                     shares[which].index_copy_(0, index, rows)
@@ -114,7 +116,7 @@ class Copier:
         """One holder's bytes of every page. Where they do not divide, the last shares overlap."""
         shares = []
         for array in self._pages:
-            size = -(-array.shape[2] // self._mesh.layout.page_holders)
+            size = -(-array.shape[2] // self._parallel_state.parallel_config.num_kv_replicas)
             shares.append(array.narrow(2, min(holder * size, array.shape[2] - size), size))
         return shares
 

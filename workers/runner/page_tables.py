@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.upload import upload
 from kimi_launch.workers.distributed.dcp import PageShares
-from kimi_launch.workers.model.forward_batch import PrefillRead
+from kimi_launch.workers.model.forward_batch import MLAPrefillMetadata
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.step import PageGrant
+from kimi_launch.workers.step import PageTableUpdate
 
 
 class PageTables:
@@ -25,15 +25,15 @@ class PageTables:
         self._tables = torch.full(shape, RESERVED, dtype=torch.int32, device=device)
         self._pages = np.full(shape, RESERVED, np.int32)  # in the replica's numbering
 
-    def record(self, grants: Sequence[PageGrant]) -> None:
+    def record(self, grants: Sequence[PageTableUpdate]) -> None:
         for slot, first, pages in grants:
             self._pages[slot, first : first + len(pages)] = pages
         self._send(grants)
 
-    def new_rows(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def slot_mapping(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """int64: where in this rank's pool each token's row goes."""
-        entries, offsets = np.divmod(positions, self._settings.page_size)
-        rows: np.ndarray = self._pages[slots, entries].astype(np.int64) * self._settings.page_size + offsets
+        entries, offsets = np.divmod(positions, self._settings.tokens_per_block)
+        rows: np.ndarray = self._pages[slots, entries].astype(np.int64) * self._settings.tokens_per_block + offsets
         return rows
 
     def own_lengths(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -42,9 +42,11 @@ class PageTables:
 
     def window(self, slots: np.ndarray, lengths: np.ndarray, window: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Of each slot's first `lengths` rows: the entry in which the last `window` begin, and the rows from there."""
-        page_size = self._settings.page_size
-        skipped = self._own_entries(slots, np.maximum(lengths - window, 0) // page_size if window else 0 * lengths)
-        return skipped, self.own_lengths(slots, lengths) - skipped * page_size
+        tokens_per_block = self._settings.tokens_per_block
+        skipped = self._own_entries(
+            slots, np.maximum(lengths - window, 0) // tokens_per_block if window else 0 * lengths
+        )
+        return skipped, self.own_lengths(slots, lengths) - skipped * tokens_per_block
 
     def table(self, slots: Tensor, longest: int, first_entries: Tensor | None = None) -> Tensor:
         """A row for each of `slots`, wide enough for that many tokens."""
@@ -54,15 +56,15 @@ class PageTables:
         entries = first_entries[:, None] + torch.arange(width, device=slots.device)
         return self._tables[slots[:, None], entries.clamp_(max=self._tables.shape[1] - 1)]
 
-    def prefill_reads(self, spans: Spans, slots: list[int], first_row: int) -> list[PrefillRead]:
-        longest = max(map(sum, zip(spans.pasts, spans.lengths, strict=True)))
-        return [PrefillRead(slice(first_row, None), spans, self.table(self._upload(slots), longest))]
+    def prefill_reads(self, spans: PrefillMetadata, slots: list[int], first_row: int) -> list[MLAPrefillMetadata]:
+        longest = max(map(sum, zip(spans.prefix_lens, spans.lengths, strict=True)))
+        return [MLAPrefillMetadata(slice(first_row, None), spans, self.table(self._upload(slots), longest))]
 
     def _own_entries(self, slots: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """How many of each slot's first `entries` pages this rank holds."""
         return entries
 
-    def _send(self, grants: Sequence[PageGrant]) -> None:
+    def _send(self, grants: Sequence[PageTableUpdate]) -> None:
         # Grants may overlap, and a device makes repeated writes to one entry in no set order.
         width = self._tables.shape[1]
         latest = {at: page for slot, first, pages in grants for at, page in enumerate(pages, slot * width + first)}
@@ -75,7 +77,7 @@ class PageTables:
         return upload(values, dtype, self._tables.device)
 
 
-class ContextPageTables(PageTables):
+class DCPPageTables(PageTables):
     """The device's tables list the rank's own pages with no gaps, so the decode kernel needs no notion of owners.
 
     They keep their full width, since a reused prefix may lie all at one owner. The host has the whole tables.
@@ -83,49 +85,49 @@ class ContextPageTables(PageTables):
 
     def __init__(self, settings: EngineSettings, device: torch.device, owner: int) -> None:
         super().__init__(settings, device)
-        self._owner, self._owners = owner, settings.layout.context_ranks
+        self._owner, self._owners = owner, settings.parallel_config.dcp_size
         slots, width = self._tables.shape
         self._owned_before = np.zeros((slots, width + 1), np.int32)  # this rank's pages, in the entries before each
 
-    def record(self, grants: Sequence[PageGrant]) -> None:
+    def record(self, grants: Sequence[PageTableUpdate]) -> None:
         own_grants = []
         for slot, first, granted in grants:
             pages, end = np.array(granted, np.int32), first + len(granted)
             owned, before = pages % self._owners == self._owner, int(self._owned_before[slot, first])
             self._pages[slot, first:end] = pages
             self._owned_before[slot, first + 1 : end + 1] = before + owned.cumsum()
-            own_grants.append(PageGrant(slot, before, (pages[owned] // self._owners).tolist()))
+            own_grants.append(PageTableUpdate(slot, before, (pages[owned] // self._owners).tolist()))
         self._send(own_grants)
 
-    def new_rows(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        entries, offsets = np.divmod(positions, self._settings.page_size)
+    def slot_mapping(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        entries, offsets = np.divmod(positions, self._settings.tokens_per_block)
         pages, owners = np.divmod(self._pages[slots, entries].astype(np.int64), self._owners)
-        rows: np.ndarray = np.where(owners == self._owner, pages, RESERVED) * self._settings.page_size + offsets
+        rows: np.ndarray = np.where(owners == self._owner, pages, RESERVED) * self._settings.tokens_per_block + offsets
         return rows
 
     def own_lengths(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        entries, offsets = np.divmod(lengths - 1, self._settings.page_size)
+        entries, offsets = np.divmod(lengths - 1, self._settings.tokens_per_block)
         owned = self._pages[slots, entries] % self._owners == self._owner
-        rows: np.ndarray = self._own_entries(slots, entries) * self._settings.page_size + owned * (offsets + 1)
+        rows: np.ndarray = self._own_entries(slots, entries) * self._settings.tokens_per_block + owned * (offsets + 1)
         return rows
 
-    def prefill_reads(self, spans: Spans, slots: list[int], first_row: int) -> list[PrefillRead]:
+    def prefill_reads(self, spans: PrefillMetadata, slots: list[int], first_row: int) -> list[MLAPrefillMetadata]:
         return list(self._prefills(spans, slots, first_row))
 
     def _own_entries(self, slots: np.ndarray, entries: np.ndarray) -> np.ndarray:
         owned: np.ndarray = self._owned_before[slots, entries]
         return owned
 
-    def _prefills(self, spans: Spans, slots: list[int], first_row: int) -> Iterator[PrefillRead]:
-        widths = [self._settings.pages_for(sum(span)) for span in zip(spans.pasts, spans.lengths, strict=True)]
+    def _prefills(self, spans: PrefillMetadata, slots: list[int], first_row: int) -> Iterator[MLAPrefillMetadata]:
+        widths = [self._settings.pages_for(sum(span)) for span in zip(spans.prefix_lens, spans.lengths, strict=True)]
         # No more pages are gathered at a time than the longest sequence has.
         for run in _runs(widths, capacity=self._pages.shape[1]):
-            some = Spans(spans.lengths[run], spans.pasts[run], spans.device)
+            some = PrefillMetadata(spans.lengths[run], spans.prefix_lens[run], spans.device)
             rows = slice(first_row, first_row + sum(some.lengths))
             yield self._gathered(rows, some, slots[run], widths[run])
             first_row = rows.stop
 
-    def _gathered(self, rows: slice, spans: Spans, slots: list[int], widths: list[int]) -> PrefillRead:
+    def _gathered(self, rows: slice, spans: PrefillMetadata, slots: list[int], widths: list[int]) -> MLAPrefillMetadata:
         """The spans' pages travel by owner, and those of a prefix that several share travel once."""
         in_use = np.arange(max(widths)) < np.array(widths)[:, None]
         pages, owners = np.divmod(self._pages[slots, : max(widths)][in_use].astype(np.int64), self._owners)
@@ -136,7 +138,7 @@ class ContextPageTables(PageTables):
         table[in_use] = places
         counts = np.bincount(owners, minlength=self._owners).tolist()
         shares = PageShares(counts, self._upload(pages[owners == self._owner]))
-        return PrefillRead(rows, spans, self._upload(table), shares)
+        return MLAPrefillMetadata(rows, spans, self._upload(table), shares)
 
 
 def _runs(sizes: list[int], capacity: int) -> Iterator[slice]:

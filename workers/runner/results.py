@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from kimi_launch.workers.runner.sampling.logprobs import Scores
-from kimi_launch.workers.step import Sampled
+from kimi_launch.workers.step import ModelRunnerOutput
 
 
 @dataclass
-class Results:
+class StepResults:
     token_ids: Tensor | None = None
     logprobs: tuple[dict[int, int], Scores] | None = None  # with the rows that asked, and their alternatives
     prompt_logprobs: list[tuple[int, int, Scores]] = field(default_factory=list)  # slot, alternatives and a piece
@@ -25,10 +25,10 @@ class Results:
                 self.logprobs = asking, Scores(*(part.to("cpu", non_blocking=True) for part in scores))
             self._arrived = torch.cuda.current_stream().record_event()
 
-    def read(self) -> Sampled:
+    def read(self) -> ModelRunnerOutput:
         if self._arrived:
             self._arrived.synchronize()
-        sampled = Sampled([] if self.token_ids is None else self.token_ids.tolist())
+        sampled = ModelRunnerOutput([] if self.token_ids is None else self.token_ids.tolist())
         if self.logprobs:
             asking, scores = self.logprobs
             sampled.logprobs = dict(zip(asking, scores.read(list(asking.values())), strict=True))

@@ -12,7 +12,7 @@ REMEASURE_STEPS = 256  # a plain step's time changes with the contexts
 
 
 @dataclass(slots=True)
-class BatchLedger:
+class BatchSpecStats:
     """Running means for batches of about one size."""
 
     gain: float  # drafts accepted in a verification
@@ -42,7 +42,7 @@ class BatchLedger:
 
 
 @dataclass(slots=True)
-class Account:
+class RequestSpecStats:
     """One request's."""
 
     credit: float = FIRST_CREDIT

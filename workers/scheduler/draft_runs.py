@@ -1,9 +1,9 @@
 """Fits drafts into a step as verified runs, and commits what the step keeps of them."""
 
-from kimi_launch.workers.messages import Output
+from kimi_launch.workers.messages import RequestOutput
 from kimi_launch.workers.scheduler.roster import Roster, Running
-from kimi_launch.workers.scheduler.spec_decode import Drafting, DraftPlanner
-from kimi_launch.workers.step import Sampled, StepPlan, Verify
+from kimi_launch.workers.scheduler.spec_decode import DraftPlanner, RequestSpecState
+from kimi_launch.workers.step import ModelRunnerOutput, SchedulerOutput, Verify
 
 
 class DraftRuns:
@@ -17,35 +17,42 @@ class DraftRuns:
         """Set aside a token for each running request, and for prompts half a step, or all of one that cannot be cut."""
         roster, settings = self._roster, self._settings
         self._drafts.begin_step(len(roster.running))
-        prompts = sum(len(each.lease.token_ids) - 1 - each.lease.cached for each in roster.running.values())
+        prompts = sum(
+            len(each.request_blocks.token_ids) - 1 - each.request_blocks.num_computed_tokens
+            for each in roster.running.values()
+        )
         if roster.waiting and roster.cache.slots.free:
             prompts += len(next(iter(roster.waiting.values())).token_ids)
-        most = settings.max_num_tokens // 2 if settings.chunked_prefill else prompts
+        most = settings.max_num_tokens // 2 if settings.enable_chunked_prefill else prompts
         self._not_for_drafts = len(roster.running) + min(prompts, most)
 
-    def prepare(self, running: Running, drafting: Drafting, end: int, plan: StepPlan) -> None:
+    def prepare(self, running: Running, drafting: RequestSpecState, end: int, plan: SchedulerOutput) -> None:
         """For a sequence that the step takes up to `end`: see that it can have drafts."""
         sequence, length = running.sequence, len(running.sequence.token_ids)
-        self._drafts.index(drafting, end - running.lease.cached)
+        self._drafts.index(drafting, end - running.request_blocks.num_computed_tokens)
         if end == length and length + 2 < sequence.length_limit and self._drafts.wants_proposal(drafting):
-            plan.proposing.append(running.lease.slot)
+            plan.proposing.append(running.request_blocks.slot)
 
-    def verify(self, running: Running, drafting: Drafting, budget: int) -> Verify | None:
+    def verify(self, running: Running, drafting: RequestSpecState, budget: int) -> Verify | None:
         """In place of a plain decode, if there are drafts and room for them."""
         drafts, most = self._drafts.drafts(drafting), budget - self._not_for_drafts
         if not drafts or most <= 0:
             return None
-        lease, page_size = running.lease, self._settings.page_size
+        request_blocks, tokens_per_block = running.request_blocks, self._settings.tokens_per_block
         drafts, masks = running.sequence.verifiable(drafts[:most])
-        self._roster.extend_at_once(lease, len(lease.token_ids) + len(drafts))
-        token_ids = [lease.token_ids[-1], *drafts][: len(lease.pages) * page_size - lease.cached]
+        self._roster.extend_at_once(request_blocks, len(request_blocks.token_ids) + len(drafts))
+        token_ids = [request_blocks.token_ids[-1], *drafts][
+            : len(request_blocks.pages) * tokens_per_block - request_blocks.num_computed_tokens
+        ]
         if len(token_ids) == 1:
             return None
-        may_end_page = lease.cached % page_size + len(token_ids) >= page_size
-        checkpoint_slot = self._roster.cache.checkpoints.rolling_slot(lease) if may_end_page else None
-        return Verify(lease.slot, lease.cached, token_ids, checkpoint_slot, masks[: len(token_ids)])
+        may_end_page = request_blocks.num_computed_tokens % tokens_per_block + len(token_ids) >= tokens_per_block
+        snapshot_slot = self._roster.cache.snapshots.rolling_slot(request_blocks) if may_end_page else None
+        return Verify(
+            request_blocks.slot, request_blocks.num_computed_tokens, token_ids, snapshot_slot, masks[: len(token_ids)]
+        )
 
-    def emit(self, plan: StepPlan, sampled: Sampled) -> list[Output]:
+    def emit(self, plan: SchedulerOutput, sampled: ModelRunnerOutput) -> list[RequestOutput]:
         outputs, emitted = [], plan.emitted(sampled.token_ids)
         self._commit(plan, sampled, [len(token_ids) for _, _, token_ids in emitted[: len(plan.verifies)]])
         for slot, row, token_ids in emitted:
@@ -57,13 +64,16 @@ class DraftRuns:
                     self._roster.release(running, spoiled=output.finish_reason == "error")
         return outputs
 
-    def _commit(self, plan: StepPlan, sampled: Sampled, kept: list[int]) -> None:
-        page_size = self._settings.page_size
+    def _commit(self, plan: SchedulerOutput, sampled: ModelRunnerOutput, kept: list[int]) -> None:
+        tokens_per_block = self._settings.tokens_per_block
         for run, tokens in zip(plan.verifies, kept, strict=True):
             running = self._roster.running[run.slot]
-            running.lease.cached += tokens
-            if run.checkpoint_slot is not None and running.lease.cached // page_size > run.past // page_size:
-                self._roster.cache.checkpoints.note_rolled(running.lease)
+            running.request_blocks.num_computed_tokens += tokens
+            if (
+                run.snapshot_slot is not None
+                and running.request_blocks.num_computed_tokens // tokens_per_block > run.prefix_len // tokens_per_block
+            ):
+                self._roster.cache.snapshots.note_rolled(running.request_blocks)
             if running.sequence.drafting:
                 self._drafts.note_verified(running.sequence.drafting, len(run.token_ids) - 1, tokens - 1)
         self._drafts.note_step(plan, sampled, sum(kept) - len(kept))

@@ -8,7 +8,7 @@ from kimi_launch.workers.messages import Request
 from kimi_launch.workers.step import ImagePart
 
 
-class FeatureRing:
+class EncoderCache:
     def __init__(self, rows: int) -> None:
         self._rows = rows
         self._next = 0

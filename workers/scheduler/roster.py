@@ -10,43 +10,49 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import islice
 
-from kimi_launch.workers.kv_cache.manager import PrefixCache
-from kimi_launch.workers.kv_cache.request_blocks import Lease
+from kimi_launch.workers.kv_cache.manager import KVCacheManager
+from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
 from kimi_launch.workers.messages import Request
-from kimi_launch.workers.scheduler.request import Sequence
+from kimi_launch.workers.scheduler.request import RequestState
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.step import PageGrant, StepPlan
+from kimi_launch.workers.step import PageTableUpdate, SchedulerOutput
 
 EVICTION_LEAD_STEPS = 8  # that a page may take to reach the host, before a decode has to wait for it
 
 
 @dataclass(slots=True, eq=False)
 class Running:
-    sequence: Sequence
-    lease: Lease
+    sequence: RequestState
+    request_blocks: RequestBlocks
     started: bool = False  # the ranks have been told of it
     plain: bool = False  # it decodes with no drafts or grammar, so most of its steps take the scheduler's short cut
 
-    def grant_pages(self, plan: StepPlan) -> None:
+    def grant_pages(self, plan: SchedulerOutput) -> None:
         """Send the ranks whatever their page table lacks."""
-        lease = self.lease
-        if lease.granted < len(lease.pages):
-            plan.grants.append(PageGrant(lease.slot, lease.granted, lease.pages[lease.granted :]))
-            lease.granted = len(lease.pages)
+        request_blocks = self.request_blocks
+        if request_blocks.num_synced_pages < len(request_blocks.pages):
+            plan.page_table_updates.append(
+                PageTableUpdate(
+                    request_blocks.slot,
+                    request_blocks.num_synced_pages,
+                    request_blocks.pages[request_blocks.num_synced_pages :],
+                )
+            )
+            request_blocks.num_synced_pages = len(request_blocks.pages)
 
 
 class Roster:
-    def __init__(self, settings: EngineSettings, cache: PrefixCache) -> None:
+    def __init__(self, settings: EngineSettings, cache: KVCacheManager) -> None:
         self.settings = settings
         self.cache = cache
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()  # by request id, oldest first
+        self.waiting: OrderedDict[int, RequestState] = OrderedDict()  # by request id, oldest first
         self.running: dict[int, Running] = {}  # by slot, oldest first
         self.starved = 0  # decodes of this step that wait for a page on its way to the host
         self.preemptions = 0
-        self._refused: tuple[Sequence, int] | None = None  # with `cache.changes` then, to spare the lookup
+        self._refused: tuple[RequestState, int] | None = None  # with `cache.changes` then, to spare the lookup
 
     def submit(self, request: Request) -> None:
-        self.waiting[request.id] = Sequence(request, self.settings)
+        self.waiting[request.id] = RequestState(request, self.settings)
 
     def cancel(self, request_id: int) -> None:
         if self.waiting.pop(request_id, None) is None:
@@ -63,26 +69,32 @@ class Roster:
         sequence = next(iter(self.waiting.values()))
         attempt = sequence, self.cache.changes
         reuse = sequence.prompt_logprobs is None
-        lease = self.cache.admit(sequence.token_ids, sequence.hasher, reuse=reuse, following=self._following_pages())
-        if lease is None:
+        request_blocks = self.cache.admit(
+            sequence.token_ids, sequence.hasher, reuse=reuse, following=self._following_pages()
+        )
+        if request_blocks is None:
             self._refused = attempt
             return None
         self.waiting.popitem(last=False)
-        self.running[lease.slot] = running = Running(sequence, lease)
+        self.running[request_blocks.slot] = running = Running(sequence, request_blocks)
         return running
 
     def find_page(self, running: Running) -> bool:
         """See that the sequence's last token has a page. False if it must wait for one, or had to give way."""
-        lease, tiers = running.lease, self.cache.tiers
-        if len(lease.token_ids) <= len(lease.pages) * self.settings.page_size:
+        request_blocks, tiers = running.request_blocks, self.cache.block_pool
+        if len(request_blocks.token_ids) <= len(request_blocks.pages) * self.settings.tokens_per_block:
             return True
         while True:
             tiers.reclaim(1 + self.starved)
             if tiers.pages.free:
-                self.cache.add_page(lease)
+                self.cache.add_page(request_blocks)
                 return True
             youngest = next(reversed(self.running.values()))
-            if tiers.expected_pages() > self.starved or youngest.lease.restoring or self._has_abandoned_leases():
+            if (
+                tiers.expected_pages() > self.starved
+                or youngest.request_blocks.restoring
+                or self._has_abandoned_leases()
+            ):
                 self.starved += 1
                 return False
             self._requeue(youngest)
@@ -90,29 +102,29 @@ class Roster:
             if youngest is running:
                 return False
 
-    def extend_at_once(self, lease: Lease, tokens: int) -> bool:
+    def extend_at_once(self, request_blocks: RequestBlocks, tokens: int) -> bool:
         """Add pages for that many tokens, as far as that preempts nobody and waits for no transfer."""
-        tiers = self.cache.tiers
-        while len(lease.pages) * self.settings.page_size < tokens:
+        tiers = self.cache.block_pool
+        while len(request_blocks.pages) * self.settings.tokens_per_block < tokens:
             tiers.reclaim(1 + self.starved)
             if tiers.pages.free <= self.starved:
                 return False
-            self.cache.add_page(lease)
+            self.cache.add_page(request_blocks)
         return True
 
     def wants_page_soon(self, running: Running, end: int) -> bool:
-        room = len(running.lease.pages) * self.settings.page_size
+        room = len(running.request_blocks.pages) * self.settings.tokens_per_block
         return room - end < EVICTION_LEAD_STEPS and room + 1 < running.sequence.length_limit
 
     def end_transfers(self, verdicts: dict[int, bool]) -> None:
         for transfer_id, succeeded in verdicts.items():
             self.cache.end_transfer(transfer_id, succeeded)
-        for running in [each for each in reversed(self.running.values()) if each.lease.lost]:
+        for running in [each for each in reversed(self.running.values()) if each.request_blocks.lost]:
             self._requeue(running)
 
     def release(self, running: Running, *, spoiled: bool = False) -> None:
-        del self.running[running.lease.slot]
-        self.cache.release(running.lease, spoiled=spoiled)
+        del self.running[running.request_blocks.slot]
+        self.cache.release(running.request_blocks, spoiled=spoiled)
 
     def _following_pages(self) -> int:
         """For the requests that could start in the same step as the first in the queue."""

@@ -11,16 +11,16 @@ class SuffixAutomaton:
     A state is a set of substrings that end at the same places. Most have one edge, which lies in flat arrays.
     """
 
-    def __init__(self, token_ids: list[int], match_tokens: int | None = None) -> None:
+    def __init__(self, token_ids: list[int], max_matching_ngram_size: int | None = None) -> None:
         self._token_ids = token_ids  # the sequence's own list
-        self._match_tokens = match_tokens
+        self._match_tokens = max_matching_ngram_size
         self._longest = array("i", [0])  # of a state's substrings
         self._link = array("i", [_NONE])  # the state of the longest suffix that ends in more places
         self._first_end = array("i", [0])
         self._edge_token, self._edge_target = array("i", [_NONE]), array("i", [_NONE])
         self._more_edges: dict[int, dict[int, int]] = {}
         self._whole = 0  # the state of all that has been read
-        self._tail = 0  # and of its last `match_tokens`
+        self._tail = 0  # and of its last `max_matching_ngram_size`
 
     @property
     def unread(self) -> int:

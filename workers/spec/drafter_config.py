@@ -10,7 +10,7 @@ from kimi_launch.workers.spec.config_file import ConfigSection, parse_config_fil
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.model_config import MlaConfig, ModelConfig
 from kimi_launch.workers.spec.weights.inventory import feed_forward_weights, mla_weights
-from kimi_launch.workers.spec.weights.tensors import Stored, Weight
+from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Weight
 
 DSPARK = "K3DSparkModel"
 
@@ -32,9 +32,9 @@ _NESTED_SETTINGS = ("dflash_config", "dspark_config")  # where other trainers pu
 class Yarn:
     """Rotary positions. A `factor` of 1 is plain RoPE, which the fields after it do not change."""
 
-    theta: float
+    rope_theta: float
     factor: float = 1.0
-    original_positions: int
+    original_max_position_embeddings: int
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     mscale: float = 1.0
@@ -43,18 +43,18 @@ class Yarn:
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig:
-    hidden: int
-    width: int
-    layers: int
-    taps: tuple[int, ...]  # the target's layers whose outputs it reads: ascending, from 0
-    target_hidden: int
-    target_layers: int
-    vocab: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    target_layer_ids: tuple[int, ...]  # the target's layers whose outputs it reads: ascending, from 0
+    target_hidden_size: int
+    target_num_hidden_layers: int
+    vocab_size: int
     markov_rank: int
     mla: MlaConfig
-    eps: float
-    mask_id: int
-    max_positions: int
+    rms_norm_eps: float
+    mask_token_id: int
+    max_position_embeddings: int
     rope: Yarn
     confidence: Literal["none", "hidden", "with_markov"]  # what the confidence head reads
     tap_reading: Literal["prefix", "mixture"] = "prefix"  # the recipe's choice: a config does not record it
@@ -68,26 +68,26 @@ def parse_drafter_config(values: Mapping[str, Any]) -> DrafterConfig:
     top = ConfigSection(values)
     _refuse_other_designs(top)
     mla = MlaConfig.read(top)
-    if mla.rope_dim % 2:
+    if mla.qk_rope_head_dim % 2:
         raise top.wrong("qk_rope_head_dim", "even")
     config = DrafterConfig(
-        hidden=top.size("hidden_size"),
-        width=top.size("intermediate_size"),
-        layers=top.size("num_hidden_layers"),
-        taps=_taps(top),
-        target_hidden=top.size("target_hidden_size"),
-        target_layers=top.size("target_num_hidden_layers"),
-        vocab=top.size("vocab_size"),
+        hidden_size=top.size("hidden_size"),
+        intermediate_size=top.size("intermediate_size"),
+        num_hidden_layers=top.size("num_hidden_layers"),
+        target_layer_ids=_taps(top),
+        target_hidden_size=top.size("target_hidden_size"),
+        target_num_hidden_layers=top.size("target_num_hidden_layers"),
+        vocab_size=top.size("vocab_size"),
         markov_rank=top.size("markov_rank"),
-        mla=replace(mla, window=_window(top), non_causal_multi_token_decode=True),
-        eps=top.number("rms_norm_eps"),
-        mask_id=top.size("mask_token_id", least=0),
-        max_positions=top.size("max_position_embeddings"),
+        mla=replace(mla, sliding_window=_window(top), non_causal_multi_token_decode=True),
+        rms_norm_eps=top.number("rms_norm_eps"),
+        mask_token_id=top.size("mask_token_id", least=0),
+        max_position_embeddings=top.size("max_position_embeddings"),
         rope=_rope(top),
         confidence=_confidence(top),
     )
-    if config.mask_id >= config.vocab:
-        raise top.wrong("mask_token_id", f"below vocab_size ({config.vocab})")
+    if config.mask_token_id >= config.vocab_size:
+        raise top.wrong("mask_token_id", f"below vocab_size ({config.vocab_size})")
     return config
 
 
@@ -132,7 +132,7 @@ def _rope(top: ConfigSection) -> Yarn:
         raise source.wrong("rope_theta", "a number above 1")
     type_key = "type" if rope.has("type") and not rope.has("rope_type") else "rope_type"
     if rope.values.get(type_key) in (None, "default"):
-        return Yarn(theta=theta, original_positions=top.size("max_position_embeddings"))
+        return Yarn(rope_theta=theta, original_max_position_embeddings=top.size("max_position_embeddings"))
     if rope.values[type_key] != "yarn":
         raise _other_design(rope, type_key, "position scaling other than yarn")
     betas = {key: rope.number(key) for key in ("beta_fast", "beta_slow") if rope.has(key)}
@@ -140,7 +140,9 @@ def _rope(top: ConfigSection) -> Yarn:
         key: rope.number(key) if rope.values[key] else 0.0 for key in ("mscale", "mscale_all_dim") if rope.has(key)
     }
     original = rope.size("original_max_position_embeddings")
-    return Yarn(theta=theta, factor=rope.number("factor"), original_positions=original, **betas, **scales)
+    return Yarn(
+        rope_theta=theta, factor=rope.number("factor"), original_max_position_embeddings=original, **betas, **scales
+    )
 
 
 def _confidence(top: ConfigSection) -> Literal["none", "hidden", "with_markov"]:
@@ -152,36 +154,38 @@ def _confidence(top: ConfigSection) -> Literal["none", "hidden", "with_markov"]:
 def target_mismatches(drafter: DrafterConfig, target: ModelConfig) -> Iterator[str]:
     """The fields which show that it was made for another model. `target` has all its layers."""
     fields = {
-        "target_hidden_size": (drafter.target_hidden, target.hidden),
-        "hidden_size": (drafter.hidden, target.hidden),  # it borrows the target's embedding and LM head
-        "vocab_size": (drafter.vocab, target.vocab),
-        "target_num_hidden_layers": (drafter.target_layers, len(target.layers)),
+        "target_hidden_size": (drafter.target_hidden_size, target.hidden_size),
+        "hidden_size": (drafter.hidden_size, target.hidden_size),  # it borrows the target's embedding and LM head
+        "vocab_size": (drafter.vocab_size, target.vocab_size),
+        "target_num_hidden_layers": (drafter.target_num_hidden_layers, len(target.layer_types)),
     }
     return (f"{key} is {its}, and the model's is {ours}" for key, (its, ours) in fields.items() if its != ours)
 
 
 def drafter_weights(config: DrafterConfig) -> Iterator[Weight]:
     """All but its embedding: it borrows the target's, and the target's LM head. `fp8_weights` leaves it alone."""
-    hidden = config.hidden
+    hidden = config.hidden_size
     copied: dict[str, tuple[int, ...]] = {
-        "context_proj.weight": (hidden, len(config.taps) * config.target_hidden),
+        "context_proj.weight": (hidden, len(config.target_layer_ids) * config.target_hidden_size),
         "context_norm.weight": (hidden,),
         "final_norm.weight": (hidden,),
-        "markov_head.markov_w1.weight": (config.vocab, config.markov_rank),
-        "markov_head.markov_w2.weight": (config.vocab, config.markov_rank),
+        "markov_head.markov_w1.weight": (config.vocab_size, config.markov_rank),
+        "markov_head.markov_w2.weight": (config.vocab_size, config.markov_rank),
     }
     if config.confidence != "none":
         inputs = hidden + (config.markov_rank if config.confidence == "with_markov" else 0)
         copied |= {"confidence_head.proj.weight": (1, inputs), "confidence_head.proj.bias": (1,)}
-    for index in range(config.layers):
+    for index in range(config.num_hidden_layers):
         at = f"layers.{index}."
         copied |= {f"{at}{norm}.weight": (hidden,) for norm in ("input_layernorm", "post_attention_layernorm")}
         attention = (w.under(f"{at}attention.", f"{at}self_attn.") for w in mla_weights(config.mla, hidden))
-        ffn = (w.under(f"{at}ffn.", f"{at}mlp.") for w in feed_forward_weights("other", hidden, config.width))
+        ffn = (
+            w.under(f"{at}ffn.", f"{at}mlp.") for w in feed_forward_weights("other", hidden, config.intermediate_size)
+        )
         yield from (replace(weight, fp8_capable=False) for weight in (*attention, *ffn))
-    yield from (Weight(name, "other", (Stored(name, shape),)) for name, shape in copied.items())
+    yield from (Weight(name, "other", (CheckpointTensor(name, shape),)) for name, shape in copied.items())
 
 
-def unread_embedding(config: DrafterConfig) -> Stored:
+def unread_embedding(config: DrafterConfig) -> CheckpointTensor:
     """The published checkpoint's copy of the target's embedding, which a checkpoint may leave out."""
-    return Stored("embed_tokens.weight", (config.vocab, config.hidden))
+    return CheckpointTensor("embed_tokens.weight", (config.vocab_size, config.hidden_size))

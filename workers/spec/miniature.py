@@ -6,51 +6,51 @@ from typing import Any
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
 from kimi_launch.workers.spec.drafter_config import DSPARK, DrafterConfig
 from kimi_launch.workers.spec.model_config import K3, MXFP4_FORMAT, ModelConfig
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 
 VOCAB = 250  # no power of two divides it beyond 2, so most layouts must pad it
 HEAD_DIM = 8
 
 
-def miniature_config(model: ModelConfig, layout: Layout) -> dict[str, Any]:
-    """The contents of a `config.json`, with enough experts and width for each rank of `layout` to have some."""
+def miniature_config(model: ModelConfig, parallel_config: ParallelConfig) -> dict[str, Any]:
+    """The contents of a `config.json`, with enough experts and width for each rank of `parallel_config` to have some."""
     kda, mla, moe = model.kda, model.mla, model.moe
-    experts = layout.expert_groups * math.ceil(8 / layout.expert_groups)
+    experts = parallel_config.ep_size * math.ceil(8 / parallel_config.ep_size)
     text: dict[str, Any] = {
         "hidden_size": MXFP4_GROUP,
         "vocab_size": VOCAB,
-        "max_position_embeddings": model.max_positions,
-        "rms_norm_eps": model.eps,
-        "num_hidden_layers": len(model.layers),
-        "attn_res_block_size": model.residual_block,
+        "max_position_embeddings": model.max_position_embeddings,
+        "rms_norm_eps": model.rms_norm_eps,
+        "num_hidden_layers": len(model.layer_types),
+        "attn_res_block_size": model.attn_res_block_size,
         "linear_attn_config": {
-            "full_attn_layers": [number for number, kind in enumerate(model.layers, 1) if kind == "mla"],
-            "kda_layers": [number for number, kind in enumerate(model.layers, 1) if kind == "kda"],
-            "num_heads": kda.heads,
+            "full_attn_layers": [number for number, kind in enumerate(model.layer_types, 1) if kind == "mla"],
+            "kda_layers": [number for number, kind in enumerate(model.layer_types, 1) if kind == "kda"],
+            "num_heads": kda.num_heads,
             "head_dim": HEAD_DIM,
-            "short_conv_kernel_size": kda.conv_taps,
+            "short_conv_kernel_size": kda.short_conv_kernel_size,
             "gate_lower_bound": kda.gate_lower_bound,
-            "use_full_rank_gate": kda.full_rank_gate,
+            "use_full_rank_gate": kda.use_full_rank_gate,
         },
-        "num_attention_heads": mla.heads,
-        "q_lora_rank": mla.query_rank and 2 * HEAD_DIM,
+        "num_attention_heads": mla.num_attention_heads,
+        "q_lora_rank": mla.q_lora_rank and 2 * HEAD_DIM,
         "kv_lora_rank": 2 * HEAD_DIM,
         "qk_nope_head_dim": HEAD_DIM,
         "qk_rope_head_dim": HEAD_DIM // 2,
         "v_head_dim": HEAD_DIM,
         "mla_use_nope": True,
-        "mla_use_output_gate": mla.output_gate,
-        "first_k_dense_replace": model.dense_layers,
+        "mla_use_output_gate": mla.mla_use_output_gate,
+        "first_k_dense_replace": model.first_k_dense_replace,
         "intermediate_size": 2 * MXFP4_GROUP,
         "hidden_act": "situ" if model.situ_caps else "silu",
         "num_experts": experts,
-        "num_experts_per_token": min(moe.chosen, experts // 2),
-        "num_shared_experts": moe.shared_experts,
-        "moe_intermediate_size": MXFP4_GROUP * layout.expert_width_ranks,
-        "moe_renormalize": moe.renormalize,
-        "routed_scaling_factor": moe.scaling,
-        "routed_expert_hidden_size": moe.latent and MXFP4_GROUP,
-        "latent_moe_use_norm": moe.latent_norm,
+        "num_experts_per_token": min(moe.num_experts_per_token, experts // 2),
+        "num_shared_experts": moe.num_shared_experts,
+        "moe_intermediate_size": MXFP4_GROUP * parallel_config.moe_tp_size,
+        "moe_renormalize": moe.moe_renormalize,
+        "routed_scaling_factor": moe.routed_scaling_factor,
+        "routed_expert_hidden_size": moe.routed_expert_hidden_size and MXFP4_GROUP,
+        "latent_moe_use_norm": moe.latent_moe_use_norm,
         "quantization_config": {"format": MXFP4_FORMAT} if moe.mxfp4 else None,
     }
     if model.situ_caps:
@@ -64,22 +64,22 @@ def miniature_drafter_config(drafter: DrafterConfig, model: ModelConfig) -> dict
         "architectures": [DSPARK],
         "hidden_size": MXFP4_GROUP,
         "intermediate_size": 2 * MXFP4_GROUP,
-        "num_hidden_layers": drafter.layers,
-        "rms_norm_eps": drafter.eps,
-        "num_attention_heads": drafter.mla.heads,
-        "q_lora_rank": drafter.mla.query_rank and 2 * HEAD_DIM,
+        "num_hidden_layers": drafter.num_hidden_layers,
+        "rms_norm_eps": drafter.rms_norm_eps,
+        "num_attention_heads": drafter.mla.num_attention_heads,
+        "q_lora_rank": drafter.mla.q_lora_rank and 2 * HEAD_DIM,
         "kv_lora_rank": 2 * HEAD_DIM,
         "qk_nope_head_dim": HEAD_DIM,
         "qk_rope_head_dim": HEAD_DIM // 2,
         "v_head_dim": HEAD_DIM,
-        "sliding_window": drafter.mla.window,
+        "sliding_window": drafter.mla.sliding_window,
         "vocab_size": VOCAB,
         "mask_token_id": VOCAB - 1,
-        "max_position_embeddings": drafter.max_positions,
-        "rope_theta": drafter.rope.theta,
-        "target_layer_ids": sorted({min(tap, len(model.layers) - 1) for tap in drafter.taps}),
+        "max_position_embeddings": drafter.max_position_embeddings,
+        "rope_theta": drafter.rope.rope_theta,
+        "target_layer_ids": sorted({min(tap, len(model.layer_types) - 1) for tap in drafter.target_layer_ids}),
         "target_hidden_size": MXFP4_GROUP,
-        "target_num_hidden_layers": len(model.layers),
+        "target_num_hidden_layers": len(model.layer_types),
         "markov_rank": HEAD_DIM,
         "enable_confidence_head": False,  # a random one would cut the drafts short
     }

@@ -39,28 +39,28 @@ _SPARSE_ATTENTION_WORDS = ("index_", "indexer", "sparse_att", "dsa_")
 
 @dataclass(frozen=True, kw_only=True)
 class KdaConfig:
-    heads: int
+    num_heads: int
     head_dim: int
-    conv_taps: int
+    short_conv_kernel_size: int
     gate_lower_bound: float | None
-    full_rank_gate: bool
+    use_full_rank_gate: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class MlaConfig:
-    heads: int
-    query_rank: int | None
-    latent: int
-    nope_dim: int
-    rope_dim: int
-    value_dim: int
-    output_gate: bool
-    window: int | None = None  # tokens that a query looks back over; None: all
+    num_attention_heads: int
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    mla_use_output_gate: bool
+    sliding_window: int | None = None  # tokens that a query looks back over; None: all
     non_causal_multi_token_decode: bool = False  # a step's tokens all see each other, as a parallel drafter's do
 
     @property
     def row_width(self) -> int:
-        return self.latent + self.rope_dim
+        return self.kv_lora_rank + self.qk_rope_head_dim
 
     @staticmethod
     def read(text: ConfigSection) -> "MlaConfig":
@@ -68,65 +68,65 @@ class MlaConfig:
         if text.optional_size("num_key_value_heads") not in (None, heads):
             raise text.unsupported("num_key_value_heads", "grouped-query attention")
         return MlaConfig(
-            heads=heads,
-            query_rank=text.optional_size("q_lora_rank"),
-            latent=text.size("kv_lora_rank"),
-            nope_dim=text.size("qk_nope_head_dim"),
-            rope_dim=text.size("qk_rope_head_dim"),
-            value_dim=text.size("v_head_dim"),
-            output_gate=text.flag("mla_use_output_gate"),
+            num_attention_heads=heads,
+            q_lora_rank=text.optional_size("q_lora_rank"),
+            kv_lora_rank=text.size("kv_lora_rank"),
+            qk_nope_head_dim=text.size("qk_nope_head_dim"),
+            qk_rope_head_dim=text.size("qk_rope_head_dim"),
+            v_head_dim=text.size("v_head_dim"),
+            mla_use_output_gate=text.flag("mla_use_output_gate"),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoeConfig:
-    experts: int
-    chosen: int
-    width: int
-    shared_experts: int
-    latent: int | None  # the narrower space that the routed experts work in
-    latent_norm: bool
-    renormalize: bool
-    scaling: float
+    num_experts: int
+    num_experts_per_token: int
+    moe_intermediate_size: int
+    num_shared_experts: int
+    routed_expert_hidden_size: int | None  # the narrower space that the routed experts work in
+    latent_moe_use_norm: bool
+    moe_renormalize: bool
+    routed_scaling_factor: float
     mxfp4: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig:
-    layers: int
-    hidden: int
-    heads: int
-    qkv_width: int
-    mlp_width: int
+    vt_num_hidden_layers: int
+    vt_hidden_size: int
+    vt_num_attention_heads: int
+    qkv_hidden_size: int
+    vt_intermediate_size: int
     patch_size: int
     position_grid: tuple[int, int]
-    merge: int  # patches along each side of a token
-    projector_eps: float
-    pad_id: int  # the token that holds a feature's place in a prompt
+    merge_kernel_size: int  # patches along each side of a token
+    projector_ln_eps: float
+    media_placeholder_token_id: int  # the token that holds a feature's place in a prompt
 
     @property
     def merged_patches(self) -> int:
-        return self.merge**2
+        return self.merge_kernel_size**2
 
     @property
     def token_side(self) -> int:
         """In pixels."""
-        return self.merge * self.patch_size
+        return self.merge_kernel_size * self.patch_size
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     architecture: str
     dtype: str | None
-    hidden: int
-    vocab: int
-    max_positions: int
-    eps: float
-    layers: tuple[LayerKind, ...]
-    dense_layers: int
-    dense_width: int
+    hidden_size: int
+    vocab_size: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    layer_types: tuple[LayerKind, ...]
+    first_k_dense_replace: int
+    intermediate_size: int
     situ_caps: tuple[float, float] | None  # None: SiLU
-    residual_block: int | None  # layers between attention-residual snapshots
+    attn_res_block_size: int | None  # layers between attention-residual snapshots
     kda: KdaConfig
     mla: MlaConfig
     moe: MoeConfig
@@ -137,15 +137,15 @@ class ModelConfig:
         return "language_model." if self.architecture == K3 else ""
 
     @property
-    def expert_hidden(self) -> int:
-        return self.moe.latent or self.hidden
+    def expert_hidden_size(self) -> int:
+        return self.moe.routed_expert_hidden_size or self.hidden_size
 
     @property
-    def bank_rows(self) -> int:
-        return math.ceil(len(self.layers) / self.residual_block) if self.residual_block else 0
+    def num_block_residuals(self) -> int:
+        return math.ceil(len(self.layer_types) / self.attn_res_block_size) if self.attn_res_block_size else 0
 
     def first_layers(self, count: int | None) -> "ModelConfig":
-        return replace(self, layers=self.layers[:count])
+        return replace(self, layer_types=self.layer_types[:count])
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -165,23 +165,23 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     config = ModelConfig(
         architecture=architecture,
         dtype=next(filter(None, dtypes), None),
-        hidden=text.size("hidden_size"),
-        vocab=text.size("vocab_size"),
-        max_positions=_max_positions(text),
-        eps=text.number("rms_norm_eps"),
-        layers=_layer_kinds(text.size("num_hidden_layers"), linear),
-        dense_layers=text.size("first_k_dense_replace", least=0),
-        dense_width=text.size("intermediate_size"),
+        hidden_size=text.size("hidden_size"),
+        vocab_size=text.size("vocab_size"),
+        max_position_embeddings=_max_positions(text),
+        rms_norm_eps=text.number("rms_norm_eps"),
+        layer_types=_layer_kinds(text.size("num_hidden_layers"), linear),
+        first_k_dense_replace=text.size("first_k_dense_replace", least=0),
+        intermediate_size=text.size("intermediate_size"),
         situ_caps=_situ_caps(text),
-        residual_block=text.optional_size("attn_res_block_size"),
+        attn_res_block_size=text.optional_size("attn_res_block_size"),
         kda=_kda(linear),
         mla=_mla(text),
         moe=_moe(text, mxfp4=_is_mxfp4(text) | _is_mxfp4(top)),
         vision=_vision(top) if top.has("vision_config") else None,
     )
-    if config.moe.mxfp4 and (config.moe.width % MXFP4_GROUP or config.expert_hidden % MXFP4_GROUP):
+    if config.moe.mxfp4 and (config.moe.moe_intermediate_size % MXFP4_GROUP or config.expert_hidden_size % MXFP4_GROUP):
         raise LaunchError(
-            f"MXFP4 experts are {config.expert_hidden} by {config.moe.width} (moe_intermediate_size); "
+            f"MXFP4 experts are {config.expert_hidden_size} by {config.moe.moe_intermediate_size} (moe_intermediate_size); "
             f"both must be multiples of {MXFP4_GROUP}"
         )
     return config
@@ -222,11 +222,11 @@ def _situ_caps(text: ConfigSection) -> tuple[float, float] | None:
 
 def _kda(linear: ConfigSection) -> KdaConfig:
     return KdaConfig(
-        heads=linear.size("num_heads"),
+        num_heads=linear.size("num_heads"),
         head_dim=linear.size("head_dim"),
-        conv_taps=linear.size("short_conv_kernel_size", least=2),
+        short_conv_kernel_size=linear.size("short_conv_kernel_size", least=2),
         gate_lower_bound=linear.number("gate_lower_bound", -1) if linear.has("gate_lower_bound") else None,
-        full_rank_gate=linear.flag("use_full_rank_gate"),
+        use_full_rank_gate=linear.flag("use_full_rank_gate"),
     )
 
 
@@ -242,14 +242,14 @@ def _moe(text: ConfigSection, *, mxfp4: bool) -> MoeConfig:
         raise text.wrong("num_experts_per_token", f"at most num_experts ({experts})")
     latent = text.optional_size("routed_expert_hidden_size")
     return MoeConfig(
-        experts=experts,
-        chosen=chosen,
-        width=text.size("moe_intermediate_size"),
-        shared_experts=text.size("num_shared_experts", least=0),
-        latent=latent,
-        latent_norm=latent is not None and text.flag("latent_moe_use_norm"),
-        renormalize=text.flag("moe_renormalize", required=True),
-        scaling=text.number("routed_scaling_factor"),
+        num_experts=experts,
+        num_experts_per_token=chosen,
+        moe_intermediate_size=text.size("moe_intermediate_size"),
+        num_shared_experts=text.size("num_shared_experts", least=0),
+        routed_expert_hidden_size=latent,
+        latent_moe_use_norm=latent is not None and text.flag("latent_moe_use_norm"),
+        moe_renormalize=text.flag("moe_renormalize", required=True),
+        routed_scaling_factor=text.number("routed_scaling_factor"),
         mxfp4=mxfp4,
     )
 
@@ -282,14 +282,14 @@ def _vision(top: ConfigSection) -> VisionConfig:
     if len(merge) != 2 or not 0 < merge[0] == merge[1]:
         raise vision.wrong("merge_kernel_size", "the two equal sides of a square")
     return VisionConfig(
-        layers=vision.size("vt_num_hidden_layers"),
-        hidden=vision.size("vt_hidden_size"),
-        heads=heads,
-        qkv_width=vision.size("qkv_hidden_size"),
-        mlp_width=vision.size("vt_intermediate_size"),
+        vt_num_hidden_layers=vision.size("vt_num_hidden_layers"),
+        vt_hidden_size=vision.size("vt_hidden_size"),
+        vt_num_attention_heads=heads,
+        qkv_hidden_size=vision.size("qkv_hidden_size"),
+        vt_intermediate_size=vision.size("vt_intermediate_size"),
         patch_size=vision.size("patch_size"),
         position_grid=(vision.size("init_pos_emb_height"), vision.size("init_pos_emb_width")),
-        merge=merge[0],
-        projector_eps=vision.number("projector_ln_eps") if vision.has("projector_ln_eps") else 1e-5,
-        pad_id=top.size("media_placeholder_token_id", least=0),
+        merge_kernel_size=merge[0],
+        projector_ln_eps=vision.number("projector_ln_eps") if vision.has("projector_ln_eps") else 1e-5,
+        media_placeholder_token_id=top.size("media_placeholder_token_id", least=0),
     )

@@ -7,14 +7,14 @@ from typing import Literal
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.model_config import ModelConfig
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     model: ModelConfig
     checkpoint: Path | None  # None: seeded random weights
-    layout: Layout
+    parallel_config: ParallelConfig
     dtype: Literal["bfloat16", "float32"]
     kernels: KernelPolicy = field(default_factory=KernelPolicy)
     self_check: bool = True
@@ -24,42 +24,44 @@ class EngineSettings:
     max_batch_size: int  # for each replica
     max_num_tokens: int  # in one step of a replica
     max_seq_len: int
-    chunked_prefill: bool = True
-    max_expert_tokens: int = 16384  # that a rank's experts take at once
-    page_size: int = 64
-    max_cache_tokens: int | None = None  # None: as many as the memory holds
-    free_memory_fraction: float = 0.9
+    enable_chunked_prefill: bool = True
+    moe_max_num_tokens: int = 16384  # that a rank's experts take at once
+    tokens_per_block: int = 64
+    kv_cache_max_tokens: int | None = None  # None: as many as the memory holds
+    free_gpu_memory_fraction: float = 0.9
     fp8_cache: bool = False
-    block_reuse: bool = True
-    checkpoint_interval: int = 32768  # tokens between the sparse KDA checkpoints; 0: none
+    enable_block_reuse: bool = True
+    periodic_snapshot_interval: int = 32768  # tokens between the sparse KDA checkpoints; 0: none
     cache_events: Literal["none", "hashes", "full"] = "none"  # what reports say of the cache's contents
-    host_cache_bytes: int = 0  # on each rank
-    graph_batch_sizes: tuple[int, ...] = ()  # ascending; a CPU pads to them too, and captures nothing
-    graph_padding: bool = True  # else a batch of any other size runs eagerly
+    host_cache_size: int = 0  # on each rank
+    cuda_graph_batch_sizes: tuple[int, ...] = ()  # ascending; a CPU pads to them too, and captures nothing
+    cuda_graph_enable_padding: bool = True  # else a batch of any other size runs eagerly
     overlap: bool = True
-    draft_tokens: int = 0
-    drafter: DrafterConfig | None = None  # None, with `draft_tokens`: the suffix automaton
+    max_draft_len: int = 0
+    drafter: DrafterConfig | None = None  # None, with `max_draft_len`: the suffix automaton
     drafter_checkpoint: Path | None = None  # None: seeded random weights
-    match_tokens: int | None = None  # the suffix that the automaton looks for; None: the longest
+    max_matching_ngram_size: int | None = None  # the suffix that the automaton looks for; None: the longest
     draft_backoff: bool = True
 
     @property
     def max_prompt_tokens(self) -> int:
-        return self.max_seq_len if self.chunked_prefill else min(self.max_seq_len, self.max_num_tokens)
+        return self.max_seq_len if self.enable_chunked_prefill else min(self.max_seq_len, self.max_num_tokens)
 
     @property
     def verify_graph_rows(self) -> tuple[int, ...]:
         """A verifying step is padded by its rows, however they fall into runs."""
-        rows = {min(size * (1 + self.draft_tokens), self.max_num_tokens) for size in self.graph_batch_sizes}
-        return tuple(sorted(rows)) if self.draft_tokens else ()
+        rows = {min(size * (1 + self.max_draft_len), self.max_num_tokens) for size in self.cuda_graph_batch_sizes}
+        return tuple(sorted(rows)) if self.max_draft_len else ()
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return -(-tokens // self.tokens_per_block)
 
     def rank_pages_for(self, tokens: int) -> int:
         """The most of a sequence's pages that one rank holds."""
-        return -(-self.pages_for(tokens) // self.layout.context_ranks)
+        return -(-self.pages_for(tokens) // self.parallel_config.dcp_size)
 
     def choose_mla_decode(self) -> str:
         """Raises `NoKernelError` for a pairing that no permitted kernel takes."""
-        return self.kernels.choose_mla_decode(self.layout.decode_heads(self.model.mla.heads), fp8=self.fp8_cache)
+        return self.kernels.choose_mla_decode(
+            self.parallel_config.decode_heads(self.model.mla.num_attention_heads), fp8=self.fp8_cache
+        )

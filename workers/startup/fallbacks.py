@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 from functools import cached_property
 
-from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import KernelFallback
@@ -19,10 +19,13 @@ GRAPHS, ALL_REDUCE = "cuda_graphs", "all_reduce"  # what can fall back besides t
 class Fallbacks:
     """The fallbacks that a rank has taken. Every rank is told of the same failures, and so decides alike."""
 
-    def __init__(self, settings: EngineSettings, mesh: Mesh) -> None:
+    def __init__(self, settings: EngineSettings, parallel_state: ParallelState) -> None:
         self.taken: list[KernelFallback] = []
         self._settings = settings
-        self._symmetric = mesh.symmetric_fault is not None or mesh.replica.all_reduce_backend == "symmetric-memory"
+        self._symmetric = (
+            parallel_state.symmetric_fault is not None
+            or parallel_state.attn_tp_group.all_reduce_backend == "symmetric-memory"
+        )
         self._lost: set[str] = set()  # operators that now run in torch, GRAPHS and ALL_REDUCE
 
     def take(self, operator: str, failed: str, replacement: str, reason: str, way_out: str, cost: str = "") -> None:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kimi_launch.workers.runner.batch_builder import Bucket
 from kimi_launch.workers.runner.cuda_graphs import Graph, raise_any_fault
-from kimi_launch.workers.runner.model_runner import Runner
+from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
 from kimi_launch.workers.spec.memory.kv_cache import CacheKind
-from kimi_launch.workers.step import PageGrant, StepPlan, Verify
+from kimi_launch.workers.step import PageTableUpdate, SchedulerOutput, Verify
 
 SEQUENCES = 4
 # The same kernels run, so the two should agree exactly. But NCCL may add in another order within a graph, and a
@@ -23,50 +23,50 @@ DROWNING_HEAT = 1e4  # a temperature at which rounding cannot change a draft; th
 
 
 @torch.inference_mode()
-def check_graphs(runner: Runner) -> None:
+def check_graphs(runner: ModelRunner) -> None:
     """Raises `GraphError`, on all ranks, if any rank's replay differs."""
     faults = [
         f"the {name} differs from an eager step by {difference:.0%}"
         for name, difference in _differences(runner)
         if not difference <= MOST_DIFFERENCE  # NaN too
     ]
-    raise_any_fault(runner.model.rig.mesh.host, faults[0] if faults else None)
+    raise_any_fault(runner.model.ctx.parallel_state.cpu_group, faults[0] if faults else None)
 
 
-def _differences(runner: Runner) -> Iterator[tuple[str, float]]:
+def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
     """Runs each graph in the first slots and pages, which no request holds yet."""
-    settings = runner.model.rig.settings
-    longest = min(2 + settings.draft_tokens, settings.max_seq_len)
-    each, owners = settings.pages_for(longest), settings.layout.context_ranks
-    count = min(SEQUENCES, settings.max_batch_size, runner.pools.sizes.pages * owners // each)
+    settings = runner.model.ctx.settings
+    longest = min(2 + settings.max_draft_len, settings.max_seq_len)
+    each, owners = settings.pages_for(longest), settings.parallel_config.dcp_size
+    count = min(SEQUENCES, settings.max_batch_size, runner.kv_tensors.sizes.pages * owners // each)
     slots, pages = range(1, count + 1), range(owners, owners + count * each)
-    grants = [PageGrant(slot, 0, list(pages[(slot - 1) * each : slot * each])) for slot in slots]
-    runner.forward.batches.page_tables.record(grants)
+    grants = [PageTableUpdate(slot, 0, list(pages[(slot - 1) * each : slot * each])) for slot in slots]
+    runner.dispatcher.batches.page_tables.record(grants)
 
     used: dict[CacheKind, int] = {"mamba": count, "mla_attention": pages[-1] // owners}
 
     def clear() -> None:
         for kind, units in used.items():
-            for array in runner.pools.byte_views(kind):
+            for array in runner.kv_tensors.byte_views(kind):
                 array[: 1 + units] = 0
 
     def early_rows(_: Tensor) -> Tensor:
         """The second MLA layer's rows depend on every input, through the first one's attention."""
-        layers = [layer for layer, kind in enumerate(settings.model.layers) if kind == "mla"][:2]
+        layers = [layer for layer, kind in enumerate(settings.model.layer_types) if kind == "mla"][:2]
         own_pages = slice(1, 1 + used["mla_attention"])
-        return torch.cat([runner.pools.arrays[layer][0][own_pages].float() for layer in layers])
+        return torch.cat([runner.kv_tensors.arrays[layer][0][own_pages].float() for layer in layers])
 
-    kinds = settings.model.layers
+    kinds = settings.model.layer_types
     chaotic = settings.checkpoint is None and len(kinds) > MOST_RANDOM_LAYERS and "mla" in kinds
-    for bucket, graph in runner.forward.graphs.items():
-        plan = _trial_plan(bucket, slots[: bucket.rows], longest - 1, settings.model.vocab)
-        arrays = runner.forward.batches.padded_arrays(plan, bucket)
+    for bucket, graph in runner.dispatcher.graphs.items():
+        plan = _trial_plan(bucket, slots[: bucket.rows], longest - 1, settings.model.vocab_size)
+        arrays = runner.dispatcher.batches.padded_arrays(plan, bucket)
         eager, replayed = _both_ways(graph, arrays, clear, early_rows if chaotic else _first_rows(plan.tokens))
         kind = "verification" if bucket.verifying else "decode"
         yield f"{kind} graph of {bucket.rows} rows", _difference(replayed, eager)
-    if drafter := runner.drafter:
+    if drafter := runner.proposer:
         for size, graph in drafter.graphs.items():
-            anchors = [Anchor(slot, 1, slot % settings.model.vocab) for slot in slots[:size]]
+            anchors = [Anchor(slot, 1, slot % settings.model.vocab_size) for slot in slots[:size]]
             *arrays, temperatures, keys = drafter.padded_arrays(anchors, size)
             arrays += [temperatures + DROWNING_HEAT, keys]
             eager, replayed = _both_ways(graph, arrays, clear, _first_rows(len(anchors)))
@@ -74,12 +74,14 @@ def _differences(runner: Runner) -> Iterator[tuple[str, float]]:
             yield f"drafter's graph of {size} sequences", _difference(replayed[:, 1], eager[:, 1]) + other_drafts
 
 
-def _trial_plan(bucket: Bucket, slots: range, longest_run: int, vocab: int) -> StepPlan:
+def _trial_plan(bucket: Bucket, slots: range, longest_run: int, vocab: int) -> SchedulerOutput:
     if not bucket.verifying:
         token_ids = [slot % vocab for slot in slots]
-        return StepPlan(decode_slots=list(slots), decode_positions=[1] * len(slots), decode_token_ids=token_ids)
+        return SchedulerOutput(decode_slots=list(slots), decode_positions=[1] * len(slots), decode_token_ids=token_ids)
     length = min(longest_run, bucket.rows // len(slots))
-    return StepPlan(verifies=[Verify(slot, 1, [(slot + row) % vocab for row in range(length)]) for slot in slots])
+    return SchedulerOutput(
+        verifies=[Verify(slot, 1, [(slot + row) % vocab for row in range(length)]) for slot in slots]
+    )
 
 
 def _first_rows(count: int) -> Callable[[Tensor], Tensor]:

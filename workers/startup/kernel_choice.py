@@ -15,8 +15,8 @@ from kimi_launch.kernels.registry.suite import load_kernel, load_kernels
 from kimi_launch.kernels.registry.support import MLA_DECODE_KERNELS, MlaDecodeShape
 from kimi_launch.kernels.registry.tuning import override_tuning, use_tuning
 from kimi_launch.kernels.registry.tuning_file import TuningError
-from kimi_launch.workers.distributed.parallel_state import Mesh
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.errors import LaunchError, error_summary
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import SelfCheck
@@ -83,8 +83,15 @@ class _Failure(NamedTuple):
 class KernelSelector:
     """Works in rounds, on all ranks at once. They share their findings after each round, and so change alike."""
 
-    def __init__(self, settings: EngineSettings, mesh: Mesh, fallbacks: Fallbacks, cache_dir: Path | None) -> None:
-        self._settings, self._mesh, self._fallbacks, self._cache_dir = settings, mesh, fallbacks, cache_dir
+    def __init__(
+        self, settings: EngineSettings, parallel_state: ParallelState, fallbacks: Fallbacks, cache_dir: Path | None
+    ) -> None:
+        self._settings, self._parallel_state, self._fallbacks, self._cache_dir = (
+            settings,
+            parallel_state,
+            fallbacks,
+            cache_dir,
+        )
         self._candidates = {operator: candidates(settings, operator) for operator in OPERATORS}
         self._failures: dict[str, list[_Failure]] = defaultdict(list)  # of the candidates that were given up
         self._retilings: dict[str, list[Retiling]] = defaultdict(list)  # of the current candidate
@@ -95,11 +102,11 @@ class KernelSelector:
     def backends(self) -> dict[str, str]:
         return {operator: backends[0] for operator, backends in self._candidates.items()}
 
-    def select(self) -> Rig:
+    def select(self) -> ModelContext:
         """Returns what to build the model with. Raises `LaunchError`, on every rank, where nothing may stand in."""
         self._import(OPERATORS)
         try:
-            use_tuning(self._mesh.device, self._settings.tuning)
+            use_tuning(self._parallel_state.device, self._settings.tuning)
         except TuningError as error:  # preflight has read it, but on the launcher's node
             raise LaunchError(f"every node needs kernels.tuning at the same path: {error}") from None
         if self._settings.self_check:
@@ -107,12 +114,16 @@ class KernelSelector:
         self._report()
         in_torch = tuple(operator for operator in self._failures if self.backends[operator] == "torch")
         settings = replace(self._settings, kernels=replace(self._settings.kernels, torch_fallbacks=in_torch))
-        return Rig(settings, self._mesh, load_kernels(self.backends, self._mesh.device))
+        return ModelContext(settings, self._parallel_state, load_kernels(self.backends, self._parallel_state.device))
 
     def _import(self, operators: Collection[str]) -> None:
         while operators:
             findings = [
-                Finding(operator, backend, fault=import_fault(self._settings, operator, backend, self._mesh.device))
+                Finding(
+                    operator,
+                    backend,
+                    fault=import_fault(self._settings, operator, backend, self._parallel_state.device),
+                )
                 for operator, backend in self.backends.items()
                 if operator in operators
             ]
@@ -122,7 +133,7 @@ class KernelSelector:
         """Only a pass on all ranks is remembered, so a fault is looked for again, and reported, at every start."""
         if set(self.backends.values()) == {"torch"}:
             return
-        record = self._cache_dir and PassRecord(self._cache_dir, self._settings, self._mesh, self.backends)
+        record = self._cache_dir and PassRecord(self._cache_dir, self._settings, self._parallel_state, self.backends)
         if record and record.exists():
             logger.info("self-check: these kernels passed on this node at an earlier start")
             self.self_check = "remembered"
@@ -139,14 +150,16 @@ class KernelSelector:
 
     def _examine(self, operators: Collection[str]) -> list[Finding]:
         self.self_check = "passed"
-        rig = Rig(self._settings, self._mesh, load_kernels(self.backends, self._mesh.device))
+        ctx = ModelContext(
+            self._settings, self._parallel_state, load_kernels(self.backends, self._parallel_state.device)
+        )
         rejected = [retiling for retilings in self._retilings.values() for retiling in retilings]
-        return examine_kernels(rig, skipped=set(OPERATORS).difference(operators), rejected=rejected)
+        return examine_kernels(ctx, skipped=set(OPERATORS).difference(operators), rejected=rejected)
 
     def _settle(self, own_findings: list[Finding]) -> set[str]:
         """Acts on every rank's findings, and returns the operators that have changed and must be checked again."""
         by_operator: dict[str, dict[int, Finding]] = defaultdict(dict)
-        for rank, findings in enumerate(self._mesh.host.gather_objects(own_findings)):
+        for rank, findings in enumerate(self._parallel_state.cpu_group.gather_objects(own_findings)):
             for finding in findings:
                 if finding.fault or finding.retilings:
                     by_operator[finding.operator][rank] = finding
@@ -155,7 +168,7 @@ class KernelSelector:
             if self._may_retile(operator, by_rank.values()):
                 self._retile(operator, by_rank.values())
             else:
-                failures.append(_Failure.of(by_rank, self._mesh.host.size))
+                failures.append(_Failure.of(by_rank, self._parallel_state.cpu_group.size))
         self._stop_unless_replaceable(failures)
         for failure in failures:
             operator = failure.finding.operator
@@ -220,8 +233,10 @@ class KernelSelector:
 
 def _fitting_flashinfer_kernels(settings: EngineSettings) -> list[str]:
     mla = settings.model.mla
-    heads = settings.layout.decode_heads(mla.heads)
-    shape = MlaDecodeShape(heads, mla.latent, mla.rope_dim, settings.page_size, settings.dtype, settings.fp8_cache)
+    heads = settings.parallel_config.decode_heads(mla.num_attention_heads)
+    shape = MlaDecodeShape(
+        heads, mla.kv_lora_rank, mla.qk_rope_head_dim, settings.tokens_per_block, settings.dtype, settings.fp8_cache
+    )
     chosen = MLA_DECODE_KERNELS[settings.choose_mla_decode()]
     permitted = [MLA_DECODE_KERNELS[name] for name in settings.kernels.permitted_mla_decode()]
     fitting = [kernel.name for kernel in permitted if kernel.flashinfer and not kernel.misfit(shape)]

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import torch
 
-from kimi_launch.workers.messages import Pixels, Sampling
-from kimi_launch.workers.model.context import Rig
-from kimi_launch.workers.model.forward_batch import Batch, ImageRows
-from kimi_launch.workers.model.kimi import Decoder
+from kimi_launch.workers.messages import Pixels, SamplingParams
+from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.model.forward_batch import ForwardBatch, ImageRows
+from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.runner.image_encoder import ImageEncoder
 from kimi_launch.workers.runner.sampling.logprobs import score
 from kimi_launch.workers.runner.sampling.sampler import Sampler
@@ -31,17 +31,17 @@ from kimi_launch.workers.spec.memory.sizing import (
     rollback_bytes,
     staging_bytes,
 )
-from kimi_launch.workers.step import Admission, ImagePart, Prefill
+from kimi_launch.workers.step import ImagePart, NewRequestData, Prefill
 
 CPU_PROFILE_TOKENS = 16  # nothing is measured on a CPU, where the step only shows that the model runs
 _TRIAL_VALUES = (2**8, 2**13, 2**18, 2**23)  # NCCL picks its algorithm by a message's size
-_COSTLIEST = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0)
+_COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, presence_penalty=1.0)
 
 
-def size_pools(model: Decoder, sampler: Sampler) -> PoolSizes:
+def size_pools(model: KimiModel, sampler: Sampler) -> PoolSizes:
     """What every rank has room for."""
-    settings, mesh = model.rig.settings, model.rig.mesh
-    if mesh.device.type == "cpu":
+    settings, parallel_state = model.ctx.settings, model.ctx.parallel_state
+    if parallel_state.device.type == "cpu":
         profiling_step(model, sampler, min(CPU_PROFILE_TOKENS, settings.max_num_tokens))
         sizes = cpu_pool_sizes(settings)
     else:
@@ -54,7 +54,7 @@ def size_pools(model: Decoder, sampler: Sampler) -> PoolSizes:
             free - page_table_bytes(settings) - rollback_bytes(settings),
             step + graph_bytes(settings) + staging_bytes(settings),
         )
-    counts, checkpoints = mesh.host.gather_numbers(*sizes)
+    counts, checkpoints = parallel_state.cpu_group.gather_numbers(*sizes)
     fewest, needed = min(counts), settings.rank_pages_for(settings.max_seq_len)
     if fewest < needed:
         raise LaunchError(
@@ -66,20 +66,26 @@ def size_pools(model: Decoder, sampler: Sampler) -> PoolSizes:
 
 
 @torch.inference_mode()
-def profiling_step(model: Decoder, sampler: Sampler, tokens: int) -> None:
+def profiling_step(model: KimiModel, sampler: Sampler, tokens: int) -> None:
     """A step of `tokens` with no cache metadata, the largest image and logits, and the costliest sampling."""
-    settings, mesh = model.rig.settings, model.rig.mesh
-    token_ids = torch.arange(tokens, device=mesh.device) % settings.model.vocab
-    images = _black_image(model, 1 if mesh.device.type == "cpu" else image_rows(settings), tokens)
-    hidden = model(Batch(token_ids=token_ids, images=images, rank_tokens=(tokens,) * mesh.layout.ranks))
-    score(sampler.share, model.vocabulary.logits(hidden[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
-    logits = model.vocabulary.logits(hidden[: settings.max_batch_size * (1 + settings.draft_tokens)])
-    sampler.admit(Admission(RESERVED, _COSTLIEST, [], []))
+    settings, parallel_state = model.ctx.settings, model.ctx.parallel_state
+    token_ids = torch.arange(tokens, device=parallel_state.device) % settings.model.vocab_size
+    images = _black_image(model, 1 if parallel_state.device.type == "cpu" else image_rows(settings), tokens)
+    hidden = model(
+        ForwardBatch(
+            token_ids=token_ids,
+            images=images,
+            num_tokens_across_dp=(tokens,) * parallel_state.parallel_config.world_size,
+        )
+    )
+    score(sampler.share, model.embedding.logits(hidden[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
+    logits = model.embedding.logits(hidden[: settings.max_batch_size * (1 + settings.max_draft_len)])
+    sampler.admit(NewRequestData(RESERVED, _COSTLIEST, [], []))
     sampler.sample(logits, np.full(len(logits), RESERVED), np.arange(len(logits)))
 
 
-def _black_image(model: Decoder, image_tokens: int, step_tokens: int) -> ImageRows | None:
-    if (vision := model.rig.config.vision) is None:
+def _black_image(model: KimiModel, image_tokens: int, step_tokens: int) -> ImageRows | None:
+    if (vision := model.ctx.config.vision) is None:
         return None
     down = math.isqrt(image_tokens)
     across = image_tokens // down
@@ -88,13 +94,13 @@ def _black_image(model: Decoder, image_tokens: int, step_tokens: int) -> ImageRo
     return ImageEncoder(model).rows([Prefill(RESERVED, 0, [], False, [], images=(part,))], first_row=0)
 
 
-def _measure_step(model: Decoder, sampler: Sampler) -> tuple[int, int]:
+def _measure_step(model: KimiModel, sampler: Sampler) -> tuple[int, int]:
     """The GPU's free bytes, and those that the largest step borrows from them."""
-    device = model.rig.mesh.device
-    _enter_other_collectives(model.rig)
+    device = model.ctx.parallel_state.device
+    _enter_other_collectives(model.ctx)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
-    profiling_step(model, sampler, model.rig.settings.max_num_tokens)
+    profiling_step(model, sampler, model.ctx.settings.max_num_tokens)
     torch.cuda.synchronize(device)
     peak = torch.cuda.max_memory_reserved(device)
     torch.cuda.empty_cache()
@@ -103,13 +109,17 @@ def _measure_step(model: Decoder, sampler: Sampler) -> tuple[int, int]:
     return free, peak - torch.cuda.memory_reserved(device)
 
 
-def _enter_other_collectives(rig: Rig) -> None:
+def _enter_other_collectives(ctx: ModelContext) -> None:
     """Those of smaller steps, and of the caches. NCCL allocates for each group and algorithm on its first use."""
-    replica, context, holders = rig.mesh.replica, rig.mesh.context, rig.mesh.holders
+    replica, context, holders = (
+        ctx.parallel_state.attn_tp_group,
+        ctx.parallel_state.dcp_group,
+        ctx.parallel_state.kv_replica_group,
+    )
     for values in _TRIAL_VALUES:
-        rows = torch.zeros(replica.size, -(-values // replica.size), device=rig.mesh.device)
+        rows = torch.zeros(replica.size, -(-values // replica.size), device=ctx.parallel_state.device)
         replica.all_reduce(rows)
-        for group in (replica, context, holders) if rig.settings.host_cache_bytes else (replica, context):
+        for group in (replica, context, holders) if ctx.settings.host_cache_size else (replica, context):
             group.all_gather(rows[0])
         context.all_to_all(rows[: context.size], [1] * context.size, [1] * context.size)
         context.broadcast(rows)

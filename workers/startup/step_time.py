@@ -18,19 +18,19 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.suite import Kernels, load_kernels
-from kimi_launch.workers.model.context import Rig
-from kimi_launch.workers.model.kimi import Decoder
+from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.runner.kv_tensors import Pools
-from kimi_launch.workers.runner.model_runner import Runner
+from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
+from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.startup.dummy_rank import LoneGroup, lone_mesh
+from kimi_launch.workers.startup.dummy_rank import FakeGroup, fake_parallel_state
 from kimi_launch.workers.startup.self_check.arguments import named_tensors, shapes_text
 from kimi_launch.workers.startup.warm_up import prefill_plan
-from kimi_launch.workers.step import StepPlan, Verify
+from kimi_launch.workers.step import SchedulerOutput, Verify
 
 KERNEL_S = 4e-6  # what the smallest kernel takes on the device
 HOST_LAUNCH_S = 20e-6  # what Python takes to launch one, outside a graph
@@ -49,22 +49,22 @@ _CACHES = {"pages", "state", "window", "records"}  # arguments of which a kernel
 
 
 @dataclass(frozen=True)
-class Work:
+class KernelTime:
     """Some kernel launches, and their time on the device."""
 
     launches: float = 0.0
     device_s: float = 0.0
 
     @classmethod
-    def of_kernel(cls, nbytes: float, flops: float = 0.0, dtype: torch.dtype = torch.bfloat16) -> "Work":
+    def of_kernel(cls, nbytes: float, flops: float = 0.0, dtype: torch.dtype = torch.bfloat16) -> "KernelTime":
         rate = FP32_FLOPS if dtype == torch.float32 else BF16_FLOPS
         return cls(1, KERNEL_S + max(nbytes / MEMORY_BYTES_PER_S, flops / rate))
 
-    def __add__(self, other: "Work") -> "Work":
-        return Work(self.launches + other.launches, self.device_s + other.device_s)
+    def __add__(self, other: "KernelTime") -> "KernelTime":
+        return KernelTime(self.launches + other.launches, self.device_s + other.device_s)
 
-    def __mul__(self, factor: float) -> "Work":
-        return Work(self.launches * factor, self.device_s * factor)
+    def __mul__(self, factor: float) -> "KernelTime":
+        return KernelTime(self.launches * factor, self.device_s * factor)
 
 
 @dataclass
@@ -75,9 +75,9 @@ class StepCount:
     in_graph: bool
     collectives: int = 0
     collective_bytes: int = 0
-    between_operators: Work = Work()
-    fused: dict[str, Work] = field(default_factory=lambda: defaultdict(Work))
-    in_torch: dict[str, Work] = field(default_factory=lambda: defaultdict(Work))
+    between_operators: KernelTime = KernelTime()
+    fused: dict[str, KernelTime] = field(default_factory=lambda: defaultdict(KernelTime))
+    in_torch: dict[str, KernelTime] = field(default_factory=lambda: defaultdict(KernelTime))
 
     def seconds(self, torch_operators: Collection[str], *, graphs: bool, symmetric: bool) -> float:
         operators = (self.in_torch[name] if name in torch_operators else self.fused[name] for name in OPERATORS)
@@ -91,17 +91,21 @@ class StepCount:
 @torch.inference_mode()
 def count_steps(settings: EngineSettings) -> list[StepCount]:
     """Counts the smallest and the largest decode step, a verification if the recipe drafts, and the largest prefill."""
-    context = min(CONTEXT_TOKENS, settings.max_seq_len - 1 - settings.draft_tokens)
-    eager = replace(settings, graph_batch_sizes=(), drafter=None, host_cache_bytes=0)
+    context = min(CONTEXT_TOKENS, settings.max_seq_len - 1 - settings.max_draft_len)
+    eager = replace(settings, cuda_graph_batch_sizes=(), drafter=None, host_cache_size=0)
     counter = _StepCounter(settings)
-    rig = Rig(eager, lone_mesh(settings.layout, 0, _META, partial(_CountedGroup, counter)), counter.kernels())
-    model = Decoder(rig, Weights.allocate(eager, 0, _META))
-    runner = Runner(model, Pools(eager, PoolSizes(1), _META), Sampler(rig))
+    ctx = ModelContext(
+        eager,
+        fake_parallel_state(settings.parallel_config, 0, _META, partial(_CountedGroup, counter)),
+        counter.kernels(),
+    )
+    model = KimiModel(ctx, Weights.allocate(eager, 0, _META))
+    runner = ModelRunner(model, KVCacheTensors(eager, PoolSizes(1), _META), Sampler(ctx))
     steps = []
     for name, plan in _typical_plans(settings, max(context, 1)):
-        if settings.layout.replicas > 1:
-            plan.rank_tokens = (plan.tokens,) * settings.layout.ranks
-        step = counter.step = StepCount(name, in_graph=bool(settings.graph_batch_sizes) and not plan.prefills)
+        if settings.parallel_config.dp_size > 1:
+            plan.num_tokens_across_dp = (plan.tokens,) * settings.parallel_config.world_size
+        step = counter.step = StepCount(name, in_graph=bool(settings.cuda_graph_batch_sizes) and not plan.prefills)
         with counter.rest:
             runner.keep(runner.launch(plan), [run.token_ids for run in plan.verifies])
         step.between_operators = counter.rest.take()
@@ -111,14 +115,16 @@ def count_steps(settings: EngineSettings) -> list[StepCount]:
     return steps
 
 
-def _typical_plans(settings: EngineSettings, context: int) -> Iterator[tuple[str, StepPlan]]:
-    largest = max(settings.graph_batch_sizes, default=min(settings.max_batch_size, settings.max_num_tokens))
+def _typical_plans(settings: EngineSettings, context: int) -> Iterator[tuple[str, SchedulerOutput]]:
+    largest = max(settings.cuda_graph_batch_sizes, default=min(settings.max_batch_size, settings.max_num_tokens))
     for size in sorted({1, largest}):
-        plan = StepPlan(decode_slots=[RESERVED] * size, decode_positions=[context] * size, decode_token_ids=[0] * size)
+        plan = SchedulerOutput(
+            decode_slots=[RESERVED] * size, decode_positions=[context] * size, decode_token_ids=[0] * size
+        )
         yield f"a decode step at batch {size}", plan
-    if settings.draft_tokens:
-        run = Verify(RESERVED, context - 1, [0] * min(1 + settings.draft_tokens, settings.max_seq_len - 1))
-        yield "a step that verifies one request's drafts", StepPlan(verifies=[run])
+    if settings.max_draft_len:
+        run = Verify(RESERVED, context - 1, [0] * min(1 + settings.max_draft_len, settings.max_seq_len - 1))
+        yield "a step that verifies one request's drafts", SchedulerOutput(verifies=[run])
     prefill = prefill_plan(settings, settings.max_num_tokens)
     yield f"a prefill of {prefill.tokens:,} tokens", prefill
 
@@ -128,10 +134,10 @@ class _TorchCounter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._work = Work()
+        self._work = KernelTime()
 
-    def take(self) -> Work:
-        work, self._work = self._work, Work()
+    def take(self) -> KernelTime:
+        work, self._work = self._work, KernelTime()
         return work
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -145,15 +151,15 @@ class _TorchCounter(TorchDispatchMode):
         return result
 
 
-def _torch_kernel(name: str, args: Sequence[Any], result: Any) -> Work:
+def _torch_kernel(name: str, args: Sequence[Any], result: Any) -> KernelTime:
     if name in _GATHERS:
-        return Work.of_kernel(2 * _device_bytes(result))
+        return KernelTime.of_kernel(2 * _device_bytes(result))
     if name in _SCATTERS:
-        return Work.of_kernel(2 * _device_bytes(args[1:]))
+        return KernelTime.of_kernel(2 * _device_bytes(args[1:]))
     if name in _PRODUCTS:
         right = [each for each in args if isinstance(each, Tensor)][-1]
-        return Work.of_kernel(_device_bytes((args, result)), 2 * result.numel() * right.shape[-2], right.dtype)
-    return Work.of_kernel(_device_bytes((args, result)))
+        return KernelTime.of_kernel(_device_bytes((args, result)), 2 * result.numel() * right.shape[-2], right.dtype)
+    return KernelTime.of_kernel(_device_bytes((args, result)))
 
 
 class _StepCounter:
@@ -162,9 +168,9 @@ class _StepCounter:
     def __init__(self, settings: EngineSettings) -> None:
         self.step = StepCount("", in_graph=False)
         self.rest = _TorchCounter()
-        self._experts = settings.model.moe.experts
+        self._experts = settings.model.moe.num_experts
         self._torch = load_kernels(dict.fromkeys(OPERATORS, "torch"), _META)
-        self._traced: dict[tuple[str, str], tuple[Any, Work, Work]] = {}
+        self._traced: dict[tuple[str, str], tuple[Any, KernelTime, KernelTime]] = {}
 
     def kernels(self) -> Kernels:
         counted: dict[str, Any] = {operator: partial(self._call, operator) for operator in OPERATORS}
@@ -182,20 +188,20 @@ class _StepCounter:
         self.step.in_torch[operator] += in_torch
         return result
 
-    def _fused_kernel(self, operator: str, arguments: dict[str, Any], result: Any) -> Work:
+    def _fused_kernel(self, operator: str, arguments: dict[str, Any], result: Any) -> KernelTime:
         """Attention's reads and arithmetic are left out, which can only make a fallback seem costlier."""
         nbytes = _device_bytes([result, *(value for name, value in arguments.items() if name not in _CACHES)])
         if operator == "fp8_linear":
-            return Work.of_kernel(nbytes, 2 * len(result) * arguments["values"].numel())
+            return KernelTime.of_kernel(nbytes, 2 * len(result) * arguments["values"].numel())
         if operator != "experts":
-            return Work.of_kernel(nbytes)
+            return KernelTime.of_kernel(nbytes)
         held, outputs, _ = arguments["gate_up"].values.shape
         rows_per_expert = arguments["expert_ids"].numel() / self._experts
         unchosen = math.exp(-rows_per_expert) * _device_bytes([arguments["gate_up"], arguments["down"]])
-        return Work.of_kernel(nbytes - unchosen, 3 * held * rows_per_expert * outputs * result.shape[1])
+        return KernelTime.of_kernel(nbytes - unchosen, 3 * held * rows_per_expert * outputs * result.shape[1])
 
 
-class _CountedGroup(LoneGroup):
+class _CountedGroup(FakeGroup):
     def __init__(self, counter: _StepCounter, size: int, rank: int) -> None:
         super().__init__(size, rank)
         self._counter = counter

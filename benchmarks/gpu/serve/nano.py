@@ -12,9 +12,9 @@ from kimi_launch.workers.messages import Request
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.memory.kv_cache import layer_cache_specs
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.worker import Worker
 from training.data.conversations import Dialogue
 from training.data.examples import Encoder, render
 from training.data.facts import FACTS, Fact
@@ -29,18 +29,18 @@ def nano_settings(device: torch.device) -> EngineSettings:
     return EngineSettings(
         model=read_config(SHIPPED),
         checkpoint=SHIPPED,
-        layout=Layout(1, 1),
+        parallel_config=ParallelConfig(1, 1),
         dtype="bfloat16",
         kernels=launch_policy(device),
         max_batch_size=QUESTIONS,
         max_num_tokens=128,
         max_seq_len=CACHE_TOKENS,
-        page_size=16,
-        max_cache_tokens=CACHE_TOKENS,
+        tokens_per_block=16,
+        kv_cache_max_tokens=CACHE_TOKENS,
         fp8_cache=True,
-        host_cache_bytes=2**24,
-        graph_batch_sizes=(1, QUESTIONS),
-        draft_tokens=7,
+        host_cache_size=2**24,
+        cuda_graph_batch_sizes=(1, QUESTIONS),
+        max_draft_len=7,
         drafter=read_drafter_config(DRAFTER),
         drafter_checkpoint=DRAFTER,
         draft_backoff=False,  # it goes by the clock, and the other checks share the GPU
@@ -56,24 +56,24 @@ def check_nano(device: torch.device) -> Iterator[Finding]:
         for number, (prompt, answer) in enumerate(taught)
     ]
     filler = Request(id=len(asked), prompt=[0] * (CACHE_TOKENS - 1), max_tokens=1)
-    rank = Rank(nano_settings(device), 0, device)
-    mailbox = yield from serve(rank, [asked[:QUESTIONS], [filler], asked[QUESTIONS:]])
+    rank = Worker(nano_settings(device), 0, device)
+    channel = yield from serve(rank, [asked[:QUESTIONS], [filler], asked[QUESTIONS:]])
 
-    wrong = [number for number, (_, answer) in enumerate(taught) if mailbox.token_ids[number] != answer]
+    wrong = [number for number, (_, answer) in enumerate(taught) if channel.token_ids[number] != answer]
     for number in wrong:
-        said = b"".join(map(encoder.vocabulary.bytes_of, mailbox.token_ids[number])).decode(errors="replace")
+        said = b"".join(map(encoder.vocabulary.bytes_of, channel.token_ids[number])).decode(errors="replace")
         when = "at first" if number < QUESTIONS else "from the host tier"
         yield Finding(f"{when}, it answered {FACTS[number % QUESTIONS].questions[0]!r} with {said!r}", "failed")
     yield Finding(f"{len(taught) - len(wrong)} of {len(taught)} answers are right to the token")
 
-    load = mailbox.load
+    load = channel.load
     yield _required(
         load.accepted_tokens > load.verifications,
         f"DSpark had {load.accepted_tokens} of {load.drafted_tokens} drafts accepted, in {load.verifications} runs",
     )
     yield _required(load.host_hit_tokens > 0, f"{load.host_hit_tokens} prompt tokens came back from the host tier")
-    specs = layer_cache_specs(rank.settings)[: len(rank.settings.model.layers)]
-    pages = [rank.pools.arrays[layer][0] for layer, spec in enumerate(specs) if spec.kind == "mla_attention"]
+    specs = layer_cache_specs(rank.settings)[: len(rank.settings.model.layer_types)]
+    pages = [rank.kv_tensors.arrays[layer][0] for layer, spec in enumerate(specs) if spec.kind == "mla_attention"]
     in_fp8 = sum(each.dtype == FP8 and bool(each[1:].view(torch.uint8).any()) for each in pages)
     yield _required(in_fp8 == len(pages), f"{in_fp8} of {len(pages)} MLA layers hold rows in FP8")
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from benchmarks.gpu.results import summary
 from benchmarks.gpu.serve.processes import Finding, Skipped
 from kimi_launch.kernels.registry.support import KernelPolicy
-from kimi_launch.workers.messages import Command, Load, Report, Request
+from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Request, SchedulerStats
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.worker import Worker
 
 LOOPBACK = "127.0.0.1"
 # Two ranks that claim different hosts talk over sockets, and NCCL does not see that they share a GPU.
@@ -32,16 +32,16 @@ class ScriptedMailbox:
     """Hands over the next wave of requests whenever all ranks are idle, and a stop after the last."""
 
     def __init__(self, waves: Sequence[list[Request]]) -> None:
-        self._commands = iter([*(Command(submit=wave) for wave in waves), Command(stop=True)])
+        self._commands = iter([*(EngineCoreInput(new_requests=wave) for wave in waves), EngineCoreInput(stop=True)])
         self.token_ids: dict[int, list[int]] = defaultdict(list)  # by request id, like the next
         self.logprobs: dict[int, list[float]] = defaultdict(list)
-        self.load = Load()
+        self.load = SchedulerStats()
 
-    def receive(self, *, wait: bool) -> list[Command]:
+    def receive(self, *, wait: bool) -> list[EngineCoreInput]:
         return [next(self._commands)] if wait else []
 
-    def send(self, report: Report) -> None:
-        self.load = report.load
+    def send(self, report: EngineCoreOutputs) -> None:
+        self.load = report.scheduler_stats
         for output in report.outputs:
             self.token_ids[output.request_id] += output.token_ids
             self.logprobs[output.request_id] += [scores.chosen for scores in output.logprobs or ()]
@@ -52,10 +52,10 @@ def launch_policy(device: torch.device) -> KernelPolicy:
     return KernelPolicy(capability=torch.cuda.get_device_capability(device) if device.type == "cuda" else None)
 
 
-def connected_rank(settings: EngineSettings, index: int, device: torch.device, port: int) -> Rank:
+def connected_rank(settings: EngineSettings, index: int, device: torch.device, port: int) -> Worker:
     """Raises `Skipped` if NCCL will not join two ranks on one GPU."""
     os.environ.update(_OVER_LOOPBACK, NCCL_HOSTID=f"kimi-launch-rank-{index}")
-    rank = Rank(settings, index, device)  # with no kernel cache, in which a self-check might be remembered
+    rank = Worker(settings, index, device)  # with no kernel cache, in which a self-check might be remembered
     try:
         rank.connect(LOOPBACK, port)
     except dist.DistBackendError as error:
@@ -65,7 +65,7 @@ def connected_rank(settings: EngineSettings, index: int, device: torch.device, p
     return rank
 
 
-def start(rank: Rank) -> Iterator[Finding]:
+def start(rank: Worker) -> Iterator[Finding]:
     """Loads and warms up. A fallback fails the check, but the rank goes on to give its answers."""
     rank.load()
     yield Finding("loaded")
@@ -79,13 +79,13 @@ def start(rank: Rank) -> Iterator[Finding]:
     )
     yield from (Finding(str(fallback), "failed") for fallback in status.kernel_fallbacks)
     tuned = "torch" not in status.kernels.values() and status.graphs > 0 and status.self_check == "passed"
-    if rank.mesh.device.type == "cuda" and not tuned:
+    if rank.parallel_state.device.type == "cuda" and not tuned:
         yield Finding("a GPU should have graphs, a passed self-check and none of torch's kernels", "failed")
 
 
-def serve(rank: Rank, waves: Sequence[list[Request]]) -> Generator[Finding, None, ScriptedMailbox]:
+def serve(rank: Worker, waves: Sequence[list[Request]]) -> Generator[Finding, None, ScriptedMailbox]:
     """Starts the rank and serves the waves. A rank that follows another returns an empty mailbox."""
     yield from start(rank)
-    mailbox = ScriptedMailbox(waves)
-    rank.serve(mailbox if rank.settings.layout.is_leader(rank.mesh.rank) else None)
-    return mailbox
+    channel = ScriptedMailbox(waves)
+    rank.serve(channel if rank.settings.parallel_config.is_leader(rank.parallel_state.rank) else None)
+    return channel

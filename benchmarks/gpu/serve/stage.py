@@ -10,14 +10,14 @@ from benchmarks.gpu.serve import golden, k3, nano
 from benchmarks.gpu.serve.processes import Check, Work, as_they_end, context
 from benchmarks.gpu.serve.ranks import LOOPBACK
 from kimi_launch.workers.distributed.parallel_state import open_rendezvous
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 
 STAGE = "serve"
 TIMED = "K3 step time"
 # Both count from the stage's start, which keeps the whole command under 8 minutes.
 CHECK_DEADLINE_S = 350
 TIMED_DEADLINE_S = 450
-PAIRS = (Layout(2, 2), Layout(2, 2, attention_dp=True))
+PAIRS = (ParallelConfig(2, 2), ParallelConfig(2, 2, enable_attention_dp=True))
 
 
 def run_checks(device: torch.device, results: Results) -> None:

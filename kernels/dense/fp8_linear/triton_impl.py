@@ -29,7 +29,7 @@ SUM_BLOCK = 256
 BAND = tl.constexpr(8)  # blocks of rows that pass over the weights together, and so find them in L2
 
 
-class Tiling(NamedTuple):
+class Fp8Tiling(NamedTuple):
     rows: int
     outputs: int
     inputs: int
@@ -38,24 +38,24 @@ class Tiling(NamedTuple):
     overlap: int  # 1: a product may still be running while the next weights are widened
 
 
-def choose_tiling(x: Tensor, values: Tensor) -> Tiling:
+def choose_tiling(x: Tensor, values: Tensor) -> Fp8Tiling:
     # A tile is full at a power of two, so 16 rows belong with fewer, and not with more.
     rows_class = size_class(len(x) - 1)
     default = _default_tiling(rows_class, x.dtype, x.device)
-    return Tiling(**launch_config("fp8_linear", (*values.shape, x.element_size()), rows_class, **default._asdict()))
+    return Fp8Tiling(**launch_config("fp8_linear", (*values.shape, x.element_size()), rows_class, **default._asdict()))
 
 
-def _default_tiling(rows_class: int, dtype: torch.dtype, device: torch.device) -> Tiling:
+def _default_tiling(rows_class: int, dtype: torch.dtype, device: torch.device) -> Fp8Tiling:
     """Few rows are bound by reading the weights, and many by multiplying them."""
     if dtype == torch.float32:
-        return Tiling(rows=16, outputs=64, inputs=32, warps=4, stages=2, overlap=1)
+        return Fp8Tiling(rows=16, outputs=64, inputs=32, warps=4, stages=2, overlap=1)
     if rows_class < 16:
-        return Tiling(rows=16, outputs=64, inputs=256, warps=4, stages=3, overlap=1)
+        return Fp8Tiling(rows=16, outputs=64, inputs=256, warps=4, stages=3, overlap=1)
     if rows_class < 64:
-        return Tiling(rows=64, outputs=128, inputs=128, warps=8, stages=3, overlap=1)
+        return Fp8Tiling(rows=64, outputs=128, inputs=128, warps=8, stages=3, overlap=1)
     # Widening a tile of weights costs the same for any number of rows.
     tall = rows_class >= 1024 and has_ample_shared_memory(device)
-    return Tiling(rows=256 if tall else 128, outputs=128, inputs=64, warps=8, stages=4, overlap=1)
+    return Fp8Tiling(rows=256 if tall else 128, outputs=128, inputs=64, warps=8, stages=4, overlap=1)
 
 
 def _wanted_programs(rows: int, dtype: torch.dtype) -> int:

@@ -4,12 +4,14 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 
 
 class KdaPrefill(Protocol):
-    def __call__(self, inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: Spans) -> Tensor:
+    def __call__(
+        self, inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: PrefillMetadata
+    ) -> Tensor:
         """Advance each sequence's state over its span.
 
         inputs: `qkv` has been through the short convolution

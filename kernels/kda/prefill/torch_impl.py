@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_launch.kernels.common.cpu.rms import padded_length
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.kda.types import QK_NORM_EPS, KdaInputs, KdaWeights, gated_norm, log_decays
 
 CHUNK = 32  # tokens; a power of two
@@ -36,7 +36,7 @@ class _Padding(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _plan_rounds(spans: Spans) -> _Rounds:
+def _plan_rounds(spans: PrefillMetadata) -> _Rounds:
     chunks = spans.chunks(CHUNK)
     order = sorted(range(len(chunks)), key=lambda span: -len(chunks[span]))
     rounds = [[chunks[s][r] for s in order if r < len(chunks[s])] for r in range(len(chunks[order[0]]))]
@@ -48,7 +48,7 @@ def _plan_rounds(spans: Spans) -> _Rounds:
     return _Rounds(
         torch.tensor(order, device=spans.device),
         [len(members) for members in rounds],
-        [[(i, c.checkpoint_slot) for i, c in enumerate(members) if c.checkpoint_slot >= 0] for members in rounds],
+        [[(i, c.snapshot_slot) for i, c in enumerate(members) if c.snapshot_slot >= 0] for members in rounds],
         None if in_order else _Padding(*(x.to(spans.device) for x in (tokens, real[:, None].float(), places))),
     )
 
@@ -109,7 +109,7 @@ def _merged_products(qk: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor,
     return products, from_start, to_end, decay
 
 
-def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: Spans) -> Tensor:
+def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
     _, heads, dim, _ = state.shape
     rounds = _plan_rounds(spans)
     padding, qkv, gates, beta = rounds.padding, inputs.qkv, inputs.decay, inputs.beta

@@ -126,7 +126,7 @@ def _prepare_kernel(
     CHUNK: tl.constexpr = 1 << LEVELS
     chunk = tl.program_id(0).to(tl.int64)
     head = program_heads(1, BLOCK_H)
-    _span, start, length, _checkpoint_slot = load_chunk(chunks_ptr, chunk)
+    _span, start, length, _snapshot_slot = load_chunk(chunks_ptr, chunk)
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     token = start + i
     in_chunk = i < length

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.triton_common import (
     cdiv,
     chunk_table,
@@ -27,7 +27,7 @@ from kimi_launch.kernels.registry.tuning import launch_config
 NORM_TILE = 4096  # elements
 
 
-def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: Spans) -> Tensor:
+def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
     _, heads, dim, _ = state.shape
     qkv, gate = inputs.qkv, inputs.gate
     is_fp32 = qkv.dtype == torch.float32
@@ -48,12 +48,12 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
     )
     block_v = min(block_d, widened(config["values"]))
     out = gate.new_empty(gate.shape)
-    _, _, pasts = spans.table
+    _, _, prefix_lens = spans.table
     _recurrence_kernel[cdiv(dim, block_v), heads // block_h, len(slots)](
         qkv[:, 2 * heads * dim :],
         *terms,
         *table,
-        pasts,
+        prefix_lens,
         slots,
         state,
         out,
@@ -86,7 +86,7 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
     return out
 
 
-@triton.jit(do_not_specialize=["pasts_ptr", "slots_ptr"])
+@triton.jit(do_not_specialize=["prefix_lens_ptr", "slots_ptr"])
 def _recurrence_kernel(
     values_ptr: tl.tensor,
     queries_ptr: tl.tensor,
@@ -97,7 +97,7 @@ def _recurrence_kernel(
     decay_ptr: tl.tensor,
     chunks_ptr: tl.tensor,
     bounds_ptr: tl.tensor,
-    pasts_ptr: tl.tensor,
+    prefix_lens_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     state_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -121,10 +121,10 @@ def _recurrence_kernel(
     state_ptrs = state_ptr + (head * DIM + state_row) * DIM + value
     in_state = (state_row < DIM) & (value < DIM)
     slot = tl.load(slots_ptr + span).to(tl.int64)
-    state = tl.load(state_ptrs + slot * slot_stride, only_if(tl.load(pasts_ptr + span) > 0, in_state), 0.0)
+    state = tl.load(state_ptrs + slot * slot_stride, only_if(tl.load(prefix_lens_ptr + span) > 0, in_state), 0.0)
 
     for chunk in range(tl.load(bounds_ptr + span), tl.load(bounds_ptr + span + 1)):
-        _span, start, length, checkpoint_slot = load_chunk(chunks_ptr, chunk)
+        _span, start, length, snapshot_slot = load_chunk(chunks_ptr, chunk)
         token = start + i
         term_row = token * HEADS + head
         in_chunk = i < length
@@ -144,8 +144,8 @@ def _recurrence_kernel(
         decay_row = tl.cast(chunk, tl.int64) * HEADS + head
         decay = tl.load(decay_ptr + decay_row * DIM + state_row, state_row < DIM, 0.0)
         state = dot(tl.trans(write_keys), writes, state * decay, OPERAND)
-        if checkpoint_slot >= 0:
-            tl.store(state_ptrs + checkpoint_slot * slot_stride, state, in_state)
+        if snapshot_slot >= 0:
+            tl.store(state_ptrs + snapshot_slot * slot_stride, state, in_state)
 
     tl.store(state_ptrs + slot * slot_stride, state, in_state)
 

@@ -4,11 +4,11 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 
 
 class ShortConv(Protocol):
-    def __call__(self, x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: Spans) -> Tensor:
+    def __call__(self, x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
         """Convolve each span, going on from its sequence's last inputs.
 
         x:      [tokens, channels]; rows may be strided

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 
 CPU_BLOCK_VALUES = 2**17  # at a time, so that all the passes find them in the cache
 
@@ -22,24 +22,24 @@ class _Rows(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _padded_rows(spans: Spans, history: int) -> _Rows:
+def _padded_rows(spans: PrefillMetadata, history: int) -> _Rows:
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=spans.device)
 
     fronts = [start + index * history for index, start in enumerate(spans.starts)]
     ends = [front + length for front, length in zip(fronts, spans.lengths, strict=True)]
-    ends += [fronts[checkpoint.span] + checkpoint.tokens for checkpoint in spans.checkpoints]
+    ends += [fronts[checkpoint.span] + checkpoint.tokens for checkpoint in spans.snapshots]
     tokens = torch.cat([torch.arange(f, f + n) for f, n in zip(fronts, spans.lengths, strict=True)]) + history
     window = torch.arange(history, device=spans.device)
     return _Rows(
         tokens.to(spans.device),
         tensor(fronts)[:, None] + window,
         tensor(ends)[:, None] + window,
-        tensor([checkpoint.slot for checkpoint in spans.checkpoints]),
+        tensor([checkpoint.slot for checkpoint in spans.snapshots]),
     )
 
 
-def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: Spans) -> Tensor:
+def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
     history = window.shape[1]
     rows = _padded_rows(spans, history)
     has_past = spans.table[2] > 0

@@ -7,22 +7,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.triton_common import cdiv, chunk_table, load_chunk, only_if, padded, widened
 from kimi_launch.kernels.registry.tuning import launch_config
 
 CHUNK = 64  # tokens; as in `kda_prefill`, so that they share one table
 
 
-def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: Spans) -> Tensor:
+def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
     channels, taps = weight.shape
     out = x.new_empty(x.shape)
     chunks = chunk_table(spans, CHUNK).chunks
-    starts, lengths, pasts = spans.table
+    starts, lengths, prefix_lens = spans.table
     config = launch_config("short_conv", (channels, taps, x.element_size()), len(x), channels=64, warps=8)
     block_c = min(padded(channels), widened(config["channels"]))
     channel_blocks = cdiv(channels, block_c)
-    shared = (x, window, slots, starts, pasts, x.stride(0), window.stride(0))
+    shared = (x, window, slots, starts, prefix_lens, x.stride(0), window.stride(0))
     sizes = {"CHANNELS": channels, "TAPS": taps, "BLOCK_W": padded(taps - 1, 1), "BLOCK_C": block_c}
     _conv_kernel[len(chunks), channel_blocks](
         *shared, weight, chunks, out, **sizes, CHUNK=CHUNK, num_warps=config["warps"]
@@ -49,13 +49,13 @@ def _load_inputs(
     return new.to(tl.float32) + old.to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["slots_ptr", "starts_ptr", "pasts_ptr"])
+@triton.jit(do_not_specialize=["slots_ptr", "starts_ptr", "prefix_lens_ptr"])
 def _conv_kernel(
     x_ptr: tl.tensor,
     window_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    pasts_ptr: tl.tensor,
+    prefix_lens_ptr: tl.tensor,
     x_stride: int,
     slot_stride: int,
     weight_ptr: tl.tensor,
@@ -67,11 +67,11 @@ def _conv_kernel(
     BLOCK_C: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    span, start, length, checkpoint_slot = load_chunk(chunks_ptr, tl.program_id(0))
+    span, start, length, snapshot_slot = load_chunk(chunks_ptr, tl.program_id(0))
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     in_row = channel < CHANNELS
     span_start = tl.load(starts_ptr + span).to(tl.int64)
-    has_past = tl.load(pasts_ptr + span) > 0
+    has_past = tl.load(prefix_lens_ptr + span) > 0
     span_ptrs = x_ptr + span_start * x_stride + channel
     window_ptrs = window_ptr + tl.load(slots_ptr + span).to(tl.int64) * slot_stride + channel
 
@@ -84,21 +84,21 @@ def _conv_kernel(
         acc += x * tl.load(weight_ptr + channel * TAPS + tap, in_row, 0.0)
     tl.store(out_ptr + (start + row) * CHANNELS + channel, acc * tl.sigmoid(acc), mask)
 
-    if checkpoint_slot >= 0:
+    if snapshot_slot >= 0:
         age = tl.arange(0, BLOCK_W)[:, None]
         kept = (age < TAPS - 1) & in_row
         position = oldest + length + age
         last = _load_inputs(span_ptrs, window_ptrs, position, kept, has_past, x_stride, CHANNELS, TAPS)
-        tl.store(window_ptr + checkpoint_slot * slot_stride + age * CHANNELS + channel, last, kept)
+        tl.store(window_ptr + snapshot_slot * slot_stride + age * CHANNELS + channel, last, kept)
 
 
-@triton.jit(do_not_specialize=["slots_ptr", "starts_ptr", "pasts_ptr", "lengths_ptr"])
+@triton.jit(do_not_specialize=["slots_ptr", "starts_ptr", "prefix_lens_ptr", "lengths_ptr"])
 def _slide_window_kernel(
     x_ptr: tl.tensor,
     window_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     starts_ptr: tl.tensor,
-    pasts_ptr: tl.tensor,
+    prefix_lens_ptr: tl.tensor,
     x_stride: int,
     slot_stride: int,
     lengths_ptr: tl.tensor,
@@ -111,7 +111,7 @@ def _slide_window_kernel(
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     age = tl.arange(0, BLOCK_W)[:, None]
     kept = (age < TAPS - 1) & (channel < CHANNELS)
-    has_past = tl.load(pasts_ptr + span) > 0
+    has_past = tl.load(prefix_lens_ptr + span) > 0
     span_ptrs = x_ptr + tl.load(starts_ptr + span).to(tl.int64) * x_stride + channel
     window_ptrs = window_ptr + tl.load(slots_ptr + span).to(tl.int64) * slot_stride + channel
 

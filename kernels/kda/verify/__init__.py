@@ -4,13 +4,19 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kimi_launch.kernels.common.runs import Records, Runs
+from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 
 
 class KdaVerify(Protocol):
     def __call__(
-        self, inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, runs: Runs, records: Records
+        self,
+        inputs: KdaInputs,
+        weights: KdaWeights,
+        window: Tensor,
+        state: Tensor,
+        runs: VerifyMetadata,
+        records: Records,
     ) -> Tensor:
         """What `kda_decode` would give for each run's tokens in turn. `window` and `state` are only read.
 

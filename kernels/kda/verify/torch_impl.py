@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_launch.kernels.common.runs import Records, Runs
+from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights, delta_rule_inputs, gated_norm
 
 
 @lru_cache(maxsize=1)
-def _padding(runs: Runs) -> tuple[Tensor, Tensor, Tensor]:
+def _padding(runs: VerifyMetadata) -> tuple[Tensor, Tensor, Tensor]:
     """The rows that make all runs as long as the longest, each real row's place among those, and the rows of no run.
 
     A run repeats its own last token: a neighbour's might be NaN, which a weight of 0 would not remove.
@@ -25,7 +25,7 @@ def _padding(runs: Runs) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def kda_verify(
-    inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, runs: Runs, records: Records
+    inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, runs: VerifyMetadata, records: Records
 ) -> Tensor:
     count, longest, slots = runs.table.shape[1], runs.longest, runs.table[0]
     even = inputs if runs.even else KdaInputs(*(x.index_select(0, _padding(runs)[0]) for x in inputs))

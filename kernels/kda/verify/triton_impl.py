@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.runs import Records, Runs
+from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.common.triton_common import (
     conv_inputs,
     convolve_taps,
@@ -21,7 +21,7 @@ from kimi_launch.kernels.registry.tuning import launch_config
 
 
 def kda_verify(
-    inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, runs: Runs, records: Records
+    inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, runs: VerifyMetadata, records: Records
 ) -> Tensor:
     _, heads, dim, _ = state.shape
     taps = weights.conv.shape[1]

@@ -37,11 +37,11 @@ def mla_decode(
 
 
 @cache
-def _compile_variants(heads: int, page_size: int, device: torch.device) -> None:
+def _compile_variants(heads: int, tokens_per_block: int, device: torch.device) -> None:
     most = flashinfer_module("utils").get_device_sm_count(device) // 4 + 1  # two splits take four multiprocessors
     latent, rope = FLASHINFER_ROW
     query = torch.zeros(most, heads, latent + rope, dtype=torch.bfloat16, device=device)
-    pages = query.new_zeros(1, page_size, latent + rope)
+    pages = query.new_zeros(1, tokens_per_block, latent + rope)
     table, lengths = query.new_zeros(most, 1, dtype=torch.int32), query.new_ones(most, dtype=torch.int32)
     for size in range(1, most + 1):
         if size.bit_count() == 1:

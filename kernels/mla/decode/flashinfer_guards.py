@@ -25,11 +25,11 @@ def hide_stale_rows(pages: Tensor, page_table: Tensor, lengths: Tensor) -> tuple
     The rest of that page is made finite. It cannot simply be zeroed, for it may hold the later tokens of a draft.
     """
     sequences, width = page_table.shape
-    _, page_size, row_width = pages.shape
+    _, tokens_per_block, row_width = pages.shape
     safe_table = page_table.new_empty(sequences, cdiv(width, WIDTH_MULTIPLE) * WIDTH_MULTIPLE)
     safe_lengths = lengths.new_empty(sequences)
     integer, not_finite = NOT_FINITE[pages.dtype]
-    _hide_stale_rows_kernel[sequences, page_size // PART_ROWS](
+    _hide_stale_rows_kernel[sequences, tokens_per_block // PART_ROWS](
         pages.view(integer),
         page_table,
         lengths,
@@ -38,7 +38,7 @@ def hide_stale_rows(pages: Tensor, page_table: Tensor, lengths: Tensor) -> tuple
         *pages.stride()[:2],
         page_table.stride(0),
         safe_table.shape[1],
-        PAGE_SIZE=page_size,
+        TOKENS_PER_BLOCK=tokens_per_block,
         ROW_WIDTH=row_width,
         NOT_FINITE=not_finite,
         BLOCK_N=PART_ROWS,
@@ -64,7 +64,7 @@ def _hide_stale_rows_kernel(
     row_stride: int,
     table_stride: int,
     safe_width: int,
-    PAGE_SIZE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
     ROW_WIDTH: tl.constexpr,
     NOT_FINITE: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -76,8 +76,8 @@ def _hide_stale_rows_kernel(
     safe_length = tl.maximum(length, 1)
     tl.store(safe_lengths_ptr + sequence, safe_length, part == 0)
 
-    entries_ptr, last_entry = page_table_ptr + sequence * table_stride, (safe_length - 1) // PAGE_SIZE
-    for first in range(part * BLOCK_E, safe_width, PAGE_SIZE // BLOCK_N * BLOCK_E):
+    entries_ptr, last_entry = page_table_ptr + sequence * table_stride, (safe_length - 1) // TOKENS_PER_BLOCK
+    for first in range(part * BLOCK_E, safe_width, TOKENS_PER_BLOCK // BLOCK_N * BLOCK_E):
         entry = first + tl.arange(0, BLOCK_E)
         page = tl.load(entries_ptr + tl.minimum(entry, last_entry))
         tl.store(safe_table_ptr + sequence * safe_width + entry, page, entry < safe_width)
@@ -85,7 +85,7 @@ def _hide_stale_rows_kernel(
     if length == 0:  # its page may be another sequence's
         return
     row, column = part * BLOCK_N + tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_W)[None, :]
-    past_end = (last_entry * PAGE_SIZE + row >= length) & (column < ROW_WIDTH)
+    past_end = (last_entry * TOKENS_PER_BLOCK + row >= length) & (column < ROW_WIDTH)
     bits_ptrs = bits_ptr + tl.load(entries_ptr + last_entry).to(tl.int64) * page_stride + row * row_stride + column
     bits = tl.load(bits_ptrs, past_end, 0)
     tl.store(bits_ptrs, 0, past_end & ((bits & NOT_FINITE) == NOT_FINITE))

@@ -29,14 +29,14 @@ def mla_decode(
         if counts and min(counts) > 0 and max(counts) * len(counts) <= SPLIT_ROWS:
             return _attend_at_once(query, pages, page_table.numpy(), counts, latent, scale)
     sequences, width = page_table.shape
-    page_size = pages.shape[1]
-    split = max(1, SPLIT_ROWS // (len(query) * page_size))
+    tokens_per_block = pages.shape[1]
+    split = max(1, SPLIT_ROWS // (len(query) * tokens_per_block))
     scaled = times_row_scale(query.float() * scale, row_scale).reshape(sequences, -1, query.shape[2])
 
     def attend_from(first: int) -> Attended:
         rows = gather_rows(pages, page_table[:, first : first + split].flatten(), torch.float32)
         rows = rows.view(sequences, -1, pages.shape[2])
-        positions = torch.arange(first * page_size, first * page_size + rows.shape[1], device=rows.device)
+        positions = torch.arange(first * tokens_per_block, first * tokens_per_block + rows.shape[1], device=rows.device)
         unused = (positions >= lengths[:, None]).view(sequences, -1, 1, len(positions))
         scores = (scaled @ rows.mT).unflatten(1, (unused.shape[1], -1)).masked_fill_(unused, -torch.inf)
         # A NaN would survive its weight of 0. The queries that do see it have it in their scores.
@@ -50,15 +50,17 @@ def _attend_at_once(
     query: Tensor, pages: Tensor, page_table: np.ndarray, lengths: list[int], latent: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     """By a CPU's fused attention, with a sequence's heads as its queries. A short one repeats its last row, masked."""
-    (sequences, heads, width), page_size, longest = query.shape, pages.shape[1], max(lengths)
+    (sequences, heads, width), tokens_per_block, longest = query.shape, pages.shape[1], max(lengths)
     mask = None
     if min(lengths) == longest:
-        rows = gather_rows(pages, torch.from_numpy(page_table[:, : -(-longest // page_size)].ravel()), torch.float32)
+        rows = gather_rows(
+            pages, torch.from_numpy(page_table[:, : -(-longest // tokens_per_block)].ravel()), torch.float32
+        )
         rows = rows.view(sequences, 1, -1, width).narrow(2, 0, longest)
     else:
         positions, lasts = np.arange(longest), np.array(lengths)[:, None] - 1
-        columns, offsets = np.divmod(np.minimum(positions, lasts), page_size)
-        places = np.take_along_axis(page_table, columns, axis=1).astype(np.int64) * page_size + offsets
+        columns, offsets = np.divmod(np.minimum(positions, lasts), tokens_per_block)
+        places = np.take_along_axis(page_table, columns, axis=1).astype(np.int64) * tokens_per_block + offsets
         rows = gather_rows(pages.view(-1, 1, width), torch.from_numpy(places.ravel()), torch.float32)
         rows = rows.view(sequences, 1, longest, width)
         mask = torch.from_numpy(np.where(positions > lasts, np.float32(-np.inf), np.float32(0))[:, None, None])

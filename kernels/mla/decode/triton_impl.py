@@ -43,11 +43,11 @@ def mla_decode(
     row_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     sequences, heads, row_width = query.shape
-    page_size = pages.shape[1]
+    tokens_per_block = pages.shape[1]
     config = _config(query, pages)
     block_h = config["heads"]
     head_blocks = cdiv(heads, block_h)
-    longest = page_table.shape[1] * page_size
+    longest = page_table.shape[1] * tokens_per_block
     # Rounded down: a few programs over would make a wave of their own.
     parts = config["programs_per_sm"] * multiprocessors(query.device) // (sequences * head_blocks)
     parts = max(1, min(parts, cdiv(longest, MIN_PART_ROWS), MAX_PARTS))
@@ -69,7 +69,7 @@ def mla_decode(
         scale * LOG2_E,
         **sizes,
         ROPE=row_width - latent,
-        PAGE_SIZE=page_size,
+        TOKENS_PER_BLOCK=tokens_per_block,
         MIN_ROWS=MIN_PART_ROWS,
         BLOCK_H=block_h,
         BLOCK_R=padded(row_width - latent),
@@ -126,7 +126,7 @@ def _attend_part_kernel(
     LATENT: tl.constexpr,
     BLOCK_L: tl.constexpr,
     ROPE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
     MIN_ROWS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -162,8 +162,8 @@ def _attend_part_kernel(
     for first in range(begin, end, BLOCK_N):
         position = first + tl.arange(0, BLOCK_N)
         cached = position < end
-        page = tl.load(page_table_ptr + sequence * table_stride + position // PAGE_SIZE, cached, 0)
-        row_ptrs = (pages_ptr + page.to(tl.int64) * page_stride + position % PAGE_SIZE * row_stride)[:, None]
+        page = tl.load(page_table_ptr + sequence * table_stride + position // TOKENS_PER_BLOCK, cached, 0)
+        row_ptrs = (pages_ptr + page.to(tl.int64) * page_stride + position % TOKENS_PER_BLOCK * row_stride)[:, None]
         k_latent = tl.load(row_ptrs + latent, cached[:, None] & (latent < LATENT), 0.0)
         k_rope = tl.load(row_ptrs + LATENT + rope, cached[:, None] & (rope < ROPE), 0.0)
         scores = dot(q_latent, tl.trans(k_latent), dot(q_rope, tl.trans(k_rope), None, OPERAND), OPERAND)

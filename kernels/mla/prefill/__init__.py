@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 
 
 class MlaPrefill(Protocol):
@@ -14,7 +14,7 @@ class MlaPrefill(Protocol):
         kv_up: Tensor,
         pages: Tensor,
         page_table: Tensor,
-        spans: Spans,
+        spans: PrefillMetadata,
         scale: float,
         row_scale: Tensor | None = None,
     ) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.cpu.panels import CPU_HAS_BF16
 from kimi_launch.kernels.common.online_softmax import Attended, attend
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.dense.linear import linear
 from kimi_launch.kernels.mla.cache_rows import gather_rows, times_row_scale
 from kimi_launch.kernels.registry.support import TORCH_PREFILL_ROWS
@@ -19,17 +19,17 @@ def mla_prefill(
     kv_up: Tensor,
     pages: Tensor,
     page_table: Tensor,
-    spans: Spans,
+    spans: PrefillMetadata,
     scale: float,
     row_scale: Tensor | None = None,
 ) -> Tensor:
     outputs = []
-    for queries, table, past in zip(query.split(list(spans.lengths)), page_table, spans.pasts, strict=True):
-        if query.is_cpu and not past and len(queries) <= TORCH_PREFILL_ROWS and row_scale is None:
+    for queries, table, prefix_len in zip(query.split(list(spans.lengths)), page_table, spans.prefix_lens, strict=True):
+        if query.is_cpu and not prefix_len and len(queries) <= TORCH_PREFILL_ROWS and row_scale is None:
             outputs.append(_attend_first_span(queries, kv_up, pages, table, scale))
             continue
         blocks = times_row_scale(queries.float() * scale, row_scale).transpose(0, 1).split(QUERY_BLOCK, dim=1)
-        for attended in _attend_span(blocks, kv_up, pages, table, past):
+        for attended in _attend_span(blocks, kv_up, pages, table, prefix_len):
             outputs.append(times_row_scale(attended.out, row_scale).transpose(0, 1).to(query.dtype))
     return torch.cat(outputs)
 
@@ -45,17 +45,19 @@ def _attend_first_span(queries: Tensor, kv_up: Tensor, pages: Tensor, table: Ten
     return out[0, ..., : values.shape[2]].transpose(0, 1).to(queries.dtype)
 
 
-def _attend_span(blocks: tuple[Tensor, ...], kv_up: Tensor, pages: Tensor, table: Tensor, past: int) -> list[Attended]:
-    page_size = pages.shape[1]
-    context = past + sum(block.shape[1] for block in blocks)
-    piece = max(1, TORCH_PREFILL_ROWS // page_size) * page_size
+def _attend_span(
+    blocks: tuple[Tensor, ...], kv_up: Tensor, pages: Tensor, table: Tensor, prefix_len: int
+) -> list[Attended]:
+    tokens_per_block = pages.shape[1]
+    context = prefix_len + sum(block.shape[1] for block in blocks)
+    piece = max(1, TORCH_PREFILL_ROWS // tokens_per_block) * tokens_per_block
     results: dict[int, Attended] = {}
     for first in range(0, context, piece):
         end = min(first + piece, context)
-        rows = gather_rows(pages, table[first // page_size : -(-end // page_size)], kv_up.dtype)
+        rows = gather_rows(pages, table[first // tokens_per_block : -(-end // tokens_per_block)], kv_up.dtype)
         keys, values = (x.float() for x in _expand(rows[: end - first], kv_up, key_dim=blocks[0].shape[2]))
         for index, block in enumerate(blocks):
-            offset = past + index * QUERY_BLOCK - first  # of the block's first token, within the piece
+            offset = prefix_len + index * QUERY_BLOCK - first  # of the block's first token, within the piece
             visible = min(offset + block.shape[1], end - first)
             if visible <= 0:
                 continue

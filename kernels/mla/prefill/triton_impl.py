@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.triton_common import (
     LOG2_E,
     cdiv,
@@ -30,12 +30,12 @@ def mla_prefill(
     kv_up: Tensor,
     pages: Tensor,
     page_table: Tensor,
-    spans: Spans,
+    spans: PrefillMetadata,
     scale: float,
     row_scale: Tensor | None = None,
 ) -> Tensor:
     tokens, heads, key_dim = query.shape
-    _, page_size, row_width = pages.shape
+    _, tokens_per_block, row_width = pages.shape
     latent = kv_up.shape[2]
     rope = row_width - latent
     nope = key_dim - rope
@@ -69,7 +69,7 @@ def mla_prefill(
             rows,
             *pages.stride()[:2],
             page_table.stride(0),
-            PAGE_SIZE=page_size,
+            TOKENS_PER_BLOCK=tokens_per_block,
             WIDTH=row_width,
             BLOCK_M=block_m,
             BLOCK_W=block_w,
@@ -113,7 +113,7 @@ def _gather_rows_kernel(
     page_stride: int,
     row_stride: int,
     table_stride: int,
-    PAGE_SIZE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_W: tl.constexpr,
@@ -127,8 +127,8 @@ def _gather_rows_kernel(
 
     column = tl.program_id(1) * BLOCK_W + tl.arange(0, BLOCK_W)[None, :]
     mask = in_piece & (column < WIDTH)
-    page = tl.load(page_table_ptr + span * table_stride + position // PAGE_SIZE, in_piece, 0).to(tl.int64)
-    cached = tl.load(pages_ptr + page * page_stride + position % PAGE_SIZE * row_stride + column, mask)
+    page = tl.load(page_table_ptr + span * table_stride + position // TOKENS_PER_BLOCK, in_piece, 0).to(tl.int64)
+    cached = tl.load(pages_ptr + page * page_stride + position % TOKENS_PER_BLOCK * row_stride + column, mask)
     tl.store(rows_ptr + offset * WIDTH + column, cached.to(rows_ptr.dtype.element_ty), mask)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.upload import upload
 
 
@@ -38,7 +38,7 @@ class Round(NamedTuple):
 
 
 @lru_cache(maxsize=64)  # under DCP a step takes its spans in several groups
-def plan_rounds(spans: Spans, capacity: int, block: int) -> list[Round]:
+def plan_rounds(spans: PrefillMetadata, capacity: int, block: int) -> list[Round]:
     rounds = []
     for pieces in _pack(spans, capacity):
         blocks = [part for piece in pieces for part in _cut(piece, block)]
@@ -49,16 +49,16 @@ def plan_rounds(spans: Spans, capacity: int, block: int) -> list[Round]:
     return rounds
 
 
-def _pack(spans: Spans, capacity: int) -> Iterator[list[Piece]]:
+def _pack(spans: PrefillMetadata, capacity: int) -> Iterator[list[Piece]]:
     pieces: list[Piece] = []
     offset = 0
-    for span, (length, past) in enumerate(zip(spans.lengths, spans.pasts, strict=True)):
+    for span, (length, prefix_len) in enumerate(zip(spans.lengths, spans.prefix_lens, strict=True)):
         position = 0
-        while position < past + length:
+        while position < prefix_len + length:
             if offset == capacity:
                 yield pieces
                 pieces, offset = [], 0
-            rows = min(past + length - position, capacity - offset)
+            rows = min(prefix_len + length - position, capacity - offset)
             pieces.append(Piece(span, position, offset, rows))
             position += rows
             offset += rows
@@ -70,11 +70,11 @@ def _cut(piece: Piece, block: int) -> Iterator[Piece]:
         yield Piece(piece.span, piece.position + first, piece.offset + first, min(block, piece.rows - first))
 
 
-def _query_tiles(spans: Spans, piece: Piece, block: int) -> Iterator[QueryTile]:
-    start, length, past = spans.starts[piece.span], spans.lengths[piece.span], spans.pasts[piece.span]
+def _query_tiles(spans: PrefillMetadata, piece: Piece, block: int) -> Iterator[QueryTile]:
+    start, length, prefix_len = spans.starts[piece.span], spans.lengths[piece.span], spans.prefix_lens[piece.span]
     for first in range(0, length, block):
         queries = min(block, length - first)
-        diagonal = past + first - piece.position
+        diagonal = prefix_len + first - piece.position
         rows = min(piece.rows, diagonal + queries)
         if rows > 0:
             yield QueryTile(start + first, queries, diagonal, piece.offset, rows, piece.position > 0)

@@ -38,7 +38,7 @@ def mla_store(
         RANK=rank,
         LATENT=latent,
         ROPE=rope,
-        PAGE_SIZE=pages.shape[1],
+        TOKENS_PER_BLOCK=pages.shape[1],
         BLOCK_T=block_t,
         BLOCK_Q=padded(rank),
         BLOCK_L=padded(latent),
@@ -88,7 +88,7 @@ def _store_kernel(
     RANK: tl.constexpr,
     LATENT: tl.constexpr,
     ROPE: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_L: tl.constexpr,
@@ -98,7 +98,7 @@ def _store_kernel(
     is_token = token < tokens
     index = tl.load(indices_ptr + token, is_token, 0)
     row_ptrs = rows_ptr + token * rows_stride
-    cached_ptrs = pages_ptr + index // PAGE_SIZE * page_stride + index % PAGE_SIZE * cached_row_stride
+    cached_ptrs = pages_ptr + index // TOKENS_PER_BLOCK * page_stride + index % TOKENS_PER_BLOCK * cached_row_stride
 
     latent, rope = tl.arange(0, BLOCK_L)[None, :], tl.arange(0, BLOCK_R)[None, :]
     key = tl.load(row_ptrs + LATENT + rope, is_token & (rope < ROPE), 0.0)

@@ -58,7 +58,7 @@ def read_image_options(folder: Path, vision: VisionConfig) -> ImageOptions:
 
 def _parse(media: ConfigSection, vision: VisionConfig) -> ImageOptions:
     board = _with_defaults(media.section("transparent_bg_config"), _PUBLISHED_BOARD)
-    for key, size in (("patch_size", vision.patch_size), ("merge_kernel_size", vision.merge)):
+    for key, size in (("patch_size", vision.patch_size), ("merge_kernel_size", vision.merge_kernel_size)):
         if media.optional_size(key) not in (None, size):
             raise media.wrong(key, f"{size}, as in config.json")
     for section, key, ours in (

@@ -69,9 +69,11 @@ def load_image_reader(folder: Path, settings: EngineSettings, hosts: Sequence[st
     """None for a model with no vision tower."""
     if (vision := settings.model.vision) is None:
         return None
-    if vision.pad_id >= settings.model.vocab:
+    if vision.media_placeholder_token_id >= settings.model.vocab_size:
         raise LaunchError(
-            f"{folder / 'config.json'}: media_placeholder_token_id is {vision.pad_id}; "
-            f"it must be below vocab_size, {settings.model.vocab}"
+            f"{folder / 'config.json'}: media_placeholder_token_id is {vision.media_placeholder_token_id}; "
+            f"it must be below vocab_size, {settings.model.vocab_size}"
         )
-    return ImageReader(read_image_options(folder, vision), vision.pad_id, image_rows(settings), hosts)
+    return ImageReader(
+        read_image_options(folder, vision), vision.media_placeholder_token_id, image_rows(settings), hosts
+    )

@@ -37,7 +37,7 @@ def bench(
     Exits 1 if a request fails or the sweep is interrupted.
     """
     from kimi_launch.orchestrator.bench.plot import check_writable, save_plot
-    from kimi_launch.orchestrator.bench.report import Report
+    from kimi_launch.orchestrator.bench.report import BenchReport
     from kimi_launch.orchestrator.bench.sweep import sweep
     from kimi_launch.orchestrator.bench.target import describe
 
@@ -47,7 +47,7 @@ def bench(
     with closing(connect()) as server:
         target = describe(server)
     target.check_fits(input_tokens, output_tokens)
-    report = Report(server=target, input_tokens=input_tokens, output_tokens=output_tokens, seed=seed)
+    report = BenchReport(server=target, input_tokens=input_tokens, output_tokens=output_tokens, seed=seed)
     if output:
         report.save(output)  # a bad path is refused now, not after the sweep
         plot = plot or _beside(output)

@@ -12,21 +12,21 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kimi_launch.orchestrator.cluster.placement import Site
+from kimi_launch.orchestrator.cluster.placement import ActorLocation
 from kimi_launch.orchestrator.controller.group.worker_handle import call, error_of
 from kimi_launch.orchestrator.utils.processes import KILL_TIMEOUT_S, has_exited, kill_until_gone
 
 _DUMP_TIMEOUT_S = 5
 
 
-async def end_processes(sites: Sequence[Site]) -> None:
+async def end_processes(sites: Sequence[ActorLocation]) -> None:
     """Return once they have gone, and their memory with them, or their node has."""
     nodes = {site.node_id for site in sites}
     each = (_on_node(node, KILL_TIMEOUT_S, _kill, [site for site in sites if site.node_id == node]) for node in nodes)
     await asyncio.gather(*each)
 
 
-async def dump_stacks(site: Site) -> str:
+async def dump_stacks(site: ActorLocation) -> str:
     return await _on_node(site.node_id, 2 * _DUMP_TIMEOUT_S, _py_spy, site) or "its node does not answer\n"
 
 
@@ -40,7 +40,7 @@ async def _on_node(node_id: str, timeout_s: float, work: Callable[[Any], Any], a
     return task.result() if task.done() and not error_of(task) else None
 
 
-def _process_at(site: Site) -> psutil.Process | None:
+def _process_at(site: ActorLocation) -> psutil.Process | None:
     """Unless it has exited, and its id may be another's."""
     with suppress(psutil.Error):
         process = psutil.Process(site.pid)
@@ -50,11 +50,11 @@ def _process_at(site: Site) -> psutil.Process | None:
     return None
 
 
-def _kill(sites: Sequence[Site]) -> None:
+def _kill(sites: Sequence[ActorLocation]) -> None:
     kill_until_gone(lambda: list(filter(None, map(_process_at, sites))))
 
 
-def _py_spy(site: Site) -> str:
+def _py_spy(site: ActorLocation) -> str:
     tool = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"  # it comes with Ray
     command = [tool, "dump", "--nonblocking", "--pid", str(site.pid)]
     try:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import ray
 
-from kimi_launch.orchestrator.controller.group.worker_handle import Member, listed
+from kimi_launch.orchestrator.controller.group.worker_handle import WorkerHandle, listed
 from kimi_launch.workers.spec.errors import LaunchError
 
 PERIOD_S, TIMEOUT_S, FAILURES = 0.5, 2.0, 3  # so a node is lost after 7.5 s of silence
@@ -20,13 +20,13 @@ _UNREACHABLE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
 Endpoint = tuple[str, int]
 
 
-async def watch_nodes(members: Sequence[Member]) -> None:
+async def watch_nodes(workers: Sequence[WorkerHandle]) -> None:
     """Raises once a node of these ranks has stopped answering. Otherwise it ends only by cancellation."""
-    addresses = {member.site.address for member in members if member.site}
+    addresses = {worker.location.address for worker in workers if worker.location}
     nodes = await asyncio.to_thread(ray.nodes)
     raylets = [(node["NodeManagerAddress"], node["NodeManagerPort"]) for node in nodes if node["Alive"]]
     address, _ = await first_silent([raylet for raylet in raylets if raylet[0] in addresses])
-    lost = [str(member) for member in members if member.site and member.site.address == address]
+    lost = [str(worker) for worker in workers if worker.location and worker.location.address == address]
     raise LaunchError(f"node {address} has stopped answering, so check its power and network; lost {listed(lost)}")
 
 

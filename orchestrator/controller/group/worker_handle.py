@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kimi_launch.orchestrator.cluster.placement import Site
+from kimi_launch.orchestrator.cluster.placement import ActorLocation
 from kimi_launch.orchestrator.node.activity import Signs
 from kimi_launch.workers.spec.status import RankStatus
 
@@ -15,24 +15,24 @@ _ALONE = ("checking", "loading")  # the phases in which a rank waits for no othe
 
 
 @dataclass
-class Member:
+class WorkerHandle:
     index: int
     actor: Any
     booked_on: str | None = None  # its node's address, which is known before its process is
-    site: Site | None = None
+    location: ActorLocation | None = None
     status: RankStatus | None = None  # the latest that it gave
     signs: Signs | None = None  # likewise
     inquiry: Call | None = None  # at most one is outstanding, so that they do not pile up on a hung rank
 
     def __str__(self) -> str:
-        if self.site:
-            return f"rank {self.index} (pid {self.site.pid} on {self.site.address})"
+        if self.location:
+            return f"rank {self.index} (pid {self.location.pid} on {self.location.address})"
         return f"rank {self.index}" + (f" (on {self.booked_on})" if self.booked_on else "")
 
     @property
     def cause_of_death(self) -> str:
         """In Ray's words, for a rank that never ran and so has no log."""
-        error = error_of(self.inquiry) if self.inquiry and not self.site else None
+        error = error_of(self.inquiry) if self.inquiry and not self.location else None
         return f": {str(error).strip().splitlines()[-1][:300]}" if error and str(error).strip() else ""
 
     @property
@@ -67,21 +67,21 @@ class Member:
             self.status, self.signs = inquiry.result()
 
 
-def behind(members: Sequence[Member], candidates: Sequence[Member]) -> str:
+def behind(workers: Sequence[WorkerHandle], candidates: Sequence[WorkerHandle]) -> str:
     """A rank that does not answer; or else those that have entered the fewest collectives, and wait in none."""
-    if silent := [member for member in members if not member.answering]:
-        return listed([f"{member} does not answer, last seen {member.last_phase}" for member in silent])
+    if silent := [worker for worker in workers if not worker.answering]:
+        return listed([f"{worker} does not answer, last seen {worker.last_phase}" for worker in silent])
 
-    def progress(member: Member) -> tuple[int, bool]:
-        return (member.status.collectives, member.status.waiting) if member.status else (0, False)
+    def progress(worker: WorkerHandle) -> tuple[int, bool]:
+        return (worker.status.collectives, worker.status.waiting) if worker.status else (0, False)
 
     least = min(map(progress, candidates))
-    last = [member for member in candidates if progress(member) == least]
-    verb = "is behind, in phase" if len(last) < len(members) else "is in phase"
-    finding = listed([f"{member} {verb} {member.last_phase}" for member in last])
+    last = [worker for worker in candidates if progress(worker) == least]
+    verb = "is behind, in phase" if len(last) < len(workers) else "is in phase"
+    finding = listed([f"{worker} {verb} {worker.last_phase}" for worker in last])
     # A GPU's collective returns before it has run. So the rank that stands still is the one that next reads a result,
     # which in overlapped steps is always the leader.
-    if len(members) > 1 and any(each.status and each.status.gpu and each.last_phase not in _ALONE for each in last):
+    if len(workers) > 1 and any(each.status and each.status.gpu and each.last_phase not in _ALONE for each in last):
         return f"{finding}; the cause may be any rank's GPU or link, so look for Xid errors in each node's dmesg"
     return finding
 

@@ -62,7 +62,7 @@ class Publisher:
 def publishing(config: KvEvents | None, settings: EngineSettings) -> Iterator[list[Publisher]]:
     """A publisher for each replica, if any, in the running loop. Raises `LaunchError` if a port is taken."""
     with ExitStack() as stack:
-        replicas = range(settings.layout.replicas)
+        replicas = range(settings.parallel_config.dp_size)
         yield [_start(config, settings, replica, stack) for replica in replicas] if config else []
 
 

@@ -36,10 +36,10 @@ class _Holdings:
         return block in self._hashes[kind, "GPU"] or block in self._hashes[kind, "CPU"]
 
 
-class PrefixDirectory:
+class PrefixIndex:
     def __init__(self, settings: EngineSettings) -> None:
-        self._block_size = settings.page_size
-        self._replicas = [_Holdings() for _ in range(settings.layout.replicas)]
+        self._block_size = settings.tokens_per_block
+        self._replicas = [_Holdings() for _ in range(settings.parallel_config.dp_size)]
         self._turn = asyncio.Lock()
 
     def record(self, replica: int, events: Iterable[CacheEvent]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.controller.routing.prefix_index import Match
 from kimi_launch.orchestrator.utils.wakeup import Wakeup
-from kimi_launch.workers.messages import Command, Load, Output, Report, Request
+from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Request, RequestOutput, SchedulerStats
 
 # A replica is much busier than the idlest when it has more than this many times its requests, and this many more.
 _BUSIER_FACTOR = 1.5
@@ -19,10 +19,10 @@ _BUSIER_MARGIN = 2
 @dataclass(frozen=True, slots=True)
 class _Stream:
     tokens: int  # the most that the request can come to
-    outputs: deque[Output | Unavailable] = field(default_factory=deque)
+    outputs: deque[RequestOutput | Unavailable] = field(default_factory=deque)
     reader: Wakeup = field(default_factory=Wakeup)
 
-    def put(self, output: Output | Unavailable) -> None:
+    def put(self, output: RequestOutput | Unavailable) -> None:
         self.outputs.append(output)
         self.reader.wake()
 
@@ -32,14 +32,14 @@ class Replica:
     """The controller's view of one replica."""
 
     streams: dict[int, _Stream] = field(default_factory=dict)  # in flight, by request id
-    unsent: Command = field(default_factory=Command)
-    load: Load = field(default_factory=Load)
-    earlier_loads: list[Load] = field(default_factory=list)  # the last before each restart
+    unsent: EngineCoreInput = field(default_factory=EngineCoreInput)
+    load: SchedulerStats = field(default_factory=SchedulerStats)
+    earlier_loads: list[SchedulerStats] = field(default_factory=list)  # the last before each restart
     served: int = 0  # requests that reached their end
     awaited_since: float | None = None  # None: it owes us no report
 
     def total(self, counter: str) -> int:
-        """One of `Load`'s, since the launch."""
+        """One of `SchedulerStats`'s, since the launch."""
         return sum(getattr(load, counter) for load in (*self.earlier_loads, self.load))
 
     def burden(self) -> tuple[int, int, int]:
@@ -48,7 +48,7 @@ class Replica:
 
 
 class Router:
-    def __init__(self, replicas: int, send: Callable[[int, Command], None]) -> None:
+    def __init__(self, replicas: int, send: Callable[[int, EngineCoreInput], None]) -> None:
         self.replicas = [Replica() for _ in range(replicas)]
         self._send = send
         self._flush_due = False
@@ -57,10 +57,10 @@ class Router:
     def in_flight(self) -> int:
         return sum(len(replica.streams) for replica in self.replicas)
 
-    async def generate(self, request: Request, matches: Mapping[int, Match]) -> AsyncGenerator[Output, None]:
+    async def generate(self, request: Request, matches: Mapping[int, Match]) -> AsyncGenerator[RequestOutput, None]:
         replica = self._choose(matches)
         stream = replica.streams[request.id] = _Stream(len(request.prompt) + request.max_tokens)
-        replica.unsent.submit.append(request)
+        replica.unsent.new_requests.append(request)
         self._flush_soon()
         try:
             while True:
@@ -75,9 +75,9 @@ class Router:
         finally:
             self._cancel(replica, request.id)
 
-    def deliver(self, index: int, report: Report) -> None:
+    def deliver(self, index: int, report: EngineCoreOutputs) -> None:
         replica = self.replicas[index]
-        replica.load = report.load
+        replica.load = report.scheduler_stats
         for output in report.outputs:
             if stream := replica.streams.get(output.request_id):  # else cancelled while this was under way
                 stream.put(output)
@@ -85,7 +85,7 @@ class Router:
                     del replica.streams[output.request_id]
                     replica.served += 1
         # A request that is still unsent is owed nothing yet, and may never be sent.
-        owed = len(replica.streams) > len(replica.unsent.submit)
+        owed = len(replica.streams) > len(replica.unsent.new_requests)
         replica.awaited_since = time.monotonic() if owed else None
 
     def fail_all(self, reason: str) -> None:
@@ -98,11 +98,11 @@ class Router:
         """The ranks have ended."""
         for replica in self.replicas:
             replica.earlier_loads.append(replica.load)
-            replica.load, replica.awaited_since = Load(), None
+            replica.load, replica.awaited_since = SchedulerStats(), None
 
     def stop_replicas(self) -> None:
         for index in range(len(self.replicas)):
-            self._send(index, Command(stop=True))
+            self._send(index, EngineCoreInput(stop=True))
 
     def silence_s(self) -> float:
         """The longest that a replica has owed a report. A client that gives up does not reset it."""
@@ -121,10 +121,10 @@ class Router:
         if replica.streams.pop(request_id, None) is None:
             return
         unsent = replica.unsent
-        if any(request.id == request_id for request in unsent.submit):
-            unsent.submit[:] = [request for request in unsent.submit if request.id != request_id]
+        if any(request.id == request_id for request in unsent.new_requests):
+            unsent.new_requests[:] = [request for request in unsent.new_requests if request.id != request_id]
         else:
-            unsent.cancel.append(request_id)
+            unsent.aborted_ids.append(request_id)
             self._flush_soon()
 
     def _flush_soon(self) -> None:
@@ -135,8 +135,8 @@ class Router:
 
     def _flush(self) -> None:
         self._flush_due = False
-        for index, replica in enumerate(self.replicas):  # each gets one, empty or not: see `Command`
-            command, replica.unsent = replica.unsent, Command()
-            if command.submit and replica.awaited_since is None:
+        for index, replica in enumerate(self.replicas):  # each gets one, empty or not: see `EngineCoreInput`
+            command, replica.unsent = replica.unsent, EngineCoreInput()
+            if command.new_requests and replica.awaited_since is None:
                 replica.awaited_since = time.monotonic()
             self._send(index, command)

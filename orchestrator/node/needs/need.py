@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class NodeRequirements:
     """The part of a recipe that decides what a node needs."""
 
     on_gpu: bool

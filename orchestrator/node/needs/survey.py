@@ -9,7 +9,7 @@ from typing import TypeVar
 from kimi_launch.orchestrator.node.kernel_cache.flashinfer_cache import discard_damaged
 from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache, open_kernel_cache
 from kimi_launch.orchestrator.node.needs import software
-from kimi_launch.orchestrator.node.needs.need import Need, Workload
+from kimi_launch.orchestrator.node.needs.need import Need, NodeRequirements
 from kimi_launch.orchestrator.node.needs.toolchain import toolchain_needs
 from kimi_launch.workers.spec import stack
 from kimi_launch.workers.spec.errors import LaunchError
@@ -27,7 +27,7 @@ class NodeSurvey:
     driver: str | None  # which may differ; None for CPU ranks
 
 
-def survey_node(node: str, workload: Workload, temporary: Path) -> NodeSurvey:
+def survey_node(node: str, workload: NodeRequirements, temporary: Path) -> NodeSurvey:
     """Call this with `cluster.env` in force. `temporary` takes the kernel cache if its own folder cannot."""
     cache = open_kernel_cache(workload.cache_dir, workload.cluster_env, temporary, loads_code=workload.compiles)
     needs, warnings = [software.torch_need(on_gpu=workload.on_gpu)], list(cache.warnings)

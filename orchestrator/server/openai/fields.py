@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from kimi_launch.orchestrator.server.errors import ApiError, invalid
 from kimi_launch.orchestrator.server.served import ServedModel
-from kimi_launch.workers.messages import Image, Sampling
+from kimi_launch.workers.messages import Image, SamplingParams
 
 MAX_SEQUENCES = 1024  # n x prompts
 MAX_TOTAL_IDS = 2**24  # each sequence takes its own copy of the prompt, biases and stop ids to a rank
@@ -125,8 +125,8 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
         asked = frozenset(self.stop_token_ids)
         return asked if self.ignore_eos else asked | model.end_ids
 
-    def sampling(self, model: ServedModel, *, logprobs: int | None) -> Sampling:
-        return Sampling(
+    def sampling(self, model: ServedModel, *, logprobs: int | None) -> SamplingParams:
+        return SamplingParams(
             temperature=self.temperature if self.temperature >= MIN_TEMPERATURE else 0.0,
             top_p=max(self.top_p, MIN_TOP_P),
             top_k=self.top_k if 0 < self.top_k < model.vocab_size else 0,

@@ -14,13 +14,13 @@ from kimi_launch.kernels.registry.compiler_faults import FAULTS, Compiler
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.registry.tuning import trying
 from kimi_launch.kernels.registry.tuning_file import CHOICES
-from kimi_launch.kernels.sampling import Limits, Noise
+from kimi_launch.kernels.sampling import Noise, TopKTopP
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup.dummy_rank import few_layers
 from kimi_launch.workers.startup.warm_up import warm_up_plans
-from kimi_launch.workers.step import Prefill, StepPlan, Verify
+from kimi_launch.workers.step import Prefill, SchedulerOutput, Verify
 from tests.support.golden import K3_SHAPES
 from tests.support.gpu.meta import META, meta_rank
 from tests.support.gpu.triton_trace import recorded_launches
@@ -30,22 +30,22 @@ from tests.support.workers.engines import settings_for
 SHARED_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024, 120: 99 * 1024}
 MOST_TOKENS = 8192
 
-TEP16, DEP16 = Layout(16, 16), Layout(16, 16, attention_dp=True)
+TEP16, DEP16 = ParallelConfig(16, 16), ParallelConfig(16, 16, enable_attention_dp=True)
 DRAFTER = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes"))
 DEPLOYMENTS = {
-    "TEP16": {"layout": TEP16, "draft_tokens": 7, "drafter": DRAFTER},
-    "DEP16": {"layout": DEP16, "draft_tokens": 7},
-    "DEP16 FP8": {"layout": DEP16, "fp8_cache": True, "fp8_weights": True},
-    "TEP16 FP8 cache": {"layout": TEP16, "fp8_cache": True},
-    "TEP8 DCP8": {"layout": Layout(8, 8, context_ranks=8), "draft_tokens": 7},
-    "TEP32": {"layout": Layout(32, 32)},
-    "TEP16 plain experts": {"layout": TEP16, "mxfp4": False},
+    "TEP16": {"parallel_config": TEP16, "max_draft_len": 7, "drafter": DRAFTER},
+    "DEP16": {"parallel_config": DEP16, "max_draft_len": 7},
+    "DEP16 FP8": {"parallel_config": DEP16, "fp8_cache": True, "fp8_weights": True},
+    "TEP16 FP8 cache": {"parallel_config": TEP16, "fp8_cache": True},
+    "TEP8 DCP8": {"parallel_config": ParallelConfig(8, 8, dcp_size=8), "max_draft_len": 7},
+    "TEP32": {"parallel_config": ParallelConfig(32, 32)},
+    "TEP16 plain experts": {"parallel_config": TEP16, "mxfp4": False},
 }
 SAMPLED_DEPLOYMENTS = ("TEP16", "DEP16 FP8")  # between them they launch every kernel
 
 
 class Step(NamedTuple):
-    plan: StepPlan
+    plan: SchedulerOutput
     launches: list
     warming_up: bool
 
@@ -84,12 +84,12 @@ def k3_settings(mxfp4=True, **changes):
 def odd_plans(settings):
     """Steps of sizes that warm-up does not take, whose parts start at odd rows."""
     for decodes, tokens in [(3, 0), (61, 0), (255, 0), (0, 17), (5, 700), (1, 3001)]:
-        yield StepPlan(
+        yield SchedulerOutput(
             decode_slots=[RESERVED] * decodes,
             decode_positions=[999] * decodes,
             decode_token_ids=[0] * decodes,
             prefills=[Prefill(RESERVED, 77, [0] * tokens, True, [])] if tokens else [],
-            verifies=[Verify(RESERVED, 9, [0] * 3)] if settings.draft_tokens and decodes < 9 else [],
+            verifies=[Verify(RESERVED, 9, [0] * 3)] if settings.max_draft_len and decodes < 9 else [],
         )
 
 
@@ -100,7 +100,11 @@ def k3_steps(deployment, gpu):
     with gpu.pretended(), meta_rank(settings, 4096) as (runner, _, _):
         for plans in (warm_up_plans, odd_plans):
             for plan in plans(settings):
-                plan.rank_tokens = (plan.tokens,) * settings.layout.ranks if settings.layout.attention_dp else ()
+                plan.num_tokens_across_dp = (
+                    (plan.tokens,) * settings.parallel_config.world_size
+                    if settings.parallel_config.enable_attention_dp
+                    else ()
+                )
                 steps.append(Step(plan, _launches_of(runner, plan), plans is warm_up_plans))
     return steps
 
@@ -141,12 +145,12 @@ def draw_launches():
     """Five kinds of call, with the rows and first ids of several steps and ranks."""
     from kimi_launch.kernels.sampling.triton_impl import draw
 
-    vocabulary = k3_settings(layout=TEP16).model.vocab
+    vocabulary = k3_settings(parallel_config=TEP16).model.vocab_size
     with recorded_launches() as launches:
         for rows, rank in ((1, 0), (16, 1), (61, 15), (2048, 2)):
             share, whole = (empty(torch.float32, rows, vocabulary // ranks) for ranks in (16, 1))
             numbers = empty(torch.float32, rows)
-            noise, limits = Noise(numbers, numbers.long()), Limits(numbers.int(), numbers)
+            noise, limits = Noise(numbers, numbers.long()), TopKTopP(numbers.int(), numbers)
             for options in ((), (noise,)):
                 draw(share, rank * share.shape[1], *options)
                 draw(whole, rank, *options)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kimi_launch.kernels.common.spans import Checkpoint, Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from tests.kernels import reference
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, kda_inputs, kda_weights, randn, stale
 
@@ -11,16 +11,16 @@ from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints
 def check_prefill(kernels, inputs, weights, spans):
     dtype, heads, dim = inputs.qkv.dtype, len(weights.a_log), len(weights.norm)
     slots = list(range(len(spans.lengths), 0, -1))  # slot 0 is nobody's
-    state = stale(1 + len(slots) + len(spans.checkpoints), heads, dim, dim)
+    state = stale(1 + len(slots) + len(spans.snapshots), heads, dim, dim)
     expected, expected_states = [], {}
     for span, (start, length, slot) in enumerate(zip(spans.starts, spans.lengths, slots, strict=True)):
         before = torch.zeros_like(state[slot])
-        if spans.pasts[span]:
+        if spans.prefix_lens[span]:
             state[slot] = before = randn(heads, dim, dim)
         outputs, states = reference.kda(inputs.rows(slice(start, start + length)), weights, before)
         expected.append(outputs)
         expected_states[slot] = states[-1]
-        expected_states |= {c.slot: states[c.tokens - 1] for c in spans.checkpoints if c.span == span}
+        expected_states |= {c.slot: states[c.tokens - 1] for c in spans.snapshots if c.span == span}
 
     out = kernels.kda_prefill(inputs, weights, state, ints(slots), spans)
 
@@ -33,14 +33,14 @@ def check_prefill(kernels, inputs, weights, spans):
 
 @pytest.mark.parametrize(("dim", "lower_bound"), [(24, -5.0), (48, None)])
 def test_prefill_of_ragged_spans_with_checkpoints(kernels, dtype, dim, lower_bound):
-    checkpoints = (Checkpoint(0, 5, 4), Checkpoint(0, 80, 5), Checkpoint(2, 17, 6))
-    spans = Spans((150, 1, 17), (12, 0, 0), DEVICE, checkpoints)
+    checkpoints = (StateSnapshot(0, 5, 4), StateSnapshot(0, 80, 5), StateSnapshot(2, 17, 6))
+    spans = PrefillMetadata((150, 1, 17), (12, 0, 0), DEVICE, checkpoints)
     check_prefill(kernels, kda_inputs(168, 2, dim, dtype), kda_weights(2, dim, lower_bound), spans)
 
 
 @pytest.mark.parametrize(("heads", "dim"), [(1, 128), (3, 20), (6, 32), (12, 8), (96, 8)])
 def test_prefill_takes_any_head_count(kernels, heads, dim):
-    spans = Spans((37,), (4,), DEVICE)
+    spans = PrefillMetadata((37,), (4,), DEVICE)
     check_prefill(kernels, kda_inputs(37, heads, dim, torch.float32), kda_weights(heads, dim, -5.0), spans)
 
 
@@ -50,7 +50,7 @@ def test_prefill_survives_extreme_decays(kernels, dtype, lower_bound, share):
     inputs = kda_inputs(100, 1, 24, dtype)
     shut = torch.rand(inputs.decay.shape, device=DEVICE) < share
     inputs.decay[shut] = 50 + randn(100, 24, dtype=dtype, scale=1000).abs()[shut]
-    check_prefill(kernels, inputs, kda_weights(1, 24, lower_bound), Spans((100,), (1,), DEVICE))
+    check_prefill(kernels, inputs, kda_weights(1, 24, lower_bound), PrefillMetadata((100,), (1,), DEVICE))
 
 
 def test_prefill_survives_one_key_written_over_and_over(kernels, dtype):
@@ -58,7 +58,7 @@ def test_prefill_survives_one_key_written_over_and_over(kernels, dtype):
     inputs.qkv[1:, 24:48] = inputs.qkv[0, 24:48]
     inputs.beta.fill_(8)
     weights = replace(kda_weights(1, 24, -5.0), dt_bias=randn(24) - 20)
-    check_prefill(kernels, inputs, weights, Spans((100,), (1,), DEVICE))
+    check_prefill(kernels, inputs, weights, PrefillMetadata((100,), (1,), DEVICE))
 
 
 @pytest.mark.parametrize(

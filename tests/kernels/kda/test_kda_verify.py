@@ -3,7 +3,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from kimi_launch.kernels.common.runs import Records, Runs
+from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.suite import load_kernels
 from tests.kernels import reference
@@ -26,7 +26,7 @@ class Step:
     def __init__(self, lengths, dtype, heads=2, dim=24, taps=4, lower_bound=-5.0, layers=1, spare=1):
         slots, width = spare + len(lengths), 3 * heads * dim
         self.slots = tuple(range(slots - 1, spare - 1, -1))
-        self.runs = Runs.of(self.slots, lengths, DEVICE)
+        self.runs = VerifyMetadata.of(self.slots, lengths, DEVICE)
         self.rows = [
             slice(start, start + length) for start, length in zip(self.runs.table[1].tolist(), lengths, strict=True)
         ]

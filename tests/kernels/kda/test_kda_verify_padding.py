@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kimi_launch.kernels.common.runs import Records, Runs
+from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.kda.types import KdaInputs
 from tests.kernels.kda.test_kda_verify import Step
 from tests.kernels.tensors import assert_unchanged, ints
@@ -22,7 +22,7 @@ def test_empty_runs_do_nothing_and_spare_rows_are_zero(kernels, monkeypatch):
     expected = kernels.kda_verify(step.inputs[0], *layer, step.runs, Records(*(each.clone() for each in records)))
 
     inputs = KdaInputs(*(torch.cat([x, x.new_full((7, x.shape[1]), torch.nan)]) for x in step.inputs[0]))
-    runs = Runs(ints([[*step.slots, 2**30], [0, 2, 3], [2, 1, 0]]), 10, 2)  # a slot that would fault
+    runs = VerifyMetadata(ints([[*step.slots, 2**30], [0, 2, 3], [2, 1, 0]]), 10, 2)  # a slot that would fault
     monkeypatch.setattr(torch.Tensor, "new_empty", _filled_with_nan)
     out = kernels.kda_verify(inputs, *layer, runs, records)
 

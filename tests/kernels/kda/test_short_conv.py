@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kimi_launch.kernels.common.spans import Checkpoint, Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from tests.kernels import reference
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, randn, stale, strided
 
@@ -9,8 +9,8 @@ from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints
 @pytest.mark.parametrize(("channels", "taps"), [(72, 2), (40, 3), (144, 4), (23, 5)])
 def test_ragged_spans_with_checkpoints(kernels, dtype, channels, taps):
     # The first two checkpoints reach back into an old window, and the third into a stale one.
-    checkpoints = (Checkpoint(0, 1, 5), Checkpoint(0, 2, 6), Checkpoint(1, 1, 7), Checkpoint(0, 70, 8))
-    spans = Spans((131, 2, 1, 64), (9, 0, 30, 0), DEVICE, (*checkpoints, Checkpoint(3, 64, 9)))
+    checkpoints = (StateSnapshot(0, 1, 5), StateSnapshot(0, 2, 6), StateSnapshot(1, 1, 7), StateSnapshot(0, 70, 8))
+    spans = PrefillMetadata((131, 2, 1, 64), (9, 0, 30, 0), DEVICE, (*checkpoints, StateSnapshot(3, 64, 9)))
     slots = [3, 0, 4, 1]
     x = strided(randn(sum(spans.lengths), channels, dtype=dtype))
     weight = randn(channels, taps)
@@ -20,11 +20,11 @@ def test_ragged_spans_with_checkpoints(kernels, dtype, channels, taps):
     expected_window = window.clone()
     expected = []
     for span, (rows, slot) in enumerate(zip(x.split(spans.lengths), slots, strict=True)):
-        start = window[slot] if spans.pasts[span] else torch.zeros_like(window[slot])
+        start = window[slot] if spans.prefix_lens[span] else torch.zeros_like(window[slot])
         outputs, windows = reference.short_conv(rows, weight, start)
         expected.append(outputs)
         expected_window[slot] = windows[-1]
-        for checkpoint in spans.checkpoints:
+        for checkpoint in spans.snapshots:
             if checkpoint.span == span:
                 expected_window[checkpoint.slot] = windows[checkpoint.tokens - 1]
 

@@ -37,9 +37,9 @@ def decoder(backend):
     return load_kernels(dict.fromkeys(OPERATORS, "triton") | {"mla_decode": backend}, DEVICE).mla_decode
 
 
-def call(heads, lengths, page_size=64, fp8=False, row_scale=None, latent=512, dtype=BF16):
+def call(heads, lengths, tokens_per_block=64, fp8=False, row_scale=None, latent=512, dtype=BF16):
     """Arguments with NaN in every row that no sequence holds, and a strided query."""
-    pages, table = paged([randn(length, latent + 64, dtype=dtype) for length in lengths], page_size)
+    pages, table = paged([randn(length, latent + 64, dtype=dtype) for length in lengths], tokens_per_block)
     query = randn(heads, len(lengths), latent + 64, dtype=dtype).transpose(0, 1)
     if fp8:
         pages, query = pages.to(FP8), query.to(FP8).to(dtype)  # a query that loses nothing in FP8
@@ -59,7 +59,7 @@ def assert_as_torch(result, arguments):
 
 class Contract:
     @pytest.mark.parametrize(
-        ("backend", "heads", "page_size", "fp8", "row_scale"),
+        ("backend", "heads", "tokens_per_block", "fp8", "row_scale"),
         [
             ("cute-dsl", 6, 64, False, None),
             ("cute-dsl", 96, 16, False, None),
@@ -68,8 +68,8 @@ class Contract:
             ("trtllm-gen", 28, 64, True, None),
         ],
     )
-    def test_equals_torch(self, load, backend, heads, page_size, fp8, row_scale):
-        arguments = call(heads, (300, 0, 64, 1), page_size, fp8, row_scale)
+    def test_equals_torch(self, load, backend, heads, tokens_per_block, fp8, row_scale):
+        arguments = call(heads, (300, 0, 64, 1), tokens_per_block, fp8, row_scale)
         assert_as_torch(load(backend)(*arguments), arguments)
 
     @pytest.mark.parametrize("backend", BACKENDS)
@@ -125,15 +125,15 @@ class TestPretended(Contract):
     def test_the_table_sends_nothing_that_flashinfer_rejects(self, package, unguarded, backend):
         kernel = MLA_DECODE_KERNELS[backend]
         for heads in (1, 6, 64, 65, 96, 127, 128):
-            for page_size in (16, 32, 48, 64, 128, 256):
-                query, pages, table, lengths, *_ = call(heads, (1,), page_size)
+            for tokens_per_block in (16, 32, 48, 64, 128, 256):
+                query, pages, table, lengths, *_ = call(heads, (1,), tokens_per_block)
                 try:
                     flashinfer_call.attend(backend, query, pages, table, lengths, 512, score_scale=1.0, longest=64)
                     rejected = False
                 except ValueError:
                     rejected = True
-                misfit = kernel.misfit(MlaDecodeShape(heads, 512, 64, page_size, "bfloat16", fp8=False))
-                assert rejected == bool(misfit), (heads, page_size)
+                misfit = kernel.misfit(MlaDecodeShape(heads, 512, 64, tokens_per_block, "bfloat16", fp8=False))
+                assert rejected == bool(misfit), (heads, tokens_per_block)
 
     def test_cute_dsl_compiles_nothing_after_its_first_call(self, package, unguarded):
         query, pages, table, lengths, *rest = call(12, (1,))
@@ -195,7 +195,7 @@ class TestReal(Contract):
         ("cute-dsl", {"heads": 224}, "up to 128 heads, not 224"),
         ("cute-dsl", {"fp8": True, "row_scale": 0.3}, "cannot apply FP8 scales"),
         ("trtllm-gen", {"heads": 112}, "rejects 65 to 127 heads"),
-        ("trtllm-gen", {"page_size": 16}, "pages of 32 or 64 tokens, not 16"),
+        ("trtllm-gen", {"tokens_per_block": 16}, "pages of 32 or 64 tokens, not 16"),
     ],
 )
 def test_other_shapes_go_to_triton_and_say_so_once(backend, changes, reason, caplog, monkeypatch):

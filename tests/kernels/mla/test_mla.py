@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kimi_launch.kernels.common.spans import Spans
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.mla.cache_rows import FP8
 from tests.kernels import reference
 from tests.kernels.tensors import DEVICE, assert_matches, ints, paged, randn, strided
@@ -11,20 +11,22 @@ from tests.support.reference import nearest_fp8
 ROW_SCALES = [0.0037, 41.0]
 
 
-def cached(lengths, width, dtype, page_size, row_scale):
+def cached(lengths, width, dtype, tokens_per_block, row_scale):
     """Each sequence's rows as attention should see them, then the pages, their table and their scale."""
     if row_scale is None:
         sequences = [randn(length, width, dtype=dtype) for length in lengths]
-        return sequences, *paged(sequences, page_size), None
+        return sequences, *paged(sequences, tokens_per_block), None
     scale = torch.tensor([row_scale], device=DEVICE)
     held = [nearest_fp8(randn(length, width) / scale) for length in lengths]
-    pages, table = paged(held, page_size)
+    pages, table = paged(held, tokens_per_block)
     return [rows * scale for rows in held], pages.to(FP8), table, scale  # stale rows stay NaN
 
 
-def check_prefill(kernels, dtype, spans, heads, page_size, nope=24, rope=12, value=20, latent=40, row_scale=None):
-    totals = [past + length for past, length in zip(spans.pasts, spans.lengths, strict=True)]
-    sequences, pages, table, row_scale = cached(totals, latent + rope, dtype, page_size, row_scale)
+def check_prefill(
+    kernels, dtype, spans, heads, tokens_per_block, nope=24, rope=12, value=20, latent=40, row_scale=None
+):
+    totals = [prefix_len + length for prefix_len, length in zip(spans.prefix_lens, spans.lengths, strict=True)]
+    sequences, pages, table, row_scale = cached(totals, latent + rope, dtype, tokens_per_block, row_scale)
     query = strided(randn(sum(spans.lengths), heads, nope + rope, dtype=dtype))
     kv_up = randn(heads, nope + value, latent, dtype=dtype, scale=latent**-0.5)
     scale = (nope + rope) ** -0.5
@@ -36,36 +38,38 @@ def check_prefill(kernels, dtype, spans, heads, page_size, nope=24, rope=12, val
         assert_matches(own, reference.mla_prefill(queries, kv_up, rows, scale), dtype)
 
 
-@pytest.mark.parametrize(("heads", "page_size"), [(3, 1), (6, 48)])
-def test_prefill_of_ragged_spans(kernels, dtype, heads, page_size):
-    check_prefill(kernels, dtype, Spans((140, 1, 9), (0, 127, 70), DEVICE), heads, page_size)
+@pytest.mark.parametrize(("heads", "tokens_per_block"), [(3, 1), (6, 48)])
+def test_prefill_of_ragged_spans(kernels, dtype, heads, tokens_per_block):
+    check_prefill(kernels, dtype, PrefillMetadata((140, 1, 9), (0, 127, 70), DEVICE), heads, tokens_per_block)
 
 
 @pytest.mark.parametrize("heads", [12, 96])
 def test_prefill_takes_any_head_count(kernels, heads):
-    check_prefill(kernels, torch.float32, Spans((7,), (11,), DEVICE), heads, page_size=5, rope=8)
+    check_prefill(kernels, torch.float32, PrefillMetadata((7,), (11,), DEVICE), heads, tokens_per_block=5, rope=8)
 
 
 def test_prefill_at_full_width(kernels, dtype):
-    spans = Spans((40,), (70,), DEVICE)
-    check_prefill(kernels, dtype, spans, heads=1, page_size=64, nope=128, rope=64, value=128, latent=512)
+    spans = PrefillMetadata((40,), (70,), DEVICE)
+    check_prefill(kernels, dtype, spans, heads=1, tokens_per_block=64, nope=128, rope=64, value=128, latent=512)
 
 
 @pytest.mark.parametrize("row_scale", ROW_SCALES)
 def test_prefill_of_fp8_rows(kernels, dtype, row_scale):
-    check_prefill(kernels, dtype, Spans((20, 1), (0, 70), DEVICE), heads=3, page_size=16, row_scale=row_scale)
+    check_prefill(
+        kernels, dtype, PrefillMetadata((20, 1), (0, 70), DEVICE), heads=3, tokens_per_block=16, row_scale=row_scale
+    )
 
 
 @pytest.mark.parametrize(("capacity", "row_scale"), [(50, None), (128, None), (128, 0.3)])
 def test_prefill_over_several_rounds(kernels, dtype, capacity, row_scale, monkeypatch):
     monkeypatch.setattr("kimi_launch.kernels.mla.prefill.triton_impl.MLA_PREFILL_ROWS", capacity)
     monkeypatch.setattr("kimi_launch.kernels.mla.prefill.torch_impl.TORCH_PREFILL_ROWS", capacity)
-    spans = Spans((3, 150, 2, 20), (0, 75, 0, 130), DEVICE)
-    check_prefill(kernels, dtype, spans, heads=2, page_size=16, row_scale=row_scale)
+    spans = PrefillMetadata((3, 150, 2, 20), (0, 75, 0, 130), DEVICE)
+    check_prefill(kernels, dtype, spans, heads=2, tokens_per_block=16, row_scale=row_scale)
 
 
 @pytest.mark.parametrize(
-    ("heads", "latent", "rope", "page_size", "lengths", "row_scale"),
+    ("heads", "latent", "rope", "tokens_per_block", "lengths", "row_scale"),
     [
         (6, 512, 64, 64, (300, 64), None),
         (12, 40, 8, 5, (1, 0, 257, 33), None),
@@ -75,9 +79,9 @@ def test_prefill_over_several_rounds(kernels, dtype, capacity, row_scale, monkey
         *((12, 40, 8, 5, (1, 0, 257, 33), row_scale) for row_scale in ROW_SCALES),
     ],
 )
-def test_decode(kernels, dtype, heads, latent, rope, page_size, lengths, row_scale, monkeypatch):
+def test_decode(kernels, dtype, heads, latent, rope, tokens_per_block, lengths, row_scale, monkeypatch):
     monkeypatch.setattr("kimi_launch.kernels.mla.decode.torch_impl.SPLIT_ROWS", 512)
-    sequences, pages, table, row_scale = cached(lengths, latent + rope, dtype, page_size, row_scale)
+    sequences, pages, table, row_scale = cached(lengths, latent + rope, dtype, tokens_per_block, row_scale)
     query = randn(heads, len(lengths), latent + rope, dtype=dtype).transpose(0, 1)
     scale = 2 * (latent + rope) ** -0.5
 

@@ -42,7 +42,7 @@ class Visit(pydantic.BaseModel):
     pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
     note: str | None = None
     pair: tuple[int, bool]
-    ticket: uuid.UUID
+    engine_address: uuid.UUID
 
 
 TYPES = members(s=STRING, i=INTEGER, b={"type": "boolean"}, z={"type": "null"}, a={"type": "array", "items": INTEGER})
@@ -107,7 +107,7 @@ CASES = {
         openai.pydantic_function_tool(Visit)["function"]["parameters"],
         [
             {"city": "Oslo", "unit": "c", "pet": {"kind": "cat", "lives": 9}, "note": None}
-            | {"pair": [1, True], "ticket": str(uuid.UUID(int=5))}
+            | {"pair": [1, True], "engine_address": str(uuid.UUID(int=5))}
         ],
         [{"city": "Oslo"}],
     ),

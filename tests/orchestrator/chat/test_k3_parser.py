@@ -9,7 +9,7 @@ from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.chat.k3.prompt import render_turn
 from kimi_launch.orchestrator.chat.markup import Control
 from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
-from kimi_launch.workers.messages import Output
+from kimi_launch.workers.messages import RequestOutput
 from tests.orchestrator.server.harness import served_model
 from tests.support.chats import WEATHER, closed, gathered, ids, opened, said
 
@@ -27,7 +27,7 @@ def reply_to(groups, **fields):
         for number, group in enumerate(groups, 1):
             ends = [at for at, token in enumerate(group) if token in choice.request.stop_ids]
             reason = "stop" if ends else "length" if number == len(groups) else None
-            await choice.add(Output(0, group[: ends[0] + 1] if ends else group, finish_reason=reason))
+            await choice.add(RequestOutput(0, group[: ends[0] + 1] if ends else group, finish_reason=reason))
             if reply.streamed:
                 parts.extend(chunk["choices"][0] for chunk in reply.chunks(0))
             if choice.finish_reason:

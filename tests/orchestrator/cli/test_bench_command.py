@@ -6,7 +6,7 @@ import pytest
 
 from kimi_launch.orchestrator.bench.figures import Spread, summarise
 from kimi_launch.orchestrator.bench.plot import draw
-from kimi_launch.orchestrator.bench.report import Report
+from kimi_launch.orchestrator.bench.report import BenchReport
 from kimi_launch.orchestrator.bench.target import Target
 from kimi_launch.orchestrator.bench.users import Exchange
 from kimi_launch.orchestrator.cli import main
@@ -98,7 +98,7 @@ def test_the_plot_shows_each_level_and_keeps_names_as_text():
     failed = summarise([Exchange(0.0, ended=1.0, error="lost")], 16, gpus=2)
     server = Target(url="", model=r"$\nonsense{$ 月", max_model_len=64, layout="TEP2", gpus=2)
     levels = [level(4, 0.25), failed, level(1, 0.125)]
-    figure = draw(Report(server=server, input_tokens=20, output_tokens=2, seed=0, complete=True, levels=levels))
+    figure = draw(BenchReport(server=server, input_tokens=20, output_tokens=2, seed=0, complete=True, levels=levels))
     trade_off, first, between = figure.axes
     assert trade_off.lines[0].get_xydata().tolist() == [[8, 1], [4, 4]]
     assert [label.get_text() for label in trade_off.texts] == ["1", "4"]

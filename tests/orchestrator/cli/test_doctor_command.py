@@ -119,7 +119,7 @@ def test_each_gpu_gets_its_own_rank_and_kernels_and_then_the_graphs(tmp_path, mo
     asked = []
 
     def kernels(settings, rank, device, skipped, send):
-        asked.append((device, rank, settings.kernels.capability, settings.model.hidden))
+        asked.append((device, rank, settings.kernels.capability, settings.model.hidden_size))
         send(Check(name="experts", status="ok"))
 
     monkeypatch.setattr(jobs, "survey", lambda send: send(jobs.Survey({"cuda": "13.0"}, gpus)))
@@ -148,10 +148,10 @@ def test_the_graph_check_starts_a_lone_rank_for_a_sharded_recipe():
 
 def _crashing_experts(skipped, send):
     for name in sorted({"draw", "experts", "route"} - skipped):
-        send(jobs.Running(Check(name=name, status="failed", way_out="kernels.backend=torch")))
+        send(jobs.CheckInProgress(Check(name=name, status="failed", way_out="kernels.backend=torch")))
         if name == "experts":
             os.kill(os.getpid(), signal.SIGSEGV)
-        send(jobs.Running(None))
+        send(jobs.CheckInProgress(None))
         send(Check(name=name, status="ok"))
 
 

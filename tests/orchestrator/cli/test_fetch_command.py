@@ -12,7 +12,7 @@ import pytest
 
 from kimi_launch.orchestrator.hub import shards, transfer
 from kimi_launch.orchestrator.hub.models import BUNDLED
-from kimi_launch.orchestrator.hub.transfer import Transfer, TransferError
+from kimi_launch.orchestrator.hub.transfer import Download, DownloadError
 from kimi_launch.workers.spec.errors import LaunchError
 from tests.orchestrator.server.harness import wait_until
 from tests.support.deployments.hub import hub
@@ -116,7 +116,7 @@ def test_fetch_and_a_launch_refuse_a_disk_that_is_too_small(tmp_path):
 
 
 def test_only_what_is_missing_needs_space(tmp_path, monkeypatch):
-    files = [Transfer(name=name, url="", size=4096, sha256=None, target=tmp_path / name) for name in "abc"]
+    files = [Download(name=name, url="", size=4096, sha256=None, target=tmp_path / name) for name in "abc"]
     files[0].target.write_bytes(bytes(4096))
     files[1].partial.write_bytes(bytes(3072))
     monkeypatch.setattr(shards.shutil, "disk_usage", lambda _: SimpleNamespace(free=5120))
@@ -153,11 +153,11 @@ def test_random_weights_need_nothing():
 def test_a_transfer_outlasts_what_may_pass(tmp_path, monkeypatch, answers, fault):
     monkeypatch.setattr(transfer, "FIRST_PAUSE_S", 0)
     digest, replies = hashlib.sha256(DATA).hexdigest(), (httpx.Response(code, content=body) for code, body in answers)
-    file = Transfer(name="a", url="http://127.0.0.1/a", size=len(DATA), sha256=digest, target=tmp_path / "a")
+    file = Download(name="a", url="http://127.0.0.1/a", size=len(DATA), sha256=digest, target=tmp_path / "a")
     file.partial.write_bytes(DATA[:100])
     with httpx.Client(transport=httpx.MockTransport(lambda _: next(replies))) as http:
         if fault:
-            with pytest.raises(TransferError, match=fault):
+            with pytest.raises(DownloadError, match=fault):
                 file.run(http, threading.Event())
         else:
             file.run(http, threading.Event())

@@ -1,7 +1,7 @@
 """Settings for the parts of the controller that follow the cache."""
 
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from tests.support.golden import MODELS
 
@@ -12,11 +12,11 @@ def dep_settings(replicas, **changes):
     return EngineSettings(
         model=read_config(MODELS["mini-k3"]),
         checkpoint=None,
-        layout=Layout(replicas, replicas, attention_dp=True),
+        parallel_config=ParallelConfig(replicas, replicas, enable_attention_dp=True),
         dtype="float32",
         max_batch_size=4,
         max_num_tokens=64,
         max_seq_len=256,
-        page_size=BLOCK,
+        tokens_per_block=BLOCK,
         **changes,
     )

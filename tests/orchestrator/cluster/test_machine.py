@@ -4,7 +4,7 @@ import pytest
 
 from kimi_launch import LaunchError
 from kimi_launch.orchestrator.cluster.machine import require_machine, visible_gpus
-from kimi_launch.orchestrator.cluster.protocol import Demand
+from kimi_launch.orchestrator.cluster.protocol import ResourceRequest
 from kimi_launch.orchestrator.utils.listener import claim_port, open_port, url_of
 
 KINDS = ["b200", "gb200", "h100", "rtx-pro-6000"]
@@ -41,14 +41,14 @@ def test_only_visible_gpus_count(install_gpus, monkeypatch, mask, count):
 def test_too_few_gpus_or_another_kind_are_refused(install_gpus, name, count, refusal):
     install_gpus(name, count)
     with pytest.raises(LaunchError, match=refusal):
-        require_machine(Demand("b200", nodes=1, ranks_per_node=8), KINDS)
+        require_machine(ResourceRequest("b200", nodes=1, ranks_per_node=8), KINDS)
 
 
 @pytest.mark.parametrize("name", ["NVIDIA B200", "NVIDIA Graphics Device"])
 def test_the_right_gpus_do_for_one_node_or_as_one_of_two(install_gpus, name):
     install_gpus(name, 8)
-    require_machine(Demand("b200", nodes=1, ranks_per_node=8), KINDS)
-    require_machine(Demand("b200", nodes=2, ranks_per_node=8), KINDS)
+    require_machine(ResourceRequest("b200", nodes=1, ranks_per_node=8), KINDS)
+    require_machine(ResourceRequest("b200", nodes=2, ranks_per_node=8), KINDS)
 
 
 def test_a_claimed_port_is_taken_even_before_it_listens():

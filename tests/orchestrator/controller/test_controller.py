@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kimi_launch.orchestrator.cluster.protocol import Charter, Demand, Failed, Notice, Progress, Ready
+from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, Failed, Notice, Progress, Ready, ResourceRequest
 from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, RunFolder
 from kimi_launch.orchestrator.controller.main import Controller
 from kimi_launch.orchestrator.launcher import controller_process
@@ -49,8 +49,8 @@ def test_a_signal_is_a_clean_stop_only_if_nothing_has_failed(tmp_path, monkeypat
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(controller_process, "_MODULE", "lingering")
     with pytest.raises(outcome), ExitStack() as stack:  # noqa: PT012
-        charter = Charter(
-            demand=Demand("cpu", nodes=1, ranks_per_node=1),
+        controller_args = ControllerArgs(
+            resources=ResourceRequest("cpu", nodes=1, ranks_per_node=1),
             ray_address=None,
             scratch=tmp_path,
             run_folder=RunFolder(tmp_path),
@@ -58,7 +58,7 @@ def test_a_signal_is_a_clean_stop_only_if_nothing_has_failed(tmp_path, monkeypat
             api_key=None,
             home=str(tmp_path),
         )
-        controller = controller_process.ControllerProcess(charter, interrupt)
+        controller = controller_process.ControllerProcess(controller_args, interrupt)
         stack.enter_context(controller.keeping_failure())
         stack.callback(controller.stop)
         controller.watch(60)

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from kimi_launch.orchestrator.controller.routing import prefix_index
-from kimi_launch.orchestrator.controller.routing.prefix_index import Match, PrefixDirectory
+from kimi_launch.orchestrator.controller.routing.prefix_index import Match, PrefixIndex
 from kimi_launch.workers.kv_cache.hashing import BlockHasher, event_hash
 from kimi_launch.workers.messages import CacheEvent, Request
 from tests.orchestrator.cluster.settings import BLOCK, dep_settings
@@ -30,7 +30,7 @@ def resumable(directory, prompt=PROMPT, **fields):
 
 @pytest.fixture
 def directory():
-    return PrefixDirectory(dep_settings(3))
+    return PrefixIndex(dep_settings(3))
 
 
 def test_a_prompt_resumes_at_the_last_checkpoint_below_its_length(directory):

@@ -5,7 +5,7 @@ import pytest
 from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.controller.routing.prefix_index import Match
 from kimi_launch.orchestrator.controller.routing.router import Router
-from kimi_launch.workers.messages import Command, Load, Output, Report, Request
+from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Request, RequestOutput, SchedulerStats
 
 
 class Bench:
@@ -24,10 +24,12 @@ class Bench:
         return asyncio.create_task(collect())
 
     def answer(self, replica, request_id, token, finish=None):
-        self.router.deliver(replica, Report([Output(request_id, [token], finish_reason=finish)], Load()))
+        self.router.deliver(
+            replica, EngineCoreOutputs([RequestOutput(request_id, [token], finish_reason=finish)], SchedulerStats())
+        )
 
     def given(self):
-        return [[request.id for command in sent for request in command.submit] for sent in self.sent]
+        return [[request.id for command in sent for request in command.new_requests] for sent in self.sent]
 
 
 async def settle():
@@ -55,8 +57,8 @@ async def test_every_replica_hears_of_a_submission_and_of_a_cancellation():
     await settle()
     task.cancel()
     await settle()
-    assert bench.sent[0][1:] == [Command(cancel=[7])]
-    assert bench.sent[1] == bench.sent[2] == [Command(), Command()]
+    assert bench.sent[0][1:] == [EngineCoreInput(aborted_ids=[7])]
+    assert bench.sent[1] == bench.sent[2] == [EngineCoreInput(), EngineCoreInput()]
 
 
 @in_a_loop
@@ -110,7 +112,7 @@ async def test_a_request_that_ends_before_it_is_sent_never_reaches_a_rank():
     bench.router.fail_all("rank 1 died")
     with pytest.raises(Unavailable, match="rank 1 died"):
         await task
-    assert bench.sent == [[Command()]]
+    assert bench.sent == [[EngineCoreInput()]]
     assert bench.router.silence_s() == 0
 
 
@@ -122,5 +124,5 @@ async def test_silence_outlasts_a_client_that_gives_up_and_ends_with_a_report():
     task.cancel()
     await settle()
     assert bench.router.silence_s() > 0.02
-    bench.router.deliver(0, Report([], Load()))
+    bench.router.deliver(0, EngineCoreOutputs([], SchedulerStats()))
     assert bench.router.silence_s() == 0

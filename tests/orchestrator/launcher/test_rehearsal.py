@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from kimi_launch.orchestrator.launcher.rehearsal import NEW_TOKENS, PROMPT_LENGTHS, TOLERANCE, write_miniature
-from kimi_launch.workers.model.layers.mla import LatentAttention
+from kimi_launch.workers.model.layers.mla import MLAAttention
 from kimi_launch.workers.spec.miniature import VOCAB
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.golden import K3_SHAPES
 from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
 
@@ -26,8 +26,8 @@ def answer(rank):
 @pytest.fixture(scope="module")
 def miniature(tmp_path_factory):
     folder = tmp_path_factory.mktemp("miniature")
-    write_miniature(read_config(K3_SHAPES), Layout(RANKS, RANKS), folder)
-    rank = loaded_rank(settings_for(folder, fp8_cache=True, max_batch_size=3, block_reuse=False))
+    write_miniature(read_config(K3_SHAPES), ParallelConfig(RANKS, RANKS), folder)
+    rank = loaded_rank(settings_for(folder, fp8_cache=True, max_batch_size=3, enable_block_reuse=False))
     return rank, answer(rank)
 
 
@@ -42,7 +42,7 @@ def restoring(tensors):
 def test_rounding_stays_far_below_the_tolerance(miniature):
     rank, expected = miniature
     torch.manual_seed(0)
-    with restoring([layer.attention.out_proj._weight for layer in rank.model.layers]) as weights:
+    with restoring([layer.attention.out_proj._weight for layer in rank.model.layer_types]) as weights:
         for weight in weights:
             weight *= 1 + 1e-6 * torch.randn_like(weight)
         difference = (answer(rank) - expected).abs().max()
@@ -50,12 +50,12 @@ def test_rounding_stays_far_below_the_tolerance(miniature):
 
 
 def one_ranks_mla_heads(model):
-    attentions = [layer.attention for layer in model.layers if isinstance(layer.attention, LatentAttention)]
+    attentions = [layer.attention for layer in model.layer_types if isinstance(layer.attention, MLAAttention)]
     return [attention.out_proj._weight.chunk(RANKS, dim=1)[0] for attention in attentions]
 
 
 def one_ranks_expert(model):
-    return [layer.ffn.experts.down.values[0] for layer in model.layers[1:]]
+    return [layer.ffn.experts.down.values[0] for layer in model.layer_types[1:]]
 
 
 @pytest.mark.parametrize("lost", [one_ranks_mla_heads, one_ranks_expert])

@@ -8,7 +8,7 @@ from kimi_launch.orchestrator.cluster.protocol import HeadStarted, Joined
 from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, RunFolder
 from kimi_launch.orchestrator.launcher.display import Display
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
-from kimi_launch.orchestrator.launcher.wait_for_nodes import Roster, muster
+from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, muster
 
 
 def failure(folder, timeout_s, **roster):
@@ -20,7 +20,7 @@ def failure(folder, timeout_s, **roster):
     )
     steps = JoinSteps(folder)
     with pytest.raises(DeploymentFailed) as caught:
-        muster(Roster(others=2, **roster), controller, steps, folder, "token", Display(quiet=True), timeout_s)
+        muster(ExpectedNodes(others=2, **roster), controller, steps, folder, "token", Display(quiet=True), timeout_s)
     steps.close()
     return str(caught.value)
 

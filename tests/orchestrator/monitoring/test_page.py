@@ -48,7 +48,7 @@ def test_users_text_is_shown_as_text(api, page):
     api.backend.reason = f"trouble {MARKUP}"
     report["ranks"][0] |= {"node": MARKUP, "phase": MARKUP, "role": MARKUP}
     report["kernel_fallbacks"][0]["reason"] = MARKUP
-    report |= {"layout": MARKUP, "dashboard_url": "javascript:window.hit = 1", "state": "restarting"}
+    report |= {"parallel_config": MARKUP, "dashboard_url": "javascript:window.hit = 1", "state": "restarting"}
     wait_until(lambda: api.get("/overview").json()["state"] == "restarting")
     complaints = []
     page.on("console", lambda message: "401" in message.text or complaints.append(message.text))

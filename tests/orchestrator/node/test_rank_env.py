@@ -4,7 +4,7 @@ import resource
 import pytest
 
 from kimi_launch import LaunchError
-from kimi_launch.orchestrator.cluster.placement import Seat
+from kimi_launch.orchestrator.cluster.placement import LocalPlacement
 from kimi_launch.orchestrator.node import rank_env
 
 
@@ -21,7 +21,7 @@ def bind(tmp_path, monkeypatch):
 
     def bind(gpu, cores, neighbours=1):
         (device / "local_cpulist").write_text(cores + "\n")
-        rank_env.bind_near(Seat(0, neighbours, (gpu,)), tmp_path)
+        rank_env.bind_near(LocalPlacement(0, neighbours, (gpu,)), tmp_path)
         return bound
 
     return bind

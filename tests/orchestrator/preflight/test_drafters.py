@@ -98,12 +98,12 @@ def test_a_wrong_tensor_is_refused_by_name(drafter, name, tensor, fault):
 
 def test_taps_must_be_among_the_loaded_layers(tmp_path):
     drafter = write_drafter(CONFIG | {"target_layer_ids": [0, 2, 4]}, tmp_path)
-    assert launched(dspark(drafter), "max_layers=5").drafter.target_layers == 9
+    assert launched(dspark(drafter), "max_layers=5").drafter.target_num_hidden_layers == 9
     assert_refused([dspark(drafter), "max_layers=4"], "unsupported", "target_layer_ids")
 
 
 def test_settings_that_cannot_work():
-    assert launched(SA, "max_num_tokens=4").draft_tokens == 3
+    assert launched(SA, "max_num_tokens=4").max_draft_len == 3
     assert_refused([SA, "max_num_tokens=3"], "unsupported", "max_draft_len")
     assert_refused([SA, "max_num_tokens=1"], "unsupported", "max_draft_len")
     assert_refused([SA, "speculative_config.enable_global_pool=true"], "unsupported", "enable_global_pool")
@@ -120,19 +120,24 @@ def test_an_absent_drafter_stops_a_launch(tmp_path):
 
 def test_the_ranks_are_told_what_the_recipe_says(tmp_path):
     plain = launched(SA, "speculative_config.max_matching_ngram_size=-1")
-    assert (plain.draft_tokens, plain.drafter, plain.match_tokens, plain.draft_backoff) == (3, None, None, True)
+    assert (plain.max_draft_len, plain.drafter, plain.max_matching_ngram_size, plain.draft_backoff) == (
+        3,
+        None,
+        None,
+        True,
+    )
     tuned = launched(SA, "speculative_config.max_matching_ngram_size=4", "speculative_config.backoff=false")
-    assert (tuned.match_tokens, tuned.draft_backoff) == (4, False)
+    assert (tuned.max_matching_ngram_size, tuned.draft_backoff) == (4, False)
 
     folder = write_drafter(CONFIG | {"sliding_window": 96}, tmp_path / "drafter")
     (recipe := tmp_path / "recipe.yaml").write_text(
         "model: mini-k3\ncluster: {gpu: cpu}\n" + dspark("drafter").replace("=", ": ")
     )
     own = launched(recipe=recipe)
-    assert (own.drafter_checkpoint, own.drafter.mla.window, own.drafter.tap_reading) == (folder, 96, "prefix")
+    assert (own.drafter_checkpoint, own.drafter.mla.sliding_window, own.drafter.tap_reading) == (folder, 96, "prefix")
     asked = launched("speculative_config.sliding_window=32", "speculative_config.taps=mixture", recipe=recipe).drafter
-    assert (asked.mla.window, asked.tap_reading) == (32, "mixture")
-    assert launched("speculative_config.sliding_window=0", recipe=recipe).drafter.mla.window is None
+    assert (asked.mla.sliding_window, asked.tap_reading) == (32, "mixture")
+    assert launched("speculative_config.sliding_window=0", recipe=recipe).drafter.mla.sliding_window is None
     assert launched(recipe="demo_dspark").drafter_checkpoint.name == "nano-k3-dspark"
 
 

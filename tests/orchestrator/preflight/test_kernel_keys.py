@@ -18,7 +18,7 @@ from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.status import KernelFallback, RankStatus
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.worker import Worker
 
 CPU = torch.device("cpu")
 
@@ -63,7 +63,7 @@ def test_a_rank_that_cannot_see_the_tuning_says_so(file):
     settings = blueprint_of("tensor_parallel_size=1", f"kernels.tuning={file}").settings
     file.unlink()
     with pytest.raises(LaunchError, match=r"every node needs kernels\.tuning at the same path"):
-        Rank(settings, 0, CPU).load()
+        Worker(settings, 0, CPU).load()
 
 
 @pytest.mark.parametrize(("value", "backend"), [("auto", "symmetric-memory"), ("NCCL", "nccl")])
@@ -71,14 +71,14 @@ def test_the_all_reduce_goes_from_the_recipe_to_the_status(monkeypatch, value, b
     def connect(layout, rank, device, address, port, symmetric):
         world = parallel_state.Group()
         world.all_reduce_backend = "symmetric-memory" if symmetric else "nccl"
-        return parallel_state.Mesh(layout, rank, device, world)
+        return parallel_state.ParallelState(layout, rank, device, world)
 
     monkeypatch.setattr(parallel_state, "connect", connect)
-    blueprint = blueprint_of(f"kernels.all_reduce={value}")
-    rank = Rank(blueprint.settings, 0, CPU)
+    deployment_config = blueprint_of(f"kernels.all_reduce={value}")
+    rank = Worker(deployment_config.settings, 0, CPU)
     rank.connect("127.0.0.1", 0)
     member = SimpleNamespace(index=0, site=None, phase="idle", status=replace(rank.status(), graphs=5))
-    status = describe(blueprint, [member], [])
+    status = describe(deployment_config, [member], [])
     assert (status["all_reduce"], status["graphs"]) == (backend, 5)
 
 
@@ -89,9 +89,9 @@ def test_another_all_reduce_is_refused():
 
 @pytest.mark.parametrize(("recorder", "count"), [(None, 0), (lambda work: work, 2)])
 def test_only_recorded_graphs_are_counted(monkeypatch, recorder, count):
-    monkeypatch.setattr(cuda_graphs, "recorder_for", lambda device: recorder)
+    monkeypatch.setattr(cuda_graphs, "capturer_for", lambda device: recorder)
     padded = "cuda_graph_config={enable_padding: true, batch_sizes: [1, 2]}"
-    rank = Rank(blueprint_of("tensor_parallel_size=1", padded).settings, 0, CPU)
+    rank = Worker(blueprint_of("tensor_parallel_size=1", padded).settings, 0, CPU)
     rank.load()
     rank.allocate()
     assert (len(rank.runner.graphs()), rank.status().graphs) == (2, count)
@@ -102,7 +102,7 @@ def test_only_recorded_graphs_are_counted(monkeypatch, recorder, count):
     [("kernels.mla_decode=triton", True), ("kernels.mla_decode=torch", False), ("kernels.backend=torch", False)],
 )
 def test_the_self_checks_way_out_leaves_no_graph_that_reads_a_whole_page_table(pair, recorded):
-    assert bool(admit(read_recipe("tep16_b200", [pair]))[0].settings.graph_batch_sizes) == recorded
+    assert bool(admit(read_recipe("tep16_b200", [pair]))[0].settings.cuda_graph_batch_sizes) == recorded
 
 
 @pytest.mark.parametrize(("overrides", "policy"), [([], "fallback"), (["kernels.on_mismatch=Stop"], "stop")])

@@ -12,9 +12,9 @@ from kimi_launch.orchestrator.preflight.verdict import admit
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
 from kimi_launch.workers.distributed import symmetric
-from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
 from kimi_launch.workers.spec.drafter_config import drafter_weights
 from kimi_launch.workers.spec.errors import LaunchError
@@ -22,13 +22,13 @@ from kimi_launch.workers.spec.memory.activations import CUBLAS_WORKSPACE_BYTES, 
 from kimi_launch.workers.spec.memory.sizing import image_rows
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
 from kimi_launch.workers.startup import profiling
-from kimi_launch.workers.step import Admission, PageGrant, Prefill, StepPlan, Verify
+from kimi_launch.workers.step import NewRequestData, PageTableUpdate, Prefill, SchedulerOutput, Verify
 from tests.support.gpu.meta import META, MemoryTrace, meta_model, meta_rank
 from tests.support.gpu.triton_trace import recorded_launches
 
 GIB = 2**30
 GPU_RECIPES = [name for name in shipped_recipes() if read_recipe(name).cluster.gpu != "cpu"]
-COSTLIEST = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0, logprobs=20)
+COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, presence_penalty=1.0, logprobs=20)
 OUTSIDE_TORCH = ("CUDA context", "NCCL buffers", "symmetric memory")
 DCP16, DCP8 = "decode_context_parallel_size=16", "decode_context_parallel_size=8"
 FP8_CACHE = ["kv_cache_config.dtype=fp8", "kernels.mla_decode=triton"]
@@ -58,7 +58,7 @@ def test_weights_and_pools_are_as_predicted(name, monkeypatch):
         ]
         free = budget.capacity_bytes - sum(line(budget, name) for name in OUTSIDE_TORCH) - held.live
         monkeypatch.setattr(profiling, "_measure_step", lambda *_: (free, 0))
-        pools = Pools(case.settings, profiling.size_pools(model, sampler), META)
+        pools = KVCacheTensors(case.settings, profiling.size_pools(model, sampler), META)
     assert sum(each.nbytes for each in held_weights) == budget.memory.weights_bytes
     assert sum(array.nbytes for array in pools.all_records) == line(budget, "draft rollback")
     assert pools.nbytes == budget.memory.cache_bytes
@@ -68,32 +68,34 @@ def heavy_plans(settings):
     """One long chunk at the end of a full context, a full batch of short prompts, and a full batch of decodes."""
     batch, tokens, context = settings.max_batch_size, settings.max_num_tokens, settings.max_seq_len
     slots = list(range(1, batch + 1))
-    admissions = [Admission(slot, COSTLIEST, [1], []) for slot in slots]
+    new_requests = [NewRequestData(slot, COSTLIEST, [1], []) for slot in slots]
     width = settings.pages_for(context)
-    grants = [PageGrant(slot, 0, list(range(slot * width, (slot + 1) * width))) for slot in slots]
+    grants = [PageTableUpdate(slot, 0, list(range(slot * width, (slot + 1) * width))) for slot in slots]
     long, short = [1] * (tokens - batch + 1), [1] * (tokens // batch - 1)
     decodes = {"decode_slots": slots, "decode_positions": [context - 2] * batch, "decode_token_ids": [1] * batch}
     beside = {key: values[1:] for key, values in decodes.items()}
-    yield StepPlan(admissions, grants, prefills=[Prefill(1, context - tokens, long, True, long[:600])], **beside)
-    yield StepPlan(prefills=[Prefill(slot, 0, short, True, []) for slot in slots])
-    if settings.layout.context_ranks > 1:  # every span's pages are gathered
-        yield StepPlan(prefills=[Prefill(slot, context - tokens, short, True, []) for slot in slots[:4]])
-    yield StepPlan(**decodes)
-    if settings.draft_tokens:
-        run = [1] * (1 + settings.draft_tokens)
+    yield SchedulerOutput(
+        new_requests, grants, prefills=[Prefill(1, context - tokens, long, True, long[:600])], **beside
+    )
+    yield SchedulerOutput(prefills=[Prefill(slot, 0, short, True, []) for slot in slots])
+    if settings.parallel_config.dcp_size > 1:  # every span's pages are gathered
+        yield SchedulerOutput(prefills=[Prefill(slot, context - tokens, short, True, []) for slot in slots[:4]])
+    yield SchedulerOutput(**decodes)
+    if settings.max_draft_len:
+        run = [1] * (1 + settings.max_draft_len)
         verifies = [Verify(slot, context - len(run) - 1, run) for slot in slots[: tokens // len(run)]]
-        yield StepPlan(verifies=verifies)
+        yield SchedulerOutput(verifies=verifies)
         rest = tokens - len(run) * len(verifies[1:])
-        yield StepPlan(verifies=verifies[1:], prefills=[Prefill(1, context - rest, [1] * rest, True, [])])
+        yield SchedulerOutput(verifies=verifies[1:], prefills=[Prefill(1, context - rest, [1] * rest, True, [])])
 
 
 def step(runner, plan):
     """All that a step queues on the device. Every run loses its last draft, and every request is drafted for."""
     launched = runner.launch(plan)
     runner.keep(launched, [run.token_ids[1:] or run.token_ids for run in launched.plan.verifies])
-    if runner.drafter:
+    if runner.proposer:
         last_positions = dict(zip(*plan.sampled_rows(), strict=True))
-        runner.drafter.launch([Anchor(slot, position + 1, 1) for slot, position in last_positions.items()])
+        runner.proposer.launch([Anchor(slot, position + 1, 1) for slot, position in last_positions.items()])
 
 
 @pytest.mark.parametrize(
@@ -122,11 +124,13 @@ def step(runner, plan):
 def test_the_activation_allowance_covers_the_traced_peak(recipe):
     """Five layers have every kind of block, and a step's peak is one block's."""
     case, trace = case_of(*recipe), MemoryTrace()
-    drafter = case.settings.drafter and replace(case.settings.drafter, taps=(0, 1, 2, 3, 4))
+    drafter = case.settings.drafter and replace(case.settings.drafter, target_layer_ids=(0, 1, 2, 3, 4))
     settings = replace(case.settings, model=case.model.first_layers(5), drafter=drafter)
     with meta_rank(settings, pages=8) as (runner, _, _), recorded_launches(keep=False):
         for plan in heavy_plans(settings):
-            plan.rank_tokens = (plan.tokens,) * settings.layout.ranks if settings.layout.replicas > 1 else ()
+            plan.num_tokens_across_dp = (
+                (plan.tokens,) * settings.parallel_config.world_size if settings.parallel_config.dp_size > 1 else ()
+            )
             with trace:
                 step(runner, plan)
     allowance = line(case.budget, "activations")
@@ -136,14 +140,14 @@ def test_the_activation_allowance_covers_the_traced_peak(recipe):
 @pytest.mark.parametrize("name", ["tep16_b200", "dep16_sa_gb300", "tep16_dcp16_dspark_b200"])
 def test_the_graphs_allowance_counts_each_graph_and_covers_their_traced_peak(name):
     case, trace = case_of(name), MemoryTrace()
-    drafter = case.settings.drafter and replace(case.settings.drafter, taps=(0, 1, 2, 3, 4))
+    drafter = case.settings.drafter and replace(case.settings.drafter, target_layer_ids=(0, 1, 2, 3, 4))
     settings = replace(case.settings, model=case.model.first_layers(5), drafter=drafter)
     with meta_rank(settings, pages=8) as (runner, _, _), recorded_launches(keep=False), torch.inference_mode():
         every = runner.graphs()
         with trace:
             every[0].run()
             if drafter:
-                runner.drafter.graphs[settings.max_batch_size].run()
+                runner.proposer.graphs[settings.max_batch_size].run()
     assert 0 < trace.peak <= graph_pool_bytes(settings)
     shared = CUBLAS_WORKSPACE_BYTES + graph_pool_bytes(settings)
     assert line(case.budget, "CUDA graphs") == len(every) * GRAPH_BYTES + shared

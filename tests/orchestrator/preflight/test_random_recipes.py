@@ -13,7 +13,7 @@ from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.step import Sampled
+from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.golden import MODELS
 from tests.support.gpu.meta import meta_rank
 from tests.support.gpu.triton_trace import recorded_launches
@@ -99,14 +99,19 @@ def test_the_engine_builds_and_steps_whatever_is_accepted(recipe):
     report = check(recipe)
     if not report.ok and report.fix is None:
         return
-    blueprint = prepare(admit(read_recipe(recipe, values=report.fix))[0])
-    engine, budget = blueprint.settings, blueprint.budget
-    with meta_rank(engine, budget.sizes, engine.layout.ranks - 1) as (runner, weights, pools), recorded_launches():
+    deployment_config = prepare(admit(read_recipe(recipe, values=report.fix))[0])
+    engine, budget = deployment_config.settings, deployment_config.budget
+    with (
+        meta_rank(engine, budget.sizes, engine.parallel_config.world_size - 1) as (runner, weights, pools),
+        recorded_launches(),
+    ):
         assert (weights.nbytes, pools.nbytes) == (budget.weights_bytes, budget.memory.cache_bytes)
         scheduler = Scheduler(engine, PoolSizes(min(budget.pages, 100)))
-        scheduler.submit(Request(id=0, prompt=[1], max_tokens=2))
+        scheduler.add_request(Request(id=0, prompt=[1], max_tokens=2))
         for _ in range(min(2, engine.max_seq_len - 1)):
             plan = scheduler.schedule()
-            plan.rank_tokens = (1,) * engine.layout.ranks if engine.layout.replicas > 1 else ()
+            plan.num_tokens_across_dp = (
+                (1,) * engine.parallel_config.world_size if engine.parallel_config.dp_size > 1 else ()
+            )
             assert runner.launch(plan).token_ids.shape == (1,)
-            scheduler.commit(plan, Sampled([1]))
+            scheduler.update_from_output(plan, ModelRunnerOutput([1]))

@@ -13,9 +13,9 @@ import uvicorn
 
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
-from kimi_launch.workers.messages import Logprobs, Output
+from kimi_launch.workers.messages import Logprobs, RequestOutput
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from tests.support.golden import MODELS
 
@@ -28,7 +28,7 @@ def served_model(folder=MINI, max_queued=1024, **changes):
     settings = {
         "model": read_config(MINI),
         "checkpoint": None,
-        "layout": Layout(1, 1),
+        "parallel_config": ParallelConfig(1, 1),
         "dtype": "float32",
         "max_batch_size": 4,
         "max_num_tokens": 32,
@@ -108,8 +108,10 @@ class ScriptedBackend:
                 if isinstance(step, Exception):
                     raise step
                 if isinstance(step, str):
-                    yield Output(request.id, [], finish_reason="error", error=step)
-                output = Output(request.id, list(step)[:left], cached_tokens=self.cached_tokens if number == 1 else 0)
+                    yield RequestOutput(request.id, [], finish_reason="error", error=step)
+                output = RequestOutput(
+                    request.id, list(step)[:left], cached_tokens=self.cached_tokens if number == 1 else 0
+                )
                 left -= len(output.token_ids)
                 if stops := [at for at, token in enumerate(output.token_ids) if token in request.stop_ids]:
                     output.token_ids, finish = output.token_ids[: stops[0] + 1], "stop"

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.messages import SamplingParams
 from tests.orchestrator.server.harness import END_OF_MSG, EOS, HANG, OPEN, scores, wait_until
 
 
@@ -38,7 +38,7 @@ def test_null_neutral_and_unknown_fields_mean_the_defaults(api):
         assert api.choice(**extra)["text"] == "abcdefghijklmnop"
     for request in api.backend.requests:
         assert request.prompt == list(b"Hi")
-        assert request.sampling == Sampling(temperature=1.0, seed=request.sampling.seed)
+        assert request.sampling == SamplingParams(temperature=1.0, seed=request.sampling.seed)
     assert len({request.sampling.seed for request in api.backend.requests}) == 3
 
 
@@ -54,7 +54,7 @@ def test_sampling_fields_reach_the_engine(api):
         "logprobs": 2,
     }
     api.choice(**fields, logit_bias={"5": -100}, cache_salt="salt", user="someone")
-    assert api.backend.requests[0].sampling == Sampling(**fields, logit_bias={5: -100})
+    assert api.backend.requests[0].sampling == SamplingParams(**fields, logit_bias={5: -100})
 
 
 @pytest.mark.parametrize("top_k", [-1, 0, 2**62])

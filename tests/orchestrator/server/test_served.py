@@ -9,7 +9,7 @@ from tests.orchestrator.server.harness import END_OF_MSG, EOS, MINI, served_mode
 
 
 def with_vocab(size):
-    return replace(read_config(MINI), vocab=size, vision=None)
+    return replace(read_config(MINI), vocab_size=size, vision=None)
 
 
 def test_end_ids_come_from_the_generation_config_or_else_the_config(tmp_path):
@@ -48,6 +48,6 @@ def test_a_million_ids_of_a_larger_models_vocabulary_fit_in_a_body():
 
 
 def test_a_prompt_that_needs_chunked_prefill_says_so():
-    with serving(served_model(chunked_prefill=False)) as api:
+    with serving(served_model(enable_chunked_prefill=False)) as api:
         assert api.complete(prompt=[1] * 32).status_code == 200
         assert "enable_chunked_prefill" in api.complete(prompt=[1] * 33).json()["error"]["message"]

@@ -25,8 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kimi_launch.kernels.registry.operators import operator_of
 from kimi_launch.workers.distributed.group import Group
-from kimi_launch.workers.distributed.parallel_state import Mesh
-from kimi_launch.workers.startup.dummy_rank import LoneGroup
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.startup.dummy_rank import FakeGroup
 from tests.support.gpu.fake_streams import FIRST_GPU, GPU, Pool, Streams
 from tests.support.gpu.kernel_writes import written_parameters
 from tests.support.gpu.step_trace import NCCL_DTYPES
@@ -395,9 +395,11 @@ def fake_gpu():
 @contextmanager
 def fake_mesh(layout, rank):
     """On the host, the other ranks say whatever this one does."""
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.world_size)
     try:
-        context, holders = (Group(dist.new_subgroups(size)[0]) for size in (layout.context_ranks, layout.page_holders))
-        yield Mesh(layout, rank, GPU, Group(dist.group.WORLD), LoneGroup(layout.ranks, rank), context, holders)
+        context, holders = (Group(dist.new_subgroups(size)[0]) for size in (layout.dcp_size, layout.num_kv_replicas))
+        yield ParallelState(
+            layout, rank, GPU, Group(dist.group.WORLD), FakeGroup(layout.world_size, rank), context, holders
+        )
     finally:
         dist.destroy_process_group()

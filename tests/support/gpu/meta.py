@@ -14,13 +14,13 @@ from torch.utils._pytree import tree_leaves
 
 from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.workers.distributed.group import Group
-from kimi_launch.workers.distributed.parallel_state import Mesh
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.dspark import DSpark
-from kimi_launch.workers.model.kimi import Decoder
+from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.model.weights import Weights
-from kimi_launch.workers.runner.kv_tensors import Pools
-from kimi_launch.workers.runner.model_runner import Runner
+from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
+from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.spec.drafter_config import drafter_weights
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
@@ -52,13 +52,17 @@ class MemoryTrace(TorchDispatchMode):
 @contextmanager
 def meta_model(settings, rank=0, symmetric=None):
     """Yields the model, its sampler and its weights. `symmetric` carries the small all-reduces."""
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=settings.layout.ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=settings.parallel_config.world_size)
     try:
-        context = Group(dist.new_subgroups(settings.layout.context_ranks)[0])
-        mesh = Mesh(settings.layout, rank, META, world=Group(dist.group.WORLD, symmetric), context=context)
+        context = Group(dist.new_subgroups(settings.parallel_config.dcp_size)[0])
+        parallel_state = ParallelState(
+            settings.parallel_config, rank, META, world_group=Group(dist.group.WORLD, symmetric), dcp_group=context
+        )
         weights = Weights.allocate(settings, rank, META)
-        model = Decoder(Rig(settings, mesh, load_kernels(settings.kernels.backends(), META)), weights)
-        yield model, Sampler(model.rig), weights
+        model = KimiModel(
+            ModelContext(settings, parallel_state, load_kernels(settings.kernels.backends(), META)), weights
+        )
+        yield model, Sampler(model.ctx), weights
     finally:
         dist.destroy_process_group()
 
@@ -67,9 +71,9 @@ def meta_model(settings, rank=0, symmetric=None):
 def meta_rank(settings, pages, rank=0, symmetric=None):
     """Yields the runner, the weights and the pools."""
     with meta_model(settings, rank, symmetric) as (model, sampler, weights):
-        pools = Pools(settings, pages if isinstance(pages, PoolSizes) else PoolSizes(pages), META)
+        pools = KVCacheTensors(settings, pages if isinstance(pages, PoolSizes) else PoolSizes(pages), META)
         dspark = None
         if settings.drafter:
             own = Weights.allocate(settings, rank, META, drafter_weights(settings.drafter))
-            dspark = DSpark(model.rig, settings.drafter, own, model.vocabulary)
-        yield Runner(model, pools, sampler, dspark), weights, pools
+            dspark = DSpark(model.ctx, settings.drafter, own, model.embedding)
+        yield ModelRunner(model, pools, sampler, dspark), weights, pools

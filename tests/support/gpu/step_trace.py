@@ -14,7 +14,7 @@ from kimi_launch.workers.distributed.symmetric import BUFFER_BYTES, SymmetricAll
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.step import Sampled
+from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.gpu.meta import META, meta_rank
 from tests.support.gpu.triton_trace import recorded_launches
 
@@ -76,21 +76,21 @@ def meta_symmetric_memory(ranks):
 
 def trace_decode_step(settings, sequences, sampling, symmetric=False):
     """The last rank's second decode step, planned ahead as in steady serving. No launch depends on the context."""
-    pools, layout = PoolSizes(2 * sequences + 1), settings.layout
+    pools, layout = PoolSizes(2 * sequences + 1), settings.parallel_config
     scheduler = Scheduler(settings, pools)
     for index in range(sequences):
-        scheduler.submit(Request(id=index, prompt=[index], max_tokens=9, sampling=sampling))
+        scheduler.add_request(Request(id=index, prompt=[index], max_tokens=9, sampling=sampling))
 
     def step(runner, plan):
-        plan.rank_tokens = (plan.tokens,) * layout.ranks if layout.replicas > 1 else ()
+        plan.num_tokens_across_dp = (plan.tokens,) * layout.world_size if layout.dp_size > 1 else ()
         assert runner.launch(plan).token_ids.shape == (sequences,)
         following = scheduler.schedule_ahead(plan)
-        scheduler.commit(plan, Sampled([5] * sequences))
+        scheduler.update_from_output(plan, ModelRunnerOutput([5] * sequences))
         return following or scheduler.schedule()
 
     with (
-        meta_symmetric_memory(layout.ranks) if symmetric else nullcontext() as all_reduce,
-        meta_rank(settings, pools, layout.ranks - 1, all_reduce) as (runner, _, _),
+        meta_symmetric_memory(layout.world_size) if symmetric else nullcontext() as all_reduce,
+        meta_rank(settings, pools, layout.world_size - 1, all_reduce) as (runner, _, _),
     ):
         with recorded_launches(keep=False):
             plan = step(runner, step(runner, scheduler.schedule()))

@@ -13,9 +13,9 @@ def stuck_here():
     threading.Event().wait()
 
 
-def strike(phase, mesh, spoil):
+def strike(phase, parallel_state, spoil):
     orders = Path(os.environ["SABOTAGE"])
-    if mesh.rank != mesh.layout.ranks - 1 or not orders.exists():
+    if parallel_state.rank != parallel_state.parallel_config.world_size - 1 or not orders.exists():
         return
     fault, wanted = json.loads(orders.read_text())
     if wanted == phase:
@@ -31,19 +31,21 @@ def install():
         time.sleep(0.01)
     launch, start = module.Runner.launch, module.Copier._start
 
-    def spoiler(copier, slot):
-        return lambda: [array[slot].fill_(255) for array in copier._states]  # NaN, in any float
+    def spoiler(offload_worker, slot):
+        return lambda: [array[slot].fill_(255) for array in offload_worker._states]  # NaN, in any float
 
     def sabotaged_launch(runner, plan):
-        slots = [prefill.slot for prefill in plan.prefills if prefill.past] if plan.prefills else plan.decode_slots
+        slots = (
+            [prefill.slot for prefill in plan.prefills if prefill.prefix_len] if plan.prefills else plan.decode_slots
+        )
         if slots:
-            strike(runner.phase, runner.model.rig.mesh, spoiler(runner.copier, slots[0]))
+            strike(runner.phase, runner.model.ctx.parallel_state, spoiler(runner.offload_worker, slots[0]))
         return launch(runner, plan)
 
-    def sabotaged_start(copier, transfer):
-        start(copier, transfer)
+    def sabotaged_start(offload_worker, transfer):
+        start(offload_worker, transfer)
         if transfer.states and not transfer.to_host:
-            strike("transfer", copier._mesh, spoiler(copier, transfer.states[0][0]))
+            strike("transfer", offload_worker._parallel_state, spoiler(offload_worker, transfer.states[0][0]))
 
     module.Runner.launch, module.Copier._start = sabotaged_launch, sabotaged_start
 

@@ -3,11 +3,11 @@
 import torch
 
 from kimi_launch.kernels.registry.support import KernelPolicy
-from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.worker import Worker
 from tests.support.golden import MODELS
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -20,26 +20,26 @@ def settings_for(model="mini-k3", **changes):
     defaults = {
         "model": read_config(folder).first_layers(changes.pop("max_layers", None)),
         "checkpoint": folder,
-        "layout": Layout(1, 1),
+        "parallel_config": ParallelConfig(1, 1),
         "dtype": "float32",
         "kernels": KernelPolicy(changes.pop("backend", "auto"), capability=CAPABILITY),
         "max_batch_size": 16,
         "max_num_tokens": 2048,
         "max_seq_len": 1024,
-        "max_cache_tokens": 8192,
+        "kv_cache_max_tokens": 8192,
     }
     return EngineSettings(**defaults | changes)
 
 
 def loaded_rank(settings):
-    rank = Rank(settings, 0, DEVICE)
+    rank = Worker(settings, 0, DEVICE)
     rank.load()
     rank.allocate()
     return rank
 
 
 def greedy(request_id, prompt, max_tokens=16, **fields):
-    return Request(id=request_id, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(logprobs=0), **fields)
+    return Request(id=request_id, prompt=prompt, max_tokens=max_tokens, sampling=SamplingParams(logprobs=0), **fields)
 
 
 def merge_outputs(outputs):
@@ -60,7 +60,7 @@ def merge_outputs(outputs):
 def complete(engine, requests):
     """Submit `requests` together, and return their whole outputs in the same order."""
     for request in requests:
-        engine.scheduler.submit(request)
+        engine.scheduler.add_request(request)
     outputs = []
     while engine.scheduler.has_requests:
         outputs += engine.step()

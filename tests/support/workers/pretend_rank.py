@@ -3,7 +3,7 @@
 Answers come from what the caches hold, so a stale, shared or half-copied unit fails an assertion.
 """
 
-from kimi_launch.workers.step import NOT_FINITE, Sampled
+from kimi_launch.workers.step import NOT_FINITE, ModelRunnerOutput
 
 IN_FLIGHT = "in flight"
 
@@ -14,8 +14,8 @@ def next_token(token_ids):
 
 class PretendRank:
     def __init__(self, settings):
-        self.page_size, self.owners = settings.page_size, settings.layout.context_ranks
-        self.host_bytes = settings.host_cache_bytes
+        self.tokens_per_block, self.owners = settings.tokens_per_block, settings.parallel_config.dcp_size
+        self.host_bytes = settings.host_cache_size
         self.tables, self.pages, self.states, self.host = {}, {}, {}, {}
         self.ungathered = set()
         self.transfers = {}  # under way: (transfer, what its sources held when it started)
@@ -46,31 +46,31 @@ class PretendRank:
         pool[unit] = contents
 
     def forward(self, plan):
-        for slot, first, pages in plan.grants:
+        for slot, first, pages in plan.page_table_updates:
             self.tables[slot] = self.tables.get(slot, [])[:first] + pages
         assert all(plan.decode_positions)  # only prefill resets a slot
         token_ids = [self.samples[row] for row in plan.decode_token_ids] if plan.ahead else plan.decode_token_ids
         decodes = zip(plan.decode_slots, plan.decode_positions, token_ids, strict=True)
-        chunks = [(slot, past, [token_id], ()) for slot, past, token_id in decodes]
+        chunks = [(slot, prefix_len, [token_id], ()) for slot, prefix_len, token_id in decodes]
         verified = [token_id for run in plan.verifies for token_id in self.verify(run, chunks)]
-        for slot, past, token_ids, checkpoints in chunks + [(*p[:3], p.checkpoints) for p in plan.prefills]:
-            seen = self.states[slot] if past else ()
-            assert len(seen) == past, "a hit without its checkpoint"
-            for tokens, checkpoint_slot in checkpoints:
-                self.write(self.states, checkpoint_slot, seen + tuple(token_ids[:tokens]))
+        for slot, prefix_len, token_ids, checkpoints in chunks + [(*p[:3], p.snapshots) for p in plan.prefills]:
+            seen = self.states[slot] if prefix_len else ()
+            assert len(seen) == prefix_len, "a hit without its checkpoint"
+            for tokens, snapshot_slot in checkpoints:
+                self.write(self.states, snapshot_slot, seen + tuple(token_ids[:tokens]))
             self.write(self.states, slot, seen := seen + tuple(token_ids))
-            for index, page in enumerate(self.tables[slot][: -(-len(seen) // self.page_size)]):
+            for index, page in enumerate(self.tables[slot][: -(-len(seen) // self.tokens_per_block)]):
                 assert page >= self.owners, "a reserved page"
-                start, end = index * self.page_size, (index + 1) * self.page_size
-                if start < past:
+                start, end = index * self.tokens_per_block, (index + 1) * self.tokens_per_block
+                if start < prefix_len:
                     assert page not in self.ungathered
-                    assert self.pages[page] == seen[: min(end, past)]
-                if end > past:
+                    assert self.pages[page] == seen[: min(end, prefix_len)]
+                if end > prefix_len:
                     self.write(self.pages, page, seen[:end])
                     self.ungathered.discard(page)
         slots = plan.sampled_rows()[0][len(verified) :]
         self.samples = verified + [self.sample(slot, self.states[slot]) for slot in slots]
-        return Sampled(self.samples)
+        return ModelRunnerOutput(self.samples)
 
     def sample(self, slot, seen):
         return NOT_FINITE if slot == self.poisoned else next_token(seen)
@@ -80,10 +80,13 @@ class PretendRank:
         seen = self.states[run.slot]
         samples = [self.sample(run.slot, (*seen, *run.token_ids[: row + 1])) for row in range(len(run.token_ids))]
         kept = len(run.emitted(samples))
-        to_boundary = kept - (run.past + kept) % self.page_size
-        checkpoints = [(to_boundary, run.checkpoint_slot)] if run.checkpoint_slot and to_boundary > 0 else []
-        chunks.append((run.slot, run.past, run.token_ids[:kept], checkpoints))
-        for index in range(-(-(run.past + kept) // self.page_size), -(-(run.past + len(samples)) // self.page_size)):
+        to_boundary = kept - (run.prefix_len + kept) % self.tokens_per_block
+        checkpoints = [(to_boundary, run.snapshot_slot)] if run.snapshot_slot and to_boundary > 0 else []
+        chunks.append((run.slot, run.prefix_len, run.token_ids[:kept], checkpoints))
+        for index in range(
+            -(-(run.prefix_len + kept) // self.tokens_per_block),
+            -(-(run.prefix_len + len(samples)) // self.tokens_per_block),
+        ):
             self.write(self.pages, self.tables[run.slot][index], "rejected")
         return samples
 

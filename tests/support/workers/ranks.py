@@ -10,8 +10,8 @@ import torch
 
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.workers.distributed.parallel_state import open_rendezvous
-from kimi_launch.workers.messages import Command
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.messages import EngineCoreInput
+from kimi_launch.workers.worker import Worker
 from tests.support.workers.engines import merge_outputs
 
 DEADLINE_S = 120
@@ -36,24 +36,24 @@ class QueueMailbox:
         self.reports.put(report)
 
 
-def _run_rank(settings, index, port, mailbox, prepare):
+def _run_rank(settings, index, port, channel, prepare):
     torch.set_num_threads(1)
     on_gpus = settings.kernels.capability is not None
-    if on_gpus and torch.cuda.device_count() < settings.layout.ranks:
+    if on_gpus and torch.cuda.device_count() < settings.parallel_config.world_size:
         on_gpus, settings = False, replace(settings, kernels=KernelPolicy())
-    rank = Rank(settings, index, torch.device(f"cuda:{index}" if on_gpus else "cpu"))
+    rank = Worker(settings, index, torch.device(f"cuda:{index}" if on_gpus else "cpu"))
     rank.connect("127.0.0.1", port)
     rank.load()
     rank.allocate()
     if prepare:
         prepare(rank)
-    rank.serve(mailbox)
+    rank.serve(channel)
 
 
 class Ranks:
     def __init__(self, replicas):
         self.reports = _context.Queue()
-        self.mailboxes = [QueueMailbox(self.reports) for _ in range(replicas)]
+        self.channels = [QueueMailbox(self.reports) for _ in range(replicas)]
         self.load = None  # in the latest report
         self.processes = []
 
@@ -63,9 +63,9 @@ class Ranks:
 
     def submit(self, requests, replica_of):
         for request in requests:
-            for index, mailbox in enumerate(self.mailboxes):
-                mine = replica_of(request) % len(self.mailboxes) == index
-                mailbox.commands.put(Command(submit=[request] if mine else []))
+            for index, channel in enumerate(self.channels):
+                mine = replica_of(request) % len(self.channels) == index
+                channel.commands.put(EngineCoreInput(new_requests=[request] if mine else []))
 
     def collect(self, requests, cancel_once_begun=None):
         """`cancel_once_begun`: the id of a further request, which is cancelled at the first report."""
@@ -73,10 +73,10 @@ class Ranks:
         while sum(output.finish_reason is not None for output in outputs) < len(requests):
             report = self._next_report()
             outputs += [output for output in report.outputs if output.request_id in wanted]
-            self.load = report.load
+            self.load = report.scheduler_stats
             if cancel_once_begun is not None:
-                for mailbox in self.mailboxes:
-                    mailbox.commands.put(Command(cancel=[cancel_once_begun]))
+                for channel in self.channels:
+                    channel.commands.put(EngineCoreInput(aborted_ids=[cancel_once_begun]))
                 cancel_once_begun = None
         merged = merge_outputs(outputs)
         return [merged[request.id] for request in requests]
@@ -93,24 +93,24 @@ class Ranks:
 @contextmanager
 def running_ranks(settings, prepare=None):
     """`prepare` is called with each rank, in its own process, before it serves."""
-    layout, store = settings.layout, open_rendezvous("127.0.0.1")
-    ranks = Ranks(layout.replicas)
-    mailboxes = [
-        ranks.mailboxes[i // layout.replica_ranks] if layout.is_leader(i) else None for i in range(layout.ranks)
+    layout, store = settings.parallel_config, open_rendezvous("127.0.0.1")
+    ranks = Ranks(layout.dp_size)
+    channels = [
+        ranks.channels[i // layout.attn_tp_size] if layout.is_leader(i) else None for i in range(layout.world_size)
     ]
     processes = ranks.processes = [
-        _context.Process(target=_run_rank, args=(settings, index, store.port, mailbox, prepare))
-        for index, mailbox in enumerate(mailboxes)
+        _context.Process(target=_run_rank, args=(settings, index, store.port, channel, prepare))
+        for index, channel in enumerate(channels)
     ]
     for process in processes:
         process.start()
     try:
         yield ranks
-        for mailbox in ranks.mailboxes:
-            mailbox.commands.put(Command(stop=True))
+        for channel in ranks.channels:
+            channel.commands.put(EngineCoreInput(stop=True))
         for process in processes:
             process.join(DEADLINE_S)
-        assert [process.exitcode for process in processes] == [0] * layout.ranks
+        assert [process.exitcode for process in processes] == [0] * layout.world_size
     finally:
         for process in processes:
             process.kill()

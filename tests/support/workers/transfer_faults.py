@@ -5,16 +5,18 @@ import torch
 
 def audit_restores(rank):
     """Require every restored unit to equal what was stored."""
-    copier, layout = rank.runner.copier, rank.settings.layout
-    pools = {"pages": rank.pools.byte_views("mla_attention"), "states": rank.pools.byte_views("mamba")}
-    owners, stored, restoring, before_step = layout.context_ranks, {}, {}, copier.before_step
+    offload_worker, layout = rank.runner.offload_worker, rank.settings.parallel_config
+    pools = {"pages": rank.kv_tensors.byte_views("mla_attention"), "states": rank.kv_tensors.byte_views("mamba")}
+    owners, stored, restoring, before_step = layout.dcp_size, {}, {}, offload_worker.before_step
 
     def contents(kind, unit):
         return torch.cat([array[unit].flatten() for array in pools[kind]])
 
     def own_units(transfer):
         pages = [
-            ("pages", page // owners, copy) for page, copy in transfer.pages if copy.owner == rank.mesh.rank % owners
+            ("pages", page // owners, copy)
+            for page, copy in transfer.pages
+            if copy.owner == rank.parallel_state.rank % owners
         ]
         return pages + [("states", slot, copy) for slot, copy in transfer.states]
 
@@ -23,9 +25,9 @@ def audit_restores(rank):
             for array in pools[kind]:
                 array[unit] = 255  # NaN, where the same bytes might still lie from before
         before_step(orders)
-        if rank.mesh.device.type == "cuda":
+        if rank.parallel_state.device.type == "cuda":
             torch.cuda.synchronize()
-        for page in (page // owners for page in orders.gathers if page % owners == rank.mesh.rank % owners):
+        for page in (page // owners for page in orders.gathers if page % owners == rank.parallel_state.rank % owners):
             assert torch.equal(contents("pages", page), restoring.pop(page))
         for transfer in orders.transfers:
             for kind, unit, copy in own_units(transfer):
@@ -36,15 +38,15 @@ def audit_restores(rank):
                 else:
                     assert torch.equal(contents(kind, unit), stored[copy])
 
-    copier.before_step = audited
+    offload_worker.before_step = audited
 
 
 def fail_restores_on_the_last_rank(rank):
-    copier, move = rank.runner.copier, rank.runner.copier._move
+    offload_worker, move = rank.runner.offload_worker, rank.runner.offload_worker._move
 
     def failing(arrays, units, *, to_host):
-        if not to_host and rank.mesh.rank == rank.settings.layout.ranks - 1:
+        if not to_host and rank.parallel_state.rank == rank.settings.parallel_config.world_size - 1:
             raise torch.OutOfMemoryError("no room to stage it")
         move(arrays, units, to_host=to_host)
 
-    copier._move = failing
+    offload_worker._move = failing

@@ -8,7 +8,7 @@ import torch
 
 from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 
 
 def test_a_trial_sum_that_misses_a_rank_ends_the_launch(monkeypatch):
@@ -23,7 +23,7 @@ def test_a_trial_sum_that_misses_a_rank_ends_the_launch(monkeypatch):
     monkeypatch.setattr(parallel_state.dist, "TCPStore", lambda *_, **__: None)
     monkeypatch.setattr(parallel_state.dist, "init_process_group", lambda *_, **__: None)
     with pytest.raises(LaunchError, match="over 2 ranks counted 1; check the network"):
-        parallel_state.connect(Layout(2, 2), 0, torch.device("cpu"), "127.0.0.1", 0)
+        parallel_state.connect(ParallelConfig(2, 2), 0, torch.device("cpu"), "127.0.0.1", 0)
 
 
 @pytest.mark.parametrize(("given", "rewritten"), [({}, "0"), ({"TORCH_DIST_USE_NCCL2": "1"}, "1")])
@@ -34,4 +34,4 @@ def test_gpus_use_torchs_older_nccl_backend_unless_the_operator_chose(monkeypatc
     monkeypatch.setattr(parallel_state.dist, "TCPStore", lambda *_, **__: None)
     monkeypatch.setattr(parallel_state.dist, "init_process_group", report)
     with patch.dict(os.environ, given, clear=True), pytest.raises(RuntimeError, match=f"^nccl with {rewritten}$"):
-        parallel_state.connect(Layout(2, 2), 0, torch.device("cuda:0"), "127.0.0.1", 0)
+        parallel_state.connect(ParallelConfig(2, 2), 0, torch.device("cuda:0"), "127.0.0.1", 0)

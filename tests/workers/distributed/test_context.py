@@ -11,9 +11,9 @@ from kimi_launch.workers.distributed.parallel_state import disconnect, open_rend
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner.batch_builder import BatchBuilder
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
-from kimi_launch.workers.spec.parallel_config import Layout
-from kimi_launch.workers.step import PageGrant, Prefill, StepPlan
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.step import PageTableUpdate, Prefill, SchedulerOutput
+from kimi_launch.workers.worker import Worker
 from tests.support.configs import odd_k3, odd_linear
 from tests.support.golden import LOGIT_TOLERANCE, text_cases
 from tests.support.reference import Reference
@@ -33,7 +33,7 @@ def note_loads(ranks, monkeypatch):
 
     def noting(**options):
         report = get(**options)
-        loads.append(report.load)
+        loads.append(report.scheduler_stats)
         return report
 
     monkeypatch.setattr(ranks.reports, "get", noting)
@@ -43,8 +43,8 @@ def note_loads(ranks, monkeypatch):
 @pytest.mark.parametrize("owners", [2, 4])
 def test_golden_answers_in_small_chunks_with_preemption(owners, monkeypatch):
     cases = [text_cases("mini-k3")[name] for name in ("len1", "len3", "len17", "len64", "len65")]
-    cramped = {"page_size": 4, "max_num_tokens": 23, "max_seq_len": 96, "max_cache_tokens": 128}
-    with running_ranks(settings_for(layout=Layout(4, 4, context_ranks=owners), **cramped)) as ranks:
+    cramped = {"tokens_per_block": 4, "max_num_tokens": 23, "max_seq_len": 96, "kv_cache_max_tokens": 128}
+    with running_ranks(settings_for(parallel_config=ParallelConfig(4, 4, dcp_size=owners), **cramped)) as ranks:
         loads = note_loads(ranks, monkeypatch)
         outputs = ranks.complete([greedy(i, case["prompt"]) for i, case in enumerate(cases)])
     assert loads[-1].preemptions
@@ -55,20 +55,25 @@ def test_golden_answers_in_small_chunks_with_preemption(owners, monkeypatch):
 
 @pytest.mark.parametrize(
     ("config", "layout"),
-    [(odd_linear(), Layout(3, 3, context_ranks=3)), (odd_k3(), Layout(6, 3, context_ranks=2))],
+    [(odd_linear(), ParallelConfig(3, 3, dcp_size=3)), (odd_k3(), ParallelConfig(6, 3, dcp_size=2))],
     ids=["linear TEP3 DCP3", "k3 TEP6 DCP2"],
 )
 def test_odd_shapes(tmp_path, config, layout):
     write_random_checkpoint(config, tmp_path)
-    with running_ranks(settings_for(tmp_path, layout=layout, max_num_tokens=40, page_size=5, max_seq_len=75)) as ranks:
+    with running_ranks(
+        settings_for(tmp_path, parallel_config=layout, max_num_tokens=40, tokens_per_block=5, max_seq_len=75)
+    ) as ranks:
         outputs = ranks.complete([greedy(i, prompt, 3 + i) for i, prompt in enumerate(PROMPTS)])
     reference = Reference(tmp_path)
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         reference.check_greedy(prompt, output.token_ids, [logprobs.chosen for logprobs in output.logprobs])
 
 
-def chunks(pasts, length):
-    return [Prefill(slot, past, [slot * TOKENS + past + i for i in range(length)], False, []) for slot, past in pasts]
+def chunks(prefix_lens, length):
+    return [
+        Prefill(slot, prefix_len, [slot * TOKENS + prefix_len + i for i in range(length)], False, [])
+        for slot, prefix_len in prefix_lens
+    ]
 
 
 def run_of_decodes(slot, positions):
@@ -80,15 +85,15 @@ def run_of_decodes(slot, positions):
 def attend(settings, plans, index=0, port=0):
     """The first layer's output for each of the plans' token ids, from a pool that starts full of NaN."""
     torch.set_num_threads(1)
-    rank = Rank(settings, index, torch.device("cpu"))
+    rank = Worker(settings, index, torch.device("cpu"))
     rank.connect("127.0.0.1", port)
     rank.load()
     rank.allocate()
-    rank.pools.arrays[0][0][RESERVED + 1 :] = torch.nan
-    builder, layer = BatchBuilder(settings, rank.pools, rank.mesh), rank.model.layers[0].attention
+    rank.kv_tensors.arrays[0][0][RESERVED + 1 :] = torch.nan
+    builder, layer = BatchBuilder(settings, rank.kv_tensors, rank.parallel_state), rank.model.layers[0].attention
     outputs = {}
     for batch in map(builder.build, plans):
-        rows = layer(rank.model.vocabulary.embed(batch.token_ids), batch)
+        rows = layer(rank.model.embedding.embed(batch.token_ids), batch)
         outputs |= zip(batch.token_ids.tolist(), rows.tolist(), strict=True)
     disconnect()
     return torch.tensor([outputs[token_id] for token_id in sorted(outputs)])
@@ -107,16 +112,16 @@ def attend(settings, plans, index=0, port=0):
 def test_several_decode_rows_of_one_sequence_are_causal(tmp_path, changes, backend, tolerance):
     """As when drafts are verified. One rank's prefill of the whole sequences is the reference."""
     write_random_checkpoint(odd_k3("mk"), tmp_path)
-    alone = settings_for(tmp_path, page_size=PAGE, max_seq_len=TOKENS, kernels=KernelPolicy(), **changes)
-    grants = [PageGrant(slot, 0, pages) for slot, pages in TABLES.items()]
-    expected = attend(alone, [StepPlan(grants=grants, prefills=chunks([(1, 0), (2, 0)], TOKENS))])
+    alone = settings_for(tmp_path, tokens_per_block=PAGE, max_seq_len=TOKENS, kernels=KernelPolicy(), **changes)
+    grants = [PageTableUpdate(slot, 0, pages) for slot, pages in TABLES.items()]
+    expected = attend(alone, [SchedulerOutput(page_table_updates=grants, prefills=chunks([(1, 0), (2, 0)], TOKENS))])
 
-    shared = replace(alone, layout=Layout(3, 3, context_ranks=3), kernels=KernelPolicy(backend))
+    shared = replace(alone, parallel_config=ParallelConfig(3, 3, dcp_size=3), kernels=KernelPolicy(backend))
     plans = [
-        StepPlan(grants=grants, prefills=chunks([(1, 0), (2, 0)], 2)),
-        StepPlan(prefills=chunks([(2, 2)], 8), **run_of_decodes(1, range(2, 17))),
-        StepPlan(prefills=chunks([(1, 17), (2, 10)], 3)),
-        StepPlan(**run_of_decodes(2, range(13, TOKENS))),
+        SchedulerOutput(page_table_updates=grants, prefills=chunks([(1, 0), (2, 0)], 2)),
+        SchedulerOutput(prefills=chunks([(2, 2)], 8), **run_of_decodes(1, range(2, 17))),
+        SchedulerOutput(prefills=chunks([(1, 17), (2, 10)], 3)),
+        SchedulerOutput(**run_of_decodes(2, range(13, TOKENS))),
     ]
     store = open_rendezvous("127.0.0.1")
     with multiprocessing.get_context("forkserver").Pool(3) as pool:

@@ -2,9 +2,9 @@ import time
 
 import pytest
 
-from kimi_launch.workers.messages import Command, Request, Sampling
+from kimi_launch.workers.messages import EngineCoreInput, Request, SamplingParams
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.configs import odd_k3, odd_linear
 from tests.support.golden import text_cases
 from tests.support.reference import Reference
@@ -19,19 +19,21 @@ PROMPTS = [[(11 * i + length) % 300 for i in range(length)] for length in (1, 70
 @pytest.mark.parametrize(
     ("config", "layout"),
     [
-        (odd_k3(), Layout(3, 3)),
-        (odd_k3(), Layout(3, 3, attention_dp=True)),
-        (odd_k3(num_shared_experts=0), Layout(6, 3)),
-        (odd_k3(), Layout(4, 2, attention_dp=True)),
-        (odd_linear(), Layout(3, 3)),
-        (odd_linear(), Layout(3, 1, attention_dp=True)),
+        (odd_k3(), ParallelConfig(3, 3)),
+        (odd_k3(), ParallelConfig(3, 3, enable_attention_dp=True)),
+        (odd_k3(num_shared_experts=0), ParallelConfig(6, 3)),
+        (odd_k3(), ParallelConfig(4, 2, enable_attention_dp=True)),
+        (odd_linear(), ParallelConfig(3, 3)),
+        (odd_linear(), ParallelConfig(3, 1, enable_attention_dp=True)),
     ],
     ids=["k3 TEP3", "k3 DEP3", "k3 TEP6 EP3", "k3 DEP4 EP2", "linear TEP3", "linear DEP3 EP1"],
 )
 def test_odd_shapes_in_every_layout(tmp_path, config, layout):
     write_random_checkpoint(config, tmp_path)
-    settings = settings_for(tmp_path, layout=layout, max_num_tokens=40, page_size=5, max_expert_tokens=50)
-    sampling = Sampling(temperature=1.0, top_k=50, seed=3, presence_penalty=0.5)
+    settings = settings_for(
+        tmp_path, parallel_config=layout, max_num_tokens=40, tokens_per_block=5, moe_max_num_tokens=50
+    )
+    sampling = SamplingParams(temperature=1.0, top_k=50, seed=3, presence_penalty=0.5)
     seeded = Request(id=len(PROMPTS), prompt=PROMPTS[2], max_tokens=8, sampling=sampling)
     with running_ranks(settings) as ranks:
         *outputs, drawn = ranks.complete([greedy(i, p, 3 + i) for i, p in enumerate(PROMPTS)] + [seeded])
@@ -44,7 +46,7 @@ def test_odd_shapes_in_every_layout(tmp_path, config, layout):
 def test_a_plan_larger_than_one_frame_reaches_the_followers():
     prompt = [256 + i % 200 for i in range(4000)]
     changes = {"max_num_tokens": 4096, "max_seq_len": 4096}
-    with running_ranks(settings_for("mini-linear", layout=Layout(2, 2), **changes)) as ranks:
+    with running_ranks(settings_for("mini-linear", parallel_config=ParallelConfig(2, 2), **changes)) as ranks:
         (output,) = ranks.complete([greedy(0, prompt, 2)])
     alone = loaded_rank(settings_for("mini-linear", **changes)).engine()
     assert output.token_ids == complete(alone, [greedy(0, prompt, 2)])[0].token_ids
@@ -52,14 +54,16 @@ def test_a_plan_larger_than_one_frame_reaches_the_followers():
 
 def test_idle_dep_ranks_wake_whatever_the_order_of_their_mail():
     case = text_cases("mini-linear")["len3"]
-    with running_ranks(settings_for("mini-linear", layout=Layout(2, 2, attention_dp=True))) as ranks:
-        busy, idle = (mailbox.commands for mailbox in ranks.mailboxes)
+    with running_ranks(
+        settings_for("mini-linear", parallel_config=ParallelConfig(2, 2, enable_attention_dp=True))
+    ) as ranks:
+        busy, idle = (channel.commands for channel in ranks.channels)
         assert ranks.complete([greedy(0, case["prompt"])])[0].token_ids == case["greedy"]
         # The idle rank has had both of its wake-up calls, and agreed on an empty step, before the request comes.
-        idle.put(Command())
-        idle.put(Command())
+        idle.put(EngineCoreInput())
+        idle.put(EngineCoreInput())
         time.sleep(0.2)
-        busy.put(Command(cancel=[0]))
+        busy.put(EngineCoreInput(aborted_ids=[0]))
         time.sleep(0.2)
-        busy.put(Command(submit=[request := greedy(1, case["prompt"])]))
+        busy.put(EngineCoreInput(new_requests=[request := greedy(1, case["prompt"])]))
         assert ranks.collect([request])[0].token_ids == case["greedy"]

@@ -21,7 +21,7 @@ from kimi_launch.workers.distributed import parallel_state, symmetric
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.distributed.symmetric import Place, SymmetricAllReduce
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.golden import LOGIT_TOLERANCE, text_cases
 from tests.support.workers.engines import greedy, settings_for
 from tests.support.workers.ranks import DEADLINE_S, running_ranks
@@ -91,12 +91,14 @@ def test_the_method_follows_the_ranks_and_the_message(fake_world, size_bytes, dt
 def sum_in_symmetric_memory(as_ranks, rank):
     """Lasts as long as the rank's process. Each layer's summand must come ready in the buffer."""
     buffer, sum_of = torch.empty(symmetric.BUFFER_BYTES, dtype=torch.uint8), Group(dist.group.WORLD).all_reduce
-    rank.stand_ins, world = ExitStack(), rank.mesh.world
+    rank.stand_ins, world = ExitStack(), rank.parallel_state.world_group
     calls = pretend_operators(rank.stand_ins, lambda staged, _: sum_of(staged.clone()))
     world._symmetric, all_reduce = SymmetricAllReduce(buffer, as_ranks), world.all_reduce
 
     def checked(x):
-        from_a_layer = len(calls) % (1 + 2 * len(rank.settings.model.layers)) > 0  # a step's first is the embedding's
+        from_a_layer = (
+            len(calls) % (1 + 2 * len(rank.settings.model.layer_types)) > 0
+        )  # a step's first is the embedding's
         assert (x.data_ptr() == buffer.data_ptr()) == from_a_layer
         total = all_reduce(x)
         buffer.view(FP32).fill_(torch.nan)  # so that a result that still lay there would show
@@ -111,7 +113,9 @@ def sum_in_symmetric_memory(as_ranks, rank):
 @pytest.mark.parametrize(("model", "as_ranks"), [("mini-k3", 16), ("mini-linear", 2)])
 def test_layers_that_write_into_the_buffer_give_the_golden_answer(model, as_ranks):
     case = text_cases(model)["len17"]
-    with running_ranks(settings_for(model, layout=Layout(2, 2)), partial(sum_in_symmetric_memory, as_ranks)) as ranks:
+    with running_ranks(
+        settings_for(model, parallel_config=ParallelConfig(2, 2)), partial(sum_in_symmetric_memory, as_ranks)
+    ) as ranks:
         (output,) = ranks.complete([greedy(0, case["prompt"])])
     assert output.token_ids == case["greedy"]
     assert [scores.chosen for scores in output.logprobs] == pytest.approx(case["logprobs"], abs=LOGIT_TOLERANCE)
@@ -211,15 +215,17 @@ def connect_in_every_case(rank, ports):
             stack.callback(parallel_state.disconnect)
             calls, wanted = pretend_gpu(stack, case, rank), (case, rank) != ("switched off", 1)
             try:
-                joined = parallel_state.connect(Layout(2, 2), rank, torch.device("cpu"), "127.0.0.1", port, wanted)
+                joined = parallel_state.connect(
+                    ParallelConfig(2, 2), rank, torch.device("cpu"), "127.0.0.1", port, wanted
+                )
             except LaunchError as error:
                 outcomes[case] = "refused", str(error), None
                 continue
             calls.clear()
-            assert joined.replica.all_reduce(torch.full((8,), rank + 1.0)).tolist() == [3] * 8
-            assert bool(calls) == (joined.world.all_reduce_backend == "symmetric-memory")
+            assert joined.attn_tp_group.all_reduce(torch.full((8,), rank + 1.0)).tolist() == [3] * 8
+            assert bool(calls) == (joined.world_group.all_reduce_backend == "symmetric-memory")
             assert dist.group.WORLD.get_group_store().timeout > timedelta(minutes=10)
-            outcomes[case] = joined.world.all_reduce_backend, log.buffer[-1].getMessage(), joined.progress()
+            outcomes[case] = joined.world_group.all_reduce_backend, log.buffer[-1].getMessage(), joined.progress()
     return outcomes
 
 
@@ -241,8 +247,8 @@ def test_the_ranks_agree_whatever_fails():
 
 def reduce_on_gpus(rank, ranks, port):
     torch.cuda.set_device(device := torch.device("cuda", rank))
-    joined = parallel_state.connect(Layout(ranks, ranks), rank, device, "127.0.0.1", port)
-    world = joined.world
+    joined = parallel_state.connect(ParallelConfig(ranks, ranks), rank, device, "127.0.0.1", port)
+    world = joined.world_group
     for rows in (1, 16, 256, 1024):
         x = torch.ones(rows, 7168, dtype=BF16, device=device)
         world.all_reduce(x.clone())

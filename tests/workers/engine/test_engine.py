@@ -3,21 +3,27 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.messages import Request, SamplingParams
 from tests.support.golden import MODELS, text_cases
 from tests.support.reference import Reference
 from tests.support.workers.engines import complete, greedy, loaded_rank, merge_outputs, settings_for
 
 CASES = text_cases("mini-k3")
 # Room for `len700` and little else.
-CRAMPED = {"max_num_tokens": 301, "page_size": 4, "max_seq_len": 720, "max_cache_tokens": 720, "block_reuse": False}
-TINY_POOL = {"max_num_tokens": 23, "page_size": 4, "max_seq_len": 136, "max_cache_tokens": 136}
+CRAMPED = {
+    "max_num_tokens": 301,
+    "tokens_per_block": 4,
+    "max_seq_len": 720,
+    "kv_cache_max_tokens": 720,
+    "enable_block_reuse": False,
+}
+TINY_POOL = {"max_num_tokens": 23, "tokens_per_block": 4, "max_seq_len": 136, "kv_cache_max_tokens": 136}
 
 
 def poisoned_rank(**changes):
     """No kernel may trust what a page or a slot held before."""
     rank = loaded_rank(settings_for(**changes))
-    for array in (array for layer in rank.pools.arrays.values() for array in layer):
+    for array in (array for layer in rank.kv_tensors.arrays.values() for array in layer):
         array.fill_(torch.nan)
     return rank
 
@@ -28,7 +34,7 @@ def test_all_golden_cases_at_once(changes):
     engine = poisoned_rank(**changes).engine()
     outputs = complete(engine, [greedy(i, case["prompt"]) for i, case in enumerate(CASES.values())])
     assert [output.token_ids for output in outputs] == [case["greedy"] for case in CASES.values()]
-    assert bool(engine.scheduler.load.preemptions) == bool(changes)
+    assert bool(engine.scheduler.stats.preemptions) == bool(changes)
 
 
 @pytest.mark.slow
@@ -40,7 +46,7 @@ def test_a_one_token_prompt_does_not_inherit_its_slots_state():
 
 @pytest.mark.slow
 def test_a_seeded_answer_survives_batching_chunking_and_preemption():
-    sampling = Sampling(temperature=0.8, top_p=0.9, seed=11, frequency_penalty=0.4, repetition_penalty=1.2)
+    sampling = SamplingParams(temperature=0.8, top_p=0.9, seed=11, frequency_penalty=0.4, repetition_penalty=1.2)
     requests = [
         Request(id=i, prompt=CASES["len17"]["prompt"], max_tokens=40, sampling=replace(sampling, choice=i))
         for i in range(4)
@@ -48,7 +54,7 @@ def test_a_seeded_answer_survives_batching_chunking_and_preemption():
     roomy, cramped = poisoned_rank().engine(), poisoned_rank(**TINY_POOL).engine()
     alone = [complete(roomy, [request])[0].token_ids for request in requests]
     assert [output.token_ids for output in complete(cramped, requests)] == alone
-    assert cramped.scheduler.load.preemptions
+    assert cramped.scheduler.stats.preemptions
     assert len(set(map(tuple, alone))) == 4
 
 
@@ -57,9 +63,9 @@ def test_a_seeded_answer_survives_batching_chunking_and_preemption():
 def test_prompt_logprobs_across_chunks_and_a_preemption(max_tokens):
     prompt = CASES["len65"]["prompt"]
     engine = poisoned_rank(**TINY_POOL | {"max_num_tokens": 9}).engine()
-    scored = Request(id=1, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(logprobs=2), score_prompt=True)
+    scored = Request(id=1, prompt=prompt, max_tokens=max_tokens, sampling=SamplingParams(logprobs=2), score_prompt=True)
     _, output = complete(engine, [greedy(0, CASES["len64"]["prompt"]), scored])
-    assert engine.scheduler.load.preemptions
+    assert engine.scheduler.stats.preemptions
     assert (output.token_ids, output.finish_reason) == (CASES["len65"]["greedy"][:max_tokens], "length")
     token_ids = prompt + output.token_ids
     rows = Reference(MODELS["mini-k3"]).logits(token_ids[:-1]).log_softmax(1)
@@ -79,9 +85,9 @@ def test_nan_in_one_state_fails_that_request_alone():
     rank = poisoned_rank()
     engine = rank.engine()
     for index, name in enumerate(["len3", "len17"]):
-        engine.scheduler.submit(greedy(index, CASES[name]["prompt"]))
+        engine.scheduler.add_request(greedy(index, CASES[name]["prompt"]))
     outputs = engine.step()
-    rank.pools.arrays[0][1][1] = torch.nan  # layer 0, its states, the first request's slot
+    rank.kv_tensors.arrays[0][1][1] = torch.nan  # layer 0, its states, the first request's slot
     answers = merge_outputs(outputs + [output for _ in range(15) for output in engine.step()])
     assert (answers[0].finish_reason, answers[0].token_ids) == ("error", CASES["len3"]["greedy"][:1])
     assert answers[1].token_ids == CASES["len17"]["greedy"]

@@ -6,24 +6,26 @@ from kimi_launch.workers.kv_cache.allocators import Arena
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.spec.parallel_config import Layout
-from kimi_launch.workers.step import Sampled
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.golden import K3_SHAPES
 from tests.support.workers.engines import settings_for
 
 
 def ask(scheduler, prompt):
     """The hit of a request for one token, with transfers that end at once."""
-    scheduler.submit(Request(id=0, prompt=prompt, max_tokens=1))
+    scheduler.add_request(Request(id=0, prompt=prompt, max_tokens=1))
     while True:
         plan = scheduler.schedule()
-        sampled = Sampled([0] * len(plan.sampled_rows()[0]), transfers=dict.fromkeys(plan.cache.awaited, True))
-        if outputs := scheduler.commit(plan, sampled):
+        sampled = ModelRunnerOutput(
+            [0] * len(plan.sampled_rows()[0]), transfers=dict.fromkeys(plan.cache.awaited, True)
+        )
+        if outputs := scheduler.update_from_output(plan, sampled):
             return outputs[0].cached_tokens
 
 
 def small(pages, checkpoints, **changes):
-    return Scheduler(settings_for(page_size=4, max_seq_len=40, **changes), PoolSizes(pages, checkpoints))
+    return Scheduler(settings_for(tokens_per_block=4, max_seq_len=40, **changes), PoolSizes(pages, checkpoints))
 
 
 def test_the_least_recently_used_prefix_goes_first():
@@ -32,45 +34,49 @@ def test_the_least_recently_used_prefix_goes_first():
 
 
 def test_periodic_checkpoints_go_before_older_ones():
-    scheduler = small(pages=100, checkpoints=3, checkpoint_interval=8)
+    scheduler = small(pages=100, checkpoints=3, periodic_snapshot_interval=8)
     for prompt in ([0] * 5, [1] * 13, [2] * 5):  # the second also leaves a periodic one, after 8 tokens
         ask(scheduler, prompt)
     assert [ask(scheduler, prompt) for prompt in ([0] * 5, [1] * 13, [1] * 9)] == [4, 12, 0]
 
 
 def test_offloading_adds_no_step_that_runs_the_model():
-    def forward_steps(host_cache_bytes):
-        scheduler, steps = small(pages=24, checkpoints=30, host_cache_bytes=host_cache_bytes), 0
+    def forward_steps(host_cache_size):
+        scheduler, steps = small(pages=24, checkpoints=30, host_cache_size=host_cache_size), 0
         for first in range(0, 20, 4):
             for index in range(first, first + 4):
-                scheduler.submit(Request(id=index, prompt=[index] * 15, max_tokens=10))
+                scheduler.add_request(Request(id=index, prompt=[index] * 15, max_tokens=10))
             while scheduler.has_requests:
                 plan = scheduler.schedule()
                 ended = dict.fromkeys(plan.cache.awaited, True)
-                scheduler.commit(plan, Sampled([0] * len(plan.sampled_rows()[0]), transfers=ended))
+                scheduler.update_from_output(
+                    plan, ModelRunnerOutput([0] * len(plan.sampled_rows()[0]), transfers=ended)
+                )
                 steps += plan.tokens > 0
-        assert bool(scheduler.load.host_bytes) == bool(host_cache_bytes)
+        assert bool(scheduler.stats.host_bytes) == bool(host_cache_size)
         return steps
 
     assert forward_steps(2**30) == forward_steps(0) == 5 * 10
 
 
 def test_pages_are_dealt_evenly_within_a_sequence_and_over_the_pools():
-    scheduler = small(pages=20, checkpoints=0, layout=Layout(4, 4, context_ranks=4))
+    scheduler = small(pages=20, checkpoints=0, parallel_config=ParallelConfig(4, 4, dcp_size=4))
     for index, length in enumerate([1, 1, 1, 21, 37, 5]):
-        scheduler.submit(Request(id=index, prompt=[0] * length, max_tokens=2))
-    pool = scheduler.cache.tiers.pages
-    shares = [pool.shares(grant.pages) for grant in scheduler.schedule().grants]
+        scheduler.add_request(Request(id=index, prompt=[0] * length, max_tokens=2))
+    pool = scheduler.kv_cache_manager.block_pool.pages
+    shares = [pool.shares(grant.pages) for grant in scheduler.schedule().page_table_updates]
     for counts in (*shares, [pool.free_at(owner) for owner in range(4)]):
         assert max(counts) - min(counts) <= 1
 
 
 def test_a_long_k3_request_comes_back_from_the_host_with_11_tokens_to_compute():
     limits = {"max_seq_len": 140_000, "max_num_tokens": 8192, "dtype": "bfloat16", "fp8_cache": True}
-    settings = settings_for(K3_SHAPES, layout=Layout(16, 16, context_ranks=16), host_cache_bytes=2**31, **limits)
-    scheduler = Scheduler(settings, PoolSizes(137, checkpoints=8))
+    settings = settings_for(
+        K3_SHAPES, parallel_config=ParallelConfig(16, 16, dcp_size=16), host_cache_size=2**31, **limits
+    )
+    scheduler = Scheduler(settings, PoolSizes(137, snapshots=8))
     assert [ask(scheduler, [token] * 134_219) for token in (1, 2, 1)] == [0, 0, 134_208]
-    assert scheduler.load.host_hit_tokens == 134_208
+    assert scheduler.stats.host_hit_tokens == 134_208
 
 
 def test_the_arena_uses_every_byte_and_joins_what_comes_back():
@@ -88,8 +94,13 @@ def test_the_arena_uses_every_byte_and_joins_what_comes_back():
 
 
 def k3_with_host(pages, checkpoints, host_gib, **changes):
-    limits = {"max_seq_len": 140_000, "max_num_tokens": 8192, "dtype": "bfloat16", "layout": Layout(16, 16)}
-    settings = settings_for(K3_SHAPES, host_cache_bytes=int(host_gib * 2**30), **limits | changes)
+    limits = {
+        "max_seq_len": 140_000,
+        "max_num_tokens": 8192,
+        "dtype": "bfloat16",
+        "parallel_config": ParallelConfig(16, 16),
+    }
+    settings = settings_for(K3_SHAPES, host_cache_size=int(host_gib * 2**30), **limits | changes)
     return Scheduler(settings, PoolSizes(pages, checkpoints))
 
 
@@ -99,11 +110,11 @@ def test_the_tiers_capacities_add_up():
     for token, length in enumerate([64_000, *[2000] * 70]):
         ask(scheduler, [token] * length)
     assert ask(scheduler, [0] * 64_000) == 63_936
-    assert scheduler.load.host_hit_tokens
+    assert scheduler.stats.host_hit_tokens
 
 
 def test_a_prefix_too_large_for_the_host_leaves_the_others_there():
-    scheduler = k3_with_host(pages=2200, checkpoints=32, host_gib=0.2, checkpoint_interval=0)
+    scheduler = k3_with_host(pages=2200, checkpoints=32, host_gib=0.2, periodic_snapshot_interval=0)
     for token, length in enumerate([6400, 6400, 139_000, 139_000]):
         ask(scheduler, [token] * length)
     assert [ask(scheduler, [token] * 6400) for token in (0, 1)] == [6336, 6336]
@@ -113,14 +124,16 @@ def test_decodes_do_not_take_the_pages_that_a_long_prompt_waits_for():
     scheduler = k3_with_host(pages=3000, checkpoints=512, host_gib=32, max_batch_size=256)
     ask(scheduler, [0] * 139_000)
     for index in range(200):
-        scheduler.submit(Request(id=index, prompt=[index + 1] * (1 + index % 64), max_tokens=5000))
+        scheduler.add_request(Request(id=index, prompt=[index + 1] * (1 + index % 64), max_tokens=5000))
     started = {}
     for step in range(300):
         if step == 280:
-            scheduler.submit(Request(id=999, prompt=[999] * 30_000, max_tokens=1))
+            scheduler.add_request(Request(id=999, prompt=[999] * 30_000, max_tokens=1))
         plan = scheduler.schedule()
         ended = {each: True for each in plan.cache.awaited if step >= started.setdefault(each, step) + 2}
-        outputs = scheduler.commit(plan, Sampled([0] * len(plan.sampled_rows()[0]), transfers=ended))
+        outputs = scheduler.update_from_output(
+            plan, ModelRunnerOutput([0] * len(plan.sampled_rows()[0]), transfers=ended)
+        )
         if any(output.request_id == 999 for output in outputs):
             break
     assert 280 < step < 290
@@ -130,9 +143,9 @@ def test_rolling_checkpoints_leave_room_for_a_shared_prefix():
     scheduler = small(pages=100, checkpoints=4)
     ask(scheduler, [0] * 9)
     for index in range(8):
-        scheduler.submit(Request(id=1 + index, prompt=[1 + index], max_tokens=30))
+        scheduler.add_request(Request(id=1 + index, prompt=[1 + index], max_tokens=30))
     for _ in range(10):
         plan = scheduler.schedule()
-        scheduler.commit(plan, Sampled([0] * len(plan.sampled_rows()[0])))
-    scheduler.submit(Request(id=9, prompt=[0] * 9, max_tokens=1))
+        scheduler.update_from_output(plan, ModelRunnerOutput([0] * len(plan.sampled_rows()[0])))
+    scheduler.add_request(Request(id=9, prompt=[0] * 9, max_tokens=1))
     assert 8 in scheduler.schedule().decode_positions

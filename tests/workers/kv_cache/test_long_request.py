@@ -11,9 +11,9 @@ from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.memory.kv_cache import cache_groups
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, wanted_checkpoints
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.step import Sampled
+from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.golden import K3_SHAPES
 
 TOKENS = 134_219
@@ -31,16 +31,16 @@ def k3_settings(ranks, window):
     return EngineSettings(
         model=read_config(K3_SHAPES),
         checkpoint=None,
-        layout=Layout(ranks, ranks, context_ranks=ranks),
+        parallel_config=ParallelConfig(ranks, ranks, dcp_size=ranks),
         dtype="bfloat16",
         max_batch_size=8,
         max_num_tokens=8192,
         max_seq_len=1_000_000,
         fp8_cache=True,
-        host_cache_bytes=HOST_BYTES // ranks,
+        host_cache_size=HOST_BYTES // ranks,
         cache_events="hashes",
-        draft_tokens=K,
-        drafter=replace(drafter, mla=replace(drafter.mla, window=window)),
+        max_draft_len=K,
+        drafter=replace(drafter, mla=replace(drafter.mla, sliding_window=window)),
         draft_backoff=False,
     )
 
@@ -61,19 +61,19 @@ class Served:
 def serve(scheduler, request):
     """In place of the ranks: every sample and draft is token 5, and every transfer ends within its step."""
     served = Served()
-    scheduler.submit(request)
+    scheduler.add_request(request)
     while scheduler.has_requests:
         plan = scheduler.schedule()
         served.prefilled += sum(len(prefill.token_ids) for prefill in plan.prefills)
         served.verified += len(plan.verifies)
         copies = [copy for each in plan.cache.transfers if not each.to_host for _, copy in each.pages + each.states]
         served.loaded_bytes += sum(size for copy in copies for extents in copy.extents for _, size in extents)
-        sampled = Sampled(
+        sampled = ModelRunnerOutput(
             [5] * len(plan.sampled_rows()[0]),
             drafts={slot: [5] * K for slot in plan.proposing},
             transfers=dict.fromkeys(plan.cache.awaited, True),
         )
-        served.cached += sum(output.cached_tokens for output in scheduler.commit(plan, sampled))
+        served.cached += sum(output.cached_tokens for output in scheduler.update_from_output(plan, sampled))
     return served
 
 
@@ -93,9 +93,9 @@ def test_only_the_draft_group_is_marked(ranks, window):
 @pytest.mark.parametrize(("ranks", "window"), [(16, None), (8, None), (16, 32768)])
 def test_the_long_request_comes_back_from_the_host(ranks, window):
     settings = k3_settings(ranks, window)
-    sizes = PoolSizes(DEVICE_TOKENS // (ranks * settings.page_size), wanted_checkpoints(settings))
+    sizes = PoolSizes(DEVICE_TOKENS // (ranks * settings.tokens_per_block), wanted_checkpoints(settings))
     scheduler = Scheduler(settings, sizes)
-    tree = scheduler.cache.tiers.tree
+    tree = scheduler.kv_cache_manager.block_pool.tree
 
     cold = serve(scheduler, long_request(0))
     assert (cold.cached, cold.prefilled, cold.loaded_bytes) == (0, TOKENS, 0)
@@ -106,10 +106,13 @@ def test_the_long_request_comes_back_from_the_host(ranks, window):
     assert all(block.page is None and block.slot is None for block in blocks)
     stored = Counter(kind for block in blocks for kind in ("host_page", "host_state") if getattr(block, kind))
     stored_bytes = stored["host_page"] * PAGE_BYTES + stored["host_state"] * CHECKPOINT_BYTES
-    assert stored_bytes <= (TOKENS // 64) * PAGE_BYTES + (1 + TOKENS // settings.checkpoint_interval) * CHECKPOINT_BYTES
+    assert (
+        stored_bytes
+        <= (TOKENS // 64) * PAGE_BYTES + (1 + TOKENS // settings.periodic_snapshot_interval) * CHECKPOINT_BYTES
+    )
 
     again = serve(scheduler, long_request(99))
     assert again.prefilled == TOKENS - again.cached <= 64
-    assert scheduler.load.host_hit_tokens == again.cached
+    assert scheduler.stats.host_hit_tokens == again.cached
     assert again.loaded_bytes == again.cached // 64 * PAGE_BYTES + CHECKPOINT_BYTES <= 2.8e9
     assert again.verified

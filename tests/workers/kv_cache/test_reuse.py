@@ -9,7 +9,7 @@ from kimi_launch.workers.messages import Image
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner import offload
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.configs import odd_linear
 from tests.support.golden import text_cases
 from tests.support.reference import Reference
@@ -20,7 +20,7 @@ from tests.support.workers.transfer_faults import audit_restores, fail_restores_
 pytestmark = pytest.mark.slow
 
 CASES = text_cases("mini-k3")
-OFFLOADING = {"max_seq_len": 256, "max_cache_tokens": 256, "host_cache_bytes": 2**24}
+OFFLOADING = {"max_seq_len": 256, "kv_cache_max_tokens": 256, "host_cache_size": 2**24}
 FILLER = [(3 * i) % 251 for i in range(250)]  # takes every page of that pool
 
 
@@ -52,15 +52,15 @@ def test_a_repeat_recomputes_at_most_a_page(name, hit):
 
 
 def test_the_next_turn_reuses_the_answer():
-    engine, case = engine_with(page_size=4), CASES["len17"]
+    engine, case = engine_with(tokens_per_block=4), CASES["len17"]
     complete(engine, [greedy(0, case["prompt"], 12)])
-    assert engine.scheduler.cache.tiers.checkpoint_slots.used == 2  # the prompt's, and one that rolled
+    assert engine.scheduler.kv_cache_manager.block_pool.snapshot_slots.used == 2  # the prompt's, and one that rolled
     (output,) = complete(engine, [greedy(1, case["prompt"] + case["greedy"][:13], 3)])
     assert (output.cached_tokens, output.token_ids) == (28, case["greedy"][13:])
 
 
 def test_periodic_checkpoints():
-    engine = engine_with(checkpoint_interval=100)  # rounded up to whole pages
+    engine = engine_with(periodic_snapshot_interval=100)  # rounded up to whole pages
     ask(engine, "len700")
     assert ask(engine, "shares130") == 128
 
@@ -78,7 +78,7 @@ def test_salts_and_images_keep_prefixes_apart():
 
 
 def test_no_reuse_when_it_is_off_or_the_prompt_is_scored():
-    off, on = engine_with(block_reuse=False), engine_with()
+    off, on = engine_with(enable_block_reuse=False), engine_with()
     assert [ask(off, "len65"), ask(off, "len65"), ask(on, "len65"), ask(on, "len65", score_prompt=True)] == [0] * 4
 
 
@@ -91,16 +91,16 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 
 def test_a_cancelled_prefill_keeps_its_progress():
     engine = engine_with(max_num_tokens=75)
-    engine.scheduler.submit(greedy(0, CASES["len200"]["prompt"]))
+    engine.scheduler.add_request(greedy(0, CASES["len200"]["prompt"]))
     assert not engine.step() + engine.step()
-    engine.scheduler.cancel(0)
+    engine.scheduler.abort_request(0)
     assert ask(engine, "len200") == 128
 
 
 def test_neighbouring_pages_go_to_the_host_in_one_copy(monkeypatch):
     runs, store = [], offload._store
     monkeypatch.setattr(offload, "_store", lambda *args: runs.append((len(args[1]), len(args[2]))) or store(*args))
-    engine = engine_with(**OFFLOADING, page_size=4)
+    engine = engine_with(**OFFLOADING, tokens_per_block=4)
     ask(engine, "len200")
     complete(engine, [greedy(0, FILLER, 1)])
     pages, copies = max(runs)
@@ -111,9 +111,9 @@ def test_neighbouring_pages_go_to_the_host_in_one_copy(monkeypatch):
 def test_requests_that_each_computed_a_prefix_end_up_sharing_its_pages():
     engine = engine_with()
     for index in range(3):
-        engine.scheduler.submit(greedy(index, CASES["len200"]["prompt"], score_prompt=True))
+        engine.scheduler.add_request(greedy(index, CASES["len200"]["prompt"], score_prompt=True))
     outputs = engine.step()
-    assert engine.scheduler.load.used_pages == 3 + 3
+    assert engine.scheduler.stats.used_pages == 3 + 3
     outputs += [output for _ in range(15) for output in engine.step()]
     assert [output.token_ids[0] for output in outputs if output.request_id == 2] == CASES["len200"]["greedy"]
 
@@ -122,30 +122,30 @@ def test_nothing_of_a_failed_request_stays_cached():
     rank = loaded_rank(settings_for())
     engine = rank.engine()
     ask(engine, "len65")
-    rank.pools.arrays[0][1][17] = torch.nan  # the first checkpoint slot
+    rank.kv_tensors.arrays[0][1][17] = torch.nan  # the first checkpoint slot
     assert complete(engine, [greedy(0, CASES["len65"]["prompt"])])[0].finish_reason == "error"
     assert ask(engine, "len65") == 0
 
 
 @pytest.mark.parametrize(("host_bytes", "hit"), [(2**24, 192), (2**19, 0), (100, 0), (0, 0)])
 def test_an_evicted_prefix_returns_if_the_host_had_room(host_bytes, hit):
-    rank = loaded_rank(settings_for(**OFFLOADING | {"host_cache_bytes": host_bytes}))
+    rank = loaded_rank(settings_for(**OFFLOADING | {"host_cache_size": host_bytes}))
     audit_restores(rank)
     engine = rank.engine()
     ask(engine, "len200")
     complete(engine, [greedy(0, FILLER, 1)])
     assert [ask(engine, "len200"), ask(engine, "len200")] == [hit, 192]
-    load = engine.scheduler.load
+    load = engine.scheduler.stats
     assert (load.host_hit_tokens, load.device_hit_tokens) == (hit, 192)
     assert load.host_bytes <= host_bytes
 
 
 def test_a_preempted_request_resumes_from_the_host():
-    engine = engine_with(**OFFLOADING | {"page_size": 4, "max_seq_len": 140, "max_cache_tokens": 140})
+    engine = engine_with(**OFFLOADING | {"tokens_per_block": 4, "max_seq_len": 140, "kv_cache_max_tokens": 140})
     cases = [CASES["len63"], CASES["len65"]]
     outputs = complete(engine, [greedy(i, case["prompt"]) for i, case in enumerate(cases)])
     assert [(o.token_ids, o.cached_tokens) for o in outputs] == [(case["greedy"], 0) for case in cases]
-    assert (engine.scheduler.load.preemptions, engine.scheduler.load.host_hit_tokens) == (1, 68)
+    assert (engine.scheduler.stats.preemptions, engine.scheduler.stats.host_hit_tokens) == (1, 68)
 
 
 def evict_and_ask_again(ranks, prompt):
@@ -155,29 +155,38 @@ def evict_and_ask_again(ranks, prompt):
 
 @pytest.mark.parametrize(
     "layout",
-    [Layout(4, 4), Layout(4, 4, context_ranks=2), Layout(4, 4, context_ranks=4), Layout(4, 4, attention_dp=True)],
+    [
+        ParallelConfig(4, 4),
+        ParallelConfig(4, 4, dcp_size=2),
+        ParallelConfig(4, 4, dcp_size=4),
+        ParallelConfig(4, 4, enable_attention_dp=True),
+    ],
     ids=["TEP4", "TEP4 DCP2", "TEP4 DCP4", "DEP4"],
 )
 def test_a_restored_prefix_has_the_stored_bytes_and_gives_the_golden_answer(layout):
-    settings, case = settings_for(layout=layout, **OFFLOADING), CASES["len200"]
+    settings, case = settings_for(parallel_config=layout, **OFFLOADING), CASES["len200"]
     with running_ranks(settings, audit_restores) as ranks:
         cold, restored = evict_and_ask_again(ranks, case["prompt"])
     assert cold.token_ids == restored.token_ids == case["greedy"]
     assert restored.cached_tokens == ranks.load.host_hit_tokens == 192
     # Both prompts' three pages, once over all ranks, and each rank's part of their checkpoints.
-    checkpoint = layout.replica_ranks * unit_bytes(settings, "mamba")
+    checkpoint = layout.attn_tp_size * unit_bytes(settings, "mamba")
     assert ranks.load.host_bytes == 2 * (3 * unit_bytes(settings, "mla_attention") + checkpoint)
 
 
 def test_pages_whose_bytes_do_not_divide_over_the_ranks(tmp_path):
     write_random_checkpoint(odd_linear(kv_lora_rank=19), tmp_path)
-    with running_ranks(settings_for(tmp_path, layout=Layout(3, 3), page_size=4, **OFFLOADING), audit_restores) as ranks:
+    with running_ranks(
+        settings_for(tmp_path, parallel_config=ParallelConfig(3, 3), tokens_per_block=4, **OFFLOADING), audit_restores
+    ) as ranks:
         _, restored = evict_and_ask_again(ranks, prompt := list(range(30)))
     assert restored.cached_tokens == ranks.load.host_hit_tokens == 28
     Reference(tmp_path).check_greedy(prompt, restored.token_ids, [each.chosen for each in restored.logprobs])
 
 
 def test_a_restore_that_fails_on_one_rank_is_recomputed_by_all():
-    with running_ranks(settings_for(layout=Layout(2, 2), **OFFLOADING), fail_restores_on_the_last_rank) as ranks:
+    with running_ranks(
+        settings_for(parallel_config=ParallelConfig(2, 2), **OFFLOADING), fail_restores_on_the_last_rank
+    ) as ranks:
         _, again = evict_and_ask_again(ranks, CASES["len200"]["prompt"])
     assert (again.token_ids, again.cached_tokens, ranks.load.host_hit_tokens) == (CASES["len200"]["greedy"], 0, 0)

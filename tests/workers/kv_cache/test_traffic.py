@@ -13,7 +13,7 @@ from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, host_page_bytes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.workers.engines import settings_for
 from tests.support.workers.pretend_rank import PretendRank, next_token
 
@@ -29,7 +29,7 @@ class Traffic(RuleBasedStateMachine):
     steps_ahead = 0
 
     @initialize(
-        page_size=st.integers(1, 5),
+        tokens_per_block=st.integers(1, 5),
         owners=st.sampled_from([1, 1, 2, 4]),
         spare_pages=st.integers(0, 5),
         checkpoints=st.sampled_from([0, 1, 2, 4, 30]),
@@ -41,17 +41,23 @@ class Traffic(RuleBasedStateMachine):
         seed=st.integers(0, 2**16),
         drafts=st.sampled_from([0, 0, 2, 7]),
     )
-    def start(self, page_size, owners, spare_pages, checkpoints, host, batch, budget, chunked, interval, seed, drafts):
+    def start(
+        self, tokens_per_block, owners, spare_pages, checkpoints, host, batch, budget, chunked, interval, seed, drafts
+    ):
         limits = {"max_batch_size": batch, "max_num_tokens": budget, "max_seq_len": MAX_SEQ_LEN}
-        limits |= {"page_size": page_size, "chunked_prefill": chunked, "checkpoint_interval": interval}
-        limits |= {"layout": Layout(4, 4, context_ranks=owners), "cache_events": "full"}
-        limits |= {"draft_tokens": drafts, "draft_backoff": False}
+        limits |= {
+            "tokens_per_block": tokens_per_block,
+            "enable_chunked_prefill": chunked,
+            "periodic_snapshot_interval": interval,
+        }
+        limits |= {"parallel_config": ParallelConfig(4, 4, dcp_size=owners), "cache_events": "full"}
+        limits |= {"max_draft_len": drafts, "draft_backoff": False}
         bare = settings_for(**limits)
         host_bytes = host[0] * host_page_bytes(bare) + host[1] * unit_bytes(bare, "mamba")
-        self.settings = settings_for(**limits, host_cache_bytes=host_bytes)
+        self.settings = settings_for(**limits, host_cache_size=host_bytes)
         sizes = PoolSizes(bare.rank_pages_for(MAX_SEQ_LEN) + spare_pages, checkpoints)
         self.scheduler, self.rank = Scheduler(self.settings, sizes), PretendRank(self.settings)
-        self.tiers, self.random = self.scheduler.cache.tiers, random.Random(seed)
+        self.tiers, self.random = self.scheduler.kv_cache_manager.block_pool, random.Random(seed)
         self.texts, self.open, self.announced = [[]], {}, set()
 
     @rule(kept=st.integers(0, MAX_SEQ_LEN), added=st.integers(0, 12), max_tokens=st.integers(0, 15))
@@ -64,12 +70,12 @@ class Traffic(RuleBasedStateMachine):
         request = Request(id=len(self.texts), prompt=prompt, max_tokens=max_tokens, cache_salt=salt, stop_ids=stop_ids)
         self.texts.append(list(prompt))
         self.open[request.id] = request
-        self.scheduler.submit(request)
+        self.scheduler.add_request(request)
 
     @precondition(lambda self: self.open)
     @rule()
     def cancel(self):
-        self.scheduler.cancel(self.open.pop(self.random.choice(list(self.open))).id)
+        self.scheduler.abort_request(self.open.pop(self.random.choice(list(self.open))).id)
 
     @rule(steps=st.integers(1, 12), slow=st.booleans(), failing=st.booleans())
     def run(self, steps, slow, failing):
@@ -91,7 +97,7 @@ class Traffic(RuleBasedStateMachine):
         following = self.scheduler.schedule_ahead(plan) if self.random.random() < 0.9 else None
         self.ahead = following and run(following)
         self.steps_ahead += plan.ahead
-        for output in self.scheduler.commit(plan, sampled):
+        for output in self.scheduler.update_from_output(plan, sampled):
             request, text = self.open[output.request_id], self.texts[output.request_id]
             assert output.cached_tokens < len(request.prompt)
             for token_id in output.token_ids:
@@ -115,7 +121,7 @@ class Traffic(RuleBasedStateMachine):
                 assert not units & self.announced
                 parent = {("mla_attention", medium, event.parent) for medium in ("GPU", "CPU")}
                 assert event.parent is None or parent & self.announced
-                assert len(event.token_ids) == len(event.hashes) * self.settings.page_size
+                assert len(event.token_ids) == len(event.hashes) * self.settings.tokens_per_block
                 self.announced |= units
             else:
                 assert units <= self.announced
@@ -123,7 +129,7 @@ class Traffic(RuleBasedStateMachine):
         held = set()
         for digest, block in self.tiers.tree.blocks.items():
             assert block.page is not None or block.host_page is not None
-            assert block.users or block.children or block.resumable
+            assert block.ref_count or block.children or block.resumable
             units = {("mla_attention", "GPU"): block.page, ("mla_attention", "CPU"): block.host_page}
             units |= {("mamba", "GPU"): block.slot, ("mamba", "CPU"): block.host_state}
             held |= {(*where, event_hash(digest)) for where, unit in units.items() if unit is not None}
@@ -139,11 +145,11 @@ class Traffic(RuleBasedStateMachine):
             if not self.step([True]).has_work and not self.scheduler.has_requests:
                 break
         assert not self.open, "stalled"
-        assert (self.scheduler.load.used_pages, self.scheduler.load.used_bytes) == (0, 0)
+        assert (self.scheduler.stats.used_pages, self.scheduler.stats.used_bytes) == (0, 0)
         for root in [block for block in self.tiers.tree.blocks.values() if block.parent is None]:
             self.tiers.discard(root)
-        load = self.scheduler.load
-        assert (self.tiers.pages.used, self.tiers.checkpoint_slots.used, load.cached_bytes, load.host_bytes) == (0,) * 4
+        load = self.scheduler.stats
+        assert (self.tiers.pages.used, self.tiers.snapshot_slots.used, load.cached_bytes, load.host_bytes) == (0,) * 4
 
 
 TestTraffic = Traffic.TestCase
@@ -162,13 +168,13 @@ def test_long_runs_reach_every_path():
             for _ in range(draw.choice([1, 1, 3])):
                 traffic.arrive(draw.choice([3, 12, 40]), draw.randint(0, 12), draw.randint(0, 14))
             traffic.run(draw.randint(1, 14), slow=draw.random() < 0.5, failing=draw.random() < 0.2)
-            restoring = [each for each in traffic.scheduler.roster.running.values() if each.lease.restoring]
+            restoring = [each for each in traffic.scheduler.roster.running.values() if each.request_blocks.restoring]
             if restoring and draw.random() < 0.5:
-                traffic.scheduler.cancel(traffic.open.pop(restoring[0].sequence.request.id).id)
+                traffic.scheduler.abort_request(traffic.open.pop(restoring[0].sequence.request.id).id)
                 seen["cancelled in mid-transfer"] += 1
             elif draw.random() < 0.03:
                 traffic.meet_a_nan(1)
-        load = traffic.scheduler.load
+        load = traffic.scheduler.stats
         seen.update(device=load.device_hit_tokens, host=load.host_hit_tokens, preempted=load.preemptions)
         seen.update(accepted=load.accepted_tokens, rejected=load.drafted_tokens - load.accepted_tokens)
         seen.update(ahead=traffic.steps_ahead)

@@ -2,8 +2,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kimi_launch.workers.messages import Request, Sampling
-from kimi_launch.workers.model.forward_batch import Batch
+from kimi_launch.workers.messages import Request, SamplingParams
+from kimi_launch.workers.model.forward_batch import ForwardBatch
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from tests.support.configs import odd_k3, odd_linear
 from tests.support.golden import LOGIT_TOLERANCE, MODELS, golden_tensors, text_cases
@@ -34,7 +34,7 @@ def check_against_reference(folder, max_layers=None, **changes):
 @pytest.mark.parametrize("model", MODELS)
 def test_golden_logits(model):
     rank, golden, logits = loaded_rank(settings_for(model)), golden_tensors(model), []
-    rank.model.vocabulary.logits = recording(rank.model.vocabulary.logits, logits)
+    rank.model.embedding.logits = recording(rank.model.embedding.logits, logits)
     for name, case in text_cases(model).items():
         logits.clear()
         (output,) = complete(rank.engine(), [greedy(0, case["prompt"])])
@@ -45,7 +45,7 @@ def test_golden_logits(model):
 @pytest.mark.parametrize("model", MODELS)
 def test_golden_block_outputs(model):
     rank, golden, seen = loaded_rank(settings_for(model)), golden_tensors(model), {}
-    for index, layer in enumerate(rank.model.layers):
+    for index, layer in enumerate(rank.model.layer_types):
         for block in ("attention", "ffn"):
             setattr(layer, block, recording(getattr(layer, block), seen.setdefault(f"layer{index}.{block}_out", [])))
     complete(rank.engine(), [greedy(0, text_cases(model)["len17"]["prompt"], 1)])
@@ -73,14 +73,14 @@ def test_the_naive_reference_is_golden_too(model):
 )
 def test_odd_shapes(tmp_path, config):
     write_random_checkpoint(config, tmp_path)
-    check_against_reference(tmp_path, max_num_tokens=50, page_size=7, max_expert_tokens=19)
+    check_against_reference(tmp_path, max_num_tokens=50, tokens_per_block=7, moe_max_num_tokens=19)
 
 
 @pytest.mark.parametrize("config", [odd_k3(), odd_linear()])
 @pytest.mark.slow
 def test_odd_shapes_through_triton(tmp_path, config):
     write_random_checkpoint(config, tmp_path)
-    check_against_reference(tmp_path, max_num_tokens=50, page_size=7, backend="triton")
+    check_against_reference(tmp_path, max_num_tokens=50, tokens_per_block=7, backend="triton")
 
 
 @pytest.mark.slow
@@ -105,36 +105,38 @@ def test_the_bank_equals_a_concatenated_list_and_is_allocated_once(tmp_path):
     write_random_checkpoint(odd_k3("kkkm" * 6 + "m", attn_res_block_size=12), tmp_path)
     rank, reference = loaded_rank(settings_for(tmp_path)), Reference(tmp_path)
     model, mixed = rank.model, []
-    assert [index for index, layer in enumerate(model.layers) if layer.starts_block] == [0, 12, 24]
-    kernel, address = model.rig.kernels.residual_mix, model.bank.data_ptr()
+    assert [index for index, layer in enumerate(model.layer_types) if layer.starts_block] == [0, 12, 24]
+    kernel, address = model.ctx.kernels.residual_mix, model.block_residuals.data_ptr()
 
     def spy(running, update, mix, norm, eps):
         mixed.append(mix and (len(mix.snapshots), mix.snapshots.data_ptr()))
         return kernel(running, update, mix, norm, eps)
 
-    object.__setattr__(model.rig.kernels, "residual_mix", spy)
+    object.__setattr__(model.ctx.kernels, "residual_mix", spy)
     for prompt in (PROMPT[:9], PROMPT[20:50], PROMPT[3:4]):
         mixed.clear()
         complete(rank.engine(), [greedy(0, prompt, 1)])
         reference.logits(prompt)
-        torch.testing.assert_close(model.bank[:, : len(prompt)].cpu().double(), reference.bank, rtol=0, atol=1e-3)
+        torch.testing.assert_close(
+            model.block_residuals[:, : len(prompt)].cpu().double(), reference.block_residuals, rtol=0, atol=1e-3
+        )
         assert mixed == [None] + [(1, address)] * 24 + [(2, address)] * 24 + [(3, address)] * 2
-    assert model.bank.shape == (3, 2048, 72)
+    assert model.block_residuals.shape == (3, 2048, 72)
 
 
 def test_a_step_without_cache_metadata_touches_no_state():
     rank = loaded_rank(settings_for())
-    arrays = [array for layer in rank.pools.arrays.values() for array in layer]
+    arrays = [array for layer in rank.kv_tensors.arrays.values() for array in layer]
     for array in arrays:
         array.fill_(7.0)
-    hidden = rank.model(Batch(token_ids=torch.arange(5, device=DEVICE)))
+    hidden = rank.model(ForwardBatch(token_ids=torch.arange(5, device=DEVICE)))
     assert hidden.shape == (5, 64)
     assert hidden.isfinite().all()
     assert all((array == 7.0).all() for array in arrays)
 
 
 def test_the_router_is_fp32_in_a_bf16_model():
-    router = loaded_rank(settings_for(dtype="bfloat16")).model.layers[1].ffn.router
+    router = loaded_rank(settings_for(dtype="bfloat16")).model.layer_types[1].ffn.router
     x = torch.randn(2000, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.bfloat16)
 
     weight = router.matrix.fp32(torch.eye(64, dtype=x.dtype, device=DEVICE)).T.to(x.dtype)
@@ -151,7 +153,7 @@ def test_bf16_stays_near_fp32_where_the_model_is_not_chaotic(tmp_path):
     """With every expert chosen, no rounding can flip a route."""
     write_random_checkpoint(odd_k3(num_experts_per_token=6), tmp_path)
     engine = loaded_rank(settings_for(tmp_path, dtype="bfloat16", max_num_tokens=50)).engine()
-    request = Request(id=0, prompt=PROMPT, max_tokens=8, sampling=Sampling(logprobs=0), score_prompt=True)
+    request = Request(id=0, prompt=PROMPT, max_tokens=8, sampling=SamplingParams(logprobs=0), score_prompt=True)
     (output,) = complete(engine, [request])
     token_ids = PROMPT + output.token_ids
     exact = Reference(tmp_path).logits(token_ids[:-1]).log_softmax(1)[range(len(token_ids) - 1), token_ids[1:]]

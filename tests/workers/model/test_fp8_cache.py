@@ -9,7 +9,7 @@ from kimi_launch.workers.model.loader.random_weights import write_random_checkpo
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE, verify_checkpoint
 from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
 from tests.support.configs import odd_k3
@@ -39,10 +39,10 @@ def answer(folder, **changes):
 
 
 def loaded_scales(folder):
-    settings, steps = settings_for(folder, layout=Layout(2, 2), dtype="bfloat16", fp8_cache=True), []
+    settings, steps = settings_for(folder, parallel_config=ParallelConfig(2, 2), dtype="bfloat16", fp8_cache=True), []
     weights = Weights.allocate(settings, 1, torch.device("cpu"))
     load_checkpoint(weights, folder, 3, steps.append)
-    assert sum(steps) == weights.nbytes == rank_weights_bytes(settings.model, settings.layout, "bfloat16")
+    assert sum(steps) == weights.nbytes == rank_weights_bytes(settings.model, settings.parallel_config, "bfloat16")
     return [weights[f"layers.{layer}.attention.row_scale"].item() for layer in (0, 2)]
 
 

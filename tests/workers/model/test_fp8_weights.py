@@ -8,7 +8,7 @@ from kimi_launch.workers.model import loader
 from kimi_launch.workers.model.loader.random_weights import fill_randomly, write_random_checkpoint
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights import tensors
 from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
 from tests.support.configs import odd_k3, odd_linear
@@ -42,7 +42,7 @@ def loaded(settings, rank, progress=lambda _: None):
     weights = Weights.allocate(settings, rank, CPU)
     for tensor in weights.tensors.values():
         tensor.view(torch.uint8).fill_(255)  # NaN in every float dtype
-    loader.load_checkpoint(weights, settings.checkpoint, len(settings.model.layers), progress)
+    loader.load_checkpoint(weights, settings.checkpoint, len(settings.model.layer_types), progress)
     return weights
 
 
@@ -79,18 +79,20 @@ def test_the_engine_is_the_naive_model_on_the_rounded_weights(tmp_path, config):
 @pytest.mark.slow
 def test_two_ranks_answer_as_one(folder):
     alone = complete(loaded_rank(settings_for(folder, fp8_weights=True)).engine(), requests())
-    with running_ranks(settings_for(folder, layout=Layout(2, 2), fp8_weights=True)) as ranks:
+    with running_ranks(settings_for(folder, parallel_config=ParallelConfig(2, 2), fp8_weights=True)) as ranks:
         for ours, theirs in zip(ranks.complete(requests()), alone, strict=True):
             assert ours.token_ids == theirs.token_ids
             assert chosen(ours) == pytest.approx(chosen(theirs), abs=1e-4)
 
 
-@pytest.mark.parametrize("layout", [Layout(3, 3), Layout(6, 3), Layout(3, 1, attention_dp=True)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [ParallelConfig(3, 3), ParallelConfig(6, 3), ParallelConfig(3, 1, enable_attention_dp=True)], ids=str
+)
 def test_every_layout_holds_its_share_of_one_rounded_model(folder, layout):
-    settings, rank, steps = settings_for(folder, layout=layout, fp8_weights=True), layout.ranks - 1, []
+    settings, rank, steps = settings_for(folder, parallel_config=layout, fp8_weights=True), layout.world_size - 1, []
     weights, expected = (
         loaded(settings, rank, steps.append),
-        loaded(settings_for(rounded_copy(folder), layout=layout), rank),
+        loaded(settings_for(rounded_copy(folder), parallel_config=layout), rank),
     )
     dummy = Weights.allocate(settings, rank, CPU)
     fill_randomly(dummy, lambda _: None)
@@ -111,7 +113,7 @@ def test_a_value_that_is_not_finite_stops_the_load_even_in_another_ranks_columns
     place = (torch.tensor(40), torch.tensor(0))
     rewrite(folder, lambda name, t: t.index_put(place, t.new_tensor(value)) if name == O_PROJ else t)
     with pytest.raises(LaunchError, match=f"row 40 of tensor {O_PROJ} holds NaN or infinity"):
-        loaded(settings_for(folder, layout=Layout(2, 2), fp8_weights=True), 1)
+        loaded(settings_for(folder, parallel_config=ParallelConfig(2, 2), fp8_weights=True), 1)
 
 
 class HostTrace(MemoryTrace):
@@ -128,7 +130,7 @@ class HostTrace(MemoryTrace):
 
 @pytest.mark.parametrize("generated", [False, True], ids=["read", "generated"])
 def test_a_load_borrows_no_more_than_predicted(folder, generated):
-    settings = settings_for(folder, layout=Layout(2, 2), dtype="bfloat16", fp8_weights=True)
+    settings = settings_for(folder, parallel_config=ParallelConfig(2, 2), dtype="bfloat16", fp8_weights=True)
     inventory = [weight for weight in Weights.allocate(settings, 1, CPU).specs.values() if weight.fp8_capable]
     weights = Weights.allocate(settings, 1, CPU, inventory)
     with HostTrace() as trace:
@@ -136,5 +138,5 @@ def test_a_load_borrows_no_more_than_predicted(folder, generated):
             fill_randomly(weights, lambda _: None)
         else:
             loader.load_checkpoint(weights, folder, 2, lambda _: None)
-    predicted = max(weight.transit_bytes(settings.layout, True, generated=generated) for weight in inventory)
+    predicted = max(weight.transit_bytes(settings.parallel_config, True, generated=generated) for weight in inventory)
     assert predicted / 3 < trace.peak <= predicted

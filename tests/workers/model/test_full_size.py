@@ -4,39 +4,41 @@ import pytest
 import torch
 
 from kimi_launch.kernels.registry.support import KernelPolicy
-from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, pool_bytes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
-from kimi_launch.workers.step import Sampled
+from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.golden import K3_SHAPES
 from tests.support.gpu.meta import META, meta_rank
 from tests.support.gpu.step_trace import trace_decode_step, traced
 from tests.support.gpu.triton_trace import recorded_launches
 from tests.support.workers.engines import settings_for
 
-PAGES = PoolSizes(4096, checkpoints=4)
-SAMPLING = Sampling(temperature=1.0, top_p=0.95, presence_penalty=0.5, logit_bias={7: 1.0}, logprobs=2)
-TEP16, DEP16 = Layout(16, 16), Layout(16, 16, attention_dp=True)
+PAGES = PoolSizes(4096, snapshots=4)
+SAMPLING = SamplingParams(temperature=1.0, top_p=0.95, presence_penalty=0.5, logit_bias={7: 1.0}, logprobs=2)
+TEP16, DEP16 = ParallelConfig(16, 16), ParallelConfig(16, 16, enable_attention_dp=True)
 
 
 def k3_settings(layout, backend="auto", **changes):
     changes["kernels"] = KernelPolicy(backend, capability=(10, 0))
-    return settings_for(K3_SHAPES, layout=layout, dtype="bfloat16", max_num_tokens=8192, max_seq_len=131072, **changes)
+    return settings_for(
+        K3_SHAPES, parallel_config=layout, dtype="bfloat16", max_num_tokens=8192, max_seq_len=131072, **changes
+    )
 
 
 def prefill_then_decode(settings):
     """The plans of two requests' first steps."""
     scheduler = Scheduler(settings, PAGES)
     for index, length in enumerate([8000, 192]):
-        scheduler.submit(Request(id=index, prompt=[index] * length, max_tokens=9, sampling=SAMPLING))
+        scheduler.add_request(Request(id=index, prompt=[index] * length, max_tokens=9, sampling=SAMPLING))
     for _ in range(2):
         plan = scheduler.schedule()
-        if settings.layout.attention_dp:
-            plan.rank_tokens = (plan.tokens,) * 16
+        if settings.parallel_config.enable_attention_dp:
+            plan.num_tokens_across_dp = (plan.tokens,) * 16
         yield plan
-        scheduler.commit(plan, Sampled([5, 5]))
+        scheduler.update_from_output(plan, ModelRunnerOutput([5, 5]))
 
 
 @pytest.mark.parametrize("layout", [TEP16, DEP16], ids=["TEP16", "DEP16"])
@@ -46,7 +48,7 @@ def test_a_rank_runs_a_prefill_and_a_decode_step(layout):
     with meta_rank(settings, PAGES, rank=15) as (runner, weights, pools):
         assert weights.nbytes == rank_weights_bytes(settings.model, layout, "bfloat16")
         assert pools.nbytes == pool_bytes(settings, PAGES)
-        assert runner.model.bank.shape == (8, 8192, 7168)
+        assert runner.model.block_residuals.shape == (8, 8192, 7168)
         for plan, tokens in zip(prefill_then_decode(settings), [8192, 2], strict=True):
             with recorded_launches() as launches:
                 launched = runner.launch(plan)
@@ -57,7 +59,7 @@ def test_a_rank_runs_a_prefill_and_a_decode_step(layout):
 
 @pytest.mark.slow
 def test_a_tep_decode_step_has_at_most_20_launches_a_layer_with_its_2_collectives():
-    trace = trace_decode_step(k3_settings(TEP16, graph_batch_sizes=(16,)), 16, Sampling())
+    trace = trace_decode_step(k3_settings(TEP16, cuda_graph_batch_sizes=(16,)), 16, SamplingParams())
     assert trace.collectives["allreduce"] == 1 + 2 * 93  # the first is the embedding's
     assert trace.collectives.total() == 1 + 2 * 93 + 1  # the last gathers the ranks' bids for the token
     assert trace.collective_bytes["allgather_base"] == 16 * 16 * 8  # a bid for each rank and row, and no logits
@@ -68,8 +70,8 @@ def test_a_tep_decode_step_has_at_most_20_launches_a_layer_with_its_2_collective
 
 @pytest.mark.parametrize(("ranks", "copies_out"), [(8, 0), (16, 1)])
 def test_symmetric_memory_costs_a_layer_no_copy_into_its_buffer(ranks, copies_out):
-    settings = k3_settings(Layout(ranks, ranks), max_layers=4)  # a dense block, experts, KDA and MLA
-    nccl, symmetric = (trace_decode_step(settings, 2, Sampling(), symmetric) for symmetric in (False, True))
+    settings = k3_settings(ParallelConfig(ranks, ranks), max_layers=4)  # a dense block, experts, KDA and MLA
+    nccl, symmetric = (trace_decode_step(settings, 2, SamplingParams(), symmetric) for symmetric in (False, True))
     assert "allreduce" not in symmetric.collectives
     assert symmetric.collectives.total() == nccl.collectives.total()
     embedding_copy, reductions = 1, nccl.collectives["allreduce"]
@@ -77,7 +79,7 @@ def test_symmetric_memory_costs_a_layer_no_copy_into_its_buffer(ranks, copies_ou
 
 
 def test_a_dep_decode_step_packs_its_tokens_in_one_launch():
-    trace = trace_decode_step(k3_settings(DEP16, max_layers=5), 2, Sampling())
+    trace = trace_decode_step(k3_settings(DEP16, max_layers=5), 2, SamplingParams())
     assert trace.collectives == {"alltoall_base": 2 * 4}
     assert [trace.launches[name] for name in ("torch cat", "triton sort", "torch clone")] == [4, 4, 0]
 

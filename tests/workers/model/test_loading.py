@@ -19,7 +19,7 @@ from kimi_launch.workers.model.loader.random_weights import fill_randomly, write
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.sizing import LOAD_WINDOWS
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
 from tests.support.configs import odd_k3, odd_linear
 from tests.support.golden import MODELS
@@ -30,7 +30,7 @@ CPU, PAGE = torch.device("cpu"), mmap.PAGESIZE
 
 def loaded(settings, rank, progress=lambda _: None):
     weights = Weights.allocate(settings, rank, CPU)
-    load_checkpoint(weights, settings.checkpoint, len(settings.model.layers), progress)
+    load_checkpoint(weights, settings.checkpoint, len(settings.model.layer_types), progress)
     return weights
 
 
@@ -39,7 +39,7 @@ def all_tensors(folder):
 
 
 def test_a_rank_holds_its_slices_with_the_experts_still_packed():
-    settings, steps = settings_for(layout=Layout(4, 4), dtype="bfloat16"), []
+    settings, steps = settings_for(parallel_config=ParallelConfig(4, 4), dtype="bfloat16"), []
     weights, stored = loaded(settings, 2, steps.append).under("layers.1"), all_tensors(MODELS["mini-k3"])
     at = "language_model.model.layers.1"
     assert torch.equal(weights["attention.in_proj"][128:256], stored[f"{at}.self_attn.k_proj.weight"][256:384])
@@ -47,13 +47,13 @@ def test_a_rank_holds_its_slices_with_the_experts_still_packed():
     assert torch.equal(weights["attention.a_log"], stored[f"{at}.self_attn.A_log"][8:12])
     assert weights["ffn.experts.down"].shape == (8, 32, 32)
     assert torch.equal(weights["ffn.experts.down"][3], stored[f"{at}.block_sparse_moe.experts.19.w2.weight_packed"])
-    assert sum(steps) == weights.nbytes == rank_weights_bytes(settings.model, settings.layout, "bfloat16")
+    assert sum(steps) == weights.nbytes == rank_weights_bytes(settings.model, settings.parallel_config, "bfloat16")
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's /proc")
 def test_no_shard_stays_open_or_mapped(tmp_path):
     folder = shutil.copytree(MODELS["mini-k3"], tmp_path / "model")
-    weights = loaded(settings_for(folder, layout=Layout(2, 2)), 1)
+    weights = loaded(settings_for(folder, parallel_config=ParallelConfig(2, 2)), 1)
     assert str(folder) not in Path("/proc/self/maps").read_text()
     assert not any(str(folder) in os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
     assert weights.nbytes
@@ -66,15 +66,19 @@ def test_a_lone_file_in_any_float_dtype(tmp_path, dtype):
     save_file(
         {n: t.to(dtype) if t.dtype == torch.bfloat16 else t for n, t in tensors.items()}, tmp_path / "model.safetensors"
     )
-    lone, sharded = (loaded(settings_for(model, layout=Layout(2, 2)), 1) for model in (tmp_path, "mini-linear"))
+    lone, sharded = (
+        loaded(settings_for(model, parallel_config=ParallelConfig(2, 2)), 1) for model in (tmp_path, "mini-linear")
+    )
     torch.testing.assert_close(lone.tensors, sharded.tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("config", [odd_k3(), odd_linear()])
-@pytest.mark.parametrize("layout", [Layout(1, 1), Layout(3, 3), Layout(3, 1, attention_dp=True)])
+@pytest.mark.parametrize(
+    "layout", [ParallelConfig(1, 1), ParallelConfig(3, 3), ParallelConfig(3, 1, enable_attention_dp=True)]
+)
 def test_dummy_weights_are_one_model_in_every_layout(tmp_path, config, layout):
     write_random_checkpoint(config, tmp_path)
-    settings, rank = settings_for(tmp_path, layout=layout), layout.ranks - 1
+    settings, rank = settings_for(tmp_path, parallel_config=layout), layout.world_size - 1
     dummy = Weights.allocate(settings, rank, CPU)
     fill_randomly(dummy, lambda _: None)
     torch.testing.assert_close(dummy.tensors, loaded(settings, rank).tensors, rtol=0, atol=0)
@@ -94,7 +98,7 @@ def small_blocks(monkeypatch):
 @pytest.fixture
 def odd(tmp_path):
     write_random_checkpoint(odd_k3("km"), tmp_path)
-    return settings_for(tmp_path, layout=Layout(3, 3))
+    return settings_for(tmp_path, parallel_config=ParallelConfig(3, 3))
 
 
 def assert_loads_rightly(settings):
@@ -102,7 +106,7 @@ def assert_loads_rightly(settings):
     fill_randomly(expected, lambda _: None)
     for tensor in weights.tensors.values():
         tensor.view(torch.uint8).fill_(255)
-    load_checkpoint(weights, settings.checkpoint, len(settings.model.layers), steps.append)
+    load_checkpoint(weights, settings.checkpoint, len(settings.model.layer_types), steps.append)
     assert all(
         torch.equal(t.view(torch.uint8), expected[name].view(torch.uint8)) for name, t in weights.tensors.items()
     )
@@ -116,7 +120,7 @@ def test_rows_may_be_cut_anywhere(odd, small_blocks, shift, fp8_weights):
     raw = path.read_bytes()
     length = int.from_bytes(raw[:8], "little")
     path.write_bytes((length + shift).to_bytes(8, "little") + raw[8 : 8 + length] + b" " * shift + raw[8 + length :])
-    assert_loads_rightly(settings_for(odd.checkpoint, layout=odd.layout, fp8_weights=fp8_weights))
+    assert_loads_rightly(settings_for(odd.checkpoint, parallel_config=odd.parallel_config, fp8_weights=fp8_weights))
 
 
 def test_neighbours_share_a_read_and_wide_gaps_are_skipped():

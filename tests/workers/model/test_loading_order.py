@@ -21,7 +21,7 @@ def load(settings):
     with fake_gpu():
         torch.cuda.set_device(GPU)
         weights = Weights.allocate(settings, 0, GPU, checkpoint_weights(settings.model))
-        load_checkpoint(weights, settings.checkpoint, len(settings.model.layers), lambda nbytes: None)
+        load_checkpoint(weights, settings.checkpoint, len(settings.model.layer_types), lambda nbytes: None)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from kimi_launch.workers.model.loader import load_checkpoint, loader, node, plan
 from kimi_launch.workers.model.loader.random_weights import fill_randomly, write_random_checkpoint
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.configs import golden_config, layer_pattern
 from tests.support.workers.engines import settings_for
 from tests.support.workers.ranks import DEADLINE_S
@@ -27,41 +27,43 @@ from tests.support.workers.ranks import DEADLINE_S
 pytestmark = pytest.mark.slow
 
 CPU, RANKS = torch.device("cpu"), 4
-TEP4, DEP4, SPLIT_EXPERTS = Layout(4, 4), Layout(4, 4, attention_dp=True), Layout(4, 2)
+TEP4, DEP4, SPLIT_EXPERTS = ParallelConfig(4, 4), ParallelConfig(4, 4, enable_attention_dp=True), ParallelConfig(4, 2)
 
 _joined = {}  # in a rank's process
 
 
 def join(rank, port):
     torch.set_num_threads(1)
-    _joined["mesh"] = connect(TEP4, rank, CPU, "127.0.0.1", port)
+    _joined["parallel_state"] = connect(TEP4, rank, CPU, "127.0.0.1", port)
 
 
 def load(settings, ranks_per_node, fault):
     """Returns the spans that this rank read, or the error that it raised."""
-    mesh, spans, real_preadv, real_open = _joined["mesh"], [], os.preadv, os.open
+    parallel_state, spans, real_preadv, real_open = _joined["parallel_state"], [], os.preadv, os.open
 
     def preadv(descriptor, buffers, offset):
-        if isinstance(fault, Exception) and mesh.rank == 1 and len(spans) >= 3:
+        if isinstance(fault, Exception) and parallel_state.rank == 1 and len(spans) >= 3:
             raise fault
         count = real_preadv(descriptor, buffers, offset)
         spans.append((offset, offset + count))
         return count
 
     def open_file(path, *arguments, **options):
-        if fault == "no sharing" and mesh.rank == 1:
+        if fault == "no sharing" and parallel_state.rank == 1:
             raise PermissionError(errno.EACCES, "Permission denied")
         return real_open(path, *arguments, **options)
 
-    weights, expected = (Weights.allocate(settings, mesh.rank, CPU) for _ in range(2))
+    weights, expected = (Weights.allocate(settings, parallel_state.rank, CPU) for _ in range(2))
     with (
         patch.multiple(os, preadv=preadv, open=open_file),
         patch.object(loader, "load_block_bytes", lambda _: 2 * mmap.PAGESIZE),
         patch.object(plan, "MAX_GAP_BYTES", mmap.PAGESIZE),
-        patch.object(node, "_machine_id", lambda: mesh.rank // ranks_per_node),
+        patch.object(node, "_machine_id", lambda: parallel_state.rank // ranks_per_node),
     ):
         try:
-            load_checkpoint(weights, settings.checkpoint, len(settings.model.layers), lambda _: None, mesh)
+            load_checkpoint(
+                weights, settings.checkpoint, len(settings.model.layer_types), lambda _: None, parallel_state
+            )
         except (LaunchError, MemoryError) as error:
             return repr(error)
     fill_randomly(expected, lambda _: None)
@@ -113,7 +115,7 @@ def bytes_read(spans_of_ranks):
     ("layout", "fp8_weights"), [(TEP4, False), (TEP4, True), (DEP4, False), (SPLIT_EXPERTS, False)]
 )
 def test_a_node_reads_each_byte_once_and_only_for_its_own_ranks(on_all_ranks, folder, layout, fp8_weights):
-    settings = settings_for(folder, layout=layout, fp8_weights=fp8_weights)
+    settings = settings_for(folder, parallel_config=layout, fp8_weights=fp8_weights)
     one_node, two_nodes = on_all_ranks(load, settings, 4, None), on_all_ranks(load, settings, 2, None)
     assert all(one_node)
     assert max(bytes_read(two_nodes[:2]), bytes_read(two_nodes[2:])) < bytes_read(one_node)
@@ -122,19 +124,21 @@ def test_a_node_reads_each_byte_once_and_only_for_its_own_ranks(on_all_ranks, fo
 
 
 def test_a_rank_that_cannot_share_memory_reads_for_itself(on_all_ranks, folder):
-    spans = on_all_ranks(load, settings_for(folder, layout=TEP4), 4, "no sharing")
+    spans = on_all_ranks(load, settings_for(folder, parallel_config=TEP4), 4, "no sharing")
     together = bytes_read([spans[0], *spans[2:]])
     assert together / 4 < bytes_read([spans[1]]) < together
 
 
 def test_a_read_error_on_one_rank_is_raised_by_all_of_its_node(on_all_ranks, folder):
-    outcomes = on_all_ranks(load, settings_for(folder, layout=TEP4), 2, OSError(errno.ESTALE, "Stale file handle"))
+    outcomes = on_all_ranks(
+        load, settings_for(folder, parallel_config=TEP4), 2, OSError(errno.ESTALE, "Stale file handle")
+    )
     assert outcomes[0] == outcomes[1]
     assert f"node {socket.gethostname()}, shard {folder}/model.safetensors cannot be read: Stale file" in outcomes[0]
     assert bytes_read(outcomes[2:])
 
 
 def test_any_other_failure_reaches_the_peers_too(on_all_ranks, folder):
-    outcomes = on_all_ranks(load, settings_for(folder, layout=TEP4), 4, MemoryError("planted"))
+    outcomes = on_all_ranks(load, settings_for(folder, parallel_config=TEP4), 4, MemoryError("planted"))
     assert outcomes[1] == "MemoryError('planted')"
     assert all("raised MemoryError('planted')" in outcomes[rank] for rank in (0, 2, 3))

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kimi_launch.workers.messages import Image, Pixels, Sampling
+from kimi_launch.workers.messages import Image, Pixels, SamplingParams
 from kimi_launch.workers.model import vision
 from kimi_launch.workers.runner.image_encoder import ImageEncoder
-from kimi_launch.workers.scheduler.encoder_cache import FeatureRing
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.scheduler.encoder_cache import EncoderCache
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.step import ImagePart, Prefill
 from tests.support.golden import LOGIT_TOLERANCE, golden_tensors
 from tests.support.images import PAD, TWO_IMAGES, golden_pixels, noise, with_images
@@ -54,7 +54,7 @@ def assert_alike(ours, theirs):
 
 @pytest.fixture(scope="module")
 def uncached():
-    rank = loaded_rank(settings_for(block_reuse=False))
+    rank = loaded_rank(settings_for(enable_block_reuse=False))
     return lambda request: complete(rank.engine(), [request])[0]
 
 
@@ -85,10 +85,12 @@ def test_two_images_are_encoded_once_for_all_chunks_and_choices(step_tokens):
     assert rank.status().images_encoded == 2
 
 
-@pytest.mark.parametrize("layout", [Layout(2, 2), Layout(2, 2, attention_dp=True)], ids=["TEP2", "DEP2"])
+@pytest.mark.parametrize(
+    "layout", [ParallelConfig(2, 2), ParallelConfig(2, 2, enable_attention_dp=True)], ids=["TEP2", "DEP2"]
+)
 def test_two_images_on_two_ranks(layout):
     requests = [two_images(0), greedy(1, TEXT[:3], 4), two_images(3)]
-    with running_ranks(settings_for(layout=layout, max_num_tokens=11), check_golden_features) as ranks:
+    with running_ranks(settings_for(parallel_config=layout, max_num_tokens=11), check_golden_features) as ranks:
         first, _, last = ranks.complete(requests)
     assert_golden(first)
     assert_golden(last)
@@ -140,7 +142,7 @@ def test_a_last_pad_that_runs_alone_still_gets_its_feature(uncached):
 
 def test_a_generated_pad_is_an_ordinary_token(uncached):
     request = with_images(0, [1, PAD], [noise(0, 2, 2)], 2)
-    forced = uncached(replace(request, sampling=Sampling(logprobs=0, logit_bias={PAD: 100.0})))
+    forced = uncached(replace(request, sampling=SamplingParams(logprobs=0, logit_bias={PAD: 100.0})))
     scored = uncached(replace(request, prompt=[*request.prompt, PAD, PAD], max_tokens=0, score_prompt=True))
     assert forced.token_ids == [PAD, PAD]
     assert logprobs(forced) == pytest.approx([each.chosen for each in scored.prompt_logprobs[-2:]], abs=LOGIT_TOLERANCE)
@@ -148,9 +150,9 @@ def test_a_generated_pad_is_an_ordinary_token(uncached):
 
 def test_a_cancel_inside_an_image_harms_no_later_request():
     engine = loaded_rank(settings_for(max_num_tokens=16)).engine()
-    engine.scheduler.submit(two_images(0))
+    engine.scheduler.add_request(two_images(0))
     engine.step()
-    engine.scheduler.cancel(0)
+    engine.scheduler.abort_request(0)
     assert_golden(*complete(engine, [two_images(1)]))
 
 
@@ -162,7 +164,7 @@ def test_random_weights_see_images():
 
 
 def test_the_ring_always_points_at_the_right_rows():
-    ring, buffer, chance = FeatureRing(10), [None] * 10, random.Random(0)
+    ring, buffer, chance = EncoderCache(10), [None] * 10, random.Random(0)
     for _ in range(2000):
         length, salt, skipped = chance.randint(1, 10), chance.choice([None, "salt"]), chance.randrange(4)
         request = greedy(0, [], cache_salt=salt, images=(Image(str(length), 0, length, Pixels(b"", 0, 0)),))

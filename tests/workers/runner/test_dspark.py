@@ -8,12 +8,12 @@ from functools import partial
 
 import pytest
 
-from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner.spec_decode import dspark_proposer as drafter_module
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.configs import odd_k3
 from tests.support.drafters import drafter_config, write_drafter
 from tests.support.dspark_reference import DSparkReference, yarn
@@ -45,7 +45,7 @@ def _whole_drafts(monkeypatch):
 def request(number, tokens, max_tokens=8, **sampling):
     """Its seed is its id, by which the plans show whose a slot is."""
     prompt = random.Random(number).choices(range(500), k=tokens)
-    return Request(id=number, prompt=prompt, max_tokens=max_tokens, sampling=Sampling(seed=number, **sampling))
+    return Request(id=number, prompt=prompt, max_tokens=max_tokens, sampling=SamplingParams(seed=number, **sampling))
 
 
 def watch(log, texts, rank):
@@ -57,7 +57,7 @@ def watch(log, texts, rank):
 
     def watched(step):
         plan, sampled = step.plan, finish(step)
-        owners.update({admission.slot: admission.sampling.seed for admission in plan.admissions})
+        owners.update({admission.slot: admission.sampling.seed for admission in plan.new_requests})
         for slot, row, token_ids in plan.emitted(sampled.token_ids) if sampled.drafts else ():
             if slot in sampled.drafts:
                 owner, position = owners[slot], plan.sampled_rows()[1][row] + len(token_ids)
@@ -74,7 +74,7 @@ def watch(log, texts, rank):
 
 def watch_leader(log, texts, rank):
     drafter_module.MIN_CONFIDENCE = 0.0
-    if rank.mesh.rank == 0:
+    if rank.parallel_state.rank == 0:
         watch(log, texts, rank)
 
 
@@ -84,8 +84,8 @@ class Pair:
     def __init__(self, target, folder, reading="prefix", config=None, **settings):
         write_drafter(drafter_config(read_config(target), **config or {}), folder)
         drafter = replace(read_drafter_config(folder), tap_reading=reading)
-        drafting = {"drafter": drafter, "drafter_checkpoint": folder, "draft_tokens": K, "draft_backoff": False}
-        self.plain = settings_for(target, page_size=PAGE, max_seq_len=256, max_batch_size=4)
+        drafting = {"drafter": drafter, "drafter_checkpoint": folder, "max_draft_len": K, "draft_backoff": False}
+        self.plain = settings_for(target, tokens_per_block=PAGE, max_seq_len=256, max_batch_size=4)
         self.settings = replace(self.plain, **drafting | settings)
         self.naive = DSparkReference(folder, Reference(target), reading)
         self.log = folder / "proposals"
@@ -106,9 +106,13 @@ class Pair:
         return proposals
 
     def expected(self, token_ids, sampling, context=None):
-        position, count, window = len(token_ids) - 1, self.settings.draft_tokens, self.settings.drafter.mla.window
+        position, count, window = (
+            len(token_ids) - 1,
+            self.settings.max_draft_len,
+            self.settings.drafter.mla.sliding_window,
+        )
         keys = [(sampling.seed, sampling.choice, position + row) for row in range(count)]
-        noise = sampling.temperature * keyed_noise(keys, self.settings.model.vocab)
+        noise = sampling.temperature * keyed_noise(keys, self.settings.model.vocab_size)
         first_visible = max(position - window, 0) // PAGE * PAGE if window else 0
         return self.naive.propose(token_ids, count, first_visible, noise, context)
 
@@ -140,7 +144,7 @@ CASES = {
     "mixture at the ends of blocks": {"reading": "mixture", "config": {"target_layer_ids": [1, 3]}},
     "window": {"config": {"sliding_window": 11}},
     "chunked prefill": {"max_num_tokens": 13},
-    "one draft": {"draft_tokens": 1},
+    "one draft": {"max_draft_len": 1},
     "no confidence head": {"config": {"enable_confidence_head": False, "confidence_head_with_markov": False}},
     "a large epsilon": {"config": {"rms_norm_eps": 0.3}},
 }
@@ -179,7 +183,7 @@ def test_drafts_after_a_cached_prefix(target, tmp_path):
 )
 def test_drafts_are_cut_where_the_running_confidence_falls_short(target, tmp_path, monkeypatch, case):
     """Limits just either side of each product also pin the hidden states, far more finely than an argmax does."""
-    pair, asked = Pair(target, tmp_path, block_reuse=False, **case), request(0, 21, 4)
+    pair, asked = Pair(target, tmp_path, enable_block_reuse=False, **case), request(0, 21, 4)
     engine = pair.engine()
     expected = pair.expected(pair.texts([asked])[0][: len(asked.prompt) + 1], asked.sampling)
     for row in range(K):
@@ -192,7 +196,7 @@ def test_drafts_are_cut_where_the_running_confidence_falls_short(target, tmp_pat
 
 @pytest.mark.parametrize("case", ["prefix", "window"])
 def test_tep2_with_dcp2(target, tmp_path, case):
-    pair = Pair(target, tmp_path, layout=Layout(2, 2, context_ranks=2), max_num_tokens=19, **CASES[case])
+    pair = Pair(target, tmp_path, parallel_config=ParallelConfig(2, 2, dcp_size=2), max_num_tokens=19, **CASES[case])
     requests = [request(0, 2, 24), request(1, 37, 24, temperature=0.7)]
     with running_ranks(pair.settings, partial(watch_leader, pair.log, pair.texts(requests))) as ranks:
         outputs = ranks.complete(requests)

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from kimi_launch.kernels.registry.suite import load_kernels
-from kimi_launch.workers.distributed.parallel_state import Mesh
-from kimi_launch.workers.messages import Sampling
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.messages import SamplingParams
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.runner.sampling.sampler import Sampler
-from kimi_launch.workers.step import NOT_FINITE, Admission
+from kimi_launch.workers.step import NOT_FINITE, NewRequestData
 from tests.support.noise import keyed_noise
 from tests.support.workers.engines import DEVICE, settings_for
 
@@ -20,10 +20,14 @@ DRAWS = 40_000
 
 def sampler_with(*settings, vocab=5, prompt=(), output=()):
     engine = settings_for()
-    engine = replace(engine, model=replace(engine.model, vocab=vocab))
-    sampler = Sampler(Rig(engine, Mesh(engine.layout, 0, DEVICE), load_kernels(engine.kernels.backends(), DEVICE)))
+    engine = replace(engine, model=replace(engine.model, vocab_size=vocab))
+    sampler = Sampler(
+        ModelContext(
+            engine, ParallelState(engine.parallel_config, 0, DEVICE), load_kernels(engine.kernels.backends(), DEVICE)
+        )
+    )
     for slot, sampling in enumerate(settings, 1):
-        sampler.admit(Admission(slot, sampling, list(prompt), list(output)))
+        sampler.admit(NewRequestData(slot, sampling, list(prompt), list(output)))
     return SimpleNamespace(sample=lambda logits, *columns: sampler.sample(logits, *map(np.array, columns)))
 
 
@@ -43,7 +47,7 @@ def sampler_with(*settings, vocab=5, prompt=(), output=()):
     ],
 )
 def test_draws_follow_the_distribution(fields, shares):
-    token_ids = sampler_with(Sampling(**fields)).sample(
+    token_ids = sampler_with(SamplingParams(**fields)).sample(
         PROBABILITIES.log().expand(DRAWS, -1), [1] * DRAWS, range(DRAWS)
     )
     seen, expected = token_ids.bincount(minlength=5).cpu() / DRAWS, torch.tensor(shares) / sum(shares)
@@ -51,7 +55,11 @@ def test_draws_follow_the_distribution(fields, shares):
 
 
 def test_a_draw_does_not_depend_on_its_neighbours():
-    rows = [Sampling(temperature=1.0, seed=5), Sampling(), Sampling(temperature=2.0, top_p=0.5, presence_penalty=1.0)]
+    rows = [
+        SamplingParams(temperature=1.0, seed=5),
+        SamplingParams(),
+        SamplingParams(temperature=2.0, top_p=0.5, presence_penalty=1.0),
+    ]
     logits = torch.randn(3, 300, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     for position in range(20):
         together = sampler_with(*rows, vocab=300).sample(logits, [1, 2, 3], [position] * 3)
@@ -79,9 +87,9 @@ def test_noise_differs_with_each_part_of_its_key_and_not_with_the_vocabulary():
 )
 def test_penalties_follow_the_history(fields, expected):
     logits = torch.tensor([[3.0, 2.0, -1.0, -2.0, -3.0]], device=DEVICE)
-    sampler = sampler_with(Sampling(**fields), prompt=[0])
+    sampler = sampler_with(SamplingParams(**fields), prompt=[0])
     assert [sampler.sample(logits, [1], [i]).item() for i in range(5)] == expected
-    resumed = sampler_with(Sampling(**fields), prompt=[0], output=expected[:2])
+    resumed = sampler_with(SamplingParams(**fields), prompt=[0], output=expected[:2])
     assert [resumed.sample(logits, [1], [i]).item() for i in range(2, 5)] == expected[2:]
 
 
@@ -89,5 +97,5 @@ def test_penalties_follow_the_history(fields, expected):
 def test_logits_that_are_not_finite_fail_their_row_alone(bad):
     logits = PROBABILITIES.log().repeat(2, 1)
     logits[0, 3] = bad
-    row = Sampling(temperature=1.0, top_p=0.1, frequency_penalty=1.0)
+    row = SamplingParams(temperature=1.0, top_p=0.1, frequency_penalty=1.0)
     assert sampler_with(row, row).sample(logits, [1, 2], [0, 0]).tolist() == [NOT_FINITE, 1]

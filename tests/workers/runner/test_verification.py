@@ -7,10 +7,10 @@ from itertools import count
 import pytest
 import torch
 
-from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.drafters import drafter_config, write_drafter
 from tests.support.golden import LOGIT_TOLERANCE, MODELS, golden_tensors, text_cases
 from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 K = 4
 CASES = text_cases("mini-k3")
-DRAFTING = {"draft_tokens": K, "draft_backoff": False}
+DRAFTING = {"max_draft_len": K, "draft_backoff": False}
 
 
 def script(engine, texts):
@@ -65,11 +65,11 @@ def plain_and_scripted(requests, matchers=None, **changes):
 @pytest.mark.parametrize("model", MODELS)
 def test_every_accepted_count_gives_the_golden_logits_beside_prefills(model):
     cases = [case for case in text_cases(model).values() if case["name"] in ("len1", "len17", "len63", "len65")]
-    engine = loaded_rank(settings_for(model, **DRAFTING, page_size=4, max_num_tokens=24)).engine()
+    engine = loaded_rank(settings_for(model, **DRAFTING, tokens_per_block=4, max_num_tokens=24)).engine()
     tally = script(engine, [case["prompt"] + case["greedy"] for case in cases])
     start, mixed = engine.runner.start, []
     engine.runner.start = lambda plan: mixed.append(plan.verifies and plan.prefills) or start(plan)
-    everything = Sampling(logprobs=512)
+    everything = SamplingParams(logprobs=512)
     outputs = complete(
         engine, [replace(greedy(i, case["prompt"]), sampling=everything) for i, case in enumerate(cases)]
     )
@@ -85,32 +85,34 @@ def test_every_accepted_count_gives_the_golden_logits_beside_prefills(model):
 def test_nan_from_a_rejected_draft_reaches_no_answer(names):
     cases, rank = [CASES[name] for name in names], loaded_rank(settings_for(**DRAFTING))
     texts, engine = [case["prompt"] + case["greedy"] for case in cases], rank.engine()
-    embedding = engine.runner.model.vocabulary.embedding
+    embedding = engine.runner.model.embedding.embedding
     embedding[sorted(set(range(len(embedding))).difference(*texts))] = torch.nan
     tally = script(engine, texts)
     assert_golden(complete(engine, [greedy(i, case["prompt"]) for i, case in enumerate(cases)]), cases)
     assert set(tally) == set(range(K + 1))
 
 
-@pytest.mark.parametrize("page_size", [1, 3, 8])
-def test_a_second_turn_resumes_from_accepted_tokens_alone(page_size):
+@pytest.mark.parametrize("tokens_per_block", [1, 3, 8])
+def test_a_second_turn_resumes_from_accepted_tokens_alone(tokens_per_block):
     requests = [greedy(n, CASES["len17"]["prompt"][:n], max_tokens=n + 8) for n in range(9, 15)]
-    changes = {"page_size": page_size, "max_layers": 4}
+    changes = {"tokens_per_block": tokens_per_block, "max_layers": 4}
     answers, engine, tally = plain_and_scripted(requests, **changes)
     del engine.scheduler.drafts.drafts
     turns = [greedy(each.id, each.prompt + answer.token_ids, 4) for each, answer in zip(requests, answers, strict=True)]
     outputs = complete(engine, turns)
     assert_same(outputs, complete(loaded_rank(settings_for(**changes)).engine(), turns))
-    assert [output.cached_tokens for output in outputs] == [(len(t.prompt) - 1) // page_size * page_size for t in turns]
+    assert [output.cached_tokens for output in outputs] == [
+        (len(t.prompt) - 1) // tokens_per_block * tokens_per_block for t in turns
+    ]
     assert set(tally) == set(range(K + 1))
 
 
 def test_seeds_penalties_stop_tokens_and_limits_hold_inside_a_run():
     few = dict.fromkeys(range(40, 46), 12.0)  # so that the penalties have repeats to act on
     samplings = [
-        Sampling(temperature=1.0, seed=5, top_p=0.9, top_k=50),
-        Sampling(logit_bias=few, frequency_penalty=1.5),
-        Sampling(logit_bias=few, presence_penalty=2.0, repetition_penalty=1.3, temperature=0.7, seed=1),
+        SamplingParams(temperature=1.0, seed=5, top_p=0.9, top_k=50),
+        SamplingParams(logit_bias=few, frequency_penalty=1.5),
+        SamplingParams(logit_bias=few, presence_penalty=2.0, repetition_penalty=1.3, temperature=0.7, seed=1),
     ]
     requests = [
         Request(id=i, prompt=[i + 1, 7, 9], max_tokens=30 + i, sampling=replace(sampling, logprobs=0))
@@ -163,11 +165,13 @@ def scripted_on_the_leader(rank):
 
 
 @pytest.mark.parametrize(
-    "layout", [Layout(2, 2, context_ranks=2), Layout(2, 2, attention_dp=True)], ids=["DCP2", "DEP2"]
+    "layout", [ParallelConfig(2, 2, dcp_size=2), ParallelConfig(2, 2, enable_attention_dp=True)], ids=["DCP2", "DEP2"]
 )
 def test_scripted_runs_on_two_ranks(layout):
     cases = [CASES[name] for name in ("len17", "len63", "len65")]
-    with running_ranks(settings_for(**DRAFTING, layout=layout, page_size=4), scripted_on_the_leader) as ranks:
+    with running_ranks(
+        settings_for(**DRAFTING, parallel_config=layout, tokens_per_block=4), scripted_on_the_leader
+    ) as ranks:
         assert_golden(ranks.complete([greedy(i, case["prompt"]) for i, case in enumerate(cases)]), cases)
         assert 0 < ranks.load.accepted_tokens < ranks.load.drafted_tokens
 
@@ -181,22 +185,22 @@ def dspark(tmp_path_factory):
 
 def spoil_scratch(rank, scheduler):
     """NaN in every row that a running request has not kept, in both groups, and in all of KDA's records."""
-    size = rank.settings.page_size
+    size = rank.settings.tokens_per_block
     for running in scheduler.roster.running.values():
-        for position in range(running.lease.cached, len(running.lease.pages) * size):
-            for arrays in rank.pools.arrays.values():
+        for position in range(running.request_blocks.num_computed_tokens, len(running.request_blocks.pages) * size):
+            for arrays in rank.kv_tensors.arrays.values():
                 if len(arrays) == 1:
-                    arrays[0][running.lease.pages[position // size], position % size] = torch.nan
-    for records in rank.pools.all_records:
+                    arrays[0][running.request_blocks.pages[position // size], position % size] = torch.nan
+    for records in rank.kv_tensors.all_records:
         records.fill_(torch.nan)
 
 
 def test_no_scratch_row_reaches_the_host_or_a_later_request_and_restored_rows_draft_alike(dspark, monkeypatch):
     monkeypatch.setattr("kimi_launch.workers.runner.spec_decode.dspark_proposer.MIN_CONFIDENCE", 0.0)
-    limits = {"page_size": 4, "max_seq_len": 96, "max_cache_tokens": 96, "host_cache_bytes": 2**22}
+    limits = {"tokens_per_block": 4, "max_seq_len": 96, "kv_cache_max_tokens": 96, "host_cache_size": 2**22}
     rank = loaded_rank(settings_for("mini-linear", **DRAFTING, **dspark, **limits))
     engine, cases = rank.engine(), text_cases("mini-linear")
-    rank.runner.copier.host.zero_()
+    rank.runner.offload_worker.host.zero_()
     step, finish, proposals = engine.step, engine.runner.finish, []
 
     def spoiling_step():
@@ -222,24 +226,26 @@ def test_no_scratch_row_reaches_the_host_or_a_later_request_and_restored_rows_dr
         return output, list(proposals)
 
     restored, restored_drafts = second_turn()
-    assert (restored.cached_tokens, engine.scheduler.load.host_hit_tokens) == (76, 76)
+    assert (restored.cached_tokens, engine.scheduler.stats.host_hit_tokens) == (76, 76)
     computed, computed_drafts = second_turn(cache_salt="cold")
     assert_same([restored], [computed])
     assert restored_drafts == computed_drafts != []
-    host = rank.runner.copier.host.view(torch.float32)
+    host = rank.runner.offload_worker.host.view(torch.float32)
     assert host.any()
     assert host.isfinite().all()
 
 
 def test_rows_written_while_nobody_drafts_are_those_written_at_once(dspark):
     def draft_rows(proposing):
-        rank = loaded_rank(settings_for("mini-linear", **DRAFTING, **dspark, page_size=8, max_cache_tokens=1024))
+        rank = loaded_rank(
+            settings_for("mini-linear", **DRAFTING, **dspark, tokens_per_block=8, kv_cache_max_tokens=1024)
+        )
         engine = rank.engine()
         engine.scheduler.drafts.wants_proposal = lambda _: proposing
         complete(engine, [greedy(0, list(range(20)), 30)])
         complete(engine, [greedy(1, [1], 1)])
-        pages = [block.page for block in engine.scheduler.cache.tiers.tree.blocks.values()]
-        return rank.pools.arrays[max(rank.pools.arrays)][0][pages]
+        pages = [block.page for block in engine.scheduler.kv_cache_manager.block_pool.tree.blocks.values()]
+        return rank.kv_tensors.arrays[max(rank.kv_tensors.arrays)][0][pages]
 
     deferred = draft_rows(False)
     assert len(deferred) == 6
@@ -251,7 +257,7 @@ def test_the_suffix_automaton_gives_the_plain_answers(max_layers):
     requests = [greedy(i, case["prompt"]) for i, case in enumerate(CASES.values())]
     engine = loaded_rank(settings_for(**DRAFTING, max_layers=max_layers)).engine()
     outputs = complete(engine, requests)
-    assert engine.scheduler.load.drafted_tokens
+    assert engine.scheduler.stats.drafted_tokens
     if max_layers:
         assert_same(outputs, complete(loaded_rank(settings_for(max_layers=max_layers)).engine(), requests))
     else:

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from kimi_launch.workers.messages import Request
-from kimi_launch.workers.scheduler.backoff import BatchLedger
+from kimi_launch.workers.scheduler.backoff import BatchSpecStats
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.step import Sampled
+from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.workers.engines import settings_for
 
 PROMPT = 8
@@ -18,16 +18,16 @@ CYCLE = list(range(100, 120)) * 50
 
 def speed_up(texts, row_cost, scheduler=None):
     """Over plain decoding, where a step takes 1 and each draft `row_cost` more."""
-    scheduler = scheduler or Scheduler(settings_for(draft_tokens=7), PoolSizes(400))
+    scheduler = scheduler or Scheduler(settings_for(max_draft_len=7), PoolSizes(400))
     for index, text in enumerate(texts):
-        scheduler.submit(Request(id=index, prompt=text[:PROMPT], max_tokens=len(text) - PROMPT - 1))
+        scheduler.add_request(Request(id=index, prompt=text[:PROMPT], max_tokens=len(text) - PROMPT - 1))
     time, text_of = 0.0, {}
     while scheduler.has_requests:
         plan = scheduler.schedule()
         text_of |= {slot: texts[running.sequence.request.id] for slot, running in scheduler.roster.running.items()}
         seconds = 1 + row_cost * sum(len(run.token_ids) - 1 for run in plan.verifies)
         samples = [text_of[slot][position + 1] for slot, position in zip(*plan.sampled_rows(), strict=True)]
-        scheduler.commit(plan, Sampled(samples, target_s=seconds))
+        scheduler.update_from_output(plan, ModelRunnerOutput(samples, target_s=seconds))
         time += seconds
     return (max(map(len, texts)) - PROMPT - 1) / time
 
@@ -45,43 +45,43 @@ def test_drafting_resumes_when_the_text_begins_to_repeat():
 
 
 def test_a_batch_size_at_which_even_good_drafts_lose_stops_drafting_and_others_go_on():
-    scheduler = Scheduler(settings_for(draft_tokens=7), PoolSizes(400))
+    scheduler = Scheduler(settings_for(max_draft_len=7), PoolSizes(400))
     assert speed_up([CYCLE] * 16, row_cost=0.15, scheduler=scheduler) > 0.85
     assert speed_up([CYCLE], row_cost=0.15, scheduler=scheduler) > 3
-    regardless = Scheduler(settings_for(draft_tokens=7, draft_backoff=False), PoolSizes(400))
+    regardless = Scheduler(settings_for(max_draft_len=7, draft_backoff=False), PoolSizes(400))
     assert speed_up([CYCLE] * 16, row_cost=0.15, scheduler=regardless) < 0.5
 
 
 def drafting_scheduler(**changes):
-    scheduler = Scheduler(settings_for(draft_tokens=7, **changes), PoolSizes(400))
-    scheduler.submit(Request(id=0, prompt=[5] * 8, max_tokens=900))
+    scheduler = Scheduler(settings_for(max_draft_len=7, **changes), PoolSizes(400))
+    scheduler.add_request(Request(id=0, prompt=[5] * 8, max_tokens=900))
     return scheduler
 
 
 def step(scheduler):
     plan = scheduler.schedule()
-    return scheduler.commit(plan, Sampled([5] * len(plan.sampled_rows()[0]), target_s=1.0))
+    return scheduler.update_from_output(plan, ModelRunnerOutput([5] * len(plan.sampled_rows()[0]), target_s=1.0))
 
 
 @pytest.mark.parametrize(("budget", "chunked", "prompt"), [(8, True, 4), (128, False, 126)])
 def test_drafts_do_not_keep_a_new_request_waiting(budget, chunked, prompt):
-    scheduler = drafting_scheduler(max_num_tokens=budget, chunked_prefill=chunked, draft_backoff=False)
+    scheduler = drafting_scheduler(max_num_tokens=budget, enable_chunked_prefill=chunked, draft_backoff=False)
     scheduler.drafts.drafts = lambda _: [5] * 7
     assert [len(step(scheduler)[0].token_ids) for _ in range(2)] == [1, 8]
-    scheduler.submit(Request(id=1, prompt=[6] * prompt, max_tokens=1))
+    scheduler.add_request(Request(id=1, prompt=[6] * prompt, max_tokens=1))
     assert [output.request_id for output in step(scheduler)] == [0, 1]
 
 
 def test_drafting_goes_on_when_every_step_has_a_prefill():
     scheduler = drafting_scheduler()
     for index in range(1, 20):
-        scheduler.submit(Request(id=index, prompt=[index, 1], max_tokens=1))
+        scheduler.add_request(Request(id=index, prompt=[index, 1], max_tokens=1))
         step(scheduler)
-    assert scheduler.load.verifications == 18
+    assert scheduler.stats.verifications == 18
 
 
 def test_a_slow_first_step_does_not_make_drafts_look_free():
-    ledger = BatchLedger(gain=7)
+    ledger = BatchSpecStats(gain=7)
     for seconds in (100.0, 1.0):
         assert ledger.needs_plain_step
         ledger.note_plain(seconds)

@@ -8,7 +8,7 @@ pytest.importorskip("llguidance")
 import jsonschema
 
 from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
-from kimi_launch.workers.messages import Constraint, Request, Sampling
+from kimi_launch.workers.messages import Constraint, Request, SamplingParams
 from tests.support.golden import text_cases
 from tests.support.grammars import MINI, Model, conversation, json_schema, members, tool
 from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
@@ -36,7 +36,7 @@ def constrained(request_id, constraint, **sampling):
         id=request_id,
         prompt=CASE["prompt"],
         max_tokens=180,
-        sampling=Sampling(logit_bias=BIAS, seed=request_id, **sampling),
+        sampling=SamplingParams(logit_bias=BIAS, seed=request_id, **sampling),
         stop_ids=MODEL.end_ids,
         constraint=constraint,
     )
@@ -72,9 +72,11 @@ def test_constrained_and_free_requests_share_a_batch(outputs):
 
 
 def test_a_grammar_keeps_its_place_across_chunks_and_preemptions(outputs):
-    cramped = engine_with(max_num_tokens=23, page_size=4, max_seq_len=160, max_cache_tokens=160, block_reuse=False)
+    cramped = engine_with(
+        max_num_tokens=23, tokens_per_block=4, max_seq_len=160, kv_cache_max_tokens=160, enable_block_reuse=False
+    )
     assert [output.token_ids for output in complete(cramped, REQUESTS[:4])] == [each.token_ids for each in outputs[:4]]
-    assert cramped.scheduler.load.preemptions
+    assert cramped.scheduler.stats.preemptions
 
 
 def test_with_no_stop_ids_a_finished_answer_goes_on_ending(engine, outputs):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kimi_launch.workers.messages import Request, Sampling
+from kimi_launch.workers.messages import Request, SamplingParams
 from tests.support.golden import text_cases
 from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
 
@@ -14,7 +14,7 @@ PAGE = 4
 
 
 def engine_with(**changes):
-    engine = loaded_rank(settings_for("mini-linear", page_size=PAGE, cache_events="full", **changes)).engine()
+    engine = loaded_rank(settings_for("mini-linear", tokens_per_block=PAGE, cache_events="full", **changes)).engine()
     start, plans = engine.runner.start, []
     engine.runner.start = lambda plan: plans.append(plan) or start(plan)
     return engine, plans
@@ -23,8 +23,8 @@ def engine_with(**changes):
 def cache_contents(engine):
     engine.step()
     engine.step()
-    states = engine.runner.pools.arrays[0][1]
-    blocks = engine.scheduler.cache.tiers.tree.blocks
+    states = engine.runner.kv_tensors.arrays[0][1]
+    blocks = engine.scheduler.kv_cache_manager.block_pool.tree.blocks
     return set(blocks), {digest: states[block.slot] for digest, block in blocks.items() if block.slot}
 
 
@@ -64,7 +64,7 @@ def test_steady_decoding_runs_ahead_and_takes_no_step_past_a_length_limit():
 
 def test_an_arrival_waits_for_one_step_at_most():
     engine, plans = engine_with()
-    engine.scheduler.submit(greedy(0, CASES["len3"]["prompt"]))
+    engine.scheduler.add_request(greedy(0, CASES["len3"]["prompt"]))
     for _ in range(3):
         engine.step()
     plans.clear()
@@ -73,7 +73,7 @@ def test_an_arrival_waits_for_one_step_at_most():
 
 
 def test_penalties_and_noise_do_not_depend_on_the_overlap():
-    sampling = Sampling(temperature=0.9, top_p=0.9, frequency_penalty=0.8, repetition_penalty=1.3, logprobs=2)
+    sampling = SamplingParams(temperature=0.9, top_p=0.9, frequency_penalty=0.8, repetition_penalty=1.3, logprobs=2)
     requests = [Request(id=i, prompt=[i, 5], max_tokens=9 + i, sampling=replace(sampling, seed=i)) for i in range(3)]
     overlapped, serial = (complete(engine_with(overlap=overlap)[0], requests) for overlap in (True, False))
     assert overlapped == serial

@@ -4,7 +4,7 @@ import sys
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.step import Sampled
+from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.golden import K3_SHAPES, ROOT
 from tests.support.workers.engines import settings_for
 from tests.support.workers.pretend_rank import PretendRank
@@ -17,38 +17,38 @@ def scheduler_with(pages, **changes):
 
 def step(scheduler, rank):
     plan = scheduler.schedule()
-    return plan, scheduler.commit(plan, rank.run(plan))
+    return plan, scheduler.update_from_output(plan, rank.run(plan))
 
 
 def test_a_long_prompt_is_chunked_beside_the_decodes():
     scheduler, rank = scheduler_with(100, max_num_tokens=10)
-    scheduler.submit(Request(id=0, prompt=[1, 2], max_tokens=9))
+    scheduler.add_request(Request(id=0, prompt=[1, 2], max_tokens=9))
     step(scheduler, rank)
-    scheduler.submit(Request(id=1, prompt=list(range(25)), max_tokens=1))
+    scheduler.add_request(Request(id=1, prompt=list(range(25)), max_tokens=1))
     plans = [step(scheduler, rank)[0] for _ in range(3)]
     assert [(len(p.decode_slots), len(p.prefills[0].token_ids)) for p in plans] == [(1, 9), (1, 9), (1, 7)]
 
 
 def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it():
-    scheduler, rank = scheduler_with(100, max_num_tokens=10, chunked_prefill=False)
+    scheduler, rank = scheduler_with(100, max_num_tokens=10, enable_chunked_prefill=False)
     for index in range(2):
-        scheduler.submit(Request(id=index, prompt=list(range(7)), max_tokens=5))
+        scheduler.add_request(Request(id=index, prompt=list(range(7)), max_tokens=5))
     assert [[len(p.token_ids) for p in step(scheduler, rank)[0].prefills] for _ in range(2)] == [[7], [7]]
 
 
 def test_the_youngest_gives_way_and_returns_before_later_arrivals():
-    scheduler, rank = scheduler_with(4, page_size=4, max_seq_len=16, max_batch_size=2)
+    scheduler, rank = scheduler_with(4, tokens_per_block=4, max_seq_len=16, max_batch_size=2)
     for index in range(3):
-        scheduler.submit(Request(id=index, prompt=[index] * 7, max_tokens=8))
+        scheduler.add_request(Request(id=index, prompt=[index] * 7, max_tokens=8))
     finished = [o.request_id for _ in range(40) for o in step(scheduler, rank)[1] if o.finish_reason]
     assert finished == [0, 1, 2]
-    assert scheduler.load.preemptions
+    assert scheduler.stats.preemptions
 
 
 def test_a_decode_plan_does_not_grow_with_the_context():
     scheduler = Scheduler(settings_for(K3_SHAPES, max_seq_len=2**20, max_num_tokens=2**20), PoolSizes(2**14))
-    scheduler.submit(Request(id=0, prompt=[1] * 1_000_001, max_tokens=5))
-    scheduler.commit(scheduler.schedule(), Sampled([2]))
+    scheduler.add_request(Request(id=0, prompt=[1] * 1_000_001, max_tokens=5))
+    scheduler.update_from_output(scheduler.schedule(), ModelRunnerOutput([2]))
     assert len(repr(scheduler.schedule())) < 400
 
 

@@ -13,7 +13,7 @@ from kimi_launch.workers.spec.memory.kv_cache import (
     unit_bytes,
 )
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from tests.support.golden import K3_SHAPES
 
@@ -27,7 +27,7 @@ def k3(ranks=16, **changes):
     settings = {
         "model": K3,
         "checkpoint": None,
-        "layout": Layout(ranks, ranks, context_ranks=ranks),
+        "parallel_config": ParallelConfig(ranks, ranks, dcp_size=ranks),
         "dtype": "bfloat16",
         "max_batch_size": 16,
         "max_num_tokens": 8192,
@@ -49,7 +49,7 @@ def summary(groups):
 @pytest.mark.parametrize("ranks", [8, 16])
 def test_roles_follow_neither_names_nor_order_nor_layout(ranks, tmp_path):
     specs = layer_cache_specs(k3(ranks, drafter=drafter_with(tmp_path, sliding_window=WINDOW)))
-    target, draft = specs[: len(K3.layers)], specs[len(K3.layers) :]
+    target, draft = specs[: len(K3.layer_types)], specs[len(K3.layer_types) :]
     assert {(spec.kind, spec.window) for spec in draft} == {("sliding_window_mla", WINDOW)}
     # The drafter comes first under a target's names, and the target last under a drafter's.
     layers = {f"model.layers.{index}.self_attn": spec for index, spec in enumerate(draft)}
@@ -103,7 +103,7 @@ def test_the_event_block_size_is_the_main_attention_groups():
         (3, {}, True, False),
         (3, {"drafter": DSPARK}, True, True),
         (0, {"drafter": DSPARK}, False, True),
-        (0, {"draft_tokens": 3}, False, True),
+        (0, {"max_draft_len": 3}, False, True),
     ],
 )
 def test_without_that_group_the_refusal_gives_the_true_reason(layers, changes, hybrid, drafting):
@@ -114,4 +114,4 @@ def test_without_that_group_the_refusal_gives_the_true_reason(layers, changes, h
 
 
 def test_a_pure_attention_model_falls_back_to_its_configured_size():
-    assert event_block_size([], k3(model=replace(K3, layers=("mla",)), page_size=48)) == 48
+    assert event_block_size([], k3(model=replace(K3, layer_types=("mla",)), tokens_per_block=48)) == 48

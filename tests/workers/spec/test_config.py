@@ -9,9 +9,19 @@ from tests.support.configs import golden_config, layer_pattern
 
 def test_nested_and_flat_configs():
     k3, linear = parse_config(golden_config("mini-k3")), parse_config(golden_config("mini-linear"))
-    assert k3.layers == ("kda", "kda", "kda", "mla") * 2 + ("mla",)
-    assert (k3.tensor_prefix, k3.bank_rows, k3.situ_caps, k3.moe.mxfp4) == ("language_model.", 3, (4, 25), True)
-    assert (linear.tensor_prefix, linear.bank_rows, linear.situ_caps, linear.moe.mxfp4) == ("", 0, None, False)
+    assert k3.layer_types == ("kda", "kda", "kda", "mla") * 2 + ("mla",)
+    assert (k3.tensor_prefix, k3.num_block_residuals, k3.situ_caps, k3.moe.mxfp4) == (
+        "language_model.",
+        3,
+        (4, 25),
+        True,
+    )
+    assert (linear.tensor_prefix, linear.num_block_residuals, linear.situ_caps, linear.moe.mxfp4) == (
+        "",
+        0,
+        None,
+        False,
+    )
 
 
 @pytest.mark.parametrize(

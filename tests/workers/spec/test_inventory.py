@@ -5,10 +5,10 @@ import pytest
 
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.checkpoint import read_header, shard_paths
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights, rank_weights_bytes
-from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES, Stored
+from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES, CheckpointTensor
 from tests.support.golden import K3_SHAPES, MODELS
 from tests.support.workers.engines import settings_for
 
@@ -32,7 +32,8 @@ def test_k3_comes_to_its_published_size():
 
 
 @pytest.mark.parametrize(
-    ("layout", "gigabytes"), [(Layout(16, 16), 109.2), (Layout(8, 8), 206.0), (Layout(16, 16, True), 204.8)]
+    ("layout", "gigabytes"),
+    [(ParallelConfig(16, 16), 109.2), (ParallelConfig(8, 8), 206.0), (ParallelConfig(16, 16, True), 204.8)],
 )
 def test_k3_rank_weights(layout, gigabytes):
     assert round(rank_weights_bytes(read_config(K3_SHAPES), layout, "bfloat16") / 1e9, 1) == gigabytes
@@ -48,13 +49,13 @@ def test_k3_cache_sizes():
 def test_inventory_lists_exactly_what_a_checkpoint_holds(model):
     config = read_config(MODELS[model])
     listed = {name: s.stored_shape for weight in checkpoint_weights(config) for name, s in weight.stored_tensors()}
-    shards = shard_paths(MODELS[model], len(config.layers))
+    shards = shard_paths(MODELS[model], len(config.layer_types))
     assert listed == {name: entry.shape for path in shards for name, entry in read_header(path).items()}
 
 
 @pytest.mark.parametrize(("size", "granule", "ways"), [(96, 1, 16), (515, 1, 3), (7, 1, 16), (160, 32, 2), (64, 32, 4)])
 def test_shares_cover_an_axis_once_in_whole_granules(size, granule, ways):
-    stored = Stored("w", (5, size), axis=1, granule=granule)
+    stored = CheckpointTensor("w", (5, size), axis=1, granule=granule)
     shares = [range(size)[stored.share(index, ways)[1]] for index in range(ways)]
     assert [column for share in shares for column in share] == list(range(size))
     assert all(len(share) % granule == 0 and len(share) <= stored.share_shape(ways)[1] for share in shares)

@@ -1,5 +1,5 @@
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, cpu_pool_sizes, gpu_pool_sizes, pool_bytes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.golden import K3_SHAPES
 from tests.support.workers.engines import settings_for
 
@@ -8,7 +8,8 @@ GIB = 2**30
 
 def k3(**changes):
     return settings_for(
-        K3_SHAPES, **{"layout": Layout(16, 16), "dtype": "bfloat16", "max_cache_tokens": None} | changes
+        K3_SHAPES,
+        **{"parallel_config": ParallelConfig(16, 16), "dtype": "bfloat16", "kv_cache_max_tokens": None} | changes,
     )
 
 
@@ -17,30 +18,30 @@ def fills(settings, sizes, room):
 
 
 def test_pools_take_their_fraction_of_the_free_memory():
-    settings = k3(free_memory_fraction=0.25)
+    settings = k3(free_gpu_memory_fraction=0.25)
     assert fills(settings, gpu_pool_sizes(settings, 60 * GIB, 10 * GIB), 15 * GIB)
 
 
 def test_pools_never_take_the_room_of_a_step():
-    settings = k3(free_memory_fraction=1.0)
+    settings = k3(free_gpu_memory_fraction=1.0)
     assert fills(settings, gpu_pool_sizes(settings, 60 * GIB, 10 * GIB), 50 * GIB)
     assert gpu_pool_sizes(settings, 10 * GIB, 10 * GIB) == PoolSizes(0, 0)
 
 
 def test_max_tokens_caps_the_pool():
-    assert gpu_pool_sizes(k3(max_cache_tokens=6400), 60 * GIB, 10 * GIB).pages == 100
+    assert gpu_pool_sizes(k3(kv_cache_max_tokens=6400), 60 * GIB, 10 * GIB).pages == 100
 
 
 def test_a_cpu_pool_is_modest_but_holds_one_sequence():
-    settings = settings_for(max_cache_tokens=None, max_seq_len=32768, max_batch_size=256)
+    settings = settings_for(kv_cache_max_tokens=None, max_seq_len=32768, max_batch_size=256)
     assert cpu_pool_sizes(settings).pages * 64 * 3 * 80 * 4 <= 256 * 2**20
-    assert cpu_pool_sizes(settings_for(max_cache_tokens=None, max_seq_len=2**20)).pages == 2**14
+    assert cpu_pool_sizes(settings_for(kv_cache_max_tokens=None, max_seq_len=2**20)).pages == 2**14
 
 
 def test_checkpoints_never_take_the_room_of_one_sequence():
-    settings = k3(max_seq_len=131072, free_memory_fraction=1.0)
+    settings = k3(max_seq_len=131072, free_gpu_memory_fraction=1.0)
     least = pool_bytes(settings, PoolSizes(2048))
     assert gpu_pool_sizes(settings, least, 0) == PoolSizes(2048, 0)
-    assert gpu_pool_sizes(settings, least + GIB, 0).checkpoints == 19  # half of 38
-    assert gpu_pool_sizes(settings, least + 10 * GIB, 0).checkpoints == 95  # a quarter of 382
-    assert gpu_pool_sizes(k3(block_reuse=False), 60 * GIB, 0).checkpoints == 0
+    assert gpu_pool_sizes(settings, least + GIB, 0).snapshots == 19  # half of 38
+    assert gpu_pool_sizes(settings, least + 10 * GIB, 0).snapshots == 95  # a quarter of 382
+    assert gpu_pool_sizes(k3(enable_block_reuse=False), 60 * GIB, 0).snapshots == 0

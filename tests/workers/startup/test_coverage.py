@@ -13,13 +13,13 @@ import torch
 from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, KernelPolicy
 from kimi_launch.kernels.registry.tuning import trying
-from kimi_launch.workers.distributed.parallel_state import Mesh
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup import dummy_rank
-from kimi_launch.workers.startup.self_check.probe_steps import Trial
+from kimi_launch.workers.startup.self_check.probe_steps import ProbeSteps
 from kimi_launch.workers.startup.warm_up import warm_up_plans
 from tests.support.golden import K3_SHAPES, ROOT
 from tests.support.gpu.meta import META, meta_rank
@@ -28,20 +28,35 @@ from tests.support.workers.engines import settings_for
 
 RANK = 5
 RECIPES = {
-    "TEP16 with DCP4 and DSpark": {"layout": Layout(16, 16, context_ranks=4), "fp8_cache": True, "dspark": True},
-    "DEP16 with FP8 weights": {"layout": Layout(16, 16, attention_dp=True), "fp8_weights": True},
+    "TEP16 with DCP4 and DSpark": {
+        "parallel_config": ParallelConfig(16, 16, dcp_size=4),
+        "fp8_cache": True,
+        "dspark": True,
+    },
+    "DEP16 with FP8 weights": {
+        "parallel_config": ParallelConfig(16, 16, enable_attention_dp=True),
+        "fp8_weights": True,
+    },
 }
 
 
 def k3_settings(dspark=False, max_layers=5, **changes):
     """Five layers have every kind of block, and two residual snapshots. `max_layers=None` gives all 93."""
-    limits = {"max_batch_size": 24, "max_num_tokens": 8192, "max_seq_len": 131072, "graph_batch_sizes": (3, 16)}
-    settings = settings_for(K3_SHAPES, dtype="bfloat16", draft_tokens=5, max_layers=max_layers, **limits | changes)
+    limits = {"max_batch_size": 24, "max_num_tokens": 8192, "max_seq_len": 131072, "cuda_graph_batch_sizes": (3, 16)}
+    settings = settings_for(K3_SHAPES, dtype="bfloat16", max_draft_len=5, max_layers=max_layers, **limits | changes)
     if max_layers:
-        settings = replace(settings, model=replace(settings.model, residual_block=3))
+        settings = replace(settings, model=replace(settings.model, attn_res_block_size=3))
     if dspark:
-        drafter, layers = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes")), len(settings.model.layers)
-        settings = replace(settings, drafter=replace(drafter, layers=2, taps=(1, layers - 1), target_layers=layers))
+        drafter, layers = (
+            read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes")),
+            len(settings.model.layer_types),
+        )
+        settings = replace(
+            settings,
+            drafter=replace(
+                drafter, num_hidden_layers=2, target_layer_ids=(1, layers - 1), target_num_hidden_layers=layers
+            ),
+        )
     return replace(settings, kernels=KernelPolicy(capability=(10, 0)))
 
 
@@ -69,12 +84,18 @@ def unchecked_variants(settings):
         compiled = variants_of(warm_up)
     with patch.multiple(
         dummy_rank,
-        _random_weights=lambda rig, inventory: Weights.allocate(rig.settings, RANK, META, inventory),
-        _fill_with_noise=lambda pools, rig: None,
+        _random_weights=lambda ctx, inventory: Weights.allocate(ctx.settings, RANK, META, inventory),
+        _fill_with_noise=lambda pools, ctx: None,
     ):
-        trial = Trial(Rig(settings, Mesh(settings.layout, RANK, META), load_kernels(settings.kernels.backends(), META)))
+        trial = ProbeSteps(
+            ModelContext(
+                settings,
+                ParallelState(settings.parallel_config, RANK, META),
+                load_kernels(settings.kernels.backends(), META),
+            )
+        )
     checked = variants_of(lambda: [trial.run(step.plan) for step in trial.steps])
-    prefills = [(len(each.token_ids), each.past) for step in trial.steps for each in step.plan.prefills]
+    prefills = [(len(each.token_ids), each.prefix_len) for step in trial.steps for each in step.plan.prefills]
     return {"compiled": len(compiled), "unchecked": sorted(compiled - checked), "largest_prefill": max(prefills)}
 
 

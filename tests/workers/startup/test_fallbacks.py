@@ -17,11 +17,11 @@ from kimi_launch.workers.model.loader.random_weights import write_random_checkpo
 from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.activations import attention_workspace_bytes
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup import fallbacks, kernel_choice
 from kimi_launch.workers.startup.fallbacks import ALL_REDUCE, GRAPHS, Fallbacks
 from kimi_launch.workers.startup.self_check import check, passes
-from kimi_launch.workers.worker import Rank
+from kimi_launch.workers.worker import Worker
 from tests.support.configs import odd_k3
 from tests.support.golden import K3_SHAPES
 from tests.support.workers.engines import complete, greedy, settings_for
@@ -30,7 +30,13 @@ from tests.support.workers.ranks import DEADLINE_S
 
 CPU = torch.device("cpu")
 AUTO = KernelPolicy(capability=(9, 0))
-SMALL = {"page_size": 4, "max_seq_len": 128, "max_batch_size": 2, "max_num_tokens": 128, "max_cache_tokens": 256}
+SMALL = {
+    "tokens_per_block": 4,
+    "max_seq_len": 128,
+    "max_batch_size": 2,
+    "max_num_tokens": 128,
+    "kv_cache_max_tokens": 256,
+}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +58,7 @@ def _any_cost(monkeypatch):
 
 
 def loaded(model, cache_dir=None, **changes):
-    rank = Rank(settings_for(model, **SMALL | {"kernels": AUTO} | changes), 0, CPU, cache_dir)
+    rank = Worker(settings_for(model, **SMALL | {"kernels": AUTO} | changes), 0, CPU, cache_dir)
     rank.load()
     return rank
 
@@ -125,7 +131,7 @@ def test_under_auto_a_kernel_that_no_tiling_mends_gives_way_to_torch(model, oper
     assert reason in fallback.reason
     assert "1.25 times as long" in fallback.cost
     assert [name for name, backend in rank.status().kernels.items() if backend == "torch"] == [operator]
-    assert attention_workspace_bytes(rank.model.rig.settings) > attention_workspace_bytes(rank.settings)
+    assert attention_workspace_bytes(rank.model.ctx.settings) > attention_workspace_bytes(rank.settings)
 
 
 def test_each_candidate_is_checked_in_its_turn(model, monkeypatch):
@@ -190,7 +196,7 @@ def test_a_pass_is_remembered_for_the_same_gpu_stack_source_and_shapes(model, tm
         return outcome
 
     with planted(row_norm=watched):
-        assert [start(), start(), start(max_cache_tokens=512), start(self_check=False)] == [
+        assert [start(), start(), start(kv_cache_max_tokens=512), start(self_check=False)] == [
             "passed",
             "remembered",
             "remembered",
@@ -230,7 +236,7 @@ def unrecordable(work):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-GRAPHED = {"kernels": KernelPolicy(), "graph_batch_sizes": (1, 2)}
+GRAPHED = {"kernels": KernelPolicy(), "cuda_graph_batch_sizes": (1, 2)}
 
 
 @pytest.mark.parametrize(
@@ -239,7 +245,7 @@ GRAPHED = {"kernels": KernelPolicy(), "graph_batch_sizes": (1, 2)}
 )
 def test_faulty_graphs_give_way_to_eager_steps(model, monkeypatch, recorder, reason):
     expected = answer(loaded(model, **GRAPHED))
-    monkeypatch.setattr(cuda_graphs, "recorder_for", lambda device: recorder)
+    monkeypatch.setattr(cuda_graphs, "capturer_for", lambda device: recorder)
     rank = loaded(model, **GRAPHED)
     assert answer(rank) == expected
     (fallback,) = rank.status().kernel_fallbacks
@@ -263,8 +269,8 @@ def test_rounding_in_a_deep_random_model_is_no_fault_of_a_graph(tmp_path, monkey
         return replay
 
     def fallbacks_with(recorder, **changes):
-        monkeypatch.setattr(cuda_graphs, "recorder_for", lambda device: recorder)
-        rank = loaded(tmp_path, **GRAPHED | {"graph_batch_sizes": (2,), "dtype": "bfloat16"} | changes)
+        monkeypatch.setattr(cuda_graphs, "capturer_for", lambda device: recorder)
+        rank = loaded(tmp_path, **GRAPHED | {"cuda_graph_batch_sizes": (2,), "dtype": "bfloat16"} | changes)
         rank.allocate()
         return rank.status().kernel_fallbacks
 
@@ -276,8 +282,8 @@ def test_rounding_in_a_deep_random_model_is_no_fault_of_a_graph(tmp_path, monkey
 
 def test_failed_symmetric_memory_is_listed_or_stops_the_launch(model):
     def start(on_mismatch):
-        rank = Rank(settings_for(model, **SMALL, kernels=KernelPolicy(on_mismatch=on_mismatch)), 0, CPU)
-        rank.mesh = replace(rank.mesh, symmetric_fault="a trial sum differs")
+        rank = Worker(settings_for(model, **SMALL, kernels=KernelPolicy(on_mismatch=on_mismatch)), 0, CPU)
+        rank.parallel_state = replace(rank.parallel_state, symmetric_fault="a trial sum differs")
         rank.load()
         return rank.status().kernel_fallbacks
 
@@ -289,14 +295,16 @@ def test_failed_symmetric_memory_is_listed_or_stops_the_launch(model):
 def start_with_faults_on_the_second_rank(index, port, model):
     torch.set_num_threads(1)
     fallbacks.MAX_SLOWDOWN, recordings = float("inf"), count()
-    settings = settings_for(model, **SMALL, kernels=AUTO, layout=Layout(2, 2), graph_batch_sizes=(1, 2))
+    settings = settings_for(
+        model, **SMALL, kernels=AUTO, parallel_config=ParallelConfig(2, 2), cuda_graph_batch_sizes=(1, 2)
+    )
     faults = {"experts": tiled(in_the_largest_tile), "row_norm": negated, "draw": ImportError("no libcuda")}
     sound = {"experts": tiled(lambda *_: False), "row_norm": honestly}
-    cuda_graphs.recorder_for = lambda device: (
+    cuda_graphs.capturer_for = lambda device: (
         lambda work: unrecordable(work) if index and next(recordings) else (work(), work)[1]
     )
     with planted(**faults if index else sound):
-        rank = Rank(settings, index, CPU)
+        rank = Worker(settings, index, CPU)
         rank.connect("127.0.0.1", port)
         rank.load()
         rank.allocate()
@@ -327,11 +335,11 @@ def test_all_ranks_fall_back_alike_for_one_ranks_faults(model):
 @pytest.mark.slow
 def test_at_k3s_size_small_fallbacks_are_priced_and_torchs_experts_are_refused(monkeypatch):
     monkeypatch.setattr(fallbacks, "count_steps", cache(fallbacks.count_steps))
-    sizes = {"max_num_tokens": 512, "max_seq_len": 131072, "graph_batch_sizes": (1,)}
-    settings = settings_for(K3_SHAPES, layout=Layout(16, 16), dtype="bfloat16", kernels=AUTO, **sizes)
+    sizes = {"max_num_tokens": 512, "max_seq_len": 131072, "cuda_graph_batch_sizes": (1,)}
+    settings = settings_for(K3_SHAPES, parallel_config=ParallelConfig(16, 16), dtype="bfloat16", kernels=AUTO, **sizes)
 
     def slowdown(*operators):
-        ledger = Fallbacks(settings, parallel_state.Mesh(settings.layout, 0, CPU))
+        ledger = Fallbacks(settings, parallel_state.ParallelState(settings.parallel_config, 0, CPU))
         for operator in operators:
             ledger.take(operator, "triton", "torch", "it differs", "kernels.backend=torch")
         return float(re.search(r"about ([\d.]+) times", ledger.taken[-1].cost)[1])

@@ -8,10 +8,10 @@ import torch
 
 from kimi_launch.kernels.mla.decode import flashinfer_install
 from kimi_launch.kernels.registry.support import KernelPolicy
-from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.model_config import read_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.startup.fallbacks import Fallbacks
 from kimi_launch.workers.startup.kernel_choice import KernelSelector
@@ -24,14 +24,14 @@ WHOLE = {"flashinfer-python": "0.7.8", "flashinfer-cubin": "0.7.8", "flashinfer-
 def tep16(mla_decode="auto", capability=B200, **changes):
     sizes = {"max_batch_size": 16, "max_num_tokens": 8192, "max_seq_len": 131072}
     settings = EngineSettings(
-        model=read_config(K3_SHAPES), checkpoint=None, layout=Layout(16, 16), dtype="bfloat16", **sizes
+        model=read_config(K3_SHAPES), checkpoint=None, parallel_config=ParallelConfig(16, 16), dtype="bfloat16", **sizes
     )
     return replace(settings, kernels=KernelPolicy("auto", mla_decode, capability), self_check=False, **changes)
 
 
 def rank_backends(settings):
-    mesh = Mesh(settings.layout, 0, torch.device("meta"))
-    selector = KernelSelector(settings, mesh, Fallbacks(settings, mesh), cache_dir=None)
+    parallel_state = ParallelState(settings.parallel_config, 0, torch.device("meta"))
+    selector = KernelSelector(settings, parallel_state, Fallbacks(settings, parallel_state), cache_dir=None)
     selector.select()
     return selector.backends
 
@@ -85,7 +85,11 @@ def test_a_whole_install_gives_the_tables_choice(install, caplog, changes, backe
 def test_without_flashinfer_auto_warns_and_a_named_kernel_is_refused(install, caplog, backend, machine, reason):
     install(*machine)
     # Under DEP trtllm-gen takes no 96 heads, so each case has one of FlashInfer's kernels to try.
-    only = {"fp8_cache": True} if backend == "trtllm-gen" else {"layout": Layout(16, 16, attention_dp=True)}
+    only = (
+        {"fp8_cache": True}
+        if backend == "trtllm-gen"
+        else {"parallel_config": ParallelConfig(16, 16, enable_attention_dp=True)}
+    )
     assert rank_backends(tep16(**only))["mla_decode"] == "triton"
     with pytest.raises(LaunchError, match=r"--set kernels\.mla_decode=triton") as refusal:
         rank_backends(tep16(backend))
@@ -102,7 +106,7 @@ def test_flashinfers_other_kernel_comes_before_ours(install):
 
 def test_a_rank_names_triton_when_its_shapes_would_all_go_there(install, caplog):
     install(WHOLE)
-    assert rank_backends(tep16("trtllm-gen", page_size=128))["mla_decode"] == "triton"
+    assert rank_backends(tep16("trtllm-gen", tokens_per_block=128))["mla_decode"] == "triton"
     assert caplog.messages == ["MLA decode runs on Triton: trtllm-gen takes pages of 32 or 64 tokens, not 128"]
 
 

@@ -15,11 +15,11 @@ from kimi_launch.kernels.moe.topk import Routing
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.suite import Kernels, load_kernels
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, KernelPolicy
-from kimi_launch.workers.distributed.parallel_state import Mesh
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.drafter_config import parse_drafter_config
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup.self_check import check, probe_steps
 from kimi_launch.workers.startup.self_check.arguments import named_tensors, twin_of
 from kimi_launch.workers.startup.self_check.check import examine_kernels
@@ -29,14 +29,19 @@ from tests.support.workers.engines import CAPABILITY, DEVICE, settings_for
 from tests.support.workers.planted_kernels import honestly
 
 TORCH = load_kernels(dict.fromkeys(OPERATORS, "torch"), DEVICE)
-EVERY_OPTION = {"dtype": "bfloat16", "draft_tokens": 3, "fp8_weights": True, "fp8_cache": True}
+EVERY_OPTION = {"dtype": "bfloat16", "max_draft_len": 3, "fp8_weights": True, "fp8_cache": True}
 SMALL = {"max_batch_size": 4, "max_num_tokens": 24, "max_seq_len": 64}
 
 
 def rig_with(kernels, model="mini-k3", **changes):
-    defaults = {"layout": Layout(2, 2, context_ranks=2), "kernels": KernelPolicy("triton", capability=CAPABILITY)}
+    defaults = {
+        "parallel_config": ParallelConfig(2, 2, dcp_size=2),
+        "kernels": KernelPolicy("triton", capability=CAPABILITY),
+    }
     settings = settings_for(model, **defaults | EVERY_OPTION | SMALL | changes)
-    return Rig(settings, Mesh(settings.layout, settings.layout.ranks - 1, DEVICE), kernels)
+    return ModelContext(
+        settings, ParallelState(settings.parallel_config, settings.parallel_config.world_size - 1, DEVICE), kernels
+    )
 
 
 def disguised(**variants):
@@ -49,8 +54,8 @@ def disguised(**variants):
     return replace(TORCH, **{operator: kernel(operator, variant) for operator, variant in variants.items()})
 
 
-def faults(rig):
-    return {finding.operator: finding.fault for finding in examine_kernels(rig) if finding.fault}
+def faults(ctx):
+    return {finding.operator: finding.fault for finding in examine_kernels(ctx) if finding.fault}
 
 
 def spoiling(spoil):
@@ -79,11 +84,15 @@ def test_torch_backends_cost_nothing(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [("mini-k3", Layout(4, 4, attention_dp=True)), ("mini-k3", Layout(4, 2, False, 4)), ("mini-linear", Layout(1, 1))],
+    [
+        ("mini-k3", ParallelConfig(4, 4, enable_attention_dp=True)),
+        ("mini-k3", ParallelConfig(4, 2, False, 4)),
+        ("mini-linear", ParallelConfig(1, 1)),
+    ],
 )
 def test_a_gpus_steps_run_in_every_layout_with_the_ranks_own_heads(monkeypatch, model, layout):
     monkeypatch.setattr(probe_steps, "_INTERPRETED", probe_steps._ON_GPU._replace(context=4100))
-    monkeypatch.setattr(probe_steps.Trial, "_interpreted_steps", probe_steps.Trial._compiled_steps)
+    monkeypatch.setattr(probe_steps.ProbeSteps, "_interpreted_steps", probe_steps.ProbeSteps._compiled_steps)
     config, seen = settings_for(model).model, set()
     drafter = parse_drafter_config(drafter_config(config))
 
@@ -92,9 +101,12 @@ def test_a_gpus_steps_run_in_every_layout_with_the_ranks_own_heads(monkeypatch, 
         return honest(**arguments)
 
     kernels = disguised(**dict.fromkeys(OPERATORS, honestly) | {"mla_decode": watched})
-    sizes = {"graph_batch_sizes": (1, 3), "max_num_tokens": 8, "max_expert_tokens": 16}
-    assert faults(rig_with(kernels, model, layout=layout, drafter=drafter, dtype="float32", **sizes)) == {}
-    assert seen == {layout.decode_heads(config.mla.heads), 3 * layout.decode_heads(drafter.mla.heads)}
+    sizes = {"cuda_graph_batch_sizes": (1, 3), "max_num_tokens": 8, "moe_max_num_tokens": 16}
+    assert faults(rig_with(kernels, model, parallel_config=layout, drafter=drafter, dtype="float32", **sizes)) == {}
+    assert seen == {
+        layout.decode_heads(config.mla.num_attention_heads),
+        3 * layout.decode_heads(drafter.mla.num_attention_heads),
+    }
 
 
 def _scale(tensor):
@@ -140,7 +152,7 @@ SUBTLE_FAULTS = [
         "short_conv": on_a_copy_of("window"),
         "residual_mix": on_a_copy_of("running"),
         "mla_store": on_a_copy_of("pages"),
-        "kda_prefill": changing("spans", lambda spans: replace(spans, checkpoints=())),
+        "kda_prefill": changing("spans", lambda spans: replace(spans, snapshots=())),
         "kda_verify": changing("records", twin_of),
         "kda_replay": changing("orders", _first_token_only),
         "mla_prefill": changing("row_scale", lambda _: None),
@@ -149,7 +161,9 @@ SUBTLE_FAULTS = [
         "draw": changing("limits", lambda _: None),
     },
     {
-        "kda_prefill": changing("spans", lambda spans: replace(spans, pasts=(1,) * len(spans.pasts))),  # a stale state
+        "kda_prefill": changing(
+            "spans", lambda spans: replace(spans, prefix_lens=(1,) * len(spans.prefix_lens))
+        ),  # a stale state
         "mla_prefill": changing("page_table", lambda table: table.sort().values),
         "mla_decode": changing("scale", lambda scale: scale * 1.25),
         "route": changing("rule", lambda rule: rule._replace(renormalize=not rule.renormalize)),
@@ -227,7 +241,7 @@ def wrong_when(condition):
 def test_faults_of_only_the_largest_step_and_of_only_a_long_past_are_caught():
     kernels = disguised(
         experts=wrong_when(lambda given: len(given["x"]) == 300),
-        mla_prefill=wrong_when(lambda given: max(given["spans"].pasts) >= MLA_PREFILL_ROWS),
+        mla_prefill=wrong_when(lambda given: max(given["spans"].prefix_lens) >= MLA_PREFILL_ROWS),
     )
     assert set(faults(rig_with(kernels, max_num_tokens=300, max_seq_len=20_000))) == {"experts", "mla_prefill"}
 

@@ -11,30 +11,41 @@ import pytest
 
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.registry.tuning import trying
-from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup.dummy_rank import few_layers
 from kimi_launch.workers.startup.warm_up import warm_up_plans
-from kimi_launch.workers.step import Admission, Prefill, StepPlan, Verify
+from kimi_launch.workers.step import NewRequestData, Prefill, SchedulerOutput, Verify
 from tests.support.golden import K3_SHAPES, ROOT
 from tests.support.gpu.meta import meta_rank
 from tests.support.gpu.triton_trace import recorded_launches
 from tests.support.workers.engines import settings_for
 
-SAMPLINGS = [Sampling(), Sampling(temperature=1.0), Sampling(temperature=0.5, top_k=5, frequency_penalty=1.0)]
+SAMPLINGS = [
+    SamplingParams(),
+    SamplingParams(temperature=1.0),
+    SamplingParams(temperature=0.5, top_k=5, frequency_penalty=1.0),
+]
 RECIPES = {
-    "TEP16 with DCP4 and DSpark": {"layout": Layout(16, 16, context_ranks=4), "fp8_cache": True, "dspark": True},
-    "DEP16 with FP8 weights": {"layout": Layout(16, 16, attention_dp=True), "fp8_weights": True},
+    "TEP16 with DCP4 and DSpark": {
+        "parallel_config": ParallelConfig(16, 16, dcp_size=4),
+        "fp8_cache": True,
+        "dspark": True,
+    },
+    "DEP16 with FP8 weights": {
+        "parallel_config": ParallelConfig(16, 16, enable_attention_dp=True),
+        "fp8_weights": True,
+    },
 }
 
 
 def k3_settings(dspark=False, **changes):
-    limits = {"max_batch_size": 24, "max_num_tokens": 3000, "max_seq_len": 50_000, "graph_batch_sizes": (3, 16)}
+    limits = {"max_batch_size": 24, "max_num_tokens": 3000, "max_seq_len": 50_000, "cuda_graph_batch_sizes": (3, 16)}
     drafter = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes")) if dspark else None
-    settings = settings_for(K3_SHAPES, dtype="bfloat16", draft_tokens=5, drafter=drafter, **limits | changes)
+    settings = settings_for(K3_SHAPES, dtype="bfloat16", max_draft_len=5, drafter=drafter, **limits | changes)
     settings = few_layers(replace(settings, kernels=KernelPolicy(capability=(10, 0))))
-    return replace(settings, model=replace(settings.model, residual_block=2))
+    return replace(settings, model=replace(settings.model, attn_res_block_size=2))
 
 
 def any_size(rng, largest):
@@ -43,25 +54,27 @@ def any_size(rng, largest):
 
 def random_plan(rng, settings):
     slots = list(range(1, 1 + any_size(rng, settings.max_batch_size)))
-    plan = StepPlan(admissions=[Admission(1, rng.choice(SAMPLINGS), [], [])], proposing=slots)
+    plan = SchedulerOutput(new_requests=[NewRequestData(1, rng.choice(SAMPLINGS), [], [])], proposing=slots)
     kinds = rng.choice(["d", "p", "v", "dv", "ddddp", "dvp"])
     for slot in slots:
-        past, kind = any_size(rng, settings.max_seq_len - settings.max_num_tokens), rng.choice(kinds)
+        prefix_len, kind = any_size(rng, settings.max_seq_len - settings.max_num_tokens), rng.choice(kinds)
         if kind == "p":
             tokens = [0] * any_size(rng, settings.max_num_tokens // len(slots))
             checkpoints = rng.choice([(), ((any_size(rng, len(tokens)), 25),)])
-            plan.prefills.append(Prefill(slot, rng.choice([0, past]), tokens, rng.random() < 0.7, [], checkpoints))
+            plan.prefills.append(
+                Prefill(slot, rng.choice([0, prefix_len]), tokens, rng.random() < 0.7, [], checkpoints)
+            )
         elif kind == "v":
-            plan.verifies.append(Verify(slot, past, [0] * rng.randint(2, 6), rng.choice([None, 25])))
+            plan.verifies.append(Verify(slot, prefix_len, [0] * rng.randint(2, 6), rng.choice([None, 25])))
         else:
             plan.decode_slots.append(slot)
-            plan.decode_positions.append(past)
+            plan.decode_positions.append(prefix_len)
             plan.decode_token_ids.append(0)
-    if settings.layout.replicas > 1:
+    if settings.parallel_config.dp_size > 1:
         plan.any_prefills = bool(plan.prefills) or rng.random() < 0.3
-        past_a_piece = settings.max_expert_tokens // 16 + any_size(rng, 16)
+        past_a_piece = settings.moe_max_num_tokens // 16 + any_size(rng, 16)
         busy = [rng.choice([past_a_piece, any_size(rng, settings.max_num_tokens)]) for _ in range(any_size(rng, 15))]
-        plan.rank_tokens = (plan.tokens, *busy, *[1] * 15)[:16] if plan.any_prefills else (plan.tokens,) * 16
+        plan.num_tokens_across_dp = (plan.tokens, *busy, *[1] * 15)[:16] if plan.any_prefills else (plan.tokens,) * 16
     return plan
 
 
@@ -84,8 +97,8 @@ def variants_missed(name):
         launched = runner.launch(plan)
         runner.keep(launched, [run.token_ids for run in launched.plan.verifies])
         emitted = launched.plan.emitted([0] * len(plan.sampled_rows()[0]))
-        if runner.drafter and (anchors := runner.anchors(launched.plan, emitted)):
-            runner.drafter.launch(anchors)
+        if runner.proposer and (anchors := runner.anchors(launched.plan, emitted)):
+            runner.proposer.launch(anchors)
 
     settings, rng = k3_settings(**RECIPES[name]), random.Random(0)
     with meta_rank(settings, pages=64) as (runner, _, _):

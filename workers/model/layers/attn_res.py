@@ -19,9 +19,9 @@ class BlockInput:
 class ResidualStream:
     """One forward pass's running sum. It borrows the model's bank, [rows, max tokens, hidden]."""
 
-    def __init__(self, embeddings: Tensor, bank: Tensor, kernel: ResidualMix, eps: float) -> None:
+    def __init__(self, embeddings: Tensor, block_residuals: Tensor, kernel: ResidualMix, eps: float) -> None:
         self.running = embeddings
-        self._bank = bank[:, : len(embeddings)]
+        self._block_residuals = block_residuals[:, : len(embeddings)]
         self._rows = 0
         self._update: Tensor | None = None
         self._kernel = kernel
@@ -29,7 +29,7 @@ class ResidualStream:
 
     @property
     def snapshots(self) -> Tensor:
-        return self._bank[: self._rows]
+        return self._block_residuals[: self._rows]
 
     def add(self, update: Tensor) -> None:
         """Add a block's output. The addition itself is fused into the next `read`."""
@@ -49,7 +49,7 @@ class ResidualStream:
 
     def snapshot(self) -> None:
         """Move the running sum into the bank and start a new one. Call this after a `read`."""
-        self._bank[self._rows] = self.running
+        self._block_residuals[self._rows] = self.running
         self._rows += 1
         self.running.zero_()
 

@@ -5,34 +5,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_launch.kernels.dense.linear import Dense
-from kimi_launch.kernels.sampling import Limits, Noise, winners
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.kernels.sampling import Noise, TopKTopP, unpack_argmax
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import Weights
 
 
-class VocabularyShare:
+class VocabShard:
     """The token ids that this rank scores. All shares have one width, so the last may end in padding."""
 
-    def __init__(self, rig: Rig) -> None:
-        self.replica = rig.mesh.replica
-        self.size = rig.config.vocab
+    def __init__(self, ctx: ModelContext) -> None:
+        self.replica = ctx.parallel_state.attn_tp_group
+        self.size = ctx.config.vocab_size
         self.width = -(-self.size // self.replica.size)
         self.first = self.replica.rank * self.width
         self.ids = slice(min(self.first, self.size), min(self.first + self.width, self.size))
         self.columns = slice(self.ids.stop - self.ids.start)  # those of the logits that are not padding
-        self._draw = rig.kernels.draw
+        self._draw = ctx.kernels.draw
 
-    def pick(self, scores: Tensor, noise: Noise | None, limits: Limits | None, *, failed: int) -> Tensor:
+    def pick(self, scores: Tensor, noise: Noise | None, limits: TopKTopP | None, *, failed: int) -> Tensor:
         """Each row's token over all the shares, the same on every rank. Only `limits` need the scores gathered."""
         if limits is None:
-            return winners(self.replica.all_gather(self._draw(scores, self.first, noise)), failed)
+            return unpack_argmax(self.replica.all_gather(self._draw(scores, self.first, noise)), failed)
         whole = self.replica.all_gather(scores).transpose(0, 1).flatten(1)
-        return winners(self._draw(whole, 0, noise, limits)[None], failed)
+        return unpack_argmax(self._draw(whole, 0, noise, limits)[None], failed)
 
 
-class Vocabulary:
-    def __init__(self, rig: Rig, weights: Weights) -> None:
-        self.share = VocabularyShare(rig)
+class VocabParallelEmbedding:
+    def __init__(self, ctx: ModelContext, weights: Weights) -> None:
+        self.share = VocabShard(ctx)
         self.embedding = weights["embed"]
         self.lm_head = Dense(weights["lm_head"])
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.dense.fp8_linear import Fp8Linear
 from kimi_launch.kernels.dense.linear import Dense
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import Weights
 
 
@@ -29,11 +29,11 @@ class Fp8Projection:
         return self.kernel(x, self.values, self.scales, add, out)
 
 
-def projection(rig: Rig, weights: Weights, name: str) -> Projection:
+def projection(ctx: ModelContext, weights: Weights, name: str) -> Projection:
     if (scales := weights.row_scales(name)) is not None:
-        return Fp8Projection(rig.kernels.fp8_linear, weights[name], scales)
+        return Fp8Projection(ctx.kernels.fp8_linear, weights[name], scales)
     return Dense(weights[name])
 
 
-def optional_projection(rig: Rig, weights: Weights, name: str) -> Projection | None:
-    return None if weights.get(name) is None else projection(rig, weights, name)
+def optional_projection(ctx: ModelContext, weights: Weights, name: str) -> Projection | None:
+    return None if weights.get(name) is None else projection(ctx, weights, name)

@@ -8,19 +8,19 @@ from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.fused_moe.cpu_panels import arrange_in_panels
 from kimi_launch.kernels.moe.topk import Routing, RoutingRule
 from kimi_launch.workers.distributed.moe_dispatch import run_on_expert_ranks
-from kimi_launch.workers.model.context import Rig
-from kimi_launch.workers.model.forward_batch import Batch
+from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.model.forward_batch import ForwardBatch
 from kimi_launch.workers.model.layers.linear import optional_projection
 from kimi_launch.workers.model.weights import Weights
 
 
-class Router:
+class MoEGate:
     """Works in FP32 throughout: BF16 flips close choices, and layouts then disagree."""
 
-    def __init__(self, rig: Rig, weights: Weights) -> None:
-        shape = rig.config.moe
-        self.kernel = rig.kernels.route
-        self.rule = RoutingRule(shape.chosen, shape.renormalize, shape.scaling)
+    def __init__(self, ctx: ModelContext, weights: Weights) -> None:
+        shape = ctx.config.moe
+        self.kernel = ctx.kernels.route
+        self.rule = RoutingRule(shape.num_experts_per_token, shape.moe_renormalize, shape.routed_scaling_factor)
         self.matrix = Dense(weights["router"])
         self.bias = weights["router_bias"]
 
@@ -31,14 +31,14 @@ class Router:
 class LocalExperts:
     """The routed experts that this rank holds."""
 
-    def __init__(self, rig: Rig, weights: Weights) -> None:
-        self.kernel = rig.kernels.experts
-        self.activation = Activation(rig.config.situ_caps)
-        self.held = rig.mesh.layout.experts_of(rig.mesh.rank, rig.config.moe.experts)
-        self.max_tokens = rig.settings.max_expert_tokens
+    def __init__(self, ctx: ModelContext, weights: Weights) -> None:
+        self.kernel = ctx.kernels.experts
+        self.activation = Activation(ctx.config.situ_caps)
+        self.held = ctx.parallel_state.parallel_config.experts_of(ctx.parallel_state.rank, ctx.config.moe.num_experts)
+        self.max_tokens = ctx.settings.moe_max_num_tokens
         self.gate_up = ExpertMatrices(weights["gate_up"], weights.get("gate_up_scales"))
         self.down = ExpertMatrices(weights["down"], weights.get("down_scales"))
-        if rig.settings.kernels.backends()["experts"] == "torch":
+        if ctx.settings.kernels.backends()["experts"] == "torch":
             arrange_in_panels(self.gate_up, self.down)
 
     def __call__(self, x: Tensor, routing: Routing, out: Tensor | None = None) -> Tensor:
@@ -54,21 +54,21 @@ class LocalExperts:
         return out
 
 
-class MixtureOfExperts:
-    def __init__(self, rig: Rig, weights: Weights) -> None:
-        self.mesh = rig.mesh
-        self.kernels = rig.kernels
-        self.eps = rig.config.eps
-        self.router = Router(rig, weights)
-        self.experts = LocalExperts(rig, weights.under("experts"))
-        self.latent = rig.config.moe.latent or 0
-        self.in_proj = optional_projection(rig, weights, "in_proj")
-        self.shared_down = optional_projection(rig, weights, "shared_down")
+class KimiMoE:
+    def __init__(self, ctx: ModelContext, weights: Weights) -> None:
+        self.parallel_state = ctx.parallel_state
+        self.kernels = ctx.kernels
+        self.eps = ctx.config.rms_norm_eps
+        self.router = MoEGate(ctx, weights)
+        self.experts = LocalExperts(ctx, weights.under("experts"))
+        self.latent = ctx.config.moe.routed_expert_hidden_size or 0
+        self.in_proj = optional_projection(ctx, weights, "in_proj")
+        self.shared_down = optional_projection(ctx, weights, "shared_down")
         self.latent_norm = weights.get("latent_norm")
-        self.latent_up = optional_projection(rig, weights, "latent_up")
+        self.latent_up = optional_projection(ctx, weights, "latent_up")
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        replica, latent = self.mesh.replica, self.latent
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        replica, latent = self.parallel_state.attn_tp_group, self.latent
         projected = self.in_proj(x) if self.in_proj else x
         if self.latent_up is None:
             routed = self._routed(x, x, batch, out=replica.staging(x))
@@ -89,12 +89,12 @@ class MixtureOfExperts:
             routed, shared = replica.all_reduce(both).split([latent, x.shape[1]], dim=1)
         return self.latent_up(self._normed(routed), add=shared, out=shared)
 
-    def _routed(self, x: Tensor, inputs: Tensor, batch: Batch, out: Tensor | None = None) -> Tensor:
+    def _routed(self, x: Tensor, inputs: Tensor, batch: ForwardBatch, out: Tensor | None = None) -> Tensor:
         """The experts that `x` chooses, on `inputs`. Under TEP the sum is partial, and may go to `out`."""
-        if self.mesh.layout.replicas == 1:
+        if self.parallel_state.parallel_config.dp_size == 1:
             return self.experts(inputs, self.router(x, self.experts.held), out)
-        world, limit = self.mesh.world, self.experts.max_tokens
-        return run_on_expert_ranks(world, self.experts, inputs, self.router(x), batch.rank_tokens, limit)
+        world, limit = self.parallel_state.world_group, self.experts.max_tokens
+        return run_on_expert_ranks(world, self.experts, inputs, self.router(x), batch.num_tokens_across_dp, limit)
 
     def _shared(self, gate_up: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         assert self.shared_down is not None

@@ -10,18 +10,18 @@ from kimi_launch.workers.spec.drafter_config import DrafterConfig, Yarn
 
 class Rope:
     def __init__(self, config: DrafterConfig, device: torch.device) -> None:
-        yarn, width = config.rope, config.mla.rope_dim
+        yarn, width = config.rope, config.mla.qk_rope_head_dim
         pairs = torch.arange(width // 2, dtype=torch.float64)
         # Pairs that turn often within the trained length keep their speed, and slow ones are stretched in full.
         first = max(math.floor(_pair_that_turns(yarn.beta_fast, yarn, width)), 0)
         last = min(math.ceil(_pair_that_turns(yarn.beta_slow, yarn, width)), width - 1)
         stretch = ((pairs - first) / max(last - first, 1e-3)).clamp(0, 1)
-        frequencies = yarn.theta ** (-2 * pairs / width) * (1 - stretch + stretch / yarn.factor)
+        frequencies = yarn.rope_theta ** (-2 * pairs / width) * (1 - stretch + stretch / yarn.factor)
         self.score_factor = _growth(yarn, yarn.mscale_all_dim) ** 2
         self._frequencies = frequencies.float().to(device)
         magnitude = _growth(yarn, yarn.mscale) / _growth(yarn, yarn.mscale_all_dim)
         self._magnitude = torch.full((), magnitude, device=device)
-        self._last_position = config.max_positions - 1
+        self._last_position = config.max_position_embeddings - 1
 
     def turns(self, positions: Tensor) -> Tensor:
         """Complex [tokens, pairs]."""
@@ -35,7 +35,11 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
 
 
 def _pair_that_turns(times: float, yarn: Yarn, width: int) -> float:
-    return width * math.log(yarn.original_positions / (2 * math.pi * times)) / (2 * math.log(yarn.theta))
+    return (
+        width
+        * math.log(yarn.original_max_position_embeddings / (2 * math.pi * times))
+        / (2 * math.log(yarn.rope_theta))
+    )
 
 
 def _growth(yarn: Yarn, weight: float) -> float:

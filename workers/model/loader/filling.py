@@ -6,7 +6,7 @@ import torch
 
 from kimi_launch.workers.model.loader.plan import Span
 from kimi_launch.workers.model.loader.quantising import fill_in_fp8
-from kimi_launch.workers.model.weights import Share
+from kimi_launch.workers.model.weights import WeightShard
 from kimi_launch.workers.spec.weights.checkpoint import Entry
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U8": torch.uint8}
@@ -15,7 +15,7 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "
 class Filler:
     """It takes whole rows even for a share of the columns, whose runs are too short to be read one by one."""
 
-    def __init__(self, share: Share, entry: Entry) -> None:
+    def __init__(self, share: WeightShard, entry: Entry) -> None:
         self._share, self._dtype = share, _DTYPES[entry.dtype]
         self._shape = tuple(bound.stop - bound.start for bound in share.bounds)  # without padding
         self._row_bytes = math.prod(share.stored.shape[1:]) * self._dtype.itemsize

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from kimi_launch.workers.distributed.group import Group
-from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.loader.filling import Filler
 from kimi_launch.workers.model.loader.node import join_node
 from kimi_launch.workers.model.loader.plan import Needs, ReadPlan, Span, merge_spans
 from kimi_launch.workers.model.loader.shard import drop_from_page_cache
 from kimi_launch.workers.model.loader.staging import stream
-from kimi_launch.workers.model.weights import Share, Weights
+from kimi_launch.workers.model.weights import Weights, WeightShard
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.sizing import load_block_bytes
 from kimi_launch.workers.spec.weights.checkpoint import (
@@ -32,10 +32,12 @@ Progress = Callable[[int], None]  # told each further number of bytes that are i
 _HEADER_READERS = 8
 
 
-def load_checkpoint(weights: Weights, folder: Path, layers: int, progress: Progress, mesh: Mesh | None = None) -> None:
-    """All ranks of `mesh` call this at once. Without one, the rank reads for itself."""
+def load_checkpoint(
+    weights: Weights, folder: Path, layers: int, progress: Progress, parallel_state: ParallelState | None = None
+) -> None:
+    """All ranks of `parallel_state` call this at once. Without one, the rank reads for itself."""
     device = next(iter(weights.tensors.values())).device
-    with _collector_paused(), join_node(mesh.host if mesh else Group()) as node:
+    with _collector_paused(), join_node(parallel_state.cpu_group if parallel_state else Group()) as node:
         with node.step():
             paths, shares = shard_paths(folder, layers), list(weights.shares())
             scale_names = {name for scale, _ in weights.scales() for name in (scale.name, *scale.other_names)}
@@ -54,7 +56,7 @@ def load_checkpoint(weights: Weights, folder: Path, layers: int, progress: Progr
         stream(node, plan, device, partial(_fill_from_window, unfilled, progress))
 
 
-def make_fillers(shares: Iterable[Share], entries: Mapping[str, Entry]) -> list[Filler]:
+def make_fillers(shares: Iterable[WeightShard], entries: Mapping[str, Entry]) -> list[Filler]:
     fillers = []
     for share in shares:
         if fault := tensor_fault(share.name, share.stored, entries.get(share.name)):

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kimi_launch.workers.model.weights import Share
+from kimi_launch.workers.model.weights import WeightShard
 from kimi_launch.workers.spec.errors import LaunchError
 
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _LEAST_SCALE = torch.finfo(torch.float32).tiny  # so that a row of zeros is not divided by zero
 
 
-def fill_in_fp8(share: Share, scales: Tensor, read_rows: Callable[[slice], Tensor]) -> None:
+def fill_in_fp8(share: WeightShard, scales: Tensor, read_rows: Callable[[slice], Tensor]) -> None:
     """`read_rows` gives the stored matrix's whole rows: a scale of a rank's columns would vary with the layout."""
     (rows, columns), step = share.bounds, share.stored.slab_rows
     share.target.zero_()

@@ -17,17 +17,17 @@ from torch import Tensor
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
 from kimi_launch.workers.model.loader import Progress
 from kimi_launch.workers.model.loader.quantising import fill_in_fp8
-from kimi_launch.workers.model.weights import Share, Weights, torch_dtype
+from kimi_launch.workers.model.weights import Weights, WeightShard, torch_dtype
 from kimi_launch.workers.spec.model_config import parse_config
 from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
-from kimi_launch.workers.spec.weights.tensors import Stored
+from kimi_launch.workers.spec.weights.tensors import CheckpointTensor
 
 _MXFP4_RMS = 2.9  # of the 16 values that a nibble can mean
 _BLOCK_OUTPUTS = (".o_proj.weight", ".down_proj.weight", ".w2.weight", ".routed_expert_up_proj.weight")
 
 
-def random_tensor(name: str, stored: Stored, device: torch.device) -> Tensor:
+def random_tensor(name: str, stored: CheckpointTensor, device: torch.device) -> Tensor:
     """Scaled so that activations keep their size from layer to layer."""
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     values = torch.empty(stored.stored_shape, dtype=torch_dtype(stored.dtype), device=device)
@@ -52,7 +52,7 @@ def fill_randomly(weights: Weights, progress: Progress) -> None:
         progress(target.fill_(1.0).nbytes)
 
 
-def _fill_share(share: Share) -> None:
+def _fill_share(share: WeightShard) -> None:
     whole = random_tensor(share.name, share.stored, share.target.device)
     if share.row_scales is None:
         share.fill((whole.flatten() if share.stored.published_shape else whole)[share.bounds])
@@ -74,7 +74,7 @@ def write_random_checkpoint(config: Mapping[str, Any], folder: Path, *, calm: bo
         for name, stored in weight.stored_tensors()
     }
     if calm:
-        damping = len(model.layers) ** -0.5
+        damping = len(model.layer_types) ** -0.5
         tensors |= {name: weight * damping for name, weight in tensors.items() if name.endswith(_BLOCK_OUTPUTS)}
         tensors |= {name: 2.0 * bias.argsort() for name, bias in tensors.items() if name.endswith("correction_bias")}
     folder.mkdir(parents=True, exist_ok=True)

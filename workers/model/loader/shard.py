@@ -11,7 +11,7 @@ from kimi_launch.workers.model.loader.plan import whole_pages
 from kimi_launch.workers.spec.errors import LaunchError
 
 
-class Shard:
+class ShardFile:
     """An open shard, which several threads may read at once. It uses O_DIRECT until the file system refuses that."""
 
     def __init__(self, path: Path) -> None:

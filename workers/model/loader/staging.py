@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kimi_launch.workers.model.loader.node import Node
 from kimi_launch.workers.model.loader.plan import ReadPlan, whole_pages
-from kimi_launch.workers.model.loader.shard import Shard
+from kimi_launch.workers.model.loader.shard import ShardFile
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.sizing import LOAD_WINDOWS
 
@@ -31,7 +31,7 @@ class Ring:
         os.ftruncate(node.memory, size)
         self.memory = memoryview(mmap.mmap(node.memory, size))  # it is unmapped when the last view goes
         self._readers = ThreadPoolExecutor(LOAD_WINDOWS, "shard-reader")
-        self._shards: dict[Path, Shard] = {}
+        self._shards: dict[Path, ShardFile] = {}
         self._in_flight: dict[int, list[Future[None]]] = {}  # by window
 
     def start_reading(self, window: int) -> None:
@@ -39,7 +39,7 @@ class Ring:
         self._in_flight[window] = []
         for read in self._plan.reads(window * self._group.size + self._group.rank):
             if read.path not in self._shards:
-                self._shards[read.path] = Shard(read.path)
+                self._shards[read.path] = ShardFile(read.path)
             start = read.position % len(self.memory)
             pages = self.memory[start : start + whole_pages(read.size)]
             future = self._readers.submit(self._shards[read.path].read_into, pages, read.offset, read.size)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.workers.messages import Logprobs
-from kimi_launch.workers.model.layers.embedding import VocabularyShare
+from kimi_launch.workers.model.layers.embedding import VocabShard
 
 
 class Scores(NamedTuple):
@@ -21,7 +21,7 @@ class Scores(NamedTuple):
         return [Logprobs(chosen, list(zip(ids[:n], values[:n], strict=True))) for chosen, ids, values, n in rows]
 
 
-def score(share: VocabularyShare, logits: Tensor, token_ids: Tensor, alternatives: int) -> Scores:
+def score(share: VocabShard, logits: Tensor, token_ids: Tensor, alternatives: int) -> Scores:
     """The ranks exchange only their shares' sums and best tokens."""
     column = (token_ids - share.first)[:, None]
     here = column.clamp(0, share.width - 1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload
-from kimi_launch.workers.messages import Sampling
+from kimi_launch.workers.messages import SamplingParams
 
 
 class Penalties:
@@ -27,7 +27,7 @@ class Penalties:
         _add_ones(self._output_counts, self._indices(slots), token_ids)
 
     def apply(
-        self, scores: Tensor, slots: Sequence[int], rows: Sequence[Sampling], drafts: Sequence[list[int]]
+        self, scores: Tensor, slots: Sequence[int], rows: Sequence[SamplingParams], drafts: Sequence[list[int]]
     ) -> Tensor:
         """To this rank's columns. Repetition counts the prompt too; presence and frequency count the output alone.
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload, upload_together
-from kimi_launch.kernels.sampling import Limits, Noise
+from kimi_launch.kernels.sampling import Noise, TopKTopP
 from kimi_launch.kernels.sampling.noise import noise_keys, stream_of
-from kimi_launch.workers.messages import Sampling
-from kimi_launch.workers.model.context import Rig
-from kimi_launch.workers.model.layers.embedding import VocabularyShare
+from kimi_launch.workers.messages import SamplingParams
+from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.model.layers.embedding import VocabShard
 from kimi_launch.workers.runner.sampling.penalties import Penalties
-from kimi_launch.workers.step import NOT_FINITE, Admission
+from kimi_launch.workers.step import NOT_FINITE, NewRequestData
 
 # A slot's settings as one record, so that a step picks those of all its rows at once.
 _SLOT = np.dtype(
@@ -34,14 +34,14 @@ _SLOT = np.dtype(
 class Sampler:
     """Holds each slot's settings. Which stages run is decided on the host, by those."""
 
-    def __init__(self, rig: Rig) -> None:
-        slots, self._device = rig.settings.max_batch_size, rig.mesh.device
-        self.share = VocabularyShare(rig)
-        self._settings = [Sampling()] * (1 + slots)
-        self._slots = np.full(1 + slots, self._record(Sampling()))
+    def __init__(self, ctx: ModelContext) -> None:
+        slots, self._device = ctx.settings.max_batch_size, ctx.parallel_state.device
+        self.share = VocabShard(ctx)
+        self._settings = [SamplingParams()] * (1 + slots)
+        self._slots = np.full(1 + slots, self._record(SamplingParams()))
         self._penalties = Penalties(slots, self.share.size, self.share.ids, self._device)
 
-    def admit(self, admission: Admission) -> None:
+    def admit(self, admission: NewRequestData) -> None:
         self._settings[admission.slot] = admission.sampling
         self._slots[admission.slot] = self._record(admission.sampling)
         if admission.sampling.penalised:
@@ -93,7 +93,7 @@ class Sampler:
         if self._settings[slot].penalised and NOT_FINITE not in token_ids:
             self._penalties.count([slot] * len(token_ids), self._indices(token_ids))
 
-    def _record(self, sampling: Sampling) -> np.ndarray:
+    def _record(self, sampling: SamplingParams) -> np.ndarray:
         top_k, top_p = min(sampling.top_k or self.share.size, self.share.size), sampling.top_p
         if not sampling.temperature:  # the likeliest token is within any limit
             top_k, top_p = self.share.size, 1.0
@@ -102,15 +102,15 @@ class Sampler:
         alternatives = -1 if sampling.logprobs is None else sampling.logprobs
         return np.array((stream, sampling.temperature, top_k, top_p, limited, adjusted, alternatives), _SLOT)
 
-    def _draw_settings(self, slots: np.ndarray, positions: np.ndarray) -> tuple[Noise | None, Limits | None]:
+    def _draw_settings(self, slots: np.ndarray, positions: np.ndarray) -> tuple[Noise | None, TopKTopP | None]:
         if not self._slots["temperature"][slots].any():
             return None, None
         limited = self._slots["limited"][slots].any()
-        limits = [self._slots[name][slots] for name in Limits._fields] if limited else []
+        limits = [self._slots[name][slots] for name in TopKTopP._fields] if limited else []
         temperature, keys, *uploaded = upload_together([*self.noise(slots, positions), *limits], self._device)
-        return Noise(temperature, keys), Limits(*uploaded) if limited else None
+        return Noise(temperature, keys), TopKTopP(*uploaded) if limited else None
 
-    def _add_biases(self, scores: Tensor, rows: Mapping[int, Sampling]) -> None:
+    def _add_biases(self, scores: Tensor, rows: Mapping[int, SamplingParams]) -> None:
         ids = self.share.ids
         biases = [
             (row, token_id - ids.start, amount)

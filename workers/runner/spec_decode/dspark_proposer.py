@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload_together
 from kimi_launch.kernels.sampling import Noise
-from kimi_launch.workers.model.dspark import Context, DSpark
+from kimi_launch.workers.model.dspark import DraftKV, DSpark
 from kimi_launch.workers.model.forward_batch import LayerArrays
 from kimi_launch.workers.runner.cuda_graphs import Graph, padded_size
 from kimi_launch.workers.runner.page_tables import PageTables
@@ -32,17 +32,17 @@ class Anchor(NamedTuple):
 _PADDING = Anchor(RESERVED, 1, 0)
 
 
-class Drafter:
+class DSparkProposer:
     def __init__(self, model: DSpark, tables: PageTables, arrays: LayerArrays, sampler: Sampler) -> None:
         self._model, self._tables, self._arrays, self._sampler = model, tables, arrays, sampler
-        self._settings, self._device = model.rig.settings, model.rig.mesh.device
-        self._window = model.config.mla.window
+        self._settings, self._device = model.ctx.settings, model.ctx.parallel_state.device
+        self._window = model.config.mla.sliding_window
         self._deferred: list[tuple[Tensor, Tensor, Tensor]] = []
         self._deferred_rows = 0
-        longest = self._window + self._settings.page_size if self._window else self._settings.max_seq_len
+        longest = self._window + self._settings.tokens_per_block if self._window else self._settings.max_seq_len
         self.graphs = {
             size: Graph(partial(self._draft, longest, True), self.padded_arrays([], size), self._device)
-            for size in reversed(self._settings.graph_batch_sizes)
+            for size in reversed(self._settings.cuda_graph_batch_sizes)
         }
 
     def note(self, tapped: Tensor, positions: Tensor, places: Tensor) -> None:
@@ -59,7 +59,7 @@ class Drafter:
             tapped, positions, places = (
                 deferred[0] if len(deferred) == 1 else map(torch.cat, zip(*deferred, strict=True))
             )
-            self._model.remember(tapped, positions, places, self._arrays)
+            self._model.write_context_kv(tapped, positions, places, self._arrays)
             self._deferred, self._deferred_rows = [], 0
 
     def propose(self, anchors: Sequence[Anchor]) -> dict[int, list[int]]:
@@ -73,7 +73,7 @@ class Drafter:
     def launch(self, anchors: Sequence[Anchor]) -> Tensor:
         """FP64 [anchors, 2, K]: the drafts, and the chance of each. Nothing is read from the device."""
         self.write_rows()
-        size = padded_size(self._settings, self._settings.graph_batch_sizes, len(anchors))
+        size = padded_size(self._settings, self._settings.cuda_graph_batch_sizes, len(anchors))
         arrays = self.padded_arrays(anchors, size or len(anchors))
         if size:
             self.graphs[size].inputs.fill(arrays)
@@ -83,9 +83,9 @@ class Drafter:
 
     def padded_arrays(self, anchors: Sequence[Anchor], size: int) -> list[np.ndarray]:
         slots, starts, token_ids = np.array([*anchors, *[_PADDING] * (size - len(anchors))], np.int32).T.copy()
-        block = np.full((size, self._settings.draft_tokens), self._model.config.mask_id, np.int64)
+        block = np.full((size, self._settings.max_draft_len), self._model.config.mask_token_id, np.int64)
         block[:, 0] = token_ids
-        positions = starts[:, None] + np.arange(self._settings.draft_tokens)
+        positions = starts[:, None] + np.arange(self._settings.max_draft_len)
         # The target's own noise, so that two close distributions draw the same token.
         noise = self._sampler.noise(slots, positions.T.copy())
         return [block, positions, slots, *self._tables.window(slots, starts, self._window), *noise]
@@ -94,5 +94,5 @@ class Drafter:
         block, positions, slots, first_entries, lengths, temperatures, keys = inputs
         table = self._tables.table(slots, longest, first_entries if self._window else None)
         noise = [Noise(temperatures, row) if noisy else None for row in keys]
-        drafts, chances = self._model.draft(block, positions, Context(self._arrays, table, lengths), noise)
+        drafts, chances = self._model.draft(block, positions, DraftKV(self._arrays, table, lengths), noise)
         return torch.stack([drafts.double(), chances.double()], dim=1)

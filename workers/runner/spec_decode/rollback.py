@@ -6,15 +6,15 @@ import torch
 
 from kimi_launch.kernels.common.runs import Records
 from kimi_launch.kernels.common.upload import upload
-from kimi_launch.workers.model.context import Rig
-from kimi_launch.workers.runner.kv_tensors import Pools
+from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.step import Verify
 
 
 class Rollback:
-    def __init__(self, rig: Rig, pools: Pools) -> None:
-        self._replay = rig.kernels.kda_replay
-        self._page_size = rig.settings.page_size
+    def __init__(self, ctx: ModelContext, pools: KVCacheTensors) -> None:
+        self._replay = ctx.kernels.kda_replay
+        self._tokens_per_block = ctx.settings.tokens_per_block
         self._pools = pools
 
     def keep(self, verifies: Sequence[Verify], kept: Sequence[int]) -> None:
@@ -22,9 +22,9 @@ class Rollback:
         checkpoints, commits = [], []
         for run, (verify, tokens) in enumerate(zip(verifies, kept, strict=True)):
             commits.append((run, tokens, verify.slot, verify.slot))
-            to_boundary = tokens - (verify.past + tokens) % self._page_size
-            if verify.checkpoint_slot is not None and to_boundary > 0:
-                checkpoints.append((run, to_boundary, verify.slot, verify.checkpoint_slot))
+            to_boundary = tokens - (verify.prefix_len + tokens) % self._tokens_per_block
+            if verify.snapshot_slot is not None and to_boundary > 0:
+                checkpoints.append((run, to_boundary, verify.slot, verify.snapshot_slot))
         for orders in (checkpoints, commits):  # in this order, since both start from the old state
             if orders and self._pools.states:
                 window, state = self._pools.states

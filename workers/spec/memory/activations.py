@@ -26,19 +26,19 @@ TORCH_DRAW_BYTES = 56  # those, 64-bit noise and a sort
 def step_bytes(settings: EngineSettings, tokens: int) -> int:
     """The peak of a step of `tokens`, beyond the snapshot bank."""
     model, item = settings.model, DTYPE_BYTES[settings.dtype]
-    stream = 4 * tokens * model.hidden * item  # the running sum, a block's input, and two blocks' outputs
+    stream = 4 * tokens * model.hidden_size * item  # the running sum, a block's input, and two blocks' outputs
     blocks = [
         _attention_bytes(settings, tokens) + attention_workspace_bytes(settings, tokens),
-        _feed_forward_bytes(settings, tokens, model.dense_width if model.dense_layers else 0),
+        _feed_forward_bytes(settings, tokens, model.intermediate_size if model.first_k_dense_replace else 0),
         _moe_bytes(settings, tokens),
         _sampling_bytes(settings, _decode_rows(settings, tokens)),
         SCORED_ROWS * _vocabulary_share(settings) * SCORING_BYTES,
     ]
     if settings.kernels.default_backend == "torch":
-        blocks.append((model.bank_rows + 3) * tokens * model.hidden * (item + 4))  # the mix, unfused
+        blocks.append((model.num_block_residuals + 3) * tokens * model.hidden_size * (item + 4))  # the mix, unfused
     if settings.drafter:
-        stream += (tokens + MAX_DEFERRED_ROWS) * model.hidden * item  # the taps' sum, and earlier steps' sums
-        blocks.append(2 * (tokens + MAX_DEFERRED_ROWS) * model.hidden * max(item, 4))  # a tap, or those sums' norm
+        stream += (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * item  # the taps' sum, and earlier steps' sums
+        blocks.append(2 * (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * max(item, 4))  # a tap, or those sums' norm
         blocks.append(_drafting_bytes(settings, settings.drafter, min(tokens, settings.max_batch_size)))
     return int(FRAGMENTATION * (stream + max(blocks)))
 
@@ -47,21 +47,25 @@ def image_step_bytes(settings: EngineSettings) -> int:
     """What the largest image adds to the fullest step's peak. The tower ends before the first layer starts."""
     if (vision := settings.model.vision) is None:
         return 0
-    item, hidden, tokens = DTYPE_BYTES[settings.dtype], settings.model.hidden, settings.max_num_tokens
+    item, hidden, tokens = DTYPE_BYTES[settings.dtype], settings.model.hidden_size, settings.max_num_tokens
     patches, patch_values = image_rows(settings) * vision.merged_patches, 3 * vision.patch_size**2
     piece = min(patches, TOWER_PIECE_PATCHES)
-    throughout = patches * (patch_values + vision.hidden * item + vision.qkv_width // vision.heads * 4)
-    embedding = patches * (patch_values + 2 * vision.hidden * 4)
-    attention = patches * (4 * vision.qkv_width * item + 4 * vision.heads)
-    widest = max(vision.qkv_width * (3 * item + 16), 2 * vision.mlp_width * item, 12 * patch_values, 4 * hidden)
-    tower = throughout + max(embedding, attention) + piece * (widest + 12 * vision.hidden)
+    throughout = patches * (
+        patch_values + vision.vt_hidden_size * item + vision.qkv_hidden_size // vision.vt_num_attention_heads * 4
+    )
+    embedding = patches * (patch_values + 2 * vision.vt_hidden_size * 4)
+    attention = patches * (4 * vision.qkv_hidden_size * item + 4 * vision.vt_num_attention_heads)
+    widest = max(
+        vision.qkv_hidden_size * (3 * item + 16), 2 * vision.vt_intermediate_size * item, 12 * patch_values, 4 * hidden
+    )
+    tower = throughout + max(embedding, attention) + piece * (widest + 12 * vision.vt_hidden_size)
     step_rows = tokens * (hidden * item + 8)
     return step_rows + max(int(FRAGMENTATION * tower) - step_bytes(settings, tokens), 0)
 
 
 def graph_bytes(settings: EngineSettings) -> int:
     """The graphs of decode, verification and the drafter, and the one pool of activations that they share."""
-    batches = settings.graph_batch_sizes
+    batches = settings.cuda_graph_batch_sizes
     if not batches or not settings.kernels.capability:
         return 0
     count = len(batches) * (2 if settings.drafter else 1) + len(settings.verify_graph_rows)
@@ -70,48 +74,50 @@ def graph_bytes(settings: EngineSettings) -> int:
 
 def graph_pool_bytes(settings: EngineSettings) -> int:
     """A graph ends at the last layer's output: the sampler runs outside it."""
-    rows, mla = max(settings.graph_batch_sizes + settings.verify_graph_rows), settings.model.mla
-    decode = _decode_bytes(settings, mla, rows, settings.layout.decode_heads(mla.heads))
+    rows, mla = max(settings.cuda_graph_batch_sizes + settings.verify_graph_rows), settings.model.mla
+    decode = _decode_bytes(settings, mla, rows, settings.parallel_config.decode_heads(mla.num_attention_heads))
     layers = _attention_bytes(settings, rows) + decode + _exchanged_bytes(settings, rows) + _moe_bytes(settings, rows)
-    drafts = _drafting_bytes(settings, settings.drafter, settings.graph_batch_sizes[-1]) if settings.drafter else 0
-    stream = 6 * rows * settings.model.hidden * DTYPE_BYTES[settings.dtype]  # a step's, the taps' sum and the result
+    drafts = _drafting_bytes(settings, settings.drafter, settings.cuda_graph_batch_sizes[-1]) if settings.drafter else 0
+    stream = (
+        6 * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
+    )  # a step's, the taps' sum and the result
     return int(FRAGMENTATION * (stream + max(layers, drafts)))
 
 
 def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = None) -> int:
     """The attention kernels' scratch memory, which a step with no cache metadata never asks for."""
-    kda, mla, layout = settings.model.kda, settings.model.mla, settings.layout
+    kda, mla, parallel_config = settings.model.kda, settings.model.mla, settings.parallel_config
     item, tokens = DTYPE_BYTES[settings.dtype], tokens or settings.max_num_tokens
     sequences, in_torch = min(tokens, settings.max_batch_size), "torch" in settings.kernels.backends().values()
 
-    chunked = (tokens + KDA_CHUNK * sequences) * layout.own_heads(kda.heads)
+    chunked = (tokens + KDA_CHUNK * sequences) * parallel_config.own_heads(kda.num_heads)
     recurrence = chunked * (kda.head_dim + KDA_CHUNK // 2) * (4 * 20 if in_torch else item * 9)
     rows = min(
         TORCH_PREFILL_ROWS if settings.kernels.default_backend == "torch" else MLA_PREFILL_ROWS,
         sequences * settings.max_seq_len,
     )
-    heads = layout.own_heads(mla.heads)
-    prefill = rows * (heads * (mla.nope_dim + mla.value_dim) + 2 * mla.row_width) * item
-    prefill += tokens * heads * (mla.value_dim + 1) * (4 + item)
+    heads = parallel_config.own_heads(mla.num_attention_heads)
+    prefill = rows * (heads * (mla.qk_nope_head_dim + mla.v_head_dim) + 2 * mla.row_width) * item
+    prefill += tokens * heads * (mla.v_head_dim + 1) * (4 + item)
     decodes = _decode_rows(settings, tokens)
-    decode = _decode_bytes(settings, mla, decodes, layout.decode_heads(mla.heads))
+    decode = _decode_bytes(settings, mla, decodes, parallel_config.decode_heads(mla.num_attention_heads))
     if in_torch:
-        recurrence += 2 * sequences * layout.own_heads(kda.heads) * kda.head_dim**2 * 4
-        prefill += 4 * (prefill + tokens * heads * mla.nope_dim)
+        recurrence += 2 * sequences * parallel_config.own_heads(kda.num_heads) * kda.head_dim**2 * 4
+        prefill += 4 * (prefill + tokens * heads * mla.qk_nope_head_dim)
     return max(recurrence, prefill + decode + _context_bytes(settings, decodes))
 
 
 def _decode_rows(settings: EngineSettings, tokens: int) -> int:
     """Each verified draft is a row of the MLA decode kernel's, and of the sampler's."""
-    return min(tokens, settings.max_batch_size * (1 + settings.draft_tokens))
+    return min(tokens, settings.max_batch_size * (1 + settings.max_draft_len))
 
 
 def _vocabulary_share(settings: EngineSettings) -> int:
-    return -(-settings.model.vocab // settings.layout.replica_ranks)
+    return -(-settings.model.vocab_size // settings.parallel_config.attn_tp_size)
 
 
 def _sampling_bytes(settings: EngineSettings, rows: int) -> int:
-    vocab = settings.model.vocab
+    vocab = settings.model.vocab_size
     if settings.kernels.default_backend == "torch":
         return rows * vocab * TORCH_DRAW_BYTES
     return rows * (_vocabulary_share(settings) * PENALTY_BYTES + vocab * GATHERED_BYTES)
@@ -123,64 +129,75 @@ def _decode_bytes(settings: EngineSettings, mla: MlaConfig, rows: int, heads: in
     tables = 2 * rows * settings.pages_for(settings.max_seq_len) * 4
     if "torch" not in settings.kernels.backends().values():
         return partial + tables
-    return partial + tables + min(2**16, rows * settings.max_seq_len) * 2 * (mla.row_width + max(heads, mla.heads)) * 4
+    return (
+        partial
+        + tables
+        + min(2**16, rows * settings.max_seq_len) * 2 * (mla.row_width + max(heads, mla.num_attention_heads)) * 4
+    )
 
 
 def _drafting_bytes(settings: EngineSettings, drafter: DrafterConfig, sequences: int) -> int:
     """A block for each sequence, whose tokens reach the decode kernel as further heads of one row."""
-    mla, layout, item = drafter.mla, settings.layout, DTYPE_BYTES[settings.dtype]
-    tokens, heads = sequences * settings.draft_tokens, settings.draft_tokens * layout.decode_heads(mla.heads)
+    mla, parallel_config, item = drafter.mla, settings.parallel_config, DTYPE_BYTES[settings.dtype]
+    tokens, heads = (
+        sequences * settings.max_draft_len,
+        settings.max_draft_len * parallel_config.decode_heads(mla.num_attention_heads),
+    )
     attention = _decode_bytes(settings, mla, sequences, heads) + sequences * heads * mla.row_width * (4 * item + 4)
-    attention += tokens * layout.own_heads(mla.heads) * mla.row_width * 8  # the block's own part, in FP32
-    feed_forward = tokens * -(-drafter.width // layout.replica_ranks) * 4 * item
-    layers = tokens * 5 * drafter.hidden * item + max(attention, feed_forward)
+    attention += (
+        tokens * parallel_config.own_heads(mla.num_attention_heads) * mla.row_width * 8
+    )  # the block's own part, in FP32
+    feed_forward = tokens * -(-drafter.intermediate_size // parallel_config.attn_tp_size) * 4 * item
+    layers = tokens * 5 * drafter.hidden_size * item + max(attention, feed_forward)
     return max(layers, tokens * _vocabulary_share(settings) * DRAFTING_BYTES)
 
 
 def _context_bytes(settings: EngineSettings, decodes: int) -> int:
     """Under DCP: a prefill's gathered pages or, before them, the neighbours' decode queries and outputs."""
-    mla, layout, item = settings.model.mla, settings.layout, DTYPE_BYTES[settings.dtype]
-    if layout.context_ranks == 1:
+    mla, parallel_config, item = settings.model.mla, settings.parallel_config, DTYPE_BYTES[settings.dtype]
+    if parallel_config.dcp_size == 1:
         return 0
-    rows = settings.pages_for(settings.max_seq_len) * settings.page_size
+    rows = settings.pages_for(settings.max_seq_len) * settings.tokens_per_block
     gathered = rows * mla.row_width * (1 if settings.fp8_cache else item)
     return max(gathered, _exchanged_bytes(settings, decodes))
 
 
 def _exchanged_bytes(settings: EngineSettings, decodes: int) -> int:
-    mla, layout, item = settings.model.mla, settings.layout, DTYPE_BYTES[settings.dtype]
-    queries = decodes * layout.decode_heads(mla.heads) if layout.context_ranks > 1 else 0
+    mla, parallel_config, item = settings.model.mla, settings.parallel_config, DTYPE_BYTES[settings.dtype]
+    queries = decodes * parallel_config.decode_heads(mla.num_attention_heads) if parallel_config.dcp_size > 1 else 0
     return queries * mla.row_width * (4 * item + 4)
 
 
 def _attention_bytes(settings: EngineSettings, tokens: int) -> int:
     """The projections on either side of the kernels."""
-    kda, mla, layout = settings.model.kda, settings.model.mla, settings.layout
-    recurrent = 7 * layout.own_heads(kda.heads) * kda.head_dim + 2 * kda.head_dim
-    latent = layout.own_heads(mla.heads) * (mla.nope_dim + mla.rope_dim + 4 * mla.value_dim)
-    latent += 2 * (mla.query_rank or 0) + 3 * mla.row_width
+    kda, mla, parallel_config = settings.model.kda, settings.model.mla, settings.parallel_config
+    recurrent = 7 * parallel_config.own_heads(kda.num_heads) * kda.head_dim + 2 * kda.head_dim
+    latent = parallel_config.own_heads(mla.num_attention_heads) * (
+        mla.qk_nope_head_dim + mla.qk_rope_head_dim + 4 * mla.v_head_dim
+    )
+    latent += 2 * (mla.q_lora_rank or 0) + 3 * mla.row_width
     return tokens * max(recurrent, latent) * DTYPE_BYTES[settings.dtype]
 
 
 def _feed_forward_bytes(settings: EngineSettings, tokens: int, width: int) -> int:
     """Gate, up and their product, and SiTU's FP32 copies."""
-    share = -(-width // settings.layout.replica_ranks)
+    share = -(-width // settings.parallel_config.attn_tp_size)
     return tokens * share * (3 * DTYPE_BYTES[settings.dtype] + (4 * 4 if settings.model.situ_caps else 0))
 
 
 def _moe_bytes(settings: EngineSettings, tokens: int) -> int:
-    model, moe, layout = settings.model, settings.model.moe, settings.layout
-    item, hidden = DTYPE_BYTES[settings.dtype], model.expert_hidden
-    width = -(-moe.width // layout.expert_width_ranks)
-    arriving = min(tokens * layout.replicas, max(settings.max_expert_tokens, layout.replicas))
-    pairs = arriving * moe.chosen
+    model, moe, parallel_config = settings.model, settings.model.moe, settings.parallel_config
+    item, hidden = DTYPE_BYTES[settings.dtype], model.expert_hidden_size
+    width = -(-moe.moe_intermediate_size // parallel_config.moe_tp_size)
+    arriving = min(tokens * parallel_config.dp_size, max(settings.moe_max_num_tokens, parallel_config.dp_size))
+    pairs = arriving * moe.num_experts_per_token
     if settings.kernels.default_backend == "triton":
         experts = min(pairs, EXPERT_ROUND_ROWS) * (width + hidden) * item + arriving * hidden * 4 + 24 * pairs
     elif settings.kernels.capability:  # eight experts at a time, unpacked, each on every token
         experts = 8 * (arriving * (width * 24 + hidden * 8) + 3 * width * hidden * 4)
     else:
-        experts = pairs // layout.expert_groups * (width + hidden) * 24 + 3 * width * hidden * 8
-    exchange = 4 * arriving * hidden * item if layout.replicas > 1 else 0
-    routing = tokens * (2 * moe.experts * 4 + 4 * hidden * item)
-    shared = _feed_forward_bytes(settings, tokens, moe.shared_experts * moe.width)
-    return routing + max(experts + exchange, shared, 2 * tokens * (model.hidden + hidden) * item)
+        experts = pairs // parallel_config.ep_size * (width + hidden) * 24 + 3 * width * hidden * 8
+    exchange = 4 * arriving * hidden * item if parallel_config.dp_size > 1 else 0
+    routing = tokens * (2 * moe.num_experts * 4 + 4 * hidden * item)
+    shared = _feed_forward_bytes(settings, tokens, moe.num_shared_experts * moe.moe_intermediate_size)
+    return routing + max(experts + exchange, shared, 2 * tokens * (model.hidden_size + hidden) * item)

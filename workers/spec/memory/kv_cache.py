@@ -50,30 +50,32 @@ class CacheGroup(CacheSpec):
 
 
 def _rows_spec(settings: EngineSettings, mla: MlaConfig) -> CacheSpec:
-    rows = CacheArray((settings.page_size, mla.row_width), "float8_e4m3fn" if settings.fp8_cache else settings.dtype)
+    rows = CacheArray(
+        (settings.tokens_per_block, mla.row_width), "float8_e4m3fn" if settings.fp8_cache else settings.dtype
+    )
     return CacheSpec(
-        kind="sliding_window_mla" if mla.window else "mla_attention",
+        kind="sliding_window_mla" if mla.sliding_window else "mla_attention",
         role="draft" if mla.non_causal_multi_token_decode else "target",
-        block_size=settings.page_size,
+        block_size=settings.tokens_per_block,
         arrays=(rows,),
-        window=mla.window,
+        window=mla.sliding_window,
     )
 
 
 def _state_spec(settings: EngineSettings) -> CacheSpec:
     kda = settings.model.kda
-    heads = settings.layout.own_heads(kda.heads)
-    window = CacheArray((kda.conv_taps - 1, 3 * heads * kda.head_dim), settings.dtype)
+    heads = settings.parallel_config.own_heads(kda.num_heads)
+    window = CacheArray((kda.short_conv_kernel_size - 1, 3 * heads * kda.head_dim), settings.dtype)
     state = CacheArray((heads, kda.head_dim, kda.head_dim), "float32")
-    return CacheSpec(kind="mamba", role="target", block_size=settings.page_size, arrays=(window, state))
+    return CacheSpec(kind="mamba", role="target", block_size=settings.tokens_per_block, arrays=(window, state))
 
 
 def layer_cache_specs(settings: EngineSettings) -> list[CacheSpec]:
     """The target's layers, then the drafter's."""
     by_kind = {"mla": _rows_spec(settings, settings.model.mla), "kda": _state_spec(settings)}
-    specs = [by_kind[kind] for kind in settings.model.layers]
+    specs = [by_kind[kind] for kind in settings.model.layer_types]
     if settings.drafter:
-        specs += [_rows_spec(settings, settings.drafter.mla)] * settings.drafter.layers
+        specs += [_rows_spec(settings, settings.drafter.mla)] * settings.drafter.num_hidden_layers
     return specs
 
 
@@ -99,14 +101,14 @@ def event_block_size(groups: Sequence[CacheGroup], settings: EngineSettings) -> 
     reasons = []
     if any(group.kind == "mamba" for group in groups):
         reasons.append("is hybrid (it has a group of KDA state)")
-    if settings.draft_tokens or any(group.role == "draft" for group in groups):
+    if settings.max_draft_len or any(group.role == "draft" for group in groups):
         reasons.append("drafts tokens")
     if reasons:
         raise ValueError(
             "no cache group is the target's attention, whose block size the events need; "
             f"the configured size cannot stand in for it, because the model {' and '.join(reasons)}"
         )
-    return settings.page_size
+    return settings.tokens_per_block
 
 
 @lru_cache(maxsize=16)

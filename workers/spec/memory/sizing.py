@@ -22,7 +22,7 @@ class PoolSizes(NamedTuple):
     """On one rank, besides the reserved units and the running requests' slots."""
 
     pages: int
-    checkpoints: int = 0  # none: prefixes are not reused
+    snapshots: int = 0  # none: prefixes are not reused
 
 
 def state_pool_bytes(settings: EngineSettings) -> int:
@@ -30,12 +30,17 @@ def state_pool_bytes(settings: EngineSettings) -> int:
 
 
 def pool_bytes(settings: EngineSettings, sizes: PoolSizes) -> int:
-    states = state_pool_bytes(settings) + sizes.checkpoints * unit_bytes(settings, "mamba")
+    states = state_pool_bytes(settings) + sizes.snapshots * unit_bytes(settings, "mamba")
     return states + (1 + sizes.pages) * unit_bytes(settings, "mla_attention")
 
 
-def bank_bytes(settings: EngineSettings) -> int:
-    return settings.model.bank_rows * settings.max_num_tokens * settings.model.hidden * DTYPE_BYTES[settings.dtype]
+def block_residual_bytes(settings: EngineSettings) -> int:
+    return (
+        settings.model.num_block_residuals
+        * settings.max_num_tokens
+        * settings.model.hidden_size
+        * DTYPE_BYTES[settings.dtype]
+    )
 
 
 def image_rows(settings: EngineSettings) -> int:
@@ -44,7 +49,7 @@ def image_rows(settings: EngineSettings) -> int:
 
 
 def image_feature_bytes(settings: EngineSettings) -> int:
-    return image_rows(settings) * settings.model.hidden * DTYPE_BYTES[settings.dtype]
+    return image_rows(settings) * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
 
 
 def page_table_bytes(settings: EngineSettings) -> int:
@@ -53,21 +58,23 @@ def page_table_bytes(settings: EngineSettings) -> int:
 
 def penalty_table_bytes(settings: EngineSettings) -> int:
     """For each slot and token id: whether the prompt has it, and its count in the output."""
-    return (1 + settings.max_batch_size) * settings.model.vocab * (1 + 4)
+    return (1 + settings.max_batch_size) * settings.model.vocab_size * (1 + 4)
 
 
 def rollback_bytes(settings: EngineSettings) -> int:
     """For undoing rejected drafts: each verified token's three convolution inputs, and three FP32 vectors to replay."""
-    if not settings.draft_tokens:
+    if not settings.max_draft_len:
         return 0
     kda, item = settings.model.kda, DTYPE_BYTES[settings.dtype]
-    channels = settings.model.layers.count("kda") * settings.layout.own_heads(kda.heads) * kda.head_dim
-    return settings.max_batch_size * (1 + settings.draft_tokens) * channels * 3 * (item + 4)
+    channels = (
+        settings.model.layer_types.count("kda") * settings.parallel_config.own_heads(kda.num_heads) * kda.head_dim
+    )
+    return settings.max_batch_size * (1 + settings.max_draft_len) * channels * 3 * (item + 4)
 
 
 def host_page_bytes(settings: EngineSettings) -> int:
     """A rank's share of a page on the host: the ranks that hold it alike keep one copy between them."""
-    ways = settings.layout.page_holders
+    ways = settings.parallel_config.num_kv_replicas
     groups = (group for group in cache_groups(settings) if group.kind == "mla_attention")
     layers = ((len(group.layers), array) for group in groups for array in group.arrays)
     return sum(count * -(-math.prod(array.shape) * DTYPE_BYTES[array.dtype] // ways) for count, array in layers)
@@ -75,9 +82,9 @@ def host_page_bytes(settings: EngineSettings) -> int:
 
 def staging_bytes(settings: EngineSettings) -> int:
     """For packing units on their way to the host, and gathering them on their way back."""
-    if not settings.host_cache_bytes:
+    if not settings.host_cache_size:
         return 0
-    piece = min(TRANSFER_PIECE_BYTES, settings.host_cache_bytes * settings.layout.page_holders)
+    piece = min(TRANSFER_PIECE_BYTES, settings.host_cache_size * settings.parallel_config.num_kv_replicas)
     return 4 * max(piece, unit_bytes(settings, "mla_attention")) + 2 * unit_bytes(settings, "mamba")
 
 
@@ -93,14 +100,14 @@ def load_staging_bytes(weights_bytes: int) -> int:
 
 def symmetric_bytes(settings: EngineSettings) -> int:
     """The all-reduce's buffer and a granule for its signals, on GPUs that turn out to allow it."""
-    layout = settings.layout
-    tried = settings.symmetric_all_reduce and layout.ranks > 1 and not layout.attention_dp
+    parallel_config = settings.parallel_config
+    tried = settings.symmetric_all_reduce and parallel_config.world_size > 1 and not parallel_config.enable_attention_dp
     return SYMMETRIC_BUFFER_BYTES + _DRIVER_GRANULE_BYTES if tried else 0
 
 
 def wanted_checkpoints(settings: EngineSettings) -> int:
     """Enough for the prompt's and the output's of every running request."""
-    return 2 * settings.max_batch_size if settings.block_reuse else 0
+    return 2 * settings.max_batch_size if settings.enable_block_reuse else 0
 
 
 def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -> PoolSizes:
@@ -108,7 +115,7 @@ def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -
 
     Checkpoints take a quarter of what one sequence of `max_seq_len` leaves, or up to half if they are too few.
     """
-    room = min(int(settings.free_memory_fraction * free_bytes), free_bytes - step_bytes)
+    room = min(int(settings.free_gpu_memory_fraction * free_bytes), free_bytes - step_bytes)
     room -= pool_bytes(settings, PoolSizes(0))
     if room < 0:
         return PoolSizes(0)
@@ -121,9 +128,9 @@ def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -
 
 def cpu_pool_sizes(settings: EngineSettings) -> PoolSizes:
     """CPU ranks share their node's memory with everything else, so they take little unless asked to."""
-    share = CPU_POOL_BYTES // max(settings.layout.ranks, 4)
-    if settings.max_cache_tokens is not None:
-        pages = settings.rank_pages_for(settings.max_cache_tokens)
+    share = CPU_POOL_BYTES // max(settings.parallel_config.world_size, 4)
+    if settings.kv_cache_max_tokens is not None:
+        pages = settings.rank_pages_for(settings.kv_cache_max_tokens)
     else:
         modest = share // max(unit_bytes(settings, "mla_attention"), 1)
         pages = max(min(modest, _pages_of_full_batch(settings)), settings.rank_pages_for(settings.max_seq_len))
@@ -132,8 +139,8 @@ def cpu_pool_sizes(settings: EngineSettings) -> PoolSizes:
 
 def _useful_checkpoints(settings: EngineSettings, pages: int, affordable: int) -> int:
     """No more than one for each page, and a rolling one for each request, can be in use."""
-    most = max(pages * settings.layout.context_ranks + settings.max_batch_size, wanted_checkpoints(settings))
-    return min(affordable, most) if settings.block_reuse else 0
+    most = max(pages * settings.parallel_config.dcp_size + settings.max_batch_size, wanted_checkpoints(settings))
+    return min(affordable, most) if settings.enable_block_reuse else 0
 
 
 def _pages_of_full_batch(settings: EngineSettings) -> int:
@@ -142,5 +149,7 @@ def _pages_of_full_batch(settings: EngineSettings) -> int:
 
 def _capped(settings: EngineSettings, pages: int) -> int:
     return (
-        pages if settings.max_cache_tokens is None else min(pages, settings.rank_pages_for(settings.max_cache_tokens))
+        pages
+        if settings.kv_cache_max_tokens is None
+        else min(pages, settings.rank_pages_for(settings.kv_cache_max_tokens))
     )

@@ -21,7 +21,7 @@ from kimi_launch.workers.spec.weights.inventory import (
     checkpoint_weights,
     text_weights,
 )
-from kimi_launch.workers.spec.weights.tensors import Stored
+from kimi_launch.workers.spec.weights.tensors import CheckpointTensor
 
 INDEX_FILE = "model.safetensors.index.json"
 LONE_FILE = "model.safetensors"
@@ -134,7 +134,7 @@ def read_headers(folder: Path, layers: int) -> dict[str, Entry]:
 
 def verify_checkpoint(folder: Path, config: ModelConfig) -> None:
     """Refuse a checkpoint from which the model cannot be loaded, naming what is wrong with it."""
-    entries = read_headers(folder, len(config.layers))
+    entries = read_headers(folder, len(config.layer_types))
     verify_tensors(entries, config, str(folder))
     for name in _stored_scales(entries, config):
         read_scale(name, entries[name])
@@ -147,7 +147,7 @@ def verify_tensors(entries: Mapping[str, Entry], config: ModelConfig, where: str
     # A tensor that nothing reads means a part of the model that the config leaves out, and so wrong answers.
     unread = (name for name in entries if name not in wanted and name.startswith(f"{config.tensor_prefix}model."))
     unread = (name for name in unread if not name.endswith(_SCALE_ENDINGS))
-    faults += [f"tensor {name} has no place in the model" for name in unread if _within(name, len(config.layers))]
+    faults += [f"tensor {name} has no place in the model" for name in unread if _within(name, len(config.layer_types))]
     _refuse(faults, f"the weights in {where} do not match its config.json; take both from one revision")
 
 
@@ -160,7 +160,7 @@ def verify_drafter_tensors(entries: Mapping[str, Entry], config: DrafterConfig, 
     _refuse(faults, f"the drafter's weights in {where} do not match its config.json; take both from one revision")
 
 
-def tensor_fault(name: str, stored: Stored, entry: Entry | None) -> str | None:
+def tensor_fault(name: str, stored: CheckpointTensor, entry: Entry | None) -> str | None:
     if entry is None:
         return f"tensor {name} is missing"
     where = f"tensor {name} in {entry.path.name}"

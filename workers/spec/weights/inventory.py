@@ -11,8 +11,8 @@ from functools import lru_cache
 
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
 from kimi_launch.workers.spec.model_config import K3, MlaConfig, ModelConfig, VisionConfig
-from kimi_launch.workers.spec.parallel_config import Layout
-from kimi_launch.workers.spec.weights.tensors import Dtype, Part, Scale, Stored, Weight
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Dtype, Part, Scale, Weight
 
 # Of an FP8 cache, under `self_attn.`: as llm-compressor, ModelOpt, vLLM's own modules and its older releases name it.
 ROW_SCALE_NAMES = ("k_scale", "k_proj.k_scale", "attn.k_scale", "mla_attn.mla_attn.k_scale", "kv_scale")
@@ -24,7 +24,7 @@ UNUSED_SCALE_NAMES = ("v_scale", "v_proj.v_scale", "attn.v_scale", "mla_attn.mla
 def text_weights(config: ModelConfig) -> tuple[Weight, ...]:
     """The language model, as a rank holds it."""
     weights = _under("", config.tensor_prefix, _outside_layers(config))
-    for index in range(len(config.layers)):
+    for index in range(len(config.layer_types)):
         stored_prefix = f"{config.tensor_prefix}model.layers.{index}."
         weights += _under(f"layers.{index}.", stored_prefix, _layer(config, index))
     return tuple(weights)
@@ -32,42 +32,49 @@ def text_weights(config: ModelConfig) -> tuple[Weight, ...]:
 
 def checkpoint_weights(config: ModelConfig) -> list[Weight]:
     """All that a checkpoint stores and a rank holds, the vision tower included."""
-    return [*text_weights(config), *_vision(config.vision, config.hidden)]
+    return [*text_weights(config), *_vision(config.vision, config.hidden_size)]
 
 
 @lru_cache(maxsize=64)
-def rank_weights_by_part(config: ModelConfig, layout: Layout, dtype: Dtype, fp8_weights: bool) -> Mapping[Part, int]:
+def rank_weights_by_part(
+    config: ModelConfig, parallel_config: ParallelConfig, dtype: Dtype, fp8_weights: bool
+) -> Mapping[Part, int]:
     parts: Counter[Part] = Counter()
     for weight, count in distinct_weights(config):
-        parts[weight.part] += count * weight.held_bytes(layout, dtype, fp8_weights)
+        parts[weight.part] += count * weight.held_bytes(parallel_config, dtype, fp8_weights)
     return parts
 
 
-def rank_weights_bytes(config: ModelConfig, layout: Layout, dtype: Dtype, fp8_weights: bool = False) -> int:
-    return sum(rank_weights_by_part(config, layout, dtype, fp8_weights).values())
+def rank_weights_bytes(
+    config: ModelConfig, parallel_config: ParallelConfig, dtype: Dtype, fp8_weights: bool = False
+) -> int:
+    return sum(rank_weights_by_part(config, parallel_config, dtype, fp8_weights).values())
 
 
 @lru_cache(maxsize=4)
 def distinct_weights(config: ModelConfig) -> tuple[tuple[Weight, int], ...]:
     """One of each weight that layers have alike, with their number. Preflight sizes many layouts from these."""
     alike: dict[tuple[str, bool], list[int]] = {}
-    for index, kind in enumerate(config.layers):
-        alike.setdefault((kind, index < config.dense_layers), []).append(index)
+    for index, kind in enumerate(config.layer_types):
+        alike.setdefault((kind, index < config.first_k_dense_replace), []).append(index)
     layered = ((weight, len(layers)) for layers in alike.values() for weight in _layer(config, layers[0]))
-    return (*((weight, 1) for weight in (*_outside_layers(config), *_vision(config.vision, config.hidden))), *layered)
+    return (
+        *((weight, 1) for weight in (*_outside_layers(config), *_vision(config.vision, config.hidden_size))),
+        *layered,
+    )
 
 
 def _outside_layers(config: ModelConfig) -> Iterator[Weight]:
-    yield _weight("embed", "other", _by_rows("model.embed_tokens", config.vocab, config.hidden))
-    yield _weight("lm_head", "other", _by_rows("lm_head", config.vocab, config.hidden))
+    yield _weight("embed", "other", _by_rows("model.embed_tokens", config.vocab_size, config.hidden_size))
+    yield _weight("lm_head", "other", _by_rows("lm_head", config.vocab_size, config.hidden_size))
     yield from _block_input(config, "output.", norm="model.norm", mix="model.output_attn_res")
 
 
-def _weight(name: str, part: Part, *sources: Stored) -> Weight:
+def _weight(name: str, part: Part, *sources: CheckpointTensor) -> Weight:
     return Weight(name, part, sources)
 
 
-def _projection(name: str, part: Part, *sources: Stored) -> Weight:
+def _projection(name: str, part: Part, *sources: CheckpointTensor) -> Weight:
     """A matrix that a layer only ever multiplies by, and whose product may be a little off."""
     return Weight(name, part, sources, fp8_capable=True)
 
@@ -76,16 +83,16 @@ def _under(held_prefix: str, stored_prefix: str, weights: Iterable[Weight]) -> l
     return [weight.under(held_prefix, stored_prefix) for weight in weights]
 
 
-def _whole(module: str, *shape: int) -> Stored:
-    return Stored(f"{module}.weight", shape)
+def _whole(module: str, *shape: int) -> CheckpointTensor:
+    return CheckpointTensor(f"{module}.weight", shape)
 
 
-def _by_rows(module: str, rows: int, columns: int) -> Stored:
-    return Stored(f"{module}.weight", (rows, columns), axis=0)
+def _by_rows(module: str, rows: int, columns: int) -> CheckpointTensor:
+    return CheckpointTensor(f"{module}.weight", (rows, columns), axis=0)
 
 
-def _by_columns(module: str, rows: int, columns: int) -> Stored:
-    return Stored(f"{module}.weight", (rows, columns), axis=1)
+def _by_columns(module: str, rows: int, columns: int) -> CheckpointTensor:
+    return CheckpointTensor(f"{module}.weight", (rows, columns), axis=1)
 
 
 def _layer(config: ModelConfig, index: int) -> Iterator[Weight]:
@@ -93,65 +100,74 @@ def _layer(config: ModelConfig, index: int) -> Iterator[Weight]:
     yield from _under(
         "attention.",
         "self_attn.",
-        _kda(config) if config.layers[index] == "kda" else _mla(config),
+        _kda(config) if config.layer_types[index] == "kda" else _mla(config),
     )
     yield from _block_input(config, "ffn_input.", norm="post_attention_layernorm", mix="mlp_res")
-    if index < config.dense_layers:
-        yield from _under("ffn.", "mlp.", feed_forward_weights("other", config.hidden, config.dense_width))
+    if index < config.first_k_dense_replace:
+        yield from _under("ffn.", "mlp.", feed_forward_weights("other", config.hidden_size, config.intermediate_size))
     else:
         yield from _under("ffn.", "block_sparse_moe.", _moe(config))
 
 
 def _block_input(config: ModelConfig, prefix: str, *, norm: str, mix: str) -> Iterator[Weight]:
-    yield _weight(f"{prefix}norm", "other", _whole(norm, config.hidden))
-    if config.residual_block:
-        yield _weight(f"{prefix}mix_norm", "other", _whole(f"{mix}_norm", config.hidden))
-        yield _weight(f"{prefix}mix_proj", "other", _whole(f"{mix}_proj", 1, config.hidden))
+    yield _weight(f"{prefix}norm", "other", _whole(norm, config.hidden_size))
+    if config.attn_res_block_size:
+        yield _weight(f"{prefix}mix_norm", "other", _whole(f"{mix}_norm", config.hidden_size))
+        yield _weight(f"{prefix}mix_proj", "other", _whole(f"{mix}_proj", 1, config.hidden_size))
 
 
 def _kda(config: ModelConfig) -> Iterator[Weight]:
-    kda, hidden = config.kda, config.hidden
-    width = kda.heads * kda.head_dim
+    kda, hidden = config.kda, config.hidden_size
+    width = kda.num_heads * kda.head_dim
     yield _projection(
         "in_proj",
         "kda",
         *(_by_rows(f"{name}_proj", width, hidden) for name in "qkv"),
-        _by_rows("g_proj", width, hidden) if kda.full_rank_gate else _whole("g_a_proj", kda.head_dim, hidden),
+        _by_rows("g_proj", width, hidden) if kda.use_full_rank_gate else _whole("g_a_proj", kda.head_dim, hidden),
         _whole("f_a_proj", kda.head_dim, hidden),
         # A rank's 6 heads would leave the output's rows unaligned, and cuBLAS without its fast kernels.
-        Stored("b_proj.weight", (kda.heads, hidden), axis=0, alignment=16),
+        CheckpointTensor("b_proj.weight", (kda.num_heads, hidden), axis=0, alignment=16),
     )
     yield _projection("decay_up", "kda", _by_rows("f_b_proj", width, kda.head_dim))
-    if not kda.full_rank_gate:
+    if not kda.use_full_rank_gate:
         yield _projection("gate_up", "kda", _by_rows("g_b_proj", width, kda.head_dim))
-    convolutions = (Stored(f"{n}_conv1d.weight", (width, 1, kda.conv_taps), "float32", axis=0) for n in "qkv")
+    convolutions = (
+        CheckpointTensor(f"{n}_conv1d.weight", (width, 1, kda.short_conv_kernel_size), "float32", axis=0) for n in "qkv"
+    )
     yield _weight("conv", "kda", *convolutions)
-    published = (max(kda.heads, kda.head_dim),) if config.architecture == K3 else (1, 1, kda.heads, 1)
-    yield _weight("a_log", "kda", Stored("A_log", (kda.heads,), "float32", axis=0, published_shape=published))
-    yield _weight("dt_bias", "kda", Stored("dt_bias", (width,), "float32", axis=0))
-    yield _weight("out_norm", "kda", Stored("o_norm.weight", (kda.head_dim,), "float32"))
+    published = (max(kda.num_heads, kda.head_dim),) if config.architecture == K3 else (1, 1, kda.num_heads, 1)
+    yield _weight(
+        "a_log", "kda", CheckpointTensor("A_log", (kda.num_heads,), "float32", axis=0, published_shape=published)
+    )
+    yield _weight("dt_bias", "kda", CheckpointTensor("dt_bias", (width,), "float32", axis=0))
+    yield _weight("out_norm", "kda", CheckpointTensor("o_norm.weight", (kda.head_dim,), "float32"))
     yield _projection("out_proj", "kda", _by_columns("o_proj", hidden, width))
 
 
 def _mla(config: ModelConfig) -> Iterator[Weight]:
-    yield from mla_weights(config.mla, config.hidden)
+    yield from mla_weights(config.mla, config.hidden_size)
     yield _weight("row_scale", "mla", Scale(ROW_SCALE_NAMES[0], other_names=ROW_SCALE_NAMES[1:]))
 
 
 def mla_weights(mla: MlaConfig, hidden: int) -> Iterator[Weight]:
-    queries, values = mla.heads * (mla.nope_dim + mla.rope_dim), mla.heads * mla.value_dim
+    queries, values = (
+        mla.num_attention_heads * (mla.qk_nope_head_dim + mla.qk_rope_head_dim),
+        mla.num_attention_heads * mla.v_head_dim,
+    )
     yield _projection(
         "in_proj",
         "mla",
-        _whole("q_a_proj", mla.query_rank, hidden) if mla.query_rank else _by_rows("q_proj", queries, hidden),
+        _whole("q_a_proj", mla.q_lora_rank, hidden) if mla.q_lora_rank else _by_rows("q_proj", queries, hidden),
         _whole("kv_a_proj_with_mqa", mla.row_width, hidden),
-        *([_by_rows("g_proj", values, hidden)] if mla.output_gate else []),
+        *([_by_rows("g_proj", values, hidden)] if mla.mla_use_output_gate else []),
     )
-    if mla.query_rank:
-        yield _weight("query_norm", "mla", _whole("q_a_layernorm", mla.query_rank))
-        yield _projection("query_up", "mla", _by_rows("q_b_proj", queries, mla.query_rank))
-    yield _weight("latent_norm", "mla", _whole("kv_a_layernorm", mla.latent))
-    yield _weight("kv_up", "mla", _by_rows("kv_b_proj", mla.heads * mla.nope_dim + values, mla.latent))
+    if mla.q_lora_rank:
+        yield _weight("query_norm", "mla", _whole("q_a_layernorm", mla.q_lora_rank))
+        yield _projection("query_up", "mla", _by_rows("q_b_proj", queries, mla.q_lora_rank))
+    yield _weight("latent_norm", "mla", _whole("kv_a_layernorm", mla.kv_lora_rank))
+    yield _weight(
+        "kv_up", "mla", _by_rows("kv_b_proj", mla.num_attention_heads * mla.qk_nope_head_dim + values, mla.kv_lora_rank)
+    )
     yield _projection("out_proj", "mla", _by_columns("o_proj", hidden, values))
 
 
@@ -161,25 +177,29 @@ def feed_forward_weights(part: Part, hidden: int, width: int) -> Iterator[Weight
 
 
 def _moe(config: ModelConfig) -> Iterator[Weight]:
-    moe, hidden = config.moe, config.hidden
-    yield _weight("router", "moe", _whole("gate", moe.experts, hidden))
-    yield _weight("router_bias", "moe", Stored("gate.e_score_correction_bias", (moe.experts,), "float32"))
+    moe, hidden = config.moe, config.hidden_size
+    yield _weight("router", "moe", _whole("gate", moe.num_experts, hidden))
+    yield _weight("router_bias", "moe", CheckpointTensor("gate.e_score_correction_bias", (moe.num_experts,), "float32"))
     # The router stays apart, since its product alone is not rounded.
-    joined = [_whole("routed_expert_down_proj", moe.latent, hidden)] if moe.latent else []
-    if width := moe.shared_experts * moe.width:
+    joined = (
+        [_whole("routed_expert_down_proj", moe.routed_expert_hidden_size, hidden)]
+        if moe.routed_expert_hidden_size
+        else []
+    )
+    if width := moe.num_shared_experts * moe.moe_intermediate_size:
         joined += [_by_rows(f"shared_experts.{name}_proj", width, hidden) for name in ("gate", "up")]
         yield _projection("shared_down", "moe", _by_columns("shared_experts.down_proj", hidden, width))
     if joined:
         yield _projection("in_proj", "moe", *joined)
-    if moe.latent:
-        if moe.latent_norm:
-            yield _weight("latent_norm", "moe", _whole("routed_expert_norm", moe.latent))
-        yield _projection("latent_up", "moe", _whole("routed_expert_up_proj", hidden, moe.latent))
+    if moe.routed_expert_hidden_size:
+        if moe.latent_moe_use_norm:
+            yield _weight("latent_norm", "moe", _whole("routed_expert_norm", moe.routed_expert_hidden_size))
+        yield _projection("latent_up", "moe", _whole("routed_expert_up_proj", hidden, moe.routed_expert_hidden_size))
     yield from _under("experts.", "experts.{expert}.", _routed_experts(config))
 
 
 def _routed_experts(config: ModelConfig) -> Iterator[Weight]:
-    moe, hidden = config.moe, config.expert_hidden
+    moe, hidden = config.moe, config.expert_hidden_size
     # (suffix of our name, the checkpoint's name, dtype, inputs that one entry covers)
     arrays: list[tuple[str, str, Dtype, int]] = (
         [("", "weight_packed", "uint8", 2), ("_scales", "weight_scale", "uint8", MXFP4_GROUP)]
@@ -188,17 +208,22 @@ def _routed_experts(config: ModelConfig) -> Iterator[Weight]:
     )
     granule = MXFP4_GROUP if moe.mxfp4 else 1  # a share of the width keeps its scales to itself
     for suffix, stored, dtype, inputs in arrays:
-        gate, up = (Stored(f"{w}.{stored}", (moe.width, hidden // inputs), dtype, 0, granule) for w in ("w1", "w3"))
-        down = Stored(f"w2.{stored}", (hidden, moe.width // inputs), dtype, 1, granule // inputs)
-        yield Weight(f"gate_up{suffix}", "routed experts", (gate, up), moe.experts)
-        yield Weight(f"down{suffix}", "routed experts", (down,), moe.experts)
+        gate, up = (
+            CheckpointTensor(f"{w}.{stored}", (moe.moe_intermediate_size, hidden // inputs), dtype, 0, granule)
+            for w in ("w1", "w3")
+        )
+        down = CheckpointTensor(
+            f"w2.{stored}", (hidden, moe.moe_intermediate_size // inputs), dtype, 1, granule // inputs
+        )
+        yield Weight(f"gate_up{suffix}", "routed experts", (gate, up), moe.num_experts)
+        yield Weight(f"down{suffix}", "routed experts", (down,), moe.num_experts)
 
 
 def _vision(vision: VisionConfig | None, text_hidden: int) -> Iterator[Weight]:
     """Whole on every rank, under the checkpoint's own names."""
     if vision is None:
         return
-    hidden, merged = vision.hidden, vision.hidden * vision.merged_patches
+    hidden, merged = vision.vt_hidden_size, vision.vt_hidden_size * vision.merged_patches
     shapes: dict[str, tuple[int, ...]] = {
         "vision_tower.patch_embed.proj": (hidden, 3, vision.patch_size, vision.patch_size),
         "vision_tower.patch_embed.pos_emb": (*vision.position_grid, hidden),
@@ -209,13 +234,13 @@ def _vision(vision: VisionConfig | None, text_hidden: int) -> Iterator[Weight]:
     }
     block = {
         "norm0": (hidden,),
-        "wqkv": (3 * vision.qkv_width, hidden),
-        "wo": (hidden, vision.qkv_width),
+        "wqkv": (3 * vision.qkv_hidden_size, hidden),
+        "wo": (hidden, vision.qkv_hidden_size),
         "norm1": (hidden,),
-        "mlp.fc0": (vision.mlp_width, hidden),
-        "mlp.fc1": (hidden, vision.mlp_width),
+        "mlp.fc0": (vision.vt_intermediate_size, hidden),
+        "mlp.fc1": (hidden, vision.vt_intermediate_size),
     }
-    for index in range(vision.layers):
+    for index in range(vision.vt_num_hidden_layers):
         shapes |= {f"vision_tower.encoder.blocks.{index}.{name}": shape for name, shape in block.items()}
     for module, shape in shapes.items():
         yield _weight(module, "vision", _whole(module, *shape))

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from kimi_launch.workers.spec.parallel_config import Layout
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 
 Dtype = Literal["bfloat16", "float32", "float8_e4m3fn", "uint8"]
 Part = Literal["routed experts", "kda", "mla", "moe", "other", "vision"]
@@ -21,7 +21,7 @@ def _rounded_up(size: int, multiple: int) -> int:
 
 
 @dataclass(frozen=True)
-class Stored:
+class CheckpointTensor:
     """A checkpoint tensor, or one for each expert where its name has `{expert}`."""
 
     name: str
@@ -57,12 +57,12 @@ class Stored:
             bounds[self.axis] = slice(min(index * size, whole), min((index + 1) * size, whole))
         return tuple(bounds)
 
-    def under(self, prefix: str) -> "Stored":
+    def under(self, prefix: str) -> "CheckpointTensor":
         return replace(self, name=prefix + self.name)
 
 
 @dataclass(frozen=True)
-class Scale(Stored):
+class Scale(CheckpointTensor):
     """One positive number that a checkpoint may leave out, and which is then 1."""
 
     shape: tuple[int, ...] = (1,)
@@ -87,19 +87,22 @@ class Weight:
 
     name: str
     part: Part
-    sources: tuple[Stored, ...]
+    sources: tuple[CheckpointTensor, ...]
     experts: int = 0  # in the whole model
     fp8_capable: bool = False  # `fp8_weights` holds it in e4m3, with an FP32 scale for each row
 
-    def ways(self, layout: Layout) -> int:
-        return layout.expert_width_ranks if self.experts else layout.replica_ranks
+    def num_shards(self, parallel_config: ParallelConfig) -> int:
+        return parallel_config.moe_tp_size if self.experts else parallel_config.attn_tp_size
 
-    def row_counts(self, layout: Layout) -> list[int]:
-        return [source.share_shape(self.ways(layout))[0] for source in self.sources]
+    def row_counts(self, parallel_config: ParallelConfig) -> list[int]:
+        return [source.share_shape(self.num_shards(parallel_config))[0] for source in self.sources]
 
-    def held_shape(self, layout: Layout) -> tuple[int, ...]:
-        shape = (sum(self.row_counts(layout)), *self.sources[0].share_shape(self.ways(layout))[1:])
-        return (self.experts // layout.expert_groups, *shape) if self.experts else shape
+    def held_shape(self, parallel_config: ParallelConfig) -> tuple[int, ...]:
+        shape = (
+            sum(self.row_counts(parallel_config)),
+            *self.sources[0].share_shape(self.num_shards(parallel_config))[1:],
+        )
+        return (self.experts // parallel_config.ep_size, *shape) if self.experts else shape
 
     def held_dtype(self, model_dtype: Dtype, fp8_weights: bool = False) -> Dtype:
         if fp8_weights and self.fp8_capable:
@@ -107,14 +110,14 @@ class Weight:
         stored = self.sources[0].dtype
         return model_dtype if stored == "bfloat16" else stored
 
-    def held_bytes(self, layout: Layout, model_dtype: Dtype, fp8_weights: bool = False) -> int:
-        shape, dtype = self.held_shape(layout), self.held_dtype(model_dtype, fp8_weights)
+    def held_bytes(self, parallel_config: ParallelConfig, model_dtype: Dtype, fp8_weights: bool = False) -> int:
+        shape, dtype = self.held_shape(parallel_config), self.held_dtype(model_dtype, fp8_weights)
         row_scales = shape[0] * DTYPE_BYTES["float32"] if dtype == "float8_e4m3fn" else 0
         return math.prod(shape) * DTYPE_BYTES[dtype] + row_scales
 
-    def transit_bytes(self, layout: Layout, fp8_weights: bool, *, generated: bool) -> int:
+    def transit_bytes(self, parallel_config: ParallelConfig, fp8_weights: bool, *, generated: bool) -> int:
         """The most that its load borrows: a share as it is read or a whole tensor as it is generated, and a slab."""
-        ways = 1 if generated else self.ways(layout)
+        ways = 1 if generated else self.num_shards(parallel_config)
         tensor = max(math.prod(source.share_shape(ways)) * DTYPE_BYTES[source.dtype] for source in self.sources)
         if not (fp8_weights and self.fp8_capable):
             return tensor
@@ -122,14 +125,14 @@ class Weight:
         return slab + (tensor if generated else 0)
 
     @property
-    def required_sources(self) -> list[Stored]:
+    def required_sources(self) -> list[CheckpointTensor]:
         return [source for source in self.sources if not isinstance(source, Scale)]
 
     @property
     def scales(self) -> list[Scale]:
         return [source for source in self.sources if isinstance(source, Scale)]
 
-    def stored_tensors(self) -> Iterator[tuple[str, Stored]]:
+    def stored_tensors(self) -> Iterator[tuple[str, CheckpointTensor]]:
         """Every tensor that a checkpoint must have for this weight, by its full name."""
         sources = self.required_sources
         for expert in range(max(self.experts, 1)):

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.moe.fused_moe import SortedPairs
-from kimi_launch.kernels.sampling import FAILED_BID, winners
+from kimi_launch.kernels.sampling import FAILED_ARGMAX, unpack_argmax
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 
 _TOP_P_SLACK = 1e-3  # sums over the vocabulary depend on their order
 
 
 @dataclass(frozen=True)
-class Call:
+class ComparedCall:
     """One call of both versions of an operator."""
 
     torch_version: Callable[..., Any]
@@ -31,14 +31,14 @@ class Call:
         return self.actual.pop(name), self.expected.pop(name)
 
 
-def keep_what_is_defined(operator: str, call: Call) -> None:
+def keep_what_is_defined(operator: str, call: ComparedCall) -> None:
     if "pages" in call.expected:  # under DCP many rows go to the reserved one, in no set order
         call.compare("pages", *(pages[RESERVED + 1 :] for pages in call.take("pages")))
     if rule := _RULES.get(operator):
         rule(call)
 
 
-def _filled_records(call: Call) -> None:
+def _filled_records(call: ComparedCall) -> None:
     """A run fills the start of its entry, and may leave anything in the rest."""
     lengths = call.given["runs"].table[2]
     for name in ("records.qkv", "records.steps"):
@@ -47,7 +47,7 @@ def _filled_records(call: Call) -> None:
         call.compare(name, actual[filled], expected[filled])
 
 
-def _real_decodes(call: Call) -> None:
+def _real_decodes(call: ComparedCall) -> None:
     """Padding rows share the reserved slot, and race for it."""
     real = call.given["slots"] != RESERVED
     call.compare("result", *(result[real] for result in call.take("result")))
@@ -55,7 +55,7 @@ def _real_decodes(call: Call) -> None:
         call.compare(name, *(array[RESERVED + 1 :] for array in call.take(name)))
 
 
-def _chosen_experts(call: Call) -> None:
+def _chosen_experts(call: ComparedCall) -> None:
     """They come in any order, and either of two that nearly tie will do; but the weights must be their own."""
     logits, bias, rule = (call.given[name] for name in ("logits", "bias", "rule"))
     call.take("logits")
@@ -86,7 +86,7 @@ def _sorts(order: SortedPairs, ids: Tensor, held: range) -> bool:
     )
 
 
-def _winning_values(call: Call) -> None:
+def _winning_values(call: ComparedCall) -> None:
     """Another token may win a near tie, or lie at the edge of top-p; but its bid must be its own."""
     draw, (bids, best) = call.torch_version, call.take("result")
     scores, first_id, noise, limits = (call.given[name] for name in ("scores", "first_id", "noise", "limits"))
@@ -99,12 +99,12 @@ def _winning_values(call: Call) -> None:
     call.compare("the winning score", values[:, None], rival_values.gather(0, nearest).T)
 
     own = best.clone()
-    for row, token_id in enumerate(winners(bids[None], first_id - 1).tolist()):
+    for row, token_id in enumerate(unpack_argmax(bids[None], first_id - 1).tolist()):
         if 0 <= (column := token_id - first_id) < scores.shape[1]:
             row_noise = noise and noise._make(part[row : row + 1] for part in noise)
             own[row] = draw(scores[row : row + 1, column : column + 1], token_id, row_noise)[0]
         elif bids[row] != best[row]:
-            own[row] = 0 if bids[row] == FAILED_BID else FAILED_BID
+            own[row] = 0 if bids[row] == FAILED_ARGMAX else FAILED_ARGMAX
     call.compare("the drawn token's score", values[:, None], _value_of(own)[:, None])
 
 

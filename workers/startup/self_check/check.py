@@ -13,13 +13,13 @@ import torch
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.suite import Kernels, load_kernels
 from kimi_launch.kernels.registry.tuning import trying
-from kimi_launch.kernels.registry.tuning_file import Config, Key
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.kernels.registry.tuning_file import Config, TuningKey
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import torch_dtype
 from kimi_launch.workers.spec.errors import LaunchError, error_summary
 from kimi_launch.workers.startup.self_check.arguments import named_tensors
 from kimi_launch.workers.startup.self_check.comparison import Comparison, Outcome
-from kimi_launch.workers.startup.self_check.probe_steps import Trial
+from kimi_launch.workers.startup.self_check.probe_steps import ProbeSteps
 from kimi_launch.workers.startup.self_check.tilings import Retiling, alternatives, tiling_text
 from kimi_launch.workers.startup.self_check.tolerances import Difference
 
@@ -58,7 +58,7 @@ class Finding:
 
 
 def examine_kernels(
-    rig: Rig,
+    ctx: ModelContext,
     skipped: Collection[str] = (),
     running: Callable[[Finding | None], None] = lambda _: None,
     rejected: Sequence[Retiling] = (),
@@ -68,7 +68,7 @@ def examine_kernels(
     running:  hears as a kernel starts, and None when it has ended
     rejected: tilings that have already failed, here or on another rank
     """
-    checker = _Checker(rig, skipped, running, rejected)
+    checker = _Checker(ctx, skipped, running, rejected)
     if not checker.findings:
         return []
     try:
@@ -84,7 +84,7 @@ def examine_kernels(
             ) from error
         return [replace(finding, fatal=bool(finding.fault)) for finding in checker.findings]
     gc.collect()
-    if rig.mesh.device.type == "cuda":
+    if ctx.parallel_state.device.type == "cuda":
         torch.cuda.empty_cache()
     return checker.findings
 
@@ -94,24 +94,24 @@ class _Checker:
 
     def __init__(
         self,
-        rig: Rig,
+        ctx: ModelContext,
         skipped: Collection[str],
         running: Callable[[Finding | None], None],
         rejected: Sequence[Retiling],
     ) -> None:
-        self._rig, self._running, self._rejected = rig, running, rejected
-        self._torch = load_kernels(dict.fromkeys(OPERATORS, "torch"), rig.mesh.device)
+        self._ctx, self._running, self._rejected = ctx, running, rejected
+        self._torch = load_kernels(dict.fromkeys(OPERATORS, "torch"), ctx.parallel_state.device)
         self._compared: Collection[str] = ()  # the operators of the current step
-        self._agreed: dict[Key, Config] = {}
-        backends = rig.settings.kernels.backends()
+        self._agreed: dict[TuningKey, Config] = {}
+        backends = ctx.settings.kernels.backends()
         self.findings = [
             Finding(name, _backend_of(kernel) or backends[name])
-            for name, kernel in vars(rig.kernels).items()
+            for name, kernel in vars(ctx.kernels).items()
             if kernel is not getattr(self._torch, name) and name not in skipped
         ]
 
     def run(self) -> None:
-        trial = Trial(replace(self._rig, kernels=self._checked_kernels()))
+        trial = ProbeSteps(replace(self._ctx, kernels=self._checked_kernels()))
         for number, (plan, operators) in enumerate(trial.steps, 1):
             self._compared = operators
             if any(finding.operator in self._compared and not finding.fault for finding in self.findings):
@@ -130,8 +130,8 @@ class _Checker:
             return _finite(torch_version(*args, **kwargs))
         arguments = inspect.signature(torch_version).bind(*args, **kwargs)
         arguments.apply_defaults()
-        dtype = torch_dtype(self._rig.settings.dtype)
-        comparison = Comparison(finding.operator, torch_version, arguments, dtype, self._rig.mesh.device)
+        dtype = torch_dtype(self._ctx.settings.dtype)
+        comparison = Comparison(finding.operator, torch_version, arguments, dtype, self._ctx.parallel_state.device)
         finding.calls += 1
         self._running(replace(finding, shapes=comparison.shapes))
         self._judge(finding, comparison)
@@ -149,7 +149,7 @@ class _Checker:
             finding.fault, finding.worst, finding.shapes = fault, worst, comparison.shapes
 
     def _retile(
-        self, finding: Finding, comparison: Comparison, tilings: Mapping[Key, Config], fault: str
+        self, finding: Finding, comparison: Comparison, tilings: Mapping[TuningKey, Config], fault: str
     ) -> Retiling | None:
         """An operator may launch several kernels, and any of their `tilings` may be the one at fault."""
         for key, failed in tilings.items():
@@ -161,12 +161,12 @@ class _Checker:
         return None
 
     def _attempt(
-        self, finding: Finding, comparison: Comparison, configs: Mapping[Key, Config]
-    ) -> tuple[Outcome, dict[Key, Config]]:
+        self, finding: Finding, comparison: Comparison, configs: Mapping[TuningKey, Config]
+    ) -> tuple[Outcome, dict[TuningKey, Config]]:
         """Returns how the kernel did with `configs` in force, and the tilings that it used."""
         mended = {retiling.key: retiling.replacement for retiling in finding.retilings}
         with trying({**mended, **configs}) as used:
-            outcome = comparison.try_kernel(getattr(self._rig.kernels, finding.operator), finding.backend)
+            outcome = comparison.try_kernel(getattr(self._ctx.kernels, finding.operator), finding.backend)
         for retiling in (*self._rejected, *finding.retilings):
             if any(retiling.rejects(key, config) for key, config in used.items()):
                 return Outcome(retiling.fault), used

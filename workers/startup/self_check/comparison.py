@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.workers.spec.errors import error_summary
-from kimi_launch.workers.startup.self_check.allowed_differences import Call
+from kimi_launch.workers.startup.self_check.allowed_differences import ComparedCall
 from kimi_launch.workers.startup.self_check.arguments import named_tensors, shapes_text, twin_of
 from kimi_launch.workers.startup.self_check.tolerances import Difference, differences, unrepeated
 
@@ -64,8 +64,8 @@ class Comparison:
         self._wait()
         return dict(named_tensors({"result": result, **own.arguments}))
 
-    def _beside_torch(self, actual: dict[str, Tensor]) -> Call:
-        return Call(self._torch_version, self._given, dict(actual), dict(self._expected))
+    def _beside_torch(self, actual: dict[str, Tensor]) -> ComparedCall:
+        return ComparedCall(self._torch_version, self._given, dict(actual), dict(self._expected))
 
     def _wait(self) -> None:
         """A GPU reports a fault late, and the next kernel would get the blame."""

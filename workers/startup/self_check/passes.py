@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from kimi_launch import kernels, workers
-from kimi_launch.workers.distributed.parallel_state import Mesh
+from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.stack import installed_stack, package_version
 from kimi_launch.workers.startup.dummy_rank import few_layers
@@ -26,16 +26,18 @@ _KERNEL_PACKAGES = ("nvidia-cutlass-dsl", "flashinfer-cubin", "flashinfer-jit-ca
 class PassRecord:
     """A file that exists if these kernels have passed here. It holds all that could change the outcome."""
 
-    def __init__(self, cache_dir: Path, settings: EngineSettings, mesh: Mesh, backends: Mapping[str, str]) -> None:
+    def __init__(
+        self, cache_dir: Path, settings: EngineSettings, parallel_state: ParallelState, backends: Mapping[str, str]
+    ) -> None:
         conditions = {
-            "gpu": _gpu(mesh.device),
+            "gpu": _gpu(parallel_state.device),
             "stack": installed_stack() | {name: package_version(name) for name in _KERNEL_PACKAGES},
             "compiler_options": _compiler_options(),
             "source": _source_digest(),
             "tuning": settings.tuning and hashlib.sha256(settings.tuning.read_bytes()).hexdigest(),
             "backends": backends,
             "settings": repr(_shapes_only(settings)),
-            "rank": mesh.rank,
+            "rank": parallel_state.rank,
         }
         self._text = json.dumps(conditions, indent=1, sort_keys=True).encode()
         self._path = cache_dir / "self-check" / f"{hashlib.sha256(self._text).hexdigest()[:32]}.json"
@@ -86,7 +88,7 @@ def _shapes_only(settings: EngineSettings) -> EngineSettings:
         few_layers(settings),
         kernels=replace(settings.kernels, on_mismatch="fallback"),
         tuning=None,
-        max_cache_tokens=None,
-        free_memory_fraction=1.0,
+        kv_cache_max_tokens=None,
+        free_gpu_memory_fraction=1.0,
         cache_events="none",
     )

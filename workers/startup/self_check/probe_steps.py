@@ -11,18 +11,18 @@ from torch import Tensor
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from kimi_launch.kernels.registry.tuning_file import SIZE_CLASSES
-from kimi_launch.workers.messages import Sampling
-from kimi_launch.workers.model.context import Rig
+from kimi_launch.workers.messages import SamplingParams
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.startup.dummy_rank import LoneGroup, Specimen, few_layers, lone_mesh, own_token_ids
+from kimi_launch.workers.startup.dummy_rank import DummyRank, FakeGroup, fake_parallel_state, few_layers, own_token_ids
 from kimi_launch.workers.startup.warm_up import graph_plans, prefill_plan, warm_up_plans
-from kimi_launch.workers.step import Admission, PageGrant, Prefill, StepPlan, Verify
+from kimi_launch.workers.step import NewRequestData, PageTableUpdate, Prefill, SchedulerOutput, Verify
 
 
-class TrialStep(NamedTuple):
+class ProbeStep(NamedTuple):
     """One step of the trial, with the operators that are compared in it. The others run in torch."""
 
-    plan: StepPlan
+    plan: SchedulerOutput
     operators: Collection[str] = OPERATORS
 
 
@@ -39,7 +39,7 @@ _CHUNK = 5  # tokens that continue a past
 _TILED_BY_STEP_SIZE = ("experts", "fp8_linear")
 
 
-class _UnlikePeers(LoneGroup):
+class _UnlikePeers(FakeGroup):
     """Stands in for peers whose data differs from this rank's, and whose steps may be smaller."""
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -52,68 +52,74 @@ class _UnlikePeers(LoneGroup):
         return x[torch.arange(sum(received), device=x.device) % len(x)]
 
 
-class Trial:
+class ProbeSteps:
     """A specimen of one rank, and its steps. Each step has slots and pages of its own, which hold noise."""
 
-    def __init__(self, rig: Rig) -> None:
-        settings, mesh = few_layers(rig.settings), rig.mesh
-        self._rig = Rig(settings, lone_mesh(mesh.layout, mesh.rank, mesh.device, _UnlikePeers), rig.kernels)
+    def __init__(self, ctx: ModelContext) -> None:
+        settings, parallel_state = few_layers(ctx.settings), ctx.parallel_state
+        self._ctx = ModelContext(
+            settings,
+            fake_parallel_state(
+                parallel_state.parallel_config, parallel_state.rank, parallel_state.device, _UnlikePeers
+            ),
+            ctx.kernels,
+        )
         self._seeds = count(1)
-        self._run_length = 1 + settings.draft_tokens
-        interpreted = mesh.device.type == "cpu"
+        self._run_length = 1 + settings.max_draft_len
+        interpreted = parallel_state.device.type == "cpu"
         self._scale = _INTERPRETED if interpreted else _ON_GPU
         slots = max(settings.max_batch_size, self._scale.decodes + 2)
-        self._checkpoint_slot = slots + 1
+        self._snapshot_slot = slots + 1
 
-        self.steps = [TrialStep(plan) for plan in (self._prefills(), self._lone_decode(), self._mixed_decodes())]
+        self.steps = [ProbeStep(plan) for plan in (self._prefills(), self._lone_decode(), self._mixed_decodes())]
         self.steps += self._interpreted_steps() if interpreted else self._compiled_steps()
 
         pages = [self._pages_by_slot(step.plan).values() for step in self.steps]
         roomy = replace(
             settings,
             # A snapshot in each layer, so that so few layers mix several.
-            model=replace(settings.model, residual_block=settings.model.residual_block and 1),
+            model=replace(settings.model, attn_res_block_size=settings.model.attn_res_block_size and 1),
             max_batch_size=slots,
-            max_num_tokens=max(max(step.plan.tokens, *step.plan.rank_tokens, 1) for step in self.steps),
-            max_seq_len=max(map(max, pages)) * settings.page_size,
+            max_num_tokens=max(max(step.plan.tokens, *step.plan.num_tokens_across_dp, 1) for step in self.steps),
+            max_seq_len=max(map(max, pages)) * settings.tokens_per_block,
         )
-        sizes = PoolSizes(max(map(sum, pages)), checkpoints=1)
-        self._specimen = Specimen.build(replace(self._rig, settings=roomy), sizes)
+        sizes = PoolSizes(max(map(sum, pages)), snapshots=1)
+        self._dummy_rank = DummyRank.build(replace(self._ctx, settings=roomy), sizes)
 
-    def run(self, plan: StepPlan) -> None:
-        layout = self._rig.mesh.layout
-        if layout.replicas > 1 and not plan.rank_tokens:
-            plan.rank_tokens = (plan.tokens,) * layout.ranks
-        self._specimen.runner.run(replace(plan, grants=list(self._grants(plan))))
+    def run(self, plan: SchedulerOutput) -> None:
+        parallel_config = self._ctx.parallel_state.parallel_config
+        if parallel_config.dp_size > 1 and not plan.num_tokens_across_dp:
+            plan.num_tokens_across_dp = (plan.tokens,) * parallel_config.world_size
+        self._dummy_rank.runner.run(replace(plan, page_table_updates=list(self._grants(plan))))
 
-    def _prefills(self) -> StepPlan:
+    def _prefills(self) -> SchedulerOutput:
         """A first chunk, and a later one that crosses a page's end; with top-p and top-k."""
-        past = 2 * self._rig.settings.page_size - 2
-        return StepPlan(
-            admissions=[
-                Admission(1, Sampling(temperature=0.8, top_p=0.5, seed=1), [], []),
-                Admission(2, Sampling(temperature=1.5, top_k=3, seed=2), [], []),
+        prefix_len = 2 * self._ctx.settings.tokens_per_block - 2
+        return SchedulerOutput(
+            new_requests=[
+                NewRequestData(1, SamplingParams(temperature=0.8, top_p=0.5, seed=1), [], []),
+                NewRequestData(2, SamplingParams(temperature=1.5, top_k=3, seed=2), [], []),
             ],
             prefills=[
                 Prefill(1, 0, self._token_ids(self._scale.prompt), True, []),
-                Prefill(2, past, self._token_ids(_CHUNK), True, [], ((2, self._checkpoint_slot),)),
+                Prefill(2, prefix_len, self._token_ids(_CHUNK), True, [], ((2, self._snapshot_slot),)),
             ],
         )
 
-    def _lone_decode(self) -> StepPlan:
-        return StepPlan(
-            admissions=[Admission(1, Sampling(), [], [])],
+    def _lone_decode(self) -> SchedulerOutput:
+        return SchedulerOutput(
+            new_requests=[NewRequestData(1, SamplingParams(), [], [])],
             decode_slots=[1],
             decode_positions=[self._scale.context],
             decode_token_ids=self._token_ids(1),
             any_prefills=True,  # which keeps it out of a graph's bucket
         )
 
-    def _mixed_decodes(self) -> StepPlan:
+    def _mixed_decodes(self) -> SchedulerOutput:
         """Decodes with noise and no limits; if drafting, a run that is accepted and one that is not."""
         slots = list(range(3, 3 + self._scale.decodes))
-        plan = StepPlan(
-            admissions=[Admission(slot, Sampling(temperature=1.0, seed=slot), [], []) for slot in slots],
+        plan = SchedulerOutput(
+            new_requests=[NewRequestData(slot, SamplingParams(temperature=1.0, seed=slot), [], []) for slot in slots],
             decode_slots=slots,
             decode_positions=[self._past_of(slot) for slot in slots],
             decode_token_ids=self._token_ids(len(slots)),
@@ -121,9 +127,9 @@ class Trial:
         )
         if self._run_length > 1:
             newest, favoured = self._token_ids(2)
-            plan.admissions += [
-                Admission(1, Sampling(logit_bias={favoured: 100.0}), [], []),
-                Admission(2, Sampling(), [], []),
+            plan.new_requests += [
+                NewRequestData(1, SamplingParams(logit_bias={favoured: 100.0}), [], []),
+                NewRequestData(2, SamplingParams(), [], []),
             ]
             plan.verifies = [
                 Verify(1, self._past_of(1), [newest] + [favoured] * (self._run_length - 1)),
@@ -132,23 +138,23 @@ class Trial:
             plan.proposing = [1, 2]
         return plan
 
-    def _compiled_steps(self) -> list[TrialStep]:
+    def _compiled_steps(self) -> list[ProbeStep]:
         """Every step of the warm-up, and one that fills each graph's bucket."""
-        plans = [*warm_up_plans(self._rig.settings), *graph_plans(self._rig.settings)]
-        return [TrialStep(self._with_real_sequences(plan)) for plan in plans]
+        plans = [*warm_up_plans(self._ctx.settings), *graph_plans(self._ctx.settings)]
+        return [ProbeStep(self._with_real_sequences(plan)) for plan in plans]
 
-    def _interpreted_steps(self) -> list[TrialStep]:
+    def _interpreted_steps(self) -> list[ProbeStep]:
         """The interpreter compiles nothing and is slow, so large steps compare only what they alone can show."""
-        settings = self._rig.settings
+        settings = self._ctx.settings
         sizes = [size for size in SIZE_CLASSES if self._scale.prompt < size < settings.max_num_tokens]
         steps = [
-            TrialStep(self._with_real_sequences(prefill_plan(settings, tokens)), _TILED_BY_STEP_SIZE)
+            ProbeStep(self._with_real_sequences(prefill_plan(settings, tokens)), _TILED_BY_STEP_SIZE)
             for tokens in (*sizes, settings.max_num_tokens)
         ]
-        long_past = prefill_plan(settings, min(_CHUNK, settings.max_num_tokens), past=MLA_PREFILL_ROWS)
-        return [*steps, TrialStep(self._with_real_sequences(long_past), ("mla_prefill",))]
+        long_past = prefill_plan(settings, min(_CHUNK, settings.max_num_tokens), prefix_len=MLA_PREFILL_ROWS)
+        return [*steps, ProbeStep(self._with_real_sequences(long_past), ("mla_prefill",))]
 
-    def _with_real_sequences(self, plan: StepPlan) -> StepPlan:
+    def _with_real_sequences(self, plan: SchedulerOutput) -> SchedulerOutput:
         """Returns a step of the same shape as one of the warm-up's, whose sequences all share the reserved slot."""
         slots = count(1)
         verifies = [
@@ -157,16 +163,16 @@ class Trial:
         ]
         decode_slots = [next(slots) for _ in plan.decode_slots]
         prefills = [
-            Prefill(slot, prefill.past, self._token_ids(len(prefill.token_ids)), True, [])
+            Prefill(slot, prefill.prefix_len, self._token_ids(len(prefill.token_ids)), True, [])
             for prefill, slot in zip(plan.prefills, slots, strict=False)
         ]
-        if prefills and plan.prefills[0].checkpoints:
-            prefills[0] = prefills[0]._replace(checkpoints=((len(prefills[0].token_ids), self._checkpoint_slot),))
-        used, rank = range(1, next(slots)), self._rig.mesh.rank
-        sampling = plan.admissions[0].sampling if plan.admissions else Sampling()
+        if prefills and plan.prefills[0].snapshots:
+            prefills[0] = prefills[0]._replace(snapshots=((len(prefills[0].token_ids), self._snapshot_slot),))
+        used, rank = range(1, next(slots)), self._ctx.parallel_state.rank
+        sampling = plan.new_requests[0].sampling if plan.new_requests else SamplingParams()
         return replace(
             plan,
-            admissions=[Admission(slot, replace(sampling, seed=slot), [], []) for slot in used],
+            new_requests=[NewRequestData(slot, replace(sampling, seed=slot), [], []) for slot in used],
             verifies=verifies,
             decode_slots=decode_slots,
             decode_positions=[self._past_of(slot) for slot in decode_slots],
@@ -174,28 +180,28 @@ class Trial:
             prefills=prefills,
             proposing=list(used) if plan.proposing else [],
             # Under DEP this rank takes the first one's part, which is the largest.
-            rank_tokens=plan.rank_tokens[-rank:] + plan.rank_tokens[:-rank],
+            num_tokens_across_dp=plan.num_tokens_across_dp[-rank:] + plan.num_tokens_across_dp[:-rank],
         )
 
     def _past_of(self, slot: int) -> int:
-        return self._rig.settings.page_size + 17 * (slot % 16)
+        return self._ctx.settings.tokens_per_block + 17 * (slot % 16)
 
     def _token_ids(self, length: int) -> list[int]:
-        return own_token_ids(self._rig, length, next(self._seeds))
+        return own_token_ids(self._ctx, length, next(self._seeds))
 
-    def _pages_by_slot(self, plan: StepPlan) -> dict[int, int]:
+    def _pages_by_slot(self, plan: SchedulerOutput) -> dict[int, int]:
         spans: list[Prefill | Verify] = [*plan.prefills, *plan.verifies]
-        ends = {span.slot: span.past + len(span.token_ids) for span in spans}
+        ends = {span.slot: span.prefix_len + len(span.token_ids) for span in spans}
         ends |= {slot: position + 1 for slot, position in zip(plan.decode_slots, plan.decode_positions, strict=True)}
         # The drafter looks past a step's last token.
-        return {slot: self._rig.settings.pages_for(end + self._run_length) for slot, end in ends.items()}
+        return {slot: self._ctx.settings.pages_for(end + self._run_length) for slot, end in ends.items()}
 
-    def _grants(self, plan: StepPlan) -> Iterator[PageGrant]:
+    def _grants(self, plan: SchedulerOutput) -> Iterator[PageTableUpdate]:
         """Pages descend, so that a table has to be followed. Under DCP a batch's second decode lies at a peer."""
-        first, context = 1, self._rig.mesh.context
+        first, context = 1, self._ctx.parallel_state.dcp_group
         for slot, length in self._pages_by_slot(plan).items():
-            pages = self._specimen.own_pages(first, length)[::-1]
+            pages = self._dummy_rank.own_pages(first, length)[::-1]
             if slot in plan.decode_slots[1:2]:
                 pages = [page - context.rank + (context.rank + 1) % context.size for page in pages]
-            yield PageGrant(slot, 0, pages)
+            yield PageTableUpdate(slot, 0, pages)
             first += length

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from kimi_launch.kernels.registry.tuning_file import CHOICES, SIZE_CLASSES, Config, Key
+from kimi_launch.kernels.registry.tuning_file import CHOICES, SIZE_CLASSES, Config, TuningKey
 
 MAX_ALTERNATIVES = 8  # for one kernel; each costs a compilation
 
@@ -12,17 +12,17 @@ MAX_ALTERNATIVES = 8  # for one kernel; each costs a compilation
 class Retiling(NamedTuple):
     """A launch configuration that failed, and the one that agreed with torch in its place."""
 
-    key: Key
+    key: TuningKey
     failed: Config
     replacement: Config
     fault: str
 
-    def rejects(self, key: Key, config: Config) -> bool:
+    def rejects(self, key: TuningKey, config: Config) -> bool:
         """A variant that has failed is trusted at no size, since a race can pass by luck."""
         return (key.kernel, key.shape, config) == (self.key.kernel, self.key.shape, self.failed)
 
 
-def alternatives(key: Key, failed: Config, agreed: Mapping[Key, Config]) -> Iterator[Config]:
+def alternatives(key: TuningKey, failed: Config, agreed: Mapping[TuningKey, Config]) -> Iterator[Config]:
     """Yields what has `agreed` at the nearest step sizes, and then `failed` with one setting changed."""
     same_kernel = [other for other in agreed if (other.kernel, other.shape) == (key.kernel, key.shape)]
     known = [agreed[other] for other in sorted(same_kernel, key=lambda other: abs(other.size_class - key.size_class))]
@@ -30,7 +30,7 @@ def alternatives(key: Key, failed: Config, agreed: Mapping[Key, Config]) -> Iter
     return islice(distinct.values(), 1, 1 + MAX_ALTERNATIVES)
 
 
-def _neighbours(key: Key, config: Config) -> Iterator[Config]:
+def _neighbours(key: TuningKey, config: Config) -> Iterator[Config]:
     """Smaller values come first, since a kernel that does not compile has usually run out of something."""
     choices = CHOICES[key.kernel]
     for name, values in choices.items():

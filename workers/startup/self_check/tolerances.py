@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.mla.cache_rows import FP8
-from kimi_launch.workers.startup.self_check.allowed_differences import Call, keep_what_is_defined
+from kimi_launch.workers.startup.self_check.allowed_differences import ComparedCall, keep_what_is_defined
 
 # Of `relative_error`, by the model's dtype or the tensor's. A wrong head, scale or state gives 0.2 to 2.
 _TOLERANCES = {
@@ -30,7 +30,7 @@ class Difference(NamedTuple):
         return self.error / self.tolerance
 
 
-def differences(operator: str, backend: str, call: Call, dtype: torch.dtype) -> Iterator[Difference]:
+def differences(operator: str, backend: str, call: ComparedCall, dtype: torch.dtype) -> Iterator[Difference]:
     """Of the results, and of every argument, whether or not the operator should change it."""
     if operator == "mla_decode" and backend != "triton" and call.expected["pages"].dtype == FP8:
         dtype = FP8  # FlashInfer rounds the queries too
@@ -46,7 +46,7 @@ def differences(operator: str, backend: str, call: Call, dtype: torch.dtype) -> 
         yield Difference(name, error, _TOLERANCES[FP8] if expected.dtype == FP8 else tolerance)
 
 
-def unrepeated(operator: str, first: Call, second: Call) -> str | None:
+def unrepeated(operator: str, first: ComparedCall, second: ComparedCall) -> str | None:
     """Returns the name of what two runs of a kernel left with different bits, where its contract defines them."""
     if all(_same_bits(tensor, second.actual[name]) for name, tensor in first.actual.items()):
         return None

@@ -10,7 +10,7 @@ from kimi_launch.orchestrator.server.openai.chat.request import Chat
 from kimi_launch.orchestrator.server.streaming import Json
 from kimi_launch.orchestrator.tokenizer.stop_strings import StopFilter
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
-from kimi_launch.workers.messages import Logprobs, Output, Request
+from kimi_launch.workers.messages import Logprobs, Request, RequestOutput
 
 _OF_CALLS = ("call", "arguments", "call_end")
 
@@ -34,7 +34,7 @@ class ChatChoice:
         self._token_ids: list[int] = []
         self._logprobs: list[msgspec.Raw] = []
 
-    async def add(self, output: Output) -> None:
+    async def add(self, output: RequestOutput) -> None:
         self.cached_tokens = self.cached_tokens or output.cached_tokens
         for position, token in enumerate(output.token_ids):
             if token not in self.request.stop_ids:

@@ -10,7 +10,7 @@ from kimi_launch.orchestrator.server.openai.completions.request import Completio
 from kimi_launch.orchestrator.tokenizer.detokenizer import Detokenizer
 from kimi_launch.orchestrator.tokenizer.stop_strings import StopFilter
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
-from kimi_launch.workers.messages import Logprobs, Output, Request
+from kimi_launch.workers.messages import Logprobs, Request, RequestOutput
 
 
 @dataclass(slots=True)
@@ -43,7 +43,7 @@ class CompletionChoice:
         self._token_ids: list[int] = []
         self._logprobs = LogprobColumns()
 
-    async def add(self, output: Output) -> None:
+    async def add(self, output: RequestOutput) -> None:
         if output.cached_tokens:
             self.cached_tokens = min(output.cached_tokens, len(self.request.prompt))
         if self._echo_due:
