@@ -90,7 +90,7 @@ def _flashinfer_planned(call: Call) -> Work:
         num_heads=heads,
         head_dim_ckv=latent,
         head_dim_kpe=row_width - latent,
-        tokens_per_block=tokens_per_block,
+        page_size=tokens_per_block,
         causal=False,
         sm_scale=call.arguments["scale"],
         q_data_type=query.dtype,

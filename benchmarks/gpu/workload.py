@@ -59,7 +59,9 @@ def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bo
     layout = ParallelConfig(scale.ranks, scale.ranks, enable_attention_dp=deployment.enable_attention_dp)
     if not on_gpu:
         model = replace(
-            model, kda=replace(model.kda, num_heads=scale.ranks), mla=replace(model.mla, num_heads=scale.ranks)
+            model,
+            kda=replace(model.kda, num_heads=scale.ranks),
+            mla=replace(model.mla, num_attention_heads=scale.ranks),
         )
         model = parse_config(miniature_config(model, layout))
     return EngineSettings(

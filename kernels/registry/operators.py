@@ -22,9 +22,3 @@ OPERATOR_PACKAGES = {
     "draw": "sampling",
 }
 OPERATORS = tuple(OPERATOR_PACKAGES)
-
-
-def operator_of(module: str) -> str:
-    """Returns the operator whose package holds the module of that full name."""
-    package = module.partition("kernels.")[2].rpartition(".")[0]
-    return next(operator for operator, own in OPERATOR_PACKAGES.items() if own == package)

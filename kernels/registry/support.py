@@ -55,7 +55,8 @@ class MlaDecodeKernel:
         if shape.dtype != "bfloat16":
             return f"{self.name} takes bfloat16, not {shape.dtype}"
         if shape.tokens_per_block not in self.page_sizes:
-            return f"{self.name} takes pages of {' or '.join(map(str, self.page_sizes))} tokens, not {shape.tokens_per_block}"
+            sizes = " or ".join(map(str, self.page_sizes))
+            return f"{self.name} takes pages of {sizes} tokens, not {shape.tokens_per_block}"
         if shape.heads > FLASHINFER_HEADS:
             return f"{self.name} takes up to {FLASHINFER_HEADS} heads, not {shape.heads}"
         return self.objection(shape.heads, fp8=shape.fp8)

@@ -17,8 +17,8 @@ from kimi_launch.kernels.sampling.noise import ROUNDS, STEP
 TILE = 4096  # columns
 UNSPLIT_TILES = 3  # up to here, a second launch would cost more than it saves
 
-_FAILED_BID = tl.constexpr(contract.FAILED_BID)
-_NO_BID = tl.constexpr(-contract.FAILED_BID)
+_FAILED_ARGMAX = tl.constexpr(contract.FAILED_ARGMAX)
+_NO_BID = tl.constexpr(-contract.FAILED_ARGMAX)
 _LOW_HALF = tl.constexpr(2**32 - 1)
 _MIN_TEMPERATURE = tl.constexpr(contract.MIN_TEMPERATURE)
 _INFINITY = tl.constexpr(float("inf"))
@@ -110,7 +110,7 @@ def _tile_bid(
     scores = tl.where(scores < _INFINITY, scores, _INFINITY)  # `tl.max` passes over NaN
     best = tl.max(scores)
     token_id = first_id + tl.min(tl.where(scores == best, column, TILE))
-    return tl.where(best < _INFINITY, (_ordered(best) << 32) | (_LOW_HALF - token_id.to(tl.int64)), _FAILED_BID)
+    return tl.where(best < _INFINITY, (_ordered(best) << 32) | (_LOW_HALF - token_id.to(tl.int64)), _FAILED_ARGMAX)
 
 
 @triton.jit
@@ -217,7 +217,7 @@ def _bid_above(
 
 @triton.jit
 def _names_a_token(bid: tl.tensor) -> tl.tensor:
-    return (bid != _FAILED_BID) & ((bid >> 32) > _ORDERED_MINUS_INFINITY)
+    return (bid != _FAILED_ARGMAX) & ((bid >> 32) > _ORDERED_MINUS_INFINITY)
 
 
 @triton.jit(

@@ -1,6 +1,6 @@
 """The settings at which the kernels are tried."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from kimi_launch.kernels.registry.support import Capability, KernelPolicy
@@ -38,11 +38,17 @@ def interpreted(settings: EngineSettings) -> EngineSettings:
 
 
 def summary(settings: EngineSettings) -> dict[str, Any]:
-    """Enough to run the same check again, and no path or address."""
+    """Enough to run the same check again, and no path or address. The keys are public."""
+    parallel_config = settings.parallel_config
     return {
         "architecture": settings.model.architecture,
         "hidden_size": settings.model.hidden_size,
-        "layout": asdict(settings.parallel_config),
+        "layout": {
+            "ranks": parallel_config.world_size,
+            "expert_groups": parallel_config.ep_size,
+            "attention_dp": parallel_config.enable_attention_dp,
+            "context_ranks": parallel_config.dcp_size,
+        },
         "dtype": settings.dtype,
         "fp8_cache": settings.fp8_cache,
         "fp8_weights": settings.fp8_weights,

@@ -52,7 +52,8 @@ def rehearse(case: PreflightInput, say: Callable[[str], None]) -> float:
         longest = on_cpus.settings.max_prompt_tokens - NEW_TOKENS
         prompts = [[(7 * i + n) % VOCAB for i in range(max(1, min(n, longest)))] for n in PROMPT_LENGTHS]
         say(
-            f"rehearsing {settings.parallel_config.name} on {settings.parallel_config.world_size} CPU ranks of this machine"
+            f"rehearsing {settings.parallel_config.name} on {settings.parallel_config.world_size} "
+            "CPU ranks of this machine"
         )
         repeated = prompts[-1:] if settings.enable_block_reuse else []
         echoes = [[ECHOED] * max(1, min(9, longest))] if settings.max_draft_len else []

@@ -26,6 +26,7 @@ from tests.kernels.compiler.k3_launches import (
     k3_steps,
     other_tilings,
 )
+from tests.support.kernel_names import operator_of
 
 __all__ = ["DEPLOYMENTS", "compile_launches", "empty", "k3_settings", "name_of", "variants"]  # for other tests
 
@@ -48,7 +49,7 @@ def launched_kernels(folder):
     called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
     launched = {ast.unparse(node.value) for node in nodes if isinstance(node, ast.Subscript)}
     return {
-        f"{path.parent.name}.{node.name}"
+        f"{operator_of(path)}.{node.name}"
         for path, tree in trees.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)

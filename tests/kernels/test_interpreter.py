@@ -25,6 +25,7 @@ from tests.kernels.compile_k3 import KERNELS, launched_kernels
 from tests.kernels.tensors import DEVICE, ints, kda_inputs, kda_weights, randn, stale, strided
 from tests.support.interpreter.accesses import Argument, KernelFault
 from tests.support.interpreter.launch import checked_launches
+from tests.support.kernel_names import folder_of
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU runs the kernels without the interpreter")
 
@@ -34,7 +35,7 @@ def planted(tmp_path):
     """Gives a copy of an operator's Triton function in which one piece of the source is replaced."""
 
     def plant(operator, old, new):
-        source = (KERNELS / operator / "triton_impl.py").read_text()
+        source = (KERNELS / folder_of(operator) / "triton_impl.py").read_text()
         assert source.count(old) == 1
         (tmp_path / operator).mkdir()
         (path := tmp_path / operator / "triton_impl.py").write_text(source.replace(old, new))

@@ -155,5 +155,6 @@ def test_a_missing_file_is_refused(tmp_path):
 
 
 def test_reading_needs_no_torch():
-    code = f"import sys; sys.path = {sys.path}; import kimi_launch.kernels.registry.tuning_file; exit('torch' in sys.modules)"
+    code = f"import sys; sys.path = {sys.path}; import kimi_launch.kernels.registry.tuning_file"
+    code += "; exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from kimi_launch.kernels.common.upload import Staged, upload
+from kimi_launch.kernels.registry.operators import OPERATOR_PACKAGES
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.runner.cuda_graphs import CudaGraphCapturer, Graph
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
@@ -295,5 +296,5 @@ def test_a_race_fails_the_test_even_if_its_error_is_swallowed():
     ],
 )
 def test_the_arguments_that_a_kernel_writes_are_found(operator, kernel, written):
-    function = getattr(import_module(f"kimi_launch.kernels.{operator}.triton_impl"), kernel).fn
+    function = getattr(import_module(f"kimi_launch.kernels.{OPERATOR_PACKAGES[operator]}.triton_impl"), kernel).fn
     assert {name.removesuffix("_ptr") for name in written_parameters(function) if name.endswith("_ptr")} == written

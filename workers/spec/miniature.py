@@ -13,7 +13,7 @@ HEAD_DIM = 8
 
 
 def miniature_config(model: ModelConfig, parallel_config: ParallelConfig) -> dict[str, Any]:
-    """The contents of a `config.json`, with enough experts and width for each rank of `parallel_config` to have some."""
+    """Returns the contents of a `config.json`, with enough experts and width for each rank to have some."""
     kda, mla, moe = model.kda, model.mla, model.moe
     experts = parallel_config.ep_size * math.ceil(8 / parallel_config.ep_size)
     text: dict[str, Any] = {

@@ -181,8 +181,8 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     )
     if config.moe.mxfp4 and (config.moe.moe_intermediate_size % MXFP4_GROUP or config.expert_hidden_size % MXFP4_GROUP):
         raise LaunchError(
-            f"MXFP4 experts are {config.expert_hidden_size} by {config.moe.moe_intermediate_size} (moe_intermediate_size); "
-            f"both must be multiples of {MXFP4_GROUP}"
+            f"MXFP4 experts are {config.expert_hidden_size} by {config.moe.moe_intermediate_size} "
+            f"(moe_intermediate_size); both must be multiples of {MXFP4_GROUP}"
         )
     return config
 

@@ -14,27 +14,32 @@ class ParallelConfig:
     the ranks `r` with `r % context_ranks == p % context_ranks`: that remainder is the page's owner.
     """
 
-    world_size: int
+    tp_size: int  # the recipe's tensor_parallel_size
     ep_size: int
     enable_attention_dp: bool = False
     dcp_size: int = 1  # DCP: neighbouring ranks of a replica that share out its MLA pages
 
     @property
+    def world_size(self) -> int:
+        """Returns the number of all ranks."""
+        return self.tp_size
+
+    @property
     def name(self) -> str:
-        return f"{'DEP' if self.enable_attention_dp else 'TEP'}{self.world_size}"
+        return f"{'DEP' if self.enable_attention_dp else 'TEP'}{self.tp_size}"
 
     @property
     def attn_tp_size(self) -> int:
         """Ranks that serve the same requests, and so split the heads, dense widths and vocabulary."""
-        return 1 if self.enable_attention_dp else self.world_size
+        return 1 if self.enable_attention_dp else self.tp_size
 
     @property
     def dp_size(self) -> int:
-        return self.world_size // self.attn_tp_size
+        return self.tp_size // self.attn_tp_size
 
     @property
     def moe_tp_size(self) -> int:
-        return self.world_size // self.ep_size
+        return self.tp_size // self.ep_size
 
     @property
     def num_kv_replicas(self) -> int:

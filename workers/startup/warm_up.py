@@ -64,7 +64,7 @@ def graph_plans(settings: EngineSettings) -> list[SchedulerOutput]:
 
 
 def prefill_plan(settings: EngineSettings, tokens: int, prefix_len: int = 0) -> SchedulerOutput:
-    """Returns a step of about that many tokens, after as much of `prefix_len` as fits. With a past, it saves KDA states."""
+    """Returns a step of about `tokens`, after as much of `prefix_len` as fits. A later chunk saves snapshots."""
     spans, length = _spans_of(settings, tokens)
     prefix_len = min(prefix_len, settings.max_seq_len - length)
     checkpoints = ((length, RESERVED),) if prefix_len else ()

@@ -13,6 +13,7 @@ from triton.runtime.jit import KernelInterface, create_function_from_signature
 
 from tests.kernels.compiler.k3_launches import SHARED_BYTES
 from tests.kernels.compiler.sass_scan import register_hazards
+from tests.support.kernel_names import kernel_name
 
 TENSOR_MEMORY_COLUMNS = 512
 
@@ -86,7 +87,7 @@ def compile_launches(launches, capability):
 
 def name_of(launch):
     """With its operator, such as `kda_decode._decode_kernel`."""
-    return f"{launch.kernel.fn.__module__.split('.')[-2]}.{launch.name}"
+    return kernel_name(launch.kernel)
 
 
 def faults(report):

@@ -8,7 +8,7 @@ import pytest
 THREADS = 6
 PROGRAM = f"""
 import ctypes, sys, threading
-from kimi_launch.orchestrator.cluster import heap
+from kimi_launch.orchestrator.controller import heap
 
 if sys.argv[1] == "shared":
     heap.share_heaps_between_threads()

@@ -42,7 +42,7 @@ def restoring(tensors):
 def test_rounding_stays_far_below_the_tolerance(miniature):
     rank, expected = miniature
     torch.manual_seed(0)
-    with restoring([layer.attention.out_proj._weight for layer in rank.model.layer_types]) as weights:
+    with restoring([layer.attention.out_proj._weight for layer in rank.model.layers]) as weights:
         for weight in weights:
             weight *= 1 + 1e-6 * torch.randn_like(weight)
         difference = (answer(rank) - expected).abs().max()
@@ -50,12 +50,12 @@ def test_rounding_stays_far_below_the_tolerance(miniature):
 
 
 def one_ranks_mla_heads(model):
-    attentions = [layer.attention for layer in model.layer_types if isinstance(layer.attention, MLAAttention)]
+    attentions = [layer.attention for layer in model.layers if isinstance(layer.attention, MLAAttention)]
     return [attention.out_proj._weight.chunk(RANKS, dim=1)[0] for attention in attentions]
 
 
 def one_ranks_expert(model):
-    return [layer.ffn.experts.down.values[0] for layer in model.layer_types[1:]]
+    return [layer.ffn.experts.down.values[0] for layer in model.layers[1:]]
 
 
 @pytest.mark.parametrize("lost", [one_ranks_mla_heads, one_ranks_expert])

@@ -77,7 +77,7 @@ def test_the_all_reduce_goes_from_the_recipe_to_the_status(monkeypatch, value, b
     deployment_config = blueprint_of(f"kernels.all_reduce={value}")
     rank = Worker(deployment_config.settings, 0, CPU)
     rank.connect("127.0.0.1", 0)
-    member = SimpleNamespace(index=0, site=None, phase="idle", status=replace(rank.status(), graphs=5))
+    member = SimpleNamespace(index=0, location=None, phase="idle", status=replace(rank.status(), graphs=5))
     status = describe(deployment_config, [member], [])
     assert (status["all_reduce"], status["graphs"]) == (backend, 5)
 
@@ -115,5 +115,5 @@ def test_on_mismatch_reaches_the_ranks_and_the_doctors_subjects(overrides, polic
 def test_the_status_lists_fallbacks_as_objects():
     fields = {"operator": "route", "failed": "triton", "replacement": "torch", "reason": "it differs", "cost": "None."}
     rank = RankStatus(kernel_fallbacks=(KernelFallback(**fields),), self_check="remembered")
-    status = describe(blueprint_of(), [SimpleNamespace(index=0, site=None, phase="idle", status=rank)], [])
+    status = describe(blueprint_of(), [SimpleNamespace(index=0, location=None, phase="idle", status=rank)], [])
     assert (status["kernel_fallbacks"], status["self_check"]) == ([fields], "remembered")

@@ -20,7 +20,7 @@ def spoil(experts):
 
 def import_and_spoil(name, package=None):
     module = import_module(name, package)
-    if name.endswith("kernels.experts.triton_impl") and not hasattr(module, "spoiled"):
+    if name.endswith("fused_moe.triton_impl") and not hasattr(module, "spoiled"):
         spoil(module)
     return module
 

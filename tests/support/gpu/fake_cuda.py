@@ -23,7 +23,6 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kimi_launch.kernels.registry.operators import operator_of
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.startup.dummy_rank import FakeGroup
@@ -31,6 +30,7 @@ from tests.support.gpu.fake_streams import FIRST_GPU, GPU, Pool, Streams
 from tests.support.gpu.kernel_writes import written_parameters
 from tests.support.gpu.step_trace import NCCL_DTYPES
 from tests.support.gpu.stream_order import Reach, located
+from tests.support.kernel_names import operator_of
 
 __all__ = ["CAPABILITY", "FIRST_GPU", "GPU", "fake_gpu", "fake_mesh"]
 
@@ -219,7 +219,7 @@ class FakeGpu(TorchDispatchMode):
     def _launcher(self, kernel, grid):
         def launch(*args, **kwargs):
             name = kernel.fn.__name__
-            self.launches[operator_of(kernel.fn.__module__)] += 1
+            self.launches[operator_of(kernel.fn.__code__.co_filename)] += 1
             assert self.current == GPU, f"{name} is launched on {self.current}"
             for each in _tensors((args, kwargs)):
                 assert each.device == GPU, f"{name} takes a tensor on {each.device}"

@@ -4,7 +4,6 @@ import inspect
 import random
 from collections import Counter
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import triton.language as tl
@@ -16,6 +15,7 @@ from tests.support.interpreter.execution import TAG_SHIFT, Execution
 from tests.support.interpreter.harmless import is_harmless
 from tests.support.interpreter.races import find_races
 from tests.support.interpreter.shortcuts import take_shortcuts
+from tests.support.kernel_names import kernel_name
 
 checked_launches = Counter()  # by kernel, of those that had a program
 
@@ -39,7 +39,7 @@ def _run(kernel, *args, grid, warmup, **kwargs):
 class Launch:
     def __init__(self, kernel, grid, args, kwargs):
         self.function = kernel.rewrite()
-        self.name = f"{Path(kernel.fn.__code__.co_filename).parent.name}.{kernel.fn.__name__}"
+        self.name = kernel_name(kernel)
         kwargs = {name: value for name, value in kwargs.items() if name in kernel.arg_names}  # not `num_warps`
         bound = inspect.signature(self.function).bind(*args, **kwargs)
         bound.apply_defaults()

@@ -27,9 +27,9 @@ def strike(phase, parallel_state, spoil):
 
 
 def install():
-    while not hasattr(module := sys.modules.get("kimi_launch.workers.runner.model_runner"), "Runner"):
+    while not hasattr(module := sys.modules.get("kimi_launch.workers.runner.model_runner"), "ModelRunner"):
         time.sleep(0.01)
-    launch, start = module.Runner.launch, module.Copier._start
+    launch, start = module.ModelRunner.launch, module.OffloadWorker._start
 
     def spoiler(offload_worker, slot):
         return lambda: [array[slot].fill_(255) for array in offload_worker._states]  # NaN, in any float
@@ -47,7 +47,7 @@ def install():
         if transfer.states and not transfer.to_host:
             strike("transfer", offload_worker._parallel_state, spoiler(offload_worker, transfer.states[0][0]))
 
-    module.Runner.launch, module.Copier._start = sabotaged_launch, sabotaged_start
+    module.ModelRunner.launch, module.OffloadWorker._start = sabotaged_launch, sabotaged_start
 
 
 if "SABOTAGE" in os.environ:

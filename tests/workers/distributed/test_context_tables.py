@@ -67,7 +67,7 @@ def test_each_decode_row_sees_its_ranks_rows_up_to_its_own(owners):
             page_table_updates=grants, decode_slots=slots, decode_positions=positions, decode_token_ids=[0] * 4
         )
         for owner, builder in enumerate(ranks):
-            access = builder.build(plan).pages
+            access = builder.build(plan).mla
             for row, (slot, position) in enumerate(zip(slots, positions, strict=True)):
                 seen = rows_of(access.decode_table[row].tolist(), access.decode_seq_lens[row])
                 assert seen == own_rows(tables[slot], position + 1, owner, owners)
@@ -107,7 +107,7 @@ def test_prefills_gather_their_pages_a_bounded_number_at_a_time(owners):
 def test_a_shared_prefix_is_gathered_once():
     grants = [PageTableUpdate(1, 0, [4, 7, 9]), PageTableUpdate(2, 0, [4, 7, 11])]
     prefills = [Prefill(slot, 2 * PAGE, [0], False, []) for slot in (1, 2)]
-    (read,) = builders(2)[1].build(SchedulerOutput(page_table_updates=grants, prefills=prefills)).pages.prefills
+    (read,) = builders(2)[1].build(SchedulerOutput(page_table_updates=grants, prefills=prefills)).mla.prefills
     assert (read.shares.counts, read.shares.own.tolist()) == ([1, 3], [3, 4, 5])
 
 

@@ -45,7 +45,7 @@ def test_golden_logits(model):
 @pytest.mark.parametrize("model", MODELS)
 def test_golden_block_outputs(model):
     rank, golden, seen = loaded_rank(settings_for(model)), golden_tensors(model), {}
-    for index, layer in enumerate(rank.model.layer_types):
+    for index, layer in enumerate(rank.model.layers):
         for block in ("attention", "ffn"):
             setattr(layer, block, recording(getattr(layer, block), seen.setdefault(f"layer{index}.{block}_out", [])))
     complete(rank.engine(), [greedy(0, text_cases(model)["len17"]["prompt"], 1)])
@@ -105,7 +105,7 @@ def test_the_bank_equals_a_concatenated_list_and_is_allocated_once(tmp_path):
     write_random_checkpoint(odd_k3("kkkm" * 6 + "m", attn_res_block_size=12), tmp_path)
     rank, reference = loaded_rank(settings_for(tmp_path)), Reference(tmp_path)
     model, mixed = rank.model, []
-    assert [index for index, layer in enumerate(model.layer_types) if layer.starts_block] == [0, 12, 24]
+    assert [index for index, layer in enumerate(model.layers) if layer.starts_block] == [0, 12, 24]
     kernel, address = model.ctx.kernels.residual_mix, model.block_residuals.data_ptr()
 
     def spy(running, update, mix, norm, eps):
@@ -136,7 +136,7 @@ def test_a_step_without_cache_metadata_touches_no_state():
 
 
 def test_the_router_is_fp32_in_a_bf16_model():
-    router = loaded_rank(settings_for(dtype="bfloat16")).model.layer_types[1].ffn.router
+    router = loaded_rank(settings_for(dtype="bfloat16")).model.layers[1].ffn.router
     x = torch.randn(2000, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.bfloat16)
 
     weight = router.matrix.fp32(torch.eye(64, dtype=x.dtype, device=DEVICE)).T.to(x.dtype)

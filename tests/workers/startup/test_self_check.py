@@ -77,7 +77,7 @@ def test_every_triton_kernel_is_called_and_passes():
 
 
 def test_torch_backends_cost_nothing(monkeypatch):
-    monkeypatch.setattr(check, "Trial", None)
+    monkeypatch.setattr(check, "ProbeSteps", None)
     assert examine_kernels(rig_with(TORCH)) == []
 
 
