@@ -53,7 +53,7 @@ class Relay:
             async for output in outputs:
                 yield output
 
-    def trouble(self) -> None:
+    def unhealthy_reason(self) -> None:
         return None
 
     async def status(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ class Backend(Protocol):
         Raises `Unavailable`, at first or part-way, if the ranks are not serving.
         """
 
-    def trouble(self) -> str | None:
+    def unhealthy_reason(self) -> str | None:
         """Why the deployment is not healthy, or None."""
 
     async def status(self) -> dict[str, Any]:

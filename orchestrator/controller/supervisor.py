@@ -103,7 +103,7 @@ class Supervisor:
             async for output in outputs:
                 yield output
 
-    def trouble(self) -> str | None:
+    def unhealthy_reason(self) -> str | None:
         """Requests are still taken after non-finite logits: it is for the operator to say whether they should be."""
         if self._refusal is None and (steps := self._non_finite.count) >= NON_FINITE_STEPS:
             return f"logits were not finite {steps} times in {NON_FINITE_WINDOW_S} s; suspect a GPU or the weights"
@@ -113,7 +113,7 @@ class Supervisor:
         await self._group.refresh()
         return {
             "state": self._state,
-            "trouble": self.trouble(),
+            "trouble": self.unhealthy_reason(),
             "dashboard_url": self._dashboard_url,
             "restarts": self._restarts.total,
             "non_finite_failures": self._non_finite.total,

@@ -36,8 +36,8 @@ class Monitor:
     def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         return self._traffic.metered(request, self._backend.generate(request))
 
-    def trouble(self) -> str | None:
-        return self._backend.trouble()
+    def unhealthy_reason(self) -> str | None:
+        return self._backend.unhealthy_reason()
 
     async def status(self) -> dict[str, Any]:
         return await self._backend.status()
@@ -49,7 +49,7 @@ class Monitor:
         """The body of `GET /overview`."""
         await self._asked.wait()
         if (status := self._latest()) is None:
-            raise Unavailable(self.trouble() or "the deployment has not told its status yet")
+            raise Unavailable(self.unhealthy_reason() or "the deployment has not told its status yet")
         traffic = self._traffic
         return status | {
             "model": self._model_name,
@@ -93,7 +93,7 @@ class Monitor:
             await asyncio.to_thread(self._exporter, self.readings())
 
     def _latest(self) -> dict[str, Any] | None:
-        return None if self._sample is None else self._sample | {"trouble": self.trouble()}
+        return None if self._sample is None else self._sample | {"trouble": self.unhealthy_reason()}
 
     def _uptime_s(self) -> float:
         return time.monotonic() - self._began

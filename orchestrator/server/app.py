@@ -78,7 +78,7 @@ def create_app(backend: Backend, model: ServedModel, api_key: str | None, export
 
     @app.get("/health")
     async def health() -> Response:
-        if (reason := backend.trouble()) is not None:
+        if (reason := backend.unhealthy_reason()) is not None:
             raise Unavailable(reason)
         return JSONResponse({"status": "ok"})
 

@@ -42,7 +42,7 @@ class Replica:
         """One of `SchedulerStats`'s, since the launch."""
         return sum(getattr(load, counter) for load in (*self.earlier_loads, self.load))
 
-    def burden(self) -> tuple[int, int, int]:
+    def load_key(self) -> tuple[int, int, int]:
         """From our own books, since `load` lags a burst. The last term makes idle replicas take turns."""
         return len(self.streams), sum(stream.tokens for stream in self.streams.values()), self.served
 
@@ -73,7 +73,7 @@ class Router:
                 if output.finish_reason is not None:
                     return
         finally:
-            self._cancel(replica, request.id)
+            self._abort(replica, request.id)
 
     def deliver(self, index: int, report: EngineCoreOutputs) -> None:
         replica = self.replicas[index]
@@ -92,7 +92,7 @@ class Router:
         for replica in self.replicas:
             for request_id, stream in list(replica.streams.items()):
                 stream.put(Unavailable(reason))
-                self._cancel(replica, request_id)
+                self._abort(replica, request_id)
 
     def forget_loads(self) -> None:
         """The ranks have ended."""
@@ -115,9 +115,9 @@ class Router:
         limit = _BUSIER_FACTOR * min(len(replica.streams) for replica in self.replicas) + _BUSIER_MARGIN
         able = [index for index, replica in enumerate(self.replicas) if len(replica.streams) <= limit]
         longest = max(matches.get(index, Match()) for index in able)
-        return min((self.replicas[i] for i in able if matches.get(i, Match()) == longest), key=Replica.burden)
+        return min((self.replicas[i] for i in able if matches.get(i, Match()) == longest), key=Replica.load_key)
 
-    def _cancel(self, replica: Replica, request_id: int) -> None:
+    def _abort(self, replica: Replica, request_id: int) -> None:
         if replica.streams.pop(request_id, None) is None:
             return
         unsent = replica.unsent

@@ -131,7 +131,7 @@ class ScriptedBackend:
             if not finish:
                 self.cancelled.append(request.id)
 
-    def trouble(self):
+    def unhealthy_reason(self):
         return self.reason
 
     async def status(self):
