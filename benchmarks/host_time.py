@@ -39,7 +39,7 @@ def steps(requests: int, context: int, clock: Callable[[], float], *, overlap: b
         max_batch_size=requests,
         max_num_tokens=2**31 - 1,
         max_seq_len=context + requests + OUTPUT_TOKENS,
-        overlap=overlap,
+        disable_overlap_scheduler=not overlap,
     )
     scheduler = Scheduler(settings, PoolSizes(requests * settings.pages_for(settings.max_seq_len), 4 * requests))
     pools: Any = SimpleNamespace()  # a padded step's arrays do not refer to them

@@ -85,7 +85,7 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         cuda_graph_batch_sizes=_cuda_graph_batch_sizes(recipe),
         cuda_graph_enable_padding=recipe.cuda_graph_config is None
         or recipe.cuda_graph_config.enable_padding is not False,
-        overlap=not recipe.disable_overlap_scheduler,
+        disable_overlap_scheduler=recipe.disable_overlap_scheduler,
         self_check=kernels.self_check,
         tuning=Path(kernels.tuning) if kernels.tuning else None,
         symmetric_all_reduce=kernels.all_reduce == "auto",
@@ -104,7 +104,7 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
 
 def _as_asked(drafter: DrafterConfig, speculation: Speculation) -> DrafterConfig:
     window = drafter.mla.sliding_window if speculation.sliding_window is None else speculation.sliding_window or None
-    return replace(drafter, mla=replace(drafter.mla, sliding_window=window), tap_reading=speculation.taps)
+    return replace(drafter, mla=replace(drafter.mla, sliding_window=window), taps=speculation.taps)
 
 
 def _cuda_graph_batch_sizes(recipe: Recipe) -> tuple[int, ...]:

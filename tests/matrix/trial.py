@@ -26,7 +26,7 @@ FEATURES = {
     "DCP": lambda trial: trial.layout.dcp_size > 1,
     "split experts": lambda trial: trial.layout.moe_tp_size > 1,
     "padding": lambda trial: trial.settings.cuda_graph_batch_sizes,
-    "overlap": lambda trial: trial.settings.overlap and not trial.settings.max_draft_len,
+    "overlap": lambda trial: not (trial.settings.disable_overlap_scheduler or trial.settings.max_draft_len),
     "Triton": lambda trial: trial.settings.kernels.backend == "triton",
     "FP8 cache": lambda trial: trial.settings.fp8_cache,
     "FP8 weights": lambda trial: trial.settings.fp8_weights,

@@ -126,7 +126,7 @@ class DSpark:
         self.confidence_bias = weights.get("confidence_head.proj.bias")
 
     def taps(self) -> AuxHiddenStates:
-        return AuxHiddenStates(self.tap_projections, mixture=self.config.tap_reading == "mixture")
+        return AuxHiddenStates(self.tap_projections, mixture=self.config.taps == "mixture")
 
     def write_context_kv(self, tapped: Tensor, positions: Tensor, places: Tensor, arrays: LayerArrays) -> None:
         """Cache the context rows of tokens that the target has processed."""

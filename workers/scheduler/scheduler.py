@@ -25,7 +25,7 @@ class Scheduler:
         self._matchers = matchers
         self._features = EncoderCache(image_rows(settings))
         self._pages_wanted_soon = 0  # by sequences whose last page is nearly full
-        self._overlap = settings.overlap and not settings.max_draft_len
+        self._overlap = not settings.disable_overlap_scheduler and not settings.max_draft_len
         self._page_bytes = unit_bytes(settings, "mla_attention") / settings.parallel_config.dcp_size
         self._slot_bytes = unit_bytes(settings, "mamba")
 

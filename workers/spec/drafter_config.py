@@ -57,7 +57,7 @@ class DrafterConfig:
     max_position_embeddings: int
     rope: Yarn
     confidence: Literal["none", "hidden", "with_markov"]  # what the confidence head reads
-    tap_reading: Literal["prefix", "mixture"] = "prefix"  # the recipe's choice: a config does not record it
+    taps: Literal["prefix", "mixture"] = "prefix"  # the recipe's choice: a config does not record it
 
 
 def read_drafter_config(folder: Path) -> DrafterConfig:

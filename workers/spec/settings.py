@@ -36,7 +36,7 @@ class EngineSettings:
     host_cache_size: int = 0  # on each rank
     cuda_graph_batch_sizes: tuple[int, ...] = ()  # ascending; a CPU pads to them too, and captures nothing
     cuda_graph_enable_padding: bool = True  # else a batch of any other size runs eagerly
-    overlap: bool = True
+    disable_overlap_scheduler: bool = False
     max_draft_len: int = 0
     drafter: DrafterConfig | None = None  # None, with `max_draft_len`: the suffix automaton
     drafter_checkpoint: Path | None = None  # None: seeded random weights

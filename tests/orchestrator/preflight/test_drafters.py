@@ -134,9 +134,9 @@ def test_the_ranks_are_told_what_the_recipe_says(tmp_path):
         "model: mini-k3\ncluster: {gpu: cpu}\n" + dspark("drafter").replace("=", ": ")
     )
     own = launched(recipe=recipe)
-    assert (own.drafter_checkpoint, own.drafter.mla.sliding_window, own.drafter.tap_reading) == (folder, 96, "prefix")
+    assert (own.drafter_checkpoint, own.drafter.mla.sliding_window, own.drafter.taps) == (folder, 96, "prefix")
     asked = launched("speculative_config.sliding_window=32", "speculative_config.taps=mixture", recipe=recipe).drafter
-    assert (asked.mla.sliding_window, asked.tap_reading) == (32, "mixture")
+    assert (asked.mla.sliding_window, asked.taps) == (32, "mixture")
     assert launched("speculative_config.sliding_window=0", recipe=recipe).drafter.mla.sliding_window is None
     assert launched(recipe="demo_dspark").drafter_checkpoint.name == "nano-k3-dspark"
 

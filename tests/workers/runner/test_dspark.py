@@ -83,7 +83,7 @@ class Pair:
 
     def __init__(self, target, folder, reading="prefix", config=None, **settings):
         write_drafter(drafter_config(read_config(target), **config or {}), folder)
-        drafter = replace(read_drafter_config(folder), tap_reading=reading)
+        drafter = replace(read_drafter_config(folder), taps=reading)
         drafting = {"drafter": drafter, "drafter_checkpoint": folder, "max_draft_len": K, "draft_backoff": False}
         self.plain = settings_for(target, tokens_per_block=PAGE, max_seq_len=256, max_batch_size=4)
         self.settings = replace(self.plain, **drafting | settings)

@@ -162,7 +162,7 @@ def test_replayed_graphs_give_the_eager_answers_and_drafts(target, dspark, monke
 def overlapping(target):
     """A rank with two decode graphs in one pool, and the answers of one with neither graphs nor overlap."""
     settings = settings_for(target, **SMALL | {"max_batch_size": 2})
-    expected = complete(loaded_rank(replace(settings, overlap=False)).engine(), requests(5, 3))
+    expected = complete(loaded_rank(replace(settings, disable_overlap_scheduler=True)).engine(), requests(5, 3))
     triton = replace(settings.kernels, backend="triton")
     with pytest.MonkeyPatch.context() as monkeypatch:
         record_with(monkeypatch, TapeRecorder())

@@ -36,7 +36,7 @@ def test_a_step_past_a_stop_token_leaves_no_trace(stop_at):
     stopping = greedy(0, case["prompt"], stop_ids=frozenset([case["greedy"][stop_at]]))
     caches = []
     for overlap in (True, False):
-        engine, plans = engine_with(overlap=overlap)
+        engine, plans = engine_with(disable_overlap_scheduler=not overlap)
         outputs = complete(engine, [stopping, greedy(1, other["prompt"])])
         assert [output.token_ids for output in outputs] == [case["greedy"][: stop_at + 1], other["greedy"]]
         assert (
@@ -75,5 +75,7 @@ def test_an_arrival_waits_for_one_step_at_most():
 def test_penalties_and_noise_do_not_depend_on_the_overlap():
     sampling = SamplingParams(temperature=0.9, top_p=0.9, frequency_penalty=0.8, repetition_penalty=1.3, logprobs=2)
     requests = [Request(id=i, prompt=[i, 5], max_tokens=9 + i, sampling=replace(sampling, seed=i)) for i in range(3)]
-    overlapped, serial = (complete(engine_with(overlap=overlap)[0], requests) for overlap in (True, False))
+    overlapped, serial = (
+        complete(engine_with(disable_overlap_scheduler=not overlap)[0], requests) for overlap in (True, False)
+    )
     assert overlapped == serial
