@@ -23,9 +23,9 @@ from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.scheduler.grammar import MatcherFactory
 from kimi_launch.workers.scheduler.scheduler import Scheduler
-from kimi_launch.workers.spec.drafter_config import drafter_weights
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
+from kimi_launch.workers.spec.weights.drafter import drafter_weights
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from kimi_launch.workers.spec.weights.tensors import Weight
 from kimi_launch.workers.startup.fallbacks import ALL_REDUCE, GRAPHS, Fallbacks

@@ -31,9 +31,9 @@ from benchmarks.gpu.session import Session
 from benchmarks.gpu.tuner import tune
 from benchmarks.gpu.workload import DEPLOYMENTS
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.kernels.registry.tuning import this_card
 from kimi_launch.kernels.registry.tuning_file import TuningError
+from kimi_launch.kernels.suite import load_kernels
 
 SESSION_STAGES = {"kernels": time_kernels, "layers": time_layers, "tests": run_tests, "tune": tune}
 STAGES = ("serve", *SESSION_STAGES)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import Kernels, load_kernels
+from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.startup.self_check import allowed_differences
 from kimi_launch.workers.startup.self_check.arguments import named_tensors, shapes_text, twin_of
 from kimi_launch.workers.startup.self_check.tolerances import differences

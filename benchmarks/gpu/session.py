@@ -11,8 +11,8 @@ from benchmarks.gpu.results import Results
 from benchmarks.gpu.roofline import Roofline, measure_roofline
 from benchmarks.gpu.timing import Stopwatch
 from benchmarks.gpu.workload import Step, Workload
-from kimi_launch.kernels.registry.suite import Kernels
 from kimi_launch.kernels.registry.tuning_file import Config, TuningKey, read_tuning
+from kimi_launch.kernels.suite import Kernels
 
 
 @dataclass(frozen=True)

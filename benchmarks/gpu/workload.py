@@ -11,8 +11,8 @@ import torch
 from benchmarks.gpu import ROOT
 from benchmarks.gpu.calls import Call, torch_version
 from benchmarks.gpu.results import raise_if_gpu_is_lost
-from kimi_launch.kernels.registry.suite import Kernels, load_kernels
 from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.memory.sizing import PoolSizes

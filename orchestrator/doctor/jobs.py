@@ -45,8 +45,8 @@ def survey(send: Send) -> None:
 
 
 def check_kernels(settings: EngineSettings, rank: int, device_name: str, skipped: Collection[str], send: Send) -> None:
-    from kimi_launch.kernels.registry.suite import load_kernels
     from kimi_launch.kernels.registry.tuning import use_tuning
+    from kimi_launch.kernels.suite import load_kernels
     from kimi_launch.workers.distributed.parallel_state import ParallelState
     from kimi_launch.workers.model.context import ModelContext
     from kimi_launch.workers.startup.self_check.check import examine_kernels

@@ -15,12 +15,13 @@ from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.report import Changes
 from kimi_launch.orchestrator.utils.http_client import ServerClient, server_url
 from kimi_launch.workers.model.loader.random_weights import random_tensor, write_random_checkpoint
-from kimi_launch.workers.spec.drafter_config import DrafterConfig, drafter_weights, parse_drafter_config
+from kimi_launch.workers.spec.drafter_config import DrafterConfig, parse_drafter_config
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.miniature import VOCAB, miniature_config, miniature_drafter_config
 from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE
+from kimi_launch.workers.spec.weights.drafter import drafter_weights
 
 TOLERANCE = 5e-3  # in log-probability; FP32 sums in another order differ by far less, even through an FP8 cache
 NEW_TOKENS = 4

@@ -7,12 +7,13 @@ from kimi_launch.orchestrator.config.hardware import GIB, GPUS
 from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.preflight.report import Capacity, HostMemory, Item, Memory
 from kimi_launch.orchestrator.recipe import Recipe
-from kimi_launch.workers.spec.drafter_config import DrafterConfig, drafter_weights
+from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.memory import activations, sizing
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.drafter import drafter_weights
 from kimi_launch.workers.spec.weights.inventory import distinct_weights, rank_weights_by_part
 from kimi_launch.workers.spec.weights.tensors import Dtype, Part, Weight
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import load_kernels
+from kimi_launch.kernels.suite import load_kernels
 from tests.kernels.tensors import DEVICE
 
 

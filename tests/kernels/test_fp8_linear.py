@@ -3,9 +3,9 @@ import torch
 
 from kimi_launch.kernels.dense.fp8_linear import torch_impl
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.kernels.registry.tuning import trying
 from kimi_launch.kernels.registry.tuning_file import CHOICES
+from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.inventory import distinct_weights

@@ -18,8 +18,8 @@ from kimi_launch.kernels.mla.store import InnerNorms
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.topk import RoutingRule
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.kernels.sampling import Noise, TopKTopP
+from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from tests.kernels.compile_k3 import KERNELS, launched_kernels
 from tests.kernels.tensors import DEVICE, ints, kda_inputs, kda_weights, randn, stale, strided

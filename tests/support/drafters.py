@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from kimi_launch.workers.model.loader.random_weights import random_tensor
-from kimi_launch.workers.spec.drafter_config import DSPARK, drafter_weights, parse_drafter_config, unread_embedding
+from kimi_launch.workers.spec.drafter_config import DSPARK, parse_drafter_config
+from kimi_launch.workers.spec.weights.drafter import drafter_weights, unread_embedding
 
 
 def drafter_config(target_config, **changes):

@@ -9,8 +9,8 @@ import torch
 
 from kimi_launch.kernels.common.upload import upload
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.messages import Constraint, Request, SamplingParams
 from kimi_launch.workers.model.context import ModelContext

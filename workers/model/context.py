@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kimi_launch.kernels.registry.suite import Kernels
+from kimi_launch.kernels.suite import Kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.settings import EngineSettings

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from kimi_launch.kernels.registry.suite import Kernels
+from kimi_launch.kernels.suite import Kernels
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
@@ -20,11 +20,11 @@ from kimi_launch.workers.model.weights import Weights, WeightShard
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.sampling.sampler import Sampler
-from kimi_launch.workers.spec.drafter_config import drafter_weights
 from kimi_launch.workers.spec.memory.kv_cache import layer_cache_specs
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.drafter import drafter_weights
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from kimi_launch.workers.spec.weights.tensors import Weight
 

@@ -11,10 +11,10 @@ import torch
 
 from kimi_launch.kernels.mla.decode.flashinfer_install import HOW_TO_INSTALL, missing_for
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import load_kernel, load_kernels
 from kimi_launch.kernels.registry.support import MLA_DECODE_KERNELS, MlaDecodeShape
 from kimi_launch.kernels.registry.tuning import override_tuning, use_tuning
 from kimi_launch.kernels.registry.tuning_file import TuningError
+from kimi_launch.kernels.suite import load_kernel, load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.errors import LaunchError, error_summary

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import Kernels, load_kernels
+from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.model.weights import Weights

@@ -5,8 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
-from kimi_launch.kernels.common.triton_common import cdiv, padded, widened
-from kimi_launch.kernels.moe.fused_moe.triton_gemm import _activate
+from kimi_launch.kernels.common.triton_common import activate, cdiv, padded, widened
 
 TILE = 1024  # outputs
 
@@ -48,4 +47,4 @@ def _activation_kernel(
     mask = (token < tokens) & (column < WIDTH)
     gate_ptrs = gate_up_ptr + token * stride + column
     gate, up = tl.load(gate_ptrs, mask, 0.0).to(tl.float32), tl.load(gate_ptrs + WIDTH, mask, 0.0).to(tl.float32)
-    tl.store(out_ptr + token * WIDTH + column, _activate(gate, up, GATE_CAP, UP_CAP), mask)
+    tl.store(out_ptr + token * WIDTH + column, activate(gate, up, GATE_CAP, UP_CAP), mask)

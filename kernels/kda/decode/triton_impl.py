@@ -4,16 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.triton_common import (
-    convolve_taps,
-    delta_rule,
-    heads_per_program,
-    inverse_length,
-    inverse_rms,
-    kda_decay,
-    padded,
-    program_heads,
-)
+from kimi_launch.kernels.common.triton_common import heads_per_program, inverse_rms, padded, program_heads
+from kimi_launch.kernels.kda.triton_delta_rule import convolve_taps, delta_rule, inverse_length, kda_decay
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 from kimi_launch.kernels.registry.tuning import launch_config
 

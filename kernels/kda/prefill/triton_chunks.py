@@ -16,14 +16,13 @@ from torch import Tensor
 from kimi_launch.kernels.common.triton_common import (
     dot,
     heads_per_program,
-    inverse_length,
-    kda_decay,
     load_chunk,
     operand_type,
     padded,
     program_heads,
     widened,
 )
+from kimi_launch.kernels.kda.triton_delta_rule import inverse_length, kda_decay
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 from kimi_launch.kernels.registry.tuning import launch_config
 

@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kimi_launch.kernels.common.runs import Records
-from kimi_launch.kernels.common.triton_common import conv_inputs, heads_per_program, padded, program_heads
+from kimi_launch.kernels.common.triton_common import heads_per_program, padded, program_heads
+from kimi_launch.kernels.kda.triton_delta_rule import conv_inputs
 from kimi_launch.kernels.registry.tuning import launch_config
 
 

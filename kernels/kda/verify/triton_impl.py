@@ -5,16 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kimi_launch.kernels.common.runs import Records, VerifyMetadata
-from kimi_launch.kernels.common.triton_common import (
+from kimi_launch.kernels.common.triton_common import heads_per_program, inverse_rms, padded, program_heads
+from kimi_launch.kernels.kda.triton_delta_rule import (
     conv_inputs,
     convolve_taps,
     delta_rule,
-    heads_per_program,
     inverse_length,
-    inverse_rms,
     kda_log_decay,
-    padded,
-    program_heads,
 )
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 from kimi_launch.kernels.registry.tuning import launch_config

@@ -14,6 +14,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.common.triton_common import (
     INTERPRETED,
+    activate,
     cdiv,
     dot,
     finished,
@@ -157,20 +158,6 @@ def _multiply(
     return acc
 
 
-@triton.jit
-def _soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    """`CAP * tanh(x / CAP)`; the interpreter has no tanh."""
-    return CAP * (2.0 * tl.sigmoid(x * (2.0 / CAP)) - 1.0)
-
-
-@triton.jit
-def _activate(gate: tl.tensor, up: tl.tensor, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr) -> tl.tensor:
-    opening = tl.sigmoid(gate)
-    if GATE_CAP is not None:
-        gate, up = _soft_cap(gate, GATE_CAP), _soft_cap(up, UP_CAP)
-    return gate * opening * up
-
-
 @triton.jit(do_not_specialize=["first_row", "end_row"])
 def _grouped_gemm_kernel(
     x_ptr: tl.tensor,
@@ -228,7 +215,7 @@ def _grouped_gemm_kernel(
         out = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
         if GATED:
             gate, up = tl.split(tl.reshape(out, (BLOCK_M, BLOCK_W, 2)))
-            out = _activate(gate, up, GATE_CAP, UP_CAP)
+            out = activate(gate, up, GATE_CAP, UP_CAP)
 
         column = first_column + tl.arange(0, BLOCK_W)[None, :]
         out_row = (row - first_row)[:, None].to(tl.int64)

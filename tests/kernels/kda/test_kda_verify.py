@@ -5,7 +5,7 @@ import torch
 
 from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import load_kernels
+from kimi_launch.kernels.suite import load_kernels
 from tests.kernels import reference
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, kda_inputs, kda_weights, randn, stale
 

@@ -16,8 +16,8 @@ from kimi_launch.kernels.mla.decode import cute_dsl_impl, flashinfer_call, torch
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
 from kimi_launch.kernels.mla.decode.flashinfer_install import OLDEST, missing_for
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.kernels.registry.support import BLACKWELL, MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.suite import load_kernels
 from tests.kernels.compile_k3 import compile_launches, empty
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, paged, randn
 from tests.support.gpu.flashinfer import pretended_flashinfer, wheel

@@ -16,11 +16,11 @@ from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
-from kimi_launch.workers.spec.drafter_config import drafter_weights
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.activations import CUBLAS_WORKSPACE_BYTES, GRAPH_BYTES, graph_pool_bytes
 from kimi_launch.workers.spec.memory.sizing import image_rows
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
+from kimi_launch.workers.spec.weights.drafter import drafter_weights
 from kimi_launch.workers.startup import profiling
 from kimi_launch.workers.step import NewRequestData, PageTableUpdate, Prefill, SchedulerOutput, Verify
 from tests.support.gpu.meta import META, MemoryTrace, meta_model, meta_rank

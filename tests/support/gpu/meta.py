@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kimi_launch.kernels.registry.suite import load_kernels
+from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
@@ -22,8 +22,8 @@ from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.sampling.sampler import Sampler
-from kimi_launch.workers.spec.drafter_config import drafter_weights
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.weights.drafter import drafter_weights
 
 META = torch.device("meta")
 

@@ -4,7 +4,7 @@ import inspect
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from kimi_launch.kernels.registry import suite
+from kimi_launch.kernels import suite
 from kimi_launch.workers.startup import kernel_choice
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from kimi_launch.kernels.registry.suite import load_kernels
+from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.context import ModelContext

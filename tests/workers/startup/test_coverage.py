@@ -10,9 +10,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from kimi_launch.kernels.registry.suite import load_kernels
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, KernelPolicy
 from kimi_launch.kernels.registry.tuning import trying
+from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import Weights

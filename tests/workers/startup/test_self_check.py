@@ -13,8 +13,8 @@ import torch
 from kimi_launch.kernels.moe.fused_moe import SortedPairs
 from kimi_launch.kernels.moe.topk import Routing
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import Kernels, load_kernels
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, KernelPolicy
+from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.drafter_config import parse_drafter_config

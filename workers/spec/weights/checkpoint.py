@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from kimi_launch.workers.spec.config_file import read_json_object
-from kimi_launch.workers.spec.drafter_config import DrafterConfig, drafter_weights, unread_embedding
+from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.model_config import ModelConfig
+from kimi_launch.workers.spec.weights.drafter import drafter_weights, unread_embedding
 from kimi_launch.workers.spec.weights.inventory import (
     ROW_SCALE_NAMES,
     UNUSED_SCALE_NAMES,

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.suite import Kernels, load_kernels
 from kimi_launch.kernels.registry.tuning import trying
 from kimi_launch.kernels.registry.tuning_file import Config, TuningKey
+from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import torch_dtype
 from kimi_launch.workers.spec.errors import LaunchError, error_summary

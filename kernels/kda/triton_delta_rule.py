@@ -1,0 +1,64 @@
+"""KDA's Triton kernels share these device functions: the convolution, the decay gate and the delta rule."""
+
+import triton
+import triton.language as tl
+
+from kimi_launch.kernels.kda import types
+
+QK_NORM_EPS = tl.constexpr(types.QK_NORM_EPS)
+
+
+@triton.jit
+def inverse_length(x: tl.tensor) -> tl.tensor:
+    """What takes KDA's queries and keys to unit length."""
+    return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + QK_NORM_EPS)
+
+
+@triton.jit
+def kda_log_decay(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
+    rate = tl.exp(a_log)
+    if LOWER_BOUND is None:
+        log_decay = -rate * (tl.maximum(z, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(z))))
+    else:
+        log_decay = LOWER_BOUND * tl.sigmoid(rate * z)
+    return log_decay
+
+
+@triton.jit
+def kda_decay(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
+    """The factor, from 0 to 1, by which one token shrinks each row of the state."""
+    return tl.exp(kda_log_decay(z, a_log, LOWER_BOUND))
+
+
+@triton.jit
+def conv_inputs(
+    window_ptrs: tl.tensor,
+    x_ptrs: tl.tensor,
+    x_stride: int,
+    row: tl.tensor,
+    mask: tl.tensor,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    """These rows of a convolution's window followed by the inputs `x`. The pointers are to their first rows."""
+    old = tl.load(window_ptrs + row * CHANNELS, mask & (row < TAPS - 1), 0.0)
+    new = tl.load(x_ptrs + (row - (TAPS - 1)).to(tl.int64) * x_stride, mask & (row >= TAPS - 1), 0.0)
+    return tl.where(row < TAPS - 1, old.to(tl.float32), new.to(tl.float32))
+
+
+@triton.jit
+def convolve_taps(inputs: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """[taps, dim] to [1, dim], with the SiLU."""
+    y = tl.sum(inputs * weight, -2, keep_dims=True)
+    return y * tl.sigmoid(y)
+
+
+@triton.jit
+def delta_rule(
+    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, beta: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """One token: the new state, the value written and the readout. `q`, `k` and `decay` are columns."""
+    state *= decay
+    written = beta * (v - tl.sum(state * k, -2, keep_dims=True))
+    state += k * written
+    return state, written, tl.sum(state * q, -2, keep_dims=True)
