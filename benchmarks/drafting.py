@@ -65,7 +65,7 @@ def decode(engine: EngineCore, request: Request) -> tuple[list[int], int, float]
     """The tokens after the first, with their steps and seconds. The drafter's first run counts too."""
     engine.scheduler.add_request(request)
     plan = engine.scheduler.schedule()
-    sampled = engine.runner.run(plan)
+    sampled = engine.runner.execute_model(plan)
     engine.scheduler.update_from_output(plan, sampled)
     token_ids, steps, began = [], 0, time.perf_counter()
     while engine.scheduler.has_requests:

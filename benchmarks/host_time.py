@@ -50,7 +50,7 @@ def steps(requests: int, context: int, clock: Callable[[], float], *, overlap: b
     inputs, sampled = Staged(batches.padded_arrays(SchedulerOutput(), bucket), CPU), ModelRunnerOutput([7] * requests)
     for index in range(requests):
         scheduler.add_request(Request(id=index, prompt=[index] * (context + index), max_tokens=OUTPUT_TOKENS))
-    batches.page_tables.record((prefill := scheduler.schedule()).page_table_updates)
+    batches.page_tables.update((prefill := scheduler.schedule()).page_table_updates)
     scheduler.update_from_output(prefill, sampled)
 
     plan = scheduler.schedule()

@@ -155,7 +155,7 @@ def test_a_wrong_kernel_is_not_timed(workload):
 def test_only_the_rows_and_experts_in_use_count_as_bytes(workload):
     decode = call_of(workload, "mla_decode")
     query, pages = decode.arguments["query"], decode.arguments["pages"]
-    shorter = replace(decode, arguments=decode.arguments | {"lengths": torch.tensor([3, 4])})
+    shorter = replace(decode, arguments=decode.arguments | {"seq_lens": torch.tensor([3, 4])})
     assert call_cost(shorter, None).bytes == query.nbytes + 7 * pages.shape[2] * pages.element_size()
 
     arguments = call_of(workload, "experts").arguments

@@ -69,10 +69,10 @@ def _mla_prefill(query, kv_up, pages, spans, **_) -> Cost:
     return Cost(tensor_bytes(query, kv_up) + rows * pages[0, 0].nbytes, flops)
 
 
-def _mla_decode(query, pages, page_table, lengths, latent, **_) -> Cost:
+def _mla_decode(query, pages, page_table, seq_lens, latent, **_) -> Cost:
     # The tokens of a verified run have the same pages.
-    longest_by_first_page = dict(sorted(zip(page_table[:, 0].tolist(), lengths.tolist(), strict=True)))
-    flops = 2 * int(lengths.sum()) * query.shape[1] * (query.shape[2] + latent)
+    longest_by_first_page = dict(sorted(zip(page_table[:, 0].tolist(), seq_lens.tolist(), strict=True)))
+    flops = 2 * int(seq_lens.sum()) * query.shape[1] * (query.shape[2] + latent)
     return Cost(query.nbytes + sum(longest_by_first_page.values()) * pages[0, 0].nbytes, flops)
 
 

@@ -32,7 +32,7 @@ def _measure(session: Session, workload: Workload, step: Step, eager: bool) -> R
     if not eager:
         workload.record_graphs()
     cost, plan, model = _step_cost(workload, step), workload.plan(step, eager=eager), workload.settings.model
-    seconds = session.stopwatch.wall_seconds(partial(workload.dummy_rank.runner.run, plan))
+    seconds = session.stopwatch.wall_seconds(partial(workload.dummy_rank.runner.execute_model, plan))
     return session.roofline.judge(cost, seconds) | {
         "layers": model.layer_types,
         "dense_layers": model.first_k_dense_replace,

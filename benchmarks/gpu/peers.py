@@ -73,7 +73,7 @@ def _flashinfer(backend: str, call: Call) -> Work:
 
 def _flashinfer_planned(call: Call) -> Work:
     """Its kernels for the other GPUs. The plan, which a step makes once on the host, is not timed."""
-    query, pages, table, lengths = (call.arguments[name] for name in ("query", "pages", "page_table", "lengths"))
+    query, pages, table, lengths = (call.arguments[name] for name in ("query", "pages", "page_table", "seq_lens"))
     if find_spec("flashinfer") is None:
         raise Unavailable("FlashInfer is not installed")
     if pages.dtype == FP8:

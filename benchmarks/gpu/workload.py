@@ -157,7 +157,7 @@ class Workload:
         """Runs the step's first plan, and returns the calls of its operators."""
         self._heard = calls = []
         try:
-            self.dummy_rank.runner.run(self.first_plan(step))
+            self.dummy_rank.runner.execute_model(self.first_plan(step))
         finally:
             self._heard = None
         return calls

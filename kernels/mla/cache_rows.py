@@ -7,13 +7,13 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max  # 448; the format has no infinity, so a cast of anything larger may give NaN
 
 
-def store_rows(pages: Tensor, indices: Tensor, rows: Tensor, row_scale: Tensor | None = None) -> None:
-    """Put `rows` [tokens, width] at `indices`, int64 [tokens], each `page * page size + offset`."""
+def store_rows(pages: Tensor, slot_mapping: Tensor, rows: Tensor, row_scale: Tensor | None = None) -> None:
+    """Put `rows` [tokens, width] at `slot_mapping`, int64 [tokens], each `page * page size + offset`."""
     if row_scale is not None:
         rows = rows.float() / row_scale
     if pages.dtype == FP8:
         rows = rows.clamp(-FP8_MAX, FP8_MAX)
-    _indexable(pages).flatten(0, 1).index_copy_(0, indices, _indexable(rows.to(pages.dtype)))
+    _indexable(pages).flatten(0, 1).index_copy_(0, slot_mapping, _indexable(rows.to(pages.dtype)))
 
 
 def gather_rows(pages: Tensor, page_numbers: Tensor, dtype: torch.dtype) -> Tensor:

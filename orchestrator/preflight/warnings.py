@@ -9,7 +9,7 @@ from kimi_launch.orchestrator.preflight.report import PreflightWarning
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
-from kimi_launch.workers.spec.memory.sizing import wanted_checkpoints
+from kimi_launch.workers.spec.memory.sizing import wanted_snapshots
 
 
 def find_cautions(case: PreflightInput) -> Iterator[PreflightWarning]:
@@ -19,7 +19,7 @@ def find_cautions(case: PreflightInput) -> Iterator[PreflightWarning]:
         yield PreflightWarning(
             "long_prompts", f"with enable_chunked_prefill off, a prompt longer than {limit} gets a 400"
         )
-    slots, wanted = case.budget.sizes.snapshots, wanted_checkpoints(settings)
+    slots, wanted = case.budget.sizes.snapshots, wanted_snapshots(settings)
     if slots < wanted and case.budget.pages >= case.budget.needed_pages:
         effect = "prefixes will be dropped early" if slots else "no prefix will be reused"
         yield PreflightWarning(

@@ -90,6 +90,6 @@ def residual_mix(running, mix, norm, eps):
     """`running` already holds the update."""
     mixed = running.to(torch.float64, copy=True)
     for token in range(len(running) if mix else 0):
-        candidates = torch.cat([mix.snapshots[:, token], running[token, None]]).double()
+        candidates = torch.cat([mix.block_residuals[:, token], running[token, None]]).double()
         mixed[token] = (rms_norm(candidates, mix.norm, eps) @ mix.proj.double()).softmax(0) @ candidates
     return rms_norm(mixed, norm, eps)

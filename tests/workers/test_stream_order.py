@@ -17,12 +17,12 @@ from kimi_launch.kernels.registry.operators import OPERATOR_PACKAGES
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.runner.cuda_graphs import CudaGraphCapturer, Graph
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
+from kimi_launch.workers.runner.model_runner import LaunchedStep
 from kimi_launch.workers.runner.offload import OffloadWorker
-from kimi_launch.workers.runner.results import StepResults
 from kimi_launch.workers.runner.sampling.logprobs import Scores
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
-from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer
+from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer, SchedulerOutput
 from tests.support.gpu.fake_cuda import GPU, fake_gpu, fake_mesh
 from tests.support.gpu.fake_streams import Event, Stream
 from tests.support.gpu.kernel_writes import written_parameters
@@ -141,7 +141,8 @@ def record_a_graph():
 
 
 def read_results(*, logprobs=False):
-    results = StepResults(ones(1).long(), ({0: 1}, Scores(ones(1), ones(1, 1), ones(1, 1))) if logprobs else None)
+    scores = ({0: 1}, Scores(ones(1), ones(1, 1), ones(1, 1))) if logprobs else None
+    results = LaunchedStep(plan=SchedulerOutput(), token_ids=ones(1).long(), logprobs=scores)
     results.fetch()
     results.read()
 
@@ -192,8 +193,16 @@ SCENARIOS = {
     "a thread": (use_what_a_thread_uploads, NO_WAIT, "sum.* reads what aten.copy_.* on stream 1 writes"),
     "a graph pool": (replay_two_graphs_of_one_pool_at_once, NO_WAIT_STREAM, "replay of graph 2.* replay of graph 1"),
     "the recorder": (record_a_graph, NO_WAIT_STREAM, r"add_.* on stream 1 writes what .*\(upload.py"),
-    "the tokens": (read_results, NO_SYNCHRONIZE, r"tolist \(results.py.* host reads what .*\(results.py.* writes"),
-    "the log-probabilities": (partial(read_results, logprobs=True), NO_SYNCHRONIZE, r"host reads what .*\(results.py"),
+    "the tokens": (
+        read_results,
+        NO_SYNCHRONIZE,
+        r"tolist \(model_runner.py.* host reads what .*\(model_runner.py.* writes",
+    ),
+    "the log-probabilities": (
+        partial(read_results, logprobs=True),
+        NO_SYNCHRONIZE,
+        r"host reads what .*\(model_runner.py",
+    ),
     "a store's start": (partial(transfer, to_host=True), NO_WAIT_STREAM, "index_select.* reads what aten.copy_"),
     "a restore's start": (partial(transfer, to_host=False), NO_WAIT_STREAM, "index_copy_.* writes what aten.copy_"),
     "a store's end": (partial(transfer, to_host=True), ALWAYS_DONE, "copy_.* writes what aten.index_select.* reads"),

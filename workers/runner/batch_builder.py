@@ -85,7 +85,7 @@ class BatchBuilder:
 
     def _arrays(self, plan: SchedulerOutput, padding: int) -> list[np.ndarray]:
         """Each row's token id, slot, position and place in the pool, and each decode's length."""
-        self.page_tables.record(plan.page_table_updates)
+        self.page_tables.update(plan.page_table_updates)
         slot_list, position_list, id_list = plan.decode_rows()
         slot_list += [RESERVED] * padding
         position_list += [0] * padding

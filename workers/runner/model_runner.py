@@ -14,7 +14,6 @@ from kimi_launch.workers.runner.cuda_graphs import Graph
 from kimi_launch.workers.runner.graph_dispatcher import DraftKVInputs, GraphDispatcher
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.offload import OffloadWorker
-from kimi_launch.workers.runner.results import StepResults
 from kimi_launch.workers.runner.sampling.logprobs import Scores, score
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor, DSparkProposer
@@ -25,10 +24,34 @@ from kimi_launch.workers.step import NOT_FINITE, ModelRunnerOutput, SchedulerOut
 
 
 @dataclass(kw_only=True)
-class LaunchedStep(StepResults):
+class LaunchedStep:
     plan: SchedulerOutput  # as it ran: a verifying graph takes plain decodes as runs
     context: DraftKVInputs | None = None
     began: float = field(default_factory=time.perf_counter)
+    token_ids: Tensor | None = None
+    logprobs: tuple[dict[int, int], Scores] | None = None  # with the rows that asked, and their alternatives
+    prompt_logprobs: list[tuple[int, int, Scores]] = field(default_factory=list)  # slot, alternatives and a piece
+    _arrived: torch.cuda.Event | None = None
+
+    def fetch(self) -> None:
+        """Queue the copies to the host now. Asked for later, they would wait behind the next step too."""
+        if self.token_ids is not None and self.token_ids.is_cuda:
+            self.token_ids = self.token_ids.to("cpu", non_blocking=True)
+            if self.logprobs:
+                asking, scores = self.logprobs
+                self.logprobs = asking, Scores(*(part.to("cpu", non_blocking=True) for part in scores))
+            self._arrived = torch.cuda.current_stream().record_event()
+
+    def read(self) -> ModelRunnerOutput:
+        if self._arrived:
+            self._arrived.synchronize()
+        sampled = ModelRunnerOutput([] if self.token_ids is None else self.token_ids.tolist())
+        if self.logprobs:
+            asking, scores = self.logprobs
+            sampled.logprobs = dict(zip(asking, scores.read(list(asking.values())), strict=True))
+        for slot, alternatives, scores in self.prompt_logprobs:
+            sampled.prompt_logprobs.setdefault(slot, []).extend(scores.read([alternatives] * len(scores.chosen)))
+        return sampled
 
 
 @dataclass(slots=True)
@@ -43,8 +66,9 @@ class PendingStep:
 class ModelRunner:
     def __init__(self, model: KimiModel, pools: KVCacheTensors, sampler: Sampler, dspark: DSpark | None = None) -> None:
         self.model = model
+        self.settings, self.parallel_state = model.ctx.settings, model.ctx.parallel_state
         self.kv_tensors = pools
-        self.offload_worker = OffloadWorker(pools, model.ctx.parallel_state, model.ctx.settings.host_cache_size)
+        self.offload_worker = OffloadWorker(pools, self.parallel_state, self.settings.host_cache_size)
         self.dispatcher = GraphDispatcher(model, pools, dspark)
         self.proposer = (
             DSparkProposer(dspark, self.dispatcher.batches.page_tables, pools.arrays, sampler) if dspark else None
@@ -56,7 +80,7 @@ class ModelRunner:
         self._stop_ids: dict[int, frozenset[int]] = {}
         self._last_samples: Tensor | None = None
 
-    def run(self, plan: SchedulerOutput) -> ModelRunnerOutput:
+    def execute_model(self, plan: SchedulerOutput) -> ModelRunnerOutput:
         return self.finish(self.start(plan))
 
     def start(self, plan: SchedulerOutput) -> PendingStep:
@@ -96,7 +120,7 @@ class ModelRunner:
 
     def close(self) -> None:
         """NCCL cannot shut down while a graph that uses it exists."""
-        if (device := self.model.ctx.parallel_state.device).type == "cuda":
+        if (device := self.parallel_state.device).type == "cuda":
             torch.cuda.synchronize(device)
         self.dispatcher.graphs.clear()
         if self.proposer:
@@ -106,7 +130,7 @@ class ModelRunner:
     def launch(self, plan: SchedulerOutput) -> LaunchedStep:
         """Queue the model and the sampler on the device, without reading anything back from it."""
         for admission in plan.new_requests:
-            self._sampler.admit(admission)
+            self._sampler.add_request(admission)
             self._stop_ids[admission.slot] = admission.stop_ids
         bucket = self.dispatcher.bucket(plan)
         plan = plan.as_runs() if bucket and bucket.verifying else plan
@@ -121,12 +145,12 @@ class ModelRunner:
             launched.token_ids = self._last_samples = token_ids
             if asking := self._sampler.alternatives(slots):
                 rows = upload(list(asking), torch.int64, logits.device)
-                scores = score(self._sampler.share, logits[rows], token_ids[rows], max(asking.values()))
+                scores = score(self._sampler.vocab_shard, logits[rows], token_ids[rows], max(asking.values()))
                 launched.logprobs = asking, scores
         return launched
 
     @torch.inference_mode()
-    def keep(self, launched: LaunchedStep, emitted: list[list[int]]) -> None:
+    def commit_accepted(self, launched: LaunchedStep, emitted: list[list[int]]) -> None:
         """Given what each verified run has emitted, bring all else up to it. Rejected MLA rows are just overwritten."""
         verifies = launched.plan.verifies
         self._rollback.keep(verifies, [len(token_ids) for token_ids in emitted])
@@ -147,10 +171,10 @@ class ModelRunner:
 
     def _conclude(self, launched: LaunchedStep) -> ModelRunnerOutput:
         plan, sampled = launched.plan, launched.read()
-        if not self.model.ctx.settings.max_draft_len:
+        if not self.settings.max_draft_len:
             return sampled
         emitted = plan.emitted(sampled.token_ids)
-        self.keep(launched, [token_ids for _, _, token_ids in emitted[: len(plan.verifies)]])
+        self.commit_accepted(launched, [token_ids for _, _, token_ids in emitted[: len(plan.verifies)]])
         sampled.target_s = time.perf_counter() - launched.began
         if self.proposer and (anchors := self.anchors(plan, emitted)):
             self.phase = "drafting"
@@ -174,7 +198,9 @@ class ModelRunner:
                 alternatives = self._sampler.alternatives(np.array([prefill.slot])).get(0, 0)
                 token_ids = upload(prefill.scored_ids[first : first + SCORED_ROWS], torch.int64, hidden.device)
                 logits = self.model.embedding.logits(hidden.narrow(0, start + first, len(token_ids)))
-                pieces.append((prefill.slot, alternatives, score(self._sampler.share, logits, token_ids, alternatives)))
+                pieces.append(
+                    (prefill.slot, alternatives, score(self._sampler.vocab_shard, logits, token_ids, alternatives))
+                )
         return pieces
 
 

@@ -25,7 +25,7 @@ class PageTables:
         self._tables = torch.full(shape, RESERVED, dtype=torch.int32, device=device)
         self._pages = np.full(shape, RESERVED, np.int32)  # in the replica's numbering
 
-    def record(self, grants: Sequence[PageTableUpdate]) -> None:
+    def update(self, grants: Sequence[PageTableUpdate]) -> None:
         for slot, first, pages in grants:
             self._pages[slot, first : first + len(pages)] = pages
         self._send(grants)
@@ -89,7 +89,7 @@ class DCPPageTables(PageTables):
         slots, width = self._tables.shape
         self._owned_before = np.zeros((slots, width + 1), np.int32)  # this rank's pages, in the entries before each
 
-    def record(self, grants: Sequence[PageTableUpdate]) -> None:
+    def update(self, grants: Sequence[PageTableUpdate]) -> None:
         own_grants = []
         for slot, first, granted in grants:
             pages, end = np.array(granted, np.int32), first + len(granted)

@@ -94,7 +94,7 @@ def few_layers(settings: EngineSettings) -> EngineSettings:
 
 @dataclass(frozen=True)
 class DummyRank:
-    """Drive it with `runner.run(plan)`. Under DEP a plan's `num_tokens_across_dp` must all be equal."""
+    """Drive it with `runner.execute_model(plan)`. Under DEP a plan's `num_tokens_across_dp` must all be equal."""
 
     ctx: ModelContext
     weights: Weights

@@ -30,18 +30,18 @@ def check_graphs(runner: ModelRunner) -> None:
         for name, difference in _differences(runner)
         if not difference <= MOST_DIFFERENCE  # NaN too
     ]
-    raise_any_fault(runner.model.ctx.parallel_state.cpu_group, faults[0] if faults else None)
+    raise_any_fault(runner.parallel_state.cpu_group, faults[0] if faults else None)
 
 
 def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
     """Runs each graph in the first slots and pages, which no request holds yet."""
-    settings = runner.model.ctx.settings
+    settings = runner.settings
     longest = min(2 + settings.max_draft_len, settings.max_seq_len)
     each, owners = settings.pages_for(longest), settings.parallel_config.dcp_size
     count = min(SEQUENCES, settings.max_batch_size, runner.kv_tensors.sizes.pages * owners // each)
     slots, pages = range(1, count + 1), range(owners, owners + count * each)
     grants = [PageTableUpdate(slot, 0, list(pages[(slot - 1) * each : slot * each])) for slot in slots]
-    runner.dispatcher.batches.page_tables.record(grants)
+    runner.dispatcher.batches.page_tables.update(grants)
 
     used: dict[CacheKind, int] = {"mamba": count, "mla_attention": pages[-1] // owners}
 

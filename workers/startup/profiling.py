@@ -78,9 +78,9 @@ def profiling_step(model: KimiModel, sampler: Sampler, tokens: int) -> None:
             num_tokens_across_dp=(tokens,) * parallel_state.parallel_config.world_size,
         )
     )
-    score(sampler.share, model.embedding.logits(hidden[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
+    score(sampler.vocab_shard, model.embedding.logits(hidden[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
     logits = model.embedding.logits(hidden[: settings.max_batch_size * (1 + settings.max_draft_len)])
-    sampler.admit(NewRequestData(RESERVED, _COSTLIEST, [], []))
+    sampler.add_request(NewRequestData(RESERVED, _COSTLIEST, [], []))
     sampler.sample(logits, np.full(len(logits), RESERVED), np.arange(len(logits)))
 
 

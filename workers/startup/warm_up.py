@@ -26,7 +26,7 @@ def warm_up(runner: ModelRunner) -> None:
 
     After a `GraphError` the runner still works, with no graphs.
     """
-    settings, parallel_state = runner.model.ctx.settings, runner.model.ctx.parallel_state
+    settings, parallel_state = runner.settings, runner.parallel_state
     device = parallel_state.device
     if device.type == "cuda":
         plans = warm_up_plans(settings, parallel_state.rank)
@@ -36,7 +36,7 @@ def warm_up(runner: ModelRunner) -> None:
         plans = [_on_all_ranks(settings, plan) for plan in _smallest_plans(settings)]
     logger.info("warming up with %d steps", len(plans))
     for plan in plans:
-        runner.run(plan)
+        runner.execute_model(plan)
     runner.steps = 0
     if recorder := cuda_graphs.capturer_for(device):
         try:
@@ -159,4 +159,4 @@ def _record(runner: ModelRunner, recorder: cuda_graphs.Capturer) -> None:
         except Exception as error:  # of whatever kind, or the other ranks would wait for this one in the next graph
             logger.exception("graph %d cannot be recorded", number)
             fault = f"graph {number} of {len(every)} cannot be recorded: {error_summary(error)}"
-        cuda_graphs.raise_any_fault(runner.model.ctx.parallel_state.cpu_group, fault)
+        cuda_graphs.raise_any_fault(runner.parallel_state.cpu_group, fault)

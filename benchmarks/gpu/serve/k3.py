@@ -83,7 +83,7 @@ def layers_that_fit(settings: EngineSettings, free_bytes: int) -> int:
 
 def _compile(workload: Workload) -> None:
     for step in workload.steps():
-        workload.dummy_rank.runner.run(workload.first_plan(step))
+        workload.dummy_rank.runner.execute_model(workload.first_plan(step))
     _record_graphs(workload)
     workload.close()
 
@@ -102,10 +102,10 @@ def _time(workload: Workload, step: Step, stopwatch: Stopwatch, all_layers: int)
         len(workload.settings.model.layer_types),
         step.kind == "decode",
     )
-    runner.run(workload.first_plan(step))
+    runner.execute_model(workload.first_plan(step))
     plan = workload.plan(step, eager=not decoding)
-    seconds = stopwatch.wall_seconds(partial(runner.run, plan))
-    if NOT_FINITE in runner.run(plan).token_ids:
+    seconds = stopwatch.wall_seconds(partial(runner.execute_model, plan))
+    if NOT_FINITE in runner.execute_model(plan).token_ids:
         return Finding(f"{step} gave logits that are not finite", "failed")
     figures = {"measured_s": seconds}
     text = f"{step} {'in a graph' if decoding else 'eager'}: {seconds * 1e3:.2f} ms measured with {layers} layers"

@@ -8,7 +8,7 @@ from torch import Tensor
 class Mix(NamedTuple):
     """Earlier snapshots of the running sum, and the weights that score them."""
 
-    snapshots: Tensor  # [rows, tokens, hidden], at least one row; a strided view of the bank
+    block_residuals: Tensor  # [rows, tokens, hidden], at least one row; a strided view of the bank
     norm: Tensor  # [hidden]
     proj: Tensor  # [hidden]
 

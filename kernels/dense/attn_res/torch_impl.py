@@ -17,7 +17,7 @@ def residual_mix(running: Tensor, update: Tensor | None, mix: Mix | None, norm: 
 
 def mixture(running: Tensor, mix: Mix, eps: float) -> Tensor:
     """In FP32, before the block's norm."""
-    candidates = torch.cat([mix.snapshots, running.unsqueeze(0)]).float()  # [rows + 1, tokens, hidden]
+    candidates = torch.cat([mix.block_residuals, running.unsqueeze(0)]).float()  # [rows + 1, tokens, hidden]
     hidden = running.shape[1]
     scores = candidates.matmul(mix.norm.float().mul(mix.proj).mul_(hidden**0.5).unsqueeze(1))
     return candidates.mul_(scores.div_(padded_length(candidates, eps * hidden)).softmax(0)).sum(0)

@@ -11,7 +11,7 @@ class MlaDecode(Protocol):
         query: Tensor,
         pages: Tensor,
         page_table: Tensor,
-        lengths: Tensor,
+        seq_lens: Tensor,
         latent: int,
         scale: float,
         row_scale: Tensor | None = None,

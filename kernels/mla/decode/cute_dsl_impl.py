@@ -25,15 +25,15 @@ def mla_decode(
     query: Tensor,
     pages: Tensor,
     page_table: Tensor,
-    lengths: Tensor,
+    seq_lens: Tensor,
     latent: int,
     scale: float,
     row_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     if not takes(BACKEND, query, pages, latent) or row_scale is not None:  # its scales are numbers on the host
-        return triton_impl.mla_decode(query, pages, page_table, lengths, latent, scale, row_scale)
+        return triton_impl.mla_decode(query, pages, page_table, seq_lens, latent, scale, row_scale)
     _compile_variants(query.shape[1], pages.shape[1], query.device)
-    return attend(BACKEND, query, pages, page_table, lengths, latent, score_scale=scale, longest=LONGEST)
+    return attend(BACKEND, query, pages, page_table, seq_lens, latent, score_scale=scale, longest=LONGEST)
 
 
 @cache
@@ -42,8 +42,8 @@ def _compile_variants(heads: int, tokens_per_block: int, device: torch.device) -
     latent, rope = FLASHINFER_ROW
     query = torch.zeros(most, heads, latent + rope, dtype=torch.bfloat16, device=device)
     pages = query.new_zeros(1, tokens_per_block, latent + rope)
-    table, lengths = query.new_zeros(most, 1, dtype=torch.int32), query.new_ones(most, dtype=torch.int32)
+    table, seq_lens = query.new_zeros(most, 1, dtype=torch.int32), query.new_ones(most, dtype=torch.int32)
     for size in range(1, most + 1):
         if size.bit_count() == 1:
             logger.info("Compiling %s for %d heads: batch size %d of %d", BACKEND, heads, size, most)
-        attend(BACKEND, query[:size], pages, table[:size], lengths[:size], latent, score_scale=1.0, longest=LONGEST)
+        attend(BACKEND, query[:size], pages, table[:size], seq_lens[:size], latent, score_scale=1.0, longest=LONGEST)

@@ -35,7 +35,7 @@ def attend(
     query: Tensor,
     pages: Tensor,
     page_table: Tensor,
-    lengths: Tensor,
+    seq_lens: Tensor,
     latent: int,
     *,
     score_scale: float | Tensor,
@@ -44,7 +44,7 @@ def attend(
     workspace_bytes: int = SPLIT_BYTES,
 ) -> tuple[Tensor, Tensor]:
     """`query` has the dtype of `pages`. `longest` bounds the lengths, and FlashInfer splits the contexts by it."""
-    safe_table, safe_lengths = hide_stale_rows(pages, page_table, lengths)
+    safe_table, safe_seq_lens = hide_stale_rows(pages, page_table, seq_lens)
     out, lse = flashinfer_module("mla").trtllm_batch_decode_with_kv_cache_mla(
         query=query.contiguous()[:, None],
         kv_cache=pages,
@@ -54,7 +54,7 @@ def attend(
         kv_lora_rank=latent,
         qk_rope_head_dim=query.shape[2] - latent,
         block_tables=safe_table,
-        seq_lens=safe_lengths,
+        seq_lens=safe_seq_lens,
         max_seq_len=longest,
         bmm1_scale=score_scale,
         bmm2_scale=out_scale,
@@ -63,5 +63,5 @@ def attend(
         return_lse_base="basee",
     )
     out = out[:, 0]
-    clear_empty_sequences(out, lse, lengths)
+    clear_empty_sequences(out, lse, seq_lens)
     return out, lse

@@ -19,7 +19,7 @@ PART_ROWS = 8  # of a page, for one program
 NOT_FINITE = {torch.bfloat16: (torch.int16, 0x7F80), FP8: (torch.uint8, 0x7F)}
 
 
-def hide_stale_rows(pages: Tensor, page_table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+def hide_stale_rows(pages: Tensor, page_table: Tensor, seq_lens: Tensor) -> tuple[Tensor, Tensor]:
     """A table whose entries past a sequence's end repeat its last page, and lengths of at least 1.
 
     The rest of that page is made finite. It cannot simply be zeroed, for it may hold the later tokens of a draft.
@@ -27,14 +27,14 @@ def hide_stale_rows(pages: Tensor, page_table: Tensor, lengths: Tensor) -> tuple
     sequences, width = page_table.shape
     _, tokens_per_block, row_width = pages.shape
     safe_table = page_table.new_empty(sequences, cdiv(width, WIDTH_MULTIPLE) * WIDTH_MULTIPLE)
-    safe_lengths = lengths.new_empty(sequences)
+    safe_seq_lens = seq_lens.new_empty(sequences)
     integer, not_finite = NOT_FINITE[pages.dtype]
     _hide_stale_rows_kernel[sequences, tokens_per_block // PART_ROWS](
         pages.view(integer),
         page_table,
-        lengths,
+        seq_lens,
         safe_table,
-        safe_lengths,
+        safe_seq_lens,
         *pages.stride()[:2],
         page_table.stride(0),
         safe_table.shape[1],
@@ -45,21 +45,21 @@ def hide_stale_rows(pages: Tensor, page_table: Tensor, lengths: Tensor) -> tuple
         BLOCK_W=padded(row_width),
         BLOCK_E=512,
     )
-    return safe_table, safe_lengths
+    return safe_table, safe_seq_lens
 
 
-def clear_empty_sequences(out: Tensor, lse: Tensor, lengths: Tensor) -> None:
+def clear_empty_sequences(out: Tensor, lse: Tensor, seq_lens: Tensor) -> None:
     sequences, heads, latent = out.shape
-    _clear_empty_sequences_kernel[(sequences,)](out, lse, lengths, HEADS=heads, LATENT=latent)
+    _clear_empty_sequences_kernel[(sequences,)](out, lse, seq_lens, HEADS=heads, LATENT=latent)
 
 
-@triton.jit(do_not_specialize=["page_table_ptr", "lengths_ptr", "table_stride", "safe_width"])
+@triton.jit(do_not_specialize=["page_table_ptr", "seq_lens_ptr", "table_stride", "safe_width"])
 def _hide_stale_rows_kernel(
     bits_ptr: tl.tensor,
     page_table_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor,
     safe_table_ptr: tl.tensor,
-    safe_lengths_ptr: tl.tensor,
+    safe_seq_lens_ptr: tl.tensor,
     page_stride: int,
     row_stride: int,
     table_stride: int,
@@ -72,9 +72,9 @@ def _hide_stale_rows_kernel(
     BLOCK_E: tl.constexpr,
 ) -> None:
     sequence, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    length = tl.load(lengths_ptr + sequence)
+    length = tl.load(seq_lens_ptr + sequence)
     safe_length = tl.maximum(length, 1)
-    tl.store(safe_lengths_ptr + sequence, safe_length, part == 0)
+    tl.store(safe_seq_lens_ptr + sequence, safe_length, part == 0)
 
     entries_ptr, last_entry = page_table_ptr + sequence * table_stride, (safe_length - 1) // TOKENS_PER_BLOCK
     for first in range(part * BLOCK_E, safe_width, TOKENS_PER_BLOCK // BLOCK_N * BLOCK_E):
@@ -91,12 +91,12 @@ def _hide_stale_rows_kernel(
     tl.store(bits_ptrs, 0, past_end & ((bits & NOT_FINITE) == NOT_FINITE))
 
 
-@triton.jit(do_not_specialize=["lengths_ptr"])
+@triton.jit(do_not_specialize=["seq_lens_ptr"])
 def _clear_empty_sequences_kernel(
-    out_ptr: tl.tensor, lse_ptr: tl.tensor, lengths_ptr: tl.tensor, HEADS: tl.constexpr, LATENT: tl.constexpr
+    out_ptr: tl.tensor, lse_ptr: tl.tensor, seq_lens_ptr: tl.tensor, HEADS: tl.constexpr, LATENT: tl.constexpr
 ) -> None:
     sequence = tl.program_id(0).to(tl.int64)
-    if tl.load(lengths_ptr + sequence) == 0:
+    if tl.load(seq_lens_ptr + sequence) == 0:
         for head in range(HEADS):
             row = sequence * HEADS + head
             tl.store(out_ptr + row * LATENT + tl.arange(0, LATENT), tl.full((LATENT,), 0.0, tl.float32))

@@ -16,7 +16,7 @@ def mla_decode(
     query: Tensor,
     pages: Tensor,
     page_table: Tensor,
-    lengths: Tensor,
+    seq_lens: Tensor,
     latent: int,
     scale: float,
     row_scale: Tensor | None = None,
@@ -25,7 +25,7 @@ def mla_decode(
     if len(page_table) > 1 and page_table.is_cpu and torch.equal(page_table[1:], page_table[:-1]):
         page_table = page_table[:1]
     elif pages.is_cpu and row_scale is None:
-        counts = lengths.tolist()
+        counts = seq_lens.tolist()
         if counts and min(counts) > 0 and max(counts) * len(counts) <= SPLIT_ROWS:
             return _attend_at_once(query, pages, page_table.numpy(), counts, latent, scale)
     sequences, width = page_table.shape
@@ -37,7 +37,7 @@ def mla_decode(
         rows = gather_rows(pages, page_table[:, first : first + split].flatten(), torch.float32)
         rows = rows.view(sequences, -1, pages.shape[2])
         positions = torch.arange(first * tokens_per_block, first * tokens_per_block + rows.shape[1], device=rows.device)
-        unused = (positions >= lengths[:, None]).view(sequences, -1, 1, len(positions))
+        unused = (positions >= seq_lens[:, None]).view(sequences, -1, 1, len(positions))
         scores = (scaled @ rows.mT).unflatten(1, (unused.shape[1], -1)).masked_fill_(unused, -torch.inf)
         # A NaN would survive its weight of 0. The queries that do see it have it in their scores.
         return attend(scores.flatten(1, 2), rows.nan_to_num_(0.0, 0.0, 0.0)[..., :latent])
@@ -47,18 +47,18 @@ def mla_decode(
 
 
 def _attend_at_once(
-    query: Tensor, pages: Tensor, page_table: np.ndarray, lengths: list[int], latent: int, scale: float
+    query: Tensor, pages: Tensor, page_table: np.ndarray, seq_lens: list[int], latent: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     """By a CPU's fused attention, with a sequence's heads as its queries. A short one repeats its last row, masked."""
-    (sequences, heads, width), tokens_per_block, longest = query.shape, pages.shape[1], max(lengths)
+    (sequences, heads, width), tokens_per_block, longest = query.shape, pages.shape[1], max(seq_lens)
     mask = None
-    if min(lengths) == longest:
+    if min(seq_lens) == longest:
         rows = gather_rows(
             pages, torch.from_numpy(page_table[:, : -(-longest // tokens_per_block)].ravel()), torch.float32
         )
         rows = rows.view(sequences, 1, -1, width).narrow(2, 0, longest)
     else:
-        positions, lasts = np.arange(longest), np.array(lengths)[:, None] - 1
+        positions, lasts = np.arange(longest), np.array(seq_lens)[:, None] - 1
         columns, offsets = np.divmod(np.minimum(positions, lasts), tokens_per_block)
         places = np.take_along_axis(page_table, columns, axis=1).astype(np.int64) * tokens_per_block + offsets
         rows = gather_rows(pages.view(-1, 1, width), torch.from_numpy(places.ravel()), torch.float32)

@@ -37,7 +37,7 @@ def mla_decode(
     query: Tensor,
     pages: Tensor,
     page_table: Tensor,
-    lengths: Tensor,
+    seq_lens: Tensor,
     latent: int,
     scale: float,
     row_scale: Tensor | None = None,
@@ -59,7 +59,7 @@ def mla_decode(
         query,
         pages,
         page_table,
-        lengths,
+        seq_lens,
         row_scale,
         part_out,
         part_lse,
@@ -107,12 +107,12 @@ def _config(query: Tensor, pages: Tensor) -> Config:
     )
 
 
-@triton.jit(do_not_specialize=["page_table_ptr", "lengths_ptr", "table_stride"])
+@triton.jit(do_not_specialize=["page_table_ptr", "seq_lens_ptr", "table_stride"])
 def _attend_part_kernel(
     query_ptr: tl.tensor,
     pages_ptr: tl.tensor,
     page_table_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
+    seq_lens_ptr: tl.tensor,
     row_scale_ptr: tl.tensor | None,
     part_out_ptr: tl.tensor,
     part_lse_ptr: tl.tensor,
@@ -140,7 +140,7 @@ def _attend_part_kernel(
     is_head = head < HEADS
     out_row = (sequence * HEADS + head) * parts + part
 
-    length = tl.load(lengths_ptr + sequence)
+    length = tl.load(seq_lens_ptr + sequence)
     part_rows = tl.maximum(tl.cdiv(length, parts * BLOCK_N) * BLOCK_N, MIN_ROWS)
     begin = part * part_rows
     end = tl.minimum(begin + part_rows, length)

@@ -14,13 +14,13 @@ def mla_decode(
     query: Tensor,
     pages: Tensor,
     page_table: Tensor,
-    lengths: Tensor,
+    seq_lens: Tensor,
     latent: int,
     scale: float,
     row_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     if not takes(BACKEND, query, pages, latent):
-        return triton_impl.mla_decode(query, pages, page_table, lengths, latent, scale, row_scale)
+        return triton_impl.mla_decode(query, pages, page_table, seq_lens, latent, scale, row_scale)
     if pages.dtype == FP8:
         # The query must be FP8 too. A call has one scale, so a fitted one would tie an answer to the rest of its batch.
         query = query.clamp(-FP8_MAX, FP8_MAX).to(FP8)
@@ -30,7 +30,7 @@ def mla_decode(
         query,
         pages,
         page_table,
-        lengths,
+        seq_lens,
         latent,
         score_scale=scale if row_scale is None else scale * row_scale,
         out_scale=1.0 if row_scale is None else row_scale,

@@ -18,7 +18,7 @@ class MlaStore(Protocol):
         rows: Tensor,
         norms: InnerNorms,
         pages: Tensor,
-        indices: Tensor,
+        slot_mapping: Tensor,
         row_scale: Tensor | None = None,
     ) -> Tensor:
         """Normalise each row's latent part, and store the row as `cache_rows.store_rows` does.

@@ -9,8 +9,10 @@ from kimi_launch.kernels.mla.store import InnerNorms
 
 
 def mla_store(
-    query: Tensor, rows: Tensor, norms: InnerNorms, pages: Tensor, indices: Tensor, row_scale: Tensor | None = None
+    query: Tensor, rows: Tensor, norms: InnerNorms, pages: Tensor, slot_mapping: Tensor, row_scale: Tensor | None = None
 ) -> Tensor:
     latent, shared_key = rows.tensor_split(norms.latent.shape, dim=1)
-    store_rows(pages, indices, torch.cat([row_norm(latent, norms.latent, norms.eps), shared_key], dim=1), row_scale)
+    store_rows(
+        pages, slot_mapping, torch.cat([row_norm(latent, norms.latent, norms.eps), shared_key], dim=1), row_scale
+    )
     return query if norms.query is None else row_norm(query, norms.query, norms.eps)

@@ -15,7 +15,7 @@ FP8_MAX = tl.constexpr(cache_rows.FP8_MAX)
 
 
 def mla_store(
-    query: Tensor, rows: Tensor, norms: InnerNorms, pages: Tensor, indices: Tensor, row_scale: Tensor | None = None
+    query: Tensor, rows: Tensor, norms: InnerNorms, pages: Tensor, slot_mapping: Tensor, row_scale: Tensor | None = None
 ) -> Tensor:
     tokens, latent = len(rows), len(norms.latent)
     rope, rank = rows.shape[1] - latent, query.shape[1]
@@ -27,7 +27,7 @@ def mla_store(
         norms.query,
         norms.latent,
         pages.view(torch.uint8) if pages.dtype == cache_rows.FP8 else pages,
-        indices,
+        slot_mapping,
         row_scale,
         out,
         tokens,
@@ -69,14 +69,14 @@ def _put(ptrs: tl.tensor, values: tl.tensor, mask: tl.tensor, row_scale_ptr: tl.
         tl.store(ptrs, values, mask)
 
 
-@triton.jit(do_not_specialize=["indices_ptr", "tokens"])
+@triton.jit(do_not_specialize=["slot_mapping_ptr", "tokens"])
 def _store_kernel(
     query_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     query_norm_ptr: tl.tensor | None,
     latent_norm_ptr: tl.tensor,
     pages_ptr: tl.tensor,
-    indices_ptr: tl.tensor,
+    slot_mapping_ptr: tl.tensor,
     row_scale_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
     tokens: int,
@@ -96,7 +96,7 @@ def _store_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     is_token = token < tokens
-    index = tl.load(indices_ptr + token, is_token, 0)
+    index = tl.load(slot_mapping_ptr + token, is_token, 0)
     row_ptrs = rows_ptr + token * rows_stride
     cached_ptrs = pages_ptr + index // TOKENS_PER_BLOCK * page_stride + index % TOKENS_PER_BLOCK * cached_row_stride
 

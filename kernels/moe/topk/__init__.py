@@ -8,7 +8,7 @@ from kimi_launch.kernels.moe.fused_moe import SortedPairs
 
 
 class RoutingRule(NamedTuple):
-    chosen: int
+    top_k: int
     renormalize: bool
     scaling: float
 

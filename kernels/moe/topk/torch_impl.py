@@ -8,7 +8,7 @@ from kimi_launch.kernels.moe.topk import Routing, RoutingRule
 
 def route(logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = None) -> Routing:
     scores = logits.sigmoid_()
-    ids = (scores + bias).topk(rule.chosen, sorted=False).indices
+    ids = (scores + bias).topk(rule.top_k, sorted=False).indices
     weights = scores.gather(1, ids)
     if rule.renormalize:
         weights /= weights.sum(dim=1, keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)

@@ -23,7 +23,7 @@ LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 def route(logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = None) -> Routing:
     tokens, experts = logits.shape
-    ids, weights = logits.new_empty(tokens, rule.chosen, dtype=torch.int32), logits.new_empty(tokens, rule.chosen)
+    ids, weights = logits.new_empty(tokens, rule.top_k, dtype=torch.int32), logits.new_empty(tokens, rule.top_k)
     if tokens == 0:
         return Routing(ids, weights)
     held = held or range(0)
@@ -45,7 +45,7 @@ def route(logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = 
         held.start,
         float(rule.scaling),
         EXPERTS=experts,
-        CHOSEN=rule.chosen,
+        CHOSEN=rule.top_k,
         RENORMALIZE=rule.renormalize,
         HELD=len(held) if order else 0,
         BLOCK_T=block_t,

@@ -137,7 +137,7 @@ def _launches_of(runner, plan):
 
     reads = patch.multiple(torch.Tensor, cpu=zeros, tolist=lambda tensor: zeros(tensor).numpy().tolist())
     with recorded_launches() as launches, reads:
-        runner.run(plan)
+        runner.execute_model(plan)
     return launches
 
 

@@ -13,7 +13,7 @@ def naive_route(logits, bias, rule):
     """Each token's weight for every expert."""
     weights = torch.zeros_like(logits, dtype=torch.float64)
     for row, scores in zip(weights, logits.double().sigmoid(), strict=True):
-        best = (scores + bias).argsort(descending=True)[: rule.chosen]
+        best = (scores + bias).argsort(descending=True)[: rule.top_k]
         row[best] = rule.scaling * scores[best] / (scores[best].sum() if rule.renormalize else 1)
     return weights
 

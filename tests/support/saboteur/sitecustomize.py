@@ -39,7 +39,7 @@ def install():
             [prefill.slot for prefill in plan.prefills if prefill.prefix_len] if plan.prefills else plan.decode_slots
         )
         if slots:
-            strike(runner.phase, runner.model.ctx.parallel_state, spoiler(runner.offload_worker, slots[0]))
+            strike(runner.phase, runner.parallel_state, spoiler(runner.offload_worker, slots[0]))
         return launch(runner, plan)
 
     def sabotaged_start(offload_worker, transfer):

@@ -9,7 +9,7 @@ from kimi_launch.workers.messages import Image, Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.memory.kv_cache import cache_groups
-from kimi_launch.workers.spec.memory.sizing import PoolSizes, wanted_checkpoints
+from kimi_launch.workers.spec.memory.sizing import PoolSizes, wanted_snapshots
 from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -93,7 +93,7 @@ def test_only_the_draft_group_is_marked(ranks, window):
 @pytest.mark.parametrize(("ranks", "window"), [(16, None), (8, None), (16, 32768)])
 def test_the_long_request_comes_back_from_the_host(ranks, window):
     settings = k3_settings(ranks, window)
-    sizes = PoolSizes(DEVICE_TOKENS // (ranks * settings.tokens_per_block), wanted_checkpoints(settings))
+    sizes = PoolSizes(DEVICE_TOKENS // (ranks * settings.tokens_per_block), wanted_snapshots(settings))
     scheduler = Scheduler(settings, sizes)
     tree = scheduler.kv_cache_manager.block_pool.tree
 

@@ -109,7 +109,7 @@ def test_the_bank_equals_a_concatenated_list_and_is_allocated_once(tmp_path):
     kernel, address = model.ctx.kernels.residual_mix, model.block_residuals.data_ptr()
 
     def spy(running, update, mix, norm, eps):
-        mixed.append(mix and (len(mix.snapshots), mix.snapshots.data_ptr()))
+        mixed.append(mix and (len(mix.block_residuals), mix.block_residuals.data_ptr()))
         return kernel(running, update, mix, norm, eps)
 
     object.__setattr__(model.ctx.kernels, "residual_mix", spy)

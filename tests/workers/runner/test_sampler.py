@@ -27,7 +27,7 @@ def sampler_with(*settings, vocab=5, prompt=(), output=()):
         )
     )
     for slot, sampling in enumerate(settings, 1):
-        sampler.admit(NewRequestData(slot, sampling, list(prompt), list(output)))
+        sampler.add_request(NewRequestData(slot, sampling, list(prompt), list(output)))
     return SimpleNamespace(sample=lambda logits, *columns: sampler.sample(logits, *map(np.array, columns)))
 
 

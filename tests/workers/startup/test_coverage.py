@@ -76,7 +76,7 @@ def variants_of(work):
 def unchecked_variants(settings):
     def warm_up():
         for plan in warm_up_plans(settings, RANK):
-            runner.run(plan)
+            runner.execute_model(plan)
         for graph in runner.graphs():
             graph.run()
 

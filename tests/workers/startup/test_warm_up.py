@@ -95,7 +95,7 @@ def variants_missed(name):
 
     def queue(plan):
         launched = runner.launch(plan)
-        runner.keep(launched, [run.token_ids for run in launched.plan.verifies])
+        runner.commit_accepted(launched, [run.token_ids for run in launched.plan.verifies])
         emitted = launched.plan.emitted([0] * len(plan.sampled_rows()[0]))
         if runner.proposer and (anchors := runner.anchors(launched.plan, emitted)):
             runner.proposer.launch(anchors)

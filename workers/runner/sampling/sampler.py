@@ -36,12 +36,12 @@ class Sampler:
 
     def __init__(self, ctx: ModelContext) -> None:
         slots, self._device = ctx.settings.max_batch_size, ctx.parallel_state.device
-        self.share = VocabShard(ctx)
+        self.vocab_shard = VocabShard(ctx)
         self._settings = [SamplingParams()] * (1 + slots)
         self._slots = np.full(1 + slots, self._record(SamplingParams()))
-        self._penalties = Penalties(slots, self.share.size, self.share.ids, self._device)
+        self._penalties = Penalties(slots, self.vocab_shard.size, self.vocab_shard.ids, self._device)
 
-    def admit(self, admission: NewRequestData) -> None:
+    def add_request(self, admission: NewRequestData) -> None:
         self._settings[admission.slot] = admission.sampling
         self._slots[admission.slot] = self._record(admission.sampling)
         if admission.sampling.penalised:
@@ -76,7 +76,7 @@ class Sampler:
         verified = bisect_left(penalised, len(drafts))
 
         scores = logits.clone() if adjusted or allowed else logits
-        own = scores[:, self.share.columns]
+        own = scores[:, self.vocab_shard.columns]
         self._add_biases(own, rows)
         if penalised:
             where, counted = self._indices(penalised), [drafts[row] for row in penalised[:verified]]
@@ -84,7 +84,7 @@ class Sampler:
             own[where] = self._penalties.apply(own[where], slots[penalised].tolist(), settings, counted)
         if allowed:
             self._forbid(own, allowed)
-        token_ids = self.share.pick(scores, *self._draw_settings(slots, positions), failed=NOT_FINITE)
+        token_ids = self.vocab_shard.pick(scores, *self._draw_settings(slots, positions), failed=NOT_FINITE)
         if plain := penalised[verified:]:
             self._penalties.count(slots[plain].tolist(), token_ids[self._indices(plain)].clamp_(min=0))
         return token_ids
@@ -94,10 +94,13 @@ class Sampler:
             self._penalties.count([slot] * len(token_ids), self._indices(token_ids))
 
     def _record(self, sampling: SamplingParams) -> np.ndarray:
-        top_k, top_p = min(sampling.top_k or self.share.size, self.share.size), sampling.top_p
+        top_k, top_p = min(sampling.top_k or self.vocab_shard.size, self.vocab_shard.size), sampling.top_p
         if not sampling.temperature:  # the likeliest token is within any limit
-            top_k, top_p = self.share.size, 1.0
-        limited, adjusted = top_k < self.share.size or top_p < 1.0, sampling.penalised or bool(sampling.logit_bias)
+            top_k, top_p = self.vocab_shard.size, 1.0
+        limited, adjusted = (
+            top_k < self.vocab_shard.size or top_p < 1.0,
+            sampling.penalised or bool(sampling.logit_bias),
+        )
         stream = stream_of(sampling.seed, sampling.choice) if sampling.temperature else 0
         alternatives = -1 if sampling.logprobs is None else sampling.logprobs
         return np.array((stream, sampling.temperature, top_k, top_p, limited, adjusted, alternatives), _SLOT)
@@ -111,7 +114,7 @@ class Sampler:
         return Noise(temperature, keys), TopKTopP(*uploaded) if limited else None
 
     def _add_biases(self, scores: Tensor, rows: Mapping[int, SamplingParams]) -> None:
-        ids = self.share.ids
+        ids = self.vocab_shard.ids
         biases = [
             (row, token_id - ids.start, amount)
             for row, sampling in rows.items()
@@ -123,7 +126,7 @@ class Sampler:
             scores[self._indices(where), self._indices(columns)] += upload(amounts, torch.float32, self._device)
 
     def _forbid(self, scores: Tensor, allowed: Mapping[int, bytes]) -> None:
-        ids = self.share.ids
+        ids = self.vocab_shard.ids
         masks = np.stack(
             [np.frombuffer(mask, np.uint8)[ids.start // 8 : -(-ids.stop // 8)] for mask in allowed.values()]
         )

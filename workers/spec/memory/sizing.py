@@ -105,7 +105,7 @@ def symmetric_bytes(settings: EngineSettings) -> int:
     return SYMMETRIC_BUFFER_BYTES + _DRIVER_GRANULE_BYTES if tried else 0
 
 
-def wanted_checkpoints(settings: EngineSettings) -> int:
+def wanted_snapshots(settings: EngineSettings) -> int:
     """Enough for the prompt's and the output's of every running request."""
     return 2 * settings.max_batch_size if settings.enable_block_reuse else 0
 
@@ -122,7 +122,7 @@ def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -
     page_bytes, slot_bytes = unit_bytes(settings, "mla_attention"), unit_bytes(settings, "mamba")
     most = _capped(settings, room // page_bytes if page_bytes else _pages_of_full_batch(settings))
     spare = max(room - settings.rank_pages_for(settings.max_seq_len) * page_bytes, 0) // max(slot_bytes, 1)
-    checkpoints = _useful_checkpoints(settings, most, max(spare // 4, min(spare // 2, wanted_checkpoints(settings))))
+    checkpoints = _useful_checkpoints(settings, most, max(spare // 4, min(spare // 2, wanted_snapshots(settings))))
     return PoolSizes(min(most, (room - checkpoints * slot_bytes) // max(page_bytes, 1)), checkpoints)
 
 
@@ -139,7 +139,7 @@ def cpu_pool_sizes(settings: EngineSettings) -> PoolSizes:
 
 def _useful_checkpoints(settings: EngineSettings, pages: int, affordable: int) -> int:
     """No more than one for each page, and a rolling one for each request, can be in use."""
-    most = max(pages * settings.parallel_config.dcp_size + settings.max_batch_size, wanted_checkpoints(settings))
+    most = max(pages * settings.parallel_config.dcp_size + settings.max_batch_size, wanted_snapshots(settings))
     return min(affordable, most) if settings.enable_block_reuse else 0
 
 

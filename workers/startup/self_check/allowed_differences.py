@@ -65,7 +65,7 @@ def _chosen_experts(call: ComparedCall) -> None:
     call.compare("the ids' range or distinctness", sound, torch.ones_like(sound))
     scores = logits.sigmoid() + bias
     call.compare("the chosen experts' scores", *(scores.gather(1, each).sort().values for each in (valid, best.long())))
-    among = call.torch_version(logits.gather(1, valid), bias.new_zeros(rule.chosen), rule)
+    among = call.torch_version(logits.gather(1, valid), bias.new_zeros(rule.top_k), rule)
     call.compare("result.weights", weights.gather(1, among.expert_ids.long()), among.weights)
     if "result.order.bounds" in call.actual:
         order = SortedPairs(*(call.actual[f"result.order.{name}"] for name in SortedPairs._fields))

@@ -90,7 +90,7 @@ class ProbeSteps:
         parallel_config = self._ctx.parallel_state.parallel_config
         if parallel_config.dp_size > 1 and not plan.num_tokens_across_dp:
             plan.num_tokens_across_dp = (plan.tokens,) * parallel_config.world_size
-        self._dummy_rank.runner.run(replace(plan, page_table_updates=list(self._grants(plan))))
+        self._dummy_rank.runner.execute_model(replace(plan, page_table_updates=list(self._grants(plan))))
 
     def _prefills(self) -> SchedulerOutput:
         """A first chunk, and a later one that crosses a page's end; with top-p and top-k."""
