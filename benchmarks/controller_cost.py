@@ -37,14 +37,14 @@ class Relay:
     """The part of the supervisor that a token passes."""
 
     def __init__(self, engine_client: EngineClient) -> None:
-        self._switchboard = engine_client
+        self._engine_client = engine_client
         self._router = Router(1, engine_client.send)
         self.cpu_s: list[float] = []  # this process's, as each report came
 
     async def run(self) -> None:
-        await self._switchboard.admit()
+        await self._engine_client.wait_for_engines()
         while True:
-            replica, report = await self._switchboard.receive()
+            replica, report = await self._engine_client.receive()
             self.cpu_s.append(time.process_time())
             self._router.deliver(replica, report)
 

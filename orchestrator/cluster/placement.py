@@ -30,7 +30,7 @@ class LocalPlacement:
     """A rank's part of its node."""
 
     local_rank: int
-    neighbours: int  # ranks on the node, this one included
+    local_world_size: int  # ranks on the node, this one included
     gpus: tuple[str, ...]  # of all those ranks, by local rank
 
 
@@ -84,14 +84,14 @@ def require_capacity(resources: ResourceRequest, nodes: Sequence[Mapping[str, fl
         )
 
 
-def assign_local_placements(sites: Sequence[ActorLocation], ranks_per_node: int) -> list[LocalPlacement]:
+def assign_local_placements(locations: Sequence[ActorLocation], ranks_per_node: int) -> list[LocalPlacement]:
     """Give a node's ranks its GPUs in ascending order, whichever of them Ray booked for which actor."""
     local_placements: list[LocalPlacement] = []
-    for first in range(0, len(sites), ranks_per_node):
-        booked = [site.gpu for site in sites[first : first + ranks_per_node] if site.gpu is not None]
+    for first in range(0, len(locations), ranks_per_node):
+        booked = [location.gpu for location in locations[first : first + ranks_per_node] if location.gpu is not None]
         if len(set(booked)) < len(booked):
             raise LaunchError(
-                f"the ranks on {sites[first].address} would share a GPU, since Ray gave them {', '.join(booked)}; "
+                f"the ranks on {locations[first].address} would share a GPU, since Ray gave them {', '.join(booked)}; "
                 "take CUDA_VISIBLE_DEVICES out of cluster.env, and set it for the launcher or the join instead"
             )
         gpus = tuple(sorted(booked, key=lambda gpu: (len(gpu), gpu)))  # "10" comes after "9"

@@ -38,7 +38,6 @@ class ControllerArgs:
     api_key: str | None
     home: str  # the user's: a private Ray is given another
     node_address: str = "127.0.0.1"  # of a private Ray's head
-    drain_timeout_s: float = 0.0
     looks_up_names: bool = False  # the recipe names hosts for the controller to contact
 
 

@@ -41,16 +41,16 @@ class EngineClient:
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(EngineCoreOutputs)
 
-    async def admit(self) -> None:
-        """Wait for every leader's greeting. ZeroMQ would discard a command to one that it has not met."""
+    async def wait_for_engines(self) -> None:
+        """Wait for every leader's greeting. ZeroMQ would discard a inputs to one that it has not met."""
         absent = set(self._replica_of.values())
         while absent:
             replica, _ = await self._next_message()
             absent.discard(replica)
 
-    def send(self, replica: int, command: EngineCoreInput) -> None:
+    def send(self, replica: int, inputs: EngineCoreInput) -> None:
         # A ROUTER never blocks, so the future that this returns is already done.
-        self._socket.send_multipart([self.engine_addresses[replica].secret, self._encoder.encode(command)])
+        self._socket.send_multipart([self.engine_addresses[replica].secret, self._encoder.encode(inputs)])
 
     async def receive(self) -> tuple[int, EngineCoreOutputs]:
         replica, payload = await self._next_message()
@@ -84,8 +84,8 @@ class ZmqEngineChannel:
             payloads.append(self._socket.recv())
         return [self._decoder.decode(payload) for payload in payloads]
 
-    def send(self, report: EngineCoreOutputs) -> None:
-        self._socket.send(self._encoder.encode(report))
+    def send(self, outputs: EngineCoreOutputs) -> None:
+        self._socket.send(self._encoder.encode(outputs))
 
     def close(self) -> None:
         self._socket.close()

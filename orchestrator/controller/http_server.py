@@ -12,7 +12,7 @@ _KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that they
 _FAREWELL_S = 2  # for the last replies to leave
 
 
-class _Server(uvicorn.Server):
+class _EmbeddedServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # they are the controller's to handle
@@ -27,7 +27,7 @@ async def serving_http(app: FastAPI, listener: socket.socket) -> AsyncIterator[N
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_FAREWELL_S,
     )
-    server = _Server(config)
+    server = _EmbeddedServer(config)
     task = asyncio.create_task(server.serve([listener]))
     try:
         yield

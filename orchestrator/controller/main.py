@@ -38,7 +38,7 @@ class Controller:
     def __init__(self, launcher: Connection) -> None:
         self._launcher = launcher
         self._controller_args: ControllerArgs = launcher.recv()
-        self._blueprints: asyncio.Queue[DeploymentConfig] = asyncio.Queue()
+        self._deployment_configs: asyncio.Queue[DeploymentConfig] = asyncio.Queue()
         self._stop = asyncio.Event()
         self._reservation: PlacementGroup | None = None
         self._supervisor: Supervisor | None = None
@@ -47,7 +47,7 @@ class Controller:
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
-        loop.add_reader(self._launcher.fileno(), self._hear)
+        loop.add_reader(self._launcher.fileno(), self._read_launcher)
         loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         try:
             await race(self._deploy(), self._until_stopped())
@@ -64,7 +64,7 @@ class Controller:
         self._reservation = await asyncio.to_thread(placement.reserve, controller_args.resources)
         self._tell(Reserved(dashboard_url))
 
-        deployment_config = await self._blueprints.get()
+        deployment_config = await self._deployment_configs.get()
         settings, server = deployment_config.settings, deployment_config.recipe.server
         model = load_served_model(
             deployment_config.model_folder,
@@ -93,7 +93,7 @@ class Controller:
         if self._supervisor and not self._orphaned:
             await self._supervisor.drain()
 
-    def _hear(self) -> None:
+    def _read_launcher(self) -> None:
         try:
             message = self._launcher.recv()
         except (EOFError, OSError):  # the launcher was killed
@@ -102,11 +102,11 @@ class Controller:
             asyncio.get_running_loop().remove_reader(self._launcher.fileno())
             self._stop.set()
         else:
-            self._blueprints.put_nowait(message)
+            self._deployment_configs.put_nowait(message)
 
     def _tell(self, event: ControllerEvent) -> None:
         """A launcher that is a library's `with` block may not read for hours, and a full pipe would block the loop."""
-        with suppress(OSError):  # `_hear` deals with a launcher that has gone
+        with suppress(OSError):  # `_read_launcher` deals with a launcher that has gone
             dispensable = type(event) in self._told and not isinstance(event, Failed)
             if not dispensable or select.select([], [self._launcher], [], 0)[1]:  # writable: at most a quarter full
                 self._launcher.send(event)

@@ -26,8 +26,8 @@ def describe(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle
         "replicas": [
             {
                 "replica": index,
-                "running": replica.load.running,
-                "waiting": replica.load.waiting,
+                "running": replica.stats.running,
+                "waiting": replica.stats.waiting,
                 "preemptions": replica.total("preemptions"),
                 "served": replica.served,
             }
@@ -42,12 +42,12 @@ def describe(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle
 
 
 def _rank(deployment_config: DeploymentConfig, worker: WorkerHandle) -> Json:
-    site, status, budget = worker.location, worker.status or RankStatus(), deployment_config.budget
+    location, status, budget = worker.location, worker.status or RankStatus(), deployment_config.budget
     return {
         "rank": worker.index,
         "role": "leader" if deployment_config.settings.parallel_config.is_leader(worker.index) else "follower",
-        "node": site.address if site else None,
-        "pid": site.pid if site else None,
+        "node": location.address if location else None,
+        "pid": location.pid if location else None,
         "phase": worker.phase,
         "steps": status.steps,
         "images_encoded": status.images_encoded,
@@ -62,7 +62,7 @@ def _rank(deployment_config: DeploymentConfig, worker: WorkerHandle) -> Json:
 
 
 def _cache(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle], replicas: Sequence[Replica]) -> Json:
-    settings, loads = deployment_config.settings, [replica.load for replica in replicas]
+    settings, stats = deployment_config.settings, [replica.stats for replica in replicas]
     leaders = workers[:: settings.parallel_config.attn_tp_size]
     return {
         "groups": [
@@ -72,13 +72,13 @@ def _cache(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle],
         ],
         "device": {
             "hit_tokens": sum(replica.total("device_hit_tokens") for replica in replicas),
-            "used_bytes": sum(load.used_bytes + load.cached_bytes for load in loads),
-            "running_bytes": sum(load.used_bytes for load in loads),
+            "used_bytes": sum(each.used_bytes + each.cached_bytes for each in stats),
+            "running_bytes": sum(each.used_bytes for each in stats),
             "capacity_bytes": sum(leader.status.cache_bytes for leader in leaders if leader.status),
         },
         "host": {
             "hit_tokens": sum(replica.total("host_hit_tokens") for replica in replicas),
-            "used_bytes": sum(load.host_bytes for load in loads),
+            "used_bytes": sum(each.host_bytes for each in stats),
             "capacity_bytes": settings.host_cache_size * settings.parallel_config.world_size,
         },
     }

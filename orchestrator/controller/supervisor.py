@@ -17,7 +17,7 @@ from kimi_launch.orchestrator.cluster.transport import EngineClient
 from kimi_launch.orchestrator.controller.group.engine_group import EngineGroup
 from kimi_launch.orchestrator.controller.group.node_watch import watch_nodes
 from kimi_launch.orchestrator.controller.kv_events.publisher import Publisher
-from kimi_launch.orchestrator.controller.recent import Recent
+from kimi_launch.orchestrator.controller.rolling_counter import RollingCounter
 from kimi_launch.orchestrator.controller.routing.prefix_index import PrefixIndex
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.controller.status import describe
@@ -60,10 +60,10 @@ class Supervisor:
         self._dashboard_url = dashboard_url
         self._tell = tell
         self._group = EngineGroup(controller_args, deployment_config, reservation, tell)
-        self._switchboard: EngineClient | None = None  # while every leader is on it
+        self._engine_client: EngineClient | None = None  # while every leader is on it
         self._router = Router(deployment_config.settings.parallel_config.dp_size, self._send)
         self._prefixes = PrefixIndex(deployment_config.settings)
-        self._restarts, self._non_finite = Recent(RESTART_WINDOW_S), Recent(NON_FINITE_WINDOW_S)
+        self._restarts, self._non_finite = RollingCounter(RESTART_WINDOW_S), RollingCounter(NON_FINITE_WINDOW_S)
         self._state: State = "starting"
         self._refusal: str | None = "the ranks are still starting"
 
@@ -72,9 +72,9 @@ class Supervisor:
         try:
             while True:
                 try:
-                    await race(self._live(), self._watch_nodes())
+                    await race(self._run_ranks(), self._watch_nodes())
                 except LaunchError as failure:
-                    await self._restart_after(failure)
+                    await self._restart_ranks(failure)
         except LaunchError as failure:
             self._refuse("failed", str(failure))
             raise
@@ -120,20 +120,20 @@ class Supervisor:
             **describe(self._deployment_config, self._group.workers, self._router.replicas),
         }
 
-    async def _live(self) -> None:
+    async def _run_ranks(self) -> None:
         """One life of the group, which ends in a failure or by cancellation."""
         await self._group.start(self._model)
         with closing(EngineClient(ray.util.get_node_ip_address(), len(self._router.replicas))) as engine_client:
             try:
-                await race(self._group.serve(engine_client.engine_addresses), self._relay(engine_client))
+                await race(self._group.serve(engine_client.engine_addresses), self._serve_requests(engine_client))
             except asyncio.CancelledError:
                 self._router.stop_replicas()
                 await self._group.wait_stopped(_STOP_TIMEOUT_S)
                 raise
             finally:
-                self._switchboard = None
+                self._engine_client = None
 
-    async def _restart_after(self, failure: LaunchError) -> None:
+    async def _restart_ranks(self, failure: LaunchError) -> None:
         if self._state not in ("serving", "restarting") or isinstance(failure, _NodeGone):
             raise failure
         used, most = self._restarts.count, self._limits.max_restarts
@@ -146,38 +146,38 @@ class Supervisor:
         self._restarts.add()
         self._notify(f"{failure}\n  restarting the ranks ({used + 1} of {most} in an hour)")
         await self._group.end()
-        self._router.forget_loads()
+        self._router.reset_stats()
         self._prefixes = PrefixIndex(self._deployment_config.settings)
         for publisher in self._publishers:
             publisher.publish_cleared()
         self._group = EngineGroup(self._controller_args, self._deployment_config, self._reservation, self._tell)
 
-    async def _relay(self, engine_client: EngineClient) -> None:
+    async def _serve_requests(self, engine_client: EngineClient) -> None:
         try:
-            await asyncio.wait_for(engine_client.admit(), self._limits.startup_timeout_s)
+            await asyncio.wait_for(engine_client.wait_for_engines(), self._limits.startup_timeout_s)
         except TimeoutError:
             raise LaunchError(
                 f"not every rank can reach the controller at {engine_client.engine_addresses[0].endpoint}"
             ) from None
-        self._switchboard, self._state, self._refusal = engine_client, "serving", None
+        self._engine_client, self._state, self._refusal = engine_client, "serving", None
         self._tell(Ready())
         if self._restarts.total:
             self._tell(Notice("the ranks are serving again", warning=False))
-        watches = [self._deliver_reports(engine_client), self._watch_steps()]
+        watches = [self._deliver_outputs(engine_client), self._watch_steps()]
         if self._controller_args.ray_address is None:  # the user's own Ray has the user's own patience
             watches.append(watch_nodes(self._group.workers))
         await race(*watches)
 
-    async def _deliver_reports(self, engine_client: EngineClient) -> None:
+    async def _deliver_outputs(self, engine_client: EngineClient) -> None:
         while True:
-            replica, report = await engine_client.receive()
-            self._prefixes.record(replica, report.events)
-            if report.events and self._publishers:
-                self._publishers[replica].publish(report.events)
-            if any(output.error == NOT_FINITE_ERROR for output in report.outputs):
+            replica, engine_outputs = await engine_client.receive()
+            self._prefixes.record(replica, engine_outputs.events)
+            if engine_outputs.events and self._publishers:
+                self._publishers[replica].publish(engine_outputs.events)
+            if any(output.error == NOT_FINITE_ERROR for output in engine_outputs.outputs):
                 self._non_finite.add()
                 self._notify(f"a request on replica {replica} failed: {NOT_FINITE_ERROR}")
-            self._router.deliver(replica, report)
+            self._router.deliver(replica, engine_outputs)
 
     async def _watch_steps(self) -> None:
         timeout_s = self._limits.step_timeout_s
@@ -206,9 +206,9 @@ class Supervisor:
             await asyncio.sleep(_WATCH_S)
         await asyncio.Event().wait()
 
-    def _send(self, replica: int, command: EngineCoreInput) -> None:
-        if self._switchboard:
-            self._switchboard.send(replica, command)
+    def _send(self, replica: int, inputs: EngineCoreInput) -> None:
+        if self._engine_client:
+            self._engine_client.send(replica, inputs)
 
     def _notify(self, text: str) -> None:
         logger.warning("%s", text)

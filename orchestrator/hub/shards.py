@@ -21,7 +21,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from kimi_launch.orchestrator.config.hardware import size_text
-from kimi_launch.orchestrator.hub.transfer import Download
+from kimi_launch.orchestrator.hub.download import Download
 from kimi_launch.workers.spec.errors import LaunchError
 
 STREAMS = 8
@@ -33,7 +33,7 @@ LOG_EVERY_S = 30.0
 def fetch_shards(model: str, snapshot: Path, names: Sequence[str]) -> None:
     """`snapshot` is named by its commit. A shard that the hub lacks is left for verification to name."""
     blobs, commit = snapshot.parent.parent / "blobs", snapshot.name
-    transfers = [
+    downloads = [
         Download(
             name=file.path,
             url=hf_hub_url(model, file.path, revision=commit),
@@ -45,19 +45,19 @@ def fetch_shards(model: str, snapshot: Path, names: Sequence[str]) -> None:
         if isinstance(file, RepoFile) and file.path in names
     ]
     blobs.mkdir(exist_ok=True)
-    distinct = list({each.target: each for each in transfers}.values())
+    distinct = list({each.target: each for each in downloads}.values())
     _check_space(model, blobs.parent, distinct)
     if any(not each.target.exists() for each in distinct):
         _run(model, [each for each in distinct if each.size <= constants.MAX_HTTP_DOWNLOAD_SIZE])
-    for each in transfers:
+    for each in downloads:
         if each.target.exists():
             _link(snapshot / each.name, each.target)
         else:  # the hub serves a file this large through its own protocol only
             hf_hub_download(model, each.name, revision=commit)
 
 
-def _check_space(model: str, folder: Path, transfers: Sequence[Download]) -> None:
-    missing, free = sum(each.size - each.bytes_here() for each in transfers), shutil.disk_usage(folder).free
+def _check_space(model: str, folder: Path, downloads: Sequence[Download]) -> None:
+    missing, free = sum(each.size - each.bytes_here() for each in downloads), shutil.disk_usage(folder).free
     if missing > free:
         raise LaunchError(
             f"{model} needs {size_text(missing)} more in {folder}, which has {size_text(free)} free\n"
@@ -65,12 +65,12 @@ def _check_space(model: str, folder: Path, transfers: Sequence[Download]) -> Non
         )
 
 
-def _run(model: str, transfers: Sequence[Download]) -> None:
+def _run(model: str, downloads: Sequence[Download]) -> None:
     waiting: SimpleQueue[Download] = SimpleQueue()
     ended: SimpleQueue[Exception | None] = SimpleQueue()
     stop = threading.Event()
-    for transfer in transfers:
-        waiting.put(transfer)
+    for download in downloads:
+        waiting.put(download)
 
     def work() -> None:
         try:
@@ -83,9 +83,9 @@ def _run(model: str, transfers: Sequence[Download]) -> None:
         except Exception as error:
             ended.put(error)
 
-    streams = min(STREAMS, len(transfers))
+    streams = min(STREAMS, len(downloads))
     try:
-        with _progress(model, transfers) as show:
+        with _progress(model, downloads) as show:
             for _ in range(streams):
                 threading.Thread(target=work, daemon=True).start()  # a stalled read must not delay an exit
             while streams:
@@ -99,16 +99,16 @@ def _run(model: str, transfers: Sequence[Download]) -> None:
 
 
 @contextmanager
-def _progress(model: str, transfers: Sequence[Download]) -> Iterator[Callable[[], None]]:
+def _progress(model: str, downloads: Sequence[Download]) -> Iterator[Callable[[], None]]:
     """A bar on a terminal, and a line now and then in a log."""
-    console, total, next_line = Console(stderr=True), sum(each.size for each in transfers), 0.0
+    console, total, next_line = Console(stderr=True), sum(each.size for each in downloads), 0.0
     columns = (BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())
     bar = Progress(f"downloading {model}", *columns, console=console)
-    task = bar.add_task(model, total=total, completed=sum(each.bytes_here() for each in transfers))
+    task = bar.add_task(model, total=total, completed=sum(each.bytes_here() for each in downloads))
 
     def show() -> None:
         nonlocal next_line
-        here = sum(each.bytes_here() for each in transfers)
+        here = sum(each.bytes_here() for each in downloads)
         bar.update(task, completed=here)
         if not console.is_terminal and time.monotonic() >= next_line:
             console.out(f"downloading {model}: {size_text(here)} of {size_text(total)}", highlight=False)

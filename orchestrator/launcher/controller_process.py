@@ -28,12 +28,14 @@ class ControllerProcess:
     A terminal's Ctrl-C therefore reaches only the launcher, which stops the rest in order.
     """
 
-    def __init__(self, controller_args: ControllerArgs, show: Callable[[ControllerEvent], None]) -> None:
+    def __init__(
+        self, controller_args: ControllerArgs, show: Callable[[ControllerEvent], None], drain_timeout_s: float
+    ) -> None:
         self._show = show
         self._latest: dict[type, ControllerEvent] = {}
         self._gone = self._stopping = False
         self._failure: str | None = None  # heard of before `stop`
-        self._stop_timeout_s = controller_args.drain_timeout_s + _STOP_TIMEOUT_S
+        self._stop_timeout_s = drain_timeout_s + _STOP_TIMEOUT_S
         self._pipe, far_end = multiprocessing.Pipe()
         with far_end, controller_args.run_folder.controller_log.open("ab") as log:
             self._process = subprocess.Popen(

@@ -18,7 +18,7 @@ from kimi_launch.orchestrator.controller.kv_events.ports import require_ports
 from kimi_launch.orchestrator.launcher.controller_process import ControllerProcess
 from kimi_launch.orchestrator.launcher.display import Display
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
-from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, draw_roster, muster
+from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, find_expected_nodes, wait_for_nodes
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
 from kimi_launch.orchestrator.utils.addresses import default_address, is_loopback, own_address
@@ -73,14 +73,18 @@ def launch(
         display = stack.enter_context(closing(Display(quiet=quiet)))
 
         # Whatever can be refused at once comes before anything slow.
-        case, report = admit(recipe)
+        inputs, report = admit(recipe)
         for warning in report.warnings:
             display.warn(warning.message)
-        resources = ResourceRequest(report.gpu, report.nodes, case.budget.ranks_per_node)
+        resources = ResourceRequest(report.gpu, report.nodes, inputs.budget.ranks_per_node)
         if ray_address is None:
             require_machine(resources, GPUS)
-        roster = draw_roster(resources.nodes, node_address, nodes_started) if ray_address is None else ExpectedNodes()
-        reachable_at = _reachable_address(roster, node_address)
+        expected = (
+            find_expected_nodes(resources.nodes, node_address, nodes_started)
+            if ray_address is None
+            else ExpectedNodes()
+        )
+        reachable_at = _reachable_address(expected, node_address)
         key_file = None if recipe.server.api_key_file is None else Path(recipe.server.api_key_file)
         api_key = None if key_file is None else read_api_key(key_file, "server.api_key_file")
         listener = stack.enter_context(claim_port(recipe.server.host, recipe.server.port))
@@ -91,10 +95,10 @@ def launch(
                 "--set server.api_key_file=FILE, or stay on 127.0.0.1 and use `ssh -L`"
             )
         if recipe.kv_events:
-            require_ports(recipe.kv_events, case.settings.parallel_config.dp_size)
+            require_ports(recipe.kv_events, inputs.settings.parallel_config.dp_size)
         run_path = None if run_dir is None else Path(run_dir)
         run_folder = stack.enter_context(open_run_folder(run_path, recipe.model_dump(mode="json"), report.to_json()))
-        if roster.others:
+        if expected.others:
             stack.callback(run_folder.withdraw_invitation)
         if lacks_key:
             key_file, api_key = run_folder.api_key, secrets.token_hex(32)
@@ -110,11 +114,10 @@ def launch(
             listener_fd=listener.fileno(),
             api_key=api_key,
             home=str(Path.home()),
-            node_address=roster.address,
-            drain_timeout_s=recipe.supervision.drain_timeout_s,
+            node_address=expected.address,
             looks_up_names=bool(recipe.server.image_hosts or recipe.kv_events),
         )
-        controller = ControllerProcess(controller_args, display.show)
+        controller = ControllerProcess(controller_args, display.show, recipe.supervision.drain_timeout_s)
         stack.enter_context(controller.keeping_failure())
         steps = stack.enter_context(closing(JoinSteps(run_folder)))  # closed once the controller has stopped
         stack.callback(controller.stop)
@@ -123,13 +126,15 @@ def launch(
 
         if ray_address is None:
             display.say("starting Ray")
-            if roster.others:
+            if expected.others:
                 token = token_file(scratch).read_text()
-                muster(roster, controller, steps, run_folder, token, display, recipe.supervision.startup_timeout_s)
+                wait_for_nodes(
+                    expected, controller, steps, run_folder, token, display, recipe.supervision.startup_timeout_s
+                )
         else:
             display.say(f"joining Ray at {ray_address}")
             controller.expect(Reserved)  # download nothing for a cluster that has no room
-        controller.send(prepare(case))
+        controller.send(prepare(inputs))
         dashboard_url = controller.expect(Reserved).dashboard_url
         controller.expect(Ready)
 
@@ -163,7 +168,7 @@ def launch(
         controller.raise_if_failed()
 
 
-def _reachable_address(roster: ExpectedNodes, node_address: str | None) -> str:
+def _reachable_address(expected: ExpectedNodes, node_address: str | None) -> str:
     if node_address is not None:
         return own_address(node_address)
-    return default_address() if is_loopback(roster.address) else roster.address
+    return default_address() if is_loopback(expected.address) else expected.address

@@ -39,16 +39,16 @@ class Answer(NamedTuple):
     logprobs: list[float]
 
 
-def rehearse(case: PreflightInput, say: Callable[[str], None]) -> float:
+def rehearse(inputs: PreflightInput, say: Callable[[str], None]) -> float:
     """Returns the largest difference in log-probability. Raises `LaunchError` if the answers differ."""
-    settings = case.settings
+    settings = inputs.settings
     with tempfile.TemporaryDirectory(prefix="kimi-rehearsal-") as folder:
         model = settings.model
         say(f"writing a miniature with {len(model.layer_types)} layers and {model.mla.num_attention_heads} heads")
         write_miniature(model, settings.parallel_config, Path(folder))
         if settings.drafter:
             write_miniature_drafter(settings.drafter, model, Path(folder, DRAFTER_FOLDER))
-        on_cpus = case.changed(_on_cpus(case, folder))
+        on_cpus = inputs.changed(_on_cpus(inputs, folder))
         one_rank = on_cpus.changed(_ONE_RANK)
         longest = on_cpus.settings.max_prompt_tokens - NEW_TOKENS
         prompts = [[(7 * i + n) % VOCAB for i in range(max(1, min(n, longest)))] for n in PROMPT_LENGTHS]
@@ -122,9 +122,9 @@ _ONE_RANK: Changes = {
 }
 
 
-def _on_cpus(case: PreflightInput, folder: str) -> Changes:
+def _on_cpus(inputs: PreflightInput, folder: str) -> Changes:
     """The layout, page size and features stay; what belongs to the real machines and weights goes."""
-    recipe, settings = case.recipe, case.settings
+    recipe, settings = inputs.recipe, inputs.settings
     drafting: Changes = {"speculative_config.backoff": False} if settings.max_draft_len else {}
     if settings.drafter:
         drafting["speculative_config.speculative_model"] = str(Path(folder, DRAFTER_FOLDER))
@@ -148,8 +148,8 @@ def _on_cpus(case: PreflightInput, folder: str) -> Changes:
 
 
 @contextmanager
-def _served(case: PreflightInput) -> Iterator[ServerClient]:
-    with launch(case.recipe) as deployment, closing(ServerClient(server_url(deployment.url), None)) as client:
+def _served(inputs: PreflightInput) -> Iterator[ServerClient]:
+    with launch(inputs.recipe) as deployment, closing(ServerClient(server_url(deployment.url), None)) as client:
         yield client
 
 

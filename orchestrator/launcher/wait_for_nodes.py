@@ -28,7 +28,7 @@ class ExpectedNodes:
     by_hand: bool = False
 
 
-def draw_roster(nodes: int, node_address: str | None, nodes_started: bool) -> ExpectedNodes:
+def find_expected_nodes(nodes: int, node_address: str | None, nodes_started: bool) -> ExpectedNodes:
     chosen = None if node_address is None else own_address(node_address)
     if nodes == 1:
         return ExpectedNodes()
@@ -48,8 +48,8 @@ def draw_roster(nodes: int, node_address: str | None, nodes_started: bool) -> Ex
     )
 
 
-def muster(
-    roster: ExpectedNodes,
+def wait_for_nodes(
+    expected: ExpectedNodes,
     controller: ControllerProcess,
     steps: JoinSteps,
     run_folder: RunFolder,
@@ -60,17 +60,17 @@ def muster(
     """Return once every node has joined. `timeout_s` runs from the latest arrival."""
     head = controller.expect(HeadStarted).address
     run_folder.invite(head, token)
-    if roster.by_srun:
-        display.say(f"starting {', '.join(roster.names)}")
-        steps.start(roster.names, head, token)
-    elif roster.by_hand:
-        display.say(_instructions(roster, head, run_folder))
+    if expected.by_srun:
+        display.say(f"starting {', '.join(expected.names)}")
+        steps.start(expected.names, head, token)
+    elif expected.by_hand:
+        display.say(_instructions(expected, head, run_folder))
     else:
-        display.say(f"waiting for {_nodes(roster.others)} to join {head}")
+        display.say(f"waiting for {_nodes(expected.others)} to join {head}")
 
     present: tuple[tuple[str, str], ...] = ()
     deadline = time.monotonic() + timeout_s
-    while len(present) < roster.others:
+    while len(present) < expected.others:
         controller.watch(_POLL_S)
         if (joined := controller.latest(Joined)) and joined.nodes != present:
             for name, address in joined.nodes:
@@ -78,14 +78,14 @@ def muster(
                     display.say(f"node {name} ({address}) has joined")
             present, deadline = joined.nodes, time.monotonic() + timeout_s
         # Someone who types the line sees a failure there, and can try again.
-        if not roster.by_hand and (failures := steps.failures() or run_folder.join_failures()):
+        if not expected.by_hand and (failures := steps.failures() or run_folder.join_failures()):
             raise DeploymentFailed("\n".join(f"node {name} could not join: {why}" for name, why in failures.items()))
         if time.monotonic() > deadline:
-            raise DeploymentFailed(_absence(roster, present, head, timeout_s))
+            raise DeploymentFailed(_absence(expected, present, head, timeout_s))
 
 
-def _instructions(roster: ExpectedNodes, head: str, run_folder: RunFolder) -> str:
-    where = "the other node" if roster.others == 1 else f"each of the {roster.others} other nodes"
+def _instructions(expected: ExpectedNodes, head: str, run_folder: RunFolder) -> str:
+    where = "the other node" if expected.others == 1 else f"each of the {expected.others} other nodes"
     return (
         f"run this on {where}:\n"
         f"  {shlex.join(['kimi-launch', 'join', head, '--token-file', str(run_folder.ray_token)])}\n"
@@ -93,9 +93,9 @@ def _instructions(roster: ExpectedNodes, head: str, run_folder: RunFolder) -> st
     )
 
 
-def _absence(roster: ExpectedNodes, present: tuple[tuple[str, str], ...], head: str, timeout_s: float) -> str:
-    missing = [name for name in roster.names if name not in dict(present)]
-    who = f"node {', '.join(missing)}" if missing else _nodes(roster.others - len(present))
+def _absence(expected: ExpectedNodes, present: tuple[tuple[str, str], ...], head: str, timeout_s: float) -> str:
+    missing = [name for name in expected.names if name not in dict(present)]
+    who = f"node {', '.join(missing)}" if missing else _nodes(expected.others - len(present))
     here = ", ".join(f"{name} ({address})" for name, address in present) or "none"
     return (
         f"{who} did not join {head} within {timeout_s:g} s (supervision.startup_timeout_s); joined so far: {here}\n"

@@ -42,7 +42,7 @@ CONCURRENCY_GROUPS = {"status": 1}
 
 
 class RankActor:
-    _rank: Worker
+    _worker: Worker
     _matchers: MatcherFactory | None = None
     _flashinfer_folder: Path | None = None  # on the rank that looks after it for the node
 
@@ -88,22 +88,22 @@ class RankActor:
 
             device = torch.device("cuda", local_placement.local_rank) if local_placement.gpus else torch.device("cpu")
             logger.info("device %s, %d threads", device, torch.get_num_threads())
-            self._rank = Worker(self._settings, self._index, device, cache.folder)
+            self._worker = Worker(self._settings, self._index, device, cache.folder)
 
     def check_files(self, sizes: Mapping[Path, int]) -> None:
         with _logged("checking the weights' files"):
             rank_env.read_ends(sizes)
 
     def open_rendezvous(self) -> int:
-        return self._rank.open_rendezvous(self._address)
+        return self._worker.open_rendezvous(self._address)
 
     def connect(self, address: str, port: int) -> None:
         with _logged("connecting"):
-            self._rank.connect(address, port)
+            self._worker.connect(address, port)
 
     def try_bandwidth(self) -> float:
         with _logged("trying an all-reduce"):
-            return self._rank.try_bandwidth()
+            return self._worker.try_bandwidth()
 
     def learn_vocabulary(self, vocabulary: Vocabulary, end_ids: frozenset[int]) -> None:
         """On a leader: the server's own, since that writes the grammars."""
@@ -114,27 +114,27 @@ class RankActor:
 
     def load(self) -> None:
         with _logged("loading"):
-            self._rank.load()
+            self._worker.load()
 
     def allocate(self) -> None:
         with _logged("allocating"):
-            self._rank.allocate()
+            self._worker.allocate()
             if self._flashinfer_folder:
                 record_checksums(self._flashinfer_folder)
 
     def serve(self, engine_address: EngineAddress | None) -> None:
         with _logged("serving"):
             if engine_address is None:
-                self._rank.serve(None)
+                self._worker.serve(None)
             else:
                 with closing(ZmqEngineChannel(engine_address)) as channel:
-                    self._rank.serve(channel, self._matchers)
+                    self._worker.serve(channel, self._matchers)
 
     # This is polled, and Ray's GCS would keep about 3 KiB for each call.
     @ray.method(concurrency_group="status", enable_task_events=False)
     def status(self) -> tuple[RankStatus | None, Signs]:
         """There is no status until `build` is done."""
-        return self._rank.status() if hasattr(self, "_rank") else None, self._activity.signs()
+        return self._worker.status() if hasattr(self, "_worker") else None, self._activity.signs()
 
     @ray.method(concurrency_group="status")
     def stacks(self) -> str:

@@ -24,7 +24,7 @@ def rank_environment(
     if interface := interface_of(address):
         # Left alone, gloo goes by the host's name, which often resolves to loopback. "=": not a prefix.
         defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    threads = cluster_env.get("OMP_NUM_THREADS", str(max(1, usable_cores() // local_placement.neighbours)))
+    threads = cluster_env.get("OMP_NUM_THREADS", str(max(1, usable_cores() // local_placement.local_world_size)))
     return {
         **{name: value for name, value in defaults.items() if name not in inherited},
         "OMP_NUM_THREADS": threads,
@@ -57,7 +57,7 @@ def bind_near(local_placement: LocalPlacement, devices: Path = Path("/sys/bus/pc
         return set()
     cores = near & os.sched_getaffinity(0)
     if (
-        len(cores) < _BUSY_THREADS * local_placement.neighbours
+        len(cores) < _BUSY_THREADS * local_placement.local_world_size
     ):  # a job that shares its node may have few, and all ranks want them
         return set()
     for thread in psutil.Process().threads():

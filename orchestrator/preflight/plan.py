@@ -10,7 +10,7 @@ from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_WEIGHTS, rank_counts
 from kimi_launch.orchestrator.preflight.report import Capacity, Changes
 from kimi_launch.orchestrator.preflight.rules import find_problems
-from kimi_launch.orchestrator.preflight.warnings import find_cautions
+from kimi_launch.orchestrator.preflight.warnings import find_warnings
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -20,7 +20,7 @@ BATCH_SIZES = (16, 8, 4, 2, 1)  # the first that fits is planned
 
 
 @dataclass(frozen=True, kw_only=True)
-class Option:
+class LayoutOption:
     layout: str
     fits: bool
     problems: dict[str, str]  # by code
@@ -41,24 +41,24 @@ class Plan:
     gpu: str
     gpus: int
     context: int
-    layouts: list[Option]
+    layouts: list[LayoutOption]
     best: str | None
     fewest_gpus_that_fit: int | None  # under TEP, with whole experts
 
 
-def make_plan(case: PreflightInput) -> Plan:
-    """For the case's GPU, rank count and `max_seq_len`."""
-    ranks = case.settings.parallel_config.world_size
-    options = list(_layouts(case, ranks))
-    if not any(option.fits for option in options) and "fp8_weights" not in case.recipe.model_fields_set:
-        options += _lossy_layouts(case, ranks)
+def make_plan(inputs: PreflightInput) -> Plan:
+    """For the inputs's GPU, rank count and `max_seq_len`."""
+    ranks = inputs.settings.parallel_config.world_size
+    options = list(_layouts(inputs, ranks))
+    if not any(option.fits for option in options) and "fp8_weights" not in inputs.recipe.model_fields_set:
+        options += _lossy_layouts(inputs, ranks)
     # `min` keeps the first of equals, which has the fewest collectives.
     best = min((option for option in options if option.fits), key=lambda option: option.step_read_bytes, default=None)
-    fitting = (n for n in rank_counts(case) if _option(case, "", _tep(n)).fits)
+    fitting = (n for n in rank_counts(inputs) if _option(inputs, "", _tep(n)).fits)
     return Plan(
-        gpu=case.recipe.cluster.gpu or "",
+        gpu=inputs.recipe.cluster.gpu or "",
         gpus=ranks,
-        context=case.settings.max_seq_len,
+        context=inputs.settings.max_seq_len,
         layouts=options,
         best=best.layout if best else None,
         fewest_gpus_that_fit=next(fitting, None),
@@ -82,21 +82,23 @@ def step_read_bytes(settings: EngineSettings, context: int) -> int:
     return round(total) + unit_bytes(settings, "mamba") + pages
 
 
-def _layouts(case: PreflightInput, ranks: int) -> Iterator[Option]:
-    groups = math.gcd(ranks, case.model.moe.num_experts)
+def _layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:
+    groups = math.gcd(ranks, inputs.model.moe.num_experts)
     suffix = "" if groups == ranks else f"/EP{groups}"
     tep = _tep(ranks) | {"moe_expert_parallel_size": None if groups == ranks else groups}
-    yield _option(case, f"TEP{ranks}{suffix}", tep)
+    yield _option(inputs, f"TEP{ranks}{suffix}", tep)
     if ranks > 1:
         sizes = ParallelConfig(ranks, groups).valid_dcp_sizes[:0:-1]
-        shared = [_option(case, f"TEP{ranks}{suffix}/DCP{n}", tep | {"decode_context_parallel_size": n}) for n in sizes]
+        shared = [
+            _option(inputs, f"TEP{ranks}{suffix}/DCP{n}", tep | {"decode_context_parallel_size": n}) for n in sizes
+        ]
         yield next((option for option in shared if option.fits), shared[0])
-        yield _option(case, f"DEP{ranks}{suffix}", tep | {"enable_attention_dp": True})
+        yield _option(inputs, f"DEP{ranks}{suffix}", tep | {"enable_attention_dp": True})
 
 
-def _lossy_layouts(case: PreflightInput, ranks: int) -> Iterator[Option]:
+def _lossy_layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:
     warning = {"lossy": "only fp8_weights makes it fit, and that changes the answers a little"}
-    for option in _layouts(case.changed(FP8_WEIGHTS), ranks):
+    for option in _layouts(inputs.changed(FP8_WEIGHTS), ranks):
         if option.fits:
             yield replace(option, layout=f"{option.layout}/FP8", warnings=warning | option.warnings)
 
@@ -107,24 +109,26 @@ def _tep(ranks: int) -> Changes:
     return unset | {"tensor_parallel_size": ranks, "enable_attention_dp": False, "decode_context_parallel_size": 1}
 
 
-def _option(case: PreflightInput, name: str, changes: Changes) -> Option:
-    batches = [{}] if "max_batch_size" in case.recipe.model_fields_set else [{"max_batch_size": n} for n in BATCH_SIZES]
-    tried = [case.changed(case.without_no_ops(changes) | batch) for batch in batches]
-    case = next((each for each in tried if not find_problems(each)), tried[0])
-    settings, gpu, problems = case.settings, case.budget.gpu, find_problems(case)
+def _option(inputs: PreflightInput, name: str, changes: Changes) -> LayoutOption:
+    batches = (
+        [{}] if "max_batch_size" in inputs.recipe.model_fields_set else [{"max_batch_size": n} for n in BATCH_SIZES]
+    )
+    tried = [inputs.changed(inputs.without_no_ops(changes) | batch) for batch in batches]
+    inputs = next((each for each in tried if not find_problems(each)), tried[0])
+    settings, gpu, problems = inputs.settings, inputs.budget.gpu, find_problems(inputs)
     reads = [step_read_bytes(settings, context) for context in (0, settings.max_seq_len)]
     short, long = (round(gpu.bandwidth_tb_s * 1e12 / read, 1) if gpu else None for read in reads)
-    return Option(
+    return LayoutOption(
         layout=name,
         fits=not problems,
         problems=problems,
-        warnings={caution.code: caution.message for caution in find_cautions(case)},
-        nodes=node_count(case.recipe),
-        weights_bytes=case.budget.weights_bytes,
+        warnings={each.code: each.message for each in find_warnings(inputs)},
+        nodes=node_count(inputs.recipe),
+        weights_bytes=inputs.budget.weights_bytes,
         replicas=settings.parallel_config.dp_size,
-        capacity=case.budget.capacity,
+        capacity=inputs.budget.capacity,
         step_read_bytes=reads[0],
         bound_tokens_per_s=short,
         bound_tokens_per_s_at_context=long,
-        recipe={"model": case.recipe.model} | case.recipe.model_dump(mode="json", exclude_unset=True),
+        recipe={"model": inputs.recipe.model} | inputs.recipe.model_dump(mode="json", exclude_unset=True),
     )

@@ -5,30 +5,30 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 
 from kimi_launch.orchestrator.preflight.input import PreflightInput
-from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_CACHE, FP8_WEIGHTS, LADDERS, fresh_starts
+from kimi_launch.orchestrator.preflight.remedy_candidates import CANDIDATES, FP8_CACHE, FP8_WEIGHTS, fresh_starts
 from kimi_launch.orchestrator.preflight.report import Changes, Problem, Remedy
 from kimi_launch.orchestrator.preflight.rules import find_problems
 
 MOST_REMEDIES = 6
 
 
-def with_remedies(case: PreflightInput, problems: Mapping[str, str]) -> tuple[tuple[Problem, ...], Changes | None]:
+def with_remedies(inputs: PreflightInput, problems: Mapping[str, str]) -> tuple[tuple[Problem, ...], Changes | None]:
     """The problems with their remedies, and one set of changes that clears them all on the same GPUs."""
-    remedies = {code: _shortlist(list(_working(case, code, problems))) for code in problems}
-    fix = (_fix(case, remedies, lossy=False) or _fix(case, remedies, lossy=True)) if problems else None
+    remedies = {code: _shortlist(list(_working(inputs, code, problems))) for code in problems}
+    fix = (_fix(inputs, remedies, lossy=False) or _fix(inputs, remedies, lossy=True)) if problems else None
     for found in remedies.values():
         if fix and not any(map(_fit_for_fix, found)):
             found.insert(0, Remedy("clears every problem", fix, _is_lossy(fix)))
     return tuple(Problem(code, problems[code], tuple(remedies[code])) for code in problems), fix
 
 
-def _working(case: PreflightInput, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:
+def _working(inputs: PreflightInput, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:
     others = problems.keys() - {code}
     offered: list[Changes] = []
-    for ladder in LADDERS[code](case):
-        for proposed in ladder:
-            changes = case.without_no_ops(proposed.set)
-            if changes and find_problems(case.changed(changes)).keys() <= others:
+    for candidates in CANDIDATES[code](inputs):
+        for proposed in candidates:
+            changes = inputs.without_no_ops(proposed.set)
+            if changes and find_problems(inputs.changed(changes)).keys() <= others:
                 if not any(earlier.items() <= changes.items() for earlier in offered):  # else it only adds to one
                     offered.append(changes)
                     yield Remedy(proposed.text, changes, _is_lossy(changes))
@@ -50,9 +50,9 @@ def _fit_for_fix(remedy: Remedy) -> bool:
     return not remedy.set.keys() & {"cluster.gpu", "cluster.host_memory", "load_format"}
 
 
-def _fix(case: PreflightInput, remedies: Mapping[str, list[Remedy]], *, lossy: bool) -> Changes | None:
+def _fix(inputs: PreflightInput, remedies: Mapping[str, list[Remedy]], *, lossy: bool) -> Changes | None:
     def clears_all(changes: Changes) -> bool:
-        return not find_problems(case.changed(changes))
+        return not find_problems(inputs.changed(changes))
 
     usable = [[r.set for r in found if _fit_for_fix(r) and (lossy or not r.lossy)] for found in remedies.values()]
     together = (dict(ChainMap(*picked)) for picked in product(*(found[:3] for found in usable if found)))
@@ -61,8 +61,8 @@ def _fix(case: PreflightInput, remedies: Mapping[str, list[Remedy]], *, lossy: b
     for changes in (*first_choices, *together):
         if clears_all(changes):
             return changes
-    for start in fresh_starts(case):
-        changes = case.without_no_ops(start | FP8_WEIGHTS if lossy else start)
+    for start in fresh_starts(inputs):
+        changes = inputs.without_no_ops(start | FP8_WEIGHTS if lossy else start)
         if clears_all(changes):
             for key in reversed(list(changes)):  # keep only what is needed
                 fewer = {other: value for other, value in changes.items() if other != key}

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from kimi_launch.orchestrator.config.hardware import GIB, GPUS, size_text
 from kimi_launch.orchestrator.config.resolve import gpus_per_node
 from kimi_launch.orchestrator.preflight.input import PreflightInput
-from kimi_launch.orchestrator.preflight.kv_events import event_obstacles
 from kimi_launch.orchestrator.preflight.report import Changes, Remedy
-from kimi_launch.orchestrator.preflight.rules import unsupported_settings
+from kimi_launch.orchestrator.preflight.rules import event_obstacles, unsupported_settings
 
 MOST_RANKS = 128  # that a remedy proposes
 SHORTEST_CONTEXT = 1024  # likewise
@@ -17,26 +16,26 @@ NO_TUNING: Changes = {"kernels.tuning": None}
 FP8_CACHE: Changes = {"kv_cache_config.dtype": "fp8"}
 
 # One idea, from its mildest form to its strongest. The first that works is offered.
-Ladder = Iterable[Remedy]
+Candidates = Iterable[Remedy]
 
 
-def fresh_starts(case: PreflightInput) -> Iterator[Changes]:
+def fresh_starts(inputs: PreflightInput) -> Iterator[Changes]:
     """Plain TEP recipes: the nearest rank count first, and for each, smaller and smaller limits."""
-    settings, ranks = case.settings, case.settings.parallel_config.world_size
-    plain = _withdrawn(case) | {
+    settings, ranks = inputs.settings, inputs.settings.parallel_config.world_size
+    plain = _withdrawn(inputs) | {
         "enable_attention_dp": False,
         "kernels.mla_decode": "auto",
         "kv_cache_config.host_cache_size": 0,
         "kv_cache_config.max_tokens": None,
         "kv_cache_config.free_gpu_memory_fraction": max(0.9, settings.free_gpu_memory_fraction),
     }
-    if case.tuning_fault:
+    if inputs.tuning_fault:
         plain |= NO_TUNING
-    for count in sorted(rank_counts(case), key=lambda count: (count < ranks, abs(count - ranks))):
+    for count in sorted(rank_counts(inputs), key=lambda count: (count < ranks, abs(count - ranks))):
         for context, batch, tokens in ((2**31, 2**31, 2**31), (131072, 16, 8192), (8192, 4, 2048), (1024, 1, 256)):
             yield (
                 plain
-                | _resized(case, count)
+                | _resized(inputs, count)
                 | {
                     "decode_context_parallel_size": 1,
                     "max_seq_len": min(context, settings.max_seq_len),
@@ -46,9 +45,9 @@ def fresh_starts(case: PreflightInput) -> Iterator[Changes]:
             )
 
 
-def rank_counts(case: PreflightInput, *, enable_attention_dp: bool = False) -> list[int]:
+def rank_counts(inputs: PreflightInput, *, enable_attention_dp: bool = False) -> list[int]:
     """Those over which the heads and whole experts divide."""
-    model, drafter = case.settings.model, case.settings.drafter
+    model, drafter = inputs.settings.model, inputs.settings.drafter
     heads = (
         []
         if enable_attention_dp
@@ -62,9 +61,9 @@ def rank_counts(case: PreflightInput, *, enable_attention_dp: bool = False) -> l
     return [count for count in range(1, min(common, MOST_RANKS) + 1) if common % count == 0]
 
 
-def _resized(case: PreflightInput, ranks: int) -> Changes:
+def _resized(inputs: PreflightInput, ranks: int) -> Changes:
     """With the keys that were written for the old count following it."""
-    recipe = case.recipe
+    recipe = inputs.recipe
     return {
         "tensor_parallel_size": ranks,
         "moe_expert_parallel_size": recipe.moe_expert_parallel_size and ranks,
@@ -74,8 +73,8 @@ def _resized(case: PreflightInput, ranks: int) -> Changes:
     }
 
 
-def _withdrawn(case: PreflightInput) -> Changes:
-    return {key: value for _, way_out in unsupported_settings(case) for key, value in way_out.items()}
+def _withdrawn(inputs: PreflightInput) -> Changes:
+    return {key: value for _, way_out in unsupported_settings(inputs) for key, value in way_out.items()}
 
 
 def _halvings(value: int, least: int = 1) -> Iterator[int]:
@@ -83,14 +82,14 @@ def _halvings(value: int, least: int = 1) -> Iterator[int]:
     return (2**bits for bits in reversed(range((value - 1).bit_length())) if 2**bits >= least)
 
 
-def _as_tep(case: PreflightInput) -> Ladder:
-    ranks = case.settings.parallel_config.world_size
-    heads = case.model.mla.num_attention_heads // ranks
+def _as_tep(inputs: PreflightInput) -> Candidates:
+    ranks = inputs.settings.parallel_config.world_size
+    heads = inputs.model.mla.num_attention_heads // ranks
     yield Remedy(f"TEP{ranks}: {heads} head{'s' * (heads > 1)} a rank", {"enable_attention_dp": False})
 
 
-def _for_memory(case: PreflightInput) -> Iterator[Ladder]:
-    settings, layout, gpu = case.settings, case.settings.parallel_config, case.budget.gpu
+def _for_memory(inputs: PreflightInput) -> Iterator[Candidates]:
+    settings, layout, gpu = inputs.settings, inputs.settings.parallel_config, inputs.budget.gpu
     if settings.kv_cache_max_tokens and settings.kv_cache_max_tokens < settings.max_seq_len:
         yield [Remedy("room for one sequence", {"kv_cache_config.max_tokens": settings.max_seq_len})]
     if gpu:
@@ -99,30 +98,30 @@ def _for_memory(case: PreflightInput) -> Iterator[Ladder]:
             Remedy("a step's room is kept anyway", {"kv_cache_config.free_gpu_memory_fraction": f}) for f in fractions
         )
     yield [Remedy("dense matrices in 8 bits; lossy", FP8_WEIGHTS)]
-    if case.budget.weights_bytes < case.budget.capacity_bytes:
-        yield from _for_cache_room(case)
+    if inputs.budget.weights_bytes < inputs.budget.capacity_bytes:
+        yield from _for_cache_room(inputs)
     if settings.dtype == "float32":
         yield [Remedy("half the bytes outside MXFP4 experts", {"dtype": "bfloat16"})]
-    yield _as_tep(case)
+    yield _as_tep(inputs)
     as_tep = {"enable_attention_dp": False}
-    whole = [count for count in rank_counts(case) if count > layout.world_size]
-    yield (Remedy(f"TEP{n}, the next up with whole experts", _resized(case, n) | as_tep) for n in whole)
+    whole = [count for count in rank_counts(inputs) if count > layout.world_size]
+    yield (Remedy(f"TEP{n}, the next up with whole experts", _resized(inputs, n) | as_tep) for n in whole)
     # Between those lie counts of whole nodes over which only the heads divide.
-    node = gpus_per_node(case.recipe)
+    node = gpus_per_node(inputs.recipe)
     for count in (n for n in range(layout.world_size + 1, min(whole, default=0)) if n % node == 0):
-        groups = {"moe_expert_parallel_size": math.gcd(count, case.model.moe.num_experts)}
-        yield [Remedy(f"TEP{count}, with experts split by width", _resized(case, count) | groups | as_tep)]
+        groups = {"moe_expert_parallel_size": math.gcd(count, inputs.model.moe.num_experts)}
+        yield [Remedy(f"TEP{count}, with experts split by width", _resized(inputs, count) | groups | as_tep)]
     if layout.enable_attention_dp:
-        counts = (count for count in rank_counts(case, enable_attention_dp=True) if count > layout.world_size)
-        whole_nodes = (count for count in counts if count % gpus_per_node(case.recipe) == 0)
-        yield (Remedy(f"DEP{count}", _resized(case, count)) for count in whole_nodes)
+        counts = (count for count in rank_counts(inputs, enable_attention_dp=True) if count > layout.world_size)
+        whole_nodes = (count for count in counts if count % gpus_per_node(inputs.recipe) == 0)
+        yield (Remedy(f"DEP{count}", _resized(inputs, count)) for count in whole_nodes)
     larger = (o for o in GPUS.values() if o.nvlink_domain > 1 and (not gpu or o.memory_gib > gpu.memory_gib))
     by_size = sorted(larger, key=lambda other: other.memory_gib)
     yield (Remedy(f"{size_text(other.memory_bytes)} a GPU", {"cluster.gpu": other.name}) for other in by_size)
 
 
-def _for_cache_room(case: PreflightInput) -> Iterator[Ladder]:
-    settings, layout = case.settings, case.settings.parallel_config
+def _for_cache_room(inputs: PreflightInput) -> Iterator[Candidates]:
+    settings, layout = inputs.settings, inputs.settings.parallel_config
     yield (Remedy("a shorter context", {"max_seq_len": n}) for n in _halvings(settings.max_seq_len, SHORTEST_CONTEXT))
     wider = (size for size in layout.valid_dcp_sizes if size > layout.dcp_size)
     yield (Remedy(f"{size} ranks share out the pages", {"decode_context_parallel_size": size}) for size in wider)
@@ -131,22 +130,22 @@ def _for_cache_room(case: PreflightInput) -> Iterator[Ladder]:
     yield (Remedy("smaller steps", {"max_num_tokens": n}) for n in _halvings(settings.max_num_tokens, 256))
 
 
-def _smaller_contexts(case: PreflightInput) -> list[int]:
-    layout = case.settings.parallel_config
+def _smaller_contexts(inputs: PreflightInput) -> list[int]:
+    layout = inputs.settings.parallel_config
     return [size for size in reversed(layout.valid_dcp_sizes) if size < layout.dcp_size]
 
 
-def _for_unsupported(case: PreflightInput) -> Iterator[Ladder]:
-    keeping = {key: value for _, changes in event_obstacles(case) for key, value in changes.items()}
+def _for_unsupported(inputs: PreflightInput) -> Iterator[Candidates]:
+    keeping = {key: value for _, changes in event_obstacles(inputs) for key, value in changes.items()}
     yield [Remedy("keeps the events", keeping)]
-    yield [Remedy("do without", _withdrawn(case))]
+    yield [Remedy("do without", _withdrawn(inputs))]
 
 
-def _for_mla_heads(case: PreflightInput) -> Iterator[Ladder]:
-    settings, layout = case.settings, case.settings.parallel_config
-    yield _as_tep(case)
+def _for_mla_heads(inputs: PreflightInput) -> Iterator[Candidates]:
+    settings, layout = inputs.settings, inputs.settings.parallel_config
+    yield _as_tep(inputs)
     own = layout.own_heads(settings.model.mla.num_attention_heads)
-    smaller = _smaller_contexts(case)
+    smaller = _smaller_contexts(inputs)
     yield (Remedy(f"the kernel sees {own * size} heads", {"decode_context_parallel_size": size}) for size in smaller)
     if settings.fp8_cache:
         wider: Changes = {"kv_cache_config.dtype": settings.dtype}
@@ -156,9 +155,9 @@ def _for_mla_heads(case: PreflightInput) -> Iterator[Ladder]:
     yield [Remedy("our kernel takes any head count", {"kernels.mla_decode": "triton"})]
 
 
-def _for_divisibility(case: PreflightInput) -> Iterator[Ladder]:
-    layout, experts = case.settings.parallel_config, case.model.moe.num_experts
-    yield (Remedy("divides the replica", {"decode_context_parallel_size": size}) for size in _smaller_contexts(case))
+def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
+    layout, experts = inputs.settings.parallel_config, inputs.model.moe.num_experts
+    yield (Remedy("divides the replica", {"decode_context_parallel_size": size}) for size in _smaller_contexts(inputs))
     groups = math.gcd(layout.world_size, experts)
     text = (
         "whole experts on each rank"
@@ -168,32 +167,36 @@ def _for_divisibility(case: PreflightInput) -> Iterator[Ladder]:
     regrouped = {"moe_expert_parallel_size": groups, "moe_tensor_parallel_size": None}
     yield [Remedy(text, regrouped)]
     nearest = sorted(
-        rank_counts(case, enable_attention_dp=layout.enable_attention_dp),
+        rank_counts(inputs, enable_attention_dp=layout.enable_attention_dp),
         key=lambda n: (abs(n - layout.world_size), -n),
     )
     yield (
-        Remedy("the nearest count that works", _resized(case, count)) for count in nearest if count != layout.world_size
+        Remedy("the nearest count that works", _resized(inputs, count))
+        for count in nearest
+        if count != layout.world_size
     )
     if layout.enable_attention_dp:
-        yield _as_tep(case)
+        yield _as_tep(inputs)
     else:
         as_dep = {"enable_attention_dp": True, "decode_context_parallel_size": 1}
         yield [Remedy("DEP keeps the heads whole", regrouped | as_dep)]
     yield [Remedy("no drafting", {"speculative_config": None})]
 
 
-def _for_host_memory(case: PreflightInput) -> Iterator[Ladder]:
-    budget, host = case.budget, case.budget.host_memory
-    room = case.settings.host_cache_size - math.ceil((host.needed_bytes - host.capacity_bytes) / budget.ranks_per_node)
+def _for_host_memory(inputs: PreflightInput) -> Iterator[Candidates]:
+    budget, host = inputs.budget, inputs.budget.host_memory
+    room = inputs.settings.host_cache_size - math.ceil(
+        (host.needed_bytes - host.capacity_bytes) / budget.ranks_per_node
+    )
     sizes: list[str | int] = [f"{room >> bits}{unit}" for bits, unit in ((30, "GiB"), (20, "MiB")) if room >> bits > 0]
     yield (Remedy("the most that fits", {"kv_cache_config.host_cache_size": size}) for size in [*sizes, 0])
-    ranks = case.settings.parallel_config.world_size
+    ranks = inputs.settings.parallel_config.world_size
     more = (nodes for nodes in range(ranks // budget.ranks_per_node + 1, ranks + 1) if ranks % nodes == 0)
     yield (Remedy(f"{ranks // nodes} ranks a node", {"cluster.nodes": nodes}) for nodes in more)
     yield [Remedy("if the nodes have that much", {"cluster.host_memory": f"{math.ceil(host.needed_bytes / GIB)}GiB"})]
 
 
-LADDERS: dict[str, Callable[[PreflightInput], Iterable[Ladder]]] = {
+CANDIDATES: dict[str, Callable[[PreflightInput], Iterable[Candidates]]] = {
     "unsupported": _for_unsupported,
     "checkpoint": lambda _: [
         [Remedy("no drafting", {"speculative_config": None})],

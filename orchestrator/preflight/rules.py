@@ -1,56 +1,59 @@
 """The reasons for which a recipe cannot work."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import combinations
 
 from kimi_launch.kernels.registry.support import HeadCountError, NoKernelError
 from kimi_launch.orchestrator.config.hardware import size_text
 from kimi_launch.orchestrator.config.resolve import gpus_per_node, node_count
 from kimi_launch.orchestrator.preflight.input import PreflightInput
-from kimi_launch.orchestrator.preflight.kv_events import event_obstacles
 from kimi_launch.orchestrator.preflight.report import Changes
-from kimi_launch.orchestrator.recipe.schema import DRAFTERS
+from kimi_launch.orchestrator.recipe.endpoint import MAX_PORT, Endpoint
+from kimi_launch.orchestrator.recipe.schema import DRAFTERS, KvEvents
 from kimi_launch.orchestrator.recipe.tensorrt_llm import foreign_values, lacking_feature
+from kimi_launch.workers.spec.memory.kv_cache import cache_groups, event_block_size
 from kimi_launch.workers.spec.memory.sizing import state_pool_bytes
 
 
-def find_problems(case: PreflightInput) -> dict[str, str]:
-    """One message for each kind of problem that the case has, by its code."""
-    found = {code: "\n".join(rule(case)) for code, rule in _RULES.items()}
+def find_problems(inputs: PreflightInput) -> dict[str, str]:
+    """One message for each kind of problem that the inputs has, by its code."""
+    found = {code: "\n".join(rule(inputs)) for code, rule in _RULES.items()}
     return {code: message for code, message in found.items() if message}
 
 
-def unsupported_settings(case: PreflightInput) -> Iterator[tuple[str, Changes]]:
+def unsupported_settings(inputs: PreflightInput) -> Iterator[tuple[str, Changes]]:
     """Each thing that is asked for and that we lack, with the change that withdraws it."""
-    recipe, obstacle = case.recipe, _drafting_obstacle(case)
+    recipe, obstacle = inputs.recipe, _drafting_obstacle(inputs)
     if obstacle:
         yield obstacle
     withdrawn = obstacle and "speculative_config" in obstacle[1]  # a key inside the section would bring it back
     for path, value in foreign_values(recipe):
         if (feature := lacking_feature(path, value)) and not (withdrawn and path[0] == "speculative_config"):
             yield f"{'.'.join(path)} asks for {feature}, which is not supported", {".".join(path): None}
-    if recipe.kv_cache_config.dtype not in ("auto", "fp8", case.settings.dtype):
-        message = f"a {recipe.kv_cache_config.dtype} cache for a {case.settings.dtype} model is not supported"
+    if recipe.kv_cache_config.dtype not in ("auto", "fp8", inputs.settings.dtype):
+        message = f"a {recipe.kv_cache_config.dtype} cache for a {inputs.settings.dtype} model is not supported"
         yield message, {"kv_cache_config.dtype": "auto"}
-    for message, _ in event_obstacles(case):
+    for message, _ in event_obstacles(inputs):
         yield message, {"kv_events": None}
     try:
-        case.settings.choose_mla_decode()
+        inputs.settings.choose_mla_decode()
     except HeadCountError:
         pass
     except NoKernelError as error:
         yield f"kernels.mla_decode: {error}, and this is {recipe.cluster.gpu}", {"kernels.mla_decode": "auto"}
 
 
-def _drafting_obstacle(case: PreflightInput) -> tuple[str, Changes] | None:
-    recipe, speculation, settings = case.recipe, case.recipe.speculative_config, case.settings
+def _drafting_obstacle(inputs: PreflightInput) -> tuple[str, Changes] | None:
+    recipe, speculation, settings = inputs.recipe, inputs.recipe.speculative_config, inputs.settings
     no_drafting: Changes = {"speculative_config": None}
     if speculation is None:
         return None
     if speculation.decoding_type not in DRAFTERS:
         name = speculation.decoding_type[:40]
         return f"speculative_config.decoding_type {name} is not supported; SA and DSpark are", no_drafting
-    if case.drafter_fault:
-        return case.drafter_fault, no_drafting
+    if inputs.drafter_fault:
+        return inputs.drafter_fault, no_drafting
     if settings.drafter and recipe.max_layers and (last := settings.drafter.target_layer_ids[-1]) >= recipe.max_layers:
         reads = f"the drafter's target_layer_ids reach layer {last}, counted from 0"
         return f"{reads}, which max_layers={recipe.max_layers} leaves out", no_drafting
@@ -61,24 +64,67 @@ def _drafting_obstacle(case: PreflightInput) -> tuple[str, Changes] | None:
     return None
 
 
-def _unsupported(case: PreflightInput) -> Iterator[str]:
-    return (message for message, _ in unsupported_settings(case))
+def event_obstacles(inputs: PreflightInput) -> Iterator[tuple[str, Changes]]:
+    """Each with the change that keeps the events, which is empty if there is none."""
+    config, settings = inputs.recipe.kv_events, inputs.settings
+    if config is None:
+        return
+    if not settings.enable_block_reuse:
+        message = "kv_events has nothing to announce while kv_cache_config.enable_block_reuse is off"
+        yield message, {"kv_cache_config.enable_block_reuse": True}
+    try:
+        event_block_size(cache_groups(settings), settings)
+    except ValueError as error:
+        layers = inputs.model.layer_types
+        yield f"kv_events: {error}", {"max_layers": layers.index("mla") + 1} if "mla" in layers else {}
+    for message in _port_faults(inputs, config):
+        yield message, _other_ports(inputs, config)
 
 
-def _checkpoint(case: PreflightInput) -> Iterator[str]:
-    if case.recipe.load_format != "dummy":
+def _port_faults(inputs: PreflightInput, config: KvEvents) -> Iterator[str]:
+    replicas, server = inputs.settings.parallel_config.dp_size, inputs.recipe.server
+    rule = f" (each of {replicas} replicas adds its number)" if replicas > 1 else ""
+    for key, endpoint in config.endpoints().items():
+        if (last := endpoint.port + replicas - 1) > MAX_PORT:
+            yield f"kv_events.{key} would reach port {last}, past {MAX_PORT}{rule}"
+    claims = [(f"kv_events.{key}", endpoint, replicas) for key, endpoint in config.bound_endpoints().items()]
+    claims.append(("server.port", Endpoint(server.host, server.port), 1))
+    for (name, first, count), (other_name, other, other_count) in combinations(claims, 2):
+        port = max(first.port, other.port)
+        if first.shares_interface(other) and port < min(first.port + count, other.port + other_count):
+            yield f"{name} and {other_name} would both take port {port}{rule}"
+
+
+def _other_ports(inputs: PreflightInput, config: KvEvents) -> Changes:
+    """One run of ports, with the replay's after the publisher's, from where it starts now if that will do."""
+    replicas, endpoints = inputs.settings.parallel_config.dp_size, config.endpoints()
+    needed, http = len(endpoints) * replicas, inputs.recipe.server.port
+    starts = endpoints["endpoint"].port, Endpoint.parse(KvEvents().endpoint).port, http + 1
+    start = next(port for port in starts if port + needed - 1 <= MAX_PORT and not port <= http < port + needed)
+    return {
+        f"kv_events.{key}": str(replace(endpoint, port=start + index * replicas))
+        for index, (key, endpoint) in enumerate(endpoints.items())
+    }
+
+
+def _unsupported(inputs: PreflightInput) -> Iterator[str]:
+    return (message for message, _ in unsupported_settings(inputs))
+
+
+def _checkpoint(inputs: PreflightInput) -> Iterator[str]:
+    if inputs.recipe.load_format != "dummy":
         yield from filter(
-            None, [case.checkpoint_fault, case.drafter_checkpoint_fault if case.settings.drafter else None]
+            None, [inputs.checkpoint_fault, inputs.drafter_checkpoint_fault if inputs.settings.drafter else None]
         )
 
 
-def _tuning(case: PreflightInput) -> Iterator[str]:
-    if case.settings.tuning and case.tuning_fault:
-        yield f"kernels.tuning: {case.tuning_fault}"
+def _tuning(inputs: PreflightInput) -> Iterator[str]:
+    if inputs.settings.tuning and inputs.tuning_fault:
+        yield f"kernels.tuning: {inputs.tuning_fault}"
 
 
-def _topology(case: PreflightInput) -> Iterator[str]:
-    recipe = case.recipe
+def _topology(inputs: PreflightInput) -> Iterator[str]:
+    recipe = inputs.recipe
     ranks, nodes, per_node = recipe.tensor_parallel_size, node_count(recipe), gpus_per_node(recipe)
     if nodes * per_node < ranks:
         yield f"{ranks} ranks need {ranks} GPUs, and cluster.nodes={nodes} at {per_node} each has {nodes * per_node}"
@@ -86,12 +132,12 @@ def _topology(case: PreflightInput) -> Iterator[str]:
         yield f"{ranks} ranks cannot be spread evenly over {nodes} nodes"
 
 
-def _divisibility(case: PreflightInput) -> Iterator[str]:
+def _divisibility(inputs: PreflightInput) -> Iterator[str]:
     recipe, model, layout, drafter = (
-        case.recipe,
-        case.settings.model,
-        case.settings.parallel_config,
-        case.settings.drafter,
+        inputs.recipe,
+        inputs.settings.model,
+        inputs.settings.parallel_config,
+        inputs.settings.drafter,
     )
     for heads in sorted({model.kda.num_heads, model.mla.num_attention_heads}):
         if heads % layout.attn_tp_size:
@@ -115,8 +161,8 @@ def _divisibility(case: PreflightInput) -> Iterator[str]:
         yield f"decode_context_parallel_size={layout.dcp_size} must divide a replica's ranks, and {replica}"
 
 
-def _mla_heads(case: PreflightInput) -> Iterator[str]:
-    settings, layout = case.settings, case.settings.parallel_config
+def _mla_heads(inputs: PreflightInput) -> Iterator[str]:
+    settings, layout = inputs.settings, inputs.settings.parallel_config
     try:
         settings.choose_mla_decode()
     except HeadCountError as objections:
@@ -131,8 +177,8 @@ def _mla_heads(case: PreflightInput) -> Iterator[str]:
         pass
 
 
-def _memory(case: PreflightInput) -> Iterator[str]:
-    settings, budget = case.settings, case.budget
+def _memory(inputs: PreflightInput) -> Iterator[str]:
+    settings, budget = inputs.settings, inputs.budget
     capacity, needed = budget.capacity_bytes, budget.least_pool_bytes
     holder = f"{budget.gpu.name}'s {size_text(capacity)}" if budget.gpu else f"{size_text(capacity)} share of the host"
     rank = f"a {settings.parallel_config.name} rank"
@@ -159,9 +205,9 @@ def _memory(case: PreflightInput) -> Iterator[str]:
         yield f"{rank}'s cache does not fit the {holder}"
 
 
-def _host_memory(case: PreflightInput) -> Iterator[str]:
-    budget, host = case.budget, case.budget.host_memory
-    cache = case.settings.host_cache_size * budget.ranks_per_node
+def _host_memory(inputs: PreflightInput) -> Iterator[str]:
+    budget, host = inputs.budget, inputs.budget.host_memory
+    cache = inputs.settings.host_cache_size * budget.ranks_per_node
     # A CPU rank's own memory is the host's, and has its own rule.
     if host.needed_bytes > host.capacity_bytes and (budget.gpu or 0 < host.needed_bytes - host.capacity_bytes <= cache):
         yield (

@@ -12,21 +12,21 @@ from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import wanted_snapshots
 
 
-def find_cautions(case: PreflightInput) -> Iterator[PreflightWarning]:
-    recipe, settings, gpu = case.recipe, case.settings, case.budget.gpu
+def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
+    recipe, settings, gpu = inputs.recipe, inputs.settings, inputs.budget.gpu
     if settings.max_prompt_tokens < settings.max_seq_len:
         limit = f"max_num_tokens ({settings.max_num_tokens:,})"
         yield PreflightWarning(
             "long_prompts", f"with enable_chunked_prefill off, a prompt longer than {limit} gets a 400"
         )
-    slots, wanted = case.budget.sizes.snapshots, wanted_snapshots(settings)
-    if slots < wanted and case.budget.pages >= case.budget.needed_pages:
+    slots, wanted = inputs.budget.sizes.snapshots, wanted_snapshots(settings)
+    if slots < wanted and inputs.budget.pages >= inputs.budget.needed_pages:
         effect = "prefixes will be dropped early" if slots else "no prefix will be reused"
         yield PreflightWarning(
             "checkpoint_slots", f"there is room for {slots} of {wanted} KDA checkpoint slots, so {effect}"
         )
-    if case.budget.step_shortfall and not find_problems(case):
-        short = size_text(case.budget.step_shortfall * case.budget.ranks_per_node)
+    if inputs.budget.step_shortfall and not find_problems(inputs):
+        short = size_text(inputs.budget.step_shortfall * inputs.budget.ranks_per_node)
         yield PreflightWarning(
             "full_steps", f"were all ranks to take full steps, {short} would be short; lower max_num_tokens"
         )
@@ -42,14 +42,14 @@ def find_cautions(case: PreflightInput) -> Iterator[PreflightWarning]:
             "max_seq_len",
             f"max_seq_len is past the {settings.model.max_position_embeddings:,} that the model is made for",
         )
-    nodes, unused = node_count(recipe), gpus_per_node(recipe) - case.budget.ranks_per_node
+    nodes, unused = node_count(recipe), gpus_per_node(recipe) - inputs.budget.ranks_per_node
     if gpu and nodes > 1 and unused > 0:
         yield PreflightWarning(
             "idle_gpus", f"spread evenly, the ranks take {nodes} nodes and leave {unused * nodes} GPUs idle"
         )
     if gpu and settings.parallel_config.world_size > 1 and gpu.nvlink_domain == 1:
         yield PreflightWarning("interconnect", f"a {gpu.name} has no NVLink, so every layer's collectives cross PCIe")
-    if (card := case.tuned_on) and not (gpu and card.capability == gpu.capability):
+    if (card := inputs.tuned_on) and not (gpu and card.capability == gpu.capability):
         yield PreflightWarning(
             "tuning", f"kernels.tuning was measured on {card}, so {recipe.cluster.gpu} ranks will ignore it"
         )

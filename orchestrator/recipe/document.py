@@ -33,11 +33,11 @@ class _Refused(yaml.MarkedYAMLError):
         super().__init__(problem=problem, problem_mark=mark)
 
 
-class _Budget:
+class _ValueCounter:
     def __init__(self) -> None:
         self.values = 0
 
-    def spend(self, depth: int, mark: yaml.Mark) -> None:
+    def count(self, depth: int, mark: yaml.Mark) -> None:
         self.values += 1
         if self.values > MAX_VALUES:
             raise _Refused(f"more than {MAX_VALUES:,} values, counting what aliases expand to", mark)
@@ -50,11 +50,11 @@ class _BoundedLoader(yaml.SafeLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._budget = _Budget()
+        self._counter = _ValueCounter()
         self._depth = 0
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        self._budget.spend(self._depth, self.get_mark())
+        self._counter.count(self._depth, self.get_mark())
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -87,7 +87,7 @@ def parse(text: str, name: str) -> Document:
         if len(roots) > 1:
             raise _Refused("a second document; a file holds one recipe", roots[1].start_mark)
         if roots:
-            document.value = _plain(roots[0], (), document, _Budget())
+            document.value = _plain(roots[0], (), document, _ValueCounter())
     except yaml.MarkedYAMLError as error:
         raise RecipeError(f"{name}, {_describe(error, text)}") from None
     except yaml.reader.ReaderError as error:
@@ -109,12 +109,12 @@ def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
     return f"line {mark.line + 1}: {error.problem}{context}"
 
 
-def _plain(node: yaml.Node, path: KeyPath, document: Document, budget: _Budget, depth: int = 0) -> Any:
-    budget.spend(depth, node.start_mark)
+def _plain(node: yaml.Node, path: KeyPath, document: Document, counter: _ValueCounter, depth: int = 0) -> Any:
+    counter.count(depth, node.start_mark)
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag == _NULL else node.value
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, path, document, budget, depth + 1) for item in node.value]
+        return [_plain(item, path, document, counter, depth + 1) for item in node.value]
     merged: dict[str, Any] = {}
     values: dict[str, Any] = {}
     lines: dict[str, int] = {}
@@ -126,11 +126,11 @@ def _plain(node: yaml.Node, path: KeyPath, document: Document, budget: _Budget, 
             raise _Refused(f"{dotted} is repeated from line {lines[key.value]}; keep one", key.start_mark)
         lines[key.value] = key.start_mark.line + 1
         if key.tag != _MERGE:
-            values[key.value] = _plain(child, (*path, key.value), document, budget, depth + 1)
+            values[key.value] = _plain(child, (*path, key.value), document, counter, depth + 1)
             continue
         for source in child.value if isinstance(child, yaml.SequenceNode) else [child]:
             if not isinstance(source, yaml.MappingNode):
                 raise _Refused("<< takes a section or a list of sections", key.start_mark)
-            merged = _plain(source, path, document, budget, depth + 1) | merged
+            merged = _plain(source, path, document, counter, depth + 1) | merged
     document.lines |= {(*path, name): line for name, line in lines.items()}
     return merged | values

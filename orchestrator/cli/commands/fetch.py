@@ -19,7 +19,7 @@ def fetch(
 
     Prints the model's folder, then the drafter's. Run it again to resume.
     """
-    from kimi_launch.orchestrator.preflight.drafters import drafter_named
+    from kimi_launch.orchestrator.preflight.reading import drafter_named
     from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 
     with until_signalled():

@@ -34,11 +34,11 @@ def plan(
     The model is Kimi K3, unless --model names another. Exits 1 if no layout fits.
     """
     from kimi_launch.orchestrator.preflight.plan import make_plan
-    from kimi_launch.orchestrator.preflight.verdict import open_case
+    from kimi_launch.orchestrator.preflight.reading import read_input
     from kimi_launch.orchestrator.recipe import given, read_recipe
 
     flags = {"model": model, "cluster.gpu": gpu, "tensor_parallel_size": gpus, "max_seq_len": context}
-    case, _ = open_case(read_recipe({}, overrides or (), values=given(flags)))
+    case, _ = read_input(read_recipe({}, overrides or (), values=given(flags)))
     if case.recipe.max_seq_len is None:
         case = case.changed({"max_seq_len": min(DEFAULT_CONTEXT, case.settings.max_seq_len)})
     result = make_plan(case)

@@ -19,15 +19,18 @@ from kimi_launch.orchestrator.utils.processes import KILL_TIMEOUT_S, has_exited,
 _DUMP_TIMEOUT_S = 5
 
 
-async def end_processes(sites: Sequence[ActorLocation]) -> None:
+async def end_processes(locations: Sequence[ActorLocation]) -> None:
     """Return once they have gone, and their memory with them, or their node has."""
-    nodes = {site.node_id for site in sites}
-    each = (_on_node(node, KILL_TIMEOUT_S, _kill, [site for site in sites if site.node_id == node]) for node in nodes)
+    nodes = {location.node_id for location in locations}
+    each = (
+        _on_node(node, KILL_TIMEOUT_S, _kill, [location for location in locations if location.node_id == node])
+        for node in nodes
+    )
     await asyncio.gather(*each)
 
 
-async def dump_stacks(site: ActorLocation) -> str:
-    return await _on_node(site.node_id, 2 * _DUMP_TIMEOUT_S, _py_spy, site) or "its node does not answer\n"
+async def dump_stacks(location: ActorLocation) -> str:
+    return await _on_node(location.node_id, 2 * _DUMP_TIMEOUT_S, _py_spy, location) or "its node does not answer\n"
 
 
 async def _on_node(node_id: str, timeout_s: float, work: Callable[[Any], Any], argument: object) -> Any:
@@ -40,23 +43,23 @@ async def _on_node(node_id: str, timeout_s: float, work: Callable[[Any], Any], a
     return task.result() if task.done() and not error_of(task) else None
 
 
-def _process_at(site: ActorLocation) -> psutil.Process | None:
+def _process_at(location: ActorLocation) -> psutil.Process | None:
     """Unless it has exited, and its id may be another's."""
     with suppress(psutil.Error):
-        process = psutil.Process(site.pid)
-        same = abs(process.create_time() - site.started_at) < 2  # it is derived from the clock, which may step
+        process = psutil.Process(location.pid)
+        same = abs(process.create_time() - location.started_at) < 2  # it is derived from the clock, which may step
         if same and not has_exited(process):
             return process
     return None
 
 
-def _kill(sites: Sequence[ActorLocation]) -> None:
-    kill_until_gone(lambda: list(filter(None, map(_process_at, sites))))
+def _kill(locations: Sequence[ActorLocation]) -> None:
+    kill_until_gone(lambda: list(filter(None, map(_process_at, locations))))
 
 
-def _py_spy(site: ActorLocation) -> str:
+def _py_spy(location: ActorLocation) -> str:
     tool = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"  # it comes with Ray
-    command = [tool, "dump", "--nonblocking", "--pid", str(site.pid)]
+    command = [tool, "dump", "--nonblocking", "--pid", str(location.pid)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_DUMP_TIMEOUT_S)
     except (OSError, subprocess.TimeoutExpired) as error:

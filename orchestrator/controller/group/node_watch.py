@@ -17,7 +17,7 @@ PERIOD_S, TIMEOUT_S, FAILURES = 0.5, 2.0, 3  # so a node is lost after 7.5 s of 
 
 _UNREACHABLE = (errno.EHOSTUNREACH, errno.ENETUNREACH)
 
-Endpoint = tuple[str, int]
+HostPort = tuple[str, int]
 
 
 async def watch_nodes(workers: Sequence[WorkerHandle]) -> None:
@@ -30,7 +30,7 @@ async def watch_nodes(workers: Sequence[WorkerHandle]) -> None:
     raise LaunchError(f"node {address} has stopped answering, so check its power and network; lost {listed(lost)}")
 
 
-async def first_silent(endpoints: Sequence[Endpoint]) -> Endpoint:
+async def first_silent(endpoints: Sequence[HostPort]) -> HostPort:
     """Returns an endpoint as soon as it has failed `FAILURES` checks in a row."""
     failures = dict.fromkeys(endpoints, 0)
     while True:
@@ -42,7 +42,7 @@ async def first_silent(endpoints: Sequence[Endpoint]) -> Endpoint:
                 return endpoint
 
 
-async def _answers(endpoint: Endpoint) -> bool:
+async def _answers(endpoint: HostPort) -> bool:
     try:
         async with asyncio.timeout(TIMEOUT_S):
             _, writer = await asyncio.open_connection(*endpoint)

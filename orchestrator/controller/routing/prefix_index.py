@@ -19,7 +19,7 @@ class Match(NamedTuple):
     paged: int = 0  # beyond `resumable`, a request still computes these, and leaves a checkpoint for the next
 
 
-class _Holdings:
+class _CachedHashes:
     """One replica's block hashes, in each tier."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class _Holdings:
 class PrefixIndex:
     def __init__(self, settings: EngineSettings) -> None:
         self._block_size = settings.tokens_per_block
-        self._replicas = [_Holdings() for _ in range(settings.parallel_config.dp_size)]
+        self._replicas = [_CachedHashes() for _ in range(settings.parallel_config.dp_size)]
         self._turn = asyncio.Lock()
 
     def record(self, replica: int, events: Iterable[CacheEvent]) -> None:

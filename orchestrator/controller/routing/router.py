@@ -33,17 +33,17 @@ class Replica:
 
     streams: dict[int, _Stream] = field(default_factory=dict)  # in flight, by request id
     unsent: EngineCoreInput = field(default_factory=EngineCoreInput)
-    load: SchedulerStats = field(default_factory=SchedulerStats)
-    earlier_loads: list[SchedulerStats] = field(default_factory=list)  # the last before each restart
+    stats: SchedulerStats = field(default_factory=SchedulerStats)
+    earlier_stats: list[SchedulerStats] = field(default_factory=list)  # the last before each restart
     served: int = 0  # requests that reached their end
-    awaited_since: float | None = None  # None: it owes us no report
+    awaited_since: float | None = None  # None: it owes us no engine_outputs
 
     def total(self, counter: str) -> int:
         """One of `SchedulerStats`'s, since the launch."""
-        return sum(getattr(load, counter) for load in (*self.earlier_loads, self.load))
+        return sum(getattr(stats, counter) for stats in (*self.earlier_stats, self.stats))
 
     def load_key(self) -> tuple[int, int, int]:
-        """From our own books, since `load` lags a burst. The last term makes idle replicas take turns."""
+        """From our own books, since `stats` lags a burst. The last term makes idle replicas take turns."""
         return len(self.streams), sum(stream.tokens for stream in self.streams.values()), self.served
 
 
@@ -75,10 +75,10 @@ class Router:
         finally:
             self._abort(replica, request.id)
 
-    def deliver(self, index: int, report: EngineCoreOutputs) -> None:
+    def deliver(self, index: int, engine_outputs: EngineCoreOutputs) -> None:
         replica = self.replicas[index]
-        replica.load = report.scheduler_stats
-        for output in report.outputs:
+        replica.stats = engine_outputs.scheduler_stats
+        for output in engine_outputs.outputs:
             if stream := replica.streams.get(output.request_id):  # else cancelled while this was under way
                 stream.put(output)
                 if output.finish_reason is not None:
@@ -94,18 +94,18 @@ class Router:
                 stream.put(Unavailable(reason))
                 self._abort(replica, request_id)
 
-    def forget_loads(self) -> None:
+    def reset_stats(self) -> None:
         """The ranks have ended."""
         for replica in self.replicas:
-            replica.earlier_loads.append(replica.load)
-            replica.load, replica.awaited_since = SchedulerStats(), None
+            replica.earlier_stats.append(replica.stats)
+            replica.stats, replica.awaited_since = SchedulerStats(), None
 
     def stop_replicas(self) -> None:
         for index in range(len(self.replicas)):
             self._send(index, EngineCoreInput(stop=True))
 
     def silence_s(self) -> float:
-        """The longest that a replica has owed a report. A client that gives up does not reset it."""
+        """The longest that a replica has owed a engine_outputs. A client that gives up does not reset it."""
         now = time.monotonic()
         waits = (now - replica.awaited_since for replica in self.replicas if replica.awaited_since is not None)
         return max(waits, default=0.0)
@@ -136,7 +136,7 @@ class Router:
     def _flush(self) -> None:
         self._flush_due = False
         for index, replica in enumerate(self.replicas):  # each gets one, empty or not: see `EngineCoreInput`
-            command, replica.unsent = replica.unsent, EngineCoreInput()
-            if command.new_requests and replica.awaited_since is None:
+            inputs, replica.unsent = replica.unsent, EngineCoreInput()
+            if inputs.new_requests and replica.awaited_since is None:
                 replica.awaited_since = time.monotonic()
-            self._send(index, command)
+            self._send(index, inputs)

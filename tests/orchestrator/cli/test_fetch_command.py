@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from kimi_launch.orchestrator.hub import shards, transfer
+from kimi_launch.orchestrator.hub import shards
+from kimi_launch.orchestrator.hub.download import TRIES, Download, DownloadError
 from kimi_launch.orchestrator.hub.models import BUNDLED
-from kimi_launch.orchestrator.hub.transfer import Download, DownloadError
 from kimi_launch.workers.spec.errors import LaunchError
 from tests.orchestrator.server.harness import wait_until
 from tests.support.deployments.hub import hub
@@ -146,12 +146,12 @@ def test_random_weights_need_nothing():
         ([(200, DATA)], None),  # the range is ignored
         ([(503, b""), (206, DATA[100:500]), (429, b""), (206, DATA[500:])], None),
         ([(403, b"")], "answered 403"),
-        ([(503, b"")] * transfer.TRIES, "answered 503"),
+        ([(503, b"")] * TRIES, "answered 503"),
         ([(206, DATA)], "did not match"),
     ],
 )
 def test_a_transfer_outlasts_what_may_pass(tmp_path, monkeypatch, answers, fault):
-    monkeypatch.setattr(transfer, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr("kimi_launch.orchestrator.hub.download.FIRST_PAUSE_S", 0)
     digest, replies = hashlib.sha256(DATA).hexdigest(), (httpx.Response(code, content=body) for code, body in answers)
     file = Download(name="a", url="http://127.0.0.1/a", size=len(DATA), sha256=digest, target=tmp_path / "a")
     file.partial.write_bytes(DATA[:100])

@@ -22,7 +22,7 @@ def connected(test):
             closing(ZmqEngineChannel(engine_client.engine_addresses[0])) as channel,
         ):
             async with asyncio.timeout(30):
-                await engine_client.admit()
+                await engine_client.wait_for_engines()
                 await test(engine_client, channel)
 
     def run_to_the_end():

@@ -58,7 +58,7 @@ def test_a_signal_is_a_clean_stop_only_if_nothing_has_failed(tmp_path, monkeypat
             api_key=None,
             home=str(tmp_path),
         )
-        controller = controller_process.ControllerProcess(controller_args, interrupt)
+        controller = controller_process.ControllerProcess(controller_args, interrupt, drain_timeout_s=0)
         stack.enter_context(controller.keeping_failure())
         stack.callback(controller.stop)
         controller.watch(60)

@@ -7,7 +7,7 @@ import pytest
 from triton.runtime.cache import get_cache_manager
 
 from kimi_launch.orchestrator.controller.group.worker_handle import WorkerHandle, behind
-from kimi_launch.orchestrator.controller.recent import Recent
+from kimi_launch.orchestrator.controller.rolling_counter import RollingCounter
 from kimi_launch.orchestrator.node.activity import Activity
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
 
@@ -53,7 +53,7 @@ def test_a_leader_that_waits_for_its_gpu_is_not_blamed_alone(phase, doubted):
 
 
 def test_restarts_are_forgotten_after_their_hour(monkeypatch):
-    now, recent = [0], Recent(3600)
+    now, recent = [0], RollingCounter(3600)
     monkeypatch.setattr("time.monotonic", lambda: now[0])
     for now[0] in (0, 3000, 3700):
         recent.add()

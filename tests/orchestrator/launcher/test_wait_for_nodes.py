@@ -8,10 +8,10 @@ from kimi_launch.orchestrator.cluster.protocol import HeadStarted, Joined
 from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, RunFolder
 from kimi_launch.orchestrator.launcher.display import Display
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
-from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, muster
+from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, wait_for_nodes
 
 
-def failure(folder, timeout_s, **roster):
+def failure(folder, timeout_s, **expected):
     """Of a launch to which only n2 comes."""
     controller = SimpleNamespace(
         expect=lambda kind: HeadStarted("127.0.0.1:6379"),
@@ -20,7 +20,9 @@ def failure(folder, timeout_s, **roster):
     )
     steps = JoinSteps(folder)
     with pytest.raises(DeploymentFailed) as caught:
-        muster(ExpectedNodes(others=2, **roster), controller, steps, folder, "token", Display(quiet=True), timeout_s)
+        wait_for_nodes(
+            ExpectedNodes(others=2, **expected), controller, steps, folder, "token", Display(quiet=True), timeout_s
+        )
     steps.close()
     return str(caught.value)
 

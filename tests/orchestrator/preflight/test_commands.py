@@ -10,7 +10,7 @@ import pytest
 from kimi_launch import LaunchError, check
 from kimi_launch.orchestrator.launcher.rehearsal import Answer, compare
 from kimi_launch.orchestrator.preflight.plan import make_plan
-from kimi_launch.orchestrator.preflight.verdict import open_case
+from kimi_launch.orchestrator.preflight.reading import read_input
 from kimi_launch.orchestrator.recipe import read_recipe
 from tests.support.deployments.hub import hub
 from tests.support.golden import MODELS
@@ -106,7 +106,7 @@ def test_plan_names_each_layout_for_what_it_is():
 def test_plan_turns_to_fp8_weights_only_when_nothing_else_fits():
     def planned(gpu, gpus, **keys):
         recipe = {"cluster": {"gpu": gpu}, "tensor_parallel_size": gpus, "max_seq_len": 2**19} | keys
-        return make_plan(open_case(read_recipe(recipe))[0])
+        return make_plan(read_input(read_recipe(recipe))[0])
 
     assert not any("FP8" in option.layout for option in planned("b200", 16).layouts)
     tight = planned("h200", 12)

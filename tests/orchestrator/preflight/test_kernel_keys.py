@@ -11,7 +11,7 @@ from kimi_launch import check
 from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
 from kimi_launch.orchestrator.controller.status import describe
 from kimi_launch.orchestrator.doctor import subject
-from kimi_launch.orchestrator.preflight.tuning import MAX_BYTES
+from kimi_launch.orchestrator.preflight.reading import MAX_TUNING_BYTES
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import RecipeError, read_recipe
 from kimi_launch.workers.distributed import parallel_state
@@ -48,7 +48,7 @@ def test_a_tuning_reaches_the_settings_and_warns_on_another_architecture(file, n
         (lambda file: file.write_bytes(b"\xff\x00\xfe"), "cannot use"),
         (lambda file: file.mkdir(), "is not a file"),
         (os.mkfifo, "is not a file"),
-        (lambda file: (file.touch(), os.truncate(file, MAX_BYTES + 1)), "up to 16 MiB"),
+        (lambda file: (file.touch(), os.truncate(file, MAX_TUNING_BYTES + 1)), "up to 16 MiB"),
     ],
 )
 def test_a_bad_tuning_is_refused(tmp_path, spoil, cause):

@@ -4,7 +4,7 @@ import time
 from collections import deque
 
 
-class Recent:
+class RollingCounter:
     def __init__(self, window_s: float) -> None:
         self.total = 0  # since the start
         self._window_s = window_s

@@ -1,0 +1,130 @@
+"""Add a recipe's DSpark drafter to its inputs: the config, the fit to the target, and the tensors."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from kimi_launch.kernels.registry.tuning_file import TuningError, read_tuning
+from kimi_launch.orchestrator.hub import models
+from kimi_launch.orchestrator.preflight.input import PreflightInput
+from kimi_launch.orchestrator.preflight.report import PreflightWarning
+from kimi_launch.orchestrator.recipe import Recipe
+from kimi_launch.workers.spec.drafter_config import read_drafter_config, target_mismatches
+from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.weights.checkpoint import (
+    NoWeights,
+    read_headers,
+    verify_checkpoint,
+    verify_drafter_tensors,
+    verify_tensors,
+)
+
+MAX_TUNING_BYTES = 16 * 2**20  # far above any that the tuner writes, and far below a shard named by mistake
+
+
+def read_input(recipe: Recipe) -> tuple[PreflightInput, list[PreflightWarning]]:
+    return _with_drafter(_with_tuning(PreflightInput(recipe, read_config(models.config_folder(recipe.model)))))
+
+
+def _with_tuning(inputs: PreflightInput) -> PreflightInput:
+    if (name := inputs.recipe.kernels.tuning) is None:
+        return inputs
+    if os.path.exists(name) and not (os.path.isfile(name) and os.path.getsize(name) <= MAX_TUNING_BYTES):
+        wanted = "the tuning.json that `python -m benchmarks.gpu tune` writes"
+        return replace(
+            inputs, tuning_fault=f"{name} is not a file of up to {MAX_TUNING_BYTES >> 20} MiB; name {wanted}"
+        )
+    try:
+        return replace(inputs, tuned_on=read_tuning(Path(name)).card)
+    except TuningError as error:
+        return replace(inputs, tuning_fault=str(error))
+
+
+def with_model_headers(
+    inputs: PreflightInput, warnings: list[PreflightWarning]
+) -> tuple[PreflightInput, list[PreflightWarning]]:
+    name, model = inputs.recipe.model, inputs.settings.model
+    folder = models.local_folder(name)
+    if inputs.recipe.load_format == "dummy" or (folder is None and name.lower() in models.PUBLISHED):
+        return inputs, warnings
+    try:
+        headers = {} if folder else models.hub_headers(name)
+    except LaunchError:
+        return inputs, [
+            *warnings,
+            PreflightWarning("weights_unchecked", f"the hub did not give the headers of {name}'s shards"),
+        ]
+    try:
+        if folder:
+            verify_checkpoint(folder, model)
+        else:
+            verify_tensors(headers, model, name)
+    except NoWeights as absent:
+        return inputs, [*warnings, PreflightWarning("weights_unchecked", str(absent))]
+    except LaunchError as fault:
+        return replace(inputs, checkpoint_fault=str(fault)), warnings
+    return inputs, warnings
+
+
+def drafter_named(inputs: PreflightInput) -> str | None:
+    speculation = inputs.recipe.speculative_config
+    return speculation.speculative_model if speculation and speculation.decoding_type == "DSpark" else None
+
+
+def _with_drafter(inputs: PreflightInput) -> tuple[PreflightInput, list[PreflightWarning]]:
+    if (name := drafter_named(inputs)) is None:
+        return inputs, []
+    try:
+        return with_drafter_from(inputs, models.config_folder(name, "drafter")), []
+    except models.Absent:
+        absent = f"drafter {name} is not on this machine; assuming the published DSpark's size"
+        return replace(inputs, drafter=read_drafter_config(models.DSPARK_SHAPES)), [
+            PreflightWarning("drafter_absent", absent)
+        ]
+    except LaunchError as error:
+        return replace(inputs, drafter_fault=str(error)), []
+
+
+def with_drafter_from(inputs: PreflightInput, folder: Path) -> PreflightInput:
+    try:
+        drafter = read_drafter_config(folder)
+    except LaunchError as error:
+        return replace(inputs, drafter=None, drafter_fault=str(error))
+    if mismatches := list(target_mismatches(drafter, inputs.model)):
+        fault = "\n".join([f"drafter {drafter_named(inputs)} was made for another model", *mismatches])
+        return replace(inputs, drafter=None, drafter_fault=fault)
+    return replace(inputs, drafter=drafter, drafter_fault=None)
+
+
+def with_drafter_headers(
+    inputs: PreflightInput, warnings: list[PreflightWarning]
+) -> tuple[PreflightInput, list[PreflightWarning]]:
+    name, drafter = drafter_named(inputs), inputs.drafter
+    absent = any(warning.code == "drafter_absent" for warning in warnings)
+    if not name or not drafter or absent or name.lower() in models.PUBLISHED or inputs.recipe.load_format == "dummy":
+        return inputs, warnings
+    try:
+        folder = models.local_folder(name, "drafter")
+        headers = read_headers(folder, drafter.num_hidden_layers) if folder else models.hub_headers(name, "drafter")
+        verify_drafter_tensors(headers, drafter, name)
+    except models.Absent:
+        return inputs, [
+            *warnings,
+            PreflightWarning("weights_unchecked", f"the hub did not give the headers of {name}'s shards"),
+        ]
+    except NoWeights as error:
+        return inputs, [*warnings, PreflightWarning("weights_unchecked", str(error))]
+    except LaunchError as fault:
+        return replace(inputs, drafter_checkpoint_fault=str(fault)), warnings
+    return inputs, warnings
+
+
+def fetch_drafter(inputs: PreflightInput) -> Path | None:
+    """Its verified weights, downloaded if need be. None where there is no drafter, or its weights are to be random."""
+    name, drafter = drafter_named(inputs), inputs.drafter
+    if not name or not drafter or inputs.recipe.load_format == "dummy":
+        return None
+    folder = models.weights_folder(name, drafter.num_hidden_layers, "drafter")
+    verify_drafter_tensors(read_headers(folder, drafter.num_hidden_layers), drafter, name)
+    return folder
