@@ -1,4 +1,4 @@
-"""What this machine has, found without torch or Ray."""
+"""These functions find this machine's GPUs and cores without torch or Ray."""
 
 import math
 import os
@@ -9,17 +9,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kimi_launch.orchestrator.cluster.protocol import ResourceRequest
+from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.errors import LaunchError
 
 
 def require_machine(resources: ResourceRequest, known_gpus: Iterable[str]) -> None:
-    """Refuse a demand of which this machine cannot meet one node's share."""
+    """Refuses a request of which this machine cannot meet one node's share."""
     if resources.on_gpu:
         _require_gpus(resources, visible_gpus(), known_gpus)
 
 
 def _require_gpus(resources: ResourceRequest, names: list[str], known_gpus: Iterable[str]) -> None:
-    needed = f"{resources.ranks} {resources.gpu} GPU{'s' * (resources.ranks > 1)}"
+    needed = counted(resources.ranks, f"{resources.gpu} GPU")
     if resources.nodes > 1:
         needed += f", {resources.ranks_per_node} on each of {resources.nodes} nodes"
     found = ", ".join(f"{count} x {name}" for name, count in Counter(names).items()) or "no GPU"
@@ -40,7 +41,7 @@ def _words(name: str) -> set[str]:
 
 
 def visible_gpus() -> list[str]:
-    """The names of the GPUs that CUDA would show to this process."""
+    """Returns the names of the GPUs that CUDA would show to this process."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
@@ -62,7 +63,7 @@ def visible_gpus() -> list[str]:
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, or its container's quota if that is less."""
+    """Returns the number of cores that this process may run on, or its container's quota if that is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

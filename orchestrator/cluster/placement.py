@@ -1,4 +1,4 @@
-"""Reserving the hardware, and deciding where on it each rank sits."""
+"""This module reserves the hardware as a Ray placement group, and gives each rank its GPU on its node."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group
 
 from kimi_launch.orchestrator.cluster.protocol import ResourceRequest
+from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.errors import LaunchError
 
 # CPU ranks share whatever cores their node has, so they book only enough to be placed.
@@ -16,26 +17,26 @@ _RESERVATION_TIMEOUT_S = 15
 
 @dataclass(frozen=True)
 class ActorLocation:
-    """Where Ray started an actor."""
+    """This is the node, process and GPU on which Ray started an actor."""
 
     address: str
     pid: int
     gpu: str | None  # an index or a UUID, as CUDA_VISIBLE_DEVICES takes them
-    node_id: str = ""  # Ray's; several of its nodes may have one address
-    started_at: float = 0.0  # which tells the process from a later one with the same pid
+    node_id: str = ""  # Ray's id for the node; several of its nodes may have one address
+    started_at: float = 0.0  # this tells the process from a later one with the same pid
 
 
 @dataclass(frozen=True)
 class LocalPlacement:
-    """A rank's part of its node."""
+    """This is a rank's position among the ranks of its node, with the GPUs that they use."""
 
     local_rank: int
     local_world_size: int  # ranks on the node, this one included
-    gpus: tuple[str, ...]  # of all those ranks, by local rank
+    gpus: tuple[str, ...]  # the GPUs of all those ranks, by local rank
 
 
 def reserve(resources: ResourceRequest) -> PlacementGroup:
-    """One bundle for each node, so that consecutive ranks share a node's fast links."""
+    """Reserves one bundle for each node, so that consecutive ranks share a node's fast links."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     require_capacity(resources, nodes)
     resource, amount = _bundle(resources)
@@ -51,19 +52,19 @@ def reserve(resources: ResourceRequest) -> PlacementGroup:
 
 
 def is_whole(reservation: PlacementGroup) -> bool:
-    """Not while a node's bundle waits for another node."""
+    """Returns False while the bundle of a lost node waits for another node."""
     return bool(ray.util.placement_group_table(reservation)["state"] == "CREATED")
 
 
 def booked_nodes(reservation: PlacementGroup) -> dict[int, str]:
-    """The address of each bundle's node, where it has one."""
+    """Returns the address of each bundle's node, where it has one."""
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
     bundles = ray.util.placement_group_table(reservation)["bundles_to_node_id"]
     return {bundle: addresses[node_id] for bundle, node_id in bundles.items() if node_id in addresses}
 
 
 def lost_nodes() -> list[str]:
-    """The addresses of those that have died and not joined again."""
+    """Returns the addresses of the nodes that have died and not joined again."""
     dead, alive = (
         {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"] == live} for live in (False, True)
     )
@@ -74,12 +75,12 @@ def require_capacity(resources: ResourceRequest, nodes: Sequence[Mapping[str, fl
     """Refuse what Ray would wait for without end."""
     resource, amount = _bundle(resources)
     held = sorted((node.get(resource, 0) for node in nodes), reverse=True)
-    short = resources.nodes - sum(each >= amount for each in held)
+    short = resources.nodes - len([each for each in held if each >= amount])
     if short > 0:
         amounts = ", ".join(f"{each:g}" for each in held)
         raise LaunchError(
-            f"this recipe needs {_describe(resources)}, and the Ray cluster is {_count(short, 'such node')} "
-            f"short: it has {_count(len(held), 'node')}, with {amounts} {resource}s\n"
+            f"this recipe needs {_describe(resources)}, and the Ray cluster is {counted(short, 'such node')} "
+            f"short: it has {counted(len(held), 'node')}, with {amounts} {resource}s\n"
             "  add nodes with `ray start --address`, or change cluster.nodes or tensor_parallel_size"
         )
 
@@ -104,9 +105,5 @@ def _bundle(resources: ResourceRequest) -> tuple[str, float]:
 
 
 def _describe(resources: ResourceRequest) -> str:
-    each = _count(resources.ranks_per_node, "GPU") if resources.on_gpu else "a CPU"
-    return f"{_count(resources.nodes, 'node')} with {each}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    each = counted(resources.ranks_per_node, "GPU") if resources.on_gpu else "a CPU"
+    return f"{counted(resources.nodes, 'node')} with {each}"

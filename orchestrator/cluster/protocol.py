@@ -1,6 +1,7 @@
-"""What the launcher and its controller say to each other, over a pipe that only they hold.
+"""These are the messages between the launcher and its controller, over a pipe that only they hold.
 
-The launcher sends a `ControllerArgs`, then the `Blueprint`, then `Stop`. Closing the pipe also means stop.
+The launcher sends `ControllerArgs`, then the `DeploymentConfig`, then `Stop`. Closing the pipe also means stop. The
+controller answers with `ControllerEvent`s. `kimi-launch join` and its daemon use some of the same messages.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from kimi_launch.orchestrator.cluster.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class ResourceRequest:
-    """The hardware that a recipe asks for."""
+    """This is the hardware that a recipe asks for."""
 
     gpu: str
     nodes: int
@@ -28,7 +29,7 @@ class ResourceRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class ControllerArgs:
-    """All that is known before the weights have been fetched."""
+    """The controller starts with these arguments, which are all known before the weights have been fetched."""
 
     resources: ResourceRequest
     ray_address: str | None  # None: start a private Ray
@@ -36,24 +37,24 @@ class ControllerArgs:
     run_folder: RunFolder
     listener_fd: int  # the HTTP port's socket, bound but not yet listening
     api_key: str | None
-    home: str  # the user's: a private Ray is given another
-    node_address: str = "127.0.0.1"  # of a private Ray's head
+    home: str  # the user's home folder: a private Ray is given another
+    node_address: str = "127.0.0.1"  # the address of a private Ray's head
     looks_up_names: bool = False  # the recipe names hosts for the controller to contact
 
 
 @dataclass(frozen=True, kw_only=True)
 class JoinArgs:
-    """What `kimi-launch join` tells the process that holds its Ray, which answers `Ready`, then `Stop` or `Failed`."""
+    """`kimi-launch join` sends these arguments to its daemon, which answers `Ready`, then `Stop` or `Failed`."""
 
     head: tuple[str, int]
-    address: str  # this node's
+    address: str  # this node's own address
     name: str
     scratch: Path
 
 
 @dataclass(frozen=True)
 class Stop:
-    pass
+    """This asks the controller to drain and exit. From a join's daemon, it says that the launch has ended."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class HeadStarted:
 
 @dataclass(frozen=True)
 class Joined:
+    """These nodes have joined the private Ray so far."""
+
     nodes: tuple[tuple[str, str], ...]  # the name and address of each but the head
 
 
@@ -77,6 +80,8 @@ class Reserved:
 
 @dataclass(frozen=True)
 class Progress:
+    """Start-up has reached this stage, and the ranks have loaded this much of the weights."""
+
     stage: str
     loaded_bytes: int  # over all ranks
     total_bytes: int
@@ -84,12 +89,12 @@ class Progress:
 
 @dataclass(frozen=True)
 class Ready:
-    pass
+    """The ranks are serving. From a join's daemon, it says that the node has joined."""
 
 
 @dataclass(frozen=True)
 class Notice:
-    """Something that the operator should see, and that does not end the deployment."""
+    """A notice is something that the operator should see, and that does not end the deployment."""
 
     text: str
     warning: bool = True
@@ -97,6 +102,8 @@ class Notice:
 
 @dataclass(frozen=True)
 class Failed:
+    """The sender has given up, for this reason."""
+
     reason: str
 
 

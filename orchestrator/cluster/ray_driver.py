@@ -1,4 +1,4 @@
-"""Becoming a Ray driver: of a private Ray, or of the user's cluster."""
+"""The controller becomes a Ray driver here, either of a private Ray or of the user's cluster."""
 
 import logging
 import shutil
@@ -62,12 +62,14 @@ def _start(controller_args: ControllerArgs) -> Any:
         )
     except Exception as error:
         logger.exception("Ray did not start")
-        advice = "\n  Ray's limit is fixed: if the machine is busy, or Python is on a slow file system, try again"
-        raise LaunchError(f"Ray did not start: {headline(error)}" + advice * ("timed out" in str(error))) from None
+        reason = f"Ray did not start: {headline(error)}"
+        if "timed out" in str(error):
+            reason += "\n  Ray's limit is fixed: if the machine is busy, or Python is on a slow file system, try again"
+        raise LaunchError(reason) from None
 
 
 def _await_nodes(resources: ResourceRequest, tell: Callable[[ControllerEvent], None]) -> None:
-    """Without a limit: the launcher knows who is missing, and ends the wait."""
+    """Waits for the other nodes without a time limit: the launcher knows which are missing, and ends the wait."""
     head = ray.get_runtime_context().get_node_id()
     present: tuple[tuple[str, str], ...] = ()
     while len(present) < resources.nodes - 1:
@@ -103,7 +105,7 @@ def _join(address: str) -> Any:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would keep trying a wrong address for minutes."""
+    """Refuses an address where nothing listens, which Ray itself would keep trying for minutes."""
     if (head := split_address(address)) is None:
         raise LaunchError(f"--ray-address takes the head's HOST:PORT, or `auto`, not {address!r}")
     if problem := silence_at(head):
@@ -113,6 +115,6 @@ def _require_listener(address: str) -> None:
 
 
 def headline(error: BaseException) -> str:
-    """An unforeseen error in one line; its traceback belongs in a log."""
+    """Returns an unforeseen error in one line; its traceback belongs in a log."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

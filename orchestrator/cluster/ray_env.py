@@ -1,4 +1,4 @@
-"""The folder and environment that keep a Ray private. Ray reads much of this when it is imported."""
+"""This module makes the folder and environment that keep a Ray private. Ray reads much of it when it is imported."""
 
 import os
 import secrets
@@ -57,7 +57,7 @@ _OF_ANOTHER_RAY = (
 
 
 def make_scratch() -> Path:
-    """A folder that only this user can enter, with a path short enough for Ray's sockets."""
+    """Makes a folder that only this user can enter, with a path short enough for Ray's sockets."""
     root = tempfile.gettempdir()
     short = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT
     return Path(tempfile.mkdtemp(prefix="kimi-", dir=root if short else "/tmp"))
@@ -68,12 +68,12 @@ def token_file(scratch: Path) -> Path:
 
 
 def joining_environment() -> dict[str, str]:
-    """For a driver of the user's cluster, whose token Ray finds in its usual places."""
+    """Returns the environment for a driver of the user's cluster, whose token Ray finds in its usual places."""
     return {**os.environ, **_FOR_EVERY_DRIVER}
 
 
 def private_environment(scratch: Path, token: str | None = None, *, dns: bool = False) -> dict[str, str]:
-    """For a process that starts a node of a private Ray. Puts the token, or a new one, in `scratch`."""
+    """Returns the environment for starting a node of a private Ray. Puts the token, or a new one, in `scratch`."""
     token_file(scratch).touch(mode=0o600)
     token_file(scratch).write_text(token or secrets.token_hex(32))
     # Without this file in its home, the dashboard asks cloud metadata services where it is running.

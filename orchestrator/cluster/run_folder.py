@@ -1,4 +1,4 @@
-"""Where a launch leaves its recipe, endpoint and logs."""
+"""A launch leaves its recipe, endpoint and logs in a run folder."""
 
 import json
 import os
@@ -18,11 +18,13 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 
 class DeploymentFailed(LaunchError):
-    """A failure of the controller or of a rank, on which the logs have more to say."""
+    """The controller or a rank has failed, and the logs have more to say about it."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """This class names the files of a run folder, and writes those by which other nodes find the launch."""
+
     path: Path
 
     @property
@@ -52,7 +54,7 @@ class RunFolder:
 
     def begin(self, recipe: Mapping[str, Any], report: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        for name in ("endpoint.json", "head", "ended", "node-*.failed"):  # an earlier run's
+        for name in ("endpoint.json", "head", "ended", "node-*.failed"):  # these are left from an earlier run
             for stale in self.path.glob(name):
                 stale.unlink(missing_ok=True)
         (self.path / "preflight.json").write_text(report + "\n")
@@ -93,17 +95,17 @@ class RunFolder:
 
 
 def publish(path: Path, text: str, mode: int = 0o666) -> None:
-    """The file appears whole, so that a script may wait for it, and never has wider permissions than `mode`."""
-    draft = path.with_name(f"{path.name}.tmp")
-    draft.unlink(missing_ok=True)
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+    """Writes a file so that it appears whole, and never has wider permissions than `mode`. Scripts wait for it."""
+    temporary = path.with_name(f"{path.name}.tmp")
+    temporary.unlink(missing_ok=True)
+    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
         file.write(text)
-    draft.replace(path)
+    temporary.replace(path)
 
 
 @contextmanager
 def open_run_folder(path: Path | None, recipe: Mapping[str, Any], report: str) -> Iterator[RunFolder]:
-    """The folder at `path`, or the Slurm job's, or else a temporary one that outlasts only a failed deployment."""
+    """Opens the folder at `path`, or the Slurm job's, or else a temporary one that is kept only after a failure."""
     if path is None and (job := job_id()):
         path = Path("runs", job)
     try:

@@ -1,4 +1,4 @@
-"""The Slurm job that this process is in, if any."""
+"""These functions describe the Slurm job that this process is in, if any."""
 
 import os
 import socket
@@ -27,7 +27,7 @@ def job_id() -> str | None:
 
 
 def node_name() -> str:
-    """Slurm's name for this node, which need not be its host name."""
+    """Returns Slurm's name for this node, which need not be its host name."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
@@ -38,7 +38,7 @@ def require_nodes(needed: int) -> None:
 
 
 def other_nodes(needed: int) -> list[str]:
-    """The nodes that make up `needed` together with this one."""
+    """Returns the nodes that make up `needed` together with this one."""
     names = _ask("scontrol", "show", "hostnames").split()
     if len(names) < needed:
         raise LaunchError(_too_small(needed, len(names)))
@@ -52,7 +52,7 @@ def other_nodes(needed: int) -> list[str]:
 
 
 def address_facing(node: str) -> str:
-    """This machine's address on the network over which Slurm reaches `node`."""
+    """Returns this machine's address on the network over which Slurm reaches `node`."""
     listed = _ask("sinfo", "--all", "--noheader", "--Node", f"--nodes={node}", "--format=%o").split()
     return address_towards(listed[0] if listed else node)
 

@@ -1,4 +1,4 @@
-"""The ZeroMQ connection between the controller and each replica's leader.
+"""The controller and each replica's leader exchange requests and outputs over ZeroMQ.
 
 Queues have no limit in either direction, so nothing is dropped and a step never waits for the controller.
 """
@@ -20,14 +20,17 @@ _GREETING = b"hello"
 
 @dataclass(frozen=True)
 class EngineAddress:
-    """Admits one leader. It reaches the leader through Ray, which has its own authentication."""
+    """A leader connects to the controller with this endpoint and secret.
+
+    They reach the leader through Ray, which has its own authentication.
+    """
 
     endpoint: str
     secret: bytes
 
 
 class EngineClient:
-    """The controller's end."""
+    """This is the controller's end of the connection, with one socket for the engines of all replicas."""
 
     def __init__(self, address: str, replicas: int) -> None:
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
@@ -42,7 +45,7 @@ class EngineClient:
         self._decoder = msgspec.msgpack.Decoder(EngineCoreOutputs)
 
     async def wait_for_engines(self) -> None:
-        """Wait for every leader's greeting. ZeroMQ would discard a inputs to one that it has not met."""
+        """Waits for every leader's greeting. ZeroMQ would discard a message to one that it has not met."""
         absent = set(self._replica_of.values())
         while absent:
             replica, _ = await self._next_message()
@@ -67,7 +70,7 @@ class EngineClient:
 
 
 class ZmqEngineChannel:
-    """A leader's end: the engine's `Mailbox`. For use by one thread."""
+    """This is a leader's end of the connection, and its engine's `EngineChannel`. Only one thread may use it."""
 
     def __init__(self, engine_address: EngineAddress) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)

@@ -1,4 +1,4 @@
-"""Published facts about the GPUs that a recipe can name. None was measured by this project."""
+"""These are published facts about the GPUs that a recipe can name. None was measured by this project."""
 
 from dataclasses import dataclass
 
@@ -6,13 +6,15 @@ GIB = 2**30
 
 
 def size_text(size: float) -> str:
-    """Such as 100.8 GiB."""
+    """Returns a number of bytes as text, such as 100.8 GiB."""
     unit, scale = next(((u, s) for u, s in (("GiB", GIB), ("MiB", 2**20)) if abs(size) >= s), ("KiB", 2**10))
     return f"{size / scale:,.1f} {unit}"
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """This describes one kind of GPU, and the node that it usually comes in."""
+
     name: str
     memory_gib: float  # what PyTorch sees, which is 0.5 to 1.1 GiB below the driver's figure
     capability: tuple[int, int]

@@ -1,1 +1,4 @@
-"""The controller is the launcher's child. It holds Ray's driver and the HTTP server, and supervises the ranks."""
+"""The controller is the launcher's child process. It holds Ray's driver and the HTTP server.
+
+`main` is its entry point. `supervisor` starts the ranks, gives them requests, and restarts them when one fails.
+"""

@@ -1,4 +1,4 @@
-"""Keeping the controller's memory flat."""
+"""This module keeps the controller's memory from growing with the number of its threads."""
 
 import ctypes
 

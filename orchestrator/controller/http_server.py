@@ -1,4 +1,4 @@
-"""Running the HTTP server inside the controller's event loop."""
+"""The HTTP server runs inside the controller's event loop."""
 
 import asyncio
 import socket
@@ -9,13 +9,13 @@ import uvicorn
 from fastapi import FastAPI
 
 _KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that they never reuse a closed one
-_FAREWELL_S = 2  # for the last replies to leave
+_SHUTDOWN_S = 2  # for the last replies to leave
 
 
 class _EmbeddedServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the controller's to handle
+        yield  # the controller handles them
 
 
 @asynccontextmanager
@@ -25,7 +25,7 @@ async def serving_http(app: FastAPI, listener: socket.socket) -> AsyncIterator[N
         log_config=None,
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_FAREWELL_S,
+        timeout_graceful_shutdown=_SHUTDOWN_S,
     )
     server = _EmbeddedServer(config)
     task = asyncio.create_task(server.serve([listener]))

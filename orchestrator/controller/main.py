@@ -1,4 +1,4 @@
-"""The controller's process: Ray's driver and the HTTP server. `ControllerProcess` starts it."""
+"""This is the entry point of the controller's process, which the launcher's `ControllerProcess` starts."""
 
 import asyncio
 import logging
@@ -31,10 +31,12 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 logger = logging.getLogger("controller")
 
-_LINGER_S = 4.0  # for which /health gives the reason for a failure
+_LINGER_S = 4.0  # /health gives the reason for a failure for this long before the controller exits
 
 
 class Controller:
+    """The controller connects to Ray, serves HTTP over a `Supervisor`, and reports its progress to the launcher."""
+
     def __init__(self, launcher: Connection) -> None:
         self._launcher = launcher
         self._controller_args: ControllerArgs = launcher.recv()
@@ -59,7 +61,7 @@ class Controller:
     async def _deploy(self) -> None:
         controller_args = self._controller_args
         dashboard_url = await asyncio.to_thread(ray_driver.connect, controller_args, self._tell)
-        # Again, since `ray.init` has put in a handler of its own, which takes SIGTERM for a crash.
+        # The handler is set again, since `ray.init` has put in its own, which takes SIGTERM for a crash.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._stop.set)
         self._reservation = await asyncio.to_thread(placement.reserve, controller_args.resources)
         self._tell(Reserved(dashboard_url))
@@ -105,7 +107,10 @@ class Controller:
             self._deployment_configs.put_nowait(message)
 
     def _tell(self, event: ControllerEvent) -> None:
-        """A launcher that is a library's `with` block may not read for hours, and a full pipe would block the loop."""
+        """Sends an event to the launcher, but drops a repeated kind of event if the pipe is filling up.
+
+        A launcher that is a library's `with` block may not read for hours, and a full pipe would block the loop.
+        """
         with suppress(OSError):  # `_read_launcher` deals with a launcher that has gone
             dispensable = type(event) in self._told and not isinstance(event, Failed)
             if not dispensable or select.select([], [self._launcher], [], 0)[1]:  # writable: at most a quarter full
@@ -120,7 +125,7 @@ class Controller:
         self._tell(Failed(reason))
 
     def _exit(self) -> NoReturn:
-        """Leave nothing behind. Abrupt, because a thread may still be inside `ray.init`."""
+        """Leaves nothing behind. The exit is abrupt, because a thread may still be inside `ray.init`."""
         try:
             if self._controller_args.ray_address is not None and self._reservation is not None:
                 remove_placement_group(self._reservation)
@@ -130,7 +135,7 @@ class Controller:
             if self._failed:
                 ray_driver.save_logs(self._controller_args)
             shutil.rmtree(self._controller_args.scratch, ignore_errors=True)
-            os._exit(int(self._failed))
+            os._exit(1 if self._failed else 0)
 
 
 def main() -> None:

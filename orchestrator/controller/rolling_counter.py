@@ -1,12 +1,14 @@
-"""Counting what has happened lately."""
+"""The supervisor counts restarts and failed steps over a window of time."""
 
 import time
 from collections import deque
 
 
 class RollingCounter:
+    """This counts events, both within the last `window_s` seconds (`count`) and since the start (`total`)."""
+
     def __init__(self, window_s: float) -> None:
-        self.total = 0  # since the start
+        self.total = 0
         self._window_s = window_s
         self._times: deque[float] = deque()
 

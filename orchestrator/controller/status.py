@@ -1,4 +1,4 @@
-"""The parts of `GET /status`."""
+"""This module builds the parts of `GET /status` that describe the ranks, the replicas and the cache."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

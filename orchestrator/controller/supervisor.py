@@ -1,4 +1,12 @@
-"""The deployment as the HTTP routes see it: a `Backend` that runs the ranks, and starts them again when they fail."""
+"""The supervisor runs the ranks for the HTTP routes, and restarts them when one fails.
+
+A rank is never restarted alone: its peers are blocked in collectives with it. So when a rank dies, raises or hangs,
+`Supervisor._restart_ranks` fails the requests in flight, kills the whole `EngineGroup` and makes a new one on the same
+reservation, which loads the weights again. Meanwhile new requests are refused.
+
+The deployment ends instead if the first start fails, if a lost node does not come back, or if there have been
+`supervision.max_restarts` restarts within the hour.
+"""
 
 import asyncio
 import logging
@@ -32,17 +40,19 @@ logger = logging.getLogger("supervisor")
 State = Literal["starting", "serving", "restarting", "failed", "stopping"]
 
 RESTART_WINDOW_S = 3600
-NON_FINITE_STEPS, NON_FINITE_WINDOW_S = 3, 300  # so many within so long turn /health red
+NON_FINITE_STEPS, NON_FINITE_WINDOW_S = 3, 300  # this many within the window make /health fail
 
 _WATCH_S = 0.5
 _STOP_TIMEOUT_S = 2.0
 
 
 class _NodeGone(LaunchError):
-    """No restart can mend this."""
+    """A node has not come back in time, which no restart can mend."""
 
 
 class Supervisor:
+    """The supervisor is the `Backend` of a deployment: it routes requests to the ranks and keeps them running."""
+
     def __init__(
         self,
         controller_args: ControllerArgs,
@@ -60,15 +70,15 @@ class Supervisor:
         self._dashboard_url = dashboard_url
         self._tell = tell
         self._group = EngineGroup(controller_args, deployment_config, reservation, tell)
-        self._engine_client: EngineClient | None = None  # while every leader is on it
+        self._engine_client: EngineClient | None = None  # set while every leader is connected
         self._router = Router(deployment_config.settings.parallel_config.dp_size, self._send)
         self._prefixes = PrefixIndex(deployment_config.settings)
         self._restarts, self._non_finite = RollingCounter(RESTART_WINDOW_S), RollingCounter(NON_FINITE_WINDOW_S)
         self._state: State = "starting"
-        self._refusal: str | None = "the ranks are still starting"
+        self._refusal: str | None = "the ranks are still starting"  # None while requests are taken
 
     async def run(self) -> None:
-        """Start the ranks and serve. Ends only by cancellation, or by raising the reason for giving up."""
+        """Starts the ranks and serves. It ends only by cancellation, or by raising the reason for giving up."""
         try:
             while True:
                 try:
@@ -80,13 +90,15 @@ class Supervisor:
             raise
 
     async def drain(self) -> None:
-        """Take no more requests, and give those in flight some time to end."""
+        """Takes no more requests, and gives those in flight some time to end."""
         if self._state != "serving":
             return
         self._state, self._refusal = "stopping", "the server is shutting down"
         deadline = time.monotonic() + self._limits.drain_timeout_s
         if waiting := self._router.in_flight:
-            self._tell(Notice(f"waiting up to {self._limits.drain_timeout_s:g} s for {waiting} request(s)", False))
+            self._tell(
+                Notice(f"waiting up to {self._limits.drain_timeout_s:g} s for {waiting} request(s)", warning=False)
+            )
         while self._router.in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
 
@@ -96,7 +108,7 @@ class Supervisor:
         await self._group.end()
 
     async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        matches = await self._prefixes.matches(request)  # first, as trouble may begin meanwhile
+        matches = await self._prefixes.matches(request)  # this comes first, as the ranks may fail meanwhile
         if self._refusal is not None:
             raise Unavailable(self._refusal)
         async with aclosing(self._router.generate(request, matches)) as outputs:
@@ -104,7 +116,10 @@ class Supervisor:
                 yield output
 
     def unhealthy_reason(self) -> str | None:
-        """Requests are still taken after non-finite logits: it is for the operator to say whether they should be."""
+        """Returns why /health fails, or None.
+
+        Requests are still taken after non-finite logits: it is for the operator to say whether they should be.
+        """
         if self._refusal is None and (steps := self._non_finite.count) >= NON_FINITE_STEPS:
             return f"logits were not finite {steps} times in {NON_FINITE_WINDOW_S} s; suspect a GPU or the weights"
         return self._refusal
@@ -121,7 +136,7 @@ class Supervisor:
         }
 
     async def _run_ranks(self) -> None:
-        """One life of the group, which ends in a failure or by cancellation."""
+        """Starts the group and serves with it, until a failure is raised or this is cancelled."""
         await self._group.start(self._model)
         with closing(EngineClient(ray.util.get_node_ip_address(), len(self._router.replicas))) as engine_client:
             try:
@@ -134,17 +149,18 @@ class Supervisor:
                 self._engine_client = None
 
     async def _restart_ranks(self, failure: LaunchError) -> None:
+        """Replaces the failed group with a new one, which `run` then starts. Raises if no restart is allowed."""
         if self._state not in ("serving", "restarting") or isinstance(failure, _NodeGone):
             raise failure
-        used, most = self._restarts.count, self._limits.max_restarts
-        if used >= most:
+        used, allowed = self._restarts.count, self._limits.max_restarts
+        if used >= allowed:
             raise LaunchError(
                 f"{failure}\n  not restarted: there have been {used} restarts in an hour, and "
-                f"supervision.max_restarts is {most}"
+                f"supervision.max_restarts is {allowed}"
             )
         self._refuse("restarting", f"{failure}; the ranks are restarting")
         self._restarts.add()
-        self._notify(f"{failure}\n  restarting the ranks ({used + 1} of {most} in an hour)")
+        self._notify(f"{failure}\n  restarting the ranks ({used + 1} of {allowed} in an hour)")
         await self._group.end()
         self._router.reset_stats()
         self._prefixes = PrefixIndex(self._deployment_config.settings)
@@ -153,6 +169,7 @@ class Supervisor:
         self._group = EngineGroup(self._controller_args, self._deployment_config, self._reservation, self._tell)
 
     async def _serve_requests(self, engine_client: EngineClient) -> None:
+        """Takes requests once every leader has connected. Raises if a step hangs or a node falls silent."""
         try:
             await asyncio.wait_for(engine_client.wait_for_engines(), self._limits.startup_timeout_s)
         except TimeoutError:
@@ -164,7 +181,7 @@ class Supervisor:
         if self._restarts.total:
             self._tell(Notice("the ranks are serving again", warning=False))
         watches = [self._deliver_outputs(engine_client), self._watch_steps()]
-        if self._controller_args.ray_address is None:  # the user's own Ray has the user's own patience
+        if self._controller_args.ray_address is None:  # the user's own Ray has its own health checks
             watches.append(watch_nodes(self._group.workers))
         await race(*watches)
 
@@ -180,6 +197,7 @@ class Supervisor:
             self._router.deliver(replica, engine_outputs)
 
     async def _watch_steps(self) -> None:
+        """Raises once a replica with requests has finished no step for too long, after saving the ranks' stacks."""
         timeout_s = self._limits.step_timeout_s
         while self._router.silence_s() <= timeout_s:
             await asyncio.sleep(_WATCH_S)
@@ -188,11 +206,15 @@ class Supervisor:
         )
         self._refuse(self._state, reason)  # the requests need not wait for the stacks
         path = self._controller_args.run_folder.stacks(self._restarts.total + 1)
-        saved = await self._group.save_stacks(path, reason)
-        raise LaunchError(reason + f"; the stacks are in {path.name}" * saved)
+        if await self._group.save_stacks(path, reason):
+            reason += f"; the stacks are in {path.name}"
+        raise LaunchError(reason)
 
     async def _watch_nodes(self) -> None:
-        """Ray would wait for a lost node without end. While the ranks serve, their own deaths tell of one."""
+        """Raises if a node stays away during a start or a restart, as Ray would wait for it without end.
+
+        While the ranks serve, their own deaths tell of a lost node.
+        """
         whole_at = time.monotonic()
         while self._state in ("starting", "restarting"):
             if await asyncio.to_thread(placement.is_whole, self._reservation):
@@ -215,5 +237,6 @@ class Supervisor:
         self._tell(Notice(text))
 
     def _refuse(self, state: State, reason: str) -> None:
+        """Fails every request in flight, and refuses new ones, with `reason`."""
         self._state, self._refusal = state, reason
         self._router.fail_all(reason)

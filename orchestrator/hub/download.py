@@ -1,4 +1,4 @@
-"""Download one large file so that no interruption loses what has arrived."""
+"""This module downloads one large file so that no interruption loses what has arrived."""
 
 import fcntl
 import hashlib
@@ -11,16 +11,18 @@ from typing import BinaryIO
 
 import httpx
 
-TRIES = 5  # in a row that bring nothing
+TRIES = 5  # a download fails after this many tries in a row that bring nothing
 FIRST_PAUSE_S = 0.5
 
 
 class DownloadError(Exception):
-    pass
+    """A file could not be downloaded, or arrived damaged."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Download:
+    """This is a resumable download of one file, which reaches `target` only once it is whole and verified."""
+
     name: str
     url: str
     size: int

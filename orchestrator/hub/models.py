@@ -1,4 +1,4 @@
-"""Find a recipe's model or drafter: in a folder, in the package, or on the Hugging Face Hub."""
+"""This module finds a recipe's model or drafter: in a folder, in the package, or on the Hugging Face Hub."""
 
 import os
 import re
@@ -43,11 +43,11 @@ _FOLDER_OPTIONS: dict[Role, str] = {
 
 
 class Absent(LaunchError):
-    """A folder or a download that may yet be there on another machine."""
+    """A folder or a download is not available here, though it may be on another machine."""
 
 
 def local_folder(model: str, role: Role = "model") -> Path | None:
-    """The model's folder, or None for a hub id."""
+    """Returns the model's folder, or None for a hub id."""
     if os.path.isabs(model):
         if not os.path.isdir(model):
             raise Absent(f"{role} {model} is not a folder; give the folder that holds config.json")
@@ -55,7 +55,7 @@ def local_folder(model: str, role: Role = "model") -> Path | None:
     if _HUB_ID.fullmatch(model):
         return None
     names = sorted(path.name for path in BUNDLED.iterdir() if path.is_dir() and not path.name.endswith("-shapes"))
-    bundled = [name for name in names if name.endswith("-dspark") == (role == "drafter")]
+    bundled = [name for name in names if role == ("drafter" if name.endswith("-dspark") else "model")]
     if model not in bundled:
         raise LaunchError(
             f"{role} {model} is not a folder, a Hugging Face id (owner/name) or a bundled {role} ({', '.join(bundled)})"
@@ -64,14 +64,14 @@ def local_folder(model: str, role: Role = "model") -> Path | None:
 
 
 def config_folder(model: str, role: Role = "model") -> Path:
-    """A folder with the model's config, at the cost of one small download at most."""
+    """Returns a folder with the model's config, at the cost of one small download at most."""
     known = local_folder(model, role) or PUBLISHED.get(model.lower())
     # A mere check must not turn offline nodes to a newer snapshot, which has no weights.
     return known or _download(model, role, ["config.json"], becomes_current=False)
 
 
 def hub_headers(model: str, role: Role = "model") -> dict[str, Entry]:
-    """Each tensor's dtype and shape, from the first bytes of the model's shards."""
+    """Returns each tensor's dtype and shape, from the first bytes of the model's shards."""
     from huggingface_hub import get_safetensors_metadata, model_info
 
     with _hub_errors(model, role):
@@ -85,17 +85,17 @@ def hub_headers(model: str, role: Role = "model") -> dict[str, Entry]:
 
 
 def small_files_folder(model: str, role: Role = "model") -> Path:
-    """A folder with the checkpoint's own config, never our copy of it."""
+    """Returns a folder with the checkpoint's own config, never our copy of it."""
     return local_folder(model, role) or _download(model, role, SMALL_FILES)
 
 
 def dummy_folder(model: str, role: Role = "model") -> Path:
-    """A folder for serving random weights. The published models' have no tokenizer, and need no download."""
+    """Returns a folder for serving random weights. For a published model it has no tokenizer, and is not fetched."""
     return PUBLISHED.get(model.lower()) or small_files_folder(model, role)
 
 
 def weights_folder(model: str, layers: int, role: Role = "model") -> Path:
-    """A folder with the weights of the first `layers`. The launcher downloads them once, for all ranks."""
+    """Returns a folder with the weights of the first `layers`. The launcher downloads them once, for all ranks."""
     if folder := local_folder(model, role):
         return folder
     folder = _download(model, role, SMALL_FILES)
@@ -108,7 +108,7 @@ def weights_folder(model: str, layers: int, role: Role = "model") -> Path:
 
 
 def unfetched(recipe: Recipe) -> list[str]:
-    """Those of its model and drafter for which a launch would have to download weights. The hub is not asked."""
+    """Returns the recipe's models whose weights a launch would have to download. The hub is not asked."""
     if recipe.load_format == "dummy":
         return []
     wanted, drafting = {recipe.model: recipe.max_layers}, recipe.speculative_config
@@ -130,7 +130,7 @@ def _missing_shards(snapshot: Path, layers: int) -> list[str]:
 
 
 def _download(model: str, role: Role, files: Sequence[str], *, becomes_current: bool = True) -> Path:
-    """The newest snapshot, or without a network the current one: the last that a fetch or a launch has used."""
+    """Returns the hub's newest snapshot or, without a network, the last one that a fetch or a launch has used."""
     from huggingface_hub import model_info, snapshot_download  # takes longer to import than a whole check
 
     with _hub_errors(model, role):

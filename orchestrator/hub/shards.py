@@ -1,4 +1,4 @@
-"""Bring a hub model's shards into the Hugging Face cache.
+"""This module brings a hub model's shards into the Hugging Face cache.
 
 huggingface_hub throws a partial file away when it is interrupted, and only warns of a full disk. So the shards are
 fetched here, into its layout: `blobs/DIGEST`, with a link from `snapshots/COMMIT/NAME`.
@@ -31,7 +31,7 @@ LOG_EVERY_S = 30.0
 
 
 def fetch_shards(model: str, snapshot: Path, names: Sequence[str]) -> None:
-    """`snapshot` is named by its commit. A shard that the hub lacks is left for verification to name."""
+    """Downloads shards into `snapshot`, which is named by its commit. Verification names any that the hub lacks."""
     blobs, commit = snapshot.parent.parent / "blobs", snapshot.name
     downloads = [
         Download(
@@ -100,7 +100,7 @@ def _run(model: str, downloads: Sequence[Download]) -> None:
 
 @contextmanager
 def _progress(model: str, downloads: Sequence[Download]) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Gives a function that shows progress: as a bar on a terminal, and as a line now and then in a log."""
     console, total, next_line = Console(stderr=True), sum(each.size for each in downloads), 0.0
     columns = (BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())
     bar = Progress(f"downloading {model}", *columns, console=console)

@@ -1,4 +1,4 @@
-"""The launcher's hold on its controller."""
+"""The launcher starts, watches and stops the controller's process through this module."""
 
 import multiprocessing
 import signal
@@ -23,9 +23,10 @@ E = TypeVar("E", bound=ControllerEvent)
 
 
 class ControllerProcess:
-    """A controller in a session of its own, which takes in a private Ray and its ranks.
+    """This is the launcher's handle on a controller, which runs in a session of its own.
 
-    A terminal's Ctrl-C therefore reaches only the launcher, which stops the rest in order.
+    A private Ray and its ranks are in that session too. A terminal's Ctrl-C therefore reaches only the launcher, which
+    stops the rest in order.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class ControllerProcess:
         self._show = show
         self._latest: dict[type, ControllerEvent] = {}
         self._gone = self._stopping = False
-        self._failure: str | None = None  # heard of before `stop`
+        self._failure: str | None = None  # the reason for a failure that came before `stop`
         self._stop_timeout_s = drain_timeout_s + _STOP_TIMEOUT_S
         self._pipe, far_end = multiprocessing.Pipe()
         with far_end, controller_args.run_folder.controller_log.open("ab") as log:
@@ -70,7 +71,7 @@ class ControllerProcess:
             raise DeploymentFailed(self._failure)
 
     def watch(self, timeout_s: float | None) -> None:
-        """Pass on events for this long. Raises once the controller has gone."""
+        """Shows the controller's events for this long. Raises `DeploymentFailed` once the controller has gone."""
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         while not self._gone:
             if not self._receive(None if deadline is None else max(0.0, deadline - time.monotonic())):
@@ -100,20 +101,21 @@ class ControllerProcess:
             self._pipe.close()
 
     def _receive(self, timeout_s: float | None) -> bool:
+        """Handles one event. Returns False if none came in time."""
         if not readable(self._pipe, timeout_s):
             return False
         try:
             event = self._pipe.recv()
         except (EOFError, OSError):
             self._gone = True
-            event = Failed(self._failure or f"the controller (pid {self._process.pid}) {self._fate()}")
+            event = Failed(self._failure or f"the controller (pid {self._process.pid}) {self._describe_exit()}")
         if isinstance(event, Failed) and not self._stopping:
             self._failure = event.reason
         self._latest[type(event)] = event
         self._show(event)
         return True
 
-    def _fate(self) -> str:
+    def _describe_exit(self) -> str:
         status = self._process.wait()
         if status < 0:
             return f"was killed: {signal.strsignal(-status)}"

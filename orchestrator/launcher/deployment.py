@@ -1,4 +1,4 @@
-"""From a recipe to a server that answers, and back to nothing."""
+"""`launch` takes a recipe through preflight to a server that answers, and cleans up after it."""
 
 import os
 import secrets
@@ -29,11 +29,11 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """A server that is ready."""
+    """A deployment is a running server that is ready for requests, with the addresses and keys for reaching it."""
 
     url: str  # http://host:port, without /v1
-    local_url: str  # for this machine: loopback, if the server listens on every address
-    node_address: str  # by which others reach this machine
+    local_url: str  # the URL for this machine: loopback, if the server listens on every address
+    node_address: str  # the address by which others reach this machine
     recipe: Recipe
     api_key: str | None = field(repr=False)
     api_key_file: Path | None

@@ -1,4 +1,4 @@
-"""Run a recipe's layout on CPU ranks with a miniature of its model, and compare the answers with one rank's."""
+"""A rehearsal runs a recipe's layout on CPU ranks with a miniature of its model, and compares it with one rank."""
 
 import json
 import tempfile
@@ -35,6 +35,8 @@ _TIMEOUT_S = 3600
 
 
 class Answer(NamedTuple):
+    """An answer is the tokens that were generated for one prompt, with their log-probabilities."""
+
     token_ids: list[int]
     logprobs: list[float]
 
@@ -123,7 +125,7 @@ _ONE_RANK: Changes = {
 
 
 def _on_cpus(inputs: PreflightInput, folder: str) -> Changes:
-    """The layout, page size and features stay; what belongs to the real machines and weights goes."""
+    """Returns changes that keep the layout, page size and features, and drop the real machines and weights."""
     recipe, settings = inputs.recipe, inputs.settings
     drafting: Changes = {"speculative_config.backoff": False} if settings.max_draft_len else {}
     if settings.drafter:
@@ -154,7 +156,7 @@ def _served(inputs: PreflightInput) -> Iterator[ServerClient]:
 
 
 def _ask(server: ServerClient, prompts: list[list[int]], forced: int | None = None) -> tuple[list[Answer], int]:
-    """The answers, and how many of the prompts' tokens came from the cache."""
+    """Returns the answers, and how many of the prompts' tokens came from the cache."""
     fields = {"prompt": prompts, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 0, "return_token_ids": True}
     bias = {} if forced is None else {"logit_bias": {str(forced): 100}}
     reply = server.post("/v1/completions", fields | bias | {"ignore_eos": True})

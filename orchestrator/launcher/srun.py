@@ -1,4 +1,4 @@
-"""The Slurm job steps that run `kimi-launch join` on an allocation's other nodes."""
+"""In a Slurm job, the launcher runs `kimi-launch join` on each of the other nodes as a job step."""
 
 import os
 import subprocess
@@ -24,9 +24,11 @@ _KILL_TIMEOUT_S = 2
 
 
 class JoinSteps:
+    """This class starts one `srun` step for each node, notices those that end, and cleans up after them."""
+
     def __init__(self, run_folder: RunFolder) -> None:
         self._run_folder = run_folder
-        self._sessions: dict[str, int] = {}  # of each node's srun, until it is seen to have ended
+        self._sessions: dict[str, int] = {}  # each node's srun session, until it is seen to have ended
         self._ended: list[str] = []
 
     def start(self, nodes: Sequence[str], head: str, token: str) -> None:
@@ -47,12 +49,12 @@ class JoinSteps:
                 self._sessions[node] = shell.pid
 
     def failures(self) -> dict[str, str]:
-        """The last words of each node whose step has ended."""
+        """Returns the last message in the log of each node whose step has ended."""
         self._note_endings()
-        return {node: self._last_words(node) for node in self._ended}
+        return {node: self._last_message(node) for node in self._ended}
 
     def close(self) -> None:
-        """For when the head has gone."""
+        """Waits for the steps to leave, and ends any that do not. Call this once the head has gone."""
         self._wait(_LEAVE_TIMEOUT_S)
         for session in self._sessions.values():
             for process in session_members(session):
@@ -75,7 +77,7 @@ class JoinSteps:
                 del self._sessions[node]
                 self._ended.append(node)
 
-    def _last_words(self, node: str) -> str:
+    def _last_message(self, node: str) -> str:
         lines = self._run_folder.node_log(node).read_text(errors="replace").strip().splitlines()
         ours = [line.removeprefix("kimi-launch: ") for line in lines if line.startswith("kimi-launch: ")]
         return (ours or lines or ["srun ended without a word"])[-1]

@@ -1,8 +1,7 @@
-"""Bringing the other nodes into a private Ray, from the launcher's side."""
+"""The launcher brings the other nodes into a private Ray, and waits until they have all joined."""
 
 import shlex
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
 from kimi_launch.orchestrator.cluster import slurm_allocation
@@ -12,6 +11,7 @@ from kimi_launch.orchestrator.launcher.controller_process import ControllerProce
 from kimi_launch.orchestrator.launcher.display import Display
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
 from kimi_launch.orchestrator.utils.addresses import LOOPBACK, default_address, own_address
+from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.errors import LaunchError
 
 _POLL_S = 0.1
@@ -19,16 +19,17 @@ _POLL_S = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class ExpectedNodes:
-    """Who is expected, and who starts them."""
+    """This says which nodes are to join the head, and who starts them."""
 
-    address: str = LOOPBACK  # the head's
-    others: int = 0
-    names: tuple[str, ...] = ()  # of the others, where Slurm can tell
-    by_srun: bool = False
-    by_hand: bool = False
+    address: str = LOOPBACK  # the head's address
+    others: int = 0  # the number of nodes besides the head
+    names: tuple[str, ...] = ()  # their names, where Slurm can tell
+    by_srun: bool = False  # the launcher starts them as job steps
+    by_hand: bool = False  # the user starts them; if neither is set, a job script does
 
 
 def find_expected_nodes(nodes: int, node_address: str | None, nodes_started: bool) -> ExpectedNodes:
+    """Works out the head's address and the other nodes, from the Slurm job if there is one."""
     chosen = None if node_address is None else own_address(node_address)
     if nodes == 1:
         return ExpectedNodes()
@@ -36,9 +37,12 @@ def find_expected_nodes(nodes: int, node_address: str | None, nodes_started: boo
     names: list[str] = []
     if in_job:
         slurm_allocation.require_nodes(nodes)
-        with suppress(*[LaunchError] * nodes_started):  # a container seldom has Slurm's commands
+        try:
             names = slurm_allocation.other_nodes(nodes)
             chosen = chosen or slurm_allocation.address_facing(names[0])
+        except LaunchError:
+            if not nodes_started:  # else this may be a container, which seldom has Slurm's commands
+                raise
     return ExpectedNodes(
         address=chosen or default_address(),
         others=nodes - 1,
@@ -57,7 +61,7 @@ def wait_for_nodes(
     display: Display,
     timeout_s: float,
 ) -> None:
-    """Return once every node has joined. `timeout_s` runs from the latest arrival."""
+    """Returns once every node has joined. `timeout_s` runs from the latest arrival."""
     head = controller.expect(HeadStarted).address
     run_folder.invite(head, token)
     if expected.by_srun:
@@ -66,7 +70,7 @@ def wait_for_nodes(
     elif expected.by_hand:
         display.say(_instructions(expected, head, run_folder))
     else:
-        display.say(f"waiting for {_nodes(expected.others)} to join {head}")
+        display.say(f"waiting for {counted(expected.others, 'more node')} to join {head}")
 
     present: tuple[tuple[str, str], ...] = ()
     deadline = time.monotonic() + timeout_s
@@ -95,13 +99,9 @@ def _instructions(expected: ExpectedNodes, head: str, run_folder: RunFolder) -> 
 
 def _absence(expected: ExpectedNodes, present: tuple[tuple[str, str], ...], head: str, timeout_s: float) -> str:
     missing = [name for name in expected.names if name not in dict(present)]
-    who = f"node {', '.join(missing)}" if missing else _nodes(expected.others - len(present))
+    who = f"node {', '.join(missing)}" if missing else counted(expected.others - len(present), "more node")
     here = ", ".join(f"{name} ({address})" for name, address in present) or "none"
     return (
         f"{who} did not join {head} within {timeout_s:g} s (supervision.startup_timeout_s); joined so far: {here}\n"
         "  if the others cannot reach that address, choose another with --node-address"
     )
-
-
-def _nodes(count: int) -> str:
-    return f"{count} more node{'s' * (count != 1)}"

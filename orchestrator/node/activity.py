@@ -1,4 +1,4 @@
-"""Signs of progress where a rank loads nothing and enters no collective: its self-check, or a lone warm-up."""
+"""A rank shows signs of progress even where it loads nothing and enters no collective, as in its self-check."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ Signs = tuple[int, int]  # only a change in them means anything
 
 
 class Activity(logging.Handler):
-    """Add it to a logger."""
+    """This logging handler counts a rank's log lines, so that a slow start can be told from a stuck one."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -17,7 +17,7 @@ class Activity(logging.Handler):
         self._lines += 1
 
     def signs(self) -> Signs:
-        """The lines logged, and when Triton last began to compile a kernel: it makes a folder for each."""
+        """Returns the lines logged, and when Triton last began to compile a kernel: it makes a folder for each."""
         try:
             return self._lines, os.stat(os.environ["TRITON_CACHE_DIR"]).st_mtime_ns
         except (KeyError, OSError):

@@ -1,4 +1,4 @@
-"""The Ray actor around one rank. It imports torch only once its environment is complete."""
+"""Each rank runs in a Ray actor, which imports torch only once its environment is complete."""
 
 from __future__ import annotations
 
@@ -42,9 +42,11 @@ CONCURRENCY_GROUPS = {"status": 1}
 
 
 class RankActor:
+    """This Ray actor wraps one rank's `Worker`. The controller's `EngineGroup` calls it through each stage."""
+
     _worker: Worker
     _matchers: MatcherFactory | None = None
-    _flashinfer_folder: Path | None = None  # on the rank that looks after it for the node
+    _flashinfer_folder: Path | None = None  # set only on the rank that looks after it for the node
 
     def __init__(self, settings: EngineSettings, index: int, log: Path) -> None:
         self._settings = settings
@@ -57,7 +59,7 @@ class RankActor:
         logger.info("%r is process %d", self, os.getpid())
 
     def __repr__(self) -> str:
-        """Shown in Ray's dashboard."""
+        """Returns the name that Ray's dashboard shows."""
         layout = self._settings.parallel_config
         role = "leader" if layout.is_leader(self._index) else "follower"
         return f"{layout.name} rank {self._index} ({role}) on {self._address}"
@@ -68,7 +70,7 @@ class RankActor:
         return ActorLocation(self._address, os.getpid(), str(gpus[0]) if gpus else None, node_id, started_at)
 
     def survey_node(self, workload: NodeRequirements) -> NodeSurvey:
-        """On one rank of each node. Ray has started this process with `cluster.env`."""
+        """Checks the node; one rank of each node is asked. Ray has started this process with `cluster.env`."""
         with _logged("checking the node"):
             return survey_node(f"{node_name()} ({self._address})", workload, Path(tempfile.gettempdir()))
 
@@ -106,7 +108,7 @@ class RankActor:
             return self._worker.try_bandwidth()
 
     def learn_vocabulary(self, vocabulary: Vocabulary, end_ids: frozenset[int]) -> None:
-        """On a leader: the server's own, since that writes the grammars."""
+        """Gives a leader the server's own vocabulary, since the server writes the grammars that it must follow."""
         from kimi_launch.orchestrator.chat.grammars.engine import Grammars
         from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 
@@ -134,7 +136,8 @@ class RankActor:
     @ray.method(concurrency_group="status", enable_task_events=False)
     def status(self) -> tuple[RankStatus | None, Signs]:
         """There is no status until `build` is done."""
-        return self._worker.status() if hasattr(self, "_worker") else None, self._activity.signs()
+        status = self._worker.status() if hasattr(self, "_worker") else None
+        return status, self._activity.signs()
 
     @ray.method(concurrency_group="status")
     def stacks(self) -> str:
@@ -148,7 +151,7 @@ class RankActor:
 def _copy_output_to(log: Path) -> None:
     """Send all output, NCCL's included, to `log` as well as to both tabs of Ray's dashboard.
 
-    Being another process, `tee` also gets the last words of a crash. It carries on without the file
+    Being another process, `tee` also gets the last output of a crash. It carries on without the file
     on a node that cannot see the run folder.
     """
     tee = subprocess.Popen(["tee", "-a", str(log), "/dev/stderr"], stdin=subprocess.PIPE)

@@ -1,6 +1,6 @@
-"""The process that holds a joined node's Ray, in a session of its own. `joining` starts it.
+"""This process holds a joined node's Ray, in a session of its own. `join` starts it.
 
-It leaves when its pipe closes, when the head goes or when its raylet does, and takes the session with it.
+It exits when its pipe closes, when the head goes or when its raylet does, and takes the session with it.
 """
 
 import logging
@@ -36,7 +36,7 @@ _SILENCE_S = 15  # by then the head has given this node up
 
 
 def _start(join_args: JoinArgs) -> Node:
-    """Not `ray start`: that joins only with the setting under which Ray looks for a route to the internet."""
+    """Starts a Ray node. `ray start` would join only with the setting under which Ray seeks the internet."""
     head = host_and_port(*join_args.head)
     try:
         # Ray's own first call would take a refused token for an absent head, and keep trying.
@@ -61,7 +61,7 @@ def _start(join_args: JoinArgs) -> Node:
         raise LaunchError(f"cannot join {head}: {headline(error)}") from None
 
 
-def _stay(node: Node, head: tuple[str, int]) -> None:
+def _watch_head(node: Node, head: tuple[str, int]) -> None:
     """Returns when the launch has ended."""
     heard_at = time.monotonic()
     while True:
@@ -79,33 +79,33 @@ def _stay(node: Node, head: tuple[str, int]) -> None:
             raise LaunchError("this node's raylet has ended; join again to bring the node back")
 
 
-def _leave_with(pipe: Connection, scratch: Path) -> None:
+def _exit_when_closed(pipe: Connection, scratch: Path) -> None:
     with suppress(EOFError, OSError):
         pipe.recv()
-    _leave(scratch)
+    _exit(scratch)
 
 
-def _leave(scratch: Path) -> NoReturn:
+def _exit(scratch: Path) -> NoReturn:
     processes.end_own_session()
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
 
 def main() -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # as `runtime` does, and for the same reason
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # as `ray_driver` does, and for the same reason
     processes.adopt_orphans()
     pipe = Connection(int(sys.argv[1]))
     join_args: JoinArgs = pipe.recv()
-    threading.Thread(target=_leave_with, args=(pipe, join_args.scratch), daemon=True).start()
+    threading.Thread(target=_exit_when_closed, args=(pipe, join_args.scratch), daemon=True).start()
     try:
         node = _start(join_args)
         pipe.send(Ready())
-        _stay(node, join_args.head)
+        _watch_head(node, join_args.head)
         pipe.send(Stop())
     except LaunchError as error:
         pipe.send(Failed(str(error)))
     finally:
-        _leave(join_args.scratch)
+        _exit(join_args.scratch)
 
 
 if __name__ == "__main__":

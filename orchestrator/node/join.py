@@ -1,4 +1,4 @@
-"""Adding this machine to a launch as one of its nodes, for as long as the launch lasts."""
+"""`kimi-launch join` adds this machine to a launch as one of its nodes, for as long as the launch lasts."""
 
 import multiprocessing
 import os
@@ -43,7 +43,7 @@ def join_address(head: Head, token_file: Path | None, node_address: str | None, 
 
 
 def join_folder(path: Path, node_address: str | None, timeout_s: float, say: Say) -> None:
-    """The launch need not have started, nor the folder exist."""
+    """Joins the launch that uses this run folder. The launch need not have started, nor the folder exist."""
     folder = RunFolder(path.absolute())
     earlier_ending = folder.ended_at()
     deadline = time.monotonic() + timeout_s
@@ -75,7 +75,7 @@ def _token(token_file: Path | None) -> str:
 
 
 def _serve_as_node(head: Head, token: str, node_address: str | None, say: Say) -> None:
-    """Whichever of this process and its child is killed, the other ends the rest."""
+    """Runs the daemon. Whichever of this process and that child is killed, the other ends the rest."""
     address = address_towards(head[0]) if node_address is None else own_address(node_address)
     name = slurm_allocation.node_name()
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Fitting a rank's process to its node, before torch is imported."""
+"""These functions fit a rank's process to its node, before torch is imported."""
 
 import os
 import resource
@@ -14,7 +14,7 @@ from kimi_launch.orchestrator.cluster.placement import LocalPlacement
 from kimi_launch.orchestrator.utils.addresses import interface_of
 from kimi_launch.workers.spec.errors import LaunchError
 
-_BUSY_THREADS = 2  # of a rank: its step loop and NCCL's proxy
+_BUSY_THREADS = 2  # a rank has two: its step loop and NCCL's proxy
 
 
 def rank_environment(
@@ -35,7 +35,7 @@ def rank_environment(
 
 
 def allow_locked_memory() -> None:
-    """InfiniBand needs it, and Slurm hands a job the soft limit of the shell that submitted it."""
+    """Raises the limit on locked memory, for InfiniBand. Slurm hands a job the submitting shell's soft limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
@@ -56,9 +56,8 @@ def bind_near(local_placement: LocalPlacement, devices: Path = Path("/sys/bus/pc
     except (OSError, ValueError, subprocess.SubprocessError):
         return set()
     cores = near & os.sched_getaffinity(0)
-    if (
-        len(cores) < _BUSY_THREADS * local_placement.local_world_size
-    ):  # a job that shares its node may have few, and all ranks want them
+    # A job that shares its node may have few of these cores, and all of its ranks would want them.
+    if len(cores) < _BUSY_THREADS * local_placement.local_world_size:
         return set()
     for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):

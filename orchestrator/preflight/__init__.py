@@ -1,4 +1,5 @@
-"""Decide whether a recipe can work, with no GPU, no weights, no torch and no Ray.
+"""Preflight decides whether a recipe can work, with no GPU, no weights, no torch and no Ray.
 
-`verdict` is the way in. It makes a `Case`, holds its `Budget` against the `rules`, and looks for `remedies`.
+`verdict` is the way in. It has `reading` make a `PreflightInput`, holds that input's `Budget` against the `rules`, and
+looks for `remedies` to the problems that they find.
 """

@@ -1,5 +1,6 @@
-"""A rank's and a node's memory, line by line, from the engine's own inventory and cache specs."""
+"""This module predicts a rank's and a node's memory, line by line, from the engine's own inventory and cache specs."""
 
+import math
 import os
 from functools import cached_property, lru_cache
 
@@ -37,6 +38,8 @@ _INVENTORY, _CACHE_SPECS, _SHAPES = "the tensor inventory", "the cache specs", "
 
 
 class Budget:
+    """A budget predicts how one rank spends its memory under a recipe, and how much cache that leaves it."""
+
     def __init__(self, recipe: Recipe, settings: EngineSettings) -> None:
         self._recipe = recipe
         self.settings = settings
@@ -56,12 +59,12 @@ class Budget:
 
     @property
     def resident_bytes(self) -> int:
-        """What a rank allocates, and keeps, before it sizes its pools."""
+        """Returns what a rank allocates, and keeps, before it sizes its pools."""
         return self.weights_bytes + _total(self._buffers)
 
     @property
     def least_bytes(self) -> int:
-        """The smallest GPU that would do, were the pools allowed all of its free memory."""
+        """Returns the memory of the smallest GPU that would do, were the pools allowed all that is free."""
         fixed = self.resident_bytes + _total(self._runtime) + _total(self._step)
         return fixed + self.least_pool_bytes
 
@@ -87,7 +90,7 @@ class Budget:
 
     @property
     def _cache_bytes(self) -> int:
-        """Both pools; where there is too little room, the least that would do."""
+        """Returns the size of both pools or, where there is too little room, the least that would do."""
         return sizing.pool_bytes(self.settings, self.sizes._replace(pages=max(self.pages, self.needed_pages)))
 
     def sizes_given(self, free_after_load: int) -> PoolSizes:
@@ -110,13 +113,13 @@ class Budget:
         cache_bytes = self._cache_bytes
         loading = self._loading_tensor_bytes + (0 if self.gpu else self._load_staging_bytes)
         states = sizing.state_pool_bytes(settings)
-        checkpoints = self.sizes.snapshots * unit_bytes(settings, "mamba")
+        snapshots = self.sizes.snapshots * unit_bytes(settings, "mamba")
         pools = [
             Item("KDA state slots", states, True, _CACHE_SPECS),
-            Item("KDA checkpoint slots", checkpoints, True, _CACHE_SPECS),
+            Item("KDA checkpoint slots", snapshots, True, _CACHE_SPECS),  # the label is public
             Item(
                 "KV pages",
-                cache_bytes - states - checkpoints,
+                cache_bytes - states - snapshots,
                 True,
                 f"{_CACHE_SPECS}; on a GPU their number is what is left",
             ),
@@ -149,7 +152,7 @@ class Budget:
             items += (Item("load staging", ranks * self._load_staging_bytes, True, "the loader's pinned ring"),)
         if self.settings.max_draft_len and not self.settings.drafter:
             tokens = min(self.capacity.kv_tokens, self.settings.max_batch_size * self.settings.max_seq_len)
-            leaders = -(-ranks // self.settings.parallel_config.attn_tp_size)
+            leaders = math.ceil(ranks / self.settings.parallel_config.attn_tp_size)
             items += (Item("suffix automata", leaders * tokens * AUTOMATON_BYTES, False, "for each running token"),)
         capacity, source = self._host_capacity
         return HostMemory(capacity_bytes=capacity, capacity_source=source, needed_bytes=_total(items), items=items)
@@ -180,7 +183,7 @@ class Budget:
 
     @property
     def _loading_tensor_bytes(self) -> int:
-        """The one tensor in transit."""
+        """Returns the size of the largest tensor that is in transit during the load."""
         layout, generated = self.settings.parallel_config, self._recipe.load_format == "dummy"
         weights = [weight for weight, _ in distinct_weights(self.settings.model)]
         if self.settings.drafter:
@@ -189,7 +192,7 @@ class Budget:
 
     @property
     def _load_staging_bytes(self) -> int:
-        """A rank's part of its node's ring. The target and the drafter load in turn, so the larger one counts."""
+        """Returns a rank's part of its node's ring. The target and the drafter load in turn, so the larger counts."""
         if self._recipe.load_format == "dummy":
             return 0
         drafter = _total([item for item in self._weights if item.name == "drafter"])
@@ -227,7 +230,10 @@ class Budget:
 
     @cached_property
     def step_shortfall(self) -> int:
-        """CPU ranks draw on one memory and seldom all take a full step at once, so for them this is only a warning."""
+        """Returns the bytes that a CPU rank would lack for a full step.
+
+        CPU ranks draw on one memory and seldom all take a full step at once, so for them this is only a warning.
+        """
         if self.gpu:
             return 0
         pools = self._cache_bytes

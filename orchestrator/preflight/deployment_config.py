@@ -1,4 +1,4 @@
-"""A recipe with everything that follows from it: what preflight hands to the launcher."""
+"""Preflight hands the launcher a `DeploymentConfig`, which goes on to the controller."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +11,8 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 @dataclass(frozen=True, kw_only=True)
 class DeploymentConfig:
+    """This is an accepted recipe with everything that follows from it, once its weights are on disk."""
+
     recipe: Recipe
     settings: EngineSettings
     model_folder: Path  # holds the config and, where the model has them, the tokenizer's files

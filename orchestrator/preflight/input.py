@@ -1,4 +1,4 @@
-"""A recipe together with its models' shapes: all that a verdict depends on."""
+"""A verdict depends only on its `PreflightInput`, so that a remedy can be tried without reading any file again."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +16,8 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 @dataclass(frozen=True)
 class PreflightInput:
+    """This is a recipe together with its models' shapes, and the faults found in the files that it names."""
+
     recipe: Recipe
     model: ModelConfig
     drafter: DrafterConfig | None = None
@@ -34,10 +36,11 @@ class PreflightInput:
         return Budget(self.recipe, self.settings)
 
     def changed(self, changes: Changes) -> "PreflightInput":
-        """Through the same reader as `--set`, so that a remedy is checked as it will be used."""
+        """Applies `changes` through the same reader as `--set`, so that a remedy is checked as it will be used."""
         return replace(self, recipe=read_recipe(self.recipe, values=changes))
 
     def without_no_ops(self, changes: Changes) -> Changes:
+        """Returns those of `changes` that differ from what the recipe has."""
         return {key: value for key, value in changes.items() if self._value(key) != value}
 
     def _value(self, key: str) -> Any:

@@ -1,4 +1,4 @@
-"""Compare the layouts that a number of GPUs allows."""
+"""`kimi-launch plan` compares the layouts that a number of GPUs allows."""
 
 import math
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ BATCH_SIZES = (16, 8, 4, 2, 1)  # the first that fits is planned
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutOption:
+    """This is one layout of a plan, with whether it fits and the bounds on its speed."""
+
     layout: str
     fits: bool
     problems: dict[str, str]  # by code
@@ -38,6 +40,8 @@ class LayoutOption:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A plan lists the layouts for one number of GPUs, and names the best that fits."""
+
     gpu: str
     gpus: int
     context: int
@@ -47,7 +51,7 @@ class Plan:
 
 
 def make_plan(inputs: PreflightInput) -> Plan:
-    """For the inputs's GPU, rank count and `max_seq_len`."""
+    """Makes the plan for the recipe's GPU, rank count and `max_seq_len`."""
     ranks = inputs.settings.parallel_config.world_size
     options = list(_layouts(inputs, ranks))
     if not any(option.fits for option in options) and "fp8_weights" not in inputs.recipe.model_fields_set:
@@ -66,18 +70,16 @@ def make_plan(inputs: PreflightInput) -> Plan:
 
 
 def step_read_bytes(settings: EngineSettings, context: int) -> int:
-    """The least that the busiest rank reads in a decode step for one sequence."""
+    """Returns the least that the busiest rank reads in a decode step for one sequence."""
     layout, moe = settings.parallel_config, settings.model.moe
+    # At best, the chosen experts are spread evenly over the ranks.
+    expert_share = math.ceil(moe.num_experts_per_token / layout.ep_size) * layout.ep_size / moe.num_experts
     total = 0.0
     for weight, count in distinct_weights(settings.model):
-        # At best the chosen experts are spread evenly. Of the embedding, one row is read.
-        share = (
-            math.ceil(moe.num_experts_per_token / layout.ep_size) * layout.ep_size / moe.num_experts
-            if weight.experts
-            else 1
-        )
-        unread = weight.name == "embed" or weight.part == "vision"
-        total += 0 if unread else count * share * weight.held_bytes(layout, settings.dtype, settings.fp8_weights)
+        if weight.name == "embed" or weight.part == "vision":  # of the embedding, only one row is read
+            continue
+        share = expert_share if weight.experts else 1
+        total += count * share * weight.held_bytes(layout, settings.dtype, settings.fp8_weights)
     pages = settings.rank_pages_for(context) * unit_bytes(settings, "mla_attention")
     return round(total) + unit_bytes(settings, "mamba") + pages
 
@@ -104,7 +106,7 @@ def _lossy_layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]
 
 
 def _tep(ranks: int) -> Changes:
-    """Every key of the layout, whatever the caller has set."""
+    """Returns changes that set every key of the layout to plain TEP, whatever the caller has set."""
     unset = dict.fromkeys(("moe_expert_parallel_size", "moe_tensor_parallel_size"))
     return unset | {"tensor_parallel_size": ranks, "enable_attention_dp": False, "decode_context_parallel_size": 1}
 

@@ -1,4 +1,7 @@
-"""Add a recipe's DSpark drafter to its inputs: the config, the fit to the target, and the tensors."""
+"""This module reads the files that a recipe names: the configs and headers of its model and drafter, and its tuning.
+
+Most faults in them are noted in the `PreflightInput` and not raised, so that the rules can offer remedies.
+"""
 
 import os
 from dataclasses import replace
@@ -24,6 +27,7 @@ MAX_TUNING_BYTES = 16 * 2**20  # far above any that the tuner writes, and far be
 
 
 def read_input(recipe: Recipe) -> tuple[PreflightInput, list[PreflightWarning]]:
+    """Reads the model's config, the tuning file and the drafter's config. Raises if the first cannot be used."""
     return _with_drafter(_with_tuning(PreflightInput(recipe, read_config(models.config_folder(recipe.model)))))
 
 
@@ -44,6 +48,7 @@ def _with_tuning(inputs: PreflightInput) -> PreflightInput:
 def with_model_headers(
     inputs: PreflightInput, warnings: list[PreflightWarning]
 ) -> tuple[PreflightInput, list[PreflightWarning]]:
+    """Verifies the tensors of the model's checkpoint by their headers, or warns that they could not be read."""
     name, model = inputs.recipe.model, inputs.settings.model
     folder = models.local_folder(name)
     if inputs.recipe.load_format == "dummy" or (folder is None and name.lower() in models.PUBLISHED):
@@ -87,6 +92,7 @@ def _with_drafter(inputs: PreflightInput) -> tuple[PreflightInput, list[Prefligh
 
 
 def with_drafter_from(inputs: PreflightInput, folder: Path) -> PreflightInput:
+    """Adds the drafter whose config is in `folder`, or the reason why it does not fit the target."""
     try:
         drafter = read_drafter_config(folder)
     except LaunchError as error:
@@ -100,6 +106,7 @@ def with_drafter_from(inputs: PreflightInput, folder: Path) -> PreflightInput:
 def with_drafter_headers(
     inputs: PreflightInput, warnings: list[PreflightWarning]
 ) -> tuple[PreflightInput, list[PreflightWarning]]:
+    """Verifies the tensors of the drafter's checkpoint by their headers, or warns that they could not be read."""
     name, drafter = drafter_named(inputs), inputs.drafter
     absent = any(warning.code == "drafter_absent" for warning in warnings)
     if not name or not drafter or absent or name.lower() in models.PUBLISHED or inputs.recipe.load_format == "dummy":
@@ -121,7 +128,7 @@ def with_drafter_headers(
 
 
 def fetch_drafter(inputs: PreflightInput) -> Path | None:
-    """Its verified weights, downloaded if need be. None where there is no drafter, or its weights are to be random."""
+    """Returns the folder of the drafter's verified weights, downloaded if need be, or None if none are needed."""
     name, drafter = drafter_named(inputs), inputs.drafter
     if not name or not drafter or inputs.recipe.load_format == "dummy":
         return None

@@ -1,4 +1,4 @@
-"""Ways out of a refusal. One from the `ladders` is offered only once it has been run through the rules."""
+"""This module finds the ways out of a refusal. A candidate is offered only once it has been run through the rules."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ MOST_REMEDIES = 6
 
 
 def with_remedies(inputs: PreflightInput, problems: Mapping[str, str]) -> tuple[tuple[Problem, ...], Changes | None]:
-    """The problems with their remedies, and one set of changes that clears them all on the same GPUs."""
+    """Returns the problems with their remedies, and one set of changes that clears them all on the same GPUs."""
     remedies = {code: _shortlist(list(_working(inputs, code, problems))) for code in problems}
     fix = (_fix(inputs, remedies, lossy=False) or _fix(inputs, remedies, lossy=True)) if problems else None
     for found in remedies.values():
@@ -23,6 +23,7 @@ def with_remedies(inputs: PreflightInput, problems: Mapping[str, str]) -> tuple[
 
 
 def _working(inputs: PreflightInput, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:
+    """Yields the first of each idea's candidates that clears this problem and adds no other."""
     others = problems.keys() - {code}
     offered: list[Changes] = []
     for candidates in CANDIDATES[code](inputs):
@@ -40,7 +41,7 @@ def _is_lossy(changes: Changes) -> bool:
 
 
 def _shortlist(remedies: list[Remedy]) -> list[Remedy]:
-    """The lossy ones come last, but keep their places: they may be the only ones that need no other hardware."""
+    """Puts the lossy remedies last, but never cuts them: they may be the only ones that need no other hardware."""
     lossy = [remedy for remedy in remedies if remedy.lossy]
     return [remedy for remedy in remedies if not remedy.lossy][: MOST_REMEDIES - len(lossy)] + lossy
 
@@ -51,6 +52,8 @@ def _fit_for_fix(remedy: Remedy) -> bool:
 
 
 def _fix(inputs: PreflightInput, remedies: Mapping[str, list[Remedy]], *, lossy: bool) -> Changes | None:
+    """Returns one set of changes that clears every problem, or None."""
+
     def clears_all(changes: Changes) -> bool:
         return not find_problems(inputs.changed(changes))
 

@@ -1,4 +1,4 @@
-"""The changes that might clear each kind of problem. They are guesses, which `remedies` checks."""
+"""These are the changes that might clear each kind of problem. They are guesses, which `remedies` checks."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -8,19 +8,20 @@ from kimi_launch.orchestrator.config.resolve import gpus_per_node
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.report import Changes, Remedy
 from kimi_launch.orchestrator.preflight.rules import event_obstacles, unsupported_settings
+from kimi_launch.orchestrator.utils.text import counted
 
-MOST_RANKS = 128  # that a remedy proposes
-SHORTEST_CONTEXT = 1024  # likewise
+MOST_RANKS = 128  # no remedy proposes more
+SHORTEST_CONTEXT = 1024  # no remedy proposes a shorter max_seq_len
 FP8_WEIGHTS: Changes = {"fp8_weights": True}
 NO_TUNING: Changes = {"kernels.tuning": None}
 FP8_CACHE: Changes = {"kv_cache_config.dtype": "fp8"}
 
-# One idea, from its mildest form to its strongest. The first that works is offered.
+# These are the forms of one idea, from its mildest to its strongest. The first that works is offered.
 Candidates = Iterable[Remedy]
 
 
 def fresh_starts(inputs: PreflightInput) -> Iterator[Changes]:
-    """Plain TEP recipes: the nearest rank count first, and for each, smaller and smaller limits."""
+    """Yields plain TEP recipes: the nearest rank count first, and for each, smaller and smaller limits."""
     settings, ranks = inputs.settings, inputs.settings.parallel_config.world_size
     plain = _withdrawn(inputs) | {
         "enable_attention_dp": False,
@@ -46,23 +47,19 @@ def fresh_starts(inputs: PreflightInput) -> Iterator[Changes]:
 
 
 def rank_counts(inputs: PreflightInput, *, enable_attention_dp: bool = False) -> list[int]:
-    """Those over which the heads and whole experts divide."""
+    """Returns the numbers of ranks over which the heads and whole experts divide."""
     model, drafter = inputs.settings.model, inputs.settings.drafter
-    heads = (
-        []
-        if enable_attention_dp
-        else [
-            model.kda.num_heads,
-            model.mla.num_attention_heads,
-            *([drafter.mla.num_attention_heads] if drafter else []),
-        ]
-    )
+    heads = []
+    if not enable_attention_dp:
+        heads += [model.kda.num_heads, model.mla.num_attention_heads]
+        if drafter:
+            heads.append(drafter.mla.num_attention_heads)
     common = math.gcd(model.moe.num_experts, *heads)
     return [count for count in range(1, min(common, MOST_RANKS) + 1) if common % count == 0]
 
 
 def _resized(inputs: PreflightInput, ranks: int) -> Changes:
-    """With the keys that were written for the old count following it."""
+    """Returns the changes for another number of ranks, including the keys that were written for the old number."""
     recipe = inputs.recipe
     return {
         "tensor_parallel_size": ranks,
@@ -74,18 +71,19 @@ def _resized(inputs: PreflightInput, ranks: int) -> Changes:
 
 
 def _withdrawn(inputs: PreflightInput) -> Changes:
+    """Returns the changes that withdraw every unsupported setting."""
     return {key: value for _, way_out in unsupported_settings(inputs) for key, value in way_out.items()}
 
 
 def _halvings(value: int, least: int = 1) -> Iterator[int]:
-    """The powers of two below `value`, largest first."""
+    """Yields the powers of two below `value`, largest first."""
     return (2**bits for bits in reversed(range((value - 1).bit_length())) if 2**bits >= least)
 
 
 def _as_tep(inputs: PreflightInput) -> Candidates:
     ranks = inputs.settings.parallel_config.world_size
     heads = inputs.model.mla.num_attention_heads // ranks
-    yield Remedy(f"TEP{ranks}: {heads} head{'s' * (heads > 1)} a rank", {"enable_attention_dp": False})
+    yield Remedy(f"TEP{ranks}: {counted(heads, 'head')} a rank", {"enable_attention_dp": False})
 
 
 def _for_memory(inputs: PreflightInput) -> Iterator[Candidates]:
@@ -130,7 +128,7 @@ def _for_cache_room(inputs: PreflightInput) -> Iterator[Candidates]:
     yield (Remedy("smaller steps", {"max_num_tokens": n}) for n in _halvings(settings.max_num_tokens, 256))
 
 
-def _smaller_contexts(inputs: PreflightInput) -> list[int]:
+def _smaller_dcp_sizes(inputs: PreflightInput) -> list[int]:
     layout = inputs.settings.parallel_config
     return [size for size in reversed(layout.valid_dcp_sizes) if size < layout.dcp_size]
 
@@ -145,7 +143,7 @@ def _for_mla_heads(inputs: PreflightInput) -> Iterator[Candidates]:
     settings, layout = inputs.settings, inputs.settings.parallel_config
     yield _as_tep(inputs)
     own = layout.own_heads(settings.model.mla.num_attention_heads)
-    smaller = _smaller_contexts(inputs)
+    smaller = _smaller_dcp_sizes(inputs)
     yield (Remedy(f"the kernel sees {own * size} heads", {"decode_context_parallel_size": size}) for size in smaller)
     if settings.fp8_cache:
         wider: Changes = {"kv_cache_config.dtype": settings.dtype}
@@ -157,7 +155,7 @@ def _for_mla_heads(inputs: PreflightInput) -> Iterator[Candidates]:
 
 def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
     layout, experts = inputs.settings.parallel_config, inputs.model.moe.num_experts
-    yield (Remedy("divides the replica", {"decode_context_parallel_size": size}) for size in _smaller_contexts(inputs))
+    yield (Remedy("divides the replica", {"decode_context_parallel_size": size}) for size in _smaller_dcp_sizes(inputs))
     groups = math.gcd(layout.world_size, experts)
     text = (
         "whole experts on each rank"

@@ -1,4 +1,4 @@
-"""What preflight finds. `check --json` prints these classes field by field."""
+"""These classes hold what preflight finds. `check --json` prints them field by field, so their fields are public."""
 
 import json
 import shlex
@@ -11,7 +11,7 @@ Changes = dict[str, Any]  # dotted keys and their values, as for `--set`
 
 @dataclass(frozen=True)
 class Remedy:
-    """Changes that have been run through the check: they remove the problem, and add no other."""
+    """A remedy is a set of changes to the recipe. Each in a report is known to clear its problem and add none."""
 
     text: str
     set: Changes
@@ -20,6 +20,8 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Problem:
+    """A problem is one reason for refusing the recipe, with the remedies that work for it."""
+
     code: str
     message: str
     remedies: tuple[Remedy, ...] = ()
@@ -27,21 +29,25 @@ class Problem:
 
 @dataclass(frozen=True)
 class PreflightWarning:
+    """A warning is something worth knowing about a recipe that does not stop it from working."""
+
     code: str
     message: str
 
 
 @dataclass(frozen=True)
 class Item:
+    """An item is one line of a memory budget, with the source of its figure."""
+
     name: str
     bytes: int
-    exact: bool  # else an allowance
+    exact: bool  # if False, it is an allowance
     source: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Of one rank. All ranks hold the same, since shares that do not divide are padded."""
+    """This is the memory budget of one rank. All ranks hold the same, since shares that do not divide are padded."""
 
     capacity_bytes: int
     weights_bytes: int  # the drafter's included
@@ -53,7 +59,7 @@ class Memory:
 
 @dataclass(frozen=True, kw_only=True)
 class HostMemory:
-    """Of one node."""
+    """This is the host memory budget of one node."""
 
     capacity_bytes: int
     capacity_source: str
@@ -63,23 +69,28 @@ class HostMemory:
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """Of one replica."""
+    """This says how much one replica's cache holds."""
 
     kv_tokens: int
     sequences_at_max_len: int
     max_seq_len: int
-    checkpoint_slots: int  # prefixes that the device can keep resumable
+    checkpoint_slots: int  # slots for state snapshots: the prefixes that the device can keep resumable
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    heads: int  # that the MLA decode kernel sees
+    """This says which MLA decode kernel would run, and on how many heads."""
+
+    heads: int  # the heads that the MLA decode kernel sees
     mla_decode: str | None  # None: no kernel will do
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The parts that need the model's shapes are None if its config cannot be used."""
+    """A report is preflight's verdict on a recipe, with the figures behind it.
+
+    The parts that need the model's shapes are None if its config cannot be used.
+    """
 
     ok: bool
     model: str
@@ -100,6 +111,6 @@ class Report:
 
 
 def as_flags(changes: Mapping[str, Any]) -> str:
-    """Ready to paste into a shell."""
+    """Returns the changes as `--set` flags, ready to paste into a shell."""
     pairs = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items())
     return " ".join(f"--set {shlex.quote(pair)}" for pair in pairs)

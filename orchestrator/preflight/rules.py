@@ -1,4 +1,4 @@
-"""The reasons for which a recipe cannot work."""
+"""These rules find the reasons for which a recipe cannot work."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,13 +17,13 @@ from kimi_launch.workers.spec.memory.sizing import state_pool_bytes
 
 
 def find_problems(inputs: PreflightInput) -> dict[str, str]:
-    """One message for each kind of problem that the inputs has, by its code."""
+    """Returns one message for each kind of problem that the recipe has, by its code."""
     found = {code: "\n".join(rule(inputs)) for code, rule in _RULES.items()}
     return {code: message for code, message in found.items() if message}
 
 
 def unsupported_settings(inputs: PreflightInput) -> Iterator[tuple[str, Changes]]:
-    """Each thing that is asked for and that we lack, with the change that withdraws it."""
+    """Yields each thing that is asked for and that we lack, with the change that withdraws it."""
     recipe, obstacle = inputs.recipe, _drafting_obstacle(inputs)
     if obstacle:
         yield obstacle
@@ -65,7 +65,7 @@ def _drafting_obstacle(inputs: PreflightInput) -> tuple[str, Changes] | None:
 
 
 def event_obstacles(inputs: PreflightInput) -> Iterator[tuple[str, Changes]]:
-    """Each with the change that keeps the events, which is empty if there is none."""
+    """Yields each reason why KV events could not be published, with the changes that would let them be, if any."""
     config, settings = inputs.recipe.kv_events, inputs.settings
     if config is None:
         return
@@ -96,7 +96,7 @@ def _port_faults(inputs: PreflightInput, config: KvEvents) -> Iterator[str]:
 
 
 def _other_ports(inputs: PreflightInput, config: KvEvents) -> Changes:
-    """One run of ports, with the replay's after the publisher's, from where it starts now if that will do."""
+    """Returns one run of ports, the publishers' and then the replays', from where it starts now if that will do."""
     replicas, endpoints = inputs.settings.parallel_config.dp_size, config.endpoints()
     needed, http = len(endpoints) * replicas, inputs.recipe.server.port
     starts = endpoints["endpoint"].port, Endpoint.parse(KvEvents().endpoint).port, http + 1
@@ -133,12 +133,8 @@ def _topology(inputs: PreflightInput) -> Iterator[str]:
 
 
 def _divisibility(inputs: PreflightInput) -> Iterator[str]:
-    recipe, model, layout, drafter = (
-        inputs.recipe,
-        inputs.settings.model,
-        inputs.settings.parallel_config,
-        inputs.settings.drafter,
-    )
+    recipe, settings = inputs.recipe, inputs.settings
+    model, layout, drafter = settings.model, settings.parallel_config, settings.drafter
     for heads in sorted({model.kda.num_heads, model.mla.num_attention_heads}):
         if heads % layout.attn_tp_size:
             yield f"{heads} heads do not divide over {layout.world_size} ranks"

@@ -1,11 +1,13 @@
-"""A report as text, for one screen."""
+"""This module writes a report as text, for one screen."""
 
+import math
 import textwrap
 from collections.abc import Iterator
 from itertools import zip_longest
 
 from kimi_launch.orchestrator.config.hardware import size_text
 from kimi_launch.orchestrator.preflight.report import Attention, Capacity, HostMemory, Item, Memory, Report, as_flags
+from kimi_launch.orchestrator.utils.text import counted
 
 WIDTH, HEIGHT = 80, 24
 BAR_CELLS = 44
@@ -13,17 +15,17 @@ REMEDIES_SHOWN = 3
 
 
 def describe(report: Report) -> list[str]:
-    """A refusal that would not fit gives up the memory's items, and then the warnings' texts."""
+    """Returns the report's lines. A refusal that would not fit drops the memory's items, then the warnings' texts."""
     for items, warnings in ((True, True), (False, True), (False, False)):
         lines = list(_lines(report, items=items, warnings=warnings))
-        if report.ok or sum(-(-len(line) // WIDTH) for line in lines) <= HEIGHT:
+        if report.ok or sum(math.ceil(len(line) / WIDTH) for line in lines) <= HEIGHT:
             break
     return lines
 
 
 def _lines(report: Report, *, items: bool, warnings: bool) -> Iterator[str]:
     hardware = "CPU ranks" if report.gpu == "cpu" else f"x {report.gpu}"
-    yield f"{report.model}: {report.layout} on {report.ranks} {hardware}, {report.nodes} node{'s' * (report.nodes > 1)}"
+    yield f"{report.model}: {report.layout} on {report.ranks} {hardware}, {counted(report.nodes, 'node')}"
     if memory := report.memory:
         yield f"a rank  {_bar(memory)} {size_text(memory.steady_bytes)} of {size_text(memory.capacity_bytes)}"
         if report.ok or (items and any(problem.code == "memory" for problem in report.problems)):
@@ -48,8 +50,9 @@ def refusal(report: Report) -> Iterator[str]:
         shown = [remedy for remedy in problem.remedies if not remedy.lossy][: REMEDIES_SHOWN - len(lossy)] + lossy
         remedies = [(as_flags(remedy.set), remedy.text) for remedy in shown]
         width = max((len(flags) for flags, _ in remedies if len(flags) <= WIDTH // 2), default=0)
+        first_word = "either" if len(remedies) > 1 else "use"
         for index, (flags, text) in enumerate(remedies):
-            word = "or" if index else "either" if len(remedies) > 1 else "use"
+            word = first_word if index == 0 else "or"
             line = f"  {word:<7} {flags:<{width}}   {text}"
             # Flags stay on one line, however long, so that they can be copied.
             yield from [line] if len(line) <= WIDTH else [f"  {word:<7} {flags}", f"{'':12}{text}"]
@@ -66,7 +69,7 @@ def _outlook(host: HostMemory, capacity: Capacity, attention: Attention) -> Iter
 
 def _items(memory: Memory) -> Iterator[str]:
     cells = [_cell(item) for item in (*memory.items, Item("(peak while loading)", memory.load_peak_bytes, False, ""))]
-    rows = -(-len(cells) // 2)
+    rows = math.ceil(len(cells) / 2)
     for left, right in zip_longest(cells[:rows], cells[rows:], fillvalue=""):
         yield f"        {left}   {right}".rstrip()
     yield "        # weights  + working  = cache  | limit  ~ allowance (sources in --json)"

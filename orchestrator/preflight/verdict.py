@@ -1,4 +1,4 @@
-"""From a recipe to its report, and on to a blueprint."""
+"""This module takes a recipe to its report and, for a launch, on to a `DeploymentConfig`."""
 
 import os
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def check(
     model: str | os.PathLike[str] | None = None,
     gpu: str | None = None,
 ) -> Report:
-    """Whether `recipe` can work. `overrides` are texts as for `--set`. Raises only `RecipeError`.
+    """Reports whether `recipe` can work. `overrides` are texts as for `--set`. Raises only `RecipeError`.
 
     Of a checkpoint it reads the config and the headers; of the published models and drafter, nothing.
     """
@@ -45,7 +45,7 @@ def check(
 
 
 def admit(recipe: Recipe) -> tuple[PreflightInput, Report]:
-    """What a launch will run. Raises if the recipe is refused; `prepare` looks at the weights."""
+    """Checks a recipe for a launch, and raises if it is refused. The weights are left for `prepare` to look at."""
     gpu_name(recipe)
     inputs, warnings = reading.read_input(recipe)
     return inputs, _accepted(report_on(inputs, warnings))
@@ -69,7 +69,7 @@ def prepare(inputs: PreflightInput) -> DeploymentConfig:
 
 
 def _with_real_drafter(inputs: PreflightInput) -> PreflightInput:
-    """With its own config in place of our copy or an assumed one. Raises if it is absent or refused."""
+    """Puts the drafter's own config in place of our copy or an assumed one. Raises if it is absent or refused."""
     if (name := reading.drafter_named(inputs)) is None:
         return inputs
     locate = models.dummy_folder if inputs.recipe.load_format == "dummy" else models.small_files_folder

@@ -1,4 +1,4 @@
-"""The things worth knowing about a recipe that do not stop it from working."""
+"""This module finds the things worth knowing about a recipe that do not stop it from working."""
 
 from collections.abc import Iterator
 
@@ -23,19 +23,19 @@ def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
     if slots < wanted and inputs.budget.pages >= inputs.budget.needed_pages:
         effect = "prefixes will be dropped early" if slots else "no prefix will be reused"
         yield PreflightWarning(
-            "checkpoint_slots", f"there is room for {slots} of {wanted} KDA checkpoint slots, so {effect}"
+            "checkpoint_slots", f"there is room for {slots} of {wanted} KDA snapshot slots, so {effect}"
         )
     if inputs.budget.step_shortfall and not find_problems(inputs):
         short = size_text(inputs.budget.step_shortfall * inputs.budget.ranks_per_node)
         yield PreflightWarning(
             "full_steps", f"were all ranks to take full steps, {short} would be short; lower max_num_tokens"
         )
-    checkpoint = unit_bytes(settings, "mamba")
+    snapshot_bytes = unit_bytes(settings, "mamba")
     if recipe.kv_cache_config.host_cache_size and not settings.enable_block_reuse:
         yield PreflightWarning("host_cache", "host_cache_size has no effect with enable_block_reuse off")
-    elif 0 < settings.host_cache_size <= checkpoint:
+    elif 0 < settings.host_cache_size <= snapshot_bytes:
         yield PreflightWarning(
-            "host_cache", f"host_cache_size cannot hold one KDA checkpoint of {size_text(checkpoint)}"
+            "host_cache", f"host_cache_size cannot hold one KDA snapshot of {size_text(snapshot_bytes)}"
         )
     if settings.max_seq_len > settings.model.max_position_embeddings:
         yield PreflightWarning(

@@ -1,4 +1,4 @@
-"""Recipes: their schema, and reading them from files, mappings and `--set` pairs."""
+"""This package has the schema of recipes, and reads them from files, mappings and `--set` pairs."""
 
 from kimi_launch.orchestrator.recipe.errors import RecipeError
 from kimi_launch.orchestrator.recipe.reading import RecipeSource, given, read_recipe

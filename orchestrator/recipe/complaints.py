@@ -1,4 +1,4 @@
-"""The schema's errors in a recipe author's terms: the key, the value, and what would do."""
+"""This module puts the schema's errors in a recipe author's terms: the key, the value, and what would do."""
 
 import difflib
 import reprlib
@@ -51,7 +51,7 @@ def _our_keys() -> tuple[KeyPath, ...]:
 
 
 def unknown_keys(tree: Mapping[Any, Any], path: KeyPath = ()) -> Iterator[KeyPath]:
-    """Those that are neither ours nor TensorRT-LLM's."""
+    """Yields the keys that are neither ours nor TensorRT-LLM's."""
     if path == ("speculative_config",) and drafter_name(tree.get("decoding_type", "SA")) not in DRAFTERS:
         return  # another drafter has keys of its own, and is refused as a whole
     ours = _our_keys()
@@ -82,7 +82,7 @@ def complaint(error: ErrorDetails) -> str:
 
 
 def _nearest_key(path: KeyPath) -> str | None:
-    """By the last name alone, so that a key in the wrong section is found; the same section wins a tie."""
+    """Matches by the last name alone, so that a key in the wrong section is found. The same section wins a tie."""
     name = path[-1].lower().replace("-", "_")[:80]
 
     def likeness(known: KeyPath) -> tuple[float, bool]:

@@ -1,4 +1,4 @@
-"""YAML to plain values, within limits, remembering each key's line.
+"""This module parses YAML into plain values, within limits, and remembers each key's line.
 
 Scalars stay text, and the schema converts each to its key's type. So a quoted number is a number, and
 YAML 1.1's guesses (12:00:00 as 43200, 010 as 8, `off` as false) never touch a value that is meant as text.
@@ -24,6 +24,8 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 @dataclass
 class Document:
+    """A document is a parsed YAML value, with the line on which each key was written."""
+
     value: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
@@ -46,7 +48,7 @@ class _ValueCounter:
 
 
 class _BoundedLoader(yaml.SafeLoader):
-    """Stops at the limits while reading, before a huge or deep document costs any time."""
+    """This loader stops at the limits while reading, before a huge or deep document costs any time."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -62,7 +64,7 @@ class _BoundedLoader(yaml.SafeLoader):
 
 
 def decode(data: bytes, name: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark; else Windows' Western encoding."""
+    """Reads UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or else Windows' Western encoding."""
     if len(data) > MAX_BYTES:
         raise RecipeError(f"{name} is larger than the limit of 1 MB; is it a recipe?")
     marks = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}

@@ -1,4 +1,4 @@
-"""The address of a ZeroMQ socket, as a recipe writes it."""
+"""A recipe writes the address of a ZeroMQ socket as tcp://HOST:PORT."""
 
 import re
 from dataclasses import dataclass, replace
@@ -10,6 +10,8 @@ _FORM = re.compile(r"tcp://(\*|[A-Za-z0-9][\w.-]*|\[[0-9A-Fa-f:.]+\]):(\d{1,5})"
 
 @dataclass(frozen=True)
 class Endpoint:
+    """An endpoint is the host and port of a ZeroMQ socket."""
+
     host: str  # "*" for every interface; an IPv6 address has no brackets
     port: int
 

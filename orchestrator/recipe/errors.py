@@ -1,4 +1,4 @@
-"""The failure to read a recipe, as opposed to a recipe that cannot work."""
+"""A failure to read a recipe has its own error, apart from that of a recipe that cannot work."""
 
 from kimi_launch.workers.spec.errors import LaunchError
 

@@ -1,4 +1,4 @@
-"""The types of a recipe's values, which take the spellings that people use."""
+"""These are the types of a recipe's values, which take the spellings that people use."""
 
 import re
 from dataclasses import dataclass
@@ -36,6 +36,8 @@ def _whole_size(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Placeholder:
+    """This validator reads one number, such as -1, as None."""
+
     number: int
 
     def __call__(self, value: Any) -> Any:
@@ -43,7 +45,7 @@ class Placeholder:
 
 
 def derived_if(placeholder: int) -> BeforeValidator:
-    """For a key at which TensorRT-LLM writes a number to mean "work it out"."""
+    """Returns the validator for a key at which TensorRT-LLM writes a number to mean "work it out"."""
     return BeforeValidator(Placeholder(placeholder))
 
 
@@ -53,6 +55,8 @@ def _as_text(value: Any) -> Any:
 
 @dataclass(eq=False)
 class Spelling:
+    """This validator reads a name in any case, and replaces an alias with the name that it stands for."""
+
     aliases: dict[str, str]
 
     def __call__(self, value: Any) -> Any:
@@ -63,7 +67,7 @@ class Spelling:
 
 
 def spelled(**aliases: str) -> BeforeValidator:
-    """For a choice of names: in any case, or by one of `aliases`."""
+    """Returns the validator for a choice of names, which may be given in any case or by one of `aliases`."""
     return BeforeValidator(Spelling(aliases))
 
 

@@ -1,4 +1,4 @@
-"""From a file, a shipped name or a mapping, with overrides, to a validated recipe."""
+"""This module makes a validated recipe from a file, a shipped name or a mapping, and its overrides."""
 
 import copy
 import os
@@ -36,16 +36,17 @@ def shipped_recipes() -> list[str]:
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags that were passed, as `values` for `read_recipe`."""
+    """Returns the flags that were passed, as `values` for `read_recipe`."""
     return {key: value for key, value in flags.items() if value is not None}
 
 
 def read_recipe(
     source: RecipeSource, overrides: Sequence[str] = (), *, values: Mapping[str, Any] | None = None
 ) -> Recipe:
-    """`overrides` are `dotted.key=YAML` texts, and `values` maps dotted keys to values, applied after them.
+    """Reads and validates a recipe.
 
-    Paths in a file are relative to that file; all others are relative to the working folder.
+    `overrides` are `dotted.key=YAML` texts, and `values` maps dotted keys to values, applied after them. Paths in a
+    file are relative to that file; all others are relative to the working folder.
     """
     tree, origins = _read_source(source)
     changes = [(*_parse_override(text), f"--set {text[:80]}") for text in overrides]
@@ -65,13 +66,15 @@ def _validate(tree: dict[str, Any], origins: Mapping[KeyPath, str]) -> Recipe:
         recipe = Recipe.model_validate(tree)
     except ValidationError as invalid:
         lines += [_origin(origins, tuple(map(str, error["loc"]))) + complaint(error) for error in invalid.errors()]
+    if len(lines) > COMPLAINTS_SHOWN:
+        lines = [*lines[:COMPLAINTS_SHOWN], "and more"]
     if lines:
-        raise RecipeError("\n".join(lines[:COMPLAINTS_SHOWN] + ["and more"] * (len(lines) > COMPLAINTS_SHOWN)))
+        raise RecipeError("\n".join(lines))
     return recipe
 
 
 def _read_source(source: RecipeSource) -> tuple[dict[str, Any], dict[KeyPath, str]]:
-    """The recipe's values, and where each key was written."""
+    """Returns the recipe's values, and where each key was written."""
     if isinstance(source, Recipe):
         return source.model_dump(exclude_unset=True), {}
     if isinstance(source, Mapping):
@@ -120,7 +123,7 @@ def _assign(tree: dict[str, Any], path: KeyPath, value: Any) -> None:
 
 
 def _section_of(tree: dict[str, Any], path: KeyPath) -> dict[str, Any]:
-    """The section that holds the key, or an empty one."""
+    """Returns the section that holds the key, or an empty one."""
     for name in path[:-1]:
         tree = tree[name] if isinstance(tree.get(name), dict) else {}
     return tree
@@ -147,7 +150,7 @@ def _normalise(tree: dict[str, Any], origins: dict[KeyPath, str], folder: Path) 
 
 
 def _origin(origins: Mapping[KeyPath, str], path: KeyPath) -> str:
-    """Where the key, or else the nearest section around it or key within it, was written."""
+    """Returns where the key, or else the nearest section around it or key within it, was written."""
     around = (origins[path[:size]] for size in range(len(path), 0, -1) if path[:size] in origins)
     within = (where for key, where in origins.items() if key[: len(path)] == path)
     where = next(around, None) or next(within, None)

@@ -1,4 +1,4 @@
-"""The types of the `slurm` section's values. sbatch parses directives itself, so each must stay one option."""
+"""The `slurm` section has these types of values. sbatch parses directives itself, so each must stay one option."""
 
 import re
 import shlex
@@ -25,7 +25,7 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 
 
 def parse_directive(text: str) -> tuple[str, str | None]:
-    """The name and value of `--name`, `--name=value` or `--name value`, quoted as in a shell."""
+    """Returns the name and value of `--name`, `--name=value` or `--name value`, quoted as in a shell."""
     try:
         words = shlex.split(text.removeprefix("#SBATCH "))
     except ValueError:

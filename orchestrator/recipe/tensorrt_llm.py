@@ -1,4 +1,4 @@
-"""The keys of TensorRT-LLM's `TorchLlmArgs` that are not ours, so that its files read as they are."""
+"""This module lists the keys of TensorRT-LLM's `TorchLlmArgs` that are not ours, so that its files read as they are."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -63,6 +63,8 @@ IGNORED = (
 
 
 class Feature(NamedTuple):
+    """This is a feature of TensorRT-LLM that we lack."""
+
     name: str
     off: tuple[str, ...] = ()  # values that ask for nothing, besides null, false and an empty section
 
@@ -122,7 +124,7 @@ RENAMED: dict[KeyPath, KeyPath] = {
 
 
 def foreign_values(section: BaseModel, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """A recipe's keys that are not in our schema."""
+    """Yields those of a recipe's keys that are not in our schema, with their values."""
     for name, value in section:
         if name not in type(section).model_fields:
             yield (*path, name), value
@@ -131,7 +133,7 @@ def foreign_values(section: BaseModel, path: KeyPath = ()) -> Iterator[tuple[Key
 
 
 def lacking_feature(path: KeyPath, value: Any) -> str | None:
-    """What this key asks for that we cannot do, if anything."""
+    """Returns what this key asks for that we cannot do, if anything."""
     feature = LACKING.get(path)
     if feature is None or not value or str(value).lower() in ("false", "no", "off", *feature.off):
         return None

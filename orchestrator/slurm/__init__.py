@@ -1,1 +1,1 @@
-"""From a checked recipe to a Slurm job."""
+"""These modules turn a checked recipe into a Slurm job, and submit it."""

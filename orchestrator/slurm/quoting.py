@@ -1,4 +1,4 @@
-"""Text for a job script's two readers: bash, and sbatch with its own rules."""
+"""These functions quote text for a job script's two readers: bash, and sbatch with its own rules."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 def shell_word(text: str) -> str:
-    """Always on one line, since sbatch takes a line that starts with #PBS for a directive even inside quotes."""
+    """Quotes `text` on one line, since sbatch takes a line that starts with #PBS for a directive even in quotes."""
     if text.isprintable():
         return shlex.quote(text)
     return "$'" + "".join(map(_escaped, text)) + "'"

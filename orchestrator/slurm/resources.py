@@ -1,4 +1,4 @@
-"""What a job asks Slurm for."""
+"""This module works out what a job asks Slurm for."""
 
 import math
 
@@ -43,12 +43,12 @@ def job_options(recipe: Recipe, report: Report, segment: int | None) -> Options:
 
 
 def named_options(recipe: Recipe) -> Options:
-    """Those with a key and a flag of their own."""
+    """Returns the options that have a recipe key and a flag of their own."""
     return recipe.slurm.model_dump(include={"account", "partition", "qos", "time"}, exclude_none=True)
 
 
 def segment_size(report: Report) -> int | None:
-    """How many nodes to keep within one rack's NVLink domain. None where NVLink ends at the node."""
+    """Returns how many nodes to keep within one rack's NVLink domain, or None where NVLink ends at the node."""
     gpu = GPUS.get(report.gpu)
     if gpu is None or gpu.nvlink_domain <= gpu.per_node or report.nodes == 1:
         return None
@@ -74,6 +74,6 @@ def _derived(recipe: Recipe, report: Report) -> Options:
 
 
 def _with_margin(host: HostMemory) -> float:
-    """Slurm kills a job that passes its limit, so what preflight only estimates counts twice."""
+    """Counts twice what preflight only estimates, since Slurm kills a job that passes its limit."""
     estimated = sum(item.bytes for item in host.items if not item.exact)
     return max(host.needed_bytes, min(host.needed_bytes + estimated, host.capacity_bytes * USABLE_MEMORY))

@@ -1,4 +1,4 @@
-"""A job script. It holds the recipe as it was checked, so later edits and the submitting folder change nothing."""
+"""A job script holds the recipe as it was checked, so later edits and the submitting folder change nothing."""
 
 import os
 import sys
@@ -19,10 +19,12 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """A job is all that a script is written from: the recipe, sbatch's options, and a client command if any."""
+
     recipe: Recipe
     options: Options
     nodes: int
-    folder: Path  # where it runs; absolute, as is the next
+    folder: Path  # where it runs; this and `run_dir` are absolute
     run_dir: Path | None  # None: one named for the job, under `runs`
     command: Sequence[str]
 
@@ -79,7 +81,7 @@ def _in_container(job: Job, container: Container) -> Iterator[str]:
     if others := job.nodes - 1:
         place = f'--nodes={others} --ntasks={others} --exclude="$SLURMD_NODENAME"'
         yield f'srun {place} "${{inside[@]}}" join "$run_folder" &'
-    serve = _serve(job, *["--nodes-started"] * bool(others))
+    serve = _serve(job, "--nodes-started") if others else _serve(job)
     yield "trap : TERM  # the server gets its own, and drains; srun would answer one by killing it"
     yield f'srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{inside[@]}}" {serve}'
 
@@ -94,7 +96,7 @@ def _with_blobs(path: str) -> list[str]:
 
 
 def _mounts(job: Job, container: Container) -> list[str]:
-    """The recipe's, after the paths that the job is known to use. The script adds the run folder."""
+    """Returns the paths that the job is known to use, and then the recipe's mounts. The script adds the run folder."""
     recipe, drafting = job.recipe, job.recipe.speculative_config
     drafter = drafting.speculative_model if drafting else None
     inputs = [recipe.model, drafter, recipe.server.api_key_file, recipe.kernels.tuning]

@@ -1,4 +1,4 @@
-"""Talking to the Slurm of this machine."""
+"""These functions submit jobs to this machine's Slurm, and ask it about them."""
 
 import os
 import re
@@ -16,17 +16,19 @@ _LASTING_REASONS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstra
 
 
 class Queued(NamedTuple):
+    """This is what Slurm says of a job that has been submitted."""
+
     log: Path  # a directive or the site may have moved it
     obstacle: str | None  # Slurm's reason for not starting the job, if waiting will not remove it
 
 
 def has_segments() -> bool:
-    """An sbatch without the option stops at it, and prints no version."""
+    """Returns whether sbatch has `--segment`. One without the option stops at it, and prints no version."""
     return "--segment" in _query("sbatch", "--help") or _query("sbatch", "--segment=1", "--version").startswith("slurm")
 
 
 def submit(script: str, insisted: Options) -> tuple[str, list[str]]:
-    """The job's id, and sbatch's warnings. `insisted` outranks SBATCH_* variables, as a script's directives do not."""
+    """Returns the job's id and sbatch's warnings. `insisted` outranks SBATCH_* variables, as directives do not."""
     command = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in insisted.items())]
     try:
         done = subprocess.run(command, input=script, capture_output=True, encoding="utf-8", errors="replace")
@@ -55,7 +57,7 @@ def look_up(job_id: str) -> Queued:
 
 
 def require_writable(run_folder: Path) -> None:
-    """Now, and not after hours in the queue. Makes nothing."""
+    """Refuses a run folder that cannot be written now, and not after hours in the queue. It makes nothing."""
     existing = next(path for path in (run_folder, *run_folder.parents) if os.path.lexists(path))
     if not os.path.isdir(existing):
         fault = "is not a folder"

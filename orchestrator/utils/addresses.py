@@ -1,4 +1,7 @@
-"""Network addresses, and which of this machine's others should use. Only `silence_at` contacts another machine."""
+"""These functions parse network addresses, and choose the one by which other machines should reach this one.
+
+Only `silence_at` contacts another machine.
+"""
 
 import ipaddress
 import socket
@@ -17,7 +20,7 @@ _CONNECT_TIMEOUT_S = 5
 
 
 def own_address(given: str) -> str:
-    """What `--node-address` names: an address, a host name, or an interface such as `ib0`."""
+    """Returns the address that `--node-address` names, by number, by host name or by an interface such as `ib0`."""
     if given in psutil.net_if_addrs():
         if found := _addresses_of(given):
             return found[0]
@@ -33,7 +36,7 @@ def own_address(given: str) -> str:
 
 
 def address_towards(peer: str) -> str:
-    """The address from which this machine would reach another of the cluster."""
+    """Returns the address from which this machine would reach another of the cluster."""
     try:
         family, address = resolve(peer, 9)
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -44,14 +47,14 @@ def address_towards(peer: str) -> str:
 
 
 def default_address() -> str:
-    """That of the default route's interface, or else of any that is up. Loopback is the last resort."""
+    """Returns the address of the default route's interface, or else of any that is up, or else loopback."""
     up = [name for name, state in psutil.net_if_stats().items() if state.isup]
     addresses = (address for name in [*_default_interfaces(), *up] for address in _addresses_of(name))
     return next((address for address in addresses if not ipaddress.ip_address(address).is_loopback), LOOPBACK)
 
 
 def split_address(text: str) -> tuple[str, int] | None:
-    """HOST:PORT in its parts, or None if it is something else."""
+    """Returns the parts of HOST:PORT, or None if the text is something else."""
     with suppress(ValueError):
         parts = urlsplit(f"//{text}")
         if parts.hostname and parts.port and parts.netloc == text:
@@ -64,7 +67,7 @@ def host_and_port(host: str, port: int | str) -> str:
 
 
 def interface_of(address: str) -> str | None:
-    """The network interface that carries one of this machine's addresses."""
+    """Returns the network interface that carries one of this machine's addresses."""
     interfaces = {entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries}
     return interfaces.get(address) or (interfaces.get(LOOPBACK) if is_loopback(address) else None)
 
@@ -77,7 +80,7 @@ def is_loopback(address: str) -> bool:
 
 
 def silence_at(peer: tuple[str, int]) -> str | None:
-    """Why nothing answers there, if nothing does."""
+    """Returns why nothing answers at `peer`, or None if something does."""
     try:
         socket.create_connection(peer, timeout=_CONNECT_TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
@@ -86,7 +89,7 @@ def silence_at(peer: tuple[str, int]) -> str | None:
 
 
 def resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
-    """A socket's family and address: IPv4, if the host has that. Raises `OSError` or `UnicodeError`."""
+    """Returns a socket's family and address, preferring IPv4. Raises `OSError` or `UnicodeError`."""
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family, _, _, _, address = min(found, key=lambda entry: entry[0])
     return family, address

@@ -1,4 +1,4 @@
-"""Reading an API key. `source` is the name under which the user gave it."""
+"""These functions read and check an API key. `source` is the name under which the user gave it."""
 
 import os
 from pathlib import Path

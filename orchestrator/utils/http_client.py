@@ -1,4 +1,4 @@
-"""Talking to a running server, for the commands that are its clients. Each failure becomes one line."""
+"""The commands that are clients of a running server talk to it through this module. Each failure becomes one line."""
 
 import ipaddress
 import json
@@ -29,12 +29,12 @@ class RequestRefused(LaunchError):
 
 
 def printable(text: str) -> str:
-    """`text` without what a terminal would act on. Each character is judged alone, so it may be cut anywhere."""
+    """Removes what a terminal would act on. Each character is judged alone, so `text` may be cut anywhere."""
     return _CONTROL.sub("", text)
 
 
 def server_url(given: str) -> httpx.URL:
-    """The server's root, from an address with or without a scheme and `/v1`. Raises `ValueError`."""
+    """Returns the server's root, from an address with or without a scheme and `/v1`. Raises `ValueError`."""
     given = given.strip()
     try:
         url = httpx.URL(given if "://" in given else f"http://{given}")
@@ -56,7 +56,10 @@ def client_key(file: Path | None) -> str | None:
 
 
 class ServerClient:
-    """Raises `LaunchError`. By default it waits for good, since a long prompt or queue may take any time."""
+    """This is a client of the server's JSON routes and streams, whose methods raise `LaunchError`.
+
+    By default it waits without a limit, since a long prompt or queue may take any time.
+    """
 
     def __init__(self, url: httpx.URL, api_key: str | None, timeout_s: float | None = None) -> None:
         self.url = url
@@ -84,7 +87,7 @@ class ServerClient:
 
     @contextmanager
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Iterator[dict[str, Any]]]:
-        """The answer's events. Leaving the block early hangs up, which stops the generation."""
+        """Gives the answer's events. Leaving the block early hangs up, which stops the generation."""
         with self._request("POST", path, body | {"stream": True}) as response:
             yield self._events(response)
 
@@ -138,7 +141,7 @@ def _is_this_machine(host: str) -> bool:
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """httpx's own reader also splits at U+2028 and the like, which JSON may hold raw."""
+    """Splits at newlines only. httpx's own reader also splits at U+2028 and the like, which JSON may hold raw."""
     rest = b""
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")

@@ -1,4 +1,4 @@
-"""The HTTP port: claimed before anything slow happens, and opened when there is something to answer with."""
+"""The HTTP port is claimed before anything slow happens, and opened when there is something to answer with."""
 
 import errno
 import socket
@@ -11,7 +11,7 @@ _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def claim_port(host: str, port: int) -> socket.socket:
-    """A bound socket. Until `open_port`, clients are refused instead of being left to wait."""
+    """Returns a bound socket. Until `open_port`, clients are refused instead of being left to wait."""
     try:
         family, address = resolve(host, port)
     except (OSError, UnicodeError):
@@ -43,7 +43,7 @@ def open_port(fd: int) -> socket.socket:
 
 
 def url_of(listener: socket.socket, node_address: str | None = None) -> str:
-    """Where a client reaches the server. One on every address is named by `node_address`, or else by loopback."""
+    """Returns the server's URL. One that listens on every address is named by `node_address`, or else by loopback."""
     host, port = listener.getsockname()[:2]
     if node_address is not None and host in _LOOPBACK_FOR_WILDCARD:
         host = node_address
@@ -51,7 +51,7 @@ def url_of(listener: socket.socket, node_address: str | None = None) -> str:
 
 
 def _bind(listener: socket.socket, address: tuple[Any, ...]) -> None:
-    """Exclusively if possible: with SO_REUSEADDR, a second launch could bind it too until we listen."""
+    """Binds exclusively if possible: with SO_REUSEADDR, a second launch could bind the port too until we listen."""
     try:
         listener.bind(address)
     except OSError:  # perhaps only an earlier server's closed connections, which linger for a minute

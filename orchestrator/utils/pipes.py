@@ -1,4 +1,4 @@
-"""Waiting on a pipe without sleeping through a signal."""
+"""This module waits on a pipe without sleeping through a signal."""
 
 import math
 import time
@@ -9,7 +9,7 @@ _SIGNAL_CHECK_S = 0.5
 
 
 def readable(pipe: Connection, timeout_s: float | None = None) -> bool:
-    """Whether a message or the pipe's end comes within this long, or ever."""
+    """Returns whether a message, or the end of the pipe, comes in time. With no timeout, it waits until one does."""
     deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
     while not pipe.poll(max(0.0, min(deadline - time.monotonic(), _SIGNAL_CHECK_S))):
         if time.monotonic() >= deadline:

@@ -1,4 +1,4 @@
-"""Making sure that what we start also ends."""
+"""These functions make sure that the processes we start also end."""
 
 import ctypes
 import os
@@ -33,7 +33,7 @@ def let_session_trace() -> None:
 
 
 def end_own_session() -> None:
-    """For a session's leader that has adopted its orphans, and is about to exit."""
+    """Kills and reaps the rest of this session. Its leader calls this, having adopted its orphans, as it exits."""
     end_session(os.getpid())
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -41,12 +41,12 @@ def end_own_session() -> None:
 
 
 def has_exited(process: psutil.Process) -> bool:
-    """A killed process shows as a zombie as soon as its first thread has gone."""
+    """Checks the threads too, since a killed process shows as a zombie as soon as its first thread has gone."""
     return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
 
 
 def session_members(session: int) -> list[psutil.Process]:
-    """The processes of a session, other than the caller, that have not yet exited."""
+    """Returns the processes of a session, other than the caller, that have not yet exited."""
     members = []
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):

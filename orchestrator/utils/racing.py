@@ -1,4 +1,4 @@
-"""Waiting for whichever of several things ends first."""
+"""This module waits for whichever of several coroutines ends first."""
 
 import asyncio
 from collections.abc import Coroutine

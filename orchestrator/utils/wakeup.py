@@ -1,10 +1,10 @@
-"""Waking one task, cheaply enough to do for every token."""
+"""This module wakes one task, cheaply enough to do so for every token."""
 
 import asyncio
 
 
 class Wakeup:
-    """For one waiter, which checks its own condition before it waits: a call with nobody waiting is forgotten.
+    """This is an event for one waiter, which checks its own condition first: a wake with no waiter is forgotten.
 
     `asyncio.Event` and `Queue` serve many waiters, and look up the running loop for every wait.
     """

@@ -1,4 +1,4 @@
-"""What is done to a rank from outside its process, which may be frozen or blocked in a collective."""
+"""These functions act on a rank from outside its process, which may be frozen or blocked in a collective."""
 
 import asyncio
 import shutil
@@ -20,7 +20,7 @@ _DUMP_TIMEOUT_S = 5
 
 
 async def end_processes(locations: Sequence[ActorLocation]) -> None:
-    """Return once they have gone, and their memory with them, or their node has."""
+    """Kills the processes. Returns once they have gone, and their memory with them, or their node has."""
     nodes = {location.node_id for location in locations}
     each = (
         _on_node(node, KILL_TIMEOUT_S, _kill, [location for location in locations if location.node_id == node])
@@ -34,7 +34,7 @@ async def dump_stacks(location: ActorLocation) -> str:
 
 
 async def _on_node(node_id: str, timeout_s: float, work: Callable[[Any], Any], argument: object) -> Any:
-    """None if the node fails or takes too long."""
+    """Runs `work` on the node. Returns None if the node fails or takes too long."""
     if node_id == ray.get_runtime_context().get_node_id():
         return await asyncio.to_thread(work, argument)
     there = NodeAffinitySchedulingStrategy(node_id, soft=False)
@@ -44,7 +44,7 @@ async def _on_node(node_id: str, timeout_s: float, work: Callable[[Any], Any], a
 
 
 def _process_at(location: ActorLocation) -> psutil.Process | None:
-    """Unless it has exited, and its id may be another's."""
+    """Returns the actor's process, or None if it has exited: its pid may then be another's."""
     with suppress(psutil.Error):
         process = psutil.Process(location.pid)
         same = abs(process.create_time() - location.started_at) < 2  # it is derived from the clock, which may step

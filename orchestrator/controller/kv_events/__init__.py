@@ -1,1 +1,1 @@
-"""Telling outside routers what each replica's cache holds, as vLLM does. See docs/caching.md."""
+"""These modules tell outside routers what each replica's cache holds, as vLLM does. See docs/caching.md."""

@@ -1,4 +1,4 @@
-"""Binding the events' ports, and saying in one line why that cannot be done."""
+"""This module binds the ports of the KV events, or says in one line why that cannot be done."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""One replica's event sockets. Neither ever blocks: ZeroMQ drops what a peer's full queue cannot take."""
+"""Each replica's KV events go out over ZeroMQ, which never blocks: it drops what a peer's full queue cannot take."""
 
 import asyncio
 import time
@@ -24,6 +24,8 @@ _END_OF_REPLAY = (b"", b"\xff" * _SEQUENCE_BYTES, b"")
 
 
 class Publisher:
+    """A publisher numbers and sends one replica's batches of events, and replays recent ones on request."""
+
     def __init__(self, socket: zmq.asyncio.Socket, config: KvEvents, encoder: BatchEncoder, replica: int) -> None:
         self._socket = socket
         self._topic = config.topic.encode()
@@ -37,7 +39,7 @@ class Publisher:
         self._send(self._encoder.encode(events, self._replica, time.time()))
 
     def publish_cleared(self) -> None:
-        """The ranks have ended, and both tiers with them."""
+        """Announces that both tiers of the cache are empty, because the ranks have ended."""
         self._send(encode_cleared(self._replica, time.time()))
 
     def _send(self, payload: bytes) -> None:
@@ -60,7 +62,10 @@ class Publisher:
 
 @contextmanager
 def publishing(config: KvEvents | None, settings: EngineSettings) -> Iterator[list[Publisher]]:
-    """A publisher for each replica, if any, in the running loop. Raises `LaunchError` if a port is taken."""
+    """Gives a publisher for each replica, or none if events are off. Raises `LaunchError` if a port is taken.
+
+    It needs a running event loop.
+    """
     with ExitStack() as stack:
         replicas = range(settings.parallel_config.dp_size)
         yield [_start(config, settings, replica, stack) for replica in replicas] if config else []

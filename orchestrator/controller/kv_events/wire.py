@@ -1,4 +1,4 @@
-"""vLLM's KV events, and the engine's in that form. The order of the fields is part of the format."""
+"""This module encodes the engine's cache events in vLLM's format, of which the order of the fields is a part."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,10 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 
 class BlockStored(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
-    """The fields that we never set are declared too: msgspec sizes the map's header for all sixteen keys."""
+    """This event says that blocks have entered a tier of the cache.
+
+    The fields that we never set are declared too: msgspec sizes the map's header for all sixteen keys.
+    """
 
     block_hashes: list[int]
     parent_block_hash: int | None
@@ -32,13 +35,15 @@ class BlockStored(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
 
 
 class BlockRemoved(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
+    """This event says that blocks have left a tier of the cache."""
+
     block_hashes: list[int]
     medium: str
     group_idx: int | None = None
 
 
 class AllBlocksCleared(msgspec.Struct, tag=True):
-    pass
+    """This event says that the whole cache is empty."""
 
 
 def encode_cleared(replica: int, unix_time: float) -> bytes:
@@ -46,6 +51,8 @@ def encode_cleared(replica: int, unix_time: float) -> bytes:
 
 
 class BatchEncoder:
+    """The encoder turns one step's cache events into one of vLLM's event batches."""
+
     def __init__(self, settings: EngineSettings) -> None:
         groups = cache_groups(settings)
         self._block_size = event_block_size(groups, settings)

@@ -1,4 +1,4 @@
-"""Which replica holds how much of a prompt, going by their cache events."""
+"""The prefix index knows which replica has cached how much of a prompt, from the replicas' KV cache events."""
 
 import asyncio
 from collections import defaultdict
@@ -13,14 +13,14 @@ _TOKENS_AT_ONCE = 8192  # a few milliseconds of hashing
 
 
 class Match(NamedTuple):
-    """A replica's share of a prompt, in tokens."""
+    """A match is the number of a prompt's first tokens that one replica has cached."""
 
-    resumable: int = 0
-    paged: int = 0  # beyond `resumable`, a request still computes these, and leaves a checkpoint for the next
+    resumable: int = 0  # tokens with both MLA pages and a state snapshot at their end
+    paged: int = 0  # tokens with pages; those past `resumable` are computed again, and leave a snapshot for the next
 
 
 class _CachedHashes:
-    """One replica's block hashes, in each tier."""
+    """This holds the hashes of one replica's cached blocks, for each kind of cache and each tier."""
 
     def __init__(self) -> None:
         self._hashes: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
@@ -37,10 +37,12 @@ class _CachedHashes:
 
 
 class PrefixIndex:
+    """The index follows every replica's cached blocks, so that the router can prefer the longest cached prefix."""
+
     def __init__(self, settings: EngineSettings) -> None:
         self._block_size = settings.tokens_per_block
         self._replicas = [_CachedHashes() for _ in range(settings.parallel_config.dp_size)]
-        self._turn = asyncio.Lock()
+        self._hashing_lock = asyncio.Lock()
 
     def record(self, replica: int, events: Iterable[CacheEvent]) -> None:
         if len(self._replicas) > 1:  # else there is nothing to choose
@@ -48,7 +50,7 @@ class PrefixIndex:
                 self._replicas[replica].apply(event)
 
     async def matches(self, request: Request) -> dict[int, Match]:
-        """For each replica that has some of the prompt. Hashes no further than any of them holds."""
+        """Returns a match for each replica that has some of the prompt. Hashing stops where none has more."""
         matches: dict[int, Match] = {}
         if request.score_prompt:
             return matches
@@ -63,10 +65,10 @@ class PrefixIndex:
                 resumable = blocks * size if held.has("mamba", block) else matches.get(replica, Match()).resumable
                 matches[replica] = Match(resumable, blocks * size)
             if blocks * size % _TOKENS_AT_ONCE < size:
-                await self._give_way()
+                await self._yield_to_loop()
         return matches
 
-    async def _give_way(self) -> None:
-        """Long prompts take turns, so that other streams wait for one slice however many are being hashed."""
-        async with self._turn:
+    async def _yield_to_loop(self) -> None:
+        """Makes long prompts take turns, so that other streams wait for one slice however many are being hashed."""
+        async with self._hashing_lock:
             await asyncio.sleep(0)

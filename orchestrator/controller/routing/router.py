@@ -1,4 +1,4 @@
-"""Giving requests to replicas, and their outputs back to whoever asked."""
+"""The router balances requests over the data-parallel replicas, and hands each output to its request's stream."""
 
 import asyncio
 import time
@@ -18,6 +18,8 @@ _BUSIER_MARGIN = 2
 
 @dataclass(frozen=True, slots=True)
 class _Stream:
+    """A stream holds the outputs of one request until its reader takes them."""
+
     tokens: int  # the most that the request can come to
     outputs: deque[RequestOutput | Unavailable] = field(default_factory=deque)
     reader: Wakeup = field(default_factory=Wakeup)
@@ -29,25 +31,30 @@ class _Stream:
 
 @dataclass
 class Replica:
-    """The controller's view of one replica."""
+    """This is the controller's view of one replica: an attention-TP group of ranks, with its own scheduler."""
 
     streams: dict[int, _Stream] = field(default_factory=dict)  # in flight, by request id
     unsent: EngineCoreInput = field(default_factory=EngineCoreInput)
     stats: SchedulerStats = field(default_factory=SchedulerStats)
-    earlier_stats: list[SchedulerStats] = field(default_factory=list)  # the last before each restart
+    earlier_stats: list[SchedulerStats] = field(default_factory=list)  # the last ones before each restart
     served: int = 0  # requests that reached their end
-    awaited_since: float | None = None  # None: it owes us no engine_outputs
+    awaited_since: float | None = None  # None while it owes no outputs
 
     def total(self, counter: str) -> int:
-        """One of `SchedulerStats`'s, since the launch."""
+        """Returns one of the counters of `SchedulerStats`, summed over all restarts."""
         return sum(getattr(stats, counter) for stats in (*self.earlier_stats, self.stats))
 
     def load_key(self) -> tuple[int, int, int]:
-        """From our own books, since `stats` lags a burst. The last term makes idle replicas take turns."""
+        """Orders replicas from the least loaded. The last term makes idle replicas take turns.
+
+        It goes by the router's own count of requests, since `stats` lags behind a burst.
+        """
         return len(self.streams), sum(stream.tokens for stream in self.streams.values()), self.served
 
 
 class Router:
+    """The router sends each request to one replica, and aborts it there if its reader leaves early."""
+
     def __init__(self, replicas: int, send: Callable[[int, EngineCoreInput], None]) -> None:
         self.replicas = [Replica() for _ in range(replicas)]
         self._send = send
@@ -79,7 +86,7 @@ class Router:
         replica = self.replicas[index]
         replica.stats = engine_outputs.scheduler_stats
         for output in engine_outputs.outputs:
-            if stream := replica.streams.get(output.request_id):  # else cancelled while this was under way
+            if stream := replica.streams.get(output.request_id):  # else it was aborted while this was under way
                 stream.put(output)
                 if output.finish_reason is not None:
                     del replica.streams[output.request_id]
@@ -95,7 +102,7 @@ class Router:
                 self._abort(replica, request_id)
 
     def reset_stats(self) -> None:
-        """The ranks have ended."""
+        """Starts the replicas' statistics afresh once the ranks have ended, and keeps their totals."""
         for replica in self.replicas:
             replica.earlier_stats.append(replica.stats)
             replica.stats, replica.awaited_since = SchedulerStats(), None
@@ -105,17 +112,17 @@ class Router:
             self._send(index, EngineCoreInput(stop=True))
 
     def silence_s(self) -> float:
-        """The longest that a replica has owed a engine_outputs. A client that gives up does not reset it."""
+        """Returns the longest that a replica has owed outputs. A client that gives up does not reset it."""
         now = time.monotonic()
         waits = (now - replica.awaited_since for replica in self.replicas if replica.awaited_since is not None)
         return max(waits, default=0.0)
 
     def _choose(self, matches: Mapping[int, Match]) -> Replica:
-        """Of those that are not much busier than the idlest, the one with the longest prefix."""
+        """Returns the replica with the longest cached prefix, of those that are not much busier than the idlest."""
         limit = _BUSIER_FACTOR * min(len(replica.streams) for replica in self.replicas) + _BUSIER_MARGIN
-        able = [index for index, replica in enumerate(self.replicas) if len(replica.streams) <= limit]
-        longest = max(matches.get(index, Match()) for index in able)
-        return min((self.replicas[i] for i in able if matches.get(i, Match()) == longest), key=Replica.load_key)
+        eligible = [index for index, replica in enumerate(self.replicas) if len(replica.streams) <= limit]
+        longest = max(matches.get(index, Match()) for index in eligible)
+        return min((self.replicas[i] for i in eligible if matches.get(i, Match()) == longest), key=Replica.load_key)
 
     def _abort(self, replica: Replica, request_id: int) -> None:
         if replica.streams.pop(request_id, None) is None:
@@ -128,7 +135,7 @@ class Router:
             self._flush_soon()
 
     def _flush_soon(self) -> None:
-        """Requests that arrive together travel together, and so can share their first step."""
+        """Sends at the next turn of the loop, so that requests that arrive together can share their first step."""
         if not self._flush_due:
             self._flush_due = True
             asyncio.get_running_loop().call_soon(self._flush)

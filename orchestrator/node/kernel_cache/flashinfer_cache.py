@@ -1,4 +1,4 @@
-"""Checksums for what FlashInfer has compiled.
+"""This module keeps checksums of what FlashInfer has compiled.
 
 FlashInfer compiles again if an object is absent or does not load, but would run one that is garbled and still loads.
 """
@@ -20,7 +20,7 @@ def record_checksums(folder: Path) -> None:
 
 
 def discard_damaged(folder: Path) -> None:
-    """An object with no checksum stays: another launch may have just compiled it."""
+    """Removes objects that fail their checksums. One with none stays: another launch may have just compiled it."""
     for path in _objects(folder):
         with suppress(OSError):
             if _checksum_file(path).read_bytes() != _checksum(path):

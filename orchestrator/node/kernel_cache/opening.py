@@ -1,4 +1,4 @@
-"""Where a node keeps its compiled kernels and passed self-checks from one launch to the next."""
+"""This module opens the folder in which a node keeps compiled kernels and passed self-checks between launches."""
 
 import mmap
 import os
@@ -24,6 +24,8 @@ _TRITON_MANAGER = "kimi_launch.kernels.registry.triton_cache:CheckedCache"
 
 @dataclass(frozen=True)
 class KernelCache:
+    """This is a node's open kernel cache, with the environment that makes the compilers use it."""
+
     folder: Path
     environment: dict[str, str]  # points each compiler at its folder
     warnings: tuple[str, ...]
@@ -34,7 +36,7 @@ class KernelCache:
 
     @property
     def flashinfer_folder(self) -> Path:
-        """Returns the one in `folder`, even if `cluster.env` has sent FlashInfer elsewhere."""
+        """Returns FlashInfer's subfolder of `folder`, even if `cluster.env` has sent FlashInfer elsewhere."""
         return self.folder / _SUBFOLDERS["FLASHINFER_WORKSPACE_BASE"]
 
 
@@ -44,7 +46,7 @@ def open_kernel_cache(
     """Opens the cache in `cache_dir`, or else one in `temporary`, with a warning."""
     parent, warnings = Path(cache_dir or DEFAULT_PARENT), []
     try:
-        folder = _furnished(private_folder(parent))
+        folder = _with_subfolders(private_folder(parent))
         # Hardened hosts mount the default so. A folder that the recipe names is kept, and fails as one of the needs.
         if cache_dir is None and loads_code and not allows_code(folder):
             raise UnsafeFolder("it is mounted noexec")
@@ -66,7 +68,7 @@ def open_kernel_cache(
 
 
 def allows_code(folder: Path) -> bool:
-    """Tries what the dynamic loader does with a library."""
+    """Returns whether a library can be loaded from `folder`, by trying what the dynamic loader does."""
     with tempfile.TemporaryFile(dir=folder) as file:
         file.truncate(mmap.PAGESIZE)
         try:
@@ -78,10 +80,10 @@ def allows_code(folder: Path) -> bool:
 
 def _temporary_cache(temporary: Path) -> Path:
     try:
-        return _furnished(private_folder(temporary))  # by a name that a restart finds again
+        return _with_subfolders(private_folder(temporary))  # by a name that a restart finds again
     except (UnsafeFolder, OSError):
         try:
-            return _furnished(Path(tempfile.mkdtemp(prefix="kimi-launch-kernels-", dir=temporary)))
+            return _with_subfolders(Path(tempfile.mkdtemp(prefix="kimi-launch-kernels-", dir=temporary)))
         except OSError as error:
             raise LaunchError(
                 f"neither the kernel cache nor {temporary} can be written: {error.strerror}; "
@@ -89,7 +91,7 @@ def _temporary_cache(temporary: Path) -> Path:
             ) from None
 
 
-def _furnished(folder: Path) -> Path:
+def _with_subfolders(folder: Path) -> Path:
     _try_writing(folder)
     for subfolder in _SUBFOLDERS.values():
         _try_writing(folder / subfolder)

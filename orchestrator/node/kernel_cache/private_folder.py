@@ -1,4 +1,4 @@
-"""A folder whose files no other user can read, write or swap."""
+"""This module makes a folder whose files no other user can read, write or swap."""
 
 import os
 import stat

@@ -1,4 +1,4 @@
-"""Whether a node's driver, torch and Triton are there, new enough, and made for each other."""
+"""These checks find whether a node's driver, torch and Triton are there, new enough, and made for each other."""
 
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""Looking one node over for what a recipe needs, and judging all the nodes together."""
+"""This module checks one node for what a recipe needs, and then compares the results of all nodes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,12 +19,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class NodeSurvey:
+    """A survey is what the checks found on one node."""
+
     node: str
     cache: KernelCache
     needs: tuple[Need, ...]
     warnings: tuple[str, ...]
-    versions: dict[str, str | None]  # that must be the same on all nodes
-    driver: str | None  # which may differ; None for CPU ranks
+    versions: dict[str, str | None]  # these must be the same on all nodes
+    driver: str | None  # this may differ between nodes; None for CPU ranks
 
 
 def survey_node(node: str, workload: NodeRequirements, temporary: Path) -> NodeSurvey:

@@ -1,4 +1,4 @@
-"""What Triton needs in order to build and load its C modules. Each is looked for the way that Triton looks."""
+"""Triton needs a toolchain to build and load its C modules. Each part is looked for the way that Triton looks."""
 
 import os
 import shutil

@@ -1,1 +1,1 @@
-"""What `make docs` writes from the schema: the key reference, and a JSON Schema for editors."""
+"""`make docs` writes the key reference, and a JSON Schema for editors, from the schema with these modules."""

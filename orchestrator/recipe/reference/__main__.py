@@ -1,4 +1,4 @@
-"""Run by `make docs`, from the root of a checkout."""
+"""`make docs` runs this module from the root of a checkout."""
 
 from pathlib import Path
 

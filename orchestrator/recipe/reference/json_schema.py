@@ -1,4 +1,7 @@
-"""A JSON Schema of recipes as people write them. pydantic's own would describe the values only once they are read."""
+"""This module writes a JSON Schema of recipes as people write them.
+
+pydantic's own would describe the values only once they are read.
+"""
 
 import json
 import re
@@ -18,7 +21,7 @@ _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "max_leng
 
 
 def _in_any_case(words: Iterable[str]) -> str:
-    """JSON Schema's patterns have no flag for that."""
+    """Returns a pattern that matches these words in any case. JSON Schema's patterns have no flag for that."""
     return "^(" + re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", "|".join(words).lower()) + ")$"
 
 

@@ -1,4 +1,4 @@
-"""The schema's keys as plain data, with their docstrings."""
+"""This module lists the schema's keys as plain data, with their docstrings."""
 
 import ast
 import inspect
@@ -17,7 +17,7 @@ from kimi_launch.orchestrator.recipe.schema import DRAFTERS, Recipe, drafter_nam
 
 @dataclass(frozen=True)
 class Kind:
-    """An annotation, taken apart."""
+    """A kind is a key's type annotation, taken apart into its base type and its rules."""
 
     base: Any  # without `Annotated` and `| None`
     rules: tuple[Any, ...]  # its bounds, and its validators' functions
@@ -46,6 +46,8 @@ class Kind:
 
 @dataclass(frozen=True)
 class Key:
+    """This is one key of the recipe, with its type and its description."""
+
     path: KeyPath
     kind: Kind
     field: FieldInfo
@@ -69,7 +71,7 @@ def keys_of(section: type[BaseModel] = Recipe, path: KeyPath = ()) -> list[Key]:
 
 
 def _docstrings(section: type[BaseModel]) -> dict[str, str]:
-    """pydantic's `use_attribute_docstrings` would parse the source at each import, and so slow every command."""
+    """Returns the keys' docstrings. pydantic's `use_attribute_docstrings` would parse the source at each import."""
     definition = ast.parse(inspect.getsource(section)).body[0]
     texts = {}
     for statements in pairwise(ast.iter_child_nodes(definition)):

@@ -1,4 +1,4 @@
-"""The parts of docs/recipes.md that are written from the schema and the shipped recipes."""
+"""This module writes the parts of docs/recipes.md that come from the schema and the shipped recipes."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from kimi_launch.orchestrator.recipe.reference.keys import Key, keys_of
 
 
 def refreshed(page: str) -> str:
-    """The page, with new text between each pair of its markers."""
+    """Returns the page, with new text between each pair of its markers."""
     for name, lines in {"shipped recipes": _shipped(), "keys": _keys()}.items():
         start, end = f"<!-- {name}: written by `make docs` -->", f"<!-- end of {name} -->"
         before, _, rest = page.partition(start)
