@@ -89,7 +89,7 @@ class KernelPolicy:
     mla_decode: str = "auto"
     capability: Capability | None = None  # None: a CPU
     on_mismatch: Literal["fallback", "stop"] = "fallback"
-    torch_fallbacks: tuple[str, ...] = ()  # operators whose kernels have failed on this deployment's ranks
+    torch_operators: tuple[str, ...] = ()  # those that the recipe lists, and on a rank those that have fallen back
 
     @property
     def default_backend(self) -> str:
@@ -116,7 +116,7 @@ class KernelPolicy:
         preferred = MLA_DECODE_KERNELS[self.permitted_mla_decode()[0]]
         mla_decode = "triton" if preferred.flashinfer else preferred.name
         preferences = dict.fromkeys(OPERATORS, self.default_backend) | {"mla_decode": mla_decode}
-        return preferences | dict.fromkeys(self.torch_fallbacks, "torch")
+        return preferences | dict.fromkeys(self.torch_operators, "torch")
 
     def names(self, operator: str) -> bool:
         """Returns whether the recipe names this operator's backend, so that no other may stand in for it."""

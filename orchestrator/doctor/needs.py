@@ -14,6 +14,7 @@ from kimi_launch.orchestrator.node.needs.need import Need
 from kimi_launch.orchestrator.node.needs.survey import survey_node
 from kimi_launch.orchestrator.node.needs.toolchain import toolchain_needs
 from kimi_launch.orchestrator.recipe import Recipe
+from kimi_launch.workers.startup.self_check.passes import forget_passes
 
 
 @contextmanager
@@ -33,6 +34,8 @@ def node_surveyed(recipe: Recipe, report: DoctorReport) -> Iterator[None]:
             report.checks.append(Check(name="node", status="failed", detail=f"unmet needs: {', '.join(unmet)}"))
         with environment(survey.cache.environment):
             yield
+        if not report.ok:  # so that no launch skips its own check of a kernel that has just failed here
+            forget_passes(survey.cache.folder)
 
 
 @contextmanager

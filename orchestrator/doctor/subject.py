@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from kimi_launch.kernels.registry.support import Capability, KernelPolicy
+from kimi_launch.kernels.registry.support import Capability
 from kimi_launch.workers.spec.drafter_config import parse_drafter_config
 from kimi_launch.workers.spec.miniature import miniature_config, miniature_drafter_config
 from kimi_launch.workers.spec.model_config import parse_config
@@ -32,7 +32,7 @@ def interpreted(settings: EngineSettings) -> EngineSettings:
         model=parse_config(miniature_config(model, settings.parallel_config)),
         drafter=drafter and parse_drafter_config(miniature_drafter_config(drafter, model)),
         dtype="float32",
-        kernels=KernelPolicy(backend, mla_decode, on_mismatch=asked.on_mismatch),
+        kernels=replace(asked, backend=backend, mla_decode=mla_decode, capability=None),
         tuning=None,
     )
 

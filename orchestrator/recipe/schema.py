@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
+from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.orchestrator.recipe.endpoint import Endpoint
 from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, derived_if, spelled
 from kimi_launch.orchestrator.recipe.slurm_fields import Directive, Line, Mount, Name, Shell, TimeLimit
@@ -27,6 +28,14 @@ DRAFTERS = ("SA", "DSpark")
 
 def drafter_name(value: Any) -> Any:
     return next((name for name in DRAFTERS if name.lower() == str(value).strip().lower()), value)
+
+
+def _known_operator(name: str) -> str:
+    if name == "mla_decode":
+        raise ValueError("Input should leave out mla_decode, for which there is kernels.mla_decode=torch")
+    if name not in OPERATORS:
+        raise ValueError(f"Input should be one of {', '.join(each for each in OPERATORS if each != 'mla_decode')}")
+    return name
 
 
 class Section(BaseModel):
@@ -129,6 +138,8 @@ class KernelChoice(Section):
     """For every operator. `auto` is Triton on a GPU and torch on a CPU."""
     mla_decode: Annotated[Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl"], spelled()] = "auto"
     """The [MLA decode kernel](kernels.md#mla-decode)."""
+    torch_operators: list[Annotated[Text, AfterValidator(_known_operator)]] = Field(default_factory=list)
+    """[Operators](kernels.md#what-runs-where) that run in torch whatever `backend` is, to avoid a faulty kernel."""
     all_reduce: Annotated[Literal["auto", "nccl"], spelled()] = "auto"
     """`auto` sends small messages through [symmetric memory](kernels.md#the-all-reduce) where the GPUs can."""
     tuning: Annotated[Text, Field(min_length=1)] | None = None

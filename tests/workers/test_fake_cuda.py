@@ -132,7 +132,7 @@ def test_the_self_checks_steps_run_on_the_torch_kernels(miniature, monkeypatch):
         torch.cuda.set_device(GPU)
         steps = probe_steps.ProbeSteps(ModelContext(settings, ParallelState(TEP4_DCP2, 1, GPU), kernels))
         for step in (*steps.steps[:3], *steps.steps[-2:]):  # those between repeat the warm-up's, and are slow here
-            steps.run(step.plan)
+            steps.run(step)
     assert gpu.waits
     assert not gpu.launches
 

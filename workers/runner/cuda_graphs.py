@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.upload import Staged
 from kimi_launch.workers.distributed.group import Group
-from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.errors import LaunchError, error_summary
 from kimi_launch.workers.spec.settings import EngineSettings
 
 Work = Callable[[], Tensor]
@@ -18,6 +18,10 @@ Capturer = Callable[[Work], Work]  # gives what does the same device work again,
 
 class GraphError(LaunchError):
     """A graph could not be recorded, or replays wrongly. It is raised on all ranks or on none."""
+
+
+class CaptureError(Exception):
+    """CUDA refused a capture. Nothing runs during one, so no peer is left waiting for this rank in a collective."""
 
 
 def raise_any_fault(host: Group, fault: str | None) -> None:
@@ -70,9 +74,12 @@ class CudaGraphCapturer:
         with torch.cuda.stream(self._stream):  # around the capture too, which leaves its stream current if it fails
             work()
             graph = torch.cuda.CUDAGraph()
-            # NCCL's watchdog polls events from another thread, which the default mode would take for an error.
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                result = work()
+            try:
+                # NCCL's watchdog polls events from another thread, which the default mode would take for an error.
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    result = work()
+            except RuntimeError as error:
+                raise CaptureError(error_summary(error)) from error
 
         def replay() -> Tensor:
             graph.replay()

@@ -1,4 +1,4 @@
-"""Chooses each operator's kernel: its first candidate that imports, compiles and agrees with torch on every rank."""
+"""Each operator gets its first candidate that imports, compiles and agrees with torch on every rank."""
 
 import logging
 from collections import Counter, defaultdict
@@ -57,7 +57,7 @@ def import_fault(settings: EngineSettings, operator: str, backend: str, device: 
 
 
 class _Failure(NamedTuple):
-    """One kernel's fault, as all ranks know it."""
+    """A failure is one kernel's fault, as all ranks know it."""
 
     finding: Finding  # the gravest of the ranks' findings
     ranks: str  # such as " on ranks [3]", or empty if all ranks met it
@@ -81,17 +81,16 @@ class _Failure(NamedTuple):
 
 
 class KernelSelector:
-    """Works in rounds, on all ranks at once. They share their findings after each round, and so change alike."""
+    """The selector works in rounds, on all ranks at once. They share each round's findings, and so change alike."""
 
     def __init__(
         self, settings: EngineSettings, parallel_state: ParallelState, fallbacks: Fallbacks, cache_dir: Path | None
     ) -> None:
-        self._settings, self._parallel_state, self._fallbacks, self._cache_dir = (
-            settings,
-            parallel_state,
-            fallbacks,
-            cache_dir,
-        )
+        self._settings = settings
+        self._parallel_state = parallel_state
+        self._device = parallel_state.device
+        self._fallbacks = fallbacks
+        self._cache_dir = cache_dir
         self._candidates = {operator: candidates(settings, operator) for operator in OPERATORS}
         self._failures: dict[str, list[_Failure]] = defaultdict(list)  # of the candidates that were given up
         self._retilings: dict[str, list[Retiling]] = defaultdict(list)  # of the current candidate
@@ -106,65 +105,78 @@ class KernelSelector:
         """Returns what to build the model with. Raises `LaunchError`, on every rank, where nothing may stand in."""
         self._import(OPERATORS)
         try:
-            use_tuning(self._parallel_state.device, self._settings.tuning)
+            use_tuning(self._device, self._settings.tuning)
         except TuningError as error:  # preflight has read it, but on the launcher's node
             raise LaunchError(f"every node needs kernels.tuning at the same path: {error}") from None
         if self._settings.self_check:
             self._check()
         self._report()
-        in_torch = tuple(operator for operator in self._failures if self.backends[operator] == "torch")
-        settings = replace(self._settings, kernels=replace(self._settings.kernels, torch_fallbacks=in_torch))
-        return ModelContext(settings, self._parallel_state, load_kernels(self.backends, self._parallel_state.device))
+        return self._context()
+
+    def _context(self) -> ModelContext:
+        """The settings list what now runs in torch, since that takes more memory in a step."""
+        policy = self._settings.kernels
+        fallen_back = [operator for operator in self._failures if self.backends[operator] == "torch"]
+        policy = replace(policy, torch_operators=(*policy.torch_operators, *fallen_back))
+        kernels = load_kernels(self.backends, self._device)
+        return ModelContext(replace(self._settings, kernels=policy), self._parallel_state, kernels)
 
     def _import(self, operators: Collection[str]) -> None:
         while operators:
             findings = [
-                Finding(
-                    operator,
-                    backend,
-                    fault=import_fault(self._settings, operator, backend, self._parallel_state.device),
-                )
+                Finding(operator, backend, fault=import_fault(self._settings, operator, backend, self._device))
                 for operator, backend in self.backends.items()
                 if operator in operators
             ]
             operators = self._settle(findings)
 
     def _check(self) -> None:
-        """Only a pass on all ranks is remembered, so a fault is looked for again, and reported, at every start."""
         if set(self.backends.values()) == {"torch"}:
             return
-        record = self._cache_dir and PassRecord(self._cache_dir, self._settings, self._parallel_state, self.backends)
-        if record and record.exists():
-            logger.info("self-check: these kernels passed on this node at an earlier start")
-            self.self_check = "remembered"
-            changed = self._settle([])
-        else:
-            changed = self._settle(self._examine(OPERATORS))
-            if record and not changed:
-                record.write()
-        if record and changed:
-            record.forget()
+        changed = self._first_round()
         while changed:
             self._import(changed)
             changed = self._settle(self._examine(changed))
 
+    def _first_round(self) -> set[str]:
+        """Checks every kernel, unless this node remembers a pass. A fault on any rank is a failure on all."""
+        if self._cache_dir is None:
+            return self._settle(self._examine(OPERATORS))
+        gpu, rank = _gpu_model(self._device), self._parallel_state.rank
+        record = PassRecord(self._cache_dir, self._settings, gpu=gpu, rank=rank, backends=self.backends)
+        if record.has_passed():
+            logger.info("self-check: these kernels passed on this node at an earlier start")
+            self.self_check, findings = "remembered", []
+        else:
+            findings = self._examine(OPERATORS)
+        faulty = self._gather_faulty(findings)
+        if faulty:
+            record.note_failure()
+        elif findings:
+            record.note_pass()
+        return self._change(faulty)
+
     def _examine(self, operators: Collection[str]) -> list[Finding]:
         self.self_check = "passed"
-        ctx = ModelContext(
-            self._settings, self._parallel_state, load_kernels(self.backends, self._parallel_state.device)
-        )
         rejected = [retiling for retilings in self._retilings.values() for retiling in retilings]
-        return examine_kernels(ctx, skipped=set(OPERATORS).difference(operators), rejected=rejected)
+        return examine_kernels(self._context(), skipped=set(OPERATORS).difference(operators), rejected=rejected)
 
     def _settle(self, own_findings: list[Finding]) -> set[str]:
-        """Acts on every rank's findings, and returns the operators that have changed and must be checked again."""
+        return self._change(self._gather_faulty(own_findings))
+
+    def _gather_faulty(self, own_findings: list[Finding]) -> dict[str, dict[int, Finding]]:
+        """Returns every rank's findings that show a fault, by operator and by rank."""
         by_operator: dict[str, dict[int, Finding]] = defaultdict(dict)
         for rank, findings in enumerate(self._parallel_state.cpu_group.gather_objects(own_findings)):
             for finding in findings:
                 if finding.fault or finding.retilings:
                     by_operator[finding.operator][rank] = finding
+        return by_operator
+
+    def _change(self, faulty: Mapping[str, Mapping[int, Finding]]) -> set[str]:
+        """Gives each faulty operator another tiling or candidate, and returns those that must now be checked again."""
         failures = []
-        for operator, by_rank in by_operator.items():
+        for operator, by_rank in faulty.items():
             if self._may_retile(operator, by_rank.values()):
                 self._retile(operator, by_rank.values())
             else:
@@ -176,7 +188,7 @@ class KernelSelector:
             self._candidates[operator].pop(0)
             self._retilings.pop(operator, None)
             self._retiling_rounds.pop(operator, None)
-        return set(by_operator)
+        return set(faulty)
 
     def _may_retile(self, operator: str, findings: Iterable[Finding]) -> bool:
         """A kernel that the recipe names may do so too: in another tiling it is still that kernel."""
@@ -243,3 +255,10 @@ def _fitting_flashinfer_kernels(settings: EngineSettings) -> list[str]:
     if not fitting and (misfit := chosen.misfit(shape)):
         logger.warning("MLA decode runs on Triton: %s", misfit)
     return fitting
+
+
+def _gpu_model(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs"

@@ -10,7 +10,6 @@ from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.runner.model_runner import ModelRunner
-from kimi_launch.workers.spec.errors import error_summary
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.startup.graph_check import check_graphs
@@ -156,7 +155,7 @@ def _record(runner: ModelRunner, recorder: cuda_graphs.Capturer) -> None:
         fault = None
         try:
             graph.capture(recorder)
-        except Exception as error:  # of whatever kind, or the other ranks would wait for this one in the next graph
+        except cuda_graphs.CaptureError as error:  # any other may have left peers in a collective, and ends the launch
             logger.exception("graph %d cannot be recorded", number)
-            fault = f"graph {number} of {len(every)} cannot be recorded: {error_summary(error)}"
+            fault = f"graph {number} of {len(every)} cannot be recorded: {error}"
         cuda_graphs.raise_any_fault(runner.parallel_state.cpu_group, fault)

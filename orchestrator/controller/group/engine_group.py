@@ -198,7 +198,9 @@ class EngineGroup:
             if any(map(error_of, calls)) or any(worker.dead for worker in self.workers):
                 raise LaunchError(await self._explain(stage, calls, called))
             loaded = sum(worker.status.loaded_bytes for worker in self.workers if worker.status)
-            self._report(Progress(stage, loaded, self._deployment_config.budget.weights_bytes * len(self.workers)))
+            checking = any(worker.last_phase == "checking" for worker in self.workers)  # which precedes their load
+            shown = "checking kernels" if checking else stage
+            self._report(Progress(shown, loaded, self._deployment_config.budget.weights_bytes * len(self.workers)))
             if not pending:
                 return [each.result() for each in calls]
             if (state := ([worker.advance for worker in self.workers], len(pending))) != seen:

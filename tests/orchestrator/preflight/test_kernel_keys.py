@@ -7,16 +7,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kimi_launch import check
+from kimi_launch import RecipeError, check
 from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
 from kimi_launch.orchestrator.controller.status import describe
 from kimi_launch.orchestrator.doctor import subject
 from kimi_launch.orchestrator.preflight.reading import MAX_TUNING_BYTES
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
-from kimi_launch.orchestrator.recipe import RecipeError, read_recipe
+from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.memory.activations import step_bytes
 from kimi_launch.workers.spec.status import KernelFallback, RankStatus
 from kimi_launch.workers.worker import Worker
 
@@ -103,6 +104,24 @@ def test_only_recorded_graphs_are_counted(monkeypatch, recorder, count):
 )
 def test_the_self_checks_way_out_leaves_no_graph_that_reads_a_whole_page_table(pair, recorded):
     assert bool(admit(read_recipe("tep16_b200", [pair]))[0].settings.cuda_graph_batch_sizes) == recorded
+
+
+def test_listed_operators_run_in_torch_and_preflight_counts_their_memory():
+    usual, listed = (
+        admit(read_recipe("tep16_b200", changes))[0] for changes in ([], ["kernels.torch_operators=[experts, draw]"])
+    )
+    for settings in (listed.settings, subject.interpreted(listed.settings)):
+        assert [name for name, backend in settings.kernels.backends().items() if backend == "torch"] == [
+            "experts",
+            "draw",
+        ]
+    assert step_bytes(listed.settings, 8192) > step_bytes(usual.settings, 8192)
+
+
+@pytest.mark.parametrize(("name", "hint"), [("expert", "one of short_conv, "), ("mla_decode", "mla_decode=torch")])
+def test_an_operator_that_cannot_be_listed_is_refused(name, hint):
+    with pytest.raises(RecipeError, match=f"kernels.torch_operators.*{hint}"):
+        read_recipe("tep16_b200", [f"kernels.torch_operators=[{name}]"])
 
 
 @pytest.mark.parametrize(("overrides", "policy"), [([], "fallback"), (["kernels.on_mismatch=Stop"], "stop")])

@@ -94,7 +94,7 @@ def unchecked_variants(settings):
                 load_kernels(settings.kernels.backends(), META),
             )
         )
-    checked = variants_of(lambda: [trial.run(step.plan) for step in trial.steps])
+    checked = variants_of(lambda: [trial.run(step) for step in trial.steps])
     prefills = [(len(each.token_ids), each.prefix_len) for step in trial.steps for each in step.plan.prefills]
     return {"compiled": len(compiled), "unchecked": sorted(compiled - checked), "largest_prefill": max(prefills)}
 

@@ -152,7 +152,7 @@ def test_named_kernels_stop_the_launch_with_their_shapes_errors_and_ways_out(mod
         "--set kernels.mla_decode=torch",
         "fp8_linear raised RuntimeError: out of shared memory",
         "--set fp8_weights=false",
-        "--set kernels.backend=torch",
+        "--set kernels.torch_operators=[experts]",
         "one that the recipe names",
     ):
         assert part in str(stop.value)
@@ -182,6 +182,13 @@ def test_nothing_stands_in_once_the_device_is_lost(model, monkeypatch):
         loaded(model)
 
 
+CONDITIONS = {
+    "kernel_choice._gpu_model": "another",
+    "self_check.passes._source_digest": "another",
+    "self_check.passes.installed_stack": {"driver": "1"},
+}
+
+
 def test_a_pass_is_remembered_for_the_same_gpu_stack_source_and_shapes(model, tmp_path, monkeypatch):
     calls = []
 
@@ -205,18 +212,48 @@ def test_a_pass_is_remembered_for_the_same_gpu_stack_source_and_shapes(model, tm
         (file,) = (tmp_path / "self-check").iterdir()
         file.write_bytes(file.read_bytes()[:-9])
         assert [start(), start(), start(max_num_tokens=9)] == ["passed", "remembered", "passed"]
-        for name, other in {"_gpu": "another", "_source_digest": "another", "installed_stack": {"driver": "1"}}.items():
+        for name, other in CONDITIONS.items():
             with monkeypatch.context() as patch:
-                patch.setattr(passes, name, lambda *_, other=other: other)
+                patch.setattr(f"kimi_launch.workers.startup.{name}", lambda *_, other=other: other)
                 assert start() == "passed", name
-        monkeypatch.setenv("TRITON_PTXAS_PATH", "another")
+        for name in ("TRITON_PTXAS_PATH", "DISABLE_PTXAS_OPT"):
+            monkeypatch.setenv(name, "1")
+            assert start() == "passed", name
+        passes.forget_passes(tmp_path)
         assert start() == "passed"
 
 
 def test_a_fault_is_never_remembered_as_a_pass(model, tmp_path):
     with planted(experts=tiled(in_the_largest_tile)):
         assert [len(loaded(model, tmp_path).status().kernel_fallbacks) for _ in range(2)] == [1, 1]
-    assert not list(tmp_path.rglob("*.json"))
+    with planted(experts=tiled(lambda *_: False)):  # as when a race passes by luck
+        assert [loaded(model, tmp_path).status().self_check for _ in range(2)] == ["passed"] * 2
+
+
+@pytest.mark.usefixtures("_any_cost")
+@pytest.mark.parametrize(("in_every_tile", "backend"), [(True, "torch"), (False, "triton")])
+def test_a_race_is_mended_by_another_tiling_only_if_it_follows_the_tiling(model, in_every_tile, backend):
+    calls = count()
+
+    def now_and_then(config, tokens):
+        return tokens >= 64 and (in_every_tile or config["rows"] == 128) and next(calls) % 20 == 0
+
+    with planted(experts=tiled(now_and_then)):
+        status = loaded(model, max_num_tokens=64).status()
+    assert (status.kernels["experts"], len(status.kernel_fallbacks)) == (backend, 1)
+
+
+def test_the_way_out_sends_one_operator_to_torch(model):
+    with planted(experts=negated, row_norm=honestly):
+        status = loaded(model, kernels=replace(AUTO, backend="triton", torch_operators=("experts",))).status()
+    assert (status.kernels["experts"], status.kernels["row_norm"], status.kernel_fallbacks) == ("torch", "triton", ())
+
+
+def test_an_error_outside_the_capture_ends_the_launch(model, monkeypatch):
+    """The pass before it runs real collectives, in which the other ranks would wait for this one."""
+    monkeypatch.setattr(cuda_graphs, "capturer_for", lambda device: uncompilable)
+    with pytest.raises(RuntimeError, match="out of shared memory"):
+        answer(loaded(model, **GRAPHED))
 
 
 def test_an_unwritable_cache_only_costs_the_check(model, tmp_path, caplog):
@@ -233,7 +270,7 @@ def stale(work):
 
 def unrecordable(work):
     work()
-    raise RuntimeError("operation not permitted when stream is capturing")
+    raise cuda_graphs.CaptureError("operation not permitted when stream is capturing")
 
 
 GRAPHED = {"kernels": KernelPolicy(), "cuda_graph_batch_sizes": (1, 2)}

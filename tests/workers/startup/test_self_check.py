@@ -109,6 +109,19 @@ def test_a_gpus_steps_run_in_every_layout_with_the_ranks_own_heads(monkeypatch, 
     }
 
 
+def test_a_gpus_last_step_gives_the_rank_every_choice_so_that_the_experts_later_rounds_have_rows(monkeypatch):
+    monkeypatch.setattr(probe_steps.ProbeSteps, "_interpreted_steps", lambda self: self._compiled_steps()[-1:])
+    own_shares = []
+
+    def watched(honest, **arguments):
+        own_shares.append((len(arguments["x"]), (arguments["expert_ids"] >= arguments["first"]).float().mean().item()))
+        return honest(**arguments)
+
+    assert faults(rig_with(disguised(experts=watched))) == {}
+    assert own_shares[0][1] < 0.9
+    assert own_shares[-1] == (SMALL["max_num_tokens"], 1.0)
+
+
 def _scale(tensor):
     tensor.copy_(tensor * 1.25 if tensor.is_floating_point() else tensor + 1)
 

@@ -34,7 +34,7 @@ def step_bytes(settings: EngineSettings, tokens: int) -> int:
         _sampling_bytes(settings, _decode_rows(settings, tokens)),
         SCORED_ROWS * _vocabulary_share(settings) * SCORING_BYTES,
     ]
-    if settings.kernels.default_backend == "torch":
+    if settings.kernels.backends()["residual_mix"] == "torch":
         blocks.append((model.num_block_residuals + 3) * tokens * model.hidden_size * (item + 4))  # the mix, unfused
     if settings.drafter:
         stream += (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * item  # the taps' sum, and earlier steps' sums
@@ -93,7 +93,7 @@ def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = Non
     chunked = (tokens + KDA_CHUNK * sequences) * parallel_config.own_heads(kda.num_heads)
     recurrence = chunked * (kda.head_dim + KDA_CHUNK // 2) * (4 * 20 if in_torch else item * 9)
     rows = min(
-        TORCH_PREFILL_ROWS if settings.kernels.default_backend == "torch" else MLA_PREFILL_ROWS,
+        TORCH_PREFILL_ROWS if settings.kernels.backends()["mla_prefill"] == "torch" else MLA_PREFILL_ROWS,
         sequences * settings.max_seq_len,
     )
     heads = parallel_config.own_heads(mla.num_attention_heads)
@@ -118,7 +118,7 @@ def _vocabulary_share(settings: EngineSettings) -> int:
 
 def _sampling_bytes(settings: EngineSettings, rows: int) -> int:
     vocab = settings.model.vocab_size
-    if settings.kernels.default_backend == "torch":
+    if settings.kernels.backends()["draw"] == "torch":
         return rows * vocab * TORCH_DRAW_BYTES
     return rows * (_vocabulary_share(settings) * PENALTY_BYTES + vocab * GATHERED_BYTES)
 
@@ -191,7 +191,7 @@ def _moe_bytes(settings: EngineSettings, tokens: int) -> int:
     width = -(-moe.moe_intermediate_size // parallel_config.moe_tp_size)
     arriving = min(tokens * parallel_config.dp_size, max(settings.moe_max_num_tokens, parallel_config.dp_size))
     pairs = arriving * moe.num_experts_per_token
-    if settings.kernels.default_backend == "triton":
+    if settings.kernels.backends()["experts"] == "triton":
         experts = min(pairs, EXPERT_ROUND_ROWS) * (width + hidden) * item + arriving * hidden * 4 + 24 * pairs
     elif settings.kernels.capability:  # eight experts at a time, unpacked, each on every token
         experts = 8 * (arriving * (width * 24 + hidden * 8) + 3 * width * hidden * 4)

@@ -26,6 +26,7 @@ from kimi_launch.workers.startup.self_check.tolerances import Difference
 logger = logging.getLogger(__name__)
 
 _NO_ROWS = -1e4  # as a log-sum-exp
+_RECURRENCES, _MOST_LUCKY_PASSES, _PASSES_FOR_EACH_LUCKY_ONE = 2, 64, 16  # see `_passes_needed`
 
 
 @dataclass
@@ -50,11 +51,12 @@ class Finding:
 
     @property
     def way_out(self) -> str:
+        """Returns the setting with which a recipe avoids this kernel."""
         if self.operator == "fp8_linear":
             return "fp8_weights=false"
         if self.operator == "mla_decode":
             return f"kernels.mla_decode={'torch' if self.backend == 'triton' else 'triton'}"
-        return "kernels.backend=torch"
+        return f"kernels.torch_operators=[{self.operator}]"
 
 
 def examine_kernels(
@@ -111,12 +113,12 @@ class _Checker:
         ]
 
     def run(self) -> None:
-        trial = ProbeSteps(replace(self._ctx, kernels=self._checked_kernels()))
-        for number, (plan, operators) in enumerate(trial.steps, 1):
-            self._compared = operators
+        probes = ProbeSteps(replace(self._ctx, kernels=self._checked_kernels()))
+        for number, step in enumerate(probes.steps, 1):
+            self._compared = step.operators
             if any(finding.operator in self._compared and not finding.fault for finding in self.findings):
-                logger.info("self-check: step %d of %d, with %d tokens", number, len(trial.steps), plan.tokens)
-                trial.run(plan)
+                logger.info("self-check: step %d of %d, with %d tokens", number, len(probes.steps), step.plan.tokens)
+                probes.run(step)
 
     def _checked_kernels(self) -> Kernels:
         checked: dict[str, Any] = {finding.operator: partial(self._call, finding) for finding in self.findings}
@@ -152,13 +154,34 @@ class _Checker:
         self, finding: Finding, comparison: Comparison, tilings: Mapping[TuningKey, Config], fault: str
     ) -> Retiling | None:
         """An operator may launch several kernels, and any of their `tilings` may be the one at fault."""
+        passes_needed = self._passes_needed(finding, comparison) if tilings else None
+        if passes_needed is None:
+            return None
         for key, failed in tilings.items():
             for config in alternatives(key, failed, self._agreed):
                 logger.info("self-check: %s %s; trying %s", key.kernel, fault, config)
-                outcome, used = self._attempt(finding, comparison, {key: config})
-                if outcome.fault is None and used[key] != failed:
+                for _ in range(passes_needed):
+                    outcome, used = self._attempt(finding, comparison, {key: config})
+                    if outcome.fault or used[key] == failed:  # the table of compiler faults may undo a change
+                        break
+                else:
                     return Retiling(key, failed, used[key], fault)
         return None
+
+    def _passes_needed(self, finding: Finding, comparison: Comparison) -> int | None:
+        """Repeats a failed call to see how often it fails, since a race can pass by luck in any tiling.
+
+        Returns how many times in a row another tiling must pass, or None if the fault is too rare to tell.
+        """
+        passes = failures = 0
+        while failures < _RECURRENCES:
+            if passes == _MOST_LUCKY_PASSES:
+                return None
+            if self._attempt(finding, comparison, {})[0].fault:
+                failures += 1
+            else:
+                passes += 1
+        return 1 + _PASSES_FOR_EACH_LUCKY_ONE * passes
 
     def _attempt(
         self, finding: Finding, comparison: Comparison, configs: Mapping[TuningKey, Config]
@@ -176,7 +199,7 @@ class _Checker:
 
 
 def _backend_of(kernel: Callable[..., Any]) -> str | None:
-    """From its module's name, since the machine has a say in the choice as well as the recipe."""
+    """Reads the backend from the module's name, since the machine has a say in the choice as well as the recipe."""
     module = kernel.__module__.rpartition(".")[2]
     return module.removesuffix("_impl").replace("_", "-") if module.endswith("_impl") else None
 

@@ -1,4 +1,4 @@
-"""Remembers a passed self-check beside the compiled kernels, so that the next start can skip it."""
+"""A passed self-check is remembered beside the compiled kernels, so that the next start can skip it."""
 
 import hashlib
 import json
@@ -9,68 +9,76 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from kimi_launch import kernels, workers
-from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.stack import installed_stack, package_version
-from kimi_launch.workers.startup.dummy_rank import few_layers
 
 logger = logging.getLogger(__name__)
 
+_FOLDER = "self-check"  # in the kernel cache
 # These compile or carry FlashInfer's kernels, and are released apart from it.
 _KERNEL_PACKAGES = ("nvidia-cutlass-dsl", "flashinfer-cubin", "flashinfer-jit-cache")
+# Variables with these prefixes change what Triton compiles, except for those that name its folders.
+_COMPILER_VARIABLES = ("TRITON_", "PTXAS_", "DISABLE_PTXAS_", "DISABLE_LLVM_", "DISABLE_MMA_", "LLVM_", "MLIR_")
+_FOLDER_VARIABLES = ("TRITON_CACHE_DIR", "TRITON_HOME")
 
 
 class PassRecord:
-    """A file that exists if these kernels have passed here. It holds all that could change the outcome."""
+    """The record of one rank's self-check on this node, under all the conditions that could change its outcome."""
 
     def __init__(
-        self, cache_dir: Path, settings: EngineSettings, parallel_state: ParallelState, backends: Mapping[str, str]
+        self, cache_dir: Path, settings: EngineSettings, *, gpu: str, rank: int, backends: Mapping[str, str]
     ) -> None:
         conditions = {
-            "gpu": _gpu(parallel_state.device),
+            "gpu": gpu,
             "stack": installed_stack() | {name: package_version(name) for name in _KERNEL_PACKAGES},
             "compiler_options": _compiler_options(),
             "source": _source_digest(),
             "tuning": settings.tuning and hashlib.sha256(settings.tuning.read_bytes()).hexdigest(),
             "backends": backends,
             "settings": repr(_shapes_only(settings)),
-            "rank": parallel_state.rank,
+            "rank": rank,
         }
         self._text = json.dumps(conditions, indent=1, sort_keys=True).encode()
-        self._path = cache_dir / "self-check" / f"{hashlib.sha256(self._text).hexdigest()[:32]}.json"
+        self._passed = cache_dir / _FOLDER / f"{hashlib.sha256(self._text).hexdigest()[:32]}.json"
+        self._failed = self._passed.with_suffix(".failed")
 
-    def exists(self) -> bool:
+    def has_passed(self) -> bool:
         """A file that is damaged, or was cut short while it was being written, does not count."""
         with suppress(OSError):
-            return self._path.read_bytes() == self._text
+            return self._passed.read_bytes() == self._text and not self._failed.exists()
         return False
 
-    def forget(self) -> None:
+    def note_pass(self) -> None:
+        """After a failure no pass counts, since a race can pass by luck."""
+        if os.path.exists(self._failed):
+            logger.warning("these kernels failed before, so every start checks them until %s is gone", self._failed)
+        else:
+            self._write(self._passed)
+
+    def note_failure(self) -> None:
         with suppress(OSError):
-            self._path.unlink()
+            self._passed.unlink()
+        self._write(self._failed)
 
-    def write(self) -> None:
+    def _write(self, path: Path) -> None:
         try:
-            self._path.parent.mkdir(mode=0o700, exist_ok=True)
-            self._path.write_bytes(self._text)
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            path.write_bytes(self._text)
         except OSError as error:
-            logger.warning("the self-check will run again, since %s cannot be written: %s", self._path, error.strerror)
+            logger.warning("the self-check will run again, since %s cannot be written: %s", path, error.strerror)
 
 
-def _gpu(device: torch.device) -> str:
-    if device.type != "cuda":
-        return device.type
-    gpu = torch.cuda.get_device_properties(device)
-    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} SMs"
+def forget_passes(cache_dir: Path) -> None:
+    """Makes the next start of every recipe on this node run its self-check."""
+    for path in (cache_dir / _FOLDER).glob("*.json"):
+        with suppress(OSError):
+            path.unlink()
 
 
 def _compiler_options() -> dict[str, str]:
-    """Triton's own variables can choose another ptxas, among other things. The others only name folders."""
-    folders = ("TRITON_CACHE_DIR", "TRITON_HOME")
-    return {name: value for name, value in os.environ.items() if name.startswith("TRITON_") and name not in folders}
+    names = {name for name in os.environ if name.startswith(_COMPILER_VARIABLES)}.difference(_FOLDER_VARIABLES)
+    return {name: os.environ[name] for name in names}
 
 
 def _source_digest() -> str:
@@ -85,7 +93,10 @@ def _source_digest() -> str:
 def _shapes_only(settings: EngineSettings) -> EngineSettings:
     """Leaves out paths, and the settings that operators most often change and that no kernel sees."""
     return replace(
-        few_layers(settings),
+        settings,
+        checkpoint=None,
+        drafter_checkpoint=None,
+        host_cache_size=0,
         kernels=replace(settings.kernels, on_mismatch="fallback"),
         tuning=None,
         kv_cache_max_tokens=None,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
-from kimi_launch.kernels.registry.tuning_file import SIZE_CLASSES
+from kimi_launch.kernels.registry.tuning_file import SIZE_CLASSES, size_class
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
@@ -24,6 +24,7 @@ class ProbeStep(NamedTuple):
 
     plan: SchedulerOutput
     operators: Collection[str] = OPERATORS
+    own_experts_only: bool = False  # every token chooses among this rank's experts
 
 
 class _Scale(NamedTuple):
@@ -35,6 +36,7 @@ class _Scale(NamedTuple):
 _ON_GPU = _Scale(prompt=301, context=40_000, decodes=13)
 _INTERPRETED = _Scale(prompt=19, context=300, decodes=2)
 
+_DECISIVE_BIAS = 2.0  # a router's scores lie between 0 and 1
 _CHUNK = 5  # tokens that continue a past
 _TILED_BY_STEP_SIZE = ("experts", "fp8_linear")
 
@@ -86,11 +88,22 @@ class ProbeSteps:
         sizes = PoolSizes(max(map(sum, pages)), snapshots=1)
         self._dummy_rank = DummyRank.build(replace(self._ctx, settings=roomy), sizes)
 
-    def run(self, plan: SchedulerOutput) -> None:
+    def run(self, step: ProbeStep) -> None:
+        plan = step.plan
+        if step.own_experts_only:
+            self._favour_own_experts()
         parallel_config = self._ctx.parallel_state.parallel_config
         if parallel_config.dp_size > 1 and not plan.num_tokens_across_dp:
             plan.num_tokens_across_dp = (plan.tokens,) * parallel_config.world_size
         self._dummy_rank.runner.execute_model(replace(plan, page_table_updates=list(self._grants(plan))))
+
+    def _favour_own_experts(self) -> None:
+        """The routers keep this bias, so such a step comes last."""
+        parallel_state = self._ctx.parallel_state
+        held = parallel_state.parallel_config.experts_of(parallel_state.rank, self._ctx.config.moe.num_experts)
+        for name, bias in self._dummy_rank.weights.tensors.items():
+            if name.endswith("router_bias"):
+                bias[held.start : held.stop] += _DECISIVE_BIAS
 
     def _prefills(self) -> SchedulerOutput:
         """A first chunk, and a later one that crosses a page's end; with top-p and top-k."""
@@ -141,12 +154,15 @@ class ProbeSteps:
     def _compiled_steps(self) -> list[ProbeStep]:
         """Every step of the warm-up, and one that fills each graph's bucket."""
         plans = [*warm_up_plans(self._ctx.settings), *graph_plans(self._ctx.settings)]
-        return [ProbeStep(self._with_real_sequences(plan)) for plan in plans]
+        steps = [ProbeStep(self._with_real_sequences(plan)) for plan in plans]
+        # With even routing a rank gets too few rows for the experts' later rounds to have any.
+        largest = self._with_real_sequences(prefill_plan(self._ctx.settings, self._ctx.settings.max_num_tokens))
+        return [*steps, ProbeStep(largest, ("experts",), own_experts_only=True)]
 
     def _interpreted_steps(self) -> list[ProbeStep]:
         """The interpreter compiles nothing and is slow, so large steps compare only what they alone can show."""
         settings = self._ctx.settings
-        sizes = [size for size in SIZE_CLASSES if self._scale.prompt < size < settings.max_num_tokens]
+        sizes = [size for size in SIZE_CLASSES if self._scale.prompt < size < size_class(settings.max_num_tokens)]
         steps = [
             ProbeStep(self._with_real_sequences(prefill_plan(settings, tokens)), _TILED_BY_STEP_SIZE)
             for tokens in (*sizes, settings.max_num_tokens)
