@@ -16,15 +16,16 @@ import os
 import statistics
 import subprocess
 import sys
+import tarfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,12 +132,35 @@ def fetched_bytes() -> int:
     return int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["read_bytes"])
 
 
-def baseline_source() -> str:
-    command = ["git", "-C", str(Path(__file__).parent), "show", f"{BASELINE}:workers/model/loading.py"]
-    shown = subprocess.run(command, capture_output=True, text=True, check=False)
-    if shown.returncode:
-        sys.exit(f"the earlier loader is taken from git, so run this in a full clone: {shown.stderr.strip()}")
-    return shown.stdout
+@contextmanager
+def baseline_package() -> Iterator[Path]:
+    """Yields a folder in which the workers of the earlier commit can be imported, as the package `baseline`."""
+    command = ["git", "-C", str(Path(__file__).parents[1]), "archive", BASELINE, "workers", "kernels"]
+    archived = subprocess.run(command, capture_output=True, check=False)
+    if archived.returncode:
+        sys.exit(f"the earlier loader is taken from git, so run this in a full clone: {archived.stderr.decode()}")
+    with TemporaryDirectory() as folder:
+        with tarfile.open(fileobj=BytesIO(archived.stdout)) as archive:
+            archive.extractall(Path(folder, "baseline"), filter="data")
+        for path in Path(folder).rglob("*.py"):
+            path.write_text(path.read_text().replace("kimi_launch.", "baseline."))
+        yield Path(folder)
+
+
+def baseline_load(package: Path, folder: Path, rank: int) -> tuple[Any, Callable[[], None]]:
+    """Returns a rank's empty weights and the call that loads them, both by the earlier commit's code."""
+    sys.path.append(str(package))
+    from baseline.workers.model.loading import load_checkpoint
+    from baseline.workers.model.weights import Weights
+    from baseline.workers.spec.config import read_config
+    from baseline.workers.spec.layout import Layout
+    from baseline.workers.spec.settings import EngineSettings
+
+    model, layout = read_config(folder), Layout(LAYOUT.world_size, LAYOUT.ep_size)
+    sizes = {"max_batch_size": 1, "max_num_tokens": 1, "max_seq_len": 2}
+    settings = EngineSettings(model=model, checkpoint=folder, layout=layout, dtype="bfloat16", **sizes)
+    weights = Weights.allocate(settings, rank, CPU)
+    return weights, partial(load_checkpoint, weights, folder, len(model.layers), lambda _: None)
 
 
 def read_plainly(folder: Path, rank: int, flags: int) -> None:
@@ -154,27 +178,27 @@ def read_plainly(folder: Path, rank: int, flags: int) -> None:
         list(pool.map(read_share, range(PLAIN_THREADS)))
 
 
-def run_rank(method: str, folder: Path, delay_s: float, baseline: str, port: int, rank: int) -> Run:
+def run_rank(method: str, folder: Path, delay_s: float, baseline: Path, port: int, rank: int) -> Run:
     torch.set_num_threads(1)
-    own_mesh = parallel_state.connect(LAYOUT, rank, CPU, "127.0.0.1", port)
+    own_state = parallel_state.connect(LAYOUT, rank, CPU, "127.0.0.1", port)
     settings = engine_settings(folder, "bfloat16", LAYOUT)
     work: Callable[[], None]
     held = []
     if method in (PLAIN, PLAIN_DIRECT):
         work = partial(read_plainly, folder, rank, os.O_DIRECT if method == PLAIN_DIRECT else 0)
     else:
-        earlier = ModuleType("earlier_loader")
-        exec(baseline, earlier.__dict__)
-        weights = Weights.allocate(settings, rank, CPU)
+        if method == NEW:
+            weights, layers = Weights.allocate(settings, rank, CPU), len(settings.model.layer_types)
+            work = partial(load_checkpoint, weights, folder, layers, lambda _: None, own_state)
+        else:
+            weights, work = baseline_load(baseline, folder, rank)
         # A GPU's memory takes no page faults, so these are kept out of both loaders' times.
         held = [tensor.view(torch.uint8).fill_(255) for tensor in weights.tensors.values()]
-        load = partial(load_checkpoint, parallel_state=own_mesh) if method == NEW else earlier.load_checkpoint
-        work = partial(load, weights, folder, len(settings.model.layer_types), lambda _: None)
-    own_mesh.cpu_group.gather_numbers(0)
+    own_state.cpu_group.gather_numbers(0)
     began, cpu_began, fetched = time.perf_counter(), time.process_time(), fetched_bytes()
     with delayed_reads(delay_s):
         work()
-    own_mesh.cpu_group.gather_numbers(0)
+    own_state.cpu_group.gather_numbers(0)
     seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
     fetched = fetched_bytes() - fetched
     checksum = 0
@@ -184,7 +208,7 @@ def run_rank(method: str, folder: Path, delay_s: float, baseline: str, port: int
     return Run(seconds, cpu_seconds, fetched, (checksum,))
 
 
-def run_cold(method: str, folder: Path, delay_s: float, baseline: str) -> Run:
+def run_cold(method: str, folder: Path, delay_s: float, baseline: Path) -> Run:
     shards = shards_in(folder)
     for path in shards:
         drop_from_page_cache(path)
@@ -246,11 +270,10 @@ def main() -> int:
     )
     parser.add_argument("--repeats", type=positive, default=3)
     arguments = parser.parse_args()
-    baseline = baseline_source()
     multiprocessing.set_forkserver_preload(["kimi_launch.workers.model.loader"])
     cases = [(PLAIN, 0.0), (PLAIN_DIRECT, 0.0), (NEW, 0.0), (OLD, 0.0), (NEW, DELAY_S), (OLD, DELAY_S)]
     runs: dict[tuple[str, float], list[Run]] = {case: [] for case in cases}
-    with checkpoint_in(arguments.folder, arguments.narrowing) as folder:
+    with baseline_package() as baseline, checkpoint_in(arguments.folder, arguments.narrowing) as folder:
         for repeat in range(arguments.repeats):
             for method, delay_s in cases:
                 progress(f"round {repeat + 1} of {arguments.repeats}: {method}, {delay_s * 1e3:g} ms")
