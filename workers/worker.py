@@ -1,4 +1,4 @@
-"""One rank's life: connect, load, allocate, serve."""
+"""A worker is one rank's process. It connects to its peers, loads its weights, allocates its caches and serves."""
 
 import mmap
 from collections.abc import Iterable
@@ -35,7 +35,10 @@ from kimi_launch.workers.startup.warm_up import warm_up
 
 
 class Worker:
-    """Call the stages in order, on all ranks at once. Each may come from a different thread."""
+    """The worker owns one rank's device, model and runner.
+
+    Call its stages in order, on all ranks at once. Each call may come from a different thread.
+    """
 
     model: KimiModel  # after `load`
     _fallbacks: Fallbacks  # after `load`
@@ -46,6 +49,7 @@ class Worker:
     ) -> None:
         """`cache_dir` is this node's kernel cache, in which a passed self-check is remembered."""
         self.settings = settings
+        self.device = device
         self._cache_dir = cache_dir
         self.parallel_state = parallel_state.ParallelState(settings.parallel_config, index, device)
         self._beside_torch_bytes = 0  # of the GPU: its context, NCCL and other processes
@@ -54,7 +58,7 @@ class Worker:
         self._status = RankStatus(kernels=settings.kernels.backends())
 
     def status(self) -> RankStatus:
-        """Safe from any thread, at any time."""
+        """Returns the rank's status. Any thread may call this at any time."""
         collectives, waiting = self.parallel_state.progress()
         status = replace(self._status, collectives=collectives, waiting=waiting, memory_bytes=self._memory_bytes())
         if (runner := self._runner) is None or status.phase == "stopped":
@@ -62,7 +66,7 @@ class Worker:
         return replace(status, phase=runner.phase, steps=runner.steps, images_encoded=runner.dispatcher.images.encoded)
 
     def open_rendezvous(self, address: str) -> int:
-        """On rank 0: start the store at which the ranks meet, and return its port."""
+        """Starts the store at which the ranks meet, and returns its port. Only rank 0 calls this."""
         self._store = parallel_state.open_rendezvous(address)
         return self._store.port
 
@@ -71,7 +75,7 @@ class Worker:
         self._status = replace(self._status, phase="connecting")
         parallel_config, symmetric = self.settings.parallel_config, self.settings.symmetric_all_reduce
         self.parallel_state = parallel_state.connect(
-            parallel_config, self.parallel_state.rank, self.parallel_state.device, address, port, symmetric=symmetric
+            parallel_config, self.parallel_state.rank, self.device, address, port, symmetric=symmetric
         )
         self._status = replace(
             self._status, gpu=self._read_gpu(), all_reduce=self.parallel_state.attn_tp_group.all_reduce_backend
@@ -96,7 +100,7 @@ class Worker:
     def allocate(self) -> None:
         self._select_device()
         self._status = replace(self._status, phase="profiling")
-        settings, device = self.settings, self.parallel_state.device
+        settings, device = self.settings, self.device
         sampler = Sampler(self.model.ctx)
         self.kv_tensors = KVCacheTensors(settings, size_pools(self.model, sampler), device)
         tokens = self.kv_tensors.sizes.pages * settings.tokens_per_block * settings.parallel_config.dcp_size
@@ -107,8 +111,8 @@ class Worker:
             warm_up(runner)
         except GraphError as error:
             self._fallbacks.take(GRAPHS, "graphs", "eager steps", str(error), way_out="cuda_graph_config=null")
-        recorded = [graph for graph in runner.graphs() if graph.captured]
-        self._status = replace(self._status, graphs=len(recorded), kernel_fallbacks=tuple(self._fallbacks.taken))
+        captured = [graph for graph in runner.graphs() if graph.captured]
+        self._status = replace(self._status, graphs=len(captured), kernel_fallbacks=tuple(self._fallbacks.taken))
         self._runner = runner
 
     @property
@@ -117,13 +121,13 @@ class Worker:
         return self._runner
 
     def engine(self, matchers: MatcherFactory | None = None) -> EngineCore:
-        """On a replica's first rank: a scheduler over the pools, joined to the runner."""
+        """Returns an engine core, with a new scheduler. Only a replica's first rank has one."""
         return EngineCore(
             Scheduler(self.settings, self.kv_tensors.sizes, matchers), self.runner, StepSync(self.parallel_state)
         )
 
     def serve(self, channel: EngineChannel | None, matchers: MatcherFactory | None = None) -> None:
-        """Run until a stop command. A replica's first rank has a mailbox; the others follow its plans."""
+        """Runs until a stop command. A replica's first rank has a channel, and the others follow its steps."""
         self._select_device()
         if channel is None:
             for plan in follow(self.parallel_state):
@@ -150,7 +154,7 @@ class Worker:
         return ctx
 
     def _load(self, inventory: Iterable[Weight], checkpoint: Path | None) -> Weights:
-        weights = Weights.allocate(self.settings, self.parallel_state.rank, self.parallel_state.device, inventory)
+        weights = Weights.allocate(self.settings, self.parallel_state.rank, self.device, inventory)
         self._status = replace(self._status, weights_bytes=self._status.weights_bytes + weights.nbytes)
         if checkpoint is None:
             fill_randomly(weights, self._note_loaded)
@@ -162,11 +166,11 @@ class Worker:
 
     def _select_device(self) -> None:
         """The current GPU, on which Triton launches, is a setting of each thread."""
-        if self.parallel_state.device.type == "cuda":
-            torch.cuda.set_device(self.parallel_state.device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def _read_gpu(self) -> GpuReading | None:
-        device = self.parallel_state.device
+        device = self.device
         if device.type != "cuda":
             return None
         torch.cuda.empty_cache()
@@ -175,12 +179,10 @@ class Worker:
         return GpuReading(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), total, free)
 
     def _memory_bytes(self) -> int:
-        """Without a call to the driver, which may be what hangs."""
-        if self.parallel_state.device.type != "cuda":
+        """Returns the memory in use without a call to the driver, which may be what hangs."""
+        if self.device.type != "cuda":
             return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-        return (
-            self._beside_torch_bytes + torch.cuda.memory_reserved(self.parallel_state.device) if self._status.gpu else 0
-        )
+        return self._beside_torch_bytes + torch.cuda.memory_reserved(self.device) if self._status.gpu else 0
 
     def _note_loaded(self, nbytes: int) -> None:
         self._status = replace(self._status, loaded_bytes=self._status.loaded_bytes + nbytes)

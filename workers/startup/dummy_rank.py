@@ -1,4 +1,4 @@
-"""A stand-in for one rank: a few layers at its real shapes, with random weights and no peers."""
+"""A dummy rank stands in for a real one. It has a few layers at the real shapes, random weights and no peers."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ _STATE_SPREAD = 0.1  # about that of a real KDA state; MLA rows are normalised
 
 
 class FakeGroup(Group):
-    """Has a real group's size and gives its shapes, from this rank's data alone."""
+    """A fake group has a real group's size, and gives results of the right shapes from this rank's data alone."""
 
     def __init__(self, size: int, rank: int) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class FakeGroup(Group):
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         if list(sent) != list(received):
-            raise ValueError("a specimen's peers take as many tokens as it does")
+            raise ValueError("a dummy rank's peers take as many tokens as it does")
         return x
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
@@ -62,20 +62,20 @@ class FakeGroup(Group):
 def fake_parallel_state(
     parallel_config: ParallelConfig, rank: int, device: torch.device, group: Callable[[int, int], FakeGroup] = FakeGroup
 ) -> ParallelState:
-    owners = parallel_config.dcp_size
+    dcp_size = parallel_config.dcp_size
     return ParallelState(
         parallel_config,
         rank,
         device,
         world_group=group(parallel_config.world_size, rank),
         cpu_group=FakeGroup(parallel_config.world_size, rank),
-        dcp_group=group(owners, rank % owners),
-        kv_replica_group=group(parallel_config.num_kv_replicas, rank % parallel_config.attn_tp_size // owners),
+        dcp_group=group(dcp_size, rank % dcp_size),
+        kv_replica_group=group(parallel_config.num_kv_replicas, rank % parallel_config.attn_tp_size // dcp_size),
     )
 
 
 def few_layers(settings: EngineSettings) -> EngineSettings:
-    """One layer of each kind that the model has and one of its drafter's, with no checkpoint, tower or host tier."""
+    """Keeps one layer of each kind and one of the drafter's, and drops the checkpoint, vision tower and host tier."""
     model, drafter = settings.model, settings.drafter
     dense = tuple(dict.fromkeys(model.layer_types[: model.first_k_dense_replace]))
     layers = (*dense, *dict.fromkeys(model.layer_types[model.first_k_dense_replace :]))
@@ -94,7 +94,10 @@ def few_layers(settings: EngineSettings) -> EngineSettings:
 
 @dataclass(frozen=True)
 class DummyRank:
-    """Drive it with `runner.execute_model(plan)`. Under DEP a plan's `num_tokens_across_dp` must all be equal."""
+    """A model of a few layers with its caches, whose `runner` takes steps as a real rank's does.
+
+    Under DEP a step's `num_tokens_across_dp` must all be equal.
+    """
 
     ctx: ModelContext
     weights: Weights
@@ -107,7 +110,7 @@ class DummyRank:
     ) -> "DummyRank":
         """`ctx` has settings from `few_layers` and a `fake_parallel_state`. The model is built on `wrap(ctx.kernels)`.
 
-        The pools hold finite noise, so any slot can decode at any position once it has been granted pages.
+        The pools hold finite noise, so any slot can decode at any position once its page table is filled.
         """
         ctx = replace(ctx, kernels=wrap(ctx.kernels)) if wrap else ctx
         settings, drafter = ctx.settings, ctx.settings.drafter
@@ -116,53 +119,53 @@ class DummyRank:
         dspark = None
         if drafter:
             dspark = DSpark(ctx, drafter, _random_weights(ctx, drafter_weights(drafter)), model.embedding)
-        pools = KVCacheTensors(settings, sizes, ctx.parallel_state.device)
-        _fill_with_noise(pools, ctx)
-        return cls(ctx, weights, pools, ModelRunner(model, pools, Sampler(ctx), dspark))
+        kv_tensors = KVCacheTensors(settings, sizes, ctx.parallel_state.device)
+        _fill_with_noise(kv_tensors, ctx)
+        return cls(ctx, weights, kv_tensors, ModelRunner(model, kv_tensors, Sampler(ctx), dspark))
 
     def own_pages(self, first: int, count: int) -> list[int]:
-        """The replica's numbers for this rank's pages from `first` on. Page 0 is reserved."""
-        context = self.ctx.parallel_state.dcp_group
-        return [page * context.size + context.rank for page in range(first, first + count)]
+        """Returns the replica's numbers for this rank's pages from `first` on. Page 0 is reserved."""
+        dcp_group = self.ctx.parallel_state.dcp_group
+        return [page * dcp_group.size + dcp_group.rank for page in range(first, first + count)]
 
     def token_ids(self, count: int, seed: int = 0) -> list[int]:
         return own_token_ids(self.ctx, count, seed)
 
 
 def own_token_ids(ctx: ModelContext, count: int, seed: int) -> list[int]:
-    """Draws from this rank's share of the vocabulary, since nobody supplies the other embeddings."""
+    """Draws from this rank's shard of the vocabulary, since nobody supplies the other embeddings."""
     ids = VocabShard(ctx).ids
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(min(ids.start, ids.stop - 1), ids.stop, (count,), generator=generator).tolist()
 
 
 def _random_weights(ctx: ModelContext, inventory: Iterable[Weight]) -> Weights:
-    """Each share is drawn as if it were a whole tensor, which keeps activations their size without an all-reduce."""
+    """Each shard is drawn as if it were a whole tensor, which keeps activations their size without an all-reduce."""
     weights = Weights.allocate(ctx.settings, ctx.parallel_state.rank, ctx.parallel_state.device, inventory)
-    for share in weights.shares():
-        _fill_randomly(share)
+    for shard in weights.shares():
+        _fill_randomly(shard)
     for _, scale in weights.scales():
         scale.fill_(ROW_SCALE)
     return weights
 
 
-def _fill_randomly(share: WeightShard) -> None:
-    shape, device = tuple(bound.stop - bound.start for bound in share.bounds), share.target.device
-    stored = replace(share.stored, shape=shape, published_shape=None)
-    values = torch.zeros(shape, device=device) if 0 in shape else random_tensor(share.name, stored, device)
-    if share.row_scales is None:
-        share.fill(values)
+def _fill_randomly(shard: WeightShard) -> None:
+    shape, device = tuple(bound.stop - bound.start for bound in shard.bounds), shard.target.device
+    stored = replace(shard.stored, shape=shape, published_shape=None)
+    values = torch.zeros(shape, device=device) if 0 in shape else random_tensor(shard.name, stored, device)
+    if shard.row_scales is None:
+        shard.fill(values)
     elif 0 in shape:
-        share.target.zero_()
-        share.row_scales.fill_(1.0)
+        shard.target.zero_()
+        shard.row_scales.fill_(1.0)
     else:
-        whole = share._replace(stored=stored, bounds=tuple(slice(0, size) for size in shape))
-        fill_in_fp8(whole, share.row_scales, lambda rows: values[rows])
+        whole = shard._replace(stored=stored, bounds=tuple(slice(0, size) for size in shape))
+        fill_in_fp8(whole, shard.row_scales, lambda rows: values[rows])
 
 
-def _fill_with_noise(pools: KVCacheTensors, ctx: ModelContext) -> None:
+def _fill_with_noise(kv_tensors: KVCacheTensors, ctx: ModelContext) -> None:
     generator = torch.Generator(ctx.parallel_state.device).manual_seed(0)
     for layer, spec in enumerate(layer_cache_specs(ctx.settings)):
         spread = _STATE_SPREAD if spec.kind == "mamba" else 1.0
-        for array in (*pools.arrays[layer], *pools.records.get(layer, ())):
+        for array in (*kv_tensors.arrays[layer], *kv_tensors.records.get(layer, ())):
             array.copy_(torch.empty_like(array, dtype=torch.bfloat16).normal_(0.0, spread, generator=generator))

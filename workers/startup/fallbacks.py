@@ -1,4 +1,4 @@
-"""Decides whether a launch may go on without something that has failed, and says what that costs."""
+"""A launch may go on without something that has failed, if the recipe allows that and the cost is bearable."""
 
 import logging
 from collections.abc import Collection

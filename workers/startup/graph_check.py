@@ -1,4 +1,4 @@
-"""Each recorded graph against an eager step, on inputs other than those that it was recorded with."""
+"""Each CUDA graph is compared with an eager step, on inputs other than those that it was captured with."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,7 +19,7 @@ SEQUENCES = 4
 MOST_DIFFERENCE = 0.25
 # Deeper than this, random weights can turn any change of rounding into another output.
 MOST_RANDOM_LAYERS = 8
-DROWNING_HEAT = 1e4  # a temperature at which rounding cannot change a draft; the chances then show the model's part
+HIGH_TEMPERATURE = 1e4  # at which rounding cannot change a draft; the chances then show the model's part
 
 
 @torch.inference_mode()
@@ -37,13 +37,13 @@ def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
     """Runs each graph in the first slots and pages, which no request holds yet."""
     settings = runner.settings
     longest = min(2 + settings.max_draft_len, settings.max_seq_len)
-    each, owners = settings.pages_for(longest), settings.parallel_config.dcp_size
-    count = min(SEQUENCES, settings.max_batch_size, runner.kv_tensors.sizes.pages * owners // each)
-    slots, pages = range(1, count + 1), range(owners, owners + count * each)
-    grants = [PageTableUpdate(slot, 0, list(pages[(slot - 1) * each : slot * each])) for slot in slots]
-    runner.dispatcher.batches.page_tables.update(grants)
+    each, dcp_size = settings.pages_for(longest), settings.parallel_config.dcp_size
+    count = min(SEQUENCES, settings.max_batch_size, runner.kv_tensors.sizes.pages * dcp_size // each)
+    slots, pages = range(1, count + 1), range(dcp_size, dcp_size + count * each)
+    updates = [PageTableUpdate(slot, 0, list(pages[(slot - 1) * each : slot * each])) for slot in slots]
+    runner.dispatcher.batches.page_tables.update(updates)
 
-    used: dict[CacheKind, int] = {"mamba": count, "mla_attention": pages[-1] // owners}
+    used: dict[CacheKind, int] = {"mamba": count, "mla_attention": pages[-1] // dcp_size}
 
     def clear() -> None:
         for kind, units in used.items():
@@ -59,7 +59,7 @@ def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
     kinds = settings.model.layer_types
     chaotic = settings.checkpoint is None and len(kinds) > MOST_RANDOM_LAYERS and "mla" in kinds
     for bucket, graph in runner.dispatcher.graphs.items():
-        plan = _trial_plan(bucket, slots[: bucket.rows], longest - 1, settings.model.vocab_size)
+        plan = _probe_plan(bucket, slots[: bucket.rows], longest - 1, settings.model.vocab_size)
         arrays = runner.dispatcher.batches.padded_arrays(plan, bucket)
         eager, replayed = _both_ways(graph, arrays, clear, early_rows if chaotic else _first_rows(plan.tokens))
         kind = "verification" if bucket.verifying else "decode"
@@ -68,13 +68,13 @@ def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
         for size, graph in drafter.graphs.items():
             anchors = [Anchor(slot, 1, slot % settings.model.vocab_size) for slot in slots[:size]]
             *arrays, temperatures, keys = drafter.padded_arrays(anchors, size)
-            arrays += [temperatures + DROWNING_HEAT, keys]
+            arrays += [temperatures + HIGH_TEMPERATURE, keys]
             eager, replayed = _both_ways(graph, arrays, clear, _first_rows(len(anchors)))
             other_drafts = (replayed[:, 0] != eager[:, 0]).double().mean().item()
             yield f"drafter's graph of {size} sequences", _difference(replayed[:, 1], eager[:, 1]) + other_drafts
 
 
-def _trial_plan(bucket: Bucket, slots: range, longest_run: int, vocab: int) -> SchedulerOutput:
+def _probe_plan(bucket: Bucket, slots: range, longest_run: int, vocab: int) -> SchedulerOutput:
     if not bucket.verifying:
         token_ids = [slot % vocab for slot in slots]
         return SchedulerOutput(decode_slots=list(slots), decode_positions=[1] * len(slots), decode_token_ids=token_ids)

@@ -1,4 +1,4 @@
-"""Size the pools from a step that runs before they exist."""
+"""Memory profiling sizes the KV cache from a step that runs before the cache exists."""
 
 import math
 
@@ -39,7 +39,7 @@ _COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, presence_penalty=1.0)
 
 
 def size_pools(model: KimiModel, sampler: Sampler) -> PoolSizes:
-    """What every rank has room for."""
+    """Returns the numbers of pages and state snapshots that every rank has room for."""
     settings, parallel_state = model.ctx.settings, model.ctx.parallel_state
     if parallel_state.device.type == "cpu":
         profiling_step(model, sampler, min(CPU_PROFILE_TOKENS, settings.max_num_tokens))
@@ -54,7 +54,7 @@ def size_pools(model: KimiModel, sampler: Sampler) -> PoolSizes:
             free - page_table_bytes(settings) - rollback_bytes(settings),
             step + graph_bytes(settings) + staging_bytes(settings),
         )
-    counts, checkpoints = parallel_state.cpu_group.gather_numbers(*sizes)
+    counts, snapshots = parallel_state.cpu_group.gather_numbers(*sizes)
     fewest, needed = min(counts), settings.rank_pages_for(settings.max_seq_len)
     if fewest < needed:
         raise LaunchError(
@@ -62,24 +62,24 @@ def size_pools(model: KimiModel, sampler: Sampler) -> PoolSizes:
             f"{settings.max_seq_len:,} tokens ({pool_bytes(settings, PoolSizes(needed)) / 2**30:.1f} GiB); lower "
             "max_seq_len, max_batch_size or max_num_tokens, or raise kv_cache_config.free_gpu_memory_fraction"
         )
-    return PoolSizes(fewest, min(checkpoints))
+    return PoolSizes(fewest, min(snapshots))
 
 
 @torch.inference_mode()
 def profiling_step(model: KimiModel, sampler: Sampler, tokens: int) -> None:
-    """A step of `tokens` with no cache metadata, the largest image and logits, and the costliest sampling."""
+    """Runs a step of `tokens` with no cache metadata, the largest image and logits, and the costliest sampling."""
     settings, parallel_state = model.ctx.settings, model.ctx.parallel_state
     token_ids = torch.arange(tokens, device=parallel_state.device) % settings.model.vocab_size
     images = _black_image(model, 1 if parallel_state.device.type == "cpu" else image_rows(settings), tokens)
-    hidden = model(
+    hidden_states = model(
         ForwardBatch(
             token_ids=token_ids,
             images=images,
             num_tokens_across_dp=(tokens,) * parallel_state.parallel_config.world_size,
         )
     )
-    score(sampler.vocab_shard, model.embedding.logits(hidden[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
-    logits = model.embedding.logits(hidden[: settings.max_batch_size * (1 + settings.max_draft_len)])
+    score(sampler.vocab_shard, model.embedding.logits(hidden_states[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
+    logits = model.embedding.logits(hidden_states[: settings.max_batch_size * (1 + settings.max_draft_len)])
     sampler.add_request(NewRequestData(RESERVED, _COSTLIEST, [], []))
     sampler.sample(logits, np.full(len(logits), RESERVED), np.arange(len(logits)))
 
@@ -95,7 +95,7 @@ def _black_image(model: KimiModel, image_tokens: int, step_tokens: int) -> Image
 
 
 def _measure_step(model: KimiModel, sampler: Sampler) -> tuple[int, int]:
-    """The GPU's free bytes, and those that the largest step borrows from them."""
+    """Returns the GPU's free bytes, and those that the largest step borrows from them."""
     device = model.ctx.parallel_state.device
     _enter_other_collectives(model.ctx)
     torch.cuda.empty_cache()
@@ -110,16 +110,16 @@ def _measure_step(model: KimiModel, sampler: Sampler) -> tuple[int, int]:
 
 
 def _enter_other_collectives(ctx: ModelContext) -> None:
-    """Those of smaller steps, and of the caches. NCCL allocates for each group and algorithm on its first use."""
-    replica, context, holders = (
-        ctx.parallel_state.attn_tp_group,
-        ctx.parallel_state.dcp_group,
-        ctx.parallel_state.kv_replica_group,
-    )
+    """Runs the collectives of smaller steps and of the caches. NCCL allocates for each at its first use."""
+    parallel_state = ctx.parallel_state
+    attn_tp_group, dcp_group = parallel_state.attn_tp_group, parallel_state.dcp_group
+    gathering = [attn_tp_group, dcp_group]
+    if ctx.settings.host_cache_size:
+        gathering.append(parallel_state.kv_replica_group)
     for values in _TRIAL_VALUES:
-        rows = torch.zeros(replica.size, -(-values // replica.size), device=ctx.parallel_state.device)
-        replica.all_reduce(rows)
-        for group in (replica, context, holders) if ctx.settings.host_cache_size else (replica, context):
+        rows = torch.zeros(attn_tp_group.size, -(-values // attn_tp_group.size), device=parallel_state.device)
+        attn_tp_group.all_reduce(rows)
+        for group in gathering:
             group.all_gather(rows[0])
-        context.all_to_all(rows[: context.size], [1] * context.size, [1] * context.size)
-        context.broadcast(rows)
+        dcp_group.all_to_all(rows[: dcp_group.size], [1] * dcp_group.size, [1] * dcp_group.size)
+        dcp_group.broadcast(rows)

@@ -1,4 +1,4 @@
-"""Estimates how much longer a GPU's steps take after a fallback, by counting a rank's work on `meta` tensors.
+"""A fallback's cost is estimated by counting the work of a rank's steps on `meta` tensors.
 
 A kernel that has failed cannot be timed, and every rank must come to the same verdict. So nothing here is measured.
 The rates are assumed, and are roughly a B200's. Only the ratio of two estimates is ever used.
@@ -50,7 +50,7 @@ _CACHES = {"pages", "state", "window", "records"}  # arguments of which a kernel
 
 @dataclass(frozen=True)
 class KernelTime:
-    """Some kernel launches, and their time on the device."""
+    """A kernel time is a number of launches, and the seconds that they take on the device."""
 
     launches: float = 0.0
     device_s: float = 0.0
@@ -69,7 +69,7 @@ class KernelTime:
 
 @dataclass
 class StepCount:
-    """The work of one step, with each operator counted both as one fused kernel and as its torch version."""
+    """A step count holds one step's work, with each operator counted as one fused kernel and as its torch version."""
 
     name: str
     in_graph: bool
@@ -130,7 +130,7 @@ def _typical_plans(settings: EngineSettings, context: int) -> Iterator[tuple[str
 
 
 class _TorchCounter(TorchDispatchMode):
-    """Adds up the kernels that torch would launch."""
+    """This mode adds up the kernels that torch would launch."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -163,7 +163,7 @@ def _torch_kernel(name: str, args: Sequence[Any], result: Any) -> KernelTime:
 
 
 class _StepCounter:
-    """Stands in for every operator. Layers repeat their calls, so each distinct one is traced once."""
+    """The counter stands in for every operator. Layers repeat their calls, so each distinct one is traced once."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self.step = StepCount("", in_graph=False)

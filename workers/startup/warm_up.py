@@ -1,4 +1,4 @@
-"""Before the first request: meet every kernel variant, record the graphs, and check them."""
+"""The warm-up compiles every kernel variant before the first request, and then captures and checks the CUDA graphs."""
 
 import logging
 from collections.abc import Iterator
@@ -37,9 +37,9 @@ def warm_up(runner: ModelRunner) -> None:
     for plan in plans:
         runner.execute_model(plan)
     runner.steps = 0
-    if recorder := cuda_graphs.capturer_for(device):
+    if capturer := cuda_graphs.capturer_for(device):
         try:
-            _record(runner, recorder)
+            _capture_graphs(runner, capturer)
             if settings.self_check:
                 check_graphs(runner)
         except cuda_graphs.GraphError:
@@ -66,8 +66,8 @@ def prefill_plan(settings: EngineSettings, tokens: int, prefix_len: int = 0) -> 
     """Returns a step of about `tokens`, after as much of `prefix_len` as fits. A later chunk saves snapshots."""
     spans, length = _spans_of(settings, tokens)
     prefix_len = min(prefix_len, settings.max_seq_len - length)
-    checkpoints = ((length, RESERVED),) if prefix_len else ()
-    return SchedulerOutput(prefills=[Prefill(RESERVED, prefix_len, [0] * length, True, [], checkpoints)] * spans)
+    snapshots = ((length, RESERVED),) if prefix_len else ()
+    return SchedulerOutput(prefills=[Prefill(RESERVED, prefix_len, [0] * length, True, [], snapshots)] * spans)
 
 
 def _plans_of_each_size(settings: EngineSettings) -> Iterator[SchedulerOutput]:
@@ -85,7 +85,7 @@ def _plans_of_each_size(settings: EngineSettings) -> Iterator[SchedulerOutput]:
 
 
 def _uneven_plans(settings: EngineSettings, rank: int) -> Iterator[SchedulerOutput]:
-    """Under DEP, the sizes that arise only when the ranks' steps differ."""
+    """Yields the sizes that arise only when the steps of DEP ranks differ."""
     ranks, longest_step = settings.parallel_config.world_size, settings.max_batch_size * settings.max_seq_len
     piece = max(1, settings.moe_max_num_tokens // ranks)
     for left_over in _doubling(ranks - 1):  # for the experts' last piece, which has one rank's tokens alone
@@ -99,7 +99,7 @@ def _uneven_plans(settings: EngineSettings, rank: int) -> Iterator[SchedulerOutp
 
 
 def _spans_of(settings: EngineSettings, tokens: int) -> tuple[int, int]:
-    """How many equal prefills come nearest to that many tokens, and their length."""
+    """Returns how many equal prefills come nearest to that many tokens, and their length."""
     spans = min(-(-tokens // settings.max_seq_len), settings.max_batch_size)
     return spans, min(tokens // spans, settings.max_seq_len)
 
@@ -125,7 +125,7 @@ def _smallest_plans(settings: EngineSettings) -> Iterator[SchedulerOutput]:
 
 
 def _decodes(sequences: int, sampling: SamplingParams) -> SchedulerOutput:
-    """Eager, as they would be beside a prefill."""
+    """Returns decodes that run eagerly, as they would beside a prefill."""
     return SchedulerOutput(
         new_requests=[NewRequestData(RESERVED, sampling, [], [])],
         decode_slots=[RESERVED] * sequences,
@@ -148,14 +148,14 @@ def _doubling(largest: int) -> list[int]:
 
 
 @torch.inference_mode()
-def _record(runner: ModelRunner, recorder: cuda_graphs.Capturer) -> None:
+def _capture_graphs(runner: ModelRunner, capturer: cuda_graphs.Capturer) -> None:
     every = runner.graphs()
     for number, graph in enumerate(every, 1):
-        logger.info("recording graph %d of %d", number, len(every))
+        logger.info("capturing graph %d of %d", number, len(every))
         fault = None
         try:
-            graph.capture(recorder)
+            graph.capture(capturer)
         except cuda_graphs.CaptureError as error:  # any other may have left peers in a collective, and ends the launch
-            logger.exception("graph %d cannot be recorded", number)
-            fault = f"graph {number} of {len(every)} cannot be recorded: {error}"
+            logger.exception("graph %d cannot be captured", number)
+            fault = f"graph {number} of {len(every)} cannot be captured: {error}"
         cuda_graphs.raise_any_fault(runner.parallel_state.cpu_group, fault)

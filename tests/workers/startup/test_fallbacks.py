@@ -278,7 +278,7 @@ GRAPHED = {"kernels": KernelPolicy(), "cuda_graph_batch_sizes": (1, 2)}
 
 @pytest.mark.parametrize(
     ("recorder", "reason"),
-    [(stale, "decode graph of 2 rows differs from an eager step"), (unrecordable, "graph 1 of 2 cannot be recorded")],
+    [(stale, "decode graph of 2 rows differs from an eager step"), (unrecordable, "graph 1 of 2 cannot be captured")],
 )
 def test_faulty_graphs_give_way_to_eager_steps(model, monkeypatch, recorder, reason):
     expected = answer(loaded(model, **GRAPHED))

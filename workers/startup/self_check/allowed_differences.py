@@ -1,4 +1,4 @@
-"""What the operators' contracts leave open, and so must not count against a kernel. Most leave nothing."""
+"""Some operators' contracts leave part of the result open, and a difference there must not count against a kernel."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _TOP_P_SLACK = 1e-3  # sums over the vocabulary depend on their order
 
 @dataclass(frozen=True)
 class ComparedCall:
-    """One call of both versions of an operator."""
+    """A compared call holds what a kernel and its torch version each made of the same arguments."""
 
     torch_version: Callable[..., Any]
     given: dict[str, Any]  # the arguments as they were before it
@@ -56,7 +56,7 @@ def _real_decodes(call: ComparedCall) -> None:
 
 
 def _chosen_experts(call: ComparedCall) -> None:
-    """They come in any order, and either of two that nearly tie will do; but the weights must be their own."""
+    """Experts come in any order, and either of two that nearly tie will do; but the weights must be their own."""
     logits, bias, rule = (call.given[name] for name in ("logits", "bias", "rule"))
     call.take("logits")
     (ids, best), (weights, _) = call.take("result.expert_ids"), call.take("result.weights")
@@ -87,30 +87,30 @@ def _sorts(order: SortedPairs, ids: Tensor, held: range) -> bool:
 
 
 def _winning_values(call: ComparedCall) -> None:
-    """Another token may win a near tie, or lie at the edge of top-p; but its bid must be its own."""
-    draw, (bids, best) = call.torch_version, call.take("result")
+    """Another token may win a near tie, or lie at the edge of top-p; but its score must be its own."""
+    draw, (packed, best) = call.torch_version, call.take("result")
     scores, first_id, noise, limits = (call.given[name] for name in ("scores", "first_id", "noise", "limits"))
     rivals = [best] + [
         draw(scores, first_id, noise, limits._replace(top_p=(limits.top_p + slack).clamp(max=1.0)))
         for slack in ((-_TOP_P_SLACK, _TOP_P_SLACK) if limits else ())
     ]
-    values, rival_values = _value_of(bids), _value_of(torch.stack(rivals))
+    values, rival_values = _value_of(packed), _value_of(torch.stack(rivals))
     nearest = (rival_values - values).abs().nan_to_num(math.inf).argmin(dim=0, keepdim=True)
     call.compare("the winning score", values[:, None], rival_values.gather(0, nearest).T)
 
     own = best.clone()
-    for row, token_id in enumerate(unpack_argmax(bids[None], first_id - 1).tolist()):
+    for row, token_id in enumerate(unpack_argmax(packed[None], first_id - 1).tolist()):
         if 0 <= (column := token_id - first_id) < scores.shape[1]:
             row_noise = noise and noise._make(part[row : row + 1] for part in noise)
             own[row] = draw(scores[row : row + 1, column : column + 1], token_id, row_noise)[0]
-        elif bids[row] != best[row]:
-            own[row] = 0 if bids[row] == FAILED_ARGMAX else FAILED_ARGMAX
+        elif packed[row] != best[row]:
+            own[row] = 0 if packed[row] == FAILED_ARGMAX else FAILED_ARGMAX
     call.compare("the drawn token's score", values[:, None], _value_of(own)[:, None])
 
 
-def _value_of(bids: Tensor) -> Tensor:
-    """Undoes `draw.bids_of`."""
-    bits = (bids >> 32).int()
+def _value_of(packed: Tensor) -> Tensor:
+    """Returns the scores that `packed_argmax` has packed."""
+    bits = (packed >> 32).int()
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)).view(torch.float32)
 
 

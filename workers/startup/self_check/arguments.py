@@ -1,4 +1,4 @@
-"""An operator's arguments and results: tensors, alone or inside tuples and dataclasses."""
+"""These functions walk and copy an operator's tensors, which may lie inside tuples and dataclasses."""
 
 import copy
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """With names such as `records.steps`."""
+    """Yields each tensor in `value`, with a name such as `records.steps`."""
     if isinstance(value, Tensor):
         yield name, value
     for key, part in _parts(value).items():
@@ -25,7 +25,7 @@ def shapes_text(arguments: dict[str, Any]) -> str:
 
 
 def twin_of(value: Any, storages: dict[int, torch.UntypedStorage] | None = None) -> Any:
-    """A copy with the same strides, offsets and aliasing, which a kernel has to get right too."""
+    """Returns a copy with the same strides, offsets and aliasing, which a kernel has to get right too."""
     storages = {} if storages is None else storages
     if isinstance(value, Tensor):
         storage = value.untyped_storage()

@@ -1,4 +1,4 @@
-"""The self-check, in which each of a rank's kernels is compared with its torch version before the load."""
+"""The self-check compares each of a rank's kernels with its torch version, before the weights are loaded."""
 
 import gc
 import inspect
@@ -31,7 +31,7 @@ _RECURRENCES, _MOST_LUCKY_PASSES, _PASSES_FOR_EACH_LUCKY_ONE = 2, 64, 16  # see 
 
 @dataclass
 class Finding:
-    """What the self-check found out about one kernel. The shapes are those of its failed or else its worst call."""
+    """A finding is the self-check's result for one kernel. The shapes are those of its failed or its worst call."""
 
     operator: str
     backend: str
@@ -92,7 +92,7 @@ def examine_kernels(
 
 
 class _Checker:
-    """Calls both versions of each operator. The step goes on with torch's results, so no fault spreads."""
+    """The checker calls both versions of each operator. The step goes on with torch's results, so no fault spreads."""
 
     def __init__(
         self,

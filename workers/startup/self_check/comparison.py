@@ -1,4 +1,4 @@
-"""One call of an operator, made by torch's version and then by a kernel on copies of the same arguments."""
+"""One call of an operator is made by torch's version, and then by a kernel on copies of the same arguments."""
 
 import inspect
 from collections.abc import Callable
@@ -14,14 +14,14 @@ from kimi_launch.workers.startup.self_check.tolerances import Difference, differ
 
 
 class Outcome(NamedTuple):
-    """How a kernel did in one call. It has no `worst` difference if it raised."""
+    """An outcome says how a kernel did in one call. It has no `worst` difference if it raised."""
 
     fault: str | None
     worst: Difference | None = None
 
 
 class Comparison:
-    """Calls torch's version at once, on the step's own arguments. Kernels can then be tried against its `result`."""
+    """A comparison calls torch's version on the step's own arguments, and then tries kernels against its `result`."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The steps that take a specimen through every kernel variant that a rank will run."""
+"""The probe steps take a dummy rank through every kernel variant that the real one will run."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ from kimi_launch.workers.step import NewRequestData, PageTableUpdate, Prefill, S
 
 
 class ProbeStep(NamedTuple):
-    """One step of the trial, with the operators that are compared in it. The others run in torch."""
+    """A probe step is a plan, with the operators that are compared in it. The others run in torch."""
 
     plan: SchedulerOutput
     operators: Collection[str] = OPERATORS
@@ -37,12 +37,12 @@ _ON_GPU = _Scale(prompt=301, context=40_000, decodes=13)
 _INTERPRETED = _Scale(prompt=19, context=300, decodes=2)
 
 _DECISIVE_BIAS = 2.0  # a router's scores lie between 0 and 1
-_CHUNK = 5  # tokens that continue a past
+_CHUNK = 5  # tokens that continue a prefix
 _TILED_BY_STEP_SIZE = ("experts", "fp8_linear")
 
 
 class _UnlikePeers(FakeGroup):
-    """Stands in for peers whose data differs from this rank's, and whose steps may be smaller."""
+    """This group stands in for peers whose data differs from this rank's, and whose steps may be smaller."""
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Under DCP the gathered heads must differ, or a kernel could mix them up unseen."""
@@ -55,7 +55,7 @@ class _UnlikePeers(FakeGroup):
 
 
 class ProbeSteps:
-    """A specimen of one rank, and its steps. Each step has slots and pages of its own, which hold noise."""
+    """This is a dummy rank with the steps that probe it. Each step gets slots and pages, which hold noise."""
 
     def __init__(self, ctx: ModelContext) -> None:
         settings, parallel_state = few_layers(ctx.settings), ctx.parallel_state
@@ -79,7 +79,7 @@ class ProbeSteps:
         pages = [self._pages_by_slot(step.plan).values() for step in self.steps]
         roomy = replace(
             settings,
-            # A snapshot in each layer, so that so few layers mix several.
+            # Each layer ends a block of residuals, so that so few layers mix several.
             model=replace(settings.model, attn_res_block_size=settings.model.attn_res_block_size and 1),
             max_batch_size=slots,
             max_num_tokens=max(max(step.plan.tokens, *step.plan.num_tokens_across_dp, 1) for step in self.steps),
@@ -95,7 +95,7 @@ class ProbeSteps:
         parallel_config = self._ctx.parallel_state.parallel_config
         if parallel_config.dp_size > 1 and not plan.num_tokens_across_dp:
             plan.num_tokens_across_dp = (plan.tokens,) * parallel_config.world_size
-        self._dummy_rank.runner.execute_model(replace(plan, page_table_updates=list(self._grants(plan))))
+        self._dummy_rank.runner.execute_model(replace(plan, page_table_updates=list(self._page_tables(plan))))
 
     def _favour_own_experts(self) -> None:
         """The routers keep this bias, so such a step comes last."""
@@ -106,7 +106,7 @@ class ProbeSteps:
                 bias[held.start : held.stop] += _DECISIVE_BIAS
 
     def _prefills(self) -> SchedulerOutput:
-        """A first chunk, and a later one that crosses a page's end; with top-p and top-k."""
+        """Returns a first chunk and a later one that crosses a page's end, sampled with top-p and top-k."""
         prefix_len = 2 * self._ctx.settings.tokens_per_block - 2
         return SchedulerOutput(
             new_requests=[
@@ -129,12 +129,12 @@ class ProbeSteps:
         )
 
     def _mixed_decodes(self) -> SchedulerOutput:
-        """Decodes with noise and no limits; if drafting, a run that is accepted and one that is not."""
+        """Returns sampled decodes and, if the recipe drafts, a run that is accepted and one that is not."""
         slots = list(range(3, 3 + self._scale.decodes))
         plan = SchedulerOutput(
             new_requests=[NewRequestData(slot, SamplingParams(temperature=1.0, seed=slot), [], []) for slot in slots],
             decode_slots=slots,
-            decode_positions=[self._past_of(slot) for slot in slots],
+            decode_positions=[self._prefix_len_of(slot) for slot in slots],
             decode_token_ids=self._token_ids(len(slots)),
             any_prefills=True,
         )
@@ -145,14 +145,14 @@ class ProbeSteps:
                 NewRequestData(2, SamplingParams(), [], []),
             ]
             plan.verifies = [
-                Verify(1, self._past_of(1), [newest] + [favoured] * (self._run_length - 1)),
-                Verify(2, self._past_of(2), self._token_ids(2)),
+                Verify(1, self._prefix_len_of(1), [newest] + [favoured] * (self._run_length - 1)),
+                Verify(2, self._prefix_len_of(2), self._token_ids(2)),
             ]
             plan.proposing = [1, 2]
         return plan
 
     def _compiled_steps(self) -> list[ProbeStep]:
-        """Every step of the warm-up, and one that fills each graph's bucket."""
+        """Returns every step of the warm-up, and one that fills each graph's bucket."""
         plans = [*warm_up_plans(self._ctx.settings), *graph_plans(self._ctx.settings)]
         steps = [ProbeStep(self._with_real_sequences(plan)) for plan in plans]
         # With even routing a rank gets too few rows for the experts' later rounds to have any.
@@ -167,14 +167,14 @@ class ProbeSteps:
             ProbeStep(self._with_real_sequences(prefill_plan(settings, tokens)), _TILED_BY_STEP_SIZE)
             for tokens in (*sizes, settings.max_num_tokens)
         ]
-        long_past = prefill_plan(settings, min(_CHUNK, settings.max_num_tokens), prefix_len=MLA_PREFILL_ROWS)
-        return [*steps, ProbeStep(self._with_real_sequences(long_past), ("mla_prefill",))]
+        long_prefix = prefill_plan(settings, min(_CHUNK, settings.max_num_tokens), prefix_len=MLA_PREFILL_ROWS)
+        return [*steps, ProbeStep(self._with_real_sequences(long_prefix), ("mla_prefill",))]
 
     def _with_real_sequences(self, plan: SchedulerOutput) -> SchedulerOutput:
         """Returns a step of the same shape as one of the warm-up's, whose sequences all share the reserved slot."""
         slots = count(1)
         verifies = [
-            Verify(slot, self._past_of(slot), self._token_ids(len(run.token_ids)))
+            Verify(slot, self._prefix_len_of(slot), self._token_ids(len(run.token_ids)))
             for run, slot in zip(plan.verifies, slots, strict=False)
         ]
         decode_slots = [next(slots) for _ in plan.decode_slots]
@@ -191,7 +191,7 @@ class ProbeSteps:
             new_requests=[NewRequestData(slot, replace(sampling, seed=slot), [], []) for slot in used],
             verifies=verifies,
             decode_slots=decode_slots,
-            decode_positions=[self._past_of(slot) for slot in decode_slots],
+            decode_positions=[self._prefix_len_of(slot) for slot in decode_slots],
             decode_token_ids=self._token_ids(len(decode_slots)),
             prefills=prefills,
             proposing=list(used) if plan.proposing else [],
@@ -199,7 +199,7 @@ class ProbeSteps:
             num_tokens_across_dp=plan.num_tokens_across_dp[-rank:] + plan.num_tokens_across_dp[:-rank],
         )
 
-    def _past_of(self, slot: int) -> int:
+    def _prefix_len_of(self, slot: int) -> int:
         return self._ctx.settings.tokens_per_block + 17 * (slot % 16)
 
     def _token_ids(self, length: int) -> list[int]:
@@ -212,12 +212,12 @@ class ProbeSteps:
         # The drafter looks past a step's last token.
         return {slot: self._ctx.settings.pages_for(end + self._run_length) for slot, end in ends.items()}
 
-    def _grants(self, plan: SchedulerOutput) -> Iterator[PageTableUpdate]:
+    def _page_tables(self, plan: SchedulerOutput) -> Iterator[PageTableUpdate]:
         """Pages descend, so that a table has to be followed. Under DCP a batch's second decode lies at a peer."""
-        first, context = 1, self._ctx.parallel_state.dcp_group
+        first, dcp_group = 1, self._ctx.parallel_state.dcp_group
         for slot, length in self._pages_by_slot(plan).items():
             pages = self._dummy_rank.own_pages(first, length)[::-1]
             if slot in plan.decode_slots[1:2]:
-                pages = [page - context.rank + (context.rank + 1) % context.size for page in pages]
+                pages = [page - dcp_group.rank + (dcp_group.rank + 1) % dcp_group.size for page in pages]
             yield PageTableUpdate(slot, 0, pages)
             first += length

@@ -1,4 +1,4 @@
-"""The search for a launch configuration that agrees with torch, after the usual one has not."""
+"""When a kernel's usual tiling disagrees with torch, these are the others to try."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
@@ -10,7 +10,7 @@ MAX_ALTERNATIVES = 8  # for one kernel; each costs a compilation
 
 
 class Retiling(NamedTuple):
-    """A launch configuration that failed, and the one that agreed with torch in its place."""
+    """A retiling pairs a launch configuration that failed with the one that agreed with torch in its place."""
 
     key: TuningKey
     failed: Config

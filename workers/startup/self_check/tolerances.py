@@ -1,4 +1,4 @@
-"""Whether two versions of an operator did the same, as far as rounding allows."""
+"""Two versions of an operator agree if they differ by no more than rounding explains."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from torch import Tensor
 from kimi_launch.kernels.mla.cache_rows import FP8
 from kimi_launch.workers.startup.self_check.allowed_differences import ComparedCall, keep_what_is_defined
 
-# Of `relative_error`, by the model's dtype or the tensor's. A wrong head, scale or state gives 0.2 to 2.
+# These bound `relative_error`, by the model's dtype or the tensor's. A wrong head, scale or state gives 0.2 to 2.
 _TOLERANCES = {
     torch.float32: 5e-3,  # leaves room for TF32 products
     torch.bfloat16: 5e-2,  # 8 bits, rounded several times
@@ -21,6 +21,8 @@ _OPERATOR_TOLERANCES = {"route": 1e-4, "draw": 1e-2}
 
 
 class Difference(NamedTuple):
+    """A difference is the error in one tensor of a call, beside what is allowed."""
+
     where: str  # the result, or an argument
     error: float
     tolerance: float
@@ -31,7 +33,7 @@ class Difference(NamedTuple):
 
 
 def differences(operator: str, backend: str, call: ComparedCall, dtype: torch.dtype) -> Iterator[Difference]:
-    """Of the results, and of every argument, whether or not the operator should change it."""
+    """Yields the difference in each result and each argument, whether or not the operator should change it."""
     if operator == "mla_decode" and backend != "triton" and call.expected["pages"].dtype == FP8:
         dtype = FP8  # FlashInfer rounds the queries too
     tolerance = _OPERATOR_TOLERANCES.get(operator, _TOLERANCES[dtype])
@@ -60,7 +62,7 @@ def _same_bits(*tensors: Tensor) -> bool:
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The worst row's distance, over its length or a typical row's if that is more. A row is the last axis.
+    """Returns the worst row's distance, over its length or a typical row's if that is more. A row is the last axis.
 
     One wrong head among many thus counts in full, and so does one far-off entry of a long row.
     """
