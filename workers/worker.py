@@ -9,7 +9,7 @@ import torch
 
 from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.engine.core import EngineCore
-from kimi_launch.workers.engine.sync import StepSync, follow
+from kimi_launch.workers.engine.sync import follow, step_sync_for
 from kimi_launch.workers.messages import EngineChannel
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.dspark import DSpark
@@ -123,7 +123,7 @@ class Worker:
     def engine(self, matchers: MatcherFactory | None = None) -> EngineCore:
         """Returns an engine core, with a new scheduler. Only a replica's first rank has one."""
         return EngineCore(
-            Scheduler(self.settings, self.kv_tensors.sizes, matchers), self.runner, StepSync(self.parallel_state)
+            Scheduler(self.settings, self.kv_tensors.sizes, matchers), self.runner, step_sync_for(self.parallel_state)
         )
 
     def serve(self, channel: EngineChannel | None, matchers: MatcherFactory | None = None) -> None:

@@ -48,10 +48,10 @@ class EngineCore:
                 reported = load
 
     def _start(self, plan: SchedulerOutput) -> PendingStep:
-        return self.runner.start(self.step_sync.share(plan, has_requests=self.scheduler.has_requests))
+        return self.runner.start(self.step_sync.sync(plan, has_requests=self.scheduler.has_requests))
 
     def _obey(self, command: EngineCoreInput) -> None:
-        self.step_sync.note(command)
+        self.step_sync.note_input(command)
         for request in command.new_requests:
             self.scheduler.add_request(request)
         for request_id in command.aborted_ids:

@@ -1,5 +1,10 @@
-"""Keeps the ranks on the same step, over the CPU group, and lets them sleep when there is none."""
+"""Keeps the ranks on the same step, over the CPU group, and lets them sleep when there is no work.
 
+Under TEP one rank schedules, and `PlanBroadcaster` sends its plans to the others. Under DEP every rank schedules its
+own requests, and `DPSync` makes the ranks agree on each step.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from kimi_launch.workers.distributed.parallel_state import ParallelState
@@ -7,49 +12,65 @@ from kimi_launch.workers.messages import EngineCoreInput
 from kimi_launch.workers.step import SchedulerOutput
 
 
-class StepSync:
-    """A leader's side. Under TEP it sends each plan to the followers. Under DEP every rank leads, and they
-    agree on each step's size: tokens cross ranks in every expert layer, so a rank without requests takes
-    the step too.
-    """
+class StepSync(ABC):
+    """A rank that schedules passes every plan through this before it runs the plan."""
 
     def __init__(self, parallel_state: ParallelState) -> None:
-        self.may_sleep = True  # until the next command
+        self.may_sleep = True  # whether the rank may block until its next input
         self.stopped = False
-        self._parallel_state = parallel_state
-        self._commands = 0
-        self._stopping = False
+        self._cpu_group = parallel_state.cpu_group
+        self._num_inputs = 0
+        self._stop_requested = False
 
-    def note(self, command: EngineCoreInput) -> None:
-        self._commands += 1
-        self._stopping |= command.stop
+    def note_input(self, engine_input: EngineCoreInput) -> None:
+        self._num_inputs += 1
+        if engine_input.stop:
+            self._stop_requested = True
 
-    def share(self, plan: SchedulerOutput, *, has_requests: bool) -> SchedulerOutput:
-        """The plan that this rank is to run, which is empty once the ranks have agreed to stop."""
-        busy = has_requests or plan.has_work
-        if self._parallel_state.parallel_config.dp_size > 1:
-            self._agree(plan, busy)
-        else:
-            self.stopped, self.may_sleep = self._stopping, not busy
-            if self.stopped or plan.has_work:
-                self._parallel_state.cpu_group.publish(None if self.stopped else plan)
+    def sync(self, plan: SchedulerOutput, *, has_requests: bool) -> SchedulerOutput:
+        """Returns the plan that this rank is to run, which is empty once the ranks have agreed to stop."""
+        self._exchange(plan, busy=has_requests or plan.has_work)
         return SchedulerOutput() if self.stopped else plan
 
-    def _agree(self, plan: SchedulerOutput, busy: bool) -> None:
-        tokens, prefills, verifies, busy_ranks, commands, stopping = self._parallel_state.cpu_group.gather_numbers(
-            plan.tokens, len(plan.prefills), len(plan.verifies), busy, self._commands, self._stopping
+    @abstractmethod
+    def _exchange(self, plan: SchedulerOutput, *, busy: bool) -> None:
+        """Communicates with the other ranks, and sets `stopped` and `may_sleep`."""
+
+
+class PlanBroadcaster(StepSync):
+    """The TEP leader broadcasts each plan that has work to its followers, and None when they are to stop."""
+
+    def _exchange(self, plan: SchedulerOutput, *, busy: bool) -> None:
+        self.stopped, self.may_sleep = self._stop_requested, not busy
+        if self.stopped or plan.has_work:
+            self._cpu_group.publish(None if self.stopped else plan)
+
+
+class DPSync(StepSync):
+    """The DEP ranks agree on each step's size, and write it into their plans.
+
+    Tokens cross ranks in every expert layer, so a rank without requests takes the step too.
+    """
+
+    def _exchange(self, plan: SchedulerOutput, *, busy: bool) -> None:
+        tokens, prefills, verifies, busy_ranks, inputs, stop_requested = self._cpu_group.gather_numbers(
+            plan.tokens, len(plan.prefills), len(plan.verifies), busy, self._num_inputs, self._stop_requested
         )
-        self.stopped, plan.any_prefills, plan.any_verifies = any(stopping), any(prefills), any(verifies)
+        self.stopped, plan.any_prefills, plan.any_verifies = any(stop_requested), any(prefills), any(verifies)
         if plan.any_prefills:
             plan.num_tokens_across_dp = tuple(max(count, 1) for count in tokens)
-        elif any(tokens):  # decode steps have one shape on all ranks
+        elif any(tokens):  # Decode steps have one shape on all ranks.
             plan.num_tokens_across_dp = (max(tokens),) * len(tokens)
-        # A rank that is ahead in its mail has used up the command that is about to wake the others,
-        # perhaps with work, so it must wait for them in the next agreement and not in its mailbox.
-        ahead = min(commands) < max(commands) == self._commands
-        self.may_sleep = not any(busy_ranks) and not ahead
+        # This rank may already have consumed the input that is about to wake its peers, perhaps with work.
+        # It must then wait for them in the next exchange, and not on its own channel.
+        ahead_of_peers = min(inputs) < max(inputs) == self._num_inputs
+        self.may_sleep = not any(busy_ranks) and not ahead_of_peers
+
+
+def step_sync_for(parallel_state: ParallelState) -> StepSync:
+    return DPSync(parallel_state) if parallel_state.parallel_config.dp_size > 1 else PlanBroadcaster(parallel_state)
 
 
 def follow(parallel_state: ParallelState) -> Iterator[SchedulerOutput]:
-    """A TEP follower's side: the leader's plans, until it stops."""
+    """Yields, on a TEP follower, the plans that the leader broadcasts until it stops."""
     return iter(parallel_state.cpu_group.receive, None)
