@@ -1,1 +1,1 @@
-"""Process groups and collectives."""
+"""The ranks communicate through these process groups and collectives."""

@@ -1,4 +1,4 @@
-"""Attention over pages that neighbouring ranks share out: decode context parallelism (DCP).
+"""Decode context parallelism (DCP) attends over MLA pages that neighbouring ranks share out between them.
 
 A decode's queries are small and go to the pages. A prefill's are not, so there the pages come to the queries.
 """
@@ -11,21 +11,21 @@ from torch import Tensor
 
 from kimi_launch.workers.distributed.group import Group
 
-# queries [rows, heads, width] to their outputs and FP32 log-sum-exps, over the pages that this rank holds
+# It maps queries [rows, heads, width] to their outputs and FP32 log-sum-exps, over the pages that this rank holds.
 LocalAttention = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class PageShares(NamedTuple):
-    """What each owner brings to a gather."""
+    """Page shares say which pages each owner brings when a prefill gathers them."""
 
-    counts: list[int]  # of pages, by owner
-    own: Tensor  # int32: this rank's, by their numbers in its pool
+    counts: list[int]  # the number of pages from each owner
+    own: Tensor  # int32: this rank's pages, by their numbers in its pool
 
 
 def attend_at_owners(group: Group, attend: LocalAttention, query: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention of this rank's heads over all the ranks' pages, in one all-gather and one all-to-all.
+    """Returns the attention of this rank's heads over all the ranks' pages, by an all-gather and an all-to-all.
 
-    With it come the owners' log-sum-exps, [owners, rows, heads].
+    It also returns the owners' log-sum-exps, [owners, rows, heads].
     """
     if group.size == 1:
         out, lse = attend(query)
@@ -41,7 +41,7 @@ def attend_at_owners(group: Group, attend: LocalAttention, query: Tensor) -> tup
 
 
 def gather_pages(group: Group, pages: Tensor, shares: PageShares) -> Tensor:
-    """A temporary pool of every owner's share, in rank order.
+    """Returns a temporary pool of every owner's share, in rank order.
 
     Each owner broadcasts in place. An all-gather would pad the shares to the largest, which may be all the pages.
     """

@@ -1,4 +1,4 @@
-"""Collectives over a set of ranks. With one rank they cost nothing."""
+"""A group runs collectives over a set of ranks. With one rank they cost nothing."""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 # Below this many bytes gloo's ring spends its time in round trips, and one exchange is quicker.
 SMALL_MESSAGE_BYTES = 64 * 1024
-# A step plan usually fits in this, and then takes one broadcast.
+# A `SchedulerOutput` usually fits in this, and then takes one broadcast.
 PLAN_FRAME_BYTES = 8 * 1024
 _LENGTH_BYTES = 8
 
@@ -18,12 +18,16 @@ T = TypeVar("T")
 
 
 class SmallAllReduce(Protocol):
+    """This is a quicker all-reduce for small messages, like vLLM's custom all-reduce. `symmetric` has one."""
+
     def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None: ...
 
     def __call__(self, x: Tensor, group: dist.ProcessGroup) -> Tensor: ...
 
 
 class Group:
+    """A group wraps one of torch's process groups, like vLLM's `GroupCoordinator`. Without one it is a single rank."""
+
     def __init__(self, handle: dist.ProcessGroup | None = None, symmetric: SmallAllReduce | None = None) -> None:
         self._handle, self._symmetric = handle, symmetric
         self.size = handle.size() if handle else 1
@@ -34,7 +38,7 @@ class Group:
         self.entered, self.waiting = 0, False
 
     def staging(self, like: Tensor, width: int | None = None) -> Tensor | None:
-        """Where the next `all_reduce` would copy a summand with the rows of `like`, if anywhere.
+        """Returns the buffer into which the next `all_reduce` would copy a summand with the rows of `like`, if any.
 
         A summand that is computed into this needs no copy. Any other all-reduce before its own overwrites it.
         """
@@ -43,7 +47,12 @@ class Group:
         return self._symmetric.staging((len(like), width or like.shape[1]), like.dtype)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, bit for bit the same on each. `x` is contiguous and may be overwritten."""
+        """Returns the sum over the ranks, bit for bit the same on each. `x` is contiguous and may be overwritten.
+
+        On `attn_tp_group` this is the tensor-parallel all-reduce, vLLM's `tensor_model_parallel_all_reduce`. The
+        embedding and each row-parallel projection end in it: see `forward` in `model/layers/`. Small messages go
+        through symmetric memory where the GPUs allow it, and the others through NCCL, or gloo on CPUs.
+        """
         if self.size == 1:
             return x
         if self._symmetric and self._symmetric.staging(x.shape, x.dtype) is not None:
@@ -54,7 +63,7 @@ class Group:
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, along a new first axis."""
+        """Returns every rank's `x`, along a new first axis."""
         if self.size == 1:
             return x[None]
         out = x.new_empty(self.size, *x.shape)
@@ -67,7 +76,7 @@ class Group:
         return out
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """Send runs of rows to each rank in turn, and return the runs that they sent here."""
+        """Sends runs of rows to each rank in turn, and returns the runs that they sent here."""
         if self.size == 1:
             return x
         out = x.new_empty(sum(received), *x.shape[1:])
@@ -76,7 +85,7 @@ class Group:
         return out
 
     def broadcast(self, x: Tensor, source: int = 0) -> Tensor:
-        """Overwrite `x`, which is contiguous, with that of rank `source`."""
+        """Overwrites `x`, which is contiguous, with that of rank `source`."""
         if self.size > 1:
             self._enter(dist.broadcast, x, group_src=source)
         return x
@@ -89,18 +98,18 @@ class Group:
         return result
 
     def gather_numbers(self, *numbers: int) -> list[list[int]]:
-        """For each of `numbers`, every rank's value. For CPU groups."""
+        """Returns, for each of `numbers`, every rank's value. The group must be a CPU group."""
         return self.all_gather(torch.tensor(numbers)).T.tolist()
 
     def gather_objects(self, value: T) -> list[T]:
-        """Every rank's value. For CPU groups, outside steps."""
+        """Returns every rank's value. The group must be a CPU group, and this is too slow for use within a step."""
         values = [value] * self.size
         if self.size > 1:
             self._enter(dist.all_gather_object, values, value)
         return values
 
     def publish(self, value: object) -> None:
-        """On the first rank: send a value to the others' `receive`. For CPU groups."""
+        """Sends a value from the first rank to the others' `receive`. The group must be a CPU group."""
         if self.size == 1:
             return
         payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -111,7 +120,7 @@ class Group:
             self.broadcast(data[PLAN_FRAME_BYTES:])
 
     def receive(self) -> Any:
-        """Sleep until the first rank publishes a value."""
+        """Sleeps until the first rank publishes a value, and returns it."""
         message = self.broadcast(torch.empty(PLAN_FRAME_BYTES, dtype=torch.uint8)).numpy().tobytes()
         rest = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little") - PLAN_FRAME_BYTES
         if rest > 0:

@@ -1,4 +1,4 @@
-"""Under DEP, carry tokens to the ranks that hold their experts, and the results back."""
+"""Under DEP, an all-to-all dispatches tokens to the ranks that hold their experts, and another combines the results."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,21 +8,21 @@ from torch import Tensor
 from kimi_launch.kernels.moe.topk import Routing
 from kimi_launch.workers.distributed.group import Group
 
-# tokens and their routing to the weighted sum over the experts that this rank holds
-LocalExperts = Callable[[Tensor, Routing], Tensor]
+# It maps tokens and their routing to the weighted sum over the experts that this rank holds.
+RunLocalExperts = Callable[[Tensor, Routing], Tensor]
 
 _ROW_ALIGNMENT = 16  # bytes, for vector loads
 
 
 def run_on_expert_ranks(
     group: Group,
-    local_experts: LocalExperts,
+    local_experts: RunLocalExperts,
     x: Tensor,
     routing: Routing,
     num_tokens_across_dp: Sequence[int],
     max_tokens: int,
 ) -> Tensor:
-    """The whole routed sum for this rank's tokens, in pieces that bring a rank at most `max_tokens`.
+    """Returns the whole routed sum for this rank's tokens. It works in pieces that bring a rank at most `max_tokens`.
 
     A token goes once to each rank, however many of its experts that rank holds. With 16 experts chosen
     over 16 ranks most ranks hold one, and leaving out the rest would make the splits depend on the
@@ -32,7 +32,7 @@ def run_on_expert_ranks(
     x_row, id_row, weight_row = (part.view(word) for part in (x, routing.expert_ids, routing.weights))
     x_words, routing_words = x_row.shape[1], id_row.shape[1]
     padding = x_row.new_empty(len(x), -(x_words + 2 * routing_words) % (_ROW_ALIGNMENT // word.itemsize))
-    fields = [x_row, padding, id_row, weight_row]  # of one message, not three
+    fields = [x_row, padding, id_row, weight_row]  # these travel as one message, not three
 
     piece = max(1, max_tokens // group.size)
     results = []

@@ -1,4 +1,4 @@
-"""One rank's place in a layout, and the groups that it talks to."""
+"""The parallel state is one rank's place among the others, and the process groups that it talks to."""
 
 import logging
 import math
@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ParallelState:
+    """This object holds one rank's index, its device and its process groups. `connect` makes it."""
+
     parallel_config: ParallelConfig
     rank: int
     device: torch.device
@@ -42,16 +44,16 @@ class ParallelState:
 
     @property
     def attn_tp_group(self) -> Group:
-        """The ranks that split this one's heads, dense widths and vocabulary."""
+        """Returns the tensor-parallel group: the ranks that split this one's heads, dense widths and vocabulary."""
         return Group() if self.parallel_config.enable_attention_dp else self.world_group
 
     @property
     def attn_tp_cpu_group(self) -> Group:
-        """The ranks that follow the same step plans, on the CPU."""
+        """Returns the CPU group of the same ranks, which all run the steps of one scheduler."""
         return Group() if self.parallel_config.enable_attention_dp else self.cpu_group
 
     def progress(self) -> tuple[int, bool]:
-        """The collectives over all ranks that this one has entered, and whether it is inside any."""
+        """Returns how many collectives over all ranks this one has entered, and whether it is inside any collective."""
         waiting = any(
             group.waiting for group in (self.world_group, self.cpu_group, self.dcp_group, self.kv_replica_group)
         )
@@ -59,7 +61,7 @@ class ParallelState:
 
 
 def try_bandwidth(parallel_state: ParallelState) -> float:
-    """An all-reduce's bus bandwidth, as nccl-tests defines it, in bytes a second."""
+    """Measures an all-reduce's bus bandwidth, as nccl-tests defines it, in bytes a second."""
     on_gpu, ranks, best_s = parallel_state.device.type == "cuda", parallel_state.world_group.size, math.inf
     x = torch.zeros(2**26 if on_gpu else 2**18, device=parallel_state.device)
     for _ in range(3):  # the first also opens the connections
@@ -70,7 +72,7 @@ def try_bandwidth(parallel_state: ParallelState) -> float:
 
 
 def open_rendezvous(address: str) -> dist.TCPStore:
-    """The store at which the ranks meet, on a free port of `address` alone."""
+    """Opens the store at which the ranks meet, on a free port of `address` alone."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     port = listener.getsockname()[1]
@@ -87,43 +89,42 @@ def open_rendezvous(address: str) -> dist.TCPStore:
 def connect(
     parallel_config: ParallelConfig, rank: int, device: torch.device, address: str, port: int, symmetric: bool = True
 ) -> ParallelState:
-    """Join the other ranks, and try a collective before any time is spent on the load.
+    """Joins the other ranks, makes the process groups, and tries a collective before any time is spent on the load.
 
     With `symmetric`, TEP's small all-reduces use symmetric memory where all ranks can.
     """
     if parallel_config.world_size == 1:
         return ParallelState(parallel_config, rank, device)
     on_gpu = device.type == "cuda"
+    timeout = RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE
     dist.init_process_group(
         _nccl_backend() if on_gpu else "gloo",
         store=dist.TCPStore(address, port, timeout=RENDEZVOUS_DEADLINE),
         rank=rank,
         world_size=parallel_config.world_size,
-        timeout=RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE,
+        timeout=timeout,
         device_id=device if on_gpu else None,
     )
-    world = Group(dist.group.WORLD)
-    host = Group(dist.new_group(backend="gloo", timeout=NO_DEADLINE)) if on_gpu else world
-    counted = int(world.all_reduce(torch.ones(1, device=device)).item())
+    world_group = Group(dist.group.WORLD)
+    cpu_group = Group(dist.new_group(backend="gloo", timeout=NO_DEADLINE)) if on_gpu else world_group
+    counted = int(world_group.all_reduce(torch.ones(1, device=device)).item())
     if counted != parallel_config.world_size:
         raise LaunchError(
             f"a trial all-reduce over {parallel_config.world_size} ranks counted {counted}; check the network"
         )
     symmetric_fault = None
     if not parallel_config.enable_attention_dp:  # DEP's steps have no all-reduce
-        world, symmetric_fault = _with_symmetric_memory(world, host, device, symmetric)
-    ranks, context, timeout = (
-        range(parallel_config.world_size),
-        parallel_config.dcp_size,
-        RENDEZVOUS_DEADLINE if on_gpu else NO_DEADLINE,
-    )
-    neighbours = _subgroup(world, [ranks[first : first + context] for first in ranks[::context]], timeout)
-    holders = (
+        world_group, symmetric_fault = _with_symmetric_memory(world_group, cpu_group, device, symmetric)
+    ranks, dcp_size = range(parallel_config.world_size), parallel_config.dcp_size
+    dcp_group = _subgroup(world_group, [ranks[first : first + dcp_size] for first in ranks[::dcp_size]], timeout)
+    kv_replica_group = (
         Group()
         if parallel_config.enable_attention_dp
-        else _subgroup(world, [ranks[i::context] for i in range(context)], timeout)
+        else _subgroup(world_group, [ranks[i::dcp_size] for i in range(dcp_size)], timeout)
     )
-    return ParallelState(parallel_config, rank, device, world, host, neighbours, holders, symmetric_fault)
+    return ParallelState(
+        parallel_config, rank, device, world_group, cpu_group, dcp_group, kv_replica_group, symmetric_fault
+    )
 
 
 def _nccl_backend() -> str:
@@ -136,24 +137,26 @@ def _nccl_backend() -> str:
     return "nccl"
 
 
-def _with_symmetric_memory(world: Group, host: Group, device: torch.device, wanted: bool) -> tuple[Group, str | None]:
+def _with_symmetric_memory(
+    world_group: Group, cpu_group: Group, device: torch.device, wanted: bool
+) -> tuple[Group, str | None]:
     """Returns the group to use, and the reason if symmetric memory should have worked and did not."""
     handle = dist.group.WORLD
     assert handle is not None
     try:
-        all_reduce = open_symmetric(handle, host, device, wanted)
+        all_reduce = open_symmetric(handle, cpu_group, device, wanted)
     except SymmetricMemoryUnavailable as reason:
-        logger.info("all-reduces use %s, not symmetric memory: %s", world.all_reduce_backend, reason)
-        return world, None if isinstance(reason, SymmetricMemoryUnsupported) else str(reason)
+        logger.info("all-reduces use %s, not symmetric memory: %s", world_group.all_reduce_backend, reason)
+        return world_group, None if isinstance(reason, SymmetricMemoryUnsupported) else str(reason)
     logger.info("all-reduces of up to %d MiB use symmetric memory, which passed its trial", BUFFER_BYTES // 2**20)
     return Group(handle, all_reduce), None
 
 
-def _subgroup(world: Group, parts: list[range], timeout: timedelta) -> Group:
-    """This rank's part of a partition. Every rank must make the same calls."""
+def _subgroup(world_group: Group, parts: list[range], timeout: timedelta) -> Group:
+    """Returns the group of this rank's part of a partition. Every rank must make the same calls."""
     if len(parts) == 1:
-        return world
-    if len(parts) == world.size:
+        return world_group
+    if len(parts) == world_group.size:
         return Group()
     return Group(dist.new_subgroups_by_enumeration([list(part) for part in parts], timeout=timeout)[0])
 

@@ -1,4 +1,4 @@
-"""Small all-reduces through torch's symmetric memory, for ranks that share NVLink switches.
+"""Small all-reduces go through torch's symmetric memory, on ranks that share NVLink switches.
 
 Each method leaves the same bits on every rank: one-shot adds in rank order, and the others have one rank sum each
 value for all. (Torch's multimem one-shot, in which every rank asks the switch for itself, promises no order.)
@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 class SymmetricMemoryUnavailable(Exception):
-    """Why symmetric memory cannot be used. `open_symmetric` raises it on all ranks or on none."""
+    """This error says why symmetric memory cannot be used. `open_symmetric` raises it on all ranks or on none."""
 
 
 class SymmetricMemoryUnsupported(SymmetricMemoryUnavailable):
@@ -45,14 +45,17 @@ class SymmetricMemoryUnsupported(SymmetricMemoryUnavailable):
 
 
 class SymmetricAllReduce:
-    """Plain kernel launches, which a CUDA graph can capture. Calls share a buffer, so they must not overlap."""
+    """This all-reduce consists of plain kernel launches, which a CUDA graph can capture.
+
+    Its calls share a buffer, so they must not overlap.
+    """
 
     def __init__(self, buffer: Tensor, ranks: int) -> None:
         self._buffers = {dtype: buffer.view(dtype) for dtype in DTYPES}
         self._ranks = ranks
 
     def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
-        """The part of the buffer that such a message goes through, or None on all ranks if it is left to NCCL."""
+        """Returns the part of the buffer that such a message goes through, or None on all ranks if NCCL takes it."""
         count = math.prod(shape)
         size_bytes = count * dtype.itemsize
         if dtype not in DTYPES or not 0 < size_bytes <= BUFFER_BYTES or size_bytes % VECTOR_BYTES:
@@ -60,7 +63,7 @@ class SymmetricAllReduce:
         return self._buffers[dtype][:count].view(shape)
 
     def __call__(self, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        """The sum, in a new tensor: the next call overwrites the buffer."""
+        """Returns the sum in a new tensor, since the next call overwrites the buffer."""
         staged, operators = self._buffers[x.dtype][: x.numel()], torch.ops.symm_mem
         if x.untyped_storage() is not staged.untyped_storage():
             # `one_shot_all_reduce_copy` would save this launch, but may signal before all its threads have copied.
@@ -76,50 +79,59 @@ class SymmetricAllReduce:
 
 
 class Place(NamedTuple):
+    """A place says where a rank's GPU is, and so with which others it can share memory."""
+
     node: str
     fabric: str | None  # the NVLink domain, where memory can be shared across its nodes
 
 
-def open_symmetric(handle: dist.ProcessGroup, host: Group, device: torch.device, wanted: bool) -> SymmetricAllReduce:
-    """On all ranks at once. They agree over `host` between any two steps."""
-    place = _together(host, partial(_find_place, device, wanted), SymmetricMemoryUnsupported)
-    places = host.gather_objects(place)
+def open_symmetric(
+    handle: dist.ProcessGroup, cpu_group: Group, device: torch.device, wanted: bool
+) -> SymmetricAllReduce:
+    """Sets up the all-reduce and tries it. All ranks call this at once, and agree over `cpu_group` after each stage."""
+    place = _together(cpu_group, partial(_find_place, device, wanted), SymmetricMemoryUnsupported)
+    places = cpu_group.gather_objects(place)
     nodes, fabrics = {each.node for each in places}, {each.fabric for each in places}
     # Torch would try to pass file descriptors between the nodes, and some ranks would wait for them for ever.
     if len(nodes) > 1 and (len(fabrics) > 1 or None in fabrics):
         raise SymmetricMemoryUnsupported(f"the {len(nodes)} nodes are not in one NVLink domain with IMEX channels")
-    buffer = _together(host, partial(_allocate, device))
+    buffer = _together(cpu_group, partial(_allocate, device))
     with _store_deadline(handle, MAPPING_DEADLINE):
-        multicast_address = _together(host, partial(_map_peers, buffer, handle))
-    _together(host, partial(_require_multicast, multicast_address), SymmetricMemoryUnsupported)
-    all_reduce = SymmetricAllReduce(buffer, host.size)
+        multicast_address = _together(cpu_group, partial(_map_peers, buffer, handle))
+    _together(cpu_group, partial(_require_multicast, multicast_address), SymmetricMemoryUnsupported)
+    all_reduce = SymmetricAllReduce(buffer, cpu_group.size)
     for dtype in DTYPES:
         for size_bytes in (64 * VECTOR_BYTES, BUFFER_BYTES):
-            _try_out(all_reduce, handle, host, _trial_values(size_bytes // dtype.itemsize, host.rank).to(device, dtype))
+            _try_out(
+                all_reduce,
+                handle,
+                cpu_group,
+                _trial_values(size_bytes // dtype.itemsize, cpu_group.rank).to(device, dtype),
+            )
     return all_reduce
 
 
-def _attempt(host: Group, step: Callable[[], T]) -> tuple[list[T], dict[int, str]]:
-    """This rank's result, if it has one, and the failures by rank."""
+def _attempt(cpu_group: Group, step: Callable[[], T]) -> tuple[list[T], dict[int, str]]:
+    """Runs `step`, and returns this rank's result, if it has one, and all ranks' failures by rank."""
     results, failure = [], None
     try:
         results.append(step())
     except Exception as error:  # of whatever kind, or the other ranks would be left waiting
         failure = str(error).partition("\n")[0] or repr(error)
-    return results, {rank: each for rank, each in enumerate(host.gather_objects(failure)) if each}
+    return results, {rank: each for rank, each in enumerate(cpu_group.gather_objects(failure)) if each}
 
 
 def _together(
-    host: Group, step: Callable[[], T], error: type[SymmetricMemoryUnavailable] = SymmetricMemoryUnavailable
+    cpu_group: Group, step: Callable[[], T], error: type[SymmetricMemoryUnavailable] = SymmetricMemoryUnavailable
 ) -> T:
-    results, failures = _attempt(host, step)
+    results, failures = _attempt(cpu_group, step)
     if failures:
         raise error(_describe(failures))
     return results[0]
 
 
 def _describe(failures: dict[int, str]) -> str:
-    """Every cause, since the first rank's may only be that it waited for another."""
+    """Names every cause, since the first rank's may only be that it waited for another."""
     causes = {cause: [rank for rank in failures if failures[rank] == cause] for cause in failures.values()}
     return "; ".join(f"{cause} (on ranks {ranks})" for cause, ranks in causes.items())
 
@@ -140,7 +152,7 @@ def _place_of(device: torch.device) -> Place:
 
 
 def fabric_of(gpu: str) -> str | None:
-    """The GPU's cluster and clique, if this process can share memory across them, which takes an IMEX channel."""
+    """Returns the GPU's cluster and clique, if this process can share memory across them through an IMEX channel."""
     if not any(os.access(channel, os.R_OK) for channel in IMEX_CHANNELS.glob("channel*")):
         return None
     query = ["nvidia-smi", f"--id={gpu}", "--query-gpu=fabric.clusterUuid,fabric.cliqueId", "--format=csv,noheader"]
@@ -183,24 +195,27 @@ def _store_deadline(handle: dist.ProcessGroup, deadline: timedelta) -> Iterator[
 
 
 def _trial_values(count: int, rank: int) -> Tensor:
-    """The even ones are small whole numbers, whose sum is exact in any order. The odd ones show the order."""
+    """Returns a trial summand.
+
+    Its even values are small whole numbers, whose sum is exact in any order. The odd ones show the order.
+    """
     values = torch.randn(count, generator=torch.Generator().manual_seed(rank))
     values[::2].round_()
     return values
 
 
-def _try_out(all_reduce: SymmetricAllReduce, handle: dist.ProcessGroup, host: Group, x: Tensor) -> None:
+def _try_out(all_reduce: SymmetricAllReduce, handle: dist.ProcessGroup, cpu_group: Group, x: Tensor) -> None:
     expected = Group(handle).all_reduce(x.clone()).cpu()
     # Nothing may wait for the device until all ranks have launched: these kernels spin with no deadline.
-    sums, failures = _attempt(host, partial(all_reduce, x, handle))
-    if len(failures) == host.size:
+    sums, failures = _attempt(cpu_group, partial(all_reduce, x, handle))
+    if len(failures) == cpu_group.size:
         raise SymmetricMemoryUnavailable(_describe(failures))
     if failures:
         raise LaunchError(
-            f"a trial all-reduce in symmetric memory failed on {len(failures)} of {host.size} ranks, and the others"
+            f"a trial all-reduce in symmetric memory failed on {len(failures)} of {cpu_group.size} ranks, and the others"
             f" cannot stop waiting: {_describe(failures)}; avoid it with --set kernels.all_reduce=nccl"
         )
-    if len(set(host.gather_objects(_together(host, partial(_checked_digest, sums[0], expected))))) > 1:
+    if len(set(cpu_group.gather_objects(_together(cpu_group, partial(_checked_digest, sums[0], expected))))) > 1:
         raise SymmetricMemoryUnavailable(f"a trial sum of {x.nbytes} bytes of {x.dtype} differs between the ranks")
 
 

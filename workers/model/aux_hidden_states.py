@@ -1,4 +1,4 @@
-"""What a drafter reads of the target: some layers' outputs, each projected and then summed."""
+"""Auxiliary hidden states are what a drafter reads of the target: some layers' outputs, projected and summed."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,11 @@ from kimi_launch.workers.model.layers.attn_res import BlockInput, ResidualStream
 
 
 class AuxHiddenStates:
-    """For one forward pass. Projecting each tap as it comes spares a buffer as wide as all of them."""
+    """This object collects the auxiliary hidden states of one forward pass, in `total`.
+
+    Projecting each layer's output as it comes spares a buffer as wide as all of them. With `mixture` it reads the next
+    block's input, and otherwise the running sum.
+    """
 
     def __init__(self, projections: Mapping[int, Tensor], *, mixture: bool) -> None:
         self.total: Tensor | None = None

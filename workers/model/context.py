@@ -1,4 +1,4 @@
-"""What every layer is built from, besides its own weights."""
+"""Every layer is built from its own weights and from the model context."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 @dataclass(frozen=True)
 class ModelContext:
+    """The model context gives a layer the rank's settings, its process groups and its kernels."""
+
     settings: EngineSettings
     parallel_state: ParallelState
     kernels: Kernels

@@ -1,4 +1,4 @@
-"""One step's input to the model: a flat run of tokens, decodes first and then prefill spans.
+"""A forward batch is one step's input to the model: a flat run of tokens, with decodes first and then prefill spans.
 
 The decodes begin with the runs that verify drafts. To MLA each token of those is a decode like any other.
 """
@@ -12,33 +12,35 @@ from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.workers.distributed.dcp import PageShares
 
-LayerArrays = Mapping[int, tuple[Tensor, ...]]  # a pool's arrays, by layer
+LayerArrays = Mapping[int, tuple[Tensor, ...]]  # each layer's tensors in the KV cache, by the layer's index
 
 
 @dataclass(frozen=True)
 class KDAMetadata:
-    """Where the batch's KDA states are."""
+    """The KDA layers' attention metadata says which state slot each of the batch's sequences uses."""
 
     arrays: LayerArrays  # (convolution windows, states)
-    decode_slots: Tensor  # int32: of the decodes that follow the runs
+    decode_slots: Tensor  # int32: the slots of the plain decodes, which follow the verified runs
     prefill_slots: Tensor  # int32 [spans]
     runs: VerifyMetadata | None = None
-    records: LayerArrays = field(default_factory=dict)  # as `Records`
+    records: LayerArrays = field(
+        default_factory=dict
+    )  # each layer's `Records`, from which accepted drafts are replayed
 
 
 @dataclass(frozen=True)
 class MLAPrefillMetadata:
-    """The pages that one call of the prefill kernel attends to."""
+    """This metadata names the rows and the pages of one call of the MLA prefill kernel."""
 
-    rows: slice  # of the batch
+    rows: slice  # the rows of the batch that it covers
     spans: PrefillMetadata
-    table: Tensor  # int32 [spans, width]
+    table: Tensor  # int32 [spans, width]: the block table
     shares: PageShares | None = None  # under DCP: what to gather into the temporary pool that `table` refers to
 
 
 @dataclass(frozen=True)
 class MLAMetadata:
-    """Where the batch's MLA rows are.
+    """The MLA layers' attention metadata says where the batch's cached rows are, and where its new ones go.
 
     Under DCP a decode's table and length cover only the rows that this rank holds, which may be none, and a
     new row that belongs to another rank goes to the reserved page.
@@ -46,28 +48,30 @@ class MLAMetadata:
 
     arrays: LayerArrays  # (pages,)
     slot_mapping: Tensor  # int64 [tokens]: page * page size + offset
-    decode_table: Tensor  # int32 [decodes, width]
+    decode_table: Tensor  # int32 [decodes, width]: the block table
     decode_seq_lens: Tensor  # int32 [decodes], the new token included
     prefills: Sequence[MLAPrefillMetadata]  # the batch's spans, in order
 
 
 @dataclass(frozen=True)
 class ImageRows:
-    """The projector's vectors, in place of the embeddings of images' tokens."""
+    """These multimodal embeddings, from the vision tower, replace the embeddings of the images' tokens."""
 
-    rows: Tensor  # int64 [count], of the batch
+    rows: Tensor  # int64 [count]: the rows of the batch that they replace
     features: Tensor  # [count, hidden]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ForwardBatch:
-    """A cache group's metadata may be None, as when memory is profiled before the pools exist. Its layers
-    then run their projections, touch no state, and attend to nothing.
+    """A forward batch holds one step's tokens, and the attention metadata of each kind of layer.
+
+    That metadata may be None, as when memory is profiled before the KV cache exists. The layers then run their
+    projections, touch no state, and attend to nothing.
     """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor | None = None  # [tokens]; only a drafter has a use for them
-    decodes: int = 0
+    decodes: int = 0  # the rows before the prefills, with verified drafts and padding
     spans: PrefillMetadata | None = None
     kda: KDAMetadata | None = None
     mla: MLAMetadata | None = None

@@ -1,4 +1,4 @@
-"""The language model of Kimi K3 and Kimi-Linear."""
+"""This module defines the language model of Kimi K3 and Kimi-Linear."""
 
 from torch import Tensor
 
@@ -17,6 +17,11 @@ from kimi_launch.workers.spec.memory.sizing import image_rows
 
 
 class KimiDecoderLayer:
+    """A decoder layer has an attention block (KDA or MLA) and a feed-forward block (an MLP or an MoE).
+
+    Each block ends in its own tensor-parallel all-reduce, so under TEP a layer has two.
+    """
+
     def __init__(self, ctx: ModelContext, weights: Weights, index: int) -> None:
         config = ctx.config
         attention = KimiDeltaAttention if config.layer_types[index] == "kda" else MLAAttention
@@ -27,18 +32,25 @@ class KimiDecoderLayer:
         self.ffn_input = BlockInput(weights.under("ffn_input"))
         self.ffn = ffn(ctx, weights.under("ffn"))
 
-    def __call__(self, stream: ResidualStream, batch: ForwardBatch) -> None:
-        x = stream.read(self.attention_input)
+    def forward(self, stream: ResidualStream, batch: ForwardBatch) -> None:
+        """Adds the outputs of both blocks to `stream`."""
+        hidden_states = stream.read(self.attention_input)
         if self.starts_block:
-            stream.snapshot()
-        stream.add(self.attention(x, batch))
-        stream.add(self.ffn(stream.read(self.ffn_input), batch))
+            stream.start_block()
+        stream.add(self.attention(hidden_states, batch))
+        hidden_states = stream.read(self.ffn_input)
+        stream.add(self.ffn(hidden_states, batch))
+
+    __call__ = forward
 
 
 class KimiModel:
+    """The model holds this rank's share of the embedding, the decoder layers and the LM head, and the vision tower."""
+
     def __init__(self, ctx: ModelContext, weights: Weights) -> None:
         config = ctx.config
         self.ctx = ctx
+        self.kernels, self.eps = ctx.kernels, config.rms_norm_eps
         self.embedding = VocabParallelEmbedding(ctx, weights)
         self.layers = [KimiDecoderLayer(ctx, weights.under(f"layers.{i}"), i) for i in range(len(config.layer_types))]
         self.output = BlockInput(weights.under("output"))
@@ -48,17 +60,20 @@ class KimiModel:
         self.tower = VisionTower(config.vision, weights) if config.vision else None
         self.image_features = weights["embed"].new_empty(image_rows(ctx.settings), config.hidden_size)
 
-    def __call__(self, batch: ForwardBatch, taps: AuxHiddenStates | None = None) -> Tensor:
-        """Every token's final hidden state, ready for `vocabulary.logits`."""
+    def forward(self, batch: ForwardBatch, aux_hidden_states: AuxHiddenStates | None = None) -> Tensor:
+        """Returns every token's final hidden state, ready for `embedding.logits`.
+
+        A drafter passes `aux_hidden_states`, to collect the outputs of the layers that it reads.
+        """
         embeddings = self.embedding.embed(batch.token_ids)
         if batch.images:
             embeddings.index_copy_(0, batch.images.rows, batch.images.features)
-        stream = ResidualStream(
-            embeddings, self.block_residuals, self.ctx.kernels.residual_mix, self.ctx.config.rms_norm_eps
-        )
+        stream = ResidualStream(embeddings, self.block_residuals, self.kernels.residual_mix, self.eps)
         for index, layer in enumerate(self.layers):
             layer(stream, batch)
-            if taps:
+            if aux_hidden_states:
                 following = self.layers[index + 1 : index + 2]
-                taps.after_layer(index, stream, following[0].attention_input if following else self.output)
+                aux_hidden_states.after_layer(index, stream, following[0].attention_input if following else self.output)
         return stream.read(self.output)
+
+    __call__ = forward

@@ -1,4 +1,4 @@
-"""A rank's weights: allocated once from the inventory, filled in place, and looked up by name."""
+"""A rank's weights are allocated once from the inventory, filled in place, and looked up by name."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Dtype, Scale, Weight
 
-_ROW_SCALES = ".row_scales"  # after the name of a matrix in FP8
+_ROW_SCALES = ".row_scales"  # follows the name of an FP8 matrix, to name its scales
 
 
 def torch_dtype(name: Dtype) -> torch.dtype:
@@ -21,13 +21,13 @@ def torch_dtype(name: Dtype) -> torch.dtype:
 
 
 class WeightShard(NamedTuple):
-    """One rank's part of one checkpoint tensor, and where it goes."""
+    """A weight shard is one rank's share of one checkpoint tensor, with the place where the rank holds it."""
 
     name: str
     stored: CheckpointTensor
     bounds: tuple[slice, ...]  # in the checkpoint's tensor
     target: Tensor  # may be larger than `bounds`; the rest is padding
-    row_scales: Tensor | None = None  # where `target` is in FP8
+    row_scales: Tensor | None = None  # only if `target` is in FP8
 
     @property
     def nbytes(self) -> int:
@@ -41,6 +41,8 @@ class WeightShard(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
+    """This table holds all of a rank's weight tensors by name. A layer gets a view of it, `under` its own prefix."""
+
     parallel_config: ParallelConfig
     rank: int
     specs: dict[str, Weight]
@@ -51,7 +53,7 @@ class Weights:
     def allocate(
         cls, settings: EngineSettings, rank: int, device: torch.device, inventory: Iterable[Weight] | None = None
     ) -> "Weights":
-        """The target's, unless another `inventory` is given."""
+        """Allocates the target's weights, unless another `inventory` is given. They are left uninitialised."""
         specs = {weight.name: weight for weight in inventory or checkpoint_weights(settings.model)}
         tensors = {
             name: torch.empty(
@@ -79,27 +81,28 @@ class Weights:
         return self.tensors[self.prefix + name]
 
     def get(self, name: str) -> Tensor | None:
-        """A weight that only some configs have."""
+        """Returns a weight that only some configs have, or None."""
         return self.tensors.get(self.prefix + name)
 
     def row_scales(self, name: str) -> Tensor | None:
-        """Of a matrix that is held in FP8."""
+        """Returns the scales of a matrix that is held in FP8, or None for any other."""
         return self.get(name + _ROW_SCALES)
 
     def sections(self, name: str) -> list[int]:
-        """The output widths of the projections that were joined into one weight."""
+        """Returns the output widths of the projections that were merged into one weight."""
         return self.specs[self.prefix + name].row_counts(self.parallel_config)
 
     def scales(self) -> Iterator[tuple[Scale, Tensor]]:
+        """Yields each scale of an FP8 KV cache, with the tensor that holds it."""
         return ((scale, self.tensors[name]) for name, weight in self.specs.items() for scale in weight.scales)
 
     def shares(self) -> Iterator[WeightShard]:
-        """Of all weights but the `scales`."""
+        """Yields this rank's shard of every checkpoint tensor except the KV cache's scales."""
         for name, weight in self.specs.items():
             if weight.scales:
                 continue
-            ways, rows = weight.num_shards(self.parallel_config), weight.row_counts(self.parallel_config)
-            bounds = [source.share(self.rank % ways, ways) for source in weight.sources]
+            num_shards, rows = weight.num_shards(self.parallel_config), weight.row_counts(self.parallel_config)
+            bounds = [source.share(self.rank % num_shards, num_shards) for source in weight.sources]
             held, scales = self.tensors[name], self.tensors.get(name + _ROW_SCALES)
             row_scales = [None] * len(rows) if scales is None else scales.split(rows)
             experts = self.parallel_config.experts_of(self.rank, weight.experts) if weight.experts else [0]

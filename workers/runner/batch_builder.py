@@ -1,4 +1,4 @@
-"""From a step plan to the model's batch."""
+"""The batch builder turns a `SchedulerOutput` into the model's inputs, as vLLM's `_prepare_inputs` does."""
 
 from typing import NamedTuple
 
@@ -19,17 +19,19 @@ from kimi_launch.workers.step import SchedulerOutput
 
 
 class Bucket(NamedTuple):
-    """A shape to which steps with no prefill are padded."""
+    """A bucket is a shape to which steps with no prefill are padded, so that a CUDA graph can run them."""
 
     rows: int
     verifying: bool  # every sequence is then a run, even one with no drafts
 
 
 class BatchBuilder:
-    def __init__(self, settings: EngineSettings, pools: KVCacheTensors, parallel_state: ParallelState) -> None:
+    """The batch builder makes each step's `ForwardBatch`, and keeps the page tables up to date."""
+
+    def __init__(self, settings: EngineSettings, kv_tensors: KVCacheTensors, parallel_state: ParallelState) -> None:
         self._settings = settings
-        self._pools = pools
-        self._parallel_state = parallel_state
+        self._kv_tensors = kv_tensors
+        self._rank, self._device = parallel_state.rank, parallel_state.device
         self.page_tables = (
             PageTables(settings, parallel_state.device)
             if settings.parallel_config.dcp_size == 1
@@ -37,28 +39,28 @@ class BatchBuilder:
         )
 
     def build(self, plan: SchedulerOutput) -> ForwardBatch:
-        """The batch's rows are the plan's `decode_rows`, then padding, then its prefills."""
-        padding = plan.num_tokens_across_dp[self._parallel_state.rank] - plan.tokens if plan.num_tokens_across_dp else 0
+        """Returns an eager step's batch. Its rows are the plan's `decode_rows`, then padding, then its prefills."""
+        padding = plan.num_tokens_across_dp[self._rank] - plan.tokens if plan.num_tokens_across_dp else 0
         arrays, decodes, spans = self._arrays(plan, padding), plan.decodes + padding, self._spans(plan)
-        token_ids, slots, positions, slot_mapping, lengths = upload_together(arrays, self._parallel_state.device)
-        runs = VerifyMetadata.of(*_run_columns(plan), self._parallel_state.device) if plan.verifies else None
+        token_ids, slots, positions, slot_mapping, seq_lens = upload_together(arrays, self._device)
+        runs = VerifyMetadata.of(*_run_columns(plan), self._device) if plan.verifies else None
         span_slots = [prefill.slot for prefill in plan.prefills]
-        prefill_slots = upload(span_slots, torch.int32, self._parallel_state.device) if spans else slots[:0]
+        prefill_slots = upload(span_slots, torch.int32, self._device) if spans else slots[:0]
         table = self.page_tables.table(slots[:decodes], int(arrays[-1].max(initial=1)))
-        reads = self.page_tables.prefill_reads(spans, span_slots, decodes) if spans else []
+        prefills = self.page_tables.prefill_reads(spans, span_slots, decodes) if spans else []
         plain_slots = slots[runs.tokens if runs else 0 : decodes]
         return ForwardBatch(
             token_ids=token_ids,
             positions=positions,
             decodes=decodes,
             spans=spans,
-            kda=KDAMetadata(self._pools.arrays, plain_slots, prefill_slots, runs, self._pools.records),
-            mla=MLAMetadata(self._pools.arrays, slot_mapping, table, lengths, reads),
+            kda=KDAMetadata(self._kv_tensors.arrays, plain_slots, prefill_slots, runs, self._kv_tensors.records),
+            mla=MLAMetadata(self._kv_tensors.arrays, slot_mapping, table, seq_lens, prefills),
             num_tokens_across_dp=plan.num_tokens_across_dp,
         )
 
     def padded_arrays(self, plan: SchedulerOutput, bucket: Bucket) -> list[np.ndarray]:
-        """All that tells one step of a bucket from another. The token ids come first."""
+        """Returns all that tells one step of a bucket from another, as host arrays. The token ids come first."""
         arrays = self._arrays(plan, bucket.rows - plan.tokens)
         if bucket.verifying:
             slots, lengths = _run_columns(plan)
@@ -67,9 +69,9 @@ class BatchBuilder:
         return arrays
 
     def padded_batch(self, bucket: Bucket, tensors: list[Tensor]) -> ForwardBatch:
-        """From the device's copy of `padded_arrays`, with no shape that depends on their values."""
-        token_ids, slots, positions, slot_mapping, lengths, *run_tables = tensors
-        parallel_config, pools, none = self._settings.parallel_config, self._pools, slots[:0]
+        """Returns a batch made of the device's copy of `padded_arrays`. No shape depends on their values."""
+        token_ids, slots, positions, slot_mapping, seq_lens, *run_tables = tensors
+        parallel_config, kv_tensors, none = self._settings.parallel_config, self._kv_tensors, slots[:0]
         runs = (
             VerifyMetadata(run_tables[0], bucket.rows, 1 + self._settings.max_draft_len) if bucket.verifying else None
         )
@@ -78,13 +80,13 @@ class BatchBuilder:
             token_ids=token_ids,
             positions=positions,
             decodes=bucket.rows,
-            kda=KDAMetadata(pools.arrays, none if runs else slots, none, runs, pools.records),
-            mla=MLAMetadata(pools.arrays, slot_mapping, table, lengths, []),
+            kda=KDAMetadata(kv_tensors.arrays, none if runs else slots, none, runs, kv_tensors.records),
+            mla=MLAMetadata(kv_tensors.arrays, slot_mapping, table, seq_lens, []),
             num_tokens_across_dp=(bucket.rows,) * parallel_config.world_size if parallel_config.dp_size > 1 else (),
         )
 
     def _arrays(self, plan: SchedulerOutput, padding: int) -> list[np.ndarray]:
-        """Each row's token id, slot, position and place in the pool, and each decode's length."""
+        """Returns each row's token id, slot, position and `slot_mapping`, and each decode's sequence length."""
         self.page_tables.update(plan.page_table_updates)
         slot_list, position_list, id_list = plan.decode_rows()
         slot_list += [RESERVED] * padding
@@ -96,21 +98,19 @@ class BatchBuilder:
             slot_list += [prefill.slot] * len(prefill.token_ids)
             position_list += range(prefill.prefix_len, prefill.prefix_len + len(prefill.token_ids))
         token_ids, slots, positions = (np.array(each, np.int32) for each in (id_list, slot_list, position_list))
-        lengths = self.page_tables.own_lengths(slots[:decodes], positions[:decodes] + 1)
-        return [token_ids, slots, positions, self.page_tables.slot_mapping(slots, positions), lengths]
+        seq_lens = self.page_tables.own_lengths(slots[:decodes], positions[:decodes] + 1)
+        return [token_ids, slots, positions, self.page_tables.slot_mapping(slots, positions), seq_lens]
 
     def _spans(self, plan: SchedulerOutput) -> PrefillMetadata | None:
         if not plan.prefills:
             return None
         lengths = tuple(len(prefill.token_ids) for prefill in plan.prefills)
-        checkpoints = (
-            StateSnapshot(span, *at) for span, prefill in enumerate(plan.prefills) for at in prefill.snapshots
-        )
+        snapshots = (StateSnapshot(span, *at) for span, prefill in enumerate(plan.prefills) for at in prefill.snapshots)
         return PrefillMetadata(
             lengths,
             tuple(prefill.prefix_len for prefill in plan.prefills),
-            self._parallel_state.device,
-            tuple(checkpoints),
+            self._device,
+            tuple(snapshots),
         )
 
 

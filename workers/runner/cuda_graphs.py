@@ -1,4 +1,4 @@
-"""CUDA graphs: a function of static buffers is recorded once, and then costs the host one launch."""
+"""A CUDA graph captures a function of static buffers once, and its replay then costs the host one launch."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -13,27 +13,30 @@ from kimi_launch.workers.spec.errors import LaunchError, error_summary
 from kimi_launch.workers.spec.settings import EngineSettings
 
 Work = Callable[[], Tensor]
-Capturer = Callable[[Work], Work]  # gives what does the same device work again, with none of the Python
+Capturer = Callable[[Work], Work]  # its result replays the same device work, with none of the Python
 
 
 class GraphError(LaunchError):
-    """A graph could not be recorded, or replays wrongly. It is raised on all ranks or on none."""
+    """A graph could not be captured, or replays wrongly. It is raised on all ranks or on none."""
 
 
 class CaptureError(Exception):
     """CUDA refused a capture. Nothing runs during one, so no peer is left waiting for this rank in a collective."""
 
 
-def raise_any_fault(host: Group, fault: str | None) -> None:
-    """Raises `GraphError` if any rank has a fault: NCCL needs the ranks to replay only what all of them recorded."""
-    faults = host.gather_objects(fault)
+def raise_any_fault(cpu_group: Group, fault: str | None) -> None:
+    """Raises `GraphError` if any rank has a fault: NCCL needs the ranks to replay only what all of them captured."""
+    faults = cpu_group.gather_objects(fault)
     if ranks := [rank for rank, each in enumerate(faults) if each]:
-        where = "" if len(ranks) == host.size else f" (on ranks {ranks})"
+        where = "" if len(ranks) == cpu_group.size else f" (on ranks {ranks})"
         raise GraphError(f"{faults[ranks[0]]}{where}")
 
 
 class Graph:
-    """`function` may depend on its inputs' shapes, but must read their values only on the device."""
+    """A graph is a function with static input buffers, which runs eagerly until it is captured.
+
+    `function` may depend on its inputs' shapes, but must read their values only on the device.
+    """
 
     def __init__(
         self, function: Callable[[list[Tensor]], Tensor], arrays: Sequence[np.ndarray], device: torch.device
@@ -42,19 +45,19 @@ class Graph:
         self._function = function
         self._replay: Work | None = None
 
-    def capture(self, recorder: Capturer) -> None:
-        self._replay = recorder(self.run_eagerly)
+    def capture(self, capturer: Capturer) -> None:
+        self._replay = capturer(self.run_eagerly)
 
     @property
     def captured(self) -> bool:
         return self._replay is not None
 
     def discard(self) -> None:
-        """From now on it runs eagerly, on the same padded inputs."""
+        """Drops the capture. From now on the function runs eagerly, on the same padded inputs."""
         self._replay = None
 
     def run(self) -> Tensor:
-        """Graphs share their memory, so the result holds only until the next one runs."""
+        """Returns the function's result. Graphs share their memory, so it holds only until the next one runs."""
         return self._replay() if self._replay else self.run_eagerly()
 
     def run_eagerly(self) -> Tensor:
@@ -62,14 +65,17 @@ class Graph:
 
 
 class CudaGraphCapturer:
-    """Record the largest first, so that the smaller ones fit in the memory that it has used."""
+    """This object captures CUDA graphs into one memory pool.
+
+    Capture the largest first, so that the smaller ones fit in the memory that it has used.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
 
     def __call__(self, work: Work) -> Work:
-        # What is done only once, such as making cuBLAS's workspace for this stream, must not be recorded.
+        # What is done only once, such as making cuBLAS's workspace for this stream, must not be captured.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):  # around the capture too, which leaves its stream current if it fails
             work()
@@ -93,6 +99,6 @@ def capturer_for(device: torch.device) -> Capturer | None:
 
 
 def padded_size(settings: EngineSettings, sizes: Sequence[int], size: int) -> int | None:
-    """The first of the ascending `sizes` that takes `size`."""
+    """Returns the first of the ascending `sizes` that takes `size`, or None if there is no such graph."""
     index = bisect_left(sizes, size)
     return sizes[index] if index < len(sizes) and (settings.cuda_graph_enable_padding or sizes[index] == size) else None

@@ -1,4 +1,4 @@
-"""A plan's way through the model: a graph where it fits a bucket, and else an eager pass."""
+"""The graph dispatcher runs a step through the model: by a CUDA graph where it fits a bucket, and else eagerly."""
 
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from kimi_launch.workers.step import SchedulerOutput
 
 
 class DraftKVInputs(NamedTuple):
-    """What the drafter makes its cached rows from: one of each for every row of a batch."""
+    """The drafter makes its cached rows from these tensors, each of which has an entry for every row of a batch."""
 
     aux_hidden_states: Tensor
     positions: Tensor
@@ -25,26 +25,36 @@ class DraftKVInputs(NamedTuple):
 
 
 class ForwardOutput(NamedTuple):
+    """This is the result of one forward pass of the target."""
+
     hidden_states: Tensor  # the plan's `decode_rows`, then padding, then its prefills
-    context: DraftKVInputs | None = None  # left for the drafter to write; a graph writes its own
+    draft_kv_inputs: DraftKVInputs | None = None  # left for the drafter to write; a graph writes its own
 
 
 class GraphDispatcher:
-    def __init__(self, model: KimiModel, pools: KVCacheTensors, dspark: DSpark | None) -> None:
+    """The graph dispatcher holds the target's graphs, one for each bucket, and chooses how each step runs."""
+
+    def __init__(self, model: KimiModel, kv_tensors: KVCacheTensors, dspark: DSpark | None) -> None:
         settings = self._settings = model.ctx.settings
-        self.batches = BatchBuilder(settings, pools, model.ctx.parallel_state)
+        self.batches = BatchBuilder(settings, kv_tensors, model.ctx.parallel_state)
         self.images = ImageEncoder(model)
-        self._model, self._dspark, self._arrays = model, dspark, pools.arrays
-        self._sizes = {False: settings.cuda_graph_batch_sizes, True: settings.verify_graph_rows}
-        buckets = [Bucket(rows, verifying) for verifying, sizes in self._sizes.items() for rows in sizes]
+        self._device = model.ctx.parallel_state.device
+        self._model, self._dspark, self._arrays = model, dspark, kv_tensors.arrays
+        self._decode_sizes, self._verify_sizes = settings.cuda_graph_batch_sizes, settings.verify_graph_rows
+        buckets = [Bucket(rows, verifying=False) for rows in self._decode_sizes]
+        buckets += [Bucket(rows, verifying=True) for rows in self._verify_sizes]
         self.graphs = {bucket: self._graph(bucket) for bucket in sorted(buckets, reverse=True)}
 
     def bucket(self, plan: SchedulerOutput) -> Bucket | None:
-        """The same on all ranks: NCCL needs them to replay graphs that they recorded together."""
+        """Returns the bucket whose graph runs this plan, or None for an eager step.
+
+        It is the same on all ranks, since NCCL needs them to replay graphs that they captured together.
+        """
         if plan.prefills or plan.any_prefills:
             return None
         verifying = plan.any_verifies or bool(plan.verifies)
-        rows = padded_size(self._settings, self._sizes[verifying], max(plan.num_tokens_across_dp, default=plan.tokens))
+        sizes = self._verify_sizes if verifying else self._decode_sizes
+        rows = padded_size(self._settings, sizes, max(plan.num_tokens_across_dp, default=plan.tokens))
         return None if rows is None else Bucket(rows, verifying)
 
     def __call__(self, plan: SchedulerOutput, bucket: Bucket | None, last_samples: Tensor | None) -> ForwardOutput:
@@ -57,30 +67,34 @@ class GraphDispatcher:
         _look_up_samples(plan, batch.token_ids, last_samples)
         if any(prefill.images for prefill in plan.prefills):
             batch = replace(batch, images=self.images.rows(plan.prefills, first_row=batch.decodes))
-        return self._pass(batch)
+        return self._forward(batch)
 
     def _graph(self, bucket: Bucket) -> Graph:
         all_padding = self.batches.padded_arrays(SchedulerOutput(), bucket)
-        return Graph(partial(self._padded_pass, bucket), all_padding, self._model.ctx.parallel_state.device)
+        return Graph(partial(self._padded_forward, bucket), all_padding, self._device)
 
-    def _padded_pass(self, bucket: Bucket, inputs: list[Tensor]) -> Tensor:
-        hidden, context = self._pass(self.batches.padded_batch(bucket, inputs))
-        if self._dspark and context:  # those of rejected drafts are overwritten later, like the target's own
-            self._dspark.write_context_kv(*context, self._arrays)
-        return hidden
+    def _padded_forward(self, bucket: Bucket, inputs: list[Tensor]) -> Tensor:
+        hidden_states, draft_kv_inputs = self._forward(self.batches.padded_batch(bucket, inputs))
+        if self._dspark and draft_kv_inputs:  # rejected drafts' rows are overwritten later, like the target's own
+            self._dspark.write_context_kv(*draft_kv_inputs, self._arrays)
+        return hidden_states
 
-    def _pass(self, batch: ForwardBatch) -> ForwardOutput:
+    def _forward(self, batch: ForwardBatch) -> ForwardOutput:
         if self._dspark is None:
             return ForwardOutput(self._model(batch))
-        hidden = self._model(batch, taps := self._dspark.taps())
-        assert taps.total is not None
+        aux_hidden_states = self._dspark.new_aux_hidden_states()
+        hidden_states = self._model(batch, aux_hidden_states)
+        assert aux_hidden_states.total is not None
         assert batch.positions is not None
         assert batch.mla is not None
-        return ForwardOutput(hidden, DraftKVInputs(taps.total, batch.positions, batch.mla.slot_mapping))
+        return ForwardOutput(
+            hidden_states, DraftKVInputs(aux_hidden_states.total, batch.positions, batch.mla.slot_mapping)
+        )
 
 
 def _look_up_samples(plan: SchedulerOutput, token_ids: Tensor, last_samples: Tensor | None) -> None:
+    """In a step that was scheduled ahead, replaces the placeholders in `token_ids` with the last step's samples."""
     if plan.ahead:
         assert last_samples is not None
         rows = token_ids[: len(plan.decode_slots)]
-        rows.copy_(last_samples.index_select(0, rows).clamp_(min=0))  # a failed request's is negative
+        rows.copy_(last_samples.index_select(0, rows).clamp_(min=0))  # a failed request's sample is negative

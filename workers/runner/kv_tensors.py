@@ -1,4 +1,4 @@
-"""The device memory behind the cache groups."""
+"""This module allocates the device memory of the KV cache."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,10 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 
 class KVCacheTensors:
-    """Pages of MLA rows, and slots of KDA state: the reserved one, the running requests', then the checkpoints'."""
+    """These tensors hold a rank's KV cache: pages of MLA rows, and slots of KDA state.
+
+    The slots are the reserved one, then the running requests', and then the state snapshots'.
+    """
 
     def __init__(self, settings: EngineSettings, sizes: PoolSizes, device: torch.device) -> None:
         self.sizes = sizes
@@ -33,7 +36,7 @@ class KVCacheTensors:
         return sum(array.nbytes for _, array in self._whole)
 
     def byte_views(self, kind: CacheKind) -> list[Tensor]:
-        """The pools of one kind, viewed as uint8 [units, layers, bytes]."""
+        """Returns the pools of one kind, viewed as uint8 [units, layers, bytes]."""
         return [array.flatten(2).view(torch.uint8).transpose(0, 1) for each, array in self._whole if each == kind]
 
 
@@ -47,7 +50,7 @@ def _allocate_records(settings: EngineSettings, window: Tensor, state: Tensor) -
 
 
 def _allocate(group: CacheGroup, units: int, device: torch.device) -> list[Tensor]:
-    """Left uninitialised, since no kernel trusts what a unit held before; only padding reads unwritten state."""
+    """Leaves the tensors uninitialised: no kernel trusts what a unit held, and only padding reads unwritten state."""
     arrays = [
         torch.empty(len(group.layers), units, *array.shape, dtype=torch_dtype(array.dtype), device=device)
         for array in group.arrays

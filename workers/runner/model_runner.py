@@ -1,4 +1,4 @@
-"""Runs step plans on one rank."""
+"""The model runner executes each `SchedulerOutput` on one rank: cache copies, the model, sampling and drafting."""
 
 import time
 from dataclasses import dataclass, field
@@ -25,16 +25,18 @@ from kimi_launch.workers.step import NOT_FINITE, ModelRunnerOutput, SchedulerOut
 
 @dataclass(kw_only=True)
 class LaunchedStep:
+    """A launched step has been queued on the device. It holds its results on their way to the host."""
+
     plan: SchedulerOutput  # as it ran: a verifying graph takes plain decodes as runs
-    context: DraftKVInputs | None = None
+    draft_kv_inputs: DraftKVInputs | None = None
     began: float = field(default_factory=time.perf_counter)
     token_ids: Tensor | None = None
-    logprobs: tuple[dict[int, int], Scores] | None = None  # with the rows that asked, and their alternatives
-    prompt_logprobs: list[tuple[int, int, Scores]] = field(default_factory=list)  # slot, alternatives and a piece
+    logprobs: tuple[dict[int, int], Scores] | None = None  # the dict is `Sampler.num_top_logprobs`
+    prompt_logprobs: list[tuple[int, int, Scores]] = field(default_factory=list)  # slot, top count, scores
     _arrived: torch.cuda.Event | None = None
 
     def fetch(self) -> None:
-        """Queue the copies to the host now. Asked for later, they would wait behind the next step too."""
+        """Queues the copies to the host now. If asked for later, they would wait behind the next step too."""
         if self.token_ids is not None and self.token_ids.is_cuda:
             self.token_ids = self.token_ids.to("cpu", non_blocking=True)
             if self.logprobs:
@@ -43,51 +45,64 @@ class LaunchedStep:
             self._arrived = torch.cuda.current_stream().record_event()
 
     def read(self) -> ModelRunnerOutput:
+        """Waits for the copies, and returns the results as Python values."""
         if self._arrived:
             self._arrived.synchronize()
-        sampled = ModelRunnerOutput([] if self.token_ids is None else self.token_ids.tolist())
+        output = ModelRunnerOutput([] if self.token_ids is None else self.token_ids.tolist())
         if self.logprobs:
             asking, scores = self.logprobs
-            sampled.logprobs = dict(zip(asking, scores.read(list(asking.values())), strict=True))
-        for slot, alternatives, scores in self.prompt_logprobs:
-            sampled.prompt_logprobs.setdefault(slot, []).extend(scores.read([alternatives] * len(scores.chosen)))
-        return sampled
+            output.logprobs = dict(zip(asking, scores.read(list(asking.values())), strict=True))
+        for slot, num_top_logprobs, scores in self.prompt_logprobs:
+            output.prompt_logprobs.setdefault(slot, []).extend(scores.read([num_top_logprobs] * len(scores.chosen)))
+        return output
 
 
 @dataclass(slots=True)
 class PendingStep:
-    """One that has been started, and not yet finished."""
+    """A pending step has been started, and not yet finished."""
 
     plan: SchedulerOutput
-    launched: LaunchedStep | None = None  # None: it had only orders for the cache
-    transfers: dict[int, bool] = field(default_factory=dict)
+    launched: LaunchedStep | None = None  # None if it had only `CacheOps`
+    transfers: dict[int, bool] = field(default_factory=dict)  # those that have ended, with whether they succeeded
 
 
 class ModelRunner:
-    def __init__(self, model: KimiModel, pools: KVCacheTensors, sampler: Sampler, dspark: DSpark | None = None) -> None:
+    """The model runner executes the scheduler's steps on this rank's device. Every rank has one.
+
+    `execute_model` runs a whole step. The engine calls its two halves, `start` and `finish`, so that it can start the
+    next step in between.
+    """
+
+    def __init__(
+        self, model: KimiModel, kv_tensors: KVCacheTensors, sampler: Sampler, dspark: DSpark | None = None
+    ) -> None:
         self.model = model
         self.settings, self.parallel_state = model.ctx.settings, model.ctx.parallel_state
-        self.kv_tensors = pools
-        self.offload_worker = OffloadWorker(pools, self.parallel_state, self.settings.host_cache_size)
-        self.dispatcher = GraphDispatcher(model, pools, dspark)
-        self.proposer = (
-            DSparkProposer(dspark, self.dispatcher.batches.page_tables, pools.arrays, sampler) if dspark else None
-        )
+        self.kv_tensors = kv_tensors
+        self.offload_worker = OffloadWorker(kv_tensors, self.parallel_state, self.settings.host_cache_size)
+        self.dispatcher = GraphDispatcher(model, kv_tensors, dspark)
+        self.batch_builder = self.dispatcher.batches
+        self.page_tables = self.batch_builder.page_tables
+        self.proposer = DSparkProposer(dspark, self.page_tables, kv_tensors.arrays, sampler) if dspark else None
         self.phase: Phase = "idle"
         self.steps = 0
         self._sampler = sampler
-        self._rollback = Rollback(model.ctx, pools)
+        self._rollback = Rollback(model.ctx, kv_tensors)
         self._stop_ids: dict[int, frozenset[int]] = {}
         self._last_samples: Tensor | None = None
+
+    @property
+    def images_encoded(self) -> int:
+        return self.dispatcher.images.encoded
 
     def execute_model(self, plan: SchedulerOutput) -> ModelRunnerOutput:
         return self.finish(self.start(plan))
 
     def start(self, plan: SchedulerOutput) -> PendingStep:
-        """Hand the plan to the device. If it `overlaps`, the next may start before it is finished."""
+        """Queues the plan's work on the device. If it `overlaps`, the next step may start before it is finished."""
         step = PendingStep(plan)
         if self.proposer and (plan.page_table_updates or plan.cache):
-            self.proposer.write_rows()
+            self.proposer.flush_context_kv()
         if plan.cache:
             self.phase = "transfer"
             self.offload_worker.before_step(plan.cache)
@@ -101,25 +116,28 @@ class ModelRunner:
         return step
 
     def finish(self, step: PendingStep) -> ModelRunnerOutput:
-        sampled = self._conclude(step.launched) if step.launched else ModelRunnerOutput()
+        """Waits for a step's tokens and returns them. With speculative decoding it also accepts and proposes drafts."""
+        output = step.launched.read() if step.launched else ModelRunnerOutput()
+        if step.launched and self.settings.max_draft_len:
+            self._accept_and_propose(step.launched, output)
         if not step.plan.overlaps:
             step.transfers = self.offload_worker.ended(step.plan.cache.awaited, wait=step.launched is None)
-        sampled.transfers, self.phase = step.transfers, "idle"
-        return sampled
+        output.transfers, self.phase = step.transfers, "idle"
+        return output
 
     def follow(self, plan: SchedulerOutput) -> None:
-        """On a rank that does not schedule, and so has no use for the tokens unless they decide more work."""
+        """Runs a step on a rank that does not schedule, and so reads the tokens only if they decide more work."""
         step = self.start(plan)
         if not plan.overlaps:
             self.finish(step)
         self.phase = "idle"
 
     def graphs(self) -> list[Graph]:
-        """The target's, from the largest down, and then the drafter's."""
+        """Returns the target's graphs, from the largest down, and then the drafter's."""
         return [*self.dispatcher.graphs.values(), *(self.proposer.graphs.values() if self.proposer else ())]
 
     def close(self) -> None:
-        """NCCL cannot shut down while a graph that uses it exists."""
+        """Frees the graphs, since NCCL cannot shut down while a graph that uses it exists."""
         if (device := self.parallel_state.device).type == "cuda":
             torch.cuda.synchronize(device)
         self.dispatcher.graphs.clear()
@@ -128,22 +146,22 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch(self, plan: SchedulerOutput) -> LaunchedStep:
-        """Queue the model and the sampler on the device, without reading anything back from it."""
-        for admission in plan.new_requests:
-            self._sampler.add_request(admission)
-            self._stop_ids[admission.slot] = admission.stop_ids
+        """Queues the model and the sampler on the device, without reading anything back from it."""
+        for new_request in plan.new_requests:
+            self._sampler.add_request(new_request)
+            self._stop_ids[new_request.slot] = new_request.stop_ids
         bucket = self.dispatcher.bucket(plan)
         plan = plan.as_runs() if bucket and bucket.verifying else plan
         launched = LaunchedStep(plan=plan)
-        hidden, launched.context = self.dispatcher(plan, bucket, self._last_samples)
-        launched.prompt_logprobs = self._score_prompts(plan, hidden)
+        hidden_states, launched.draft_kv_inputs = self.dispatcher(plan, bucket, self._last_samples)
+        launched.prompt_logprobs = self._score_prompts(plan, hidden_states)
         slots, positions = (np.array(column, np.int64) for column in plan.sampled_rows())
         if len(slots):
-            logits = self.model.embedding.logits(_sampled_hidden(plan, hidden))
+            logits = self.model.embedding.logits(_sampled_hidden_states(plan, hidden_states))
             runs = [run.token_ids for run in plan.verifies]
             token_ids = self._sampler.sample(logits, slots, positions, plan.masks(), runs)
             launched.token_ids = self._last_samples = token_ids
-            if asking := self._sampler.alternatives(slots):
+            if asking := self._sampler.num_top_logprobs(slots):
                 rows = upload(list(asking), torch.int64, logits.device)
                 scores = score(self._sampler.vocab_shard, logits[rows], token_ids[rows], max(asking.values()))
                 launched.logprobs = asking, scores
@@ -151,7 +169,10 @@ class ModelRunner:
 
     @torch.inference_mode()
     def commit_accepted(self, launched: LaunchedStep, emitted: list[list[int]]) -> None:
-        """Given what each verified run has emitted, bring all else up to it. Rejected MLA rows are just overwritten."""
+        """Brings the KDA states, the penalties and the drafter's KV up to the tokens that each verified run emitted.
+
+        The MLA rows of rejected drafts need nothing, as later tokens overwrite them.
+        """
         verifies = launched.plan.verifies
         self._rollback.keep(verifies, [len(token_ids) for token_ids in emitted])
         kept, first = list[int](), 0
@@ -159,31 +180,31 @@ class ModelRunner:
             self._sampler.count(run.slot, token_ids)
             kept += range(first, first + len(token_ids))
             first += len(run.token_ids)
-        if self.proposer and (context := launched.context):
+        if self.proposer and (draft_kv_inputs := launched.draft_kv_inputs):
             if len(kept) < first:
-                rows = upload(
-                    [*kept, *range(first, len(context.aux_hidden_states))],
-                    torch.int64,
-                    context.aux_hidden_states.device,
-                )
-                context = DraftKVInputs(*(column.index_select(0, rows) for column in context))
-            self.proposer.note(*context)
+                others = range(first, len(draft_kv_inputs.positions))  # the plain decodes and the prefills
+                rows = upload([*kept, *others], torch.int64, self.parallel_state.device)
+                draft_kv_inputs = DraftKVInputs(*(column.index_select(0, rows) for column in draft_kv_inputs))
+            self.proposer.defer_context_kv(*draft_kv_inputs)
 
-    def _conclude(self, launched: LaunchedStep) -> ModelRunnerOutput:
-        plan, sampled = launched.plan, launched.read()
-        if not self.settings.max_draft_len:
-            return sampled
-        emitted = plan.emitted(sampled.token_ids)
+    def _accept_and_propose(self, launched: LaunchedStep, output: ModelRunnerOutput) -> None:
+        """Accepts this step's draft tokens on this rank, and has the drafter propose the next step's.
+
+        There is no rejection sampler. Each verified row was sampled as plain decoding would sample it, so a draft is
+        accepted if it equals that sample and all drafts before it were accepted (`Verify.emitted`). All ranks have the
+        same samples, so they and the scheduler accept the same drafts without communicating.
+        """
+        plan = launched.plan
+        emitted = plan.emitted(output.token_ids)
         self.commit_accepted(launched, [token_ids for _, _, token_ids in emitted[: len(plan.verifies)]])
-        sampled.target_s = time.perf_counter() - launched.began
+        output.target_s = time.perf_counter() - launched.began
         if self.proposer and (anchors := self.anchors(plan, emitted)):
             self.phase = "drafting"
-            sampled.drafts = self.proposer.propose(anchors)
-            sampled.drafter_s = time.perf_counter() - launched.began - sampled.target_s
-        return sampled
+            output.drafts = self.proposer.propose(anchors)
+            output.drafter_s = time.perf_counter() - launched.began - output.target_s
 
     def anchors(self, plan: SchedulerOutput, emitted: list[tuple[int, int, list[int]]]) -> list[Anchor]:
-        """The tokens that the drafter is to go on from."""
+        """Returns the tokens that the drafter is to go on from."""
         proposing, positions = set(plan.proposing), plan.sampled_rows()[1]
         return [
             Anchor(slot, positions[row] + len(token_ids), token_ids[-1])
@@ -191,23 +212,22 @@ class ModelRunner:
             if slot in proposing and token_ids[-1] != NOT_FINITE and token_ids[-1] not in self._stop_ids.get(slot, ())
         ]
 
-    def _score_prompts(self, plan: SchedulerOutput, hidden: Tensor) -> list[tuple[int, int, Scores]]:
+    def _score_prompts(self, plan: SchedulerOutput, hidden_states: Tensor) -> list[tuple[int, int, Scores]]:
         pieces = []
-        for prefill, start in zip(plan.prefills, plan.prefill_starts(len(hidden)), strict=True):
+        for prefill, start in zip(plan.prefills, plan.prefill_starts(len(hidden_states)), strict=True):
             for first in range(0, len(prefill.scored_ids), SCORED_ROWS):
-                alternatives = self._sampler.alternatives(np.array([prefill.slot])).get(0, 0)
-                token_ids = upload(prefill.scored_ids[first : first + SCORED_ROWS], torch.int64, hidden.device)
-                logits = self.model.embedding.logits(hidden.narrow(0, start + first, len(token_ids)))
-                pieces.append(
-                    (prefill.slot, alternatives, score(self._sampler.vocab_shard, logits, token_ids, alternatives))
-                )
+                num_top_logprobs = self._sampler.num_top_logprobs(np.array([prefill.slot])).get(0, 0)
+                token_ids = upload(prefill.scored_ids[first : first + SCORED_ROWS], torch.int64, hidden_states.device)
+                logits = self.model.embedding.logits(hidden_states.narrow(0, start + first, len(token_ids)))
+                scores = score(self._sampler.vocab_shard, logits, token_ids, num_top_logprobs)
+                pieces.append((prefill.slot, num_top_logprobs, scores))
         return pieces
 
 
-def _sampled_hidden(plan: SchedulerOutput, hidden: Tensor) -> Tensor:
-    """The rows of `SchedulerOutput.sampled_rows`."""
+def _sampled_hidden_states(plan: SchedulerOutput, hidden_states: Tensor) -> Tensor:
+    """Returns the rows of `SchedulerOutput.sampled_rows`."""
     if not plan.prefills:
-        return hidden[: plan.decodes]
-    spans = zip(plan.prefills, plan.prefill_starts(len(hidden)), strict=True)
+        return hidden_states[: plan.decodes]
+    spans = zip(plan.prefills, plan.prefill_starts(len(hidden_states)), strict=True)
     last_rows = [start + len(prefill.token_ids) - 1 for prefill, start in spans if prefill.samples]
-    return hidden[upload([*range(plan.decodes), *last_rows], torch.int64, hidden.device)]
+    return hidden_states[upload([*range(plan.decodes), *last_rows], torch.int64, hidden_states.device)]

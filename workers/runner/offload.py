@@ -1,4 +1,4 @@
-"""Carries out the cache's orders on one rank."""
+"""The offload worker carries out the KV cache manager's `CacheOps` on one rank."""
 
 import logging
 import weakref
@@ -21,7 +21,7 @@ _RUNNING, _DONE, _FAILED = range(3)
 
 
 class SideStream:
-    """A GPU's stream for host copies. On other devices a copy is done when its call returns."""
+    """A side stream carries a GPU's host copies. On other devices a copy is done when its call returns."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -37,29 +37,36 @@ class SideStream:
 
 
 class OffloadWorker:
-    def __init__(self, pools: KVCacheTensors, parallel_state: ParallelState, host_bytes: int) -> None:
+    """The offload worker copies KDA states, and moves pages and state snapshots between the device and the host tier.
+
+    Ranks that hold the same page each keep only a share of it on the host, and gather it again after a restore.
+    """
+
+    def __init__(self, kv_tensors: KVCacheTensors, parallel_state: ParallelState, host_cache_size: int) -> None:
         self.host = torch.empty(
-            host_bytes, dtype=torch.uint8, device="meta" if parallel_state.device.type == "meta" else "cpu"
+            host_cache_size, dtype=torch.uint8, device="meta" if parallel_state.device.type == "meta" else "cpu"
         )
-        if host_bytes and parallel_state.device.type == "cuda":
+        if host_cache_size and parallel_state.device.type == "cuda":
             _pin(self.host, owner=self)
         self._parallel_state = parallel_state
         self._owners = parallel_state.parallel_config.dcp_size
+        self._num_kv_replicas = parallel_state.parallel_config.num_kv_replicas
         self._owner = parallel_state.rank % self._owners
-        self._pages, self._states = pools.byte_views("mla_attention"), pools.byte_views("mamba")
+        self._pages, self._states = kv_tensors.byte_views("mla_attention"), kv_tensors.byte_views("mamba")
         self._own_shares = self._shares(parallel_state.kv_replica_group.rank)
         self._stream = SideStream(parallel_state.device)
         self._under_way: dict[int, tuple[torch.cuda.Event | None, bool]] = {}  # with whether it was queued whole
 
-    def before_step(self, orders: CacheOps) -> None:
-        if orders.gathers and self._parallel_state.kv_replica_group.size > 1:
-            self._gather([page // self._owners for page in orders.gathers if page % self._owners == self._owner])
-        self._copy_states(orders.copies)
-        for transfer in orders.transfers:
+    def before_step(self, ops: CacheOps) -> None:
+        """Queues the gathers and copies, and starts the transfers, which then run beside the steps."""
+        if ops.gathers and self._parallel_state.kv_replica_group.size > 1:
+            self._gather([page // self._owners for page in ops.gathers if page % self._owners == self._owner])
+        self._copy_states(ops.copies)
+        for transfer in ops.transfers:
             self._start(transfer)
 
     def ended(self, awaited: Sequence[int], *, wait: bool) -> dict[int, bool]:
-        """The transfers that have ended on every rank of the replica, with whether all succeeded."""
+        """Returns the transfers that have ended on every rank of the attention-TP group, with whether all succeeded."""
         awaited = [each for each in awaited if each in self._under_way]  # a plan made ahead lacks the last verdicts
         if not awaited:
             return {}
@@ -72,8 +79,10 @@ class OffloadWorker:
         return ended
 
     def _verdict(self, transfer_id: int) -> int:
-        event, whole = self._under_way[transfer_id]
-        return _RUNNING if event and not event.query() else _DONE if whole else _FAILED
+        event, fully_queued = self._under_way[transfer_id]
+        if event and not event.query():
+            return _RUNNING
+        return _DONE if fully_queued else _FAILED
 
     def _copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
         for source, target in pairs:
@@ -82,18 +91,18 @@ class OffloadWorker:
 
     def _start(self, transfer: KVTransfer) -> None:
         pages = [(page // self._owners, copy) for page, copy in transfer.pages if copy.owner == self._owner]
-        whole = True
+        fully_queued = True
         with self._stream.after_queued_work():
             try:
                 self._move(self._own_shares, pages, to_host=transfer.to_host)
                 self._move(self._states, transfer.states, to_host=transfer.to_host)
             except (RuntimeError, MemoryError):  # such as no room to stage it; what was queued is still awaited
                 logger.exception("a host transfer failed, and its tokens will be recomputed")
-                whole = False
-        self._under_way[transfer.id] = self._stream.mark(), whole
+                fully_queued = False
+        self._under_way[transfer.id] = self._stream.mark(), fully_queued
 
     def _move(self, arrays: list[Tensor], units: list[tuple[int, HostCopy]], *, to_host: bool) -> None:
-        """Units are packed on the device, so that each run of host bytes takes one copy."""
+        """Packs the units on the device, so that each run of host bytes takes one copy, and queues those copies."""
         if not (arrays and units):
             return
         units = sorted(units, key=lambda unit: unit[1].extents[self._owner])
@@ -103,21 +112,24 @@ class OffloadWorker:
             (_store if to_host else _restore)(arrays, index, [self.host[at : at + size] for at, size in runs])
 
     def _gather(self, pages: list[int]) -> None:
-        """On the main stream and in the plan's order: collectives on two streams can deadlock NCCL."""
-        holders = self._parallel_state.kv_replica_group
-        everyones = [self._shares(rank) for rank in range(holders.size)]
+        """Gathers the shares of restored pages.
+
+        It runs on the main stream and in the plan's order, since collectives on two streams can deadlock NCCL.
+        """
+        group = self._parallel_state.kv_replica_group
+        everyones = [self._shares(rank) for rank in range(group.size)]
         for piece in _pieces(len(pages), sum(array[0].numel() for array in self._pages)):
             index = upload(pages[piece], torch.int64, self._parallel_state.device)
             for which, own in enumerate(self._own_shares):
-                for shares, rows in zip(everyones, holders.all_gather(own.index_select(0, index)), strict=True):
+                for shares, rows in zip(everyones, group.all_gather(own.index_select(0, index)), strict=True):
                     shares[which].index_copy_(0, index, rows)
 
-    def _shares(self, holder: int) -> list[Tensor]:
-        """One holder's bytes of every page. Where they do not divide, the last shares overlap."""
+    def _shares(self, kv_replica_rank: int) -> list[Tensor]:
+        """Returns one rank's bytes of every page. Where they do not divide, the last shares overlap."""
         shares = []
         for array in self._pages:
-            size = -(-array.shape[2] // self._parallel_state.parallel_config.num_kv_replicas)
-            shares.append(array.narrow(2, min(holder * size, array.shape[2] - size), size))
+            size = -(-array.shape[2] // self._num_kv_replicas)
+            shares.append(array.narrow(2, min(kv_replica_rank * size, array.shape[2] - size), size))
         return shares
 
 
@@ -152,7 +164,7 @@ def _joined(extents: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _pin(buffer: Tensor, owner: object) -> None:
-    """In place, since torch's pinned allocator would round the size up to a power of two."""
+    """Pins `buffer` in place, since torch's pinned allocator would round the size up to a power of two."""
     runtime = torch.cuda.cudart()
     if error := int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
         raise LaunchError(

@@ -1,4 +1,7 @@
-"""Each slot's page table. They stay on the device, so a step uploads only its own tokens and new pages."""
+"""Each slot has a page table, which vLLM calls its block table.
+
+The tables stay on the device, so a step uploads only its own tokens and new pages.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,39 +20,44 @@ from kimi_launch.workers.step import PageTableUpdate
 
 
 class PageTables:
-    """For a rank that holds every page of its replica. The host keeps a copy, to work out a step's rows from."""
+    """These are the page tables of a rank that holds every page of its sequences, as ranks do without DCP.
+
+    The host keeps a copy, from which it works out each step's `slot_mapping`.
+    """
 
     def __init__(self, settings: EngineSettings, device: torch.device) -> None:
         self._settings = settings
         shape = (1 + settings.max_batch_size, settings.pages_for(settings.max_seq_len))
         self._tables = torch.full(shape, RESERVED, dtype=torch.int32, device=device)
-        self._pages = np.full(shape, RESERVED, np.int32)  # in the replica's numbering
+        self._pages = np.full(shape, RESERVED, np.int32)  # in the scheduler's numbering
 
-    def update(self, grants: Sequence[PageTableUpdate]) -> None:
-        for slot, first, pages in grants:
+    def update(self, updates: Sequence[PageTableUpdate]) -> None:
+        for slot, first, pages in updates:
             self._pages[slot, first : first + len(pages)] = pages
-        self._send(grants)
+        self._send(updates)
 
     def slot_mapping(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """int64: where in this rank's pool each token's row goes."""
+        """Returns, as int64, the row of this rank's KV cache to which each token is written."""
         entries, offsets = np.divmod(positions, self._settings.tokens_per_block)
         rows: np.ndarray = self._pages[slots, entries].astype(np.int64) * self._settings.tokens_per_block + offsets
         return rows
 
     def own_lengths(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """int32: how many of each slot's first `lengths` rows, at least one, this rank holds."""
+        """Returns, as int32, how many of each slot's first `lengths` rows this rank holds. No length may be 0."""
         return lengths
 
     def window(self, slots: np.ndarray, lengths: np.ndarray, window: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Of each slot's first `lengths` rows: the entry in which the last `window` begin, and the rows from there."""
+        """Returns what a sliding window sees of each slot's first `lengths` rows.
+
+        That is the table's entry in which the last `window` rows begin, and the number of this rank's rows from there.
+        """
         tokens_per_block = self._settings.tokens_per_block
-        skipped = self._own_entries(
-            slots, np.maximum(lengths - window, 0) // tokens_per_block if window else 0 * lengths
-        )
+        first_entries = np.maximum(lengths - window, 0) // tokens_per_block if window else np.zeros_like(lengths)
+        skipped = self._own_entries(slots, first_entries)
         return skipped, self.own_lengths(slots, lengths) - skipped * tokens_per_block
 
     def table(self, slots: Tensor, longest: int, first_entries: Tensor | None = None) -> Tensor:
-        """A row for each of `slots`, wide enough for that many tokens."""
+        """Returns a block table with a row for each of `slots`, wide enough for `longest` tokens."""
         width = min(self._settings.pages_for(max(longest, 1)), self._tables.shape[1])
         if first_entries is None:
             return self._tables[:, :width].index_select(0, slots)
@@ -57,17 +65,18 @@ class PageTables:
         return self._tables[slots[:, None], entries.clamp_(max=self._tables.shape[1] - 1)]
 
     def prefill_reads(self, spans: PrefillMetadata, slots: list[int], first_row: int) -> list[MLAPrefillMetadata]:
+        """Returns the metadata of each call of the MLA prefill kernel that these spans need."""
         longest = max(map(sum, zip(spans.prefix_lens, spans.lengths, strict=True)))
         return [MLAPrefillMetadata(slice(first_row, None), spans, self.table(self._upload(slots), longest))]
 
     def _own_entries(self, slots: np.ndarray, entries: np.ndarray) -> np.ndarray:
-        """How many of each slot's first `entries` pages this rank holds."""
+        """Returns how many of each slot's first `entries` pages this rank holds."""
         return entries
 
-    def _send(self, grants: Sequence[PageTableUpdate]) -> None:
-        # Grants may overlap, and a device makes repeated writes to one entry in no set order.
+    def _send(self, updates: Sequence[PageTableUpdate]) -> None:
+        # Updates may overlap, and a device makes repeated writes to one entry in no set order.
         width = self._tables.shape[1]
-        latest = {at: page for slot, first, pages in grants for at, page in enumerate(pages, slot * width + first)}
+        latest = {at: page for slot, first, pages in updates for at, page in enumerate(pages, slot * width + first)}
         if latest:
             self._tables.view(-1).index_copy_(
                 0, self._upload(list(latest), torch.int64), self._upload([*latest.values()])
@@ -78,7 +87,7 @@ class PageTables:
 
 
 class DCPPageTables(PageTables):
-    """The device's tables list the rank's own pages with no gaps, so the decode kernel needs no notion of owners.
+    """Under DCP the device's tables list the rank's own pages with no gaps, so the decode kernel knows of no owners.
 
     They keep their full width, since a reused prefix may lie all at one owner. The host has the whole tables.
     """
@@ -89,15 +98,15 @@ class DCPPageTables(PageTables):
         slots, width = self._tables.shape
         self._owned_before = np.zeros((slots, width + 1), np.int32)  # this rank's pages, in the entries before each
 
-    def update(self, grants: Sequence[PageTableUpdate]) -> None:
-        own_grants = []
-        for slot, first, granted in grants:
-            pages, end = np.array(granted, np.int32), first + len(granted)
+    def update(self, updates: Sequence[PageTableUpdate]) -> None:
+        own_updates = []
+        for slot, first, new_pages in updates:
+            pages, end = np.array(new_pages, np.int32), first + len(new_pages)
             owned, before = pages % self._owners == self._owner, int(self._owned_before[slot, first])
             self._pages[slot, first:end] = pages
             self._owned_before[slot, first + 1 : end + 1] = before + owned.cumsum()
-            own_grants.append(PageTableUpdate(slot, before, (pages[owned] // self._owners).tolist()))
-        self._send(own_grants)
+            own_updates.append(PageTableUpdate(slot, before, (pages[owned] // self._owners).tolist()))
+        self._send(own_updates)
 
     def slot_mapping(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
         entries, offsets = np.divmod(positions, self._settings.tokens_per_block)
@@ -107,8 +116,9 @@ class DCPPageTables(PageTables):
 
     def own_lengths(self, slots: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         entries, offsets = np.divmod(lengths - 1, self._settings.tokens_per_block)
-        owned = self._pages[slots, entries] % self._owners == self._owner
-        rows: np.ndarray = self._own_entries(slots, entries) * self._settings.tokens_per_block + owned * (offsets + 1)
+        owns_last_page = self._pages[slots, entries] % self._owners == self._owner
+        in_last_page = np.where(owns_last_page, offsets + 1, 0)
+        rows: np.ndarray = self._own_entries(slots, entries) * self._settings.tokens_per_block + in_last_page
         return rows
 
     def prefill_reads(self, spans: PrefillMetadata, slots: list[int], first_row: int) -> list[MLAPrefillMetadata]:
@@ -128,7 +138,7 @@ class DCPPageTables(PageTables):
             first_row = rows.stop
 
     def _gathered(self, rows: slice, spans: PrefillMetadata, slots: list[int], widths: list[int]) -> MLAPrefillMetadata:
-        """The spans' pages travel by owner, and those of a prefix that several share travel once."""
+        """Plans one gather. The spans' pages travel by owner, and those of a prefix that several share travel once."""
         in_use = np.arange(max(widths)) < np.array(widths)[:, None]
         pages, owners = np.divmod(self._pages[slots, : max(widths)][in_use].astype(np.int64), self._owners)
         stride = pages.max() + 1
@@ -142,7 +152,7 @@ class DCPPageTables(PageTables):
 
 
 def _runs(sizes: list[int], capacity: int) -> Iterator[slice]:
-    """Cut `sizes`, none above `capacity`, into runs whose sums are not above it either."""
+    """Cuts `sizes`, none above `capacity`, into runs whose sums are not above it either."""
     first = total = 0
     for index, size in enumerate(sizes):
         if total + size > capacity:

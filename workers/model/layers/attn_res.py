@@ -1,4 +1,8 @@
-"""The residual stream. In K3 a block reads a learned mix of the running sum and its earlier snapshots."""
+"""This module holds the residual stream, with K3's attention residuals (AttnRes).
+
+Every `attn_res_block_size` layers, the running sum is set aside as a block residual and a new sum starts. An attention
+or feed-forward block then reads a learned mix of the running sum and all earlier block residuals.
+"""
 
 from torch import Tensor
 
@@ -8,7 +12,7 @@ from kimi_launch.workers.model.weights import Weights
 
 
 class BlockInput:
-    """The weights with which one block reads the stream."""
+    """These are the weights with which one block reads the stream: its RMSNorm, and the scoring of its mix."""
 
     def __init__(self, weights: Weights) -> None:
         self.norm = weights["norm"]
@@ -17,41 +21,45 @@ class BlockInput:
 
 
 class ResidualStream:
-    """One forward pass's running sum. It borrows the model's bank, [rows, max tokens, hidden]."""
+    """The residual stream holds one forward pass's running sum, and the block residuals so far.
+
+    It keeps those in a buffer that it borrows from the model, [block residuals, max tokens, hidden].
+    """
 
     def __init__(self, embeddings: Tensor, block_residuals: Tensor, kernel: ResidualMix, eps: float) -> None:
         self.running = embeddings
-        self._block_residuals = block_residuals[:, : len(embeddings)]
-        self._rows = 0
+        self._buffer = block_residuals[:, : len(embeddings)]
+        self._count = 0
         self._update: Tensor | None = None
         self._kernel = kernel
         self._eps = eps
 
     @property
-    def snapshots(self) -> Tensor:
-        return self._block_residuals[: self._rows]
+    def block_residuals(self) -> Tensor:
+        return self._buffer[: self._count]
 
     def add(self, update: Tensor) -> None:
-        """Add a block's output. The addition itself is fused into the next `read`."""
+        """Adds a block's output. The addition itself is fused into the next `read`."""
         self._update = update
 
     def read(self, block: BlockInput) -> Tensor:
+        """Returns the hidden states that `block` takes as its input, mixed and normalised."""
         update, self._update = self._update, None
         return self._kernel(self.running, update, self._mix(block), block.norm, self._eps)
 
     def peek(self, block: BlockInput | None) -> Tensor:
-        """The running sum, or what `block` would feed to its norm. Valid until the next `read`."""
+        """Returns the running sum, or what `block` would feed to its norm. It is valid until the next `read`."""
         if self._update is not None:
             self.running += self._update
             self._update = None
         mix = self._mix(block) if block else None
         return mixture(self.running, mix, self._eps).to(self.running.dtype) if mix else self.running
 
-    def snapshot(self) -> None:
-        """Move the running sum into the bank and start a new one. Call this after a `read`."""
-        self._block_residuals[self._rows] = self.running
-        self._rows += 1
+    def start_block(self) -> None:
+        """Sets the running sum aside as a block residual, and starts a new one. Call this after a `read`."""
+        self._buffer[self._count] = self.running
+        self._count += 1
         self.running.zero_()
 
     def _mix(self, block: BlockInput) -> Mix | None:
-        return Mix(self.snapshots, *block.scoring) if block.scoring and self._rows else None
+        return Mix(self.block_residuals, *block.scoring) if block.scoring and self._count else None

@@ -1,4 +1,4 @@
-"""The embedding and the LM head, over this rank's share of the vocabulary."""
+"""The embedding and the LM head work on this rank's shard of the vocabulary."""
 
 import torch
 import torch.nn.functional as F
@@ -11,42 +11,53 @@ from kimi_launch.workers.model.weights import Weights
 
 
 class VocabShard:
-    """The token ids that this rank scores. All shares have one width, so the last may end in padding."""
+    """A vocabulary shard is the range of token ids that this rank embeds and scores.
+
+    All ranks' shards have one width, so the last may end in padding.
+    """
 
     def __init__(self, ctx: ModelContext) -> None:
-        self.replica = ctx.parallel_state.attn_tp_group
+        self.attn_tp_group = ctx.parallel_state.attn_tp_group
         self.size = ctx.config.vocab_size
-        self.width = -(-self.size // self.replica.size)
-        self.first = self.replica.rank * self.width
+        self.width = -(-self.size // self.attn_tp_group.size)
+        self.first = self.attn_tp_group.rank * self.width
         self.ids = slice(min(self.first, self.size), min(self.first + self.width, self.size))
         self.columns = slice(self.ids.stop - self.ids.start)  # those of the logits that are not padding
         self._draw = ctx.kernels.draw
 
     def pick(self, scores: Tensor, noise: Noise | None, limits: TopKTopP | None, *, failed: int) -> Tensor:
-        """Each row's token over all the shares, the same on every rank. Only `limits` need the scores gathered."""
+        """Samples each row's token over all the shards, and returns the same ids on every rank.
+
+        The ranks exchange only their best tokens, unless top-k or top-p (`limits`) needs the scores gathered.
+        """
         if limits is None:
-            return unpack_argmax(self.replica.all_gather(self._draw(scores, self.first, noise)), failed)
-        whole = self.replica.all_gather(scores).transpose(0, 1).flatten(1)
+            return unpack_argmax(self.attn_tp_group.all_gather(self._draw(scores, self.first, noise)), failed)
+        whole = self.attn_tp_group.all_gather(scores).transpose(0, 1).flatten(1)
         return unpack_argmax(self._draw(whole, 0, noise, limits)[None], failed)
 
 
 class VocabParallelEmbedding:
+    """This layer holds the rank's rows of the embedding and of the LM head (vLLM's `ParallelLMHead`)."""
+
     def __init__(self, ctx: ModelContext, weights: Weights) -> None:
-        self.share = VocabShard(ctx)
+        self.attn_tp_group = ctx.parallel_state.attn_tp_group
+        self.vocab_shard = VocabShard(ctx)
         self.embedding = weights["embed"]
         self.lm_head = Dense(weights["lm_head"])
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        replica, width = self.share.replica, self.share.width
-        if replica.size == 1:
+        """Looks up the tokens of this rank's shard, and gets the others from a tensor-parallel all-reduce."""
+        attn_tp_group, width = self.attn_tp_group, self.vocab_shard.width
+        if attn_tp_group.size == 1:
             return F.embedding(token_ids, self.embedding)
-        elsewhere = token_ids // width != replica.rank
+        elsewhere = token_ids // width != attn_tp_group.rank
         rows = F.embedding(token_ids % width, self.embedding)
-        return replica.all_reduce(rows.masked_fill_(elsewhere[:, None], 0.0))
+        return attn_tp_group.all_reduce(rows.masked_fill_(elsewhere[:, None], 0.0))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """FP32, since BF16 would make ties: [rows, the share's width], with -inf for its padding."""
-        logits = self.lm_head.fp32(hidden)
-        if self.share.columns.stop < self.share.width:
-            logits[:, self.share.columns.stop :] = -torch.inf
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """Returns [rows, the shard's width], with -inf for its padding. It is FP32, since BF16 would make ties."""
+        logits = self.lm_head.fp32(hidden_states)
+        shard = self.vocab_shard
+        if shard.columns.stop < shard.width:
+            logits[:, shard.columns.stop :] = -torch.inf
         return logits

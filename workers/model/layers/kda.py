@@ -1,4 +1,4 @@
-"""Kimi Delta Attention: linear attention with a gated delta rule, over this rank's heads."""
+"""Kimi Delta Attention (KDA) is a linear attention with a gated delta rule."""
 
 import torch
 from torch import Tensor
@@ -12,10 +12,16 @@ from kimi_launch.workers.model.weights import Weights
 
 
 class KimiDeltaAttention:
+    """This layer computes KDA for the rank's heads, and keeps a recurrent state in place of keys and values.
+
+    The input projection is column-parallel. The output projection is row-parallel, so `forward` ends in a
+    tensor-parallel all-reduce.
+    """
+
     def __init__(self, ctx: ModelContext, weights: Weights, layer: int) -> None:
         self.layer = layer
         self.kernels = ctx.kernels
-        self.replica = ctx.parallel_state.attn_tp_group
+        self.attn_tp_group = ctx.parallel_state.attn_tp_group
         self.in_proj = projection(ctx, weights, "in_proj")
         query, key, value, *others = weights.sections("in_proj")
         self.sections = [query + key + value, *others]
@@ -31,25 +37,29 @@ class KimiDeltaAttention:
             gate_lower_bound=ctx.config.kda.gate_lower_bound,
         )
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        qkv, gate, decay, beta = self.in_proj(x).split(self.sections, dim=1)
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch) -> Tensor:
+        qkv, gate, decay, beta = self.in_proj(hidden_states).split(self.sections, dim=1)
         if self.gate_up is not None:
             gate = self.gate_up(gate)
         inputs = KdaInputs(qkv, self.decay_up(decay), beta[:, : len(self.recurrence.a_log)], gate)
         heads = gate.new_zeros(gate.shape) if batch.kda is None else self._recur(inputs, batch, batch.kda)
-        return self.replica.all_reduce(self.out_proj(heads, out=self.replica.staging(x)))
+        partial_sum = self.out_proj(heads, out=self.attn_tp_group.staging(hidden_states))
+        return self.attn_tp_group.all_reduce(partial_sum)
 
-    def _recur(self, inputs: KdaInputs, batch: ForwardBatch, access: KDAMetadata) -> Tensor:
-        window, state = access.arrays[self.layer]
-        parts, verified = [], access.runs.tokens if access.runs else 0
-        if access.runs:
-            verifying, records = inputs.rows(slice(verified)), Records(*access.records[self.layer])
-            parts.append(self.kernels.kda_verify(verifying, self.recurrence, window, state, access.runs, records))
+    __call__ = forward
+
+    def _recur(self, inputs: KdaInputs, batch: ForwardBatch, metadata: KDAMetadata) -> Tensor:
+        """Runs the batch's verified drafts, plain decodes and prefills, each through its own kernel."""
+        window, state = metadata.arrays[self.layer]
+        parts, verified = [], metadata.runs.tokens if metadata.runs else 0
+        if metadata.runs:
+            verifying, records = inputs.rows(slice(verified)), Records(*metadata.records[self.layer])
+            parts.append(self.kernels.kda_verify(verifying, self.recurrence, window, state, metadata.runs, records))
         if batch.decodes > verified:
             decoding = inputs.rows(slice(verified, batch.decodes))
-            parts.append(self.kernels.kda_decode(decoding, self.recurrence, window, state, access.decode_slots))
+            parts.append(self.kernels.kda_decode(decoding, self.recurrence, window, state, metadata.decode_slots))
         if batch.spans:
-            filling, slots = inputs.rows(batch.prefill_rows), access.prefill_slots
+            filling, slots = inputs.rows(batch.prefill_rows), metadata.prefill_slots
             qkv = self.kernels.short_conv(filling.qkv, self.recurrence.conv, window, slots, batch.spans)
             parts.append(
                 self.kernels.kda_prefill(filling._replace(qkv=qkv), self.recurrence, state, slots, batch.spans)

@@ -1,4 +1,8 @@
-"""A dense matrix as a layer uses it, in whichever form the rank holds it."""
+"""A projection is a linear layer without a bias, in whichever form the rank holds its matrix.
+
+The inventory (`spec/weights/inventory.py`) decides whether it is column-parallel, row-parallel or replicated. A
+projection never communicates: the layer that owns a row-parallel one all-reduces its result.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,8 +16,10 @@ from kimi_launch.workers.model.weights import Weights
 
 
 class Projection(Protocol):
+    """A projection multiplies its input by this rank's shard of one matrix."""
+
     def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        """[rows, in] to [rows, out], plus `add`. The result is `out`, which may be `add`, or else is contiguous.
+        """Maps [rows, in] to [rows, out], plus `add`. The result is `out`, which may be `add`, or is contiguous.
 
         The rows of all three may be strided.
         """
@@ -21,6 +27,8 @@ class Projection(Protocol):
 
 @dataclass(frozen=True)
 class Fp8Projection:
+    """This projection holds its matrix in FP8, with a scale for each output row."""
+
     kernel: Fp8Linear
     values: Tensor
     scales: Tensor

@@ -1,4 +1,4 @@
-"""Gated multi-head latent attention without positions, over this rank's heads."""
+"""Kimi's multi-head latent attention (MLA) has an output gate, and uses no positions (NoPE)."""
 
 import torch
 from torch import Tensor
@@ -10,68 +10,77 @@ from kimi_launch.workers.model.forward_batch import ForwardBatch, MLAMetadata, M
 from kimi_launch.workers.model.layers.linear import optional_projection, projection
 from kimi_launch.workers.model.weights import Weights
 
-LOW_RANK_EPS = 1e-6  # of the two inner norms, whatever `rms_norm_eps` is
+LOW_RANK_EPS = 1e-6  # the eps of the two inner norms, whatever `rms_norm_eps` is
 
 
 class MLAAttention:
+    """This layer computes MLA for the rank's heads, over the paged KV cache.
+
+    The heads' projections are column-parallel. The output projection is row-parallel, so `forward` ends in a
+    tensor-parallel all-reduce.
+    """
+
     def __init__(self, ctx: ModelContext, weights: Weights, layer: int) -> None:
         ctx.settings.choose_mla_decode()  # raises now, and not at the first decode step
         self.layer = layer
         self.kernels = ctx.kernels
-        self.replica = ctx.parallel_state.attn_tp_group
-        self.context = ctx.parallel_state.dcp_group
-        self.shape = ctx.config.mla
-        self.heads = self.shape.num_attention_heads // self.replica.size
-        self.scale = (self.shape.qk_nope_head_dim + self.shape.qk_rope_head_dim) ** -0.5
+        self.attn_tp_group = ctx.parallel_state.attn_tp_group
+        self.dcp_group = ctx.parallel_state.dcp_group
+        self.config = ctx.config.mla
+        self.heads = self.config.num_attention_heads // self.attn_tp_group.size
+        self.scale = (self.config.qk_nope_head_dim + self.config.qk_rope_head_dim) ** -0.5
         self.in_proj = projection(ctx, weights, "in_proj")
         self.sections = weights.sections("in_proj")
         self.norms = InnerNorms(weights.get("query_norm"), weights["latent_norm"], LOW_RANK_EPS)
         self.query_up = optional_projection(ctx, weights, "query_up")
-        self.kv_up = weights["kv_up"].view(self.heads, -1, self.shape.kv_lora_rank)
-        key_up, value_up = self.kv_up.split([self.shape.qk_nope_head_dim, self.shape.v_head_dim], dim=1)
+        self.kv_up = weights["kv_up"].view(self.heads, -1, self.config.kv_lora_rank)
+        key_up, value_up = self.kv_up.split([self.config.qk_nope_head_dim, self.config.v_head_dim], dim=1)
         self.into_latent, self.out_of_latent = key_up, value_up.mT
         self.row_scale = weights.get("row_scale") if ctx.settings.fp8_cache else None
         self.out_proj = projection(ctx, weights, "out_proj")
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        query, row, *gate = self.in_proj(x).split(self.sections, dim=1)
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch) -> Tensor:
+        query, row, *gate = self.in_proj(hidden_states).split(self.sections, dim=1)
         if batch.mla is None:
             query = self._queries(query)  # held, so that a profile of memory sees it
-            heads = x.new_zeros(len(x), self.heads * self.shape.v_head_dim)
+            heads = hidden_states.new_zeros(len(hidden_states), self.heads * self.config.v_head_dim)
         else:
             heads = self._attend(query, row, gate[0] if gate else None, batch, batch.mla)
-        return self.replica.all_reduce(self.out_proj(heads, out=self.replica.staging(x)))
+        partial_sum = self.out_proj(heads, out=self.attn_tp_group.staging(hidden_states))
+        return self.attn_tp_group.all_reduce(partial_sum)
+
+    __call__ = forward
 
     def _queries(self, query: Tensor) -> Tensor:
         return torch.unflatten(self.query_up(query) if self.query_up else query, 1, (self.heads, -1))
 
     def _attend(
-        self, query: Tensor, row: Tensor, gate: Tensor | None, batch: ForwardBatch, access: MLAMetadata
+        self, query: Tensor, row: Tensor, gate: Tensor | None, batch: ForwardBatch, metadata: MLAMetadata
     ) -> Tensor:
-        (pages,) = access.arrays[self.layer]
+        (pages,) = metadata.arrays[self.layer]
         query = self._queries(
-            self.kernels.mla_store(query, row, self.norms, pages, access.slot_mapping, self.row_scale)
+            self.kernels.mla_store(query, row, self.norms, pages, metadata.slot_mapping, self.row_scale)
         )
-        parts = [self._decode(query, gate, batch.decode_rows, pages, access)] if batch.decodes else []
-        parts += [self._prefill(query, gate, pages, read) for read in access.prefills]
+        parts = [self._decode(query, gate, batch.decode_rows, pages, metadata)] if batch.decodes else []
+        parts += [self._prefill(query, gate, pages, prefill) for prefill in metadata.prefills]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _prefill(self, query: Tensor, gate: Tensor | None, pages: Tensor, read: MLAPrefillMetadata) -> Tensor:
-        if read.shares:
-            pages = gather_pages(self.context, pages, read.shares)
+    def _prefill(self, query: Tensor, gate: Tensor | None, pages: Tensor, prefill: MLAPrefillMetadata) -> Tensor:
+        if prefill.shares:
+            pages = gather_pages(self.dcp_group, pages, prefill.shares)
         heads = self.kernels.mla_prefill(
-            query[read.rows], self.kv_up, pages, read.table, read.spans, self.scale, self.row_scale
+            query[prefill.rows], self.kv_up, pages, prefill.table, prefill.spans, self.scale, self.row_scale
         ).flatten(1)
-        return heads if gate is None else gate[read.rows].sigmoid().mul_(heads)
+        return heads if gate is None else gate[prefill.rows].sigmoid().mul_(heads)
 
-    def _decode(self, query: Tensor, gate: Tensor | None, rows: slice, pages: Tensor, access: MLAMetadata) -> Tensor:
-        """Attend in the latent space, so that cached rows are read as they are and never expanded."""
+    def _decode(self, query: Tensor, gate: Tensor | None, rows: slice, pages: Tensor, metadata: MLAMetadata) -> Tensor:
+        """Attends in the latent space (weight absorption), so that cached rows are read as they are, unexpanded."""
 
         def attend(queries: Tensor) -> tuple[Tensor, Tensor]:
-            table, lengths = access.decode_table, access.decode_seq_lens
+            table, seq_lens = metadata.decode_table, metadata.decode_seq_lens
             return self.kernels.mla_decode(
-                queries, pages, table, lengths, self.shape.kv_lora_rank, self.scale, self.row_scale
+                queries, pages, table, seq_lens, self.config.kv_lora_rank, self.scale, self.row_scale
             )
 
-        attended, _ = attend_at_owners(self.context, attend, self.kernels.head_product(query[rows], self.into_latent))
+        attended, _ = attend_at_owners(self.dcp_group, attend, self.kernels.head_product(query[rows], self.into_latent))
         return self.kernels.head_product(attended, self.out_of_latent, None if gate is None else gate[rows]).flatten(1)

@@ -1,4 +1,4 @@
-"""The drafter's rotary positions, stretched by YaRN (Peng et al., 2023). The target has none."""
+"""The drafter has rotary position embeddings (RoPE), stretched by YaRN (Peng et al., 2023). The target has none."""
 
 import math
 
@@ -9,6 +9,8 @@ from kimi_launch.workers.spec.drafter_config import DrafterConfig, Yarn
 
 
 class Rope:
+    """This object computes the rotations of the drafter's positions, and YaRN's factor for the attention scores."""
+
     def __init__(self, config: DrafterConfig, device: torch.device) -> None:
         yarn, width = config.rope, config.mla.qk_rope_head_dim
         pairs = torch.arange(width // 2, dtype=torch.float64)
@@ -23,15 +25,15 @@ class Rope:
         self._magnitude = torch.full((), magnitude, device=device)
         self._last_position = config.max_position_embeddings - 1
 
-    def turns(self, positions: Tensor) -> Tensor:
-        """Complex [tokens, pairs]."""
+    def freqs_cis(self, positions: Tensor) -> Tensor:
+        """Returns each position's rotations, complex [tokens, pairs]."""
         return torch.polar(self._magnitude, positions.clamp(max=self._last_position)[:, None] * self._frequencies)
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Adjacent pairs of the last axis, in FP32."""
+def rotate(x: Tensor, freqs_cis: Tensor) -> Tensor:
+    """Applies RoPE to adjacent pairs of the last axis, in FP32."""
     pairs = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True).unflatten(-1, (-1, 2))
-    return torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(-2).to(x.dtype)
+    return torch.view_as_real(torch.view_as_complex(pairs) * freqs_cis).flatten(-2).to(x.dtype)
 
 
 def _pair_that_turns(times: float, yarn: Yarn, width: int) -> float:

@@ -13,7 +13,10 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "
 
 
 class Filler:
-    """It takes whole rows even for a share of the columns, whose runs are too short to be read one by one."""
+    """A filler copies one weight shard to the device, as the bytes of its checkpoint tensor arrive.
+
+    It takes whole rows even for a share of the columns, whose runs are too short to be read one by one.
+    """
 
     def __init__(self, share: WeightShard, entry: Entry) -> None:
         self._share, self._dtype = share, _DTYPES[entry.dtype]
@@ -22,7 +25,7 @@ class Filler:
         self._rows_done = 0
         self._part_row = bytearray()
         self.path = entry.path
-        self.start = entry.offset + share.bounds[0].start * self._row_bytes  # in the shard
+        self.start = entry.offset + share.bounds[0].start * self._row_bytes  # in the shard's file
         self.size = self._shape[0] * self._row_bytes if all(self._shape) else 0
 
     @property
@@ -31,7 +34,7 @@ class Filler:
 
     @property
     def filled_bytes(self) -> int:
-        """This is the part of the share's `nbytes` that is in place."""
+        """Returns the part of the share's `nbytes` that is in place."""
         return self._share.nbytes * self._rows_done // self._shape[0] if self.size else self._share.nbytes
 
     def fill_padding(self) -> None:

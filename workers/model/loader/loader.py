@@ -27,15 +27,18 @@ from kimi_launch.workers.spec.weights.checkpoint import (
     tensor_fault,
 )
 
-Progress = Callable[[int], None]  # told each further number of bytes that are in place
+ProgressCallback = Callable[[int], None]  # it is told of each further number of bytes that are in place
 
 _HEADER_READERS = 8
 
 
 def load_checkpoint(
-    weights: Weights, folder: Path, layers: int, progress: Progress, parallel_state: ParallelState | None = None
+    weights: Weights, folder: Path, layers: int, progress: ProgressCallback, parallel_state: ParallelState | None = None
 ) -> None:
-    """All ranks of `parallel_state` call this at once. Without one, the rank reads for itself."""
+    """Fills `weights` from the checkpoint in `folder`.
+
+    All ranks of `parallel_state` call this at once. Without one, the rank reads for itself.
+    """
     device = next(iter(weights.tensors.values())).device
     with _collector_paused(), join_node(parallel_state.cpu_group if parallel_state else Group()) as node:
         with node.step():
@@ -91,7 +94,7 @@ def _find_entries(paths: Iterable[Path], names: set[str]) -> dict[str, Entry]:
         return {name: entry for header in headers for name, entry in header.items()}
 
 
-def _fill_scales(weights: Weights, entries: Mapping[str, Entry], progress: Progress) -> None:
+def _fill_scales(weights: Weights, entries: Mapping[str, Entry], progress: ProgressCallback) -> None:
     for scale, target in weights.scales():
         spelling = scale.name_in(entries)
         target.fill_(read_scale(spelling, entries[spelling]) if spelling else 1.0)
@@ -99,7 +102,7 @@ def _fill_scales(weights: Weights, entries: Mapping[str, Entry], progress: Progr
 
 
 def _fill_from_window(
-    unfilled: deque[tuple[int, Filler]], progress: Progress, position: int, window: memoryview
+    unfilled: deque[tuple[int, Filler]], progress: ProgressCallback, position: int, window: memoryview
 ) -> None:
     """`unfilled` has the fillers that still lack bytes, each with its position in the stream, in that order."""
     end, unfinished = position + len(window), []

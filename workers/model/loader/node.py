@@ -19,8 +19,10 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Node:
-    group: Group  # its ranks, on the CPU
+class LocalRanks:
+    """The local ranks are those of one node, which read a checkpoint together into memory that they share."""
+
+    group: Group  # a CPU group of these ranks
     memory: int  # the descriptor of a memfd, which has no name to leave behind and takes no room in /dev/shm
 
     @contextmanager
@@ -47,34 +49,34 @@ class Node:
 
 
 @contextmanager
-def join_node(host: Group) -> Iterator[Node]:
-    """All ranks of `host` call this at once."""
+def join_node(cpu_group: Group) -> Iterator[LocalRanks]:
+    """Yields the ranks of this one's node. All ranks of `cpu_group` call this at once."""
     with ExitStack() as stack:
         memory = os.memfd_create("kimi-launch-staging")
         stack.callback(os.close, memory)
-        if host.size == 1:
-            yield Node(host, memory)
+        if cpu_group.size == 1:
+            yield LocalRanks(cpu_group, memory)
             return
         machine = _machine_id()
-        offers = zip(*host.gather_numbers(machine, host.rank, os.getpid(), memory), strict=True)
+        offers = zip(*cpu_group.gather_numbers(machine, cpu_group.rank, os.getpid(), memory), strict=True)
         _, owner, pid, descriptor = next(offer for offer in offers if offer[0] == machine)
         try:
             memory = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR)
             stack.callback(os.close, memory)
         except OSError as error:
             logger.warning("this rank cannot share memory with rank %d, so it reads for itself: %s", owner, error)
-            owner = host.rank
+            owner = cpu_group.rank
 
-        yield Node(_node_group(host, owner), memory)
+        yield LocalRanks(_node_group(cpu_group, owner), memory)
 
 
-def _node_group(host: Group, owner: int) -> Group:
+def _node_group(cpu_group: Group, owner: int) -> Group:
     """Returns the ranks that use the memory of rank `owner`, as this one does."""
-    owners, ranks = host.gather_numbers(owner, host.rank)
+    owners, ranks = cpu_group.gather_numbers(owner, cpu_group.rank)
     if len(set(owners)) == len(set(ranks)):
         return Group()
     if len(set(owners)) == 1:
-        return host
+        return cpu_group
     members = [rank for rank, its_owner in zip(ranks, owners, strict=True) if its_owner == owner]
     # Only members take part, or torch would have the others split NCCL's communicator. It names such a group by the
     # number of those that exist, so this one stays until the ranks disconnect, and the drafter's gets another name.
@@ -82,7 +84,7 @@ def _node_group(host: Group, owner: int) -> Group:
 
 
 def _machine_id() -> int:
-    """This number is equal for processes that have one kernel, one network and one set of process ids."""
+    """Returns a number that is equal for processes with one kernel, one network and one set of process ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         identity = [socket.gethostname(), boot, os.readlink("/proc/self/ns/net"), os.readlink("/proc/self/ns/pid")]

@@ -19,6 +19,8 @@ Needs = Mapping[Path, list[Span]]
 
 
 class Read(NamedTuple):
+    """A read brings one range of a shard's bytes to its position in the stream."""
+
     position: int  # in the stream
     path: Path
     offset: int  # in the shard
@@ -41,6 +43,8 @@ def merge_spans(spans: Iterable[Span]) -> list[Span]:
 
 
 class ReadPlan:
+    """A read plan lays the bytes that a node's ranks need end to end, and cuts them into blocks."""
+
     def __init__(self, needs: Iterable[Needs], block_bytes: int) -> None:
         """`needs` has an item for each rank of the node."""
         spans: dict[Path, list[Span]] = defaultdict(list)

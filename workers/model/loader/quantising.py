@@ -1,4 +1,4 @@
-"""Round a matrix to e4m3 as it loads, a slab of rows at a time."""
+"""With `fp8_weights`, a matrix is rounded to e4m3 as it loads, a slab of rows at a time."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,10 @@ _LEAST_SCALE = torch.finfo(torch.float32).tiny  # so that a row of zeros is not 
 
 
 def fill_in_fp8(share: WeightShard, scales: Tensor, read_rows: Callable[[slice], Tensor]) -> None:
-    """`read_rows` gives the stored matrix's whole rows: a scale of a rank's columns would vary with the layout."""
+    """Fills an FP8 share and its row scales.
+
+    `read_rows` gives the stored matrix's whole rows, since a scale of one rank's columns would vary with the layout.
+    """
     (rows, columns), step = share.bounds, share.stored.slab_rows
     share.target.zero_()
     scales.fill_(1.0)

@@ -1,4 +1,4 @@
-"""Seeded random weights, for `load_format: dummy` and for generated checkpoints.
+"""This module makes seeded random weights, for `load_format: dummy` and for generated checkpoints.
 
 A tensor's values depend on its name alone, so every layout holds the same model.
 """
@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
-from kimi_launch.workers.model.loader import Progress
+from kimi_launch.workers.model.loader import ProgressCallback
 from kimi_launch.workers.model.loader.quantising import fill_in_fp8
 from kimi_launch.workers.model.weights import Weights, WeightShard, torch_dtype
 from kimi_launch.workers.spec.model_config import parse_config
@@ -28,7 +28,7 @@ _BLOCK_OUTPUTS = (".o_proj.weight", ".down_proj.weight", ".w2.weight", ".routed_
 
 
 def random_tensor(name: str, stored: CheckpointTensor, device: torch.device) -> Tensor:
-    """Scaled so that activations keep their size from layer to layer."""
+    """Returns a checkpoint tensor's values, scaled so that activations keep their size from layer to layer."""
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     values = torch.empty(stored.stored_shape, dtype=torch_dtype(stored.dtype), device=device)
     if name.endswith("weight_packed"):
@@ -44,7 +44,7 @@ def random_tensor(name: str, stored: CheckpointTensor, device: torch.device) -> 
     return values.normal_(0.0, spread, generator=generator)
 
 
-def fill_randomly(weights: Weights, progress: Progress) -> None:
+def fill_randomly(weights: Weights, progress: ProgressCallback) -> None:
     for share in weights.shares():
         _fill_share(share)
         progress(share.nbytes)
@@ -61,7 +61,7 @@ def _fill_share(share: WeightShard) -> None:
 
 
 def write_random_checkpoint(config: Mapping[str, Any], folder: Path, *, calm: bool = False) -> None:
-    """A small model in the published on-disk format, from the contents of its `config.json`.
+    """Writes a small model in the published on-disk format, from the contents of its `config.json`.
 
     A deep random model turns any change of rounding into another answer. In a `calm` one, each router's biases
     are further apart than its scores can be, and each block's output is damped by the root of the depth. A

@@ -12,7 +12,10 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 
 class ShardFile:
-    """An open shard, which several threads may read at once. It uses O_DIRECT until the file system refuses that."""
+    """A shard file is one open safetensors file, which several threads may read at once.
+
+    It uses O_DIRECT until the file system refuses that.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._direct = path, False

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kimi_launch.workers.model.loader.node import Node
+from kimi_launch.workers.model.loader.node import LocalRanks
 from kimi_launch.workers.model.loader.plan import ReadPlan, whole_pages
 from kimi_launch.workers.model.loader.shard import ShardFile
 from kimi_launch.workers.spec.errors import LaunchError
@@ -21,9 +21,9 @@ from kimi_launch.workers.spec.memory.sizing import LOAD_WINDOWS
 
 
 class Ring:
-    """This is one rank's view of the ring, with the threads that read its blocks."""
+    """A ring is one rank's view of the node's staging memory, with the threads that read its blocks."""
 
-    def __init__(self, node: Node, plan: ReadPlan) -> None:
+    def __init__(self, node: LocalRanks, plan: ReadPlan) -> None:
         self._group, self._plan = node.group, plan
         self.window_bytes = node.group.size * plan.block_bytes
         self.windows = -(-plan.stream_bytes // self.window_bytes)
@@ -35,7 +35,7 @@ class Ring:
         self._in_flight: dict[int, list[Future[None]]] = {}  # by window
 
     def start_reading(self, window: int) -> None:
-        """No rank may still be using the window that had this one's place in the ring."""
+        """Starts this rank's reads for a window. No rank may still use the window that had its place in the ring."""
         self._in_flight[window] = []
         for read in self._plan.reads(window * self._group.size + self._group.rank):
             if read.path not in self._shards:
@@ -60,7 +60,7 @@ class Ring:
             shard.close()
 
 
-def stream(node: Node, plan: ReadPlan, device: torch.device, consume: Callable[[int, memoryview], None]) -> None:
+def stream(node: LocalRanks, plan: ReadPlan, device: torch.device, consume: Callable[[int, memoryview], None]) -> None:
     """Calls `consume` with each window's position in the stream, and its bytes. It may leave copies to `device` queued.
 
     All of the node's ranks call this at once.

@@ -1,4 +1,4 @@
-"""Repetition, presence and frequency penalties, and the token counts behind them."""
+"""This module applies the repetition, presence and frequency penalties, and keeps the token counts behind them."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from kimi_launch.workers.messages import SamplingParams
 
 
 class Penalties:
-    """A slot's counts are only written, and only read, while its request has penalties."""
+    """This object counts each slot's tokens, but only while the slot's request has penalties."""
 
     def __init__(self, slots: int, vocab: int, own_ids: slice, device: torch.device) -> None:
         self._own_ids = own_ids
@@ -29,7 +29,7 @@ class Penalties:
     def apply(
         self, scores: Tensor, slots: Sequence[int], rows: Sequence[SamplingParams], drafts: Sequence[list[int]]
     ) -> Tensor:
-        """To this rank's columns. Repetition counts the prompt too; presence and frequency count the output alone.
+        """Penalises this rank's columns. Repetition counts the prompt too; presence and frequency only the output.
 
         drafts: for the first rows, further tokens to count as if they had been sampled
         """
@@ -53,5 +53,5 @@ class Penalties:
 
 
 def _add_ones(counts: Tensor, rows: Tensor, token_ids: Tensor) -> None:
-    """`index_put_` would do, but when it accumulates on a GPU it sorts, and may wait for the device."""
+    """Adds 1 at each place. `index_put_` would do, but on a GPU it sorts to accumulate, and may wait for the device."""
     counts.view(-1).index_add_(0, rows * counts.shape[1] + token_ids, counts.new_ones(len(rows)))

@@ -1,4 +1,4 @@
-"""From this rank's logits to tokens: biases, penalties and grammars, then the draw."""
+"""The sampler turns this rank's logits into tokens: it applies biases, penalties and grammars, and then draws."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -16,44 +16,44 @@ from kimi_launch.workers.model.layers.embedding import VocabShard
 from kimi_launch.workers.runner.sampling.penalties import Penalties
 from kimi_launch.workers.step import NOT_FINITE, NewRequestData
 
-# A slot's settings as one record, so that a step picks those of all its rows at once.
+# A slot's sampling parameters form one record, so that a step picks those of all its rows at once.
 _SLOT = np.dtype(
     [
         ("stream", np.int64),
         ("temperature", np.float32),
         ("top_k", np.int32),
         ("top_p", np.float32),
-        ("limited", bool),
-        ("adjusted", bool),
-        ("alternatives", np.int32),  # -1: no log-probabilities
+        ("limited", bool),  # by top-k or top-p
+        ("adjusted", bool),  # by penalties or a logit bias
+        ("num_top_logprobs", np.int32),  # -1: no log-probabilities
     ],
     align=True,
 )
 
 
 class Sampler:
-    """Holds each slot's settings. Which stages run is decided on the host, by those."""
+    """The sampler holds each slot's `SamplingParams`, by which it decides on the host which of its stages run."""
 
     def __init__(self, ctx: ModelContext) -> None:
         slots, self._device = ctx.settings.max_batch_size, ctx.parallel_state.device
         self.vocab_shard = VocabShard(ctx)
-        self._settings = [SamplingParams()] * (1 + slots)
-        self._slots = np.full(1 + slots, self._record(SamplingParams()))
+        self._params = [SamplingParams()] * (1 + slots)
+        self._slots = np.full(1 + slots, self._slot_record(SamplingParams()))
         self._penalties = Penalties(slots, self.vocab_shard.size, self.vocab_shard.ids, self._device)
 
-    def add_request(self, admission: NewRequestData) -> None:
-        self._settings[admission.slot] = admission.sampling
-        self._slots[admission.slot] = self._record(admission.sampling)
-        if admission.sampling.penalised:
-            self._penalties.start(admission.slot, admission.prompt, admission.output)
+    def add_request(self, new_request: NewRequestData) -> None:
+        self._params[new_request.slot] = new_request.sampling
+        self._slots[new_request.slot] = self._slot_record(new_request.sampling)
+        if new_request.sampling.penalised:
+            self._penalties.start(new_request.slot, new_request.prompt, new_request.output)
 
-    def alternatives(self, slots: np.ndarray) -> dict[int, int]:
-        """For the rows that report log-probabilities: how many alternatives each wants."""
-        wanted = self._slots["alternatives"][slots]
+    def num_top_logprobs(self, slots: np.ndarray) -> dict[int, int]:
+        """Returns the number of top log-probabilities for each row that reports log-probabilities."""
+        wanted = self._slots["num_top_logprobs"][slots]
         return {row: int(wanted[row]) for row in (wanted >= 0).nonzero()[0].tolist()}
 
     def noise(self, slots: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The fields of `Noise`, on the host."""
+        """Returns the fields of `Noise`, on the host."""
         return self._slots["temperature"][slots], noise_keys(self._slots["stream"][slots], positions)
 
     def sample(
@@ -64,13 +64,13 @@ class Sampler:
         allowed: Mapping[int, bytes] | None = None,
         runs: Sequence[list[int]] = (),
     ) -> Tensor:
-        """The token after each row's position, or NOT_FINITE. `logits` is left as it is.
+        """Returns the token after each row's position, or NOT_FINITE. `logits` is left as it is.
 
-        allowed: some rows' masks
+        allowed: the grammar bitmasks of the rows that have one
         runs:    the first rows verify these. What they sample is counted only by `count`, once it is accepted
         """
         adjusted = self._slots["adjusted"][slots].nonzero()[0].tolist()
-        rows = {row: self._settings[slots[row]] for row in adjusted}
+        rows = {row: self._params[slots[row]] for row in adjusted}
         penalised = [row for row in adjusted if rows[row].penalised]
         drafts = [run[1 : 1 + row] for run in runs for row in range(len(run))] if penalised else []
         verified = bisect_left(penalised, len(drafts))
@@ -90,10 +90,11 @@ class Sampler:
         return token_ids
 
     def count(self, slot: int, token_ids: list[int]) -> None:
-        if self._settings[slot].penalised and NOT_FINITE not in token_ids:
+        """Counts a verified run's accepted tokens towards its penalties."""
+        if self._params[slot].penalised and NOT_FINITE not in token_ids:
             self._penalties.count([slot] * len(token_ids), self._indices(token_ids))
 
-    def _record(self, sampling: SamplingParams) -> np.ndarray:
+    def _slot_record(self, sampling: SamplingParams) -> np.ndarray:
         top_k, top_p = min(sampling.top_k or self.vocab_shard.size, self.vocab_shard.size), sampling.top_p
         if not sampling.temperature:  # the likeliest token is within any limit
             top_k, top_p = self.vocab_shard.size, 1.0
@@ -102,8 +103,8 @@ class Sampler:
             sampling.penalised or bool(sampling.logit_bias),
         )
         stream = stream_of(sampling.seed, sampling.choice) if sampling.temperature else 0
-        alternatives = -1 if sampling.logprobs is None else sampling.logprobs
-        return np.array((stream, sampling.temperature, top_k, top_p, limited, adjusted, alternatives), _SLOT)
+        num_top_logprobs = -1 if sampling.logprobs is None else sampling.logprobs
+        return np.array((stream, sampling.temperature, top_k, top_p, limited, adjusted, num_top_logprobs), _SLOT)
 
     def _draw_settings(self, slots: np.ndarray, positions: np.ndarray) -> tuple[Noise | None, TopKTopP | None]:
         if not self._slots["temperature"][slots].any():
