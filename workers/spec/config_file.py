@@ -1,4 +1,4 @@
-"""Reading a checkpoint's JSON files, with errors that name the key."""
+"""This module reads a checkpoint's JSON files, with errors that name the key."""
 
 import json
 import math
@@ -14,11 +14,11 @@ T = TypeVar("T")
 
 
 class UnsupportedConfig(LaunchError):
-    """A config that was read, and describes something that the engine cannot run."""
+    """A config was read, and describes something that the engine cannot run."""
 
 
 class ConfigSection:
-    """One JSON object of the config, whose errors give a key's whole path."""
+    """A section is one JSON object of a config. Its errors give a key's whole path."""
 
     def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
         self.values = values
@@ -70,7 +70,7 @@ class ConfigSection:
 
 
 def read_json_object(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
-    """A checkpoint's JSON file, in any Unicode encoding, with or without a byte-order mark."""
+    """Reads a checkpoint's JSON file, in any Unicode encoding, with or without a byte-order mark."""
     try:
         if path.stat().st_size > limit:
             raise LaunchError(f"{path} is larger than the limit of {limit // 2**20} MiB; download it again")

@@ -1,4 +1,4 @@
-"""A DSpark drafter's `config.json` and tensors, read strictly: a misread drafter only loses speed, which hides it."""
+"""This module reads a DSpark drafter's `config.json` strictly, as a misread drafter shows only in lost speed."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ _NESTED_SETTINGS = ("dflash_config", "dspark_config")  # where other trainers pu
 
 @dataclass(frozen=True, kw_only=True)
 class Yarn:
-    """Rotary positions. A `factor` of 1 is plain RoPE, which the fields after it do not change."""
+    """These are the parameters of YaRN's RoPE. A `factor` of 1 is plain RoPE, which the later fields do not change."""
 
     rope_theta: float
     factor: float = 1.0
@@ -41,10 +41,12 @@ class Yarn:
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterConfig:
+    """This config describes a DSpark draft model, mostly under its checkpoint's own key names."""
+
     hidden_size: int
     intermediate_size: int
     num_hidden_layers: int
-    target_layer_ids: tuple[int, ...]  # the target's layers whose outputs it reads: ascending, from 0
+    target_layer_ids: tuple[int, ...]  # whose outputs are its auxiliary hidden states: ascending, from 0
     target_hidden_size: int
     target_num_hidden_layers: int
     vocab_size: int
@@ -55,7 +57,7 @@ class DrafterConfig:
     max_position_embeddings: int
     rope: Yarn
     confidence: Literal["none", "hidden", "with_markov"]  # what the confidence head reads
-    taps: Literal["prefix", "mixture"] = "prefix"  # the recipe's choice: a config does not record it
+    taps: Literal["prefix", "mixture"] = "prefix"  # `speculative_config.taps`; no checkpoint records it
 
 
 def read_drafter_config(folder: Path) -> DrafterConfig:
@@ -72,7 +74,7 @@ def parse_drafter_config(values: Mapping[str, Any]) -> DrafterConfig:
         hidden_size=top.size("hidden_size"),
         intermediate_size=top.size("intermediate_size"),
         num_hidden_layers=top.size("num_hidden_layers"),
-        target_layer_ids=_taps(top),
+        target_layer_ids=_target_layer_ids(top),
         target_hidden_size=top.size("target_hidden_size"),
         target_num_hidden_layers=top.size("target_num_hidden_layers"),
         vocab_size=top.size("vocab_size"),
@@ -109,13 +111,13 @@ def _refuse_other_designs(top: ConfigSection) -> None:
         raise _other_design(top, "draft_vocab_size", "a draft vocabulary other than vocab_size")
 
 
-def _taps(top: ConfigSection) -> tuple[int, ...]:
-    taps, layers = top.sizes("target_layer_ids"), top.size("target_num_hidden_layers")
-    if not taps or taps != sorted(set(taps)) or taps[0] < 0 or taps[-1] >= layers:
+def _target_layer_ids(top: ConfigSection) -> tuple[int, ...]:
+    layer_ids, layers = top.sizes("target_layer_ids"), top.size("target_num_hidden_layers")
+    if not layer_ids or layer_ids != sorted(set(layer_ids)) or layer_ids[0] < 0 or layer_ids[-1] >= layers:
         raise top.wrong("target_layer_ids", f"ascending, from 0 and below target_num_hidden_layers ({layers})")
-    if top.optional_size("num_target_layers") not in (None, len(taps)):
-        raise top.wrong("num_target_layers", f"the number of target_layer_ids ({len(taps)})")
-    return tuple(taps)
+    if top.optional_size("num_target_layers") not in (None, len(layer_ids)):
+        raise top.wrong("num_target_layers", f"the number of target_layer_ids ({len(layer_ids)})")
+    return tuple(layer_ids)
 
 
 def _window(top: ConfigSection) -> int | None:
@@ -150,7 +152,10 @@ def _confidence(top: ConfigSection) -> Literal["none", "hidden", "with_markov"]:
 
 
 def target_mismatches(drafter: DrafterConfig, target: ModelConfig) -> Iterator[str]:
-    """The fields which show that it was made for another model. `target` has all its layers."""
+    """Yields a sentence for each field which shows that the drafter was made for another model.
+
+    `target` must have all its layers.
+    """
     fields = {
         "target_hidden_size": (drafter.target_hidden_size, target.hidden_size),
         "hidden_size": (drafter.hidden_size, target.hidden_size),  # it borrows the target's embedding and LM head

@@ -1,4 +1,4 @@
-"""The failure that a user can act on."""
+"""This module defines the failure that a user can act on."""
 
 _ERROR_CHARACTERS = 600
 

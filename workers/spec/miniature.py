@@ -1,4 +1,4 @@
-"""A model's design at the smallest widths: the same heads, layer pattern and options, and next to no bytes."""
+"""A miniature is a model's design at the smallest widths: the same heads, layers and options, and few bytes."""
 
 import math
 from typing import Any
@@ -59,7 +59,7 @@ def miniature_config(model: ModelConfig, parallel_config: ParallelConfig) -> dic
 
 
 def miniature_drafter_config(drafter: DrafterConfig, model: ModelConfig) -> dict[str, Any]:
-    """Likewise for the miniature of `model`, with plain rotary positions."""
+    """Returns the `config.json` of a drafter for the miniature of `model`, with plain RoPE."""
     return {
         "architectures": [DSPARK],
         "hidden_size": MXFP4_GROUP,
@@ -77,7 +77,7 @@ def miniature_drafter_config(drafter: DrafterConfig, model: ModelConfig) -> dict
         "mask_token_id": VOCAB - 1,
         "max_position_embeddings": drafter.max_position_embeddings,
         "rope_theta": drafter.rope.rope_theta,
-        "target_layer_ids": sorted({min(tap, len(model.layer_types) - 1) for tap in drafter.target_layer_ids}),
+        "target_layer_ids": sorted({min(layer, len(model.layer_types) - 1) for layer in drafter.target_layer_ids}),
         "target_hidden_size": MXFP4_GROUP,
         "target_num_hidden_layers": len(model.layer_types),
         "markov_rank": HEAD_DIM,

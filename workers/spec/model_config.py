@@ -1,4 +1,4 @@
-"""A checkpoint's `config.json`, read strictly: no shape is guessed, and other designs are refused."""
+"""This module reads a checkpoint's `config.json` strictly: no shape is guessed, and other designs are refused."""
 
 import math
 from collections.abc import Mapping
@@ -39,6 +39,8 @@ _SPARSE_ATTENTION_WORDS = ("index_", "indexer", "sparse_att", "dsa_")
 
 @dataclass(frozen=True, kw_only=True)
 class KdaConfig:
+    """This config gives the shapes of the KDA layers, under the keys of the checkpoint's `linear_attn_config`."""
+
     num_heads: int
     head_dim: int
     short_conv_kernel_size: int
@@ -48,6 +50,8 @@ class KdaConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MlaConfig:
+    """This config gives the shapes of the MLA layers, of the target or of a drafter."""
+
     num_attention_heads: int
     q_lora_rank: int | None
     kv_lora_rank: int
@@ -80,6 +84,8 @@ class MlaConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MoeConfig:
+    """This config gives the shapes of the MoE layers, and how their router weighs the experts."""
+
     num_experts: int
     num_experts_per_token: int
     moe_intermediate_size: int
@@ -93,6 +99,8 @@ class MoeConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig:
+    """This config gives the shapes of the vision tower and its projector."""
+
     vt_num_hidden_layers: int
     vt_hidden_size: int
     vt_num_attention_heads: int
@@ -110,12 +118,14 @@ class VisionConfig:
 
     @property
     def token_side(self) -> int:
-        """In pixels."""
+        """Returns the side, in pixels, of the square of an image that becomes one token."""
         return self.merge_kernel_size * self.patch_size
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """The model config describes the whole model, before it is split. Most fields have the checkpoint's own key names."""
+
     architecture: str
     dtype: str | None
     hidden_size: int
@@ -126,7 +136,7 @@ class ModelConfig:
     first_k_dense_replace: int
     intermediate_size: int
     situ_caps: tuple[float, float] | None  # None: SiLU
-    attn_res_block_size: int | None  # layers between attention-residual snapshots
+    attn_res_block_size: int | None  # layers between block residuals; None: no attention residuals
     kda: KdaConfig
     mla: MlaConfig
     moe: MoeConfig
@@ -176,7 +186,7 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
         attn_res_block_size=text.optional_size("attn_res_block_size"),
         kda=_kda(linear),
         mla=_mla(text),
-        moe=_moe(text, mxfp4=_is_mxfp4(text) | _is_mxfp4(top)),
+        moe=_moe(text, mxfp4=any([_is_mxfp4(text), _is_mxfp4(top)])),
         vision=_vision(top) if top.has("vision_config") else None,
     )
     if config.moe.mxfp4 and (config.moe.moe_intermediate_size % MXFP4_GROUP or config.expert_hidden_size % MXFP4_GROUP):

@@ -1,23 +1,30 @@
-"""How the model is shared out over the ranks."""
+"""The parallel config says how the model is shared out over the ranks."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """TEP splits attention over all ranks; DEP (`enable_attention_dp`) gives each rank its own requests.
+    """This config names the parallel axes.
 
-    In both, the routed experts are dealt into `ep_size`, and neighbouring ranks of one group
-    share its experts' width.
+    TEP splits attention over all ranks; DEP (`enable_attention_dp`) gives each rank its own requests. In both, the
+    routed experts are divided into `ep_size` groups, and the neighbouring ranks of one group split its experts' width.
 
-    Pages are numbered over the replica. Under DCP page `p` is held, as their page `p // context_ranks`, by
-    the ranks `r` with `r % context_ranks == p % context_ranks`: that remainder is the page's owner.
+    Pages are numbered over the attention-TP group. Under DCP page `p` is held, as their page `p // dcp_size`, by the
+    ranks `r` with `r % dcp_size == p % dcp_size`. That remainder is the page's owner.
     """
 
-    tp_size: int  # the recipe's tensor_parallel_size
+    # The recipe's `tensor_parallel_size` counts all ranks, as SGLang's `tp_size` does. In vLLM's terms it is
+    # `tensor_parallel_size` under TEP, and `data_parallel_size` under DEP.
+    tp_size: int
+    # The recipe's `moe_expert_parallel_size` is SGLang's `ep_size`. In vLLM it is 1, or all ranks with
+    # `enable_expert_parallel`.
     ep_size: int
+    # The recipe's key of this name is SGLang's `enable_dp_attention`, and a `data_parallel_size` above 1 in vLLM.
     enable_attention_dp: bool = False
-    dcp_size: int = 1  # DCP: neighbouring ranks of a replica that share out its MLA pages
+    # The recipe's `decode_context_parallel_size` has that name in vLLM too, and is SGLang's `dcp_size`. So many
+    # neighbouring ranks share out the MLA pages of their requests.
+    dcp_size: int = 1
 
     @property
     def world_size(self) -> int:
@@ -30,37 +37,48 @@ class ParallelConfig:
 
     @property
     def attn_tp_size(self) -> int:
-        """Ranks that serve the same requests, and so split the heads, dense widths and vocabulary."""
+        """Returns how many ranks serve the same requests, and so split the heads, dense widths and vocabulary.
+
+        It is derived from `enable_attention_dp`. SGLang uses this name, and vLLM `tensor_parallel_size`.
+        """
         return 1 if self.enable_attention_dp else self.tp_size
 
     @property
     def dp_size(self) -> int:
+        """Returns the number of attention-TP groups, each with its own scheduler. `/status` calls them replicas.
+
+        It is derived from `enable_attention_dp`. SGLang uses this name, and vLLM `data_parallel_size`.
+        """
         return self.tp_size // self.attn_tp_size
 
     @property
     def moe_tp_size(self) -> int:
+        """Returns how many ranks split one expert's width.
+
+        It is the recipe's `moe_tensor_parallel_size`, SGLang's `moe_tp_size`, and `tp_size` in vLLM's `FusedMoE`.
+        """
         return self.tp_size // self.ep_size
 
     @property
     def num_kv_replicas(self) -> int:
-        """Ranks of a replica that hold the same MLA pages."""
+        """Returns how many ranks of an attention-TP group hold the same MLA pages."""
         return self.attn_tp_size // self.dcp_size
 
     @property
     def valid_dcp_sizes(self) -> list[int]:
-        """What `dcp_size` may be."""
+        """Returns the values that `dcp_size` may take."""
         return [size for size in range(1, self.attn_tp_size + 1) if self.attn_tp_size % size == 0]
 
     def own_heads(self, heads: int) -> int:
-        """Rounded up, so that preflight can still size a layout that it refuses."""
+        """Returns one rank's heads, rounded up so that preflight can still size a layout that it refuses."""
         return -(-heads // self.attn_tp_size)
 
     def decode_heads(self, heads: int) -> int:
-        """Those that the MLA decode kernel sees: under DCP a rank attends to its pages for its neighbours too."""
+        """Returns the heads that the MLA decode kernel sees. Under DCP a rank attends for its neighbours too."""
         return self.own_heads(heads) * self.dcp_size
 
     def is_leader(self, rank: int) -> bool:
-        """Whether `rank` is the first of its replica, which schedules for it."""
+        """Returns whether `rank` is the first of its attention-TP group, and so runs the scheduler."""
         return rank % self.attn_tp_size == 0
 
     def experts_of(self, rank: int, experts: int) -> range:

@@ -1,4 +1,4 @@
-"""The versions of the GPU software on this node. Reading them imports none of it."""
+"""This module reads the versions of the GPU software on this node, and imports none of it."""
 
 import platform
 import re

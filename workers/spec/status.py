@@ -1,4 +1,4 @@
-"""What a rank tells the controller about itself."""
+"""A rank tells the controller about itself in these types."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -22,6 +22,8 @@ SelfCheck = Literal["skipped", "passed", "remembered"]  # remembered: an earlier
 
 @dataclass(frozen=True)
 class GpuReading:
+    """A reading gives a GPU's kind and its memory at one moment."""
+
     name: str
     capability: tuple[int, int]
     total_bytes: int
@@ -30,7 +32,7 @@ class GpuReading:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelFallback:
-    """Something that failed at start-up, and what all ranks use in its place."""
+    """A fallback names something that failed at start-up, and what all ranks use in its place."""
 
     operator: str  # or `cuda_graphs`, or `all_reduce`
     failed: str  # a backend, with its tiling if only that failed
@@ -44,9 +46,11 @@ class KernelFallback:
 
 @dataclass(frozen=True, kw_only=True)
 class RankStatus:
+    """A rank's status is what the controller polls, to show progress and to find a rank that is stuck."""
+
     phase: Phase = "starting"
     steps: int = 0
-    collectives: int = 0  # entered, of those that all ranks take part in
+    collectives: int = 0  # how many it has entered, of those that all ranks take part in
     waiting: bool = False  # inside any collective
     memory_bytes: int = 0  # in use on its GPU, or resident on a CPU
     images_encoded: int = 0
@@ -59,4 +63,4 @@ class RankStatus:
     kernel_fallbacks: tuple[KernelFallback, ...] = ()  # the same on all ranks
     self_check: SelfCheck = "skipped"
     all_reduce: str = "none"  # what carries a step's small all-reduces; none: it has none
-    graphs: int = 0  # recorded
+    graphs: int = 0  # the CUDA graphs that it has captured

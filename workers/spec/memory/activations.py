@@ -1,4 +1,4 @@
-"""Allowances for what a step borrows. Tests hold them above the peaks traced on `meta` tensors.
+"""These allowances bound a step's activation memory. Tests hold them above the peaks traced on `meta` tensors.
 
 Sizes follow the layers' own temporaries; `item` is the model dtype's bytes, and 4 is FP32's.
 """
@@ -12,7 +12,7 @@ from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
 
 FRAGMENTATION = 1.25  # the caching allocator reserves more than is live
 GRAPH_BYTES = 64 * 2**20  # of the driver's, for each graph
-CUBLAS_WORKSPACE_BYTES = 32 * 2**20  # torch keeps one for each stream, and graphs are recorded on their own
+CUBLAS_WORKSPACE_BYTES = 32 * 2**20  # torch keeps one for each stream, and graphs are captured on their own
 KDA_CHUNK = 64  # the most padding that a span can bring
 # For each logit of a rank's share of the vocabulary:
 PENALTY_BYTES = 32  # itself, its adjusted copy, and the penalties' terms
@@ -24,7 +24,7 @@ TORCH_DRAW_BYTES = 56  # those, 64-bit noise and a sort
 
 
 def step_bytes(settings: EngineSettings, tokens: int) -> int:
-    """The peak of a step of `tokens`, beyond the snapshot bank."""
+    """Returns the peak of a step of `tokens`, beyond the buffer of block residuals."""
     model, item = settings.model, DTYPE_BYTES[settings.dtype]
     stream = 4 * tokens * model.hidden_size * item  # the running sum, a block's input, and two blocks' outputs
     blocks = [
@@ -37,14 +37,17 @@ def step_bytes(settings: EngineSettings, tokens: int) -> int:
     if settings.kernels.backends()["residual_mix"] == "torch":
         blocks.append((model.num_block_residuals + 3) * tokens * model.hidden_size * (item + 4))  # the mix, unfused
     if settings.drafter:
-        stream += (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * item  # the taps' sum, and earlier steps' sums
-        blocks.append(2 * (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * max(item, 4))  # a tap, or those sums' norm
+        stream += (
+            (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * item
+        )  # auxiliary hidden states, with earlier steps'
+        # One layer's term of the auxiliary hidden states is in flight, or else their norm.
+        blocks.append(2 * (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * max(item, 4))
         blocks.append(_drafting_bytes(settings, settings.drafter, min(tokens, settings.max_batch_size)))
     return int(FRAGMENTATION * (stream + max(blocks)))
 
 
 def image_step_bytes(settings: EngineSettings) -> int:
-    """What the largest image adds to the fullest step's peak. The tower ends before the first layer starts."""
+    """Returns what the largest image adds to the fullest step's peak. The tower ends before the first layer starts."""
     if (vision := settings.model.vision) is None:
         return 0
     item, hidden, tokens = DTYPE_BYTES[settings.dtype], settings.model.hidden_size, settings.max_num_tokens
@@ -64,7 +67,7 @@ def image_step_bytes(settings: EngineSettings) -> int:
 
 
 def graph_bytes(settings: EngineSettings) -> int:
-    """The graphs of decode, verification and the drafter, and the one pool of activations that they share."""
+    """Returns the bytes of the decode, verification and drafter graphs, with the pool of activations that they share."""
     batches = settings.cuda_graph_batch_sizes
     if not batches or not settings.kernels.capability:
         return 0
@@ -73,19 +76,18 @@ def graph_bytes(settings: EngineSettings) -> int:
 
 
 def graph_pool_bytes(settings: EngineSettings) -> int:
-    """A graph ends at the last layer's output: the sampler runs outside it."""
+    """Returns the size of that pool. A graph ends at the last layer's output, and the sampler runs outside it."""
     rows, mla = max(settings.cuda_graph_batch_sizes + settings.verify_graph_rows), settings.model.mla
     decode = _decode_bytes(settings, mla, rows, settings.parallel_config.decode_heads(mla.num_attention_heads))
     layers = _attention_bytes(settings, rows) + decode + _exchanged_bytes(settings, rows) + _moe_bytes(settings, rows)
     drafts = _drafting_bytes(settings, settings.drafter, settings.cuda_graph_batch_sizes[-1]) if settings.drafter else 0
-    stream = (
-        6 * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
-    )  # a step's, the taps' sum and the result
+    # These are a step's four tensors, the auxiliary hidden states and the result.
+    stream = 6 * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
     return int(FRAGMENTATION * (stream + max(layers, drafts)))
 
 
 def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = None) -> int:
-    """The attention kernels' scratch memory, which a step with no cache metadata never asks for."""
+    """Returns the attention kernels' scratch memory, which a step with no cache metadata never asks for."""
     kda, mla, parallel_config = settings.model.kda, settings.model.mla, settings.parallel_config
     item, tokens = DTYPE_BYTES[settings.dtype], tokens or settings.max_num_tokens
     sequences, in_torch = min(tokens, settings.max_batch_size), "torch" in settings.kernels.backends().values()
@@ -104,7 +106,7 @@ def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = Non
     if in_torch:
         recurrence += 2 * sequences * parallel_config.own_heads(kda.num_heads) * kda.head_dim**2 * 4
         prefill += 4 * (prefill + tokens * heads * mla.qk_nope_head_dim)
-    return max(recurrence, prefill + decode + _context_bytes(settings, decodes))
+    return max(recurrence, prefill + decode + _dcp_bytes(settings, decodes))
 
 
 def _decode_rows(settings: EngineSettings, tokens: int) -> int:
@@ -137,23 +139,22 @@ def _decode_bytes(settings: EngineSettings, mla: MlaConfig, rows: int, heads: in
 
 
 def _drafting_bytes(settings: EngineSettings, drafter: DrafterConfig, sequences: int) -> int:
-    """A block for each sequence, whose tokens reach the decode kernel as further heads of one row."""
+    """Returns the drafter's peak. Each sequence's block reaches the decode kernel as further heads of one row."""
     mla, parallel_config, item = drafter.mla, settings.parallel_config, DTYPE_BYTES[settings.dtype]
     tokens, heads = (
         sequences * settings.max_draft_len,
         settings.max_draft_len * parallel_config.decode_heads(mla.num_attention_heads),
     )
     attention = _decode_bytes(settings, mla, sequences, heads) + sequences * heads * mla.row_width * (4 * item + 4)
-    attention += (
-        tokens * parallel_config.own_heads(mla.num_attention_heads) * mla.row_width * 8
-    )  # the block's own part, in FP32
+    # The block attends to itself in FP32.
+    attention += tokens * parallel_config.own_heads(mla.num_attention_heads) * mla.row_width * 8
     feed_forward = tokens * -(-drafter.intermediate_size // parallel_config.attn_tp_size) * 4 * item
     layers = tokens * 5 * drafter.hidden_size * item + max(attention, feed_forward)
     return max(layers, tokens * _vocabulary_share(settings) * DRAFTING_BYTES)
 
 
-def _context_bytes(settings: EngineSettings, decodes: int) -> int:
-    """Under DCP: a prefill's gathered pages or, before them, the neighbours' decode queries and outputs."""
+def _dcp_bytes(settings: EngineSettings, decodes: int) -> int:
+    """Returns what DCP adds: a prefill's gathered pages or, before them, the neighbours' decode queries and outputs."""
     mla, parallel_config, item = settings.model.mla, settings.parallel_config, DTYPE_BYTES[settings.dtype]
     if parallel_config.dcp_size == 1:
         return 0
@@ -169,7 +170,7 @@ def _exchanged_bytes(settings: EngineSettings, decodes: int) -> int:
 
 
 def _attention_bytes(settings: EngineSettings, tokens: int) -> int:
-    """The projections on either side of the kernels."""
+    """Returns the bytes of the projections on either side of the attention kernels."""
     kda, mla, parallel_config = settings.model.kda, settings.model.mla, settings.parallel_config
     recurrent = 7 * parallel_config.own_heads(kda.num_heads) * kda.head_dim + 2 * kda.head_dim
     latent = parallel_config.own_heads(mla.num_attention_heads) * (
@@ -180,7 +181,7 @@ def _attention_bytes(settings: EngineSettings, tokens: int) -> int:
 
 
 def _feed_forward_bytes(settings: EngineSettings, tokens: int, width: int) -> int:
-    """Gate, up and their product, and SiTU's FP32 copies."""
+    """Returns the bytes of gate, up and their product, and of SiTU's FP32 copies."""
     share = -(-width // settings.parallel_config.attn_tp_size)
     return tokens * share * (3 * DTYPE_BYTES[settings.dtype] + (4 * 4 if settings.model.situ_caps else 0))
 

@@ -1,4 +1,4 @@
-"""What each layer caches, and the groups of layers that share a pool."""
+"""These specs say what each layer caches, and which groups of layers share a pool, like vLLM's `KVCacheSpec`."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,13 +19,15 @@ RESERVED = 0
 
 @dataclass(frozen=True)
 class CacheArray:
+    """A cache array gives the shape and dtype of one tensor of a page or a state slot."""
+
     shape: tuple[int, ...]
     dtype: Dtype
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec:
-    """One layer's cache on one rank. Its unit is a page of MLA rows, or a slot of KDA state."""
+    """A cache spec describes one layer's cache on one rank. Its unit is a page of MLA rows, or a slot of KDA state."""
 
     kind: CacheKind
     role: CacheRole
@@ -34,13 +36,13 @@ class CacheSpec:
     window: int | None = None  # tokens that the layer attends to, however many are kept
 
     def promoted(self) -> Self:
-        """Allocated as full attention, since a page's number has to be valid in every pool of rows."""
+        """Returns the spec as it is allocated: as full attention, since a page's number is valid in every MLA pool."""
         return replace(self, kind="mla_attention") if self.kind == "sliding_window_mla" else self
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheGroup(CacheSpec):
-    """Layers with the same spec. A unit's number is valid in all of them."""
+    """A cache group holds the layers that have the same spec. A unit's number is valid in all of them."""
 
     layers: tuple[int, ...]
 
@@ -71,7 +73,7 @@ def _state_spec(settings: EngineSettings) -> CacheSpec:
 
 
 def layer_cache_specs(settings: EngineSettings) -> list[CacheSpec]:
-    """The target's layers, then the drafter's."""
+    """Returns the specs of the target's layers, and then the drafter's."""
     by_kind = {"mla": _rows_spec(settings, settings.model.mla), "kda": _state_spec(settings)}
     specs = [by_kind[kind] for kind in settings.model.layer_types]
     if settings.drafter:
@@ -80,7 +82,7 @@ def layer_cache_specs(settings: EngineSettings) -> list[CacheSpec]:
 
 
 def group_layers(specs: Iterable[CacheSpec]) -> list[CacheGroup]:
-    """Attention first. Only layers whose whole specs are equal are merged, so a group has one role."""
+    """Groups the layers, with attention first. Only equal specs are merged, so a group has one role."""
     members: dict[CacheSpec, list[int]] = {}
     for index, spec in enumerate(specs):
         members.setdefault(spec.promoted(), []).append(index)
@@ -89,12 +91,12 @@ def group_layers(specs: Iterable[CacheSpec]) -> list[CacheGroup]:
 
 
 def cache_groups(settings: EngineSettings) -> list[CacheGroup]:
-    """A model cut short by `max_layers` may lack a kind."""
+    """Returns the deployment's cache groups. A model cut short by `max_layers` may lack a kind."""
     return group_layers(layer_cache_specs(settings))
 
 
 def event_block_size(groups: Sequence[CacheGroup], settings: EngineSettings) -> int:
-    """The tokens that a hash stands for in KV events. A router that is told another size drops every event."""
+    """Returns the tokens that a hash stands for in KV events. A router that is told another size drops every event."""
     for group in groups:
         if group.kind == "mla_attention" and group.role == "target":
             return group.block_size
@@ -113,5 +115,5 @@ def event_block_size(groups: Sequence[CacheGroup], settings: EngineSettings) -> 
 
 @lru_cache(maxsize=16)
 def unit_bytes(settings: EngineSettings, kind: CacheKind) -> int:
-    """A page's or a slot's bytes on one rank, over all layers."""
+    """Returns a page's or a slot's bytes on one rank, over all layers."""
     return sum(group.unit_bytes for group in cache_groups(settings) if group.kind == kind)

@@ -1,4 +1,4 @@
-"""How a rank's free memory becomes pools. The rank and preflight both size them here."""
+"""This module turns a rank's free memory into the KV cache's pools. The rank and preflight both size them here."""
 
 import math
 from typing import NamedTuple
@@ -7,10 +7,10 @@ from kimi_launch.workers.spec.memory.kv_cache import cache_groups, unit_bytes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
 
-SCORED_ROWS = 256  # of a prompt, whose logits exist at one time
-TOWER_PIECE_PATCHES = 8192  # that pass through the tower's layers at a time, attention apart
+SCORED_ROWS = 256  # so many of a prompt's rows have logits at one time
+TOWER_PIECE_PATCHES = 8192  # so many pass through the tower's layers at a time, except in attention
 MAX_IMAGE_TOKENS = 17 * 1024  # K3's limit of 65,536 patches makes 16,384, and padding the edges adds to that
-MAX_DEFERRED_ROWS = 256  # of the drafter's context, that wait to be written together
+MAX_DEFERRED_ROWS = 256  # so many rows of the drafter's KV may wait, to be written together
 CPU_POOL_BYTES = 2**30  # of each pool, over all CPU ranks, unless the recipe needs or allows otherwise
 TRANSFER_PIECE_BYTES = 64 * 2**20  # packed at a time, or one unit
 SYMMETRIC_BUFFER_BYTES = 4 * 2**20  # and so the largest all-reduce that can go through symmetric memory
@@ -19,10 +19,10 @@ _DRIVER_GRANULE_BYTES = 2 * 2**20
 
 
 class PoolSizes(NamedTuple):
-    """On one rank, besides the reserved units and the running requests' slots."""
+    """These are the sizes of one rank's pools, besides the reserved units and the running requests' slots."""
 
     pages: int
-    snapshots: int = 0  # none: prefixes are not reused
+    snapshots: int = 0  # slots for KDA state snapshots; with none, prefixes are not reused
 
 
 def state_pool_bytes(settings: EngineSettings) -> int:
@@ -44,7 +44,7 @@ def block_residual_bytes(settings: EngineSettings) -> int:
 
 
 def image_rows(settings: EngineSettings) -> int:
-    """The tokens of the largest image, and so the rows of the buffer that keeps the latest images' features."""
+    """Returns the tokens of the largest image, and so the rows of the encoder cache."""
     return min(MAX_IMAGE_TOKENS, settings.max_prompt_tokens) if settings.model.vision else 0
 
 
@@ -57,12 +57,15 @@ def page_table_bytes(settings: EngineSettings) -> int:
 
 
 def penalty_table_bytes(settings: EngineSettings) -> int:
-    """For each slot and token id: whether the prompt has it, and its count in the output."""
+    """Returns the bytes that say, for each slot and token id, whether the prompt has it and how often the output has."""
     return (1 + settings.max_batch_size) * settings.model.vocab_size * (1 + 4)
 
 
 def rollback_bytes(settings: EngineSettings) -> int:
-    """For undoing rejected drafts: each verified token's three convolution inputs, and three FP32 vectors to replay."""
+    """Returns the bytes kept to undo rejected drafts.
+
+    Each verified token has three convolution inputs, and three FP32 vectors to replay.
+    """
     if not settings.max_draft_len:
         return 0
     kda, item = settings.model.kda, DTYPE_BYTES[settings.dtype]
@@ -73,15 +76,17 @@ def rollback_bytes(settings: EngineSettings) -> int:
 
 
 def host_page_bytes(settings: EngineSettings) -> int:
-    """A rank's share of a page on the host: the ranks that hold it alike keep one copy between them."""
-    ways = settings.parallel_config.num_kv_replicas
+    """Returns a rank's share of a page on the host. The ranks that hold it alike keep one copy between them."""
+    num_kv_replicas = settings.parallel_config.num_kv_replicas
     groups = (group for group in cache_groups(settings) if group.kind == "mla_attention")
     layers = ((len(group.layers), array) for group in groups for array in group.arrays)
-    return sum(count * -(-math.prod(array.shape) * DTYPE_BYTES[array.dtype] // ways) for count, array in layers)
+    return sum(
+        count * -(-math.prod(array.shape) * DTYPE_BYTES[array.dtype] // num_kv_replicas) for count, array in layers
+    )
 
 
 def staging_bytes(settings: EngineSettings) -> int:
-    """For packing units on their way to the host, and gathering them on their way back."""
+    """Returns the room for packing units on their way to the host, and for gathering them on their way back."""
     if not settings.host_cache_size:
         return 0
     piece = min(TRANSFER_PIECE_BYTES, settings.host_cache_size * settings.parallel_config.num_kv_replicas)
@@ -99,21 +104,21 @@ def load_staging_bytes(weights_bytes: int) -> int:
 
 
 def symmetric_bytes(settings: EngineSettings) -> int:
-    """The all-reduce's buffer and a granule for its signals, on GPUs that turn out to allow it."""
+    """Returns the all-reduce's buffer and a granule for its signals, on GPUs that turn out to allow it."""
     parallel_config = settings.parallel_config
     tried = settings.symmetric_all_reduce and parallel_config.world_size > 1 and not parallel_config.enable_attention_dp
     return SYMMETRIC_BUFFER_BYTES + _DRIVER_GRANULE_BYTES if tried else 0
 
 
 def wanted_snapshots(settings: EngineSettings) -> int:
-    """Enough for the prompt's and the output's of every running request."""
+    """Returns enough state snapshots for the prompt and the output of every running request."""
     return 2 * settings.max_batch_size if settings.enable_block_reuse else 0
 
 
 def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -> PoolSizes:
-    """What fits beside the running states, given what is free after the load and what a step needs.
+    """Returns what fits beside the running states, given what is free after the load and what a step needs.
 
-    Checkpoints take a quarter of what one sequence of `max_seq_len` leaves, or up to half if they are too few.
+    State snapshots take a quarter of what one sequence of `max_seq_len` leaves, or up to half if they are too few.
     """
     room = min(int(settings.free_gpu_memory_fraction * free_bytes), free_bytes - step_bytes)
     room -= pool_bytes(settings, PoolSizes(0))
@@ -122,8 +127,8 @@ def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -
     page_bytes, slot_bytes = unit_bytes(settings, "mla_attention"), unit_bytes(settings, "mamba")
     most = _capped(settings, room // page_bytes if page_bytes else _pages_of_full_batch(settings))
     spare = max(room - settings.rank_pages_for(settings.max_seq_len) * page_bytes, 0) // max(slot_bytes, 1)
-    checkpoints = _useful_checkpoints(settings, most, max(spare // 4, min(spare // 2, wanted_snapshots(settings))))
-    return PoolSizes(min(most, (room - checkpoints * slot_bytes) // max(page_bytes, 1)), checkpoints)
+    snapshots = _useful_snapshots(settings, most, max(spare // 4, min(spare // 2, wanted_snapshots(settings))))
+    return PoolSizes(min(most, (room - snapshots * slot_bytes) // max(page_bytes, 1)), snapshots)
 
 
 def cpu_pool_sizes(settings: EngineSettings) -> PoolSizes:
@@ -134,11 +139,11 @@ def cpu_pool_sizes(settings: EngineSettings) -> PoolSizes:
     else:
         modest = share // max(unit_bytes(settings, "mla_attention"), 1)
         pages = max(min(modest, _pages_of_full_batch(settings)), settings.rank_pages_for(settings.max_seq_len))
-    return PoolSizes(pages, _useful_checkpoints(settings, pages, share // max(unit_bytes(settings, "mamba"), 1)))
+    return PoolSizes(pages, _useful_snapshots(settings, pages, share // max(unit_bytes(settings, "mamba"), 1)))
 
 
-def _useful_checkpoints(settings: EngineSettings, pages: int, affordable: int) -> int:
-    """No more than one for each page, and a rolling one for each request, can be in use."""
+def _useful_snapshots(settings: EngineSettings, pages: int, affordable: int) -> int:
+    """Caps the snapshots: no more than one for each page, and a rolling one for each request, can be in use."""
     most = max(pages * settings.parallel_config.dcp_size + settings.max_batch_size, wanted_snapshots(settings))
     return min(affordable, most) if settings.enable_block_reuse else 0
 

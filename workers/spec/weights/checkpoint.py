@@ -1,4 +1,4 @@
-"""A checkpoint's files, known from their safetensors headers and the few bytes of their cache scales."""
+"""This module checks a checkpoint's files, from their safetensors headers and the few bytes of their cache scales."""
 
 import json
 import math
@@ -39,11 +39,11 @@ _SCALE_ENDINGS = tuple(f".self_attn.{name}" for name in (*ROW_SCALE_NAMES, *UNUS
 
 
 class NoWeights(LaunchError):
-    """A folder with a config and nothing to load."""
+    """A folder has a config, but no weights to load."""
 
 
 class Entry(NamedTuple):
-    """Where one tensor lies."""
+    """An entry of a safetensors header says where one tensor lies, and what it holds."""
 
     path: Path
     offset: int  # bytes from the start of the file
@@ -53,7 +53,7 @@ class Entry(NamedTuple):
 
 
 def shard_paths(folder: Path, layers: int) -> list[Path]:
-    """All shards but those that hold nothing except layers past the first `layers`."""
+    """Returns all shards except those that hold only layers past the first `layers`."""
     if (folder / INDEX_FILE).exists():
         files = read_json_object(folder / INDEX_FILE, MAX_INDEX_BYTES).get("weight_map")
         if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
@@ -72,7 +72,7 @@ def shard_paths(folder: Path, layers: int) -> list[Path]:
 
 
 def _within(name: str, layers: int) -> bool:
-    """False for a tensor of a later layer."""
+    """Returns False for a tensor of a layer past the first `layers`."""
     return not (match := _LAYER.search(name)) or int(match[1]) < layers
 
 
@@ -134,7 +134,7 @@ def read_headers(folder: Path, layers: int) -> dict[str, Entry]:
 
 
 def verify_checkpoint(folder: Path, config: ModelConfig) -> None:
-    """Refuse a checkpoint from which the model cannot be loaded, naming what is wrong with it."""
+    """Refuses a checkpoint from which the model cannot be loaded, and names what is wrong with it."""
     entries = read_headers(folder, len(config.layer_types))
     verify_tensors(entries, config, str(folder))
     for name in _stored_scales(entries, config):

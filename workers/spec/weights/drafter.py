@@ -9,7 +9,7 @@ from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Weight
 
 
 def drafter_weights(config: DrafterConfig) -> Iterator[Weight]:
-    """All but its embedding: it borrows the target's, and the target's LM head. `fp8_weights` leaves it alone."""
+    """Yields the drafter's weights, which `fp8_weights` leaves alone. It borrows the target's embedding and LM head."""
     hidden = config.hidden_size
     copied: dict[str, tuple[int, ...]] = {
         "context_proj.weight": (hidden, len(config.target_layer_ids) * config.target_hidden_size),
@@ -33,5 +33,5 @@ def drafter_weights(config: DrafterConfig) -> Iterator[Weight]:
 
 
 def unread_embedding(config: DrafterConfig) -> CheckpointTensor:
-    """The published checkpoint's copy of the target's embedding, which a checkpoint may leave out."""
+    """Returns the published checkpoint's copy of the target's embedding, which a checkpoint may leave out."""
     return CheckpointTensor("embed_tokens.weight", (config.vocab_size, config.hidden_size))

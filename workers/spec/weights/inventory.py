@@ -1,8 +1,9 @@
-"""Every tensor's name, shape, dtype and split, stated once.
+"""The inventory states every tensor's name, shape, dtype and split once.
 
-The loader, the checkpoint's verification and writer, and the memory budget all read this. Norms, the
-router, the latent projections and the low-rank `*_a_proj` are copied to every rank, which leaves a TEP
-layer with two collectives.
+The loader, the checkpoint's verification and writer, and the memory budget all read this. A matrix is [out, in], so one
+that is split `_by_rows` is column-parallel in vLLM's terms, and one split `_by_columns` is row-parallel. Norms, the
+router, the latent projections and the low-rank `*_a_proj` are copied to every rank, which leaves a TEP layer with two
+all-reduces.
 """
 
 from collections import Counter
@@ -14,15 +15,15 @@ from kimi_launch.workers.spec.model_config import K3, MlaConfig, ModelConfig, Vi
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Dtype, Part, Scale, Weight
 
-# Of an FP8 cache, under `self_attn.`: as llm-compressor, ModelOpt, vLLM's own modules and its older releases name it.
+# These name an FP8 cache's scale under `self_attn.`, as llm-compressor, ModelOpt, vLLM and its older releases do.
 ROW_SCALE_NAMES = ("k_scale", "k_proj.k_scale", "attn.k_scale", "mla_attn.mla_attn.k_scale", "kv_scale")
-# Stored beside it, and of no use: keys and values share one row, and queries are not quantised.
+# These are stored beside it, and have no use: keys and values share one row, and queries are not quantised.
 UNUSED_SCALE_NAMES = ("v_scale", "v_proj.v_scale", "attn.v_scale", "mla_attn.mla_attn.v_scale", "q_scale")
 
 
 @lru_cache(maxsize=4)
 def text_weights(config: ModelConfig) -> tuple[Weight, ...]:
-    """The language model, as a rank holds it."""
+    """Returns the language model's weights, as a rank holds them."""
     weights = _under("", config.tensor_prefix, _outside_layers(config))
     for index in range(len(config.layer_types)):
         stored_prefix = f"{config.tensor_prefix}model.layers.{index}."
@@ -31,7 +32,7 @@ def text_weights(config: ModelConfig) -> tuple[Weight, ...]:
 
 
 def checkpoint_weights(config: ModelConfig) -> list[Weight]:
-    """All that a checkpoint stores and a rank holds, the vision tower included."""
+    """Returns all that a checkpoint stores and a rank holds, the vision tower included."""
     return [*text_weights(config), *_vision(config.vision, config.hidden_size)]
 
 
@@ -53,7 +54,7 @@ def rank_weights_bytes(
 
 @lru_cache(maxsize=4)
 def distinct_weights(config: ModelConfig) -> tuple[tuple[Weight, int], ...]:
-    """One of each weight that layers have alike, with their number. Preflight sizes many layouts from these."""
+    """Returns one of each weight that layers have alike, with their number. Preflight sizes many layouts from these."""
     alike: dict[tuple[str, bool], list[int]] = {}
     for index, kind in enumerate(config.layer_types):
         alike.setdefault((kind, index < config.first_k_dense_replace), []).append(index)
@@ -75,7 +76,7 @@ def _weight(name: str, part: Part, *sources: CheckpointTensor) -> Weight:
 
 
 def _projection(name: str, part: Part, *sources: CheckpointTensor) -> Weight:
-    """A matrix that a layer only ever multiplies by, and whose product may be a little off."""
+    """Returns a matrix that a layer only ever multiplies by, and whose product may be a little off."""
     return Weight(name, part, sources, fp8_capable=True)
 
 
@@ -220,7 +221,7 @@ def _routed_experts(config: ModelConfig) -> Iterator[Weight]:
 
 
 def _vision(vision: VisionConfig | None, text_hidden: int) -> Iterator[Weight]:
-    """Whole on every rank, under the checkpoint's own names."""
+    """Yields the tower's weights, which every rank holds whole, under the checkpoint's own names."""
     if vision is None:
         return
     hidden, merged = vision.vt_hidden_size, vision.vt_hidden_size * vision.merged_patches

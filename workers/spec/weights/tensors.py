@@ -1,4 +1,4 @@
-"""How to describe a weight: its pieces in the checkpoint, and the share of each that a rank holds."""
+"""These types describe a weight: its tensors in the checkpoint, and the share of each that a rank holds."""
 
 import math
 from collections.abc import Container, Iterator
@@ -12,7 +12,7 @@ Part = Literal["routed experts", "kda", "mla", "moe", "other", "vision"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"bfloat16": 2, "float32": 4, "float8_e4m3fn": 1, "uint8": 1}
 
-SLAB_VALUES = 2**19  # of a matrix, that are rounded to FP8 at a time
+SLAB_VALUES = 2**19  # so many of a matrix's values are rounded to FP8 at a time
 _SLAB_VALUE_BYTES = 12  # as read, in FP32 at most; widened; and the device's copy of a strided result
 
 
@@ -22,12 +22,12 @@ def _rounded_up(size: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class CheckpointTensor:
-    """A checkpoint tensor, or one for each expert where its name has `{expert}`."""
+    """This describes one tensor of a checkpoint, or one for each expert where its name has `{expert}`."""
 
     name: str
     shape: tuple[int, ...]
     dtype: Dtype = "bfloat16"  # as K3 stores it; any float dtype can stand in for another
-    axis: int | None = None  # that ranks split; None: each holds it whole
+    axis: int | None = None  # the axis that ranks split; None if each holds it whole
     granule: int = 1  # a share is a multiple of this along `axis`
     alignment: int = 1  # and is held padded to a multiple of this
     # For a vector that checkpoints reshape or pad: the published form. In any form its first entries count.
@@ -41,19 +41,19 @@ class CheckpointTensor:
     def slab_rows(self) -> int:
         return min(max(SLAB_VALUES // self.shape[1], 1), self.shape[0])
 
-    def share_shape(self, ways: int) -> tuple[int, ...]:
-        """All ranks' shares are one size. Where `axis` does not divide, the last end in zeros."""
+    def share_shape(self, num_shards: int) -> tuple[int, ...]:
+        """Returns the shape of every rank's share. Where `axis` does not divide, the last shares end in zeros."""
         if self.axis is None:
             return self.shape
-        size = _rounded_up(_rounded_up(self.shape[self.axis], self.granule * ways) // ways, self.alignment)
+        size = _rounded_up(_rounded_up(self.shape[self.axis], self.granule * num_shards) // num_shards, self.alignment)
         return (*self.shape[: self.axis], size, *self.shape[self.axis + 1 :])
 
-    def share(self, index: int, ways: int) -> tuple[slice, ...]:
-        """Where share `index` lies in the whole tensor."""
+    def share(self, index: int, num_shards: int) -> tuple[slice, ...]:
+        """Returns where share `index` lies in the whole tensor."""
         bounds = [slice(0, size) for size in self.shape]
         if self.axis is not None:
             whole = self.shape[self.axis]
-            size = _rounded_up(whole, self.granule * ways) // ways
+            size = _rounded_up(whole, self.granule * num_shards) // num_shards
             bounds[self.axis] = slice(min(index * size, whole), min((index + 1) * size, whole))
         return tuple(bounds)
 
@@ -63,14 +63,14 @@ class CheckpointTensor:
 
 @dataclass(frozen=True)
 class Scale(CheckpointTensor):
-    """One positive number that a checkpoint may leave out, and which is then 1."""
+    """A scale is one positive number that a checkpoint may leave out, and which is then 1."""
 
     shape: tuple[int, ...] = (1,)
     dtype: Dtype = "float32"
     other_names: tuple[str, ...] = ()
 
     def name_in(self, names: Container[str]) -> str | None:
-        """The first of its spellings that a checkpoint has."""
+        """Returns the first of its spellings that a checkpoint has."""
         return next((name for name in (self.name, *self.other_names) if name in names), None)
 
     def under(self, prefix: str) -> "Scale":
@@ -79,7 +79,7 @@ class Scale(CheckpointTensor):
 
 @dataclass(frozen=True)
 class Weight:
-    """A tensor that a rank holds: its shares of `sources`, one below the other.
+    """A weight is a tensor that a rank holds: its shares of `sources`, one below the other.
 
     Projections of the same input are joined in this way, so that they take one GEMM. Routed experts
     get a leading axis for those of the rank.
@@ -116,9 +116,9 @@ class Weight:
         return math.prod(shape) * DTYPE_BYTES[dtype] + row_scales
 
     def transit_bytes(self, parallel_config: ParallelConfig, fp8_weights: bool, *, generated: bool) -> int:
-        """The most that its load borrows: a share as it is read or a whole tensor as it is generated, and a slab."""
-        ways = 1 if generated else self.num_shards(parallel_config)
-        tensor = max(math.prod(source.share_shape(ways)) * DTYPE_BYTES[source.dtype] for source in self.sources)
+        """Returns the most that its load borrows: a share as read or a whole tensor as generated, and a slab."""
+        num_shards = 1 if generated else self.num_shards(parallel_config)
+        tensor = max(math.prod(source.share_shape(num_shards)) * DTYPE_BYTES[source.dtype] for source in self.sources)
         if not (fp8_weights and self.fp8_capable):
             return tensor
         slab = max(source.slab_rows * source.shape[1] for source in self.sources) * _SLAB_VALUE_BYTES
@@ -133,7 +133,7 @@ class Weight:
         return [source for source in self.sources if isinstance(source, Scale)]
 
     def stored_tensors(self) -> Iterator[tuple[str, CheckpointTensor]]:
-        """Every tensor that a checkpoint must have for this weight, by its full name."""
+        """Yields every tensor that a checkpoint must have for this weight, with its full name."""
         sources = self.required_sources
         for expert in range(max(self.experts, 1)):
             for source in sources:
