@@ -1,4 +1,4 @@
-"""The set of operators that a model is built with."""
+"""This module loads the set of operators that a model is built with."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -29,6 +29,8 @@ from kimi_launch.kernels.sampling import Draw
 
 @dataclass(frozen=True)
 class Kernels:
+    """The suite holds one loaded version of each operator. Each field's type is that operator's contract."""
+
     short_conv: ShortConv
     kda_prefill: KdaPrefill
     kda_decode: KdaDecode

@@ -1,4 +1,4 @@
-"""The gated activations of the feed-forward blocks."""
+"""The feed-forward blocks use one of two gated activations, which are computed here in torch."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,12 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Activation:
-    """SiLU, or SiTU where `soft_caps` gives the limits of the gate and of the linear branch."""
+    """An activation is SiLU-and-mul (SwiGLU), or SiTU where `soft_caps` limits the gate and the linear branch."""
 
     soft_caps: tuple[float, float] | None = None
 
     def __call__(self, gate_up: Tensor) -> Tensor:
-        """[..., 2 * width], gate first, to [..., width]."""
+        """Maps [..., 2 * width], gate first, to [..., width]."""
         if self.soft_caps is None:
             gate, up = gate_up.chunk(2, dim=-1)
             return F.silu(gate).mul_(up)

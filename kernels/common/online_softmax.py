@@ -1,4 +1,4 @@
-"""Attention over a context that is taken in pieces, in torch."""
+"""The online softmax lets torch attend to a context in pieces, and merge their results by log-sum-exp."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Attended(NamedTuple):
-    """Attention over one piece, in FP32. A query that saw nothing has zeros and -inf."""
+    """This is attention's result over one piece, in FP32. A query that saw nothing has zeros and -inf."""
 
     out: Tensor  # [..., queries, value]
     lse: Tensor  # [..., queries, 1]
@@ -19,7 +19,7 @@ class Attended(NamedTuple):
 
 
 def attend(scores: Tensor, values: Tensor) -> Attended:
-    """Weigh `values` by the softmax of `scores`, which are scaled, masked with -inf, and overwritten."""
+    """Weighs `values` by the softmax of `scores`, which are scaled, masked with -inf, and overwritten."""
     top = _floored(scores.amax(dim=-1, keepdim=True))
     shares = scores.sub_(top).exp_()
     total = shares.sum(dim=-1, keepdim=True)  # at least 1, unless every score was masked
@@ -27,5 +27,5 @@ def attend(scores: Tensor, values: Tensor) -> Attended:
 
 
 def _floored(x: Tensor) -> Tensor:
-    """So that subtracting it from -inf gives -inf, not NaN."""
+    """Makes `x` finite from below, so that subtracting it from -inf gives -inf, not NaN."""
     return x.clamp(min=torch.finfo(x.dtype).min)

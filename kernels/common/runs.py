@@ -1,4 +1,4 @@
-"""The runs of tokens that one step verifies, and what KDA records of them."""
+"""These types describe the draft tokens that one step verifies, and what KDA records of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from kimi_launch.kernels.common.upload import upload
 
 @dataclass(frozen=True, eq=False)
 class VerifyMetadata:
-    """Each is a sequence's newest token and then its drafts. They are laid end to end.
+    """This metadata describes a step's runs, laid end to end. A run is a sequence's newest token and its drafts.
 
     In a padded step, empty runs may follow, and rows that belong to no run. Only the device knows how many.
     """
@@ -22,7 +22,7 @@ class VerifyMetadata:
     table: Tensor  # int32 [3, runs]: slots, starts and lengths
     tokens: int  # rows of the batch
     longest: int  # no run is longer
-    even: bool = False  # nor shorter, and they fill the rows
+    even: bool = False  # all runs are that long, and they fill the rows
 
     @classmethod
     def of(cls, slots: Sequence[int], lengths: Sequence[int], device: torch.device) -> "VerifyMetadata":
@@ -35,7 +35,10 @@ def run_table(slots: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
 
 
 class Records(NamedTuple):
-    """Enough to apply a run's tokens to a state again: 12 bytes a channel in place of a whole state for each."""
+    """Records hold enough to apply a run's tokens to a KDA state again.
+
+    They take 12 bytes a channel for each token, in place of a whole state.
+    """
 
     qkv: Tensor  # [runs, longest run, 3 * heads * dim], not convolved, in the model's dtype
     steps: Tensor  # FP32 [runs, longest run, 3, heads, dim]: the unit key, the log-decay, and the value written

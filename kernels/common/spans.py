@@ -1,4 +1,4 @@
-"""The prefill chunks of one step, as the kernels see them."""
+"""These types describe one step's prefills as the kernels see them. A span is one sequence's part of the step."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,15 +12,15 @@ from kimi_launch.kernels.common.upload import upload
 
 
 class StateSnapshot(NamedTuple):
-    """Asks for a copy of a sequence's recurrent state as it stands part-way through its span."""
+    """A state snapshot asks for a copy of a sequence's KDA state as it stands part-way through its span."""
 
     span: int
-    tokens: int  # of the span, that the state has seen: 1 to its length
+    tokens: int  # how many of the span's tokens the state has seen: 1 to its length
     slot: int  # receives the copy; no span of the step runs in it
 
 
 class Chunk(NamedTuple):
-    """A run of one span's tokens that the chunked recurrence takes at once."""
+    """A chunk is a run of one span's tokens that the chunked recurrence takes at once."""
 
     start: int  # in the flat batch
     length: int
@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class PrefillMetadata:
-    """Runs of tokens from different sequences, laid end to end.
+    """This metadata describes a step's spans: runs of tokens from different sequences, laid end to end.
 
     This is host data and hashes by value, so a kernel can cache the tables that it derives from it
     and build them once a step, not once a layer.
@@ -42,18 +42,19 @@ class PrefillMetadata:
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
+        """Returns each span's first row. With the total after them, these are the field's `cu_seqlens`."""
         return tuple(accumulate(self.lengths[:-1], initial=0))
 
     @cached_property
     def table(self) -> Tensor:
-        """int32 [3, spans] on the device: starts, lengths and pasts."""
+        """Returns int32 [3, spans] on the device: the starts, the lengths and the prefix lengths."""
         return upload([self.starts, self.lengths, self.prefix_lens], torch.int32, self.device)
 
     def chunks(self, size: int) -> list[list[Chunk]]:
-        """Each span cut into chunks of at most `size` tokens, and again at each of its checkpoints."""
+        """Returns each span cut into chunks of at most `size` tokens, and again at each of its state snapshots."""
         cuts = [{length: -1} for length in self.lengths]
-        for checkpoint in self.snapshots:
-            cuts[checkpoint.span][checkpoint.tokens] = checkpoint.slot
+        for snapshot in self.snapshots:
+            cuts[snapshot.span][snapshot.tokens] = snapshot.slot
         spans = []
         for start, slot_at in zip(self.starts, cuts, strict=True):
             chunks, done = [], 0

@@ -1,4 +1,4 @@
-"""What the Triton operators share: tile sizes, the chunk table and a few device functions.
+"""The Triton operators share these tile sizes, the chunk table and a few device functions.
 
 Kernels that work head by head take `head` from `program_heads` and name axes from the end. On a GPU
 a program has one head and its tiles are matrices; in the interpreter it may have a stack of them.
@@ -33,7 +33,7 @@ def cdiv(size: int, block: int) -> int:
 
 
 def padded(size: int, at_least: int = MIN_DOT) -> int:
-    """The side of a tile that covers `size`."""
+    """Returns the side of a tile that covers `size`."""
     return max(1 << (size - 1).bit_length(), at_least)
 
 
@@ -42,13 +42,13 @@ def widened(block: int) -> int:
 
 
 def heads_per_program(heads: int) -> int:
-    """Divides `heads`, so no kernel needs a mask for them."""
+    """Returns a divisor of `heads`, so that no kernel needs a mask for them."""
     return math.gcd(heads, WIDENING)
 
 
 @cache
 def shared_bytes(device: torch.device) -> int:
-    """The most shared memory that a block may use: the figure by which Triton refuses a launch."""
+    """Returns the most shared memory that a block may use, which is the figure by which Triton refuses a launch."""
     if device.type != "cuda":
         return AMPLE_SHARED_BYTES
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
@@ -60,16 +60,18 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def has_ample_shared_memory(device: torch.device) -> bool:
-    """Without it, kernels take stages and tiles that fit in 99 KiB."""
+    """Returns False on GPUs where kernels must take stages and tiles that fit in 99 KiB."""
     return shared_bytes(device) >= AMPLE_SHARED_BYTES
 
 
 def operand_type(dtype: torch.dtype) -> tl.dtype:
-    """What `dot` multiplies for activations of this dtype. The interpreter cannot multiply BF16."""
+    """Returns what `dot` multiplies for activations of this dtype. The interpreter cannot multiply BF16."""
     return tl.bfloat16 if dtype == torch.bfloat16 and not INTERPRETED else tl.float32
 
 
 class ChunkTable(NamedTuple):
+    """The chunk table lists a step's chunks on the device, as `chunk_indices` does in flash-linear-attention."""
+
     chunks: Tensor  # int32 [chunks, 4], read by `load_chunk`
     bounds: Tensor  # int32 [spans + 1]: each span's first chunk
 
@@ -87,14 +89,14 @@ def chunk_table(spans: PrefillMetadata, size: int) -> ChunkTable:
 
 @triton.jit
 def load_chunk(chunks_ptr: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A chunk's span, first token, length and checkpoint slot."""
+    """Returns a chunk's span, first token, length and snapshot slot."""
     row = chunks_ptr + 4 * chunk
     return tl.load(row), tl.load(row + 1).to(tl.int64), tl.load(row + 2), tl.load(row + 3).to(tl.int64)
 
 
 @triton.jit
 def program_heads(AXIS: tl.constexpr, BLOCK_H: tl.constexpr) -> tl.tensor:
-    """This program's head: a scalar, or [BLOCK_H, 1, 1]."""
+    """Returns this program's head: a scalar, or [BLOCK_H, 1, 1]."""
     head = tl.program_id(AXIS).to(tl.int64) * BLOCK_H
     if BLOCK_H > 1:
         head += tl.arange(0, BLOCK_H)[:, None, None]
@@ -103,13 +105,13 @@ def program_heads(AXIS: tl.constexpr, BLOCK_H: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`condition & mask` for a scalar condition, which the interpreter would turn into integers."""
+    """Returns `condition & mask` for a scalar condition, which the interpreter would turn into integers."""
     return tl.where(condition, mask, False)
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """`acc + a @ b` in FP32, where `acc` may be None. FP32 operands keep all their bits."""
+    """Returns `acc + a @ b` in FP32, where `acc` may be None. FP32 operands keep all their bits."""
     return tl.dot(a.to(OPERAND), b.to(OPERAND), acc, input_precision="ieee")
 
 
@@ -133,7 +135,7 @@ def softmax_step(
     total: tl.tensor,
     OPERAND: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Fold a block of base-2 scores into attention that stands at `acc / total`, shifted by `peak`."""
+    """Folds a block of base-2 scores into an online softmax that stands at `acc / total`, shifted by `peak`."""
     new_peak = tl.maximum(peak, tl.max(scores, -1, keep_dims=True))
     shrink = tl.exp2(peak - new_peak)
     weights = tl.exp2(scores - new_peak)
@@ -148,12 +150,13 @@ def inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    """`CAP * tanh(x / CAP)`; the interpreter has no tanh."""
+    """Returns `CAP * tanh(x / CAP)`, by a sigmoid since the interpreter has no tanh."""
     return CAP * (2.0 * tl.sigmoid(x * (2.0 / CAP)) - 1.0)
 
 
 @triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr) -> tl.tensor:
+    """Returns the gated activation: SiLU, or SiTU where there are caps."""
     opening = tl.sigmoid(gate)
     if GATE_CAP is not None:
         gate, up = _soft_cap(gate, GATE_CAP), _soft_cap(up, UP_CAP)

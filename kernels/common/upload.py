@@ -1,4 +1,4 @@
-"""Small host lists as device tensors."""
+"""This module copies small host lists to the device, without waiting for it."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -14,13 +14,13 @@ _ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that lacks
 
 
 def upload(values: Sequence[Any] | np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Queued behind the device's work. `torch.tensor(values, device=...)` would wait for that work to end."""
+    """Queues the copy behind the device's work. `torch.tensor(values, device=...)` would wait for that work to end."""
     host = torch.from_numpy(np.array(values, dtype=_NUMPY_DTYPES[dtype]))  # numpy reads lists several times faster
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 
 class Staged:
-    """Several arrays in one device buffer, which one copy fills. The tensors keep their addresses."""
+    """This object holds several arrays in one device buffer, which one copy fills. The tensors keep their addresses."""
 
     def __init__(self, arrays: Sequence[np.ndarray], device: torch.device) -> None:
         sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)
@@ -33,7 +33,7 @@ class Staged:
         self.fill(arrays)
 
     def fill(self, arrays: Sequence[np.ndarray]) -> None:
-        """With arrays of the same shapes and dtypes as at first."""
+        """Copies in new arrays, which have the same shapes and dtypes as the first."""
         # A fresh host buffer each time, which torch reuses only once the copy has run.
         host = torch.empty(len(self._buffer), dtype=torch.uint8, pin_memory=self._buffer.is_cuda)
         packed = host.numpy()

@@ -1,4 +1,4 @@
-"""Dense products, by the library routine that is quickest for the device, dtype and row count."""
+"""Dense products (GEMMs) go to the library routine that is quickest for the device, dtype and row count."""
 
 import math
 
@@ -17,7 +17,7 @@ _SHARED_VALUES = 2**16  # of a weight, from which threads save more than they co
 
 
 class Dense:
-    """An [out, in] weight, ready to multiply. It must be loaded: a CPU may turn it into `panels`, in place."""
+    """This object multiplies by an [out, in] weight. That must be loaded: a CPU may turn it into `panels`, in place."""
 
     def __init__(self, weight: Tensor) -> None:
         if weight.dim() == 2 and (width := panels.panel_width(weight)):
@@ -26,7 +26,7 @@ class Dense:
         self._in_panels = weight.dim() == 3
 
     def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        """One launch on a GPU, unless there is an `add` that is not also the `out`."""
+        """Returns the product plus `add`. It is one launch on a GPU, unless there is an `add` that is not `out`."""
         if not x.is_cpu:
             return torch.mm(x, self._weight.T, out=out) if add is None else torch.addmm(add, x, self._weight.T, out=out)
         product = panels.product(x, self._weight) if self._in_panels else linear(x, self._weight)
@@ -39,7 +39,7 @@ class Dense:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """[rows, in] times the transpose of [out, in]; the result is contiguous."""
+    """Returns [rows, in] times the transpose of [out, in], as a contiguous tensor."""
     rows = x.shape[0]
     if x.is_cpu and x.dtype == torch.float32 and rows <= _FEW_ROWS:
         return _one_row(x, weight) if rows == 1 else torch.mm(weight, x.T).T.contiguous()
@@ -49,7 +49,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def per_head_product(x: Tensor, matrices: Tensor) -> Tensor:
-    """[rows, heads, in] times each head's [in, out], as a strided [rows, heads, out]."""
+    """Returns [rows, heads, in] times each head's [in, out], as a strided [rows, heads, out]."""
     if _lacks_instructions(x):
         return per_head_product(x.float(), matrices.float()).to(x.dtype)
     if x.is_cpu and x.dtype == torch.bfloat16 and matrices.stride(1) == 1:  # else the library would transpose them
@@ -58,7 +58,7 @@ def per_head_product(x: Tensor, matrices: Tensor) -> Tensor:
 
 
 def linear_fp32(x: Tensor, weight: Tensor) -> Tensor:
-    """The same product, not rounded to the inputs' dtype."""
+    """Returns the product of `linear`, not rounded to the inputs' dtype."""
     if x.dtype == torch.float32:
         return linear(x, weight)
     if not x.is_cpu:

@@ -10,7 +10,7 @@ QK_NORM_EPS = tl.constexpr(types.QK_NORM_EPS)
 
 @triton.jit
 def inverse_length(x: tl.tensor) -> tl.tensor:
-    """What takes KDA's queries and keys to unit length."""
+    """Returns the factor that takes KDA's queries and keys to unit length."""
     return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) + QK_NORM_EPS)
 
 
@@ -26,7 +26,7 @@ def kda_log_decay(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> 
 
 @triton.jit
 def kda_decay(z: tl.tensor, a_log: tl.tensor, LOWER_BOUND: tl.constexpr) -> tl.tensor:
-    """The factor, from 0 to 1, by which one token shrinks each row of the state."""
+    """Returns the factor, from 0 to 1, by which one token shrinks each row of the state."""
     return tl.exp(kda_log_decay(z, a_log, LOWER_BOUND))
 
 
@@ -40,7 +40,7 @@ def conv_inputs(
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """These rows of a convolution's window followed by the inputs `x`. The pointers are to their first rows."""
+    """Loads these rows of a convolution's window followed by the inputs `x`. The pointers are to their first rows."""
     old = tl.load(window_ptrs + row * CHANNELS, mask & (row < TAPS - 1), 0.0)
     new = tl.load(x_ptrs + (row - (TAPS - 1)).to(tl.int64) * x_stride, mask & (row >= TAPS - 1), 0.0)
     return tl.where(row < TAPS - 1, old.to(tl.float32), new.to(tl.float32))
@@ -48,7 +48,7 @@ def conv_inputs(
 
 @triton.jit
 def convolve_taps(inputs: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    """[taps, dim] to [1, dim], with the SiLU."""
+    """Reduces [taps, dim] to [1, dim], and applies the SiLU."""
     y = tl.sum(inputs * weight, -2, keep_dims=True)
     return y * tl.sigmoid(y)
 
@@ -57,7 +57,7 @@ def convolve_taps(inputs: tl.tensor, weight: tl.tensor) -> tl.tensor:
 def delta_rule(
     state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, beta: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """One token: the new state, the value written and the readout. `q`, `k` and `decay` are columns."""
+    """Returns one token's new state, the value written and the readout. `q`, `k` and `decay` are columns."""
     state *= decay
     written = beta * (v - tl.sum(state * k, -2, keep_dims=True))
     state += k * written

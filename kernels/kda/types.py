@@ -1,4 +1,4 @@
-"""The arguments that KDA's prefill and decode share, and the steps around the recurrence in torch."""
+"""KDA's operators share these arguments, and these torch versions of the steps around the recurrence."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ QK_NORM_EPS = 1e-6
 
 @dataclass(frozen=True)
 class KdaWeights:
-    """A layer's small FP32 parameters, for this rank's `heads` of width `dim`."""
+    """These are a KDA layer's small FP32 parameters, for this rank's `heads` of width `dim`."""
 
     conv: Tensor  # [3 * heads * dim, taps]; the last tap meets the current token
     a_log: Tensor  # [heads]
@@ -26,23 +26,23 @@ class KdaWeights:
 
     @cached_property
     def taps(self) -> Tensor:
-        """[taps, 3 * heads * dim]"""
+        """Returns the convolution's weights as [taps, 3 * heads * dim]."""
         return self.conv.T.contiguous()
 
     @cached_property
     def rates(self) -> Tensor:
-        """[heads * dim]; negated where they multiply the softplus."""
+        """Returns the decay rates, [heads * dim]. They are negated where they multiply the softplus."""
         rates = self.a_log.exp()[:, None].expand(-1, len(self.norm)).flatten()
         return -rates if self.gate_lower_bound is None else rates
 
     @cached_property
     def unit_norm(self) -> Tensor:
-        """`norm`, for a readout that is divided by its length, not by its root mean square."""
+        """Returns `norm`, scaled for a readout that is divided by its length, not by its root mean square."""
         return self.norm.mul(len(self.norm) ** 0.5)
 
 
 class KdaInputs(NamedTuple):
-    """A layer's projections, before any activation. Rows may be strided; columns are contiguous."""
+    """These are a KDA layer's projections, before any activation. Rows may be strided; columns are contiguous."""
 
     qkv: Tensor  # [tokens, 3 * heads * dim]: all queries, then all keys, then all values
     decay: Tensor  # [tokens, heads * dim], without `dt_bias`
@@ -56,8 +56,10 @@ class KdaInputs(NamedTuple):
 
 
 def delta_rule_inputs(inputs: KdaInputs, weights: KdaWeights) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From convolved inputs, in FP32: unit queries and keys [tokens, 2, heads, dim], values and
-    log-decays [tokens, heads, dim], and write strengths [tokens, heads, 1]. Queries lack their `dim^-0.5`.
+    """Returns what the delta rule takes, in FP32, from convolved inputs.
+
+    That is unit queries and keys [tokens, 2, heads, dim], values and log-decays [tokens, heads, dim], and write
+    strengths [tokens, heads, 1]. The queries lack their `dim^-0.5`.
     """
     tokens, heads = inputs.beta.shape
     qkv = inputs.qkv.float().view(tokens, 3, heads, -1)
@@ -67,7 +69,7 @@ def delta_rule_inputs(inputs: KdaInputs, weights: KdaWeights) -> tuple[Tensor, T
 
 
 def log_decays(decay: Tensor, weights: KdaWeights) -> Tensor:
-    """FP32 [tokens, heads * dim]."""
+    """Returns the logarithms of the decay gates, FP32 [tokens, heads * dim]."""
     z = decay.to(torch.float32, copy=True).add_(weights.dt_bias)
     if weights.gate_lower_bound is None:
         return F.softplus(z).mul_(weights.rates)
@@ -75,9 +77,9 @@ def log_decays(decay: Tensor, weights: KdaWeights) -> Tensor:
 
 
 def gated_norm(readout: Tensor, gate: Tensor, weights: KdaWeights) -> Tensor:
-    """FP32 [tokens, heads, dim], read out by unit queries, to [tokens, heads * dim] in the gate's dtype.
+    """Applies the gated RMSNorm, and returns [tokens, heads * dim] in the gate's dtype.
 
-    It overwrites the readout.
+    `readout` is FP32 [tokens, heads, dim], read out by unit queries. It is overwritten.
     """
     dim = readout.shape[-1]
     # Scaling the queries by dim^-0.5 before an RMSNorm is the same as scaling its eps by dim.

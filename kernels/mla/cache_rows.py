@@ -1,4 +1,4 @@
-"""Writing and reading the rows of MLA pages, which hold either `x` itself or `x / row_scale` in FP8."""
+"""These functions write and read the rows of MLA pages, which hold either `x` itself or `x / row_scale` in FP8."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ FP8_MAX = torch.finfo(FP8).max  # 448; the format has no infinity, so a cast of 
 
 
 def store_rows(pages: Tensor, slot_mapping: Tensor, rows: Tensor, row_scale: Tensor | None = None) -> None:
-    """Put `rows` [tokens, width] at `slot_mapping`, int64 [tokens], each `page * page size + offset`."""
+    """Puts `rows` [tokens, width] at `slot_mapping`, int64 [tokens], each `page * page size + offset`."""
     if row_scale is not None:
         rows = rows.float() / row_scale
     if pages.dtype == FP8:
@@ -17,7 +17,7 @@ def store_rows(pages: Tensor, slot_mapping: Tensor, rows: Tensor, row_scale: Ten
 
 
 def gather_rows(pages: Tensor, page_numbers: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy of these pages' rows, [rows, width], still divided by their scale. BF16 holds any FP8 value exactly."""
+    """Returns a copy of these pages' rows, [rows, width], still divided by their scale. BF16 holds FP8 exactly."""
     return _indexable(pages).index_select(0, page_numbers).flatten(0, 1).view(pages.dtype).to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""The known faults of Triton's releases, and the launch settings that keep our kernels clear of them.
+"""This module lists the known faults of Triton's releases, and the launch settings that keep our kernels clear of them.
 
 It needs neither torch nor Triton. `tuning.launch_config` applies it last, so no tuning file or search gets past it.
 """
@@ -14,17 +14,21 @@ HOPPER = frozenset({(9, 0)})
 
 
 class Compiler(NamedTuple):
+    """A compiler is one version of Triton, compiling for one kind of GPU."""
+
     triton: str  # its version
     capability: Capability  # of the GPU that it compiles for
 
     @property
     def release(self) -> tuple[int, ...]:
-        """The major and minor numbers, of a version such as 3.7.1 or 3.8.0+git1a2b3c."""
+        """Returns the major and minor numbers, of a version such as 3.7.1 or 3.8.0+git1a2b3c."""
         return tuple(map(int, re.findall(r"\d+", self.triton)[:2]))
 
 
 @dataclass(frozen=True)
 class CompilerFault:
+    """A fault is a way in which some compilers get one of our kernels wrong, with the settings that avoid it."""
+
     kernel: str  # as `CHOICES` names it
     capabilities: frozenset[Capability]
     fixed_in: tuple[int, int]  # the first release of Triton without it

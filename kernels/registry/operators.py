@@ -1,4 +1,4 @@
-"""The operators' names and packages, for those who cannot import torch.
+"""This table gives the operators' names and packages, to code that cannot import torch.
 
 Each name is a field of `suite.Kernels`. The names are public: `/status`, `doctor` and tuning files use them.
 """

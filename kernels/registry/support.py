@@ -1,4 +1,4 @@
-"""Which implementation of each operator runs where. Preflight and the layers both read this; it needs no torch."""
+"""This module says which version of each operator runs where. Preflight and the layers read it; it needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ FLASHINFER_HEADS = 128  # at most
 
 
 class MlaDecodeShape(NamedTuple):
-    """All that decides whether a call can go to FlashInfer. None of it changes from one step to the next."""
+    """This shape decides whether a call can go to FlashInfer. None of it changes from one step to the next."""
 
     heads: int
     latent: int
@@ -31,11 +31,13 @@ class MlaDecodeShape(NamedTuple):
 
 @dataclass(frozen=True)
 class MlaDecodeKernel:
+    """This entry says which calls one backend of MLA decode can take."""
+
     name: str
-    flashinfer: bool = False  # whose kernels exist only for BLACKWELL
+    flashinfer: bool = False  # FlashInfer's kernels exist only for BLACKWELL
     rejected_heads: range = range(0)
     takes_fp8: bool = True
-    page_sizes: Sequence[int] = ()  # of FlashInfer's kernels; ours take any
+    page_sizes: Sequence[int] = ()  # those that FlashInfer's kernels take; ours take any
 
     def objection(self, heads: int, *, fp8: bool) -> str | None:
         if heads in self.rejected_heads:
@@ -45,7 +47,7 @@ class MlaDecodeKernel:
         return None
 
     def misfit(self, shape: MlaDecodeShape) -> str | None:
-        """Why calls of this shape go to our Triton kernel instead. Unlike an objection, it refuses no recipe."""
+        """Returns why calls of this shape go to our Triton kernel. Unlike an objection, it refuses no recipe."""
         if not self.flashinfer:
             return None
         if (shape.latent, shape.rope) != FLASHINFER_ROW:
@@ -83,7 +85,10 @@ class HeadCountError(NoKernelError):
 
 @dataclass(frozen=True)
 class KernelPolicy:
-    """A recipe's `kernels` section, on the device that it names. Preflight's depends on nothing that is installed."""
+    """The policy applies a recipe's `kernels` section to the device that the recipe names.
+
+    Preflight's policy depends on nothing that is installed.
+    """
 
     backend: str = "auto"
     mla_decode: str = "auto"
@@ -98,7 +103,7 @@ class KernelPolicy:
         return "triton" if self.capability else "torch"
 
     def choose_mla_decode(self, heads: int, *, fp8: bool) -> str:
-        """For the heads that the kernel sees, which are not the rank's own under DCP.
+        """Chooses the backend for the heads that the kernel sees, which under DCP are not only the rank's own.
 
         One kernel serves every batch, since a verified token is a row with one query token, like a decoded one.
         """
@@ -112,7 +117,7 @@ class KernelPolicy:
         return able[0]
 
     def backends(self) -> dict[str, str]:
-        """Each operator's version on a machine without FlashInfer, where our Triton kernel stands in for its two."""
+        """Returns each operator's version on a machine without FlashInfer, where Triton stands in for its kernels."""
         preferred = MLA_DECODE_KERNELS[self.permitted_mla_decode()[0]]
         mla_decode = "triton" if preferred.flashinfer else preferred.name
         preferences = dict.fromkeys(OPERATORS, self.default_backend) | {"mla_decode": mla_decode}
@@ -123,7 +128,7 @@ class KernelPolicy:
         return self.backend != "auto" or (operator == "mla_decode" and self.mla_decode != "auto")
 
     def permitted_mla_decode(self) -> tuple[str, ...]:
-        """In order of preference."""
+        """Returns the backends that MLA decode may use, in order of preference."""
         if self.mla_decode != "auto":
             return (self.mla_decode,)
         if self.backend == "auto" and self.capability in BLACKWELL:

@@ -1,4 +1,4 @@
-"""A cache manager for Triton under which a damaged or unwritable cache costs only a recompile.
+"""Under this cache manager for Triton, a damaged or unwritable cache costs only a recompile.
 
 Triton's own trusts whatever it reads: a cut cubin fails like a faulty kernel, a garbled one may run, and a cut launcher
 kills the process. This one keeps each file in a folder named for its checksum, as `KEY/SHA256/NAME`. Ranks that compile
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class CheckedCache(CacheManager):  # type: ignore[misc]
-    """The cache of one compilation. Triton makes it when `TRITON_CACHE_MANAGER` names this class."""
+    """This object is the cache of one compilation. Triton makes it when `TRITON_CACHE_MANAGER` names this class."""
 
     def __new__(cls, key: str, override: bool = False, dump: bool = False) -> Any:
         if override or dump:  # these folders are for people to read and edit
@@ -71,7 +71,7 @@ def _checksum(content: bytes) -> str:
 
 
 def _is_intact(path: Path) -> bool:
-    """Removes the file if it is damaged."""
+    """Returns whether the file matches its checksum, and removes it if it is damaged."""
     try:
         if _checksum(path.read_bytes()) == path.parent.name:
             return True

@@ -1,4 +1,4 @@
-"""The launch configurations in force: each wrapper's own, unless others were measured on this kind of GPU."""
+"""This module holds the launch configurations in force: each wrapper's own, unless others were tuned on this GPU."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -17,8 +17,9 @@ _asked: dict[TuningKey, Config] | None = None
 
 
 def launch_config(kernel: str, shape: tuple[int, ...], tokens: int, **default: int) -> Config:
-    """`default` has the settings of `CHOICES[kernel]`, and depends on `tokens` only through their class.
+    """Returns the tuned configuration of this launch, or else `default`.
 
+    `default` has the settings of `CHOICES[kernel]`, and depends on `tokens` only through their class.
     Whoever chose the settings, those that this GPU's compiler would get wrong are replaced.
     """
     key = TuningKey(kernel, shape, size_class(tokens))
@@ -49,7 +50,10 @@ def this_card(device: torch.device) -> Card:
 
 
 def use_tuning(device: torch.device, file: Path | None) -> None:
-    """Call it after `load_kernels` and before the first launch. Raises `TuningError` for a damaged file."""
+    """Puts a file's configurations in force, and raises `TuningError` for a damaged one.
+
+    Call it after `load_kernels` and before the first launch.
+    """
     _tuned.clear()
     if file is None:
         return
@@ -68,7 +72,7 @@ def override_tuning(configs: Mapping[TuningKey, Config]) -> None:
 
 @contextmanager
 def trying(configs: Mapping[TuningKey, Config]) -> Iterator[dict[TuningKey, Config]]:
-    """For a tuner: puts `configs` in force, and yields a table that receives each look-up with its answer."""
+    """Puts `configs` in force for a tuner, and yields a table that receives each look-up with its answer."""
     global _tuned, _asked
     before, asked = (_tuned, _asked), dict[TuningKey, Config]()
     _tuned, _asked = {**_tuned, **configs}, asked

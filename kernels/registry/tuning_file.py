@@ -1,4 +1,4 @@
-"""What can be tuned in each kernel, and the JSON file that holds tuned values. It needs no torch."""
+"""This module says what can be tuned in each kernel, and reads and writes tuning files. It needs no torch."""
 
 import json
 from bisect import bisect_right
@@ -58,12 +58,16 @@ class TuningError(ValueError):
 
 
 class TuningKey(NamedTuple):
+    """A tuning key names the launches of one kernel that share a configuration."""
+
     kernel: str
     shape: tuple[int, ...]  # the sizes that are fixed for a deployment, and last the bytes of an element
     size_class: int
 
 
 class Card(NamedTuple):
+    """A card is the kind of GPU, with the version of Triton, on which a tuning was measured."""
+
     name: str
     capability: tuple[int, int]
     triton: str
@@ -74,6 +78,8 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True)
 class Tuning:
+    """A tuning holds the launch configurations that were measured on one card."""
+
     card: Card
     configs: dict[TuningKey, Config]
 

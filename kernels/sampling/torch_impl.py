@@ -1,4 +1,4 @@
-"""The draw in torch."""
+"""This is the torch version of the draw."""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,8 @@
-"""The draw in Triton. Programs bid for shares of a row, and a second launch picks among their bids.
+"""In the Triton version of the draw, programs find the argmax of shares of a row, and a second launch picks the best.
 
-Top-k and top-p need no sort. The noise is fixed, so the best bid wins if its token is kept. If it is not, every kept
-token has a greater score, and those alone bid again. Each tile's peak tells which few tiles hold any of them.
+Top-k and top-p need no sort. The noise is fixed, so the argmax stands if its token is kept. If it is not, every kept
+token has a greater score, and the argmax is taken again among those. Each tile's peak tells which few tiles hold any of
+them.
 """
 
 import torch
@@ -18,7 +19,7 @@ TILE = 4096  # columns
 UNSPLIT_TILES = 3  # up to here, a second launch would cost more than it saves
 
 _FAILED_ARGMAX = tl.constexpr(contract.FAILED_ARGMAX)
-_NO_BID = tl.constexpr(-contract.FAILED_ARGMAX)
+_NO_ARGMAX = tl.constexpr(-contract.FAILED_ARGMAX)
 _LOW_HALF = tl.constexpr(2**32 - 1)
 _MIN_TEMPERATURE = tl.constexpr(contract.MIN_TEMPERATURE)
 _INFINITY = tl.constexpr(float("inf"))
@@ -35,14 +36,14 @@ def draw(scores: Tensor, first_id: int, noise: Noise | None = None, limits: TopK
     shares = 1 if limits is None and tiles <= UNSPLIT_TILES else tiles
     temperature, keys = (None, None) if noise is None else (each.contiguous() for each in noise)
     top_k, top_p = (None, None) if limits is None else (each.contiguous() for each in limits)
-    bids = scores.new_empty(rows, shares, dtype=torch.int64)
+    packed = scores.new_empty(rows, shares, dtype=torch.int64)
     summaries = None if limits is None else scores.new_empty(rows, 2, tiles)  # each tile's peak and mass
-    arguments = scores, temperature, keys, bids, summaries, scores.stride(0), width, first_id
+    arguments = scores, temperature, keys, packed, summaries, scores.stride(0), width, first_id
     warps = min(16, max(4, tile // 256))
-    _bid_kernel[(rows, shares)](*arguments, TILES=tiles // shares, TILE=tile, num_warps=warps)
+    _argmax_kernel[(rows, shares)](*arguments, TILES=tiles // shares, TILE=tile, num_warps=warps)
     if shares == 1 and limits is None:
-        return bids.view(rows)
-    best = bids.new_empty(rows)
+        return packed.view(rows)
+    best = packed.new_empty(rows)
     _pick_kernel[(rows,)](
         *arguments,
         top_k,
@@ -63,7 +64,7 @@ def _shift_right(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _gumbel(key: tl.tensor, token_id: tl.tensor) -> tl.tensor:
-    """As `noise.gumbel_noise`."""
+    """Computes what `noise.gumbel_noise` does."""
     x = key + (token_id.to(tl.int64) + 1) * _STEP
     x = (x ^ _shift_right(x, _SHIFT_1)) * _MULTIPLIER_1
     x = (x ^ _shift_right(x, _SHIFT_2)) * _MULTIPLIER_2
@@ -78,7 +79,7 @@ def _gumbel(key: tl.tensor, token_id: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _flip_negatives(bits: tl.tensor) -> tl.tensor:
-    """From the bits of FP32 values to integers in the same order, and back."""
+    """Maps the bits of FP32 values to integers in the same order, and back."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
@@ -99,10 +100,10 @@ def _load_tile(row_ptr: tl.tensor, tile: tl.tensor, width: int, TILE: tl.constex
 
 
 @triton.jit
-def _tile_bid(
+def _tile_argmax(
     scores: tl.tensor, first_id: tl.tensor, temperature: tl.tensor, key: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """As `bids_of`, for the best of a tile whose ids start at `first_id`. A greedy step has no `key`."""
+    """Returns the `packed_argmax` of a tile whose ids start at `first_id`. A greedy step has no `key`."""
     column = tl.arange(0, TILE)
     if key is not None:  # noqa: SIM102 (this one is settled when compiling)
         if temperature != 0:
@@ -119,11 +120,11 @@ def _weight(scores: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.te
 
 
 @triton.jit(do_not_specialize=["first_id"], do_not_specialize_on_alignment=["temperature_ptr", "keys_ptr"])
-def _bid_kernel(
+def _argmax_kernel(
     scores_ptr: tl.tensor,
     temperature_ptr: tl.tensor,
     keys_ptr: tl.tensor,
-    bids_ptr: tl.tensor,
+    packed_ptr: tl.tensor,
     summaries_ptr: tl.tensor,
     row_stride: int,
     width: int,
@@ -134,12 +135,12 @@ def _bid_kernel(
     row, share, shares = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     temperature = None if keys_ptr is None else tl.load(temperature_ptr + row)
     key = None if keys_ptr is None else tl.load(keys_ptr + row)
-    bid = tl.full((), _NO_BID, tl.int64)
+    packed = tl.full((), _NO_ARGMAX, tl.int64)
     for step in tl.static_range(TILES):
         tile = share * TILES + step
         scores = _load_tile(scores_ptr + row * row_stride, tile, width, TILE)
-        bid = tl.maximum(bid, _tile_bid(scores, first_id + tile * TILE, temperature, key, TILE))
-    tl.store(bids_ptr + row * shares + share, bid)
+        packed = tl.maximum(packed, _tile_argmax(scores, first_id + tile * TILE, temperature, key, TILE))
+    tl.store(packed_ptr + row * shares + share, packed)
     if summaries_ptr is not None:
         scores = tl.where(scores < _INFINITY, scores, -_INFINITY)
         peak = tl.max(scores)
@@ -150,7 +151,7 @@ def _bid_kernel(
 
 @triton.jit
 def _next_tile(peaks: tl.tensor, floor: tl.tensor, start: tl.tensor) -> tl.tensor:
-    """The first tile from `start` on with a score above `floor`, or the length of `peaks`."""
+    """Returns the first tile from `start` on with a score above `floor`, or the length of `peaks`."""
     tile = tl.arange(0, peaks.shape[0])
     return tl.min(tl.where((peaks > floor) & (tile >= start), tile, peaks.shape[0]))
 
@@ -165,7 +166,7 @@ def _tally_above(
     top_k: tl.tensor,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The count and the mass of the scores above `floor`. It gives up once they are more than `top_k`."""
+    """Returns the count and the mass of the scores above `floor`. It gives up once they are more than `top_k`."""
     peak, count, mass = tl.max(peaks), tl.full((), 0, tl.int32), tl.full((), 0.0, tl.float32)
     tile = _next_tile(peaks, floor, 0)
     while (tile < peaks.shape[0]) & (count <= top_k):
@@ -180,7 +181,10 @@ def _tally_above(
 def _top_k_mass(
     row_ptr: tl.tensor, width: int, peaks: tl.tensor, temperature: tl.tensor, top_k: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Of exactly `top_k` tokens, by at most 32 bisections: more lie above `low`, and no more above `high`."""
+    """Returns the mass of exactly `top_k` tokens.
+
+    It takes at most 32 bisections, in which more than `top_k` lie above `low`, and no more above `high`.
+    """
     peak = tl.max(peaks)
     low, high = tl.full((), _ORDERED_MINUS_INFINITY - 1, tl.int64), _ordered(peak)
     high_count, high_mass = tl.full((), 0, tl.int32), tl.full((), 0.0, tl.float32)
@@ -195,7 +199,7 @@ def _top_k_mass(
 
 
 @triton.jit
-def _bid_above(
+def _argmax_above(
     row_ptr: tl.tensor,
     width: int,
     peaks: tl.tensor,
@@ -205,19 +209,19 @@ def _bid_above(
     key: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    bid = tl.full((), _NO_BID, tl.int64)
+    packed = tl.full((), _NO_ARGMAX, tl.int64)
     tile = _next_tile(peaks, floor, 0)
     while tile < peaks.shape[0]:
         scores = _load_tile(row_ptr, tile, width, TILE)
         scores = tl.where(scores > floor, scores, -_INFINITY)
-        bid = tl.maximum(bid, _tile_bid(scores, first_id + tile * TILE, temperature, key, TILE))
+        packed = tl.maximum(packed, _tile_argmax(scores, first_id + tile * TILE, temperature, key, TILE))
         tile = _next_tile(peaks, floor, tile + 1)
-    return bid
+    return packed
 
 
 @triton.jit
-def _names_a_token(bid: tl.tensor) -> tl.tensor:
-    return (bid != _FAILED_ARGMAX) & ((bid >> 32) > _ORDERED_MINUS_INFINITY)
+def _names_a_token(packed: tl.tensor) -> tl.tensor:
+    return (packed != _FAILED_ARGMAX) & ((packed >> 32) > _ORDERED_MINUS_INFINITY)
 
 
 @triton.jit(
@@ -228,7 +232,7 @@ def _pick_kernel(
     scores_ptr: tl.tensor,
     temperature_ptr: tl.tensor,
     keys_ptr: tl.tensor,
-    bids_ptr: tl.tensor,
+    packed_ptr: tl.tensor,
     summaries_ptr: tl.tensor,
     row_stride: int,
     width: int,
@@ -241,11 +245,11 @@ def _pick_kernel(
     TILE: tl.constexpr,
 ) -> None:
     row, tile = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_TILES)
-    bid = tl.max(tl.load(bids_ptr + row * TILES + tile, tile < TILES, _NO_BID))
+    packed = tl.max(tl.load(packed_ptr + row * TILES + tile, tile < TILES, _NO_ARGMAX))
     if summaries_ptr is not None:
         temperature, key = tl.load(temperature_ptr + row), tl.load(keys_ptr + row)
         top_k, top_p = tl.load(top_k_ptr + row), tl.load(top_p_ptr + row)
-        if _names_a_token(bid) & (temperature != 0) & ((top_k < width) | (top_p < 1)):
+        if _names_a_token(packed) & (temperature != 0) & ((top_k < width) | (top_p < 1)):
             row_ptr = scores_ptr + row * row_stride
             peaks = tl.load(summaries_ptr + 2 * row * TILES + tile, tile < TILES, -_INFINITY)
             if (top_k < width) & (top_p < 1):
@@ -255,12 +259,12 @@ def _pick_kernel(
                 total = tl.sum(masses * _weight(peaks, tl.max(peaks), temperature))
             mass_limit = tl.where(top_p < 1, top_p * total, _INFINITY)
             # Every round raises the floor, so this ends, after about log(width) rounds for even scores.
-            in_doubt = _names_a_token(bid)
+            in_doubt = _names_a_token(packed)
             while in_doubt:
-                floor = tl.load(row_ptr + ((_LOW_HALF - (bid & _LOW_HALF)) - first_id))
+                floor = tl.load(row_ptr + ((_LOW_HALF - (packed & _LOW_HALF)) - first_id))
                 count, mass = _tally_above(row_ptr, width, peaks, floor, temperature, top_k, TILE)
                 in_doubt = (count > 0) & ((count >= top_k) | (mass >= mass_limit))
                 if in_doubt:
-                    bid = _bid_above(row_ptr, width, peaks, floor, first_id, temperature, key, TILE)
-                    in_doubt = _names_a_token(bid)
-    tl.store(best_ptr + row, bid)
+                    packed = _argmax_above(row_ptr, width, peaks, floor, first_id, temperature, key, TILE)
+                    in_doubt = _names_a_token(packed)
+    tl.store(best_ptr + row, packed)

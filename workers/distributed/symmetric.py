@@ -212,8 +212,8 @@ def _try_out(all_reduce: SymmetricAllReduce, handle: dist.ProcessGroup, cpu_grou
         raise SymmetricMemoryUnavailable(_describe(failures))
     if failures:
         raise LaunchError(
-            f"a trial all-reduce in symmetric memory failed on {len(failures)} of {cpu_group.size} ranks, and the others"
-            f" cannot stop waiting: {_describe(failures)}; avoid it with --set kernels.all_reduce=nccl"
+            f"a trial all-reduce in symmetric memory failed on {len(failures)} of {cpu_group.size} ranks, and the"
+            f" others cannot stop waiting: {_describe(failures)}; avoid it with --set kernels.all_reduce=nccl"
         )
     if len(set(cpu_group.gather_objects(_together(cpu_group, partial(_checked_digest, sums[0], expected))))) > 1:
         raise SymmetricMemoryUnavailable(f"a trial sum of {x.nbytes} bytes of {x.dtype} differs between the ranks")

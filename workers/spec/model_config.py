@@ -124,7 +124,7 @@ class VisionConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The model config describes the whole model, before it is split. Most fields have the checkpoint's own key names."""
+    """The model config describes the whole, unsplit model. Most fields have the checkpoint's own key names."""
 
     architecture: str
     dtype: str | None

@@ -1,1 +1,1 @@
-"""What makes the torch versions quick on a CPU."""
+"""These helpers make the torch versions quick on a CPU."""

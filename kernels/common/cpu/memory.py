@@ -1,4 +1,4 @@
-"""What a large model on a CPU asks of Linux and its C library. Where these hints are refused, it runs slower."""
+"""A large model on a CPU gives these hints to Linux and its C library. Where they are refused, it runs slower."""
 
 import ctypes
 import mmap
@@ -14,7 +14,7 @@ _KEPT_BYTES = 256 * 2**20
 
 
 def use_huge_pages(tensor: Tensor) -> None:
-    """The processor's prefetcher stops at the end of each page."""
+    """Asks for huge pages, since the processor's prefetcher stops at the end of each page."""
     if sys.platform == "linux":
         lead = tensor.data_ptr() % mmap.PAGESIZE
         for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
@@ -25,7 +25,7 @@ def use_huge_pages(tensor: Tensor) -> None:
 
 @cache
 def keep_freed_memory() -> None:
-    """Left alone, glibc hands a prefill's temporaries back, and the next layer faults them in again."""
+    """Stops glibc from handing back a prefill's temporaries, which the next layer would fault in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
         mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)

@@ -1,4 +1,4 @@
-"""Large BF16 matrices on an x86 CPU, re-ordered in place so that a decode step reads them at memory speed.
+"""On an x86 CPU, large BF16 matrices are re-ordered in place, so that a decode step reads them at memory speed.
 
 The library's products of a few rows repack the weight on every call. `embedding_bag` does not: it adds up weighted
 rows of a table in FP32, prefetching as it goes, and that is a product if the table is the transposed matrix. A sum
@@ -16,7 +16,7 @@ from kimi_launch.kernels.common.cpu.memory import keep_freed_memory, use_huge_pa
 
 
 def has_bf16_instructions() -> bool:
-    """oneDNN also says yes on any AVX-512 processor, where it emulates them."""
+    """Returns whether the CPU has them. oneDNN alone would say yes on any AVX-512 one, where it emulates them."""
     emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
     return not emulated and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -34,7 +34,7 @@ _WIDENED_VALUES = 2**19  # for each thread at a time, so that the FP32 copy is u
 
 
 def panel_width(weight: Tensor) -> int | None:
-    """For [..., out, in]; None if it is better left as it is."""
+    """Returns the best width of panel for [..., out, in], or None if it is better left as it is."""
     outputs, inputs = weight.shape[-2:]
     suits = _CPU_SUITS and weight.is_cpu and weight.dtype == torch.bfloat16 and weight.is_contiguous()
     if not suits or outputs * inputs < _FEWEST_VALUES:
@@ -49,7 +49,7 @@ def panel_width(weight: Tensor) -> int | None:
 
 
 def into_panels(weight: Tensor, width: int) -> Tensor:
-    """Turn [..., out, in] itself into [..., panels, in, width], so that its other holders cannot mistake it."""
+    """Turns [..., out, in] itself into [..., panels, in, width], so that its other holders cannot mistake it."""
     *leading, outputs, inputs = weight.shape
     for panel in weight.view(-1, width, inputs):
         panel.view(inputs, width).copy_(panel.T.contiguous())
@@ -59,7 +59,7 @@ def into_panels(weight: Tensor, width: int) -> Tensor:
 
 
 def product(x: Tensor, panels: Tensor, out: Tensor | None = None) -> Tensor:
-    """[rows, in] by one matrix's panels, to [rows, out]."""
+    """Multiplies [rows, in] by one matrix's panels, and returns [rows, out]."""
     rows, (count, inputs, width) = x.shape[0], panels.shape
     if rows == 1 and out is None:
         copies = x.expand(count, inputs)
@@ -80,7 +80,7 @@ def product(x: Tensor, panels: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def product_fp32(x: Tensor, panels: Tensor) -> Tensor:
-    """The same product, not rounded: the CPU's BF16 routines all round their sums."""
+    """Returns the same product unrounded, which the CPU's BF16 routines cannot."""
     rows, (count, inputs, width) = x.shape[0], panels.shape
     step = torch.get_num_threads() * max(1, _WIDENED_VALUES // (inputs * width))
     x = x.float()
@@ -96,7 +96,7 @@ def product_fp32(x: Tensor, panels: Tensor) -> Tensor:
 
 
 def _long_product(x: Tensor, panels: Tensor, step: int) -> Tensor:
-    """FP32 rows by `step` panels at a time, side by side, since the library repacks the rows for each call."""
+    """Multiplies FP32 rows by `step` panels side by side, since the library repacks the rows for each call."""
     count, inputs, width = panels.shape
     out, widened = x.new_empty(x.shape[0], count * width), x.new_empty(min(step, count) * inputs * width)
     for some, columns in zip(panels.split(step), out.split(step * width, dim=1), strict=True):
@@ -106,7 +106,7 @@ def _long_product(x: Tensor, panels: Tensor, step: int) -> Tensor:
 
 
 def chosen_products(x: Tensor, panels: Tensor, matrix_of_row: np.ndarray) -> Tensor:
-    """Each row of `x` by its own matrix of [matrices, panels, in, width], all in one call. A lone row serves all."""
+    """Multiplies each row by its own matrix of [matrices, panels, in, width], in one call. A lone row serves all."""
     rows, (_, count, inputs, width) = len(matrix_of_row), panels.shape
     table_rows = _table_rows(panels.shape[0], count * inputs)[matrix_of_row].ravel()
     copies = x.unsqueeze(1).expand(rows, count, inputs)
@@ -115,13 +115,13 @@ def chosen_products(x: Tensor, panels: Tensor, matrix_of_row: np.ndarray) -> Ten
 
 
 def summed_products(x: Tensor, matrices: Tensor) -> Tensor:
-    """`bmm` on a CPU, for a few rows."""
+    """Computes `bmm` on a CPU, for a few rows."""
     (count, rows, inputs), width = x.shape, matrices.shape[2]
     return sum_rows(matrices.view(-1, width), *_bags_of_matrix(count, rows, inputs), x).view(count, rows, width)
 
 
 def sum_rows(table: Tensor, table_rows: Tensor, bounds: Tensor, weights: Tensor) -> Tensor:
-    """For each run between `bounds`, the weighted sum of those rows of the table."""
+    """Returns, for each run between `bounds`, the weighted sum of those rows of the table."""
     return torch.embedding_bag(table, table_rows, bounds, False, 0, False, weights.contiguous().view(-1), True)[0]
 
 

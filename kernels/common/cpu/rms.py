@@ -1,4 +1,4 @@
-"""Division by a row's length, in few torch calls: on a CPU each costs more than a decode step's arithmetic."""
+"""These norms take few torch calls, since on a CPU each call costs more than a decode step's arithmetic."""
 
 import math
 from functools import cache
@@ -9,13 +9,13 @@ from torch import Tensor
 
 
 def padded_length(x: Tensor, eps: float) -> Tensor:
-    """`sqrt(sum(x^2) + eps)` over the last dimension of FP32 `x`, which is kept."""
+    """Returns `sqrt(sum(x^2) + eps)` over the last dimension of FP32 `x`, and keeps that dimension."""
     length: Tensor = torch.linalg.vector_norm(x, 2, -1, True)
     return length.hypot_(_constant(eps**0.5, x.dtype)) if x.is_cpu else length.square_().add_(eps).sqrt_()
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Of [rows, width], computed in FP32."""
+    """Returns the RMSNorm of [rows, width], computed in FP32."""
     if not x.is_cpu or x.dim() != 2:
         return F.rms_norm(x, weight.shape, weight, eps)
     (rows, width), wide = x.shape, x.float()

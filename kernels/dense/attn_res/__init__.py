@@ -1,4 +1,7 @@
-"""A block's input: the residual add, the attention-residual mix and the norm after it, in one pass."""
+"""The `residual_mix` operator computes attention residuals (AttnRes), fused with the residual add and the RMSNorm.
+
+Without block residuals it is vLLM's `fused_add_rms_norm`.
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -6,18 +9,20 @@ from torch import Tensor
 
 
 class Mix(NamedTuple):
-    """Earlier snapshots of the running sum, and the weights that score them."""
+    """A mix holds the block residuals, which are earlier running sums, and the weights that score them."""
 
-    block_residuals: Tensor  # [rows, tokens, hidden], at least one row; a strided view of the bank
+    block_residuals: Tensor  # [rows, tokens, hidden], at least one row; a strided view of the model's buffer
     norm: Tensor  # [hidden]
     proj: Tensor  # [hidden]
 
 
 class ResidualMix(Protocol):
-    def __call__(self, running: Tensor, update: Tensor | None, mix: Mix | None, norm: Tensor, eps: float) -> Tensor:
-        """Add `update` to `running` in place, mix that with the snapshots, and apply an RMSNorm.
+    """This operator makes a block's input from the residual stream, in one pass."""
 
-        The mix is the sum of the snapshots and the running sum, weighted by a softmax of
+    def __call__(self, running: Tensor, update: Tensor | None, mix: Mix | None, norm: Tensor, eps: float) -> Tensor:
+        """Adds `update` to `running` in place, mixes that with the block residuals, and applies an RMSNorm.
+
+        The mix is the sum of the block residuals and the running sum, weighted by a softmax of
         `proj . RMSNorm(v)`, in FP32. Without `mix` this is the usual add and norm.
 
         running: [tokens, hidden], contiguous

@@ -1,4 +1,4 @@
-"""The residual add, mix and norm in torch."""
+"""This is the torch version of the residual add, mix and norm."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ def residual_mix(running: Tensor, update: Tensor | None, mix: Mix | None, norm: 
 
 
 def mixture(running: Tensor, mix: Mix, eps: float) -> Tensor:
-    """In FP32, before the block's norm."""
+    """Returns the mix in FP32, before the block's norm."""
     candidates = torch.cat([mix.block_residuals, running.unsqueeze(0)]).float()  # [rows + 1, tokens, hidden]
     hidden = running.shape[1]
     scores = candidates.matmul(mix.norm.float().mul(mix.proj).mul_(hidden**0.5).unsqueeze(1))

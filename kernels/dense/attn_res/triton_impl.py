@@ -1,4 +1,4 @@
-"""The residual mix in Triton: a token's row stays in registers, and each snapshot is read once."""
+"""In the Triton version of the mix, a token's row stays in registers and each block residual is read once."""
 
 import torch
 import triton
@@ -17,21 +17,21 @@ def residual_mix(running: Tensor, update: Tensor | None, mix: Mix | None, norm: 
     out = torch.empty_like(running)
     block_d = padded(hidden)
     block_t = max(1, widened(MIN_TILE) // block_d)
-    snapshots, score_norm, score_proj = mix or (None, None, None)
+    residuals, score_norm, score_proj = mix or (None, None, None)
     shape = hidden, running.element_size(), int(mix is not None)
     config = launch_config("residual_mix", shape, tokens, warps=min(16, max(4, block_d // 512)), stages=3)
     _mix_kernel[(cdiv(tokens, block_t),)](
         running,
         update,
-        snapshots,
+        residuals,
         score_norm,
         score_proj,
         norm,
         out,
         tokens,
-        0 if snapshots is None else snapshots.shape[0],
+        0 if residuals is None else residuals.shape[0],
         0 if update is None else update.stride(0),
-        *((0, 0) if snapshots is None else snapshots.stride()[:2]),
+        *((0, 0) if residuals is None else residuals.stride()[:2]),
         eps,
         HIDDEN=hidden,
         BLOCK_T=block_t,
@@ -47,20 +47,20 @@ def _score(x: tl.tensor, scorer: tl.tensor, eps: float, HIDDEN: tl.constexpr) ->
     return tl.sum(x * scorer, -1, keep_dims=True) * inverse_rms(x, eps, HIDDEN)
 
 
-@triton.jit(do_not_specialize=["tokens", "snapshots"])
+@triton.jit(do_not_specialize=["tokens", "num_residuals"])
 def _mix_kernel(
     running_ptr: tl.tensor,
     update_ptr: tl.tensor,
-    snapshots_ptr: tl.tensor,
+    residuals_ptr: tl.tensor,
     score_norm_ptr: tl.tensor,
     score_proj_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     out_ptr: tl.tensor,
     tokens: int,
-    snapshots: int,
+    num_residuals: int,
     update_stride: int,
-    snapshot_stride: int,
-    snapshot_token_stride: int,
+    residual_stride: int,
+    residual_token_stride: int,
     eps: float,
     HIDDEN: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -79,18 +79,18 @@ def _mix_kernel(
         tl.store(running_ptr + token * HIDDEN + column, x, mask)
     x = x.to(tl.float32)
 
-    if snapshots_ptr is not None:
+    if residuals_ptr is not None:
         scorer = tl.load(score_norm_ptr + column, in_row, 0.0).to(tl.float32)
         scorer *= tl.load(score_proj_ptr + column, in_row, 0.0).to(tl.float32)
         peak = _score(x, scorer, eps, HIDDEN)
         total = tl.full((BLOCK_T, 1), 1.0, tl.float32)
-        for row in tl.range(snapshots, num_stages=STAGES):
-            row_ptr = snapshots_ptr + tl.cast(row, tl.int64) * snapshot_stride
-            snapshot = tl.load(row_ptr + token * snapshot_token_stride + column, mask, 0.0).to(tl.float32)
-            score = _score(snapshot, scorer, eps, HIDDEN)
+        for row in tl.range(num_residuals, num_stages=STAGES):
+            row_ptr = residuals_ptr + tl.cast(row, tl.int64) * residual_stride
+            residual = tl.load(row_ptr + token * residual_token_stride + column, mask, 0.0).to(tl.float32)
+            score = _score(residual, scorer, eps, HIDDEN)
             new_peak = tl.maximum(peak, score)
             shrink, weight = tl.exp(peak - new_peak), tl.exp(score - new_peak)
-            x = x * shrink + snapshot * weight
+            x = x * shrink + residual * weight
             total = total * shrink + weight
             peak = new_peak
         x *= 1.0 / total

@@ -1,10 +1,10 @@
-"""The FP8 product in torch."""
+"""This is the torch version of the FP8 product."""
 
 from torch import Tensor
 
 from kimi_launch.kernels.dense.linear import linear
 
-SLAB_VALUES = 2**21  # of the weight that are widened at a time, so that no wide copy of it is ever whole
+SLAB_VALUES = 2**21  # so many weights are widened at a time, so that no wide copy of the matrix is ever whole
 
 
 def fp8_linear(

@@ -1,7 +1,8 @@
-"""The FP8 product in Triton. Weights are widened as they are read, and a row's scale multiplies its finished sum.
+"""The Triton version of the FP8 product widens weights as it reads them, and scales each row's finished sum.
 
-Where a matrix has too few tiles to occupy a GPU, several programs share out each tile's inputs, and a second
-launch adds their sums in a fixed order. Shapes are arguments and not constants, so all matrices share a few kernels.
+Where a matrix has too few tiles to occupy a GPU, several programs share out each tile's inputs (split-K), and a
+second launch adds their sums in a fixed order. Shapes are arguments and not constants, so all matrices share a few
+kernels.
 """
 
 from typing import NamedTuple
@@ -30,6 +31,8 @@ BAND = tl.constexpr(8)  # blocks of rows that pass over the weights together, an
 
 
 class Fp8Tiling(NamedTuple):
+    """A tiling gives the sides of the FP8 product's tiles, and its launch options."""
+
     rows: int
     outputs: int
     inputs: int

@@ -1,4 +1,4 @@
-"""The gated activation in torch."""
+"""This is the torch version of the gated activation."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The gated activation in Triton: one pass, in FP32."""
+"""The Triton version of the gated activation takes one pass, in FP32."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""An RMSNorm of some columns of a wider matrix, which torch's own would first copy out on a GPU."""
+"""The `row_norm` operator is RMSNorm."""
 
 from typing import Protocol
 
@@ -6,5 +6,7 @@ from torch import Tensor
 
 
 class RowNorm(Protocol):
+    """This operator normalises some columns of a wider matrix, which torch's own would first copy out on a GPU."""
+
     def __call__(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """[tokens, width], whose rows may be strided, to a new tensor of that shape and dtype."""
+        """Maps [tokens, width], whose rows may be strided, to a new tensor of that shape and dtype."""

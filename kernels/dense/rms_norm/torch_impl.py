@@ -1,4 +1,4 @@
-"""The RMSNorm in torch."""
+"""This is the torch version of RMSNorm."""
 
 from torch import Tensor
 

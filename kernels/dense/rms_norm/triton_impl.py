@@ -1,4 +1,4 @@
-"""The RMSNorm in Triton: a row stays in registers."""
+"""The Triton version of RMSNorm keeps a row in registers."""
 
 import triton
 import triton.language as tl
@@ -38,7 +38,7 @@ def normed_rows(
     WIDTH: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
-    """FP32 [tokens, BLOCK_D], from pointers to the rows' starts, [tokens, 1]."""
+    """Returns FP32 [tokens, BLOCK_D], given pointers to the rows' starts, [tokens, 1]."""
     column = tl.arange(0, BLOCK_D)[None, :]
     x = tl.load(row_ptrs + column, is_token & (column < WIDTH), 0.0).to(tl.float32)
     weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32)

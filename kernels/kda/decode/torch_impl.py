@@ -1,4 +1,4 @@
-"""KDA decode in torch."""
+"""This is the torch version of KDA decode."""
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +37,7 @@ def kda_decode(inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Te
 
 
 def _lone_token(inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor) -> Tensor:
-    """The same in the fewest calls, which are all that one sequence costs."""
+    """Decodes one sequence in the fewest torch calls, which are all that it costs."""
     heads = state.shape[0]
     recent = torch.cat([window, inputs.qkv])
     window.copy_(recent[1:])
@@ -61,7 +61,7 @@ def _advance_each(states: list[Tensor], qk: Tensor, value: Tensor, decay: Tensor
 
 
 def _advance(states: Tensor, places: Tensor, qk: Tensor, value: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
-    """Apply the delta rule in place to the states at `places`; the others decay by 1 and are written 0."""
+    """Applies the delta rule in place to the states at `places`; the others decay by 1 and are written 0."""
 
     def spread(x: Tensor, elsewhere: float) -> Tensor:
         if states.shape[0] == 1:

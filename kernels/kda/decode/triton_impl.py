@@ -1,4 +1,4 @@
-"""KDA decode in Triton: one launch, which reads and writes each head's state once."""
+"""The Triton version of KDA decode is one launch, which reads and writes each head's state once."""
 
 import triton
 import triton.language as tl
@@ -53,7 +53,7 @@ def _load_taps(
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The old inputs, the new one and the weights of these channels' convolution, each [taps, dim]."""
+    """Loads the old inputs, the new one and the weights of these channels' convolution, each [taps, dim]."""
     old = tl.load(window_ptr + tap * CHANNELS + channel, in_head & (tap < TAPS - 1), 0.0)
     new = tl.load(x_ptr + channel + 0 * tap, in_head & (tap == TAPS - 1), 0.0)
     weight = tl.load(weight_ptr + channel * TAPS + tap, in_head & (tap < TAPS), 0.0)
@@ -62,7 +62,7 @@ def _load_taps(
 
 @triton.jit
 def _convolve(old: tl.tensor, new: tl.tensor, weight: tl.tensor, window_ptrs: tl.tensor, moves: tl.tensor) -> tl.tensor:
-    """The convolution and SiLU, [1, dim]. Stores the inputs that stay in the window."""
+    """Returns the convolution and SiLU, [1, dim], and stores the inputs that stay in the window."""
     inputs = old.to(tl.float32) + new.to(tl.float32)
     tl.store(window_ptrs, inputs, moves)
     return convolve_taps(inputs, weight)

@@ -1,4 +1,4 @@
-"""The chunked delta rule over prefill spans, from convolved inputs to the gated norm."""
+"""The `kda_prefill` operator is the chunked gated delta rule, like flash-linear-attention's `chunk_kda`."""
 
 from typing import Protocol
 
@@ -9,14 +9,16 @@ from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 
 
 class KdaPrefill(Protocol):
+    """This operator computes KDA over a step's prefill spans, from convolved inputs to the gated norm."""
+
     def __call__(
         self, inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: PrefillMetadata
     ) -> Tensor:
-        """Advance each sequence's state over its span.
+        """Advances each sequence's state over its span.
 
         inputs: `qkv` has been through the short convolution
-        state:  FP32 [slots, heads, dim (keys), dim (values)]. Updated for each span and each checkpoint.
-                A span with no past starts from zeros, whatever its slot holds.
+        state:  FP32 [slots, heads, dim (keys), dim (values)]. Updated for each span and each state snapshot.
+                A span with no prefix starts from zeros, whatever its slot holds.
         slots:  int32 [spans]
 
         Returns [tokens, heads * dim] in the inputs' dtype, normalised and gated.

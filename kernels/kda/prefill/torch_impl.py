@@ -1,4 +1,4 @@
-"""Chunked KDA prefill in torch: all chunks are prepared at once, then the states advance round by round."""
+"""The torch version of KDA prefill prepares all chunks at once, and then advances the states round by round."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class _Rounds(NamedTuple):
 
     order: Tensor  # [spans]
     sizes: list[int]  # chunks in each round
-    checkpoints: list[list[tuple[int, int]]]  # for each round: (place in the round, slot)
+    snapshots: list[list[tuple[int, int]]]  # for each round: (place in the round, slot)
     padding: "_Padding | None"  # None: the tokens are in full chunks, and in that order
 
 
@@ -54,7 +54,7 @@ def _plan_rounds(spans: PrefillMetadata) -> _Rounds:
 
 
 def _decayed_products(qk: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each query's and key's product with the keys of its chunk so far, decayed over the gap.
+    """Returns each query's and key's product with the keys of its chunk so far, decayed over the gap.
 
     qk [chunks, 2, CHUNK, dim], which it overwrites, and log_decay [chunks, CHUNK, dim] give the lower triangular
     products [chunks, 2, CHUNK, CHUNK], qk decayed from the chunk's start, keys decayed to its end, and the whole
@@ -82,7 +82,7 @@ def _decayed_products(qk: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 def _merged_products(qk: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The same for any decays.
+    """Returns what `_decayed_products` does, for any decays.
 
     Blocks are merged in pairs, from single tokens up to the chunk. Rows of a right block are decayed from
     its start and keys of the left block up to its end, so decays are only ever multiplied: nothing can
@@ -134,13 +134,13 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
     )
 
     ordered_slots = slots[rounds.order].long()
-    has_past = spans.table[2][rounds.order] > 0
-    memories = torch.where(has_past[:, None, None, None], state[ordered_slots], 0.0).contiguous()
+    has_prefix = spans.table[2][rounds.order] > 0
+    memories = torch.where(has_prefix[:, None, None, None], state[ordered_slots], 0.0).contiguous()
     steps = (from_start.flatten(1, 2), untangle, value, products[:, 0], decay.mT, to_end.mT)
     sizes = [size * heads for size in rounds.sizes]
-    for checkpoints, *step in zip(rounds.checkpoints, *(x.split_with_sizes(sizes) for x in steps), strict=True):
+    for snapshots, *step in zip(rounds.snapshots, *(x.split_with_sizes(sizes) for x in steps), strict=True):
         _advance(memories.flatten(0, 1)[: step[0].shape[0]], *step)
-        for place, slot in checkpoints:
+        for place, slot in snapshots:
             state[slot] = memories[place]
     state[ordered_slots] = memories
     readout = value.view(-1, heads, CHUNK, dim).transpose(1, 2).contiguous().view(-1, heads, dim)
@@ -150,7 +150,7 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
 def _advance(
     memory: Tensor, qk: Tensor, untangle: Tensor, value: Tensor, attend: Tensor, decay: Tensor, keys: Tensor
 ) -> None:
-    """By one chunk, whose readout takes the place of its values."""
+    """Advances the states by one chunk, whose readout takes the place of its values."""
     read, recalled = torch.bmm(qk, memory).chunk(2, 1)
     written = torch.bmm(untangle, value.sub_(recalled))
     torch.baddbmm(read, attend, written, out=value)

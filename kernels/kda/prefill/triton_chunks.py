@@ -1,4 +1,4 @@
-"""The part of the chunked delta rule that needs no state, and so runs for all chunks at once.
+"""This part of the chunked delta rule needs no state, and so runs for all chunks at once.
 
 With `D(j, i)` the decay over tokens `j + 1` to `i`, a chunk needs `q_i . D(j, i) k_j` and
 `k_i . D(j, i) k_j` for every `j < i`. Each such pair lies in the two halves of exactly one aligned
@@ -28,7 +28,7 @@ from kimi_launch.kernels.registry.tuning import launch_config
 
 
 class ChunkTerms(NamedTuple):
-    """A chunk that starts from state `S` gives
+    """These terms are all that the recurrence needs of each chunk. One that starts from state `S` gives
 
     writes  = solver @ (values - read_keys @ S)
     outputs = queries @ S + scores @ writes
@@ -81,7 +81,7 @@ def prepare_chunks(inputs: KdaInputs, weights: KdaWeights, chunks: Tensor, size:
 
 @triton.jit
 def _invert(lower: tl.tensor, LEVELS: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """The inverse of `I + lower`, by merging inverted diagonal blocks two at a time.
+    """Returns the inverse of `I + lower`, by merging inverted diagonal blocks two at a time.
 
     Unlike a power series, this forms only parts of the answer, which stay small when keys repeat.
     """

@@ -1,4 +1,4 @@
-"""KDA prefill in Triton: prepare every chunk, carry the state through them, then normalise and gate."""
+"""The Triton version of KDA prefill prepares every chunk, carries the state through them, then norms and gates."""
 
 import torch
 import triton
@@ -111,7 +111,7 @@ def _recurrence_kernel(
     BLOCK_V: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> None:
-    """The three lines of `ChunkTerms`, for some value columns of one span's state."""
+    """Computes the three lines of `ChunkTerms`, for some value columns of one span's state."""
     value = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     head = program_heads(1, BLOCK_H)
     span = tl.program_id(2)

@@ -1,4 +1,4 @@
-"""Applying the accepted tokens of verified runs to their states, in all layers at once."""
+"""The `kda_replay` operator advances KDA states past accepted drafts, in place of a rollback of rejected ones."""
 
 from typing import Protocol
 
@@ -8,8 +8,10 @@ from kimi_launch.kernels.common.runs import Records
 
 
 class KdaReplay(Protocol):
+    """This operator applies the accepted tokens of verified runs to their states, in all layers at once."""
+
     def __call__(self, window: Tensor, state: Tensor, records: Records, orders: Tensor) -> None:
-        """For each token in turn, `S = diag(exp(log-decay)) S + key written^T`; and the window moves on.
+        """Sets `S = diag(exp(log-decay)) S + key written^T` for each token in turn, and moves the window on.
 
         window, state, records: as `kda_verify` has them, each contiguous and with a leading axis of layers
         orders: int32 [4, orders]: the run, the number of its tokens (from 1), the slot to start from, and the

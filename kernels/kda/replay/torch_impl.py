@@ -1,4 +1,4 @@
-"""KDA replay in torch: each key is decayed to the last accepted token, and all are written at once."""
+"""The torch version of KDA replay decays each key to the last accepted token, and writes all at once."""
 
 import torch
 from torch import Tensor

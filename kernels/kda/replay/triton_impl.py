@@ -1,4 +1,4 @@
-"""KDA replay in Triton: one launch for all layers, which reads and writes each head's state once."""
+"""The Triton version of KDA replay is one launch for all layers, which reads and writes each head's state once."""
 
 import triton
 import triton.language as tl

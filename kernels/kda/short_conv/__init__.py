@@ -1,4 +1,4 @@
-"""KDA's causal depthwise convolution, followed by SiLU, over prefill spans."""
+"""The `short_conv` operator is KDA's causal depthwise convolution (causal conv1d), followed by SiLU."""
 
 from typing import Protocol
 
@@ -8,13 +8,15 @@ from kimi_launch.kernels.common.spans import PrefillMetadata
 
 
 class ShortConv(Protocol):
+    """This operator convolves a step's prefill spans. A sequence's window is its convolution state."""
+
     def __call__(self, x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
-        """Convolve each span, going on from its sequence's last inputs.
+        """Convolves each span, going on from its sequence's last inputs.
 
         x:      [tokens, channels]; rows may be strided
         weight: FP32 [channels, taps]
-        window: [slots, taps - 1, channels], oldest first. Updated for each span and each checkpoint.
-                A span with no past starts from zeros, whatever its slot holds.
+        window: [slots, taps - 1, channels], oldest first. Updated for each span and each state snapshot.
+                A span with no prefix starts from zeros, whatever its slot holds.
         slots:  int32 [spans]
 
         Returns [tokens, channels] in the dtype of `x`.

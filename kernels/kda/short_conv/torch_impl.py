@@ -1,4 +1,4 @@
-"""The short convolution as a sum of shifted copies of the batch."""
+"""The torch version of the short convolution sums shifted copies of the batch."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,12 +13,12 @@ CPU_BLOCK_VALUES = 2**17  # at a time, so that all the passes find them in the c
 
 
 class _Rows(NamedTuple):
-    """Places in a padded batch, where each span has its window in front of it."""
+    """These are places in a padded batch, where each span has its window in front of it."""
 
     tokens: Tensor  # [tokens]
     old_windows: Tensor  # [spans, history]
-    new_windows: Tensor  # [spans + checkpoints, history]
-    checkpoint_slots: Tensor
+    new_windows: Tensor  # [spans + snapshots, history]
+    snapshot_slots: Tensor
 
 
 @lru_cache(maxsize=1)
@@ -28,26 +28,26 @@ def _padded_rows(spans: PrefillMetadata, history: int) -> _Rows:
 
     fronts = [start + index * history for index, start in enumerate(spans.starts)]
     ends = [front + length for front, length in zip(fronts, spans.lengths, strict=True)]
-    ends += [fronts[checkpoint.span] + checkpoint.tokens for checkpoint in spans.snapshots]
+    ends += [fronts[snapshot.span] + snapshot.tokens for snapshot in spans.snapshots]
     tokens = torch.cat([torch.arange(f, f + n) for f, n in zip(fronts, spans.lengths, strict=True)]) + history
     window = torch.arange(history, device=spans.device)
     return _Rows(
         tokens.to(spans.device),
         tensor(fronts)[:, None] + window,
         tensor(ends)[:, None] + window,
-        tensor([checkpoint.slot for checkpoint in spans.snapshots]),
+        tensor([snapshot.slot for snapshot in spans.snapshots]),
     )
 
 
 def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
     history = window.shape[1]
     rows = _padded_rows(spans, history)
-    has_past = spans.table[2] > 0
+    has_prefix = spans.table[2] > 0
 
     padded = x.new_empty(len(x) + len(slots) * history, x.shape[1])
     padded.index_copy_(0, rows.tokens, x)
-    padded[rows.old_windows] = torch.where(has_past[:, None, None], window[slots], 0)
-    window[torch.cat([slots.long(), rows.checkpoint_slots])] = padded[rows.new_windows]
+    padded[rows.old_windows] = torch.where(has_prefix[:, None, None], window[slots], 0)
+    window[torch.cat([slots.long(), rows.snapshot_slots])] = padded[rows.new_windows]
 
     out, taps = x.new_empty(len(padded) - history, x.shape[1]), weight.T.contiguous().unbind()
     step = max(16, CPU_BLOCK_VALUES // x.shape[1]) if x.is_cpu else len(out)

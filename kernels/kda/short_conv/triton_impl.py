@@ -1,4 +1,4 @@
-"""The short convolution in Triton.
+"""This is the Triton version of the short convolution.
 
 Several chunks of a span may read its old window, so the new one is written by a second launch.
 """
@@ -37,14 +37,14 @@ def _load_inputs(
     window_ptrs: tl.tensor,
     position: tl.tensor,
     mask: tl.tensor,
-    has_past: tl.tensor,
+    has_prefix: tl.tensor,
     x_stride: int,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """The inputs at positions counted from the span's start; those before it lie in the old window."""
+    """Loads the inputs at positions counted from the span's start; those before it lie in the old window."""
     new = tl.load(span_ptrs + position * x_stride, mask & (position >= 0), 0.0)
-    in_window = only_if(has_past, mask & (position < 0))
+    in_window = only_if(has_prefix, mask & (position < 0))
     old = tl.load(window_ptrs + (position + TAPS - 1) * CHANNELS, in_window, 0.0)
     return new.to(tl.float32) + old.to(tl.float32)
 
@@ -71,7 +71,7 @@ def _conv_kernel(
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     in_row = channel < CHANNELS
     span_start = tl.load(starts_ptr + span).to(tl.int64)
-    has_past = tl.load(prefix_lens_ptr + span) > 0
+    has_prefix = tl.load(prefix_lens_ptr + span) > 0
     span_ptrs = x_ptr + span_start * x_stride + channel
     window_ptrs = window_ptr + tl.load(slots_ptr + span).to(tl.int64) * slot_stride + channel
 
@@ -80,7 +80,7 @@ def _conv_kernel(
     oldest = start - span_start - (TAPS - 1)  # the first position that the chunk reads
     acc = tl.full((CHUNK, BLOCK_C), 0.0, tl.float32)
     for tap in tl.static_range(TAPS):
-        x = _load_inputs(span_ptrs, window_ptrs, oldest + tap + row, mask, has_past, x_stride, CHANNELS, TAPS)
+        x = _load_inputs(span_ptrs, window_ptrs, oldest + tap + row, mask, has_prefix, x_stride, CHANNELS, TAPS)
         acc += x * tl.load(weight_ptr + channel * TAPS + tap, in_row, 0.0)
     tl.store(out_ptr + (start + row) * CHANNELS + channel, acc * tl.sigmoid(acc), mask)
 
@@ -88,7 +88,7 @@ def _conv_kernel(
         age = tl.arange(0, BLOCK_W)[:, None]
         kept = (age < TAPS - 1) & in_row
         position = oldest + length + age
-        last = _load_inputs(span_ptrs, window_ptrs, position, kept, has_past, x_stride, CHANNELS, TAPS)
+        last = _load_inputs(span_ptrs, window_ptrs, position, kept, has_prefix, x_stride, CHANNELS, TAPS)
         tl.store(window_ptr + snapshot_slot * slot_stride + age * CHANNELS + channel, last, kept)
 
 
@@ -111,11 +111,11 @@ def _slide_window_kernel(
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     age = tl.arange(0, BLOCK_W)[:, None]
     kept = (age < TAPS - 1) & (channel < CHANNELS)
-    has_past = tl.load(prefix_lens_ptr + span) > 0
+    has_prefix = tl.load(prefix_lens_ptr + span) > 0
     span_ptrs = x_ptr + tl.load(starts_ptr + span).to(tl.int64) * x_stride + channel
     window_ptrs = window_ptr + tl.load(slots_ptr + span).to(tl.int64) * slot_stride + channel
 
     position = tl.load(lengths_ptr + span).to(tl.int64) - (TAPS - 1) + age
-    last = _load_inputs(span_ptrs, window_ptrs, position, kept, has_past, x_stride, CHANNELS, TAPS)
+    last = _load_inputs(span_ptrs, window_ptrs, position, kept, has_prefix, x_stride, CHANNELS, TAPS)
     tl.debug_barrier()  # a short span moves rows of the window, which other warps may still be reading
     tl.store(window_ptrs + age * CHANNELS, last, kept)

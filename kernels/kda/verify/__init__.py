@@ -1,4 +1,4 @@
-"""A few tokens of KDA for each sequence, some of which may be rejected, so that no state is changed."""
+"""The `kda_verify` operator is KDA's part in verifying the drafts of speculative decoding."""
 
 from typing import Protocol
 
@@ -9,6 +9,8 @@ from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 
 
 class KdaVerify(Protocol):
+    """This operator computes a few tokens of KDA for each sequence. Some may be rejected, so it changes no state."""
+
     def __call__(
         self,
         inputs: KdaInputs,
@@ -18,7 +20,7 @@ class KdaVerify(Protocol):
         runs: VerifyMetadata,
         records: Records,
     ) -> Tensor:
-        """What `kda_decode` would give for each run's tokens in turn. `window` and `state` are only read.
+        """Computes what `kda_decode` would for each run's tokens in turn. `window` and `state` are only read.
 
         inputs:  the runs' rows; `qkv` has not been convolved
         records: contiguous, with room for at least these runs. Run `i` fills the start of entry `i`, and

@@ -1,4 +1,4 @@
-"""KDA verification in torch: a run is one small chunk, so the number of operations does not grow with it."""
+"""The torch version of KDA verification takes a run as one small chunk, so a longer run needs no more operations."""
 
 from functools import lru_cache
 
@@ -12,7 +12,7 @@ from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights, delta_rule_inpu
 
 @lru_cache(maxsize=1)
 def _padding(runs: VerifyMetadata) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows that make all runs as long as the longest, each real row's place among those, and the rows of no run.
+    """Returns the rows that pad all runs to the longest, each real row's place among those, and the rows of no run.
 
     A run repeats its own last token: a neighbour's might be NaN, which a weight of 0 would not remove.
     """

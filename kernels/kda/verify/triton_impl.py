@@ -1,4 +1,4 @@
-"""KDA verification in Triton: one launch, in which each head's state is read once and stays in registers."""
+"""The Triton version of KDA verification is one launch, in which each head's state stays in registers."""
 
 import triton
 import triton.language as tl
@@ -67,7 +67,7 @@ def _convolve(
     TAPS: tl.constexpr,
     BLOCK_TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """The convolution and SiLU of these channels at a place in the run, [1, dim]. Records that token's input."""
+    """Returns these channels' convolution and SiLU at a place in the run, [1, dim], and records that token's input."""
     tap = tl.arange(0, BLOCK_TAPS)[:, None]
     is_tap = in_head & (tap < TAPS)
     inputs = conv_inputs(window_ptr + channel, x_ptr + channel, x_stride, place + tap, is_tap, CHANNELS, TAPS)

@@ -1,4 +1,4 @@
-"""A matrix for each head: what takes MLA's decode queries into the latent space, and its outputs back."""
+"""The `head_product` operator is the batched matrix product of MLA's weight absorption (`W_UK` and `W_UV`)."""
 
 from typing import Protocol
 
@@ -6,8 +6,10 @@ from torch import Tensor
 
 
 class HeadProduct(Protocol):
+    """This operator takes MLA's decode queries into the latent space, and its outputs back, by a matrix a head."""
+
     def __call__(self, x: Tensor, matrices: Tensor, gate: Tensor | None = None) -> Tensor:
-        """Multiply each head's first `in` columns by its matrix. The others follow the product, unchanged.
+        """Multiplies each head's first `in` columns by its matrix. The others follow the product, unchanged.
 
         x:        [rows, heads, in + kept]; only columns need be contiguous
         matrices: [heads, in, out], with any strides

@@ -1,4 +1,4 @@
-"""The product by head in torch."""
+"""This is the torch version of the product by head."""
 
 import torch
 from torch import Tensor

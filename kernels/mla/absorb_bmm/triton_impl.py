@@ -1,4 +1,4 @@
-"""The product by head in Triton, with the gate and the kept columns in the same launch."""
+"""The Triton version of the product by head applies the gate and copies the kept columns in the same launch."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""Latent attention of one token a sequence, split along the context."""
+"""The `mla_decode` operator is paged attention in MLA's latent space, split along the context (flash decoding)."""
 
 from typing import Protocol
 
@@ -6,6 +6,8 @@ from torch import Tensor
 
 
 class MlaDecode(Protocol):
+    """This operator attends from one token of each sequence to its paged KV cache."""
+
     def __call__(
         self,
         query: Tensor,
@@ -16,13 +18,13 @@ class MlaDecode(Protocol):
         scale: float,
         row_scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Attend to cached rows only: a whole row is the key, and its first `latent` entries the value.
+        """Attends to cached rows only: a whole row is the key, and its first `latent` entries the value.
 
         query:      [sequences, heads, latent + rope], with `kv_b_proj`'s key half folded in
         pages:      [pages, page size, latent + rope]; rows past a sequence's end may hold anything, NaN too,
                     and the call may zero those of their values that are not finite
-        page_table: int32 [sequences, width]; entries past a sequence's end name some valid page
-        lengths:    int32 [sequences]
+        page_table: int32 [sequences, width], the block table; entries past a sequence's end name some valid page
+        seq_lens:   int32 [sequences]
         row_scale:  FP32 [1] on the device, where the pages hold `x / row_scale`, as FP8 ones do; None for 1
 
         Returns [sequences, heads, latent] in the dtype of `query`, and the natural log-sum-exp of the

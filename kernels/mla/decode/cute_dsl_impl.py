@@ -1,4 +1,4 @@
-"""MLA decode on FlashInfer's CuTe DSL kernel, which is compiled on the rank.
+"""This version of MLA decode runs FlashInfer's CuTe DSL kernel, which is compiled on the rank.
 
 It has a variant for each range of split counts, and takes that count from the batch size and the longest length.
 So it is always told the same length, and the first call tries every batch size that is small enough to be split.

@@ -1,4 +1,4 @@
-"""What FlashInfer's two backends share: which calls they take, and the call itself."""
+"""FlashInfer's two backends share the test of which calls they take, and the call itself."""
 
 import logging
 from functools import cache
@@ -43,7 +43,7 @@ def attend(
     longest: int,
     workspace_bytes: int = SPLIT_BYTES,
 ) -> tuple[Tensor, Tensor]:
-    """`query` has the dtype of `pages`. `longest` bounds the lengths, and FlashInfer splits the contexts by it."""
+    """Calls FlashInfer. `query` has the dtype of `pages`, and `longest` bounds `seq_lens` and decides the splits."""
     safe_table, safe_seq_lens = hide_stale_rows(pages, page_table, seq_lens)
     out, lse = flashinfer_module("mla").trtllm_batch_decode_with_kv_cache_mla(
         query=query.contiguous()[:, None],

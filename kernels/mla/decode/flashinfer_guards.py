@@ -1,4 +1,4 @@
-"""A launch before FlashInfer's kernel and one after it, which hold it to our contract.
+"""A launch before FlashInfer's kernel and one after it hold that kernel to our contract.
 
 It loads whole tiles of rows, and gives those past a sequence's end a weight of 0, which a stale NaN survives. Nor
 does it define the result for a length of 0.
@@ -20,7 +20,7 @@ NOT_FINITE = {torch.bfloat16: (torch.int16, 0x7F80), FP8: (torch.uint8, 0x7F)}
 
 
 def hide_stale_rows(pages: Tensor, page_table: Tensor, seq_lens: Tensor) -> tuple[Tensor, Tensor]:
-    """A table whose entries past a sequence's end repeat its last page, and lengths of at least 1.
+    """Returns a table whose entries past a sequence's end repeat its last page, and `seq_lens` of at least 1.
 
     The rest of that page is made finite. It cannot simply be zeroed, for it may hold the later tokens of a draft.
     """

@@ -1,4 +1,4 @@
-"""Whether this machine can run FlashInfer's MLA decode without fetching anything."""
+"""This module tells whether this machine can run FlashInfer's MLA decode without fetching anything."""
 
 import os
 import re
@@ -18,7 +18,7 @@ def flashinfer_module(name: str) -> ModuleType:
 
 
 def missing_for(backend: str, capability: Capability) -> str | None:
-    """What keeps this backend from running here."""
+    """Returns what keeps this backend from running here, or None."""
     version = _release("flashinfer-python")
     if version is None:
         return "FlashInfer is not installed"
@@ -39,7 +39,7 @@ def missing_for(backend: str, capability: Capability) -> str | None:
 
 
 def _release(package: str) -> str | None:
-    """Its version, without a suffix like +cu130."""
+    """Returns the package's version, without a suffix like +cu130."""
     try:
         return metadata.version(package).partition("+")[0]
     except metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""Paged MLA decode in torch."""
+"""This is the torch version of MLA decode."""
 
 from functools import reduce
 
@@ -49,7 +49,10 @@ def mla_decode(
 def _attend_at_once(
     query: Tensor, pages: Tensor, page_table: np.ndarray, seq_lens: list[int], latent: int, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """By a CPU's fused attention, with a sequence's heads as its queries. A short one repeats its last row, masked."""
+    """Uses a CPU's fused attention, with a sequence's heads as its queries.
+
+    A short sequence repeats its last row, masked.
+    """
     (sequences, heads, width), tokens_per_block, longest = query.shape, pages.shape[1], max(seq_lens)
     mask = None
     if min(seq_lens) == longest:

@@ -1,4 +1,4 @@
-"""MLA decode in Triton: programs attend to parts of the context, and a second launch merges the parts.
+"""In the Triton version of MLA decode, programs attend to parts of the context, and a second launch merges them.
 
 The number of parts follows from shapes alone. Each sequence is divided among them on the device.
 """

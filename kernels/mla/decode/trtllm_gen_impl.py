@@ -1,4 +1,4 @@
-"""MLA decode on FlashInfer's trtllm-gen kernels, which come compiled."""
+"""This version of MLA decode runs FlashInfer's trtllm-gen kernels, which come compiled."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""MLA prefill in torch: cached rows are expanded to keys and values a piece at a time."""
+"""The torch version of MLA prefill expands cached rows to keys and values a piece at a time."""
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +35,7 @@ def mla_prefill(
 
 
 def _attend_first_span(queries: Tensor, kv_up: Tensor, pages: Tensor, table: Tensor, scale: float) -> Tensor:
-    """By the library's fused attention, which wants keys and values of one width."""
+    """Uses the library's fused attention, which wants keys and values of one width."""
     tokens, _, key_dim = queries.shape
     rows = gather_rows(pages, table[: -(-tokens // pages.shape[1])], kv_up.dtype)
     keys, values = _expand(rows[:tokens], kv_up, key_dim)
@@ -71,7 +71,7 @@ def _attend_span(
 
 
 def _expand(rows: Tensor, kv_up: Tensor, key_dim: int) -> tuple[Tensor, Tensor]:
-    """Cached rows to keys and values, each [heads, rows, width]."""
+    """Expands cached rows to keys and values, each [heads, rows, width]."""
     heads, _, latent = kv_up.shape
     shared = rows[:, latent:]
     nope = key_dim - shared.shape[1]

@@ -1,4 +1,4 @@
-"""MLA prefill in Triton. Each round gathers cached rows, expands them in one GEMM and attends to them."""
+"""Each round of Triton's MLA prefill gathers cached rows, expands them in one GEMM and attends to them."""
 
 import torch
 import triton
@@ -158,7 +158,7 @@ def _attend_kernel(
     BLOCK_VALUE: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> None:
-    """Flash attention of one `QueryTile`. Until its last round, the result waits in the FP32 carry."""
+    """Computes flash attention for one `QueryTile`. Until its last round, the result waits in the FP32 carry."""
     tile = tiles_ptr + 6 * tl.program_id(0)
     start, queries, diagonal = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
     offset, rows, resumes = tl.load(tile + 3).to(tl.int64), tl.load(tile + 4), tl.load(tile + 5) != 0

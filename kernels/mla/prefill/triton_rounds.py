@@ -1,4 +1,4 @@
-"""Divides a step's cached rows into rounds that fit the workspace, and each round's work into programs."""
+"""This module divides a step's cached rows into rounds that fit the workspace, and each round's work into programs."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -12,7 +12,7 @@ from kimi_launch.kernels.common.upload import upload
 
 
 class Piece(NamedTuple):
-    """Consecutive rows of one sequence."""
+    """A piece is a run of consecutive rows of one sequence."""
 
     span: int
     position: int  # of its first row, in the sequence
@@ -21,7 +21,7 @@ class Piece(NamedTuple):
 
 
 class QueryTile(NamedTuple):
-    """Consecutive queries of one span, against that span's piece of the round."""
+    """A query tile pairs consecutive queries of one span with that span's piece of the round."""
 
     start: int  # in the flat batch
     queries: int
@@ -32,6 +32,8 @@ class QueryTile(NamedTuple):
 
 
 class Round(NamedTuple):
+    """A round holds the tables of one gather and one attention launch, over as many rows as the workspace takes."""
+
     rows: int
     pieces: Tensor  # int32 [programs, 4]: `Piece`s of at most `block` rows
     tiles: Tensor  # int32 [programs, 6]: `QueryTile`s of at most `block` queries

@@ -1,4 +1,4 @@
-"""What follows MLA's first projection: its two inner norms, and the new rows' way into their pages."""
+"""The `mla_store` operator writes the KV cache, like vLLM's `concat_and_cache_mla`, fused with MLA's inner RMSNorms."""
 
 from typing import NamedTuple, Protocol
 
@@ -6,12 +6,16 @@ from torch import Tensor
 
 
 class InnerNorms(NamedTuple):
+    """These are the weights of MLA's two inner norms, `q_a_layernorm` and `kv_a_layernorm`."""
+
     query: Tensor | None  # [query rank]; None where queries are not of low rank
     latent: Tensor  # [latent]
     eps: float
 
 
 class MlaStore(Protocol):
+    """This operator follows MLA's first projection. It applies the inner norms, and caches the new rows."""
+
     def __call__(
         self,
         query: Tensor,
@@ -21,11 +25,11 @@ class MlaStore(Protocol):
         slot_mapping: Tensor,
         row_scale: Tensor | None = None,
     ) -> Tensor:
-        """Normalise each row's latent part, and store the row as `cache_rows.store_rows` does.
+        """Normalises each row's latent part, and stores the row as `cache_rows.store_rows` does.
 
-        query:   [tokens, any width]; rows may be strided
-        rows:    [tokens, latent + rope]; likewise
-        indices: int64 [tokens], each `page * page size + offset`; only rows that are never read share one
+        query:        [tokens, any width]; rows may be strided
+        rows:         [tokens, latent + rope]; likewise
+        slot_mapping: int64 [tokens], each `page * page size + offset`; only rows that are never read share one
 
         Returns the normalised query, or `query` itself if it has no norm.
         """

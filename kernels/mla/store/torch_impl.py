@@ -1,4 +1,4 @@
-"""MLA's inner norms and row store in torch."""
+"""This is the torch version of MLA's inner norms and cache write."""
 
 import torch
 from torch import Tensor

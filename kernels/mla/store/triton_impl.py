@@ -1,4 +1,4 @@
-"""MLA's inner norms and row store in Triton, in one launch."""
+"""The Triton version of MLA's inner norms and cache write is one launch."""
 
 import torch
 import triton
@@ -49,7 +49,7 @@ def mla_store(
 
 @triton.jit
 def _fp8_bytes(x: tl.tensor) -> tl.tensor:
-    """FP32 to e4m3: to the nearest even, saturating, and keeping NaN. The interpreter's cast rounds otherwise."""
+    """Rounds FP32 to e4m3: to the nearest even, saturating, and keeping NaN. The interpreter's cast differs."""
     size = tl.minimum(tl.abs(x), FP8_MAX)
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)

@@ -1,4 +1,4 @@
-"""The routed experts that one rank holds: two grouped GEMMs with the activation between them."""
+"""The `experts` operator is the fused MoE kernel: two grouped GEMMs with the activation between them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -10,7 +10,7 @@ from kimi_launch.kernels.common.activation import Activation
 
 @dataclass(frozen=True)
 class ExpertMatrices:
-    """One [out, in] matrix for each expert.
+    """These tensors hold one [out, in] matrix for each of the rank's experts.
 
     Without `scales`, `values` is [experts, out, in] in the activations' dtype. With them it is MXFP4:
     uint8 [experts, out, in / 2], low nibble first, and a run of 32 inputs is multiplied by 2^(scale - 127).
@@ -21,7 +21,10 @@ class ExpertMatrices:
 
 
 class SortedPairs(NamedTuple):
-    """Each of this rank's (token, choice) pairs has a row, and an expert's rows are consecutive. All are int32."""
+    """These tables sort the rank's (token, choice) pairs by expert, as vLLM's `moe_align_block_size` does.
+
+    Each pair has a row, and an expert's rows are consecutive. All are int32.
+    """
 
     bounds: Tensor  # [experts + 1]: each expert's first row
     token_of_row: Tensor  # [pairs]; unset past the last expert's rows
@@ -33,6 +36,8 @@ class SortedPairs(NamedTuple):
 
 
 class GroupedExperts(Protocol):
+    """This operator runs the routed experts that one rank holds."""
+
     def __call__(
         self,
         x: Tensor,
@@ -46,11 +51,11 @@ class GroupedExperts(Protocol):
         order: SortedPairs | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Sum each token's chosen experts, by weight. Nothing is read back from a GPU.
+        """Sums each token's chosen experts, by weight. Nothing is read back from a GPU.
 
         x:          [tokens, hidden]
-        expert_ids: int32 [tokens, chosen]. This rank's experts are numbered from `first`; other ids add nothing.
-        weights:    FP32 [tokens, chosen]
+        expert_ids: int32 [tokens, top_k]. This rank's experts are numbered from `first`; other ids add nothing
+        weights:    FP32 [tokens, top_k]
         gate_up:    2 * width by hidden: all gate rows, then all up rows
         down:       hidden by width
         order:      what `route` may have made of these ids, for this rank's experts

@@ -1,4 +1,4 @@
-"""Large BF16 experts on a CPU that holds them as `panels`."""
+"""This module runs large BF16 experts on a CPU that holds them as `panels`."""
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ SUMMED_RUN = 7 if panels.CPU_HAS_BF16 else 12  # rows of one expert, up to which
 
 
 def arrange_in_panels(gate_up: ExpertMatrices, down: ExpertMatrices) -> None:
-    """In place, where it pays. Only the torch version of `experts` can read the result."""
+    """Re-orders the matrices in place, where it pays. Only the torch version of `experts` can read the result."""
     if gate_up.values.dim() == 3:
         first, second = panels.panel_width(gate_up.values), panels.panel_width(down.values)
         if first and second:
@@ -25,8 +25,8 @@ def arrange_in_panels(gate_up: ExpertMatrices, down: ExpertMatrices) -> None:
 def in_panels(
     x: Tensor, expert_ids: np.ndarray, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation
 ) -> Tensor:
-    """As `experts`, with ids counted from this rank's first expert."""
-    (tokens, chosen), held = expert_ids.shape, down.shape[0]
+    """Computes what `experts` does, with ids counted from this rank's first expert."""
+    (tokens, top_k), held = expert_ids.shape, down.shape[0]
     ids = expert_ids.ravel()
     here = (ids >= 0) & (ids < held)
     if tokens == 1 and here.all():
@@ -47,13 +47,13 @@ def in_panels(
     row_of_pair = np.empty_like(pairs)
     row_of_pair[order] = np.arange(len(pairs)) + (padding.cumsum() - padding).repeat(counts[sequence])
     token_of_row = np.zeros_like(expert_of_row)
-    token_of_row[row_of_pair] = pairs // chosen
+    token_of_row[row_of_pair] = pairs // top_k
     summed = expert_of_row[: counts[~long].sum()]
     long_runs = [(int(expert), int(sizes[expert])) for expert in long.nonzero()[0]]
 
     rows = x.index_select(0, torch.from_numpy(token_of_row))
     results = _products(activation(_products(rows, gate_up, summed, long_runs)), down, summed, long_runs)
-    bounds = torch.from_numpy(np.searchsorted(pairs, np.arange(tokens + 1) * chosen))
+    bounds = torch.from_numpy(np.searchsorted(pairs, np.arange(tokens + 1) * top_k))
     shares = torch.from_numpy(weights.numpy().ravel()[pairs])
     return panels.sum_rows(results.float(), torch.from_numpy(row_of_pair), bounds, shares)
 

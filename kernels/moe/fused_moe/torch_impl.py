@@ -1,4 +1,4 @@
-"""The grouped experts in torch. MXFP4 is unpacked a few experts at a time, and never kept."""
+"""The torch version of the fused MoE unpacks MXFP4 a few experts at a time, and never keeps the result."""
 
 from functools import cache
 
@@ -65,7 +65,7 @@ def _routed_rows(
 
 
 def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, active: list[int], runs: list[int]) -> Tensor:
-    """Multiply each run of rows by its `active` expert's matrix."""
+    """Multiplies each run of rows by its `active` expert's matrix."""
     if matrices.scales is None:
         chosen = (matrices.values[expert] for expert in active)
     else:
@@ -92,7 +92,7 @@ def _every_expert_on_every_token(
 
 
 def unpack(matrices: ExpertMatrices, which: Tensor, dtype: torch.dtype) -> Tensor:
-    """The matrices of some experts as plain [experts, out, in]."""
+    """Returns the matrices of some experts as plain [experts, out, in]."""
     values = matrices.values.index_select(0, which)
     if matrices.scales is None:
         return values
@@ -103,7 +103,7 @@ def unpack(matrices: ExpertMatrices, which: Tensor, dtype: torch.dtype) -> Tenso
 
 @cache
 def _value_pairs(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For each byte, its two values packed in one integer, which makes the look-up a flat gather."""
+    """Returns each byte's two values packed in one integer, which makes the look-up a flat gather."""
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=dtype)
     nibbles, byte = torch.cat([magnitudes, -magnitudes]), torch.arange(256)
     pairs = torch.stack([nibbles[byte % 16], nibbles[byte // 16]], dim=1)

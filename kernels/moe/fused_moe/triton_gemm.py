@@ -1,4 +1,4 @@
-"""The grouped GEMM: each sorted row times its expert's matrix, plain or MXFP4.
+"""The grouped GEMM multiplies each sorted row by its expert's matrix, plain or MXFP4.
 
 Only the device knows how many rows are this rank's, so a fixed number of programs shares out the tiles
 that exist.
@@ -35,6 +35,8 @@ GROUP = tl.constexpr(MXFP4_GROUP)
 
 
 class Tiling(NamedTuple):
+    """A tiling gives the sides of the grouped GEMM's tiles, and its launch options."""
+
     rows: int
     inputs: int
     warps: int
@@ -69,7 +71,7 @@ def grouped_gemm(
     tiling: Tiling,
     activation: Activation | None = None,
 ) -> None:
-    """Fill `out` with the products of the sorted rows from `first_row` on.
+    """Fills `out` with the products of the sorted rows from `first_row` on.
 
     With an activation, `x` has a row for each token and the matrices hold gate and up rows.
     Without one, the rows of `x` are those of `out`.
@@ -108,7 +110,7 @@ def grouped_gemm(
 
 @triton.jit
 def _unpack_mxfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """[rows, inputs / 2] bytes and [rows, inputs / 32] scales to FP32 [rows, inputs]."""
+    """Unpacks [rows, inputs / 2] bytes and [rows, inputs / 32] scales to FP32 [rows, inputs]."""
     codes = tl.join(packed & 15, packed >> 4).to(tl.uint16)
     codes = tl.reshape(codes, (scales.shape[0], scales.shape[1], GROUP))
     # Placed in an FP16, a code's sign, exponent and mantissa bits give its value divided by 2^14.
@@ -128,7 +130,7 @@ def _multiply(
     BLOCK_K: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> tl.tensor:
-    """These rows of `x`, [m, 1], times these rows of the weights, [n, 1]: FP32 [m, n]."""
+    """Returns these rows of `x`, [m, 1], times these rows of the weights, [n, 1], as FP32 [m, n]."""
     if scales_ptr is not None:
         group = tl.arange(0, BLOCK_K // GROUP)[None, :]
         scale_ptrs = scales_ptr + weight_row * (INPUTS // GROUP)

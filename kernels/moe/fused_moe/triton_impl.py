@@ -1,4 +1,4 @@
-"""The routed experts in Triton: sort the pairs, run two grouped GEMMs, and sum each token's rows.
+"""The Triton version of the fused MoE sorts the pairs, runs two grouped GEMMs, and sums each token's rows.
 
 Every pair could be this rank's, though few are. The sorted rows are therefore taken in rounds that
 bound the workspace, and the launches of a round that has no rows end at once.
@@ -62,7 +62,7 @@ def experts(
             first,
             *(each.stride(0) for each in (expert_ids, weights, out)),
             EXPERTS=held,
-            CHOSEN=expert_ids.shape[1],
+            TOP_K=expert_ids.shape[1],
             HIDDEN=hidden,
             BLOCK_T=block_t,
             BLOCK_D=block_d,
@@ -87,12 +87,12 @@ def _combine_kernel(
     weights_stride: int,
     out_stride: int,
     EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Add a round's rows to their tokens, in a fixed order. Sums wait in the carry until the last round."""
+    """Adds a round's rows to their tokens, in a fixed order. Sums wait in the carry until the last round."""
     rows = tl.load(bounds_ptr + EXPERTS)
     if (first_row > 0) & (first_row >= rows):
         return
@@ -102,8 +102,8 @@ def _combine_kernel(
     mask = is_token & (column < HIDDEN)
 
     acc = tl.load(carry_ptr + token * HIDDEN + column, only_if(first_row > 0, mask), 0.0)
-    for choice in tl.static_range(CHOSEN):
-        pair = token * CHOSEN + choice
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
         expert = tl.load(ids_ptr + token * ids_stride + choice, is_token, -1) - first_expert
         row = tl.load(row_of_pair_ptr + pair, (expert >= 0) & (expert < EXPERTS), -1)
         in_round = (row >= first_row) & (row < end_row)

@@ -1,4 +1,4 @@
-"""The router's choice: from logits to each token's experts and their weights."""
+"""The `route` operator is the MoE router's top-k gating, by sigmoid scores with a correction bias."""
 
 from typing import NamedTuple, Protocol
 
@@ -8,20 +8,26 @@ from kimi_launch.kernels.moe.fused_moe import SortedPairs
 
 
 class RoutingRule(NamedTuple):
+    """The rule says how many experts a token takes, and how their weights are normalised and scaled."""
+
     top_k: int
     renormalize: bool
     scaling: float
 
 
 class Routing(NamedTuple):
-    expert_ids: Tensor  # int32 [tokens, chosen], in no particular order
-    weights: Tensor  # FP32 [tokens, chosen]
+    """A routing gives each token's experts and their weights: vLLM's `topk_ids` and `topk_weights`."""
+
+    expert_ids: Tensor  # int32 [tokens, top_k], in no particular order
+    weights: Tensor  # FP32 [tokens, top_k]
     order: SortedPairs | None = None
 
 
 class Route(Protocol):
+    """This operator turns the router's logits into each token's experts and their weights."""
+
     def __call__(self, logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = None) -> Routing:
-        """Choose by `sigmoid(logits) + bias`, and weigh by the sigmoid alone.
+        """Chooses by `sigmoid(logits) + bias`, and weighs by the sigmoid alone.
 
         logits: FP32 [tokens, experts], contiguous; may be overwritten
         bias:   FP32 [experts]

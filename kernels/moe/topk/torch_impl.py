@@ -1,4 +1,4 @@
-"""The router's choice in torch. It leaves the sorting to the experts."""
+"""The torch version of top-k gating leaves the sorting to the experts."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The router's choice in Triton. Programs take a token each, and the last one to finish sorts the rank's pairs.
+"""In Triton's top-k gating, programs take a token each, and the last one to finish sorts the rank's pairs.
 
 The only atomic counts finished programs. Whichever is last, the result is the same.
 """
@@ -45,7 +45,7 @@ def route(logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = 
         held.start,
         float(rule.scaling),
         EXPERTS=experts,
-        CHOSEN=rule.top_k,
+        TOP_K=rule.top_k,
         RENORMALIZE=rule.renormalize,
         HELD=len(held) if order else 0,
         BLOCK_T=block_t,
@@ -58,7 +58,10 @@ def route(logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = 
 
 @cache
 def _finished_programs(device: torch.device) -> Tensor:
-    """Each launch leaves it at zero, so that none needs a memset. Launches on two streams must not overlap."""
+    """Returns the counter of finished programs.
+
+    Each launch leaves it at zero, so that none needs a memset. Launches on two streams must not overlap.
+    """
     return torch.zeros(1, dtype=torch.int32, device=device)
 
 
@@ -66,7 +69,7 @@ def _finished_programs(device: torch.device) -> Tensor:
 def _load_choices(
     choices_ptr: tl.tensor, token: tl.tensor, expert: tl.tensor, tokens: int, HELD: tl.constexpr
 ) -> tl.tensor:
-    """From L2, since other multiprocessors wrote them."""
+    """Loads them from L2, since other multiprocessors wrote them."""
     return tl.load(choices_ptr + token * HELD + expert, (token < tokens) & (expert < HELD), -1, cache_modifier=".cg")
 
 
@@ -77,7 +80,7 @@ def _sort_choices(
     token_of_row_ptr: tl.tensor,
     row_of_pair_ptr: tl.tensor,
     tokens: int,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     HELD: tl.constexpr,
     SORT_T: tl.constexpr,
     SORT_E: tl.constexpr,
@@ -99,7 +102,7 @@ def _sort_choices(
         own = choice >= 0
         row = next_row + tl.cumsum(own.to(tl.int32), 0) - 1
         tl.store(token_of_row_ptr + row, token, own)
-        tl.store(row_of_pair_ptr + token * CHOSEN + choice, row, own)
+        tl.store(row_of_pair_ptr + token * TOP_K + choice, row, own)
         next_row += tl.sum(own.to(tl.int32), 0, keep_dims=True)
 
 
@@ -118,7 +121,7 @@ def _route_kernel(
     first_held: int,
     scaling: float,
     EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     HELD: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -135,7 +138,7 @@ def _route_kernel(
     # NaN ranks last, but above the lanes that are no expert or already taken.
     keys = tl.where(is_expert, tl.where(keys > LOWEST, keys, LOWEST), float("-inf"))
     choice = tl.full((BLOCK_T, BLOCK_E), -1, tl.int32)
-    for place in range(CHOSEN):
+    for place in range(TOP_K):
         is_best = expert == tl.argmax(keys, 1)[:, None]
         choice = tl.where(is_best, place, choice)
         keys = tl.where(is_best, float("-inf"), keys)
@@ -143,7 +146,7 @@ def _route_kernel(
     weights = tl.where(choice >= 0, scores, 0.0)
     if RENORMALIZE:
         weights /= tl.maximum(tl.sum(weights, 1, keep_dims=True), TINY)
-    pair, is_pair = token * CHOSEN + choice, is_token & (choice >= 0)
+    pair, is_pair = token * TOP_K + choice, is_token & (choice >= 0)
     tl.store(ids_ptr + pair, expert, is_pair)
     tl.store(weights_ptr + pair, weights * scaling, is_pair)
 
@@ -154,5 +157,5 @@ def _route_kernel(
         if tl.atomic_add(finished_ptr, 1, sem="acq_rel", scope="gpu") == tl.num_programs(0) - 1:
             tl.store(finished_ptr, 0)
             _sort_choices(
-                choices_ptr, bounds_ptr, token_of_row_ptr, row_of_pair_ptr, tokens, CHOSEN, HELD, SORT_T, SORT_E
+                choices_ptr, bounds_ptr, token_of_row_ptr, row_of_pair_ptr, tokens, TOP_K, HELD, SORT_T, SORT_E
             )

@@ -67,7 +67,7 @@ def image_step_bytes(settings: EngineSettings) -> int:
 
 
 def graph_bytes(settings: EngineSettings) -> int:
-    """Returns the bytes of the decode, verification and drafter graphs, with the pool of activations that they share."""
+    """Returns the bytes of all CUDA graphs, the drafter's included, with the pool of activations that they share."""
     batches = settings.cuda_graph_batch_sizes
     if not batches or not settings.kernels.capability:
         return 0

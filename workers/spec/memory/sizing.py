@@ -57,7 +57,7 @@ def page_table_bytes(settings: EngineSettings) -> int:
 
 
 def penalty_table_bytes(settings: EngineSettings) -> int:
-    """Returns the bytes that say, for each slot and token id, whether the prompt has it and how often the output has."""
+    """Returns the size of the penalties' tables: a prompt flag and an output count for each slot and token id."""
     return (1 + settings.max_batch_size) * settings.model.vocab_size * (1 + 4)
 
 
