@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kimi_launch.orchestrator.chat.errors import ChatError
-from kimi_launch.orchestrator.chat.json_size import JsonSize
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.chat.json_limits import JsonSize
 from kimi_launch.orchestrator.chat.markup import Picture
 from kimi_launch.orchestrator.chat.values import Json, limit_depth, objects, one_of, optional, required
 
@@ -69,10 +69,10 @@ class Conversation:
 
 
 def read_conversation(request: Json) -> Conversation:
-    """Raises `ChatError`."""
+    """Raises `InvalidRequest`."""
     messages = [_message(*each) for each in objects(request, "messages")]
     if not messages:
-        raise ChatError("messages", "give a list of at least one message")
+        raise InvalidRequest("messages", "give a list of at least one message")
     _limit_arguments(messages)
     partial = messages.pop() if _is_partial(request["messages"][-1], messages[-1]) else None
     tools = [_tool(*each) for each in objects(request, "tools")]
@@ -98,9 +98,9 @@ def _message(given: Json, where: str) -> Message:
     role = ROLES[one_of(given, "role", ROLES, where, needed=True) or ""]
     content, tools = _content(given, where), [_tool(*each) for each in objects(given, "tools", where)]
     if tools and role != "system":
-        raise ChatError(f"{where}.tools", "only a system message can declare tools")
+        raise InvalidRequest(f"{where}.tools", "only a system message can declare tools")
     if tools and any(content):
-        raise ChatError(f"{where}.tools", "a message that declares tools has no content; send two messages")
+        raise InvalidRequest(f"{where}.tools", "a message that declares tools has no content; send two messages")
     name = optional(given, "name", str, where) or ""
     if role == "tool":
         call_id, name = required(given, "tool_call_id", str, where), optional(given, "tool", str, where) or name
@@ -122,7 +122,7 @@ def _content(message: Json, where: str) -> list[str | Picture]:
     if isinstance(content, str):
         return [content]
     if not isinstance(content, list | None):
-        raise ChatError(f"{where}.content", "it must be a string, a list of parts or null")
+        raise InvalidRequest(f"{where}.content", "it must be a string, a list of parts or null")
     return [_part(*each) for each in objects(message, "content", where)]
 
 
@@ -130,7 +130,7 @@ def _part(part: Json, where: str) -> str | Picture:
     kind = one_of(part, "type", ("text", "refusal", "image_url", "image"), where, needed=True)
     if kind in ("text", "refusal"):
         if (text := optional(part, kind, str, where)) is None:
-            raise ChatError(f"{where}.{kind}", "this field is required, as a string")
+            raise InvalidRequest(f"{where}.{kind}", "this field is required, as a string")
         return text
     key = "image" if kind == "image" and "image" in part else "image_url"
     if isinstance(source := part.get(key), dict):
@@ -154,14 +154,14 @@ def _limit_arguments(messages: list[Message]) -> None:
     for message in messages:
         for call in message.tool_calls:
             if isinstance(call.arguments, str) and (excess := size.excess(call.arguments.encode(errors="replace"))):
-                raise ChatError(f"{message.param}.tool_calls", f"the arguments up to here hold {excess}")
+                raise InvalidRequest(f"{message.param}.tool_calls", f"the arguments up to here hold {excess}")
 
 
 def _is_partial(given: Json, last: Message) -> bool:
     if not optional(given, "partial", bool, last.param):
         return False
     if last.role != "assistant" or last.tool_calls:
-        raise ChatError(f"{last.param}.partial", "only an assistant message without tool calls can be continued")
+        raise InvalidRequest(f"{last.param}.partial", "only an assistant message without tool calls can be continued")
     return True
 
 
@@ -182,9 +182,9 @@ def _check_dynamic(dynamic: list[Tool], others: list[Tool]) -> None:
     declared = Counter(tool.name for tool in dynamic + others)
     for tool in dynamic:
         if not _DYNAMIC_NAME.fullmatch(tool.name):
-            raise ChatError(f"{tool.param}.name", f"a dynamic tool's name must match {_DYNAMIC_NAME.pattern}")
+            raise InvalidRequest(f"{tool.param}.name", f"a dynamic tool's name must match {_DYNAMIC_NAME.pattern}")
         if declared[tool.name] > 1:
-            raise ChatError(f"{tool.param}.name", f"{tool.name!r} is declared more than once")
+            raise InvalidRequest(f"{tool.param}.name", f"{tool.name!r} is declared more than once")
 
 
 def _tool_choice(request: Json, tools: list[Tool]) -> str | Tool:
@@ -192,14 +192,14 @@ def _tool_choice(request: Json, tools: list[Tool]) -> str | Tool:
     if not isinstance(named, dict):
         word = one_of(request, "tool_choice", ("auto", "none", "required")) or "auto"
         if word == "required" and not tools:
-            raise ChatError("tool_choice", "`required` needs at least one tool")
+            raise InvalidRequest("tool_choice", "`required` needs at least one tool")
         return word
     one_of(named, "type", ("function",), "tool_choice", needed=True)
     name = required(required(named, "function", dict, "tool_choice"), "name", str, "tool_choice.function")
     for tool in tools:
         if tool.name == name:
             return tool
-    raise ChatError("tool_choice.function.name", f"no tool is named {name!r:.300}")
+    raise InvalidRequest("tool_choice.function.name", f"no tool is named {name!r:.300}")
 
 
 def _effort(request: Json, template_arguments: Json) -> str | None:

@@ -9,7 +9,7 @@ from kimi_launch.workers.messages import Constraint
 
 
 class Dialect(Protocol):
-    """Its methods may block and may raise `ChatError`. They are called from several threads."""
+    """Its methods may block and may raise `InvalidRequest`. They are called from several threads."""
 
     def render(self, conversation: Conversation) -> list[Piece]:
         """The prompt, up to the point at which the model takes over."""

@@ -1,7 +1,7 @@
-"""The one way in which a conversation is refused."""
+"""The error with which any field of a request is refused."""
 
 
-class ChatError(Exception):
+class InvalidRequest(Exception):
     """Something in a request cannot be used. `param` is its path, such as `messages[2].content`."""
 
     def __init__(self, param: str, reason: str) -> None:

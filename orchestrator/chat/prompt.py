@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.images.reader import ImageReader, PreparedImage
 from kimi_launch.orchestrator.chat.markup import Control, Picture, Piece, picture_opening
 from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class Prompt:
 
     def _add_text(self, text: str) -> None:
         if self._tokenizer is None:
-            raise ChatError(self._param, "this model's folder has no tokenizer files; send token ids")
+            raise InvalidRequest(self._param, "this model's folder has no tokenizer files; send token ids")
         for part in self._tokenizer.encode_parts(text):
             self._check_room()
             self.token_ids += part
@@ -71,9 +71,9 @@ class Prompt:
 
     def _require_reader(self, param: str) -> ImageReader:
         if self._reader is None:
-            raise ChatError(param, "this model takes no images")
+            raise InvalidRequest(param, "this model takes no images")
         return self._reader
 
     def _check_room(self) -> None:
         if len(self.token_ids) > self._limit:
-            raise ChatError(self._param, f"the prompt is longer than the {self._limit} tokens allowed; shorten it")
+            raise InvalidRequest(self._param, f"the prompt is longer than the {self._limit} tokens allowed; shorten it")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 
 MAX_DEPTH = 64  # of a schema or of arguments
 
@@ -21,13 +21,13 @@ def optional(parent: Json, key: str, kind: type[Kind], where: str = "") -> Kind 
     value = parent.get(key)
     if value is None or isinstance(value, kind):
         return value
-    raise ChatError(_path(where, key), f"it must be {_NAMES[kind]}")
+    raise InvalidRequest(_path(where, key), f"it must be {_NAMES[kind]}")
 
 
 def required(parent: Json, key: str, kind: type[Kind], where: str = "") -> Kind:
     value = optional(parent, key, kind, where)
     if value is None or value == "":
-        raise ChatError(_path(where, key), f"this field is required, as {_NAMES[kind]}")
+        raise InvalidRequest(_path(where, key), f"this field is required, as {_NAMES[kind]}")
     return value
 
 
@@ -35,7 +35,7 @@ def one_of(parent: Json, key: str, words: Collection[str], where: str = "", *, n
     value = optional(parent, key, str, where)
     if value not in words and (needed or value is not None):
         given = "it is missing" if value is None else f"{value!r:.60} is not known"
-        raise ChatError(_path(where, key), f"{given}; use one of {', '.join(words)}")
+        raise InvalidRequest(_path(where, key), f"{given}; use one of {', '.join(words)}")
     return value
 
 
@@ -44,7 +44,7 @@ def objects(parent: Json, key: str, where: str = "") -> Iterator[tuple[Json, str
     for index, member in enumerate(optional(parent, key, list, where) or []):
         path = f"{_path(where, key)}[{index}]"
         if not isinstance(member, dict):
-            raise ChatError(path, "it must be an object")
+            raise InvalidRequest(path, "it must be an object")
         yield member, path
 
 
@@ -55,4 +55,4 @@ def limit_depth(value: Any, param: str) -> None:
         level = [child for some in children for child in some if isinstance(child, dict | list)]
         if not level:
             return
-    raise ChatError(param, f"it is nested more than {MAX_DEPTH} levels deep")
+    raise InvalidRequest(param, f"it is nested more than {MAX_DEPTH} levels deep")

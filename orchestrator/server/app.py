@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from kimi_launch.orchestrator.backend import Backend, Unavailable
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.monitoring.exposition import CONTENT_TYPE, prometheus_text
 from kimi_launch.orchestrator.monitoring.monitor import Exporter, Monitor
 from kimi_launch.orchestrator.monitoring.page import page_response
@@ -32,7 +32,7 @@ def create_app(backend: Backend, model: ServedModel, api_key: str | None, export
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     # Starlette logs a traceback only for what falls through to `Exception`.
-    for failure in (ApiError, ChatError, Unavailable, HTTPException, Exception):
+    for failure in (ApiError, InvalidRequest, Unavailable, HTTPException, Exception):
         app.add_exception_handler(failure, _error_response)
     for unrouted in (404, 405):
         app.add_exception_handler(unrouted, _no_route_response)

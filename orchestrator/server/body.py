@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
-from kimi_launch.orchestrator.chat.json_size import JsonSize
-from kimi_launch.orchestrator.server.errors import ApiError, invalid
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.chat.json_limits import JsonSize
+from kimi_launch.orchestrator.server.errors import ApiError
 
 MAX_BODY_BYTES = 64 * 2**20  # a million tokens take under a quarter of it, which leaves the rest for images
 
@@ -53,7 +54,7 @@ def typed_fields(values: dict[str, Any], schema: type[Fields]) -> Fields:
         if field.name in values:
             checked[field.name] = _typed(field, values[field.name])
         elif field.required:
-            raise invalid(field.name, "this field is required")
+            raise InvalidRequest(field.name, "this field is required")
     return schema(**checked)
 
 
@@ -61,9 +62,9 @@ def require_unicode(name: str, value: Any) -> None:
     try:
         msgspec.json.encode(value)  # finds a lone surrogate at any depth
     except UnicodeError:
-        raise invalid(name, "a lone surrogate is not valid Unicode") from None
+        raise InvalidRequest(name, "a lone surrogate is not valid Unicode") from None
     except RecursionError:
-        raise invalid(name, "it is nested too deeply") from None
+        raise InvalidRequest(name, "it is nested too deeply") from None
 
 
 def _parse_json(body: bytes) -> Any:
@@ -83,8 +84,8 @@ def _typed(field: msgspec.structs.FieldInfo, value: Any) -> Any:
     try:
         typed = msgspec.convert(value, field.type, str_keys=True)
     except msgspec.ValidationError as error:
-        raise invalid(field.name, str(error).replace("`$", f"`{field.name}")) from None
+        raise InvalidRequest(field.name, str(error).replace("`$", f"`{field.name}")) from None
     except UnicodeError:
-        raise invalid(field.name, "a lone surrogate is not valid Unicode") from None
+        raise InvalidRequest(field.name, "a lone surrogate is not valid Unicode") from None
     require_unicode(field.name, typed)
     return typed

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from kimi_launch.orchestrator.backend import Unavailable
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 
 
 class ApiError(Exception):
@@ -38,15 +38,11 @@ class ApiError(Exception):
         return JSONResponse(self.body(), self.status, self.headers)
 
 
-def invalid(param: str, reason: str) -> ApiError:
-    return ApiError(f"{param}: {reason}", param=param)
-
-
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case ChatError():
+        case InvalidRequest():
             return ApiError(str(error), param=error.param)
         case Unavailable():
             return ApiError(str(error), status=503, code="unavailable")

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kimi_launch.orchestrator.chat.dialect import Dialect
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
 from kimi_launch.orchestrator.chat.images.reader import ImageReader, load_image_reader
 from kimi_launch.orchestrator.chat.k3.dialect import K3Dialect
-from kimi_launch.orchestrator.chat.kimi_linear.dialect import load_linear_dialect
+from kimi_launch.orchestrator.chat.kimi_linear.dialect import load_kimi_linear_dialect
 from kimi_launch.orchestrator.chat.prompt import Prompt
 from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary, read_vocabulary
@@ -39,7 +39,7 @@ class ServedModel:
     def require_dialect(self) -> Dialect:
         if self.dialect is None:
             reason = "this model's folder has neither K3's tokenizer nor a tokenizer with a chat template"
-            raise ChatError("messages", f"{reason}; use /v1/completions")
+            raise InvalidRequest("messages", f"{reason}; use /v1/completions")
         return self.dialect
 
 
@@ -76,7 +76,7 @@ def _dialect(folder: Path, settings: EngineSettings, vocabulary: Vocabulary, gra
     k3 = K3Dialect(vocabulary, grammars) if K3Dialect.fits(vocabulary) else None
     if k3 and settings.model.architecture == K3:
         return k3
-    return load_linear_dialect(folder, vocabulary, grammars) or k3
+    return load_kimi_linear_dialect(folder, vocabulary, grammars) or k3
 
 
 def _configured_end_ids(folder: Path) -> list[int]:

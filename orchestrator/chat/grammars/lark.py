@@ -19,7 +19,7 @@ _REGEX_BODY = re.compile(r"(?:\\[^\n]|[^/\\\n])*")
 
 
 class UnsupportedError(Exception):
-    """No grammar can be made of this. Whoever knows the request's field turns it into a `ChatError`."""
+    """No grammar can be made of this. Whoever knows the request's field turns it into an `InvalidRequest`."""
 
 
 def literal(text: str) -> str:

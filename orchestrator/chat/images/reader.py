@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.images.options import ImageOptions, read_image_options
 from kimi_launch.orchestrator.chat.images.pixels import decode, open_image, prepare
 from kimi_launch.orchestrator.chat.images.sources import BadImage, image_bytes
@@ -46,7 +46,7 @@ class ImageReader:
             with self._decoding:
                 return self._prepare(data, min(max_tokens, self._largest_tokens))
         except BadImage as error:
-            raise ChatError(param, str(error)) from None
+            raise InvalidRequest(param, str(error)) from None
 
     def _prepare(self, data: bytes, max_tokens: int) -> PreparedImage:
         options, image = self._options, open_image(data)

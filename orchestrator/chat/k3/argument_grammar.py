@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kimi_launch.orchestrator.chat.grammars.demands import Effort
 from kimi_launch.orchestrator.chat.grammars.engine import check_schema
 from kimi_launch.orchestrator.chat.grammars.lark import Rules, UnsupportedError, either, literal, regex
 from kimi_launch.orchestrator.chat.grammars.raw_strings import listed_values, raw_string
+from kimi_launch.orchestrator.chat.grammars.requirements import CompileBudget
 from kimi_launch.orchestrator.chat.grammars.schema import MAX_PROPERTIES, Node, Schema
 from kimi_launch.orchestrator.chat.k3.tags import Tags, tag_text
 
@@ -19,12 +19,12 @@ _ANY_KEY = regex('([^"&]|&amp;|&quot;)*')
 _BEFORE_KEY = 'argument key="'
 
 
-class Arguments:
-    def __init__(self, rules: Rules, schema: Schema, tags: Tags, effort: Effort) -> None:
+class ArgumentGrammar:
+    def __init__(self, rules: Rules, schema: Schema, tags: Tags, budget: CompileBudget) -> None:
         self._rules = rules
         self._schema = schema
         self._tags = tags
-        self._effort = effort
+        self._budget = budget
 
     def body(self) -> str:
         # llguidance vouches here for the patterns, and that each `oneOf` means the same as `anyOf`.
@@ -91,10 +91,10 @@ class Arguments:
         return self._rules.rule(f"{tags.open} {self._rules.rule(either(options))} {tags.closing('argument')}")
 
     def _paced(self, cases: list[list[Node]]) -> Iterator[list[Node]]:
-        self._effort.check()
+        self._budget.check()
         for case in cases:
             yield case
-            self._effort.check()
+            self._budget.check()
 
     def _possible(self, parts: list[Node | bool]) -> bool:
         """A tag must not be offered if no value can follow it."""
@@ -109,7 +109,7 @@ class Arguments:
         return True
 
     def _check(self, *parts: Node | bool) -> None:
-        self._effort.check()
+        self._budget.check()
         check_schema(self._schema.standalone(*parts))
 
 

@@ -1,10 +1,10 @@
 """The grammar of a K3 turn, as `k3_prompt.render_turn` writes it."""
 
 from kimi_launch.orchestrator.chat.conversation import Conversation
-from kimi_launch.orchestrator.chat.grammars.demands import Demands, blaming
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
 from kimi_launch.orchestrator.chat.grammars.lark import ANY_TEXT, Rules, literal
-from kimi_launch.orchestrator.chat.k3.argument_grammar import Arguments
+from kimi_launch.orchestrator.chat.grammars.requirements import AnswerRequirements, blaming
+from kimi_launch.orchestrator.chat.k3.argument_grammar import ArgumentGrammar
 from kimi_launch.orchestrator.chat.k3.tags import Tags, tag_text
 from kimi_launch.workers.messages import Constraint
 
@@ -12,24 +12,24 @@ MAX_CALLS = 128  # in one answer
 
 
 def k3_constraint(conversation: Conversation, grammars: Grammars) -> Constraint | None:
-    """None if the answer is free. Raises `ChatError`."""
-    demands = Demands(conversation, grammars)
-    if not demands.json and not demands.on_calls:
+    """None if the answer is free. Raises `InvalidRequest`."""
+    requirements = AnswerRequirements(conversation, grammars)
+    if not requirements.json and not requirements.on_calls:
         return None
-    with blaming(demands.param):
+    with blaming(requirements.param):
         rules, tags, opened = Rules("turn"), Tags(grammars), conversation.opened
-        body, prefix = demands.json_body(rules) if demands.json else (ANY_TEXT, [])
+        body, prefix = requirements.json_body(rules) if requirements.json else (ANY_TEXT, [])
         free = opened == "think"
-        if demands.must_call:
+        if requirements.must_call:
             body = body if prefix else ""  # a model that may talk first need never get to the call
-        elif opened == "response" and not demands.json:
+        elif opened == "response" and not requirements.json:
             body, free = "", True
         closed = tags.closing("response")
         answer = f"{body} {closed}"
-        if demands.tools:
-            calls = _calls(demands, rules, tags)
-            answer += f" {calls}" if demands.must_call else f" {calls}?"
-            if demands.json and not demands.must_call:
+        if requirements.tools:
+            calls = _calls(requirements, rules, tags)
+            answer += f" {calls}" if requirements.must_call else f" {calls}?"
+            if requirements.json and not requirements.must_call:
                 answer = f"({answer} | {closed} {calls})"
         start = f"{_lead(conversation, tags)} {answer} {tags.closing('message')} {tags.end}"
         return grammars.constraint(rules, start, free_until=[tags.close_id] if free else [], prefix=prefix)
@@ -45,12 +45,14 @@ def _lead(conversation: Conversation, tags: Tags) -> str:
     return f"{think} {tags.opening('response')}"
 
 
-def _calls(demands: Demands, rules: Rules, tags: Tags) -> str:
-    bodies = demands.arguments(rules, lambda own, schema, effort: Arguments(own, schema, tags, effort).body())
+def _calls(requirements: AnswerRequirements, rules: Rules, tags: Tags) -> str:
+    bodies = requirements.arguments(
+        rules, lambda own, schema, budget: ArgumentGrammar(own, schema, tags, budget).body()
+    )
     heads = [(literal(tag_text("call", tool=name, index="").removesuffix('"')), body) for name, body in bodies]
     # Each of these rules carries the call's index as its state.
     index, which, run = (rules.fresh_name() for _ in range(3))
-    most = 1 if demands.one_call else MAX_CALLS
+    most = 1 if requirements.one_call else MAX_CALLS
     endings = {number: literal(f'{number}"') for number in range(1, most + 1)}
     rules.stateful(index, [f"{ending} %if eq(_, {number})" for number, ending in endings.items()])
     rules.stateful(which, [f"{head} {index}::_ {tags.sep} {body}" for head, body in heads])

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from kimi_launch.orchestrator.chat.conversation import Conversation, Message, Tool, ToolCall
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.k3.arguments import split_arguments
 from kimi_launch.orchestrator.chat.markup import Control, Piece, close_tag, element, open_tag
 
@@ -101,7 +101,7 @@ def _named_results(run: list[Message], calls: list[ToolCall], earlier: int) -> I
         return
     for place, message in enumerate(run, earlier):
         if not message.name and place >= len(calls):
-            raise ChatError(
+            raise InvalidRequest(
                 f"{message.param}.tool_call_id",
                 "this result cannot be matched to a call of the latest assistant message; send that message "
                 "back with its tool_calls, or give the tool's `name`",

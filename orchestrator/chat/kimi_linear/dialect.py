@@ -8,11 +8,11 @@ from typing import Any
 
 from kimi_launch.orchestrator.chat.conversation import Conversation, Message, read_conversation
 from kimi_launch.orchestrator.chat.dialect import Dialect
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.events import OutputParser
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
-from kimi_launch.orchestrator.chat.kimi_linear.grammar import linear_constraint
-from kimi_launch.orchestrator.chat.kimi_linear.parser import LinearParser
+from kimi_launch.orchestrator.chat.kimi_linear.grammar import kimi_linear_constraint
+from kimi_launch.orchestrator.chat.kimi_linear.parser import KimiLinearParser
 from kimi_launch.orchestrator.chat.kimi_linear.template import ChatTemplate, new_secret, read_template
 from kimi_launch.orchestrator.chat.markup import Picture, Piece
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
@@ -20,7 +20,7 @@ from kimi_launch.workers.messages import Constraint
 from kimi_launch.workers.spec.errors import LaunchError
 
 
-class LinearDialect:
+class KimiLinearDialect:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, grammars: Grammars) -> None:
         self._template = template
         self._vocabulary = vocabulary
@@ -38,16 +38,16 @@ class LinearDialect:
             if isinstance(piece, str) and placeholder in piece:
                 last = piece.partition(placeholder)[0] + start
                 return [*pieces[:place], *([last] if last else [])]
-        raise ChatError(f"{partial.param}.partial", "the model's chat template leaves this message's content out")
+        raise InvalidRequest(f"{partial.param}.partial", "the model's chat template leaves this message's content out")
 
     def uncounted(self, conversation: Conversation) -> list[Piece]:
         return []
 
     def constraint(self, conversation: Conversation) -> Constraint | None:
-        return linear_constraint(conversation, self._grammars)
+        return kimi_linear_constraint(conversation, self._grammars)
 
     def parser(self, conversation: Conversation) -> OutputParser:
-        return LinearParser(self._vocabulary, calls=conversation.tool_choice != "none")
+        return KimiLinearParser(self._vocabulary, calls=conversation.tool_choice != "none")
 
     def _render(
         self, conversation: Conversation, messages: list[dict[str, Any]], *, add_generation_prompt: bool
@@ -57,13 +57,13 @@ class LinearDialect:
         return self._template.render(variables, conversation.template_arguments)
 
 
-def load_linear_dialect(folder: Path, vocabulary: Vocabulary, grammars: Grammars) -> Dialect | None:
+def load_kimi_linear_dialect(folder: Path, vocabulary: Vocabulary, grammars: Grammars) -> Dialect | None:
     """None if the checkpoint ships no chat template."""
     if (template := read_template(folder, vocabulary)) is None:
         return None
-    dialect = LinearDialect(template, vocabulary, grammars)
+    dialect = KimiLinearDialect(template, vocabulary, grammars)
     turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
-    with suppress(ChatError):  # a template is free to refuse this conversation
+    with suppress(InvalidRequest):  # a template is free to refuse this conversation
         for piece in dialect.render(read_conversation({"messages": turns})):
             if isinstance(piece, str) and (marker := template.markers.search(piece)):
                 raise LaunchError(
@@ -100,7 +100,7 @@ def _fields(message: Message) -> dict[str, Any]:
 def _text(message: Message) -> str:
     for part in message.content:
         if isinstance(part, Picture):
-            raise ChatError(part.param, "this model takes no images")
+            raise InvalidRequest(part.param, "this model takes no images")
     return "".join(map(str, message.content))
 
 

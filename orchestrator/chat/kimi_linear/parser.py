@@ -25,7 +25,7 @@ class _Place(Enum):
     IGNORED = auto()  # between calls, or inside one that is not returned
 
 
-class LinearParser:
+class KimiLinearParser:
     """A marker that makes no sense where it stands is dropped, like every other special id."""
 
     def __init__(self, vocabulary: Vocabulary, *, calls: bool = True) -> None:

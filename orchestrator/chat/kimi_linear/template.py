@@ -15,7 +15,7 @@ from jinja2 import TemplateSyntaxError, nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.visitor import NodeTransformer
 
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.kimi_linear.sandbox import Refusal, Sandbox, filtered
 from kimi_launch.orchestrator.chat.values import Json
 from kimi_launch.orchestrator.tokenizer.vocabulary import NAMES_FILE, Vocabulary
@@ -44,10 +44,10 @@ class ChatTemplate:
         self._template = self._sandbox.build(_OwnMarkers(self.markers).visit(self._sandbox.parse(source)))
 
     def render(self, variables: Json, extra: Json) -> list[str | int]:
-        """Text and special ids. `extra` is the request's `chat_template_kwargs`. Raises `ChatError`."""
+        """Text and special ids. `extra` is the request's `chat_template_kwargs`. Raises `InvalidRequest`."""
         for name in extra:
             if name in variables or name in _NAMED_TOKENS or name in self._sandbox.globals:
-                raise ChatError(f"chat_template_kwargs.{name}", "the server sets this variable")
+                raise InvalidRequest(f"chat_template_kwargs.{name}", "the server sets this variable")
         secret = new_secret()
         stand_in = re.compile(f"{secret}([0-9]+):{secret}")
         named = {name: self._disguise(text, secret) for name, text in self._named_tokens.items()}
@@ -57,7 +57,7 @@ class ChatTemplate:
             names = {str(token): name for name, token in self._ids.items()}
             reason = stand_in.sub(lambda match: names.get(match[1], ""), str(error))
             verb = "refuses them" if isinstance(error, Refusal) else "failed on them"
-            raise ChatError("messages", f"the model's chat template {verb}: {reason:.500}") from None
+            raise InvalidRequest("messages", f"the model's chat template {verb}: {reason:.500}") from None
         return [int(part) if place % 2 else part for place, part in enumerate(stand_in.split(text)) if part]
 
     @pass_context

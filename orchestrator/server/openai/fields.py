@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from kimi_launch.orchestrator.server.errors import ApiError, invalid
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.messages import Image, SamplingParams
 
@@ -88,9 +89,9 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
         """Refuse what the types alone cannot."""
         check_model(self.model, model)
         if self.seed is not None and not -(2**63) <= self.seed < 2**64:
-            raise invalid("seed", "it must fit in 64 bits")
+            raise InvalidRequest("seed", "it must fit in 64 bits")
         if self.stop_strings and model.tokenizer is None:
-            raise invalid("stop", "this model's folder has no tokenizer files; use stop_token_ids")
+            raise InvalidRequest("stop", "this model's folder has no tokenizer files; use stop_token_ids")
         check_ids("logit_bias", self.logit_bias, model)
         check_ids("stop_token_ids", self.stop_token_ids, model)
 
@@ -103,7 +104,7 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
             (sum(len(image.pixels.rgb) for image in images if image.pixels), "bytes of pixels", MAX_TOTAL_PIXEL_BYTES),
         ):
             if self.n * count > limit:
-                raise invalid(param, f"n ({self.n}) x {count} {unit} is above {limit}; split the request")
+                raise InvalidRequest(param, f"n ({self.n}) x {count} {unit} is above {limit}; split the request")
 
     def token_limit(self) -> tuple[str, int | None]:
         """With the name of the field that gave it."""
@@ -114,7 +115,7 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
         if asked is None:
             return min(default, room)
         if asked > room:
-            raise invalid(
+            raise InvalidRequest(
                 param,
                 f"{asked} and the prompt's {prompt_tokens} tokens pass max_seq_len "
                 f"({model.max_seq_len}); ask for at most {room}",
@@ -148,20 +149,20 @@ def check_model(name: str | None, model: ServedModel) -> None:
 def refuse_unsupported(values: dict[str, Any], on_this_route: dict[str, tuple[Any, ...]]) -> None:
     for name, harmless in (UNSUPPORTED | on_this_route).items():
         if name in values and values[name] not in harmless:
-            raise invalid(name, "this field is not supported; leave it out")
+            raise InvalidRequest(name, "this field is not supported; leave it out")
 
 
 def check_prompt(prompt: list[int], model: ServedModel, param: str) -> None:
     if not prompt:
-        raise invalid(param, "it is empty")
+        raise InvalidRequest(param, "it is empty")
     if len(prompt) >= model.max_seq_len:
-        raise invalid(
+        raise InvalidRequest(
             param,
             f"{len(prompt)} tokens leave no room for an answer within max_seq_len ({model.max_seq_len}); "
             "shorten it or raise max_seq_len",
         )
     if len(prompt) > model.max_prompt_tokens:
-        raise invalid(
+        raise InvalidRequest(
             param,
             f"{len(prompt)} tokens do not fit in one step of max_num_tokens ({model.max_prompt_tokens}); "
             "shorten it or serve with enable_chunked_prefill: true",
@@ -171,4 +172,4 @@ def check_prompt(prompt: list[int], model: ServedModel, param: str) -> None:
 
 def check_ids(param: str, ids: Collection[int], model: ServedModel) -> None:
     if ids and (largest := max(ids)) >= model.vocab_size:
-        raise invalid(param, f"token id {largest} is outside the vocabulary (0 to {model.vocab_size - 1})")
+        raise InvalidRequest(param, f"token id {largest} is outside the vocabulary (0 to {model.vocab_size - 1})")

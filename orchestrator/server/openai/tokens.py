@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from msgspec import Struct
 
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.server.body import parse_object, typed_fields
-from kimi_launch.orchestrator.server.errors import invalid
 from kimi_launch.orchestrator.server.openai.chat.request import checked_conversation
 from kimi_launch.orchestrator.server.openai.fields import Count, check_ids, check_model
 from kimi_launch.orchestrator.server.served import ServedModel
@@ -33,7 +33,7 @@ def tokenize(body: bytes, model: ServedModel) -> Json:
     fields = typed_fields(values, _TokenizeFields)
     check_model(fields.model, model)
     if (fields.prompt is None) != ("messages" in values):
-        raise invalid("prompt", "give either `prompt` or `messages`")
+        raise InvalidRequest("prompt", "give either `prompt` or `messages`")
     if fields.prompt is None:
         conversation = replace(checked_conversation(values), awaits_answer=fields.add_generation_prompt)
         prompt = model.prompt("messages", MAX_TOKENS).add(model.require_dialect().render(conversation))
@@ -48,13 +48,15 @@ def detokenize(body: bytes, model: ServedModel) -> Json:
     fields = typed_fields(parse_object(body), _DetokenizeFields)
     check_model(fields.model, model)
     if model.tokenizer is None:
-        raise invalid("tokens", "this model's folder has no tokenizer files")
+        raise InvalidRequest("tokens", "this model's folder has no tokenizer files")
     if len(fields.tokens) > MAX_TOKENS:
-        raise invalid("tokens", f"there are more than {MAX_TOKENS}; split the request")
+        raise InvalidRequest("tokens", f"there are more than {MAX_TOKENS}; split the request")
     check_ids("tokens", fields.tokens, model)
     text = bytearray()
     for first in range(0, len(fields.tokens), _IDS_AT_ONCE):
         text += b"".join([model.vocabulary.bytes_of(token) for token in fields.tokens[first : first + _IDS_AT_ONCE]])
         if len(text) > MAX_TEXT_BYTES:
-            raise invalid("tokens", f"their text is longer than {MAX_TEXT_BYTES // 2**20} MiB; split the request")
+            raise InvalidRequest(
+                "tokens", f"their text is longer than {MAX_TEXT_BYTES // 2**20} MiB; split the request"
+            )
     return {"prompt": text.decode(errors="replace")}

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
 from kimi_launch.workers.messages import Constraint
 from tests.support.grammars import MERGED, MINI, Model, conversation, json_schema, members, partial, tool
@@ -44,7 +44,7 @@ def test_the_model_may_have_more_or_fewer_ids_than_the_tokenizer(vocab_size):
 
 
 def test_a_model_without_the_control_ids_is_refused():
-    with pytest.raises(ChatError, match="no token"):
+    with pytest.raises(InvalidRequest, match="no token"):
         k3_constraint(CALL, Model(MINI, 259).grammars)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.images import sources
 from kimi_launch.orchestrator.chat.images.reader import load_image_reader
 from kimi_launch.workers import messages
@@ -202,7 +202,7 @@ def test_data_urls_as_people_send_them(piece, monkeypatch):
     ids=lambda value: ascii(value[:20]),
 )
 def test_refusals_name_the_field(source, reason):
-    with pytest.raises(ChatError, match=reason) as refusal:
+    with pytest.raises(InvalidRequest, match=reason) as refusal:
         read(source, max_tokens=100)
     assert refusal.value.param == "image"
 
@@ -215,7 +215,7 @@ def test_any_damage_is_read_or_refused(file_format):
         data[chance.randrange(64)] = chance.randrange(256)
         try:
             image = read(data, max_tokens=100)
-        except ChatError:
+        except InvalidRequest:
             continue
         assert len(image.pixels.rgb) == image.tokens * 28 * 28 * 3 > 0
 

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from kimi_launch.orchestrator.chat.conversation import Message, ToolCall
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
 from kimi_launch.orchestrator.chat.k3.prompt import render_turn
 from kimi_launch.orchestrator.chat.markup import open_tag
@@ -244,7 +244,7 @@ def test_a_partial_message_is_continued(model, message, opened):
 
 @pytest.mark.parametrize("content", ["Sure: {", "{} ", '{"' + "a" * 70_000])
 def test_a_partial_message_that_cannot_become_json_is_refused(content):
-    with pytest.raises(ChatError) as caught:
+    with pytest.raises(InvalidRequest) as caught:
         constrain(MODELS["bytes"], messages=partial(content=content), response_format=OBJECT)
     assert caught.value.param == "messages[1].content"
 
@@ -282,7 +282,7 @@ def test_a_bad_schema_is_refused_by_its_field(schema, reason):
         "tools[1].function.parameters": {"tools": [tool("g"), tool("f", schema, strict=True)]},
     }
     for param, request in requests.items():
-        with pytest.raises(ChatError, match=reason) as caught:
+        with pytest.raises(InvalidRequest, match=reason) as caught:
             constrain(model, **request)
         assert caught.value.param == param
         assert "%json" not in str(caught.value)
@@ -294,7 +294,7 @@ def test_a_bad_schema_is_refused_by_its_field(schema, reason):
 def test_references_that_unfold_exponentially_are_refused(keyword):
     definitions = {f"d{n}": {keyword: [{"$ref": f"#/$defs/d{n + 1}"}] * 4} for n in range(12)} | {"d12": STRING}
     schema = members(x={"$ref": "#/$defs/d0"}) | {"$defs": definitions}
-    with pytest.raises(ChatError, match=r"unfold|multiply"):
+    with pytest.raises(InvalidRequest, match=r"unfold|multiply"):
         constrain(MODELS["bytes"], tools=[tool("f", schema, strict=True)])
 
 
@@ -312,5 +312,5 @@ def test_the_most_tools_and_calls():
     tools = [tool(f"t{number}") for number in range(513)]
     constraint = constrain(model, tools=tools[:512], tool_choice="required")
     assert [model.accepts(constraint, turn(model, calls=[("t511", {})] * n)) for n in (128, 129)] == [True, False]
-    with pytest.raises(ChatError, match="512 tools"):
+    with pytest.raises(InvalidRequest, match="512 tools"):
         constrain(model, tools=tools, tool_choice="required")

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from jinja2 import Environment
 
 from kimi_launch.orchestrator.chat.conversation import read_conversation
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.kimi_linear import sandbox
-from kimi_launch.orchestrator.chat.kimi_linear.dialect import load_linear_dialect
-from kimi_launch.orchestrator.chat.kimi_linear.parser import LinearParser
+from kimi_launch.orchestrator.chat.kimi_linear.dialect import load_kimi_linear_dialect
+from kimi_launch.orchestrator.chat.kimi_linear.parser import KimiLinearParser
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -45,7 +45,7 @@ def load(folder, source=None, **config):
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens | config))
     if source is not None:
         (folder / "chat_template.jinja").write_bytes(source.encode() if isinstance(source, str) else source)
-    return load_linear_dialect(folder, VOCABULARY, None)
+    return load_kimi_linear_dialect(folder, VOCABULARY, None)
 
 
 def render(dialect, messages=HI, **fields):
@@ -129,7 +129,7 @@ def test_a_stand_in_that_leaked_is_of_no_use(tmp_path):
 
 @pytest.mark.parametrize("name", ["messages", "bos_token", "add_generation_prompt", "raise_exception"])
 def test_the_server_s_variables_cannot_be_replaced(dialect, name):
-    with pytest.raises(ChatError, match=f"chat_template_kwargs.{name}"):
+    with pytest.raises(InvalidRequest, match=f"chat_template_kwargs.{name}"):
         render(dialect, chat_template_kwargs={name: "x"})
 
 
@@ -151,12 +151,12 @@ def test_tools_are_sorted_and_dynamic_ones_join_them(tmp_path):
 def test_a_partial_message_is_left_open(dialect, tmp_path, start):
     messages = [*HI, {"role": "assistant", "content": start, "partial": True}]
     assert render(dialect, messages) == render(dialect) + [start] * bool(start)
-    with pytest.raises(ChatError, match=r"messages\[1\].partial"):
+    with pytest.raises(InvalidRequest, match=r"messages\[1\].partial"):
         render(load(tmp_path, "nothing"), messages)
 
 
 def test_an_image_is_refused(dialect):
-    with pytest.raises(ChatError, match=r"messages\[0\].content\[0\].image_url: this model takes no images"):
+    with pytest.raises(InvalidRequest, match=r"messages\[0\].content\[0\].image_url: this model takes no images"):
         render(dialect, [{"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}])
 
 
@@ -179,7 +179,7 @@ def test_an_image_is_refused(dialect):
 def test_the_sandbox_holds(tmp_path, monkeypatch, source, reason):
     monkeypatch.setattr(sandbox, "MAX_CHARS", 10_000)
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
-    with pytest.raises(ChatError, match=re.escape(reason)):
+    with pytest.raises(InvalidRequest, match=re.escape(reason)):
         render(load(tmp_path, source))
 
 
@@ -210,7 +210,7 @@ def parse(output, **options):
     """The events, with adjacent fragments joined."""
     if isinstance(output, str):
         output = [each for part in with_markers_on(output) for each in ([part] if type(part) is int else part.encode())]
-    parser, joined = LinearParser(VOCABULARY, **options), []
+    parser, joined = KimiLinearParser(VOCABULARY, **options), []
     for kind, text in [event for token in output for event in parser.add(token)] + parser.flush():
         if joined and joined[-1][0] == kind and kind != "call":
             text = joined.pop()[1] + text

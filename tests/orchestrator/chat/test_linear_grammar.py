@@ -4,8 +4,8 @@ import re
 import jsonschema
 import pytest
 
-from kimi_launch.orchestrator.chat.errors import ChatError
-from kimi_launch.orchestrator.chat.kimi_linear.grammar import linear_constraint
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.chat.kimi_linear.grammar import kimi_linear_constraint
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from tests.support.grammars import MERGED, MINI, Model, conversation, json_schema, members, partial, tool
 
@@ -19,7 +19,7 @@ F, G = ("f", '{"x": 1}'), ("g", "{}")
 
 
 def constrain(model=MODEL, **request):
-    return linear_constraint(conversation(**request), model.grammars)
+    return kimi_linear_constraint(conversation(**request), model.grammars)
 
 
 def turn(content, calls):
@@ -59,7 +59,7 @@ def test_random_calls_satisfy_their_schemas():
 
 def test_a_tokenizer_without_markers_still_writes_json():
     model = Model(MINI)
-    with pytest.raises(ChatError, match="cannot write tool calls"):
+    with pytest.raises(InvalidRequest, match="cannot write tool calls"):
         constrain(model, tools=TOOLS)
     assert constrain(model, tools=TOOLS[1:]) is None
     constraint = constrain(model, messages=partial(content='{"x'), response_format=json_schema(SCHEMA), tools=TOOLS[1:])

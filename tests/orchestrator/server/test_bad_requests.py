@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from kimi_launch.orchestrator.chat.json_size import MAX_CONTAINERS, MAX_MEMBERS, MAX_VALUES
+from kimi_launch.orchestrator.chat.json_limits import MAX_CONTAINERS, MAX_MEMBERS, MAX_VALUES
 from kimi_launch.orchestrator.server.body import MAX_BODY_BYTES
 
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, 1e300, 10**400, "1", True, [1]]

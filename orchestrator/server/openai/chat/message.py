@@ -30,14 +30,14 @@ def whole_message(events: Sequence[Event]) -> Json:
     return message | {"tool_calls": calls} if calls else message
 
 
-class Deltas:
+class DeltaBuilder:
     """One streamed choice's."""
 
     def __init__(self) -> None:
         self._due: list[Json] = [{"role": "assistant", "content": ""}]
         self._call_index = -1
 
-    def of(self, events: Sequence[Event]) -> list[Json]:
+    def build(self, events: Sequence[Event]) -> list[Json]:
         deltas, self._due = self._due, []
         for kind, text in _joined(events) if len(events) > 1 else events:
             match kind:

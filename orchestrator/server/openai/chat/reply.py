@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kimi_launch.orchestrator.server.openai.chat.choice import ChatChoice
-from kimi_launch.orchestrator.server.openai.chat.message import Deltas, whole_message
+from kimi_launch.orchestrator.server.openai.chat.message import DeltaBuilder, whole_message
 from kimi_launch.orchestrator.server.openai.chat.request import parse_chat
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import Json, heading, usage
@@ -17,7 +17,7 @@ class ChatReply:
             ChatChoice(request, chat, dialect.parser(chat.conversation), model.vocabulary) for request in chat.requests
         ]
         self.streamed = chat.fields.stream
-        self._deltas = [Deltas() for _ in self.choices]
+        self._deltas = [DeltaBuilder() for _ in self.choices]
         self._heading = heading("chatcmpl", "chat.completion.chunk" if self.streamed else "chat.completion", model.name)
         self._prompt_ids_due = {"prompt_token_ids": chat.requests[0].prompt} if chat.fields.return_token_ids else {}
 
@@ -32,7 +32,7 @@ class ChatReply:
     def chunks(self, index: int) -> list[Json]:
         choice = self.choices[index]
         events, by_token = choice.take()
-        deltas = self._deltas[index].of(events)
+        deltas = self._deltas[index].build(events)
         if choice.finish_reason or (not deltas and any(by_token.values())):
             deltas.append({})
         if not deltas:

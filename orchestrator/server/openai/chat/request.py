@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from kimi_launch.orchestrator.chat.conversation import Conversation, read_conversation
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.server.body import parse_object, require_unicode, typed_fields
-from kimi_launch.orchestrator.server.errors import invalid
 from kimi_launch.orchestrator.server.generation import request_ids
 from kimi_launch.orchestrator.server.openai.fields import (
     MAX_LOGPROBS,
@@ -72,7 +72,7 @@ def parse_chat(body: bytes, model: ServedModel) -> Chat:
     fields = typed_fields(values, ChatFields)
     fields.check(model)
     if fields.top_logprobs and not fields.logprobs:
-        raise invalid("top_logprobs", "it needs `logprobs: true`")
+        raise InvalidRequest("top_logprobs", "it needs `logprobs: true`")
     conversation, dialect = checked_conversation(values), model.require_dialect()
     constraint = dialect.constraint(conversation)
     prompt = model.prompt("messages").add(dialect.render(conversation))

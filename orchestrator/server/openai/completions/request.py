@@ -5,10 +5,10 @@ from typing import Annotated, Any, cast
 
 from msgspec import Meta
 
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.markup import Picture
 from kimi_launch.orchestrator.chat.prompt import Prompt
 from kimi_launch.orchestrator.server.body import parse_object, typed_fields
-from kimi_launch.orchestrator.server.errors import invalid
 from kimi_launch.orchestrator.server.generation import request_ids
 from kimi_launch.orchestrator.server.openai.fields import (
     MAX_LOGPROBS,
@@ -40,7 +40,7 @@ class CompletionFields(GenerationFields, frozen=True, kw_only=True):
             return [self.prompt]
         kinds = set(map(type, self.prompt))
         if len(kinds) > 1:
-            raise invalid("prompt", "a list must hold only token ids, only strings or only lists of ids")
+            raise InvalidRequest("prompt", "a list must hold only token ids, only strings or only lists of ids")
         return cast(list[Given], [self.prompt] if kinds <= {int} else self.prompt)
 
 
@@ -50,7 +50,7 @@ def parse_completion(body: bytes, model: ServedModel) -> CompletionFields:
     fields = typed_fields(values, CompletionFields)
     fields.check(model)
     if fields.best_of > fields.n:
-        raise invalid("best_of", "a value above n is not supported; ask for n answers and pick one")
+        raise InvalidRequest("best_of", "a value above n is not supported; ask for n answers and pick one")
     return fields
 
 
@@ -87,12 +87,12 @@ def _prompts(given: list[Given], fields: CompletionFields, model: ServedModel) -
     pictures = [Picture(url, f"image_data[{index}]") for index, url in enumerate(urls)]
     if pictures:  # without them, a pad is an ordinary token
         if len(given) > 1:
-            raise invalid("image_data", "it goes with one prompt; send a request for each")
+            raise InvalidRequest("image_data", "it goes with one prompt; send a request for each")
         pad_id = model.prompt("prompt").pad_id("image_data")
         pads = 0 if isinstance(given[0], str) else given[0].count(pad_id)
         if pads != len(pictures):
             reason = f"it has {len(pictures)} images, and the prompt {pads} media pads"
-            raise invalid("image_data", f"{reason}; send token ids, with one {pad_id} for each image")
+            raise InvalidRequest("image_data", f"{reason}; send token ids, with one {pad_id} for each image")
     prompts = []
     for each in given:
         prompt = model.prompt("prompt")

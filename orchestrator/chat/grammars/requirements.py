@@ -5,30 +5,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kimi_launch.orchestrator.chat.conversation import Conversation, Tool
-from kimi_launch.orchestrator.chat.errors import ChatError
+from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
 from kimi_launch.orchestrator.chat.grammars.lark import Rules, UnsupportedError
 from kimi_launch.orchestrator.chat.grammars.schema import Schema
 
 MAX_TOOLS = 512
 MAX_PREFIX_CHARS = 65_536
-MAX_EFFORT_S = 2.0  # of a thread's processor time, for the tools of one request
+MAX_TOOLS_COMPILE_S = 2.0  # of a thread's processor time, for the tools of one request
 
 _CLOSED = {"properties": {}, "additionalProperties": False}
 
 
-class Effort:
+class CompileBudget:
     """llguidance limits each compilation, and this their sum."""
 
     def __init__(self) -> None:
-        self._deadline = time.thread_time() + MAX_EFFORT_S
+        self._deadline = time.thread_time() + MAX_TOOLS_COMPILE_S
 
     def check(self) -> None:
         if time.thread_time() > self._deadline:
-            raise UnsupportedError(f"the tools' schemas take more than {MAX_EFFORT_S:g} s to compile")
+            raise UnsupportedError(f"the tools' schemas take more than {MAX_TOOLS_COMPILE_S:g} s to compile")
 
 
-ArgumentWriter = Callable[[Rules, Schema, Effort], str]
+ArgumentWriter = Callable[[Rules, Schema, CompileBudget], str]
 
 
 @contextmanager
@@ -36,10 +36,10 @@ def blaming(param: str) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        raise ChatError(param, f"the output cannot be held to this: {error}") from None
+        raise InvalidRequest(param, f"the output cannot be held to this: {error}") from None
 
 
-class Demands:
+class AnswerRequirements:
     def __init__(self, conversation: Conversation, grammars: Grammars) -> None:
         self._conversation = conversation
         self._grammars = grammars
@@ -71,17 +71,17 @@ class Demands:
             return body, []
         texts, param = [part for part in partial.content if isinstance(part, str)], f"{partial.param}.content"
         if sum(map(len, texts)) > MAX_PREFIX_CHARS:
-            raise ChatError(param, f"with a JSON format, at most {MAX_PREFIX_CHARS:,} characters can be continued")
+            raise InvalidRequest(param, f"with a JSON format, at most {MAX_PREFIX_CHARS:,} characters can be continued")
         prefix = [token for text in texts for token in self._grammars.tokenizer.encode(text)]
         if len(texts) < len(partial.content) or not self._grammars.can_begin(rules, body, prefix):
-            raise ChatError(param, "this is not the start of any JSON that `response_format` allows")
+            raise InvalidRequest(param, "this is not the start of any JSON that `response_format` allows")
         return body, prefix
 
     def arguments(self, rules: Rules, write: ArgumentWriter) -> list[tuple[str, str]]:
         """Each tool's name, with the rule for its arguments."""
         if len(self.tools) > MAX_TOOLS:
-            raise ChatError("tools", f"a constrained answer can choose among at most {MAX_TOOLS} tools")
-        anything, effort = write(rules, Schema({}), Effort()), Effort()
+            raise InvalidRequest("tools", f"a constrained answer can choose among at most {MAX_TOOLS} tools")
+        anything, budget = write(rules, Schema({}), CompileBudget()), CompileBudget()
         bodies: dict[str, str] = {}
         # Strict tools come first, so that it is the others that go without when a limit is reached.
         for number, tool in enumerate(sorted(self.tools, key=lambda tool: not tool.strict)):
@@ -90,16 +90,16 @@ class Demands:
             bodies[tool.name] = anything
             if tool.strict or self.must_call:
                 try:
-                    bodies[tool.name] = self._bound(tool, rules, Rules(f"tool{number}"), write, effort)
-                except ChatError:
+                    bodies[tool.name] = self._bound(tool, rules, Rules(f"tool{number}"), write, budget)
+                except InvalidRequest:
                     if tool.strict:
                         raise
         return list(bodies.items())
 
-    def _bound(self, tool: Tool, rules: Rules, own: Rules, write: ArgumentWriter, effort: Effort) -> str:
+    def _bound(self, tool: Tool, rules: Rules, own: Rules, write: ArgumentWriter, budget: CompileBudget) -> str:
         with blaming(f"{tool.param}.parameters"):
-            effort.check()
-            body = write(own, _parameters(tool), effort)
+            budget.check()
+            body = write(own, _parameters(tool), budget)
             self._grammars.check(own, body)
             rules.include(own)
         return body
