@@ -18,10 +18,10 @@ from rich.progress import track
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # last, so that `kernels/` there shadows nothing
 
 from harness import median_and_range, parser_for, positive
-from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.served import ServedModel, load_served_model
 from kimi_launch.workers.engine.core import EngineCore
 from kimi_launch.workers.messages import Request, SamplingParams

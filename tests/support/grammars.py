@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
 from kimi_launch.orchestrator.chat.k3.parser import K3Parser
 from kimi_launch.orchestrator.chat.markup import Control
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary, read_vocabulary
 from tests.support.golden import MODELS

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kimi_launch.orchestrator.chat.conversation import read_conversation
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.served import load_served_model
 from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.spec.drafter_config import read_drafter_config

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.chat.k3.prompt import render_prompt, render_turn
 from kimi_launch.orchestrator.chat.markup import Control, Piece, open_tag
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from training.batch import CHUNK, Batch, Example

@@ -7,9 +7,9 @@ from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
+from kimi_launch.orchestrator.chat.conversation import Json
 from kimi_launch.orchestrator.chat.grammars.formats import FORMATS
 from kimi_launch.orchestrator.chat.grammars.lark import UnsupportedError
-from kimi_launch.orchestrator.chat.values import Json
 
 MAX_SUBSCHEMAS = 5000
 MAX_VALUES = 5000  # in all `enum`s, `const`s and `required`s together, nested ones included

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from kimi_launch.orchestrator.chat.values import Json
+from kimi_launch.orchestrator.chat.conversation import Json
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)  # `int` refuses thousands of digits

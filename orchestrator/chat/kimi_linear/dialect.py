@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from kimi_launch.orchestrator.chat.conversation import Conversation, Message, read_conversation
+from kimi_launch.orchestrator.chat.conversation import Conversation, Message
 from kimi_launch.orchestrator.chat.dialect import Dialect
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.events import OutputParser
@@ -62,9 +62,9 @@ def load_kimi_linear_dialect(folder: Path, vocabulary: Vocabulary, grammars: Gra
     if (template := read_template(folder, vocabulary)) is None:
         return None
     dialect = KimiLinearDialect(template, vocabulary, grammars)
-    turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
+    turns = [Message(role=role, content=["Hello"]) for role in ("user", "assistant", "user")]
     with suppress(InvalidRequest):  # a template is free to refuse this conversation
-        for piece in dialect.render(read_conversation({"messages": turns})):
+        for piece in dialect.render(Conversation(messages=turns)):
             if isinstance(piece, str) and (marker := template.markers.search(piece)):
                 raise LaunchError(
                     f"the chat template in {folder} puts {marker[0]} together from parts, so it cannot be told "

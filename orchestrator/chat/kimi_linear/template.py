@@ -15,9 +15,9 @@ from jinja2 import TemplateSyntaxError, nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.visitor import NodeTransformer
 
+from kimi_launch.orchestrator.chat.conversation import Json
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.kimi_linear.sandbox import Refusal, Sandbox, filtered
-from kimi_launch.orchestrator.chat.values import Json
 from kimi_launch.orchestrator.tokenizer.vocabulary import NAMES_FILE, Vocabulary
 from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError

@@ -1,15 +1,14 @@
 """`POST /tokenize` and `POST /detokenize`, in vLLM's shapes."""
 
-from dataclasses import replace
-
 from msgspec import Struct
 
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
-from kimi_launch.orchestrator.server.body import parse_object, typed_fields
-from kimi_launch.orchestrator.server.openai.chat.request import checked_conversation
+from kimi_launch.orchestrator.server.body import parse_object
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.openai.fields import Count, check_ids, check_model
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import Json
+from kimi_launch.orchestrator.server.validation import typed_fields
 
 MAX_TOKENS = 2**21  # above any max_seq_len, so that a client can learn by how much a prompt is too long
 MAX_TEXT_BYTES = 2**26
@@ -35,7 +34,7 @@ def tokenize(body: bytes, model: ServedModel) -> Json:
     if (fields.prompt is None) != ("messages" in values):
         raise InvalidRequest("prompt", "give either `prompt` or `messages`")
     if fields.prompt is None:
-        conversation = replace(checked_conversation(values), awaits_answer=fields.add_generation_prompt)
+        conversation = read_conversation(values, awaits_answer=fields.add_generation_prompt)
         prompt = model.prompt("messages", MAX_TOKENS).add(model.require_dialect().render(conversation))
     else:
         prompt = model.prompt("prompt", MAX_TOKENS).add([fields.prompt])

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.chat.k3.prompt import render_turn
 from kimi_launch.orchestrator.chat.markup import Control
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
 from kimi_launch.workers.messages import RequestOutput
 from tests.orchestrator.server.harness import served_model

@@ -2,10 +2,10 @@ from itertools import groupby
 
 import pytest
 
-from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.chat.k3.arguments import split_arguments
 from kimi_launch.orchestrator.chat.k3.prompt import render_prompt
 from kimi_launch.orchestrator.chat.markup import Control, Picture, picture_opening
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from tests.orchestrator.server.harness import served_model
 from tests.support.chats import CHAT_CASES, IDS, closed, ids, opened
 

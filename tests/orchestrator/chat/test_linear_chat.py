@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jinja2 import Environment
 
-from kimi_launch.orchestrator.chat.conversation import read_conversation
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.kimi_linear import sandbox
 from kimi_launch.orchestrator.chat.kimi_linear.dialect import load_kimi_linear_dialect
 from kimi_launch.orchestrator.chat.kimi_linear.parser import KimiLinearParser
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.workers.spec.errors import LaunchError
 

@@ -100,6 +100,8 @@ BAD = [
     ({"messages": ["Hi"]}, "messages[0]"),
     ({"messages": [{"content": "Hi"}]}, "messages[0].role"),
     ({"messages": [USER | {"role": "robot"}]}, "messages[0].role"),
+    ({"messages": [USER | {"role": "\ud800"}]}, "messages[0].role"),
+    ({"messages": [USER | {"role": "a - at `$.name`"}]}, "messages[0].role"),
     ({"messages": [USER | {"name": 1}]}, "messages[0].name"),
     ({"messages": [USER | {"partial": True}]}, "messages[0].partial"),
     ({"messages": [USER | {"tools": [WEATHER]}]}, "messages[0].tools"),
@@ -147,6 +149,19 @@ BAD = [
 def test_bad_input_is_refused_by_name(api, fields, param):
     error = refusal(api.chat(**fields))
     assert (error["param"], error["message"].startswith(param), api.backend.requests) == (param, True, [])
+
+
+def test_a_wrong_word_is_told_the_right_ones(api):
+    assert refusal(api.chat(**saying([{"type": "video_url"}])))["message"] == (
+        "messages[0].content[0].type: 'video_url' is not known; use one of text, refusal, image_url, image"
+    )
+    assert refusal(api.chat(tool_choice="any"))["message"].endswith("use one of auto, none, required")
+
+
+def test_a_field_that_is_not_read_is_not_checked(api):
+    answer = {"role": "assistant", "reasoning_content": "hm", "reasoning": {"summary": []}, "partial": "no"}
+    messages = [USER | {"tool_calls": 1}, answer, USER]
+    assert api.chat(messages=messages, response_format={"type": "text", "json_schema": 1}).is_success
 
 
 def test_the_bounds_of_a_64_bit_integer_are_taken(api):

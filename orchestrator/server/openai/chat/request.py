@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from kimi_launch.orchestrator.chat.conversation import Conversation, read_conversation
+from kimi_launch.orchestrator.chat.conversation import Conversation
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
-from kimi_launch.orchestrator.server.body import parse_object, require_unicode, typed_fields
+from kimi_launch.orchestrator.server.body import parse_object
 from kimi_launch.orchestrator.server.generation import request_ids
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.openai.fields import (
     MAX_LOGPROBS,
     Count,
@@ -17,6 +18,7 @@ from kimi_launch.orchestrator.server.openai.fields import (
     refuse_unsupported,
 )
 from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.orchestrator.server.validation import typed_fields
 from kimi_launch.workers.messages import Request
 
 DEFAULT_MAX_TOKENS = 131072  # and top_p 0.95, as on Moonshot's API
@@ -33,7 +35,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "web_search_options": (),
 }
-_IN_THE_PROMPT = ("tools", "tool_choice", "response_format", "chat_template_kwargs")
 
 
 class ChatFields(GenerationFields, frozen=True, kw_only=True):
@@ -56,15 +57,6 @@ class Chat:
     prompt_tokens: int  # as usage counts them
 
 
-def checked_conversation(values: dict[str, Any]) -> Conversation:
-    conversation = read_conversation(values)
-    for index, message in enumerate(values["messages"]):
-        require_unicode(f"messages[{index}]", message)
-    for name in _IN_THE_PROMPT:
-        require_unicode(name, values.get(name))
-    return conversation
-
-
 def parse_chat(body: bytes, model: ServedModel) -> Chat:
     """The cheap checks come first: images are read last."""
     values = parse_object(body)
@@ -73,7 +65,7 @@ def parse_chat(body: bytes, model: ServedModel) -> Chat:
     fields.check(model)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidRequest("top_logprobs", "it needs `logprobs: true`")
-    conversation, dialect = checked_conversation(values), model.require_dialect()
+    conversation, dialect = read_conversation(values), model.require_dialect()
     constraint = dialect.constraint(conversation)
     prompt = model.prompt("messages").add(dialect.render(conversation))
     token_ids = prompt.token_ids

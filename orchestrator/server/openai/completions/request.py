@@ -8,7 +8,7 @@ from msgspec import Meta
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.markup import Picture
 from kimi_launch.orchestrator.chat.prompt import Prompt
-from kimi_launch.orchestrator.server.body import parse_object, typed_fields
+from kimi_launch.orchestrator.server.body import parse_object
 from kimi_launch.orchestrator.server.generation import request_ids
 from kimi_launch.orchestrator.server.openai.fields import (
     MAX_LOGPROBS,
@@ -18,6 +18,7 @@ from kimi_launch.orchestrator.server.openai.fields import (
     refuse_unsupported,
 )
 from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.orchestrator.server.validation import typed_fields
 from kimi_launch.workers.messages import Request
 
 DEFAULT_MAX_TOKENS = 16
