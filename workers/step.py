@@ -1,7 +1,8 @@
 """What the scheduler decides for one step, and what comes back. Every rank of a replica runs the same plan."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, chain, islice
 from typing import NamedTuple
 
 from kimi_launch.workers.messages import Logprobs, Pixels, SamplingParams
@@ -91,10 +92,17 @@ class Verify(NamedTuple):
     snapshot_slot: int | None = None  # gets the state at the last page boundary that the kept tokens reach
     allowed: tuple[bytes, ...] = ()  # for each row, under a grammar
 
-    def emitted(self, samples: list[int]) -> list[int]:
-        """The samples up to the first that is not the next draft. As many of `token_ids` are kept."""
-        pairs = enumerate(zip(samples, self.token_ids[1:], strict=False))
-        return samples[: 1 + next((row for row, (sample, draft) in pairs if sample != draft), len(samples))]
+    def rejection_sample(self, samples: list[int]) -> list[int]:
+        """Returns the accepted drafts and the target's own token after them, given the sample of each row.
+
+        This is where drafts are accepted, on every rank alike. Rejection sampling needs no probabilities here: each
+        sample is the very token that plain decoding would give, so a draft is accepted if it equals the sample of the
+        row before it, and the first that does not is rejected with all after it.
+        """
+        for row, draft in enumerate(self.token_ids[1:]):
+            if samples[row] != draft:
+                return samples[: row + 1]
+        return samples
 
 
 @dataclass(slots=True)
@@ -165,17 +173,28 @@ class SchedulerOutput:
             first += len(run.token_ids)
         return masks
 
-    def emitted(self, samples: list[int]) -> list[tuple[int, int, list[int]]]:
-        """For each sequence that gets tokens, the verified runs first: its slot, its first sampled row and those."""
-        emitted, row = [], 0
+    def first_sampled_rows(self) -> Iterator[tuple[int, int]]:
+        """Yields the first sampled row and the slot of each request that gets tokens, the verifications first."""
+        verifications, row = [], 0
         for run in self.verifies:
-            emitted.append((run.slot, row, run.emitted(samples[row : row + len(run.token_ids)])))
+            verifications.append((row, run.slot))
             row += len(run.token_ids)
-        return emitted + [(slot, row, [samples[row]]) for row, slot in enumerate(self.plain_slots(), row)]
+        others = self.decode_slots + [prefill.slot for prefill in self.prefills if prefill.samples]
+        return chain(verifications, enumerate(others, row))
 
-    def plain_slots(self) -> list[int]:
-        """Those that get exactly one token, in the order of their sampled rows."""
-        return self.decode_slots + [prefill.slot for prefill in self.prefills if prefill.samples]
+    def verified(self, samples: list[int]) -> list[tuple[int, int, list[int]]]:
+        """Returns the slot, the first sampled row and the new tokens of each verification."""
+        verified, row = [], 0
+        for run in self.verifies:
+            end = row + len(run.token_ids)
+            verified.append((run.slot, row, run.rejection_sample(samples[row:end])))
+            row = end
+        return verified
+
+    def emitted(self, samples: list[int]) -> list[tuple[int, int, list[int]]]:
+        """Returns `verified`, followed by the same for each request that gets exactly one token."""
+        others = islice(self.first_sampled_rows(), len(self.verifies), None)
+        return self.verified(samples) + [(slot, row, [samples[row]]) for row, slot in others]
 
 
 @dataclass(slots=True)

@@ -40,7 +40,7 @@ class EngineCore:
             for command in commands:
                 self._obey(command)
             steps, outputs = self.runner.steps, self.step()
-            load, events = self.scheduler.stats, self.scheduler.kv_cache_manager.block_pool.tree.take_events()
+            load, events = self.scheduler.stats, self.scheduler.take_events()
             # A step that only waited for a transfer shows no progress, so it is not reported as if it did.
             progressed = load.running and self.runner.steps > steps
             if outputs or events or progressed or load != reported or any(command.aborted_ids for command in commands):

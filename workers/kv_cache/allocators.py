@@ -10,81 +10,80 @@ from kimi_launch.workers.step import Extents, HostCopy
 
 
 class FreeList:
-    """Hands out `capacity` numbers that follow `after`. The last returned goes first, as its memory is warm."""
+    """Hands out `capacity` numbers that follow `after`. The last freed goes first, as its memory is warm."""
 
     def __init__(self, capacity: int, after: int = RESERVED) -> None:
         self.capacity = capacity
         self._free = list(range(after + capacity, after, -1))
 
     @property
-    def free(self) -> int:
+    def num_free(self) -> int:
         return len(self._free)
 
     @property
-    def used(self) -> int:
-        return self.capacity - self.free
+    def num_used(self) -> int:
+        return self.capacity - self.num_free
 
-    def take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]
+    def allocate(self) -> int:
+        return self._free.pop()
 
-    def give_back(self, units: Iterable[int]) -> None:
+    def free(self, units: Iterable[int]) -> None:
         self._free += units
 
 
 class PagePool:
-    """A replica's pages, numbered as `Layout` describes. Without DCP there is one owner."""
+    """Allocates a replica's pages, numbered as `ParallelConfig` describes. Without DCP there is one owner."""
 
-    def __init__(self, rank_pages: int, owners: int) -> None:
-        self.owners = owners
-        self.rank_pages = rank_pages
-        self.capacity = rank_pages * owners
-        self.free = self.capacity
-        self._lists = [FreeList(rank_pages) for _ in range(owners)]
+    def __init__(self, owner_capacity: int, num_owners: int) -> None:
+        self.num_owners = num_owners
+        self.owner_capacity = owner_capacity
+        self.capacity = owner_capacity * num_owners
+        self.num_free = self.capacity
+        self._lists = [FreeList(owner_capacity) for _ in range(num_owners)]
 
     @property
-    def used(self) -> int:
-        return self.capacity - self.free
+    def num_used(self) -> int:
+        return self.capacity - self.num_free
 
-    def free_at(self, owner: int) -> int:
-        return self._lists[owner].free
+    def num_free_at(self, owner: int) -> int:
+        return self._lists[owner].num_free
 
-    def take_at(self, owner: int) -> int:
-        self.free -= 1
-        return self._lists[owner].take(1)[0] * self.owners + owner
+    def allocate_at(self, owner: int) -> int:
+        self.num_free -= 1
+        return self._lists[owner].allocate() * self.num_owners + owner
 
-    def shares(self, pages: list[int]) -> list[int]:
-        """How many of `pages` each owner has."""
-        if self.owners == 1:
+    def count_by_owner(self, pages: list[int]) -> list[int]:
+        if self.num_owners == 1:
             return [len(pages)]
-        counts = Counter(page % self.owners for page in pages)
-        return [counts[owner] for owner in range(self.owners)]
+        counts = Counter(page % self.num_owners for page in pages)
+        return [counts[owner] for owner in range(self.num_owners)]
 
-    def take(self, shares: list[int]) -> int:
-        """A page for a sequence that has `shares` at each owner, which is updated.
+    def allocate(self, pages_per_owner: list[int]) -> int:
+        """Returns a page for a request that has `pages_per_owner`, and counts it there.
 
-        It comes from the owner with the fewest of that sequence's pages, and among those from the emptiest.
+        It comes from the owner with the fewest of that request's pages, and among those from the emptiest.
         """
-        able = (owner for owner in range(self.owners) if self.free_at(owner))
-        owner = min(able, key=lambda owner: (shares[owner], -self.free_at(owner)))
-        shares[owner] += 1
-        return self.take_at(owner)
+        candidates = (owner for owner in range(self.num_owners) if self.num_free_at(owner))
+        owner = min(candidates, key=lambda owner: (pages_per_owner[owner], -self.num_free_at(owner)))
+        pages_per_owner[owner] += 1
+        return self.allocate_at(owner)
 
-    def give_back(self, pages: Iterable[int]) -> None:
+    def free(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self._lists[page % self.owners].give_back([page // self.owners])
-            self.free += 1
+            self._lists[page % self.num_owners].free([page // self.num_owners])
+            self.num_free += 1
 
 
 class Arena:
-    """One buffer for units of any size. A unit may lie in several runs, so free bytes are never unusable."""
+    """Allocates units of any size in one buffer. A unit may lie in several runs, so free bytes are never unusable."""
 
     def __init__(self, size: int) -> None:
-        self.size = self.free = size
+        self.size = self.free_bytes = size
         self._end_of = {0: size}  # each free run, by its start
         self._start_of = {size: 0}
 
-    def take(self, size: int) -> Extents:
-        self.free -= size
+    def allocate(self, size: int) -> Extents:
+        self.free_bytes -= size
         runs = []
         while size:
             start, end = self._end_of.popitem()
@@ -96,9 +95,9 @@ class Arena:
                 self._add(start + taken, end)
         return tuple(runs)
 
-    def give_back(self, extents: Extents) -> None:
+    def free(self, extents: Extents) -> None:
         for start, size in extents:
-            self.free += size
+            self.free_bytes += size
             end = start + size
             if end in self._end_of:
                 end = self._end_of.pop(end)
@@ -109,33 +108,33 @@ class Arena:
         self._end_of[start], self._start_of[end] = end, start
 
 
-class HostSpace:
-    """The host buffers of a replica's ranks. Those of one owner hold the same units, at the same offsets."""
+class HostPool:
+    """Allocates in the host buffers of a replica's ranks. The ranks of one owner hold a unit at the same offsets."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self._arenas = [Arena(settings.host_cache_size) for _ in range(settings.parallel_config.dcp_size)]
-        self._ranks_each = settings.parallel_config.num_kv_replicas
+        self._ranks_per_owner = settings.parallel_config.num_kv_replicas
         self._page_bytes = host_page_bytes(settings)
         self._state_bytes = unit_bytes(settings, "mamba")
 
     @property
     def used_bytes(self) -> int:
-        return self._ranks_each * sum(arena.size - arena.free for arena in self._arenas)
+        return self._ranks_per_owner * sum(arena.size - arena.free_bytes for arena in self._arenas)
 
     def could_hold(self, pages: int) -> bool:
-        """A prefix of that many pages and its checkpoint, were all else dropped."""
+        """Tells whether a prefix of that many pages and its snapshot would fit, were all else dropped."""
         return -(-pages // len(self._arenas)) * self._page_bytes + self._state_bytes <= self._arenas[0].size
 
-    def take(self, owner: int | None) -> HostCopy | None:
-        """Room for a page of `owner` or for a checkpoint, if there is any."""
+    def allocate(self, owner: int | None) -> HostCopy | None:
+        """Returns room for a page of `owner`, or for a snapshot if that is None. Returns None when the host is full."""
         if owner is None:
             sizes = [self._state_bytes] * len(self._arenas)
         else:
-            sizes = [self._page_bytes * (index == owner) for index in range(len(self._arenas))]
-        if any(size > arena.free for arena, size in zip(self._arenas, sizes, strict=True)):
+            sizes = [self._page_bytes if index == owner else 0 for index in range(len(self._arenas))]
+        if any(size > arena.free_bytes for arena, size in zip(self._arenas, sizes, strict=True)):
             return None
-        return HostCopy(owner, tuple(arena.take(size) for arena, size in zip(self._arenas, sizes, strict=True)))
+        return HostCopy(owner, tuple(arena.allocate(size) for arena, size in zip(self._arenas, sizes, strict=True)))
 
-    def give_back(self, copy: HostCopy) -> None:
+    def free(self, copy: HostCopy) -> None:
         for arena, extents in zip(self._arenas, copy.extents, strict=True):
-            arena.give_back(extents)
+            arena.free(extents)

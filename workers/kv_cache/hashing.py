@@ -11,11 +11,12 @@ from kimi_launch.workers.messages import Image
 
 Extra = tuple[str | int, ...]  # ("mm", image id, its start within the block) or ("cache_salt", salt)
 
-_NEGATIVE, _BYTES, _TEXT, _ARRAY = 1, 2, 3, 4
+_NEGATIVE, _BYTES, _TEXT, _ARRAY = 1, 2, 3, 4  # CBOR's major types
 _NULL = b"\xf6"
 
 
 def _head(kind: int, number: int) -> bytes:
+    """Encodes the opening of a CBOR item: its major type, and its value or length in the fewest bytes."""
     if number < 24:
         return bytes([kind << 5 | number])
     code = next(code for code in range(4) if number < 256 ** (2**code))
@@ -40,12 +41,12 @@ ROOT = sha256(_encode("vllm-none-hash")).digest()
 
 
 def event_hash(digest: bytes) -> int:
-    """The short form that events and routers use."""
+    """Returns the short form of a block hash that events and routers use."""
     return int.from_bytes(digest[-8:], "big")
 
 
 class BlockHasher:
-    """One sequence's block hashes. A block's covers every token, image and salt up to its end."""
+    """Computes one request's block hashes. A block's hash covers every token, image and salt up to its end."""
 
     def __init__(self, block_size: int, salt: str | None = None, images: Sequence[Image] = ()) -> None:
         self._block_size = block_size
@@ -61,7 +62,7 @@ class BlockHasher:
             self.extras.setdefault(0, []).append(("cache_salt", salt))
 
     def digests(self, token_ids: list[int], blocks: int, first: int = 0) -> Iterator[bytes]:
-        """Those of blocks `first` to `blocks` - 1. Each is computed once, and only when it is reached."""
+        """Yields the hashes of blocks `first` to `blocks` - 1. Each is computed once, and only when it is reached."""
         for block in range(min(first, len(self._digests)), blocks):
             if block == len(self._digests):
                 self._digests.append(self._compute(token_ids, block))

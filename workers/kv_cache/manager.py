@@ -1,7 +1,8 @@
-"""Gives sequences their pages and slots, starting from the longest cached prefix, and takes them back."""
+"""The KV cache as the scheduler sees it: allocation from the longest cached prefix, growth, and freeing."""
 
 from collections import Counter
 from functools import partial
+from typing import NamedTuple
 
 from kimi_launch.workers.kv_cache.allocators import FreeList
 from kimi_launch.workers.kv_cache.block_pool import TieredBlockPool
@@ -9,171 +10,272 @@ from kimi_launch.workers.kv_cache.hashing import BlockHasher
 from kimi_launch.workers.kv_cache.prefix_tree import Block
 from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
 from kimi_launch.workers.kv_cache.snapshots import StateSnapshots
+from kimi_launch.workers.messages import CacheEvent
+from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import CacheOps
 
+EVICTION_LEAD_STEPS = 8  # that an evicted page may take to reach the host, before a decode has to wait for it
+
+
+class KVCacheUsage(NamedTuple):
+    """How full the cache is. `SchedulerStats` explains the fields."""
+
+    used_pages: int
+    used_bytes: int
+    cached_bytes: int
+    host_bytes: int
+
 
 class KVCacheManager:
+    """Gives requests their pages of MLA rows and their slots of KDA state, and takes them back.
+
+    This is the scheduler's only way into the cache. It keeps books and moves no data: the copies that it needs are
+    collected in `CacheOps`, which the ranks carry out with the next step.
+    """
+
     def __init__(self, settings: EngineSettings, sizes: PoolSizes) -> None:
         self.block_pool = TieredBlockPool(settings, sizes)
-        self.snapshots = StateSnapshots(settings, self.block_pool)
-        self.slots = FreeList(settings.max_batch_size)
         self.device_hit_tokens = self.host_hit_tokens = 0
+        self._snapshots = StateSnapshots(settings, self.block_pool)
+        self._slots = FreeList(settings.max_batch_size)
         self._settings = settings
-        self._page = settings.tokens_per_block
-        self._endings = 0  # of leases and transfers
+        self._tokens_per_block = settings.tokens_per_block
+        self._page_bytes = unit_bytes(settings, "mla_attention") / settings.parallel_config.dcp_size
+        self._slot_bytes = unit_bytes(settings, "mamba")
+        self._num_finished = 0  # requests freed and transfers ended
 
     @property
-    def changes(self) -> int:
-        """Grows whenever a refused `admit` might succeed."""
-        return self._endings + self.snapshots.published
+    def num_free_slots(self) -> int:
+        return self._slots.num_free
 
-    def admit(self, token_ids: list[int], hasher: BlockHasher, *, reuse: bool, following: int) -> RequestBlocks | None:
-        """A slot, and pages for all of `token_ids`; None if they cannot be had in this step.
+    @property
+    def num_used_slots(self) -> int:
+        """Counts the running requests, and the aborted ones whose restore has yet to end."""
+        return self._slots.num_used
 
-        If it must wait for pages to reach the host, `following` more are sent with them, so that the requests
+    @property
+    def num_expected_pages(self) -> int:
+        """Counts the pages that are free, or will be once they have reached the host."""
+        return self.block_pool.num_expected_pages()
+
+    @property
+    def version(self) -> int:
+        """Grows whenever an `allocate_slots` that was refused might now succeed."""
+        return self._num_finished + self._snapshots.num_published
+
+    def usage(self) -> KVCacheUsage:
+        pool = self.block_pool
+        cached_pages = len(pool.evictable) + sum(pool.num_offloading)
+        used_pages = pool.pages.num_used - cached_pages
+        return KVCacheUsage(
+            used_pages=used_pages,
+            used_bytes=int(used_pages * self._page_bytes) + self._slots.num_used * self._slot_bytes,
+            cached_bytes=int(cached_pages * self._page_bytes) + pool.snapshot_slots.num_used * self._slot_bytes,
+            host_bytes=pool.host.used_bytes if pool.host else 0,
+        )
+
+    # A request's pages and slot
+
+    def allocate_slots(
+        self, token_ids: list[int], hasher: BlockHasher, *, reuse: bool, num_pages_behind: int
+    ) -> RequestBlocks | None:
+        """Returns a state slot and pages for all of `token_ids`, or None if they cannot be had in this step.
+
+        With `reuse`, they begin with the longest cached prefix that ends at a state snapshot. If the request must
+        wait for evicted pages to reach the host, `num_pages_behind` more are evicted with them, so that the requests
         behind it need not each wait a step of their own.
         """
-        if not self.slots.free:
+        if not self._slots.num_free:
             return None
-        last_boundary = (len(token_ids) - 1) // self._page  # in blocks; one token must run, to give logits
-        digests = hasher.digests(token_ids, last_boundary) if reuse and self.snapshots.enabled else ()
-        matched = self.block_pool.tree.match(digests)
-        path = self._resumable_part(matched)
-        needed = self._settings.pages_for(len(token_ids))
+        pool = self.block_pool
+        max_hit_blocks = (len(token_ids) - 1) // self._tokens_per_block  # One token must run, to give logits.
+        digests = hasher.digests(token_ids, max_hit_blocks) if reuse and self._snapshots.enabled else ()
+        matched = pool.tree.match(digests)
+        path = self._resumable_prefix(matched)
         if any(block.page is None and block.ref_count for block in path):
-            return None  # another sequence is bringing these pages back
-        if reuse and len(path) < last_boundary and self.snapshots.being_computed(token_ids, hasher, len(path)):
+            return None  # Another request is restoring these pages.
+        if reuse and len(path) < max_hit_blocks and self._snapshots.being_computed(token_ids, hasher, len(path)):
             return None
-        if needed - sum(bool(block.ref_count) for block in path) > self.block_pool.expected_pages() + len(
-            self.block_pool.idle
-        ):
+        num_pages = self._settings.pages_for(len(token_ids))
+        num_shared = sum(1 for block in path if block.ref_count)
+        if num_pages - num_shared > pool.num_expected_pages() + len(pool.evictable):
             return None
         for block in path:
-            self.block_pool.pin(block)
-        if not self._make_room(path, needed, following):
+            pool.pin(block)
+        if not self._make_room(path, num_pages, num_pages_behind):
             self._unpin(path)
             return None
-        boundaries = frozenset(blocks * self._page for blocks in (len(matched), last_boundary))
-        return self._lease(token_ids, hasher, path, needed, boundaries)
+        # Later requests are likeliest to resume where this one branches off, and at the end of its prompt.
+        snapshot_positions = frozenset(count * self._tokens_per_block for count in (len(matched), max_hit_blocks))
+        return self._allocate(token_ids, hasher, path, num_pages, snapshot_positions)
 
-    def add_page(self, request_blocks: RequestBlocks) -> None:
-        request_blocks.pages.append(self.block_pool.pages.take(request_blocks.shares))
+    def append_page(self, blocks: RequestBlocks, num_starved: int) -> bool:
+        """Adds a page if one is free after eviction, which also makes room for `num_starved` waiting decodes."""
+        self.block_pool.evict(1 + num_starved)
+        if not self.block_pool.pages.num_free:
+            return False
+        self._append_free_page(blocks)
+        return True
 
-    def release(self, request_blocks: RequestBlocks, *, spoiled: bool = False) -> None:
-        """With `spoiled`, nothing that the sequence wrote or read stays cached."""
-        if request_blocks.restoring:
-            request_blocks.abandoned = True
+    def append_spare_pages(self, blocks: RequestBlocks, num_tokens: int, num_starved: int) -> bool:
+        """Adds pages towards `num_tokens`, leaving one for each starved decode. Returns whether they now suffice."""
+        while len(blocks.pages) * self._tokens_per_block < num_tokens:
+            self.block_pool.evict(1 + num_starved)
+            if self.block_pool.pages.num_free <= num_starved:
+                return False
+            self._append_free_page(blocks)
+        return True
+
+    def free(self, blocks: RequestBlocks, *, invalidate: bool = False) -> None:
+        """Takes back all that a request holds. With `invalidate`, nothing that it wrote or read stays cached."""
+        if blocks.restoring:
+            blocks.free_after_restore = True
             return
-        if spoiled and request_blocks.path:
-            self.block_pool.discard(request_blocks.path[0])
-        self.snapshots.release(request_blocks, spoiled=spoiled)
-        if request_blocks.path and not request_blocks.lost:
-            self.block_pool.touch_checkpoint(request_blocks.path[-1])
-        self.block_pool.pages.give_back(request_blocks.pages[len(request_blocks.path) :])
-        self._unpin(request_blocks.path)
-        self.slots.give_back([request_blocks.slot])
-        self._endings += 1
+        pool = self.block_pool
+        if invalidate and blocks.path:
+            pool.invalidate(blocks.path[0])
+        self._snapshots.release(blocks, invalidate=invalidate)
+        if blocks.path and not blocks.restore_failed:
+            pool.touch_snapshot(blocks.path[-1])
+        pool.pages.free(blocks.pages[len(blocks.path) :])
+        self._unpin(blocks.path)
+        self._slots.free([blocks.slot])
+        self._num_finished += 1
 
-    def take_orders(self, pages_wanted_soon: int) -> CacheOps:
-        self.snapshots.end_step()
-        if self.block_pool.host:  # a page then comes free only a step after its eviction
-            self.block_pool.reclaim(pages_wanted_soon)
-        return self.block_pool.take_orders()
+    # A request's state snapshots, which `StateSnapshots` explains
 
-    def end_transfer(self, transfer_id: int, succeeded: bool) -> None:
-        self.block_pool.end_transfer(transfer_id, succeeded)
-        self._endings += 1
+    def plan_prefill_snapshots(self, blocks: RequestBlocks, end: int) -> tuple[tuple[int, int], ...]:
+        return self._snapshots.plan_prefill(blocks, end)
 
-    def _resumable_part(self, matched: list[Block]) -> list[Block]:
+    def publish_prefill_snapshots(self, blocks: RequestBlocks) -> None:
+        self._snapshots.publish_saved(blocks)
+
+    def roll_snapshot(self, blocks: RequestBlocks, end: int) -> None:
+        self._snapshots.roll(blocks, end)
+
+    def rolling_snapshot_slot(self, blocks: RequestBlocks) -> int | None:
+        return self._snapshots.rolling_slot(blocks)
+
+    def note_snapshot_rolled(self, blocks: RequestBlocks) -> None:
+        self._snapshots.note_rolled(blocks)
+
+    # Once a step
+
+    def take_ops(self, num_pages_wanted_soon: int) -> CacheOps:
+        """Closes a step's planning, and returns the copies that the ranks must make before that step."""
+        self._snapshots.end_step()
+        if self.block_pool.host:  # An evicted page then comes free a step later at best, so eviction starts early.
+            self.block_pool.evict(num_pages_wanted_soon)
+        return self.block_pool.take_ops()
+
+    def finish_transfers(self, succeeded_by_id: dict[int, bool]) -> None:
+        """Takes the ranks' verdicts on transfers. A request whose restore failed has `restore_failed` set."""
+        for transfer_id, succeeded in succeeded_by_id.items():
+            self.block_pool.finish_transfer(transfer_id, succeeded)
+            self._num_finished += 1
+
+    def take_events(self) -> list[CacheEvent]:
+        return self.block_pool.tree.take_events()
+
+    def _resumable_prefix(self, matched: list[Block]) -> list[Block]:
+        """Returns the matched blocks up to the last one that has a state snapshot."""
         end = next((block.depth + 1 for block in reversed(matched) if block.resumable), 0)
-        path, pool = matched[:end], self.block_pool.pages
+        path, pages = matched[:end], self.block_pool.pages
         # A page comes back to its recorded owner, so a prefix that is too lopsided could never be whole again.
-        if path and pool.owners > 1 and max(Counter(map(self._owner, path)).values()) > pool.rank_pages:
+        if path and pages.num_owners > 1 and max(Counter(map(self._owner, path)).values()) > pages.owner_capacity:
             return []
         return path
 
     def _owner(self, block: Block) -> int:
         if block.page is not None:
-            return block.page % self.block_pool.pages.owners
+            return block.page % self.block_pool.pages.num_owners
         owner = block.host_page.owner if block.host_page else None
-        assert owner is not None, "a listed block has its page in some tier"
+        assert owner is not None, "a block in the tree has its page in some tier"
         return owner
 
-    def _make_room(self, path: list[Block], needed: int, following: int) -> bool:
-        absent = Counter(self._owner(block) for block in path if block.page is None)
-        new_pages = needed - len(path) + absent.total()
-        if path:  # what is evicted needs room on the host, and must not take this checkpoint's
-            path[-1].sparse = False
-            path[-1].state_ref_count += 1
-            self.block_pool.touch_checkpoint(path[-1])
-        self.block_pool.reclaim(new_pages)
-        for owner, pages in absent.items():
-            self.block_pool.reclaim(pages, owner)
-        pool = self.block_pool.pages
-        ready = pool.free >= new_pages and all(pool.free_at(owner) >= pages for owner, pages in absent.items())
+    def _make_room(self, path: list[Block], num_pages: int, num_pages_behind: int) -> bool:
+        """Evicts for a request's new and restored pages, and returns whether they are all free already."""
+        pool, pages = self.block_pool, self.block_pool.pages
+        to_restore = Counter(self._owner(block) for block in path if block.page is None)
+        num_needed = num_pages - len(path) + to_restore.total()
+        if path:  # What is evicted needs room on the host, and must not take this snapshot's.
+            path[-1].periodic = False
+            pool.pin_state(path[-1])
+            pool.touch_snapshot(path[-1])
+        pool.evict(num_needed)
+        for owner, count in to_restore.items():
+            pool.evict(count, owner)
+        ready = pages.num_free >= num_needed and all(
+            pages.num_free_at(owner) >= count for owner, count in to_restore.items()
+        )
         if not ready:
-            taken_meanwhile = self.slots.used  # by running decodes, which come first
-            self.block_pool.reclaim(new_pages + following + taken_meanwhile)
-            for owner, pages in absent.items():
-                self.block_pool.reclaim(pages + taken_meanwhile, owner)
+            taken_meanwhile = self._slots.num_used  # by running decodes, which come first
+            pool.evict(num_needed + num_pages_behind + taken_meanwhile)
+            for owner, count in to_restore.items():
+                pool.evict(count + taken_meanwhile, owner)
         if path:
-            self.block_pool.unpin_state(path[-1])
+            pool.unpin_state(path[-1])
         return ready
 
-    def _lease(
-        self, token_ids: list[int], hasher: BlockHasher, path: list[Block], needed: int, boundaries: frozenset[int]
+    def _allocate(
+        self, token_ids: list[int], hasher: BlockHasher, path: list[Block], num_pages: int, positions: frozenset[int]
     ) -> RequestBlocks:
-        pool = self.block_pool.pages
-        pages = [pool.take_at(self._owner(block)) if block.page is None else block.page for block in path]
-        (slot,) = self.slots.take(1)
-        request_blocks = RequestBlocks(
-            token_ids, hasher, slot, path, pages, pool.shares(pages), len(path) * self._page, boundaries
+        page_pool = self.block_pool.pages
+        pages = [page_pool.allocate_at(self._owner(block)) if block.page is None else block.page for block in path]
+        blocks = RequestBlocks(
+            token_ids,
+            hasher,
+            self._slots.allocate(),
+            path,
+            pages,
+            pages_per_owner=page_pool.count_by_owner(pages),
+            num_computed_tokens=len(path) * self._tokens_per_block,
+            snapshot_positions=positions,
         )
-        while len(pages) < needed:
-            self.add_page(request_blocks)
+        while len(pages) < num_pages:
+            self._append_free_page(blocks)
         if path:
-            self._resume(request_blocks)
-        return request_blocks
+            self._resume(blocks)
+        return blocks
 
-    def _resume(self, request_blocks: RequestBlocks) -> None:
-        """Fill the slot, and the pages that are only on the host."""
-        last = request_blocks.path[-1]
-        absent = [block for block in request_blocks.path if block.page is None]
-        pages = [(request_blocks.pages[block.depth], block.host_page) for block in absent if block.host_page]
-        states = [(request_blocks.slot, last.host_state)] if last.slot is None and last.host_state else []
+    def _append_free_page(self, blocks: RequestBlocks) -> None:
+        blocks.pages.append(self.block_pool.pages.allocate(blocks.pages_per_owner))
+
+    def _resume(self, blocks: RequestBlocks) -> None:
+        """Fills the request's slot from the prefix's snapshot, and restores whatever is only on the host."""
+        pool, last = self.block_pool, blocks.path[-1]
+        absent = [block for block in blocks.path if block.page is None]
+        pages = [(blocks.pages[block.depth], block.host_page) for block in absent if block.host_page]
+        states = [(blocks.slot, last.host_state)] if last.slot is None and last.host_state else []
         if last.slot is not None:
-            self.block_pool.orders.copies.append((last.slot, request_blocks.slot))
+            pool.copy_state(last.slot, blocks.slot)
         if pages or states:
-            request_blocks.restoring = True
-            last.state_ref_count += 1
-            self.block_pool.start_transfer(
-                pages, states, partial(self._end_restore, request_blocks, absent), to_host=False
-            )
+            blocks.restoring = True
+            pool.pin_state(last)
+            pool.start_transfer(pages, states, partial(self._finish_restore, blocks, absent), to_host=False)
         else:
-            self.device_hit_tokens += request_blocks.num_computed_tokens
+            self.device_hit_tokens += blocks.num_computed_tokens
 
-    def _end_restore(self, request_blocks: RequestBlocks, absent: list[Block], succeeded: bool) -> None:
-        last, tiers = request_blocks.path[-1], self.block_pool
-        request_blocks.restoring, request_blocks.lost = False, not succeeded
+    def _finish_restore(self, blocks: RequestBlocks, absent: list[Block], succeeded: bool) -> None:
+        pool, last = self.block_pool, blocks.path[-1]
+        blocks.restoring, blocks.restore_failed = False, not succeeded
         if succeeded:
-            self.host_hit_tokens += request_blocks.num_computed_tokens
-            tiers.orders.gathers += [request_blocks.pages[block.depth] for block in absent]
+            self.host_hit_tokens += blocks.num_computed_tokens
             for block in absent:
-                request_blocks.use_page(block.depth, tiers.offer_page(block, request_blocks.pages[block.depth]))
-                tiers.note_restored(block)
-            request_blocks.shares = tiers.pages.shares(request_blocks.pages)
-            if last.in_tree and last.slot is None and (slot := tiers.take_checkpoint_slot()) is not None:
-                tiers.orders.copies.append((request_blocks.slot, slot))
-                tiers.offer_checkpoint(last, slot, sparse=False)
+                blocks.use_page(block.depth, pool.cache_restored_page(block, blocks.pages[block.depth]))
+            blocks.pages_per_owner = pool.pages.count_by_owner(blocks.pages)
+            if last.in_tree and last.slot is None and (slot := pool.allocate_snapshot_slot()) is not None:
+                pool.copy_state(blocks.slot, slot)
+                pool.cache_snapshot(last, slot, periodic=False)
         else:
-            tiers.pages.give_back(request_blocks.pages[block.depth] for block in absent)
-            tiers.discard(absent[0] if absent else last)
-        tiers.unpin_state(last)
-        if request_blocks.abandoned:
-            self.release(request_blocks)
+            pool.pages.free(blocks.pages[block.depth] for block in absent)
+            pool.invalidate(absent[0] if absent else last)
+        pool.unpin_state(last)
+        if blocks.free_after_restore:
+            self.free(blocks)
 
     def _unpin(self, path: list[Block]) -> None:
-        for block in reversed(path):  # so that tails are evicted before what they share
+        for block in reversed(path):  # Tails are thus evicted before the blocks that they share.
             self.block_pool.unpin(block)

@@ -1,4 +1,4 @@
-"""Where a running sequence's KDA state is saved, and how those checkpoints enter the tree with their pages."""
+"""Where a running request's KDA state is saved, and how those snapshots enter the prefix tree with their pages."""
 
 from kimi_launch.workers.kv_cache.block_pool import TieredBlockPool
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
@@ -8,111 +8,115 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 
 class StateSnapshots:
-    def __init__(self, settings: EngineSettings, tiers: TieredBlockPool) -> None:
-        self.tiers = tiers
-        self.enabled = tiers.snapshot_slots.capacity > 0
-        self.published = 0
-        self._saving: list[RequestBlocks] = []  # those that make checkpoints in this step
-        self._spare_rolls = -(-tiers.snapshot_slots.capacity // 2)  # they cannot be evicted, so they get only half
-        self._page = settings.tokens_per_block
-        self._interval = settings.pages_for(settings.periodic_snapshot_interval) * self._page
+    """Decides at which page boundaries a request's state is saved, and publishes the snapshots for reuse.
 
-    def plan(self, request_blocks: RequestBlocks, end: int) -> tuple[tuple[int, int], ...]:
-        """For a prefill up to `end`: (tokens into it, slot) of each state to hand out."""
+    A prefill saves the state at the request's `snapshot_positions` and at periodic intervals, and those are published
+    when its step has run. A request also has one rolling snapshot, which is overwritten at each later page boundary
+    and published when the request is freed, so that a next turn or a preempted request resumes from there.
+    """
+
+    def __init__(self, settings: EngineSettings, block_pool: TieredBlockPool) -> None:
+        self.enabled = block_pool.snapshot_slots.capacity > 0
+        self.num_published = 0
+        self._pool = block_pool
+        self._saving: list[RequestBlocks] = []  # requests whose prefills take snapshots in the step being planned
+        # Rolling snapshots cannot be evicted, so they may take only half of the slots.
+        self._num_spare_rolling = -(-block_pool.snapshot_slots.capacity // 2)
+        self._tokens_per_block = settings.tokens_per_block
+        self._interval = settings.pages_for(settings.periodic_snapshot_interval) * settings.tokens_per_block
+
+    def plan_prefill(self, blocks: RequestBlocks, end: int) -> tuple[tuple[int, int], ...]:
+        """Returns the snapshots that a prefill up to `end` is to take, each as (tokens into the chunk, slot)."""
         if not self.enabled:
             return ()
-        start, interval, last = (
-            request_blocks.num_computed_tokens,
-            self._interval,
-            min(end, len(request_blocks.token_ids) - 1),
-        )
+        tokens_per_block, interval, positions = self._tokens_per_block, self._interval, blocks.snapshot_positions
+        start, last = blocks.num_computed_tokens, min(end, len(blocks.token_ids) - 1)
         periodic = range((start // interval + 1) * interval, last + 1, interval) if interval else ()
-        chosen = sorted((at for at in request_blocks.boundaries if start < at <= last), reverse=True)
-        for at in [*chosen, *(at for at in periodic if at not in request_blocks.boundaries)]:  # in order of worth
-            if (slot := self.tiers.take_checkpoint_slot()) is not None:
-                request_blocks.saved.append(
-                    PendingSnapshot(at // self._page, slot, sparse=at not in request_blocks.boundaries)
-                )
-        request_blocks.saved.sort()
-        self._saving += [request_blocks] if request_blocks.saved else []
+        chosen = sorted((at for at in positions if start < at <= last), reverse=True)
+        for at in [*chosen, *(at for at in periodic if at not in positions)]:  # The most useful get slots first.
+            if (slot := self._pool.allocate_snapshot_slot()) is not None:
+                blocks.saved.append(PendingSnapshot(at // tokens_per_block, slot, periodic=at not in positions))
+        if blocks.saved:
+            blocks.saved.sort()
+            self._saving.append(blocks)
 
-        # An unfinished prefill keeps its progress in the rolling checkpoint, in case it is preempted.
-        states, reached = list(request_blocks.saved), end // self._page
-        if end == len(request_blocks.token_ids) or (states and states[-1].blocks == reached):
-            self._stop_rolling(request_blocks)
-        elif reached > start // self._page and (rolling := self._roll(request_blocks, reached)):
-            states.append(rolling)
-        return tuple((state.blocks * self._page - start, state.slot) for state in states)
+        # An unfinished prefill keeps its progress in the rolling snapshot, in case it is preempted.
+        snapshots, reached = list(blocks.saved), end // tokens_per_block
+        if end == len(blocks.token_ids) or (snapshots and snapshots[-1].num_blocks == reached):
+            self._stop_rolling(blocks)
+        elif reached > start // tokens_per_block and (rolling := self._roll(blocks, reached)):
+            snapshots.append(rolling)
+        return tuple((snapshot.num_blocks * tokens_per_block - start, snapshot.slot) for snapshot in snapshots)
 
-    def being_computed(self, token_ids: list[int], hasher: BlockHasher, block: int) -> bool:
-        """Whether this step will put that block into the tree, which is worth a step's wait."""
-        others = (request_blocks for request_blocks in self._saving if request_blocks.saved[-1].blocks > block)
-        return any(
-            request_blocks.hasher.digest(request_blocks.token_ids, block) == hasher.digest(token_ids, block)
-            for request_blocks in others
-        )
+    def being_computed(self, token_ids: list[int], hasher: BlockHasher, depth: int) -> bool:
+        """Tells whether this step will put the block at `depth` into the tree, which is worth a step's wait."""
+        others = (other for other in self._saving if other.saved[-1].num_blocks > depth)
+        return any(other.hasher.digest(other.token_ids, depth) == hasher.digest(token_ids, depth) for other in others)
 
     def end_step(self) -> None:
         self._saving = []
 
-    def roll(self, request_blocks: RequestBlocks, end: int) -> None:
-        """The steps so far take the sequence to `end`, a page boundary. The next one begins by saving that state."""
-        if rolling := self._roll(request_blocks, end // self._page):
-            self.tiers.orders.copies.append((request_blocks.slot, rolling.slot))
+    def roll(self, blocks: RequestBlocks, end: int) -> None:
+        """Has the next step begin by saving the state. The steps so far take the request to `end`, a page boundary."""
+        if rolling := self._roll(blocks, end // self._tokens_per_block):
+            self._pool.copy_state(blocks.slot, rolling.slot)
 
-    def rolling_slot(self, request_blocks: RequestBlocks) -> int | None:
-        """For a verified run, which may or may not reach a page boundary. If it does, call `note_rolled`."""
-        rolling = request_blocks.rolling or self._roll(request_blocks, 0)
+    def rolling_slot(self, blocks: RequestBlocks) -> int | None:
+        """Returns the slot that a verification writes if it reaches a page boundary. Call `note_rolled` if it does."""
+        rolling = blocks.rolling or self._roll(blocks, 0)
         return rolling.slot if rolling else None
 
-    def note_rolled(self, request_blocks: RequestBlocks) -> None:
-        self._roll(request_blocks, request_blocks.num_computed_tokens // self._page)
+    def note_rolled(self, blocks: RequestBlocks) -> None:
+        self._roll(blocks, blocks.num_computed_tokens // self._tokens_per_block)
 
-    def publish_saved(self, request_blocks: RequestBlocks) -> None:
-        """Once the step that made them has run."""
-        saved, request_blocks.saved = request_blocks.saved, []
-        for state in saved:
-            self._publish(request_blocks, state)
+    def publish_saved(self, blocks: RequestBlocks) -> None:
+        """Publishes a prefill's snapshots, once the step that took them has run."""
+        saved, blocks.saved = blocks.saved, []
+        for snapshot in saved:
+            self._publish(blocks, snapshot)
 
-    def release(self, request_blocks: RequestBlocks, *, spoiled: bool) -> None:
-        """Publish what a departing sequence has saved, or else free it."""
-        for state in [*request_blocks.saved, *([request_blocks.rolling] if request_blocks.rolling else [])]:
-            if spoiled or not state.blocks:
-                self.tiers.snapshot_slots.give_back([state.slot])
+    def release(self, blocks: RequestBlocks, *, invalidate: bool) -> None:
+        """Publishes what a departing request has saved, or with `invalidate` frees it."""
+        pending = list(blocks.saved)
+        if blocks.rolling:
+            pending.append(blocks.rolling)
+            self._num_spare_rolling += 1
+        for snapshot in pending:
+            if invalidate or not snapshot.num_blocks:
+                self._pool.snapshot_slots.free([snapshot.slot])
             else:
-                self._publish(request_blocks, state)
-        self._spare_rolls += request_blocks.rolling is not None
+                self._publish(blocks, snapshot)
 
-    def _roll(self, request_blocks: RequestBlocks, blocks: int) -> PendingSnapshot | None:
-        if request_blocks.rolling:
-            request_blocks.rolling = PendingSnapshot(blocks, request_blocks.rolling.slot)
-        elif self._spare_rolls and (slot := self.tiers.take_checkpoint_slot()) is not None:
-            self._spare_rolls -= 1
-            request_blocks.rolling = PendingSnapshot(blocks, slot)
-        return request_blocks.rolling
+    def _roll(self, blocks: RequestBlocks, num_blocks: int) -> PendingSnapshot | None:
+        if blocks.rolling:
+            blocks.rolling = PendingSnapshot(num_blocks, blocks.rolling.slot)
+        elif self._num_spare_rolling and (slot := self._pool.allocate_snapshot_slot()) is not None:
+            self._num_spare_rolling -= 1
+            blocks.rolling = PendingSnapshot(num_blocks, slot)
+        return blocks.rolling
 
-    def _stop_rolling(self, request_blocks: RequestBlocks) -> None:
-        if request_blocks.rolling:
-            self.tiers.snapshot_slots.give_back([request_blocks.rolling.slot])
-            self._spare_rolls += 1
-            request_blocks.rolling = None
+    def _stop_rolling(self, blocks: RequestBlocks) -> None:
+        if blocks.rolling:
+            self._pool.snapshot_slots.free([blocks.rolling.slot])
+            self._num_spare_rolling += 1
+            blocks.rolling = None
 
-    def _publish(self, request_blocks: RequestBlocks, state: PendingSnapshot) -> None:
-        """Put a checkpoint into the tree, with the pages that lead to it."""
-        tiers, path = self.tiers, request_blocks.path
+    def _publish(self, blocks: RequestBlocks, snapshot: PendingSnapshot) -> None:
+        """Puts a snapshot into the tree, with the pages that lead to it."""
+        pool, path = self._pool, blocks.path
         if path and not path[-1].in_tree:
-            tiers.snapshot_slots.give_back([state.slot])
+            pool.snapshot_slots.free([snapshot.slot])
             return
-        for digest in request_blocks.hasher.digests(request_blocks.token_ids, state.blocks, len(path)):
-            block = tiers.tree.blocks.get(digest) or self._add_block(request_blocks, digest)
-            tiers.pin(block)
+        for digest in blocks.hasher.digests(blocks.token_ids, snapshot.num_blocks, len(path)):
+            block = pool.tree.blocks.get(digest) or self._add_block(blocks, digest)
+            pool.pin(block)
             path.append(block)
-            request_blocks.use_page(block.depth, tiers.offer_page(block, request_blocks.pages[block.depth]))
-        request_blocks.shares = tiers.pages.shares(request_blocks.pages)
-        tiers.offer_checkpoint(path[state.blocks - 1], state.slot, sparse=state.sparse)
-        self.published += 1
+            blocks.use_page(block.depth, pool.cache_page(block, blocks.pages[block.depth]))
+        blocks.pages_per_owner = pool.pages.count_by_owner(blocks.pages)
+        pool.cache_snapshot(path[snapshot.num_blocks - 1], snapshot.slot, periodic=snapshot.periodic)
+        self.num_published += 1
 
-    def _add_block(self, request_blocks: RequestBlocks, digest: bytes) -> Block:
-        depth, parent = len(request_blocks.path), request_blocks.path[-1] if request_blocks.path else None
-        token_ids = request_blocks.token_ids[depth * self._page : (depth + 1) * self._page]
-        return self.tiers.tree.add(digest, parent, token_ids, request_blocks.hasher.extras.get(depth, ()))
+    def _add_block(self, blocks: RequestBlocks, digest: bytes) -> Block:
+        depth, parent = len(blocks.path), blocks.path[-1] if blocks.path else None
+        token_ids = blocks.token_ids[depth * self._tokens_per_block : (depth + 1) * self._tokens_per_block]
+        return self._pool.tree.add(digest, parent, token_ids, blocks.hasher.extras.get(depth, ()))

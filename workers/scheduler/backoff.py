@@ -1,62 +1,65 @@
-"""Whether drafting pays: for a batch size, by the clock, and for a request, by what it has accepted.
+"""Whether drafting pays: for a batch size, by the clock, and for a request, by the drafts that it has had accepted.
 
-All is counted in tokens. A verification's price is what plain decoding would have made in the extra time.
+All is counted in tokens. A verification's cost is what plain decoding would have made in the extra time.
 """
 
 from dataclasses import dataclass
 
 FIRST_CREDIT = 1.5  # two or three failures' worth
-FIRST_REST, LONGEST_REST = 4, 256  # steps
-LOSING_BATCH_REST = 16  # before a new request's first try
-REMEASURE_STEPS = 256  # a plain step's time changes with the contexts
+FIRST_COOLDOWN, LONGEST_COOLDOWN = 4, 256  # steps
+LOSING_BATCH_COOLDOWN = 16  # before a new request's first try, at a batch size where drafting loses
+REMEASURE_STEPS = 256  # A plain step's time changes as the contexts grow.
 
 
 @dataclass(slots=True)
 class BatchSpecStats:
-    """Running means for batches of about one size."""
+    """Keeps running means of what a verification yields and costs, for batches of about one size."""
 
-    gain: float  # drafts accepted in a verification
-    price: float = 0.5
-    priced_steps: int = 0
-    plain_s: float | None = None
-    plain_steps: int = 0
+    mean_accepted: float  # drafts in a verification
+    verify_cost: float = 0.5
+    num_cost_samples: int = 0
+    plain_s: float | None = None  # the time of a step without drafts
+    num_plain_steps: int = 0
     steps_since_plain: int = 0
 
     @property
     def needs_plain_step(self) -> bool:
-        return self.plain_steps < 2 or self.steps_since_plain >= REMEASURE_STEPS  # the first may compile kernels
+        """Asks for two plain steps at first, since the first may compile kernels, and for one now and then."""
+        return self.num_plain_steps < 2 or self.steps_since_plain >= REMEASURE_STEPS
 
     def note_plain(self, seconds: float) -> None:
         # Interruptions only ever lengthen a step, so a long one counts for little.
         last = min(self.plain_s or seconds, 1.2 * seconds)
         self.plain_s = (last + min(seconds, 1.2 * last)) / 2
-        self.plain_steps, self.steps_since_plain = self.plain_steps + 1, 0
+        self.num_plain_steps += 1
+        self.steps_since_plain = 0
 
-    def note_drafted(self, seconds: float, sequences: int, verified: int, accepted: int) -> None:
+    def note_drafted(self, seconds: float, num_requests: int, num_verified: int, num_accepted: int) -> None:
         self.steps_since_plain += 1
-        self.gain += (accepted / verified - self.gain) / 8
+        self.mean_accepted += (num_accepted / num_verified - self.mean_accepted) / 8
         if self.plain_s:
-            price = max(seconds / self.plain_s - 1, 0.0) * sequences / verified
-            self.priced_steps += 1  # the first count for more, so that a ruinous price is soon known
-            self.price += (min(price, 3 * self.price + 2) - self.price) / min(self.priced_steps, 8)
+            cost = max(seconds / self.plain_s - 1, 0.0) * num_requests / num_verified
+            capped = min(cost, 3 * self.verify_cost + 2)
+            self.num_cost_samples += 1  # The first samples count for more, so that a ruinous cost is soon known.
+            self.verify_cost += (capped - self.verify_cost) / min(self.num_cost_samples, 8)
 
 
 @dataclass(slots=True)
 class RequestSpecStats:
-    """One request's."""
+    """Keeps one request's net gain from drafting, and pauses its drafts for ever longer cooldowns while it loses."""
 
     credit: float = FIRST_CREDIT
-    resumes_at: int = 0  # a step
-    next_rest: int = FIRST_REST
+    resumes_at: int = 0  # the step at which its cooldown ends
+    next_cooldown: int = FIRST_COOLDOWN
 
-    def settle(self, profit: float, step: int, most_credit: float) -> None:
-        self.credit = min(self.credit + profit, most_credit)
+    def note_gain(self, gain: float, step: int, max_credit: float) -> None:
+        self.credit = min(self.credit + gain, max_credit)
         if self.credit < 0:
-            self.rest(step, self.next_rest)
-            self.next_rest = min(4 * self.next_rest, LONGEST_REST)
+            self.start_cooldown(step, self.next_cooldown)
+            self.next_cooldown = min(4 * self.next_cooldown, LONGEST_COOLDOWN)
         elif self.credit >= FIRST_CREDIT:
-            self.next_rest = FIRST_REST
+            self.next_cooldown = FIRST_COOLDOWN
 
-    def rest(self, step: int, steps: int) -> None:
-        """Until a multiple of `steps`, so that resting requests try again together and share the cost."""
-        self.credit, self.resumes_at = 0.0, ((step + steps // 2) // steps + 1) * steps
+    def start_cooldown(self, step: int, length: int) -> None:
+        """Pauses until a multiple of `length`, so that paused requests try again together and share the cost."""
+        self.credit, self.resumes_at = 0.0, ((step + length // 2) // length + 1) * length

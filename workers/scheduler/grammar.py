@@ -7,18 +7,24 @@ from kimi_launch.workers.messages import Constraint
 
 
 class Matcher(Protocol):
-    """One sequence's place in its grammar. It never raises: after a failure it accepts nothing."""
+    """A matcher tracks one request's place in its grammar. It never raises: after a failure it accepts nothing."""
 
     def allowed(self) -> bytes:
-        """A bit for each id of the model's vocabulary, the lowest bit of each byte first. At least one is set."""
+        """Returns a bit for each id of the vocabulary, the lowest bit of each byte first. At least one is set."""
 
     def accept(self, token_id: int) -> bool: ...
 
     def take_back(self, tokens: int) -> None:
-        """Undo that many of the latest successful `accept`s, as for drafts."""
+        """Rolls back that many of the latest successful `accept`s, as for drafts."""
 
     def failure(self) -> str:
-        """Why `accept` refused."""
+        """Says why `accept` refused."""
 
 
 MatcherFactory = Callable[[Constraint], Matcher]
+
+
+def is_allowed(mask: bytes, token_id: int) -> bool:
+    """Reads one token's bit in a mask from `Matcher.allowed`."""
+    byte, bit = divmod(token_id, 8)
+    return bool(mask[byte] & (1 << bit))

@@ -4,74 +4,82 @@ import math
 from itertools import takewhile
 
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
+from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
 from kimi_launch.workers.messages import NOT_FINITE_ERROR, FinishReason, Logprobs, Request, RequestOutput
-from kimi_launch.workers.scheduler.grammar import Matcher
+from kimi_launch.workers.scheduler.grammar import Matcher, is_allowed
 from kimi_launch.workers.scheduler.spec_decode import RequestSpecState
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import NOT_FINITE
 
 
 class RequestState:
+    """Holds all that the scheduler knows of one request, waiting or running, and decides when the request stops."""
+
     __slots__ = (
-        "cached_tokens",
-        "drafting",
+        "blocks",
         "hasher",
         "length_limit",
         "matcher",
+        "num_cached_tokens",
+        "plain_decode",
         "prompt_logprobs",
         "request",
+        "spec",
+        "started",
         "token_ids",
     )
 
+    blocks: RequestBlocks  # exists only while the request is running
+
     def __init__(self, request: Request, settings: EngineSettings) -> None:
         self.request = request
-        self.token_ids = list(request.prompt)  # then the output
+        self.token_ids = list(request.prompt)  # the prompt, and then the output
         self.length_limit = min(len(request.prompt) + request.max_tokens, settings.max_seq_len)
         self.hasher = BlockHasher(settings.tokens_per_block, request.cache_salt, request.images)
-        self.cached_tokens: int | None = None  # the hit with which it first ran
+        self.started = False  # the ranks have been told of it since it was last admitted
+        self.plain_decode = False  # it decodes with no drafts or grammar, and so may take the scheduler's short cut
+        self.num_cached_tokens: int | None = None  # the prefix hit with which it first ran; 0 once reported
         self.matcher: Matcher | None = None  # from the first step on, if the request has a constraint
-        self.drafting: RequestSpecState | None = None  # likewise, if the engine drafts
-        # Gathered over the prefill chunks; None once reported, or if not asked for.
+        self.spec: RequestSpecState | None = None  # from the first step on, if the engine drafts
+        # These are gathered over the prefill's chunks. They are None once reported, or if not asked for.
         self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
 
     @property
     def output_ids(self) -> list[int]:
         return self.token_ids[len(self.request.prompt) :]
 
+    def reset_for_readmission(self) -> None:
+        """Forgets what lasts only while the request runs. Its tokens, grammar and drafting record stay."""
+        del self.blocks
+        self.started = self.plain_decode = False
+        if self.prompt_logprobs:
+            self.prompt_logprobs = []
+
+    def add_prompt_logprobs(self, scores: list[Logprobs]) -> None:
+        if self.prompt_logprobs is not None:
+            self.prompt_logprobs += scores
+
     def verifiable(self, drafts: list[int]) -> tuple[list[int], tuple[bytes, ...]]:
-        """The drafts that cannot end the request and that its grammar allows, with the mask for each row."""
+        """Returns the leading drafts that cannot end the request and that its grammar allows, and each row's mask."""
         room = max(self.length_limit - len(self.token_ids) - 1, 0)
         drafts = list(takewhile(lambda draft: draft not in self.request.stop_ids, drafts[:room]))
         if self.matcher is None or not drafts:
             return drafts, ()
         masks = [self.matcher.allowed()]
         for draft in drafts:
-            if not (masks[-1][draft // 8] >> draft % 8 & 1 and self.matcher.accept(draft)):
+            if not (is_allowed(masks[-1], draft) and self.matcher.accept(draft)):
                 break
             masks.append(self.matcher.allowed())
         self.matcher.take_back(len(masks) - 1)
         return drafts[: len(masks) - 1], tuple(masks)
 
-    def extend_by(self, token_ids: list[int], logprobs: dict[int, Logprobs], first_row: int) -> RequestOutput:
-        """Take a step's tokens. Only the last can end the request, unless it fails."""
-        output = self.extend(token_ids[0], logprobs.get(first_row))
-        for row, token_id in enumerate(token_ids[1:], first_row + 1):
-            if output.finish_reason:
-                break
-            more = self.extend(token_id, logprobs.get(row))
-            output.token_ids += more.token_ids
-            output.finish_reason, output.error = more.finish_reason, more.error
-            if output.logprobs and more.logprobs:
-                output.logprobs += more.logprobs
-        return output
-
-    def extend(self, token_id: int, logprobs: Logprobs | None) -> RequestOutput:
-        """Take the token sampled after the last one."""
+    def append_token(self, token_id: int, logprobs: Logprobs | None) -> RequestOutput:
+        """Takes the next sampled token, checks the stop conditions, and returns what is to be reported."""
         scores, self.prompt_logprobs = self.prompt_logprobs, None
-        cached, self.cached_tokens = self.cached_tokens or 0, 0
+        cached, self.num_cached_tokens = self.num_cached_tokens or 0, 0
         if token_id == NOT_FINITE or (scores and not all(math.isfinite(score.chosen) for score in scores)):
             return RequestOutput(self.request.id, [], finish_reason="error", error=NOT_FINITE_ERROR)
-        if len(self.token_ids) >= self.length_limit:
+        if len(self.token_ids) >= self.length_limit:  # The prompt left no room for an output.
             return RequestOutput(self.request.id, [], None if logprobs is None else [], scores, "length", None, cached)
         if self.matcher and not self.matcher.accept(token_id):
             return RequestOutput(self.request.id, [], finish_reason="error", error=self.matcher.failure())
@@ -84,3 +92,13 @@ class RequestState:
         return RequestOutput(
             self.request.id, [token_id], None if logprobs is None else [logprobs], scores, reason, None, cached
         )
+
+    def extend_output(self, output: RequestOutput, token_id: int, logprobs: Logprobs | None) -> None:
+        """Takes a further token of the same step into `output`, unless the request has finished."""
+        if output.finish_reason:
+            return
+        more = self.append_token(token_id, logprobs)
+        output.token_ids += more.token_ids
+        output.finish_reason, output.error = more.finish_reason, more.error
+        if output.logprobs and more.logprobs:
+            output.logprobs += more.logprobs

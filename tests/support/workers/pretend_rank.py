@@ -79,7 +79,7 @@ class PretendRank:
         """The samples. The kept tokens join `chunks`, and a page that has only rejected ones is spoiled."""
         seen = self.states[run.slot]
         samples = [self.sample(run.slot, (*seen, *run.token_ids[: row + 1])) for row in range(len(run.token_ids))]
-        kept = len(run.emitted(samples))
+        kept = len(run.rejection_sample(samples))
         to_boundary = kept - (run.prefix_len + kept) % self.tokens_per_block
         checkpoints = [(to_boundary, run.snapshot_slot)] if run.snapshot_slot and to_boundary > 0 else []
         chunks.append((run.slot, run.prefix_len, run.token_ids[:kept], checkpoints))

@@ -64,8 +64,8 @@ def test_pages_are_dealt_evenly_within_a_sequence_and_over_the_pools():
     for index, length in enumerate([1, 1, 1, 21, 37, 5]):
         scheduler.add_request(Request(id=index, prompt=[0] * length, max_tokens=2))
     pool = scheduler.kv_cache_manager.block_pool.pages
-    shares = [pool.shares(grant.pages) for grant in scheduler.schedule().page_table_updates]
-    for counts in (*shares, [pool.free_at(owner) for owner in range(4)]):
+    shares = [pool.count_by_owner(grant.pages) for grant in scheduler.schedule().page_table_updates]
+    for counts in (*shares, [pool.num_free_at(owner) for owner in range(4)]):
         assert max(counts) - min(counts) <= 1
 
 
@@ -82,15 +82,15 @@ def test_a_long_k3_request_comes_back_from_the_host_with_11_tokens_to_compute():
 def test_the_arena_uses_every_byte_and_joins_what_comes_back():
     draw, arena, held = random.Random(0), Arena(1000), []
     for _ in range(2000):
-        if arena.free and draw.random() < 0.6:
-            held.append(arena.take(draw.randint(1, min(arena.free, 90))))
+        if arena.free_bytes and draw.random() < 0.6:
+            held.append(arena.allocate(draw.randint(1, min(arena.free_bytes, 90))))
         elif held:
-            arena.give_back(held.pop(draw.randrange(len(held))))
+            arena.free(held.pop(draw.randrange(len(held))))
         used = [byte for extents in held for start, size in extents for byte in range(start, start + size)]
-        assert len(set(used)) == len(used) == 1000 - arena.free
+        assert len(set(used)) == len(used) == 1000 - arena.free_bytes
     for extents in held:
-        arena.give_back(extents)
-    assert arena.take(1000) == ((0, 1000),)
+        arena.free(extents)
+    assert arena.allocate(1000) == ((0, 1000),)
 
 
 def k3_with_host(pages, checkpoints, host_gib, **changes):

@@ -57,7 +57,7 @@ class Traffic(RuleBasedStateMachine):
         self.settings = settings_for(**limits, host_cache_size=host_bytes)
         sizes = PoolSizes(bare.rank_pages_for(MAX_SEQ_LEN) + spare_pages, checkpoints)
         self.scheduler, self.rank = Scheduler(self.settings, sizes), PretendRank(self.settings)
-        self.tiers, self.random = self.scheduler.kv_cache_manager.block_pool, random.Random(seed)
+        self.pool, self.random = self.scheduler.kv_cache_manager.block_pool, random.Random(seed)
         self.texts, self.open, self.announced = [[]], {}, set()
 
     @rule(kept=st.integers(0, MAX_SEQ_LEN), added=st.integers(0, 12), max_tokens=st.integers(0, 15))
@@ -115,7 +115,7 @@ class Traffic(RuleBasedStateMachine):
     def events_describe_the_tree(self):
         if self.scheduler is None:
             return
-        for event in self.tiers.tree.take_events():
+        for event in self.scheduler.take_events():
             units = {(event.kind, event.medium, block) for block in event.hashes}
             if event.stored:
                 assert not units & self.announced
@@ -127,15 +127,18 @@ class Traffic(RuleBasedStateMachine):
                 assert units <= self.announced
                 self.announced -= units
         held = set()
-        for digest, block in self.tiers.tree.blocks.items():
+        for digest, block in self.pool.tree.blocks.items():
             assert block.page is not None or block.host_page is not None
             assert block.ref_count or block.children or block.resumable
+            assert block.parent is None or block.parent.in_tree
+            assert block.slot is None or block.page is not None or block.state_ref_count
+            assert (block in self.pool.evictable) == (block.page is not None and not block.ref_count)
             units = {("mla_attention", "GPU"): block.page, ("mla_attention", "CPU"): block.host_page}
             units |= {("mamba", "GPU"): block.slot, ("mamba", "CPU"): block.host_state}
             held |= {(*where, event_hash(digest)) for where, unit in units.items() if unit is not None}
         assert held == self.announced
         for unit in ("page", "slot"):
-            holders = Counter(getattr(block, unit) for block in self.tiers.tree.blocks.values())
+            holders = Counter(getattr(block, unit) for block in self.pool.tree.blocks.values())
             assert all(count == 1 for number, count in holders.items() if number is not None)
 
     def teardown(self):
@@ -146,10 +149,12 @@ class Traffic(RuleBasedStateMachine):
                 break
         assert not self.open, "stalled"
         assert (self.scheduler.stats.used_pages, self.scheduler.stats.used_bytes) == (0, 0)
-        for root in [block for block in self.tiers.tree.blocks.values() if block.parent is None]:
-            self.tiers.discard(root)
+        for root in [block for block in self.pool.tree.blocks.values() if block.parent is None]:
+            self.pool.invalidate(root)
         load = self.scheduler.stats
-        assert (self.tiers.pages.used, self.tiers.snapshot_slots.used, load.cached_bytes, load.host_bytes) == (0,) * 4
+        assert (self.pool.pages.num_used, self.pool.snapshot_slots.num_used, load.cached_bytes, load.host_bytes) == (
+            0,
+        ) * 4
 
 
 TestTraffic = Traffic.TestCase
@@ -168,9 +173,9 @@ def test_long_runs_reach_every_path():
             for _ in range(draw.choice([1, 1, 3])):
                 traffic.arrive(draw.choice([3, 12, 40]), draw.randint(0, 12), draw.randint(0, 14))
             traffic.run(draw.randint(1, 14), slow=draw.random() < 0.5, failing=draw.random() < 0.2)
-            restoring = [each for each in traffic.scheduler.roster.running.values() if each.request_blocks.restoring]
+            restoring = [each for each in traffic.scheduler.running.values() if each.blocks.restoring]
             if restoring and draw.random() < 0.5:
-                traffic.scheduler.abort_request(traffic.open.pop(restoring[0].sequence.request.id).id)
+                traffic.scheduler.abort_request(traffic.open.pop(restoring[0].request.id).id)
                 seen["cancelled in mid-transfer"] += 1
             elif draw.random() < 0.03:
                 traffic.meet_a_nan(1)

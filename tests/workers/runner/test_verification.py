@@ -25,7 +25,7 @@ DRAFTING = {"max_draft_len": K, "draft_backoff": False}
 
 def script(engine, texts):
     """Draft the true continuation, wrong from a place that moves on by one each time. Returns the tally of those."""
-    turns, tally, planner = count(), Counter(), engine.scheduler.drafts
+    turns, tally, planner = count(), Counter(), engine.scheduler.draft_planner
     note = planner.note_verified
 
     def drafts(drafting):
@@ -97,7 +97,7 @@ def test_a_second_turn_resumes_from_accepted_tokens_alone(tokens_per_block):
     requests = [greedy(n, CASES["len17"]["prompt"][:n], max_tokens=n + 8) for n in range(9, 15)]
     changes = {"tokens_per_block": tokens_per_block, "max_layers": 4}
     answers, engine, tally = plain_and_scripted(requests, **changes)
-    del engine.scheduler.drafts.drafts
+    del engine.scheduler.draft_planner.drafts
     turns = [greedy(each.id, each.prompt + answer.token_ids, 4) for each, answer in zip(requests, answers, strict=True)]
     outputs = complete(engine, turns)
     assert_same(outputs, complete(loaded_rank(settings_for(**changes)).engine(), turns))
@@ -186,11 +186,11 @@ def dspark(tmp_path_factory):
 def spoil_scratch(rank, scheduler):
     """NaN in every row that a running request has not kept, in both groups, and in all of KDA's records."""
     size = rank.settings.tokens_per_block
-    for running in scheduler.roster.running.values():
-        for position in range(running.request_blocks.num_computed_tokens, len(running.request_blocks.pages) * size):
+    for blocks in (state.blocks for state in scheduler.running.values()):
+        for position in range(blocks.num_computed_tokens, len(blocks.pages) * size):
             for arrays in rank.kv_tensors.arrays.values():
                 if len(arrays) == 1:
-                    arrays[0][running.request_blocks.pages[position // size], position % size] = torch.nan
+                    arrays[0][blocks.pages[position // size], position % size] = torch.nan
     for records in rank.kv_tensors.all_records:
         records.fill_(torch.nan)
 
@@ -218,7 +218,7 @@ def test_no_scratch_row_reaches_the_host_or_a_later_request_and_restored_rows_dr
     script(engine, [each["prompt"] + each["greedy"] for each in (case, *others)])
     assert_golden(complete(engine, [greedy(0, case["prompt"])]), [case])
     assert_golden(complete(engine, [greedy(1 + i, each["prompt"]) for i, each in enumerate(others)]), others)
-    del engine.scheduler.drafts.drafts
+    del engine.scheduler.draft_planner.drafts
 
     def second_turn(**fields):
         proposals.clear()
@@ -241,7 +241,7 @@ def test_rows_written_while_nobody_drafts_are_those_written_at_once(dspark):
             settings_for("mini-linear", **DRAFTING, **dspark, tokens_per_block=8, kv_cache_max_tokens=1024)
         )
         engine = rank.engine()
-        engine.scheduler.drafts.wants_proposal = lambda _: proposing
+        engine.scheduler.draft_planner.wants_proposal = lambda _: proposing
         complete(engine, [greedy(0, list(range(20)), 30)])
         complete(engine, [greedy(1, [1], 1)])
         pages = [block.page for block in engine.scheduler.kv_cache_manager.block_pool.tree.blocks.values()]

@@ -24,7 +24,7 @@ def speed_up(texts, row_cost, scheduler=None):
     time, text_of = 0.0, {}
     while scheduler.has_requests:
         plan = scheduler.schedule()
-        text_of |= {slot: texts[running.sequence.request.id] for slot, running in scheduler.roster.running.items()}
+        text_of |= {slot: texts[state.request.id] for slot, state in scheduler.running.items()}
         seconds = 1 + row_cost * sum(len(run.token_ids) - 1 for run in plan.verifies)
         samples = [text_of[slot][position + 1] for slot, position in zip(*plan.sampled_rows(), strict=True)]
         scheduler.update_from_output(plan, ModelRunnerOutput(samples, target_s=seconds))
@@ -66,7 +66,7 @@ def step(scheduler):
 @pytest.mark.parametrize(("budget", "chunked", "prompt"), [(8, True, 4), (128, False, 126)])
 def test_drafts_do_not_keep_a_new_request_waiting(budget, chunked, prompt):
     scheduler = drafting_scheduler(max_num_tokens=budget, enable_chunked_prefill=chunked, draft_backoff=False)
-    scheduler.drafts.drafts = lambda _: [5] * 7
+    scheduler.draft_planner.drafts = lambda _: [5] * 7
     assert [len(step(scheduler)[0].token_ids) for _ in range(2)] == [1, 8]
     scheduler.add_request(Request(id=1, prompt=[6] * prompt, max_tokens=1))
     assert [output.request_id for output in step(scheduler)] == [0, 1]
@@ -81,9 +81,9 @@ def test_drafting_goes_on_when_every_step_has_a_prefill():
 
 
 def test_a_slow_first_step_does_not_make_drafts_look_free():
-    ledger = BatchSpecStats(gain=7)
+    stats = BatchSpecStats(mean_accepted=7)
     for seconds in (100.0, 1.0):
-        assert ledger.needs_plain_step
-        ledger.note_plain(seconds)
-    ledger.note_drafted(2.2, sequences=1, verified=1, accepted=0)
-    assert ledger.price == pytest.approx(1.0)
+        assert stats.needs_plain_step
+        stats.note_plain(seconds)
+    stats.note_drafted(2.2, num_requests=1, num_verified=1, num_accepted=0)
+    assert stats.verify_cost == pytest.approx(1.0)

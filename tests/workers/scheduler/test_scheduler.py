@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
@@ -46,10 +47,15 @@ def test_the_youngest_gives_way_and_returns_before_later_arrivals():
 
 
 def test_a_decode_plan_does_not_grow_with_the_context():
-    scheduler = Scheduler(settings_for(K3_SHAPES, max_seq_len=2**20, max_num_tokens=2**20), PoolSizes(2**14))
-    scheduler.add_request(Request(id=0, prompt=[1] * 1_000_001, max_tokens=5))
-    scheduler.update_from_output(scheduler.schedule(), ModelRunnerOutput([2]))
-    assert len(repr(scheduler.schedule())) < 400
+    def first_decode(context):
+        scheduler = Scheduler(settings_for(K3_SHAPES, max_seq_len=2**20, max_num_tokens=2**20), PoolSizes(2**14))
+        scheduler.add_request(Request(id=0, prompt=[1] * context, max_tokens=5))
+        scheduler.update_from_output(scheduler.schedule(), ModelRunnerOutput([2]))
+        return scheduler.schedule()
+
+    short, long = first_decode(65), first_decode(1_000_001)
+    assert short.decode_positions == [65]
+    assert long == replace(short, decode_positions=[1_000_001])
 
 
 def test_scheduling_needs_only_the_standard_library():
