@@ -12,7 +12,7 @@ NOT_FINITE_ERROR = "the model's logits were not finite"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SamplingParams:
-    """How to pick each token. The noise depends only on `seed`, `choice`, the position and the token id."""
+    """These say how to pick each token. The noise depends only on `seed`, `choice`, the position and the token id."""
 
     temperature: float = 0.0  # 0: greedy
     top_p: float = 1.0
@@ -32,7 +32,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class Pixels:
-    """An image that has been resized, and padded to whole tokens. The ranks normalise it, which keeps it small."""
+    """This image has been resized, and padded to whole tokens. The ranks normalise it, so that it travels as bytes."""
 
     rgb: bytes = field(repr=False)  # [height, width, 3]
     width: int
@@ -43,17 +43,17 @@ class Pixels:
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """Where an image's placeholder tokens lie in a prompt. It is part of their blocks' hashes."""
+    """An image fills a run of a prompt's placeholder tokens, and is part of their blocks' hashes."""
 
     id: str  # a digest of the image, in hex
     start: int
-    length: int  # at most `memory.image_rows`
+    length: int  # at most `sizing.image_rows`
     pixels: Pixels | None = None  # None: its tokens keep their own embeddings
 
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """A grammar that the output must follow."""
+    """A constraint is a grammar that the output must follow (structured output)."""
 
     grammar: str
     prefix: list[int] = field(default_factory=list)  # ids that the grammar has met already, in the prompt
@@ -61,7 +61,7 @@ class Constraint:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
-    """One sequence to generate. The sender has checked it against the vocabulary and the limits."""
+    """A request asks for one sequence. The sender has checked it against the vocabulary and the limits."""
 
     id: int
     prompt: list[int]
@@ -76,9 +76,9 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class EngineCoreInput:
-    """One message to a replica.
+    """The controller sends this to a replica, to add or abort requests or to stop it.
 
-    Under DEP, every replica gets a command whenever any does: an empty one wakes a rank that must take
+    Under DEP, every replica gets an input whenever any does: an empty one wakes a rank that must take
     part in the others' steps, and the ranks compare how many they have seen before they sleep.
     """
 
@@ -89,7 +89,7 @@ class EngineCoreInput:
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """Of the model's own distribution, before temperature, penalties and filters. Always finite."""
+    """These come from the model's own distribution, before temperature, penalties and filters, and are all finite."""
 
     chosen: float
     top: list[tuple[int, float]]  # (token id, log-probability), likeliest first
@@ -97,7 +97,7 @@ class Logprobs:
 
 @dataclass(slots=True)
 class RequestOutput:
-    """What one step added to a request. A cancelled request gets no last output."""
+    """This is what one step added to a request. An aborted request gets no last output."""
 
     request_id: int
     token_ids: list[int]
@@ -110,7 +110,7 @@ class RequestOutput:
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStats:
-    """A replica's occupancy after a step."""
+    """These figures give a replica's occupancy after a step, and its counts since the start."""
 
     running: int = 0
     waiting: int = 0
@@ -130,7 +130,7 @@ class SchedulerStats:
 class CacheEvent:
     """Blocks have entered or left a tier. A block's parent is always announced, in some tier, before it.
 
-    A `mamba` event has one hash: that of the block at whose end the checkpoint lies. A prompt can resume
+    A `mamba` event has one hash: that of the block at whose end the state snapshot lies. A prompt can resume
     at the last such block below its length, if that and all blocks before it are in either tier.
     """
 
@@ -146,7 +146,7 @@ class CacheEvent:
 
 @dataclass(frozen=True, slots=True)
 class EngineCoreOutputs:
-    """Sent after each step in which the replica had requests or anything changed, even with no outputs."""
+    """A replica sends this after each step in which it had requests or anything changed, even with no outputs."""
 
     outputs: list[RequestOutput]
     scheduler_stats: SchedulerStats
@@ -154,10 +154,10 @@ class EngineCoreOutputs:
 
 
 class EngineChannel(Protocol):
-    """A replica's end of its connection to the controller."""
+    """This is a replica's end of its connection to the controller."""
 
     def receive(self, *, wait: bool) -> list[EngineCoreInput]:
-        """All commands that have arrived, in order; with `wait`, sleep until there is one."""
+        """Returns all inputs that have arrived, in order. With `wait`, it sleeps until there is one."""
 
     def send(self, report: EngineCoreOutputs) -> None:
-        """Queue a report without waiting for the controller."""
+        """Queues a report without waiting for the controller."""

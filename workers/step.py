@@ -11,14 +11,14 @@ Extents = tuple[tuple[int, int], ...]  # (offset, size) runs in a rank's host bu
 
 
 class HostCopy(NamedTuple):
-    """Where a page or a checkpoint lies on the host."""
+    """This says where a page or a state snapshot lies on the host."""
 
-    owner: int | None  # a page's; None for a checkpoint, of which every rank has its own part
+    owner: int | None  # a page's; None for a snapshot, of which every rank has its own part
     extents: tuple[Extents, ...]  # for the ranks of each owner
 
 
 class KVTransfer(NamedTuple):
-    """A batch of copies between device and host, which runs beside the steps."""
+    """A transfer is a batch of copies between device and host, which runs beside the steps."""
 
     id: int
     to_host: bool
@@ -28,7 +28,7 @@ class KVTransfer(NamedTuple):
 
 @dataclass(slots=True)
 class CacheOps:
-    """Carried out in the order of these fields, before the forward pass."""
+    """The ranks make these copies for the KV cache before the forward pass, in the order of the fields."""
 
     gathers: list[int] = field(default_factory=list)  # restored pages, of which each holder has only its share
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) state slots, one after another
@@ -47,14 +47,14 @@ class NewRequestData(NamedTuple):
 
     slot: int
     sampling: SamplingParams
-    # Only sent where penalties need them.
+    # These two are sent only where penalties need them.
     prompt: list[int]
     output: list[int]
     stop_ids: frozenset[int] = frozenset()  # after which the drafter need not run
 
 
 class PageTableUpdate(NamedTuple):
-    """A slot's page table from `first_entry` on, in place of whatever it had there.
+    """An update replaces a slot's page table from `first_entry` on.
 
     Ranks keep the tables, so a plan does not grow with the context. Under DCP the owners come in any order.
     """
@@ -65,7 +65,7 @@ class PageTableUpdate(NamedTuple):
 
 
 class ImagePart(NamedTuple):
-    """Rows of the ranks' feature buffer, which stand in for a run of a chunk's embeddings."""
+    """These rows of the ranks' encoder cache stand in for a run of a chunk's embeddings."""
 
     row: int  # of the chunk
     length: int
@@ -74,17 +74,22 @@ class ImagePart(NamedTuple):
 
 
 class Prefill(NamedTuple):
+    """A prefill computes a chunk of one request's tokens, after the `prefix_len` that are cached already."""
+
     slot: int
     prefix_len: int
     token_ids: list[int]
-    samples: bool  # it reaches the sequence's end
+    samples: bool  # it reaches the request's last token
     scored_ids: list[int]  # prompt tokens whose log-probabilities its first rows give
     snapshots: tuple[tuple[int, int], ...] = ()  # (tokens of this chunk, the slot that gets the state after them)
     images: tuple[ImagePart, ...] = ()  # to be read in the plan's order: a later image may overwrite an earlier
 
 
 class Verify(NamedTuple):
-    """A decode with drafts. Every row is sampled as plain decoding would sample it, with the noise of its position."""
+    """A verification is a decode with draft tokens, whose rows are called a run.
+
+    Every row is sampled as plain decoding would sample it, with the noise of its position.
+    """
 
     slot: int
     prefix_len: int
@@ -107,6 +112,8 @@ class Verify(NamedTuple):
 
 @dataclass(slots=True)
 class SchedulerOutput:
+    """This is the plan of one step. Its batch has the verifications' rows, then the decodes', then the prefills'."""
+
     new_requests: list[NewRequestData] = field(default_factory=list)
     page_table_updates: list[PageTableUpdate] = field(default_factory=list)
     decode_slots: list[int] = field(default_factory=list)
@@ -119,13 +126,14 @@ class SchedulerOutput:
     cache: CacheOps = field(default_factory=CacheOps)
     overlaps: bool = False  # only plain decodes, which the next step may follow before they are read
     ahead: bool = False  # it follows such a step, and `decode_token_ids` are rows of that one's samples
-    # Under DEP: every rank's rows in this step, padding included, and what any of them does.
+    # Under DEP, `DPSync` fills in every rank's rows in this step, padding included, and what any rank does.
     num_tokens_across_dp: tuple[int, ...] = ()
     any_prefills: bool = False
     any_verifies: bool = False
 
     @property
     def decodes(self) -> int:
+        """Counts the rows that are not prefills', drafts included."""
         return len(self.decode_slots) + sum(len(run.token_ids) for run in self.verifies)
 
     @property
@@ -137,18 +145,18 @@ class SchedulerOutput:
         return bool(self.decode_slots or self.verifies or self.prefills or self.cache)
 
     def as_runs(self) -> "SchedulerOutput":
-        """The same rows, with each plain decode as a run that has no drafts."""
+        """Returns the same rows, with each plain decode as a run that has no drafts."""
         decodes = zip(self.decode_slots, self.decode_positions, self.decode_token_ids, strict=True)
         runs = self.verifies + [Verify(slot, prefix_len, [token_id]) for slot, prefix_len, token_id in decodes]
         return replace(self, verifies=runs, decode_slots=[], decode_positions=[], decode_token_ids=[])
 
     def prefill_starts(self, rows: int) -> list[int]:
-        """In a batch of that many rows, which ends with them."""
+        """Returns each prefill's first row, in a batch of that many rows that ends with the prefills."""
         lengths = [len(prefill.token_ids) for prefill in self.prefills]
         return list(accumulate(lengths, initial=rows - sum(lengths)))[:-1]
 
     def decode_rows(self) -> tuple[list[int], list[int], list[int]]:
-        """The slots, positions and ids of the verified runs' tokens, and then of the plain decodes."""
+        """Returns the slots, positions and ids of the verified runs' tokens, and then of the plain decodes."""
         runs = self.verifies
         return (
             [run.slot for run in runs for _ in run.token_ids] + self.decode_slots,
@@ -157,7 +165,7 @@ class SchedulerOutput:
         )
 
     def sampled_rows(self) -> tuple[list[int], list[int]]:
-        """The slot and the position of each row that is sampled: `decode_rows`, then the prefills that end."""
+        """Returns the slot and the position of each sampled row: `decode_rows`, then the prefills that end."""
         (slots, positions, _), ending = self.decode_rows(), [prefill for prefill in self.prefills if prefill.samples]
         return (
             slots + [prefill.slot for prefill in ending],
@@ -165,7 +173,7 @@ class SchedulerOutput:
         )
 
     def masks(self) -> dict[int, bytes]:
-        """By sampled row, where a grammar limits it."""
+        """Returns the grammar's bitmask for each sampled row that has one."""
         slots = self.sampled_rows()[0] if self.allowed else []
         masks, first = {row: self.allowed[slot] for row, slot in enumerate(slots) if slot in self.allowed}, 0
         for run in self.verifies:
@@ -199,9 +207,11 @@ class SchedulerOutput:
 
 @dataclass(slots=True)
 class ModelRunnerOutput:
+    """This is what a step sampled and measured, as the scheduler gets it back."""
+
     token_ids: list[int] = field(default_factory=list)  # in the order of `SchedulerOutput.sampled_rows`
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by row, where asked for
-    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by slot
     drafts: dict[int, list[int]] = field(default_factory=dict)  # by slot, for the next step
     target_s: float = 0.0  # the step's time, in two parts
     drafter_s: float = 0.0

@@ -9,14 +9,16 @@ from kimi_launch.workers.step import ImagePart
 
 
 class EncoderCache:
+    """Keeps the books of the ranks' ring buffer of image features."""
+
     def __init__(self, rows: int) -> None:
         self._rows = rows
-        self._next = 0
-        # By image id and cache salt: how quickly an answer starts must not tell what another salt has sent.
+        self._next = 0  # the row after the newest image
+        # The key has the cache salt, since how quickly an answer starts must not tell what another salt has sent.
         self._held: dict[tuple[str, str | None], range] = {}
 
     def parts(self, request: Request, start: int, end: int) -> tuple[ImagePart, ...]:
-        """For the chunk from `start` to `end`, which the ranks must then run."""
+        """Returns the image rows of the chunk from `start` to `end`. The ranks must then run that chunk."""
         parts = []
         for image in request.images:
             first, stop = max(start, image.start), min(end, image.start + image.length)
@@ -28,6 +30,7 @@ class EncoderCache:
         return tuple(parts)
 
     def _place(self, key: tuple[str, str | None], length: int) -> int:
+        """Takes rows for an image, evicts the images that lay there, and returns the first row."""
         assert length <= self._rows, "the sender checks an image's size"
         start = self._next if self._next + length <= self._rows else 0
         self._next = stop = start + length

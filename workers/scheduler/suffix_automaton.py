@@ -6,45 +6,46 @@ _NONE = -1
 
 
 class SuffixAutomaton:
-    """Blumer's automaton over a growing list of ids: at most two states a token, and amortised constant time.
+    """This is Blumer's automaton over a growing list of ids, with at most two states and amortised O(1) a token.
 
     A state is a set of substrings that end at the same places. Most have one edge, which lies in flat arrays.
     """
 
     def __init__(self, token_ids: list[int], max_matching_ngram_size: int | None = None) -> None:
-        self._token_ids = token_ids  # the sequence's own list
-        self._match_tokens = max_matching_ngram_size
+        self._token_ids = token_ids  # the request's own list
+        self._ngram_size = max_matching_ngram_size
         self._longest = array("i", [0])  # of a state's substrings
         self._link = array("i", [_NONE])  # the state of the longest suffix that ends in more places
         self._first_end = array("i", [0])
         self._edge_token, self._edge_target = array("i", [_NONE]), array("i", [_NONE])
         self._more_edges: dict[int, dict[int, int]] = {}
         self._whole = 0  # the state of all that has been read
-        self._tail = 0  # and of its last `max_matching_ngram_size`
+        self._tail = 0  # the state of its last `max_matching_ngram_size`
 
     @property
     def unread(self) -> int:
         return len(self._token_ids) - self._longest[self._whole]
 
-    def read(self, most: int) -> int:
-        """Take in up to that many of the unread tokens, and return how many."""
+    def read(self, max_tokens: int) -> int:
+        """Takes in up to that many of the unread tokens, and returns how many."""
         start = self._longest[self._whole]
-        tokens = self._token_ids[start : start + most]
+        tokens = self._token_ids[start : start + max_tokens]
         for token in tokens:
             self._extend(token)
-            if self._match_tokens:
-                self._tail = self._follow(self._shortened(self._tail, self._match_tokens), token)
+            if self._ngram_size:
+                self._tail = self._follow(self._shortened(self._tail, self._ngram_size), token)
         return len(tokens)
 
-    def propose(self, most: int) -> list[int]:
-        if self.unread or len(self._token_ids) < (self._match_tokens or 1):
+    def propose(self, max_tokens: int) -> list[int]:
+        """Returns what followed the first occurrence of the text's suffix, or nothing while any token is unread."""
+        if self.unread or len(self._token_ids) < (self._ngram_size or 1):
             return []
-        state = self._shortened(self._tail, self._match_tokens) if self._match_tokens else self._link[self._whole]
+        state = self._shortened(self._tail, self._ngram_size) if self._ngram_size else self._link[self._whole]
         end = self._first_end[state]
-        return self._token_ids[end : end + most] if state else []
+        return self._token_ids[end : end + max_tokens] if state else []
 
     def _shortened(self, state: int, length: int) -> int:
-        """The state of a suffix of this length."""
+        """Returns the state of the suffix that has this length."""
         while state and self._longest[self._link[state]] >= length:
             state = self._link[state]
         return state
