@@ -1,8 +1,7 @@
 """What the scheduler decides for one step, and what comes back. Every rank of a replica runs the same plan."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain, islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from kimi_launch.workers.messages import Logprobs, Pixels, SamplingParams
@@ -181,14 +180,15 @@ class SchedulerOutput:
             first += len(run.token_ids)
         return masks
 
-    def first_sampled_rows(self) -> Iterator[tuple[int, int]]:
-        """Yields the first sampled row and the slot of each request that gets tokens, the verifications first."""
-        verifications, row = [], 0
+    def sampled_requests(self) -> tuple[list[int], list[int]]:
+        """Returns the slot and the first sampled row of each request that gets tokens, the verifications first."""
+        slots, rows, row = [], [], 0
         for run in self.verifies:
-            verifications.append((row, run.slot))
+            slots.append(run.slot)
+            rows.append(row)
             row += len(run.token_ids)
         others = self.decode_slots + [prefill.slot for prefill in self.prefills if prefill.samples]
-        return chain(verifications, enumerate(others, row))
+        return slots + others, [*rows, *range(row, row + len(others))]
 
     def verified(self, samples: list[int]) -> list[tuple[int, int, list[int]]]:
         """Returns the slot, the first sampled row and the new tokens of each verification."""
@@ -201,8 +201,8 @@ class SchedulerOutput:
 
     def emitted(self, samples: list[int]) -> list[tuple[int, int, list[int]]]:
         """Returns `verified`, followed by the same for each request that gets exactly one token."""
-        others = islice(self.first_sampled_rows(), len(self.verifies), None)
-        return self.verified(samples) + [(slot, row, [samples[row]]) for row, slot in others]
+        others = islice(zip(*self.sampled_requests(), strict=True), len(self.verifies), None)
+        return self.verified(samples) + [(slot, row, [samples[row]]) for slot, row in others]
 
 
 @dataclass(slots=True)

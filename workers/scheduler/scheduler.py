@@ -366,13 +366,14 @@ class Scheduler:
         self, plan: SchedulerOutput, sampled: ModelRunnerOutput, num_accepted: dict[int, int]
     ) -> list[RequestOutput]:
         """Appends the step's tokens to their requests, and frees the requests that finish."""
-        outputs, running, token_ids, logprobs = [], self.running, sampled.token_ids, sampled.logprobs
-        for row, slot in plan.first_sampled_rows():
-            if slot not in running:
+        outputs, token_ids, logprobs = [], sampled.token_ids, sampled.logprobs
+        slots, first_rows = plan.sampled_requests()
+        for state, row in zip(map(self.running.get, slots), first_rows, strict=True):
+            if state is None:
                 continue
-            state = running[slot]
             output = state.append_token(token_ids[row], logprobs.get(row))
             if state.spec:
+                slot = state.blocks.slot
                 for later_row in range(row + 1, row + 1 + num_accepted.get(slot, 0)):
                     state.extend_output(output, token_ids[later_row], logprobs.get(later_row))
                 self.draft_planner.note_proposed(state.spec, sampled.drafts.get(slot))
