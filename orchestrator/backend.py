@@ -1,4 +1,4 @@
-"""What the HTTP routes need from a running deployment."""
+"""This module defines what the HTTP server needs from a running deployment."""
 
 from collections.abc import AsyncGenerator
 from typing import Any, Protocol
@@ -11,14 +11,16 @@ class Unavailable(Exception):
 
 
 class Backend(Protocol):
+    """A backend generates tokens for the HTTP server, as an engine client does in vLLM."""
+
     def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        """The request's outputs, the last with a finish reason. Closing it early cancels the request.
+        """Yields the request's outputs, the last with a finish reason. Closing it early aborts the request.
 
         Raises `Unavailable`, at first or part-way, if the ranks are not serving.
         """
 
     def unhealthy_reason(self) -> str | None:
-        """Why the deployment is not healthy, or None."""
+        """Returns why the deployment is not healthy, or None if it is."""
 
     async def status(self) -> dict[str, Any]:
-        """The body of `GET /status`."""
+        """Returns the body of `GET /status`."""

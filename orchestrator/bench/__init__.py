@@ -1,1 +1,1 @@
-"""A closed-loop concurrency sweep against a running server."""
+"""This package runs a closed-loop concurrency sweep against a running server."""

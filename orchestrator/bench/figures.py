@@ -1,4 +1,4 @@
-"""From the requests of one concurrency to its figures."""
+"""This module summarises the requests of one concurrency as TTFT, inter-token latency and throughput."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,13 +12,18 @@ from kimi_launch.orchestrator.bench.users import Exchange
 
 @dataclass(frozen=True)
 class Spread:
+    """A spread is the median and the 99th percentile of a latency."""
+
     median: float
     p99: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Level:
-    """Failed requests add to the duration and to nothing else. None: there was nothing to measure."""
+    """A level holds the results at one concurrency. A figure is None if there was nothing to measure.
+
+    Failed requests add to the duration and to nothing else.
+    """
 
     concurrency: int
     requests: int
@@ -55,7 +60,7 @@ def summarise(exchanges: Sequence[Exchange], concurrency: int, gpus: int | None)
 
 
 def _gaps(exchange: Exchange) -> list[float]:
-    """One for each token after the first chunk. A chunk's tokens share the wait for it."""
+    """Returns a wait for each token after the first chunk. A chunk's tokens share the wait for it."""
     return [(now - then) / tokens for (then, _), (now, tokens) in pairwise(exchange.chunks) for _ in range(tokens)]
 
 

@@ -1,4 +1,4 @@
-"""A sweep's results as a picture. Matplotlib is slow to import, so that waits until there is one to draw."""
+"""This module plots a sweep's results. Matplotlib is slow to import, so that waits until there is a plot to draw."""
 
 from __future__ import annotations
 

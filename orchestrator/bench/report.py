@@ -1,4 +1,4 @@
-"""A sweep's results, for people and for scripts."""
+"""This module writes a sweep's results as a table and as JSON."""
 
 import json
 from collections.abc import Iterator
@@ -20,11 +20,13 @@ _HEADINGS = (
 
 @dataclass(kw_only=True)
 class BenchReport:
+    """The report holds a sweep's settings and its results so far. Its fields are the keys of the JSON file."""
+
     server: Target
     input_tokens: int
     output_tokens: int
     seed: int
-    complete: bool = False  # False: the sweep was cut short
+    complete: bool = False  # It stays False if the sweep is cut short.
     levels: list[Level] = field(default_factory=list)
 
     @property

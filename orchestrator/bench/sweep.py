@@ -1,4 +1,4 @@
-"""Warm a server up, then load it at one concurrency after another."""
+"""This module warms a server up, then loads it at one concurrency after another."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""What a sweep must learn about a server before it loads it."""
+"""This module learns what a sweep must know about a server before it loads it."""
 
 from dataclasses import dataclass
 
@@ -10,11 +10,13 @@ _ID_BOUNDS = [1 << bits for bits in range(17, 0, -1)]  # the first lies below K3
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
+    """The target is the server under test, as it describes itself."""
+
     url: str
     model: str
     max_model_len: int
     layout: str | None
-    gpus: int | None  # None: `/status` lists no ranks
+    gpus: int | None  # It is None if `/status` lists no ranks.
 
     def check_fits(self, input_tokens: int, output_tokens: int) -> None:
         if (total := input_tokens + output_tokens) > self.max_model_len:
@@ -47,7 +49,10 @@ def describe(server: ServerClient) -> Target:
 
 
 def id_bound(server: ServerClient) -> int:
-    """The largest power of two within the vocabulary, whose size no route gives. A few ids would favour few experts."""
+    """Returns the largest power of two within the vocabulary, whose size no route gives.
+
+    Prompts need a wide range of ids, because a few ids would favour a few experts.
+    """
     for bound in _ID_BOUNDS:
         try:
             server.post("/v1/completions", {"prompt": [bound - 1], "max_tokens": 1})

@@ -1,4 +1,4 @@
-"""Simulated users. Each sends its next request as soon as its last is answered."""
+"""This module simulates users, each of whom sends the next request as soon as the last is answered."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 @dataclass(slots=True)
 class Exchange:
-    """One request. Times are in seconds, on one clock."""
+    """An exchange records the timing of one request and its answer, in seconds on one clock."""
 
     sent: float
     chunks: list[tuple[float, int]] = field(default_factory=list)  # when each came, and its tokens
@@ -46,7 +46,7 @@ def ask(server: ServerClient, request: dict[str, Any]) -> Exchange:
 def run_users(
     connect: Callable[[], ServerClient], workload: Workload, numbers: range, users: int
 ) -> Iterator[Exchange]:
-    """The workload's requests of these numbers, as they end."""
+    """Sends the workload's requests of these numbers, and yields each as it ends."""
     waiting: SimpleQueue[int] = SimpleQueue()
     ended: SimpleQueue[Exchange | Exception] = SimpleQueue()
     for number in numbers:

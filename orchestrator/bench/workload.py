@@ -1,4 +1,4 @@
-"""The requests of a sweep."""
+"""This module makes the requests of a sweep."""
 
 import secrets
 from typing import Any
@@ -7,7 +7,10 @@ import numpy as np
 
 
 class Workload:
-    """Random prompts that follow from the seed. Up to `id_bound` of them all differ in their first token."""
+    """A workload makes random prompts that follow from the seed.
+
+    The first `id_bound` of them all begin with different tokens.
+    """
 
     def __init__(self, *, input_tokens: int, output_tokens: int, id_bound: int, seed: int) -> None:
         self.input_tokens = input_tokens

@@ -1,1 +1,1 @@
-"""From conversations to token ids, and from the model's ids back to a reply."""
+"""This package turns conversations into token ids, and the model's ids back into reasoning, content and tool calls."""

@@ -1,4 +1,4 @@
-"""The conversation that every protocol's parser produces and every dialect renders, with the rules that it obeys.
+"""This module defines the conversation that every protocol parses to and every dialect renders, and its rules.
 
 Each part keeps its path in the request as `param`, so that a refusal can name it in the protocol's own terms.
 """

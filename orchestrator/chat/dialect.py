@@ -1,4 +1,4 @@
-"""How one family of checkpoints writes conversations."""
+"""This module defines what the server needs from a model's chat format."""
 
 from typing import Protocol
 
@@ -9,15 +9,18 @@ from kimi_launch.workers.messages import Constraint
 
 
 class Dialect(Protocol):
-    """Its methods may block and may raise `InvalidRequest`. They are called from several threads."""
+    """A dialect is one family's chat format: what vLLM calls its chat template, reasoning parser and tool parser.
+
+    Its methods may block and may raise `InvalidRequest`. They are called from several threads.
+    """
 
     def render(self, conversation: Conversation) -> list[Piece]:
-        """The prompt, up to the point at which the model takes over."""
+        """Returns the prompt, up to the point at which the model takes over."""
 
     def uncounted(self, conversation: Conversation) -> list[Piece]:
-        """The prompt's last pieces that `usage.prompt_tokens` leaves out."""
+        """Returns the prompt's last pieces, which `usage.prompt_tokens` leaves out."""
 
     def constraint(self, conversation: Conversation) -> Constraint | None:
-        """None if the answer is free."""
+        """Returns the grammar that the answer must follow, or None if the answer is free."""
 
     def parser(self, conversation: Conversation) -> OutputParser: ...

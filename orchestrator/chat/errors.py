@@ -1,4 +1,4 @@
-"""The error with which any field of a request is refused."""
+"""This module defines the error with which any field of a request is refused."""
 
 
 class InvalidRequest(Exception):

@@ -1,12 +1,13 @@
-"""What a parser finds in the model's output, in order."""
+"""This module defines the events that a dialect's parser finds in the model's output."""
 
 from typing import Literal, NamedTuple, Protocol
 
 
 class Event(NamedTuple):
-    """`answer` says that all the reasoning so far, which it repeats, was meant as content.
+    """An event is the next piece of reasoning, content or a tool call in the model's output.
 
-    A call is `call` with its name, any number of `arguments` fragments, then `call_end` unless it was cut off.
+    `answer` says that all the reasoning so far, which it repeats, was meant as content. A call is `call` with its name,
+    any number of `arguments` fragments, then `call_end` unless it was cut off.
     """
 
     kind: Literal["reasoning", "content", "answer", "call", "arguments", "call_end"]
@@ -14,11 +15,11 @@ class Event(NamedTuple):
 
 
 class OutputParser(Protocol):
-    """Takes one id at a time, so that its findings cannot depend on how the ids were grouped."""
+    """An output parser takes one id at a time, so that its events cannot depend on how the ids were grouped."""
 
     reasoning_tokens: int
 
     def add(self, token: int) -> list[Event]: ...
 
     def flush(self) -> list[Event]:
-        """The output has ended."""
+        """Returns the events that were held back, now that the output has ended."""

@@ -1,4 +1,4 @@
-"""The limits on the size and depth of a request's JSON.
+"""This module limits the size and depth of a request's JSON.
 
 Size is checked before parsing, because a parser holds the GIL throughout and so stalls every stream.
 """

@@ -1,11 +1,11 @@
-"""What a prompt is made of. Text never becomes a control token, since each piece is encoded alone."""
+"""This module defines the pieces of a prompt. Text never becomes a control token, since each piece is encoded alone."""
 
 from dataclasses import dataclass
 from enum import Enum
 
 
 class Control(Enum):
-    """K3's control tokens, by their names in the tokenizer."""
+    """These are K3's control tokens, by their names in the tokenizer."""
 
     OPEN = "<|open|>"
     CLOSE = "<|close|>"
@@ -19,7 +19,7 @@ class Control(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Picture:
-    """An image that has not been read yet."""
+    """A picture is a request's reference to an image that has not been read yet."""
 
     url: str
     param: str  # where it stands in the request
@@ -44,10 +44,10 @@ def element(tag: str, body: list[Piece], /, **attributes: str) -> list[Piece]:
 
 
 def unescape(value: str) -> str:
-    """An attribute's value as it was given to `open_tag`."""
+    """Returns an attribute's value as it was given to `open_tag`."""
     return value.replace("&quot;", '"').replace("&amp;", "&")
 
 
 def picture_opening(width: int, height: int) -> list[Piece]:
-    """What precedes an image's pads. The size is the one before resizing."""
+    """Returns the pieces that precede an image's pads. The size is the one before resizing."""
     return [Control.MEDIA_BEGIN, f"image {width}x{height}", Control.MEDIA_CONTENT]

@@ -1,4 +1,4 @@
-"""From pieces to the ids and images that the engine takes."""
+"""This module encodes a prompt's pieces as the token ids and images that the engine takes."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ from kimi_launch.workers.messages import Image
 
 
 class Prompt:
-    """Built up in order. It stops as soon as it is past `limit` tokens, however much text is left."""
+    """A prompt is built up in order, and is refused as soon as it passes `limit` tokens, however much is left."""
 
     def __init__(
         self, vocabulary: Vocabulary, tokenizer: Tokenizer | None, reader: ImageReader | None, limit: int, param: str

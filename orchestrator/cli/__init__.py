@@ -1,4 +1,4 @@
-"""The `kimi-launch` command. Each subcommand is a module that imports what is heavy only when it runs."""
+"""This package is the `kimi-launch` command. Each subcommand imports what is heavy only when it runs."""
 
 import os
 import sys
@@ -96,7 +96,7 @@ def _shipped_recipes() -> list[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exit status: 0 done, 1 refused or failed, 2 bad usage or an unreadable recipe."""
+    """Exits 0 when done, 1 when refused or failed, and 2 for bad usage or an unreadable recipe."""
     try:
         app(with_default_command(sys.argv[1:] if arguments is None else arguments), prog_name="kimi-launch")
     except LaunchError as error:

@@ -1,4 +1,4 @@
-"""Running the `-- COMMAND` of a launch."""
+"""This module runs the `-- COMMAND` of a launch."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ _GRACE_S = 5
 
 
 def run_client(command: list[str], deployment: Deployment) -> int:
-    """The command's exit status, as a shell would give it. It is ended if the deployment ends first."""
+    """Returns the command's exit status, as a shell would give it. It is ended if the deployment ends first."""
     environment = {
         **os.environ,
         "OPENAI_BASE_URL": f"{deployment.local_url}/v1",

@@ -1,4 +1,4 @@
-"""The arguments that several commands share."""
+"""This module defines the arguments that several commands share."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,7 +29,7 @@ def recipe_from(source: str, model: str | None, gpu: str | None, overrides: list
 
 
 class CommandWithRecipe(TyperCommand):
-    """A stray word is most often a setting that lacks its `--set` or its `=`."""
+    """This command refuses a stray word with advice, since it is most often a setting without its `--set` or `=`."""
 
     advice = "To change the recipe, write --set KEY=VALUE."
 
@@ -41,7 +41,7 @@ class CommandWithRecipe(TyperCommand):
 
 
 class CommandWithClient(CommandWithRecipe):
-    """Takes `-- COMMAND...` and leaves it in `context.obj`. A stray word before `--` stays an error."""
+    """This command takes `-- COMMAND...` and leaves it in `context.obj`. A stray word before `--` stays an error."""
 
     advice = f"{CommandWithRecipe.advice} A client's command goes after `--`."
 

@@ -1,4 +1,4 @@
-"""How `chat`, `status` and `bench` are told of a running server."""
+"""This module defines the arguments that point `chat`, `status` and `bench` at a running server."""
 
 import os
 from collections.abc import Callable
@@ -23,7 +23,7 @@ KeyFileOption = Annotated[
 
 
 def connector(url: str, key_file: Path | None, timeout_s: float | None = None) -> Callable[[], "ServerClient"]:
-    """Each call of the result makes a new client."""
+    """Returns a function that makes a new client at each call."""
     from kimi_launch.orchestrator.utils.http_client import ServerClient, client_key, server_url
 
     try:
@@ -35,7 +35,7 @@ def connector(url: str, key_file: Path | None, timeout_s: float | None = None) -
 
 
 def _refuse_lookalikes(url: str) -> None:
-    """Both would pass for a host's name, and the key would be sent there."""
+    """Refuses a bare port and a run folder. Both would pass for a host's name, and the key would be sent there."""
     if url.isdecimal():
         raise ValueError(f"give the host too, as in 127.0.0.1:{url}")
     if url and os.path.isfile(endpoint := os.path.join(url, "endpoint.json")):

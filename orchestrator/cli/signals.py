@@ -1,4 +1,4 @@
-"""Stopping a command in good order."""
+"""This module stops a command in good order when a signal arrives."""
 
 import signal
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 
 class _Signalled(BaseException):
-    """Unwinds whatever the launcher is doing, past any `except Exception`."""
+    """This exception unwinds whatever the launcher is doing, past any `except Exception`."""
 
 
 @contextmanager
 def until_signalled() -> Iterator[list[int]]:
-    """End the block quietly at the first signal, which joins the list. Later ones must not cut the clean-up short.
+    """Ends the block quietly at the first signal, which joins the list. Later ones must not cut the clean-up short.
 
     A failure that was being cleaned up after is still raised.
     """

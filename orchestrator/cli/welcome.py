@@ -1,4 +1,4 @@
-"""What `serve` prints once the server is ready."""
+"""This module writes what `serve` prints once the server is ready."""
 
 import getpass
 import json
@@ -49,7 +49,7 @@ def welcome(deployment: "Deployment") -> Iterator[str]:
 
 
 def _tunnel(deployment: "Deployment") -> str | None:
-    """The command that brings what listens only on loopback to the same ports of another machine."""
+    """Returns the command that brings what listens only on loopback to the same ports of another machine."""
     places = [urlsplit(url) for url in (deployment.url, deployment.dashboard_url) if url]
     forwards = [("-L", f"{place.port}:{place.netloc}") for place in places if is_loopback(place.hostname or "")]
     if not forwards:

@@ -1,1 +1,1 @@
-"""What a deployment shows of itself: metrics, the status page and its twin for terminals."""
+"""This package shows a running deployment as Prometheus metrics, as a status page and in a terminal."""

@@ -1,4 +1,4 @@
-"""Readings in Prometheus's text format."""
+"""This module writes readings in Prometheus's text format."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate

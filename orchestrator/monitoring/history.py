@@ -1,4 +1,4 @@
-"""The last few minutes as rates and means, for plots."""
+"""This module keeps the last few minutes as rates and means, for plots."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from kimi_launch.orchestrator.monitoring.traffic import Traffic
 
 SPAN_S = 300
 
-Point = dict[str, float | None]  # None: nothing to take a mean of
+Point = dict[str, float | None]  # A value is None if there was nothing to take a mean of.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,12 +26,14 @@ class _Totals:
 
 
 class History:
+    """The history turns each sample's running totals into a point, and forgets points after `SPAN_S`."""
+
     def __init__(self) -> None:
         self._points: deque[tuple[float, Point]] = deque()
         self._totals: _Totals | None = None
 
     def points(self) -> list[Point]:
-        """Oldest first. Each covers the time since the one before."""
+        """Returns the points, oldest first. Each covers the time since the one before."""
         return [{"uptime_s": round(uptime_s, 3)} | point for uptime_s, point in self._points]
 
     def add(self, uptime_s: float, traffic: Traffic, status: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Every metric's name, meaning and source. A name is vLLM's where vLLM has one that means the same."""
+"""This module gives each metric's name, meaning and source. A name is vLLM's where vLLM has one that means the same."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +11,14 @@ Kind = Literal["counter", "gauge", "histogram"]
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """A reading is the current value of one metric with one set of labels."""
+
     kind: Kind
-    name: str  # a counter's is without `_total`
+    name: str  # A counter's name lacks its `_total`.
     meaning: str
     labels: dict[str, str]
-    value: float  # of a histogram, the sum
-    counts: tuple[int, ...] = ()  # of a histogram, as in `Durations`
+    value: float  # For a histogram, this is the sum.
+    counts: tuple[int, ...] = ()  # Only a histogram has these, as in `Durations`.
 
 
 def read_metrics(model_name: str, traffic: Traffic, status: dict[str, Any] | None) -> list[Reading]:

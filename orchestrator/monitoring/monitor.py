@@ -1,4 +1,4 @@
-"""A `Backend` that watches another."""
+"""This module measures the requests that pass to a backend, and samples its status."""
 
 import asyncio
 import logging
@@ -21,7 +21,10 @@ Exporter = Callable[[Sequence[Reading]], None]  # called in a thread, after each
 
 
 class Monitor:
-    """Asks for the status on its own clock, so that the ranks are asked no more often for being watched."""
+    """The monitor is a `Backend` that wraps another and measures it, as a stat logger does in vLLM.
+
+    It asks for the status on its own clock, so that the ranks are asked no more often for being watched.
+    """
 
     def __init__(self, backend: Backend, model_name: str, exporter: Exporter | None = None) -> None:
         self._backend = backend
@@ -31,7 +34,7 @@ class Monitor:
         self._traffic = Traffic()
         self._history = History()
         self._sample: dict[str, Any] | None = None
-        self._asked = asyncio.Event()
+        self._first_sample_tried = asyncio.Event()
 
     def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         return self._traffic.metered(request, self._backend.generate(request))
@@ -46,8 +49,8 @@ class Monitor:
         return read_metrics(self._model_name, self._traffic, self._latest())
 
     async def overview(self) -> dict[str, Any]:
-        """The body of `GET /overview`."""
-        await self._asked.wait()
+        """Returns the body of `GET /overview`."""
+        await self._first_sample_tried.wait()
         if (status := self._latest()) is None:
             raise Unavailable(self.unhealthy_reason() or "the deployment has not told its status yet")
         traffic = self._traffic
@@ -82,7 +85,7 @@ class Monitor:
                 if not failing:
                     logger.exception("could not sample the deployment")
                 failing = True
-            self._asked.set()
+            self._first_sample_tried.set()
             await asyncio.sleep(SAMPLE_S)
 
     async def _take_sample(self) -> None:

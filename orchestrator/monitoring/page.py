@@ -1,4 +1,4 @@
-"""The status page's shell: one document, the same for every deployment, which fetches `/overview`."""
+"""This module serves the status page: one document, the same for every deployment, which fetches `/overview`."""
 
 import base64
 import hashlib

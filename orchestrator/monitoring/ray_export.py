@@ -1,4 +1,4 @@
-"""Readings as Ray's application metrics, which the driver's node then serves at its metrics port."""
+"""This module exports readings as Ray's application metrics, which the driver's node serves at its metrics port."""
 
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
@@ -13,7 +13,7 @@ _INSIDE_BUCKETS = [(low + high) / 2 for low, high in pairwise((0.0, *BOUNDS, 2 *
 
 
 class RayExporter:
-    """Ray takes increments and single observations, so this gives it what has changed since the last call."""
+    """The exporter gives Ray what has changed since the last call, since Ray takes increments and observations."""
 
     def __init__(self) -> None:
         self._instruments: dict[str, Counter | Gauge | Histogram] = {}

@@ -1,4 +1,4 @@
-"""`GET /overview`, drawn for a terminal."""
+"""This module draws the body of `GET /overview` for a terminal."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from kimi_launch.workers.spec.status import KernelFallback
 _STATE_STYLES = {"serving": "green", "starting": "yellow", "restarting": "yellow", "stopping": "yellow"}
 _LEVELS = "▁▂▃▄▅▆▇█"
 _PLOTTED_POINTS = 30
-# A key of the history's points, its label, and the factor and unit with which it is shown.
+# Each row has a key of the history's points, its label, and the factor and unit with which it is shown.
 _PLOTS = (
     ("generated_per_s", "generated", 1, "tokens/s"),
     ("prompt_per_s", "prompt", 1, "tokens/s"),
@@ -32,12 +32,12 @@ def draw(overview: dict[str, Any]) -> RenderableType:
 
 
 def _heading(overview: dict[str, Any]) -> Text:
-    state, trouble = overview["state"], overview["trouble"]
-    style = "red" if trouble and state == "serving" else _STATE_STYLES.get(state, "red")
+    state, unhealthy_reason = overview["state"], overview["trouble"]
+    style = "red" if unhealthy_reason and state == "serving" else _STATE_STYLES.get(state, "red")
     minutes, seconds = divmod(int(overview["uptime_s"]), 60)
     summary = f"{overview['layout']}, up {minutes // 60}:{minutes % 60:02}:{seconds:02}"
     heading = Text("  ").join([_text(overview["model"], "bold"), _text(state, style), _text(summary)])
-    lines = [heading, _text(trouble, "red")] if trouble else [heading]
+    lines = [heading, _text(unhealthy_reason, "red")] if unhealthy_reason else [heading]
     fallbacks = overview.get("kernel_fallbacks", [])  # an older server has no such key
     return Text("\n").join([*lines, *(_text(KernelFallback(**fallback), "yellow") for fallback in fallbacks)])
 
@@ -102,5 +102,5 @@ def _size(count: int) -> str:
 
 
 def _text(value: object, style: str = "") -> Text:
-    """The server's words, with neither Rich's markup nor a terminal's escapes in force."""
+    """Shows the server's words with neither Rich's markup nor a terminal's escapes in force."""
     return Text(printable(str(value)), style)

@@ -1,4 +1,4 @@
-"""Timing and counting sequences as their outputs pass."""
+"""This module times and counts sequences as their outputs pass."""
 
 import asyncio
 from bisect import bisect_left
@@ -8,7 +8,7 @@ from time import perf_counter
 
 from kimi_launch.workers.messages import Request, RequestOutput
 
-# Upper bounds in seconds: from a GPU's decode step to the prefill of a million tokens.
+# The buckets' upper bounds, in seconds, run from a GPU's decode step to the prefill of a million tokens.
 BOUNDS = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
     *(1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0),
@@ -16,7 +16,7 @@ BOUNDS = (
 
 
 class Durations:
-    """A histogram without a lock, for the event loop's thread."""
+    """This histogram has no lock, so only the event loop's thread may use it."""
 
     def __init__(self) -> None:
         self.counts = [0] * (len(BOUNDS) + 1)  # not cumulative; the last has no upper bound
@@ -28,7 +28,7 @@ class Durations:
 
 
 class Traffic:
-    """Totals since the start. Each of a request's `n` answers counts as a sequence of its own."""
+    """`Traffic` holds the token counts and latencies since the start. Each of a request's `n` answers counts alone."""
 
     def __init__(self) -> None:
         self.prompt_tokens = 0

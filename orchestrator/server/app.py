@@ -1,4 +1,4 @@
-"""The routes."""
+"""This module builds the FastAPI app and lists every route."""
 
 import time
 from collections.abc import Callable
@@ -56,7 +56,7 @@ def create_app(backend: Backend, model: ServedModel, api_key: str | None, export
         return GeneratedResponse(monitor, queue, lambda body: ChatReply(body, model))
 
     async def convert(request: Request, route: Callable[[bytes, ServedModel], Json]) -> Response:
-        with conversions.place():
+        with conversions.reserve():
             return await conversions.prepare(lambda body: json_response(route(body, model)), await read_body(request))
 
     @app.post("/tokenize")

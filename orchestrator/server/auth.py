@@ -1,4 +1,4 @@
-"""The API key check."""
+"""This module checks the API key."""
 
 import hmac
 
@@ -10,7 +10,7 @@ OPEN_PATHS = frozenset({"/health", "/"})  # "/" is the status page's shell, whic
 
 
 class RequireKey:
-    """Middleware, so that a new route is guarded by default and a stranger's body is never read."""
+    """This check is middleware, so that a new route is guarded by default and a stranger's body is never read."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app

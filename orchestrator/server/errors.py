@@ -1,4 +1,4 @@
-"""Failures, in OpenAI's error shape."""
+"""This module turns any failure into a reply in OpenAI's error shape."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from kimi_launch.orchestrator.chat.errors import InvalidRequest
 
 
 class ApiError(Exception):
-    """A request that is refused or has failed. `param` is the field at fault."""
+    """An `ApiError` is a failure as the client sees it, with its HTTP status. `param` names the field at fault."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Running the sequences of one HTTP request side by side."""
+"""This module runs the sequences of one HTTP request side by side."""
 
 import asyncio
 import itertools
@@ -15,18 +15,18 @@ request_ids = itertools.count(1)
 
 
 class Choice(Protocol):
-    """One sequence, which gathers its outputs until the reply takes them."""
+    """A choice is one sequence of a request. It gathers the engine's outputs until the reply takes them."""
 
     request: Request
-    finish_reason: str | None  # set ahead of the engine's, it cancels the request
+    finish_reason: str | None  # Setting it before the engine has finished aborts the request.
 
     async def add(self, output: RequestOutput) -> None: ...
 
 
 class Generation:
-    """Feeds each choice from its own task, so a slow reader delays neither a stop nor another choice.
+    """A generation feeds each choice from its own task, so a slow reader delays neither a stop nor another choice.
 
-    Leaving the context cancels whatever is still in the engine.
+    Leaving the context aborts whatever is still in the engine.
     """
 
     def __init__(self, backend: Backend, choices: Sequence[Choice]) -> None:
@@ -50,7 +50,7 @@ class Generation:
         return self
 
     async def __anext__(self) -> list[int]:
-        """The choices that have advanced since the last call, by however many outputs."""
+        """Returns the indices of the choices that have advanced since the last call, by however many outputs."""
         while not self._advanced:
             if self._failure:
                 raise self._failure
@@ -61,7 +61,7 @@ class Generation:
         return sorted(advanced)
 
     async def admitted(self, within_s: float) -> None:
-        """Raise `Unavailable` if that is the backend's first word, and comes in time."""
+        """Raises `Unavailable` if the backend does so within this time, and before any output."""
         if not (self._advanced or self._failure):
             await asyncio.wait([self._news.wait()], timeout=within_s)
         if isinstance(self._failure, Unavailable) and not self._advanced:
@@ -77,7 +77,8 @@ class Generation:
                         raise ApiError(output.error or "the engine failed this request", status=500)
                     await choice.add(output)
                     self._advanced.add(index)
-                    self._unfinished -= bool(choice.finish_reason)
+                    if choice.finish_reason:
+                        self._unfinished -= 1
                     self._news.wake()
         except Exception as error:
             self._failure = self._failure or error

@@ -1,4 +1,4 @@
-"""The limit on how much work may wait, and the threads that prepare it."""
+"""This module limits how many sequences may wait, and prepares requests off the event loop."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,10 @@ Prepared = TypeVar("Prepared")
 
 
 class RequestQueue:
-    """Counts sequences from before a body is read until their reply has gone. For the event loop's thread."""
+    """The queue counts sequences from before a body is read until their reply has gone.
+
+    Only the event loop's thread may use it.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -24,13 +27,16 @@ class RequestQueue:
         self._slow_threads = CapacityLimiter(SLOW_THREADS)
 
     async def prepare(self, work: Callable[[bytes], Prepared], body: bytes) -> Prepared:
-        """In a thread, so that no stream stalls. Large bodies and images share a few, and leave the rest free."""
+        """Runs `work` in a thread, so that no stream stalls.
+
+        Large bodies and images share a few threads, and leave the rest free.
+        """
         slow = len(body) > SLOW_BODY_BYTES or b'"image' in body
         return await to_thread.run_sync(work, body, limiter=self._slow_threads if slow else None)
 
     @contextmanager
-    def place(self) -> Iterator[Callable[[int], None]]:
-        """Room for one sequence. Yields the way to say how many the request has turned out to hold."""
+    def reserve(self) -> Iterator[Callable[[int], None]]:
+        """Reserves room for one sequence, and yields a function to call once the real number is known."""
         held = 0
 
         def resize(sequences: int) -> None:

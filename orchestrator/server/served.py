@@ -1,4 +1,4 @@
-"""What the HTTP routes know about the model."""
+"""This module loads what the HTTP routes need to know about the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,19 +21,21 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
+    """The served model is the server's view of a checkpoint: its tokenizer, chat dialect, image reader and limits."""
+
     name: str
-    tokenizer: Tokenizer | None  # None: the folder has no tokenizer files, and `vocabulary` is empty
+    tokenizer: Tokenizer | None  # Without tokenizer files it is None, and `vocabulary` is empty.
     vocabulary: Vocabulary
-    vocab_size: int  # the model's, which may be above or below the tokenizer's
+    vocab_size: int  # This is the model's, which may be above or below the tokenizer's.
     end_ids: frozenset[int]
     max_seq_len: int
     max_prompt_tokens: int
-    max_sequences: int  # running and waiting
+    max_sequences: int  # It counts those that run and those that wait.
     dialect: Dialect | None
     images: ImageReader | None
 
     def prompt(self, param: str, limit: int | None = None) -> Prompt:
-        """An empty one, for the request's field of that name."""
+        """Returns an empty prompt, whose refusals blame the request's field `param`."""
         return Prompt(self.vocabulary, self.tokenizer, self.images, limit or self.max_seq_len, param)
 
     def require_dialect(self) -> Dialect:

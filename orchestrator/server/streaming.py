@@ -1,4 +1,4 @@
-"""Sending a reply, whole or as server-sent events, for as long as the client stays."""
+"""This module sends a reply, whole or as server-sent events, for as long as the client stays."""
 
 import logging
 import time
@@ -35,7 +35,7 @@ Json = dict[str, Any]
 
 
 class Reply(Protocol):
-    """How one route words what its choices have gathered."""
+    """A reply puts what its choices have gathered into the JSON of one route."""
 
     @property
     def choices(self) -> Sequence[Choice]: ...
@@ -46,7 +46,7 @@ class Reply(Protocol):
     def whole(self) -> Json: ...
 
     def chunks(self, index: int) -> list[Json]:
-        """What that choice has gathered since its last chunk."""
+        """Returns the chunks for what that choice has gathered since the last call."""
 
     def closing_chunks(self) -> list[Json]: ...
 
@@ -69,7 +69,10 @@ def json_response(content: Json) -> Response:
 
 
 class GeneratedResponse(Response):
-    """Starlette notices a client leaving only during a stream; this watches whole replies too."""
+    """This response reads the request, generates, and aborts the generation if the client leaves.
+
+    Starlette itself notices a client leaving only during a stream, and not while a whole reply is awaited.
+    """
 
     _reply: Reply
 
@@ -80,7 +83,7 @@ class GeneratedResponse(Response):
         self._prepare = prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._queue.place() as resize:
+        with self._queue.reserve() as resize:
             self._reply = await self._queue.prepare(self._prepare, await read_body(Request(scope, receive)))
             resize(len(self._reply.choices))
             answer = self._send_stream(send) if self._reply.streamed else self._send_whole(scope, receive, send)

@@ -1,6 +1,6 @@
-"""The one validator of requests, which checks parsed JSON against msgspec types and names the field at fault.
+"""This module is the one validator of requests: it checks parsed JSON against msgspec types.
 
-Nothing is coerced, and members that a struct does not name are ignored.
+Nothing is coerced, members that a struct does not name are ignored, and a refusal names the field at fault.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Token ids to text, one id at a time."""
+"""This module detokenises incrementally, one id at a time."""
 
 import codecs
 
@@ -6,7 +6,7 @@ from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character, so the pieces add up to the text decoded whole."""
+    """A detokenizer holds back an unfinished character's bytes, so its pieces add up to the text decoded whole."""
 
     def __init__(self, vocabulary: Vocabulary, *, skip_special: bool = True) -> None:
         self._vocabulary = vocabulary
@@ -17,5 +17,5 @@ class Detokenizer:
         return self._utf8.decode(self._vocabulary.bytes_of(token, skip_special=self._skip_special))
 
     def flush(self) -> str:
-        """End the text: an unfinished character becomes U+FFFD."""
+        """Ends the text: an unfinished character becomes U+FFFD."""
         return self._utf8.decode(b"", final=True)

@@ -1,10 +1,10 @@
-"""Cutting a growing text at its first stop string."""
+"""This module cuts a growing text at its first stop string."""
 
 from collections.abc import Sequence
 
 
 class StopFilter:
-    """Passes text on, holding back an ending for as long as it could grow into a stop string."""
+    """A stop filter passes text on, but holds back an ending for as long as it could grow into a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
@@ -12,7 +12,7 @@ class StopFilter:
         self._held = ""
 
     def add(self, text: str) -> str:
-        """The text that is now certain to come before any stop string."""
+        """Returns the text that is now certain to come before any stop string."""
         if not self._stops:
             return text
         if self.stopped:
@@ -26,7 +26,7 @@ class StopFilter:
         return text[:certain]
 
     def flush(self) -> str:
-        """End the text: what was held back was no stop string after all."""
+        """Ends the text, and returns what was held back, which was no stop string after all."""
         held, self._held = self._held, ""
         return held
 

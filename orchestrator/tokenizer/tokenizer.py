@@ -1,4 +1,4 @@
-"""Kimi's byte-level BPE."""
+"""This module encodes text with Kimi's byte-level BPE."""
 
 import re
 from collections.abc import Iterator
@@ -32,16 +32,18 @@ _LONG_RUN = re.compile(rf"(?<!\s)\s{{{RUN_CHARS},}}|(?<!\S)\S{{{RUN_CHARS},}}")
 
 
 class Tokenizer:
+    """The tokenizer encodes text with tiktoken. `Vocabulary` and `Detokenizer` go the other way."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         ranks = {data: token for token, data in enumerate(vocabulary.ordinary)}
         self._bpe = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
 
     def encode(self, text: str) -> list[int]:
-        """Ordinary tokens only, whatever the text spells."""
+        """Returns ordinary tokens only, even if the text spells a special one."""
         return [token for part in self.encode_parts(text) for token in part]
 
     def encode_parts(self, text: str) -> Iterator[list[int]]:
-        """A bounded run of ids at a time. tiktoken releases the GIL for each."""
+        """Yields a bounded run of ids at a time. tiktoken releases the GIL for each."""
         return map(self._bpe.encode_ordinary, _parts(text))
 
 

@@ -1,4 +1,4 @@
-"""What each token id stands for, read from a checkpoint's tokenizer files."""
+"""This module reads what each token id stands for from a checkpoint's tokenizer files."""
 
 import base64
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ SPECIAL_TOKENS = 256  # their ids follow the ordinary ones
 
 
 class Vocabulary:
-    """Ordinary tokens, then special ones. A model may have more ids than that; those have no text."""
+    """A vocabulary lists the ordinary tokens, then the special ones. A model's ids beyond those have no text."""
 
     def __init__(self, ordinary: Sequence[bytes] = (), special: Sequence[str] = ()) -> None:
         self.ordinary = ordinary
@@ -25,7 +25,7 @@ class Vocabulary:
         return table[token] if token < len(table) else b""
 
     def label(self, token: int) -> str:
-        """A readable name that no other id has: the token's text, unless that is partial or ambiguous."""
+        """Returns a readable name that no other id has: the token's text, unless that is partial or ambiguous."""
         if token >= len(self._spelled):
             return f"token_id:{token}"
         data = self._spelled[token]
@@ -37,7 +37,7 @@ class Vocabulary:
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
-    """Empty if the folder has no tokenizer."""
+    """Returns an empty vocabulary if the folder has no tokenizer."""
     ranks, names = folder / RANKS_FILE, folder / NAMES_FILE
     if not any(path.exists() or path.is_symlink() for path in (ranks, names)):
         return Vocabulary()

@@ -1,1 +1,1 @@
-"""Constrained decoding: a request's demands as an llguidance grammar, and the masks that follow from it."""
+"""This package implements structured outputs (guided decoding): llguidance grammars, and their token bitmasks."""

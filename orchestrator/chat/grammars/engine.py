@@ -1,4 +1,4 @@
-"""llguidance, set up for one model. The server checks grammars with it, and a replica's leader follows them."""
+"""This module sets llguidance up for one model. The server checks grammars with it, and each scheduler follows them."""
 
 import json
 import re
@@ -25,7 +25,10 @@ _PLACE = re.compile(r"^(at \d+\(\d+\): )?(failed to compile JSON schema: )?")
 
 
 class Grammars:
-    """Safe from any thread: llguidance releases the GIL to compile, and what is kept is only ever copied."""
+    """`Grammars` is the structured-output backend, which compiles grammars and makes their matchers.
+
+    Any thread may use it: llguidance releases the GIL to compile, and what is cached is only ever copied.
+    """
 
     def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer, vocab_size: int, end_ids: frozenset[int]) -> None:
         self.tokenizer = tokenizer
@@ -85,7 +88,7 @@ def _unsupported(error: str) -> UnsupportedError:
 
 
 class _TokenTable:
-    """The model's ids for llguidance, where a leading 0xFF marks a token that matches no text.
+    """This table gives llguidance the model's ids, where a leading 0xFF marks a token that matches no text.
 
     Its end token is one past the model's last id: grammars write their own, so that an answer cannot end early.
     """

@@ -1,4 +1,4 @@
-"""The string formats that are enforced, as regexes for raw strings. llguidance has its own for those inside JSON."""
+"""These regexes enforce JSON Schema's string formats on raw strings. llguidance has its own for those inside JSON."""
 
 _DAY = "(0[1-9]|1[0-9]|2[0-8])"
 _LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"

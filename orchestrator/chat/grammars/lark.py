@@ -1,4 +1,7 @@
-"""Writing llguidance's Lark. A caller's text enters a grammar only through `literal`, `regex` and `Rules.json`."""
+"""This module writes grammars in llguidance's Lark.
+
+A caller's text enters a grammar only through `literal`, `regex` and `Rules.json`.
+"""
 
 import json
 import re
@@ -42,7 +45,7 @@ def either(options: list[str]) -> str:
 
 
 class Rules:
-    """Definitions, each written once. Two sets with different prefixes can stand in one grammar."""
+    """`Rules` collects definitions, each written once. Two sets with different prefixes can stand in one grammar."""
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -54,23 +57,23 @@ class Rules:
         return self._define(self._prefix, body)
 
     def terminal(self, body: str) -> str:
-        """One lexeme, which a token may cross anywhere."""
+        """Defines one lexeme, which a token may cross anywhere."""
         return self._define(self._prefix.upper(), body)
 
     def json(self, schema: dict[str, Any]) -> str:
         return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, separators=(',', ':'))}")
 
     def fresh_name(self) -> str:
-        """For `stateful`, whose options may refer to the rule itself."""
+        """Reserves a name for `stateful`, whose options may refer to the rule itself."""
         self._lines.append("")
         return f"{self._prefix}_{len(self._lines)}"
 
     def stateful(self, name: str, options: list[str]) -> None:
-        """Define a rule that is used as `name::bits`. Its options may test and pass on those 64 bits."""
+        """Defines a rule that is used as `name::bits`. Its options may test and pass on those 64 bits."""
         self._add(f"{name}::_: " + "\n  | ".join(options))
 
     def include(self, other: "Rules") -> None:
-        """Leaves room for the rules that will use these."""
+        """Adds the other set's definitions, if that leaves room for the rules that will use them."""
         self._add("\n".join(other._lines), limit=MAX_GRAMMAR_CHARS * 3 // 4)
 
     def grammar(self, start: str) -> str:

@@ -1,4 +1,4 @@
-"""One sequence's place in its grammar."""
+"""This module follows one sequence through its grammar, and gives the bitmask of the tokens that may come next."""
 
 from collections.abc import Iterable
 
@@ -17,8 +17,9 @@ def _has(mask: bytes, token: int) -> bool:
 
 
 class GrammarMatcher:
-    """An output is a free stretch, what the grammar describes, then any number of end tokens.
+    """A grammar matcher holds one sequence's position in its grammar.
 
+    An output is a free stretch, what the grammar describes, then any number of end tokens.
     llguidance sees only the middle, so reasoning costs nothing and need not be valid UTF-8.
     A token that is merely refused leaves the matcher where it was.
     """
@@ -43,8 +44,10 @@ class GrammarMatcher:
 
     def accept(self, token_id: int) -> bool:
         if self._finished:
-            self._beyond += (accepted := _has(self._ends, token_id))
-            return accepted
+            if not _has(self._ends, token_id):
+                return False
+            self._beyond += 1
+            return True
         if self._broken() or not 0 <= token_id < 8 * len(self._ends):
             return False
         if self._free and not self._parsed and token_id not in self._exits:

@@ -1,4 +1,4 @@
-"""A schema's demands on a string, for K3's arguments, where it is written without quotes or escapes."""
+"""This module writes a schema's rules for a string that has no quotes or escapes, as in K3's arguments."""
 
 import re
 
@@ -8,32 +8,33 @@ from kimi_launch.orchestrator.chat.grammars.schema import Node
 
 _FLAGS = re.compile(r"\(\?[imsU]+\)")
 _ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]|\(\?:|.", re.DOTALL)
+_DEPTH_CHANGES = {"(": 1, "(?:": 1, ")": -1}
 _STARTS, _ENDS = ("^", r"\A"), ("$", r"\z")
 
 
 def raw_string(case: list[Node]) -> str | None:
-    """A terminal's body for the strings that satisfy all of `case`. None if there are plainly none."""
-    demands = []
+    """Returns a terminal's body for the strings that satisfy all of `case`, or None if there are plainly none."""
+    conditions = []
     for node in case:
         for values in listed_values(node):
             if not (texts := [literal(value) for value in values if isinstance(value, str)]):
                 return None
-            demands.append(either(texts))
+            conditions.append(either(texts))
         if "pattern" in node:
-            demands.append(_containing(node["pattern"]))
+            conditions.append(_containing(node["pattern"]))
         if "format" in node:
-            demands.append(regex(FORMATS[node["format"]]))
+            conditions.append(regex(FORMATS[node["format"]]))
     least = max((node.get("minLength", 0) for node in case), default=0)
     most = min((node["maxLength"] for node in case if "maxLength" in node), default=None)
     if most is not None and most < least:
         return None
     if least or most is not None:
-        demands.append(f"/(?s:.{{{least},{'' if most is None else most}}})/")
-    return f"({' & '.join(demands) or ANY_TEXT})"
+        conditions.append(f"/(?s:.{{{least},{'' if most is None else most}}})/")
+    return f"({' & '.join(conditions) or ANY_TEXT})"
 
 
 def listed_values(node: Node) -> list[list[object]]:
-    """The lists of which a value must be in each."""
+    """Returns the lists from `enum` and `const`. A value must be in each of them."""
     return [*([node["enum"]] if "enum" in node else []), *([[node["const"]]] if "const" in node else [])]
 
 
@@ -52,7 +53,9 @@ def _unanchored(atoms: list[str], flags: str) -> list[str]:
             pending += _branches(branch[1:-1])
             continue
         starts, ends = bool(branch) and branch[0] in _STARTS, bool(branch) and branch[-1] in _ENDS
-        middle = branch[starts : len(branch) - ends]
+        middle = branch[1:] if starts else branch
+        if ends:
+            middle = middle[:-1]
         if any(atom in (*_STARTS, *_ENDS) for atom in middle):
             raise UnsupportedError("in an argument's pattern, ^ and $ can only begin and end an alternative")
         options.append(f"{'' if starts else ANY_TEXT} {regex(flags + ''.join(middle))} {'' if ends else ANY_TEXT}")
@@ -70,10 +73,10 @@ def _branches(atoms: list[str]) -> list[list[str]]:
 
 
 def _depths(atoms: list[str]) -> list[int]:
-    """How many groups are open after each atom."""
+    """Returns how many groups are open after each atom."""
     depths = [0]
     for atom in atoms:
-        depths.append(depths[-1] + (atom in ("(", "(?:")) - (atom == ")"))
+        depths.append(depths[-1] + _DEPTH_CHANGES.get(atom, 0))
     if depths[-1] or min(depths) < 0:
         raise UnsupportedError("a pattern's parentheses do not match")
     return depths[1:]

@@ -1,4 +1,4 @@
-"""What a request demands of its answer, whatever markup the model writes."""
+"""This module works out what a request requires of its answer, whatever markup the model writes."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ _CLOSED = {"properties": {}, "additionalProperties": False}
 
 
 class CompileBudget:
-    """llguidance limits each compilation, and this their sum."""
+    """This budget limits the time for all of a request's tools, since llguidance limits only each compilation."""
 
     def __init__(self) -> None:
         self._deadline = time.thread_time() + MAX_TOOLS_COMPILE_S
@@ -40,28 +40,34 @@ def blaming(param: str) -> Iterator[None]:
 
 
 class AnswerRequirements:
+    """These are the requirements that `tools`, `tool_choice` and `response_format` place on an answer."""
+
     def __init__(self, conversation: Conversation, grammars: Grammars) -> None:
         self._conversation = conversation
         self._grammars = grammars
         choice = conversation.tool_choice
-        self.tools = [choice] if isinstance(choice, Tool) else [] if choice == "none" else conversation.all_tools
+        if isinstance(choice, Tool):
+            self.tools = [choice]
+        else:
+            self.tools = [] if choice == "none" else conversation.all_tools
         self.must_call = choice not in ("auto", "none")
         self.one_call = isinstance(choice, Tool) or not conversation.parallel_calls
         self.json = conversation.response_format != "text"
 
     @property
     def on_calls(self) -> bool:
+        """Says whether tool calls need a grammar."""
         return bool(self.tools) and (self.must_call or self.one_call or any(tool.strict for tool in self.tools))
 
     @property
     def param(self) -> str:
-        """The field to blame for what is wrong with the whole."""
+        """Names the field to blame for what is wrong with the whole grammar."""
         if self.tools and (self.on_calls or not self.json):
             return "tool_choice" if self.must_call and len(self.tools) == 1 else "tools"
         return "response_format"
 
     def json_body(self, rules: Rules) -> tuple[str, list[int]]:
-        """The rule for the response, and the ids of as much of it as a partial message has."""
+        """Returns the rule for the response, and the ids of as much of it as a partial message has."""
         given, partial = self._conversation.response_schema, self._conversation.partial
         with blaming("response_format.json_schema.schema"):
             schema = Schema({"type": "object"} if given is None else given)
@@ -78,7 +84,7 @@ class AnswerRequirements:
         return body, prefix
 
     def arguments(self, rules: Rules, write: ArgumentWriter) -> list[tuple[str, str]]:
-        """Each tool's name, with the rule for its arguments."""
+        """Returns each tool's name, with the rule for its arguments."""
         if len(self.tools) > MAX_TOOLS:
             raise InvalidRequest("tools", f"a constrained answer can choose among at most {MAX_TOOLS} tools")
         anything, budget = write(rules, Schema({}), CompileBudget()), CompileBudget()

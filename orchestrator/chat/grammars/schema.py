@@ -1,4 +1,4 @@
-"""A caller's JSON schema, reduced to the keywords that constrain, with every reference resolved locally."""
+"""This module reduces a caller's JSON schema to the keywords that constrain, with every reference resolved locally."""
 
 import json
 import re
@@ -38,7 +38,10 @@ _VACUOUS: list[tuple[str, Any]] = [("uniqueItems", False), ("propertyNames", {"t
 
 
 class Schema:
-    """Other keywords are dropped as annotations, llguidance's own options among them. Raises `UnsupportedError`."""
+    """A `Schema` is a JSON schema that has been checked and reduced. Making one may raise `UnsupportedError`.
+
+    Keywords that do not constrain are dropped as annotations, llguidance's own options among them.
+    """
 
     def __init__(self, document: Json) -> None:
         self._document = document
@@ -54,7 +57,7 @@ class Schema:
             self._height({"$ref": f"{_DEFINITIONS}{number}"}, 0)
 
     def standalone(self, *parts: Node | bool) -> Node:
-        """What satisfies all of `parts`, with the definitions that they need."""
+        """Returns a schema for what satisfies all of `parts`, with the definitions that they need."""
         needed: Node = {}
         pending = list(parts)
         while pending:
@@ -70,7 +73,7 @@ class Schema:
         return [list(case.values()) for case in self._cases(node, count())]
 
     def _cases(self, node: Node | bool, visits: Iterator[int]) -> list[dict[int, Node]]:
-        """Each case by its members' identities, since references can lead to one many times."""
+        """Keys each case by its members' identities, since references can lead to one member many times."""
         if next(visits) > _MAX_VISITS:
             raise UnsupportedError(f"one value's unions and references unfold to more than {_MAX_VISITS:,} parts")
         if isinstance(node, bool):
@@ -159,7 +162,7 @@ class Schema:
                 if self._values > MAX_VALUES:
                     raise UnsupportedError(f"it lists more than {MAX_VALUES:,} values")
                 pending += [*each, *each.values()] if isinstance(each, dict) else each
-        if key == "enum" and sum(isinstance(each, dict | list) for each in value) > MAX_BRANCHES:
+        if key == "enum" and len([each for each in value if isinstance(each, dict | list)]) > MAX_BRANCHES:
             raise UnsupportedError(f"an `enum` lists more than {MAX_BRANCHES} objects and arrays")
         if key in ("type", "required"):
             for name in value if isinstance(value, list) else [value]:
@@ -219,8 +222,9 @@ def _typed(key: str, value: Any, kind: type) -> Any:
 
 
 def _tightened(key: str, bound: float) -> int:
-    """Such as a 64-bit integer's limits. Whatever is within the tighter bound is within the given one."""
-    if (bound > 0) != key.endswith("aximum"):
+    """Narrows a huge bound, such as a 64-bit integer's. Whatever is within the result is within the given one."""
+    is_upper = key in ("maximum", "exclusiveMaximum")
+    if (is_upper and bound < 0) or (not is_upper and bound > 0):
         raise UnsupportedError(f"`{key}` allows no number within {MAX_BOUND:,} of 0")
     return MAX_BOUND if bound > 0 else -MAX_BOUND
 

@@ -1,4 +1,4 @@
-"""How a checkpoint wants its images prepared: `media_proc_cfg` in its `preprocessor_config.json`."""
+"""This module reads how a checkpoint wants its images prepared, from `media_proc_cfg` in `preprocessor_config.json`."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from kimi_launch.workers.spec.config_file import ConfigSection, read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.model_config import VisionConfig
 
-# K3's, for what a folder leaves out. One that serves random weights may have no such file at all.
+# K3's values stand in for what a folder leaves out. One that serves random weights may have no such file at all.
 _PUBLISHED: dict[str, Any] = {
     "in_patch_limit": 65536,
     "patch_limit_on_one_side": 512,
@@ -27,6 +27,8 @@ _PUBLISHED_BOARD = {
 
 @dataclass(frozen=True, kw_only=True)
 class ImageOptions:
+    """These options say how an image is resized, padded and normalised."""
+
     patch: int  # pixels, as are the other sides
     token_side: int
     max_patches: int
@@ -42,7 +44,7 @@ class ImageOptions:
         return max(1, int(width * scale)), max(1, int(height * scale))
 
     def token_grid(self, width: int, height: int) -> tuple[int, int]:
-        """Across and down, for an image of this size before resizing."""
+        """Returns the tokens across and down, for an image of this size before resizing."""
         width, height = self.resized(width, height)
         return -(-width // self.token_side), -(-height // self.token_side)
 

@@ -1,4 +1,7 @@
-"""From an image file to the pixels that the tower sees. Pillow and numpy let go of the GIL for the long parts."""
+"""This module turns an image file into the pixels that the vision tower sees.
+
+Pillow and numpy let go of the GIL for the long parts.
+"""
 
 import io
 import warnings
@@ -43,7 +46,7 @@ def open_image(data: bytes) -> Image.Image:
 
 
 def decode(image: Image.Image) -> Image.Image:
-    """The first frame, upright, as RGB or RGBA."""
+    """Returns the first frame, upright, as RGB or RGBA."""
     with _refusing_damage():
         image.load()
         turn = _upright_turn(image)
@@ -55,7 +58,7 @@ def decode(image: Image.Image) -> Image.Image:
 
 
 def prepare(image: Image.Image, options: ImageOptions) -> np.ndarray:
-    """uint8 [height, width, 3]: resized, laid over the chessboard, and padded with black to whole tokens."""
+    """Returns uint8 [height, width, 3]: resized, laid over the chessboard, and padded with black to whole tokens."""
     across, down = options.token_grid(*image.size)
     width, height = options.resized(*image.size)
     if (width, height) != image.size:
@@ -68,7 +71,7 @@ def prepare(image: Image.Image, options: ImageOptions) -> np.ndarray:
 
 
 def _over_chessboard(rgba: np.ndarray, top: int, options: ImageOptions) -> np.ndarray:
-    """In FP32, to be rounded down."""
+    """Blends in FP32. The caller rounds the result down."""
     rows, columns = np.ogrid[top : top + rgba.shape[0], : rgba.shape[1]]
     board = np.array(options.shades, np.uint8)[(rows // options.square_side + columns // options.square_side) % 2]
     alpha = rgba[..., 3:].astype(np.float32) / 255
@@ -88,7 +91,7 @@ def _eight_bit(grey: Image.Image) -> Image.Image:
     values = np.asarray(grey)
     image = Image.fromarray((values >> 8).astype(np.uint8))
     if (clear := grey.info.get("transparency")) is not None:
-        image.putalpha(Image.fromarray((values != clear) * np.uint8(255)))
+        image.putalpha(Image.fromarray(np.where(values == clear, np.uint8(0), np.uint8(255))))
     return image
 
 

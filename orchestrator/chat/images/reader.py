@@ -1,4 +1,4 @@
-"""Reads a request's images, and prepares them for the ranks."""
+"""This module reads a request's images, and prepares them for the ranks."""
 
 import hashlib
 import threading
@@ -20,6 +20,8 @@ CONCURRENT_DECODES = 2  # a copy of the largest image takes 320 MB, and a decode
 
 @dataclass(frozen=True)
 class PreparedImage:
+    """A prepared image is ready for the vision tower, but has no position in a prompt yet."""
+
     id: str
     width: int  # upright, and before resizing
     height: int
@@ -27,11 +29,13 @@ class PreparedImage:
     pixels: Pixels
 
     def at(self, start: int) -> Image:
-        """With its first pad at this position of a prompt."""
+        """Returns the engine's image, with its first pad at this position of a prompt."""
         return Image(self.id, start, self.tokens, self.pixels)
 
 
 class ImageReader:
+    """The image reader is the multimodal processor: it fetches, decodes and resizes the images of all requests."""
+
     def __init__(self, options: ImageOptions, pad_id: int, largest_tokens: int, hosts: Sequence[str]) -> None:
         self.pad_id = pad_id
         self._options = options
@@ -66,7 +70,7 @@ class ImageReader:
 
 
 def load_image_reader(folder: Path, settings: EngineSettings, hosts: Sequence[str]) -> ImageReader | None:
-    """None for a model with no vision tower."""
+    """Returns None for a model with no vision tower."""
     if (vision := settings.model.vision) is None:
         return None
     if vision.media_placeholder_token_id >= settings.model.vocab_size:

@@ -1,4 +1,4 @@
-"""An image's bytes, from a data URL or from a host that the recipe lists."""
+"""This module gets an image's bytes, from a data URL or from a host that the recipe lists."""
 
 import asyncio
 import binascii
@@ -18,11 +18,11 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 class BadImage(Exception):
-    """Why an image cannot be used, in words for whoever sent it."""
+    """An image cannot be used. The message says why, in words for whoever sent it."""
 
 
 def image_bytes(url: str, hosts: Sequence[str]) -> bytes:
-    """Blocks. The calling thread must not be running an event loop."""
+    """Blocks until it has the bytes. The calling thread must not be running an event loop."""
     url = url.strip()
     if url[:5].lower() == "data:":
         return _decode_data_url(url)

@@ -1,4 +1,7 @@
-"""A K3 call's body: an `argument` element for each member, with strings raw and other values as JSON."""
+"""This module writes the grammar of a K3 tool call's body.
+
+The body has an `argument` element for each member, with strings raw and other values as JSON.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +23,8 @@ _BEFORE_KEY = 'argument key="'
 
 
 class ArgumentGrammar:
+    """An argument grammar turns one tool's JSON schema into the rules for its call's body."""
+
     def __init__(self, rules: Rules, schema: Schema, tags: Tags, budget: CompileBudget) -> None:
         self._rules = rules
         self._schema = schema
@@ -70,7 +75,7 @@ class ArgumentGrammar:
         return f"{name}::0x0"
 
     def _element(self, key: str, parts: list[Node | bool]) -> str | None:
-        """None if no value satisfies all of `parts`."""
+        """Returns the rule for one argument, or None if no value satisfies all of `parts`."""
         cases = [(case, _kinds(case)) for case in self._paced(self._schema.cases({"allOf": parts}))]
         tags, options = self._tags, []
         for kind in dict.fromkeys(_KINDS.values()):

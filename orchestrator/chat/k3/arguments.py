@@ -1,4 +1,4 @@
-"""A tool call's arguments as K3 writes them: one typed pair for each top-level member."""
+"""This module splits a tool call's arguments as K3 writes them, into one typed pair for each top-level member."""
 
 import json
 import re
@@ -12,13 +12,15 @@ _TYPES = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "bool
 
 
 class Argument(NamedTuple):
+    """An argument is one top-level member of a call's JSON object."""
+
     key: str
     type: str
     text: str  # a string's value; of anything else, its JSON exactly as it was written
 
 
 def split_arguments(arguments: str | Json) -> list[Argument] | None:
-    """None for text that does not begin with a JSON object."""
+    """Returns None for text that does not begin with a JSON object."""
     if not isinstance(arguments, str):
         return [_argument(key, value, json.dumps(value, ensure_ascii=False)) for key, value in arguments.items()]
     try:
@@ -32,7 +34,7 @@ def _argument(key: str, value: Any, source: str) -> Argument:
 
 
 def _members(text: str) -> list[Argument]:
-    """Read member by member, since loading the object would lose repeated keys and each value's spelling."""
+    """Reads member by member, since loading the object would lose repeated keys and each value's spelling."""
 
     def skip_space(at: int) -> int:
         return match.end() if (match := _SPACE.match(text, at)) else at

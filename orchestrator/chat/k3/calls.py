@@ -1,4 +1,4 @@
-"""From K3's call markup to OpenAI's `function.arguments`."""
+"""This module turns K3's markup for a tool call into the JSON text of its arguments."""
 
 import json
 
@@ -6,7 +6,10 @@ from kimi_launch.orchestrator.chat.events import Event
 
 
 class CallWriter:
-    """One call's arguments, as fragments of a JSON object. Strings go out as they come; other values wait."""
+    """A call writer emits one call's arguments as fragments of a JSON object.
+
+    Strings go out as they come, and other values wait until they are whole.
+    """
 
     def __init__(self) -> None:
         self._members = 0

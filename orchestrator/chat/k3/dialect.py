@@ -1,4 +1,4 @@
-"""K3's prompts, grammars and parser, as one `Dialect`."""
+"""This module joins K3's prompt, grammar and parser into a `Dialect`."""
 
 from kimi_launch.orchestrator.chat.conversation import Conversation
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
@@ -11,6 +11,8 @@ from kimi_launch.workers.messages import Constraint
 
 
 class K3Dialect:
+    """This is Kimi K3's chat format, which is written in code because no template describes it."""
+
     def __init__(self, vocabulary: Vocabulary, grammars: Grammars) -> None:
         self._vocabulary = vocabulary
         self._grammars = grammars

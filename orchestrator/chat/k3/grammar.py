@@ -1,4 +1,4 @@
-"""The grammar of a K3 turn, as `k3_prompt.render_turn` writes it."""
+"""This module writes the grammar of a K3 turn, to match what `prompt.render_turn` writes."""
 
 from kimi_launch.orchestrator.chat.conversation import Conversation
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
@@ -12,7 +12,7 @@ MAX_CALLS = 128  # in one answer
 
 
 def k3_constraint(conversation: Conversation, grammars: Grammars) -> Constraint | None:
-    """None if the answer is free. Raises `InvalidRequest`."""
+    """Returns None if the answer is free. Raises `InvalidRequest`."""
     requirements = AnswerRequirements(conversation, grammars)
     if not requirements.json and not requirements.on_calls:
         return None
@@ -36,7 +36,7 @@ def k3_constraint(conversation: Conversation, grammars: Grammars) -> Constraint 
 
 
 def _lead(conversation: Conversation, tags: Tags) -> str:
-    """Up to the response's body."""
+    """Returns the grammar up to the response's body."""
     if conversation.opened == "response":
         return ""
     if conversation.opened == "think":

@@ -1,4 +1,4 @@
-"""Reading K3's output by its ids, so that text which spells a marker stays text.
+"""This module reads K3's output by its ids, so that text which spells a marker stays text.
 
 The model sometimes skips a tag. Any tag that can only come later therefore ends what is open.
 """
@@ -19,6 +19,8 @@ Place = Literal["think", "response", "tools", "between"]
 
 
 class K3Parser:
+    """This is K3's reasoning parser and tool parser, for one sequence."""
+
     def __init__(self, vocabulary: Vocabulary, opened: Literal["think", "response"] | None) -> None:
         ids = vocabulary.special_ids
         self.reasoning_tokens = 0
@@ -39,7 +41,8 @@ class K3Parser:
             self._tag = self._openers[token]
             return events
         if self._tag is None:
-            self.reasoning_tokens += self._place == "think"
+            if self._place == "think":
+                self.reasoning_tokens += 1
             return self._body(self._text.add(token))
         if token != self._separator:
             self._inside_tag.append(self._text.add(token))

@@ -1,4 +1,7 @@
-"""A conversation in K3's markup. The notes' wording is part of the format: the model was trained on it."""
+"""This module renders a conversation in K3's markup.
+
+The notes' wording is part of the format, because the model was trained on it.
+"""
 
 import json
 from collections.abc import Iterator
@@ -34,7 +37,7 @@ _END_OF_MESSAGE = [*close_tag("message"), Control.END_OF_MESSAGE]
 
 
 def render_prompt(conversation: Conversation) -> list[Piece]:
-    """Up to the point at which the model takes over."""
+    """Returns the prompt, up to the point at which the model takes over."""
     pieces = _declaration(_TOOLS, conversation.tools) if conversation.tools else []
     if conversation.effort:
         pieces += _note("thinking-effort", _EFFORT.format(conversation.effort))
@@ -50,7 +53,7 @@ def render_prompt(conversation: Conversation) -> list[Piece]:
 
 
 def answer_opening(conversation: Conversation) -> list[Piece]:
-    """The part of the assistant's message that is in the prompt."""
+    """Returns the part of the assistant's message that is in the prompt."""
     partial = conversation.partial
     if partial is None:
         return open_tag("think" if conversation.effort else "response")
@@ -61,7 +64,7 @@ def answer_opening(conversation: Conversation) -> list[Piece]:
 
 
 def render_turn(message: Message, thinking: bool) -> list[Piece]:
-    """What the model generates to say `message`: all that follows the first tag of its body."""
+    """Returns what the model generates to say `message`, which is all that follows the first tag of its body."""
     pieces = [message.reasoning, *close_tag("think"), *open_tag("response")] if thinking else []
     pieces += [*message.content, *close_tag("response")]
     if message.tool_calls:
@@ -93,7 +96,7 @@ def _history(messages: list[Message], *, thinking: bool) -> Iterator[Piece]:
 
 
 def _named_results(run: list[Message], calls: list[ToolCall], earlier: int) -> Iterator[tuple[str, Message]]:
-    """In the order of their calls if all of those are known, and else as they were sent."""
+    """Yields results with their tools' names, in the calls' order if all are known, and else as they were sent."""
     places = {call.id: place for place, call in reversed(list(enumerate(calls)))}
     if all(message.tool_call_id in places for message in run):
         for message in sorted(run, key=lambda message: places[message.tool_call_id]):

@@ -1,4 +1,4 @@
-"""K3's tags in a grammar, spelled by the code that spells them in prompts."""
+"""This module spells K3's tags for a grammar, with the code that spells them in prompts."""
 
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
 from kimi_launch.orchestrator.chat.grammars.lark import UnsupportedError, literal, token
@@ -8,6 +8,8 @@ _NEEDED = (Control.OPEN, Control.CLOSE, Control.SEP, Control.END_OF_MESSAGE)
 
 
 class Tags:
+    """`Tags` holds the grammar's terminals for K3's control tokens, and builds tags from them."""
+
     def __init__(self, grammars: Grammars) -> None:
         if missing := [control.value for control in _NEEDED if control.value not in grammars.special_ids]:
             raise UnsupportedError(f"this model has no token {missing[0]}")
@@ -23,5 +25,5 @@ class Tags:
 
 
 def tag_text(tag: str, **attributes: str) -> str:
-    """What stands between an opening tag's two control tokens."""
+    """Returns what stands between an opening tag's two control tokens."""
     return "".join(piece for piece in open_tag(tag, **attributes) if isinstance(piece, str))

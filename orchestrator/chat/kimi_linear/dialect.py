@@ -1,4 +1,4 @@
-"""Chat with a Kimi-Linear checkpoint, through the template that it ships."""
+"""This module renders a conversation for a Kimi-Linear checkpoint, through the chat template that it ships."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,6 +21,8 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 
 class KimiLinearDialect:
+    """This is Kimi-Linear's chat format, which has tool calls but neither reasoning nor images."""
+
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, grammars: Grammars) -> None:
         self._template = template
         self._vocabulary = vocabulary
@@ -58,7 +60,7 @@ class KimiLinearDialect:
 
 
 def load_kimi_linear_dialect(folder: Path, vocabulary: Vocabulary, grammars: Grammars) -> Dialect | None:
-    """None if the checkpoint ships no chat template."""
+    """Returns None if the checkpoint ships no chat template."""
     if (template := read_template(folder, vocabulary)) is None:
         return None
     dialect = KimiLinearDialect(template, vocabulary, grammars)

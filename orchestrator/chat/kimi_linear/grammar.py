@@ -1,4 +1,7 @@
-"""The grammar of a Kimi-Linear turn: text, perhaps a section of calls with JSON arguments, then an end token."""
+"""This module writes the grammar of a Kimi-Linear turn.
+
+A turn is text, perhaps a section of calls with JSON arguments, then an end token.
+"""
 
 from kimi_launch.orchestrator.chat.conversation import Conversation
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
@@ -16,7 +19,7 @@ _MARKERS = (
 
 
 def kimi_linear_constraint(conversation: Conversation, grammars: Grammars) -> Constraint | None:
-    """None if the answer is free. Raises `InvalidRequest`."""
+    """Returns None if the answer is free. Raises `InvalidRequest`."""
     requirements = AnswerRequirements(conversation, grammars)
     if not requirements.json and not requirements.on_calls:
         return None

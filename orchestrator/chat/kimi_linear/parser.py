@@ -1,4 +1,4 @@
-"""Kimi-Linear's output: content, and tool calls in Kimi K2's markers."""
+"""This module reads Kimi-Linear's output, which is content and tool calls in Kimi K2's markers."""
 
 import re
 from enum import Enum, auto
@@ -26,7 +26,10 @@ class _Place(Enum):
 
 
 class KimiLinearParser:
-    """A marker that makes no sense where it stands is dropped, like every other special id."""
+    """This is Kimi-Linear's tool parser, for one sequence.
+
+    A marker that makes no sense where it stands is dropped, like every other special id.
+    """
 
     def __init__(self, vocabulary: Vocabulary, *, calls: bool = True) -> None:
         self.reasoning_tokens = 0

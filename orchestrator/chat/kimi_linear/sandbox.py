@@ -1,4 +1,4 @@
-"""Jinja set up as transformers sets it up for chat templates, with limits on a render's time and size."""
+"""This module sets Jinja up as transformers does for chat templates, with limits on a render's time and size."""
 
 import json
 import time
@@ -26,6 +26,8 @@ class Refusal(TemplateError):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """The sandbox is the Jinja environment in which a checkpoint's untrusted template runs."""
+
     intercepted_binops = frozenset({"*", "**"})
 
     def __init__(self) -> None:

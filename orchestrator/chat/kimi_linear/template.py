@@ -1,4 +1,4 @@
-"""A checkpoint's Jinja chat template, rendered so that only the template's own markers become special ids.
+"""This module renders a checkpoint's Jinja chat template so that only its own markers become special ids.
 
 A caller's text is not escaped, since a filter or a join could undo any escape. Instead each marker in the
 template's source is swapped for a stand-in with a secret that is drawn anew for each render, and only
@@ -30,11 +30,13 @@ _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 def new_secret() -> str:
-    """Digits, because they pass unchanged through `trim`, `upper`, `tojson` and the like."""
+    """Returns digits, because they pass unchanged through `trim`, `upper`, `tojson` and the like."""
     return f"{secrets.randbits(128):039d}"
 
 
 class ChatTemplate:
+    """A chat template is compiled once, and may be rendered from several threads."""
+
     def __init__(self, source: str, vocabulary: Vocabulary, named_tokens: Mapping[str, str]) -> None:
         self._ids = vocabulary.special_ids
         self._named_tokens = named_tokens
@@ -44,7 +46,7 @@ class ChatTemplate:
         self._template = self._sandbox.build(_OwnMarkers(self.markers).visit(self._sandbox.parse(source)))
 
     def render(self, variables: Json, extra: Json) -> list[str | int]:
-        """Text and special ids. `extra` is the request's `chat_template_kwargs`. Raises `InvalidRequest`."""
+        """Returns text and special ids. `extra` is the request's `chat_template_kwargs`. Raises `InvalidRequest`."""
         for name in extra:
             if name in variables or name in _NAMED_TOKENS or name in self._sandbox.globals:
                 raise InvalidRequest(f"chat_template_kwargs.{name}", "the server sets this variable")
@@ -69,7 +71,7 @@ class ChatTemplate:
 
 
 class _OwnMarkers(NodeTransformer):
-    """Sends each of the template's literals that spells a marker through the filter that disguises it."""
+    """This pass sends each of the template's literals that spells a marker through the filter that disguises it."""
 
     def __init__(self, markers: re.Pattern[str]) -> None:
         self._markers = markers
@@ -87,7 +89,7 @@ class _OwnMarkers(NodeTransformer):
 
 
 def read_template(folder: Path, vocabulary: Vocabulary) -> ChatTemplate | None:
-    """None if the checkpoint ships none. As in transformers, the file outranks the tokenizer's config."""
+    """Returns None if the checkpoint ships none. As in transformers, the file outranks the tokenizer's config."""
     path, config_path = folder / TEMPLATE_FILE, folder / NAMES_FILE
     config = read_json_object(config_path) if config_path.exists() else {}
     if path.exists() or path.is_symlink():

@@ -1,4 +1,4 @@
-"""`kimi-launch bench`."""
+"""This module implements `kimi-launch bench`."""
 
 import os
 import re
@@ -83,7 +83,7 @@ def _check_plot(plot: Path | None, output: Path | None) -> None:
 
 
 def _beside(output: Path) -> Path | None:
-    """None for the likes of /dev/stdout, whose folder is no place for a plot."""
+    """Returns the default plot's path, or None for the likes of /dev/stdout, whose folder is no place for a plot."""
     if not output.is_file() or output.absolute().parent in (Path("/dev"), Path("/dev/fd")):
         return None
     return output.with_suffix(".plot.png" if output.suffix.lower() == ".png" else ".png")

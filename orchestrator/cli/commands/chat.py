@@ -1,4 +1,4 @@
-"""`kimi-launch chat`."""
+"""This module implements `kimi-launch chat`."""
 
 import os
 import sys
@@ -88,7 +88,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _stream(server: "ServerClient", request: dict[str, Any], answer: dict[str, str]) -> None:
-    """Show the answer as it comes, and add it to `answer`, which so holds the start of one that is stopped."""
+    """Shows the answer as it comes and adds it to `answer`, so that the start of a stopped one is kept."""
     from kimi_launch.orchestrator.utils.http_client import printable
 
     cut_off = False

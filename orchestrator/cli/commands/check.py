@@ -1,4 +1,4 @@
-"""`kimi-launch check`."""
+"""This module implements `kimi-launch check`."""
 
 import typer
 

@@ -1,4 +1,4 @@
-"""`kimi-launch doctor`."""
+"""This module implements `kimi-launch doctor`."""
 
 from pathlib import Path
 from typing import Annotated

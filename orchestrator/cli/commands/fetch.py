@@ -1,4 +1,4 @@
-"""`kimi-launch fetch`."""
+"""This module implements `kimi-launch fetch`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,10 +23,10 @@ def fetch(
     from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 
     with until_signalled():
-        case, _ = admit(recipe_from(recipe, model, gpu, overrides))
-        settings = prepare(case).settings
-        _report("model", case.recipe.model, settings.checkpoint)
-        if drafter := drafter_named(case):
+        preflight_input, _ = admit(recipe_from(recipe, model, gpu, overrides))
+        settings = prepare(preflight_input).settings
+        _report("model", preflight_input.recipe.model, settings.checkpoint)
+        if drafter := drafter_named(preflight_input):
             _report("drafter", drafter, settings.drafter_checkpoint)
         return
     typer.echo("the download was interrupted; run the same command to resume it", err=True)

@@ -1,4 +1,4 @@
-"""`kimi-launch join`."""
+"""This module implements `kimi-launch join`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`kimi-launch plan`."""
+"""This module implements `kimi-launch plan`."""
 
 import json
 from collections.abc import Iterator
@@ -38,10 +38,12 @@ def plan(
     from kimi_launch.orchestrator.recipe import given, read_recipe
 
     flags = {"model": model, "cluster.gpu": gpu, "tensor_parallel_size": gpus, "max_seq_len": context}
-    case, _ = read_input(read_recipe({}, overrides or (), values=given(flags)))
-    if case.recipe.max_seq_len is None:
-        case = case.changed({"max_seq_len": min(DEFAULT_CONTEXT, case.settings.max_seq_len)})
-    result = make_plan(case)
+    preflight_input, _ = read_input(read_recipe({}, overrides or (), values=given(flags)))
+    if preflight_input.recipe.max_seq_len is None:
+        preflight_input = preflight_input.changed(
+            {"max_seq_len": min(DEFAULT_CONTEXT, preflight_input.settings.max_seq_len)}
+        )
+    result = make_plan(preflight_input)
     typer.echo(json.dumps(asdict(result), indent=2) if as_json else "\n".join(_table(result)))
     if write and result.best:
         _write(result, write)
@@ -76,8 +78,10 @@ def _table(result: "Plan") -> Iterator[str]:
     if result.fewest_gpus_that_fit and not result.best:
         yield f"no layout fits; try --gpus {result.fewest_gpus_that_fit}"
     elif not result.best:
-        too_small = result.layouts[0].problems.keys() == {"memory"}
-        yield "no layout fits" + "; try a larger GPU, a smaller --model or a shorter --context" * too_small
+        if result.layouts[0].problems.keys() == {"memory"}:
+            yield "no layout fits; try a larger GPU, a smaller --model or a shorter --context"
+        else:
+            yield "no layout fits"
 
 
 def _write(result: "Plan", path: Path) -> None:

@@ -1,4 +1,4 @@
-"""`kimi-launch rehearse`."""
+"""This module implements `kimi-launch rehearse`."""
 
 import typer
 
@@ -15,13 +15,13 @@ def rehearse(
     """
     from kimi_launch.orchestrator.preflight.verdict import admit
 
-    case, report = admit(recipe_from(recipe, model, gpu, overrides))
+    preflight_input, report = admit(recipe_from(recipe, model, gpu, overrides))
     for warning in report.warnings:
         typer.echo(f"warning: {warning.message}", err=True)
     with until_signalled():
         from kimi_launch.orchestrator.launcher import rehearsal
 
-        difference = rehearsal.rehearse(case, lambda text: typer.echo(text, err=True))
+        difference = rehearsal.rehearse(preflight_input, lambda text: typer.echo(text, err=True))
         typer.echo(f"passed: {report.layout} gave one rank's tokens, with log-probabilities within {difference:.0e}")
         return
     typer.echo("the rehearsal was interrupted", err=True)

@@ -1,4 +1,4 @@
-"""`kimi-launch sbatch`."""
+"""This module implements `kimi-launch sbatch`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -1,4 +1,4 @@
-"""`kimi-launch serve`."""
+"""This module implements `kimi-launch serve`."""
 
 import shutil
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""`kimi-launch status`."""
+"""This module implements `kimi-launch status`."""
 
 import json
 import time

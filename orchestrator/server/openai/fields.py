@@ -1,4 +1,4 @@
-"""The request fields that every generating route has, and what they mean to the engine."""
+"""This module defines the request fields that all generating routes share, and turns them into sampling params."""
 
 import secrets
 from collections.abc import Collection, Sequence
@@ -26,7 +26,7 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 
-# Other servers' fields that would change the answer, each with the values that ask for nothing.
+# These fields of other servers would change the answer. Each is listed with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "bad_words": ([],),
@@ -57,10 +57,14 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class StreamOptions(Struct, frozen=True):
+    """These options apply only to a streamed reply."""
+
     include_usage: bool | None = None
 
 
 class GenerationFields(Struct, frozen=True, kw_only=True):
+    """These are the sampling and stopping options of both completions and chats."""
+
     model: str | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)] = 1
     max_tokens: Count | None = None
@@ -86,7 +90,7 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
     def check(self, model: ServedModel) -> None:
-        """Refuse what the types alone cannot."""
+        """Refuses what the types alone cannot."""
         check_model(self.model, model)
         if self.seed is not None and not -(2**63) <= self.seed < 2**64:
             raise InvalidRequest("seed", "it must fit in 64 bits")
@@ -107,7 +111,7 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
                 raise InvalidRequest(param, f"n ({self.n}) x {count} {unit} is above {limit}; split the request")
 
     def token_limit(self) -> tuple[str, int | None]:
-        """With the name of the field that gave it."""
+        """Returns the name of the field that limits the answer's length, and its value."""
         return "max_tokens", self.max_tokens
 
     def token_budget(self, prompt_tokens: int, model: ServedModel, *, default: int) -> int:

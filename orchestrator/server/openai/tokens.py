@@ -1,4 +1,4 @@
-"""`POST /tokenize` and `POST /detokenize`, in vLLM's shapes."""
+"""This module answers `POST /tokenize` and `POST /detokenize`, in vLLM's shapes."""
 
 from msgspec import Struct
 
@@ -31,7 +31,8 @@ def tokenize(body: bytes, model: ServedModel) -> Json:
     values = parse_object(body)
     fields = typed_fields(values, _TokenizeFields)
     check_model(fields.model, model)
-    if (fields.prompt is None) != ("messages" in values):
+    has_prompt, has_messages = fields.prompt is not None, "messages" in values
+    if has_prompt == has_messages:
         raise InvalidRequest("prompt", "give either `prompt` or `messages`")
     if fields.prompt is None:
         conversation = read_conversation(values, awaits_answer=fields.add_generation_prompt)

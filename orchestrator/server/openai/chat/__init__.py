@@ -1,1 +1,1 @@
-"""`POST /v1/chat/completions`."""
+"""These modules answer `POST /v1/chat/completions`."""

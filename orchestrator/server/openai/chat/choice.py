@@ -1,4 +1,4 @@
-"""One answer of a chat, built up from the engine's outputs."""
+"""This module builds one answer of a chat from the engine's outputs."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,11 +12,14 @@ from kimi_launch.orchestrator.tokenizer.stop_strings import StopFilter
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.workers.messages import Logprobs, Request, RequestOutput
 
-_OF_CALLS = ("call", "arguments", "call_end")
+_TOOL_CALL_EVENTS = ("call", "arguments", "call_end")
 
 
 class ChatChoice:
-    """Works a token at a time, so the result cannot depend on how the engine groups them."""
+    """A chat choice parses one sequence's tokens into reasoning, content and tool calls.
+
+    It works a token at a time, so the result cannot depend on how the engine groups them.
+    """
 
     def __init__(self, request: Request, chat: Chat, parser: OutputParser, vocabulary: Vocabulary) -> None:
         self.request = request
@@ -50,11 +53,13 @@ class ChatChoice:
             self._release_held_content()
             if output.finish_reason == "length" and not self._stops.stopped:
                 self.finish_reason = "length"
+            elif self._counts["call"] and self._counts["call"] == self._counts["call_end"]:
+                self.finish_reason = "tool_calls"
             else:
-                self.finish_reason = "tool_calls" if 0 < self._counts["call"] == self._counts["call_end"] else "stop"
+                self.finish_reason = "stop"
 
     def take(self) -> tuple[list[Event], Json]:
-        """What has come since the last call: the events, and the fields that list something for each token."""
+        """Returns what has come since the last call: the events, and the fields that have an entry for each token."""
         events = self._events
         by_token: Json = {"logprobs": None}
         if self._fields.logprobs:
@@ -66,12 +71,12 @@ class ChatChoice:
 
     def _note(self, events: Iterable[Event]) -> None:
         for event in events:
-            if self._stops.stopped or (event.kind in _OF_CALLS and not self._returns_calls):
+            if self._stops.stopped or (event.kind in _TOOL_CALL_EVENTS and not self._returns_calls):
                 continue
             if event.kind in ("content", "answer"):
                 if (text := self._stops.add(event.text)) != event.text:
                     event = Event(event.kind, text)
-            elif event.kind in _OF_CALLS:
+            elif event.kind in _TOOL_CALL_EVENTS:
                 self._release_held_content()
                 self._counts[event.kind] += 1
             self._events.append(event)
@@ -81,7 +86,7 @@ class ChatChoice:
             self._events.append(Event("content", held))
 
     def _scores(self, token: int, scores: Logprobs) -> msgspec.Raw:
-        """Encoded at once: a long answer would otherwise keep millions of objects until its end."""
+        """Encodes the entry at once, since a long answer would otherwise keep millions of objects until its end."""
         entry = self._score(token, scores.chosen) | {"top_logprobs": [self._score(*each) for each in scores.top]}
         return msgspec.Raw(msgspec.json.encode(entry))
 

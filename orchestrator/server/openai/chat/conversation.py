@@ -88,7 +88,7 @@ def _part(part: protocol.ContentPart, path: str) -> str | Picture:
             return part.refusal
         case protocol.ImageUrlPart():
             return _picture(part.image_url, f"{path}.image_url")
-        case protocol.ImagePart():
+        case protocol.BareImagePart():
             if part.image is not UNSET:
                 return _picture(part.image, f"{path}.image")
             return _picture(typed(part.image_url, protocol.ImageSource, f"{path}.image_url"), f"{path}.image_url")

@@ -1,4 +1,4 @@
-"""A parser's events in OpenAI's words: as one message, or as deltas."""
+"""This module turns a parser's events into OpenAI's message, or into the deltas of a stream."""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from kimi_launch.orchestrator.server.streaming import Json
 
 
 def whole_message(events: Sequence[Event]) -> Json:
-    """A call that was cut off is left out."""
+    """Returns the assistant's message, without any call that was cut off."""
     reasoning = content = name = arguments = ""
     calls = []
     for kind, text in _joined(events):
@@ -31,7 +31,7 @@ def whole_message(events: Sequence[Event]) -> Json:
 
 
 class DeltaBuilder:
-    """One streamed choice's."""
+    """A delta builder turns parser events into OpenAI's deltas for one streamed choice."""
 
     def __init__(self) -> None:
         self._due: list[Json] = [{"role": "assistant", "content": ""}]

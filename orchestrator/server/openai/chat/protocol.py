@@ -1,4 +1,4 @@
-"""The structs of the conversation in an OpenAI chat request, with Moonshot's and vLLM's additions.
+"""These structs describe the conversation in an OpenAI chat request, with Moonshot's and vLLM's additions.
 
 A field of type `Any` is read only in some cases, and `read_conversation` checks it then.
 """
@@ -42,14 +42,14 @@ class ImageUrlPart(Struct, tag="image_url"):
     image_url: ImageSource
 
 
-class ImagePart(Struct, tag="image"):
+class BareImagePart(Struct, tag="image"):
     """This part is an image in another spelling, whose source may stand under either name."""
 
     image: ImageSource | UnsetType = UNSET
     image_url: Any = None
 
 
-ContentPart = TextPart | RefusalPart | ImageUrlPart | ImagePart
+ContentPart = TextPart | RefusalPart | ImageUrlPart | BareImagePart
 
 
 # Tools

@@ -1,4 +1,4 @@
-"""A chat's reply, whole or in chunks."""
+"""This module writes a chat's reply, whole or in chunks."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,8 @@ from kimi_launch.orchestrator.server.streaming import Json, heading, usage
 
 
 class ChatReply:
+    """A chat reply parses one request, owns its choices, and writes their JSON."""
+
     def __init__(self, body: bytes, model: ServedModel) -> None:
         self._chat = chat = parse_chat(body, model)
         dialect = model.require_dialect()
@@ -41,7 +43,7 @@ class ChatReply:
         for delta in deltas:
             part: Json = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             chunks.append({**self._heading, "choices": [part]})
-        part |= by_token  # the last one
+        part |= by_token  # Only the last chunk carries the logprobs and token ids.
         if choice.finish_reason:
             part |= {"finish_reason": choice.finish_reason, "usage": self._usage([choice])}
         if self._prompt_ids_due:

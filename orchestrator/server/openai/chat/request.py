@@ -1,4 +1,4 @@
-"""A chat request, checked and turned into the engine's requests."""
+"""This module checks a chat request and turns it into the engine's requests."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -38,6 +38,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class ChatFields(GenerationFields, frozen=True, kw_only=True):
+    """These are a chat request's options. `protocol.ConversationFields` has those of its conversation."""
+
     top_p: Annotated[float, Meta(gt=0, le=1)] = 0.95
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -51,6 +53,8 @@ class ChatFields(GenerationFields, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Chat:
+    """A chat is a request that has been checked and tokenised."""
+
     fields: ChatFields
     conversation: Conversation
     requests: list[Request]  # one for each choice
@@ -58,7 +62,7 @@ class Chat:
 
 
 def parse_chat(body: bytes, model: ServedModel) -> Chat:
-    """The cheap checks come first: images are read last."""
+    """Makes the cheap checks first, and reads the images last."""
     values = parse_object(body)
     refuse_unsupported(values, _UNSUPPORTED)
     fields = typed_fields(values, ChatFields)

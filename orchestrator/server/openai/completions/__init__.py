@@ -1,1 +1,1 @@
-"""`POST /v1/completions`."""
+"""These modules answer `POST /v1/completions`."""

@@ -1,4 +1,4 @@
-"""One answer of a completion, built up from the engine's outputs."""
+"""This module builds one answer of a completion from the engine's outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from kimi_launch.workers.messages import Logprobs, Request, RequestOutput
 
 @dataclass(slots=True)
 class LogprobColumns:
-    """OpenAI's shape: an entry in each column for each token."""
+    """These are a completion's logprobs in OpenAI's shape, with an entry in each column for each token."""
 
     tokens: list[str] = field(default_factory=list)
     token_logprobs: list[float | None] = field(default_factory=list)
@@ -24,7 +24,10 @@ class LogprobColumns:
 
 
 class CompletionChoice:
-    """Works a token at a time, so the result cannot depend on how the engine groups them."""
+    """A completion choice detokenises one sequence, and cuts it at a stop string.
+
+    It works a token at a time, so the result cannot depend on how the engine groups them.
+    """
 
     def __init__(self, request: Request, fields: CompletionFields, vocabulary: Vocabulary) -> None:
         self.request = request
@@ -64,7 +67,7 @@ class CompletionChoice:
             self.finish_reason = "stop" if self._stops.stopped else output.finish_reason
 
     def take(self, index: int) -> dict[str, Any]:
-        """An element of `choices`, holding what has come since the last call."""
+        """Returns an element of `choices` that holds what has come since the last call."""
         taken: dict[str, Any] = {
             "index": index,
             "text": "".join(self._text),

@@ -1,4 +1,4 @@
-"""A completion's reply, whole or in chunks."""
+"""This module writes a completion's reply, whole or in chunks."""
 
 from kimi_launch.orchestrator.server.openai.completions.choice import CompletionChoice
 from kimi_launch.orchestrator.server.openai.completions.request import engine_requests, parse_completion
@@ -7,6 +7,8 @@ from kimi_launch.orchestrator.server.streaming import Json, heading, usage
 
 
 class CompletionReply:
+    """A completion reply parses one request, owns its choices, and writes their JSON."""
+
     def __init__(self, body: bytes, model: ServedModel) -> None:
         fields = parse_completion(body, model)
         requests = engine_requests(fields, model)

@@ -1,4 +1,4 @@
-"""A completion request, checked and turned into the engine's requests."""
+"""This module checks a completion request and turns it into the engine's requests."""
 
 from dataclasses import replace
 from typing import Annotated, Any, cast
@@ -23,12 +23,14 @@ from kimi_launch.workers.messages import Request
 
 DEFAULT_MAX_TOKENS = 16
 
-Given = str | list[int]
+PromptInput = str | list[int]
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"max_completion_tokens": (), "response_format": ({"type": "text"},)}
 
 
 class CompletionFields(GenerationFields, frozen=True, kw_only=True):
+    """These are the fields of a completion request."""
+
     prompt: str | list[Count | str | list[Count]]
     best_of: Annotated[int, Meta(ge=1)] = 1
     echo: bool = False
@@ -36,13 +38,13 @@ class CompletionFields(GenerationFields, frozen=True, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     skip_special_tokens: bool = True
 
-    def prompts(self) -> list[Given]:
+    def prompts(self) -> list[PromptInput]:
         if isinstance(self.prompt, str):
             return [self.prompt]
         kinds = set(map(type, self.prompt))
         if len(kinds) > 1:
             raise InvalidRequest("prompt", "a list must hold only token ids, only strings or only lists of ids")
-        return cast(list[Given], [self.prompt] if kinds <= {int} else self.prompt)
+        return cast(list[PromptInput], [self.prompt] if kinds <= {int} else self.prompt)
 
 
 def parse_completion(body: bytes, model: ServedModel) -> CompletionFields:
@@ -56,7 +58,7 @@ def parse_completion(body: bytes, model: ServedModel) -> CompletionFields:
 
 
 def engine_requests(fields: CompletionFields, model: ServedModel) -> list[Request]:
-    """In the order of the reply's choices: the `n` answers to each prompt are adjacent."""
+    """Returns the requests in the order of the reply's choices, where the `n` answers to a prompt are adjacent."""
     given = fields.prompts()
     fields.check_fan_out(len(given), prompt_tokens=0)  # before the work of tokenising them
     prompts = _prompts(given, fields, model)
@@ -83,7 +85,7 @@ def engine_requests(fields: CompletionFields, model: ServedModel) -> list[Reques
     return requests
 
 
-def _prompts(given: list[Given], fields: CompletionFields, model: ServedModel) -> list[Prompt]:
+def _prompts(given: list[PromptInput], fields: CompletionFields, model: ServedModel) -> list[Prompt]:
     urls = [fields.image_data] if isinstance(fields.image_data, str) else fields.image_data
     pictures = [Picture(url, f"image_data[{index}]") for index, url in enumerate(urls)]
     if pictures:  # without them, a pad is an ordinary token
