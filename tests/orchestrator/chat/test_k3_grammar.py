@@ -11,6 +11,8 @@ import pytest
 
 from kimi_launch.orchestrator.chat.conversation import Message, ToolCall
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.chat.grammars.lark import UnsupportedError
+from kimi_launch.orchestrator.chat.grammars.schema import Schema
 from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
 from kimi_launch.orchestrator.chat.k3.prompt import render_turn
 from kimi_launch.orchestrator.chat.markup import open_tag
@@ -258,7 +260,6 @@ def test_a_partial_message_that_cannot_become_json_is_refused(content):
         ({"items": 3}, "object or a boolean"),
         ({"maxLength": "3"}, "whole number"),
         ({"const": float("nan")}, "JSON cannot"),
-        ({"const": "\ud800"}, "surrogate"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
         ({"type": "string", "minLength": 3, "maxLength": 2}, "Unsatisfiable"),
@@ -288,6 +289,11 @@ def test_a_bad_schema_is_refused_by_its_field(schema, reason):
         assert "%json" not in str(caught.value)
     forced = constrain(model, tools=[tool("f", schema)], tool_choice="required")
     assert model.accepts(forced, turn(model, calls=[("f", {"y": 1})]))
+
+
+def test_a_lone_surrogate_never_reaches_a_grammar():
+    with pytest.raises(UnsupportedError, match="surrogate"):
+        Schema(members(x={"const": "\ud800"}))
 
 
 @pytest.mark.parametrize("keyword", ["allOf", "anyOf"])

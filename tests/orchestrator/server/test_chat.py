@@ -135,6 +135,8 @@ BAD = [
     (schema(name=None), "response_format.json_schema.name"),
     (schema(schema=[]), "response_format.json_schema.schema"),
     (schema(schema={"type": "colour"}), "response_format.json_schema.schema"),
+    (schema(schema={"const": "\ud800"}), "response_format"),
+    ({"tools": [WEATHER | {"function": {"name": "f", "parameters": {"const": "\ud800"}}}]}, "tools"),
     (schema(strict="yes"), "response_format.json_schema.strict"),
     ({"reasoning_effort": "hard"}, "reasoning_effort"),
     ({"thinking": True}, "thinking"),
