@@ -63,7 +63,7 @@ class Worker:
         status = replace(self._status, collectives=collectives, waiting=waiting, memory_bytes=self._memory_bytes())
         if (runner := self._runner) is None or status.phase == "stopped":
             return status
-        return replace(status, phase=runner.phase, steps=runner.steps, images_encoded=runner.dispatcher.images.encoded)
+        return replace(status, phase=runner.phase, steps=runner.steps, images_encoded=runner.images_encoded)
 
     def open_rendezvous(self, address: str) -> int:
         """Starts the store at which the ranks meet, and returns its port. Only rank 0 calls this."""

@@ -41,7 +41,7 @@ def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
     count = min(SEQUENCES, settings.max_batch_size, runner.kv_tensors.sizes.pages * dcp_size // each)
     slots, pages = range(1, count + 1), range(dcp_size, dcp_size + count * each)
     updates = [PageTableUpdate(slot, 0, list(pages[(slot - 1) * each : slot * each])) for slot in slots]
-    runner.dispatcher.batches.page_tables.update(updates)
+    runner.page_tables.update(updates)
 
     used: dict[CacheKind, int] = {"mamba": count, "mla_attention": pages[-1] // dcp_size}
 
@@ -60,7 +60,7 @@ def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
     chaotic = settings.checkpoint is None and len(kinds) > MOST_RANDOM_LAYERS and "mla" in kinds
     for bucket, graph in runner.dispatcher.graphs.items():
         plan = _probe_plan(bucket, slots[: bucket.rows], longest - 1, settings.model.vocab_size)
-        arrays = runner.dispatcher.batches.padded_arrays(plan, bucket)
+        arrays = runner.batch_builder.padded_arrays(plan, bucket)
         eager, replayed = _both_ways(graph, arrays, clear, early_rows if chaotic else _first_rows(plan.tokens))
         kind = "verification" if bucket.verifying else "decode"
         yield f"{kind} graph of {bucket.rows} rows", _difference(replayed, eager)

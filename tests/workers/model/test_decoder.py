@@ -118,7 +118,7 @@ def test_the_bank_equals_a_concatenated_list_and_is_allocated_once(tmp_path):
         complete(rank.engine(), [greedy(0, prompt, 1)])
         reference.logits(prompt)
         torch.testing.assert_close(
-            model.block_residuals[:, : len(prompt)].cpu().double(), reference.block_residuals, rtol=0, atol=1e-3
+            model.block_residuals[:, : len(prompt)].cpu().double(), reference.bank, rtol=0, atol=1e-3
         )
         assert mixed == [None] + [(1, address)] * 24 + [(2, address)] * 24 + [(3, address)] * 2
     assert model.block_residuals.shape == (3, 2048, 72)
