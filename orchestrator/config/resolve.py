@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.orchestrator.node.needs.need import NodeRequirements
+from kimi_launch.orchestrator.config.node_requirements import NodeRequirements
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_BATCH_SIZE, Speculation
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
@@ -41,13 +42,13 @@ def ranks_per_node(recipe: Recipe) -> int:
     return math.ceil(recipe.tensor_parallel_size / node_count(recipe))
 
 
-def layout_of(recipe: Recipe) -> ParallelConfig:
+def parallel_config_of(recipe: Recipe) -> ParallelConfig:
     ranks = recipe.tensor_parallel_size
     groups = recipe.moe_expert_parallel_size or max(1, ranks // (recipe.moe_tensor_parallel_size or 1))
     return ParallelConfig(ranks, min(groups, ranks), recipe.enable_attention_dp, recipe.decode_context_parallel_size)
 
 
-def workload_of(recipe: Recipe) -> NodeRequirements:
+def node_requirements_of(recipe: Recipe) -> NodeRequirements:
     kernels = recipe.kernels
     return NodeRequirements(
         on_gpu=gpu_name(recipe) != "cpu",
@@ -62,11 +63,11 @@ def workload_of(recipe: Recipe) -> NodeRequirements:
 def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig | None = None) -> EngineSettings:
     cache, gpu, speculation = recipe.kv_cache_config, GPUS.get(gpu_name(recipe)), recipe.speculative_config
     dtype = model.dtype if recipe.dtype == "auto" else recipe.dtype
-    kernels = recipe.kernels
+    kernels, graphs = recipe.kernels, recipe.cuda_graph_config
     settings = EngineSettings(
         model=model.first_layers(recipe.max_layers),
         checkpoint=None,
-        parallel_config=layout_of(recipe),
+        parallel_config=parallel_config_of(recipe),
         dtype="float32" if dtype == "float32" else "bfloat16",
         kernels=KernelPolicy(
             kernels.backend,
@@ -86,11 +87,10 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         fp8_cache=cache.dtype == "fp8",
         enable_block_reuse=cache.enable_block_reuse,
         periodic_snapshot_interval=cache.mamba_state_config.periodic_snapshot_interval,
-        cache_events="full" if recipe.kv_events else "hashes" if layout_of(recipe).dp_size > 1 else "none",
+        cache_events=_cache_events(recipe),
         host_cache_size=int(cache.host_cache_size) if cache.enable_block_reuse else 0,
         cuda_graph_batch_sizes=_cuda_graph_batch_sizes(recipe),
-        cuda_graph_enable_padding=recipe.cuda_graph_config is None
-        or recipe.cuda_graph_config.enable_padding is not False,
+        cuda_graph_enable_padding=graphs is None or graphs.enable_padding is not False,
         disable_overlap_scheduler=recipe.disable_overlap_scheduler,
         self_check=kernels.self_check,
         tuning=Path(kernels.tuning) if kernels.tuning else None,
@@ -106,6 +106,13 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         max_matching_ngram_size=speculation.max_matching_ngram_size,
         draft_backoff=speculation.backoff,
     )
+
+
+def _cache_events(recipe: Recipe) -> Literal["none", "hashes", "full"]:
+    """Outside subscribers need whole events. Our own router needs only hashes, and only if it has a choice."""
+    if recipe.kv_events:
+        return "full"
+    return "hashes" if parallel_config_of(recipe).dp_size > 1 else "none"
 
 
 def _as_asked(drafter: DrafterConfig, speculation: Speculation) -> DrafterConfig:

@@ -202,7 +202,7 @@ class Supervisor:
         while self._router.silence_s() <= timeout_s:
             await asyncio.sleep(_WATCH_S)
         reason = (
-            f"no step has finished for {timeout_s:g} s (supervision.step_timeout_s): {await self._group.laggards()}"
+            f"no step has finished for {timeout_s:g} s (supervision.step_timeout_s): {await self._group.stragglers()}"
         )
         self._refuse(self._state, reason)  # the requests need not wait for the stacks
         path = self._controller_args.run_folder.stacks(self._restarts.total + 1)

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 Send = Callable[[Any], None]
-Job = Callable[[Send], None]  # must pickle
+ChildJob = Callable[[Send], None]  # must pickle
 
 SILENCE_S = 900.0  # FlashInfer may compile for minutes
 _EXIT_S = 30.0
 _LAST_LINES = 12
 
 
-def run_in_child(job: Job, hear: Send, silence_s: float = SILENCE_S) -> str | None:
-    """Hands `hear` what the job sends. Returns how the process died, with its last output, or None if it did not."""
+def run_in_child(job: ChildJob, on_message: Send, silence_s: float = SILENCE_S) -> str | None:
+    """Hands `on_message` what the job sends. Returns how the process died, with its last output, or else None."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     with receiver, tempfile.NamedTemporaryFile(prefix="kimi-launch-doctor-") as log:
@@ -30,7 +30,7 @@ def run_in_child(job: Job, hear: Send, silence_s: float = SILENCE_S) -> str | No
         try:
             with suppress(EOFError):
                 while receiver.poll(silence_s):
-                    hear(receiver.recv())
+                    on_message(receiver.recv())
                 return f"hung for {silence_s:g} s"
             process.join(_EXIT_S)
         finally:
@@ -44,7 +44,7 @@ def run_in_child(job: Job, hear: Send, silence_s: float = SILENCE_S) -> str | No
     return "\n".join([f"ended the process with status {code}", *output[-_LAST_LINES:]])
 
 
-def _main(job: Job, sender: Connection, log: str) -> None:
+def _main(job: ChildJob, sender: Connection, log: str) -> None:
     with Path(log).open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from kimi_launch.orchestrator.config.resolve import workload_of
+from kimi_launch.orchestrator.config.resolve import node_requirements_of
 from kimi_launch.orchestrator.doctor.report import Check, DoctorReport, NeedCheck
 from kimi_launch.orchestrator.node.needs.need import Need
 from kimi_launch.orchestrator.node.needs.survey import survey_node
@@ -20,14 +20,14 @@ from kimi_launch.workers.startup.self_check.passes import forget_passes
 @contextmanager
 def node_surveyed(recipe: Recipe, report: DoctorReport) -> Iterator[None]:
     """Adds the node's needs to `report`. Within the block, child processes use a launch's kernel cache."""
-    workload = workload_of(recipe)
+    requirements = node_requirements_of(recipe)
     if not (report.gpus or report.versions["driver"]):
-        workload = replace(workload, on_gpu=False)
+        requirements = replace(requirements, on_gpu=False)
     with tempfile.TemporaryDirectory(prefix="kimi-launch-doctor-") as temporary:
-        survey = survey_node(platform.node(), workload, Path(temporary))
+        survey = survey_node(platform.node(), requirements, Path(temporary))
         report.warnings += survey.warnings
         report.needs += [_as_check(need, required=True) for need in survey.needs]
-        if not workload.compiles:  # this may be a login node, or the image that GPU nodes will run
+        if not requirements.compiles:  # this may be a login node, or the image that GPU nodes will run
             toolchain = toolchain_needs(survey.cache.triton_folder, with_libcuda=False)
             report.needs += [_as_check(need, required=False) for need in toolchain]
         if unmet := [need.name for need in survey.needs if not need.met]:

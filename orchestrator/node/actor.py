@@ -20,11 +20,11 @@ import ray
 from kimi_launch.orchestrator.cluster.placement import ActorLocation, LocalPlacement
 from kimi_launch.orchestrator.cluster.slurm_allocation import node_name
 from kimi_launch.orchestrator.cluster.transport import EngineAddress, ZmqEngineChannel
+from kimi_launch.orchestrator.config.node_requirements import NodeRequirements
 from kimi_launch.orchestrator.node import rank_env
 from kimi_launch.orchestrator.node.activity import Activity, Signs
 from kimi_launch.orchestrator.node.kernel_cache.flashinfer_cache import record_checksums
 from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache
-from kimi_launch.orchestrator.node.needs.need import NodeRequirements
 from kimi_launch.orchestrator.node.needs.survey import NodeSurvey, survey_node
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.orchestrator.utils import processes
@@ -69,10 +69,10 @@ class RankActor:
         node_id, started_at = ray.get_runtime_context().get_node_id(), psutil.Process().create_time()
         return ActorLocation(self._address, os.getpid(), str(gpus[0]) if gpus else None, node_id, started_at)
 
-    def survey_node(self, workload: NodeRequirements) -> NodeSurvey:
+    def survey_node(self, requirements: NodeRequirements) -> NodeSurvey:
         """Checks the node; one rank of each node is asked. Ray has started this process with `cluster.env`."""
         with _logged("checking the node"):
-            return survey_node(f"{node_name()} ({self._address})", workload, Path(tempfile.gettempdir()))
+            return survey_node(f"{node_name()} ({self._address})", requirements, Path(tempfile.gettempdir()))
 
     def build(self, local_placement: LocalPlacement, cluster_env: Mapping[str, str], cache: KernelCache) -> None:
         with _logged("starting"):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kimi_launch.kernels.registry.support import NoKernelError
-from kimi_launch.orchestrator.config.resolve import gpu_name, layout_of, node_count
+from kimi_launch.orchestrator.config.resolve import gpu_name, node_count, parallel_config_of
 from kimi_launch.orchestrator.hub import models
 from kimi_launch.orchestrator.preflight import reading
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
@@ -100,7 +100,7 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
 
 
 def _bare_report(recipe: Recipe) -> Report:
-    gpu, layout = gpu_name(recipe), layout_of(recipe)
+    gpu, layout = gpu_name(recipe), parallel_config_of(recipe)
     return Report(
         ok=False, model=recipe.model, layout=layout.name, ranks=layout.world_size, nodes=node_count(recipe), gpu=gpu
     )

@@ -87,7 +87,7 @@ class Moe(Section):
     """The tokens that a rank's experts take at once."""
 
 
-class StateCheckpoints(Section):
+class MambaStateConfig(Section):
     periodic_snapshot_interval: Annotated[Whole, Field(ge=0, le=2**31 - 1)] = 32768
     """Tokens between a long prompt's checkpoints, rounded up to whole pages; 0 for none."""
 
@@ -106,7 +106,7 @@ class KvCache(Section):
     """[Reuse prefixes](caching.md#prefix-reuse) between requests. If false, there is no host tier either."""
     host_cache_size: Size = ByteSize(0)
     """The [host tier](caching.md#the-host-tier) of each rank, pages and checkpoints together."""
-    mamba_state_config: StateCheckpoints = Field(default_factory=StateCheckpoints)
+    mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
     """Checkpoints of the KDA state."""
 
 

@@ -28,8 +28,8 @@ def doctor(
 
     Needs no weights, network or cluster. Without a GPU, Triton's kernels are interpreted. Exits 1 if a check fails.
     """
-    from kimi_launch.orchestrator.doctor.subject import DEFAULT_CHANGES, DEFAULT_RECIPE
-    from kimi_launch.orchestrator.doctor.visit import visit
+    from kimi_launch.orchestrator.doctor.check_settings import DEFAULT_CHANGES, DEFAULT_RECIPE
+    from kimi_launch.orchestrator.doctor.diagnose import diagnose
 
     changes = [*(() if recipe else DEFAULT_CHANGES), *(overrides or ())]
     read = recipe_from(recipe or DEFAULT_RECIPE, model, gpu, changes)
@@ -40,7 +40,7 @@ def doctor(
         typer.secho(line, fg=_COLOURS.get(line.partition(" ")[0]), err=as_json)
 
     with until_signalled():
-        report = visit(read, say, lambda text: typer.secho(f"  {text}", dim=True, err=True))
+        report = diagnose(read, say, lambda text: typer.secho(f"  {text}", dim=True, err=True))
         if as_json:
             typer.echo(report.to_json())
         try:

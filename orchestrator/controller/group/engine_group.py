@@ -16,13 +16,19 @@ from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, Controller
 from kimi_launch.orchestrator.cluster.ray_driver import headline
 from kimi_launch.orchestrator.cluster.ray_env import NO_DNS
 from kimi_launch.orchestrator.cluster.transport import EngineAddress
-from kimi_launch.orchestrator.config.resolve import workload_of
-from kimi_launch.orchestrator.controller.group import node_ops
-from kimi_launch.orchestrator.controller.group.worker_handle import Call, WorkerHandle, behind, call, error_of, listed
+from kimi_launch.orchestrator.config.resolve import node_requirements_of
+from kimi_launch.orchestrator.controller.group import audit, node_ops
+from kimi_launch.orchestrator.controller.group.worker_handle import (
+    Call,
+    WorkerHandle,
+    call,
+    describe_stragglers,
+    error_of,
+    join_findings,
+)
 from kimi_launch.orchestrator.node.actor import CONCURRENCY_GROUPS, RankActor
 from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache
 from kimi_launch.orchestrator.node.needs.survey import node_warnings, require_needs
-from kimi_launch.orchestrator.preflight import audit
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.spec.errors import LaunchError
@@ -64,33 +70,33 @@ class EngineGroup:
         booked = await asyncio.to_thread(booked_nodes, self._placement)
         for worker in self.workers:
             worker.booked_on = booked.get(worker.index // self._resources.ranks_per_node)
-        sites = await self._stage("starting", [call(actor.locate) for actor in actors])
-        for worker, site in zip(self.workers, sites, strict=True):
-            worker.location = site
+        locations = await self._run_stage("starting", [call(actor.locate) for actor in actors])
+        for worker, location in zip(self.workers, locations, strict=True):
+            worker.location = location
         per_node, env = self._resources.ranks_per_node, self._deployment_config.recipe.cluster.env
-        local_placements = assign_local_placements(sites, per_node)
+        local_placements = assign_local_placements(locations, per_node)
         caches = await self._check_nodes(actors[::per_node])
-        await self._stage(
+        await self._run_stage(
             "starting",
             [call(actor.build, local_placements[i], env, caches[i // per_node]) for i, actor in enumerate(actors)],
         )
         if model.tokenizer:
             leaders = actors[:: self._deployment_config.settings.parallel_config.attn_tp_size]
-            await self._stage(
+            await self._run_stage(
                 "starting", [call(each.learn_vocabulary, model.vocabulary, model.end_ids) for each in leaders], leaders
             )
         await self._check_files(actors[::per_node])
-        [port] = await self._stage("connecting", [call(actors[0].open_rendezvous)])
-        await self._stage("connecting", [call(actor.connect, sites[0].address, port) for actor in actors])
+        [port] = await self._run_stage("connecting", [call(actors[0].open_rendezvous)])
+        await self._run_stage("connecting", [call(actor.connect, locations[0].address, port) for actor in actors])
         if len(actors) > 1:
             self._report_bandwidth(
-                min(await self._stage("connecting", [call(actor.try_bandwidth) for actor in actors]))
+                min(await self._run_stage("connecting", [call(actor.try_bandwidth) for actor in actors]))
             )
         budget, connected = self._deployment_config.budget, await self._statuses()
         self._warn(audit.audit_gpus(budget, connected))
-        await self._stage("loading", [call(actor.load) for actor in actors])
+        await self._run_stage("loading", [call(actor.load) for actor in actors])
         self._warn(audit.audit_load(budget, connected, await self._statuses()))
-        await self._stage("allocating", [call(actor.allocate) for actor in actors])
+        await self._run_stage("allocating", [call(actor.allocate) for actor in actors])
         ready = list((await self._statuses()).values())
         self._report_fallbacks(ready[0])
         if all(status.self_check == "remembered" for status in ready):
@@ -109,11 +115,11 @@ class EngineGroup:
 
     async def refresh(self, timeout_s: float = _ANSWER_TIMEOUT_S) -> None:
         """Ask every rank for its status, without waiting long for any."""
-        await asyncio.wait([worker.inquire() for worker in self.workers], timeout=timeout_s)
+        await asyncio.wait([worker.poll_status() for worker in self.workers], timeout=timeout_s)
 
-    async def laggards(self) -> str:
+    async def stragglers(self) -> str:
         await self.refresh()
-        return behind(self.workers, self.workers)
+        return describe_stragglers(self.workers, self.workers)
 
     async def save_stacks(self, path: Path, heading: str) -> bool:
         stacks = await asyncio.gather(*map(_stacks_of, self.workers))
@@ -141,9 +147,9 @@ class EngineGroup:
 
     async def _check_nodes(self, one_on_each_node: list[Any]) -> list[KernelCache]:
         """Returns each node's kernel cache, if all have what the recipe needs."""
-        workload = workload_of(self._deployment_config.recipe)
-        calls = [call(actor.survey_node, workload) for actor in one_on_each_node]
-        surveys = await self._stage("starting", calls, one_on_each_node)
+        requirements = node_requirements_of(self._deployment_config.recipe)
+        calls = [call(actor.survey_node, requirements) for actor in one_on_each_node]
+        surveys = await self._run_stage("starting", calls, one_on_each_node)
         for warning in node_warnings(surveys):
             self._report(Notice(warning))
         require_needs(surveys)
@@ -157,7 +163,9 @@ class EngineGroup:
             sizes = {path: path.stat().st_size for path in shards}
         except OSError as error:
             raise LaunchError(f"cannot read {error.filename}: {error.strerror}") from None
-        await self._stage("starting", [call(actor.check_files, sizes) for actor in one_on_each_node], one_on_each_node)
+        await self._run_stage(
+            "starting", [call(actor.check_files, sizes) for actor in one_on_each_node], one_on_each_node
+        )
 
     def _report_bandwidth(self, bytes_per_s: float) -> None:
         text = f"a trial all-reduce over {len(self.workers)} ranks ran at {bytes_per_s / 1e9:.2f} GB/s"
@@ -177,14 +185,14 @@ class EngineGroup:
     async def _statuses(self) -> audit.Statuses:
         """As of now: `refresh` may settle for an answer that was already on its way."""
         calls = [call(worker.actor.status) for worker in self.workers]
-        answers = await self._stage(self._stage_name, calls)
+        answers = await self._run_stage(self._stage_name, calls)
         return {str(worker): status for worker, (status, _) in zip(self.workers, answers, strict=True)}
 
     def _warn(self, findings: Iterable[str]) -> None:
-        if text := listed(list(findings)):
+        if text := join_findings(list(findings)):
             self._report(Notice(text))
 
-    async def _stage(self, stage: str, calls: list[Call], actors: Sequence[Any] = ()) -> list[Any]:
+    async def _run_stage(self, stage: str, calls: list[Call], actors: Sequence[Any] = ()) -> list[Any]:
         """The results of one call to each of `actors`, or of the first ranks, reporting progress until they are in."""
         called = [worker for worker in self.workers if not actors or any(worker.actor is each for each in actors)]
         self._stage_name = stage
@@ -203,12 +211,12 @@ class EngineGroup:
             self._report(Progress(shown, loaded, self._deployment_config.budget.weights_bytes * len(self.workers)))
             if not pending:
                 return [each.result() for each in calls]
-            if (state := ([worker.advance for worker in self.workers], len(pending))) != seen:
+            if (state := ([worker.startup_progress for worker in self.workers], len(pending))) != seen:
                 seen, seen_at = state, time.monotonic()
             elif time.monotonic() - seen_at > timeout_s:
                 late = [worker for worker, each in zip(called, calls, strict=False) if each in pending]
                 raise LaunchError(
-                    f"no progress for {timeout_s:g} s while {stage}: {behind(self.workers, late)}\n"
+                    f"no progress for {timeout_s:g} s while {stage}: {describe_stragglers(self.workers, late)}\n"
                     "  if it is only slow, raise supervision.startup_timeout_s"
                 )
 
@@ -219,7 +227,7 @@ class EngineGroup:
             await asyncio.sleep(_DEATH_NOTICE_S)
         await self.refresh(_DEATH_NOTICE_S)
         if dead := [worker for worker in self.workers if worker.dead]:
-            return listed([f"{worker} died while {stage}{worker.cause_of_death}" for worker in dead])
+            return join_findings([f"{worker} died while {stage}{worker.cause_of_death}" for worker in dead])
         if raised:
             index, error = next(iter(raised.items()))
             cause = error.cause if isinstance(error, RayTaskError) else error
@@ -227,8 +235,10 @@ class EngineGroup:
             failure = f"{called[index]} failed while {stage}: {reason}"
             if isinstance(cause, LaunchError) or all(worker.answering for worker in self.workers):
                 return failure
-            return f"{behind(self.workers, called)}, and {failure}"  # Ray takes seconds to notice a lost node
-        return listed([f"{called[i]} stopped {stage}" for i, each in enumerate(calls) if each.done()])
+            return (
+                f"{describe_stragglers(self.workers, called)}, and {failure}"  # Ray takes seconds to notice a lost node
+            )
+        return join_findings([f"{called[i]} stopped {stage}" for i, each in enumerate(calls) if each.done()])
 
 
 async def _stacks_of(worker: WorkerHandle) -> str:
@@ -253,7 +263,7 @@ def _create_actor(
     return actor_class.options(
         name=f"rank-{index}",
         num_cpus=0,
-        num_gpus=int(controller_args.resources.on_gpu),
+        num_gpus=1 if controller_args.resources.on_gpu else 0,
         runtime_env={"env_vars": environment},
         scheduling_strategy=PlacementGroupSchedulingStrategy(
             placement, index // controller_args.resources.ranks_per_node

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import ray
 
-from kimi_launch.orchestrator.controller.group.worker_handle import WorkerHandle, listed
+from kimi_launch.orchestrator.controller.group.worker_handle import WorkerHandle, join_findings
 from kimi_launch.workers.spec.errors import LaunchError
 
 PERIOD_S, TIMEOUT_S, FAILURES = 0.5, 2.0, 3  # so a node is lost after 7.5 s of silence
@@ -27,7 +27,9 @@ async def watch_nodes(workers: Sequence[WorkerHandle]) -> None:
     raylets = [(node["NodeManagerAddress"], node["NodeManagerPort"]) for node in nodes if node["Alive"]]
     address, _ = await first_silent([raylet for raylet in raylets if raylet[0] in addresses])
     lost = [str(worker) for worker in workers if worker.location and worker.location.address == address]
-    raise LaunchError(f"node {address} has stopped answering, so check its power and network; lost {listed(lost)}")
+    raise LaunchError(
+        f"node {address} has stopped answering, so check its power and network; lost {join_findings(lost)}"
+    )
 
 
 async def first_silent(endpoints: Sequence[HostPort]) -> HostPort:

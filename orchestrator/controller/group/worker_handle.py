@@ -11,7 +11,7 @@ from kimi_launch.workers.spec.status import RankStatus
 
 Call = asyncio.Future[Any]
 
-_ALONE = ("checking", "loading")  # the phases in which a rank waits for no other's GPU
+_INDEPENDENT_PHASES = ("checking", "loading")  # the phases in which a rank waits for no other's GPU
 
 
 @dataclass
@@ -22,7 +22,7 @@ class WorkerHandle:
     location: ActorLocation | None = None
     status: RankStatus | None = None  # the latest that it gave
     signs: Signs | None = None  # likewise
-    inquiry: Call | None = None  # at most one is outstanding, so that they do not pile up on a hung rank
+    status_call: Call | None = None  # at most one is outstanding, so that they do not pile up on a hung rank
 
     def __str__(self) -> str:
         if self.location:
@@ -32,7 +32,7 @@ class WorkerHandle:
     @property
     def cause_of_death(self) -> str:
         """In Ray's words, for a rank that never ran and so has no log."""
-        error = error_of(self.inquiry) if self.inquiry and not self.location else None
+        error = error_of(self.status_call) if self.status_call and not self.location else None
         return f": {str(error).strip().splitlines()[-1][:300]}" if error and str(error).strip() else ""
 
     @property
@@ -41,36 +41,38 @@ class WorkerHandle:
 
     @property
     def answering(self) -> bool:
-        return self.inquiry is None or self.inquiry.done()
+        return self.status_call is None or self.status_call.done()
 
     @property
     def dead(self) -> bool:
-        return self.inquiry is not None and error_of(self.inquiry) is not None
+        return self.status_call is not None and error_of(self.status_call) is not None
 
     @property
     def phase(self) -> str:
-        return "dead" if self.dead else self.last_phase if self.answering else "unresponsive"
+        if self.dead:
+            return "dead"
+        return self.last_phase if self.answering else "unresponsive"
 
     @property
-    def advance(self) -> object:
+    def startup_progress(self) -> object:
         """Changes for as long as its start-up gets further."""
         return self.signs, self.status and (self.status.phase, self.status.loaded_bytes, self.status.collectives)
 
-    def inquire(self) -> Call:
-        if self.inquiry is None or (self.answering and not self.dead):
-            self.inquiry = call(self.actor.status)
-            self.inquiry.add_done_callback(self._note)
-        return self.inquiry
+    def poll_status(self) -> Call:
+        if self.status_call is None or (self.answering and not self.dead):
+            self.status_call = call(self.actor.status)
+            self.status_call.add_done_callback(self._record_status)
+        return self.status_call
 
-    def _note(self, inquiry: Call) -> None:
-        if inquiry.exception() is None:
-            self.status, self.signs = inquiry.result()
+    def _record_status(self, status_call: Call) -> None:
+        if status_call.exception() is None:
+            self.status, self.signs = status_call.result()
 
 
-def behind(workers: Sequence[WorkerHandle], candidates: Sequence[WorkerHandle]) -> str:
+def describe_stragglers(workers: Sequence[WorkerHandle], candidates: Sequence[WorkerHandle]) -> str:
     """A rank that does not answer; or else those that have entered the fewest collectives, and wait in none."""
     if silent := [worker for worker in workers if not worker.answering]:
-        return listed([f"{worker} does not answer, last seen {worker.last_phase}" for worker in silent])
+        return join_findings([f"{worker} does not answer, last seen {worker.last_phase}" for worker in silent])
 
     def progress(worker: WorkerHandle) -> tuple[int, bool]:
         return (worker.status.collectives, worker.status.waiting) if worker.status else (0, False)
@@ -78,10 +80,12 @@ def behind(workers: Sequence[WorkerHandle], candidates: Sequence[WorkerHandle]) 
     least = min(map(progress, candidates))
     last = [worker for worker in candidates if progress(worker) == least]
     verb = "is behind, in phase" if len(last) < len(workers) else "is in phase"
-    finding = listed([f"{worker} {verb} {worker.last_phase}" for worker in last])
+    finding = join_findings([f"{worker} {verb} {worker.last_phase}" for worker in last])
     # A GPU's collective returns before it has run. So the rank that stands still is the one that next reads a result,
     # which in overlapped steps is always the leader.
-    if len(workers) > 1 and any(each.status and each.status.gpu and each.last_phase not in _ALONE for each in last):
+    if len(workers) > 1 and any(
+        each.status and each.status.gpu and each.last_phase not in _INDEPENDENT_PHASES for each in last
+    ):
         return f"{finding}; the cause may be any rank's GPU or link, so look for Xid errors in each node's dmesg"
     return finding
 
@@ -96,6 +100,6 @@ def error_of(future: Call) -> BaseException | None:
     return future.exception() if future.done() else None
 
 
-def listed(findings: Sequence[str], limit: int = 3) -> str:
+def join_findings(findings: Sequence[str], limit: int = 3) -> str:
     more = f"; likewise {len(findings) - limit} more" if len(findings) > limit else ""
     return "; ".join(findings[:limit]) + more

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from kimi_launch.orchestrator.config.node_requirements import NodeRequirements
 from kimi_launch.orchestrator.node.kernel_cache.flashinfer_cache import discard_damaged
 from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache, open_kernel_cache
 from kimi_launch.orchestrator.node.needs import software
-from kimi_launch.orchestrator.node.needs.need import Need, NodeRequirements
+from kimi_launch.orchestrator.node.needs.need import Need
 from kimi_launch.orchestrator.node.needs.toolchain import toolchain_needs
 from kimi_launch.workers.spec import stack
 from kimi_launch.workers.spec.errors import LaunchError
@@ -29,15 +30,17 @@ class NodeSurvey:
     driver: str | None  # this may differ between nodes; None for CPU ranks
 
 
-def survey_node(node: str, workload: NodeRequirements, temporary: Path) -> NodeSurvey:
+def survey_node(node: str, requirements: NodeRequirements, temporary: Path) -> NodeSurvey:
     """Call this with `cluster.env` in force. `temporary` takes the kernel cache if its own folder cannot."""
-    cache = open_kernel_cache(workload.cache_dir, workload.cluster_env, temporary, loads_code=workload.compiles)
-    needs, warnings = [software.torch_need(on_gpu=workload.on_gpu)], list(cache.warnings)
-    if workload.on_gpu:
+    cache = open_kernel_cache(
+        requirements.cache_dir, requirements.cluster_env, temporary, loads_code=requirements.compiles
+    )
+    needs, warnings = [software.torch_need(on_gpu=requirements.on_gpu)], list(cache.warnings)
+    if requirements.on_gpu:
         needs.append(software.driver_need())
-    if workload.on_gpu and workload.graphs_across_nodes:
+    if requirements.on_gpu and requirements.graphs_across_nodes:
         warnings += software.nccl_warnings()
-    if workload.compiles:
+    if requirements.compiles:
         needs += [software.triton_need(), *toolchain_needs(cache.triton_folder, with_libcuda=True)]
         warnings += software.triton_warnings()
         discard_damaged(cache.flashinfer_folder)
@@ -50,7 +53,7 @@ def survey_node(node: str, workload: NodeRequirements, temporary: Path) -> NodeS
         needs=tuple(needs),
         warnings=tuple(warnings),
         versions=versions,
-        driver=driver if workload.on_gpu else None,
+        driver=driver if requirements.on_gpu else None,
     )
 
 

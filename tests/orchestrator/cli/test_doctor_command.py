@@ -9,7 +9,7 @@ import pytest
 
 from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
 from kimi_launch.orchestrator.cli import main
-from kimi_launch.orchestrator.doctor import jobs, machine, subject, visit
+from kimi_launch.orchestrator.doctor import check_settings, diagnose, jobs, machine
 from kimi_launch.orchestrator.doctor.child import run_in_child
 from kimi_launch.orchestrator.doctor.report import Check
 from kimi_launch.orchestrator.node.kernel_cache import opening
@@ -43,7 +43,7 @@ def driver(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_children(monkeypatch):
-    monkeypatch.setattr(visit, "run_in_child", lambda job, hear: job(hear))
+    monkeypatch.setattr(diagnose, "run_in_child", lambda job, hear: job(hear))
 
 
 @pytest.mark.usefixtures("no_children")
@@ -141,7 +141,7 @@ def test_each_gpu_gets_its_own_rank_and_kernels_and_then_the_graphs(tmp_path, mo
 @pytest.mark.slow
 def test_the_graph_check_starts_a_lone_rank_for_a_sharded_recipe():
     changes = ["kernels.backend=torch", "max_batch_size=2", "max_num_tokens=64", "max_seq_len=128"]
-    settings, heard = subject.interpreted(admit(read_recipe("tep16_dcp16_dspark_b200", changes))[0].settings), []
+    settings, heard = check_settings.interpreted(admit(read_recipe("tep16_dcp16_dspark_b200", changes))[0].settings), []
     jobs.check_graphs(settings, "cpu", heard.append)
     assert heard[-1].status == "ok", heard[-1].detail
 
@@ -161,7 +161,7 @@ def _hanging(send):
 
 @pytest.mark.slow
 def test_a_kernel_that_crashes_its_process_is_named_and_the_rest_still_run():
-    checks = visit.kernel_checks(lambda skipped: partial(_crashing_experts, skipped), lambda _: None)
+    checks = diagnose.kernel_checks(lambda skipped: partial(_crashing_experts, skipped), lambda _: None)
     assert {check.name: check.status for check in checks} == {"draw": "ok", "route": "ok", "experts": "failed"}
     assert "Segmentation fault" in checks[-1].detail
     assert "_crashing_experts" in checks[-1].detail

@@ -6,7 +6,7 @@ import os
 import pytest
 from triton.runtime.cache import get_cache_manager
 
-from kimi_launch.orchestrator.controller.group.worker_handle import WorkerHandle, behind
+from kimi_launch.orchestrator.controller.group.worker_handle import WorkerHandle, describe_stragglers
 from kimi_launch.orchestrator.controller.rolling_counter import RollingCounter
 from kimi_launch.orchestrator.node.activity import Activity
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
@@ -18,7 +18,7 @@ def test_a_compilation_or_a_logged_line_is_progress(tmp_path, monkeypatch):
     activity = Activity()
 
     def advance():
-        return WorkerHandle(0, None, status=RankStatus(phase="checking"), signs=activity.signs()).advance
+        return WorkerHandle(0, None, status=RankStatus(phase="checking"), signs=activity.signs()).startup_progress
 
     first = advance()
     assert advance() == first
@@ -39,7 +39,7 @@ def test_a_compilation_or_a_logged_line_is_progress(tmp_path, monkeypatch):
 def test_those_who_only_wait_are_not_blamed(progress, finding):
     statuses = [RankStatus(phase="decode", collectives=entered, waiting=waiting) for entered, waiting in progress]
     workers = [WorkerHandle(index, None, status=status) for index, status in enumerate(statuses)]
-    assert behind(workers, workers) == finding
+    assert describe_stragglers(workers, workers) == finding
 
 
 @pytest.mark.parametrize(("phase", "doubted"), [("decode", True), ("loading", False)])
@@ -47,7 +47,7 @@ def test_a_leader_that_waits_for_its_gpu_is_not_blamed_alone(phase, doubted):
     gpu = GpuReading("NVIDIA B200", (10, 0), 2, 1)
     leader = WorkerHandle(0, None, status=RankStatus(phase=phase, collectives=8, gpu=gpu))
     follower = WorkerHandle(1, None, status=RankStatus(phase="idle", collectives=9, waiting=True, gpu=gpu))
-    finding = behind([leader, follower], [leader, follower])
+    finding = describe_stragglers([leader, follower], [leader, follower])
     assert finding.startswith(f"rank 0 is behind, in phase {phase}")
     assert ("any rank's GPU" in finding) == doubted
 

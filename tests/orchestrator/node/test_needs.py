@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from kimi_launch import LaunchError
-from kimi_launch.orchestrator.config.resolve import workload_of
+from kimi_launch.orchestrator.config.resolve import node_requirements_of
 from kimi_launch.orchestrator.node.needs import toolchain
 from kimi_launch.orchestrator.node.needs.survey import node_warnings, require_needs, survey_node
 from kimi_launch.orchestrator.recipe import read_recipe
@@ -37,7 +37,7 @@ def survey(tmp_path, monkeypatch):
         if path := survey.path:
             monkeypatch.setenv("PATH", str(path))
         recipe = read_recipe("tep16_b200", [f"kernels.cache_dir={tmp_path / 'cache'}", *overrides])
-        return survey_node("first", workload_of(recipe), tmp_path)
+        return survey_node("first", node_requirements_of(recipe), tmp_path)
 
     survey.path = None
     return survey

@@ -10,7 +10,7 @@ import torch
 from kimi_launch import RecipeError, check
 from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
 from kimi_launch.orchestrator.controller.status import describe
-from kimi_launch.orchestrator.doctor import subject
+from kimi_launch.orchestrator.doctor import check_settings
 from kimi_launch.orchestrator.preflight.reading import MAX_TUNING_BYTES
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
@@ -110,7 +110,7 @@ def test_listed_operators_run_in_torch_and_preflight_counts_their_memory():
     usual, listed = (
         admit(read_recipe("tep16_b200", changes))[0] for changes in ([], ["kernels.torch_operators=[experts, draw]"])
     )
-    for settings in (listed.settings, subject.interpreted(listed.settings)):
+    for settings in (listed.settings, check_settings.interpreted(listed.settings)):
         assert [name for name, backend in settings.kernels.backends().items() if backend == "torch"] == [
             "experts",
             "draw",
@@ -127,7 +127,7 @@ def test_an_operator_that_cannot_be_listed_is_refused(name, hint):
 @pytest.mark.parametrize(("overrides", "policy"), [([], "fallback"), (["kernels.on_mismatch=Stop"], "stop")])
 def test_on_mismatch_reaches_the_ranks_and_the_doctors_subjects(overrides, policy):
     settings = admit(read_recipe("tep16_b200", overrides))[0].settings
-    subjects = settings, subject.on_gpu(settings, (9, 0)), subject.interpreted(settings)
+    subjects = settings, check_settings.on_gpu(settings, (9, 0)), check_settings.interpreted(settings)
     assert {each.kernels.on_mismatch for each in subjects} == {policy}
 
 

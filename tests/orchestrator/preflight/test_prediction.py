@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from kimi_launch.kernels.registry.support import HeadCountError
-from kimi_launch.orchestrator.preflight.audit import audit_gpus, audit_load
+from kimi_launch.orchestrator.controller.group.audit import audit_gpus, audit_load
 from kimi_launch.orchestrator.preflight.verdict import admit
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes

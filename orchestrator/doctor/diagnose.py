@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
 
-from kimi_launch.orchestrator.doctor import jobs, machine, subject
-from kimi_launch.orchestrator.doctor.child import Job, run_in_child
+from kimi_launch.orchestrator.doctor import check_settings, jobs, machine
+from kimi_launch.orchestrator.doctor.child import ChildJob, run_in_child
 from kimi_launch.orchestrator.doctor.needs import environment, node_surveyed
 from kimi_launch.orchestrator.doctor.report import Check, DoctorReport
 from kimi_launch.orchestrator.preflight.verdict import admit
@@ -17,7 +17,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 Say = Callable[[str], None]
 
 
-def visit(recipe: Recipe, say: Say, progress: Say) -> DoctorReport:
+def diagnose(recipe: Recipe, say: Say, progress: Say) -> DoctorReport:
     """`say` gets the findings as they come, and `progress` what is running."""
     with environment(recipe.cluster.env):
         report = _look_at_machine(progress)
@@ -48,23 +48,23 @@ def _look_at_machine(progress: Say) -> DoctorReport:
 
 def _checks(recipe: Recipe, report: DoctorReport, say: Say, progress: Say) -> list[Check]:
     try:
-        case, _ = admit(recipe)
+        inputs, _ = admit(recipe)
     except RecipeError:
         raise
     except LaunchError as refusal:
         return [Check(name="recipe", status="failed", detail=str(refusal))]
-    for warning in machine.tuning_warnings(report, case.tuned_on):
+    for warning in machine.tuning_warnings(report, inputs.tuned_on):
         report.warnings.append(warning)
         say(f"warning: {warning}")
-    settings, layout = case.settings, case.settings.parallel_config
+    settings, layout = inputs.settings, inputs.settings.parallel_config
     if report.gpus and recipe.cluster.gpu != "cpu":
-        devices = {f"cuda:{gpu['index']}": subject.on_gpu(settings, gpu["capability"]) for gpu in report.gpus}
+        devices = {f"cuda:{gpu['index']}": check_settings.on_gpu(settings, gpu["capability"]) for gpu in report.gpus}
         how = f"on each GPU, at the shapes of a {layout.name} rank"
     else:
-        settings = subject.interpreted(settings)
+        settings = check_settings.interpreted(settings)
         devices = {"cpu": settings}
         how = f"in Triton's interpreter, for a miniature of a {layout.name} rank; this says nothing about any GPU"
-    report.subject = {"checked": how, **subject.summary(settings)}
+    report.subject = {"checked": how, **check_settings.summary(settings)}
     say(f"comparing each kernel with its torch version, {how}")
     work = [(each, index % layout.world_size, name, progress) for index, (name, each) in enumerate(devices.items())]
     with ThreadPool(len(work)) as pool:  # its threads do not hold up an interrupted doctor
@@ -92,7 +92,7 @@ def _examine(settings: EngineSettings, rank: int, device: str, progress: Say) ->
     return [replace(check, device=device) for check in checks]
 
 
-def kernel_checks(job_without: Callable[[frozenset[str]], Job], progress: Say) -> list[Check]:
+def kernel_checks(job_without: Callable[[frozenset[str]], ChildJob], progress: Say) -> list[Check]:
     """A faulty kernel may take the process or its GPU down, so the rest are then tried again without it."""
     failed: dict[str, Check] = {}
     while True:
@@ -103,18 +103,18 @@ def kernel_checks(job_without: Callable[[frozenset[str]], Job], progress: Say) -
             return [*(check for check in checks if check.status != "failed"), *failed.values()]
 
 
-def _attempt(job: Job, progress: Say, stage: str) -> Iterator[Check]:
+def _attempt(job: ChildJob, progress: Say, stage: str) -> Iterator[Check]:
     messages: list[Check | jobs.CheckInProgress] = []
     started: set[str] = set()
 
-    def hear(message: Check | jobs.CheckInProgress) -> None:
+    def on_message(message: Check | jobs.CheckInProgress) -> None:
         messages.append(message)
         if isinstance(message, jobs.CheckInProgress) and message.suspect and message.suspect.name not in started:
             started.add(message.suspect.name)
             progress(f"trying {message.suspect.name}")
 
     progress("building a few layers with random weights")
-    death = run_in_child(job, hear)
+    death = run_in_child(job, on_message)
     yield from (message for message in messages if isinstance(message, Check))
     if death:
         suspect = messages[-1].suspect if messages and isinstance(messages[-1], jobs.CheckInProgress) else None
