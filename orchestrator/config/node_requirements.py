@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class NodeRequirements:
-    """The part of a recipe that decides what a node needs."""
+    """This is the part of a recipe that decides what a node needs."""
 
     on_gpu: bool
     uses_triton: bool

@@ -1,4 +1,4 @@
-"""Fill in what a recipe leaves to be derived."""
+"""This module fills in what a recipe leaves to be derived, and turns the recipe into `EngineSettings`."""
 
 import math
 from dataclasses import replace
@@ -25,20 +25,20 @@ def gpu_name(recipe: Recipe) -> str:
 
 
 def gpus_per_node(recipe: Recipe) -> int:
-    """As many as the recipe says, or as that GPU's usual node has. A CPU node takes any number of ranks."""
+    """Returns as many as the recipe says, or as that GPU's usual node has. A CPU node takes any number of ranks."""
     usual = GPUS[name].per_node if (name := gpu_name(recipe)) in GPUS else recipe.tensor_parallel_size
     return recipe.cluster.gpus_per_node or usual
 
 
 def node_count(recipe: Recipe) -> int:
-    """As many as the recipe says, or the fewest that share the ranks evenly."""
+    """Returns as many nodes as the recipe says, or the fewest that share the ranks evenly."""
     ranks = recipe.tensor_parallel_size
     fewest = math.ceil(ranks / gpus_per_node(recipe))
     return recipe.cluster.nodes or next(nodes for nodes in range(fewest, ranks + 1) if ranks % nodes == 0)
 
 
 def ranks_per_node(recipe: Recipe) -> int:
-    """On the fullest node. Preflight refuses ranks that the nodes do not share evenly."""
+    """Returns the ranks on the fullest node. Preflight refuses ranks that the nodes do not share evenly."""
     return math.ceil(recipe.tensor_parallel_size / node_count(recipe))
 
 
@@ -116,12 +116,13 @@ def _cache_events(recipe: Recipe) -> Literal["none", "hashes", "full"]:
 
 
 def _as_asked(drafter: DrafterConfig, speculation: Speculation) -> DrafterConfig:
+    """Returns the drafter's config with the recipe's window and way of reading the target's layers."""
     window = drafter.mla.sliding_window if speculation.sliding_window is None else speculation.sliding_window or None
     return replace(drafter, mla=replace(drafter.mla, sliding_window=window), taps=speculation.taps)
 
 
 def _cuda_graph_batch_sizes(recipe: Recipe) -> tuple[int, ...]:
-    """Those listed, or sizes that double. Padding is left to be asked for where it gains nothing or costs much."""
+    """Returns the sizes listed, or sizes that double. Where graphs gain nothing or cost much, they are opt-in."""
     graphs, kernels = recipe.cuda_graph_config, recipe.kernels
     # Torch's MLA decode reads the whole width of a page table, and a graph's is as wide as max_seq_len.
     in_torch = (kernels.backend if kernels.mla_decode == "auto" else kernels.mla_decode) == "torch"

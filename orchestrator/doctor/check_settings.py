@@ -1,4 +1,4 @@
-"""The settings at which the kernels are tried."""
+"""This module chooses the settings at which the doctor tries the kernels."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,12 +15,12 @@ DEFAULT_CHANGES = ("speculative_config={decoding_type: SA, max_draft_len: 3}", "
 
 
 def on_gpu(settings: EngineSettings, capability: Capability) -> EngineSettings:
-    """With the kernels that this GPU would get, whichever the recipe names."""
+    """Returns the settings with the kernels that this GPU would get, whichever GPU the recipe names."""
     return replace(settings, kernels=replace(settings.kernels, capability=capability))
 
 
 def interpreted(settings: EngineSettings) -> EngineSettings:
-    """A miniature in the same layout, with Triton's kernels wherever the recipe does not ask for torch's.
+    """Returns a miniature in the same layout, with Triton's kernels wherever the recipe does not ask for torch's.
 
     It is FP32 because Triton 3.6 cannot interpret MXFP4 experts in BF16.
     """
@@ -38,7 +38,7 @@ def interpreted(settings: EngineSettings) -> EngineSettings:
 
 
 def summary(settings: EngineSettings) -> dict[str, Any]:
-    """Enough to run the same check again, and no path or address. The keys are public."""
+    """Returns enough to run the same check again, with no path or address. The keys are public."""
     parallel_config = settings.parallel_config
     return {
         "architecture": settings.model.architecture,

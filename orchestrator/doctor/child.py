@@ -1,4 +1,4 @@
-"""Runs a job in a process of its own, which may crash or hang."""
+"""This module runs a job in a process of its own, which may crash or hang."""
 
 import faulthandler
 import multiprocessing

@@ -1,4 +1,4 @@
-"""The doctor's rounds: the machine and its needs, then the kernels on each device, then the graphs."""
+"""The doctor checks the machine and its needs, then the kernels on each device, and then the CUDA graphs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,7 +18,7 @@ Say = Callable[[str], None]
 
 
 def diagnose(recipe: Recipe, say: Say, progress: Say) -> DoctorReport:
-    """`say` gets the findings as they come, and `progress` what is running."""
+    """Runs every check. `say` gets the findings as they come, and `progress` gets what is running."""
     with environment(recipe.cluster.env):
         report = _look_at_machine(progress)
         with node_surveyed(recipe, report):

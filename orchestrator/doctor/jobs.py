@@ -1,4 +1,4 @@
-"""What the doctor's child processes do. Each imports torch only once it runs."""
+"""These are the jobs of the doctor's child processes. Each imports torch only once it runs."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -22,12 +22,14 @@ _GRAPH_CHECK_TOKENS = 2048
 
 
 class Survey(NamedTuple):
+    """This message gives the library versions and the GPUs that torch sees."""
+
     versions: dict[str, str | None]
     gpus: list[dict[str, Any]]
 
 
 class CheckInProgress(NamedTuple):
-    """The check that has failed if the process dies now."""
+    """This message names the check that has failed if the process dies now."""
 
     suspect: Check | None
 
@@ -111,7 +113,7 @@ def check_graphs(settings: EngineSettings, device_name: str, send: Send) -> None
 
 
 def _as_one_rank(settings: EngineSettings) -> EngineSettings:
-    """A whole model with one rank's heads and experts, since a real `Worker` would wait for its peers."""
+    """Returns a whole model with one rank's heads and experts, since a real `Worker` would wait for its peers."""
     layout, model, drafter = settings.parallel_config, settings.model, settings.drafter
     experts = model.moe.num_experts // layout.ep_size
     length = min(settings.max_seq_len, _GRAPH_CHECK_TOKENS)

@@ -1,4 +1,4 @@
-"""The facts about this machine that need no torch."""
+"""This module gathers and describes the facts about this machine that need no torch."""
 
 import os
 import platform
@@ -77,7 +77,7 @@ def warnings(report: DoctorReport) -> Iterator[str]:
 
 
 def tuning_warnings(report: DoctorReport, tuned_on: Card | None) -> Iterator[str]:
-    """A child process logs the same, but its output is shown only if it dies."""
+    """Warns of a tuning file from another card. A child logs the same, but its output is shown only if it dies."""
     for card in {Card(gpu["name"], gpu["capability"], report.versions["triton"] or "") for gpu in report.gpus}:
         if tuned_on and card != tuned_on:
             yield f"kernels.tuning is ignored on {card}: it was measured on {tuned_on}"

@@ -1,4 +1,4 @@
-"""The node's needs as a launch would find them, and the environment in which its ranks would run."""
+"""The doctor checks the node's needs as a launch would, and sets the environment in which its ranks would run."""
 
 import os
 import platform

@@ -1,4 +1,4 @@
-"""What the doctor found, as a file for a bug and as lines for a terminal."""
+"""The doctor's findings are written as a file for a bug report, and as lines for a terminal."""
 
 import json
 import os
@@ -16,6 +16,8 @@ _SHORTEST_SECRET = 8  # shorter values, such as `1` or `token`, are switches
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
+    """A check is the result of trying one operator, or the CUDA graphs, on one device."""
+
     name: str  # an operator, `graphs`, or a stage that failed
     status: Literal["ok", "failed", "skipped"]
     device: str = ""
@@ -39,6 +41,8 @@ class Check:
 
 @dataclass(frozen=True, kw_only=True)
 class NeedCheck:
+    """This says whether the machine meets one need of a node, such as a driver or a compiler."""
+
     name: str
     met: bool
     required: bool  # by this recipe on this machine
@@ -58,11 +62,13 @@ class NeedCheck:
 
 @dataclass
 class DoctorReport:
+    """This is all that the doctor found. Its fields are the keys of the JSON report, and so are public."""
+
     versions: dict[str, str | None]
     machine: dict[str, Any]
     environment: dict[str, str]
     gpus: list[dict[str, Any]] = field(default_factory=list)
-    subject: dict[str, Any] = field(default_factory=dict)  # what the kernels ran as
+    subject: dict[str, Any] = field(default_factory=dict)  # the settings at which the kernels were tried
     warnings: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     needs: list[NeedCheck] = field(default_factory=list)  # one that is required and unmet also fails the check `node`

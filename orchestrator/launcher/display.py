@@ -1,4 +1,4 @@
-"""What a launch shows the person who started it. All of it goes to stderr, and none is read as markup."""
+"""The display shows a launch to the person who started it. All of it goes to stderr, and none is read as markup."""
 
 import time
 
@@ -13,6 +13,8 @@ _PLAIN_INTERVAL_S = 10.0
 
 
 class Display:
+    """The display prints the controller's events, with a progress bar on a terminal and plain lines in a log."""
+
     def __init__(self, *, quiet: bool = False) -> None:
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: ProgressBar | None = None
@@ -53,7 +55,7 @@ class Display:
         self._bar.update(self._bar.task_ids[0], description=progress.stage, completed=progress.loaded_bytes)
 
     def _print(self, progress: Progress) -> None:
-        """For a log: a line at each new stage, and now and then within one."""
+        """Prints progress for a log: a line at each new stage, and now and then within one."""
         now = time.monotonic()
         if progress.stage == self._stage and now - self._printed_at < _PLAIN_INTERVAL_S:
             return

@@ -36,7 +36,10 @@ _SILENCE_S = 15  # by then the head has given this node up
 
 
 def _start(join_args: JoinArgs) -> Node:
-    """Starts a Ray node. `ray start` would join only with the setting under which Ray seeks the internet."""
+    """Starts this machine's Ray node.
+
+    `ray start` will not do: it joins only with the setting under which Ray looks for a route to the internet.
+    """
     head = host_and_port(*join_args.head)
     try:
         # Ray's own first call would take a refused token for an absent head, and keep trying.

@@ -1,4 +1,4 @@
-"""The recipe's keys. Those that TensorRT-LLM has keep its names and meanings.
+"""These are the recipe's keys. Those that TensorRT-LLM has keep its names and meanings.
 
 `make docs` turns the docstring under each key into docs/recipes.md and the JSON Schema, so links are relative to docs/.
 A default that is worked out is stated last, after "Default:".
@@ -39,6 +39,8 @@ def _known_operator(name: str) -> str:
 
 
 class Section(BaseModel):
+    """This is the base of a recipe and its sections, which are frozen and treat an empty key as an absent one."""
+
     # Extras are TensorRT-LLM's keys, which preflight lists or refuses. `read_recipe` lets no others in.
     model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
 
@@ -57,6 +59,8 @@ class Section(BaseModel):
 
 
 class Cluster(Section):
+    """The `cluster` section describes the machines."""
+
     gpu: Annotated[GpuName, spelled()] | None = None
     """The kind of GPU, which `--gpu` can give instead. Required."""
     nodes: Ranks | None = None
@@ -70,6 +74,8 @@ class Cluster(Section):
 
 
 class CudaGraphs(Section):
+    """The `cuda_graph_config` section chooses the batch sizes that get a CUDA graph."""
+
     max_batch_size: Annotated[BatchSize | None, derived_if(0)] = None
     """The largest graph, at most `max_batch_size` and `max_num_tokens`. Larger batches run eagerly. Default: the
     largest in `batch_sizes`, or else as large as allowed."""
@@ -83,16 +89,22 @@ class CudaGraphs(Section):
 
 
 class Moe(Section):
+    """The `moe_config` section limits the work of the routed experts."""
+
     max_num_tokens: Count = 16384
     """The tokens that a rank's experts take at once."""
 
 
 class MambaStateConfig(Section):
+    """The `mamba_state_config` section says how often a long prompt leaves a snapshot of its KDA state."""
+
     periodic_snapshot_interval: Annotated[Whole, Field(ge=0, le=2**31 - 1)] = 32768
-    """Tokens between a long prompt's checkpoints, rounded up to whole pages; 0 for none."""
+    """Tokens between a long prompt's state snapshots, rounded up to whole pages; 0 for none."""
 
 
 class KvCache(Section):
+    """The `kv_cache_config` section sizes the caches, and controls prefix reuse."""
+
     dtype: Annotated[Literal["auto", "bfloat16", "float32", "fp8"], spelled(bf16="bfloat16", fp32="float32")] = "auto"
     """Of the MLA rows. `auto` is the model's, and [FP8](caching.md#fp8-rows) is lossy."""
     free_gpu_memory_fraction: Annotated[Number, Field(gt=0, le=1)] = 0.9
@@ -105,12 +117,14 @@ class KvCache(Section):
     enable_block_reuse: bool = True
     """[Reuse prefixes](caching.md#prefix-reuse) between requests. If false, there is no host tier either."""
     host_cache_size: Size = ByteSize(0)
-    """The [host tier](caching.md#the-host-tier) of each rank, pages and checkpoints together."""
+    """The [host tier](caching.md#the-host-tier) of each rank, pages and state snapshots together."""
     mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
-    """Checkpoints of the KDA state."""
+    """Snapshots of the KDA state."""
 
 
 class Speculation(Section):
+    """The `speculative_config` section turns on speculative decoding, and chooses the drafter."""
+
     decoding_type: Annotated[Text, BeforeValidator(drafter_name)]  # preflight refuses all but DRAFTERS
     """The drafter: a suffix automaton, or a DSpark model."""
     max_draft_len: Annotated[Whole, Field(ge=1, le=64)] | None = None
@@ -134,6 +148,8 @@ class Speculation(Section):
 
 
 class KernelChoice(Section):
+    """The `kernels` section chooses the kernels' backends, and how they are checked."""
+
     backend: Annotated[Literal["auto", "triton", "torch"], spelled()] = "auto"
     """For every operator. `auto` is Triton on a GPU and torch on a CPU."""
     mla_decode: Annotated[Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl"], spelled()] = "auto"
@@ -155,6 +171,8 @@ class KernelChoice(Section):
 
 
 class KvEvents(Section):
+    """The `kv_events` section says where KV cache events are published for outside routers."""
+
     endpoint: EndpointText = "tcp://127.0.0.1:5557"
     """A ZeroMQ PUB socket, over TCP. `tcp://*:5557` binds every interface."""
     bind: bool = True
@@ -173,7 +191,7 @@ class KvEvents(Section):
         return self
 
     def endpoints(self) -> dict[str, Endpoint]:
-        """Replica 0's, by key."""
+        """Returns the endpoints of replica 0, by key."""
         texts = {"endpoint": self.endpoint, "replay_endpoint": self.replay_endpoint}
         return {key: Endpoint.parse(text) for key, text in texts.items() if text}
 
@@ -182,6 +200,8 @@ class KvEvents(Section):
 
 
 class Server(Section):
+    """The `server` section configures the HTTP server."""
+
     host: Annotated[Text, Field(min_length=1)] = "127.0.0.1"
     """The address to listen on. Any but loopback [needs a key](launching.md#access)."""
     port: Annotated[Whole, Field(ge=0, le=65535)] = 8000
@@ -197,6 +217,8 @@ class Server(Section):
 
 
 class Supervision(Section):
+    """The `supervision` section sets the timeouts, and the limit on restarts."""
+
     startup_timeout_s: Seconds = 900
     """Seconds without progress before a start counts as stuck."""
     step_timeout_s: Seconds = 120
@@ -211,6 +233,8 @@ class Supervision(Section):
 
 
 class Container(Section):
+    """The `slurm.container` section runs a job in a Pyxis container."""
+
     image: Line
     """A Pyxis image that has kimi-launch."""
     mounts: list[Mount] = Field(default_factory=list)
@@ -218,6 +242,8 @@ class Container(Section):
 
 
 class Slurm(Section):
+    """The `slurm` section holds the options of the jobs that `kimi-launch sbatch` makes."""
+
     account: Name | None = None
     """The account to charge. Default: the cluster's."""
     partition: Name | None = None
@@ -237,6 +263,8 @@ class Slurm(Section):
 
 
 class Recipe(Section):
+    """A recipe describes a whole deployment: the model, the machines, the parallel layout and every setting."""
+
     model: Annotated[Text, Field(min_length=1)] = "moonshotai/Kimi-K3"
     """The [model](recipes.md#models): a folder, a Hugging Face id, `nano-k3` or `mini-k3`."""
     cluster: Cluster = Field(default_factory=Cluster)

@@ -1,4 +1,4 @@
-"""Hold the prediction against what a launch really finds."""
+"""At the start of a launch, the audit compares preflight's prediction with what the ranks really find."""
 
 from collections.abc import Iterator, Mapping
 
@@ -14,7 +14,7 @@ Statuses = Mapping[str, RankStatus]  # by the rank's name in messages
 
 
 def audit_gpus(budget: Budget, statuses: Statuses) -> Iterator[str]:
-    """Before the load. Raises if the recipe cannot work on these GPUs, and yields what is merely different."""
+    """Runs before the load. Raises if the recipe cannot work on these GPUs, and yields what is merely different."""
     readings = {rank: status.gpu for rank, status in statuses.items() if status.gpu}
     if not readings or (gpu := budget.gpu) is None:
         return
@@ -37,7 +37,7 @@ def audit_gpus(budget: Budget, statuses: Statuses) -> Iterator[str]:
 
 
 def audit_load(budget: Budget, before: Statuses, after: Statuses) -> Iterator[str]:
-    """After the load: each rank whose real bytes are not the predicted ones."""
+    """Runs after the load, and yields a warning for each rank whose real bytes are not the predicted ones."""
     predicted = budget.weights_bytes + block_residual_bytes(budget.settings) + image_feature_bytes(budget.settings)
     for rank, status in after.items():
         earlier = before[rank].gpu

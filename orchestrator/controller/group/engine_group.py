@@ -1,4 +1,4 @@
-"""The ranks' actors, taken together through start-up and watched afterwards."""
+"""The engine group takes the ranks' actors through start-up together, and explains a failure of any of them."""
 
 import asyncio
 import time
@@ -43,7 +43,10 @@ TCP_BYTES_PER_S = 5e9  # an all-reduce over InfiniBand or NVLink is several time
 
 
 class EngineGroup:
-    """One life of the ranks: it cannot be started again after `end`."""
+    """An engine group is the actors of all ranks, from one start to its end.
+
+    It cannot be started again after `end`: to restart the ranks, the `Supervisor` makes a new group.
+    """
 
     def __init__(
         self,
@@ -104,7 +107,7 @@ class EngineGroup:
         self._report(Notice(audit.summary(budget, ready[0]), warning=False))
 
     async def serve(self, engine_addresses: Iterable[EngineAddress]) -> None:
-        """Run the engines, with one ticket for each leader. Raises as soon as any rank leaves its loop."""
+        """Runs the engines, with one address for each leader. Raises as soon as any rank leaves its loop."""
         layout, unused = self._deployment_config.settings.parallel_config, iter(engine_addresses)
         self._serving = [
             call(worker.actor.serve, next(unused) if layout.is_leader(worker.index) else None)
@@ -183,7 +186,7 @@ class EngineGroup:
                 self._report(Notice(str(fallback)))
 
     async def _statuses(self) -> audit.Statuses:
-        """As of now: `refresh` may settle for an answer that was already on its way."""
+        """Returns every rank's status as of now; `refresh` may settle for an answer that was already on its way."""
         calls = [call(worker.actor.status) for worker in self.workers]
         answers = await self._run_stage(self._stage_name, calls)
         return {str(worker): status for worker, (status, _) in zip(self.workers, answers, strict=True)}
@@ -193,7 +196,10 @@ class EngineGroup:
             self._report(Notice(text))
 
     async def _run_stage(self, stage: str, calls: list[Call], actors: Sequence[Any] = ()) -> list[Any]:
-        """The results of one call to each of `actors`, or of the first ranks, reporting progress until they are in."""
+        """Waits for one call to each of `actors`, or to the first ranks, and returns their results.
+
+        It reports progress meanwhile, and raises if a rank fails or none makes progress for too long.
+        """
         called = [worker for worker in self.workers if not actors or any(worker.actor is each for each in actors)]
         self._stage_name = stage
         timeout_s = self._deployment_config.recipe.supervision.startup_timeout_s

@@ -1,4 +1,4 @@
-"""The controller's view of one rank, and of which ranks are holding up the rest."""
+"""This module has the controller's view of one rank, and finds which ranks are holding up the rest."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,12 +16,14 @@ _INDEPENDENT_PHASES = ("checking", "loading")  # the phases in which a rank wait
 
 @dataclass
 class WorkerHandle:
+    """This is the controller's handle on one rank's actor, with the latest that is known of that rank."""
+
     index: int
     actor: Any
     booked_on: str | None = None  # its node's address, which is known before its process is
     location: ActorLocation | None = None
     status: RankStatus | None = None  # the latest that it gave
-    signs: Signs | None = None  # likewise
+    signs: Signs | None = None  # the latest signs of activity that it gave
     status_call: Call | None = None  # at most one is outstanding, so that they do not pile up on a hung rank
 
     def __str__(self) -> str:
@@ -31,7 +33,7 @@ class WorkerHandle:
 
     @property
     def cause_of_death(self) -> str:
-        """In Ray's words, for a rank that never ran and so has no log."""
+        """Returns Ray's explanation for a rank that never ran, and so has no log."""
         error = error_of(self.status_call) if self.status_call and not self.location else None
         return f": {str(error).strip().splitlines()[-1][:300]}" if error and str(error).strip() else ""
 
@@ -55,7 +57,7 @@ class WorkerHandle:
 
     @property
     def startup_progress(self) -> object:
-        """Changes for as long as its start-up gets further."""
+        """Returns a value that keeps changing for as long as the rank's start-up gets further."""
         return self.signs, self.status and (self.status.phase, self.status.loaded_bytes, self.status.collectives)
 
     def poll_status(self) -> Call:
@@ -70,7 +72,7 @@ class WorkerHandle:
 
 
 def describe_stragglers(workers: Sequence[WorkerHandle], candidates: Sequence[WorkerHandle]) -> str:
-    """A rank that does not answer; or else those that have entered the fewest collectives, and wait in none."""
+    """Names the ranks that do not answer, or else those that have entered the fewest collectives and wait in none."""
     if silent := [worker for worker in workers if not worker.answering]:
         return join_findings([f"{worker} does not answer, last seen {worker.last_phase}" for worker in silent])
 
@@ -91,6 +93,7 @@ def describe_stragglers(workers: Sequence[WorkerHandle], candidates: Sequence[Wo
 
 
 def call(method: Any, *arguments: object) -> Call:
+    """Calls an actor's method or a remote function, and returns an asyncio future of its result."""
     future = asyncio.wrap_future(method.remote(*arguments).future())
     future.add_done_callback(error_of)  # counts as retrieved: of many ranks' errors, we report only one
     return future

@@ -1,10 +1,12 @@
-"""What a recipe asks of a node, and what the node is found to have."""
+"""Each check of a node gives a `Need`."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Need:
+    """A need is one thing that a recipe requires of a node, with what was found and any remedy."""
+
     name: str
     found: str  # what the node has, or what is wrong with it
     remedy: str | None = None  # None: the need is met
