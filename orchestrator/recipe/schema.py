@@ -1,7 +1,8 @@
 """These are the recipe's keys. Those that TensorRT-LLM has keep its names and meanings.
 
 `make docs` turns the docstring under each key into docs/recipes.md and the JSON Schema, so links are relative to docs/.
-A default that is worked out is stated last, after "Default:".
+A default that is worked out is stated last, after "Default:". One that the engine also has is taken from
+`EngineSettings`, so that it is written once.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +13,7 @@ from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.orchestrator.recipe.endpoint import Endpoint
 from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, derived_if, spelled
 from kimi_launch.orchestrator.recipe.slurm_fields import Directive, Line, Mount, Name, Shell, TimeLimit
+from kimi_launch.workers.spec.settings import EngineSettings
 
 GpuName = Literal["h100", "h200", "b200", "gb200", "b300", "gb300", "rtx-pro-6000", "cpu"]
 
@@ -91,14 +93,14 @@ class CudaGraphs(Section):
 class Moe(Section):
     """The `moe_config` section limits the work of the routed experts."""
 
-    max_num_tokens: Count = 16384
+    max_num_tokens: Count = EngineSettings.moe_max_num_tokens
     """The tokens that a rank's experts take at once."""
 
 
 class MambaStateConfig(Section):
     """The `mamba_state_config` section says how often a long prompt leaves a snapshot of its KDA state."""
 
-    periodic_snapshot_interval: Annotated[Whole, Field(ge=0, le=2**31 - 1)] = 32768
+    periodic_snapshot_interval: Annotated[Whole, Field(ge=0, le=2**31 - 1)] = EngineSettings.periodic_snapshot_interval
     """Tokens between a long prompt's state snapshots, rounded up to whole pages; 0 for none."""
 
 
@@ -107,16 +109,16 @@ class KvCache(Section):
 
     dtype: Annotated[Literal["auto", "bfloat16", "float32", "fp8"], spelled(bf16="bfloat16", fp32="float32")] = "auto"
     """Of the MLA rows. `auto` is the model's, and [FP8](caching.md#fp8-rows) is lossy."""
-    free_gpu_memory_fraction: Annotated[Number, Field(gt=0, le=1)] = 0.9
+    free_gpu_memory_fraction: Annotated[Number, Field(gt=0, le=1)] = EngineSettings.free_gpu_memory_fraction
     """The pools' share of what is free after the load; never the room that a step needs."""
     max_tokens: Count | None = None
     """A cap on a replica's cache, rounded up to whole pages. Without one, `cpu` takes at most 256 MiB a rank and 1 GiB
     in all, or one `max_seq_len` if that is more."""
-    tokens_per_block: Annotated[Whole, Field(ge=1, le=65536)] = 64
+    tokens_per_block: Annotated[Whole, Field(ge=1, le=65536)] = EngineSettings.tokens_per_block
     """The tokens in a page."""
-    enable_block_reuse: bool = True
+    enable_block_reuse: bool = EngineSettings.enable_block_reuse
     """[Reuse prefixes](caching.md#prefix-reuse) between requests. If false, there is no host tier either."""
-    host_cache_size: Size = ByteSize(0)
+    host_cache_size: Size = ByteSize(EngineSettings.host_cache_size)
     """The [host tier](caching.md#the-host-tier) of each rank, pages and state snapshots together."""
     mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
     """Snapshots of the KDA state."""
@@ -129,7 +131,7 @@ class Speculation(Section):
     """The drafter: a suffix automaton, or a DSpark model."""
     max_draft_len: Annotated[Whole, Field(ge=1, le=64)] | None = None
     """Drafts for a request in a step: at most 64, and below `max_num_tokens`. Required."""
-    backoff: bool = True
+    backoff: bool = EngineSettings.draft_backoff
     """[Pause drafting](drafting.md#backing-off) where it loses time."""
     max_matching_ngram_size: Annotated[Count | None, derived_if(-1)] = None
     """SA: the length of the suffix to look for. Default: the longest, which -1 also means."""
@@ -160,7 +162,7 @@ class KernelChoice(Section):
     """`auto` sends small messages through [symmetric memory](kernels.md#the-all-reduce) where the GPUs can."""
     tuning: Annotated[Text, Field(min_length=1)] | None = None
     """A file of [launch configurations](kernels.md#tuning)."""
-    self_check: bool = True
+    self_check: bool = EngineSettings.self_check
     """[Compare](kernels.md#the-self-check) the kernels with torch's, and the graphs with eager steps, at the start."""
     on_mismatch: Annotated[Literal["fallback", "stop"], spelled()] = "fallback"
     """What follows when a kernel that `auto` chose fails at the start: a [fallback](kernels.md#fallbacks), or the
@@ -282,7 +284,7 @@ class Recipe(Section):
     """DCP: ranks that [share out MLA pages](caching.md#decode-context-parallelism). Must divide a replica's ranks."""
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], spelled(bf16="bfloat16", fp32="float32")] = "auto"
     """Of weights and activations. `auto` is the checkpoint's. MXFP4 experts stay packed."""
-    fp8_weights: bool = False
+    fp8_weights: bool = EngineSettings.fp8_weights
     """Hold the dense matrices in [8 bits](kernels.md#fp8-weights). Lossy."""
     load_format: Annotated[Literal["auto", "dummy"], spelled()] = "auto"
     """`dummy` gives seeded random weights, the same in every layout."""
@@ -295,9 +297,9 @@ class Recipe(Section):
     max_seq_len: Annotated[Count, Field(ge=2)] | None = None
     """Prompt and answer together. Default: the model's, cut to `kv_cache_config.max_tokens`, or else on `cpu` to
     32,768."""
-    enable_chunked_prefill: bool = True
+    enable_chunked_prefill: bool = EngineSettings.enable_chunked_prefill
     """If false, a prompt must fit one step."""
-    disable_overlap_scheduler: bool = False
+    disable_overlap_scheduler: bool = EngineSettings.disable_overlap_scheduler
     """If true, the host waits for each step's tokens before it plans the next."""
     cuda_graph_config: CudaGraphs | None = Field(default_factory=CudaGraphs)
     """[CUDA graphs](architecture.md#decode-steps) are on unless this is null or left blank; then every step runs
