@@ -6,8 +6,6 @@ import site
 import tempfile
 from pathlib import Path
 
-import kimi_launch
-
 OBJECT_STORE_BYTES = 80 << 20  # just above Ray's minimum: no tensor passes through it
 
 # Ray adds about 75 bytes to its folder's path to name a socket, and the whole may have 107.
@@ -94,7 +92,7 @@ def private_environment(scratch: Path, token: str | None = None, *, dns: bool = 
 
 def importable(environment: dict[str, str]) -> dict[str, str]:
     """Let a child import this package from a checkout, which may be only on our own `sys.path`."""
-    root = Path(kimi_launch.__file__).parents[1]
+    root = Path(__file__).parents[3]  # the folder that holds kimi_launch
     if root.name in ("site-packages", "dist-packages"):
         return environment
     return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))}
