@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from harness import median_and_range, parser_for, positive, processor_name, progress
+from common.harness import median_and_range, parser_for, positive, processor_name, progress
+from common.light_client import PATIENCE_S, Stream, read_to_end
+from common.model_181m import WORKLOADS, Workload, random_checkpoint
 from kimi_launch import launch
 from kimi_launch.orchestrator.cluster.machine import usable_cores
-from light_client import PATIENCE_S, Stream, read_to_end
-from model_181m import WORKLOADS, Workload, random_checkpoint
 
 TARGETS = dict(zip(WORKLOADS, (1.5, 1.0, 0.75), strict=True))
 BATCH, CONTEXT = 16, 640

@@ -17,11 +17,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from harness import median_and_range, parser_for, positive, processor_name, progress
+from common.harness import median_and_range, parser_for, positive, processor_name, progress
+from common.model_181m import Workload, engine_settings, random_checkpoint
+from common.one_rank import ready_rank
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
-from model_181m import Workload, engine_settings, random_checkpoint
-from one_rank import ready_rank
 
 TARGETS = {  # times transformers' speed
     Workload("prefill, 512 tokens", 1, 512, 1): 3.0,

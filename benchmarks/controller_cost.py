@@ -15,7 +15,8 @@ from contextlib import aclosing, closing
 from functools import cache
 from typing import Any
 
-from harness import median_and_range, parser_for, positive
+from common.harness import median_and_range, parser_for, positive
+from common.light_client import Stream, read_to_end
 from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.cluster.transport import EngineAddress, EngineClient, ZmqEngineChannel
 from kimi_launch.orchestrator.controller.http_server import serving_http
@@ -25,7 +26,6 @@ from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
 from kimi_launch.workers.messages import EngineCoreOutputs, Request, RequestOutput, SchedulerStats
-from light_client import Stream, read_to_end
 
 ROUTES: dict[str, dict[str, Any]] = {
     "/v1/completions": {"prompt": "Hello"},

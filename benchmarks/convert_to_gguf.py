@@ -9,7 +9,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from model_181m import token_texts
+from common.model_181m import token_texts
 
 
 def set_vocab(model: Any) -> None:

@@ -16,15 +16,15 @@ from unittest.mock import patch
 
 import torch
 
-from harness import parser_for, positive, processor_name
+from common.harness import parser_for, positive, processor_name
+from common.model_181m import CONFIG, WORKLOADS, Workload, engine_settings, random_checkpoint
+from common.one_rank import ready_rank
 from kimi_launch.kernels.dense.linear import Dense
 from kimi_launch.workers.engine.core import EngineCore
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.worker import Worker
-from model_181m import CONFIG, WORKLOADS, Workload, engine_settings, random_checkpoint
-from one_rank import ready_rank
 
 
 class Stopwatch:

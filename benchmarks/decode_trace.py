@@ -21,7 +21,7 @@ from kimi_launch.workers.spec.weights.inventory import distinct_weights
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # last, so that `kernels/` there shadows nothing
 
-from harness import parser_for
+from common.harness import parser_for
 from tests.support.golden import K3_SHAPES
 from tests.support.gpu.step_trace import trace_decode_step
 

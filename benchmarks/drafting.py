@@ -17,7 +17,8 @@ from rich.progress import track
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # last, so that `kernels/` there shadows nothing
 
-from harness import median_and_range, parser_for, positive
+from common.harness import median_and_range, parser_for, positive
+from common.one_rank import ready_rank
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
@@ -25,7 +26,6 @@ from kimi_launch.orchestrator.server.openai.chat.conversation import read_conver
 from kimi_launch.orchestrator.server.served import ServedModel, load_served_model
 from kimi_launch.workers.engine.core import EngineCore
 from kimi_launch.workers.messages import Request, SamplingParams
-from one_rank import ready_rank
 from training.data.conversations import generate
 from training.data.words import Values
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from harness import parser_for, positive, processor_name
+from common.harness import parser_for, positive, processor_name
 from kimi_launch.kernels.common.upload import Staged
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.engine.core import keep_collector_out_of_steps

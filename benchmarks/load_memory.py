@@ -15,14 +15,14 @@ from pathlib import Path
 
 import torch
 
-from harness import parser_for
+from common.harness import parser_for
+from common.model_181m import engine_settings, random_checkpoint
 from kimi_launch import recipes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.checkpoint import LONE_FILE, read_header
 from kimi_launch.workers.startup.dummy_rank import fake_parallel_state
 from kimi_launch.workers.worker import Worker
-from model_181m import engine_settings, random_checkpoint
 
 MINIATURE = Path(recipes.__file__).parent / "models" / "mini-k3"
 

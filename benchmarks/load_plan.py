@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from harness import parser_for, progress
+from common.harness import parser_for, progress
+from common.model_181m import engine_settings
 from kimi_launch import recipes
 from kimi_launch.workers.model.loader.loader import make_fillers, needs_of
 from kimi_launch.workers.model.loader.plan import ReadPlan
@@ -24,7 +25,6 @@ from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.checkpoint import Entry
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
-from model_181m import engine_settings
 
 K3 = Path(recipes.__file__).parent / "models" / "kimi-k3-shapes"
 RANKS_PER_NODE = 8

@@ -31,9 +31,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from slow_storage import delayed_reads
 
-from harness import median_and_range, parser_for, positive, processor_name, progress
+from common.harness import median_and_range, parser_for, positive, processor_name, progress
+from common.model_181m import engine_settings
+from common.slow_storage import delayed_reads
 from kimi_launch import recipes
 from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.model.loader import load_checkpoint
@@ -44,7 +45,6 @@ from kimi_launch.workers.spec.model_config import parse_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.checkpoint import INDEX_FILE
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
-from model_181m import engine_settings
 
 BASELINE = "5b53dc1"  # its loader has one synchronous reader for each rank
 LAYOUT, CPU = ParallelConfig(4, 4), torch.device("cpu")

@@ -21,7 +21,7 @@ from PIL import Image
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # last, so that `kernels/` there shadows nothing
 
-from harness import parser_for, progress
+from common.harness import parser_for, progress
 from tests.support.chats import gathered
 from tests.support.deployments.server import Launch, served
 from tests.support.images import data_url, encoded

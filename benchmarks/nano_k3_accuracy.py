@@ -12,7 +12,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from harness import parser_for, positive
+from common.harness import parser_for, positive
 from training.data.conversations import TASKS
 from training.evaluation import PRECISIONS, Examiner, held_out
 from training.shape import SHIPPED

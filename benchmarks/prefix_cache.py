@@ -13,7 +13,9 @@ from dataclasses import replace
 
 import torch
 
-from harness import parser_for, processor_name, progress
+from common.harness import parser_for, processor_name, progress
+from common.model_181m import CONFIG, engine_settings, random_checkpoint
+from common.one_rank import ready_rank
 from kimi_launch.workers.engine.core import EngineCore
 from kimi_launch.workers.messages import Request, RequestOutput
 from kimi_launch.workers.scheduler.scheduler import Scheduler
@@ -21,8 +23,6 @@ from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import CacheOps, ModelRunnerOutput
-from model_181m import CONFIG, engine_settings, random_checkpoint
-from one_rank import ready_rank
 
 HOST_BYTES = 2**29
 _random = random.Random(0)

@@ -21,15 +21,15 @@ from urllib.parse import urlsplit
 import psutil
 import torch
 
-from harness import median_and_range, parser_for, positive, processor_name
+from common.harness import median_and_range, parser_for, positive, processor_name
+from common.light_client import Stream, read_to_end
+from common.model_181m import CONFIG, random_checkpoint
+from common.one_rank import ready_rank
 from kimi_launch.orchestrator.cluster.machine import usable_cores
 from kimi_launch.orchestrator.launcher.deployment import Deployment, launch
 from kimi_launch.orchestrator.preflight.verdict import admit, prepare
 from kimi_launch.orchestrator.utils.http_client import ServerClient, server_url
 from kimi_launch.workers.messages import Request
-from light_client import Stream, read_to_end
-from model_181m import CONFIG, random_checkpoint
-from one_rank import ready_rank
 
 TARGET = 0.9
 WARM_UP_TOKENS = 4

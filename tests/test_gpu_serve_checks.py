@@ -70,7 +70,7 @@ def test_a_run_takes_only_the_checks_that_have_no_result_and_saves_none_that_it_
     [("greedy", 1, "len1 gave"), ("logprobs", 0.01, "0.01 off"), ("logprobs", float("nan"), "nan off")],
 )
 def test_a_wrong_golden_answer_fails(key, change, complaint):
-    case, channel = text_cases("mini-k3")["len1"], ranks.ScriptedMailbox([])
+    case, channel = text_cases("mini-k3")["len1"], ranks.ScriptedChannel([])
     given = case | {key: [*case[key][:-1], case[key][-1] + change]}
     channel.token_ids[0], channel.logprobs[0] = given["greedy"], given["logprobs"]
     (failure,) = failures(golden.judge([case], channel))

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.orchestrator.recipe.endpoint import Endpoint
 from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, derived_if, spelled
 from kimi_launch.orchestrator.recipe.slurm_fields import Directive, Line, Mount, Name, Shell, TimeLimit
@@ -164,7 +165,7 @@ class KernelChoice(Section):
     """A file of [launch configurations](kernels.md#tuning)."""
     self_check: bool = EngineSettings.self_check
     """[Compare](kernels.md#the-self-check) the kernels with torch's, and the graphs with eager steps, at the start."""
-    on_mismatch: Annotated[Literal["fallback", "stop"], spelled()] = "fallback"
+    on_mismatch: Annotated[Literal["fallback", "stop"], spelled()] = KernelPolicy.on_mismatch
     """What follows when a kernel that `auto` chose fails at the start: a [fallback](kernels.md#fallbacks), or the
     end of the launch."""
     cache_dir: Annotated[Text, Field(min_length=1)] | None = None

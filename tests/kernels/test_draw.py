@@ -77,12 +77,12 @@ def limits_of(pairs):
     return TopKTopP(ints(top_k), floats(top_p))
 
 
-def tokens(*bids):
-    return unpack_argmax(torch.stack(bids), FAILED).tolist()
+def tokens(*packed):
+    return unpack_argmax(torch.stack(packed), FAILED).tolist()
 
 
-def values(bids):
-    ordered = (bids >> 32).int()
+def values(packed):
+    ordered = (packed >> 32).int()
     return (ordered ^ (ordered >> 31 & 0x7FFFFFFF)).view(torch.float32)
 
 
@@ -109,8 +109,8 @@ def test_the_noise_is_exact_in_both_tails(draw):
     keys = torch.tensor([key_that_gives(each, 163839) for each in bits], device=DEVICE)
     expected = floats([naive_gumbel(key, 163839) for key in keys.tolist()])
     assert expected[[0, -1]].tolist() == pytest.approx([41 * math.log(2), -math.log(24 * math.log(2))])
-    bids = draw(torch.zeros(len(bits), 1, device=DEVICE), 163839, Noise(floats([1] * len(bits)), keys))
-    torch.testing.assert_close(values(bids), expected, rtol=3e-7, atol=5e-7)
+    packed = draw(torch.zeros(len(bits), 1, device=DEVICE), 163839, Noise(floats([1] * len(bits)), keys))
+    torch.testing.assert_close(values(packed), expected, rtol=3e-7, atol=5e-7)
 
 
 @pytest.mark.parametrize("kind", ["distinct", "ties", "masked"])
@@ -157,9 +157,9 @@ def test_a_row_with_no_finite_winner_fails_alone(draw, settings):
     scores = randn(5, 100)
     scores[0, 99], scores[1, 7], scores[2], scores[3] = torch.nan, torch.inf, torch.nan, -torch.inf
     options = (noise_at([1, 0, 1, 1, 1]), limits_of([(5, 0.9)] * 4 + [(5, 1)]))[:settings]
-    bids = draw(scores, 0, *options)
-    assert (bids == FAILED_ARGMAX).tolist() == [True, True, True, False, False]
-    assert tokens(bids) == [FAILED] * 4 + naive_tokens(scores, 0, *options)[4:]
+    packed = draw(scores, 0, *options)
+    assert (packed == FAILED_ARGMAX).tolist() == [True, True, True, False, False]
+    assert tokens(packed) == [FAILED] * 4 + naive_tokens(scores, 0, *options)[4:]
 
 
 def test_shares_of_a_vocabulary_give_the_token_of_the_whole(draw):

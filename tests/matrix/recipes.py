@@ -1,7 +1,12 @@
 """Recipes that pair any setting with any other, including pairs that preflight must refuse."""
 
+from random import Random
+
+from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.workers.spec.model_config import read_config
 from tests.support.drafters import drafter_config, write_drafter
+
+REPLACEABLE = [operator for operator in OPERATORS if operator != "mla_decode"]
 
 
 def random_recipe(chance, ranks, folder, *, backend, longest):
@@ -36,7 +41,12 @@ def random_recipe(chance, ranks, folder, *, backend, longest):
             "mamba_state_config": {"periodic_snapshot_interval": either(0, between(1, 40), 32768)},
         },
         "speculative_config": _speculation(chance, ranks, folder, either(None, None, "SA", "DSpark")),
-        "kernels": {"backend": backend, "self_check": chance.random() < 0.1},
+        "kernels": {
+            "backend": backend,
+            "self_check": chance.random() < 0.1,
+            # As after fallbacks. It is drawn apart, so that the other draws of a seed do not depend on it.
+            "torch_operators": Random(longest).sample(REPLACEABLE, 5 if longest % 2 else 0),
+        },
     }
 
 

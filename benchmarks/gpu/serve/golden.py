@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.gpu.results import Row
 from benchmarks.gpu.serve.processes import Finding
-from benchmarks.gpu.serve.ranks import ScriptedMailbox, connected_rank, launch_policy, serve
+from benchmarks.gpu.serve.ranks import ScriptedChannel, connected_rank, launch_policy, serve
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.spec.model_config import read_config
@@ -66,7 +66,7 @@ def _requests(cases: Sequence[Row]) -> list[Request]:
     ]
 
 
-def judge(cases: Sequence[Row], channel: ScriptedMailbox) -> Iterator[Finding]:
+def judge(cases: Sequence[Row], channel: ScriptedChannel) -> Iterator[Finding]:
     errors = {}
     for number, case in enumerate(cases):
         if (token_ids := channel.token_ids[number]) != case["greedy"]:

@@ -28,7 +28,7 @@ _OVER_LOOPBACK = {
 }
 
 
-class ScriptedMailbox:
+class ScriptedChannel:
     """Hands over the next wave of requests whenever all ranks are idle, and a stop after the last."""
 
     def __init__(self, waves: Sequence[list[Request]]) -> None:
@@ -83,9 +83,9 @@ def start(rank: Worker) -> Iterator[Finding]:
         yield Finding("a GPU should have graphs, a passed self-check and none of torch's kernels", "failed")
 
 
-def serve(rank: Worker, waves: Sequence[list[Request]]) -> Generator[Finding, None, ScriptedMailbox]:
-    """Starts the rank and serves the waves. A rank that follows another returns an empty mailbox."""
+def serve(rank: Worker, waves: Sequence[list[Request]]) -> Generator[Finding, None, ScriptedChannel]:
+    """Starts the rank and serves the waves. A rank that follows another returns an empty channel."""
     yield from start(rank)
-    channel = ScriptedMailbox(waves)
+    channel = ScriptedChannel(waves)
     rank.serve(channel if rank.settings.parallel_config.is_leader(rank.parallel_state.rank) else None)
     return channel

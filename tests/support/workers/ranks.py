@@ -20,7 +20,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["kimi_launch.workers.worker"])  # torch is imported once, not once a rank
 
 
-class QueueMailbox:
+class QueueChannel:
     def __init__(self, reports):
         self.commands, self.reports = _context.Queue(), reports
 
@@ -53,7 +53,7 @@ def _run_rank(settings, index, port, channel, prepare):
 class Ranks:
     def __init__(self, replicas):
         self.reports = _context.Queue()
-        self.channels = [QueueMailbox(self.reports) for _ in range(replicas)]
+        self.channels = [QueueChannel(self.reports) for _ in range(replicas)]
         self.load = None  # in the latest report
         self.processes = []
 

@@ -1,0 +1,1 @@
+"""The benchmark scripts share these modules."""
