@@ -190,9 +190,9 @@ class ModelRunner:
     def _accept_and_propose(self, launched: LaunchedStep, output: ModelRunnerOutput) -> None:
         """Accepts this step's draft tokens on this rank, and has the drafter propose the next step's.
 
-        There is no rejection sampler. Each verified row was sampled as plain decoding would sample it, so a draft is
-        accepted if it equals that sample and all drafts before it were accepted (`Verify.emitted`). All ranks have the
-        same samples, so they and the scheduler accept the same drafts without communicating.
+        Each verified row was sampled as plain decoding would sample it, so rejection sampling is a comparison: a draft
+        is accepted if it equals that sample and all drafts before it were accepted (`Verify.rejection_sample`). All
+        ranks have the same samples, so they and the scheduler accept the same drafts without communicating.
         """
         plan = launched.plan
         emitted = plan.emitted(output.token_ids)
