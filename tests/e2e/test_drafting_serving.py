@@ -2,20 +2,10 @@
 
 import pytest
 
-from tests.e2e.test_golden_serving import LAYOUTS, check_at_once
 from tests.support.chats import WEATHER
 from tests.support.deployments.server import served
-from tests.support.golden import text_cases
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.mark.parametrize("layout", ["TEP4", "DEP4"])
-def test_the_suffix_automaton_keeps_the_golden_answers(layout):
-    drafting = "speculative_config={decoding_type: SA, max_draft_len: 3, backoff: false}"
-    with served("mini", *LAYOUTS[layout], drafting) as server:
-        check_at_once(server, list(text_cases("mini-k3").values()))
-        assert server.status()["speculation"]["drafted_tokens"] > 0
+pytestmark = pytest.mark.ray
 
 
 def test_dspark_answers_calls_tools_and_follows_a_grammar():

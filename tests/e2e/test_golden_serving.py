@@ -1,46 +1,27 @@
-"""Golden answers through the real command, real Ray actors and HTTP."""
+"""Golden answers through the real command, real Ray actors and HTTP.
 
-import json
+tests/matrix/test_golden_recipes.py has more models, layouts and settings, on real ranks without Ray.
+"""
+
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import openai
 import pytest
 
 import kimi_launch
-from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
-from tests.support.configs import odd_k3
-from tests.support.deployments.ray_cluster import ray_cluster
 from tests.support.deployments.server import served, wait_until
-from tests.support.golden import LOGIT_TOLERANCE, MODELS, text_cases
-from tests.support.reference import Reference
+from tests.support.golden import LAYOUTS, LOGIT_TOLERANCE, text_cases
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ray
 
-LAYOUTS = {
-    "one rank": ["tensor_parallel_size=1"],
-    "TEP2": ["tensor_parallel_size=2"],
-    "TEP4": ["tensor_parallel_size=4"],
-    "DEP4": ["tensor_parallel_size=4", "enable_attention_dp=true"],
-    "TEP16": ["tensor_parallel_size=16"],
-    "DEP16": ["tensor_parallel_size=16", "enable_attention_dp=true"],
-}
-DEPLOYMENTS = [("mini-k3", name) for name in ("one rank", "TEP4", "DEP4")]
-DEPLOYMENTS += [("mini-linear", name) for name in ("one rank", "TEP2")]
-# Steps of 37 tokens, and a pool that holds `len700` and nothing beside it.
-CRAMPED = ["max_num_tokens=37", "max_seq_len=720", "kv_cache_config={max_tokens: 720, tokens_per_block: 4}"]
 GREEDY = {"temperature": 0, "max_tokens": 16, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
 
 
 @pytest.fixture(scope="module")
-def serving():
-    """Deployments take turns on one Ray cluster, since starting Ray is most of a miniature's launch."""
-
-    def serve(model, layout, *settings):
-        overrides = f"model={MODELS.get(model, model)}", *LAYOUTS[layout], *settings
-        return served("mini", *overrides, arguments=cluster.flags, env=cluster.credentials)
-
-    with ray_cluster(nodes=1) as cluster:
-        yield serve
+def mini():
+    with served("mini") as server:
+        yield server
 
 
 def complete(server, prompt, **fields):
@@ -64,73 +45,42 @@ def total(server, counter):
     return sum(replica[counter] for replica in server.status()["replicas"])
 
 
-@pytest.mark.parametrize(("model", "layout"), DEPLOYMENTS)
-def test_alone_and_all_at_once(serving, model, layout):
-    cases = list(text_cases(model).values())
-    with serving(model, layout) as server:
+@pytest.mark.parametrize("layout", ["TEP2", "DEP4"])
+def test_alone_and_all_at_once(mini, layout):
+    cases = list(text_cases("mini-k3").values())
+    with nullcontext(mini) if layout == "TEP2" else served("mini", *LAYOUTS[layout]) as server:
+        assert server.status()["layout"] == layout
         for case in cases:
             assert_golden(*complete(server, case["prompt"], cache_salt=case["name"]), case)
         check_at_once(server, cases)
-        predicted = kimi_launch.check("mini", LAYOUTS[layout], model=MODELS[model])
+        predicted = kimi_launch.check("mini", LAYOUTS[layout])
         for rank in server.status()["ranks"]:
             assert rank["weights_bytes"] == rank["predicted_weights_bytes"] == predicted.memory.weights_bytes
             assert rank["cache_bytes"] == rank["predicted_cache_bytes"] == predicted.memory.cache_bytes
             assert rank["cache_tokens"] == predicted.capacity.kv_tokens
 
 
-@pytest.mark.parametrize(("model", "layout"), DEPLOYMENTS)
-def test_in_small_chunks_and_under_preemption(serving, model, layout):
-    cases = text_cases(model)
-    with serving(model, layout, *CRAMPED, "kv_cache_config.enable_block_reuse=false") as server:
-        check_at_once(server, list(cases.values()))
-        # On each replica eleven of these fill the pool, and must then grow.
-        crowd = [cases[name] for name in ("len63", "len64", "len65")] * 4 * len(server.status()["replicas"])
-        for choice, case in zip(
-            complete(server, [case["prompt"] for case in crowd], max_tokens=24), crowd, strict=True
-        ):
-            assert_golden(choice, case)
-        assert total(server, "preemptions")
-
-
-@pytest.mark.parametrize(("layout", "dcp_size"), [("one rank", 1), ("TEP4", 1), ("TEP4", 2), ("TEP4", 4), ("DEP4", 1)])
-def test_a_prefix_comes_back_from_the_host(serving, layout, dcp_size):
-    case, cache = text_cases("mini-k3")["len200"], "kv_cache_config={max_tokens: 256, host_cache_size: 16MiB}"
+def test_a_prefix_comes_back_from_the_host():
+    cases, cache = text_cases("mini-k3"), "kv_cache_config={max_tokens: 256, host_cache_size: 16MiB}"
 
     def cached_tokens():
-        reply = server.client.post("/v1/completions", json=GREEDY | {"prompt": case["prompt"]}).json()
-        assert_golden(*reply["choices"], case)
+        reply = server.client.post("/v1/completions", json=GREEDY | {"prompt": cases["len200"]["prompt"]}).json()
+        assert_golden(*reply["choices"], cases["len200"])
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-    with serving("mini-k3", layout, cache, f"decode_context_parallel_size={dcp_size}") as server:
+    with served("mini", *LAYOUTS["DEP4"], cache) as server:
         assert [cached_tokens(), cached_tokens()] == [0, 192]
-        complete(server, [[token] * 250 for token in range(len(server.status()["replicas"]))], max_tokens=1)
+        complete(server, [[token] * 250 for token in range(4)], max_tokens=1)
         assert cached_tokens() == 192
         tiers = server.status()["cache"]
         assert (tiers["device"]["hit_tokens"], tiers["host"]["hit_tokens"]) == (192, 192)
         assert tiers["host"]["used_bytes"]
 
-
-def test_through_the_triton_kernels(serving):
-    cases = text_cases("mini-k3")
-    with serving("mini-k3", "TEP2", "kernels.backend=triton", "max_num_tokens=48") as server:
-        assert set(server.status()["kernels"].values()) == {"triton"}
-        check_at_once(server, [cases["len1"], cases["len65"]])
-
-
-def test_odd_shapes_and_dummy_weights(serving, tmp_path):
-    """Dummy weights are the generated checkpoint's, so the reference can read them from there."""
-    write_random_checkpoint(odd_k3(), tmp_path / "whole")
-    (tmp_path / "config.json").write_text(json.dumps(odd_k3()))
-    prompt = list(range(400, 515))
-    with serving(tmp_path, "TEP2", "load_format=dummy", "max_layers=4") as server:
-        (choice,) = complete(server, prompt)
-    Reference(tmp_path / "whole", 4).check_greedy(prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
-
-
-@pytest.fixture(scope="module")
-def mini():
-    with served("mini") as server:
-        yield server
+        # Three of these fit a replica's pool of four pages, until they grow. Some replica gets at least three.
+        crowd = [cases["len63"]] * 12
+        for choice, case in zip(complete(server, [case["prompt"] for case in crowd]), crowd, strict=True):
+            assert_golden(choice, case)
+        assert total(server, "preemptions")
 
 
 def test_the_openai_client_whole_streamed_and_scored(mini):
@@ -161,7 +111,6 @@ def test_a_client_that_leaves_frees_its_cache(mini):
 
 @pytest.mark.parametrize("layout", ["TEP16", "DEP16"])
 def test_sixteen_ranks(layout):
-    """Last of all, when the other worker has ended: Ray cannot start beside sixteen ranks on two cores."""
     cases = text_cases("mini-k3")
     with served("mini", *LAYOUTS[layout]) as server:
         assert len({rank["pid"] for rank in server.status()["ranks"]}) == 16

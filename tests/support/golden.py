@@ -8,6 +8,14 @@ FIXTURES = ROOT / "tests" / "fixtures"
 MODELS = {"mini-k3": ROOT / "recipes" / "models" / "mini-k3", "mini-linear": FIXTURES / "mini-linear"}
 K3_SHAPES = ROOT / "recipes" / "models" / "kimi-k3-shapes"
 LOGIT_TOLERANCE = 5e-3
+LAYOUTS = {
+    "one rank": ["tensor_parallel_size=1"],
+    "TEP2": ["tensor_parallel_size=2"],
+    "TEP4": ["tensor_parallel_size=4"],
+    "DEP4": ["tensor_parallel_size=4", "enable_attention_dp=true"],
+    "TEP16": ["tensor_parallel_size=16"],
+    "DEP16": ["tensor_parallel_size=16", "enable_attention_dp=true"],
+}
 
 
 def text_cases(model):

@@ -8,7 +8,7 @@ from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.worker import Worker
-from tests.support.golden import MODELS
+from tests.support.golden import LOGIT_TOLERANCE, MODELS
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
@@ -40,6 +40,14 @@ def loaded_rank(settings):
 
 def greedy(request_id, prompt, max_tokens=16, **fields):
     return Request(id=request_id, prompt=prompt, max_tokens=max_tokens, sampling=SamplingParams(logprobs=0), **fields)
+
+
+def assert_golden(output, case):
+    """The answer may be longer than the golden one."""
+    length = len(case["greedy"])
+    assert output.token_ids[:length] == case["greedy"], case["name"]
+    logprobs = [each.chosen for each in output.logprobs[:length]]
+    torch.testing.assert_close(logprobs, case["logprobs"], rtol=0, atol=LOGIT_TOLERANCE)
 
 
 def merge_outputs(outputs):

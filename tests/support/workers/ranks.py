@@ -1,6 +1,8 @@
 """Real ranks in their own processes, over a real process group, without Ray."""
 
+import gc
 import multiprocessing
+import os
 import queue
 import time
 from contextlib import contextmanager, suppress
@@ -36,15 +38,28 @@ class QueueChannel:
         self.reports.put(report)
 
 
-def _run_rank(settings, index, port, channel, prepare):
+def check_interpreted_kernels(settings):
+    """Puts the Triton kernels of a rank on a CPU, if it has any, under the checks of tests/support/interpreter/."""
+    if "triton" in settings.kernels.backends().values():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
+        from tests.support.interpreter.launch import check_every_launch
+
+        check_every_launch()
+
+
+def _run_rank(settings, index, port, channel, prepare, ready):
+    gc.freeze()  # a collection would copy each page that this fork shares with its parent
     torch.set_num_threads(1)
     on_gpus = settings.kernels.capability is not None
     if on_gpus and torch.cuda.device_count() < settings.parallel_config.world_size:
         on_gpus, settings = False, replace(settings, kernels=KernelPolicy())
+    if not on_gpus:
+        check_interpreted_kernels(settings)
     rank = Worker(settings, index, torch.device(f"cuda:{index}" if on_gpus else "cpu"))
     rank.connect("127.0.0.1", port)
     rank.load()
     rank.allocate()
+    ready.put(rank.status())
     if prepare:
         prepare(rank)
     rank.serve(channel)
@@ -52,10 +67,18 @@ def _run_rank(settings, index, port, channel, prepare):
 
 class Ranks:
     def __init__(self, replicas):
-        self.reports = _context.Queue()
+        self.reports, self.ready = _context.Queue(), _context.Queue()
         self.channels = [QueueChannel(self.reports) for _ in range(replicas)]
-        self.load = None  # in the latest report
+        self.loads = []  # one from each report, of whichever replica
         self.processes = []
+
+    @property
+    def load(self):
+        return self.loads[-1]
+
+    def take_statuses(self):
+        """Returns each rank's status from just before it began to serve, in any order."""
+        return [self.ready.get(timeout=DEADLINE_S) for _ in self.processes]
 
     def complete(self, requests, replica_of=lambda request: request.id):
         self.submit(requests, replica_of)
@@ -73,7 +96,7 @@ class Ranks:
         while sum(output.finish_reason is not None for output in outputs) < len(requests):
             report = self._next_report()
             outputs += [output for output in report.outputs if output.request_id in wanted]
-            self.load = report.scheduler_stats
+            self.loads.append(report.scheduler_stats)
             if cancel_once_begun is not None:
                 for channel in self.channels:
                     channel.commands.put(EngineCoreInput(aborted_ids=[cancel_once_begun]))
@@ -99,7 +122,7 @@ def running_ranks(settings, prepare=None):
         ranks.channels[i // layout.attn_tp_size] if layout.is_leader(i) else None for i in range(layout.world_size)
     ]
     processes = ranks.processes = [
-        _context.Process(target=_run_rank, args=(settings, index, store.port, channel, prepare))
+        _context.Process(target=_run_rank, args=(settings, index, store.port, channel, prepare, ranks.ready))
         for index, channel in enumerate(channels)
     ]
     for process in processes:

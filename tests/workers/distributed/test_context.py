@@ -15,10 +15,10 @@ from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.step import PageTableUpdate, Prefill, SchedulerOutput
 from kimi_launch.workers.worker import Worker
 from tests.support.configs import odd_k3, odd_linear
-from tests.support.golden import LOGIT_TOLERANCE, text_cases
+from tests.support.golden import text_cases
 from tests.support.reference import Reference
-from tests.support.workers.engines import greedy, settings_for
-from tests.support.workers.ranks import DEADLINE_S, running_ranks
+from tests.support.workers.engines import assert_golden, greedy, settings_for
+from tests.support.workers.ranks import DEADLINE_S, check_interpreted_kernels, running_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -28,29 +28,15 @@ TABLES = {1: [5, 8, 11, 3, 14, 4, 6], 2: [7, 17, 10, 13, 16, 19, 20]}
 PAGE, TOKENS = 3, 20
 
 
-def note_loads(ranks, monkeypatch):
-    loads, get = [], ranks.reports.get
-
-    def noting(**options):
-        report = get(**options)
-        loads.append(report.scheduler_stats)
-        return report
-
-    monkeypatch.setattr(ranks.reports, "get", noting)
-    return loads
-
-
 @pytest.mark.parametrize("owners", [2, 4])
-def test_golden_answers_in_small_chunks_with_preemption(owners, monkeypatch):
+def test_golden_answers_in_small_chunks_with_preemption(owners):
     cases = [text_cases("mini-k3")[name] for name in ("len1", "len3", "len17", "len64", "len65")]
     cramped = {"tokens_per_block": 4, "max_num_tokens": 23, "max_seq_len": 96, "kv_cache_max_tokens": 128}
     with running_ranks(settings_for(parallel_config=ParallelConfig(4, 4, dcp_size=owners), **cramped)) as ranks:
-        loads = note_loads(ranks, monkeypatch)
         outputs = ranks.complete([greedy(i, case["prompt"]) for i, case in enumerate(cases)])
-    assert loads[-1].preemptions
+    assert ranks.load.preemptions
     for output, case in zip(outputs, cases, strict=True):
-        assert output.token_ids == case["greedy"]
-        assert [each.chosen for each in output.logprobs] == pytest.approx(case["logprobs"], abs=LOGIT_TOLERANCE)
+        assert_golden(output, case)
 
 
 @pytest.mark.parametrize(
@@ -85,6 +71,7 @@ def run_of_decodes(slot, positions):
 def attend(settings, plans, index=0, port=0):
     """The first layer's output for each of the plans' token ids, from a pool that starts full of NaN."""
     torch.set_num_threads(1)
+    check_interpreted_kernels(settings)
     rank = Worker(settings, index, torch.device("cpu"))
     rank.connect("127.0.0.1", port)
     rank.load()
@@ -103,7 +90,7 @@ def attend(settings, plans, index=0, port=0):
     ("changes", "backend", "tolerance"),
     [
         ({}, "torch", 1e-5),
-        ({}, "triton", 1e-5),
+        pytest.param({}, "triton", 1e-5, marks=pytest.mark.triton),
         ({"fp8_cache": True}, "torch", 1e-5),
         ({"dtype": "bfloat16"}, "torch", 0.04),
     ],

@@ -13,7 +13,7 @@ from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.configs import odd_linear
 from tests.support.golden import text_cases
 from tests.support.reference import Reference
-from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
+from tests.support.workers.engines import assert_golden, complete, greedy, loaded_rank, settings_for
 from tests.support.workers.ranks import running_ranks
 from tests.support.workers.transfer_faults import audit_restores, fail_restores_on_the_last_rank
 
@@ -158,19 +158,23 @@ def evict_and_ask_again(ranks, prompt):
 @pytest.mark.parametrize(
     "layout",
     [
+        ParallelConfig(1, 1),
         ParallelConfig(4, 4),
         ParallelConfig(4, 4, dcp_size=2),
         ParallelConfig(4, 4, dcp_size=4),
         ParallelConfig(4, 4, enable_attention_dp=True),
     ],
-    ids=["TEP4", "TEP4 DCP2", "TEP4 DCP4", "DEP4"],
+    ids=["one rank", "TEP4", "TEP4 DCP2", "TEP4 DCP4", "DEP4"],
 )
 def test_a_restored_prefix_has_the_stored_bytes_and_gives_the_golden_answer(layout):
     settings, case = settings_for(parallel_config=layout, **OFFLOADING), CASES["len200"]
     with running_ranks(settings, audit_restores) as ranks:
-        cold, restored = evict_and_ask_again(ranks, case["prompt"])
-    assert cold.token_ids == restored.token_ids == case["greedy"]
-    assert restored.cached_tokens == ranks.load.host_hit_tokens == 192
+        (cold,) = ranks.complete([greedy(3, case["prompt"])], replica_of=lambda _: 1)
+        warm, restored = evict_and_ask_again(ranks, case["prompt"])
+    for output in (cold, warm, restored):
+        assert_golden(output, case)
+    assert (cold.cached_tokens, warm.cached_tokens, restored.cached_tokens) == (0, 192, 192)
+    assert (ranks.load.device_hit_tokens, ranks.load.host_hit_tokens) == (192, 192)
     # Both prompts' three pages, once over all ranks, and each rank's part of their checkpoints.
     checkpoint = layout.attn_tp_size * unit_bytes(settings, "mamba")
     assert ranks.load.host_bytes == 2 * (3 * unit_bytes(settings, "mla_attention") + checkpoint)
