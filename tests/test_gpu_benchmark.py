@@ -54,6 +54,7 @@ def bare_python(tmp_path_factory):
             if not (site / name).is_symlink():
                 (site / name).symlink_to(package.locate_file(name))
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "PYTEST", "TRITON"))}
+    env["PYTHONPATH"] = str(ROOT / "tests" / "support" / "quick_interpreter")
 
     def run(*arguments, status=0):
         command = [folder / "bin" / "python", *arguments]
@@ -72,6 +73,7 @@ def test_the_gpu_tests_import_only_what_a_bare_box_has(bare_python):
     assert "test_kda.py::" in bare_python("-m", "pytest", "-qpno:cacheprovider", "--collect-only", *left_out, *FOLDERS)
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_a_rehearsal_takes_every_stage_on_a_bare_box(bare_python, tmp_path):
     output = bare_python("-m", "benchmarks.gpu", "--rehearse", "--deployments", "DEP16-FP8", "--out", tmp_path)

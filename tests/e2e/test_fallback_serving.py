@@ -6,14 +6,15 @@ from tests.support.deployments.server import served
 from tests.support.golden import ROOT
 
 
-@pytest.mark.slow
+@pytest.mark.ray
+@pytest.mark.triton
 def test_a_wrong_result_in_only_the_largest_expert_tile_is_replaced_on_all_ranks():
     recipe = [
         "dtype=bfloat16",
         "kernels.backend=triton",
         "max_num_tokens=512",
         "max_seq_len=512",
-        f"cluster.env={{PYTHONPATH: {ROOT / 'tests/support/bad_tile'}}}",
+        f"cluster.env={{PYTHONPATH: '{ROOT}/tests/support/bad_tile:{ROOT}'}}",
     ]
     with served("demo", *recipe) as server:
         status = server.status()

@@ -8,6 +8,9 @@ import_module = importlib.import_module
 def spoil(experts):
     import torch.distributed as dist
 
+    from tests.support.interpreter.shortcuts import take_shortcuts
+
+    take_shortcuts()  # the self-check interprets every kernel
     grouped_gemm = experts.grouped_gemm
 
     def spoiled(x, matrices, order, first_row, out, tiling, activation=None):

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 
+@cache
 def take_shortcuts():
     # Triton patches its language anew for every launch, and for every call of a device function.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
