@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Tests run with only loopback where the machine allows it, so nothing can reach out unnoticed.
-PYTEST := tests/support/isolated.sh $(BIN)/pytest --numprocesses 2 --dist loadgroup
+PYTEST := tests/support/isolated.sh $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
+ENGINE_TESTS := $(addprefix tests/workers/,scheduler kv_cache engine runner model distributed spec) tests/matrix/test_matrix.py
 # Tests start hundreds of processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 # Tests run our calls through this wheel's Python code. It is never installed.
@@ -13,16 +14,20 @@ OLD_TRITON_FOLDER := .venv/sources/triton-$(OLD_TRITON)
 # A machine with a GPU gets the supported stack, and any other the torch that CI tests on.
 STACK ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo gpu || echo cpu)
 
-.PHONY: demo test test-quick lint docs setup
+.PHONY: demo test test-engine test-quick lint docs setup
 
 demo: .venv/.installed
 	$(BIN)/kimi-launch demo $(ARGS)
 
+# Deployments often wait, and a third worker keeps two cores busy meanwhile.
 test: setup
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --numprocesses 3 $(ARGS)
+
+test-engine: setup
+	$(PYTEST) --numprocesses 2 -m "not ray and not triton" $(ENGINE_TESTS) $(ARGS)
 
 test-quick: setup
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) --numprocesses 2 -m "not slow" $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -34,7 +34,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.whole_ray
 def test_the_demo_runs_from_a_wheel_built_from_the_sdist(tmp_path):
     litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "runs")
     source, site = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=litter), tmp_path / "site"

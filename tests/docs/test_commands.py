@@ -41,7 +41,7 @@ def test_shown_output_may_leave_out_only_what_it_marks():
     assert not shows("a\n...\nd\n", "a\nb\nd\ne\n")
 
 
-@pytest.mark.slow
+@pytest.mark.ray
 @pytest.mark.parametrize(
     "command",
     [command for command in COMMANDS if (way := way_of(command)) and way.run],
@@ -51,7 +51,7 @@ def test_a_command_works(desk, command):
     way_of(command).run(desk, command)
 
 
-@pytest.mark.slow
+@pytest.mark.ray
 @pytest.mark.parametrize("block", blocks_of("python"), ids=lambda block: block.where)
 def test_a_python_example_works(desk, block):
     (desk.folder / "example.py").write_text(desk.addressed(block.text))

@@ -9,7 +9,7 @@ import pytest
 from tests.support.chats import CHAT_CASES, WEATHER, gathered
 from tests.support.deployments.server import served
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ray
 
 PAD = 1536 + 21
 GREEDY = {"model": "kimi-k3", "temperature": 0, "max_completion_tokens": 200}

@@ -12,7 +12,7 @@ import zmq
 from tests.support.deployments.sabotage import PHASES, arm, assert_golden, complete, sabotaged
 from tests.support.deployments.server import is_alive, launched, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ray
 
 RESTARTS = 6
 

@@ -8,7 +8,7 @@ from tests.support.deployments.server import served
 from tests.support.golden import LOGIT_TOLERANCE, MODELS
 from tests.support.images import FOLDER, PAD, TWO_IMAGES, data_url, encoded
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ray
 
 URLS = [data_url((FOLDER / name).read_bytes()) for name in TWO_IMAGES["images"]]
 GREEDY = {"temperature": 0, "max_tokens": 16, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}

@@ -10,7 +10,7 @@ import zmq
 from tests.support.deployments.ports import free_ports, tcp
 from tests.support.deployments.server import served
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ray
 
 TOPIC = "kv@pod-0@mini-k3"
 REPLICAS = 2

@@ -10,7 +10,7 @@ from tests.support.deployments.ray_cluster import ray_cluster
 from tests.support.deployments.server import is_alive, launched, served, wait_until
 from tests.support.golden import text_cases
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ray
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from tests.support.deployments.networks import two_machines
 from tests.support.deployments.sabotage import PHASES, arm, assert_golden, complete, sabotaged
 from tests.support.deployments.server import launched, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ray
 
 KEY = "a-key-that-no-log-may-hold"
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 2000, "ignore_eos": True, "stream": True}
@@ -31,6 +31,7 @@ def assert_kept_secret(secret, *launches):
         assert not any(secret in text for text in [launch.stderr, *commands, *(path.read_text() for path in files)])
 
 
+@pytest.mark.whole_ray
 def test_two_nodes_serve_one_model_until_one_is_killed(machines, tmp_path):
     first, second = machines
     (tmp_path / "key").write_text(KEY)

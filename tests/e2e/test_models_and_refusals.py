@@ -22,6 +22,7 @@ def refusal(*arguments, env=None):
         return launch.stderr
 
 
+@pytest.mark.ray
 def test_a_hub_model_is_downloaded_once_for_all_ranks(tmp_path):
     case = text_cases("mini-linear")["len3"]
     with hub("someone/mini", MODELS["mini-linear"], tmp_path) as (env, fetched):
@@ -58,3 +59,7 @@ def test_an_unsupported_config(tmp_path):
 )
 def test_refused_before_anything_starts(arguments, named):
     assert named in refusal(*arguments)
+
+
+def test_a_test_without_the_ray_marker_cannot_start_ray():
+    assert "this_test_needs_the_ray_marker" in refusal("mini")

@@ -5,10 +5,10 @@ from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.suite import load_kernels
 from tests.kernels.tensors import DEVICE
 
+_TRITON = [pytest.param(each, marks=[pytest.mark.triton, pytest.mark.slow]) for each in ("triton", "triton-gpu-tiles")]
 
-@pytest.fixture(
-    params=["torch", *(pytest.param(each, marks=pytest.mark.slow) for each in ("triton", "triton-gpu-tiles"))]
-)
+
+@pytest.fixture(params=["torch", *_TRITON])
 def kernels(request, monkeypatch):
     """Each backend. The interpreter runs Triton twice: with its own wide tiles, and with a GPU's."""
     backend = request.param

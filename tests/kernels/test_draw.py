@@ -8,7 +8,7 @@ from kimi_launch.kernels.sampling import FAILED_ARGMAX, Noise, TopKTopP, unpack_
 from kimi_launch.kernels.sampling.noise import gumbel_noise
 from tests.kernels.tensors import DEVICE, ints, randn, strided
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 FAILED, NO_LIMIT, MASK = -1, 2**31 - 1, 2**64 - 1
 STEP, FIRST_MULTIPLIER, SECOND_MULTIPLIER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB

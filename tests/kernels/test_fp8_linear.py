@@ -14,7 +14,7 @@ from tests.kernels.test_large_offsets import far_apart
 from tests.support.golden import K3_SHAPES
 from tests.support.gpu.triton_trace import recorded_launches
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.triton, pytest.mark.slow]
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 

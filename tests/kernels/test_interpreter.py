@@ -27,7 +27,10 @@ from tests.support.interpreter.accesses import Argument, KernelFault
 from tests.support.interpreter.launch import checked_launches
 from tests.support.kernel_names import folder_of
 
-pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU runs the kernels without the interpreter")
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU runs the kernels without the interpreter"),
+]
 
 
 @pytest.fixture

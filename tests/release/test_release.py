@@ -77,13 +77,13 @@ def test_recipe_values_are_still_permitted(release):
         assert offline.is_accepted(pairs), [pair for pair in pairs if not offline.is_accepted([pair])]
 
 
-@pytest.mark.slow
+@pytest.mark.whole_ray
 @pytest.mark.parametrize("topic", SERVED_TOPICS)
 def test_what_a_server_shows_is_kept(release, served, topic):
     assert_kept(read(release / "surface" / f"{topic}.json"), served[1][topic])
 
 
-@pytest.mark.slow
+@pytest.mark.whole_ray
 def test_a_reader_of_the_bench_report_can_read_todays(release, served):
     files = (release / "bench.json", served[0] / "bench.json")
     assert_kept(*(fields("bench", read(file), ["format_version"]) for file in files))
@@ -125,6 +125,7 @@ def test_a_tuning_file_is_accepted(release):
     assert kimi_launch.check("tep16_b200", [f"kernels.tuning={release / 'tuning.json'}"]).problems == ()
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_the_gpu_benchmark_goes_on_from_its_results_and_kernels_look_up_the_same_keys(release, tmp_path):
     """A kernel that looked up another name or shape would be searched anew, and would ignore a user's tuning file."""

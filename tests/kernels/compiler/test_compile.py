@@ -48,6 +48,7 @@ def old_triton():
     return cases
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_every_kernel_compiles_and_fits():
     done = compile_sample("90", "100")
@@ -60,6 +61,7 @@ def test_every_kernel_compiles_and_fits():
         assert [report for report in reports if report["stack_bytes"]] == []
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_matrix_kernels_fit_the_smaller_shared_memory_of_sm_120():
     """Spills are allowed there: KDA's prefill has some."""
@@ -70,12 +72,14 @@ def test_matrix_kernels_fit_the_smaller_shared_memory_of_sm_120():
     assert [fault for report in reports for fault in faults(report) if not fault.startswith("spills")] == []
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_the_scan_finds_the_race_in_fp8_linear_where_it_is_not_avoided(old_triton):
     racing = {report["constants"]["BLOCK_M"] for report in old_triton["fp8 unavoided"] if report["register_hazards"]}
     assert racing == {"16", "64", "128", "256"}
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_no_allowed_variant_races_under_the_older_triton(old_triton):
     reports = old_triton["sm_90"]
@@ -85,6 +89,7 @@ def test_no_allowed_variant_races_under_the_older_triton(old_triton):
     assert [(report["kernel"], report["constants"]) for report in reports if report["register_hazards"]] == []
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_the_kda_recurrence_avoids_tcgen05_under_the_older_triton(old_triton):
     assert [report["tensor_cores"] for report in old_triton["recurrence unavoided"]] == [["tcgen05.mma"]]

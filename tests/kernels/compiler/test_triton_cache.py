@@ -24,6 +24,7 @@ def cache(tmp_path, monkeypatch):
     return cache
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_costs_only_a_recompile(cache):
     require_gcc()

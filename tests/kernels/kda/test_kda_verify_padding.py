@@ -13,6 +13,7 @@ def _filled_with_nan(like, shape, **options):
     return like.new_zeros(shape, **options).fill_(torch.nan if like.is_floating_point() else 0)
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["triton", "triton-gpu-tiles"], indirect=True)
 def test_empty_runs_do_nothing_and_spare_rows_are_zero(kernels, monkeypatch):

@@ -101,6 +101,7 @@ def package(tmp_path_factory):
     forget_first_calls()
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 class TestPretended(Contract):
     @pytest.fixture
@@ -231,6 +232,7 @@ def compile_guards():
     print(json.dumps([report for capability in (100, 103) for report in compile_launches(launches, capability)]))
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_the_guards_compile_once_for_each_kind_of_page():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

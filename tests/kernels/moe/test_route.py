@@ -46,6 +46,7 @@ def test_rows_that_are_not_finite_or_tied_still_name_distinct_experts(kernels):
     assert (routing.weights[4] == 0).all()
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["triton", "triton-gpu-tiles"], indirect=True)
 def test_the_sorted_pairs_are_those_of_the_experts_own_sort(kernels):

@@ -13,7 +13,7 @@ from tests.support.deployments.browser import chromium, sign_in
 from tests.support.deployments.metrics import Scrape
 from tests.support.deployments.server import served, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.whole_ray
 
 KEY = "sesame"
 REQUEST = {"prompt": list(range(40, 140)) * 2, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
@@ -62,6 +62,7 @@ def under_load(server):
         client.join()
 
 
+@pytest.mark.browser
 def test_rays_dashboard_names_every_rank_and_shows_its_log(browser, server):
     ranks = server.status()["ranks"]
     assert [rank["role"] for rank in ranks] == ["leader", "follower"]
@@ -76,6 +77,7 @@ def test_rays_dashboard_names_every_rank_and_shows_its_log(browser, server):
         page.get_by_text(f"{name} is process {rank['pid']}").filter(visible=True).wait_for()
 
 
+@pytest.mark.browser
 def test_the_page_changes_under_load(browser, server):
     with browser.new_context() as context:
         page = context.new_page()

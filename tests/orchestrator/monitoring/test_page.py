@@ -3,7 +3,7 @@ import pytest
 from tests.orchestrator.server.harness import serving, wait_until
 from tests.support.deployments.browser import chromium, sign_in
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.browser
 
 MARKUP = '</script><img src=x onerror="window.hit = 1"><b>bold</b> &amp; $style'
 NAME = f"model {MARKUP}"

@@ -12,7 +12,7 @@ from tests.support.deployments.networks import two_machines
 from tests.support.deployments.packages import write_metadata
 from tests.support.deployments.server import launched, served
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ray
 
 FALLBACKS = [
     {"operator": name, "failed": "this", "replacement": "that", "reason": "a long reason " * 30, "cost": "It is slow."}

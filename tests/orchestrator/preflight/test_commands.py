@@ -128,6 +128,7 @@ def test_a_rehearsal_fails_on_another_token_or_log_probability(wrong):
         compare([wrong], [Answer([1, 2], [-1.0, -2.0])])
 
 
+@pytest.mark.ray
 def test_a_rehearsal_of_k3s_layers_and_heads():
     done = run("rehearse", "tep8_gb300", "--set", "moe_expert_parallel_size=4")
     assert done.returncode == 0, done.stderr

@@ -13,7 +13,7 @@ import yaml
 from tests.support.deployments.slurm import two_node_slurm, until
 from tests.support.golden import ROOT, text_cases
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slurm
 
 CASE = min(text_cases("mini-k3").values(), key=lambda case: len(case["prompt"]))
 GOLDEN = {"prompt": CASE["prompt"], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
@@ -74,6 +74,7 @@ def assert_nothing_is_left(slurm):
     until(lambda: not slurm.processes(), 10, slurm.processes)
 
 
+@pytest.mark.whole_ray
 def test_two_jobs_share_the_nodes_and_end_one_at_a_time(slurm, tmp_path):
     (tmp_path / "srun").write_text(SRUN_WITHOUT_PYXIS)
     (tmp_path / "srun").chmod(0o755)
@@ -132,6 +133,7 @@ def write_task(folder):
     return folder / "known.yaml"
 
 
+@pytest.mark.ray
 def test_the_evaluation_and_the_sweep(slurm, tmp_path):
     offline = {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
     (tmp_path / "key").write_text("a-secret-key")

@@ -1,5 +1,6 @@
 """A real Ray cluster that a launch did not start, with GPUs that do not exist."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -51,6 +52,7 @@ class Cluster:
 
 @contextmanager
 def ray_cluster(nodes):
+    assert "RAY_RUNTIME_ENV_HOOK" not in os.environ, "this test needs the `ray` marker"
     scratch = make_scratch()
     cluster = Cluster(scratch, nodes)
     with cluster.process:

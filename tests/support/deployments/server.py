@@ -15,10 +15,13 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.golden import text_cases
+
 COMMAND = [sys.executable, "-m", "kimi_launch"]
 START_TIMEOUT_S = 600
 STOP_TIMEOUT_S = 60
 MARK = "TEST_LAUNCH_MARK"  # every process of a launch inherits this, however it was orphaned
+SHORTEST = text_cases("mini-k3")["len1"]
 
 
 def wait_until(condition, timeout_s=30):
@@ -28,6 +31,13 @@ def wait_until(condition, timeout_s=30):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s"
         time.sleep(0.05)
     return value
+
+
+def answers_correctly(url):
+    """Whether a server of mini-k3 gives a golden answer."""
+    request = {"prompt": SHORTEST["prompt"], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
+    reply = httpx.post(f"{url}/v1/completions", json=request, timeout=120, trust_env=False)
+    return reply.raise_for_status().json()["choices"][0]["token_ids"] == SHORTEST["greedy"][:4]
 
 
 def only_loopback():
@@ -96,6 +106,17 @@ class Launch:
 
     def status(self):
         return self.client.get("/status").raise_for_status().json()
+
+    def scratch(self):
+        """The private Ray's temporary folder, once there is one."""
+
+        def find():
+            for child in psutil.Process(self.process.pid).children():
+                if token := child.environ().get("RAY_AUTH_TOKEN_PATH"):
+                    return Path(token).parent
+            return None
+
+        return wait_until(find)
 
     def processes(self):
         """Those of this launch that are alive: by descent, by the mark, or because they were seen before."""

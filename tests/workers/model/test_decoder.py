@@ -76,6 +76,7 @@ def test_odd_shapes(tmp_path, config):
     check_against_reference(tmp_path, max_num_tokens=50, tokens_per_block=7, moe_max_num_tokens=19)
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize("config", [odd_k3(), odd_linear()])
 @pytest.mark.slow
 def test_odd_shapes_through_triton(tmp_path, config):

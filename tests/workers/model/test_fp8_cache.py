@@ -46,7 +46,7 @@ def loaded_scales(folder):
     return [weights[f"layers.{layer}.attention.row_scale"].item() for layer in (0, 2)]
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton)])
 @pytest.mark.parametrize("scales", [{}, SCALES], ids=["no scales", "scales"])
 def test_answers_are_those_of_quantised_rows(tmp_path, backend, scales):
     answered = answer(checkpoint(tmp_path, scales), fp8_cache=True, backend=backend)

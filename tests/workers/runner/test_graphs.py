@@ -112,6 +112,7 @@ def test_without_padding_only_the_listed_sizes_have_graphs(target):
     assert [rank.runner.dispatcher.bucket(plan) for plan in plans] == [None, Bucket(2, False), None]
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 @torch.inference_mode()
 def test_two_steps_in_one_bucket_run_the_same_operations_on_the_same_buffers(target, dspark, monkeypatch):
@@ -142,6 +143,7 @@ def test_two_steps_in_one_bucket_run_the_same_operations_on_the_same_buffers(tar
         assert sum("_kernel" in name for name, _ in transcripts[0]) > 10
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_replayed_graphs_give_the_eager_answers_and_drafts(target, dspark, monkeypatch):
     settings = settings_for(target, **SMALL | {"max_batch_size": 2}, **dspark)
@@ -169,6 +171,7 @@ def overlapping(target):
         return loaded_rank(replace(settings, kernels=triton, cuda_graph_batch_sizes=(1, 2), self_check=False)), expected
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 def test_overlapped_steps_pass_from_one_graph_to_another_in_a_shared_pool(overlapping, monkeypatch):
     rank, expected = overlapping
@@ -178,6 +181,7 @@ def test_overlapped_steps_pass_from_one_graph_to_another_in_a_shared_pool(overla
     assert {rank.runner.dispatcher.bucket(plan) for plan in plans if plan.ahead} == {Bucket(1, False), Bucket(2, False)}
 
 
+@pytest.mark.triton
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="CUDA's allocator need not put the result where the tape's does")
 @torch.inference_mode()
