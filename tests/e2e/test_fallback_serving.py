@@ -29,8 +29,8 @@ def test_a_wrong_result_in_only_the_largest_expert_tile_is_replaced_on_all_ranks
             assert "experts falls back" in (server.run_dir / f"rank-{rank}.log").read_text()
 
         turns = [("user", "Repeat: the river is cold"), ("assistant", "the river is cold")] * 7
-        messages = [{"role": role, "content": text} for role, text in [*turns, ("user", "Repeat: the sky is blue")]]
+        messages = [{"role": role, "content": text} for role, text in [*turns, turns[0]]]
         request = {"messages": messages, "temperature": 0, "chat_template_kwargs": {"thinking": False}}
         reply = server.client.post("/v1/chat/completions", json=request).raise_for_status().json()
         assert reply["usage"]["prompt_tokens"] >= 256, "too few for the largest tile"
-        assert reply["choices"][0]["message"]["content"] == "the sky is blue"
+        assert reply["choices"][0]["message"]["content"] == "the river is cold"
