@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Tests run with only loopback where the machine allows it, so nothing can reach out unnoticed.
 PYTEST := tests/support/isolated.sh $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
-ENGINE_TESTS := $(addprefix tests/workers/,scheduler kv_cache engine runner model distributed spec) tests/matrix/test_matrix.py
+ENGINE_TESTS := tests/matrix/test_matrix.py $(addprefix tests/workers/,scheduler kv_cache engine runner model distributed spec)
 # Tests start hundreds of processes, and without bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 # Tests run our calls through this wheel's Python code. It is never installed.
