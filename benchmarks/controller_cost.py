@@ -21,7 +21,7 @@ from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.cluster.transport import EngineAddress, EngineClient, ZmqEngineChannel
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.controller.routing.router import Router
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
@@ -91,7 +91,7 @@ def play(
 
 
 async def measure(clients: int, steps: int, rounds: int) -> None:
-    plan = prepare(admit(read_recipe("demo"))[0])
+    plan = prepare(require_feasible(read_recipe("demo"))[0])
     model = load_served_model(plan.model_folder, plan.settings, "nano-k3", max_queued=clients)
     token = model.vocabulary.ordinary.index(b"a")
     loop = asyncio.get_running_loop()

@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # last, so that `kern
 from common.harness import median_and_range, parser_for, positive
 from common.one_rank import ready_rank
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.served import ServedModel, load_served_model
@@ -34,7 +34,7 @@ UNPREDICTABLE_TOKENS = 512
 
 
 def deployment_config(recipe: str, *overrides: str) -> DeploymentConfig:
-    return prepare(admit(read_recipe(recipe, ["tensor_parallel_size=1", *overrides]))[0])
+    return prepare(require_feasible(read_recipe(recipe, ["tensor_parallel_size=1", *overrides]))[0])
 
 
 def chat(body: dict[str, Any], model: ServedModel, sampling: SamplingParams) -> Request:

@@ -71,7 +71,7 @@ def main() -> int:
                 runtime, weights, peak, seconds = pool.submit(measure, settings).result()
             excess = peak - runtime - weights
             sizes = " | ".join(f"{size / 1e6:.1f}" for size in (runtime, weights, excess, largest))
-            held = settings.dtype + ", fp8_weights" * settings.fp8_weights
+            held = f"{settings.dtype}, fp8_weights" if settings.fp8_weights else settings.dtype
             print(f"| {settings.parallel_config.name}, {held} | {sizes} | {seconds:.2f} |", flush=True)
             within.append(excess <= largest)
     return 0 if all(within) else 1

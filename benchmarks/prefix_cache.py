@@ -67,7 +67,7 @@ def time_to_first_token(base: EngineSettings) -> bool:
 
 
 def offload_cost(base: EngineSettings, rounds: int) -> bool:
-    """Fresh prompts through a pool that holds one round, so that every page and checkpoint goes to the host."""
+    """Fresh prompts through a pool that holds one round, so that every page and snapshot goes to the host."""
     settings = replace(base, max_seq_len=320, kv_cache_max_tokens=4 * 320)
     engines = [ready_rank(each).engine() for each in (settings, replace(settings, host_cache_size=2**26))]
     offload_worker, copying = engines[1].runner.offload_worker, [0.0]

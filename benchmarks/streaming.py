@@ -27,7 +27,7 @@ from common.model_181m import CONFIG, random_checkpoint
 from common.one_rank import ready_rank
 from kimi_launch.orchestrator.cluster.machine import usable_cores
 from kimi_launch.orchestrator.launcher.deployment import Deployment, launch
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.utils.http_client import ServerClient, server_url
 from kimi_launch.workers.messages import Request
 
@@ -61,7 +61,7 @@ class Turn:
 
 class Bare:
     def __init__(self, deployment: Deployment) -> None:
-        self._engine = ready_rank(prepare(admit(deployment.recipe)[0]).settings).engine()
+        self._engine = ready_rank(prepare(require_feasible(deployment.recipe)[0]).settings).engine()
 
     def answer(self, prompts: Prompts, tokens: int) -> Turn:
         engine, answers = self._engine, [list[int]() for _ in prompts]
@@ -71,7 +71,8 @@ class Bare:
         while unfinished:
             for output in engine.step():
                 answers[output.request_id] += output.token_ids
-                unfinished -= output.finish_reason is not None
+                if output.finish_reason:
+                    unfinished -= 1
         return Turn(time.perf_counter() - began, engine.runner.steps - steps, answers)
 
 

@@ -73,9 +73,9 @@ class Worker:
     def connect(self, address: str, port: int) -> None:
         self._select_device()
         self._status = replace(self._status, phase="connecting")
-        parallel_config, symmetric = self.settings.parallel_config, self.settings.symmetric_all_reduce
+        settings, rank = self.settings, self.parallel_state.rank
         self.parallel_state = parallel_state.connect(
-            parallel_config, self.parallel_state.rank, self.device, address, port, symmetric=symmetric
+            settings.parallel_config, rank, self.device, address, port, settings.symmetric_all_reduce
         )
         self._status = replace(
             self._status, gpu=self._read_gpu(), all_reduce=self.parallel_state.attn_tp_group.all_reduce_backend

@@ -34,7 +34,7 @@ def _short_conv(x, weight, window, slots, **_) -> Cost:
 
 
 def _kda_prefill(inputs, state, spans, **_) -> Cost:
-    passes = sum(1 + (prefix_len > 0) for prefix_len in spans.prefix_lens)
+    passes = sum(2 if prefix_len else 1 for prefix_len in spans.prefix_lens)
     return Cost(tensor_bytes(inputs) + passes * state[0].nbytes, _delta_rule_flops(len(inputs.qkv), state))
 
 

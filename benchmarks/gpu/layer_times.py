@@ -43,9 +43,8 @@ def _step_cost(workload: Workload, step: Step) -> Cost:
     """The sparse readers' costs, and every other weight but the embedding once."""
     settings, calls = workload.settings, workload.calls(step)
     value_bytes = torch_dtype(settings.dtype).itemsize
-    head = (
-        settings.model.vocab_size // settings.parallel_config.attn_tp_size * settings.model.hidden_size
-    )  # values, like the embedding
+    # Values, like the embedding.
+    head = settings.model.vocab_size // settings.parallel_config.attn_tp_size * settings.model.hidden_size
     # The experts may be called in pieces, each with the same matrices.
     experts = {id(each.arguments["down"]): each.arguments for each in calls if each.operator == "experts"}
     expert_bytes = sum(tensor_bytes(arguments["gate_up"], arguments["down"]) for arguments in experts.values())

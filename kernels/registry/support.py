@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from kimi_launch.kernels.registry.operators import OPERATORS
 
 Capability = tuple[int, int]  # a GPU's compute capability
+Backend = Literal["auto", "triton", "torch"]
+MlaDecodeBackend = Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl"]
 
 MXFP4_GROUP = 32  # inputs that share one scale
 MLA_PREFILL_ROWS = 16384  # cached rows expanded to keys and values at a time
@@ -90,8 +92,8 @@ class KernelPolicy:
     Preflight's policy depends on nothing that is installed.
     """
 
-    backend: str = "auto"
-    mla_decode: str = "auto"
+    backend: Backend = "auto"
+    mla_decode: MlaDecodeBackend = "auto"
     capability: Capability | None = None  # None: a CPU
     on_mismatch: Literal["fallback", "stop"] = "fallback"
     torch_operators: tuple[str, ...] = ()  # those that the recipe lists, and on a rank those that have fallen back

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from kimi_launch.kernels.registry.support import Capability
+from kimi_launch.kernels.registry.support import Backend, Capability
 from kimi_launch.workers.spec.drafter_config import parse_drafter_config
 from kimi_launch.workers.spec.miniature import miniature_config, miniature_drafter_config
 from kimi_launch.workers.spec.model_config import parse_config
@@ -25,8 +25,10 @@ def interpreted(settings: EngineSettings) -> EngineSettings:
     It is FP32 because Triton 3.6 cannot interpret MXFP4 experts in BF16.
     """
     model, drafter, asked = settings.model, settings.drafter, settings.kernels
-    backend = "torch" if asked.backend == "torch" else "triton"
-    mla_decode = {"auto": backend, "torch": "torch"}.get(asked.mla_decode, "triton")
+    backend: Backend = "torch" if asked.backend == "torch" else "triton"
+    mla_decode: Backend = "torch" if asked.mla_decode == "torch" else "triton"
+    if asked.mla_decode == "auto":
+        mla_decode = backend
     return replace(
         settings,
         model=parse_config(miniature_config(model, settings.parallel_config)),

@@ -9,7 +9,7 @@ from kimi_launch.orchestrator.doctor import check_settings, jobs, machine
 from kimi_launch.orchestrator.doctor.child import ChildJob, run_in_child
 from kimi_launch.orchestrator.doctor.needs import environment, node_surveyed
 from kimi_launch.orchestrator.doctor.report import Check, DoctorReport
-from kimi_launch.orchestrator.preflight.verdict import admit
+from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -48,7 +48,7 @@ def _look_at_machine(progress: Say) -> DoctorReport:
 
 def _checks(recipe: Recipe, report: DoctorReport, say: Say, progress: Say) -> list[Check]:
     try:
-        inputs, _ = admit(recipe)
+        inputs, _ = require_feasible(recipe)
     except RecipeError:
         raise
     except LaunchError as refusal:
@@ -56,17 +56,20 @@ def _checks(recipe: Recipe, report: DoctorReport, say: Say, progress: Say) -> li
     for warning in machine.tuning_warnings(report, inputs.tuned_on):
         report.warnings.append(warning)
         say(f"warning: {warning}")
-    settings, layout = inputs.settings, inputs.settings.parallel_config
+    settings, parallel_config = inputs.settings, inputs.settings.parallel_config
     if report.gpus and recipe.cluster.gpu != "cpu":
         devices = {f"cuda:{gpu['index']}": check_settings.on_gpu(settings, gpu["capability"]) for gpu in report.gpus}
-        how = f"on each GPU, at the shapes of a {layout.name} rank"
+        how = f"on each GPU, at the shapes of a {parallel_config.name} rank"
     else:
         settings = check_settings.interpreted(settings)
         devices = {"cpu": settings}
-        how = f"in Triton's interpreter, for a miniature of a {layout.name} rank; this says nothing about any GPU"
+        how = f"in Triton's interpreter, for a miniature of a {parallel_config.name} rank"
+        how += "; this says nothing about any GPU"
     report.subject = {"checked": how, **check_settings.summary(settings)}
     say(f"comparing each kernel with its torch version, {how}")
-    work = [(each, index % layout.world_size, name, progress) for index, (name, each) in enumerate(devices.items())]
+    work = [
+        (each, index % parallel_config.world_size, name, progress) for index, (name, each) in enumerate(devices.items())
+    ]
     with ThreadPool(len(work)) as pool:  # its threads do not hold up an interrupted doctor
         return [check for checks in pool.starmap(_examine, work) for check in checks]
 

@@ -114,23 +114,24 @@ def check_graphs(settings: EngineSettings, device_name: str, send: Send) -> None
 
 def _as_one_rank(settings: EngineSettings) -> EngineSettings:
     """Returns a whole model with one rank's heads and experts, since a real `Worker` would wait for its peers."""
-    layout, model, drafter = settings.parallel_config, settings.model, settings.drafter
-    experts = model.moe.num_experts // layout.ep_size
+    parallel_config, model, drafter = settings.parallel_config, settings.model, settings.drafter
+    experts = model.moe.num_experts // parallel_config.ep_size
     length = min(settings.max_seq_len, _GRAPH_CHECK_TOKENS)
     return replace(
         settings,
         parallel_config=ParallelConfig(1, 1),
         model=replace(
             model,
-            kda=replace(model.kda, num_heads=layout.own_heads(model.kda.num_heads)),
-            mla=replace(model.mla, num_attention_heads=layout.own_heads(model.mla.num_attention_heads)),
+            kda=replace(model.kda, num_heads=parallel_config.own_heads(model.kda.num_heads)),
+            mla=replace(model.mla, num_attention_heads=parallel_config.own_heads(model.mla.num_attention_heads)),
             moe=replace(
                 model.moe, num_experts=experts, num_experts_per_token=min(model.moe.num_experts_per_token, experts)
             ),
         ),
         drafter=drafter
         and replace(
-            drafter, mla=replace(drafter.mla, num_attention_heads=layout.own_heads(drafter.mla.num_attention_heads))
+            drafter,
+            mla=replace(drafter.mla, num_attention_heads=parallel_config.own_heads(drafter.mla.num_attention_heads)),
         ),
         self_check=False,  # the kernels have had theirs
         kernels=replace(settings.kernels, on_mismatch="fallback"),

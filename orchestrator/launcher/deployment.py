@@ -19,7 +19,7 @@ from kimi_launch.orchestrator.launcher.controller_process import ControllerProce
 from kimi_launch.orchestrator.launcher.display import Display
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
 from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, find_expected_nodes, wait_for_nodes
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
 from kimi_launch.orchestrator.utils.addresses import default_address, is_loopback, own_address
 from kimi_launch.orchestrator.utils.api_key import read_api_key
@@ -73,7 +73,7 @@ def launch(
         display = stack.enter_context(closing(Display(quiet=quiet)))
 
         # Whatever can be refused at once comes before anything slow.
-        inputs, report = admit(recipe)
+        inputs, report = require_feasible(recipe)
         for warning in report.warnings:
             display.warn(warning.message)
         resources = ResourceRequest(report.gpu, report.nodes, inputs.budget.ranks_per_node)

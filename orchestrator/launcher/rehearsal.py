@@ -78,8 +78,8 @@ def rehearse(inputs: PreflightInput, say: Callable[[str], None]) -> float:
         return compare(answers, expected)
 
 
-def write_miniature(model: ModelConfig, layout: ParallelConfig, folder: Path) -> None:
-    write_random_checkpoint(miniature_config(model, layout), folder, calm=True)
+def write_miniature(model: ModelConfig, parallel_config: ParallelConfig, folder: Path) -> None:
+    write_random_checkpoint(miniature_config(model, parallel_config), folder, calm=True)
 
 
 def write_miniature_drafter(drafter: DrafterConfig, model: ModelConfig, folder: Path) -> None:

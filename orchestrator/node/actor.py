@@ -60,9 +60,9 @@ class RankActor:
 
     def __repr__(self) -> str:
         """Returns the name that Ray's dashboard shows."""
-        layout = self._settings.parallel_config
-        role = "leader" if layout.is_leader(self._index) else "follower"
-        return f"{layout.name} rank {self._index} ({role}) on {self._address}"
+        parallel_config = self._settings.parallel_config
+        role = "leader" if parallel_config.is_leader(self._index) else "follower"
+        return f"{parallel_config.name} rank {self._index} ({role}) on {self._address}"
 
     def locate(self) -> ActorLocation:
         gpus = ray.get_gpu_ids()

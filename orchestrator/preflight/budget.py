@@ -184,11 +184,13 @@ class Budget:
     @property
     def _loading_tensor_bytes(self) -> int:
         """Returns the size of the largest tensor that is in transit during the load."""
-        layout, generated = self.settings.parallel_config, self._recipe.load_format == "dummy"
+        parallel_config, generated = self.settings.parallel_config, self._recipe.load_format == "dummy"
         weights = [weight for weight, _ in distinct_weights(self.settings.model)]
         if self.settings.drafter:
             weights += _drafter_weights(self.settings.drafter)
-        return max(weight.transit_bytes(layout, self.settings.fp8_weights, generated=generated) for weight in weights)
+        return max(
+            weight.transit_bytes(parallel_config, self.settings.fp8_weights, generated=generated) for weight in weights
+        )
 
     @property
     def _load_staging_bytes(self) -> int:
@@ -259,8 +261,8 @@ def _drafter_weights(drafter: DrafterConfig) -> tuple[Weight, ...]:
 
 
 @lru_cache(maxsize=32)
-def _drafter_bytes(drafter: DrafterConfig, layout: ParallelConfig, dtype: Dtype) -> int:
-    return sum(weight.held_bytes(layout, dtype) for weight in _drafter_weights(drafter))
+def _drafter_bytes(drafter: DrafterConfig, parallel_config: ParallelConfig, dtype: Dtype) -> int:
+    return sum(weight.held_bytes(parallel_config, dtype) for weight in _drafter_weights(drafter))
 
 
 def _total(items: list[Item] | tuple[Item, ...]) -> int:

@@ -71,15 +71,17 @@ def make_plan(inputs: PreflightInput) -> Plan:
 
 def step_read_bytes(settings: EngineSettings, context: int) -> int:
     """Returns the least that the busiest rank reads in a decode step for one sequence."""
-    layout, moe = settings.parallel_config, settings.model.moe
+    parallel_config, moe = settings.parallel_config, settings.model.moe
     # At best, the chosen experts are spread evenly over the ranks.
-    expert_share = math.ceil(moe.num_experts_per_token / layout.ep_size) * layout.ep_size / moe.num_experts
+    expert_share = (
+        math.ceil(moe.num_experts_per_token / parallel_config.ep_size) * parallel_config.ep_size / moe.num_experts
+    )
     total = 0.0
     for weight, count in distinct_weights(settings.model):
         if weight.name == "embed" or weight.part == "vision":  # of the embedding, only one row is read
             continue
         share = expert_share if weight.experts else 1
-        total += count * share * weight.held_bytes(layout, settings.dtype, settings.fp8_weights)
+        total += count * share * weight.held_bytes(parallel_config, settings.dtype, settings.fp8_weights)
     pages = settings.rank_pages_for(context) * unit_bytes(settings, "mla_attention")
     return round(total) + unit_bytes(settings, "mamba") + pages
 

@@ -87,7 +87,7 @@ def _as_tep(inputs: PreflightInput) -> Candidates:
 
 
 def _for_memory(inputs: PreflightInput) -> Iterator[Candidates]:
-    settings, layout, gpu = inputs.settings, inputs.settings.parallel_config, inputs.budget.gpu
+    settings, parallel_config, gpu = inputs.settings, inputs.settings.parallel_config, inputs.budget.gpu
     if settings.kv_cache_max_tokens and settings.kv_cache_max_tokens < settings.max_seq_len:
         yield [Remedy("room for one sequence", {"kv_cache_config.max_tokens": settings.max_seq_len})]
     if gpu:
@@ -102,15 +102,17 @@ def _for_memory(inputs: PreflightInput) -> Iterator[Candidates]:
         yield [Remedy("half the bytes outside MXFP4 experts", {"dtype": "bfloat16"})]
     yield _as_tep(inputs)
     as_tep = {"enable_attention_dp": False}
-    whole = [count for count in rank_counts(inputs) if count > layout.world_size]
+    whole = [count for count in rank_counts(inputs) if count > parallel_config.world_size]
     yield (Remedy(f"TEP{n}, the next up with whole experts", _resized(inputs, n) | as_tep) for n in whole)
     # Between those lie counts of whole nodes over which only the heads divide.
     node = gpus_per_node(inputs.recipe)
-    for count in (n for n in range(layout.world_size + 1, min(whole, default=0)) if n % node == 0):
+    for count in (n for n in range(parallel_config.world_size + 1, min(whole, default=0)) if n % node == 0):
         groups = {"moe_expert_parallel_size": math.gcd(count, inputs.model.moe.num_experts)}
         yield [Remedy(f"TEP{count}, with experts split by width", _resized(inputs, count) | groups | as_tep)]
-    if layout.enable_attention_dp:
-        counts = (count for count in rank_counts(inputs, enable_attention_dp=True) if count > layout.world_size)
+    if parallel_config.enable_attention_dp:
+        counts = (
+            count for count in rank_counts(inputs, enable_attention_dp=True) if count > parallel_config.world_size
+        )
         whole_nodes = (count for count in counts if count % gpus_per_node(inputs.recipe) == 0)
         yield (Remedy(f"DEP{count}", _resized(inputs, count)) for count in whole_nodes)
     larger = (o for o in GPUS.values() if o.nvlink_domain > 1 and (not gpu or o.memory_gib > gpu.memory_gib))
@@ -119,9 +121,9 @@ def _for_memory(inputs: PreflightInput) -> Iterator[Candidates]:
 
 
 def _for_cache_room(inputs: PreflightInput) -> Iterator[Candidates]:
-    settings, layout = inputs.settings, inputs.settings.parallel_config
+    settings, parallel_config = inputs.settings, inputs.settings.parallel_config
     yield (Remedy("a shorter context", {"max_seq_len": n}) for n in _halvings(settings.max_seq_len, SHORTEST_CONTEXT))
-    wider = (size for size in layout.valid_dcp_sizes if size > layout.dcp_size)
+    wider = (size for size in parallel_config.valid_dcp_sizes if size > parallel_config.dcp_size)
     yield (Remedy(f"{size} ranks share out the pages", {"decode_context_parallel_size": size}) for size in wider)
     yield (Remedy("fewer requests at once", {"max_batch_size": n}) for n in _halvings(settings.max_batch_size))
     yield [Remedy("smaller rows; lossy", FP8_CACHE)]
@@ -129,8 +131,8 @@ def _for_cache_room(inputs: PreflightInput) -> Iterator[Candidates]:
 
 
 def _smaller_dcp_sizes(inputs: PreflightInput) -> list[int]:
-    layout = inputs.settings.parallel_config
-    return [size for size in reversed(layout.valid_dcp_sizes) if size < layout.dcp_size]
+    parallel_config = inputs.settings.parallel_config
+    return [size for size in reversed(parallel_config.valid_dcp_sizes) if size < parallel_config.dcp_size]
 
 
 def _for_unsupported(inputs: PreflightInput) -> Iterator[Candidates]:
@@ -140,9 +142,9 @@ def _for_unsupported(inputs: PreflightInput) -> Iterator[Candidates]:
 
 
 def _for_mla_heads(inputs: PreflightInput) -> Iterator[Candidates]:
-    settings, layout = inputs.settings, inputs.settings.parallel_config
+    settings, parallel_config = inputs.settings, inputs.settings.parallel_config
     yield _as_tep(inputs)
-    own = layout.own_heads(settings.model.mla.num_attention_heads)
+    own = parallel_config.own_heads(settings.model.mla.num_attention_heads)
     smaller = _smaller_dcp_sizes(inputs)
     yield (Remedy(f"the kernel sees {own * size} heads", {"decode_context_parallel_size": size}) for size in smaller)
     if settings.fp8_cache:
@@ -154,26 +156,26 @@ def _for_mla_heads(inputs: PreflightInput) -> Iterator[Candidates]:
 
 
 def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
-    layout, experts = inputs.settings.parallel_config, inputs.model.moe.num_experts
+    parallel_config, experts = inputs.settings.parallel_config, inputs.model.moe.num_experts
     yield (Remedy("divides the replica", {"decode_context_parallel_size": size}) for size in _smaller_dcp_sizes(inputs))
-    groups = math.gcd(layout.world_size, experts)
+    groups = math.gcd(parallel_config.world_size, experts)
     text = (
         "whole experts on each rank"
-        if groups == layout.world_size
-        else f"experts split {layout.world_size // groups} ways by width"
+        if groups == parallel_config.world_size
+        else f"experts split {parallel_config.world_size // groups} ways by width"
     )
     regrouped = {"moe_expert_parallel_size": groups, "moe_tensor_parallel_size": None}
     yield [Remedy(text, regrouped)]
     nearest = sorted(
-        rank_counts(inputs, enable_attention_dp=layout.enable_attention_dp),
-        key=lambda n: (abs(n - layout.world_size), -n),
+        rank_counts(inputs, enable_attention_dp=parallel_config.enable_attention_dp),
+        key=lambda n: (abs(n - parallel_config.world_size), -n),
     )
     yield (
         Remedy("the nearest count that works", _resized(inputs, count))
         for count in nearest
-        if count != layout.world_size
+        if count != parallel_config.world_size
     )
-    if layout.enable_attention_dp:
+    if parallel_config.enable_attention_dp:
         yield _as_tep(inputs)
     else:
         as_dep = {"enable_attention_dp": True, "decode_context_parallel_size": 1}

@@ -134,36 +134,37 @@ def _topology(inputs: PreflightInput) -> Iterator[str]:
 
 def _divisibility(inputs: PreflightInput) -> Iterator[str]:
     recipe, settings = inputs.recipe, inputs.settings
-    model, layout, drafter = settings.model, settings.parallel_config, settings.drafter
+    model, parallel_config, drafter = settings.model, settings.parallel_config, settings.drafter
     for heads in sorted({model.kda.num_heads, model.mla.num_attention_heads}):
-        if heads % layout.attn_tp_size:
-            yield f"{heads} heads do not divide over {layout.world_size} ranks"
-    if drafter and drafter.mla.num_attention_heads % layout.attn_tp_size:
-        yield f"the drafter's {drafter.mla.num_attention_heads} heads do not divide over {layout.world_size} ranks"
-    groups = recipe.moe_expert_parallel_size or layout.ep_size
-    if groups * (recipe.moe_tensor_parallel_size or layout.moe_tp_size) != layout.world_size:
+        if heads % parallel_config.attn_tp_size:
+            yield f"{heads} heads do not divide over {parallel_config.world_size} ranks"
+    if drafter and drafter.mla.num_attention_heads % parallel_config.attn_tp_size:
+        heads = drafter.mla.num_attention_heads
+        yield f"the drafter's {heads} heads do not divide over {parallel_config.world_size} ranks"
+    groups = recipe.moe_expert_parallel_size or parallel_config.ep_size
+    if groups * (recipe.moe_tensor_parallel_size or parallel_config.moe_tp_size) != parallel_config.world_size:
         sizes = {key: getattr(recipe, key) for key in ("moe_expert_parallel_size", "moe_tensor_parallel_size")}
         given = " and ".join(f"{key}={size}" for key, size in sizes.items() if size)
-        yield f"{layout.world_size} ranks cannot be arranged with {given}"
+        yield f"{parallel_config.world_size} ranks cannot be arranged with {given}"
     elif model.moe.num_experts % groups:
-        holders = "ranks" if groups == layout.world_size else "groups"
+        holders = "ranks" if groups == parallel_config.world_size else "groups"
         yield f"{model.moe.num_experts} experts do not divide over {groups} {holders}"
-    if layout.attn_tp_size % layout.dcp_size:
+    if parallel_config.attn_tp_size % parallel_config.dcp_size:
         replica = (
             "under DEP a replica is one rank"
-            if layout.enable_attention_dp
-            else f"a replica has {layout.world_size} ranks"
+            if parallel_config.enable_attention_dp
+            else f"a replica has {parallel_config.world_size} ranks"
         )
-        yield f"decode_context_parallel_size={layout.dcp_size} must divide a replica's ranks, and {replica}"
+        yield f"decode_context_parallel_size={parallel_config.dcp_size} must divide a replica's ranks, and {replica}"
 
 
 def _mla_heads(inputs: PreflightInput) -> Iterator[str]:
-    settings, layout = inputs.settings, inputs.settings.parallel_config
+    settings, parallel_config = inputs.settings, inputs.settings.parallel_config
     try:
         settings.choose_mla_decode()
     except HeadCountError as objections:
-        heads = layout.decode_heads(settings.model.mla.num_attention_heads)
-        name = layout.name + (f" with DCP{layout.dcp_size}" if layout.dcp_size > 1 else "")
+        heads = parallel_config.decode_heads(settings.model.mla.num_attention_heads)
+        name = parallel_config.name + (f" with DCP{parallel_config.dcp_size}" if parallel_config.dcp_size > 1 else "")
         chosen = settings.kernels.mla_decode
         refusing = "no FlashInfer kernel takes" if chosen == "auto" else f"{chosen} does not take"
         cache = " with an FP8 cache" if settings.fp8_cache else ""

@@ -44,7 +44,7 @@ def check(
     return report_on(*reading.with_drafter_headers(*reading.with_model_headers(inputs, warnings)))
 
 
-def admit(recipe: Recipe) -> tuple[PreflightInput, Report]:
+def require_feasible(recipe: Recipe) -> tuple[PreflightInput, Report]:
     """Checks a recipe for a launch, and raises if it is refused. The weights are left for `prepare` to look at."""
     gpu_name(recipe)
     inputs, warnings = reading.read_input(recipe)
@@ -100,9 +100,14 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
 
 
 def _bare_report(recipe: Recipe) -> Report:
-    gpu, layout = gpu_name(recipe), parallel_config_of(recipe)
+    gpu, parallel_config = gpu_name(recipe), parallel_config_of(recipe)
     return Report(
-        ok=False, model=recipe.model, layout=layout.name, ranks=layout.world_size, nodes=node_count(recipe), gpu=gpu
+        ok=False,
+        model=recipe.model,
+        layout=parallel_config.name,
+        ranks=parallel_config.world_size,
+        nodes=node_count(recipe),
+        gpu=gpu,
     )
 
 

@@ -10,10 +10,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.kernels.registry.support import Backend, KernelPolicy, MlaDecodeBackend
 from kimi_launch.orchestrator.recipe.endpoint import Endpoint
 from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, derived_if, spelled
 from kimi_launch.orchestrator.recipe.slurm_fields import Directive, Line, Mount, Name, Shell, TimeLimit
+from kimi_launch.workers.spec.drafter_config import DrafterConfig
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 
 GpuName = Literal["h100", "h200", "b200", "gb200", "b300", "gb300", "rtx-pro-6000", "cpu"]
@@ -140,7 +142,7 @@ class Speculation(Section):
     """DSpark: the [drafter](recipes.md#drafters), as a folder, a Hugging Face id or `nano-k3-dspark`."""
     sliding_window: Annotated[Whole, Field(ge=0, le=2**31 - 1)] | None = None
     """DSpark: the tokens of context that it reads; 0 for all. Default: as in the drafter's config."""
-    taps: Annotated[Literal["prefix", "mixture"], spelled()] = "prefix"
+    taps: Annotated[Literal["prefix", "mixture"], spelled()] = DrafterConfig.taps
     """DSpark: `prefix` reads a tapped layer's running sum, and `mixture` the next layer's input."""
 
     @model_validator(mode="after")
@@ -153,9 +155,9 @@ class Speculation(Section):
 class KernelChoice(Section):
     """The `kernels` section chooses the kernels' backends, and how they are checked."""
 
-    backend: Annotated[Literal["auto", "triton", "torch"], spelled()] = "auto"
+    backend: Annotated[Backend, spelled()] = KernelPolicy.backend
     """For every operator. `auto` is Triton on a GPU and torch on a CPU."""
-    mla_decode: Annotated[Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl"], spelled()] = "auto"
+    mla_decode: Annotated[MlaDecodeBackend, spelled()] = KernelPolicy.mla_decode
     """The [MLA decode kernel](kernels.md#mla-decode)."""
     torch_operators: list[Annotated[Text, AfterValidator(_known_operator)]] = Field(default_factory=list)
     """[Operators](kernels.md#what-runs-where) that run in torch whatever `backend` is, to avoid a faulty kernel."""
@@ -279,9 +281,9 @@ class Recipe(Section):
     Default: the ranks over `moe_tensor_parallel_size`."""
     moe_tensor_parallel_size: Annotated[Ranks | None, derived_if(-1)] = None
     """The ranks in such a group. Default: the ranks over `moe_expert_parallel_size`, or 1."""
-    enable_attention_dp: bool = False
+    enable_attention_dp: bool = ParallelConfig.enable_attention_dp
     """DEP if true, and TEP if false."""
-    decode_context_parallel_size: Ranks = 1
+    decode_context_parallel_size: Ranks = ParallelConfig.dcp_size
     """DCP: ranks that [share out MLA pages](caching.md#decode-context-parallelism). Must divide a replica's ranks."""
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], spelled(bf16="bfloat16", fp32="float32")] = "auto"
     """Of weights and activations. `auto` is the checkpoint's. MXFP4 experts stay packed."""

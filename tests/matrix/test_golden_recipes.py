@@ -5,7 +5,7 @@ import json
 import pytest
 
 import kimi_launch
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from tests.support.configs import odd_k3
@@ -23,7 +23,7 @@ WITHOUT_RAY = [("mini-k3", "one rank"), ("mini-k3", "TEP4"), ("mini-linear", "on
 
 def deployment_of(model, layout, *settings):
     recipe = read_recipe("mini", [f"model={MODELS.get(model, model)}", *LAYOUTS[layout], *settings])
-    return prepare(admit(recipe)[0])
+    return prepare(require_feasible(recipe)[0])
 
 
 def check_at_once(ranks, cases, max_tokens=16):

@@ -5,7 +5,7 @@ from collections import Counter, namedtuple
 from pprint import pformat
 
 from kimi_launch import check
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.spec.model_config import parse_config
@@ -52,7 +52,7 @@ def run_trial(seed, scratch):
     try:
         report = check(drawn)
         assert report.ok or report.fix is not None, "refused with no way out"
-        settings = prepare(admit(read_recipe(drawn, values=report.fix))[0]).settings
+        settings = prepare(require_feasible(read_recipe(drawn, values=report.fix))[0]).settings
         if settings.fp8_cache:  # its small differences must not flip a router's choice
             write_random_checkpoint(config, folder, calm=True)
         traffic = Traffic(chance, settings, most_new_tokens=5 if triton else 24)

@@ -16,7 +16,7 @@ MOST_GROWTH = Footprint(memory_mib=5, descriptors=8, threads=8)  # the last two 
 SHORTEST_LIFE_S = 480  # a shorter one may be all warm-up
 _INTERVAL_S = 3
 # Ray's titles; or the script or module that a Python runs.
-_TITLE = re.compile(r"(ray::\w+|ray-dashboard-\w+)|\S*python[\d.]* .*?(\w+)(?:\.py\b| \d+$| import main)")
+_TITLE = re.compile(r"(ray::\w+|ray-dashboard-\w+)|\S*python[\d.]* .*?(\w+)(?:\.py\b|(?:\.main)? \d+$| import main)")
 
 
 def trend_of(process, samples):

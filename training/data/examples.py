@@ -2,16 +2,14 @@
 
 import random
 import re
-from collections.abc import Iterable
-from functools import lru_cache
 
 from kimi_launch.orchestrator.chat.k3.prompt import render_prompt, render_turn
 from kimi_launch.orchestrator.chat.markup import Control, Piece, open_tag
 from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
-from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from training.batch import CHUNK, Batch, Example
 from training.data.conversations import Dialogue, generate
+from training.data.pieces import PieceEncoder
 
 BATCH_TOKENS = 2048
 _LONGEST_DRILL = 64
@@ -32,23 +30,12 @@ def _abridge(piece: Piece) -> Piece:
     return "".join(_NOTE_GIST.findall(str(piece))) if is_note else piece
 
 
-class Encoder:
+class Encoder(PieceEncoder):
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
+        super().__init__(vocabulary)
         self.end_of_message = vocabulary.special_ids[Control.END_OF_MESSAGE.value]
         self._separator = vocabulary.special_ids[Control.SEP.value]
-        self._encode_text = lru_cache(maxsize=4096)(Tokenizer(vocabulary).encode)
         self._assistant_tag = self.encode(open_tag("message", role="assistant"))
-
-    def encode(self, pieces: Iterable[Piece]) -> list[int]:
-        tokens: list[int] = []
-        for piece in pieces:
-            if isinstance(piece, Control):
-                tokens.append(self.vocabulary.special_ids[piece.value])
-            else:
-                assert isinstance(piece, str)
-                tokens += self._encode_text(piece)
-        return tokens
 
     def example(self, dialogue: Dialogue, *, abridged: bool = False) -> Example:
         """Every assistant turn is trained, from the end of its generation prompt."""

@@ -20,6 +20,7 @@ from kimi_launch.workers.distributed.symmetric import (
 )
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.spec.settings import EngineSettings
 
 # Idle ranks sleep in a collective, and a slow load keeps the others waiting in one. Deadlines are the
 # controller's job: it can name the rank that is behind, and end the others from outside.
@@ -87,11 +88,16 @@ def open_rendezvous(address: str) -> dist.TCPStore:
 
 
 def connect(
-    parallel_config: ParallelConfig, rank: int, device: torch.device, address: str, port: int, symmetric: bool = True
+    parallel_config: ParallelConfig,
+    rank: int,
+    device: torch.device,
+    address: str,
+    port: int,
+    symmetric_all_reduce: bool = EngineSettings.symmetric_all_reduce,
 ) -> ParallelState:
     """Joins the other ranks, makes the process groups, and tries a collective before any time is spent on the load.
 
-    With `symmetric`, TEP's small all-reduces use symmetric memory where all ranks can.
+    With `symmetric_all_reduce`, TEP's small all-reduces use symmetric memory where all ranks can.
     """
     if parallel_config.world_size == 1:
         return ParallelState(parallel_config, rank, device)
@@ -114,7 +120,7 @@ def connect(
         )
     symmetric_fault = None
     if not parallel_config.enable_attention_dp:  # DEP's steps have no all-reduce
-        world_group, symmetric_fault = _with_symmetric_memory(world_group, cpu_group, device, symmetric)
+        world_group, symmetric_fault = _with_symmetric_memory(world_group, cpu_group, device, symmetric_all_reduce)
     ranks, dcp_size = range(parallel_config.world_size), parallel_config.dcp_size
     dcp_group = _subgroup(world_group, [ranks[first : first + dcp_size] for first in ranks[::dcp_size]], timeout)
     kv_replica_group = (
@@ -138,13 +144,13 @@ def _nccl_backend() -> str:
 
 
 def _with_symmetric_memory(
-    world_group: Group, cpu_group: Group, device: torch.device, wanted: bool
+    world_group: Group, cpu_group: Group, device: torch.device, symmetric_all_reduce: bool
 ) -> tuple[Group, str | None]:
     """Returns the group to use, and the reason if symmetric memory should have worked and did not."""
     handle = dist.group.WORLD
     assert handle is not None
     try:
-        all_reduce = open_symmetric(handle, cpu_group, device, wanted)
+        all_reduce = open_symmetric(handle, cpu_group, device, symmetric_all_reduce)
     except SymmetricMemoryUnavailable as reason:
         logger.info("all-reduces use %s, not symmetric memory: %s", world_group.all_reduce_backend, reason)
         return world_group, None if isinstance(reason, SymmetricMemoryUnsupported) else str(reason)

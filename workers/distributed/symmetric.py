@@ -86,10 +86,10 @@ class Place(NamedTuple):
 
 
 def open_symmetric(
-    handle: dist.ProcessGroup, cpu_group: Group, device: torch.device, wanted: bool
+    handle: dist.ProcessGroup, cpu_group: Group, device: torch.device, symmetric_all_reduce: bool
 ) -> SymmetricAllReduce:
     """Sets up the all-reduce and tries it. All ranks call this at once, and agree over `cpu_group` after each stage."""
-    place = _together(cpu_group, partial(_find_place, device, wanted), SymmetricMemoryUnsupported)
+    place = _together(cpu_group, partial(_find_place, device, symmetric_all_reduce), SymmetricMemoryUnsupported)
     places = cpu_group.gather_objects(place)
     nodes, fabrics = {each.node for each in places}, {each.fabric for each in places}
     # Torch would try to pass file descriptors between the nodes, and some ranks would wait for them for ever.
@@ -136,8 +136,8 @@ def _describe(failures: dict[int, str]) -> str:
     return "; ".join(f"{cause} (on ranks {ranks})" for cause, ranks in causes.items())
 
 
-def _find_place(device: torch.device, wanted: bool) -> Place:
-    if not wanted:
+def _find_place(device: torch.device, symmetric_all_reduce: bool) -> Place:
+    if not symmetric_all_reduce:
         raise SymmetricMemoryUnavailable("it is switched off by kernels.all_reduce")
     return _place_of(device)
 

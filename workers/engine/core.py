@@ -22,7 +22,7 @@ def keep_collector_out_of_steps(max_batch_size: int) -> None:
 
 
 class EngineCore:
-    """Joins a replica's scheduler to the model runner of its first rank, and keeps the other ranks in step."""
+    """The engine core joins a replica's scheduler to its first rank's model runner, and keeps the others in step."""
 
     def __init__(self, scheduler: Scheduler, runner: ModelRunner, step_sync: StepSync) -> None:
         self.scheduler = scheduler

@@ -10,7 +10,10 @@ from kimi_launch.workers.step import Extents, HostCopy
 
 
 class FreeList:
-    """Hands out `capacity` numbers that follow `after`. The last freed goes first, as its memory is warm."""
+    """A free list hands out `capacity` numbers that follow `after`.
+
+    The last freed goes first, as its memory is warm.
+    """
 
     def __init__(self, capacity: int, after: int = RESERVED) -> None:
         self.capacity = capacity
@@ -32,7 +35,10 @@ class FreeList:
 
 
 class PagePool:
-    """Allocates a replica's pages, numbered as `ParallelConfig` describes. Without DCP there is one owner."""
+    """The page pool allocates a replica's pages, numbered as `ParallelConfig` describes.
+
+    Without DCP there is one owner.
+    """
 
     def __init__(self, owner_capacity: int, num_owners: int) -> None:
         self.num_owners = num_owners
@@ -75,7 +81,10 @@ class PagePool:
 
 
 class Arena:
-    """Allocates units of any size in one buffer. A unit may lie in several runs, so free bytes are never unusable."""
+    """An arena allocates units of any size in one buffer.
+
+    A unit may lie in several runs, so free bytes are never unusable.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = self.free_bytes = size
@@ -109,7 +118,10 @@ class Arena:
 
 
 class HostPool:
-    """Allocates in the host buffers of a replica's ranks. The ranks of one owner hold a unit at the same offsets."""
+    """The host pool allocates in the host buffers of a replica's ranks.
+
+    The ranks of one owner hold a unit at the same offsets.
+    """
 
     def __init__(self, settings: EngineSettings) -> None:
         self._arenas = [Arena(settings.host_cache_size) for _ in range(settings.parallel_config.dcp_size)]

@@ -27,7 +27,7 @@ Offloads = list[tuple[Block, int, HostCopy]]  # each with the page or slot that 
 
 
 class SnapshotEvictionOrder:
-    """Orders one tier's snapshots for eviction: the periodic ones first, and within each class by least recent use."""
+    """This orders one tier's snapshots for eviction: periodic ones first, and in each class by least recent use."""
 
     def __init__(self) -> None:
         self._periodic: dict[Block, None] = {}
@@ -49,7 +49,7 @@ class SnapshotEvictionOrder:
 
 
 class TieredBlockPool:
-    """Owns the device's pages and snapshot slots and the host's memory, and moves cached blocks between the two."""
+    """The block pool owns pages and snapshot slots on the device and the host, and moves cached blocks between them."""
 
     def __init__(self, settings: EngineSettings, sizes: PoolSizes) -> None:
         self.tree = PrefixTree(settings.cache_events)

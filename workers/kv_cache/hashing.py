@@ -46,7 +46,7 @@ def event_hash(digest: bytes) -> int:
 
 
 class BlockHasher:
-    """Computes one request's block hashes. A block's hash covers every token, image and salt up to its end."""
+    """A hasher computes one request's block hashes. A block's hash covers every token, image and salt up to its end."""
 
     def __init__(self, block_size: int, salt: str | None = None, images: Sequence[Image] = ()) -> None:
         self._block_size = block_size

@@ -20,7 +20,7 @@ EVICTION_LEAD_STEPS = 8  # that an evicted page may take to reach the host, befo
 
 
 class KVCacheUsage(NamedTuple):
-    """How full the cache is. `SchedulerStats` explains the fields."""
+    """This says how full the cache is. `SchedulerStats` explains the fields."""
 
     used_pages: int
     used_bytes: int
@@ -29,7 +29,7 @@ class KVCacheUsage(NamedTuple):
 
 
 class KVCacheManager:
-    """Gives requests their pages of MLA rows and their slots of KDA state, and takes them back.
+    """The KV cache manager gives requests their pages of MLA rows and their slots of KDA state, and takes them back.
 
     This is the scheduler's only way into the cache. It keeps books and moves no data: the copies that it needs are
     collected in `CacheOps`, which the ranks carry out with the next step.

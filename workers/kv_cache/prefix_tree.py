@@ -69,7 +69,7 @@ class Block:
 
 
 class PrefixTree:
-    """Finds cached blocks by their chained hashes, and collects the KV events that describe their coming and going."""
+    """The tree finds cached blocks by their chained hashes, and collects the KV events that report their changes."""
 
     def __init__(self, detail: Literal["none", "hashes", "full"]) -> None:
         self.blocks: dict[bytes, Block] = {}

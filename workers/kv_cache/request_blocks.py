@@ -8,7 +8,7 @@ from kimi_launch.workers.kv_cache.prefix_tree import Block
 
 
 class PendingSnapshot(NamedTuple):
-    """A state snapshot that a request has saved, and that is not in the prefix tree yet."""
+    """This is a state snapshot that a request has saved, and that is not in the prefix tree yet."""
 
     num_blocks: int  # that the state has seen; 0 while the slot is held but has not been written
     slot: int
@@ -17,7 +17,7 @@ class PendingSnapshot(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class RequestBlocks:
-    """The pages, the state slot and the unpublished snapshots of one running request.
+    """These are the pages, the state slot and the unpublished snapshots of one running request.
 
     The scheduler advances `num_computed_tokens`. Everything else is written only inside this package.
     """

@@ -8,7 +8,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 
 class StateSnapshots:
-    """Decides at which page boundaries a request's state is saved, and publishes the snapshots for reuse.
+    """This class decides at which page boundaries a request's state is saved, and publishes the snapshots for reuse.
 
     A prefill saves the state at the request's `snapshot_positions` and at periodic intervals, and those are published
     when its step has run. A request also has one rolling snapshot, which is overwritten at each later page boundary

@@ -23,9 +23,8 @@ class KDAMetadata:
     decode_slots: Tensor  # int32: the slots of the plain decodes, which follow the verified runs
     prefill_slots: Tensor  # int32 [spans]
     runs: VerifyMetadata | None = None
-    records: LayerArrays = field(
-        default_factory=dict
-    )  # each layer's `Records`, from which accepted drafts are replayed
+    # Each layer's `Records`, from which accepted drafts are replayed.
+    records: LayerArrays = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from kimi_launch.workers.spec.memory.sizing import image_rows
 class KimiDecoderLayer:
     """A decoder layer has an attention block (KDA or MLA) and a feed-forward block (an MLP or an MoE).
 
-    Each block ends in its own tensor-parallel all-reduce, so under TEP a layer has two.
+    Each block has its own tensor-parallel all-reduce, so under TEP a layer has two.
     """
 
     def __init__(self, ctx: ModelContext, weights: Weights, index: int) -> None:

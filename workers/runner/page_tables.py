@@ -87,7 +87,7 @@ class PageTables:
 
 
 class DCPPageTables(PageTables):
-    """Under DCP the device's tables list the rank's own pages with no gaps, so the decode kernel knows of no owners.
+    """These are a DCP rank's page tables. They list its own pages with no gaps, so the kernel knows of no owners.
 
     They keep their full width, since a reused prefix may lie all at one owner. The host has the whole tables.
     """

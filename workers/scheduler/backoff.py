@@ -13,7 +13,7 @@ REMEASURE_STEPS = 256  # A plain step's time changes as the contexts grow.
 
 @dataclass(slots=True)
 class BatchSpecStats:
-    """Keeps running means of what a verification yields and costs, for batches of about one size."""
+    """This class keeps running means of what a verification yields and costs, for batches of about one size."""
 
     mean_accepted: float  # drafts in a verification
     verify_cost: float = 0.5
@@ -46,7 +46,7 @@ class BatchSpecStats:
 
 @dataclass(slots=True)
 class RequestSpecStats:
-    """Keeps one request's net gain from drafting, and pauses its drafts for ever longer cooldowns while it loses."""
+    """This keeps one request's net gain from drafting, and pauses its drafts for ever longer while it loses."""
 
     credit: float = FIRST_CREDIT
     resumes_at: int = 0  # the step at which its cooldown ends

@@ -9,7 +9,7 @@ from kimi_launch.workers.step import ImagePart
 
 
 class EncoderCache:
-    """Keeps the books of the ranks' ring buffer of image features."""
+    """The encoder cache keeps the books of the ranks' ring buffer of image features."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows

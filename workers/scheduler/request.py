@@ -13,7 +13,7 @@ from kimi_launch.workers.step import NOT_FINITE
 
 
 class RequestState:
-    """Holds all that the scheduler knows of one request, waiting or running, and decides when the request stops."""
+    """This holds all that the scheduler knows of one request, waiting or running, and decides when it stops."""
 
     __slots__ = (
         "blocks",

@@ -30,7 +30,10 @@ from kimi_launch.workers.step import (
 
 
 class Scheduler:
-    """Owns a replica's waiting and running requests. `schedule` plans a step, and `update_from_output` commits it."""
+    """The scheduler owns a replica's waiting and running requests.
+
+    `schedule` plans a step, and `update_from_output` commits it.
+    """
 
     def __init__(self, settings: EngineSettings, sizes: PoolSizes, matchers: MatcherFactory | None = None) -> None:
         self.settings = settings

@@ -30,7 +30,7 @@ class RequestSpecState:
 
 
 class DraftPlanner:
-    """Chooses each request's drafts within the step's token budget, and backs off where drafting does not pay."""
+    """The planner chooses each request's drafts within the token budget, and backs off where drafting does not pay."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self.verifications = self.drafted_tokens = self.accepted_tokens = 0

@@ -94,7 +94,7 @@ def few_layers(settings: EngineSettings) -> EngineSettings:
 
 @dataclass(frozen=True)
 class DummyRank:
-    """A model of a few layers with its caches, whose `runner` takes steps as a real rank's does.
+    """A dummy rank is a model of a few layers with its caches, whose `runner` takes steps as a real rank's does.
 
     Under DEP a step's `num_tokens_across_dp` must all be equal.
     """

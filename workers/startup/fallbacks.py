@@ -17,7 +17,7 @@ GRAPHS, ALL_REDUCE = "cuda_graphs", "all_reduce"  # what can fall back besides t
 
 
 class Fallbacks:
-    """The fallbacks that a rank has taken. Every rank is told of the same failures, and so decides alike."""
+    """These are the fallbacks that a rank has taken. Every rank is told of the same failures, and so decides alike."""
 
     def __init__(self, settings: EngineSettings, parallel_state: ParallelState) -> None:
         self.taken: list[KernelFallback] = []

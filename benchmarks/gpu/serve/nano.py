@@ -7,6 +7,9 @@ import torch
 from benchmarks.gpu.serve.processes import Finding
 from benchmarks.gpu.serve.ranks import launch_policy, serve
 from kimi_launch.kernels.mla.cache_rows import FP8
+from kimi_launch.orchestrator.chat.conversation import Conversation, Message
+from kimi_launch.orchestrator.chat.k3.prompt import render_prompt, render_turn
+from kimi_launch.orchestrator.chat.markup import Piece
 from kimi_launch.orchestrator.tokenizer.vocabulary import read_vocabulary
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
@@ -15,9 +18,8 @@ from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.worker import Worker
-from training.data.conversations import Dialogue
-from training.data.examples import Encoder, render
 from training.data.facts import FACTS, Fact
+from training.data.pieces import PieceEncoder
 from training.shape import MODELS, SHIPPED
 
 DRAFTER = MODELS / "nano-k3-dspark"
@@ -49,8 +51,8 @@ def nano_settings(device: torch.device) -> EngineSettings:
 
 def check_nano(device: torch.device) -> Iterator[Finding]:
     """Asks some questions, pushes their pages out to the host with a prompt that fills the cache, and asks again."""
-    encoder = Encoder(read_vocabulary(SHIPPED))
-    taught = [[encoder.encode(part) for part in render(_dialogue(fact))] for fact in FACTS[:QUESTIONS]] * 2
+    encoder = PieceEncoder(read_vocabulary(SHIPPED))
+    taught = [[encoder.encode(part) for part in _dialogue(fact)] for fact in FACTS[:QUESTIONS]] * 2
     asked = [
         Request(id=number, prompt=prompt, max_tokens=len(answer), cache_salt=str(number % QUESTIONS))
         for number, (prompt, answer) in enumerate(taught)
@@ -78,9 +80,11 @@ def check_nano(device: torch.device) -> Iterator[Finding]:
     yield _required(in_fp8 == len(pages), f"{in_fp8} of {len(pages)} MLA layers hold rows in FP8")
 
 
-def _dialogue(fact: Fact) -> Dialogue:
-    answer = {"role": "assistant", "reasoning_content": f"This is about {fact.topic}.", "content": fact.answer}
-    return Dialogue("facts", {"messages": [{"role": "user", "content": fact.questions[0]}]}, answer, None, frozenset())
+def _dialogue(fact: Fact) -> tuple[list[Piece], list[Piece]]:
+    """Returns the prompt, and the answer that the model was taught to give."""
+    asked = Conversation(messages=[Message(role="user", content=[fact.questions[0]])], effort="max")
+    answer = Message(role="assistant", reasoning=f"This is about {fact.topic}.", content=[fact.answer])
+    return render_prompt(asked), render_turn(answer, thinking=True)
 
 
 def _required(holds: bool, text: str) -> Finding:

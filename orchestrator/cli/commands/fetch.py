@@ -20,10 +20,10 @@ def fetch(
     Prints the model's folder, then the drafter's. Run it again to resume.
     """
     from kimi_launch.orchestrator.preflight.reading import drafter_named
-    from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+    from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 
     with until_signalled():
-        preflight_input, _ = admit(recipe_from(recipe, model, gpu, overrides))
+        preflight_input, _ = require_feasible(recipe_from(recipe, model, gpu, overrides))
         settings = prepare(preflight_input).settings
         _report("model", preflight_input.recipe.model, settings.checkpoint)
         if drafter := drafter_named(preflight_input):

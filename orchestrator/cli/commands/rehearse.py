@@ -13,9 +13,9 @@ def rehearse(
 
     The answers must equal a single rank's. Sixteen ranks take about 7 GB of memory.
     """
-    from kimi_launch.orchestrator.preflight.verdict import admit
+    from kimi_launch.orchestrator.preflight.verdict import require_feasible
 
-    preflight_input, report = admit(recipe_from(recipe, model, gpu, overrides))
+    preflight_input, report = require_feasible(recipe_from(recipe, model, gpu, overrides))
     for warning in report.warnings:
         typer.echo(f"warning: {warning.message}", err=True)
     with until_signalled():

@@ -55,7 +55,9 @@ class EngineGroup:
         placement: PlacementGroup,
         report: Callable[[ControllerEvent], None],
     ) -> None:
-        self._deployment_config = deployment_config
+        self._recipe = deployment_config.recipe
+        self._settings = deployment_config.settings
+        self._budget = deployment_config.budget
         self._resources = controller_args.resources
         self._report = report
         self._placement = placement
@@ -76,7 +78,7 @@ class EngineGroup:
         locations = await self._run_stage("starting", [call(actor.locate) for actor in actors])
         for worker, location in zip(self.workers, locations, strict=True):
             worker.location = location
-        per_node, env = self._resources.ranks_per_node, self._deployment_config.recipe.cluster.env
+        per_node, env = self._resources.ranks_per_node, self._recipe.cluster.env
         local_placements = assign_local_placements(locations, per_node)
         caches = await self._check_nodes(actors[::per_node])
         await self._run_stage(
@@ -84,7 +86,7 @@ class EngineGroup:
             [call(actor.build, local_placements[i], env, caches[i // per_node]) for i, actor in enumerate(actors)],
         )
         if model.tokenizer:
-            leaders = actors[:: self._deployment_config.settings.parallel_config.attn_tp_size]
+            leaders = actors[:: self._settings.parallel_config.attn_tp_size]
             await self._run_stage(
                 "starting", [call(each.learn_vocabulary, model.vocabulary, model.end_ids) for each in leaders], leaders
             )
@@ -95,7 +97,7 @@ class EngineGroup:
             self._report_bandwidth(
                 min(await self._run_stage("connecting", [call(actor.try_bandwidth) for actor in actors]))
             )
-        budget, connected = self._deployment_config.budget, await self._statuses()
+        budget, connected = self._budget, await self._statuses()
         self._warn(audit.audit_gpus(budget, connected))
         await self._run_stage("loading", [call(actor.load) for actor in actors])
         self._warn(audit.audit_load(budget, connected, await self._statuses()))
@@ -108,7 +110,7 @@ class EngineGroup:
 
     async def serve(self, engine_addresses: Iterable[EngineAddress]) -> None:
         """Runs the engines, with one address for each leader. Raises as soon as any rank leaves its loop."""
-        layout, unused = self._deployment_config.settings.parallel_config, iter(engine_addresses)
+        layout, unused = self._settings.parallel_config, iter(engine_addresses)
         self._serving = [
             call(worker.actor.serve, next(unused) if layout.is_leader(worker.index) else None)
             for worker in self.workers
@@ -150,7 +152,7 @@ class EngineGroup:
 
     async def _check_nodes(self, one_on_each_node: list[Any]) -> list[KernelCache]:
         """Returns each node's kernel cache, if all have what the recipe needs."""
-        requirements = node_requirements_of(self._deployment_config.recipe)
+        requirements = node_requirements_of(self._recipe)
         calls = [call(actor.survey_node, requirements) for actor in one_on_each_node]
         surveys = await self._run_stage("starting", calls, one_on_each_node)
         for warning in node_warnings(surveys):
@@ -159,7 +161,7 @@ class EngineGroup:
         return [survey.cache for survey in surveys]
 
     async def _check_files(self, one_on_each_node: list[Any]) -> None:
-        settings = self._deployment_config.settings
+        settings = self._settings
         folders = filter(None, (settings.checkpoint, settings.drafter_checkpoint))
         try:
             shards = [path for folder in folders for path in shard_paths(folder, len(settings.model.layer_types))]
@@ -202,7 +204,7 @@ class EngineGroup:
         """
         called = [worker for worker in self.workers if not actors or any(worker.actor is each for each in actors)]
         self._stage_name = stage
-        timeout_s = self._deployment_config.recipe.supervision.startup_timeout_s
+        timeout_s = self._recipe.supervision.startup_timeout_s
         seen, seen_at = None, time.monotonic()
         while True:
             _, pending = await asyncio.wait(calls, timeout=_POLL_S, return_when=asyncio.FIRST_EXCEPTION)
@@ -214,7 +216,7 @@ class EngineGroup:
             loaded = sum(worker.status.loaded_bytes for worker in self.workers if worker.status)
             checking = any(worker.last_phase == "checking" for worker in self.workers)  # which precedes their load
             shown = "checking kernels" if checking else stage
-            self._report(Progress(shown, loaded, self._deployment_config.budget.weights_bytes * len(self.workers)))
+            self._report(Progress(shown, loaded, self._budget.weights_bytes * len(self.workers)))
             if not pending:
                 return [each.result() for each in calls]
             if (state := ([worker.startup_progress for worker in self.workers], len(pending))) != seen:

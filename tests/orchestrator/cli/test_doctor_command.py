@@ -13,7 +13,7 @@ from kimi_launch.orchestrator.doctor import check_settings, diagnose, jobs, mach
 from kimi_launch.orchestrator.doctor.child import run_in_child
 from kimi_launch.orchestrator.doctor.report import Check
 from kimi_launch.orchestrator.node.kernel_cache import opening
-from kimi_launch.orchestrator.preflight.verdict import admit
+from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.spec import stack
 from tests.support.deployments.mounts import mounting
@@ -141,7 +141,10 @@ def test_each_gpu_gets_its_own_rank_and_kernels_and_then_the_graphs(tmp_path, mo
 @pytest.mark.slow
 def test_the_graph_check_starts_a_lone_rank_for_a_sharded_recipe():
     changes = ["kernels.backend=torch", "max_batch_size=2", "max_num_tokens=64", "max_seq_len=128"]
-    settings, heard = check_settings.interpreted(admit(read_recipe("tep16_dcp16_dspark_b200", changes))[0].settings), []
+    settings, heard = (
+        check_settings.interpreted(require_feasible(read_recipe("tep16_dcp16_dspark_b200", changes))[0].settings),
+        [],
+    )
     jobs.check_graphs(settings, "cpu", heard.append)
     assert heard[-1].status == "ok", heard[-1].detail
 

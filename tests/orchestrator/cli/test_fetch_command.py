@@ -23,9 +23,9 @@ MINI = MODELS["mini-k3"]
 SHARDS = sorted(path.name for path in MINI.glob("*.safetensors"))
 FETCH = ["fetch", "mini", "--model", "someone/mini"]
 PREPARE = """
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import require_feasible, prepare
 from kimi_launch.orchestrator.recipe import read_recipe
-print(prepare(admit(read_recipe("mini", ["model=someone/mini"]))[0]).settings.checkpoint)
+print(prepare(require_feasible(read_recipe("mini", ["model=someone/mini"]))[0]).settings.checkpoint)
 """
 DATA = bytes(range(256)) * 4
 

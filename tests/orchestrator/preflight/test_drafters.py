@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kimi_launch import LaunchError, check
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import RecipeError, read_recipe
 from kimi_launch.workers.spec.model_config import read_config
 from tests.support.deployments.hub import hub
@@ -28,7 +28,7 @@ def dspark(drafter):
 
 
 def launched(*overrides, recipe="mini"):
-    return prepare(admit(read_recipe(recipe, overrides))[0]).settings
+    return prepare(require_feasible(read_recipe(recipe, overrides))[0]).settings
 
 
 def assert_refused(overrides, code, named):

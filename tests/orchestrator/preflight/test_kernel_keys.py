@@ -12,7 +12,7 @@ from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
 from kimi_launch.orchestrator.controller.status import describe
 from kimi_launch.orchestrator.doctor import check_settings
 from kimi_launch.orchestrator.preflight.reading import MAX_TUNING_BYTES
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.runner import cuda_graphs
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 
 def blueprint_of(*overrides):
-    return prepare(admit(read_recipe("mini", overrides))[0])
+    return prepare(require_feasible(read_recipe("mini", overrides))[0])
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def file(tmp_path):
 
 @pytest.mark.parametrize(("name", "warnings"), [("tep16_b200", []), ("tep16_h200", ["tuning"]), ("mini", ["tuning"])])
 def test_a_tuning_reaches_the_settings_and_warns_on_another_architecture(file, name, warnings):
-    case, report = admit(read_recipe(name, [f"kernels.tuning={file}"]))
+    case, report = require_feasible(read_recipe(name, [f"kernels.tuning={file}"]))
     assert case.settings.tuning == file
     assert [warning.code for warning in report.warnings if warning.code == "tuning"] == warnings
 
@@ -103,12 +103,13 @@ def test_only_recorded_graphs_are_counted(monkeypatch, recorder, count):
     [("kernels.mla_decode=triton", True), ("kernels.mla_decode=torch", False), ("kernels.backend=torch", False)],
 )
 def test_the_self_checks_way_out_leaves_no_graph_that_reads_a_whole_page_table(pair, recorded):
-    assert bool(admit(read_recipe("tep16_b200", [pair]))[0].settings.cuda_graph_batch_sizes) == recorded
+    assert bool(require_feasible(read_recipe("tep16_b200", [pair]))[0].settings.cuda_graph_batch_sizes) == recorded
 
 
 def test_listed_operators_run_in_torch_and_preflight_counts_their_memory():
     usual, listed = (
-        admit(read_recipe("tep16_b200", changes))[0] for changes in ([], ["kernels.torch_operators=[experts, draw]"])
+        require_feasible(read_recipe("tep16_b200", changes))[0]
+        for changes in ([], ["kernels.torch_operators=[experts, draw]"])
     )
     for settings in (listed.settings, check_settings.interpreted(listed.settings)):
         assert [name for name, backend in settings.kernels.backends().items() if backend == "torch"] == [
@@ -126,7 +127,7 @@ def test_an_operator_that_cannot_be_listed_is_refused(name, hint):
 
 @pytest.mark.parametrize(("overrides", "policy"), [([], "fallback"), (["kernels.on_mismatch=Stop"], "stop")])
 def test_on_mismatch_reaches_the_ranks_and_the_doctors_subjects(overrides, policy):
-    settings = admit(read_recipe("tep16_b200", overrides))[0].settings
+    settings = require_feasible(read_recipe("tep16_b200", overrides))[0].settings
     subjects = settings, check_settings.on_gpu(settings, (9, 0)), check_settings.interpreted(settings)
     assert {each.kernels.on_mismatch for each in subjects} == {policy}
 

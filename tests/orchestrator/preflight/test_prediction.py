@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from kimi_launch.kernels.registry.support import HeadCountError
 from kimi_launch.orchestrator.controller.group.audit import audit_gpus, audit_load
-from kimi_launch.orchestrator.preflight.verdict import admit
+from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
 from kimi_launch.workers.distributed import symmetric
@@ -37,7 +37,7 @@ DSPARK = "speculative_config={decoding_type: DSpark, max_draft_len: 7}"
 
 
 def case_of(name, *overrides):
-    return admit(read_recipe(name, overrides))[0]
+    return require_feasible(read_recipe(name, overrides))[0]
 
 
 def line(budget, name):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kimi_launch import check
 from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.preflight.terminal import describe
-from kimi_launch.orchestrator.preflight.verdict import admit, prepare
+from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
@@ -99,7 +99,7 @@ def test_the_engine_builds_and_steps_whatever_is_accepted(recipe):
     report = check(recipe)
     if not report.ok and report.fix is None:
         return
-    deployment_config = prepare(admit(read_recipe(recipe, values=report.fix))[0])
+    deployment_config = prepare(require_feasible(read_recipe(recipe, values=report.fix))[0])
     engine, budget = deployment_config.settings, deployment_config.budget
     with (
         meta_rank(engine, budget.sizes, engine.parallel_config.world_size - 1) as (runner, weights, pools),

@@ -103,13 +103,13 @@ def _addresses(values):
 
 
 class TapeRecorder:
-    """A `Recorder` whose graphs share one pool."""
+    """A `Capturer` whose graphs share one pool."""
 
     def __init__(self):
         self._pool = GraphPool()
 
     def __call__(self, work):
-        work()  # as `CudaRecorder` does
+        work()  # as `CudaGraphCapturer` does
         with Tape(self._pool).recording() as tape:
             result = work()
         return lambda: tape.replay() or result

@@ -96,9 +96,8 @@ def sum_in_symmetric_memory(as_ranks, rank):
     world._symmetric, all_reduce = SymmetricAllReduce(buffer, as_ranks), world.all_reduce
 
     def checked(x):
-        from_a_layer = (
-            len(calls) % (1 + 2 * len(rank.settings.model.layer_types)) > 0
-        )  # a step's first is the embedding's
+        # A step's first is the embedding's.
+        from_a_layer = len(calls) % (1 + 2 * len(rank.settings.model.layer_types)) > 0
         assert (x.data_ptr() == buffer.data_ptr()) == from_a_layer
         total = all_reduce(x)
         buffer.view(FP32).fill_(torch.nan)  # so that a result that still lay there would show

@@ -36,7 +36,7 @@ def engine_with(**changes):
 
 
 @pytest.mark.parametrize("changes", [{}, {"max_num_tokens": 37}])
-def test_a_hit_ends_at_a_checkpoint_and_a_branch_leaves_one(changes):
+def test_a_hit_ends_at_a_snapshot_and_a_branch_leaves_one(changes):
     engine = engine_with(**changes)
     assert [ask(engine, "len200") for _ in range(2)] == [0, 192]
     assert ask(engine, "shares200") == 192
@@ -54,9 +54,8 @@ def test_a_repeat_recomputes_at_most_a_page(name, hit):
 def test_the_next_turn_reuses_the_answer():
     engine, case = engine_with(tokens_per_block=4), CASES["len17"]
     complete(engine, [greedy(0, case["prompt"], 12)])
-    assert (
-        engine.scheduler.kv_cache_manager.block_pool.snapshot_slots.num_used == 2
-    )  # the prompt's, and one that rolled
+    # The prompt's, and one that rolled.
+    assert engine.scheduler.kv_cache_manager.block_pool.snapshot_slots.num_used == 2
     (output,) = complete(engine, [greedy(1, case["prompt"] + case["greedy"][:13], 3)])
     assert (output.cached_tokens, output.token_ids) == (28, case["greedy"][13:])
 

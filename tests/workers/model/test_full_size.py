@@ -62,9 +62,8 @@ def test_a_tep_decode_step_has_at_most_20_launches_a_layer_with_its_2_collective
     trace = trace_decode_step(k3_settings(TEP16, cuda_graph_batch_sizes=(16,)), 16, SamplingParams())
     assert trace.collectives["allreduce"] == 1 + 2 * 93  # the first is the embedding's
     assert trace.collectives.total() == 1 + 2 * 93 + 1  # the last gathers the ranks' best tokens
-    assert (
-        trace.collective_bytes["allgather_base"] == 16 * 16 * 8
-    )  # one token for each rank and row, and no logits
+    # One token for each rank and row, and no logits.
+    assert trace.collective_bytes["allgather_base"] == 16 * 16 * 8
     assert trace.launches["triton route"] == 92
     assert trace.launches.keys().isdisjoint({"triton sort", "torch cat", "torch clone", "torch copy for a product"})
     assert trace.launches.total() + trace.collectives.total() <= 20 * 93

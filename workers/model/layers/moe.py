@@ -55,9 +55,8 @@ class LocalExperts:
                 hidden_states, ids, weights, *matrices, self.activation, first=self.held.start, order=order, out=out
             )
         out = hidden_states.new_empty(hidden_states.shape) if out is None else out
-        count = -(
-            -len(hidden_states) // self.max_tokens
-        )  # even pieces, since a short last one would need kernels of its own
+        # Even pieces, since a short last one would need kernels of its own.
+        count = -(-len(hidden_states) // self.max_tokens)
         pieces = zip(*(part.tensor_split(count) for part in (hidden_states, ids, weights, out)), strict=True)
         for rows, own_ids, own_weights, sums in pieces:
             self(rows, Routing(own_ids, own_weights), sums)

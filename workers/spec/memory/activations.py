@@ -37,9 +37,8 @@ def step_bytes(settings: EngineSettings, tokens: int) -> int:
     if settings.kernels.backends()["residual_mix"] == "torch":
         blocks.append((model.num_block_residuals + 3) * tokens * model.hidden_size * (item + 4))  # the mix, unfused
     if settings.drafter:
-        stream += (
-            (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * item
-        )  # auxiliary hidden states, with earlier steps'
+        # Auxiliary hidden states, with earlier steps'.
+        stream += (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * item
         # One layer's term of the auxiliary hidden states is in flight, or else their norm.
         blocks.append(2 * (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * max(item, 4))
         blocks.append(_drafting_bytes(settings, settings.drafter, min(tokens, settings.max_batch_size)))

@@ -24,7 +24,7 @@ _FOLDER_VARIABLES = ("TRITON_CACHE_DIR", "TRITON_HOME")
 
 
 class PassRecord:
-    """The record of one rank's self-check on this node, under all the conditions that could change its outcome."""
+    """This records one rank's self-check on this node, under all the conditions that could change its outcome."""
 
     def __init__(
         self, cache_dir: Path, settings: EngineSettings, *, gpu: str, rank: int, backends: Mapping[str, str]
