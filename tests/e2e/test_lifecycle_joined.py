@@ -6,9 +6,10 @@ import shutil
 import psutil
 import pytest
 
+from tests.support.deployments.packages import write_libcuda
 from tests.support.deployments.ray_cluster import ray_cluster
 from tests.support.deployments.server import is_alive, launched, served, wait_until
-from tests.support.golden import text_cases
+from tests.support.golden import ROOT, text_cases
 
 pytestmark = pytest.mark.ray
 
@@ -52,8 +53,12 @@ def test_a_placement_that_cannot_be_met_is_refused_before_any_download(cluster):
         assert "it has 2 nodes, with 2, 2 GPUs" in launch.stderr
 
 
-def test_a_gpu_that_does_not_work_is_blamed_on_its_rank(cluster):
-    arguments = "mini", "--gpu", "h100", "--set", "cluster.env={CUDA_VISIBLE_DEVICES: '98,99'}"
+def test_a_gpu_that_does_not_work_is_blamed_on_its_rank(cluster, tmp_path):
+    """The node seems to have a driver and a CUDA build of torch, so its checks pass."""
+    cuda_build = "from kimi_launch.workers.spec import stack\nstack.torch_cuda_version = lambda: '13.0'\n"
+    (write_libcuda(tmp_path, 13000) / "sitecustomize.py").write_text(cuda_build)
+    env = {"CUDA_VISIBLE_DEVICES": "98,99", "LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": f"{tmp_path}:{ROOT}/src"}
+    arguments = "mini", "--gpu", "h100", "--set", f"cluster.env={env}"
     with launched(*arguments, *cluster.flags, env=cluster.credentials) as launch:
         assert launch.finish() == 1
         assert "failed while connecting" in launch.stderr
