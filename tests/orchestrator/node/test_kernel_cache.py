@@ -16,10 +16,10 @@ STRANGER = 4242
 OPEN = """
 import json, sys
 from pathlib import Path
-from kimi_launch.orchestrator.node import kernel_cache
+from kimi_launch.orchestrator.node.kernel_cache import opening
 
-kernel_cache.DEFAULT_PARENT, named, temporary = map(Path, sys.argv[1:])
-caches = [kernel_cache.open_kernel_cache(each, {}, temporary, loads_code=True) for each in (None, str(named))]
+opening.DEFAULT_PARENT, named, temporary = map(Path, sys.argv[1:])
+caches = [opening.open_kernel_cache(each, {}, temporary, loads_code=True) for each in (None, str(named))]
 print(json.dumps([[str(cache.folder.parent), *cache.warnings] for cache in caches]))
 """
 
