@@ -34,6 +34,9 @@ def interpreted(settings: EngineSettings) -> EngineSettings:
         model=parse_config(miniature_config(model, settings.parallel_config)),
         drafter=drafter and parse_drafter_config(miniature_drafter_config(drafter, model)),
         dtype="float32",
+        # Larger steps would take minutes, and no tile depends on a step's size in FP32.
+        max_num_tokens=min(settings.max_num_tokens, 32),
+        max_seq_len=min(settings.max_seq_len, 1024),
         kernels=replace(asked, backend=backend, mla_decode=mla_decode, capability=None),
         tuning=None,
     )

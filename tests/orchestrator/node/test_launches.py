@@ -24,17 +24,18 @@ import sys
 from dataclasses import replace
 
 if any("default_worker" in word for word in sys.orig_argv):
-    from kimi_launch.workers.worker import Rank
+    from kimi_launch.workers.worker import Worker
     from kimi_launch.workers.spec.status import KernelFallback
 
     def falling(stage, fields):
         def run(rank):
             stage(rank)
-            fallbacks = (*rank._status.kernel_fallbacks, KernelFallback(**fields))
+            rank._fallbacks.taken.append(KernelFallback(**fields))
+            fallbacks = tuple(rank._fallbacks.taken)
             rank._status = replace(rank._status, kernel_fallbacks=fallbacks, self_check="remembered")
         return run
 
-    Rank.load, Rank.allocate = map(falling, (Rank.load, Rank.allocate), {FALLBACKS})
+    Worker.load, Worker.allocate = map(falling, (Worker.load, Worker.allocate), {FALLBACKS})
 """
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from kimi_launch import check
@@ -12,7 +12,7 @@ from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
-from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.memory.sizing import PoolSizes, page_table_bytes
 from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.golden import MODELS
 from tests.support.gpu.meta import meta_rank
@@ -101,6 +101,8 @@ def test_the_engine_builds_and_steps_whatever_is_accepted(recipe):
         return
     deployment_config = prepare(require_feasible(read_recipe(recipe, values=report.fix))[0])
     engine, budget = deployment_config.settings, deployment_config.budget
+    # The host's copy of the page tables is real memory, of which a GPU node has far more than this machine.
+    assume(page_table_bytes(engine) <= 2**28)
     with (
         meta_rank(engine, budget.sizes, engine.parallel_config.world_size - 1) as (runner, weights, pools),
         recorded_launches(),

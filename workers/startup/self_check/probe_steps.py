@@ -38,7 +38,6 @@ _INTERPRETED = _Scale(prompt=19, context=300, decodes=2)
 
 _DECISIVE_BIAS = 2.0  # a router's scores lie between 0 and 1
 _CHUNK = 5  # tokens that continue a prefix
-_TILED_BY_STEP_SIZE = ("experts", "fp8_linear")
 
 
 class _UnlikePeers(FakeGroup):
@@ -163,8 +162,10 @@ class ProbeSteps:
         """The interpreter compiles nothing and is slow, so large steps compare only what they alone can show."""
         settings = self._ctx.settings
         sizes = [size for size in SIZE_CLASSES if self._scale.prompt < size < size_class(settings.max_num_tokens)]
+        # In FP32 `fp8_linear` keeps one small tile at every size, and would take minutes.
+        tiled_by_size = ("experts", "fp8_linear") if settings.dtype == "bfloat16" else ("experts",)
         steps = [
-            ProbeStep(self._with_real_sequences(prefill_plan(settings, tokens)), _TILED_BY_STEP_SIZE)
+            ProbeStep(self._with_real_sequences(prefill_plan(settings, tokens)), tiled_by_size)
             for tokens in (*sizes, settings.max_num_tokens)
         ]
         long_prefix = prefill_plan(settings, min(_CHUNK, settings.max_num_tokens), prefix_len=MLA_PREFILL_ROWS)
