@@ -70,8 +70,11 @@ class Conversation:
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_calls: bool = True
     effort: str | None = None  # It is low, high or max, or None if thinking is off.
+    thinking_budget: int | None = None  # The reasoning is closed once it has this many tokens.
     response_format: Literal["text", "json_object", "json_schema"] = "text"
     response_schema: Json | None = None
+    strict_schema: bool = False  # If it is False, a keyword that cannot be enforced is skipped, and not refused.
+    schema_param: str = "response_format.json_schema.schema"
     template_arguments: Json = field(default_factory=dict)  # These are extra variables for a chat template.
     awaits_answer: bool = True  # If it is False, the prompt ends with the last message.
 
