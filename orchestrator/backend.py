@@ -19,6 +19,12 @@ class Backend(Protocol):
         Raises `Unavailable`, at first or part-way, if the ranks are not serving.
         """
 
+    async def reset_prefix_cache(self) -> None:
+        """Returns once every replica has forgotten all cached prefixes. Running requests go on.
+
+        Raises `Unavailable` if the ranks are not serving, or fail meanwhile.
+        """
+
     def unhealthy_reason(self) -> str | None:
         """Returns why the deployment is not healthy, or None if it is."""
 

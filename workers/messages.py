@@ -78,7 +78,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class EngineCoreInput:
-    """The controller sends this to a replica, to add or abort requests or to stop it.
+    """The controller sends this to a replica, to add or abort requests, to reset its prefix cache or to stop it.
 
     Under DEP, every replica gets an input whenever any does: an empty one wakes a rank that must take
     part in the others' steps, and the ranks compare how many they have seen before they sleep.
@@ -87,6 +87,7 @@ class EngineCoreInput:
     new_requests: list[Request] = field(default_factory=list)
     aborted_ids: list[int] = field(default_factory=list)  # request ids; an unknown or finished one is ignored
     stop: bool = False
+    reset_prefix_cache: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,11 +149,15 @@ class CacheEvent:
 
 @dataclass(frozen=True, slots=True)
 class EngineCoreOutputs:
-    """A replica sends this after each step in which it had requests or anything changed, even with no outputs."""
+    """A replica sends this after each step in which it had requests or anything changed, even with no outputs.
+
+    It also sends one as soon as it has reset its prefix cache.
+    """
 
     outputs: list[RequestOutput]
     scheduler_stats: SchedulerStats
     events: list[CacheEvent] = field(default_factory=list)  # in order; they precede the outputs
+    prefix_cache_reset: bool = False  # this confirms one reset, which voids all earlier events
 
 
 class EngineChannel(Protocol):

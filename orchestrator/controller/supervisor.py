@@ -115,6 +115,11 @@ class Supervisor:
             async for output in outputs:
                 yield output
 
+    async def reset_prefix_cache(self) -> None:
+        if self._refusal is not None:
+            raise Unavailable(self._refusal)
+        await self._router.reset_prefix_cache()
+
     def unhealthy_reason(self) -> str | None:
         """Returns why /health fails, or None.
 
@@ -163,9 +168,8 @@ class Supervisor:
         self._notify(f"{failure}\n  restarting the ranks ({used + 1} of {allowed} in an hour)")
         await self._group.end()
         self._router.reset_stats()
-        self._prefixes = PrefixIndex(self._deployment_config.settings)
-        for publisher in self._publishers:
-            publisher.publish_cleared()
+        for replica in range(len(self._router.replicas)):
+            self._note_cache_cleared(replica)
         self._group = EngineGroup(self._controller_args, self._deployment_config, self._reservation, self._tell)
 
     async def _serve_requests(self, engine_client: EngineClient) -> None:
@@ -188,6 +192,8 @@ class Supervisor:
     async def _deliver_outputs(self, engine_client: EngineClient) -> None:
         while True:
             replica, engine_outputs = await engine_client.receive()
+            if engine_outputs.prefix_cache_reset:
+                self._note_cache_cleared(replica)
             self._prefixes.record(replica, engine_outputs.events)
             if engine_outputs.events and self._publishers:
                 self._publishers[replica].publish(engine_outputs.events)
@@ -227,6 +233,11 @@ class Supervisor:
                 )
             await asyncio.sleep(_WATCH_S)
         await asyncio.Event().wait()
+
+    def _note_cache_cleared(self, replica: int) -> None:
+        self._prefixes.clear(replica)
+        if self._publishers:
+            self._publishers[replica].publish_cleared()
 
     def _send(self, replica: int, inputs: EngineCoreInput) -> None:
         if self._engine_client:

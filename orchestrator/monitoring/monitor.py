@@ -39,6 +39,9 @@ class Monitor:
     def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         return self._traffic.metered(request, self._backend.generate(request))
 
+    async def reset_prefix_cache(self) -> None:
+        await self._backend.reset_prefix_cache()
+
     def unhealthy_reason(self) -> str | None:
         return self._backend.unhealthy_reason()
 

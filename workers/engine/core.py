@@ -45,6 +45,10 @@ class EngineCore:
             inputs = channel.receive(wait=self.step_sync.may_sleep)
             for engine_input in inputs:
                 self._handle_input(engine_input)
+                if engine_input.reset_prefix_cache:
+                    self.scheduler.reset_prefix_cache()
+                    reported = self.scheduler.stats
+                    channel.send(EngineCoreOutputs([], reported, prefix_cache_reset=True))
             steps_before = self.runner.steps
             outputs = self.step()
             stats, events = self.scheduler.stats, self.scheduler.take_events()

@@ -1,6 +1,7 @@
 """The KV cache as the scheduler sees it: allocation from the longest cached prefix, growth, and freeing."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ class KVCacheManager:
         self._tokens_per_block = settings.tokens_per_block
         self._page_bytes = unit_bytes(settings, "mla_attention") / settings.parallel_config.dcp_size
         self._slot_bytes = unit_bytes(settings, "mamba")
-        self._num_finished = 0  # requests freed and transfers ended
+        self._num_finished = 0  # requests freed, transfers ended and resets
 
     @property
     def num_free_slots(self) -> int:
@@ -142,6 +143,19 @@ class KVCacheManager:
         pool.pages.free(blocks.pages[len(blocks.path) :])
         self._unpin(blocks.path)
         self._slots.free([blocks.slot])
+        self._num_finished += 1
+
+    def reset_prefix_cache(self, running: Iterable[RequestBlocks]) -> None:
+        """Forgets every cached block, with no events. What a request or a transfer pins is freed once it lets go.
+
+        The running requests cache nothing from here on, or they would bring the forgotten prefixes back.
+        """
+        for blocks in running:
+            blocks.cacheable = False
+        pool = self.block_pool
+        for root in [block for block in pool.tree.blocks.values() if block.parent is None]:
+            pool.invalidate(root)
+        pool.tree.take_events()
         self._num_finished += 1
 
     # A request's state snapshots, which `StateSnapshots` explains

@@ -33,7 +33,8 @@ class Block:
         RESTORING    None     set           the request, which holds the new page until the copy has ended
 
     An evicted block that the host has already skips OFFLOADING, and one that is hit while offloading keeps its page.
-    A block is also REMOVED when it no longer leads to a snapshot, or when a failed transfer or request invalidates it.
+    A block is also REMOVED when it no longer leads to a snapshot, when a failed transfer or request invalidates it,
+    or when the prefix cache is reset.
 
     Between the manager's calls, these invariants hold:
 

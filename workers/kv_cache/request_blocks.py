@@ -34,6 +34,7 @@ class RequestBlocks:
     restoring: bool = False  # a transfer from the host is writing its pages or its slot
     free_after_restore: bool = False  # the request was aborted while it was restoring
     restore_failed: bool = False
+    cacheable: bool = True  # False once the prefix cache has been reset under it
     saved: list[PendingSnapshot] = field(default_factory=list)  # by the prefill of the step under way
     rolling: PendingSnapshot | None = None  # at the last page boundary of its output, or of its unfinished prefill
 

@@ -27,7 +27,7 @@ class StateSnapshots:
 
     def plan_prefill(self, blocks: RequestBlocks, end: int) -> tuple[tuple[int, int], ...]:
         """Returns the snapshots that a prefill up to `end` is to take, each as (tokens into the chunk, slot)."""
-        if not self.enabled:
+        if not (self.enabled and blocks.cacheable):
             return ()
         tokens_per_block, interval, positions = self._tokens_per_block, self._interval, blocks.snapshot_positions
         start, last = blocks.num_computed_tokens, min(end, len(blocks.token_ids) - 1)
@@ -104,7 +104,7 @@ class StateSnapshots:
     def _publish(self, blocks: RequestBlocks, snapshot: PendingSnapshot) -> None:
         """Puts a snapshot into the tree, with the pages that lead to it."""
         pool, path = self._pool, blocks.path
-        if path and not path[-1].in_tree:
+        if not blocks.cacheable or (path and not path[-1].in_tree):
             pool.snapshot_slots.free([snapshot.slot])
             return
         for digest in blocks.hasher.digests(blocks.token_ids, snapshot.num_blocks, len(path)):

@@ -84,6 +84,9 @@ class Scheduler:
             for state in [state for state in self.running.values() if state.request.id == request_id]:
                 self._free(state)
 
+    def reset_prefix_cache(self) -> None:
+        self.kv_cache_manager.reset_prefix_cache(state.blocks for state in self.running.values())
+
     # Planning a step
 
     def schedule(self) -> SchedulerOutput:

@@ -39,7 +39,7 @@ class Publisher:
         self._send(self._encoder.encode(events, self._replica, time.time()))
 
     def publish_cleared(self) -> None:
-        """Announces that both tiers of the cache are empty, because the ranks have ended."""
+        """Announces that both tiers of the cache are empty, because it was reset or the ranks have ended."""
         self._send(encode_cleared(self._replica, time.time()))
 
     def _send(self, payload: bytes) -> None:

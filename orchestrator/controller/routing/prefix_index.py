@@ -49,6 +49,9 @@ class PrefixIndex:
             for event in events:
                 self._replicas[replica].apply(event)
 
+    def clear(self, replica: int) -> None:
+        self._replicas[replica] = _CachedHashes()
+
     async def matches(self, request: Request) -> dict[int, Match]:
         """Returns a match for each replica that has some of the prompt. Hashing stops where none has more."""
         matches: dict[int, Match] = {}

@@ -34,6 +34,7 @@ class Replica:
     """This is the controller's view of one replica: an attention-TP group of ranks, with its own scheduler."""
 
     streams: dict[int, _Stream] = field(default_factory=dict)  # in flight, by request id
+    resets: deque[asyncio.Future[Unavailable | None]] = field(default_factory=deque)  # unconfirmed, oldest first
     unsent: EngineCoreInput = field(default_factory=EngineCoreInput)
     stats: SchedulerStats = field(default_factory=SchedulerStats)
     earlier_stats: list[SchedulerStats] = field(default_factory=list)  # the last ones before each restart
@@ -43,6 +44,11 @@ class Replica:
     def total(self, counter: str) -> int:
         """Returns one of the counters of `SchedulerStats`, summed over all restarts."""
         return sum(getattr(stats, counter) for stats in (*self.earlier_stats, self.stats))
+
+    def end_reset(self, failure: Unavailable | None = None) -> None:
+        """Wakes whoever waits for the oldest reset of the prefix cache, unless they have left."""
+        if self.resets and not (reset := self.resets.popleft()).cancelled():
+            reset.set_result(failure)
 
     def load_key(self) -> tuple[int, int, int]:
         """Orders replicas from the least loaded. The last term makes idle replicas take turns.
@@ -82,6 +88,18 @@ class Router:
         finally:
             self._abort(replica, request.id)
 
+    async def reset_prefix_cache(self) -> None:
+        """Has every replica reset its prefix cache, and waits until each has confirmed it."""
+        resets = [asyncio.get_running_loop().create_future() for _ in self.replicas]
+        for index, replica in enumerate(self.replicas):
+            replica.resets.append(resets[index])
+            if replica.awaited_since is None:
+                replica.awaited_since = time.monotonic()
+            self._send(index, EngineCoreInput(reset_prefix_cache=True))
+        for failure in await asyncio.gather(*resets):
+            if failure:
+                raise failure
+
     def deliver(self, index: int, engine_outputs: EngineCoreOutputs) -> None:
         replica = self.replicas[index]
         replica.stats = engine_outputs.scheduler_stats
@@ -91,8 +109,10 @@ class Router:
                 if output.finish_reason is not None:
                     del replica.streams[output.request_id]
                     replica.served += 1
+        if engine_outputs.prefix_cache_reset:
+            replica.end_reset()
         # A request that is still unsent is owed nothing yet, and may never be sent.
-        owed = len(replica.streams) > len(replica.unsent.new_requests)
+        owed = len(replica.streams) > len(replica.unsent.new_requests) or replica.resets
         replica.awaited_since = time.monotonic() if owed else None
 
     def fail_all(self, reason: str) -> None:
@@ -100,6 +120,8 @@ class Router:
             for request_id, stream in list(replica.streams.items()):
                 stream.put(Unavailable(reason))
                 self._abort(replica, request_id)
+            while replica.resets:
+                replica.end_reset(Unavailable(reason))
 
     def reset_stats(self) -> None:
         """Starts the replicas' statistics afresh once the ranks have ended, and keeps their totals."""

@@ -59,6 +59,7 @@ class Traffic(RuleBasedStateMachine):
         self.scheduler, self.rank = Scheduler(self.settings, sizes), PretendRank(self.settings)
         self.pool, self.random = self.scheduler.kv_cache_manager.block_pool, random.Random(seed)
         self.texts, self.open, self.announced = [[]], {}, set()
+        self.admitted_before_reset, self.may_have_cached = set(), False
 
     @rule(kept=st.integers(0, MAX_SEQ_LEN), added=st.integers(0, 12), max_tokens=st.integers(0, 15))
     def arrive(self, kept, added, max_tokens):
@@ -77,6 +78,14 @@ class Traffic(RuleBasedStateMachine):
     def cancel(self):
         self.scheduler.abort_request(self.open.pop(self.random.choice(list(self.open))).id)
 
+    @rule()
+    def reset_prefix_cache(self):
+        self.scheduler.reset_prefix_cache()
+        self.announced.clear()
+        self.admitted_before_reset = {state.blocks for state in self.scheduler.running.values()}
+        self.may_have_cached = False
+        self.events_describe_the_tree()
+
     @rule(steps=st.integers(1, 12), slow=st.booleans(), failing=st.booleans())
     def run(self, steps, slow, failing):
         for _ in range(steps):
@@ -90,6 +99,8 @@ class Traffic(RuleBasedStateMachine):
 
     def step(self, endings):
         def run(plan):
+            admitted = {state.blocks for state in self.scheduler.running.values()}
+            self.may_have_cached |= not admitted <= self.admitted_before_reset
             assert plan.tokens <= self.settings.max_num_tokens
             return plan, self.rank.run(plan, lambda _: self.random.choice(endings))
 
@@ -126,6 +137,7 @@ class Traffic(RuleBasedStateMachine):
             else:
                 assert units <= self.announced
                 self.announced -= units
+        assert self.may_have_cached or not self.pool.tree.blocks
         held = set()
         for digest, block in self.pool.tree.blocks.items():
             assert block.page is not None or block.host_page is not None
@@ -149,8 +161,7 @@ class Traffic(RuleBasedStateMachine):
                 break
         assert not self.open, "stalled"
         assert (self.scheduler.stats.used_pages, self.scheduler.stats.used_bytes) == (0, 0)
-        for root in [block for block in self.pool.tree.blocks.values() if block.parent is None]:
-            self.pool.invalidate(root)
+        self.reset_prefix_cache()
         load = self.scheduler.stats
         assert (self.pool.pages.num_used, self.pool.snapshot_slots.num_used, load.cached_bytes, load.host_bytes) == (
             0,
@@ -179,10 +190,16 @@ def test_long_runs_reach_every_path():
                 seen["cancelled in mid-transfer"] += 1
             elif draw.random() < 0.03:
                 traffic.meet_a_nan(1)
+            if draw.random() < (0.3 if restoring else 0.03):
+                under_way = [transfer.to_host for transfer, _ in traffic.rank.transfers.values()]
+                seen["reset in mid-offload"] += True in under_way
+                seen["reset in mid-restore"] += False in under_way
+                seen["reset in mid-step"] += bool(traffic.ahead)
+                traffic.reset_prefix_cache()
         load = traffic.scheduler.stats
         seen.update(device=load.device_hit_tokens, host=load.host_hit_tokens, preempted=load.preemptions)
         seen.update(accepted=load.accepted_tokens, rejected=load.drafted_tokens - load.accepted_tokens)
         seen.update(ahead=traffic.steps_ahead)
         traffic.teardown()
-    assert len(seen) == 7
+    assert len(seen) == 10
     assert min(seen.values()) >= 10, seen
