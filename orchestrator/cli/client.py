@@ -12,6 +12,7 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 _POLL_S = 0.1
 _GRACE_S = 5
+_CLAUDE_FAMILIES = ("HAIKU", "SONNET", "OPUS", "FABLE")  # Claude Code's subagents may ask for any of them
 
 
 def run_client(command: list[str], deployment: Deployment) -> int:
@@ -20,6 +21,7 @@ def run_client(command: list[str], deployment: Deployment) -> int:
         **os.environ,
         "OPENAI_BASE_URL": f"{deployment.local_url}/v1",
         "OPENAI_API_KEY": deployment.api_key or "none",  # OpenAI's clients insist on one
+        **_anthropic_variables(deployment),
     }
     try:
         client = subprocess.Popen(command, env=environment, preexec_fn=die_with_parent)
@@ -32,6 +34,17 @@ def run_client(command: list[str], deployment: Deployment) -> int:
         if client.poll() is None:
             _end_tree(psutil.Process(client.pid))
     return status if status >= 0 else 128 - status
+
+
+def _anthropic_variables(deployment: Deployment) -> dict[str, str]:
+    """Returns what Anthropic's SDKs and Claude Code read."""
+    models = ["ANTHROPIC_MODEL", *(f"ANTHROPIC_DEFAULT_{family}_MODEL" for family in _CLAUDE_FAMILIES)]
+    return {
+        "ANTHROPIC_BASE_URL": deployment.local_url,
+        "ANTHROPIC_AUTH_TOKEN": deployment.api_key or "none",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(deployment.max_seq_len),
+        **dict.fromkeys(models, deployment.recipe.server.served_model_name),
+    }
 
 
 def _end_tree(root: psutil.Process) -> None:

@@ -35,6 +35,7 @@ class Deployment:
     local_url: str  # the URL for this machine: loopback, if the server listens on every address
     node_address: str  # the address by which others reach this machine
     recipe: Recipe
+    max_seq_len: int  # the one in force, which the recipe may leave out
     api_key: str | None = field(repr=False)
     api_key_file: Path | None
     dashboard_url: str | None
@@ -151,6 +152,7 @@ def launch(
             local_url=local_url,
             node_address=reachable_at,
             recipe=recipe,
+            max_seq_len=inputs.settings.max_seq_len,
             api_key=api_key,
             api_key_file=key_file,
             dashboard_url=dashboard_url,

@@ -34,8 +34,8 @@ def serve(
 ) -> None:
     """Check a recipe, start it, and serve until interrupted.
 
-    With `-- COMMAND`, run that once the server is ready, with OPENAI_BASE_URL and OPENAI_API_KEY set,
-    then stop and exit with its status.
+    With `-- COMMAND`, run that once the server is ready, with OPENAI_BASE_URL, OPENAI_API_KEY and their
+    ANTHROPIC_ counterparts set, then stop and exit with its status.
     """
     command: list[str] | None = context.obj
     if command and shutil.which(command[0]) is None:
