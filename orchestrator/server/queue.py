@@ -11,19 +11,22 @@ from kimi_launch.orchestrator.server.errors import ApiError
 RETRY_AFTER_S = 1
 SLOW_THREADS = 16
 SLOW_BODY_BYTES = 2**20
+MAX_UNPREPARED_BYTES = 2 * 2**30  # of the bodies that have arrived, and wait for a thread or are in one
 
 Prepared = TypeVar("Prepared")
 
 
 class RequestQueue:
-    """The queue counts sequences from before a body is read until their reply has gone.
+    """The queue counts sequences from when a body has arrived until their reply has gone.
 
-    Only the event loop's thread may use it.
+    A body that is still on its way takes no room, so a slow client cannot fill the queue. Only the event loop's thread
+    may use it.
     """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._taken = 0
+        self._unprepared_bytes = 0
         self._slow_threads = CapacityLimiter(SLOW_THREADS)
 
     async def prepare(self, work: Callable[[bytes], Prepared], body: bytes) -> Prepared:
@@ -31,29 +34,42 @@ class RequestQueue:
 
         Large bodies and images share a few threads, and leave the rest free.
         """
-        slow = len(body) > SLOW_BODY_BYTES or b'"image' in body
-        return await to_thread.run_sync(work, body, limiter=self._slow_threads if slow else None)
+        large = len(body) > SLOW_BODY_BYTES
+        if large and self._unprepared_bytes + len(body) > MAX_UNPREPARED_BYTES:
+            raise _queue_full(f"{self._unprepared_bytes // 2**20} MiB of requests wait to be read; try again shortly")
+        limiter = self._slow_threads if large or b'"image' in body else None
+        with self.reserve() as resize:
+            resize(1)
+            self._unprepared_bytes += len(body)
+            try:
+                return await to_thread.run_sync(work, body, limiter=limiter)
+            finally:
+                self._unprepared_bytes -= len(body)
 
     @contextmanager
     def reserve(self) -> Iterator[Callable[[int], None]]:
-        """Reserves room for one sequence, and yields a function to call once the real number is known."""
+        """Refuses at once if the queue is full. Yields a function that takes room for a number of sequences."""
         held = 0
 
         def resize(sequences: int) -> None:
             nonlocal held
             others = self._taken - held
-            if others and others + sequences > self._limit:  # alone, any request gets in: a retry could not help it
-                raise ApiError(
-                    f"the queue is full ({others} of {self._limit} sequences); try again shortly, or raise "
-                    "server.max_queued_requests",
-                    status=429,
-                    code="queue_full",
-                    headers={"Retry-After": str(RETRY_AFTER_S)},
-                )
+            self._require_room(others, sequences)
             self._taken, held = others + sequences, sequences
 
+        self._require_room(self._taken, 1)
         try:
-            resize(1)
             yield resize
         finally:
             self._taken -= held
+
+    def _require_room(self, others: int, sequences: int) -> None:
+        if others and others + sequences > self._limit:  # alone, any request gets in: a retry could not help it
+            raise _queue_full(
+                f"the queue is full ({others} of {self._limit} sequences); try again shortly, or raise "
+                "server.max_queued_requests"
+            )
+
+
+def _queue_full(message: str) -> ApiError:
+    return ApiError(message, status=429, code="queue_full", headers={"Retry-After": str(RETRY_AFTER_S)})

@@ -1,4 +1,4 @@
-"""The app under a real uvicorn, in front of a backend that plays a script."""
+"""The app under the controller's HTTP server, in front of a backend that plays a script."""
 
 import asyncio
 import json
@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import httpx
 import msgspec
-import uvicorn
 
+from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
 from kimi_launch.workers.messages import Logprobs, RequestOutput
@@ -170,17 +170,21 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(model, api_key=None, exporter=None):
-    backend = ScriptedBackend()
-    server = uvicorn.Server(uvicorn.Config(create_app(backend, model, api_key, exporter), log_config=None))
+def serving(model, api_key=None, exporter=None, limits=None):
+    backend, stop = ScriptedBackend(), threading.Event()
+    app = create_app(backend, model, api_key, exporter)
+
+    async def serve(listener):
+        async with serving_http(app, listener, limits):
+            await asyncio.to_thread(stop.wait)
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            wait_until(lambda: server.started)
-            with Api(backend, listener.getsockname()[1]) as api:
+        thread = threading.Thread(target=asyncio.run, args=(serve(listener),), daemon=True)
+        with Api(backend, listener.getsockname()[1]) as api:
+            thread.start()
+            try:
+                wait_until(lambda: not listener.getblocking())  # the event loop has taken it
                 yield api
-        finally:
-            server.should_exit = True
-            thread.join(10)
+            finally:
+                stop.set()
+                thread.join(10)
