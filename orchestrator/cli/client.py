@@ -3,11 +3,13 @@
 import os
 import subprocess
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import psutil
 
 from kimi_launch.orchestrator.launcher.deployment import Deployment
 from kimi_launch.orchestrator.utils.processes import die_with_parent
+from kimi_launch.orchestrator.utils.proxy import bypassing_proxy
 from kimi_launch.workers.spec.errors import LaunchError
 
 _POLL_S = 0.1
@@ -18,7 +20,7 @@ _CLAUDE_FAMILIES = ("HAIKU", "SONNET", "OPUS", "FABLE")  # Claude Code's subagen
 def run_client(command: list[str], deployment: Deployment) -> int:
     """Returns the command's exit status, as a shell would give it. It is ended if the deployment ends first."""
     environment = {
-        **os.environ,
+        **bypassing_proxy(os.environ, urlsplit(deployment.local_url).hostname, deployment.node_address),
         "OPENAI_BASE_URL": f"{deployment.local_url}/v1",
         "OPENAI_API_KEY": deployment.api_key or "none",  # OpenAI's clients insist on one
         **_anthropic_variables(deployment),

@@ -17,6 +17,9 @@ _FOR_EVERY_DRIVER = {
     # A driver that joins a cluster takes the address of the node that it is on.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder
+    # gRPC reads this before `https_proxy` and `http_proxy`, and takes an empty value for no proxy. Unlike `no_proxy`,
+    # it also covers the nodes that have yet to join.
+    "grpc_proxy": "",
 }
 
 NO_DNS = {"RES_OPTIONS": "attempts:0"}  # torch would look up each peer's name, only to log it

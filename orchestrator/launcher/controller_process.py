@@ -15,6 +15,7 @@ from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.utils.pipes import readable
 from kimi_launch.orchestrator.utils.processes import end_session
+from kimi_launch.orchestrator.utils.proxy import bypassing_proxy
 
 _MODULE = "kimi_launch.orchestrator.controller.main"
 _STOP_TIMEOUT_S = 20
@@ -124,5 +125,7 @@ class ControllerProcess:
 
 def _environment(controller_args: ControllerArgs) -> dict[str, str]:
     if controller_args.ray_address is None:
-        return importable(private_environment(controller_args.scratch, dns=controller_args.looks_up_names))
-    return importable(joining_environment())
+        environment = private_environment(controller_args.scratch, dns=controller_args.looks_up_names)
+    else:
+        environment = joining_environment()
+    return importable(bypassing_proxy(environment, controller_args.node_address))

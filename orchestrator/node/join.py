@@ -25,6 +25,7 @@ from kimi_launch.orchestrator.utils.addresses import (
 from kimi_launch.orchestrator.utils.api_key import read_api_key, sendable
 from kimi_launch.orchestrator.utils.pipes import readable
 from kimi_launch.orchestrator.utils.processes import end_session
+from kimi_launch.orchestrator.utils.proxy import bypassing_proxy
 from kimi_launch.workers.spec.errors import LaunchError
 
 _MODULE = "kimi_launch.orchestrator.node.daemon"
@@ -85,7 +86,7 @@ def _serve_as_node(head: Head, token: str, node_address: str | None, say: Say) -
         with far_end:
             child = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", _MODULE, str(far_end.fileno())],
-                env=importable(private_environment(scratch, token)),
+                env=importable(bypassing_proxy(private_environment(scratch, token), address, head[0])),
                 stdin=subprocess.DEVNULL,
                 pass_fds=(far_end.fileno(),),
                 start_new_session=True,

@@ -4,6 +4,8 @@ import ipaddress
 import json
 import os
 import re
+import socket
+import urllib.request
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 
 import httpx
 
+from kimi_launch.orchestrator.utils.addresses import interface_of
 from kimi_launch.orchestrator.utils.api_key import read_api_key, sendable
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -115,7 +118,8 @@ class ServerClient:
                     raise RequestRefused(self._refusal(response), response.status_code)
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, UnicodeError) as error:
-            raise LaunchError(f"cannot reach {self.url}: {_line(error)}; is the server ready?") from None
+            reason = f"{_line(error)}{_proxy_hint(self.url)}"
+            raise LaunchError(f"cannot reach {self.url}: {reason}; is the server ready?") from None
         except httpx.HTTPError as error:
             raise LaunchError(f"lost the connection to {self.url}: {_line(error)}") from None
 
@@ -123,7 +127,7 @@ class ServerClient:
         if response.status_code == 401:
             problem = "refused the API key" if "Authorization" in self._http.headers else "needs an API key"
             return f"{self.url} {problem}; set OPENAI_API_KEY or pass --api-key-file"
-        reason = _reason(response.read()) or response.reason_phrase
+        reason = _reason(response.read()) or response.reason_phrase + _proxy_hint(self.url)
         return f"{response.url} answered {response.status_code}: {_line(reason)}"
 
     def _object(self, data: bytes) -> dict[str, Any]:
@@ -136,8 +140,16 @@ def _is_this_machine(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        return host.rstrip(".").rpartition(".")[2] == "localhost"
-    return address.is_loopback or address.is_unspecified
+        return host.rstrip(".").rpartition(".")[2] == "localhost" or host == socket.gethostname().lower()
+    return address.is_loopback or address.is_unspecified or interface_of(host) is not None
+
+
+def _proxy_hint(url: httpx.URL) -> str:
+    """Returns the way past the proxy, if requests for `url` go through one."""
+    proxied = {url.scheme, "all"} & urllib.request.getproxies().keys()
+    if not proxied or _is_this_machine(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
+        return ""
+    return f" (this went through your proxy; to go directly, add {url.host} to no_proxy)"
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:

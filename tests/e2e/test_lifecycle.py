@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from kimi_launch.orchestrator.recipe import read_recipe
+from tests.support.deployments.proxy import site_proxy
 from tests.support.deployments.server import SHORTEST, answers_correctly, is_alive, launched, served, wait_until
 
 pytestmark = pytest.mark.whole_ray
@@ -23,11 +24,17 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(home, tmp_path_factory):
+def proxy():
+    with site_proxy() as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def server(home, proxy, tmp_path_factory):
     """DEP2, started among things that have tripped launchers."""
     long_temp = tmp_path_factory.mktemp("temp") / ("t" * 100)
     long_temp.mkdir()
-    env = {"TMPDIR": str(long_temp), "HOME": str(home), "RAY_ADDRESS": "127.0.0.1:1"}
+    env = {"TMPDIR": str(long_temp), "HOME": str(home), "RAY_ADDRESS": "127.0.0.1:1"} | proxy.env
     overrides = "enable_attention_dp=true", "supervision.step_timeout_s=5", "cluster.env={GREETING: hello}"
     with served("mini", *overrides, env=env) as server:
         scratch = server.scratch()
@@ -105,6 +112,11 @@ def test_an_idle_deployment_sleeps_and_does_not_time_out(server):
     assert max(cores[pid] for pid in ranks) < 0.05
     assert sum(cores.values()) < 0.3
     assert answers_correctly(server.url)
+
+
+def test_nothing_has_gone_to_the_proxy_which_the_ranks_keep_for_downloads(server, proxy):
+    assert proxy.requests == []
+    assert psutil.Process(server.status()["ranks"][0]["pid"]).environ()["https_proxy"] == proxy.env["https_proxy"]
 
 
 def test_a_killed_rank_fails_its_requests_and_with_no_restart_left_the_launch_but_not_a_neighbour(server):

@@ -3,11 +3,13 @@
 import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from tests.support.deployments.networks import two_machines
+from tests.support.deployments.proxy import site_proxy
 from tests.support.deployments.sabotage import PHASES, arm, assert_golden, complete, sabotaged
 from tests.support.deployments.server import launched, wait_until
 
@@ -24,6 +26,14 @@ def machines(monkeypatch):
         yield pair
 
 
+@pytest.fixture
+def proxy(machines):
+    with ExitStack() as stack:
+        with machines[0].network():
+            proxy = stack.enter_context(site_proxy(machines[0].address))
+        yield proxy
+
+
 def assert_kept_secret(secret, *launches):
     for launch in launches:
         files = [path for path in launch.run_dir.glob("*.*") if path.is_file()]
@@ -32,14 +42,14 @@ def assert_kept_secret(secret, *launches):
 
 
 @pytest.mark.whole_ray
-def test_two_nodes_serve_one_model_until_one_is_killed(machines, tmp_path):
+def test_two_nodes_serve_one_model_until_one_is_killed(machines, proxy, tmp_path):
     first, second = machines
     (tmp_path / "key").write_text(KEY)
     settings = "cluster.nodes=2", "supervision.node_timeout_s=1", f"server.api_key_file={tmp_path / 'key'}"
     arguments = ["--host", "0.0.0.0", *(word for pair in settings for word in ("--set", pair))]
-    with launched("mini", *arguments, wrapper=first.wrapper) as head:
+    with launched("mini", *arguments, env=proxy.env, wrapper=first.wrapper) as head:
         line = shlex.split(head.wait_for(r"kimi-launch (join .*)\n")[1])
-        with launched(*line, wrapper=second.wrapper) as join, second.network():
+        with launched(*line, env=proxy.env, wrapper=second.wrapper) as join, second.network():
             join.wait_for(rf"joined {first.address}:\d+ as .* \({second.address}\)")
             head.wait_ready().client.headers["Authorization"] = f"Bearer {KEY}"
             assert head.url.startswith(f"http://{first.address}:")
@@ -52,6 +62,7 @@ def test_two_nodes_serve_one_model_until_one_is_killed(machines, tmp_path):
             assert_kept_secret(token.read_text(), head, join)
             assert_kept_secret(KEY, head, join)
             assert [machine.packets_without_a_route() for machine in machines] == [0, 0]
+            assert proxy.requests == []
             [far] = [rank for rank in head.status()["ranks"] if rank["node"] == second.address]
             assert psutil.Process(far["pid"]) in join.processes()
 

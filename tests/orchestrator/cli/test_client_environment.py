@@ -14,7 +14,9 @@ def test_clients_of_both_vendors_are_pointed_at_the_server(capfd, monkeypatch, k
     monkeypatch.setenv("ANTHROPIC_MODEL", "claude")
     recipe = read_recipe("demo", ["server.served_model_name=toy"])
     url = "http://127.0.0.1:1"
-    deployment = SimpleNamespace(local_url=url, api_key=key, recipe=recipe, max_seq_len=4096, wait=time.sleep)
+    deployment = SimpleNamespace(
+        local_url=url, node_address="127.0.0.1", api_key=key, recipe=recipe, max_seq_len=4096, wait=time.sleep
+    )
     expected = {
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_KEY": given,
