@@ -25,6 +25,10 @@ class UnsupportedError(Exception):
     """No grammar can be made of this. Whoever knows the request's field turns it into an `InvalidRequest`."""
 
 
+class UnenforceableError(UnsupportedError):
+    """A keyword of a schema cannot be enforced, though the schema may be valid and within the limits."""
+
+
 def literal(text: str) -> str:
     return json.dumps(text)
 
@@ -32,7 +36,7 @@ def literal(text: str) -> str:
 def regex(pattern: str) -> str:
     body = regex_to_lark(f"(?:{pattern})", "dw")
     if not _REGEX_BODY.fullmatch(body):
-        raise UnsupportedError(f"the pattern {pattern!r:.80} cannot be read")
+        raise UnenforceableError(f"the pattern {pattern!r:.80} cannot be read")
     return f"/{body}/"
 
 

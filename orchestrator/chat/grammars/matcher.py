@@ -12,7 +12,7 @@ def mask_of(ids: Iterable[int], vocab_size: int) -> bytes:
     return bytes(mask)
 
 
-def _has(mask: bytes, token: int) -> bool:
+def has_token(mask: bytes, token: int) -> bool:
     return 0 <= token < 8 * len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)
 
 
@@ -34,6 +34,10 @@ class GrammarMatcher:
         self._beyond = 0  # tokens after the grammar's last
         self._finished = False
 
+    def free_tokens(self) -> int:
+        """Every token needs a mask, since even the free stretch forbids most control tokens."""
+        return 0
+
     def allowed(self) -> bytes:
         if self._finished or self._broken():
             return self._ends
@@ -44,14 +48,14 @@ class GrammarMatcher:
 
     def accept(self, token_id: int) -> bool:
         if self._finished:
-            if not _has(self._ends, token_id):
+            if not has_token(self._ends, token_id):
                 return False
             self._beyond += 1
             return True
         if self._broken() or not 0 <= token_id < 8 * len(self._ends):
             return False
         if self._free and not self._parsed and token_id not in self._exits:
-            return _has(self._free, token_id)
+            return has_token(self._free, token_id)
         if not self._parser.try_consume_tokens([token_id]):
             return False
         self._parsed += 1

@@ -3,7 +3,7 @@
 import re
 
 from kimi_launch.orchestrator.chat.grammars.formats import FORMATS
-from kimi_launch.orchestrator.chat.grammars.lark import ANY_TEXT, UnsupportedError, either, literal, regex
+from kimi_launch.orchestrator.chat.grammars.lark import ANY_TEXT, UnenforceableError, either, literal, regex
 from kimi_launch.orchestrator.chat.grammars.schema import Node
 
 _FLAGS = re.compile(r"\(\?[imsU]+\)")
@@ -57,7 +57,7 @@ def _unanchored(atoms: list[str], flags: str) -> list[str]:
         if ends:
             middle = middle[:-1]
         if any(atom in (*_STARTS, *_ENDS) for atom in middle):
-            raise UnsupportedError("in an argument's pattern, ^ and $ can only begin and end an alternative")
+            raise UnenforceableError("in an argument's pattern, ^ and $ can only begin and end an alternative")
         options.append(f"{'' if starts else ANY_TEXT} {regex(flags + ''.join(middle))} {'' if ends else ANY_TEXT}")
     return options
 
@@ -78,5 +78,5 @@ def _depths(atoms: list[str]) -> list[int]:
     for atom in atoms:
         depths.append(depths[-1] + _DEPTH_CHANGES.get(atom, 0))
     if depths[-1] or min(depths) < 0:
-        raise UnsupportedError("a pattern's parentheses do not match")
+        raise UnenforceableError("a pattern's parentheses do not match")
     return depths[1:]

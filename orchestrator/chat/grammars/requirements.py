@@ -1,42 +1,45 @@
 """This module works out what a request requires of its answer, whatever markup the model writes."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from kimi_launch.orchestrator.chat.conversation import Conversation, Tool
+from kimi_launch.orchestrator.chat.conversation import Conversation, Json, Tool
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
-from kimi_launch.orchestrator.chat.grammars.engine import Grammars
-from kimi_launch.orchestrator.chat.grammars.lark import Rules, UnsupportedError
-from kimi_launch.orchestrator.chat.grammars.schema import Schema
+from kimi_launch.orchestrator.chat.grammars.engine import CompileBudget, Grammars
+from kimi_launch.orchestrator.chat.grammars.lark import Rules, UnenforceableError, UnsupportedError
+from kimi_launch.orchestrator.chat.grammars.schema import Node, Schema
+from kimi_launch.orchestrator.chat.grammars.skipping import compile_skipping
 
 MAX_TOOLS = 512
 MAX_PREFIX_CHARS = 65_536
-MAX_TOOLS_COMPILE_S = 2.0  # of a thread's processor time, for the tools of one request
 
-_CLOSED = {"properties": {}, "additionalProperties": False}
-
-
-class CompileBudget:
-    """This budget limits the time for all of a request's tools, since llguidance limits only each compilation."""
-
-    def __init__(self) -> None:
-        self._deadline = time.thread_time() + MAX_TOOLS_COMPILE_S
-
-    def check(self) -> None:
-        if time.thread_time() > self._deadline:
-            raise UnsupportedError(f"the tools' schemas take more than {MAX_TOOLS_COMPILE_S:g} s to compile")
+_CLOSED: Json = {"properties": {}, "additionalProperties": False}
+# Though these are skipped, they may call for parameters that `properties` does not list.
+_MORE_PARAMETERS = {
+    "$ref",
+    "$dynamicRef",
+    "$recursiveRef",
+    "if",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+}
 
 
 ArgumentWriter = Callable[[Rules, Schema, CompileBudget], str]
 
 
 @contextmanager
-def blaming(param: str) -> Iterator[None]:
+def blaming(param: str, *, strict: bool = False) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        raise InvalidRequest(param, f"the output cannot be held to this: {error}") from None
+        hint = (
+            "; without `strict`, only that keyword is skipped"
+            if strict and isinstance(error, UnenforceableError)
+            else ""
+        )
+        raise InvalidRequest(param, f"the output cannot be held to this: {error}{hint}") from None
 
 
 class AnswerRequirements:
@@ -69,10 +72,10 @@ class AnswerRequirements:
     def json_body(self, rules: Rules) -> tuple[str, list[int]]:
         """Returns the rule for the response, and the ids of as much of it as a partial message has."""
         given, partial = self._conversation.response_schema, self._conversation.partial
-        with blaming("response_format.json_schema.schema"):
-            schema = Schema({"type": "object"} if given is None else given)
-            body = rules.json(schema.standalone(schema.root))
-            self._grammars.check(rules, body)
+        strict = self._conversation.strict_schema
+        with blaming(self._conversation.schema_param, strict=strict):
+            schema = Schema({"type": "object"} if given is None else given, strict=strict)
+            body = rules.json(compile_skipping(schema, self._checked_json, CompileBudget()))
         if partial is None or not any(partial.content):
             return body, []
         texts, param = [part for part in partial.content if isinstance(part, str)], f"{partial.param}.content"
@@ -96,25 +99,38 @@ class AnswerRequirements:
             bodies[tool.name] = anything
             if tool.strict or self.must_call:
                 try:
-                    bodies[tool.name] = self._bound(tool, rules, Rules(f"tool{number}"), write, budget)
+                    bodies[tool.name] = self._bound(tool, rules, f"tool{number}", write, budget)
                 except InvalidRequest:
                     if tool.strict:
                         raise
         return list(bodies.items())
 
-    def _bound(self, tool: Tool, rules: Rules, own: Rules, write: ArgumentWriter, budget: CompileBudget) -> str:
-        with blaming(f"{tool.param}.parameters"):
-            budget.check()
-            body = write(own, _parameters(tool), budget)
+    def _checked_json(self, schema: Schema) -> Node:
+        rules, standalone = Rules("response"), schema.standalone(schema.root)
+        self._grammars.check(rules, rules.json(standalone))
+        return standalone
+
+    def _bound(self, tool: Tool, rules: Rules, prefix: str, write: ArgumentWriter, budget: CompileBudget) -> str:
+        def checked(schema: Schema) -> tuple[Rules, str]:
+            own = Rules(prefix)
+            body = write(own, schema, budget)
             self._grammars.check(own, body)
+            return own, body
+
+        with blaming(f"{tool.param}.parameters", strict=tool.strict):
+            budget.check()
+            own, body = compile_skipping(_parameters(tool), checked, budget)
             rules.include(own)
         return body
 
 
 def _parameters(tool: Tool) -> Schema:
     """A tool that lists its parameters takes no others unless it says so: a function would fail on them."""
-    schema = Schema(_CLOSED if tool.parameters is None else tool.parameters)
+    given = _CLOSED if tool.parameters is None else tool.parameters
+    schema = Schema(given, strict=tool.strict)
     root = schema.root
+    if not _MORE_PARAMETERS.isdisjoint(given) or given.get("unevaluatedProperties", False) is not False:
+        return schema
     if isinstance(root, dict) and "properties" in root and root.keys() <= {"type", "properties", "required"}:
         root["properties"] |= {key: True for key in root.get("required", []) if key not in root["properties"]}
         root["additionalProperties"] = False

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from copy import copy
 from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
 from kimi_launch.orchestrator.chat.conversation import Json
 from kimi_launch.orchestrator.chat.grammars.formats import FORMATS
-from kimi_launch.orchestrator.chat.grammars.lark import UnsupportedError
+from kimi_launch.orchestrator.chat.grammars.lark import UnenforceableError, UnsupportedError
 
 MAX_SUBSCHEMAS = 5000
 MAX_VALUES = 5000  # in all `enum`s, `const`s and `required`s together, nested ones included
@@ -25,14 +26,23 @@ Node = dict[str, Any]
 
 _MAX_VISITS = 1000
 _DEFINITIONS = "#/$defs/"
+_CLOSED_PARTS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]", re.DOTALL)  # of a pattern: its escapes and character classes
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
+_NESTING = (*_COMBINATIONS, "prefixItems", "items", "additionalItems", "additionalProperties")
+_MEMBERS = ("properties", "patternProperties")
+_TYPES = {"string", "number", "integer", "boolean", "null", "object", "array"}
 _COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
 _PLAIN = {"type", "enum", "const", "required", "multipleOf"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-_UNSUPPORTED = {
-    *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+# No grammar enforces these. Each comes with the types that its value may have.
+_UNENFORCEABLE: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(("not", "if", "contains", "propertyNames"), (dict, bool)),
+    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), (dict, bool)),
+    **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), dict),
+    "uniqueItems": bool,
+    "$dynamicRef": str,
+    "$recursiveRef": str,
 }
 _VACUOUS: list[tuple[str, Any]] = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 
@@ -41,9 +51,11 @@ class Schema:
     """A `Schema` is a JSON schema that has been checked and reduced. Making one may raise `UnsupportedError`.
 
     Keywords that do not constrain are dropped as annotations, llguidance's own options among them.
+    Unless it is strict, so are those that no grammar enforces, and `oneOf` is read as `anyOf`.
     """
 
-    def __init__(self, document: Json) -> None:
+    def __init__(self, document: Json, *, strict: bool = True) -> None:
+        self.strict = strict
         self._document = document
         self._nodes = self._values = self._chars = 0
         self._pointers: list[str] = []  # by definition number
@@ -68,6 +80,22 @@ class Schema:
                     pending.append(needed[name])
         return {"allOf": list(parts), "$defs": needed}
 
+    def subschemas(self) -> list[Node]:
+        """Lists each subschema that the root leads to, once, and after one that leads to it."""
+        found: dict[int, Node] = {}
+        pending = [self.root]
+        while pending:
+            if isinstance(node := pending.pop(), dict) and id(node) not in found:
+                found[id(node)] = node
+                pending += reversed([*_children(node), *([self._target(node)] if "$ref" in node else [])])
+        return list(found.values())
+
+    def rewritten(self, rewrite: Callable[[Node | bool], Node | bool]) -> "Schema":
+        """Returns a copy in which `rewrite` has been applied to the root and to each definition."""
+        schema = copy(self)
+        schema.root, schema._definitions = rewrite(self.root), list(map(rewrite, self._definitions))
+        return schema
+
     def cases(self, node: Node | bool) -> list[list[Node]]:
         """A value satisfies `node` if it satisfies every member of some case, their unions and references aside."""
         return [list(case.values()) for case in self._cases(node, count())]
@@ -75,7 +103,7 @@ class Schema:
     def _cases(self, node: Node | bool, visits: Iterator[int]) -> list[dict[int, Node]]:
         """Keys each case by its members' identities, since references can lead to one member many times."""
         if next(visits) > _MAX_VISITS:
-            raise UnsupportedError(f"one value's unions and references unfold to more than {_MAX_VISITS:,} parts")
+            raise UnenforceableError(f"one value's unions and references unfold to more than {_MAX_VISITS:,} parts")
         if isinstance(node, bool):
             return [{}] if node else []
         parts = [*node.get("allOf", []), *([self._target(node)] if "$ref" in node else [])]
@@ -83,7 +111,7 @@ class Schema:
         for union in [*([part] for part in parts), *(node[key] for key in ("anyOf", "oneOf") if key in node)]:
             factor = [case for branch in union for case in self._cases(branch, visits)]
             if len(cases) * len(factor) > MAX_BRANCHES:
-                raise UnsupportedError(f"its unions multiply to more than {MAX_BRANCHES} cases")
+                raise UnenforceableError(f"its unions multiply to more than {MAX_BRANCHES} cases")
             cases = [case | more for case in cases for more in factor]
         return cases
 
@@ -100,16 +128,14 @@ class Schema:
             raise UnsupportedError("each subschema must be an object or a boolean")
         node: Node = {}
         for key, value in given.items():
-            if key == "oneOf" and "discriminator" in given and "anyOf" not in given:
-                node["anyOf"] = self._reduce_all(key, value)  # its branches exclude one another
-            elif key in (*_COMBINATIONS, "prefixItems") or (key == "items" and isinstance(value, list)):
+            if key in (*_COMBINATIONS, "prefixItems") or (key == "items" and isinstance(value, list)):
                 node[key] = self._reduce_all(key, value)
             elif key in ("items", "additionalItems", "additionalProperties"):
                 node[key] = self._reduce(value)
-            elif key in ("properties", "patternProperties"):
+            elif key in _MEMBERS:
                 node[key] = self._reduce_members(key, value)
             elif key == "$ref":
-                node[key] = self._reference(_typed(key, value, str))
+                node |= self._reference(_typed(key, value, str))
             elif key == "pattern":
                 node[key] = self._pattern(_typed(key, value, str))
             elif key == "format" and isinstance(value, str) and value in FORMATS:
@@ -117,12 +143,31 @@ class Schema:
             elif key in _COUNTS:
                 node |= _count(key, value)
             elif key in _BOUNDS and type(value) in (int, float) and abs(value) > MAX_BOUND:
-                node[key] = _tightened(key, value)
+                node |= self._tightened(key, given)
             elif key in _PLAIN or key in _BOUNDS:
                 node[key] = self._value(key, value)
-            elif key in _UNSUPPORTED and (key, value) not in _VACUOUS:
-                raise UnsupportedError(f"the keyword `{key}` cannot be enforced")
+            elif key in _UNENFORCEABLE and (key, value) not in _VACUOUS:
+                _typed(key, value, _UNENFORCEABLE[key])
+                self._skip(f"the keyword `{key}` cannot be enforced")
+        # The two unions mean the same if the branches exclude one another, as a discriminator's do.
+        if "oneOf" in node and ("discriminator" in given or not self.strict):
+            if "anyOf" in node:
+                node["allOf"] = [*node.get("allOf", []), {"anyOf": node["anyOf"]}]
+            node["anyOf"] = node.pop("oneOf")
         return node
+
+    def _skip(self, reason: str) -> None:
+        if self.strict:
+            raise UnenforceableError(reason)
+
+    def _tightened(self, key: str, given: Node) -> Node:
+        """Narrows a huge bound, such as a 64-bit integer's. Whatever is within the result is within the given one."""
+        for other in _BOUNDS.intersection(given):
+            bound, is_upper = given[other], other in ("maximum", "exclusiveMaximum")
+            if type(bound) in (int, float) and (-bound if is_upper else bound) > MAX_BOUND:
+                self._skip(f"`{other}` allows no number within {MAX_BOUND:,} of 0")
+                return {}
+        return {key: MAX_BOUND if given[key] > 0 else -MAX_BOUND}
 
     def _reduce_all(self, key: str, given: Any) -> list[Node | bool]:
         if not 0 < len(_typed(key, given, list)) <= MAX_BRANCHES:
@@ -148,6 +193,8 @@ class Schema:
             raise UnsupportedError(f"a pattern has more than {MAX_PATTERN_CHARS:,} characters")
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
             raise UnsupportedError("a pattern ends inside an escape")
+        if "[" in _CLOSED_PARTS.sub("", pattern):
+            raise UnsupportedError("a pattern ends inside a character class")
         return self._text(pattern)
 
     def _value(self, key: str, value: Any) -> Any:
@@ -166,20 +213,28 @@ class Schema:
             raise UnsupportedError(f"an `enum` lists more than {MAX_BRANCHES} objects and arrays")
         if key in ("type", "required"):
             for name in value if isinstance(value, list) else [value]:
-                _typed(key, name, str)
+                if _typed(key, name, str) not in _TYPES and key == "type":
+                    raise UnsupportedError(f"{name!r:.80} is not a type")
+        # Draft 4 has booleans for the exclusive bounds.
+        if (key in _BOUNDS or key == "multipleOf") and not (key.startswith("exclusive") and isinstance(value, bool)):
+            if type(value) not in (int, float):
+                raise UnsupportedError(f"`{key}` holds a value of the wrong type")
+            if key == "multipleOf" and value <= 0:
+                raise UnsupportedError("`multipleOf` must be more than 0")
         try:
             json.dumps(value, allow_nan=False)
         except ValueError:
             raise UnsupportedError(f"`{key}` holds a number that JSON cannot") from None
         return value
 
-    def _reference(self, pointer: str) -> str:
+    def _reference(self, pointer: str) -> Node:
         if pointer != "#" and not pointer.startswith("#/"):
-            raise UnsupportedError(f"a `$ref` must point into this schema, as `#/$defs/Name` does, not {pointer!r:.80}")
+            self._skip(f"a `$ref` must point into this schema, as `#/$defs/Name` does, not {pointer!r:.80}")
+            return {}
         if pointer not in self._numbers:
             self._numbers[self._text(pointer)] = len(self._pointers)
             self._pointers.append(pointer)
-        return f"{_DEFINITIONS}{self._numbers[pointer]}"
+        return {"$ref": f"{_DEFINITIONS}{self._numbers[pointer]}"}
 
     def _look_up(self, pointer: str) -> Any:
         found: Any = self._document
@@ -207,26 +262,29 @@ class Schema:
         return height
 
 
+def with_children(node: Node, rewrite: Callable[[Node | bool], Node | bool]) -> Node:
+    """Returns a copy of `node` in which `rewrite` has been applied to each subschema that is directly in it."""
+    result = dict(node)
+    for key, value in node.items():
+        if key in _NESTING:
+            result[key] = list(map(rewrite, value)) if isinstance(value, list) else rewrite(value)
+        elif key in _MEMBERS:
+            result[key] = {name: rewrite(member) for name, member in value.items()}
+    return result
+
+
 def _children(node: Node) -> Iterator[Node | bool]:
-    for key in (*_COMBINATIONS, "prefixItems", "items", "additionalItems", "additionalProperties"):
+    for key in _NESTING:
         if key in node:
             yield from node[key] if isinstance(node[key], list) else [node[key]]
-    for key in ("properties", "patternProperties"):
+    for key in _MEMBERS:
         yield from node.get(key, {}).values()
 
 
-def _typed(key: str, value: Any, kind: type) -> Any:
+def _typed(key: str, value: Any, kind: type | tuple[type, ...]) -> Any:
     if not isinstance(value, kind):
         raise UnsupportedError(f"`{key}` holds a value of the wrong type")
     return value
-
-
-def _tightened(key: str, bound: float) -> int:
-    """Narrows a huge bound, such as a 64-bit integer's. Whatever is within the result is within the given one."""
-    is_upper = key in ("maximum", "exclusiveMaximum")
-    if (is_upper and bound < 0) or (not is_upper and bound > 0):
-        raise UnsupportedError(f"`{key}` allows no number within {MAX_BOUND:,} of 0")
-    return MAX_BOUND if bound > 0 else -MAX_BOUND
 
 
 def _count(key: str, value: Any) -> Node:

@@ -6,10 +6,16 @@ The body has an `argument` element for each member, with strings raw and other v
 from collections.abc import Iterator
 from typing import Any
 
-from kimi_launch.orchestrator.chat.grammars.engine import check_schema
-from kimi_launch.orchestrator.chat.grammars.lark import Rules, UnsupportedError, either, literal, regex
+from kimi_launch.orchestrator.chat.grammars.engine import CompileBudget, check_schema
+from kimi_launch.orchestrator.chat.grammars.lark import (
+    Rules,
+    UnenforceableError,
+    UnsupportedError,
+    either,
+    literal,
+    regex,
+)
 from kimi_launch.orchestrator.chat.grammars.raw_strings import listed_values, raw_string
-from kimi_launch.orchestrator.chat.grammars.requirements import CompileBudget
 from kimi_launch.orchestrator.chat.grammars.schema import MAX_PROPERTIES, Node, Schema
 from kimi_launch.orchestrator.chat.k3.tags import Tags, tag_text
 
@@ -41,7 +47,7 @@ class ArgumentGrammar:
 
     def _members(self, case: list[Node]) -> str | None:
         if found := [key for key in _NOT_FOR_ARGUMENTS if any(key in node for node in case)]:
-            raise UnsupportedError(f"`{found[0]}` cannot be enforced on the arguments as a whole")
+            raise UnenforceableError(f"`{found[0]}` cannot be enforced on the arguments as a whole")
         required = dict.fromkeys(key for node in case for key in node.get("required", []))
         keys = list(dict.fromkeys(key for node in case for key in node.get("properties", {})) | required)
         if len(keys) > MAX_PROPERTIES:

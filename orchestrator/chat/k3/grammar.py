@@ -4,6 +4,7 @@ from kimi_launch.orchestrator.chat.conversation import Conversation
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
 from kimi_launch.orchestrator.chat.grammars.lark import ANY_TEXT, Rules, literal
 from kimi_launch.orchestrator.chat.grammars.requirements import AnswerRequirements, blaming
+from kimi_launch.orchestrator.chat.grammars.thinking_budget import ThinkingBudget
 from kimi_launch.orchestrator.chat.k3.argument_grammar import ArgumentGrammar
 from kimi_launch.orchestrator.chat.k3.tags import Tags, tag_text
 from kimi_launch.workers.messages import Constraint
@@ -14,8 +15,9 @@ MAX_CALLS = 128  # in one answer
 def k3_constraint(conversation: Conversation, grammars: Grammars) -> Constraint | None:
     """Returns None if the answer is free. Raises `InvalidRequest`."""
     requirements = AnswerRequirements(conversation, grammars)
+    budget = _thinking_budget(conversation, grammars)
     if not requirements.json and not requirements.on_calls:
-        return None
+        return None if budget is None else grammars.budget_constraint(budget)
     with blaming(requirements.param):
         rules, tags, opened = Rules("turn"), Tags(grammars), conversation.opened
         body, prefix = requirements.json_body(rules) if requirements.json else (ANY_TEXT, [])
@@ -32,7 +34,18 @@ def k3_constraint(conversation: Conversation, grammars: Grammars) -> Constraint 
             if requirements.json and not requirements.must_call:
                 answer = f"({answer} | {closed} {calls})"
         start = f"{_lead(conversation, tags)} {answer} {tags.closing('message')} {tags.end}"
-        return grammars.constraint(rules, start, free_until=[tags.close_id] if free else [], prefix=prefix)
+        free_until = [tags.close_id] if free else []
+        return grammars.constraint(rules, start, free_until=free_until, prefix=prefix, budget=budget)
+
+
+def _thinking_budget(conversation: Conversation, grammars: Grammars) -> ThinkingBudget | None:
+    if conversation.thinking_budget is None or not conversation.effort or conversation.opened == "response":
+        return None
+    with blaming("thinking"):
+        opening, closing, separator = tag_ids = Tags(grammars).tag_ids
+    encode = grammars.tokenizer.encode
+    ending = [closing, *encode("think"), separator, opening, *encode("response"), separator]
+    return ThinkingBudget(conversation.thinking_budget, conversation.opened == "think", tag_ids, ending)
 
 
 def _lead(conversation: Conversation, tags: Tags) -> str:

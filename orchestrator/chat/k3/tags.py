@@ -14,6 +14,7 @@ class Tags:
         if missing := [control.value for control in _NEEDED if control.value not in grammars.special_ids]:
             raise UnsupportedError(f"this model has no token {missing[0]}")
         ids = [grammars.special_ids[control.value] for control in _NEEDED]
+        self.tag_ids = ids[:3]
         self.close_id = ids[1]
         self.open, self.close, self.sep, self.end = map(token, ids)
 

@@ -2,6 +2,7 @@ import datetime
 import enum
 import json
 import uuid
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import jsonschema
@@ -122,7 +123,7 @@ def model(request):
 
 
 def constrain(model, **request):
-    return k3_constraint(conversation(**request), model.grammars)
+    return k3_constraint(replace(conversation(**request), strict_schema=True), model.grammars)
 
 
 def turn(model, content="", calls=(), reasoning="Hm <|close|>", thinking=True):
@@ -251,9 +252,18 @@ def test_a_partial_message_that_cannot_become_json_is_refused(content):
     assert caught.value.param == "messages[1].content"
 
 
+SKIPPABLE = ("uniqueItems", "oneOf", "look-around", "UTF-8", "point into this schema")
+
+
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
+        ({"allOf": [{"minimum": "3"}]}, "wrong type"),
+        ({"multipleOf": 0}, "more than 0"),
+        ({"not": 3}, "wrong type"),
+        ({"pattern": "[a"}, "character class"),
+        ({"pattern": "[z-a]"}, "regex"),
+        ({"type": "string", "format": "date", "pattern": "^a"}, "Unsatisfiable"),
         ({"type": "text"}, "text"),
         ({"type": [{}]}, "wrong type"),
         ({"properties": []}, "wrong type"),
@@ -287,8 +297,16 @@ def test_a_bad_schema_is_refused_by_its_field(schema, reason):
             constrain(model, **request)
         assert caught.value.param == param
         assert "%json" not in str(caught.value)
+        assert ("without `strict`" in str(caught.value)) == (reason in SKIPPABLE)
     forced = constrain(model, tools=[tool("f", schema)], tool_choice="required")
-    assert model.accepts(forced, turn(model, calls=[("f", {"y": 1})]))
+    assert model.accepts(forced, turn(model, calls=[("f", {"y": 1})])) == (reason not in SKIPPABLE)
+    lenient = replace(conversation(response_format=json_schema(schema)), strict_schema=False, schema_param="its.field")
+    if reason in SKIPPABLE:
+        assert not model.accepts(k3_constraint(lenient, model.grammars), turn(model, "{}"))
+    else:
+        with pytest.raises(InvalidRequest, match=reason) as caught:
+            k3_constraint(lenient, model.grammars)
+        assert caught.value.param == "its.field"
 
 
 def test_a_lone_surrogate_never_reaches_a_grammar():

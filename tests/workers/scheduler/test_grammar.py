@@ -8,6 +8,7 @@ pytest.importorskip("llguidance")
 import jsonschema
 
 from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
+from kimi_launch.orchestrator.chat.markup import close_tag, open_tag
 from kimi_launch.workers.messages import Constraint, Request, SamplingParams
 from tests.support.golden import text_cases
 from tests.support.grammars import MINI, Model, conversation, json_schema, members, tool
@@ -89,3 +90,14 @@ def test_with_no_stop_ids_a_finished_answer_goes_on_ending(engine, outputs):
 def test_a_failed_grammar_fails_its_request_alone(engine):
     free, failed = complete(engine, [REQUESTS[0], constrained(1, Constraint(AS_CALL.grammar, [0]))])
     assert (free.token_ids, failed.token_ids, failed.finish_reason) == (CASE["greedy"], [], "error")
+
+
+def test_a_thinking_budget_changes_nothing_until_it_is_spent(engine):
+    def request(request_id, budget):
+        constraint = k3_constraint(replace(conversation(), thinking_budget=budget), MODEL.grammars)
+        return greedy(request_id, CASE["prompt"], 30, constraint=constraint)
+
+    ending = MODEL.encode([*close_tag("think"), *open_tag("response")])
+    free, unspent, spent = complete(engine, [request(0, None), request(1, 1000), request(2, 5)])
+    assert unspent.token_ids == free.token_ids
+    assert spent.token_ids[: 5 + len(ending)] == free.token_ids[:5] + ending
