@@ -28,6 +28,9 @@ class Bench:
             replica, EngineCoreOutputs([RequestOutput(request_id, [token], finish_reason=finish)], SchedulerStats())
         )
 
+    def confirm_reset(self, replica):
+        self.router.deliver(replica, EngineCoreOutputs([], SchedulerStats(), prefix_cache_reset=True))
+
     def given(self):
         return [[request.id for command in sent for request in command.new_requests] for sent in self.sent]
 
@@ -114,6 +117,38 @@ async def test_a_request_that_ends_before_it_is_sent_never_reaches_a_rank():
         await task
     assert bench.sent == [[EngineCoreInput()]]
     assert bench.router.silence_s() == 0
+
+
+@in_a_loop
+async def test_each_reset_waits_for_its_own_confirmation_from_every_replica():
+    bench = Bench(2)
+    left, first, second = (asyncio.create_task(bench.router.reset_prefix_cache()) for _ in range(3))
+    await settle()
+    assert bench.sent == [[EngineCoreInput(reset_prefix_cache=True)] * 3] * 2
+    left.cancel()
+    for replica in (0, 0, 0, 1):
+        bench.confirm_reset(replica)
+    await settle()
+    assert not first.done()
+    bench.confirm_reset(1)
+    await first
+    assert not second.done()
+    assert bench.router.silence_s() > 0  # so a hung replica is noticed, though it has no requests
+    bench.confirm_reset(1)
+    await second
+    assert bench.router.silence_s() == 0
+
+
+@in_a_loop
+async def test_a_reset_fails_with_the_ranks():
+    bench = Bench(2)
+    reset = asyncio.create_task(bench.router.reset_prefix_cache())
+    await settle()
+    bench.confirm_reset(0)
+    bench.router.fail_all("rank 1 died")
+    bench.confirm_reset(1)
+    with pytest.raises(Unavailable, match="rank 1 died"):
+        await reset
 
 
 @in_a_loop

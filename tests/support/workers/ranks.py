@@ -104,6 +104,14 @@ class Ranks:
         merged = merge_outputs(outputs)
         return [merged[request.id] for request in requests]
 
+    def reset_prefix_cache(self):
+        """No request may be under way, as its outputs would be lost."""
+        for channel in self.channels:
+            channel.commands.put(EngineCoreInput(reset_prefix_cache=True))
+        for _ in self.channels:
+            while not self._next_report().prefix_cache_reset:
+                pass
+
     def _next_report(self):
         deadline = time.monotonic() + DEADLINE_S
         while True:

@@ -52,7 +52,7 @@ def test_a_plan_larger_than_one_frame_reaches_the_followers():
     assert output.token_ids == complete(alone, [greedy(0, prompt, 2)])[0].token_ids
 
 
-def test_idle_dep_ranks_wake_whatever_the_order_of_their_mail():
+def test_idle_dep_ranks_wake_whatever_the_order_of_their_mail_and_for_a_reset():
     case = text_cases("mini-linear")["len3"]
     with running_ranks(
         settings_for("mini-linear", parallel_config=ParallelConfig(2, 2, enable_attention_dp=True))
@@ -67,3 +67,10 @@ def test_idle_dep_ranks_wake_whatever_the_order_of_their_mail():
         time.sleep(0.2)
         busy.put(EngineCoreInput(new_requests=[request := greedy(1, case["prompt"])]))
         assert ranks.collect([request])[0].token_ids == case["greedy"]
+
+        long = text_cases("mini-linear")["len200"]
+        for reset, cached in [(False, 0), (False, 192), (True, 0), (False, 192)]:
+            if reset:
+                ranks.reset_prefix_cache()
+            outputs = ranks.complete([greedy(replica, long["prompt"], 2) for replica in range(2)])
+            assert [(each.cached_tokens, each.token_ids) for each in outputs] == [(cached, long["greedy"][:2])] * 2

@@ -13,7 +13,7 @@ from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.configs import odd_linear
 from tests.support.golden import text_cases
 from tests.support.reference import Reference
-from tests.support.workers.engines import assert_golden, complete, greedy, loaded_rank, settings_for
+from tests.support.workers.engines import assert_golden, complete, greedy, loaded_rank, merge_outputs, settings_for
 from tests.support.workers.ranks import running_ranks
 from tests.support.workers.transfer_faults import audit_restores, fail_restores_on_the_last_rank
 
@@ -49,6 +49,21 @@ def test_a_hit_ends_at_a_snapshot_and_a_branch_leaves_one(changes):
 def test_a_repeat_recomputes_at_most_a_page(name, hit):
     engine = engine_with()
     assert [ask(engine, name) for _ in range(2)] == [0, hit]
+
+
+def test_a_reset_leaves_running_requests_their_answers_and_nothing_to_hit():
+    engine, cases = engine_with(max_num_tokens=37), [CASES["len200"], CASES["len65"]]
+    assert ask(engine, "len200") == 0
+    for number, case in enumerate(cases):  # one decodes from a hit, and the other is half prefilled
+        engine.scheduler.add_request(greedy(number, case["prompt"]))
+    outputs = engine.step()
+    engine.scheduler.reset_prefix_cache()
+    while engine.scheduler.has_requests:
+        outputs += engine.step()
+    for number, output in merge_outputs(outputs).items():
+        assert_golden(output, cases[number])
+    assert (outputs[0].cached_tokens, engine.scheduler.stats.cached_bytes) == (192, 0)
+    assert [ask(engine, name) for name in ("len200", "len65", "len65")] == [0, 0, 64]
 
 
 def test_the_next_turn_reuses_the_answer():
