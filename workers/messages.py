@@ -17,7 +17,7 @@ class SamplingParams:
     temperature: float = 0.0  # 0: greedy
     top_p: float = 1.0
     top_k: int = 0  # 0: no limit
-    min_p: float = 0.0  # tokens less likely than this share of the likeliest are left out
+    min_p: float = 0.0  # the least share of the likeliest token's probability; after temperature, before top-k
     seed: int = 0  # any signed or unsigned 64-bit integer
     choice: int = 0  # which of a request's `n` answers this is
     presence_penalty: float = 0.0
@@ -67,7 +67,7 @@ class Request:
     id: int
     prompt: list[int]
     max_tokens: int  # 0 only scores the prompt
-    min_tokens: int = 0  # none of `stop_ids` is drawn until the answer has this many tokens
+    min_tokens: int = 0  # none of `stop_ids` is drawn until the answer has this many, unless nothing else can be
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_ids: frozenset[int] = frozenset()  # the stop token is reported, as the last one
     score_prompt: bool = False  # needs `sampling.logprobs`, and takes nothing from the cache

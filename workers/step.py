@@ -50,6 +50,7 @@ class NewRequestData(NamedTuple):
     prompt: list[int]
     output: list[int]
     stop_ids: frozenset[int] = frozenset()  # after which the drafter need not run
+    min_length: int = 0  # of the prompt and the output, below which none of `stop_ids` is drawn; 0 for no limit
 
 
 class PageTableUpdate(NamedTuple):

@@ -1,5 +1,6 @@
 """Whether an output is the naive model's, token by token."""
 
+import math
 from collections import Counter
 
 import torch
@@ -45,6 +46,7 @@ class Judge:
         *earlier, last = output.token_ids or [None]
         assert not request.stop_ids.intersection(earlier), "it ran past a stop token"
         assert output.finish_reason == ("stop" if last in request.stop_ids else "length"), output.error
+        assert last not in request.stop_ids or len(earlier) >= request.min_tokens, "it stopped before min_tokens"
         room = min(request.max_tokens, self.settings.max_seq_len - len(request.prompt))
         assert len(output.token_ids) == room or (len(output.token_ids) < room and last in request.stop_ids)
 
@@ -56,14 +58,16 @@ class Judge:
             assert abs(score - best) < self.tolerance
 
     def _check_token(self, request, before, logits, token_id):
-        """It must beat all that are surely within top-k and top-p, and not surely be outside them itself."""
+        """It must beat all that are surely within min-p, top-k and top-p, and not surely be outside them itself."""
         sampling, slack = request.sampling, 2 * self.tolerance
         scores = _adjusted(logits, sampling, before, before[len(request.prompt) :])
+        if len(before) - len(request.prompt) < request.min_tokens:
+            scores[list(request.stop_ids)] = -torch.inf
         rivals = torch.ones(len(scores), dtype=torch.bool)
         if sampling.temperature:
-            lowest = _lowest_kept(scores, sampling, sampling.top_p + slack)
-            assert scores[token_id] > lowest - slack, f"token {len(before)} is outside top-k or top-p"
-            rivals = scores > _lowest_kept(scores, sampling, sampling.top_p - slack) + slack
+            lowest = _lowest_kept(scores, sampling, slack)
+            assert scores[token_id] > lowest - slack, f"token {len(before)} is outside min-p, top-k or top-p"
+            rivals = scores > _lowest_kept(scores, sampling, -slack) + slack
             keys = [(sampling.seed, sampling.choice, len(before) - 1)]
             scores = scores + sampling.temperature * keyed_noise(keys, len(scores))[0]
         best = scores.masked_fill(~rivals, -torch.inf).max(0)
@@ -81,7 +85,10 @@ def _adjusted(logits, sampling, text, output):
     return scores
 
 
-def _lowest_kept(scores, sampling, top_p):
-    ranked = scores.sort(descending=True).values[: sampling.top_k or None]
+def _lowest_kept(scores, sampling, slack):
+    """A positive slack errs towards keeping a token."""
+    ranked, top_p = scores.sort(descending=True).values[: sampling.top_k or None], sampling.top_p + slack
+    if sampling.min_p:
+        ranked = ranked[ranked >= ranked[0] + min(sampling.temperature * math.log(sampling.min_p) - slack, 0)]
     mass = (ranked / sampling.temperature).softmax(0).cumsum(0)
     return ranked[-1] if sampling.top_p == 1 else ranked[min(int((mass < top_p).sum()), len(ranked) - 1)]

@@ -49,3 +49,15 @@ def test_the_judge_sees_each_kind_of_wrong_answer():
     ]:
         with pytest.raises(AssertionError):
             judge.check(asked, answered)
+
+
+def test_the_judge_sees_min_p_or_min_tokens_ignored():
+    settings, plain = settings_for(max_layers=2), greedy(0, [5, 6, 7], 3)
+    hot = replace(plain, id=1, sampling=replace(plain.sampling, temperature=60.0))
+    brief = replace(plain, id=2, sampling=replace(plain.sampling, logit_bias={9: 40.0}), stop_ids=frozenset([9]))
+    limited = [replace(hot, sampling=replace(hot.sampling, min_p=0.99)), replace(brief, min_tokens=1)]
+    engine, judge = loaded_rank(settings).engine(), Judge(K3, Reference(K3, 2), settings)
+    for request, right, wrong in zip(limited, complete(engine, limited), complete(engine, [hot, brief]), strict=True):
+        assert judge.check(request, right)["tokens checked"]
+        with pytest.raises(AssertionError, match=r"min-p|min_tokens"):
+            judge.check(request, wrong)

@@ -1,5 +1,6 @@
 """Conversations that share openings, come back for more, and sample in every way."""
 
+import random
 from dataclasses import replace
 from itertools import count
 
@@ -69,7 +70,7 @@ class Traffic:
         }
         rare = {"top_k": 5, "top_p": 0.7, "presence_penalty": 0.6, "frequency_penalty": 0.3, "repetition_penalty": 1.3}
         sampling = SamplingParams(**fields | {name: value for name, value in rare.items() if chance.random() < 0.12})
-        return replace(
+        request = replace(
             conversation,
             id=next(self._ids),
             max_tokens=chance.randint(1, self.most_new_tokens),
@@ -77,3 +78,11 @@ class Traffic:
             stop_ids=frozenset(favoured[2:]),
             score_prompt=sampling.logprobs is not None and chance.random() < 0.1,
         )
+        return _with_minimums(request)
+
+
+def _with_minimums(request):
+    """These are drawn from the request's own seed, and take nothing from the trial's."""
+    chance = random.Random(request.sampling.seed)
+    sampling = replace(request.sampling, min_p=chance.choice([0.0, 0.0, 0.3, 0.98]))  # the last tells at great heat
+    return replace(request, sampling=sampling, min_tokens=chance.choice([0, chance.randint(1, request.max_tokens)]))

@@ -32,6 +32,8 @@ FEATURES = {
     "FP8 weights": lambda trial: trial.settings.fp8_weights,
     "images": lambda trial: any(request.images for request in trial.requests),
     "chunks": lambda trial: any(len(request.prompt) > trial.settings.max_num_tokens for request in trial.requests),
+    "min_p": lambda trial: any(each.sampling.min_p and each.sampling.temperature for each in trial.requests),
+    "min_tokens": lambda trial: any(each.min_tokens and each.stop_ids for each in trial.requests),
     "preemptions": lambda trial: trial.load.preemptions,
     "device hits": lambda trial: trial.load.device_hit_tokens,
     "hits inside an answer": lambda trial: trial.outputs[-1].cached_tokens > len(trial.requests[-2].prompt),

@@ -39,7 +39,7 @@ SAMPLINGS = [
     SamplingParams(),
     SamplingParams(temperature=1.0, logprobs=2),
     SamplingParams(
-        temperature=0.7, top_p=0.9, top_k=5, presence_penalty=0.5, logit_bias=dict.fromkeys(range(256), 1.0)
+        temperature=0.7, top_p=0.9, top_k=5, min_p=0.1, presence_penalty=0.5, logit_bias=dict.fromkeys(range(256), 1.0)
     ),
 ]
 

@@ -218,7 +218,10 @@ class Scheduler:
         """Tells the ranks of a request in its first step since admission."""
         request = state.request
         prompt, output = (request.prompt, state.output_ids) if request.sampling.penalised else ([], [])
-        plan.new_requests.append(NewRequestData(state.blocks.slot, request.sampling, prompt, output, request.stop_ids))
+        min_length = len(request.prompt) + request.min_tokens if request.min_tokens else 0
+        plan.new_requests.append(
+            NewRequestData(state.blocks.slot, request.sampling, prompt, output, request.stop_ids, min_length)
+        )
         if state.num_cached_tokens is None:
             state.num_cached_tokens = state.blocks.num_computed_tokens
         if request.constraint and state.matcher is None:

@@ -17,7 +17,11 @@ from kimi_launch.workers.step import NewRequestData, Prefill, SchedulerOutput, V
 
 logger = logging.getLogger(__name__)
 
-_SAMPLINGS = (SamplingParams(temperature=1.0, top_p=0.9, logprobs=1), SamplingParams(temperature=1.0), SamplingParams())
+_SAMPLINGS = (
+    SamplingParams(temperature=1.0, top_p=0.9, min_p=0.1, logprobs=1),
+    SamplingParams(temperature=1.0),
+    SamplingParams(),
+)
 
 
 def warm_up(runner: ModelRunner) -> None:

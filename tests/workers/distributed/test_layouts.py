@@ -35,12 +35,18 @@ def test_odd_shapes_in_every_layout(tmp_path, config, layout):
     )
     sampling = SamplingParams(temperature=1.0, top_k=50, seed=3, presence_penalty=0.5)
     seeded = Request(id=len(PROMPTS), prompt=PROMPTS[2], max_tokens=8, sampling=sampling)
+    last = settings.model.vocab_size - 1
+    hot = SamplingParams(temperature=60.0, min_p=0.99, logit_bias={last: 100.0})  # a shard's own best is no yardstick
+    held = Request(id=seeded.id + 1, prompt=[7], max_tokens=8, min_tokens=6, sampling=hot, stop_ids=frozenset([last]))
     with running_ranks(settings) as ranks:
         *outputs, drawn = ranks.complete([greedy(i, p, 3 + i) for i, p in enumerate(PROMPTS)] + [seeded])
+        (delayed,) = ranks.complete([held])  # alone, since a neighbour's top-k would have the logits gathered
     reference = Reference(tmp_path)
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         reference.check_greedy(prompt, output.token_ids, [logprobs.chosen for logprobs in output.logprobs])
-    assert drawn.token_ids == complete(loaded_rank(settings_for(tmp_path)).engine(), [seeded])[0].token_ids
+    on_one_rank = complete(loaded_rank(settings_for(tmp_path)).engine(), [seeded, held])
+    assert [drawn.token_ids, delayed.token_ids] == [output.token_ids for output in on_one_rank]
+    assert delayed.token_ids[6:] == [last]
 
 
 def test_a_plan_larger_than_one_frame_reaches_the_followers():

@@ -18,7 +18,7 @@ PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15], device=DEVICE)
 DRAWS = 40_000
 
 
-def sampler_with(*settings, vocab=5, prompt=(), output=()):
+def sampler_with(*settings, vocab=5, prompt=(), output=(), **stopping):
     engine = settings_for()
     engine = replace(engine, model=replace(engine.model, vocab_size=vocab))
     sampler = Sampler(
@@ -27,8 +27,12 @@ def sampler_with(*settings, vocab=5, prompt=(), output=()):
         )
     )
     for slot, sampling in enumerate(settings, 1):
-        sampler.add_request(NewRequestData(slot, sampling, list(prompt), list(output)))
-    return SimpleNamespace(sample=lambda logits, *columns: sampler.sample(logits, *map(np.array, columns)))
+        sampler.add_request(NewRequestData(slot, sampling, list(prompt), list(output), **stopping))
+
+    def sample(logits, slots, positions, allowed=None):
+        return sampler.sample(logits, np.array(slots), np.array(positions), allowed)
+
+    return SimpleNamespace(sample=sample, add_request=sampler.add_request)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +47,14 @@ def sampler_with(*settings, vocab=5, prompt=(), output=()):
         ({"temperature": 1.0, "top_p": 0.8, "top_k": 3}, [0, 0.4, 0, 0.3, 0]),  # 0.7 of 0.85 is enough
         ({"temperature": 1.0, "top_p": 1e-30}, [0, 1, 0, 0, 0]),
         ({"temperature": 1e-30, "top_p": 0.9}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1.0, "min_p": 0.37}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"temperature": 1.0, "min_p": 0.38}, [0, 0.4, 0, 0.3, 0]),
+        ({"temperature": 1.0, "min_p": 1.0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1.0, "min_p": 1e-300}, [0.1, 0.4, 0.05, 0.3, 0.15]),
+        ({"temperature": 0.0, "min_p": 0.5}, [0, 1, 0, 0, 0]),
+        ({"temperature": 0.5, "min_p": 0.2}, [0, 0.16, 0, 0.09, 0]),  # after the temperature
+        ({"temperature": 1.0, "min_p": 0.3, "top_p": 0.8}, [0, 0.4, 0, 0.3, 0]),  # before top-p: 0.7 of 0.85
+        ({"temperature": 1.0, "min_p": 0.3, "logit_bias": {1: -100.0}}, [0.1, 0, 0, 0.3, 0.15]),
         ({"temperature": 1.0, "logit_bias": {1: -100.0, 2: 0.693147}}, [0.1, 0, 0.1, 0.3, 0.15]),
     ],
 )
@@ -59,10 +71,11 @@ def test_a_draw_does_not_depend_on_its_neighbours():
         SamplingParams(temperature=1.0, seed=5),
         SamplingParams(),
         SamplingParams(temperature=2.0, top_p=0.5, presence_penalty=1.0),
+        SamplingParams(temperature=1.0, min_p=0.5),
     ]
-    logits = torch.randn(3, 300, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    logits = torch.randn(4, 300, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     for position in range(20):
-        together = sampler_with(*rows, vocab=300).sample(logits, [1, 2, 3], [position] * 3)
+        together = sampler_with(*rows, vocab=300).sample(logits, [1, 2, 3, 4], [position] * 4)
         alone = [sampler_with(row, vocab=300).sample(logits[i : i + 1], [1], [position]) for i, row in enumerate(rows)]
         assert torch.equal(together, torch.cat(alone))
 
@@ -93,9 +106,38 @@ def test_penalties_follow_the_history(fields, expected):
     assert [resumed.sample(logits, [1], [i]).item() for i in range(2, 5)] == expected[2:]
 
 
+@pytest.mark.parametrize("sampling", [SamplingParams(), SamplingParams(temperature=1.0, min_p=1.0)])
+@pytest.mark.parametrize(
+    ("stop_ids", "grammar", "early", "later"),
+    [
+        ({1}, None, 3, 1),
+        ({1, 3, 99}, None, 4, 1),
+        ({0, 1, 2, 3, 4}, None, 1, 1),
+        ({1}, 0b00111, 0, 1),
+        ({1, 3}, 0b01100, 2, 3),
+        ({1, 3}, 0b01000, 3, 3),  # the grammar has ended
+    ],
+)
+def test_a_short_sequence_stops_only_if_nothing_else_is_allowed(sampling, stop_ids, grammar, early, later):
+    sampler = sampler_with(sampling, stop_ids=frozenset(stop_ids), min_length=7)
+    logits, allowed = PROBABILITIES.log().repeat(2, 1), grammar and dict.fromkeys([0, 1], grammar.to_bytes(4, "little"))
+    assert sampler.sample(logits, [1, 1], [5, 6], allowed).tolist() == [early, later]
+    assert torch.equal(logits[0], PROBABILITIES.log())  # the log-probabilities are read from these
+    sampler.add_request(NewRequestData(1, sampling, [], [], frozenset(stop_ids)))
+    assert sampler.sample(logits, [1, 1], [5, 6], allowed).tolist() == [later, later]
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_logits_that_are_not_finite_fail_their_row_alone(bad):
+@pytest.mark.parametrize(
+    ("fields", "stopping"),
+    [
+        ({"top_p": 0.1, "frequency_penalty": 1.0}, {}),
+        ({"min_p": 0.9}, {}),
+        ({"min_p": 0.9}, {"stop_ids": frozenset([3]), "min_length": 7}),
+    ],
+)
+def test_logits_that_are_not_finite_fail_their_row_alone(bad, fields, stopping):
     logits = PROBABILITIES.log().repeat(2, 1)
     logits[0, 3] = bad
-    row = SamplingParams(temperature=1.0, top_p=0.1, frequency_penalty=1.0)
-    assert sampler_with(row, row).sample(logits, [1, 2], [0, 0]).tolist() == [NOT_FINITE, 1]
+    row = SamplingParams(temperature=1.0, **fields)
+    assert sampler_with(row, row, **stopping).sample(logits, [1, 2], [0, 0]).tolist() == [NOT_FINITE, 1]

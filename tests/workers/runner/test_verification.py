@@ -130,6 +130,17 @@ def test_seeds_penalties_stop_tokens_and_limits_hold_inside_a_run():
         assert (output.token_ids, output.finish_reason) == (answers[0].token_ids[:end], "stop")
 
 
+def test_min_tokens_and_min_p_hold_inside_a_run():
+    sampling = SamplingParams(temperature=1.0, min_p=0.3, logit_bias={40: 50.0}, logprobs=0)
+    requests = [
+        Request(id=n, prompt=[n, 7, 9], max_tokens=30, min_tokens=n, sampling=sampling, stop_ids=frozenset([40]))
+        for n in range(1, 4 + K)
+    ]
+    answers, _, tally = plain_and_scripted(requests, max_layers=4)
+    assert [answer.token_ids.index(40) for answer in answers] == [request.min_tokens for request in requests]
+    assert sum(accepted * times for accepted, times in tally.items())
+
+
 class Rising:
     """A grammar in which each token is one of the eight after the last."""
 

@@ -87,6 +87,11 @@ def test_with_no_stop_ids_a_finished_answer_goes_on_ending(engine, outputs):
     assert set(output.token_ids[-3:]) <= MODEL.end_ids
 
 
+def test_a_grammar_that_has_ended_overrules_min_tokens(engine, outputs):
+    [output] = complete(engine, [replace(REQUESTS[4], min_tokens=180)])
+    assert (output.token_ids, output.finish_reason) == (outputs[4].token_ids, "stop")
+
+
 def test_a_failed_grammar_fails_its_request_alone(engine):
     free, failed = complete(engine, [REQUESTS[0], constrained(1, Constraint(AS_CALL.grammar, [0]))])
     assert (free.token_ids, failed.token_ids, failed.finish_reason) == (CASE["greedy"], [], "error")

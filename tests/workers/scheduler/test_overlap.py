@@ -72,6 +72,15 @@ def test_an_arrival_waits_for_one_step_at_most():
     assert (len(plans[0].prefills), output.token_ids) == (1, CASES["len17"]["greedy"])
 
 
+def test_min_tokens_keeps_the_overlap_and_ends_on_time():
+    engine, plans = engine_with()
+    eager = SamplingParams(logit_bias={40: 50.0})
+    request = Request(id=0, prompt=[3, 5], max_tokens=20, min_tokens=6, sampling=eager, stop_ids=frozenset([40]))
+    (output,) = complete(engine, [request])
+    assert (output.token_ids.index(40), output.finish_reason) == (6, "stop")
+    assert sum(plan.ahead for plan in plans) >= 5
+
+
 def test_penalties_and_noise_do_not_depend_on_the_overlap():
     sampling = SamplingParams(temperature=0.9, top_p=0.9, frequency_penalty=0.8, repetition_penalty=1.3, logprobs=2)
     requests = [Request(id=i, prompt=[i, 5], max_tokens=9 + i, sampling=replace(sampling, seed=i)) for i in range(3)]

@@ -25,6 +25,10 @@ class VocabShard:
         self.columns = slice(self.ids.stop - self.ids.start)  # those of the logits that are not padding
         self._draw = ctx.kernels.draw
 
+    def peaks(self, scores: Tensor) -> Tensor:
+        """Returns each row's greatest score over all the shards, as [rows, 1]."""
+        return self.attn_tp_group.all_gather(scores.amax(dim=1, keepdim=True)).amax(dim=0)
+
     def pick(self, scores: Tensor, noise: Noise | None, limits: TopKTopP | None, *, failed: int) -> Tensor:
         """Samples each row's token over all the shards, and returns the same ids on every rank.
 

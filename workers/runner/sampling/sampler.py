@@ -1,5 +1,6 @@
-"""The sampler turns this rank's logits into tokens: it applies biases, penalties and grammars, and then draws."""
+"""The sampler turns this rank's logits into tokens: it applies biases, penalties and masks, and then draws."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
@@ -13,6 +14,7 @@ from kimi_launch.kernels.sampling.noise import noise_keys, stream_of
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.layers.embedding import VocabShard
+from kimi_launch.workers.runner.sampling.min_tokens import MinTokens
 from kimi_launch.workers.runner.sampling.penalties import Penalties
 from kimi_launch.workers.step import NOT_FINITE, NewRequestData
 
@@ -23,8 +25,9 @@ _SLOT = np.dtype(
         ("temperature", np.float32),
         ("top_k", np.int32),
         ("top_p", np.float32),
+        ("min_p_gap", np.float32),  # how far below its row's best a score may lie; infinite without min-p
         ("limited", bool),  # by top-k or top-p
-        ("adjusted", bool),  # by penalties or a logit bias
+        ("adjusted", bool),  # by penalties, a logit bias, min-p or `min_tokens`
         ("num_top_logprobs", np.int32),  # -1: no log-probabilities
     ],
     align=True,
@@ -40,10 +43,13 @@ class Sampler:
         self._params = [SamplingParams()] * (1 + slots)
         self._slots = np.full(1 + slots, self._slot_record(SamplingParams()))
         self._penalties = Penalties(slots, self.vocab_shard.size, self.vocab_shard.ids, self._device)
+        self._min_tokens = MinTokens(self.vocab_shard.size)
 
     def add_request(self, new_request: NewRequestData) -> None:
         self._params[new_request.slot] = new_request.sampling
-        self._slots[new_request.slot] = self._slot_record(new_request.sampling)
+        delays_stop = bool(new_request.min_length and new_request.stop_ids)
+        self._slots[new_request.slot] = self._slot_record(new_request.sampling, delays_stop=delays_stop)
+        self._min_tokens.start(new_request.slot, new_request.min_length, new_request.stop_ids)
         if new_request.sampling.penalised:
             self._penalties.start(new_request.slot, new_request.prompt, new_request.output)
 
@@ -82,8 +88,12 @@ class Sampler:
             where, counted = self._indices(penalised), [drafts[row] for row in penalised[:verified]]
             settings = [rows[row] for row in penalised]
             own[where] = self._penalties.apply(own[where], slots[penalised].tolist(), settings, counted)
+        if adjusted:
+            allowed = self._min_tokens.narrow(allowed or {}, adjusted, slots, positions)
         if allowed:
             self._forbid(own, allowed)
+        if adjusted:
+            self._apply_min_p(scores, slots)
         token_ids = self.vocab_shard.pick(scores, *self._draw_settings(slots, positions), failed=NOT_FINITE)
         if plain := penalised[verified:]:
             self._penalties.count(slots[plain].tolist(), token_ids[self._indices(plain)].clamp_(min=0))
@@ -94,17 +104,18 @@ class Sampler:
         if self._params[slot].penalised and NOT_FINITE not in token_ids:
             self._penalties.count([slot] * len(token_ids), self._indices(token_ids))
 
-    def _slot_record(self, sampling: SamplingParams) -> np.ndarray:
-        top_k, top_p = min(sampling.top_k or self.vocab_shard.size, self.vocab_shard.size), sampling.top_p
+    def _slot_record(self, sampling: SamplingParams, *, delays_stop: bool = False) -> np.ndarray:
+        vocab = self.vocab_shard.size
+        top_k, top_p, min_p = min(sampling.top_k or vocab, vocab), sampling.top_p, sampling.min_p
         if not sampling.temperature:  # the likeliest token is within any limit
-            top_k, top_p = self.vocab_shard.size, 1.0
-        limited, adjusted = (
-            top_k < self.vocab_shard.size or top_p < 1.0,
-            sampling.penalised or bool(sampling.logit_bias),
-        )
+            top_k, top_p, min_p = vocab, 1.0, 0.0
+        min_p_gap = -sampling.temperature * math.log(min_p) if min_p else math.inf
+        limited = top_k < vocab or top_p < 1.0
+        adjusted = sampling.penalised or bool(sampling.logit_bias or min_p) or delays_stop
         stream = stream_of(sampling.seed, sampling.choice) if sampling.temperature else 0
         num_top_logprobs = -1 if sampling.logprobs is None else sampling.logprobs
-        return np.array((stream, sampling.temperature, top_k, top_p, limited, adjusted, num_top_logprobs), _SLOT)
+        record = stream, sampling.temperature, top_k, top_p, min_p_gap, limited, adjusted, num_top_logprobs
+        return np.array(record, _SLOT)
 
     def _draw_settings(self, slots: np.ndarray, positions: np.ndarray) -> tuple[Noise | None, TopKTopP | None]:
         if not self._slots["temperature"][slots].any():
@@ -135,6 +146,13 @@ class Sampler:
         forbidden = bits.flatten(1).narrow(1, ids.start % 8, scores.shape[1]) == 0
         # Added, and not filled in, so that a NaN among the forbidden still shows.
         scores.index_add_(0, self._indices(list(allowed)), torch.where(forbidden, -torch.inf, 0.0))
+
+    def _apply_min_p(self, scores: Tensor, slots: np.ndarray) -> None:
+        """Forbids the tokens below min-p before the draw, whose top-p is thus a share of what is left."""
+        gaps = self._slots["min_p_gap"][slots]
+        if np.isfinite(gaps).any():
+            floors = self.vocab_shard.peaks(scores) - upload(gaps[:, None], torch.float32, self._device)
+            scores.masked_fill_(scores < floors, -torch.inf)
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return upload(values, torch.int64, self._device)
