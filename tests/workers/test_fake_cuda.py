@@ -89,7 +89,9 @@ def without_waiting(gpu, function):
 @pytest.mark.parametrize(("layout", "dspark"), [(TEP4_DCP2, True), (DEP2, False)], ids=["TEP4 DCP2 DSpark", "DEP2"])
 def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
     settings = gpu_settings(miniature, layout, dspark=dspark)
-    anything = SimpleNamespace(allowed=lambda: b"\xff" * settings.model.vocab_size, accept=bool, take_back=int)
+    anything = SimpleNamespace(
+        allowed=lambda: b"\xff" * settings.model.vocab_size, accept=bool, take_back=int, free_tokens=int
+    )
     with fake_mesh(layout, 1) as parallel_state, fake_gpu() as gpu:
         rank = Worker(settings, 1, GPU)
         rank.parallel_state = parallel_state

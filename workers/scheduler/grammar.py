@@ -9,6 +9,9 @@ from kimi_launch.workers.messages import Constraint
 class Matcher(Protocol):
     """A matcher tracks one request's place in its grammar. It never raises: after a failure it accepts nothing."""
 
+    def free_tokens(self) -> int:
+        """Returns how many of the next tokens need no mask, whatever they turn out to be."""
+
     def allowed(self) -> bytes:
         """Returns a bit for each id of the vocabulary, the lowest bit of each byte first. At least one is set."""
 

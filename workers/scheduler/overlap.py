@@ -27,6 +27,8 @@ def plan_next_decodes(
         if position + 1 >= state.length_limit:
             num_finishing += 1
             continue
+        if state.matcher and state.matcher.free_tokens() < 2:
+            return None  # The matcher has not seen the token of `last`, and the one after it may need a mask.
         plan.decode_slots.append(blocks.slot)
         plan.decode_positions.append(position)
         plan.decode_token_ids.append(row)

@@ -63,7 +63,7 @@ class RequestState:
         """Returns the leading drafts that cannot end the request and that its grammar allows, and each row's mask."""
         room = max(self.length_limit - len(self.token_ids) - 1, 0)
         drafts = list(takewhile(lambda draft: draft not in self.request.stop_ids, drafts[:room]))
-        if self.matcher is None or not drafts:
+        if self.matcher is None or not drafts or self.matcher.free_tokens() > len(drafts):
             return drafts, ()
         masks = [self.matcher.allowed()]
         for draft in drafts:

@@ -193,7 +193,7 @@ class Scheduler:
             snapshots = self.kv_cache_manager.plan_prefill_snapshots(blocks, end)
             chunk = state.token_ids[start:end]
             plan.prefills.append(Prefill(blocks.slot, start, chunk, end == length, scored_ids, snapshots, images))
-        if end == length and state.matcher:
+        if end == length and state.matcher and not state.matcher.free_tokens():
             plan.allowed[blocks.slot] = state.matcher.allowed()
         self._note_page_demand(state, end)
         return end - start

@@ -147,6 +147,9 @@ class Rising:
     def __init__(self, constraint):
         self.token_ids = [0]
 
+    def free_tokens(self):
+        return 0
+
     def allowed(self):
         return (0xFF << self.token_ids[-1] + 1).to_bytes(64, "little")
 

@@ -24,6 +24,7 @@ AS_CALL = k3_constraint(
     conversation(tools=[tool("f", members(a={"enum": ["x", "y"]}))], tool_choice=tool("f"), reasoning_effort="none"),
     MODEL.grammars,
 )
+ENDING = MODEL.encode([*close_tag("think"), *open_tag("response")])
 # Random weights would neither stop thinking nor keep their whitespace short.
 BIAS = {MINI.special_ids["<|close|>"]: 8.0} | dict.fromkeys(b" \t\r\n", -50.0)
 
@@ -97,12 +98,44 @@ def test_a_failed_grammar_fails_its_request_alone(engine):
     assert (free.token_ids, failed.token_ids, failed.finish_reason) == (CASE["greedy"], [], "error")
 
 
-def test_a_thinking_budget_changes_nothing_until_it_is_spent(engine):
-    def request(request_id, budget):
-        constraint = k3_constraint(replace(conversation(), thinking_budget=budget), MODEL.grammars)
-        return greedy(request_id, CASE["prompt"], 30, constraint=constraint)
+def budgeted(request_id, budget, max_tokens=30):
+    constraint = k3_constraint(replace(conversation(), thinking_budget=budget), MODEL.grammars)
+    return greedy(request_id, CASE["prompt"], max_tokens, constraint=constraint)
 
-    ending = MODEL.encode([*close_tag("think"), *open_tag("response")])
-    free, unspent, spent = complete(engine, [request(0, None), request(1, 1000), request(2, 5)])
+
+def plans_of(engine):
+    start, plans = engine.runner.start, []
+    engine.runner.start = lambda plan: plans.append(plan) or start(plan)
+    return plans
+
+
+def test_a_thinking_budget_changes_nothing_until_it_is_spent(engine):
+    free, unspent, spent = complete(engine, [budgeted(0, None), budgeted(1, 1000), budgeted(2, 5)])
     assert unspent.token_ids == free.token_ids
-    assert spent.token_ids[: 5 + len(ending)] == free.token_ids[:5] + ending
+    assert spent.token_ids[: 5 + len(ENDING)] == free.token_ids[:5] + ENDING
+
+
+@pytest.mark.parametrize("budget", [0, 1, 2, 3, 8, 1000])
+def test_a_thinking_budget_sends_masks_and_pauses_the_overlap_only_for_its_ending(budget):
+    engine, length = engine_with(max_layers=2), 14 + len(ENDING)
+    plans = plans_of(engine)
+    [output] = complete(engine, [budgeted(0, budget, length)])
+    forced = range(budget, min(budget + len(ENDING), length))  # step n samples token n
+    assert [output.token_ids[step] for step in forced] == ENDING[: len(forced)]
+    assert [step for step, plan in enumerate(plans) if plan.masks()] == list(forced)
+    in_series = {0, 1, *forced, forced.stop}  # A step cannot be planned ahead of a prefill or of a masked step.
+    assert [plan.ahead for plan in plans] == [step not in in_series for step in range(length)]
+
+
+@pytest.mark.parametrize("budget", [3, 4, 5, 6, 7, 1000])
+def test_drafts_get_masks_only_where_they_could_pass_a_thinking_budget(budget):
+    request = budgeted(0, budget)
+    [expected] = complete(engine_with(max_layers=2), [request])
+    [free] = complete(engine_with(max_layers=2), [budgeted(0, None)])
+    engine = engine_with(max_layers=2, max_draft_len=3, draft_backoff=False)
+    text = request.prompt + free.token_ids  # These drafts reason on past the budget.
+    engine.scheduler.draft_planner.drafts = lambda spec: text[len(spec.token_ids) :][:3]
+    plans = plans_of(engine)
+    assert complete(engine, [request])[0].token_ids == expected.token_ids
+    assert bool(plans[1].verifies[0].allowed) == (budget < 5)  # Its four rows sample the second to fifth tokens.
+    assert any(plan.masks() for plan in plans) == (budget < 1000)
