@@ -3,8 +3,6 @@
 Each part keeps its path in the request as `param`, so that a refusal can name it in the protocol's own terms.
 """
 
-import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,7 +13,9 @@ from kimi_launch.orchestrator.chat.markup import Picture
 
 Json = Mapping[str, Any]
 
-_DYNAMIC_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,255}")
+# These are the protocols' words for how much to think, with the three levels that the model knows.
+EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
+DEFAULT_EFFORT = "max"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,9 @@ class Tool:
     strict: bool
     declaration: Json  # It has OpenAI's form, and the prompt shows every field of it.
     param: str
+
+
+ToolChoice = Literal["auto", "none", "required"] | Tool
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,7 @@ class Message:
     tool_call_id: str | None = None
     tools: list[Tool] = field(default_factory=list)  # A system message may add these "dynamic" tools part-way.
     param: str = "messages"
+    call_id_field: str = "tool_call_id"  # This is the protocol's name for `tool_call_id`.
 
     def __post_init__(self) -> None:
         if self.tools and self.role != "system":
@@ -67,7 +71,8 @@ class Conversation:
     messages: list[Message]
     partial: Message | None = None  # The answer continues this message, which is not among `messages`.
     tools: list[Tool] = field(default_factory=list)  # The dynamic ones are in their messages.
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    offered_tools: list[Tool] | None = None  # If some tools were withdrawn or replaced, these are the ones left.
+    tool_choice: ToolChoice = "auto"
     parallel_calls: bool = True
     effort: str | None = None  # It is low, high or max, or None if thinking is off.
     thinking_budget: int | None = None  # The reasoning is closed once it has this many tokens.
@@ -77,22 +82,23 @@ class Conversation:
     schema_param: str = "response_format.json_schema.schema"
     template_arguments: Json = field(default_factory=dict)  # These are extra variables for a chat template.
     awaits_answer: bool = True  # If it is False, the prompt ends with the last message.
+    param: str = "messages"
 
     def __post_init__(self) -> None:
         if not self.messages and self.partial is None:
-            raise InvalidRequest("messages", "give a list of at least one message")
+            raise InvalidRequest(self.param, "give a list of at least one message")
         self._limit_arguments()
         if self.partial and (self.partial.role != "assistant" or self.partial.tool_calls):
             raise InvalidRequest(
                 f"{self.partial.param}.partial", "only an assistant message without tool calls can be continued"
             )
-        self._check_dynamic_tools()
         if self.tool_choice == "required" and not self.all_tools:
-            raise InvalidRequest("tool_choice", "`required` needs at least one tool")
+            raise InvalidRequest("tool_choice", "a call is required, which needs at least one tool")
 
     @property
     def all_tools(self) -> list[Tool]:
-        return [*self.tools, *dynamic_tools(self.messages)]
+        """Returns the tools that the answer may call."""
+        return [*self.tools, *dynamic_tools(self.messages)] if self.offered_tools is None else self.offered_tools
 
     @property
     def opened(self) -> Literal["think", "response"] | None:
@@ -110,14 +116,6 @@ class Conversation:
             for call in message.tool_calls:
                 if isinstance(call.arguments, str) and (excess := size.excess(call.arguments.encode(errors="replace"))):
                     raise InvalidRequest(f"{message.param}.tool_calls", f"the arguments up to here hold {excess}")
-
-    def _check_dynamic_tools(self) -> None:
-        declared = Counter(tool.name for tool in self.all_tools)
-        for tool in dynamic_tools(self.messages):
-            if not _DYNAMIC_NAME.fullmatch(tool.name):
-                raise InvalidRequest(f"{tool.param}.name", f"a dynamic tool's name must match {_DYNAMIC_NAME.pattern}")
-            if declared[tool.name] > 1:
-                raise InvalidRequest(f"{tool.param}.name", f"{tool.name!r} is declared more than once")
 
 
 def dynamic_tools(messages: list[Message]) -> list[Tool]:

@@ -72,6 +72,7 @@ class Controller:
             deployment_config.model_folder,
             settings,
             server.served_model_name,
+            aliases=[deployment_config.recipe.model, *server.model_aliases],
             image_hosts=server.image_hosts,
             max_queued=server.max_queued_requests,
         )
@@ -80,7 +81,9 @@ class Controller:
                 controller_args, deployment_config, model, self._reservation, publishers, dashboard_url, self._tell
             )
             self._supervisor = supervisor
-            app = create_app(supervisor, model, controller_args.api_key, RayExporter())
+            app = create_app(
+                supervisor, model, controller_args.api_key, RayExporter(), cors_origins=server.cors_origins
+            )
             async with serving_http(app, open_port(controller_args.listener_fd)):
                 try:
                     await supervisor.run()

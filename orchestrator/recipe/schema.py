@@ -5,6 +5,7 @@ A default that is worked out is stated last, after "Default:". One that the engi
 `EngineSettings`, so that it is written once.
 """
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
@@ -41,6 +42,14 @@ def _known_operator(name: str) -> str:
     if name not in OPERATORS:
         raise ValueError(f"Input should be one of {', '.join(each for each in OPERATORS if each != 'mla_decode')}")
     return name
+
+
+def _origin(text: str) -> str:
+    """Returns the origin as a browser spells it, since it is matched letter for letter."""
+    origin = text.lower().removesuffix("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/?#*@\s]+", origin):
+        raise ValueError('Input should be a scheme and a host with no path, such as http://localhost:3000, or "*"')
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
 class Section(BaseModel):
@@ -215,6 +224,10 @@ class Server(Section):
     """A file with the key that clients must send."""
     served_model_name: Annotated[Text, Field(min_length=1)] = "kimi-k3"
     """The model's name in the API."""
+    model_aliases: list[Annotated[Text, Field(min_length=1)]] = Field(default_factory=list)
+    """Other [names](api.md#model-names) that requests may give the model; `"*"` takes any. Its hub id always works."""
+    cors_origins: list[Annotated[Text, AfterValidator(_origin)]] = Field(default_factory=list)
+    """The [web pages](api.md#browsers) that may call the API, such as `http://localhost:3000`; `"*"` allows any."""
     max_queued_requests: Annotated[Whole, Field(ge=0)] = 1024
     """Sequences that may wait beyond those that can run. More get a 429."""
     image_hosts: list[Annotated[Text, Field(min_length=1)]] = Field(default_factory=list)

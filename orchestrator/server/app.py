@@ -1,11 +1,14 @@
 """This module builds the FastAPI app and lists every route."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp
 
 from kimi_launch.orchestrator.backend import Backend, Unavailable
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
@@ -15,16 +18,23 @@ from kimi_launch.orchestrator.monitoring.page import page_response
 from kimi_launch.orchestrator.server.auth import RequireKey
 from kimi_launch.orchestrator.server.body import read_body
 from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
+from kimi_launch.orchestrator.server.fields import check_model
 from kimi_launch.orchestrator.server.openai import tokens
 from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
 from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
-from kimi_launch.orchestrator.server.openai.fields import check_model
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import GeneratedResponse, Json, json_response
 
 
-def create_app(backend: Backend, model: ServedModel, api_key: str | None, exporter: Exporter | None = None) -> FastAPI:
+def create_app(
+    backend: Backend,
+    model: ServedModel,
+    api_key: str | None,
+    exporter: Exporter | None = None,
+    *,
+    cors_origins: Sequence[str] = (),
+) -> ASGIApp:
     monitor = Monitor(backend, model.name, exporter)
     app = FastAPI(
         lifespan=lambda _: monitor.sampling(),
@@ -76,6 +86,15 @@ def create_app(backend: Backend, model: ServedModel, api_key: str | None, export
         check_model(name, model)
         return JSONResponse(card)
 
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        await backend.reset_prefix_cache()
+        return JSONResponse({"success": True})
+
+    @app.get("/version")
+    async def server_version() -> Response:
+        return JSONResponse({"version": version("kimi-launch")})
+
     @app.get("/health")
     async def health() -> Response:
         if (reason := backend.unhealthy_reason()) is not None:
@@ -98,7 +117,10 @@ def create_app(backend: Backend, model: ServedModel, api_key: str | None, export
     async def page() -> Response:
         return page_response()
 
-    return app
+    if not cors_origins:
+        return app
+    # It stands outermost, since a browser's preflight has no key and a page must be able to read every error.
+    return CORSMiddleware(app, cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"])
 
 
 async def _error_response(_: Request, error: Exception) -> Response:

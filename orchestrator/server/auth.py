@@ -21,7 +21,7 @@ class RequireKey:
             await self._app(scope, receive, send)
             return
         refusal = ApiError(
-            "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
+            "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`",
             status=401,
             code="invalid_api_key",
             headers={"WWW-Authenticate": "Bearer"},
@@ -29,5 +29,8 @@ class RequireKey:
         await refusal.response()(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)
+        """Either header will do, since Claude Code sends both when its environment has both."""
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        given = (token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        return any(key and hmac.compare_digest(key.strip(), self._key) for key in given)

@@ -1,6 +1,7 @@
 """This module reads a request's body and parses it as a JSON object."""
 
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -10,6 +11,10 @@ from kimi_launch.orchestrator.chat.json_limits import JsonSize
 from kimi_launch.orchestrator.server.errors import ApiError
 
 MAX_BODY_BYTES = 64 * 2**20  # a million tokens take under a quarter of it, which leaves the rest for images
+
+_HIGH, _LOW = "d[89ab][0-9a-f]{2}", "d[c-f][0-9a-f]{2}"
+_LONE_SURROGATE = re.compile(rf"\\u(?i:{_HIGH}(?!\\u{_LOW})|(?<!\\u{_HIGH}\\u){_LOW})")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 async def read_body(request: Request) -> bytes:
@@ -47,5 +52,13 @@ def _parse_json(body: bytes) -> Any:
     try:
         return msgspec.json.decode(body)  # several times faster than `json`, and either holds the GIL
     except msgspec.DecodeError:
-        # `json` lets NaN and lone surrogates through to the field checks, which can name the field.
-        return json.loads(body.decode("utf-8-sig"))
+        # `json` lets NaN through to the field checks, which can name the field.
+        return json.loads(_without_lone_surrogates(body.decode("utf-8-sig")))
+
+
+def _without_lone_surrogates(document: str) -> str:
+    """JavaScript cuts text between the halves of an emoji. A half is read as U+FFFD, so that the chat can go on."""
+    if not _SURROGATE.search(document):
+        return document
+    # Once escaped backslashes are respelled, each backslash that is left begins an escape.
+    return _LONE_SURROGATE.sub("\N{REPLACEMENT CHARACTER}", document.replace("\\\\", "\\u005c"))

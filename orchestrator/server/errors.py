@@ -1,4 +1,4 @@
-"""This module turns any failure into a reply in OpenAI's error shape."""
+"""This module turns any failure into an HTTP status and a message. OpenAI's error shape is the default."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from kimi_launch.orchestrator.backend import Unavailable
-from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.chat.errors import ContextOverflow, InvalidRequest
 
 
 class ApiError(Exception):
@@ -42,6 +42,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case ContextOverflow():
+            return ApiError(str(error), param=error.param, code="context_length_exceeded")
         case InvalidRequest():
             return ApiError(str(error), param=error.param)
         case Unavailable():

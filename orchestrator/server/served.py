@@ -1,22 +1,26 @@
 """This module loads what the HTTP routes need to know about the model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kimi_launch.orchestrator.chat.dialect import Dialect
-from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.chat.errors import ContextOverflow, InvalidRequest
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
 from kimi_launch.orchestrator.chat.images.reader import ImageReader, load_image_reader
 from kimi_launch.orchestrator.chat.k3.dialect import K3Dialect
 from kimi_launch.orchestrator.chat.kimi_linear.dialect import load_kimi_linear_dialect
-from kimi_launch.orchestrator.chat.prompt import Prompt
+from kimi_launch.orchestrator.chat.markup import Piece
+from kimi_launch.orchestrator.chat.prompt import MAX_COUNTED_TOKENS, Prompt
 from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary, read_vocabulary
 from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.model_config import K3
+from kimi_launch.workers.spec.model_config import K3, KIMI_LINEAR
 from kimi_launch.workers.spec.settings import EngineSettings
+
+# A checkpoint in a folder does not say where it came from, so each answers to its family's hub id.
+HUB_IDS = {K3: "moonshotai/Kimi-K3", KIMI_LINEAR: "moonshotai/Kimi-Linear-48B-A3B-Instruct"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,7 @@ class ServedModel:
     """The served model is the server's view of a checkpoint: its tokenizer, chat dialect, image reader and limits."""
 
     name: str
+    aliases: frozenset[str]  # Requests may use these names too, or any name if "*" is among them.
     tokenizer: Tokenizer | None  # Without tokenizer files it is None, and `vocabulary` is empty.
     vocabulary: Vocabulary
     vocab_size: int  # This is the model's, which may be above or below the tokenizer's.
@@ -34,9 +39,22 @@ class ServedModel:
     dialect: Dialect | None
     images: ImageReader | None
 
+    def answers_to(self, name: str) -> bool:
+        return name == self.name or not self.aliases.isdisjoint((name, "*"))
+
     def prompt(self, param: str, limit: int | None = None) -> Prompt:
         """Returns an empty prompt, whose refusals blame the request's field `param`."""
-        return Prompt(self.vocabulary, self.tokenizer, self.images, limit or self.max_seq_len, param)
+        return Prompt(self.vocabulary, self.tokenizer, self.images, self.max_seq_len if limit is None else limit, param)
+
+    def count_tokens(self, pieces: Iterable[Piece], param: str) -> int:
+        """Keeps no ids and decodes no images, so it can count a prompt that is too long to be served."""
+        try:
+            self.prompt(param, limit=0).add(pieces)
+        except ContextOverflow as overflow:
+            if overflow.tokens > MAX_COUNTED_TOKENS:
+                raise ContextOverflow(param, overflow.tokens, self.max_seq_len) from None
+            return overflow.tokens
+        return 0
 
     def require_dialect(self) -> Dialect:
         if self.dialect is None:
@@ -46,7 +64,13 @@ class ServedModel:
 
 
 def load_served_model(
-    folder: Path, settings: EngineSettings, name: str, *, image_hosts: Sequence[str] = (), max_queued: int = 0
+    folder: Path,
+    settings: EngineSettings,
+    name: str,
+    *,
+    aliases: Iterable[str] = (),
+    image_hosts: Sequence[str] = (),
+    max_queued: int = 0,
 ) -> ServedModel:
     vocabulary = read_vocabulary(folder)
     end_ids = _configured_end_ids(folder)
@@ -61,6 +85,7 @@ def load_served_model(
         )
     return ServedModel(
         name=name,
+        aliases=frozenset([*aliases, HUB_IDS[settings.model.architecture]]),
         tokenizer=tokenizer,
         vocabulary=vocabulary,
         vocab_size=settings.model.vocab_size,

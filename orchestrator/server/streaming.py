@@ -1,19 +1,18 @@
 """This module sends a reply, whole or as server-sent events, for as long as the client stays."""
 
+import asyncio
 import logging
-import time
-import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from kimi_launch.orchestrator.backend import Backend, Unavailable
 from kimi_launch.orchestrator.server.body import read_body
-from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
+from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.generation import Choice, Generation
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.utils.racing import race
@@ -22,20 +21,23 @@ logger = logging.getLogger(__name__)
 
 # A stream's headers wait this long, so that a refusal can be a 503, which clients know to retry.
 ADMISSION_WAIT_S = 0.1
+# A stream that has sent nothing for one such period gets a keep-alive, so no silence lasts longer than two.
+KEEP_ALIVE_S = 5.0
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-_DONE = b"data: [DONE]\n\n"
-_encode = msgspec.json.Encoder().encode  # only on the event loop's thread
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+_RAW_STREAM_HEADERS = [(name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
 
 Json = dict[str, Any]
 
+encode_json = msgspec.json.encode
+
 
 class Reply(Protocol):
-    """A reply puts what its choices have gathered into the JSON of one route."""
+    """A reply writes what its choices have gathered in one protocol: as JSON, or as the bytes of a stream."""
 
     @property
     def choices(self) -> Sequence[Choice]: ...
@@ -45,38 +47,38 @@ class Reply(Protocol):
 
     def whole(self) -> Json: ...
 
-    def chunks(self, index: int) -> list[Json]:
-        """Returns the chunks for what that choice has gathered since the last call."""
+    def opening(self) -> bytes:
+        """Returns the events that go out with the headers, when the request may still be waiting in the queue."""
 
-    def closing_chunks(self) -> list[Json]: ...
+    def advance(self, index: int) -> bytes:
+        """Returns the events for what that choice has gathered since the last call."""
 
+    def keep_alive(self) -> bytes:
+        """Returns an event that adds nothing to the answer, and keeps clients and proxies from giving up."""
 
-def heading(prefix: str, kind: str, model: str) -> Json:
-    return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+    def closing(self) -> bytes: ...
 
-
-def usage(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> Json:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
-    }
+    def failure(self, error: Exception) -> bytes:
+        """Returns the events that end the stream in place of `closing`."""
 
 
 def json_response(content: Json) -> Response:
-    return Response(msgspec.json.encode(content), media_type="application/json")
+    return Response(encode_json(content), media_type="application/json")
+
+
+def named_event(event: Json) -> bytes:
+    """Returns a server-sent event that is named after its `type`, as in the Messages and Responses APIs."""
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode_json(event))
 
 
 class GeneratedResponse(Response):
     """This response reads the request, generates, and aborts the generation if the client leaves.
 
-    Starlette itself notices a client leaving only during a stream, and not while a whole reply is awaited.
+    Starlette itself notices a client leaving only during a stream, and not while a whole reply is awaited. `prepare`
+    may return a finished response, which is then sent as it is.
     """
 
-    _reply: Reply
-
-    def __init__(self, backend: Backend, queue: RequestQueue, prepare: Callable[[bytes], Reply]) -> None:
+    def __init__(self, backend: Backend, queue: RequestQueue, prepare: Callable[[bytes], Reply | Response]) -> None:
         super().__init__()
         self._backend = backend
         self._queue = queue
@@ -84,39 +86,61 @@ class GeneratedResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._queue.reserve() as resize:
-            self._reply = await self._queue.prepare(self._prepare, await read_body(Request(scope, receive)))
-            resize(len(self._reply.choices))
-            answer = self._send_stream(send) if self._reply.streamed else self._send_whole(scope, receive, send)
+            reply = await self._queue.prepare(self._prepare, await read_body(Request(scope, receive)))
+            if isinstance(reply, Response):
+                await reply(scope, receive, send)
+                return
+            resize(len(reply.choices))
+            if reply.streamed:
+                answer = _EventStream(reply, send).run(self._backend)
+            else:
+                answer = self._send_whole(reply, scope, receive, send)
             await race(answer, _client_gone(receive))
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with Generation(self._backend, self._reply.choices) as generation:
+    async def _send_whole(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+        async with Generation(self._backend, reply.choices) as generation:
             async for _ in generation:
                 pass
-        await json_response(self._reply.whole())(scope, receive, send)
+        await json_response(reply.whole())(scope, receive, send)
 
-    async def _send_stream(self, send: Send) -> None:
-        async with Generation(self._backend, self._reply.choices) as generation:
+
+class _EventStream:
+    """An event stream sends one streamed reply, from its headers to its last event."""
+
+    def __init__(self, reply: Reply, send: Send) -> None:
+        self._reply = reply
+        self._send = send
+        self._silent = False
+
+    async def run(self, backend: Backend) -> None:
+        async with Generation(backend, self._reply.choices) as generation:
             await generation.admitted(ADMISSION_WAIT_S)
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await self._send({"type": "http.response.start", "status": 200, "headers": [*_RAW_STREAM_HEADERS]})
             try:
-                async for advanced in generation:
-                    chunks: list[Json] = []
-                    for index in advanced:
-                        chunks += self._reply.chunks(index)
-                    if chunks:
-                        await send(_events(chunks))
-                closing = self._reply.closing_chunks()
+                await self._write(self._reply.opening())
+                await race(self._relay(generation), self._keep_alive())
+                ending = self._reply.closing()
             except Exception as error:
                 if not isinstance(error, ApiError | Unavailable):
                     logger.exception("a stream failed")
-                closing = [as_api_error(error).body()]
-        await send(_events(closing, last=True))
+                ending = self._reply.failure(error)
+        await self._send({"type": "http.response.body", "body": ending, "more_body": False})
 
+    async def _relay(self, generation: Generation) -> None:
+        async for advanced in generation:
+            await self._write(b"".join(map(self._reply.advance, advanced)))
 
-def _events(chunks: Iterable[Json], *, last: bool = False) -> Message:
-    body = b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
-    return {"type": "http.response.body", "body": body + _DONE if last else body, "more_body": not last}
+    async def _keep_alive(self) -> None:
+        while True:
+            self._silent = True
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if self._silent:
+                await self._write(self._reply.keep_alive())
+
+    async def _write(self, events: bytes) -> None:
+        if events:
+            self._silent = False
+            await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
 
 async def _client_gone(receive: Receive) -> None:

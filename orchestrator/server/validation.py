@@ -15,8 +15,6 @@ from kimi_launch.orchestrator.chat.errors import InvalidRequest
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
-_LONE_SURROGATE = "a lone surrogate is not valid Unicode"
-_MAX_SCHEMA_DEPTH = 8  # No field of a struct lies deeper in a request.
 # msgspec gives the place and the kind of a fault only in its message.
 _PLACE = re.compile(r" - at (?P<key>`key` in )?`\$(?P<path>[^`]*)`$")
 _MISSING = re.compile(r"Object missing required field `(?P<name>\w+)`")
@@ -29,8 +27,6 @@ def typed(value: Any, kind: Any, path: str) -> Any:
         return msgspec.convert(value, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise _refusal(str(error), kind, path) from None
-    except UnicodeEncodeError as error:
-        raise InvalidRequest(path + (_path_to(error.object, value) or ""), _LONE_SURROGATE) from None
 
 
 def typed_members(values: Mapping[str, Any], schema: type[Fields], prefix: str = "") -> Fields:
@@ -47,23 +43,10 @@ def typed_members(values: Mapping[str, Any], schema: type[Fields], prefix: str =
 def typed_fields(values: Mapping[str, Any], schema: type[Fields]) -> Fields:
     """Converts a request's plain options. A refusal's `param` is the option's name, however deep the fault lies."""
     try:
-        fields = typed_members(values, schema)
+        return typed_members(values, schema)
     except InvalidRequest as error:
         error.param = re.split(r"[.\[]", error.param)[0]
         raise
-    for name in schema.__struct_fields__:
-        if name in values:
-            require_unicode(getattr(fields, name), name)
-    return fields
-
-
-def require_unicode(value: Any, path: str) -> None:
-    try:
-        msgspec.json.encode(value)  # This finds a lone surrogate at any depth.
-    except UnicodeError:
-        raise InvalidRequest(path, _LONE_SURROGATE) from None
-    except RecursionError:
-        raise InvalidRequest(path, "it is nested too deeply") from None
 
 
 @cache
@@ -84,21 +67,6 @@ def _refusal(reason: str, kind: Any, path: str) -> InvalidRequest:
     if words := dict.fromkeys(_words_allowed(inspect.type_info(kind), re.findall(r"\.(\w+)", inside))):
         reason += f"; use one of {', '.join(words)}"
     return InvalidRequest(path + inside, reason)
-
-
-def _path_to(text: str, value: Any, depth: int = _MAX_SCHEMA_DEPTH) -> str | None:
-    """Finds this very string in `value`. If it is a key, the path is that of its object."""
-    if value is text or (isinstance(value, dict) and any(key is text for key in value)):
-        return ""
-    if depth and isinstance(value, list):
-        for index, member in enumerate(value):
-            if (below := _path_to(text, member, depth - 1)) is not None:
-                return f"[{index}]{below}"
-    if depth and isinstance(value, dict):
-        for key, member in value.items():
-            if key.isidentifier() and (below := _path_to(text, member, depth - 1)) is not None:
-                return f".{key}{below}"
-    return None
 
 
 def _words_allowed(kind: inspect.Type, names: list[str]) -> Iterator[str]:

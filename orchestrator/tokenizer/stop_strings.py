@@ -7,7 +7,7 @@ class StopFilter:
     """A stop filter passes text on, but holds back an ending for as long as it could grow into a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.matched: str | None = None  # This is the stop string that ended the text.
         self._stops = stops
         self._held = ""
 
@@ -15,12 +15,12 @@ class StopFilter:
         """Returns the text that is now certain to come before any stop string."""
         if not self._stops:
             return text
-        if self.stopped:
+        if self.matched:
             return ""
         text = self._held + text
-        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+        if matches := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            (start, self.matched), self._held = min(matches), ""
+            return text[:start]
         certain = next(start for start in range(len(text) + 1) if self._begins_a_stop(text[start:]))
         self._held = text[certain:]
         return text[:certain]

@@ -26,7 +26,7 @@ class PreparedImage:
     width: int  # upright, and before resizing
     height: int
     tokens: int
-    pixels: Pixels
+    pixels: Pixels | None  # An image for which the prompt has no room is only measured.
 
     def at(self, start: int) -> Image:
         """Returns the engine's image, with its first pad at this position of a prompt."""
@@ -43,23 +43,25 @@ class ImageReader:
         self._hosts = tuple(hosts)
         self._decoding = threading.BoundedSemaphore(CONCURRENT_DECODES)
 
-    def read(self, url: str, param: str, *, max_tokens: int) -> PreparedImage:
-        """Blocks, so call it from a worker thread. `max_tokens` is the room that is left in the prompt."""
+    def read(self, url: str, param: str, *, room: int) -> PreparedImage:
+        """Blocks, so call it from a worker thread. `room` is the number of tokens that the prompt can still take."""
         try:
             data = image_bytes(url, self._hosts)
             with self._decoding:
-                return self._prepare(data, min(max_tokens, self._largest_tokens))
+                return self._prepare(data, room)
         except BadImage as error:
             raise InvalidRequest(param, str(error)) from None
 
-    def _prepare(self, data: bytes, max_tokens: int) -> PreparedImage:
+    def _prepare(self, data: bytes, room: int) -> PreparedImage:
         options, image = self._options, open_image(data)
         across, down = options.token_grid(*image.size)  # turning it upright can only swap them
-        if across * down > max_tokens:
+        if across * down > self._largest_tokens:
             raise BadImage(
                 f"the {image.width}x{image.height} image takes {across * down:,} tokens, and there is room for "
-                f"{max(max_tokens, 0):,}; send a smaller one"
+                f"{self._largest_tokens:,}; send a smaller one"
             )
+        if across * down > room:
+            return PreparedImage("", image.width, image.height, across * down, None)
         image = decode(image)
         rgb = prepare(image, options)
         digest = hashlib.sha256(repr((astuple(options), rgb.shape)).encode())

@@ -12,6 +12,7 @@ from kimi_launch.orchestrator.chat.conversation import Conversation, Message, To
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.k3.arguments import split_arguments
 from kimi_launch.orchestrator.chat.markup import Control, Piece, close_tag, element, open_tag
+from kimi_launch.orchestrator.chat.tool_results import pair_results
 
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
 _DYNAMIC_TOOLS = (
@@ -74,20 +75,27 @@ def render_turn(message: Message, thinking: bool) -> list[Piece]:
 
 
 def _history(messages: list[Message], *, thinking: bool) -> Iterator[Piece]:
-    calls: list[ToolCall] = []  # of the latest assistant message
+    calls, pairs = [call for message in messages for call in message.tool_calls], pair_results(messages)
+    latest_calls: list[ToolCall] = []  # of the latest assistant message
     results = 0  # since that message
-    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+    for are_results, numbered_run in groupby(enumerate(messages), lambda numbered: numbered[1].role == "tool"):
+        run = list(numbered_run)
         if are_results:
-            for name, message in _named_results(list(run), calls, results):
+            paired = {index: calls[pairs[index]] for index, _ in run if index in pairs}
+            by_id = all(each.tool_call_id and index in paired and paired[index].id == each.tool_call_id for index, each in run)
+            # As in the checkpoint's own encoder, one unknown id makes the whole run go by position.
+            for index, message in sorted(run, key=lambda numbered: pairs[numbered[0]]) if by_id else run:
+                in_place = latest_calls[results] if results < len(latest_calls) else paired.get(index)
+                name = (paired[index].name or message.name) if by_id else _name_by_position(message, in_place)
                 results += 1
                 yield from _message([*message.content], role="tool", tool=name, index=str(results))
             continue
-        for message in run:
+        for _, message in run:
             attributes = {"role": message.role} | ({"name": message.name} if message.name else {})
             if message.tools:
                 yield from _declaration(_DYNAMIC_TOOLS, message.tools)
             elif message.role == "assistant":
-                calls, results = message.tool_calls, 0
+                latest_calls, results = message.tool_calls, 0
                 yield from open_tag("message", **attributes)
                 yield from open_tag("think" if thinking else "response")
                 yield from render_turn(message, thinking)
@@ -95,21 +103,13 @@ def _history(messages: list[Message], *, thinking: bool) -> Iterator[Piece]:
                 yield from _message([*message.content], **attributes)
 
 
-def _named_results(run: list[Message], calls: list[ToolCall], earlier: int) -> Iterator[tuple[str, Message]]:
-    """Yields results with their tools' names, in the calls' order if all are known, and else as they were sent."""
-    places = {call.id: place for place, call in reversed(list(enumerate(calls)))}
-    if all(message.tool_call_id in places for message in run):
-        for message in sorted(run, key=lambda message: places[message.tool_call_id]):
-            yield calls[places[message.tool_call_id]].name, message
-        return
-    for place, message in enumerate(run, earlier):
-        if not message.name and place >= len(calls):
-            raise InvalidRequest(
-                f"{message.param}.tool_call_id",
-                "this result cannot be matched to a call of the latest assistant message; send that message "
-                "back with its tool_calls, or give the tool's `name`",
-            )
-        yield message.name or calls[place].name, message
+def _name_by_position(result: Message, call: ToolCall | None) -> str:
+    if result.name:
+        return result.name
+    if call is None:
+        reason = "this result cannot be matched to a call; send back the assistant's turn with its calls"
+        raise InvalidRequest(f"{result.param}.{result.call_id_field}", reason)
+    return call.name
 
 
 def _call(call: ToolCall, index: int) -> list[Piece]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from kimi_launch.orchestrator.chat.kimi_linear.grammar import kimi_linear_constr
 from kimi_launch.orchestrator.chat.kimi_linear.parser import KimiLinearParser
 from kimi_launch.orchestrator.chat.kimi_linear.template import ChatTemplate, new_secret, read_template
 from kimi_launch.orchestrator.chat.markup import Picture, Piece
+from kimi_launch.orchestrator.chat.tool_results import pair_results
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.workers.messages import Constraint
 from kimi_launch.workers.spec.errors import LaunchError
@@ -77,20 +77,18 @@ def load_kimi_linear_dialect(folder: Path, vocabulary: Vocabulary, grammars: Gra
 
 def _history(messages: list[Message]) -> Iterator[dict[str, Any]]:
     """The model knows calls as `functions.NAME:INDEX`, numbered through the whole conversation."""
-    numbers = count()
-    renamed: dict[str | None, str] = {}
-    for message in messages:
+    ids: list[str] = []
+    pairs = pair_results(messages)
+    for index, message in enumerate(messages):
         if message.tools:  # dynamic tools are declared with the others
             continue
         fields = _fields(message)
-        if calls := [(f"functions.{call.name}:{next(numbers)}", call) for call in message.tool_calls]:
-            renamed |= {call.id: new_id for new_id, call in reversed(calls)}
-            fields["tool_calls"] = [
-                {"id": new_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for new_id, call in calls
-            ]
-        if message.tool_call_id is not None:
-            fields["tool_call_id"] = renamed.get(message.tool_call_id, message.tool_call_id)
+        for call in message.tool_calls:
+            ids.append(f"functions.{call.name}:{len(ids)}")
+            function = {"name": call.name, "arguments": call.arguments}
+            fields.setdefault("tool_calls", []).append({"id": ids[-1], "type": "function", "function": function})
+        if message.role == "tool":
+            fields["tool_call_id"] = ids[pairs[index]] if index in pairs else message.tool_call_id
         yield fields
 
 

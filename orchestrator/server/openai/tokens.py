@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.chat.errors import ContextOverflow, InvalidRequest
 from kimi_launch.orchestrator.server.body import parse_object
+from kimi_launch.orchestrator.server.fields import Count, check_ids, check_model
 from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
-from kimi_launch.orchestrator.server.openai.fields import Count, check_ids, check_model
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import Json
 from kimi_launch.orchestrator.server.validation import typed_fields
@@ -36,9 +36,13 @@ def tokenize(body: bytes, model: ServedModel) -> Json:
         raise InvalidRequest("prompt", "give either `prompt` or `messages`")
     if fields.prompt is None:
         conversation = read_conversation(values, awaits_answer=fields.add_generation_prompt)
-        prompt = model.prompt("messages", MAX_TOKENS).add(model.require_dialect().render(conversation))
+        param, pieces = "messages", model.require_dialect().render(conversation)
     else:
-        prompt = model.prompt("prompt", MAX_TOKENS).add([fields.prompt])
+        param, pieces = "prompt", [fields.prompt]
+    try:
+        prompt = model.prompt(param, MAX_TOKENS).add(pieces)
+    except ContextOverflow:
+        raise InvalidRequest(param, f"the prompt is longer than the {MAX_TOKENS} tokens allowed; shorten it") from None
     labels = [model.vocabulary.label(token) for token in prompt.token_ids] if fields.return_token_strs else None
     count = len(prompt.token_ids)
     return {"count": count, "max_model_len": model.max_seq_len, "tokens": prompt.token_ids, "token_strs": labels}

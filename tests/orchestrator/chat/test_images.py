@@ -31,8 +31,8 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 50, 3), n
 COLOUR = (200, 100, 50)
 
 
-def read(data, reader=READER, max_tokens=10**6):
-    return reader.read(data if isinstance(data, str) else data_url(data), "image", max_tokens=max_tokens)
+def read(data, reader=READER, room=10**6):
+    return reader.read(data if isinstance(data, str) else data_url(data), "image", room=room)
 
 
 def rgb(prepared):
@@ -197,13 +197,12 @@ def test_data_urls_as_people_send_them(piece, monkeypatch):
             (png_header(*size), "too many pixels")
             for size in [(9000, 9000), (10**4, 10**4), (10**6, 10**6), (1, 10**6)]
         ),
-        (png_header(2800, 2800), "takes 10,000 tokens, and there is room for 100"),
     ],
     ids=lambda value: ascii(value[:20]),
 )
 def test_refusals_name_the_field(source, reason):
     with pytest.raises(InvalidRequest, match=reason) as refusal:
-        read(source, max_tokens=100)
+        read(source, room=100)
     assert refusal.value.param == "image"
 
 
@@ -214,10 +213,15 @@ def test_any_damage_is_read_or_refused(file_format):
         data = bytearray(whole)
         data[chance.randrange(64)] = chance.randrange(256)
         try:
-            image = read(data, max_tokens=100)
+            image = read(data, room=100)
         except InvalidRequest:
             continue
-        assert len(image.pixels.rgb) == image.tokens * 28 * 28 * 3 > 0
+        assert image.tokens > 100 or len(image.pixels.rgb) == image.tokens * 28 * 28 * 3 > 0
+
+
+def test_an_image_that_passes_the_room_is_counted_and_never_decoded():
+    image = read(png_header(2800, 2800), room=100)
+    assert (image.tokens, image.pixels) == (10_000, None)
 
 
 @pytest.mark.parametrize(

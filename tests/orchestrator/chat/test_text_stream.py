@@ -25,10 +25,10 @@ def test_text_is_cut_where_a_search_of_everything_so_far_would_cut_it(pieces, st
         seen += piece
         passed += stop_filter.add(piece)
         if matches := [seen.index(stop) for stop in stops if stop in seen]:
-            assert stop_filter.stopped
+            assert stop_filter.matched
             assert passed + stop_filter.add("a") + stop_filter.flush() == seen[: min(matches)]
             return
         held = seen.removeprefix(passed)
         assert not held or any(stop.startswith(held) for stop in stops)
-    assert not stop_filter.stopped
+    assert not stop_filter.matched
     assert passed + stop_filter.flush() == seen

@@ -90,7 +90,7 @@ class ScriptedBackend:
     """Each step of `script` is token ids, an exception to raise, an engine error's message or `HANG`."""
 
     def __init__(self):
-        self.report = status_report()
+        self.report, self.resets = status_report(), 0
         self.play(*([token] for token in range(ord("a"), ord("z") + 1)))
 
     def play(self, *script, pause_s=0.0, cached_tokens=0):
@@ -131,6 +131,9 @@ class ScriptedBackend:
             if not finish:
                 self.cancelled.append(request.id)
 
+    async def reset_prefix_cache(self):
+        self.resets += 1
+
     def unhealthy_reason(self):
         return self.reason
 
@@ -170,9 +173,9 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(model, api_key=None, exporter=None, limits=None):
+def serving(model, api_key=None, exporter=None, limits=None, cors_origins=()):
     backend, stop = ScriptedBackend(), threading.Event()
-    app = create_app(backend, model, api_key, exporter)
+    app = create_app(backend, model, api_key, exporter, cors_origins=cors_origins)
 
     async def serve(listener):
         async with serving_http(app, listener, limits):

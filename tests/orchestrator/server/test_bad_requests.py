@@ -8,7 +8,7 @@ from kimi_launch.orchestrator.server.body import MAX_BODY_BYTES
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, 1e300, 10**400, "1", True, [1]]
 BAD_VALUES = {
     "prompt": [
-        *(None, "", [], [[]], ["a", ""], 5, {}, "x" * 64, "\ud800", ["a\udfff"], [1, "a"], [1, [1]], [[[1]]]),
+        *(None, "", [], [[]], ["a", ""], 5, {}, "x" * 64, [1, "a"], [1, [1]], [[[1]]]),
         *([token] for token in (512, -1, 2**70, True, 1.0, None, math.nan)),
         [[1], [512]],
         ["a"] * 1025,
@@ -27,17 +27,17 @@ BAD_VALUES = {
         *({key: 1} for key in ("512", "-1", "x", "", "1.5", "9" * 30, "\ud800")),
         *({"1": value} for value in NOT_NUMBERS),
     ],
-    "stop": [1, [1], "\ud800", "x" * 1025, ["x"] * 65],
+    "stop": [1, [1], "x" * 1025, ["x"] * 65],
     "stop_token_ids": [1, [512], [-1], [True]],
     "stream": ["yes", 1],
     "stream_options": [True, {"include_usage": 1}],
-    "model": [1, "\ud800"],
-    "cache_salt": [1, ["a"], "", "\ud800", "x" * 1025],
+    "model": [1],
+    "cache_salt": [1, ["a"], "", "x" * 1025],
     "best_of": [2],
     "suffix": ["x"],
     "image_data": [["data:,"], [1]],
-    "min_p": [0.1],
-    "min_tokens": [1],
+    "min_p": [-0.1, 1.1, *NOT_NUMBERS],
+    "min_tokens": [-1, 1.5, *NOT_NUMBERS],
     "response_format": [{"type": "json_object"}],
 }
 

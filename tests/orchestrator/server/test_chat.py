@@ -112,7 +112,6 @@ BAD = [
         "messages[0].tool_calls[0].function.name",
     ),
     (saying(5), "messages[0].content"),
-    (saying("\ud800"), "messages[0]"),
     (
         {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[]" * 10**6}}]}]},
         "messages[0].tool_calls",
@@ -135,14 +134,12 @@ BAD = [
     (schema(name=None), "response_format.json_schema.name"),
     (schema(schema=[]), "response_format.json_schema.schema"),
     (schema(schema={"type": "colour"}), "response_format.json_schema.schema"),
-    (schema(schema={"const": "\ud800"}), "response_format"),
-    ({"tools": [WEATHER | {"function": {"name": "f", "parameters": {"const": "\ud800"}}}]}, "tools"),
     (schema(strict="yes"), "response_format.json_schema.strict"),
     ({"reasoning_effort": "hard"}, "reasoning_effort"),
     ({"thinking": True}, "thinking"),
     ({"thinking": {"type": "on"}}, "thinking.type"),
     ({"top_logprobs": 2}, "top_logprobs"),
-    ({"max_completion_tokens": 4096}, "max_completion_tokens"),
+    ({"max_completion_tokens": -1}, "max_completion_tokens"),
     ({"functions": [WEATHER["function"]]}, "functions"),
 ]
 

@@ -1,19 +1,29 @@
 """This module parses an OpenAI chat request into a `Conversation`."""
 
+import re
+from collections import Counter
 from typing import Literal
 
 from msgspec import UNSET
 
-from kimi_launch.orchestrator.chat.conversation import Conversation, Json, Message, Tool, ToolCall, dynamic_tools
+from kimi_launch.orchestrator.chat.conversation import (
+    DEFAULT_EFFORT,
+    EFFORTS,
+    Conversation,
+    Json,
+    Message,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    dynamic_tools,
+)
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.json_limits import limit_depth
 from kimi_launch.orchestrator.chat.markup import Picture
 from kimi_launch.orchestrator.server.openai.chat import protocol
-from kimi_launch.orchestrator.server.validation import require_unicode, typed, typed_members
+from kimi_launch.orchestrator.server.validation import typed, typed_members
 
-# The model knows three levels of effort.
-_EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
-_IN_THE_PROMPT = ("tools", "tool_choice", "response_format", "chat_template_kwargs")
+_DYNAMIC_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,255}")
 
 
 def read_conversation(request: Json, *, awaits_answer: bool = True) -> Conversation:
@@ -25,24 +35,23 @@ def read_conversation(request: Json, *, awaits_answer: bool = True) -> Conversat
         partial = messages.pop()
     tools = _tools(fields.tools, "tools")
     limit_depth(fields.chat_template_kwargs, "chat_template_kwargs")
-    response_format, response_schema = _response_format(fields.response_format)
-    conversation = Conversation(
+    response_format, response_schema, strict_schema = _response_format(fields.response_format)
+    _check_dynamic_tools(tools, dynamic_tools(messages))
+    effort, thinking_budget = _thinking(fields)
+    return Conversation(
         messages=messages,
         partial=partial,
         tools=tools,
         tool_choice=_tool_choice(fields, tools + dynamic_tools(messages)),
         parallel_calls=fields.parallel_tool_calls,
-        effort=_effort(fields),
+        effort=effort,
+        thinking_budget=thinking_budget,
         response_format=response_format,
         response_schema=response_schema,
+        strict_schema=strict_schema,
         template_arguments=fields.chat_template_kwargs,
         awaits_answer=awaits_answer,
     )
-    for index, message in enumerate(request["messages"]):
-        require_unicode(message, f"messages[{index}]")
-    for name in _IN_THE_PROMPT:
-        require_unicode(request.get(name), name)
-    return conversation
 
 
 def _message(sent: protocol.ChatMessage, path: str) -> Message:
@@ -102,7 +111,7 @@ def _call(call: protocol.MessageToolCall, path: str) -> ToolCall:
     arguments = call.function.arguments
     if isinstance(arguments, dict):
         limit_depth(arguments, f"{path}.function.arguments")
-    return ToolCall(call.id, call.function.name, "" if arguments is None else arguments)
+    return ToolCall(call.id, call.function.name or "", "" if arguments is None else arguments)
 
 
 def _tools(declarations: list[protocol.RawObject], path: str) -> list[Tool]:
@@ -121,7 +130,17 @@ def _tool(declaration: protocol.RawObject, path: str) -> Tool:
     )
 
 
-def _tool_choice(fields: protocol.ConversationFields, tools: list[Tool]) -> Literal["auto", "none", "required"] | Tool:
+def _check_dynamic_tools(tools: list[Tool], dynamic: list[Tool]) -> None:
+    """These are the rules of Moonshot's API."""
+    declared = Counter(tool.name for tool in (*tools, *dynamic))
+    for tool in dynamic:
+        if not _DYNAMIC_NAME.fullmatch(tool.name):
+            raise InvalidRequest(f"{tool.param}.name", f"a dynamic tool's name must match {_DYNAMIC_NAME.pattern}")
+        if declared[tool.name] > 1:
+            raise InvalidRequest(f"{tool.param}.name", f"{tool.name!r} is declared more than once")
+
+
+def _tool_choice(fields: protocol.ConversationFields, tools: list[Tool]) -> ToolChoice:
     choice = fields.tool_choice
     if isinstance(choice, str):
         return choice
@@ -131,30 +150,35 @@ def _tool_choice(fields: protocol.ConversationFields, tools: list[Tool]) -> Lite
     raise InvalidRequest("tool_choice.function.name", f"no tool is named {choice.function.name!r:.300}")
 
 
-def _effort(fields: protocol.ConversationFields) -> str | None:
-    """Returns None if thinking is off."""
+def _thinking(fields: protocol.ConversationFields) -> tuple[str | None, int | None]:
+    """Returns the effort, which is None if thinking is off, and the budget of tokens."""
     thinking = typed_members(fields.thinking, protocol.Thinking, "thinking.")
+    reasoning = typed_members(fields.reasoning, protocol.Reasoning, "reasoning.")
     kwargs = typed_members(fields.chat_template_kwargs, protocol.ThinkingKwargs, "chat_template_kwargs.")
-    asked = [word for word in (kwargs.thinking_effort, thinking.effort, fields.reasoning_effort) if word]
+    asked = [
+        word for word in (kwargs.thinking_effort, thinking.effort, fields.reasoning_effort, reasoning.effort) if word
+    ]
     if kwargs.thinking is not None:
         enabled = kwargs.thinking
     elif kwargs.enable_thinking is not None:
         enabled = kwargs.enable_thinking
     else:
-        enabled = thinking.type == "enabled" and "none" not in asked
+        enabled = thinking.type != "disabled" and reasoning.enabled and "none" not in asked
     if not enabled:
-        return None
-    return next((_EFFORTS[word] for word in asked if word != "none"), "max")
+        return None, None
+    budgets = (thinking.budget_tokens, fields.thinking_token_budget, reasoning.max_tokens)
+    effort = next((EFFORTS[word] for word in asked if word != "none"), DEFAULT_EFFORT)
+    return effort, next((budget for budget in budgets if budget is not None and budget >= 0), None)
 
 
 def _response_format(
     given: protocol.ResponseFormat,
-) -> tuple[Literal["text", "json_object", "json_schema"], Json | None]:
+) -> tuple[Literal["text", "json_object", "json_schema"], Json | None, bool]:
     match given:
         case protocol.TextFormat():
-            return "text", None
+            return "text", None, False
         case protocol.JsonObjectFormat():
-            return "json_object", None
+            return "json_object", None, False
         case protocol.JsonSchemaFormat():
             limit_depth(given.json_schema.schema, "response_format.json_schema.schema")
-            return "json_schema", given.json_schema.schema
+            return "json_schema", given.json_schema.schema, bool(given.json_schema.strict)

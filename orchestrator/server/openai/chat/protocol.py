@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-NonEmpty = Annotated[str, Meta(min_length=1)]
-RawObject = dict[Any, Any]  # It reaches the prompt as it was sent.
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+from kimi_launch.orchestrator.server.pipeline.types import Effort, NonEmpty, RawObject
+
+Budget = Annotated[int, Meta(ge=-1, le=2**63 - 1)]  # -1 means no limit
 
 
 # Content parts
@@ -73,7 +73,7 @@ class FunctionTool(Struct):
 class FunctionCall(Struct):
     """A call names its function, and gives the arguments as JSON text or as an object."""
 
-    name: NonEmpty
+    name: str | None
     arguments: str | RawObject | None = None
 
 
@@ -132,7 +132,7 @@ class AssistantMessage(BaseMessage, tag="assistant"):
 class ToolMessage(BaseMessage, tag="tool"):
     """A tool message holds the result of a call."""
 
-    tool_call_id: NonEmpty
+    tool_call_id: str
     tool: str | None = None  # It outranks `name`.
 
 
@@ -151,7 +151,7 @@ class JsonObjectFormat(Struct, tag="json_object"):
 
 
 class NamedSchema(Struct):
-    """This wraps a JSON schema, which is enforced whatever `strict` says."""
+    """This wraps a JSON schema, which is enforced. Only a `strict` one is refused for a keyword that cannot be."""
 
     name: NonEmpty
     schema: RawObject
@@ -171,11 +171,20 @@ ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat
 
 
 class Thinking(Struct):
-    """This is Moonshot's `thinking` option."""
+    """This is Moonshot's `thinking` option, with what Anthropic's adds to it."""
 
-    type: Literal["enabled", "disabled"] = "enabled"
+    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
+    budget_tokens: Budget | None = None
     effort: Effort | None = None
     keep: Literal["all"] = "all"
+
+
+class Reasoning(Struct):
+    """This is OpenRouter's `reasoning` option."""
+
+    enabled: bool = True
+    effort: Effort | None = None
+    max_tokens: Budget | None = None
 
 
 class ThinkingKwargs(Struct):
@@ -196,4 +205,6 @@ class ConversationFields(Struct):
     response_format: ResponseFormat = TextFormat()
     reasoning_effort: Effort | None = None
     thinking: RawObject = {}  # It is a `Thinking`.
+    reasoning: RawObject = {}  # It is a `Reasoning`.
+    thinking_token_budget: Budget | None = None
     chat_template_kwargs: RawObject = {}

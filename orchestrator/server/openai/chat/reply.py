@@ -2,47 +2,55 @@
 
 from collections.abc import Sequence
 
-from kimi_launch.orchestrator.server.openai.chat.choice import ChatChoice
+from kimi_launch.orchestrator.server.body import parse_object
+from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.openai.chat.message import DeltaBuilder, whole_message
-from kimi_launch.orchestrator.server.openai.chat.request import parse_chat
+from kimi_launch.orchestrator.server.openai.chat.request import read_fields
+from kimi_launch.orchestrator.server.openai.chat.token_details import TokenDetails
+from kimi_launch.orchestrator.server.openai.chunks import ChunkStream, heading, usage
+from kimi_launch.orchestrator.server.pipeline.choice import ChatChoice
+from kimi_launch.orchestrator.server.pipeline.request import prepare_chat
 from kimi_launch.orchestrator.server.served import ServedModel
-from kimi_launch.orchestrator.server.streaming import Json, heading, usage
+from kimi_launch.orchestrator.server.streaming import Json
 
 
-class ChatReply:
+class ChatReply(ChunkStream):
     """A chat reply parses one request, owns its choices, and writes their JSON."""
 
     def __init__(self, body: bytes, model: ServedModel) -> None:
-        self._chat = chat = parse_chat(body, model)
-        dialect = model.require_dialect()
+        values = parse_object(body)
+        fields = read_fields(values, model)
+        self._chat = chat = prepare_chat(read_conversation(values), fields, model)
+        self._details = [TokenDetails(fields, model.vocabulary) for _ in chat.requests]
+        self._deltas = [DeltaBuilder() for _ in chat.requests]
         self.choices = [
-            ChatChoice(request, chat, dialect.parser(chat.conversation), model.vocabulary) for request in chat.requests
+            ChatChoice(chat, request, details.add)
+            for request, details in zip(chat.requests, self._details, strict=True)
         ]
-        self.streamed = chat.fields.stream
-        self._deltas = [DeltaBuilder() for _ in self.choices]
+        self.streamed = fields.stream
+        self._stream_options = fields.stream_options
         self._heading = heading("chatcmpl", "chat.completion.chunk" if self.streamed else "chat.completion", model.name)
-        self._prompt_ids_due = {"prompt_token_ids": chat.requests[0].prompt} if chat.fields.return_token_ids else {}
+        self._prompt_ids_due = {"prompt_token_ids": chat.requests[0].prompt} if fields.return_token_ids else {}
 
     def whole(self) -> Json:
         choices = []
         for index, choice in enumerate(self.choices):
-            events, by_token = choice.take()
-            message = whole_message(events)
+            message, by_token = whole_message(choice.take()), self._details[index].take()
             choices.append({"index": index, "message": message, **by_token, "finish_reason": choice.finish_reason})
         return {**self._heading, "choices": choices, "usage": self._usage(self.choices), **self._prompt_ids_due}
 
     def chunks(self, index: int) -> list[Json]:
         choice = self.choices[index]
-        events, by_token = choice.take()
-        deltas = self._deltas[index].build(events)
+        deltas, by_token = self._deltas[index].build(choice.take()), self._details[index].take()
         if choice.finish_reason or (not deltas and any(by_token.values())):
             deltas.append({})
         if not deltas:
             return []
+        counts = {"usage": self._usage([choice])} if self._stream_options.continuous_usage_stats else {}
         chunks = []
         for delta in deltas:
             part: Json = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-            chunks.append({**self._heading, "choices": [part]})
+            chunks.append({**self._heading, "choices": [part], **counts})
         part |= by_token  # Only the last chunk carries the logprobs and token ids.
         if choice.finish_reason:
             part |= {"finish_reason": choice.finish_reason, "usage": self._usage([choice])}
@@ -51,13 +59,12 @@ class ChatReply:
         return chunks
 
     def closing_chunks(self) -> list[Json]:
-        if not self._chat.fields.stream_options.include_usage:
+        if not self._stream_options.include_usage:
             return []
         return [{**self._heading, "choices": [], "usage": self._usage(self.choices)}]
 
     def _usage(self, choices: Sequence[ChatChoice]) -> Json:
-        prompt_tokens = self._chat.prompt_tokens
-        cached_tokens = min(choices[0].cached_tokens, prompt_tokens)
-        counts = usage(prompt_tokens, cached_tokens, sum(choice.completion_tokens for choice in choices))
-        reasoning_tokens = sum(choice.parser.reasoning_tokens for choice in choices)
+        completion_tokens = sum(choice.completion_tokens for choice in choices)
+        counts = usage(self._chat.prompt_tokens, choices[0].cached_tokens, completion_tokens)
+        reasoning_tokens = sum(choice.reasoning_tokens for choice in choices)
         return counts | {"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}}

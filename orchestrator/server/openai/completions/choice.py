@@ -57,14 +57,14 @@ class CompletionChoice:
             if output.logprobs:
                 self._record(token, text, output.logprobs[position])
             self._decoded_chars += len(text)
-            self._text.append(self._stops.add(text))
+            self._text.append(self._stops.add(text) if self.completion_tokens >= self.request.min_tokens else text)
             self._token_ids.append(token)
             self.completion_tokens += 1
-            if self._stops.stopped:
+            if self._stops.matched:
                 break
-        if output.finish_reason or self._stops.stopped:
+        if output.finish_reason or self._stops.matched:
             self._text += self._stops.add(self._detokenizer.flush()), self._stops.flush()
-            self.finish_reason = "stop" if self._stops.stopped else output.finish_reason
+            self.finish_reason = "stop" if self._stops.matched else output.finish_reason
 
     def take(self, index: int) -> dict[str, Any]:
         """Returns an element of `choices` that holds what has come since the last call."""

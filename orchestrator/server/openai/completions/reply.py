@@ -1,12 +1,13 @@
 """This module writes a completion's reply, whole or in chunks."""
 
+from kimi_launch.orchestrator.server.openai.chunks import ChunkStream, heading, usage
 from kimi_launch.orchestrator.server.openai.completions.choice import CompletionChoice
 from kimi_launch.orchestrator.server.openai.completions.request import engine_requests, parse_completion
 from kimi_launch.orchestrator.server.served import ServedModel
-from kimi_launch.orchestrator.server.streaming import Json, heading, usage
+from kimi_launch.orchestrator.server.streaming import Json
 
 
-class CompletionReply:
+class CompletionReply(ChunkStream):
     """A completion reply parses one request, owns its choices, and writes their JSON."""
 
     def __init__(self, body: bytes, model: ServedModel) -> None:
@@ -14,7 +15,7 @@ class CompletionReply:
         requests = engine_requests(fields, model)
         self.choices = [CompletionChoice(request, fields, model.vocabulary) for request in requests]
         self.streamed = fields.stream
-        self._closes_with_usage = fields.stream_options.include_usage
+        self._stream_options = fields.stream_options
         self._first_choices = self.choices[:: fields.n]  # a prompt counts once, however many answers it has
         self._heading = heading("cmpl", "text_completion", model.name)
 
@@ -23,10 +24,13 @@ class CompletionReply:
         return {**self._heading, "choices": choices, "usage": self._usage()}
 
     def chunks(self, index: int) -> list[Json]:
-        return [{**self._heading, "choices": [self.choices[index].take(index)], "usage": None}]
+        choice, counts = self.choices[index], None
+        if self._stream_options.continuous_usage_stats:
+            counts = usage(len(choice.request.prompt), choice.cached_tokens, choice.completion_tokens)
+        return [{**self._heading, "choices": [choice.take(index)], "usage": counts}]
 
     def closing_chunks(self) -> list[Json]:
-        return [{**self._heading, "choices": [], "usage": self._usage()}] if self._closes_with_usage else []
+        return [{**self._heading, "choices": [], "usage": self._usage()}] if self._stream_options.include_usage else []
 
     def _usage(self) -> Json:
         prompt_tokens = sum(len(choice.request.prompt) for choice in self._first_choices)

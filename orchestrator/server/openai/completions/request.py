@@ -9,14 +9,14 @@ from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.markup import Picture
 from kimi_launch.orchestrator.chat.prompt import Prompt
 from kimi_launch.orchestrator.server.body import parse_object
-from kimi_launch.orchestrator.server.generation import request_ids
-from kimi_launch.orchestrator.server.openai.fields import (
+from kimi_launch.orchestrator.server.fields import (
     MAX_LOGPROBS,
     Count,
     GenerationFields,
     check_prompt,
     refuse_unsupported,
 )
+from kimi_launch.orchestrator.server.generation import request_ids
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.validation import typed_fields
 from kimi_launch.workers.messages import Request
@@ -69,11 +69,15 @@ def engine_requests(fields: CompletionFields, model: ServedModel) -> list[Reques
     for prompt in prompts:
         # Without a seed each prompt draws its own, so that a repeated prompt gets fresh answers.
         sampling = fields.sampling(model, logprobs=fields.logprobs)
+        max_tokens = fields.token_budget(
+            len(prompt.token_ids), model, default=max(DEFAULT_MAX_TOKENS, fields.min_tokens)
+        )
         requests += [
             Request(
                 id=next(request_ids),
                 prompt=prompt.token_ids,
-                max_tokens=fields.token_budget(len(prompt.token_ids), model, default=DEFAULT_MAX_TOKENS),
+                max_tokens=max_tokens,
+                min_tokens=min(fields.min_tokens, max_tokens),
                 sampling=replace(sampling, choice=choice),
                 stop_ids=stop_ids,
                 score_prompt=fields.echo and fields.logprobs is not None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.chat.errors import ContextOverflow, InvalidRequest
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.messages import Image, SamplingParams
@@ -41,8 +41,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "logits_processors": ([],),
     "lora_path": (),
-    "min_p": (0,),
-    "min_tokens": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "regex": (),
@@ -60,6 +58,7 @@ class StreamOptions(Struct, frozen=True):
     """These options apply only to a streamed reply."""
 
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class GenerationFields(Struct, frozen=True, kw_only=True):
@@ -68,9 +67,11 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
     model: str | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_SEQUENCES)] = 1
     max_tokens: Count | None = None
+    min_tokens: Count = 0
     temperature: Annotated[float, Meta(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, le=2**63 - 1)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: int | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
@@ -94,6 +95,9 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
         check_model(self.model, model)
         if self.seed is not None and not -(2**63) <= self.seed < 2**64:
             raise InvalidRequest("seed", "it must fit in 64 bits")
+        param, limit = self.token_limit()
+        if limit is not None and self.min_tokens > limit:
+            raise InvalidRequest("min_tokens", f"{self.min_tokens} is above {param} ({limit}); lower it")
         if self.stop_strings and model.tokenizer is None:
             raise InvalidRequest("stop", "this model's folder has no tokenizer files; use stop_token_ids")
         check_ids("logit_bias", self.logit_bias, model)
@@ -135,6 +139,7 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
             temperature=self.temperature if self.temperature >= MIN_TEMPERATURE else 0.0,
             top_p=max(self.top_p, MIN_TOP_P),
             top_k=self.top_k if 0 < self.top_k < model.vocab_size else 0,
+            min_p=self.min_p,
             seed=secrets.randbits(63) if self.seed is None else self.seed,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -145,8 +150,8 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
 
 
 def check_model(name: str | None, model: ServedModel) -> None:
-    if name not in (None, model.name):
-        message = f"model {name!r:.100} is not served here; use {model.name!r} or leave it out"
+    if name is not None and not model.answers_to(name):
+        message = f"model {name!r:.100} is not served here; use {model.name!r}, or add it to server.model_aliases"
         raise ApiError(message, param="model", status=404, code="model_not_found")
 
 
@@ -160,17 +165,10 @@ def check_prompt(prompt: list[int], model: ServedModel, param: str) -> None:
     if not prompt:
         raise InvalidRequest(param, "it is empty")
     if len(prompt) >= model.max_seq_len:
-        raise InvalidRequest(
-            param,
-            f"{len(prompt)} tokens leave no room for an answer within max_seq_len ({model.max_seq_len}); "
-            "shorten it or raise max_seq_len",
-        )
+        raise ContextOverflow(param, len(prompt), model.max_seq_len)
     if len(prompt) > model.max_prompt_tokens:
-        raise InvalidRequest(
-            param,
-            f"{len(prompt)} tokens do not fit in one step of max_num_tokens ({model.max_prompt_tokens}); "
-            "shorten it or serve with enable_chunked_prefill: true",
-        )
+        remedy = "serve with enable_chunked_prefill: true, without which a prompt must fit in max_num_tokens"
+        raise ContextOverflow(param, len(prompt), model.max_prompt_tokens, remedy)
     check_ids(param, prompt, model)
 
 

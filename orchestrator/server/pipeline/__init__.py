@@ -1,0 +1,1 @@
+"""These modules are the chat pipeline that every protocol shares: from a conversation to a stream of events."""

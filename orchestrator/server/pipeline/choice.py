@@ -1,0 +1,83 @@
+"""This module turns one sequence's outputs into the events from which every protocol writes its reply."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from kimi_launch.orchestrator.chat.events import Event
+from kimi_launch.orchestrator.server.pipeline.request import Chat
+from kimi_launch.orchestrator.tokenizer.stop_strings import StopFilter
+from kimi_launch.workers.messages import Logprobs, Request, RequestOutput
+
+_TOOL_CALL_EVENTS = ("call", "arguments", "call_end")
+
+
+class ChatChoice:
+    """A chat choice parses one sequence's tokens into reasoning, content and tool calls.
+
+    It works a token at a time, so the result cannot depend on how the engine groups them.
+    """
+
+    def __init__(
+        self, chat: Chat, request: Request, on_token: Callable[[int, Logprobs | None], None] | None = None
+    ) -> None:
+        self.request = request
+        self.finish_reason: str | None = None  # It becomes stop, length or tool_calls.
+        self.completion_tokens = 0
+        self.cached_tokens = 0
+        self._prompt_tokens = chat.prompt_tokens
+        self._on_token = on_token
+        self._parser = chat.model.require_dialect().parser(chat.conversation)
+        self._stops = StopFilter(chat.options.stop_strings)
+        self._returns_calls = chat.conversation.tool_choice != "none"
+        self._counts: Counter[str] = Counter()  # of events, by kind
+        self._events: list[Event] = []
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens
+
+    @property
+    def stop_string(self) -> str | None:
+        """Returns the stop string that ended the answer, if one did."""
+        return self._stops.matched
+
+    async def add(self, output: RequestOutput) -> None:
+        if output.cached_tokens and not self.cached_tokens:
+            self.cached_tokens = min(output.cached_tokens, self._prompt_tokens)
+        for position, token in enumerate(output.token_ids):
+            if token not in self.request.stop_ids:
+                self._note(self._parser.add(token))
+            if self._on_token:
+                self._on_token(token, output.logprobs[position] if output.logprobs else None)
+            self.completion_tokens += 1
+            if self._stops.matched:
+                break
+        if output.finish_reason or self._stops.matched:
+            self._note(self._parser.flush())
+            self._release_held_content()
+            if output.finish_reason == "length" and not self._stops.matched:
+                self.finish_reason = "length"
+            elif self._counts["call"] and self._counts["call"] == self._counts["call_end"]:
+                self.finish_reason = "tool_calls"
+            else:
+                self.finish_reason = "stop"
+
+    def take(self) -> list[Event]:
+        """Returns the events that have come since the last call."""
+        events, self._events = self._events, []
+        return events
+
+    def _note(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if self._stops.matched or (event.kind in _TOOL_CALL_EVENTS and not self._returns_calls):
+                continue
+            if event.kind in _TOOL_CALL_EVENTS:
+                self._release_held_content()
+                self._counts[event.kind] += 1
+            elif event.kind != "reasoning" and self.completion_tokens >= self.request.min_tokens:
+                event = Event(event.kind, self._stops.add(event.text))
+            self._events.append(event)
+
+    def _release_held_content(self) -> None:
+        if held := self._stops.flush():
+            self._events.append(Event("content", held))
