@@ -27,6 +27,7 @@ class Tool:
     strict: bool
     declaration: Json  # It has OpenAI's form, and the prompt shows every field of it.
     param: str
+    schema_field: str = "parameters"  # This is the protocol's name for `parameters`.
 
 
 ToolChoice = Literal["auto", "none", "required"] | Tool

@@ -15,13 +15,18 @@ from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.monitoring.exposition import CONTENT_TYPE, prometheus_text
 from kimi_launch.orchestrator.monitoring.monitor import Exporter, Monitor
 from kimi_launch.orchestrator.monitoring.page import page_response
+from kimi_launch.orchestrator.server.anthropic.reply import MessagesReply
+from kimi_launch.orchestrator.server.anthropic.request import count_tokens
 from kimi_launch.orchestrator.server.auth import RequireKey
 from kimi_launch.orchestrator.server.body import read_body
+from kimi_launch.orchestrator.server.error_responses import error_response, speaks_anthropic
 from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
 from kimi_launch.orchestrator.server.fields import check_model
+from kimi_launch.orchestrator.server.model_cards import model_card, model_list
 from kimi_launch.orchestrator.server.openai import tokens
 from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
 from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
+from kimi_launch.orchestrator.server.openai.responses.reply import prepare_response
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import GeneratedResponse, Json, json_response
@@ -48,13 +53,7 @@ def create_app(
         app.add_exception_handler(unrouted, _no_route_response)
     if api_key is not None:
         app.add_middleware(RequireKey, key=api_key)
-    card = {
-        "id": model.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "kimi-launch",
-        "max_model_len": model.max_seq_len,
-    }
+    created = int(time.time())
     queue, conversions = RequestQueue(model.max_sequences), RequestQueue(model.max_sequences)
 
     @app.post("/v1/completions")
@@ -65,9 +64,21 @@ def create_app(
     async def chat_completions() -> Response:
         return GeneratedResponse(monitor, queue, lambda body: ChatReply(body, model))
 
+    @app.post("/v1/responses")
+    async def responses() -> Response:
+        return GeneratedResponse(monitor, queue, lambda body: prepare_response(body, model))
+
+    @app.post("/v1/messages")
+    async def messages() -> Response:
+        return GeneratedResponse(monitor, queue, lambda body: MessagesReply(body, model))
+
     async def convert(request: Request, route: Callable[[bytes, ServedModel], Json]) -> Response:
         with conversions.reserve():
             return await conversions.prepare(lambda body: json_response(route(body, model)), await read_body(request))
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_message_tokens(request: Request) -> Response:
+        return await convert(request, count_tokens)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -78,13 +89,13 @@ def create_app(
         return await convert(request, tokens.detokenize)
 
     @app.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+    async def models(request: Request) -> Response:
+        return JSONResponse(model_list(model, created, anthropic=speaks_anthropic(request.scope)))
 
     @app.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
+    async def one_model(name: str, request: Request) -> Response:
         check_model(name, model)
-        return JSONResponse(card)
+        return JSONResponse(model_card(model, created, anthropic=speaks_anthropic(request.scope)))
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
@@ -123,8 +134,8 @@ def create_app(
     return CORSMiddleware(app, cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"])
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+async def _error_response(request: Request, error: Exception) -> Response:
+    return error_response(request.scope, error)
 
 
 async def _no_route_response(request: Request, error: Exception) -> Response:
@@ -132,4 +143,4 @@ async def _no_route_response(request: Request, error: Exception) -> Response:
     refusal, asked = as_api_error(error), f"{request.method} {request.scope['path']}"
     routes = ", ".join(f"{method} {route.path_format}" for route in request.app.routes for method in route.methods)
     message = f"there is no route {asked!r:.100}; the routes are {routes}"
-    return ApiError(message, status=refusal.status, headers=refusal.headers).response()
+    return error_response(request.scope, ApiError(message, status=refusal.status, headers=refusal.headers))

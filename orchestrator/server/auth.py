@@ -4,6 +4,7 @@ import hmac
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kimi_launch.orchestrator.server.error_responses import error_response
 from kimi_launch.orchestrator.server.errors import ApiError
 
 OPEN_PATHS = frozenset({"/health", "/"})  # "/" is the status page's shell, which holds nothing of the deployment
@@ -26,7 +27,7 @@ class RequireKey:
             code="invalid_api_key",
             headers={"WWW-Authenticate": "Bearer"},
         )
-        await refusal.response()(scope, receive, send)
+        await error_response(scope, refusal)(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         """Either header will do, since Claude Code sends both when its environment has both."""

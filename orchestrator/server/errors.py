@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
 
 from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.chat.errors import ContextOverflow, InvalidRequest
@@ -33,9 +32,6 @@ class ApiError(Exception):
         if self.status == 429:
             kind = "rate_limit_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:

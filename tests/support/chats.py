@@ -36,6 +36,21 @@ def closed(tag):
     return ids(close_tag(tag))
 
 
+def called(tool, index=1, **arguments):
+    """Returns the ids of one call, whose arguments are strings."""
+    pairs = [
+        ids(opened("argument", key=key, type="string"), text, closed("argument")) for key, text in arguments.items()
+    ]
+    return ids(opened("call", tool=tool, index=str(index)), pairs, closed("call"))
+
+
+def turn(reasoning, content, *calls):
+    """Returns the ids of a whole answer. With `reasoning` as None, thinking is off."""
+    thought = [] if reasoning is None else ids(reasoning, closed("think"), opened("response"))
+    tools = ids(opened("tools"), *calls, closed("tools")) if calls else []
+    return ids(thought, content, closed("response"), tools, closed("message"), Control.END_OF_MESSAGE)
+
+
 def gathered(deltas):
     """Reasoning, content, and each call's name and arguments."""
     reasoning, content, calls = "", "", []

@@ -117,7 +117,7 @@ class AnswerRequirements:
             self._grammars.check(own, body)
             return own, body
 
-        with blaming(f"{tool.param}.parameters", strict=tool.strict):
+        with blaming(f"{tool.param}.{tool.schema_field}", strict=tool.strict):
             budget.check()
             own, body = compile_skipping(_parameters(tool), checked, budget)
             rules.include(own)

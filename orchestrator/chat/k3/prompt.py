@@ -82,7 +82,9 @@ def _history(messages: list[Message], *, thinking: bool) -> Iterator[Piece]:
         run = list(numbered_run)
         if are_results:
             paired = {index: calls[pairs[index]] for index, _ in run if index in pairs}
-            by_id = all(each.tool_call_id and index in paired and paired[index].id == each.tool_call_id for index, each in run)
+            by_id = all(
+                each.tool_call_id and index in paired and paired[index].id == each.tool_call_id for index, each in run
+            )
             # As in the checkpoint's own encoder, one unknown id makes the whole run go by position.
             for index, message in sorted(run, key=lambda numbered: pairs[numbered[0]]) if by_id else run:
                 in_place = latest_calls[results] if results < len(latest_calls) else paired.get(index)

@@ -1,7 +1,7 @@
 """This module turns a conversation and its options into the engine's requests."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -13,6 +13,16 @@ from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.messages import Request
 
 DEFAULT_MAX_TOKENS = 131072  # and top_p 0.95, as on Moonshot's API
+
+# The other protocols refuse these fields of chat completions, unless their value asks for nothing.
+CHAT_COMPLETIONS_ONLY: dict[str, tuple[Any, ...]] = {
+    "chat_template_kwargs": ({},),
+    "logprobs": (False,),
+    "max_completion_tokens": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "top_logprobs": (0,),
+}
 
 
 class ChatOptions(GenerationFields, frozen=True, kw_only=True):

@@ -157,6 +157,29 @@ class Api(httpx.Client):
         body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
         return self.post("/v1/chat/completions", content=json.dumps(body))
 
+    def message(self, route="", **fields):
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1000} | fields
+        return self.post(f"/v1/messages{route}", content=json.dumps(body))
+
+    def respond(self, **fields):
+        return self.post("/v1/responses", content=json.dumps({"input": "Hi"} | fields))
+
+    def named_events(self, route, **fields):
+        """Reads a stream of the Messages or Responses API, in which each event's name is its type."""
+        response = route(stream=True, **fields).raise_for_status()
+        assert response.headers["content-type"].startswith("text/event-stream")
+        *events, rest = response.text.split("\n\n")
+        lines = [event.split("\n") for event in events]
+        parsed = [json.loads(data.removeprefix("data: ")) for _, data in lines]
+        assert ([name for name, _ in lines], rest) == ([f"event: {event['type']}" for event in parsed], "")
+        return parsed
+
+    def prompt(self, route, **fields):
+        """Returns the ids that a request sends to the engine."""
+        response = route(**fields)
+        assert response.is_success, response.text
+        return self.backend.requests[-1].prompt
+
     def events(self, route=None, **fields):
         response = (route or self.complete)(stream=True, **fields).raise_for_status()
         assert response.headers["content-type"].startswith("text/event-stream")

@@ -21,6 +21,7 @@ from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.json_limits import limit_depth
 from kimi_launch.orchestrator.chat.markup import Picture
 from kimi_launch.orchestrator.server.openai.chat import protocol
+from kimi_launch.orchestrator.server.pipeline.types import RawObject
 from kimi_launch.orchestrator.server.validation import typed, typed_members
 
 _DYNAMIC_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,255}")
@@ -114,11 +115,11 @@ def _call(call: protocol.MessageToolCall, path: str) -> ToolCall:
     return ToolCall(call.id, call.function.name or "", "" if arguments is None else arguments)
 
 
-def _tools(declarations: list[protocol.RawObject], path: str) -> list[Tool]:
+def _tools(declarations: list[RawObject], path: str) -> list[Tool]:
     return [_tool(declaration, f"{path}[{index}]") for index, declaration in enumerate(declarations)]
 
 
-def _tool(declaration: protocol.RawObject, path: str) -> Tool:
+def _tool(declaration: RawObject, path: str) -> Tool:
     tool: protocol.FunctionTool = typed(declaration, protocol.FunctionTool, path)
     limit_depth(declaration, path)
     return Tool(

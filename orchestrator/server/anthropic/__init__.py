@@ -1,0 +1,1 @@
+"""These modules speak Anthropic's Messages API."""

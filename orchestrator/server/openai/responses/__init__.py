@@ -1,0 +1,1 @@
+"""These modules speak OpenAI's Responses API, without its stored state."""
