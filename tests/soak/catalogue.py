@@ -88,7 +88,9 @@ def _dialogue(chance, *tasks):
 def _sampling(chance):
     rare = {"top_k": 5, "top_p": 0.7, "presence_penalty": 0.6, "frequency_penalty": 0.3, "repetition_penalty": 1.3}
     fields = {"temperature": chance.choice([0.7, 1.0, 1.6]), "seed": chance.getrandbits(64)}
-    return fields | {name: value for name, value in rare.items() if chance.random() < 0.2}
+    fields |= {name: value for name, value in rare.items() if chance.random() < 0.2}
+    own, minimums = random.Random(fields["seed"]), {"min_p": 0.1, "min_tokens": 40}
+    return fields | {name: value for name, value in minimums.items() if own.random() < 0.3}
 
 
 def _ids(chance, *lengths):
