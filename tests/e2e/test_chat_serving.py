@@ -1,7 +1,11 @@
-"""The official client against the demo: nano-k3 on two ranks."""
+"""The official clients against the demo: nano-k3 on two ranks."""
 
+import asyncio
 import json
 
+import agents
+import anthropic
+import httpx
 import openai
 import pydantic
 import pytest
@@ -26,9 +30,14 @@ def demo():
 
 
 @pytest.fixture(scope="module")
-def chat(demo):
+def client(demo):
     with openai.OpenAI(base_url=f"{demo.url}/v1", api_key="none", max_retries=0) as client:
-        yield client.chat.completions
+        yield client
+
+
+@pytest.fixture(scope="module")
+def chat(client):
+    return client.chat.completions
 
 
 def test_a_streamed_answer_thinks_first_and_equals_the_whole_one(chat):
@@ -93,3 +102,86 @@ def test_images_reach_the_model(chat):
     assert (first != second, wide_pads, tall_pads) == (True, 2, 4)
     with pytest.raises(openai.BadRequestError, match=r"messages\[0\]\.content\[0\]\.image_url\.url"):
         first_logprob({"type": "image_url", "image_url": {"url": wide["image_url"]["url"][:80]}})
+
+
+class Report(pydantic.BaseModel):
+    sunny: bool
+
+
+QUESTION = "What is the weather in Paris?"
+PICTURE = CHAT_CASES["images"]["request"]["messages"][0]["content"][1]["image_url"]["url"]
+
+
+def test_anthropics_sdk_completes_a_round_trip_with_reasoning_an_image_and_a_schema(demo):
+    function = WEATHER["function"]
+    tool = {"name": function["name"], "description": function["description"], "input_schema": function["parameters"]}
+    request = {"model": "kimi-k3", "max_tokens": 32000, "tools": [tool], "extra_body": {"temperature": 0}}
+    messages = [user(QUESTION)]
+    with anthropic.Anthropic(base_url=demo.url, api_key="none", max_retries=0) as claude:
+        with claude.messages.stream(**request, messages=messages, thinking={"type": "adaptive"}) as stream:
+            first = stream.get_final_message()
+        thinking, call = first.content
+        assert (first.stop_reason, bool(thinking.thinking), call.input) == ("tool_use", True, {"city": "Paris"})
+
+        source = {"type": "base64", "media_type": "image/png", "data": PICTURE.partition(",")[2]}
+        found = [{"type": "text", "text": "sunny, 21 C"}, {"type": "image", "source": source}]
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": found}
+        messages += [{"role": "assistant", "content": first.content}, user([result])]
+        with claude.messages.stream(**request, messages=messages, output_format=Report) as stream:
+            second = stream.get_final_message()
+    assert (second.stop_reason, type(second.parsed_output), second.content[0].type) == ("end_turn", Report, "thinking")
+    assert second.usage.cache_read_input_tokens > 0
+
+
+def test_openais_sdk_completes_the_same_round_trip_with_responses(client):
+    request = {"model": "kimi-k3", "temperature": 0, "tools": [{"type": "function", **WEATHER["function"]}]}
+    items = [user(QUESTION)]
+    with client.responses.stream(**request, input=items) as stream:
+        first = stream.get_final_response()
+    reasoning, call = first.output
+    assert (bool(reasoning.content[0].text), json.loads(call.arguments)) == (True, {"city": "Paris"})
+
+    found = [{"type": "input_text", "text": "sunny, 21 C"}, {"type": "input_image", "image_url": PICTURE}]
+    items += [*first.output, {"type": "function_call_output", "call_id": call.call_id, "output": found}]
+    with client.responses.stream(**request, input=items, text_format=Report) as stream:
+        second = stream.get_final_response()
+    assert (second.status, type(second.output_parsed), second.output[0].type) == ("completed", Report, "reasoning")
+    assert second.usage.input_tokens_details.cached_tokens > 0
+
+
+def test_the_agents_sdk_runs_a_tool(demo):
+    asked = []
+
+    @agents.function_tool
+    def get_weather(city: str) -> str:
+        """Get the weather in a city."""
+        asked.append(city)
+        return "sunny, 21 C"
+
+    async def run():
+        async with openai.AsyncOpenAI(base_url=f"{demo.url}/v1", api_key="none", max_retries=0) as client:
+            model, greedy = agents.OpenAIResponsesModel("kimi-k3", client), agents.ModelSettings(temperature=0)
+            agent = agents.Agent(name="Kimi", model=model, model_settings=greedy, tools=[get_weather])
+            result = agents.Runner.run_streamed(agent, QUESTION, run_config=agents.RunConfig(tracing_disabled=True))
+            async for _ in result.stream_events():
+                pass
+            return result.final_output
+
+    assert ("21" in asyncio.run(run()), asked) == (True, ["Paris"])
+
+
+def test_a_reset_empties_the_prefix_cache(demo, chat):
+    def cached():
+        reply = chat.create(**GREEDY, messages=[user(QUESTION)], tools=[WEATHER])
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    cached()
+    assert cached() > 0
+    httpx.post(f"{demo.url}/reset_prefix_cache", trust_env=False).raise_for_status()
+    assert cached() == 0
+
+
+def test_thinking_ends_at_its_budget_and_an_answer_at_no_less_than_min_tokens(chat):
+    reply = chat.create(**GREEDY, messages=[user("Hello")], extra_body={"thinking": {"budget_tokens": 2}})
+    assert (reply.usage.completion_tokens_details.reasoning_tokens, bool(reply.choices[0].message.content)) == (2, True)
+    assert chat.create(**GREEDY, messages=[user("Hello")], extra_body={"min_tokens": 90}).usage.completion_tokens >= 90

@@ -29,13 +29,30 @@ GENERATIONS = [
     ("/v1/chat/completions", HELLO | SCORED | {"logprobs": True, "top_logprobs": 1}),
     ("/v1/chat/completions", WEATHER | SCORED | {"tools": [{"type": "function", "function": TOOL}]}),
 ]
-_SAMPLING = """model n max_tokens temperature top_p top_k seed presence_penalty frequency_penalty repetition_penalty
-    logit_bias stop stop_token_ids ignore_eos stream stream_options return_token_ids cache_salt user logprobs"""
+AGENT_GENERATIONS = [
+    ("/v1/messages", HELLO | {"max_tokens": 200}),
+    ("/v1/messages", WEATHER | {"max_tokens": 200, "tools": [{"name": "get_weather", "input_schema": CITY}]}),
+    ("/v1/responses", {"input": "Hello"}),
+    ("/v1/responses", {"input": WEATHER["messages"], "tools": [{"type": "function", **TOOL}]}),
+]
+_SAMPLING = """model n max_tokens min_tokens min_p temperature top_p top_k seed presence_penalty frequency_penalty
+    repetition_penalty logit_bias stop stop_token_ids ignore_eos stream stream_options return_token_ids cache_salt user
+    logprobs"""
 _CHAT = """messages max_completion_tokens top_logprobs thinking reasoning_effort chat_template_kwargs tools tool_choice
     parallel_tool_calls response_format"""
 REQUEST_FIELDS = [
     ("/v1/completions", TEXT, f"{_SAMPLING} prompt best_of echo image_data skip_special_tokens"),
     ("/v1/chat/completions", HELLO | {"max_tokens": 1}, f"{_SAMPLING} {_CHAT}"),
+    (
+        "/v1/messages",
+        HELLO | {"max_tokens": 1},
+        "model messages system max_tokens stop_sequences stream thinking tools tool_choice output_config output_format",
+    ),
+    (
+        "/v1/responses",
+        {"input": "Hello", "max_output_tokens": 1},
+        "model input instructions max_output_tokens stream reasoning text tools tool_choice parallel_tool_calls",
+    ),
     ("/tokenize", HELLO, "messages tools add_generation_prompt return_token_strs"),
     ("/detokenize", {"tokens": [1]}, "tokens"),
 ]
@@ -47,21 +64,28 @@ def reply_facts(name, reply):
     if kind == "application/json":
         facts |= fields(name, reply.json(), WORDS)
     elif kind == "text/event-stream":
-        *events, last = (line.removeprefix("data: ") for line in reply.text.splitlines() if line.startswith("data: "))
-        facts |= fields(name, list(map(json.loads, events)), WORDS) | {f"{name} ends": last}
+        events = [line.removeprefix("data: ") for line in reply.text.splitlines() if line.startswith("data: ")]
+        last = events.pop() if events[-1] == "[DONE]" else json.loads(events[-1])["type"]
+        parsed = [event for event in map(json.loads, events) if event.get("type") != "ping"]
+        facts |= fields(name, parsed, WORDS) | {f"{name} ends": last}
     return {field: about for field, about in facts.items() if ".top_logprobs[]." not in field or "/chat/" in name}
 
 
 def routes(client):
     facts = {}
-    for route, body in GENERATIONS:
+    for route, body in GENERATIONS + [(route, body | {"temperature": 0}) for route, body in AGENT_GENERATIONS]:
         for name, request in {f"POST {route}": body, f"POST {route} streamed": body | STREAM}.items():
             for field, about in reply_facts(name, client.post(route, json=request)).items():
                 facts[field] = about or facts.get(field)
-    for route, body in {"/tokenize": HELLO | {"return_token_strs": True}, "/detokenize": {"tokens": [1]}}.items():
+    for route, body in {
+        "/tokenize": HELLO | {"return_token_strs": True},
+        "/detokenize": {"tokens": [1]},
+        "/v1/messages/count_tokens": HELLO,
+        "/reset_prefix_cache": {},
+    }.items():
         facts |= reply_facts(f"POST {route}", client.post(route, json=body))
     wait_until(lambda: client.get("/overview").json()["history"])
-    for route in ("/", "/health", "/metrics", "/overview", "/status", "/v1/models", "/v1/models/kimi-k3"):
+    for route in ("/", "/health", "/metrics", "/overview", "/status", "/v1/models", "/v1/models/kimi-k3", "/version"):
         facts |= reply_facts(f"GET {route}", client.get(route))
     facts |= reply_facts("an unknown model", client.get("/v1/models/absent"))
     return facts | reply_facts("a bad request", client.post("/v1/completions", json={}))

@@ -4,6 +4,8 @@ import json
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from tests.support.protocols import message_said, response_said
+
 _DONE = b"data: [DONE]"
 
 
@@ -40,8 +42,8 @@ class Answer:
 def read_answer(reply):
     """As much as arrived."""
     answer = Answer()
-    if reply.body.startswith(b"data: "):
-        events = reply.body.split(b"\n\n")[:-1]
+    if reply.body.startswith((b"data: ", b":")):
+        events = [event for event in reply.body.split(b"\n\n")[:-1] if not event.startswith(b":")]
         answer.closed = events[-1:] == [_DONE]
         documents = [json.loads(event.removeprefix(b"data: ")) for event in events if event != _DONE]
     else:
@@ -52,6 +54,30 @@ def read_answer(reply):
         for part in document.get("choices", []):
             answer.choices[part["index"]].add(part)
     return answer
+
+
+def read_blocks(reply):
+    """Returns an error's message or None, and what a reply of the Messages or Responses API said."""
+    if not reply.body.startswith(b"event: "):
+        whole = reply.json()
+        if whole.get("error"):
+            return whole["error"]["message"], None
+        return None, message_said(whole["content"]) if "content" in whole else response_said(whole["output"])
+    events = [json.loads(line[6:]) for line in reply.body.splitlines() if line.startswith(b"data: ")]
+    last = events[-1].get("response", events[-1])
+    if last.get("error"):
+        return last["error"]["message"], None
+    if "output" in last:
+        return None, response_said([event["item"] for event in events if event["type"] == "response.output_item.done"])
+    blocks = [event["content_block"] for event in events if "content_block" in event]
+    for event in events:
+        match event.get("delta"):
+            case {"partial_json": arguments}:
+                blocks[event["index"]]["input"] = json.loads(arguments)
+            case {"type": "text_delta" | "thinking_delta" as kind}:
+                name = kind.removesuffix("_delta")
+                blocks[event["index"]][name] += event["delta"][name]
+    return None, message_said(blocks) if last["type"] == "message_stop" else None
 
 
 def _scores(logprobs):

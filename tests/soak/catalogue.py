@@ -116,6 +116,10 @@ def _stop_strings(chance):
     return {"messages": [{"role": "user", "content": f"Repeat: {text}"}], "stop": [text[start : start + 3], "\0"]}
 
 
+def _budget(chance):
+    return _dialogue(chance) | {"thinking_token_budget": chance.randint(0, 6)}
+
+
 def _schema(chance):
     response_format = {"type": "json_schema", "json_schema": {"name": "reply", "schema": _SCHEMA}}
     return _dialogue(chance) | {"response_format": response_format}
@@ -125,6 +129,7 @@ KINDS = {
     "chat": _dialogue,
     "tools": lambda chance: _dialogue(chance, "tool call"),
     "JSON schema": _schema,
+    "thinking budget": _budget,
     "images": _images,
     "stop strings": _stop_strings,
     "seeded chat": lambda chance: _dialogue(chance) | _sampling(chance),

@@ -1,9 +1,10 @@
 """Whether a reply is right, and whether a failure has an excuse."""
 
+import json
 import math
 from dataclasses import dataclass, field
 
-from tests.soak.answers import read_answer
+from tests.soak.answers import read_answer, read_blocks
 
 TOLERANCE = 1e-3  # of a log-probability, and of the margin by which a token won
 PROMPTLY_S = 15
@@ -63,6 +64,19 @@ def judge(turn, reply, outages):
     for count in ("prompt_tokens", "completion_tokens") if whole and not divergences else ():
         _require_same(count, answer.usage[count], expected.usage[count])
     return answer, divergences
+
+
+def judge_blocks(turn, reply, outages):
+    """Judges a reply of the Messages or Responses API by its words, and returns whether it was an answer."""
+    _require(not reply.broken, reply.broken)
+    failure, words = read_blocks(reply)
+    if failure:
+        excuse(reply, failure, outages)
+        return False
+    right = turn.expected.choices[0]
+    calls = [[name, json.loads(arguments)] for name, arguments in right.calls]
+    _require_same("words", words, (right.reasoning, right.text, calls))
+    return True
 
 
 def excuse(reply, message, outages):

@@ -7,11 +7,13 @@ from collections import deque
 from tests.soak.catalogue import CHAT, COMPLETION, KINDS
 from tests.soak.client import PROMPT, Client, Manner
 from tests.soak.deployments import MAX_SEQ_LEN, STEP_TOKENS
-from tests.soak.judge import Fault, excuse, judge, judge_refusal
+from tests.soak.judge import Fault, excuse, judge, judge_blocks, judge_refusal
+from tests.support.protocols import as_messages, as_responses
 
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 _NO_PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 _NO_SCHEMA = {"type": "json_schema", "json_schema": {"name": "reply", "schema": {"type": "colour"}}}
+PROTOCOLS = {"/v1/messages": as_messages, "/v1/responses": as_responses}
 BAD_REQUESTS = [
     (400, COMPLETION, b'{"prompt": "Hel'),
     (400, COMPLETION, b"\xff\xfe"),
@@ -23,6 +25,8 @@ BAD_REQUESTS = [
     (400, CHAT, _HELLO | {"tool_choice": "required"}),
     (400, CHAT, _HELLO | {"response_format": _NO_SCHEMA}),
     (400, CHAT, {"messages": [{"role": "user", "content": [_NO_PICTURE]}]}),
+    (400, "/v1/messages", _HELLO),
+    (400, "/v1/responses", {"input": "Hello", "previous_response_id": "resp_1"}),
     (404, CHAT, _HELLO | {"model": "another"}),
     (404, "/v1/nothing", _HELLO),
     (405, CHAT, None),
@@ -35,6 +39,7 @@ COUNTED = [
     "of them after a restart",
     "of them prefilled in chunks",
     "of them with a tool call",
+    *(f"of them repeated on {path}" for path in PROTOCOLS),
     "tokens checked",
     "dropped while sending",
     "dropped while waiting",
@@ -61,6 +66,8 @@ class Users:
                 if self._stop.is_set() or not self._take(chance, turn, salt, later=number > 0):
                     self._stop.wait(0.5)
                     break
+                if _suits_agents(turn):
+                    self._repeat_as_agents(chance, turn, salt)
 
     def be_an_operator(self):
         while not self._stop.wait(1):
@@ -110,11 +117,26 @@ class Users:
                 return True
         return False
 
+    def _repeat_as_agents(self, chance, turn, salt):
+        for path, convert in PROTOCOLS.items():
+            with self._ledger.watching(f"{turn.name} ({turn.kind}, on {path})"):
+                reply = self._client.ask(
+                    path, convert(turn.body) | {"stream": chance.random() < 0.6, "cache_salt": salt}
+                )
+                self._ledger.count(f"of them repeated on {path}", judge_blocks(turn, reply, self._ledger.outages))
+
     def _misbehave(self, chance):
         status, path, body = chance.choice([*BAD_REQUESTS, (401, CHAT, _HELLO), (401, "/metrics", None)])
         with self._ledger.watching(f"the bad request {path} {str(body)[:100]}"):
             judge_refusal((self._stranger if status == 401 else self._client).ask(path, body), status)
             self._ledger.count("bad requests refused")
+
+
+def _suits_agents(turn):
+    """The other protocols give no token ids by which to tell a tie, so they get only what the toy has learnt."""
+    first = turn.expected.choices[0]
+    plain = turn.kind in ("chat", "tools") and "response_format" not in turn.body
+    return plain and bool(first.reasoning) and first.finish_reason != "length"
 
 
 def _manner(chance):

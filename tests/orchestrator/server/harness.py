@@ -24,7 +24,7 @@ EOS, END_OF_MSG, OPEN = 257, 258, 259
 HANG = object()
 
 
-def served_model(folder=MINI, max_queued=1024, **changes):
+def served_model(folder=MINI, max_queued=1024, aliases=(), **changes):
     settings = {
         "model": read_config(MINI),
         "checkpoint": None,
@@ -34,7 +34,9 @@ def served_model(folder=MINI, max_queued=1024, **changes):
         "max_num_tokens": 32,
         "max_seq_len": 64,
     }
-    return load_served_model(folder, EngineSettings(**settings | changes), "mini", max_queued=max_queued)
+    return load_served_model(
+        folder, EngineSettings(**settings | changes), "mini", aliases=aliases, max_queued=max_queued
+    )
 
 
 def scores(token, alternatives):
