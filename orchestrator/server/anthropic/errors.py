@@ -1,6 +1,6 @@
 """This module words a failure as Anthropic's API does."""
 
-from kimi_launch.orchestrator.chat.errors import ContextOverflow
+from kimi_launch.orchestrator.chat.errors import ContextOverflow, InvalidRequest
 from kimi_launch.orchestrator.server.errors import as_api_error
 from kimi_launch.orchestrator.server.streaming import Json
 
@@ -14,10 +14,20 @@ _TYPES = {
 }
 
 
+class ThreadUnsupported(InvalidRequest):
+    """A request asks the server to hold its conversation, so that later ones can send only their new messages."""
+
+    def __init__(self) -> None:
+        super().__init__("thread", "this server stores no conversations; leave it out, and send all of `messages`")
+
+
 def error_body(error: Exception) -> Json:
     failure = as_api_error(error)
-    message = str(failure)
+    fields: Json = {"type": _TYPES.get(failure.status, "api_error"), "message": str(failure)}
     if isinstance(error, ContextOverflow):
         # Claude Code matches these words, and takes from the numbers how much it must drop.
-        message = f"prompt is too long: {error.tokens} tokens > {min(error.limit, error.tokens - 1)} maximum"
-    return {"type": "error", "error": {"type": _TYPES.get(failure.status, "api_error"), "message": message}}
+        fields["message"] = f"prompt is too long: {error.tokens} tokens > {min(error.limit, error.tokens - 1)} maximum"
+    elif isinstance(error, ThreadUnsupported):
+        # On this code, the SDK's tool runner repeats the request without a thread.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}

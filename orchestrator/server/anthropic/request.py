@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.server.anthropic.conversation import read_conversation
+from kimi_launch.orchestrator.server.anthropic.errors import ThreadUnsupported
 from kimi_launch.orchestrator.server.body import parse_object
 from kimi_launch.orchestrator.server.fields import MAX_STOP_STRINGS, StopString, check_model, refuse_unsupported
 from kimi_launch.orchestrator.server.pipeline.request import (
@@ -33,8 +34,7 @@ class MessagesFields(ChatOptions, frozen=True, kw_only=True):
 
 
 def read_request(body: bytes, model: ServedModel) -> Chat:
-    values = parse_object(body)
-    refuse_unsupported(values, _UNSUPPORTED)
+    values = _parse(body)
     fields = typed_fields(values, MessagesFields)
     if fields.max_tokens is None:
         raise InvalidRequest("max_tokens", "this field is required")
@@ -44,7 +44,14 @@ def read_request(body: bytes, model: ServedModel) -> Chat:
 
 
 def count_tokens(body: bytes, model: ServedModel) -> Json:
-    values = parse_object(body)
-    refuse_unsupported(values, _UNSUPPORTED)
+    values = _parse(body)
     check_model(typed(values.get("model"), str | None, "model"), model)
     return {"input_tokens": count_prompt_tokens(read_conversation(values), model)}
+
+
+def _parse(body: bytes) -> Json:
+    values = parse_object(body)
+    if "thread" in values:
+        raise ThreadUnsupported
+    refuse_unsupported(values, _UNSUPPORTED)
+    return values

@@ -51,6 +51,23 @@ def test_a_whole_reply_has_anthropics_shape(api):
     assert (usage.input_tokens, usage.cache_read_input_tokens, usage.output_tokens) == (counted - 64, 64, len(answer))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_sdks_tool_runner_sends_the_whole_conversation_once_its_thread_is_refused(api, stream):
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """Get the weather in a city."""
+        return "sunny"
+
+    answer = turn("hm", "So.", called("get_weather", city="Paris"))
+    api.backend.play(answer)
+    with anthropic.Anthropic(base_url=str(api.base_url), api_key="none", max_retries=0) as client:
+        client.beta.messages.tool_runner(
+            model="mini", max_tokens=1000, messages=[USER], tools=[get_weather], max_iterations=2, stream=stream
+        ).until_done()
+    first, second = (request.prompt for request in api.backend.requests)
+    assert second[: len(first) + len(answer)] == first + answer
+
+
 def test_a_stream_has_anthropics_events_in_order(api):
     api.backend.play(turn("hm", "So.", called("get_weather", city="Paris")), cached_tokens=64)
     events = api.named_events(api.message, tools=[TOOL])
@@ -239,6 +256,7 @@ BAD = [
     ({"output_format": {"type": "json_schema", "schema": nested(70)}}, "output_format.schema"),
     ({"stop_sequences": "x"}, "stop_sequences"),
     ({"mcp_servers": [{}]}, "mcp_servers"),
+    ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
     ({"response_format": {"type": "json_object"}}, "response_format"),
     ({"n": 2}, "n"),
 ]
