@@ -82,6 +82,22 @@ def test_every_kind_of_call_goes_back_as_the_ids_that_were_generated(api):
     assert "New Tools Available" in spelled(second[len(first) :])
 
 
+def after_a_call(api, **result):
+    call = {"type": "function_call", "call_id": "a", "namespace": "maps", "name": "get_weather", "arguments": "{}"}
+    return api.prompt(api.respond, input=[USER, call, {"type": "function_call_output", "output": "21", **result}])
+
+
+@pytest.mark.parametrize("result", [{}, {"call_id": None}, {"call_id": "", "namespace": "maps", "name": "get_weather"}])
+def test_an_output_without_an_id_is_paired_by_position(api, result):
+    assert after_a_call(api, **result) == after_a_call(api, call_id="a")
+
+
+@pytest.mark.parametrize("kind", ["input_file", "input_audio"])
+def test_a_file_in_an_output_does_not_end_the_conversation(api, kind):
+    output = [{"type": "input_text", "text": "Found: "}, {"type": kind, "file_id": "a"}]
+    assert "Found: [this model cannot read" in spelled(after_a_call(api, call_id="a", output=output))
+
+
 def test_tools_that_come_later_are_dynamic(api):
     later = {"type": "additional_tools", "role": "developer", "tools": [TOOL, {"type": "web_search"}]}
     dynamic = api.prompt(api.chat, messages=[USER, {"role": "system", "tools": [WEATHER]}])

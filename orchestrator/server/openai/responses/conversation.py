@@ -24,6 +24,9 @@ from kimi_launch.orchestrator.server.validation import typed, typed_members
 
 PlacedItem = tuple[protocol.Item, str]  # The string is the item's path.
 
+# This stands for a file in a tool's output, since a refusal would come back on every later turn.
+_NO_FILE = "[this model cannot read a file or a recording; give its text, or its pages as images]"
+
 
 def read_conversation(request: Json, toolbox: Toolbox) -> Conversation:
     """Raises `InvalidRequest` with the path of the field at fault."""
@@ -121,7 +124,8 @@ def _add_item(history: History, toolbox: Toolbox, item: protocol.Item, path: str
             content = _content(item.content, f"{path}.content")
             history.add(Message(role="user", content=content, name=item.author, param=path))
         case protocol.FunctionCallOutput():
-            history.add(_result(item.call_id, _content(item.output, f"{path}.output"), item.name or "", path))
+            name = function_name(item.name, item.namespace) if item.name else ""
+            history.add(_result(item.call_id, _content(item.output, f"{path}.output"), name, path))
         case protocol.AdditionalTools():
             for tool, _ in toolbox.convert(item.tools, f"{path}.tools"):
                 history.define(tool)
@@ -134,17 +138,19 @@ def _add_item(history: History, toolbox: Toolbox, item: protocol.Item, path: str
                 history.add(_result(item.call_id, [f"{tool.name}\n" for tool in found], TOOL_SEARCH, path))
 
 
-def _result(call_id: str, content: list[str | Picture], name: str, path: str) -> Message:
+def _result(call_id: str | None, content: list[str | Picture], name: str, path: str) -> Message:
     return Message(role="tool", content=content, name=name, tool_call_id=call_id, param=path, call_id_field="call_id")
 
 
-def _content(content: protocol.Content, path: str) -> list[str | Picture]:
+def _content(content: protocol.Content | protocol.Output, path: str) -> list[str | Picture]:
     if isinstance(content, str):
         return [content]
     parts: list[str | Picture] = []
     for index, part in enumerate(content):
         if isinstance(part, protocol.InputImage):
             parts.append(Picture(part.image_url, f"{path}[{index}].image_url"))
+        elif isinstance(part, protocol.InputFile):
+            parts.append(_NO_FILE)
         else:
             parts.append(part.refusal if isinstance(part, protocol.Refusal) else part.text)
     return parts

@@ -45,7 +45,16 @@ class InputImage(Struct, tag="input_image"):
     image_url: NonEmpty
 
 
+class InputFile(Struct, tag="input_file"):
+    """This part is a file, which the model cannot read."""
+
+
+class InputAudio(InputFile, tag="input_audio"):
+    """This part is a recording, which the model cannot hear."""
+
+
 Content = str | list[InputText | OutputText | Refusal | InputImage]
+Output = str | list[InputText | OutputText | Refusal | InputImage | InputFile | InputAudio]
 
 
 class ReasoningText(Struct):
@@ -194,9 +203,10 @@ class ToolSearchCall(Struct, tag="tool_search_call"):
 class FunctionCallOutput(Struct, tag="function_call_output"):
     """This item holds the result of a call."""
 
-    call_id: str
-    output: Content
+    output: Output
+    call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
 
 
 class CustomToolCallOutput(FunctionCallOutput, tag="custom_tool_call_output"):
