@@ -20,7 +20,11 @@ from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import Json
 from kimi_launch.orchestrator.server.validation import typed, typed_fields
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = CHAT_COMPLETIONS_ONLY | {"mcp_servers": ([],)}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = CHAT_COMPLETIONS_ONLY | {
+    "compaction": (),
+    "mcp_servers": ([],),
+    "reasoning": (),
+}
 
 
 class MessagesFields(ChatOptions, frozen=True, kw_only=True):

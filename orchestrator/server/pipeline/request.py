@@ -21,6 +21,7 @@ CHAT_COMPLETIONS_ONLY: dict[str, tuple[Any, ...]] = {
     "max_completion_tokens": (),
     "reasoning_effort": (),
     "response_format": ({"type": "text"},),
+    "thinking_token_budget": (-1,),
     "top_logprobs": (0,),
 }
 

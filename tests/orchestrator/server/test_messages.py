@@ -258,6 +258,9 @@ BAD = [
     ({"mcp_servers": [{}]}, "mcp_servers"),
     ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
     ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"compaction": {"type": "summarize"}}, "compaction"),
+    ({"reasoning": {"effort": "low"}}, "reasoning"),
+    ({"thinking_token_budget": 5}, "thinking_token_budget"),
     ({"n": 2}, "n"),
 ]
 

@@ -188,6 +188,8 @@ BAD = [
     ({"background": True}, "background"),
     ({"prompt": {"id": "a"}}, "prompt"),
     ({"include": ["message.output_text.logprobs"]}, "include"),
+    ({"thinking": {"type": "disabled"}}, "thinking"),
+    ({"thinking_token_budget": 5}, "thinking_token_budget"),
     ({"instructions": 1}, "instructions"),
     ({"max_output_tokens": -1}, "max_output_tokens"),
     ({"tools": [WEATHER]}, "tools[0].name"),

@@ -8,7 +8,11 @@ from kimi_launch.orchestrator.server.pipeline.request import CHAT_COMPLETIONS_ON
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.validation import typed_fields
 
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = CHAT_COMPLETIONS_ONLY | {"background": (False,), "prompt": ()}
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = CHAT_COMPLETIONS_ONLY | {
+    "background": (False,),
+    "prompt": (),
+    "thinking": (),
+}
 
 
 class ResponsesFields(ChatOptions, frozen=True, kw_only=True):
