@@ -1,5 +1,6 @@
 """This module defines what the server needs from a model's chat format."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from kimi_launch.orchestrator.chat.conversation import Conversation
@@ -14,8 +15,8 @@ class Dialect(Protocol):
     Its methods may block and may raise `InvalidRequest`. They are called from several threads.
     """
 
-    def render(self, conversation: Conversation) -> list[Piece]:
-        """Returns the prompt, up to the point at which the model takes over."""
+    def render(self, conversation: Conversation) -> Iterable[Piece]:
+        """Returns the prompt, up to the point at which the model takes over. It can be read only once."""
 
     def uncounted(self, conversation: Conversation) -> list[Piece]:
         """Returns the prompt's last pieces, which `usage.prompt_tokens` leaves out."""

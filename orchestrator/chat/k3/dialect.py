@@ -1,10 +1,12 @@
 """This module joins K3's prompt, grammar and parser into a `Dialect`."""
 
+from collections.abc import Iterable
+
 from kimi_launch.orchestrator.chat.conversation import Conversation
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
 from kimi_launch.orchestrator.chat.k3.grammar import k3_constraint
 from kimi_launch.orchestrator.chat.k3.parser import K3Parser
-from kimi_launch.orchestrator.chat.k3.prompt import answer_opening, render_prompt
+from kimi_launch.orchestrator.chat.k3.prompt import answer_opening, prompt_pieces
 from kimi_launch.orchestrator.chat.markup import Control, Piece
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.workers.messages import Constraint
@@ -21,8 +23,8 @@ class K3Dialect:
     def fits(vocabulary: Vocabulary) -> bool:
         return all(control.value in vocabulary.special_ids for control in Control)
 
-    def render(self, conversation: Conversation) -> list[Piece]:
-        return render_prompt(conversation)
+    def render(self, conversation: Conversation) -> Iterable[Piece]:
+        return prompt_pieces(conversation)
 
     def uncounted(self, conversation: Conversation) -> list[Piece]:
         return [] if conversation.partial else answer_opening(conversation)

@@ -39,18 +39,23 @@ _END_OF_MESSAGE = [*close_tag("message"), Control.END_OF_MESSAGE]
 
 def render_prompt(conversation: Conversation) -> list[Piece]:
     """Returns the prompt, up to the point at which the model takes over."""
-    pieces = _declaration(_TOOLS, conversation.tools) if conversation.tools else []
+    return [piece for piece in prompt_pieces(conversation) if piece != ""]
+
+
+def prompt_pieces(conversation: Conversation) -> Iterator[Piece]:
+    """Yields the prompt as it is read, since a small request can have one long name or tool repeated without end."""
+    if conversation.tools:
+        yield from _declaration(_TOOLS, conversation.tools)
     if conversation.effort:
-        pieces += _note("thinking-effort", _EFFORT.format(conversation.effort))
-    pieces += _history(conversation.messages, thinking=conversation.effort is not None)
+        yield from _note("thinking-effort", _EFFORT.format(conversation.effort))
+    yield from _history(conversation.messages, thinking=conversation.effort is not None)
     if isinstance(choice := conversation.tool_choice, str) and choice in _TOOL_CHOICES:
-        pieces += _note("tool-choice", _TOOL_CHOICES[choice])
+        yield from _note("tool-choice", _TOOL_CHOICES[choice])
     if conversation.response_format != "text":
         schema = "" if conversation.response_schema is None else _SCHEMA + _fenced(conversation.response_schema)
-        pieces += _note("response-format", _FORMAT.format(conversation.response_format) + schema)
+        yield from _note("response-format", _FORMAT.format(conversation.response_format) + schema)
     if conversation.awaits_answer:
-        pieces += [*open_tag("message", role="assistant"), *answer_opening(conversation)]
-    return [piece for piece in pieces if piece != ""]
+        yield from [*open_tag("message", role="assistant"), *answer_opening(conversation)]
 
 
 def answer_opening(conversation: Conversation) -> list[Piece]:

@@ -2,12 +2,14 @@
 
 import json
 import random
+import tracemalloc
 from itertools import pairwise
 
 import anthropic
 import openai
 import pytest
 
+from kimi_launch.orchestrator.chat import prompt
 from tests.support.chats import CHAT_CASES, WEATHER, called, closed, ids, opened, said, turn
 from tests.support.protocols import as_messages, as_responses, message_said, response_said
 
@@ -86,6 +88,36 @@ def test_a_conversation_is_the_same_request_to_the_engine_in_every_protocol(api,
         ]
         assert others == [first, first], chat
         assert api.message("/count_tokens", **as_messages(chat)).json() == {"input_tokens": usage["prompt_tokens"]}
+
+
+LONG = '"long" ' * 10_000
+REFERENCE = {"type": "tool_reference", "name": "f"}
+OFFERED_AGAIN = [{"type": "tool_removal", "tool": REFERENCE}, {"type": "tool_addition", "tool": REFERENCE}]
+REPEATING = {
+    "chat": {
+        "messages": [
+            {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": LONG}}]},
+            *[{"role": "tool", "tool_call_id": "a"}] * 1000,
+        ]
+    },
+    "message": {
+        "tools": [{"name": "f", "description": LONG, "input_schema": {}}],
+        "messages": [{"role": "system", "content": OFFERED_AGAIN}] * 1000,
+    },
+}
+
+
+@pytest.mark.parametrize("route", REPEATING)
+def test_a_prompt_that_repeats_a_long_text_is_rendered_only_as_far_as_it_is_counted(api, monkeypatch, route):
+    monkeypatch.setattr(prompt, "MAX_COUNTED_TOKENS", 20_000)
+    tracemalloc.start()
+    try:
+        response = getattr(api, route)(**REPEATING[route])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (response.status_code, "maximum" in response.text) == (400, True)
+    assert peak < 1000 * len(LONG) / 4
 
 
 OUTPUTS = {

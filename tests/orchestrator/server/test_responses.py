@@ -193,6 +193,7 @@ BAD = [
     ({"instructions": 1}, "instructions"),
     ({"max_output_tokens": -1}, "max_output_tokens"),
     ({"tools": [WEATHER]}, "tools[0].name"),
+    ({"tools": [MAPS | {"name": "x" * 257}]}, "tools[0].name"),
     ({"tools": [{"name": "f"}]}, "tools[0].type"),
     ({"tools": [{"type": "web_search", "filters": nested(70)}]}, "tools[0]"),
     ({"tools": [MAPS, TOOL | {"name": "maps__get_weather"}]}, "tools[1].name"),

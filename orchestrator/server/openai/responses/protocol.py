@@ -3,11 +3,13 @@
 Lists of items and tools stay raw here, because some of their members are skipped unread.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from kimi_launch.orchestrator.server.pipeline.types import Effort, NonEmpty, RawObject
+
+MAX_NAMESPACE_CHARS = 256  # The name is copied into each member's.
 
 # These record what OpenAI's own servers did with a hosted tool.
 SKIPPED_ITEMS = (
@@ -96,7 +98,7 @@ class CustomTool(Struct, tag="custom"):
 class NamespaceTool(Struct, tag="namespace"):
     """A namespace groups tools, whose names need be unique only within it."""
 
-    name: NonEmpty
+    name: Annotated[str, Meta(min_length=1, max_length=MAX_NAMESPACE_CHARS)]
     tools: list[FunctionTool | CustomTool]
     description: str | None = None
 
