@@ -13,8 +13,10 @@ OLD_TRITON := 3.7.1
 OLD_TRITON_FOLDER := .venv/sources/triton-$(OLD_TRITON)
 # A machine with a GPU gets the supported stack, and any other the torch that CI tests on.
 STACK ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo gpu || echo cpu)
+# The real coding agents, which only `test-agents` installs.
+AGENTS := build/agents
 
-.PHONY: demo test test-engine test-quick lint docs setup
+.PHONY: demo test test-agents test-engine test-quick lint docs setup
 
 demo: .venv/.installed
 	$(BIN)/kimi-launch demo $(ARGS)
@@ -22,6 +24,9 @@ demo: .venv/.installed
 # Deployments often wait, and a third worker keeps two cores busy meanwhile.
 test: setup
 	$(PYTEST) --numprocesses 3 $(ARGS)
+
+test-agents: .venv/.installed $(AGENTS)/.installed
+	tests/support/isolated.sh $(BIN)/python -m tests.agents $(AGENTS)/node_modules/.bin $(ARGS)
 
 test-engine: setup
 	$(PYTEST) --numprocesses 2 -m "not ray and not triton" $(ENGINE_TESTS) $(ARGS)
@@ -49,6 +54,12 @@ else
 	$(BIN)/pip install torch==2.13.0
 	$(BIN)/pip install --editable '.[dev]'
 endif
+	touch $@
+
+$(AGENTS)/.installed: tests/agents/package.json
+	mkdir -p $(@D)
+	cp $< $(@D)
+	npm install --prefix $(@D) --no-audit --no-fund --no-package-lock
 	touch $@
 
 $(FLASHINFER_WHEEL): | .venv/.installed

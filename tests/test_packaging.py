@@ -44,6 +44,7 @@ def test_the_demo_runs_from_a_wheel_built_from_the_sdist(tmp_path):
     assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"kimi_launch"}
     scripts = {f"kimi_launch/slurm/{name}.sbatch" for name in ("serve", "gsm8k", "sweep")}
     assert {"kimi_launch/py.typed", "kimi_launch/recipes/recipe.schema.json", *scripts} <= set(names)
+    assert "kimi_launch/docs/agents.md" in names  # a launch prints its path
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)

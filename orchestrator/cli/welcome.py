@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from importlib.resources import files
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -78,6 +79,12 @@ def _things_to_try(deployment: "Deployment", server: ServerClient) -> Iterator[s
     if chats:
         key = f" --api-key-file {quoted}" if quoted else ""
         yield _row("or", f"{_program()} chat {shlex.quote(deployment.url)}{key}")
+        yield _row("agents", f"{_page('agents.md')}  (Claude Code, Codex, opencode and the SDKs)")
+
+
+def _page(name: str) -> str:
+    """Returns the path of one of the manual's pages, which the package ships."""
+    return os.path.realpath(str(files("kimi_launch") / "docs" / name))
 
 
 def _program() -> str:

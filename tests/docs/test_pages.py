@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 from functools import cache
 
 import pytest
@@ -68,7 +69,7 @@ def test_pages_that_the_source_names_exist():
 
 
 def test_every_block_is_in_a_language_that_is_checked():
-    checked = ("sh", "console", "python", "yaml", "json")
+    checked = ("sh", "console", "python", "yaml", "json", "toml")
     assert [block.where for block in BLOCKS if block.language not in (*checked, "text")] == []
 
 
@@ -87,3 +88,8 @@ def test_a_yaml_block_reads_and_passes_preflight(block, tmp_path):
 @pytest.mark.parametrize("block", blocks_of("json"), ids=lambda block: block.where)
 def test_a_json_block_reads(block):
     assert json.loads(block.text)
+
+
+@pytest.mark.parametrize("block", blocks_of("toml"), ids=lambda block: block.where)
+def test_a_toml_block_reads(block):
+    assert tomllib.loads(block.text)

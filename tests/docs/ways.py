@@ -102,6 +102,7 @@ WAYS = [
     Way(r"make ", as_a_dry_run, "it installs packages, or runs the linters or these tests"),
     Way(r"(\.venv/bin/)?pip install ", requirement_read, "it needs the network, and changes the environment"),
     Way(r"flashinfer download-kernels$", None, "it is FlashInfer's own, and needs the network"),
+    Way(r"export \w+=|(claude|codex|opencode)$", None, "it needs the real agents; `make test-agents` runs these lines"),
     SCRIPTS,
 ]
 

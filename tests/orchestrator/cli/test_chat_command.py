@@ -1,12 +1,14 @@
 import io
 import os
 import pty
+import re
 import select
 import signal
 import socket
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -186,6 +188,11 @@ def test_other_models_are_asked_nothing_and_the_key_is_not_shown(api):
     assert f"kimi-launch chat http://127.0.0.1:{api.port} --api-key-file '/keys/my key'" in text
     assert not api.backend.requests
     assert KEY not in text
+
+
+def test_the_welcome_names_the_page_for_agents(api):
+    (path,) = re.findall(r"(?m)^  agents +(.+\.md)  ", welcome_text(api, "mini"))
+    assert Path(path).read_text().startswith("# Connect an agent")
 
 
 def test_a_model_that_cannot_chat_gets_a_completion_to_try(tmp_path):

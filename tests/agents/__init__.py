@@ -1,0 +1,1 @@
+"""The real coding agents, run against a real deployment."""
