@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 from typing import NamedTuple
@@ -80,8 +81,9 @@ def json_lines(text):
 class ClaudeCode(Agent):
     name, program = "Claude Code", "claude"
 
-    def ask(self, prompt):
+    def ask(self, prompt, *, resume=False):
         options = ["--output-format", "stream-json", "--verbose", "--include-partial-messages"]
+        options += ["--continue"] if resume else []
         done = self.run("-p", prompt, *options, CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1")
         events, usages = json_lines(done.stdout), []
         for event in (each["event"] for each in events if each["type"] == "stream_event"):
@@ -98,15 +100,25 @@ class ClaudeCode(Agent):
 class Codex(Agent):
     name, program, settings = "Codex", "codex", ("toml", ".codex/config.toml")
 
-    def ask(self, prompt):
-        offline = ["-c", "analytics.enabled=false", "-c", "features.plugins=false"]
-        done = self.run("exec", "--json", "--skip-git-repo-check", *offline, prompt)
+    def resize(self, context):
+        file = self.home / self.settings[1]
+        file.write_text(re.sub(r"(?<=model_context_window = )\d+", str(context), file.read_text()))
+
+    def records(self):
+        """Returns its record of the thread."""
+        return [each for file in self.home.rglob("rollout-*") for each in json_lines(file.read_text())]
+
+    def ask(self, prompt, *, resume=False):
+        options = ["--json", "--skip-git-repo-check", "-c", "analytics.enabled=false", "-c", "features.plugins=false"]
+        earlier = len(self.records())
+        done = self.run("exec", *options, *(["resume", "--last"] if resume else []), prompt)
         events = json_lines(done.stdout)
         answers = [each["item"]["text"] for each in events if each.get("item", {}).get("type") == "agent_message"]
         errors = [each["error"]["message"] for each in events if each["type"] == "turn.failed"]
-        # Its output has only the turn's sum. Its record of the thread has each request's.
-        records = [each["payload"] for file in self.home.rglob("rollout-*") for each in json_lines(file.read_text())]
-        counts = [each["info"]["last_token_usage"] for each in records if each.get("type") == "token_count"]
+        # Its output has only the turn's sum. Its record has each request's.
+        records = [each["payload"] for each in self.records()[earlier:]]
+        reports = [each["info"] for each in records if each.get("type") == "token_count"]
+        counts = [each["last_token_usage"] for each in reports if each]  # none after a refusal
         usages = [Usage(each["input_tokens"], each["cached_input_tokens"], each["output_tokens"]) for each in counts]
         return Turn(done.returncode, "".join(answers + errors), usages, events, done.stderr)
 

@@ -1,6 +1,7 @@
 """On a deployment's PYTHONPATH: the toy cannot code, so a grammar of one sentence decides what it says.
 
 It runs each `Run: COMMAND` line of the user's in turn, with the agent's shell tool, and then quotes the last result.
+For a `Load: TOOL` line it has Claude Code search for that tool, and then says which tools were declared on the way.
 The engine still reads the whole prompt, and samples and caches every token.
 """
 
@@ -15,15 +16,23 @@ def text_of(message):
     return "".join(part for part in message.content if isinstance(part, str))
 
 
+def orders(verb, messages):
+    return [found for each in messages if each.role == "user" for found in re.findall(f"{verb}: (.+);", text_of(each))]
+
+
 def next_turn(conversation):
     """Returns the fields of the assistant's next message."""
     messages = conversation.messages
-    asked = [found for each in messages if each.role == "user" for found in re.findall(r"Run: (.+);", text_of(each))]
+    asked, sought = orders("Run", messages), orders("Load", messages)
     made = [call for each in messages for call in each.tool_calls]
     results = [text_of(each) for each in messages if each.role == "tool"]
     shell = next((tool.name for tool in conversation.tools if tool.name in SHELLS), None)
     if "<summary>" in text_of(messages[-1]):
         return {"content": ["<summary>Files were read.</summary>"]}
+    if sought and not made:
+        return {"tool_calls": [ToolCall(None, "ToolSearch", {"query": f"select:{sought[0]}"})]}
+    if sought:
+        return {"content": [f"Loaded {', '.join(tool.name for each in messages for tool in each.tools)}"]}
     if shell and len(made) < len(asked):
         return {"tool_calls": [ToolCall(None, shell, {SHELLS[shell]: asked[len(made)]})]}
     return {"content": [f"It ends with {results[-1].split()[-1]}" if results else "Hello"]}
