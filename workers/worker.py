@@ -19,7 +19,7 @@ from kimi_launch.workers.model.loader.random_weights import fill_randomly
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.runner.cuda_graphs import GraphError
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
-from kimi_launch.workers.runner.model_runner import ModelRunner
+from kimi_launch.workers.runner.model_runner import ModelRunner, PendingStep
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.scheduler.grammar import MatcherFactory
 from kimi_launch.workers.scheduler.scheduler import Scheduler
@@ -120,17 +120,16 @@ class Worker:
         assert self._runner is not None, "allocate() comes first"
         return self._runner
 
-    def engine(self, matchers: MatcherFactory | None = None) -> EngineCore:
+    def engine(self, matchers: MatcherFactory | None = None) -> EngineCore[PendingStep]:
         """Returns an engine core, with a new scheduler. Only a replica's first rank has one."""
-        return EngineCore(
-            Scheduler(self.settings, self.kv_tensors.sizes, matchers), self.runner, step_sync_for(self.parallel_state)
-        )
+        step_sync = step_sync_for(self.settings.parallel_config, self.parallel_state.cpu_group)
+        return EngineCore(Scheduler(self.settings, self.kv_tensors.sizes, matchers), self.runner, step_sync)
 
     def serve(self, channel: EngineChannel | None, matchers: MatcherFactory | None = None) -> None:
         """Runs until a stop command. A replica's first rank has a channel, and the others follow its steps."""
         self._select_device()
         if channel is None:
-            for plan in follow(self.parallel_state):
+            for plan in follow(self.parallel_state.cpu_group):
                 self.runner.follow(plan)
         else:
             self.engine(matchers).serve(channel)

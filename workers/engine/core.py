@@ -1,12 +1,12 @@
 """The busy loop of a replica's first rank: take inputs, schedule, run, commit and report."""
 
 import gc
+from typing import Generic, Protocol, TypeVar
 
 from kimi_launch.workers.engine.sync import StepSync
 from kimi_launch.workers.messages import EngineChannel, EngineCoreInput, EngineCoreOutputs, RequestOutput
-from kimi_launch.workers.runner.model_runner import ModelRunner, PendingStep
 from kimi_launch.workers.scheduler.scheduler import Scheduler
-from kimi_launch.workers.step import SchedulerOutput
+from kimi_launch.workers.step import ModelRunnerOutput, SchedulerOutput
 
 _OBJECTS_PER_REQUEST = 32  # that a step makes and drops again, with room to spare
 
@@ -21,14 +21,33 @@ def keep_collector_out_of_steps(max_batch_size: int) -> None:
         gc.set_threshold(max(youngest, _OBJECTS_PER_REQUEST * max_batch_size), *older)
 
 
-class EngineCore:
+class Started(Protocol):
+    """This is a step that a runner has started."""
+
+    plan: SchedulerOutput
+
+
+Step = TypeVar("Step", bound=Started)
+
+
+class Runner(Protocol[Step]):
+    """A runner executes steps. It is a rank's `ModelRunner`, or the simulator's stand-in for one."""
+
+    steps: int  # in which the model ran
+
+    def start(self, plan: SchedulerOutput) -> Step: ...
+
+    def finish(self, step: Step) -> ModelRunnerOutput: ...
+
+
+class EngineCore(Generic[Step]):
     """The engine core joins a replica's scheduler to its first rank's model runner, and keeps the others in step."""
 
-    def __init__(self, scheduler: Scheduler, runner: ModelRunner, step_sync: StepSync) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner[Step], step_sync: StepSync) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.step_sync = step_sync
-        self._ahead: PendingStep | None = None  # started before the last step was committed
+        self._ahead: Step | None = None  # started before the last step was committed
 
     def step(self) -> list[RequestOutput]:
         """Runs and commits a step. Where it can, it starts the next one first, so that the device is never idle."""
@@ -58,7 +77,7 @@ class EngineCore:
                 channel.send(EngineCoreOutputs(outputs, stats, events))
                 reported = stats
 
-    def _start(self, plan: SchedulerOutput) -> PendingStep:
+    def _start(self, plan: SchedulerOutput) -> Step:
         return self.runner.start(self.step_sync.sync(plan, has_requests=self.scheduler.has_requests))
 
     def _handle_input(self, engine_input: EngineCoreInput) -> None:

@@ -6,19 +6,30 @@ own requests, and `DPSync` makes the ranks agree on each step.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any, Protocol
 
-from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.messages import EngineCoreInput
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.step import SchedulerOutput
+
+
+class CpuGroup(Protocol):
+    """These are the collectives of `distributed.group.Group` by which the ranks stay in step."""
+
+    def gather_numbers(self, *numbers: int) -> list[list[int]]: ...
+
+    def publish(self, value: object) -> None: ...
+
+    def receive(self) -> Any: ...
 
 
 class StepSync(ABC):
     """A rank that schedules passes every plan through this before it runs the plan."""
 
-    def __init__(self, parallel_state: ParallelState) -> None:
+    def __init__(self, cpu_group: CpuGroup) -> None:
         self.may_sleep = True  # whether the rank may block until its next input
         self.stopped = False
-        self._cpu_group = parallel_state.cpu_group
+        self._cpu_group = cpu_group
         self._num_inputs = 0
         self._stop_requested = False
 
@@ -67,10 +78,10 @@ class DPSync(StepSync):
         self.may_sleep = not any(busy_ranks) and not ahead_of_peers
 
 
-def step_sync_for(parallel_state: ParallelState) -> StepSync:
-    return DPSync(parallel_state) if parallel_state.parallel_config.dp_size > 1 else PlanBroadcaster(parallel_state)
+def step_sync_for(parallel_config: ParallelConfig, cpu_group: CpuGroup) -> StepSync:
+    return DPSync(cpu_group) if parallel_config.dp_size > 1 else PlanBroadcaster(cpu_group)
 
 
-def follow(parallel_state: ParallelState) -> Iterator[SchedulerOutput]:
+def follow(cpu_group: CpuGroup) -> Iterator[SchedulerOutput]:
     """Yields, on a TEP follower, the plans that the leader broadcasts until it stops."""
-    return iter(parallel_state.cpu_group.receive, None)
+    return iter(cpu_group.receive, None)
