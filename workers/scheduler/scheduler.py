@@ -16,7 +16,8 @@ from kimi_launch.workers.scheduler.encoder_cache import EncoderCache
 from kimi_launch.workers.scheduler.grammar import MatcherFactory
 from kimi_launch.workers.scheduler.overlap import plan_next_decodes
 from kimi_launch.workers.scheduler.request import RequestState
-from kimi_launch.workers.scheduler.spec_decode import DraftPlanner, RequestSpecState
+from kimi_launch.workers.scheduler.spec_decode import AutomatonFactory, DraftPlanner, RequestSpecState
+from kimi_launch.workers.scheduler.suffix_automaton import SuffixAutomaton
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, image_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import (
@@ -35,12 +36,18 @@ class Scheduler:
     `schedule` plans a step, and `update_from_output` commits it.
     """
 
-    def __init__(self, settings: EngineSettings, sizes: PoolSizes, matchers: MatcherFactory | None = None) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        sizes: PoolSizes,
+        matchers: MatcherFactory | None = None,
+        automata: AutomatonFactory = SuffixAutomaton,
+    ) -> None:
         self.settings = settings
         self.waiting: OrderedDict[int, RequestState] = OrderedDict()  # by request id, oldest first
         self.running: dict[int, RequestState] = {}  # by slot, oldest first
         self.kv_cache_manager = KVCacheManager(settings, sizes)
-        self.draft_planner = DraftPlanner(settings)
+        self.draft_planner = DraftPlanner(settings, automata)
         self._encoder_cache = EncoderCache(image_rows(settings))
         self._matchers = matchers
         self._overlap = not settings.disable_overlap_scheduler and not settings.max_draft_len

@@ -5,10 +5,11 @@ accepted or rejected in `Verify.rejection_sample`.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kimi_launch.workers.scheduler.backoff import FIRST_CREDIT, LOSING_BATCH_COOLDOWN, BatchSpecStats, RequestSpecStats
-from kimi_launch.workers.scheduler.suffix_automaton import SuffixAutomaton
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import ModelRunnerOutput, SchedulerOutput
 
@@ -17,12 +18,23 @@ INDEXED_TOKENS = 1024
 GUESSES_TO_END_COOLDOWN = 3  # right ones in a row
 
 
+class Automaton(Protocol):
+    """This drafts from a request's own text. It is a `SuffixAutomaton`, or the simulator's stand-in for one."""
+
+    def read(self, max_tokens: int) -> int: ...
+
+    def propose(self, max_tokens: int) -> list[int]: ...
+
+
+AutomatonFactory = Callable[[list[int], int | None], Automaton]
+
+
 @dataclass(slots=True)
 class RequestSpecState:
     """This is the speculation state of one request, which only `DraftPlanner` writes."""
 
     token_ids: list[int]  # the request's own list
-    automaton: SuffixAutomaton | None  # None with a draft model
+    automaton: Automaton | None  # None with a draft model
     stats: RequestSpecStats = field(default_factory=RequestSpecStats)
     proposal: list[int] = field(default_factory=list)  # the draft model's, from the last step
     guess: list[int] = field(default_factory=list)  # what the automaton would have drafted first, during a cooldown
@@ -32,7 +44,8 @@ class RequestSpecState:
 class DraftPlanner:
     """The planner chooses each request's drafts within the token budget, and backs off where drafting does not pay."""
 
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, automata: AutomatonFactory) -> None:
+        self._automata = automata
         self.verifications = self.drafted_tokens = self.accepted_tokens = 0
         self._settings = settings
         # Batch sizes share their statistics within a power of two.
@@ -47,7 +60,7 @@ class DraftPlanner:
 
     def new_request(self, token_ids: list[int]) -> RequestSpecState:
         settings = self._settings
-        automaton = None if settings.drafter else SuffixAutomaton(token_ids, settings.max_matching_ngram_size)
+        automaton = None if settings.drafter else self._automata(token_ids, settings.max_matching_ngram_size)
         spec = RequestSpecState(token_ids, automaton)
         if settings.draft_backoff and self._batch_stats.mean_accepted < self._batch_stats.verify_cost:
             spec.stats.start_cooldown(self._step, LOSING_BATCH_COOLDOWN)
@@ -116,7 +129,7 @@ class DraftPlanner:
         if self._settings.draft_backoff:
             spec.stats.note_gain(gain, self._step, max(self._settings.max_draft_len, FIRST_CREDIT))
 
-    def _guess(self, spec: RequestSpecState, automaton: SuffixAutomaton) -> None:
+    def _guess(self, spec: RequestSpecState, automaton: Automaton) -> None:
         """Ends a cooldown once the text has begun to repeat, which an automaton's guesses show at no cost."""
         spec.num_right_guesses = spec.num_right_guesses + 1 if spec.guess == spec.token_ids[-1:] else 0
         spec.guess = automaton.propose(1)

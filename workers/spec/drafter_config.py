@@ -25,6 +25,9 @@ _FIXED_SETTINGS: dict[str, tuple[Any, str]] = {
 }
 _NESTED_SETTINGS = ("dflash_config", "dspark_config")  # where other trainers put such keys
 
+# A draft is not worth verifying if the chance that it and all before it are accepted is below this.
+MIN_CONFIDENCE = 0.1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Yarn:

@@ -15,11 +15,9 @@ from kimi_launch.workers.model.forward_batch import LayerArrays
 from kimi_launch.workers.runner.cuda_graphs import Graph, padded_size
 from kimi_launch.workers.runner.page_tables import PageTables
 from kimi_launch.workers.runner.sampling.sampler import Sampler
+from kimi_launch.workers.spec.drafter_config import MIN_CONFIDENCE
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.memory.sizing import MAX_DEFERRED_ROWS
-
-# A draft is not worth verifying if the chance that it and all before it are accepted is below this.
-MIN_CONFIDENCE = 0.1
 
 
 class Anchor(NamedTuple):

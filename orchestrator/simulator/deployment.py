@@ -1,0 +1,105 @@
+"""A simulated deployment is a workload's `Service`: the server's limits, the real router and simulated replicas."""
+
+import asyncio
+import itertools
+from collections import Counter
+from contextlib import aclosing
+from dataclasses import replace
+
+from kimi_launch.orchestrator.controller.routing.prefix_index import PrefixIndex
+from kimi_launch.orchestrator.controller.routing.router import Router
+from kimi_launch.orchestrator.preflight.input import PreflightInput
+from kimi_launch.orchestrator.server.errors import ApiError
+from kimi_launch.orchestrator.server.queue import RequestQueue
+from kimi_launch.orchestrator.simulator.cost.step_cost import StepCosts
+from kimi_launch.orchestrator.simulator.devices import Devices
+from kimi_launch.orchestrator.simulator.drafts import SimulatedText
+from kimi_launch.orchestrator.simulator.replica import Rendezvous, Shared, SimulatedReplica
+from kimi_launch.orchestrator.simulator.usage import Usage
+from kimi_launch.orchestrator.workloads.service import Exchange
+from kimi_launch.workers.messages import EngineCoreOutputs, Request
+
+_SCHEDULER_COUNTERS = ("device_hit_tokens", "host_hit_tokens", "preemptions", "verifications", "accepted_tokens")
+
+
+class SimulatedDeployment:
+    """This is a recipe's deployment with the pools that preflight predicts. Make it on a `SimulatedLoop`."""
+
+    def __init__(self, inputs: PreflightInput, costs: StepCosts, *, acceptance: float, seed: int) -> None:
+        settings = self._settings = inputs.settings
+        num_replicas = settings.parallel_config.dp_size
+        self.max_seq_len = settings.max_seq_len
+        self.id_bound = settings.model.vocab_size
+        self._costs = costs
+        self._time = asyncio.get_running_loop().time
+        self._usage = Usage(settings)
+        self._queue = RequestQueue(num_replicas * settings.max_batch_size + inputs.recipe.server.max_queued_requests)
+        self._prefixes = PrefixIndex(settings)
+        self._router = Router(num_replicas, lambda index, engine_input: self.replicas[index].put(engine_input))
+        self._request_ids = itertools.count(1)
+        self._exchanges: dict[int, Exchange] = {}  # in flight, by request id
+        self._output_tokens = 0
+        shared = Shared(
+            settings=settings,
+            sizes=inputs.budget.sizes,
+            costs=costs,
+            text=SimulatedText(settings, acceptance, seed),
+            usage=self._usage,
+            devices=Devices(num_replicas, costs, self._usage),
+            rendezvous=Rendezvous(num_replicas),
+            deliver=self._deliver,
+        )
+        self.replicas = [SimulatedReplica(index, shared) for index in range(num_replicas)]
+
+    async def send(self, prompt: list[int], max_tokens: int, session: str | None = None) -> Exchange:
+        exchange = Exchange(len(prompt), self._time())
+        try:
+            self._check_length(len(prompt), max_tokens)
+            with self._queue.reserve() as resize:
+                resize(1)
+                await asyncio.sleep(self._costs.request_s(len(prompt)))
+                await self._generate(
+                    Request(id=next(self._request_ids), prompt=prompt, max_tokens=max_tokens), exchange
+                )
+        except ApiError as refusal:
+            exchange.refused, exchange.error = True, str(refusal)
+        return exchange
+
+    async def counters(self) -> Counter[str]:
+        scheduled = {name: sum(each.total(name) for each in self._router.replicas) for name in _SCHEDULER_COUNTERS}
+        return Counter({"output_tokens": self._output_tokens, **scheduled, **self._usage.totals()})
+
+    def close(self) -> None:
+        for replica in self.replicas:
+            replica.close()
+
+    def _check_length(self, prompt_tokens: int, max_tokens: int) -> None:
+        settings = self._settings
+        if prompt_tokens + max(max_tokens, 1) > settings.max_seq_len:
+            raise ApiError(f"the prompt and its answer pass max_seq_len ({settings.max_seq_len:,})")
+        if prompt_tokens > settings.max_prompt_tokens:
+            raise ApiError(f"the prompt passes max_num_tokens ({settings.max_num_tokens:,}), and is not chunked")
+
+    async def _generate(self, request: Request, exchange: Exchange) -> None:
+        self._exchanges[request.id] = exchange
+        try:
+            async with aclosing(self._router.generate(request, await self._prefixes.matches(request))) as outputs:
+                async for _ in outputs:
+                    pass
+        finally:
+            del self._exchanges[request.id]
+
+    def _deliver(self, index: int, report: EngineCoreOutputs) -> None:
+        """Records every output at once. The router gets a request's first and last, as it only relays the others."""
+        now_s, routed = self._time(), []
+        for output in report.outputs:
+            if (exchange := self._exchanges.get(output.request_id)) is None:
+                continue
+            if exchange.last_s is None:
+                exchange.cached_tokens = output.cached_tokens
+            if exchange.last_s is None or output.finish_reason:
+                routed.append(output)
+            exchange.add_chunk(now_s, output.token_ids)
+            self._output_tokens += len(output.token_ids)
+        self._prefixes.record(index, report.events)
+        self._router.deliver(index, replace(report, outputs=routed))

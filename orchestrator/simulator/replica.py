@@ -1,0 +1,166 @@
+"""A simulated replica is the real engine core and scheduler, between stand-ins for its runner, group and channel."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from kimi_launch.orchestrator.simulator.clock import Process
+from kimi_launch.orchestrator.simulator.cost.step_cost import StepCosts
+from kimi_launch.orchestrator.simulator.devices import Devices, SharedStep
+from kimi_launch.orchestrator.simulator.drafts import SimulatedAutomaton, SimulatedText
+from kimi_launch.orchestrator.simulator.usage import Usage
+from kimi_launch.workers.engine.core import EngineCore
+from kimi_launch.workers.engine.sync import step_sync_for
+from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs
+from kimi_launch.workers.scheduler.scheduler import Scheduler
+from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.step import ModelRunnerOutput, SchedulerOutput
+
+
+class Rendezvous:
+    """The leaders of a deployment meet here to gather numbers, as they would over their CPU group."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._arrived: dict[int, tuple[Process, tuple[int, ...]]] = {}
+        self._gathered: list[list[int]] = []
+
+    def gather(self, rank: int, process: Process, numbers: tuple[int, ...]) -> list[list[int]]:
+        self._arrived[rank] = process, numbers
+        if len(self._arrived) < self._size:
+            process.suspend()
+            return self._gathered
+        arrived, self._arrived = self._arrived, {}
+        self._gathered = list(map(list, zip(*(arrived[each][1] for each in range(self._size)), strict=True)))
+        for other, _ in arrived.values():
+            if other is not process:
+                other.resume()
+        return self._gathered
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shared:
+    """These are the parts of a simulation that all its replicas use."""
+
+    settings: EngineSettings
+    sizes: PoolSizes
+    costs: StepCosts
+    text: SimulatedText
+    usage: Usage
+    devices: Devices
+    rendezvous: Rendezvous
+    deliver: Callable[[int, EngineCoreOutputs], None]
+
+
+@dataclass(slots=True)
+class _PendingStep:
+    plan: SchedulerOutput
+    shared: SharedStep
+    transfers: dict[int, bool] = field(default_factory=dict)
+
+
+class SimulatedReplica:
+    """This object is the `Runner`, the `CpuGroup` and the `EngineChannel` of one `EngineCore`, whose loop it runs."""
+
+    def __init__(self, index: int, shared: Shared) -> None:
+        self.steps = 0
+        self.scheduler = Scheduler(shared.settings, shared.sizes, automata=SimulatedAutomaton)
+        self._index, self._shared = index, shared
+        self._time = asyncio.get_running_loop().time
+        self._transfers: dict[int, float] = {}  # when each that is under way ends
+        self._side_stream_free_s = 0.0
+        self._channel = _Channel(index, shared)
+        core = EngineCore(self.scheduler, self, step_sync_for(shared.settings.parallel_config, self))
+        self._process = self._channel.process = Process(lambda: core.serve(self._channel))
+
+    def put(self, engine_input: EngineCoreInput) -> None:
+        self._channel.put(engine_input)
+
+    def close(self) -> None:
+        self._process.kill()
+
+    # The runner
+
+    def start(self, plan: SchedulerOutput) -> _PendingStep:
+        step = _PendingStep(plan, self._shared.devices.launch(self._index, plan, self._process))
+        self._shared.usage.add_queue(self.scheduler, plan, step.shared.ends_s - step.shared.begins_s)
+        for transfer in plan.cache.transfers:
+            begins_s = max(step.shared.begins_s, self._side_stream_free_s)
+            self._transfers[transfer.id] = self._side_stream_free_s = begins_s + self._shared.costs.transfer_s(transfer)
+        if _runs_model(plan):
+            self.steps += 1
+        if plan.overlaps:
+            step.transfers = self._ended_transfers(plan, wait=False)
+        return step
+
+    def finish(self, step: _PendingStep) -> ModelRunnerOutput:
+        plan = step.plan
+        self._process.sleep_until(step.shared.ends_s)
+        rows = plan.decodes + sum(prefill.samples for prefill in plan.prefills)
+        output = ModelRunnerOutput(self._shared.text.sample(rows), target_s=self._time() - step.shared.launched_s)
+        if plan.proposing:
+            positions = dict(zip(*plan.sampled_rows(), strict=True))
+            self._shared.devices.draft([positions[slot] for slot in plan.proposing], self._process)
+            output.drafts = dict.fromkeys(plan.proposing, self._shared.text.proposal)
+            output.drafter_s = self._time() - step.shared.launched_s - output.target_s
+        output.transfers = step.transfers if plan.overlaps else self._ended_transfers(plan, wait=not _runs_model(plan))
+        return output
+
+    def _ended_transfers(self, plan: SchedulerOutput, *, wait: bool) -> dict[int, bool]:
+        awaited = [each for each in plan.cache.awaited if each in self._transfers]
+        if wait and awaited:
+            self._shared.usage.add_transfer_wait(max(self._transfers[awaited[0]] - self._time(), 0))
+            self._process.sleep_until(self._transfers[awaited[0]])
+        ended = {each: True for each in awaited if self._transfers[each] <= self._time() + _RESOLUTION_S}
+        for transfer_id in ended:
+            del self._transfers[transfer_id]
+        return ended
+
+    # The CPU group
+
+    def gather_numbers(self, *numbers: int) -> list[list[int]]:
+        return self._shared.rendezvous.gather(self._index, self._process, numbers)
+
+    def publish(self, value: object) -> None:
+        """Does nothing, since followers are only a part of the step's cost."""
+
+    def receive(self) -> Any:
+        raise NotImplementedError("only leaders are simulated")
+
+
+_RESOLUTION_S = 1e-6  # An event loop may wake a sleeper a rounding error early.
+
+
+def _runs_model(plan: SchedulerOutput) -> bool:
+    return bool(plan.num_tokens_across_dp or plan.tokens)
+
+
+class _Channel:
+    """This is a replica's connection to the simulated controller."""
+
+    process: Process
+
+    def __init__(self, index: int, shared: Shared) -> None:
+        self._index, self._shared = index, shared
+        self._inputs: list[EngineCoreInput] = []
+        self._asleep = False
+
+    def put(self, engine_input: EngineCoreInput) -> None:
+        self._inputs.append(engine_input)
+        if self._asleep:
+            self._asleep = False
+            self._shared.usage.note_sleeping(-1)
+            self.process.resume()
+
+    def receive(self, *, wait: bool) -> list[EngineCoreInput]:
+        if wait and not self._inputs:
+            self._asleep = True
+            self._shared.usage.note_sleeping(1)
+            self.process.suspend()
+        inputs, self._inputs = self._inputs, []
+        return inputs
+
+    def send(self, report: EngineCoreOutputs) -> None:
+        self._shared.deliver(self._index, report)
