@@ -12,10 +12,11 @@ import torch
 
 from common.harness import parser_for, positive, processor_name
 from kimi_launch.kernels.common.upload import Staged
+from kimi_launch.workers.batching import Bucket
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.engine.core import keep_collector_out_of_steps
 from kimi_launch.workers.messages import Request
-from kimi_launch.workers.runner.batch_builder import BatchBuilder, Bucket
+from kimi_launch.workers.runner.batch_builder import BatchBuilder
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.model_config import read_config

@@ -14,6 +14,14 @@ MXFP4_GROUP = 32  # inputs that share one scale
 MLA_PREFILL_ROWS = 16384  # cached rows expanded to keys and values at a time
 TORCH_PREFILL_ROWS = 2048  # the same in torch, whose scores should stay in a CPU's cache
 EXPERT_ROUND_ROWS = 32768  # (token, expert) pairs that the Triton experts take at a time
+# One program of `route` sorts up to this many (token, held expert) cells; beyond, a parallel sort takes over.
+MAX_SORTED_CELLS = 16384
+DRAW_TILE = 4096  # columns of scores
+DRAW_UNSPLIT_TILES = 3  # up to here, a second launch would cost more than it saves
+
+MULTICAST_MAJORS = (9, 10)  # the compute capabilities whose NVLink can carry a symmetric-memory all-reduce
+# For other counts torch has no two-shot all-reduce with an output, and its one-shot waits for one peer after another.
+UNROLLED_RANKS = (2, 4, 8)
 
 BLACKWELL = frozenset({(10, 0), (10, 3)})
 FLASHINFER_ROW = (512, 64)  # latent and rope entries

@@ -12,11 +12,9 @@ from torch import Tensor
 
 from kimi_launch.kernels import sampling as contract
 from kimi_launch.kernels.common.triton_common import cdiv, padded, widened
+from kimi_launch.kernels.registry.support import DRAW_TILE, DRAW_UNSPLIT_TILES
 from kimi_launch.kernels.sampling import Noise, TopKTopP
 from kimi_launch.kernels.sampling.noise import ROUNDS, STEP
-
-TILE = 4096  # columns
-UNSPLIT_TILES = 3  # up to here, a second launch would cost more than it saves
 
 _FAILED_ARGMAX = tl.constexpr(contract.FAILED_ARGMAX)
 _NO_ARGMAX = tl.constexpr(-contract.FAILED_ARGMAX)
@@ -31,9 +29,9 @@ _SHIFT_2, _MULTIPLIER_2 = map(tl.constexpr, ROUNDS[1])
 
 def draw(scores: Tensor, first_id: int, noise: Noise | None = None, limits: TopKTopP | None = None) -> Tensor:
     rows, width = scores.shape
-    tile = min(widened(TILE), padded(width))
+    tile = min(widened(DRAW_TILE), padded(width))
     tiles = cdiv(width, tile)
-    shares = 1 if limits is None and tiles <= UNSPLIT_TILES else tiles
+    shares = 1 if limits is None and tiles <= DRAW_UNSPLIT_TILES else tiles
     temperature, keys = (None, None) if noise is None else (each.contiguous() for each in noise)
     top_k, top_p = (None, None) if limits is None else (each.contiguous() for each in limits)
     packed = scores.new_empty(rows, shares, dtype=torch.int64)

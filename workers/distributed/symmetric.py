@@ -20,14 +20,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kimi_launch.kernels.registry.support import MULTICAST_MAJORS, UNROLLED_RANKS
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.sizing import SYMMETRIC_BUFFER_BYTES
 
 BUFFER_BYTES = SYMMETRIC_BUFFER_BYTES
 ONE_SHOT_READ_BYTES = 2 * 2**20  # in one-shot, each rank reads every rank's whole message
-# For other counts torch has no two-shot with an output, and its one-shot waits for one peer after another.
-UNROLLED_RANKS = (2, 4, 8)
 DTYPES = (torch.bfloat16, torch.float32)
 VECTOR_BYTES = 16
 MAPPING_DEADLINE = timedelta(seconds=60)
@@ -146,7 +145,7 @@ def _place_of(device: torch.device) -> Place:
     if device.type != "cuda":
         raise SymmetricMemoryUnavailable("it needs GPUs")
     gpu = torch.cuda.get_device_properties(device)
-    if gpu.major not in (9, 10):
+    if gpu.major not in MULTICAST_MAJORS:
         raise SymmetricMemoryUnavailable(f"a GPU of compute capability {gpu.major}.{gpu.minor} has no NVLink multicast")
     return Place(socket.gethostname(), fabric_of(f"GPU-{gpu.uuid}"))
 

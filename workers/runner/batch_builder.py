@@ -1,7 +1,5 @@
 """The batch builder turns a `SchedulerOutput` into the model's inputs, as vLLM's `_prepare_inputs` does."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +7,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.runs import VerifyMetadata, run_table
 from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from kimi_launch.kernels.common.upload import upload, upload_together
+from kimi_launch.workers.batching import Bucket
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.forward_batch import ForwardBatch, KDAMetadata, MLAMetadata
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
@@ -16,13 +15,6 @@ from kimi_launch.workers.runner.page_tables import DCPPageTables, PageTables
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
-
-
-class Bucket(NamedTuple):
-    """A bucket is a shape to which steps with no prefill are padded, so that a CUDA graph can run them."""
-
-    rows: int
-    verifying: bool  # every sequence is then a run, even one with no drafts
 
 
 class BatchBuilder:

@@ -1,6 +1,5 @@
 """A CUDA graph captures a function of static buffers once, and its replay then costs the host one launch."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch import Tensor
 from kimi_launch.kernels.common.upload import Staged
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.spec.errors import LaunchError, error_summary
-from kimi_launch.workers.spec.settings import EngineSettings
 
 Work = Callable[[], Tensor]
 Capturer = Callable[[Work], Work]  # its result replays the same device work, with none of the Python
@@ -96,9 +94,3 @@ class CudaGraphCapturer:
 
 def capturer_for(device: torch.device) -> Capturer | None:
     return CudaGraphCapturer(device) if device.type == "cuda" else None
-
-
-def padded_size(settings: EngineSettings, sizes: Sequence[int], size: int) -> int | None:
-    """Returns the first of the ascending `sizes` that takes `size`, or None if there is no such graph."""
-    index = bisect_left(sizes, size)
-    return sizes[index] if index < len(sizes) and (settings.cuda_graph_enable_padding or sizes[index] == size) else None

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from kimi_launch.workers.batching import Bucket, bucket_for
 from kimi_launch.workers.model.dspark import DSpark
 from kimi_launch.workers.model.forward_batch import ForwardBatch
 from kimi_launch.workers.model.kimi import KimiModel
-from kimi_launch.workers.runner.batch_builder import BatchBuilder, Bucket
-from kimi_launch.workers.runner.cuda_graphs import Graph, padded_size
+from kimi_launch.workers.runner.batch_builder import BatchBuilder
+from kimi_launch.workers.runner.cuda_graphs import Graph
 from kimi_launch.workers.runner.image_encoder import ImageEncoder
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.step import SchedulerOutput
@@ -40,22 +41,12 @@ class GraphDispatcher:
         self.images = ImageEncoder(model)
         self._device = model.ctx.parallel_state.device
         self._model, self._dspark, self._arrays = model, dspark, kv_tensors.arrays
-        self._decode_sizes, self._verify_sizes = settings.cuda_graph_batch_sizes, settings.verify_graph_rows
-        buckets = [Bucket(rows, verifying=False) for rows in self._decode_sizes]
-        buckets += [Bucket(rows, verifying=True) for rows in self._verify_sizes]
+        buckets = [Bucket(rows, verifying=False) for rows in settings.cuda_graph_batch_sizes]
+        buckets += [Bucket(rows, verifying=True) for rows in settings.verify_graph_rows]
         self.graphs = {bucket: self._graph(bucket) for bucket in sorted(buckets, reverse=True)}
 
     def bucket(self, plan: SchedulerOutput) -> Bucket | None:
-        """Returns the bucket whose graph runs this plan, or None for an eager step.
-
-        It is the same on all ranks, since NCCL needs them to replay graphs that they captured together.
-        """
-        if plan.prefills or plan.any_prefills:
-            return None
-        verifying = plan.any_verifies or bool(plan.verifies)
-        sizes = self._verify_sizes if verifying else self._decode_sizes
-        rows = padded_size(self._settings, sizes, max(plan.num_tokens_across_dp, default=plan.tokens))
-        return None if rows is None else Bucket(rows, verifying)
+        return bucket_for(self._settings, plan)
 
     def __call__(self, plan: SchedulerOutput, bucket: Bucket | None, last_samples: Tensor | None) -> ForwardOutput:
         if bucket:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.upload import upload
+from kimi_launch.workers.batching import gathered_together
 from kimi_launch.workers.distributed.dcp import PageShares
 from kimi_launch.workers.model.forward_batch import MLAPrefillMetadata
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
@@ -130,8 +131,7 @@ class DCPPageTables(PageTables):
 
     def _prefills(self, spans: PrefillMetadata, slots: list[int], first_row: int) -> Iterator[MLAPrefillMetadata]:
         widths = [self._settings.pages_for(sum(span)) for span in zip(spans.prefix_lens, spans.lengths, strict=True)]
-        # No more pages are gathered at a time than the longest sequence has.
-        for run in _runs(widths, capacity=self._pages.shape[1]):
+        for run in gathered_together(self._settings, widths):
             some = PrefillMetadata(spans.lengths[run], spans.prefix_lens[run], spans.device)
             rows = slice(first_row, first_row + sum(some.lengths))
             yield self._gathered(rows, some, slots[run], widths[run])
@@ -149,14 +149,3 @@ class DCPPageTables(PageTables):
         counts = np.bincount(owners, minlength=self._owners).tolist()
         shares = PageShares(counts, self._upload(pages[owners == self._owner]))
         return MLAPrefillMetadata(rows, spans, self._upload(table), shares)
-
-
-def _runs(sizes: list[int], capacity: int) -> Iterator[slice]:
-    """Cuts `sizes`, none above `capacity`, into runs whose sums are not above it either."""
-    first = total = 0
-    for index, size in enumerate(sizes):
-        if total + size > capacity:
-            yield slice(first, index)
-            first, total = index, 0
-        total += size
-    yield slice(first, len(sizes))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kimi_launch.workers.runner.batch_builder import Bucket
+from kimi_launch.workers.batching import Bucket
 from kimi_launch.workers.runner.cuda_graphs import Graph, raise_any_fault
 from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor

@@ -5,8 +5,6 @@ second launch adds their sums in a fixed order. Shapes are arguments and not con
 kernels.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -20,54 +18,21 @@ from kimi_launch.kernels.common.triton_common import (
     has_ample_shared_memory,
     operand_type,
 )
+from kimi_launch.kernels.registry.fp8_tiling import MAX_PARTS, Fp8Tiling, default_tiling, inputs_a_part
 from kimi_launch.kernels.registry.tuning import launch_config
 from kimi_launch.kernels.registry.tuning_file import size_class
 
-WANTED_PROGRAMS = 2 * 148  # two on each of a B200's SMs
-MAX_PARTS = 8
-MIN_PART_INPUTS = 1024  # a shorter part saves less time than the second launch takes
 SUM_BLOCK = 256
 BAND = tl.constexpr(8)  # blocks of rows that pass over the weights together, and so find them in L2
-
-
-class Fp8Tiling(NamedTuple):
-    """A tiling gives the sides of the FP8 product's tiles, and its launch options."""
-
-    rows: int
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
-    overlap: int  # 1: a product may still be running while the next weights are widened
 
 
 def choose_tiling(x: Tensor, values: Tensor) -> Fp8Tiling:
     # A tile is full at a power of two, so 16 rows belong with fewer, and not with more.
     rows_class = size_class(len(x) - 1)
-    default = _default_tiling(rows_class, x.dtype, x.device)
+    default = default_tiling(
+        len(x), fp32=x.dtype == torch.float32, ample_shared_memory=has_ample_shared_memory(x.device)
+    )
     return Fp8Tiling(**launch_config("fp8_linear", (*values.shape, x.element_size()), rows_class, **default._asdict()))
-
-
-def _default_tiling(rows_class: int, dtype: torch.dtype, device: torch.device) -> Fp8Tiling:
-    """Few rows are bound by reading the weights, and many by multiplying them."""
-    if dtype == torch.float32:
-        return Fp8Tiling(rows=16, outputs=64, inputs=32, warps=4, stages=2, overlap=1)
-    if rows_class < 16:
-        return Fp8Tiling(rows=16, outputs=64, inputs=256, warps=4, stages=3, overlap=1)
-    if rows_class < 64:
-        return Fp8Tiling(rows=64, outputs=128, inputs=128, warps=8, stages=3, overlap=1)
-    # Widening a tile of weights costs the same for any number of rows.
-    tall = rows_class >= 1024 and has_ample_shared_memory(device)
-    return Fp8Tiling(rows=256 if tall else 128, outputs=128, inputs=64, warps=8, stages=4, overlap=1)
-
-
-def _wanted_programs(rows: int, dtype: torch.dtype) -> int:
-    """Returns the programs that one block of rows should come to, or 0 if the rows alone occupy a GPU."""
-    if dtype == torch.float32:
-        return WANTED_PROGRAMS if rows <= 16 else 0
-    if rows <= 64:
-        return WANTED_PROGRAMS
-    return WANTED_PROGRAMS // 2 if rows <= 512 else 0
 
 
 def fp8_linear(
@@ -77,8 +42,7 @@ def fp8_linear(
     out = x.new_empty(rows, outputs) if out is None else out
     tiling = choose_tiling(x, values)
     output_blocks = cdiv(outputs, tiling.outputs)
-    most_parts = max(min(_wanted_programs(rows, x.dtype) // output_blocks, inputs // MIN_PART_INPUTS, MAX_PARTS), 1)
-    part_inputs = cdiv(inputs, most_parts * tiling.inputs) * tiling.inputs
+    part_inputs = inputs_a_part(tiling, rows, outputs, inputs, fp32=x.dtype == torch.float32)
     parts = cdiv(inputs, part_inputs)
     sums, addend = (out, add) if parts == 1 else (x.new_empty(parts * rows, outputs, dtype=torch.float32), None)
     _fp8_gemm_kernel[(cdiv(rows, tiling.rows) * output_blocks, parts)](

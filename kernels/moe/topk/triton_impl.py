@@ -13,10 +13,10 @@ from torch import Tensor
 from kimi_launch.kernels.common.triton_common import cdiv, padded, widened
 from kimi_launch.kernels.moe.fused_moe import SortedPairs
 from kimi_launch.kernels.moe.topk import Routing, RoutingRule
+from kimi_launch.kernels.registry.support import MAX_SORTED_CELLS
 
 MIN_TILE = 1024  # logits; short rows share a program
 SORT_TILE = 1024  # (token, held expert) cells
-MAX_SORTED_CELLS = 16 * SORT_TILE  # one program walks them all; beyond this, the experts' parallel sort takes over
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 

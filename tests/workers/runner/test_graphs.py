@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kimi_launch.workers.batching import Bucket
 from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner import cuda_graphs
-from kimi_launch.workers.runner.batch_builder import Bucket
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED

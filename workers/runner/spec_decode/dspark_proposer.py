@@ -10,9 +10,10 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload_together
 from kimi_launch.kernels.sampling import Noise
+from kimi_launch.workers.batching import padded_size
 from kimi_launch.workers.model.dspark import DraftKV, DSpark
 from kimi_launch.workers.model.forward_batch import LayerArrays
-from kimi_launch.workers.runner.cuda_graphs import Graph, padded_size
+from kimi_launch.workers.runner.cuda_graphs import Graph
 from kimi_launch.workers.runner.page_tables import PageTables
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.spec.drafter_config import MIN_CONFIDENCE

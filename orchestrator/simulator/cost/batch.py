@@ -1,0 +1,47 @@
+"""A batch reduces a plan to the few numbers on which its work depends, so that like steps are priced once."""
+
+from typing import NamedTuple
+
+from kimi_launch.orchestrator.simulator.cost.operators import Span
+from kimi_launch.workers.batching import bucket_for
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.step import SchedulerOutput
+
+
+class Batch(NamedTuple):
+    """A batch has the sizes of one rank's step, apart from the lengths of its contexts."""
+
+    rows: int  # with padding
+    decodes: int  # the rows that are not prefills', with drafts and padding
+    padding: int
+    verified: int  # the rows that the KDA layers take as runs
+    runs: int
+    longest_run: int
+    sampled: int
+    in_graph: bool
+    ahead: bool  # its tokens are looked up in the last step's samples
+
+
+def batch_of(settings: EngineSettings, plan: SchedulerOutput, replica: int) -> Batch:
+    bucket, decodes, tokens = bucket_for(settings, plan), plan.decodes, plan.tokens
+    rows = bucket.rows if bucket else plan.num_tokens_across_dp[replica] if plan.num_tokens_across_dp else tokens
+    verified, runs = decodes - len(plan.decode_slots), len(plan.verifies)
+    if bucket and bucket.verifying:
+        verified, runs = rows, runs + len(plan.decode_slots)
+    longest = max([len(run.token_ids) for run in plan.verifies], default=min(runs, 1))
+    sampled = decodes + sum([prefill.samples for prefill in plan.prefills])
+    padding = rows - tokens
+    return Batch(rows, decodes + padding, padding, verified, runs, longest, sampled, bucket is not None, plan.ahead)
+
+
+def decode_context(plan: SchedulerOutput) -> int:
+    """Adds up the cached rows that each decoded or verified token attends to, its own included."""
+    context = sum(plan.decode_positions) + len(plan.decode_positions)
+    for run in plan.verifies:
+        tokens = len(run.token_ids)
+        context += tokens * run.prefix_len + tokens * (tokens + 1) // 2
+    return context
+
+
+def spans_of(plan: SchedulerOutput) -> tuple[Span, ...]:
+    return tuple(Span(len(prefill.token_ids), prefill.prefix_len) for prefill in plan.prefills)

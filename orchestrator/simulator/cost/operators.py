@@ -1,0 +1,152 @@
+"""These functions count one call of an operator from its sizes, for a step's layers and for a table's rows alike."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kimi_launch.kernels.registry.fp8_tiling import default_tiling, inputs_a_part
+from kimi_launch.kernels.registry.support import EXPERT_ROUND_ROWS, MLA_PREFILL_ROWS
+from kimi_launch.orchestrator.simulator.cost.rank import Held
+from kimi_launch.orchestrator.simulator.cost.work import Work
+from kimi_launch.workers.spec.model_config import MlaConfig
+
+FP32 = 4  # bytes
+
+
+class Span(NamedTuple):
+    """A span is a prefill's chunk of one sequence."""
+
+    tokens: int
+    prefix_len: int
+
+
+def product(rows: int, matrix: Held, value_bytes: int, *, result_bytes: int = 0, adds: bool = False) -> Work:
+    """Counts a dense product. With `adds` it also reads its result, and adds to it."""
+    outputs, inputs = matrix.shape
+    moved = matrix.bytes + rows * (inputs * value_bytes + (1 + adds) * outputs * (result_bytes or value_bytes))
+    flops = 2 * rows * outputs * inputs
+    if not matrix.fp8:
+        return Work("gemm", "gemm", 1, moved, flops)
+    tiling = default_tiling(rows, fp32=value_bytes == FP32, ample_shared_memory=True)
+    in_parts = inputs_a_part(tiling, rows, outputs, inputs, fp32=value_bytes == FP32) < inputs
+    return Work("fp8_linear", "gemm", 1 + in_parts, moved, flops)
+
+
+class KdaHeads(NamedTuple):
+    """These are a rank's heads of one KDA layer."""
+
+    heads: int
+    dim: int
+    kernel_size: int
+    value_bytes: int
+
+    def decode(self, rows: int) -> Work:
+        moved = rows * (self._row_bytes + 2 * self._slot_bytes) + self._weight_bytes
+        return Work("kda_decode", "kda_decode", 1, moved, self._flops(rows))
+
+    def verify(self, rows: int, runs: int, longest: int) -> Work:
+        recorded = 3 * self._width * (self.value_bytes + FP32)
+        moved = rows * (self._row_bytes + recorded) + runs * self._slot_bytes + self._weight_bytes
+        return Work("kda_verify", "kda_verify", 1, moved, self._flops(rows), serial=longest)
+
+    def replay(self, layers: int, runs: int, rows: int) -> Work:
+        return Work(
+            "kda_replay", "kda_decode", 1, layers * (2 * runs * self._slot_bytes + rows * 3 * self._width * FP32)
+        )
+
+    def short_conv(self, spans: Sequence[Span]) -> Work:
+        rows, channels = sum(span.tokens for span in spans), 3 * self._width
+        moved = channels * (2 * rows * self.value_bytes + self.kernel_size * FP32) + len(spans) * self._window_bytes
+        return Work("short_conv", "elementwise", 2, moved)
+
+    def prefill(self, spans: Sequence[Span]) -> Work:
+        rows, states = sum(span.tokens for span in spans), sum(2 if span.prefix_len else 1 for span in spans)
+        moved = rows * self._row_bytes + states * self._width * self.dim * FP32
+        return Work("kda_prefill", "kda_prefill", 3, moved, self._flops(rows), max(span.tokens for span in spans))
+
+    @property
+    def _width(self) -> int:
+        return self.heads * self.dim
+
+    @property
+    def _row_bytes(self) -> int:
+        """Counts a token's query, key, value, decay, gate, output and beta."""
+        return (6 * self._width + self.heads) * self.value_bytes
+
+    @property
+    def _window_bytes(self) -> int:
+        return (self.kernel_size - 1) * 3 * self._width * self.value_bytes
+
+    @property
+    def _slot_bytes(self) -> int:
+        return self._window_bytes + self._width * self.dim * FP32
+
+    @property
+    def _weight_bytes(self) -> int:
+        return ((3 * self.kernel_size + 1) * self._width + self.heads + self.dim) * FP32
+
+    def _flops(self, rows: int) -> int:
+        return 7 * rows * self._width * self.dim
+
+
+class MlaHeads(NamedTuple):
+    """These are the heads that one call of an MLA kernel sees."""
+
+    heads: int
+    mla: MlaConfig
+    value_bytes: int
+    cached_value_bytes: int
+
+    def decode(self, rows: int, context: float) -> Work:
+        """`context` adds up the cached rows of each query. A verified run reads its rows again for each token."""
+        widths = self.mla.row_width + self.mla.kv_lora_rank
+        moved = rows * self.heads * (widths * self.value_bytes + FP32)
+        moved_rows = context * self.mla.row_width * self.cached_value_bytes
+        return Work("mla_decode", "mla_decode", 2, moved + moved_rows, 2 * context * self.heads * widths)
+
+    def prefill(self, spans: Sequence[Span]) -> Iterator[Work]:
+        """Counts the rounds that gather cached rows, expand them to keys and values, and attend to those."""
+        mla, cached = self.mla, sum(map(sum, spans))
+        rounds, expanded = math.ceil(cached / MLA_PREFILL_ROWS), self.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
+        yield Work("mla_prefill", "elementwise", rounds, cached * mla.row_width * self.cached_value_bytes)
+        kv_up = expanded * mla.kv_lora_rank
+        yield Work("mla_prefill", "gemm", rounds, kv_up * self.value_bytes, 2 * cached * kv_up)
+        yield self.attention(spans)._replace(launches=rounds)
+        # The workspace is written and read again. After a long prefix it outweighs the inputs many times.
+        yield Work("mla_workspace", "elementwise", 0, 2 * cached * (mla.row_width + expanded) * self.value_bytes)
+
+    def attention(self, spans: Sequence[Span]) -> Work:
+        widths = self.heads * (self.mla.qk_nope_head_dim + self.mla.qk_rope_head_dim + self.mla.v_head_dim)
+        pairs = sum(tokens * prefix_len + tokens * (tokens + 1) // 2 for tokens, prefix_len in spans)
+        moved = sum(span.tokens for span in spans) * widths * self.value_bytes
+        return Work("mla_prefill", "mla_prefill", 1, moved, 2 * pairs * widths, serial=max(map(sum, spans)))
+
+
+class ExpertLoad(NamedTuple):
+    """A load is the share of a call's routing that falls on one rank."""
+
+    experts: int  # that some token chose
+    pairs: int  # of a token and an expert
+    tokens: int  # that chose any of them
+
+
+class Experts(NamedTuple):
+    """These are the routed experts of one layer, as a rank holds each of them."""
+
+    hidden: int
+    width: int
+    expert_bytes: int
+    top_k: int
+    value_bytes: int
+
+    def call(self, tokens: int, load: ExpertLoad, *, sorts: bool) -> Iterator[Work]:
+        """Counts a sort, and then rounds of two grouped GEMMs and a sum. A round with no rows is only launched."""
+        rounds, busy = math.ceil(tokens * self.top_k / EXPERT_ROUND_ROWS), math.ceil(load.pairs / EXPERT_ROUND_ROWS)
+        rows = (tokens + load.tokens) * self.hidden * self.value_bytes + 2 * tokens * self.top_k * FP32
+        flops = 6 * load.pairs * self.hidden * self.width
+        yield Work("experts", "experts", 3 * busy, load.experts * self.expert_bytes + rows, flops)
+        yield Work("experts", "elementwise", sorts + 3 * (rounds - busy), 0)
+
+
+def route(rows: int, experts: int, top_k: int) -> Work:
+    return Work("route", "elementwise", 1, (rows * (experts + 2 * top_k) + experts) * FP32)

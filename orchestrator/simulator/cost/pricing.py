@@ -1,0 +1,83 @@
+"""Prices turn counts into seconds: a time for each launch, and then the bytes, the FLOPs and the serial tokens.
+
+Those three overlap, though not perfectly, so their times are combined as the root of the sum of their squares.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kimi_launch.orchestrator.simulator.cost.profile import FAMILIES, Profile
+from kimi_launch.orchestrator.simulator.cost.work import Collective, Count, Work
+
+_OPERATORS_BY_PART = {
+    "dense GEMMs": ("gemm", "fp8_linear"),
+    "routed experts": ("experts",),
+    "KDA": ("short_conv", "kda_prefill", "kda_decode", "kda_verify", "kda_replay"),
+    "MLA": ("mla_store", "head_product", "mla_prefill", "mla_workspace", "mla_decode"),
+    "residual mix": ("residual_mix",),
+    "other kernels": ("route", "gated_activation", "row_norm", "draw", "torch"),
+}
+PARTS = {operator: part for part, operators in _OPERATORS_BY_PART.items() for operator in operators}
+
+
+class Price(NamedTuple):
+    """A price is the device's time for some counts, and the launches that the host makes for them."""
+
+    seconds: float
+    launches: float
+    parts: dict[str, float]
+
+
+def link_work(collective: Collective) -> Work:
+    """Returns a collective as work for the links within a node or an NVLink domain, by the bytes that a rank sends."""
+    kind, ranks, size, _, times = collective
+    sent = size if kind == "broadcast" else size * (ranks - 1) / ranks * (2 if kind.endswith("all_reduce") else 1)
+    return Work(kind, "all_gather" if kind == "broadcast" else kind, 1, sent, times=times)
+
+
+def network_work(collective: Collective, domain: int) -> Work | None:
+    """Returns what a collective asks of each rank's own network adapter, if its ranks are in several domains."""
+    near = max(domain // collective.stride, 1)
+    if collective.ranks <= near:
+        return None
+    if collective.kind == "all_to_all":
+        sent = collective.bytes * (collective.ranks - near) / collective.ranks
+    else:  # rings cross between two nodes once each, and there is one for each adapter
+        sent = link_work(collective).bytes / near
+    return Work(collective.kind, "network", 1, sent, times=collective.times)
+
+
+class Prices:
+    """These are one profile's prices, for ranks of which `domain` neighbours need no network."""
+
+    def __init__(self, profile: Profile, domain: int) -> None:
+        self._domain = domain
+        self._rates = {
+            family: (
+                profile[f"{family}.launch_s"],
+                profile[f"{family}.bytes_per_s"],
+                profile[f"{family}.flops_per_s"] if "flops_per_s" in terms else math.inf,
+                profile[f"{family}.serial_s"] if "serial_s" in terms else 0.0,
+            )
+            for family, terms in FAMILIES.items()
+            if "bytes_per_s" in terms
+        }
+
+    def seconds(self, count: Count) -> float:
+        if isinstance(count, Collective):
+            within, across = self.seconds(link_work(count)), network_work(count, self._domain)
+            return max(within, self.seconds(across)) if across else within
+        _, family, launches, moved, flops, serial, times = count
+        launch_s, bytes_per_s, flops_per_s, serial_s = self._rates[family]
+        return times * (launches * launch_s + math.hypot(moved / bytes_per_s, flops / flops_per_s, serial * serial_s))
+
+    def of(self, counts: Iterable[Count], part: str | None = None) -> Price:
+        """Adds up counts, under their operators' parts or all under one."""
+        parts: dict[str, float] = {}
+        launches = 0.0
+        for count in counts:
+            name = part or ("collectives" if isinstance(count, Collective) else PARTS[count.operator])
+            parts[name] = parts.get(name, 0.0) + self.seconds(count)
+            launches += count.times * (1 if isinstance(count, Collective) else count.launches)
+        return Price(sum(parts.values()), launches, parts)

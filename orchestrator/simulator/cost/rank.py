@@ -1,0 +1,96 @@
+"""A rank's widths, layers and peers are read once from the inventory, the cache's specs and the settings."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from kimi_launch.kernels.registry.support import MULTICAST_MAJORS
+from kimi_launch.workers.spec.memory.kv_cache import cache_groups
+from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.drafter import drafter_weights
+from kimi_launch.workers.spec.weights.inventory import text_weights
+from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES, Weight
+
+
+class Held(NamedTuple):
+    """This is the share of a weight that a rank holds."""
+
+    shape: tuple[int, ...]
+    bytes: int
+    fp8: bool = False
+
+    @classmethod
+    def matrix(cls, outputs: int, inputs: int, value_bytes: int) -> "Held":
+        return cls((outputs, inputs), outputs * inputs * value_bytes)
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+
+class Block(NamedTuple):
+    """A block has the weights of one layer's attention or feed-forward part, and the number of layers like it."""
+
+    weights: Mapping[str, Held]
+    layers: int
+
+
+class Rank:
+    """This holds all that the counts need to know of a rank. Every rank of a deployment has the same."""
+
+    def __init__(self, settings: EngineSettings, domain: int) -> None:
+        """`domain` is the number of neighbouring ranks that reach each other without the network."""
+        self.settings, self.model, self.layout = settings, settings.model, settings.parallel_config
+        self.value_bytes = DTYPE_BYTES[settings.dtype]
+        self.cached_value_bytes = 1 if settings.fp8_cache else self.value_bytes
+        self.hidden_bytes = self.model.hidden_size * self.value_bytes  # of one token
+        self.cache_groups = cache_groups(settings)
+        major = settings.kernels.capability[0] if settings.kernels.capability else None
+        self.symmetric = (
+            settings.symmetric_all_reduce and major in MULTICAST_MAJORS and self.layout.world_size <= domain
+        )
+
+        weights = self._held(text_weights(self.model))
+        layers = range(len(self.model.layer_types))
+        dense = self.model.first_k_dense_replace
+        self.lm_head = weights["lm_head"]
+        self.kda, self.mla = (
+            _block(weights, "attention", [i for i in layers if self.model.layer_types[i] == kind])
+            for kind in ("kda", "mla")
+        )
+        self.mlp, self.moe = _block(weights, "ffn", layers[:dense]), _block(weights, "ffn", layers[dense:])
+        self.stream_reads = self._stream_reads()
+
+        self.drafter = self._held(drafter_weights(settings.drafter)) if settings.drafter else {}
+        drafter_layers = range(settings.drafter.num_hidden_layers if settings.drafter else 0)
+        self.drafter_attention = _block(self.drafter, "attention", drafter_layers)
+        self.drafter_mlp = _block(self.drafter, "ffn", drafter_layers)
+
+    def _held(self, inventory: Iterable[Weight]) -> dict[str, Held]:
+        dtype, fp8 = self.settings.dtype, self.settings.fp8_weights
+        return {
+            weight.name: Held(
+                weight.held_shape(self.layout), weight.held_bytes(self.layout, dtype, fp8), fp8 and weight.fp8_capable
+            )
+            for weight in inventory
+        }
+
+    def _stream_reads(self) -> Counter[tuple[int, bool]]:
+        """Counts the reads of the residual stream, by their block residuals and whether they add a block's output."""
+        taps = self.settings.drafter.target_layer_ids if self.settings.drafter else ()
+        size, reads, residuals, adds = self.model.attn_res_block_size, Counter[tuple[int, bool]](), 0, False
+        for layer in range(len(self.model.layer_types)):
+            reads[residuals, adds] += 1
+            residuals += bool(size and layer % size == 0)
+            reads[residuals, True] += 1
+            adds = layer not in taps  # a tap has added the output already
+        reads[residuals, adds] += 1
+        return reads
+
+
+def _block(weights: Mapping[str, Held], name: str, layers: Sequence[int]) -> Block:
+    prefix = f"layers.{layers[0] if layers else None}.{name}."
+    return Block(
+        {key.removeprefix(prefix): held for key, held in weights.items() if key.startswith(prefix)}, len(layers)
+    )

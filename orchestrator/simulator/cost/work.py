@@ -1,0 +1,42 @@
+"""These are the units in which a step is counted: work on one device, and collectives between ranks."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+
+class Work(NamedTuple):
+    """Work is one call of an operator. Its bytes are those of its inputs and its results, each moved once."""
+
+    operator: str  # one of the engine's `OPERATORS`, "gemm" for a library's product, or "torch" for its other kernels
+    family: str  # the coefficients that price it
+    launches: float
+    bytes: float
+    flops: float = 0
+    serial: float = 0  # tokens that one program takes one after another, however idle the rest of the device is
+    times: int = 1
+
+
+class Collective(NamedTuple):
+    """A collective is one call of a process group."""
+
+    kind: Literal["all_reduce", "symmetric_all_reduce", "all_gather", "all_to_all", "broadcast"]
+    ranks: int
+    bytes: float  # of its largest tensor
+    stride: int = 1  # between the numbers of the ranks that take part
+    times: int = 1
+
+
+Count = Work | Collective
+Counts = Iterator[Count]
+
+
+def repeated(times: int, counts: Iterable[Count]) -> Counts:
+    """Yields the counts of so many layers that are alike."""
+    if times:
+        for count in counts:
+            yield count._replace(times=count.times * times)
+
+
+def torch_kernels(launches: int, moved_bytes: float = 0) -> Work:
+    """Returns the work of torch's small kernels between the operators: copies, casts, indexing and uploads."""
+    return Work("torch", "elementwise", launches, moved_bytes)
