@@ -1,1 +1,1 @@
-"""This package runs a closed-loop concurrency sweep against a running server."""
+"""This package loads a running server, with a closed-loop concurrency sweep or with one of the workloads."""

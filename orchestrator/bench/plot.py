@@ -1,43 +1,25 @@
-"""This module plots a sweep's results. Matplotlib is slow to import, so that waits until there is a plot to draw."""
+"""This module plots a sweep's results."""
 
 from __future__ import annotations
 
-import os
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kimi_launch.orchestrator.bench.figures import Level, Spread
 from kimi_launch.orchestrator.bench.report import BenchReport
-from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.orchestrator.workloads.files import leave_empty, save_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _INCHES = (13, 4.2)
-_DPI = 150
 _HEADROOM = 1.12  # for the labels of the outermost points
 
 
-def check_writable(path: Path) -> None:
-    """Leaves the path as it was."""
-    existed = os.path.lexists(path)
-    with _writing(path):
-        path.open("ab").close()
-        if not existed:
-            path.unlink()
-
-
 def save_plot(report: BenchReport, path: Path) -> None:
-    import matplotlib.style
-
-    # The user's own settings might hand the model's name to LaTeX.
-    with matplotlib.style.context("default"), warnings.catch_warnings(), _writing(path):
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        draw(report).savefig(path, dpi=_DPI)
+    save_figure(lambda: draw(report), path)
 
 
 def draw(report: BenchReport) -> Figure:
@@ -72,7 +54,7 @@ def _draw_trade_off(axes: Axes, levels: Sequence[Level], gpus: int | None) -> No
         if level.tokens_per_s_per_user is not None
     ]
     if not points:
-        _leave_empty(axes)
+        leave_empty(axes)
         return
     _, of_a_user, of_a_rank = zip(*points, strict=True)
     axes.plot(of_a_user, of_a_rank, marker="o")
@@ -86,7 +68,7 @@ def _draw_waits(axes: Axes, title: str, waits: Sequence[tuple[int, Spread | None
     axes.set(title=title, xlabel="concurrency", ylabel="ms")
     points = [(users, 1000 * spread.median, 1000 * spread.p99) for users, spread in waits if spread]
     if not points:
-        _leave_empty(axes)
+        leave_empty(axes)
         return
     users, medians, tails = zip(*points, strict=True)
     axes.plot(users, medians, marker="o", label="median")
@@ -97,16 +79,3 @@ def _draw_waits(axes: Axes, title: str, waits: Sequence[tuple[int, Spread | None
     axes.set_ylim(0, _HEADROOM * max(tails) or None)
     axes.grid(alpha=0.3)
     axes.legend()
-
-
-def _leave_empty(axes: Axes) -> None:
-    axes.set(xticks=[], yticks=[])
-    axes.text(0.5, 0.5, "nothing to measure", horizontalalignment="center", transform=axes.transAxes)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise LaunchError(f"cannot write {path}: {error.strerror or error}; choose another --plot") from None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kimi_launch.orchestrator.bench.figures import Level, Spread
 from kimi_launch.orchestrator.bench.target import Target
-from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.orchestrator.workloads.files import writing
 
 FORMAT_VERSION = 1
 
@@ -44,11 +44,12 @@ class BenchReport:
             for error, count in list(level.errors.items())[:_ERRORS_SHOWN]:
                 yield f"{count} failed at concurrency {level.concurrency}: {error}"
 
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, "kind": "sweep", **asdict(self)}, indent=2)
+
     def save(self, path: Path) -> None:
-        try:
-            path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
-        except OSError as error:
-            raise LaunchError(f"cannot write {path}: {error.strerror}; choose another --output") from None
+        with writing(path, "--output"):
+            path.write_text(self.to_json() + "\n")
 
 
 def _row(level: Level) -> tuple[str, ...]:

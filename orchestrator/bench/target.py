@@ -1,4 +1,4 @@
-"""This module learns what a sweep must know about a server before it loads it."""
+"""This module learns what `bench` must know about a server before it loads it."""
 
 from dataclasses import dataclass
 

@@ -11,6 +11,13 @@ class _Signalled(BaseException):
     """This exception unwinds whatever the launcher is doing, past any `except Exception`."""
 
 
+def stop_signals() -> list[signal.Signals]:
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signals.append(signal.SIGHUP)
+    return signals
+
+
 @contextmanager
 def until_signalled() -> Iterator[list[int]]:
     """Ends the block quietly at the first signal, which joins the list. Later ones must not cut the clean-up short.
@@ -18,9 +25,7 @@ def until_signalled() -> Iterator[list[int]]:
     A failure that was being cleaned up after is still raised.
     """
     caught: list[int] = []
-    signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signals.append(signal.SIGHUP)
+    signals = stop_signals()
 
     def unwind(first: int, _: object) -> None:
         caught.append(first)

@@ -66,16 +66,17 @@ class ServerClient:
 
     def __init__(self, url: httpx.URL, api_key: str | None, timeout_s: float | None = None) -> None:
         self.url = url
+        self.key_headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         try:
             self._http = httpx.Client(
                 base_url=url,
-                headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+                headers=self.key_headers,
                 timeout=httpx.Timeout(timeout_s, connect=CONNECT_TIMEOUT_S),
                 # Given a transport, httpx ignores the proxy variables. A proxy's loopback is not ours.
                 transport=httpx.HTTPTransport() if _is_this_machine(url.host) else None,
             )
         except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
-            raise LaunchError(f"cannot use the environment's proxy or certificates: {_line(error)}") from None
+            raise LaunchError(f"cannot use the environment's proxy or certificates: {one_line(error)}") from None
 
     def close(self) -> None:
         self._http.close()
@@ -103,7 +104,7 @@ class ServerClient:
                 return
             event = self._object(data)
             if event.get("error"):
-                raise RequestRefused(f"the answer failed: {_reason(data)}")
+                raise RequestRefused(f"the answer failed: {error_message(data)}")
             yield event
         raise LaunchError(f"{self.url} ended the answer before it was complete")
 
@@ -118,17 +119,17 @@ class ServerClient:
                     raise RequestRefused(self._refusal(response), response.status_code)
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, UnicodeError) as error:
-            reason = f"{_line(error)}{_proxy_hint(self.url)}"
+            reason = f"{one_line(error)}{_proxy_hint(self.url)}"
             raise LaunchError(f"cannot reach {self.url}: {reason}; is the server ready?") from None
         except httpx.HTTPError as error:
-            raise LaunchError(f"lost the connection to {self.url}: {_line(error)}") from None
+            raise LaunchError(f"lost the connection to {self.url}: {one_line(error)}") from None
 
     def _refusal(self, response: httpx.Response) -> str:
         if response.status_code == 401:
             problem = "refused the API key" if "Authorization" in self._http.headers else "needs an API key"
             return f"{self.url} {problem}; set OPENAI_API_KEY or pass --api-key-file"
-        reason = _reason(response.read()) or response.reason_phrase + _proxy_hint(self.url)
-        return f"{response.url} answered {response.status_code}: {_line(reason)}"
+        reason = error_message(response.read()) or response.reason_phrase + _proxy_hint(self.url)
+        return f"{response.url} answered {response.status_code}: {one_line(reason)}"
 
     def _object(self, data: bytes) -> dict[str, Any]:
         if (value := _json_object(data)) is None:
@@ -144,10 +145,18 @@ def _is_this_machine(host: str) -> bool:
     return address.is_loopback or address.is_unspecified or interface_of(host) is not None
 
 
+def proxy_for(url: httpx.URL) -> str | None:
+    """Returns the proxy that requests for `url` go through, if any."""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or _is_this_machine(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
 def _proxy_hint(url: httpx.URL) -> str:
     """Returns the way past the proxy, if requests for `url` go through one."""
-    proxied = {url.scheme, "all"} & urllib.request.getproxies().keys()
-    if not proxied or _is_this_machine(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
+    if proxy_for(url) is None:
         return ""
     return f" (this went through your proxy; to go directly, add {url.host} to no_proxy)"
 
@@ -169,10 +178,10 @@ def _json_object(data: bytes) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _reason(data: bytes) -> str:
+def error_message(data: bytes) -> str:
     error = (_json_object(data) or {}).get("error") or ""
-    return _line(error.get("message", error) if isinstance(error, dict) else error)
+    return one_line(error.get("message", error) if isinstance(error, dict) else error)
 
 
-def _line(reason: object) -> str:
+def one_line(reason: object) -> str:
     return " ".join(printable(str(reason)).split())[:500]

@@ -11,7 +11,7 @@ from kimi_launch.orchestrator.workloads.conversations import (
     default_tokens,
     turns,
 )
-from kimi_launch.orchestrator.workloads.run import Progress, Run, cancel_all, growth
+from kimi_launch.orchestrator.workloads.run import Progress, Run, cancel_all, finished, growth
 from kimi_launch.orchestrator.workloads.service import Exchange, Service
 from kimi_launch.orchestrator.workloads.tokens import Blocks, in_whole_blocks
 
@@ -59,12 +59,14 @@ class Agents:
         with suppress(asyncio.CancelledError):
             warm = await crowd.until(crowd.warmth, self.max_warm_up_s, lambda done: progress(_WARM_AT * done))
             before, start_s = await service.counters(), loop.time()
-            # A request that is still waiting when the warm-up gives out is what an overload looks like.
-            measured = crowd.sent = [] if warm else [each for each in crowd.sent if _is_waiting(each)]
+            carried_over = [each for each in crowd.sent if _is_waiting(each)]
+            measured = crowd.sent = []
             await crowd.until(
                 lambda: 0, self.duration_s, lambda done: progress(_WARM_AT + (_MEASURED_AT - _WARM_AT) * done)
             )
             crowd.sent = []
+            # In an overload the longest waits begin before the window, and leaving them out would hide it.
+            measured[:0] = [each for each in carried_over if not warm or _is_waiting(each)]
             after, end_s = await service.counters(), loop.time()
             await crowd.until(
                 lambda: sum(map(_is_known, measured)) / len(measured) if measured else 1,
@@ -86,7 +88,7 @@ class Agents:
             )
         start_s = stopped_s if start_s is None else start_s
         times = {"duration_s": self.duration_s, "warm_up_s": start_s - began_s, "warm": warm}
-        return Run(
+        run = Run(
             title=f"{self.count:,} agent{'s' * (self.count != 1)}",
             settings={"agents": self.count, **asdict(shape), **times, "seed": self.seed},
             exchanges=measured,
@@ -97,6 +99,7 @@ class Agents:
             complete=complete,
             notes=notes,
         )
+        return finished(run)
 
     def _shrinking_notes(self, shape: Shape) -> list[str]:
         shrunk = [

@@ -32,11 +32,25 @@ class Run:
         return self.end_s - self.start_s
 
 
+class Interrupted(asyncio.CancelledError):
+    """A cancelled workload raises this, with what it had measured."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run = run
+
+
 class Workload(Protocol):
     """A workload loads a service. It uses no clock but the running loop's."""
 
     async def run(self, service: Service, progress: Progress) -> Run:
-        """Cancelling it aborts the requests in flight. It then still returns a run, which is marked incomplete."""
+        """Cancelling it aborts the requests in flight, and then it raises `Interrupted`."""
+
+
+def finished(run: Run) -> Run:
+    if not run.complete:
+        raise Interrupted(run)
+    return run
 
 
 def growth(before: Counter[str], after: Counter[str]) -> Counter[str]:

@@ -4,13 +4,14 @@ import asyncio
 import json
 import math
 import reprlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kimi_launch.orchestrator.utils.http_client import printable
-from kimi_launch.orchestrator.workloads.run import MAX_TOKENS, Progress, Run, cancel_all, growth
+from kimi_launch.orchestrator.workloads.run import MAX_TOKENS, Progress, Run, cancel_all, finished, growth
 from kimi_launch.orchestrator.workloads.service import Exchange, Service
 from kimi_launch.orchestrator.workloads.tokens import BLOCK_TOKENS, Blocks, blocks_in
 from kimi_launch.workers.spec.errors import LaunchError
@@ -20,6 +21,7 @@ MAX_LINES = 250_000
 MAX_LINE_CHARACTERS = 1 << 20
 MAX_DAYS = 31
 
+_NOTED_LATENESS_S = 1.0
 _FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
 
 
@@ -180,6 +182,7 @@ class TraceReplay:
         blocks = Blocks(service.id_bound, self.seed)
         exchanges: list[Exchange] = []
         ended = 0
+        late_s = 0.0
 
         async def send(request: TraceRequest, exchange: Exchange) -> None:
             nonlocal ended
@@ -196,32 +199,38 @@ class TraceReplay:
         before = await service.counters()
         start_s = loop.time()
         tasks: list[asyncio.Task[None]] = []
+        complete = False
         with suppress(asyncio.CancelledError):
             for request in requests:
                 due_s = start_s + request.at_s / self.pace
                 if due_s > loop.time():
                     await asyncio.sleep(due_s - loop.time())
+                late_s = max(late_s, loop.time() - due_s)
                 exchanges.append(_exchange(request, loop.time()))
                 tasks.append(loop.create_task(send(request, exchanges[-1])))
             await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            complete = True
         end_s = loop.time()
         await cancel_all(tasks)
-        return Run(
+        run = Run(
             title=f"{len(requests):,} requests of {self.trace.name}"
-            + f" at {self.pace:g} of its pace" * (self.pace != 1),
+            + f" at {self.pace:g} times its pace" * (self.pace != 1),
             settings={"trace": self.trace.name, "trace_lines": len(requests), "pace": self.pace, "seed": self.seed},
             exchanges=exchanges,
             start_s=start_s,
             end_s=end_s,
             stopped_s=end_s,
             counters=growth(before, await service.counters()),
-            complete=ended == len(requests),
-            notes=self._notes(),
+            complete=complete,
+            notes=list(self._notes(late_s)),
         )
+        return finished(run)
 
-    def _notes(self) -> list[str]:
-        empty = sum(request.output_tokens == 0 for request in self.trace.requests)
-        return [f"Lines with an output_length of 0 ask for one token, and there are {empty:,}."] if empty else []
+    def _notes(self, late_s: float) -> Iterator[str]:
+        if empty := sum(request.output_tokens == 0 for request in self.trace.requests):
+            yield f"Lines with an output_length of 0 ask for one token, and there are {empty:,}."
+        if late_s > _NOTED_LATENESS_S:
+            yield f"The client sent requests up to {late_s:,.1f} s late. Lower --pace, or give it a machine of its own."
 
 
 def _exchange(request: TraceRequest, sent_s: float) -> Exchange:

@@ -10,6 +10,8 @@ import openai
 import pydantic
 import pytest
 
+from kimi_launch.orchestrator.cli import main
+from tests.orchestrator.workloads.stand_in import as_text, line
 from tests.support.chats import CHAT_CASES, WEATHER, gathered
 from tests.support.deployments.server import served
 
@@ -185,3 +187,24 @@ def test_thinking_ends_at_its_budget_and_an_answer_at_no_less_than_min_tokens(ch
     reply = chat.create(**GREEDY, messages=[user("Hello")], extra_body={"thinking": {"budget_tokens": 2}})
     assert (reply.usage.completion_tokens_details.reasoning_tokens, bool(reply.choices[0].message.content)) == (2, True)
     assert chat.create(**GREEDY, messages=[user("Hello")], extra_body={"min_tokens": 90}).usage.completion_tokens >= 90
+
+
+def test_bench_replays_a_trace_from_cold_each_time_and_runs_agents(demo, tmp_path, capsys):
+    def bench(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main(["bench", demo.url, "--json", *map(str, arguments)])
+        assert stopped.value.code == 0
+        return json.loads(capsys.readouterr().out)
+
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text(as_text([line(0, 600, 5, [1, 2]), line(1, 1 << 20, 5, list(range(2048)))]))
+    for _ in range(2):
+        requests = bench("--trace", trace)["requests"]
+        assert [(each["cached_tokens"], each["output_tokens"], each["outcome"]) for each in requests] == [
+            (0, 5, "answered"),
+            (0, 0, "refused"),
+        ]
+    lengths = ["--system-tokens", 520, "--own-tokens", 0, "--tool-tokens", 10, "--answer-tokens", 3, "--sigma", 0]
+    report = bench("--agents", 2, *lengths, "--context-tokens", 800, "--pause", 0, "--duration", 3)
+    assert report["hit_rate_by_tier"] == {"device": pytest.approx(report["hit_rate"]), "host": 0}
+    assert (report["hit_rate"] > 0.5, report["preemptions"], report["deployment"]["gpus"]) == (True, 0, 2)
