@@ -20,6 +20,7 @@ from kimi_launch.orchestrator.cli.commands import (
     rehearse,
     sbatch,
     serve,
+    simulate,
     status,
 )
 from kimi_launch.orchestrator.cli.options import CommandWithClient, CommandWithRecipe
@@ -43,6 +44,7 @@ app = typer.Typer(
 app.command("serve", cls=CommandWithClient)(serve.serve)
 app.command("check", cls=CommandWithRecipe)(check.check)
 app.command("plan", cls=CommandWithRecipe)(plan.plan)
+app.command("simulate", cls=CommandWithRecipe)(simulate.simulate)
 app.command("rehearse", cls=CommandWithRecipe)(rehearse.rehearse)
 app.command("sbatch", cls=CommandWithClient)(sbatch.sbatch)
 app.command("join")(join.join)

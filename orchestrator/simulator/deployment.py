@@ -51,8 +51,7 @@ class SimulatedDeployment:
         )
         self.replicas = [SimulatedReplica(index, shared) for index in range(num_replicas)]
 
-    async def send(self, prompt: list[int], max_tokens: int, session: str | None = None) -> Exchange:
-        exchange = Exchange(len(prompt), self._time())
+    async def send(self, exchange: Exchange, prompt: list[int], max_tokens: int, session: str | None = None) -> None:
         try:
             self._check_length(len(prompt), max_tokens)
             with self._queue.reserve() as resize:
@@ -63,7 +62,6 @@ class SimulatedDeployment:
                 )
         except ApiError as refusal:
             exchange.refused, exchange.error = True, str(refusal)
-        return exchange
 
     async def counters(self) -> Counter[str]:
         scheduled = {name: sum(each.total(name) for each in self._router.replicas) for name in _SCHEDULER_COUNTERS}

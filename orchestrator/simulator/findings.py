@@ -1,0 +1,73 @@
+"""This module reads a simulation's totals as shares of a step's time, and names the bottleneck in one sentence."""
+
+from collections.abc import Mapping
+
+from kimi_launch.orchestrator.simulator.usage import PART
+from kimi_launch.orchestrator.workloads.figures import Figures
+from kimi_launch.workers.spec.settings import EngineSettings
+
+
+def step_time(totals: Mapping[str, float]) -> dict[str, float]:
+    """Returns each part's share of the time in which there was work. What the devices did not use is the host's."""
+    parts = {name.removeprefix(PART): seconds for name, seconds in totals.items() if name.startswith(PART)}
+    parts["host"] = parts.get("host", 0.0) + max(_busy_s(totals) - sum(parts.values()), 0.0)
+    whole = sum(parts.values())
+    return {name: seconds / whole for name, seconds in parts.items() if seconds} if whole else {}
+
+
+def prefill_balance(totals: Mapping[str, float]) -> float | None:
+    """Returns the replicas' mean tokens over the busiest one's, in the steps with a prefill."""
+    most = totals["prefill_step_most_tokens"]
+    return totals["prefill_step_tokens"] / most if most else None
+
+
+def bottleneck(totals: Mapping[str, float], figures: Figures, settings: EngineSettings) -> str:
+    """Tries the causes from the one that an operator can do most about."""
+    if not (shares := step_time(totals)) or not totals["steps"]:
+        return "no request was served, so there is none."
+    busy_s = _busy_s(totals)
+    part = max(shares, key=shares.__getitem__)
+    largest = f"{part} ({shares[part]:.0%})"
+    prefill, idle = min(totals["prefill_s"] / busy_s, 1.0), totals["idle_s"] / totals["elapsed_s"]
+    in_prefill = f"steps with a prefill take {prefill:.0%} of the time"
+    recomputed, balance = figures.prefilled_over_new_tokens or 0.0, prefill_balance(totals) or 1.0
+    waiting = {lack: totals[f"waiting_for_{lack}_s"] / busy_s for lack in ("slots", "pages")}
+    running = totals["running_s"] / busy_s
+    if idle > 0.5:
+        return f"none at this load, as the ranks sleep {idle:.0%} of the time; a step's largest part is {largest}."
+    if recomputed > 1.5 and prefill > 0.3:
+        return (
+            f"cache misses: {in_prefill}, and compute {recomputed:.1f} times the new tokens; {_more_cache(settings)}."
+        )
+    if balance < 0.5 and prefill > 0.3:
+        return (
+            f"uneven prefills: {in_prefill}, and the ranks are {balance:.0%} busy in them, waiting for the busiest; "
+            "at this load, try enable_attention_dp=false."
+        )
+    prefill_bound = f"prefill: {in_prefill}, and a step's largest part is {largest}; add GPUs, or send less."
+    if prefill > 0.75:  # Any queue is then its effect.
+        return prefill_bound
+    if waiting["slots"] > max(0.1 * running, waiting["pages"]):
+        return f"the batch is full, and {waiting['slots']:.1f} requests wait on average; raise max_batch_size."
+    if waiting["pages"] > 0.1 * running:
+        return f"the KV cache is full, and {waiting['pages']:.1f} requests wait on average; {_more_pages(settings)}."
+    if prefill > 0.5:
+        return prefill_bound
+    advice = "add GPUs, or send less" if settings.max_draft_len else "speculative_config may speed each user up"
+    return f"decoding, with {running:.1f} requests running on average; a step's largest part is {largest}; {advice}."
+
+
+def _busy_s(totals: Mapping[str, float]) -> float:
+    return totals["elapsed_s"] - totals["idle_s"]
+
+
+def _more_cache(settings: EngineSettings) -> str:
+    if not settings.enable_block_reuse:
+        return "set kv_cache_config.enable_block_reuse=true"
+    return f"raise kv_cache_config.host_cache_size, or {_more_pages(settings)}"
+
+
+def _more_pages(settings: EngineSettings) -> str:
+    if settings.kv_cache_max_tokens is not None:
+        return "raise kv_cache_config.max_tokens"
+    return "raise decode_context_parallel_size" if settings.parallel_config.num_kv_replicas > 1 else "add GPUs"
