@@ -10,6 +10,8 @@ from pathlib import Path
 from PIL import Image
 
 from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
+from tests.orchestrator.workloads.stand_in import as_text
+from tests.orchestrator.workloads.stand_in import line as trace_line
 from tests.support.deployments.server import START_TIMEOUT_S, launched
 from tests.support.golden import ROOT
 
@@ -29,6 +31,7 @@ class Desk(ExitStack):
         (folder / "slurm").symlink_to(ROOT / "slurm")
         (folder / "client.py").write_text(CLIENT)
         (folder / "my_recipe.yaml").write_text((ROOT / "recipes/tep8_b300.yaml").read_text())
+        (folder / "trace.jsonl").write_text(as_text([trace_line(0, 600, 4, [0, 1]), trace_line(100, 520, 4, [0, 2])]))
         (folder / "KEY_FILE").write_text("none")
         (folder / ".curlrc").write_text("fail\n")  # or curl would exit 0 after a 400
         Image.new("RGB", (56, 28), "teal").save(folder / "photo.png")

@@ -39,6 +39,10 @@ def with_few_requests(desk, command):
     desk.shell(f"{command.line} --requests 1 --output-tokens 4")
 
 
+def for_a_moment(desk, command):
+    desk.shell(f"{command.line} --max-warm-up 0 --duration 0.5")
+
+
 def until_it_needs_gpus(desk, command):
     """The launcher looks for GPUs only once preflight has passed."""
     line = re.sub(r"^sbatch( --\S+)*", "SLURM_JOB_ID=1 bash", command.line)
@@ -89,6 +93,8 @@ WAYS = [
     Way(r"kimi-launch demo --port 0 -- python client\.py$", as_the_shared_demo),
     Way(r"(make|kimi-launch) demo$", as_the_shared_demo, "the line above stands for it, to save a deployment"),
     Way(r"kimi-launch (check|plan|status) |curl |(echo \w+ \| )?kimi-launch chat ", in_full),
+    Way(r"kimi-launch bench .*--trace ", in_full),
+    Way(r"kimi-launch bench .*--agents ", for_a_moment, "it would warm up, and then measure for a minute"),
     Way(r"kimi-launch bench ", with_few_requests, "the whole sweep would take most of a minute"),
     Way(r"kimi-launch [dt]ep\d+_", until_it_needs_gpus, "it needs GPUs"),
     Way(r"sbatch ", until_it_needs_gpus, "it needs a cluster, so bash runs the script; see test_real_jobs.py"),

@@ -110,7 +110,7 @@ def test_each_run_has_one_salt_of_its_own_and_the_seeds_prompts(bench, backend, 
 
 def test_agents_send_back_the_ids_that_they_got(bench, backend):
     lengths = ["--system-tokens", 30, "--own-tokens", 0, "--tool-tokens", 10, "--answer-tokens", 4, "--sigma", 0]
-    status, output, _ = bench("--agents", 1, *lengths, "--pause", 0.01, "--duration", 0.3, "--json")
+    status, output, _ = bench("--agents", 1, *lengths, "--pause", 0.01, "--duration", 1, "--json")
     first, second = loaded(backend)[:2]
     assert second.prompt[:-10] == [*first.prompt, 1, EOS, 3, 4]
     saved = json.loads(output)
