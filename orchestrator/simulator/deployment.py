@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from collections import Counter
 from contextlib import aclosing
-from dataclasses import replace
 
 from kimi_launch.orchestrator.controller.routing.prefix_index import PrefixIndex
 from kimi_launch.orchestrator.controller.routing.router import Router
@@ -100,4 +99,4 @@ class SimulatedDeployment:
             exchange.add_chunk(now_s, output.token_ids)
             self._output_tokens += len(output.token_ids)
         self._prefixes.record(index, report.events)
-        self._router.deliver(index, replace(report, outputs=routed))
+        self._router.deliver(index, EngineCoreOutputs(routed, report.scheduler_stats))

@@ -4,8 +4,10 @@ The few CBOR forms are written here, since ranks run without a CBOR library.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from hashlib import sha256
+from itertools import pairwise
+
+import numpy as np
 
 from kimi_launch.workers.messages import Image
 
@@ -13,6 +15,12 @@ Extra = tuple[str | int, ...]  # ("mm", image id, its start within the block) or
 
 _NEGATIVE, _BYTES, _TEXT, _ARRAY = 1, 2, 3, 4  # CBOR's major types
 _NULL = b"\xf6"
+_TOKENS_AT_ONCE = 4096
+
+# An id below 24 is its own one byte. A larger one has a byte that tells its form, and then 1, 2 or 4 bytes.
+_FORM_STARTS = np.array([24, 2**8, 2**16])
+_FORM_BYTES = np.array([[0, 0, 0, 0, 1], [1, 0, 0, 0, 1], [1, 0, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
+_FORM_SIZES = _FORM_BYTES.sum(axis=1)
 
 
 def _head(kind: int, number: int) -> bytes:
@@ -23,7 +31,6 @@ def _head(kind: int, number: int) -> bytes:
     return bytes([kind << 5 | 24 + code]) + number.to_bytes(2**code, "big")
 
 
-@lru_cache(maxsize=2**18)
 def _integer(number: int) -> bytes:
     return _head(0, number) if number >= 0 else _head(_NEGATIVE, -1 - number)
 
@@ -35,6 +42,17 @@ def _encode(value: str | int | Sequence[Extra] | Extra) -> bytes:
     if isinstance(value, int):
         return _integer(value)
     return _head(_ARRAY, len(value)) + b"".join(map(_encode, value))
+
+
+def _encode_ids(token_ids: Sequence[int], block_size: int) -> list[bytes]:
+    """Encodes each block's ids, one after another."""
+    ids = np.array(token_ids, np.uint32)
+    forms = _FORM_STARTS.searchsorted(ids, side="right")
+    padded = np.empty(len(ids), [("form", "u1"), ("id", ">u4")])
+    padded["form"], padded["id"] = 23 + forms, ids
+    encoded = padded.view(np.uint8).compress(_FORM_BYTES.take(forms, axis=0).ravel()).tobytes()
+    ends = _FORM_SIZES.take(forms).cumsum()[block_size - 1 :: block_size].tolist()
+    return [encoded[start:end] for start, end in pairwise([0, *ends])]
 
 
 ROOT = sha256(_encode("vllm-none-hash")).digest()
@@ -62,19 +80,22 @@ class BlockHasher:
             self.extras.setdefault(0, []).append(("cache_salt", salt))
 
     def digests(self, token_ids: list[int], blocks: int, first: int = 0) -> Iterator[bytes]:
-        """Yields the hashes of blocks `first` to `blocks` - 1. Each is computed once, and only when it is reached."""
+        """Yields the hashes of blocks `first` to `blocks` - 1. Each is computed once, when it is nearly reached."""
         for block in range(min(first, len(self._digests)), blocks):
             if block == len(self._digests):
-                self._digests.append(self._compute(token_ids, block))
+                self._extend(token_ids, blocks)
             if block >= first:
                 yield self._digests[block]
 
     def digest(self, token_ids: list[int], block: int) -> bytes:
         return next(self.digests(token_ids, block + 1, block))
 
-    def _compute(self, token_ids: list[int], block: int) -> bytes:
-        start, extras = block * self._block_size, self.extras.get(block)
-        tokens = b"".join(map(_integer, token_ids[start : start + self._block_size]))
-        parent = self._digests[-1] if block else ROOT
-        ending = _encode(extras) if extras else _NULL
-        return sha256(self._opening + parent + self._tokens_opening + tokens + ending).digest()
+    def _extend(self, token_ids: Sequence[int], blocks: int) -> None:
+        """Hashes the next blocks, up to `blocks`, or as many of them as are encoded at once."""
+        digests, size = self._digests, self._block_size
+        first = len(digests)
+        end = min(blocks, first + max(_TOKENS_AT_ONCE // size, 1))
+        for block, tokens in enumerate(_encode_ids(token_ids[first * size : end * size], size), first):
+            extras = self.extras.get(block)
+            parent, ending = digests[-1] if block else ROOT, _encode(extras) if extras else _NULL
+            digests.append(sha256(self._opening + parent + self._tokens_opening + tokens + ending).digest())
