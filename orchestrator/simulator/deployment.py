@@ -5,14 +5,16 @@ import itertools
 from collections import Counter
 from contextlib import aclosing
 
+from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.controller.routing.prefix_index import PrefixIndex
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.queue import RequestQueue
-from kimi_launch.orchestrator.simulator.cost.step_cost import StepCosts
+from kimi_launch.orchestrator.simulator.cost.model import CostModel
+from kimi_launch.orchestrator.simulator.cost.profile import Profile, shipped_profile
 from kimi_launch.orchestrator.simulator.devices import Devices
-from kimi_launch.orchestrator.simulator.drafts import SimulatedText
+from kimi_launch.orchestrator.simulator.drafts import SimulatedText, default_acceptance
 from kimi_launch.orchestrator.simulator.replica import Rendezvous, Shared, SimulatedReplica
 from kimi_launch.orchestrator.simulator.usage import Usage
 from kimi_launch.orchestrator.workloads.service import Exchange
@@ -24,8 +26,13 @@ _SCHEDULER_COUNTERS = ("device_hit_tokens", "host_hit_tokens", "preemptions", "v
 class SimulatedDeployment:
     """This is a recipe's deployment with the pools that preflight predicts. Make it on a `SimulatedLoop`."""
 
-    def __init__(self, inputs: PreflightInput, costs: StepCosts, *, acceptance: float, seed: int) -> None:
+    def __init__(
+        self, inputs: PreflightInput, *, profile: Profile | None = None, acceptance: float | None = None, seed: int = 0
+    ) -> None:
         settings = self._settings = inputs.settings
+        self.profile = profile or shipped_profile(gpu_name(inputs.recipe))
+        self.acceptance = default_acceptance(settings) if acceptance is None else acceptance
+        costs = CostModel(settings, self.profile, ranks_per_node(inputs.recipe))
         num_replicas = settings.parallel_config.dp_size
         self.max_seq_len = settings.max_seq_len
         self.id_bound = settings.model.vocab_size
@@ -42,7 +49,7 @@ class SimulatedDeployment:
             settings=settings,
             sizes=inputs.budget.sizes,
             costs=costs,
-            text=SimulatedText(settings, acceptance, seed),
+            text=SimulatedText(settings, self.acceptance, seed),
             usage=self._usage,
             devices=Devices(num_replicas, costs, self._usage),
             rendezvous=Rendezvous(num_replicas),

@@ -65,7 +65,7 @@ class SimulatedReplica:
     """This object is the `Runner`, the `CpuGroup` and the `EngineChannel` of one `EngineCore`, whose loop it runs."""
 
     def __init__(self, index: int, shared: Shared) -> None:
-        self.steps = 0
+        self.steps = self.finished_steps = 0
         self.scheduler = Scheduler(shared.settings, shared.sizes, automata=SimulatedAutomaton)
         self._index, self._shared = index, shared
         self._time = asyncio.get_running_loop().time
@@ -98,6 +98,7 @@ class SimulatedReplica:
     def finish(self, step: _PendingStep) -> ModelRunnerOutput:
         plan = step.plan
         self._process.sleep_until(step.shared.ends_s)
+        self.finished_steps += _runs_model(plan)
         rows = plan.decodes + sum(prefill.samples for prefill in plan.prefills)
         output = ModelRunnerOutput(self._shared.text.sample(rows), target_s=self._time() - step.shared.launched_s)
         if plan.proposing:

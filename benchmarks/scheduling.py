@@ -1,0 +1,245 @@
+"""Simulates the situations in which a scheduler fails agents, at K3's size, and prints a figure for each.
+
+Every figure is simulated. The tests hold those that are counts to their targets.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from random import Random
+from typing import Any, TypeVar
+
+from benchmarks.common.harness import parser_for, progress
+from kimi_launch.orchestrator.preflight.input import PreflightInput
+from kimi_launch.orchestrator.preflight.verdict import require_feasible
+from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.orchestrator.simulator.clock import run_simulated
+from kimi_launch.orchestrator.simulator.deployment import SimulatedDeployment
+from kimi_launch.orchestrator.simulator.findings import prefill_balance
+from kimi_launch.orchestrator.simulator.simulation import simulate
+from kimi_launch.orchestrator.workloads.run import cancel_all, growth
+from kimi_launch.orchestrator.workloads.service import Exchange
+from kimi_launch.orchestrator.workloads.tokens import Blocks
+from kimi_launch.orchestrator.workloads.trace import TraceReplay, read_trace
+
+T = TypeVar("T")
+
+MILLION = 1_000_000
+TEP16_DCP16 = (
+    "tep16_gb200",
+    "cluster.gpu=gb300",
+    "decode_context_parallel_size=16",
+    "max_batch_size=64",
+    "max_num_tokens=8192",
+    "max_seq_len=1048576",
+    "kv_cache_config.host_cache_size=4GiB",
+)
+SMALL_POOL = (*TEP16_DCP16, "kv_cache_config.max_tokens=1048576")
+
+
+@dataclass(slots=True)
+class Timed(Exchange):
+    """This exchange also records how many steps had ended when it was sent, and at each of its chunks."""
+
+    count_steps: Callable[[], int] = int
+    steps: list[int] = field(default_factory=list)
+
+    def add_chunk(self, now_s: float, token_ids: list[int]) -> None:
+        Exchange.add_chunk(self, now_s, token_ids)
+        self.steps.append(self.count_steps())
+
+    @property
+    def steps_to_first_token(self) -> int:
+        return self.steps[1] - self.steps[0]
+
+    @property
+    def missed_steps(self) -> int:
+        return max(after - before - 1 for before, after in pairwise(self.steps[1:]))
+
+
+class Client:
+    """The client sends prompts that share nothing, unless it is given one."""
+
+    def __init__(self, deployment: SimulatedDeployment) -> None:
+        self.deployment = deployment
+        self._blocks, self._next_block = Blocks(deployment.id_bound, seed=0), 0
+
+    def text(self, tokens: int) -> list[int]:
+        first, self._next_block = self._next_block, self._next_block + 1 + tokens // 512
+        return self._blocks.starting_at(first, tokens)
+
+    async def ask(self, prompt: int | list[int], max_tokens: int, session: str | None = None) -> Timed:
+        ids, replica = self.text(prompt) if isinstance(prompt, int) else prompt, self.deployment.replicas[0]
+        exchange = Timed(len(ids), asyncio.get_running_loop().time(), count_steps=lambda: replica.finished_steps)
+        exchange.steps.append(replica.finished_steps)
+        await self.deployment.send(exchange, ids, max_tokens, session)
+        assert exchange.error is None, exchange.error
+        return exchange
+
+    def start(self, prompt: int | list[int], max_tokens: int) -> asyncio.Task[Timed]:
+        return asyncio.create_task(self.ask(prompt, max_tokens))
+
+
+def inputs_of(recipe: Sequence[str]) -> PreflightInput:
+    return require_feasible(read_recipe(recipe[0], recipe[1:]))[0]
+
+
+def on(recipe: Sequence[str], scenario: Callable[[Client], Awaitable[T]], acceptance: float | None = None) -> T:
+    async def main() -> T:
+        with closing(SimulatedDeployment(inputs_of(recipe), acceptance=acceptance)) as deployment:
+            return await scenario(Client(deployment))
+
+    return run_simulated(main())
+
+
+def steps_behind_a_long_prompt() -> int:
+    """Returns the steps that end between a short request's arrival and its first token."""
+
+    async def scenario(client: Client) -> int:
+        client.start(MILLION, 1)
+        while not client.deployment.replicas[0].finished_steps:
+            await asyncio.sleep(0.1)
+        return (await client.ask(20, 1)).steps_to_first_token
+
+    return on(TEP16_DCP16, scenario)
+
+
+def delay_of_a_long_prompt() -> float:
+    """Returns how much later its first token comes when ten requests of 500 tokens in and 444 out arrive meanwhile."""
+
+    async def first_token_s(client: Client, passing: int) -> float:
+        long = client.start(MILLION, 1)
+        for _ in range(passing):
+            await asyncio.sleep(5)
+            client.start(500, 444)
+        return (await long).first_s or math.inf
+
+    alone, passed = (on(TEP16_DCP16, partial(first_token_s, passing=count)) for count in (0, 10))
+    return passed / alone - 1
+
+
+def steps_missed_by_a_stream() -> int:
+    """Returns the most that it misses in a row, while an older request is restored from the host and then prefills."""
+
+    async def scenario(client: Client) -> int:
+        document = client.text(200_000)
+        await client.ask(document, 1)
+        await client.ask(1_040_000, 1)  # This pushes the document to the host.
+        older, scheduler = client.start(document + client.text(800_000), 1), client.deployment.replicas[0].scheduler
+        while not scheduler.running:
+            await asyncio.sleep(0.0005)
+        stream = await client.ask(20, 200)
+        assert (await older).cached_tokens
+        return stream.missed_steps
+
+    return on(SMALL_POOL, scenario)
+
+
+def steps_behind_a_prompt_without_room() -> int:
+    """Returns a short request's wait, behind a prompt that cannot be admitted until a long answer has ended."""
+
+    async def scenario(client: Client) -> int:
+        client.start(200_000, 2000)
+        await asyncio.sleep(25)
+        blocked = client.start(900_000, 1)
+        await asyncio.sleep(2)
+        short = await client.ask(20, 1)
+        await blocked
+        return short.steps_to_first_token
+
+    return on(SMALL_POOL, scenario)
+
+
+def prefilled_over_new_tokens(conversations_a_replica: int) -> float:
+    """Returns it for turns of 500 tokens in conversations of 12,000 or more, on `dep16_gb300`."""
+    turns, new_tokens, counted = 6, 500, list[int]()
+
+    async def converse(client: Client, number: int) -> None:
+        chance, history = Random(number), client.text(12_000)
+        for turn in range(turns):
+            await asyncio.sleep(chance.lognormvariate(math.log(5), 1))
+            exchange = await client.ask(history, 100, f"conversation-{number}")
+            if turn:
+                counted.append(exchange.prompt_tokens - exchange.cached_tokens)
+            history = history + exchange.output_ids + client.text(new_tokens)
+
+    async def scenario(client: Client) -> None:
+        await asyncio.gather(*(converse(client, number) for number in range(conversations_a_replica * 16)))
+
+    on(["dep16_gb300"], scenario)
+    return sum(counted) / len(counted) / new_tokens
+
+
+def dep_prefill_balance(requests_per_s: float, seconds: float = 120) -> float:
+    """Returns the ranks' mean tokens over the busiest one's, in steps with a prefill. Arrivals are Poisson."""
+
+    async def arrive(client: Client, tasks: list[asyncio.Task[Timed]]) -> None:
+        chance = Random(0)
+        while True:
+            await asyncio.sleep(chance.expovariate(requests_per_s))
+            lengths = (min(round(chance.lognormvariate(math.log(median), 0.5)), 30_000) for median in (4000, 400))
+            tasks.append(client.start(*lengths))
+
+    async def scenario(client: Client) -> float:
+        tasks: list[asyncio.Task[Any]] = []
+        tasks.append(asyncio.create_task(arrive(client, tasks)))
+        await asyncio.sleep(seconds / 2)
+        before = await client.deployment.counters()
+        await asyncio.sleep(seconds / 2)
+        grown = growth(before, await client.deployment.counters())
+        await cancel_all(tasks)
+        return prefill_balance(grown) or 0.0
+
+    return on(["dep16_gb300", "server.max_queued_requests=100000"], scenario)
+
+
+def dep_drafting_speed(acceptance: float, draft_len: int = 7) -> float:
+    """Returns the speed of 8 streams on each rank with the suffix automaton, over that with no drafter."""
+
+    async def seconds(client: Client) -> float:
+        answers = await asyncio.gather(*(client.ask(200, 800) for _ in range(128)))
+        return sum((each.last_s or 0) - (each.first_s or 0) for each in answers)
+
+    drafting = ["dep16_sa_gb300", f"speculative_config.max_draft_len={draft_len}"]
+    return on(["dep16_sa_gb300", "speculative_config=null"], seconds) / on(drafting, seconds, acceptance)
+
+
+def hits_over_the_ideal(trace: Path) -> float:
+    figures = simulate(inputs_of(TEP16_DCP16), TraceReplay(read_trace(trace), pace=0.2)).figures
+    return (figures.hit_rate or 0) / (figures.ideal_hit_rate or 1)
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--trace", type=Path, help="Also replay this at a fifth of its pace, on TEP16 with DCP16.")
+    parser.add_argument("--only", default="", help="Run only the lines that have this text.")
+    options = parser.parse_args()
+    figures: dict[str, Callable[[], float]] = {
+        "steps to a short request's first token, behind a million-token prompt": steps_behind_a_long_prompt,
+        "the long prompt's delay, when ten short requests arrive meanwhile": delay_of_a_long_prompt,
+        "steps that a running stream misses": steps_missed_by_a_stream,
+        "steps to a short request's first token, behind a prompt without room": steps_behind_a_prompt_without_room,
+        "prefilled over new tokens, 22 conversations a replica": lambda: prefilled_over_new_tokens(22),
+        "prefilled over new tokens, 32 conversations a replica": lambda: prefilled_over_new_tokens(32),
+        "DEP16's balance in steps with a prefill, 0.2 requests a second": lambda: dep_prefill_balance(0.2),
+        "DEP16's balance in steps with a prefill, saturated": lambda: dep_prefill_balance(20),
+        "DEP16's drafting over plain decoding, on unpredictable text": lambda: dep_drafting_speed(0.02),
+        "DEP16's drafting over plain decoding, on repeated text": lambda: dep_drafting_speed(0.9),
+    }
+    if options.trace:
+        figures["the trace's hits over the ideal"] = lambda: hits_over_the_ideal(options.trace)
+    for name, figure in figures.items():
+        if options.only in name:
+            progress(name)
+            value = figure()
+            progress("")
+            print(f"{value:9.3g}  simulated: {name}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
