@@ -1,5 +1,7 @@
 """What the controller and a replica's first rank say to each other."""
 
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -99,13 +101,58 @@ class Logprobs:
 
 
 @dataclass(slots=True)
+class LogprobTable:
+    """A table packs many tokens' `Logprobs` into bytes, which the garbage collector need not visit.
+
+    A row is the chosen token's FP32 log-probability, the alternatives' int32 ids, and their log-probabilities.
+    """
+
+    alternatives: int
+    data: bytearray = field(default_factory=bytearray, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.data) // self._row_bytes
+
+    def __iter__(self) -> Iterator[Logprobs]:
+        return self.rows(slice(None))
+
+    def append(self, row: Logprobs) -> None:
+        ids, values = zip(*row.top, strict=True) if row.top else ((), ())
+        self.data += struct.pack(self._row_format, row.chosen, *ids, *values)
+
+    def extend(self, more: "LogprobTable") -> None:
+        self.data += more.data
+
+    def cut(self, span: slice) -> "LogprobTable":
+        first, end, _ = span.indices(len(self))
+        return LogprobTable(self.alternatives, self.data[first * self._row_bytes : end * self._row_bytes])
+
+    def rows(self, span: slice) -> Iterator[Logprobs]:
+        values = 1 + self.alternatives
+        for row in struct.iter_unpack(self._row_format, self.cut(span).data):
+            yield Logprobs(row[0], list(zip(row[1:values], row[values:], strict=True)))
+
+    def chosen(self, span: slice = slice(None)) -> list[float]:
+        return [value for (value,) in struct.iter_unpack(f"<f{self._row_bytes - 4}x", self.cut(span).data)]
+
+    @property
+    def _row_bytes(self) -> int:
+        return 4 + 8 * self.alternatives
+
+    @property
+    def _row_format(self) -> str:
+        return f"<f{self.alternatives}i{self.alternatives}f"
+
+
+@dataclass(slots=True)
 class RequestOutput:
     """This is what one step added to a request. An aborted request gets no last output."""
 
     request_id: int
     token_ids: list[int]
     logprobs: list[Logprobs] | None = None  # one for each of `token_ids`
-    prompt_logprobs: list[Logprobs] | None = None  # in the first output: every prompt token but the first
+    # The next rows of those for every prompt token but the first. All have come by the first of `token_ids`.
+    prompt_logprobs: LogprobTable | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None
     cached_tokens: int = 0  # in the first output: prompt tokens that were not computed

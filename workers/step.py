@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from kimi_launch.workers.messages import Logprobs, Pixels, SamplingParams
+from kimi_launch.workers.messages import Logprobs, LogprobTable, Pixels, SamplingParams
 
 Extents = tuple[tuple[int, int], ...]  # (offset, size) runs in a rank's host buffer
 
@@ -212,7 +212,7 @@ class ModelRunnerOutput:
 
     token_ids: list[int] = field(default_factory=list)  # in the order of `SchedulerOutput.sampled_rows`
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by row, where asked for
-    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by slot
+    prompt_logprobs: dict[int, LogprobTable] = field(default_factory=dict)  # by slot
     drafts: dict[int, list[int]] = field(default_factory=dict)  # by slot, for the next step
     target_s: float = 0.0  # the step's time, in two parts
     drafter_s: float = 0.0

@@ -1,5 +1,7 @@
 """This module defines the events that a dialect's parser finds in the model's output."""
 
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Literal, NamedTuple, Protocol
 
 
@@ -12,6 +14,15 @@ class Event(NamedTuple):
 
     kind: Literal["reasoning", "content", "answer", "call", "arguments", "call_end"]
     text: str = ""
+
+
+def joined(events: Iterable[Event]) -> Iterator[Event]:
+    """Makes one event of each run of fragments of the same text."""
+    for kind, run in groupby(events, lambda event: event.kind):
+        if kind in ("reasoning", "content", "arguments"):
+            yield Event(kind, "".join(event.text for event in run))
+        else:
+            yield from run
 
 
 class OutputParser(Protocol):

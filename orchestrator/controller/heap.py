@@ -1,6 +1,7 @@
-"""This module keeps the controller's memory from growing with the number of its threads."""
+"""This module keeps the controller's memory from growing with its threads, and its garbage collections short."""
 
 import ctypes
+import gc
 
 _M_ARENA_MAX = -8
 _ARENAS = 2
@@ -14,3 +15,9 @@ def share_heaps_between_threads() -> None:
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, _ARENAS)
+
+
+def freeze_start_up_objects() -> None:
+    """Call it before serving. A full collection holds every stream, and would else visit all that was imported."""
+    gc.collect()
+    gc.freeze()

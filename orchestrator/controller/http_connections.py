@@ -4,17 +4,18 @@ uvicorn limits only the wait between two requests. The rest is added here, aroun
 """
 
 import asyncio
-import json
 import logging
 from collections import OrderedDict
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 import h11
+from starlette.types import Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kimi_launch.orchestrator.server.body import MAX_BODY_BYTES
+from kimi_launch.orchestrator.server.error_responses import error_response
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.queue import RETRY_AFTER_S
 
@@ -118,8 +119,10 @@ class Connection(H11Protocol):
     def drop(self, status: int, reason: str) -> None:
         """Closes the connection at once. The client is told why, if it has begun a request that has no reply yet."""
         logger.warning("dropped the connection from %s: %s", self.client and self.client[0], reason)
-        if self.conn.our_state is h11.SEND_RESPONSE or (self.conn.our_state is h11.IDLE and self.conn.trailing_data[0]):
-            self.transport.write(_refusal(status, reason))
+        if self.conn.our_state is h11.SEND_RESPONSE:
+            self.transport.write(_refusal(cast(Scope, self.scope), status, reason))
+        elif self.conn.our_state is h11.IDLE and self.conn.trailing_data[0]:
+            self.transport.write(_refusal({"path": ""}, status, reason))  # The headers have not ended.
         self._connections.remove(self)
         self.transport.abort()
 
@@ -153,9 +156,9 @@ class Connection(H11Protocol):
         return self.conn.their_state is h11.SEND_BODY and not self.flow.read_paused
 
 
-def _refusal(status: int, reason: str) -> bytes:
-    body = json.dumps(ApiError(reason, status=status).body())
+def _refusal(scope: Scope, status: int, reason: str) -> bytes:
+    body = error_response(scope, ApiError(reason, status=status)).body
     return (
         f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
-        f"content-length: {len(body)}\r\nretry-after: {RETRY_AFTER_S}\r\nconnection: close\r\n\r\n{body}"
-    ).encode()
+        f"content-length: {len(body)}\r\nretry-after: {RETRY_AFTER_S}\r\nconnection: close\r\n\r\n"
+    ).encode() + body

@@ -52,7 +52,7 @@ class Traffic:
         try:
             async with aclosing(outputs):
                 async for output in outputs:
-                    if not prefilled and output.finish_reason != "error":
+                    if not prefilled and output.finish_reason != "error" and (output.token_ids or output.finish_reason):
                         prefilled = True
                         self._count_prompt(request, output)
                     if count := len(output.token_ids):

@@ -29,7 +29,7 @@ from kimi_launch.orchestrator.server.openai.completions.reply import CompletionR
 from kimi_launch.orchestrator.server.openai.responses.reply import prepare_response
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.server.served import ServedModel
-from kimi_launch.orchestrator.server.streaming import GeneratedResponse, Json, json_response
+from kimi_launch.orchestrator.server.streaming import GeneratedResponse, Json, LongJsonResponse, json_response
 
 
 def create_app(
@@ -74,7 +74,8 @@ def create_app(
 
     async def convert(request: Request, route: Callable[[bytes, ServedModel], Json]) -> Response:
         with conversions.reserve():
-            return await conversions.prepare(lambda body: json_response(route(body, model)), await read_body(request))
+            content = await conversions.prepare(lambda body: route(body, model), await read_body(request))
+        return LongJsonResponse(content, queue)
 
     @app.post("/v1/messages/count_tokens")
     async def count_message_tokens(request: Request) -> Response:

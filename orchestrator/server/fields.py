@@ -15,6 +15,11 @@ MAX_SEQUENCES = 1024  # n x prompts
 MAX_TOTAL_IDS = 2**24  # each sequence takes its own copy of the prompt, biases and stop ids to a rank
 MAX_TOTAL_PIXEL_BYTES = 2**31  # and of its images
 MAX_LOGPROBS = 20
+# The controller holds 8 bytes for each entry until the reply has gone. An alternative is one entry, and the token
+# itself, with its id, log-probability, offset and text, counts as four.
+MAX_SCORED_ENTRIES = 2**26
+ENTRIES_PER_TOKEN = 4
+MAX_SCORING_PROMPT_TOKENS = 2**22  # in a request with logprobs; each takes 40 bytes more
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024
@@ -170,6 +175,16 @@ def check_prompt(prompt: list[int], model: ServedModel, param: str) -> None:
         remedy = "serve with enable_chunked_prefill: true, without which a prompt must fit in max_num_tokens"
         raise ContextOverflow(param, len(prompt), model.max_prompt_tokens, remedy)
     check_ids(param, prompt, model)
+
+
+def max_scored_tokens(alternatives: int) -> int:
+    return MAX_SCORED_ENTRIES // (alternatives + ENTRIES_PER_TOKEN)
+
+
+def check_scored_tokens(param: str, alternatives: int, tokens: int) -> None:
+    if tokens > (limit := max_scored_tokens(alternatives)):
+        reason = f"the request may score {tokens} tokens, and with {alternatives} alternatives the limit is {limit}"
+        raise InvalidRequest(param, f"{reason}; lower n, max_tokens or the alternatives, or split the request")
 
 
 def check_ids(param: str, ids: Collection[int], model: ServedModel) -> None:

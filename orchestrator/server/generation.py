@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from typing import Protocol, Self
 
@@ -49,8 +49,8 @@ class Generation:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> list[int]:
-        """Returns the indices of the choices that have advanced since the last call, by however many outputs."""
+    async def __anext__(self) -> Iterator[int]:
+        """Returns the indices of the choices that have advanced, by however many outputs, since each was last given."""
         while not self._advanced:
             if self._failure:
                 raise self._failure
@@ -58,7 +58,7 @@ class Generation:
                 raise StopAsyncIteration
             await self._news.wait()
         advanced, self._advanced = self._advanced, set()
-        return sorted(advanced)
+        return self._in_order(advanced)
 
     async def admitted(self, within_s: float) -> None:
         """Raises `Unavailable` if the backend does so within this time, and before any output."""
@@ -66,6 +66,11 @@ class Generation:
             await asyncio.wait([self._news.wait()], timeout=within_s)
         if isinstance(self._failure, Unavailable) and not self._advanced:
             raise self._failure
+
+    def _in_order(self, indices: set[int]) -> Iterator[int]:
+        for index in sorted(indices):
+            self._advanced.discard(index)  # It may have advanced again while those before it were being sent.
+            yield index
 
     async def _feed(self, index: int) -> None:
         choice = self._choices[index]

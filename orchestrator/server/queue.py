@@ -1,5 +1,6 @@
 """This module limits how many sequences may wait, and prepares requests off the event loop."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -28,6 +29,7 @@ class RequestQueue:
         self._taken = 0
         self._unprepared_bytes = 0
         self._slow_threads = CapacityLimiter(SLOW_THREADS)
+        self._turns = asyncio.Lock()
 
     async def prepare(self, work: Callable[[bytes], Prepared], body: bytes) -> Prepared:
         """Runs `work` in a thread, so that no stream stalls.
@@ -45,6 +47,11 @@ class RequestQueue:
                 return await to_thread.run_sync(work, body, limiter=limiter)
             finally:
                 self._unprepared_bytes -= len(body)
+
+    async def take_turn(self) -> None:
+        """Lets the other streams run between two batches of a long reply, however many such replies there are."""
+        async with self._turns:
+            await asyncio.sleep(0)
 
     @contextmanager
     def reserve(self) -> Iterator[Callable[[int], None]]:

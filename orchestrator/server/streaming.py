@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import msgspec
@@ -14,6 +14,7 @@ from kimi_launch.orchestrator.backend import Backend, Unavailable
 from kimi_launch.orchestrator.server.body import read_body
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.generation import Choice, Generation
+from kimi_launch.orchestrator.server.json_pieces import batches, encode_pieces
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.utils.racing import race
 
@@ -37,7 +38,10 @@ encode_json = msgspec.json.encode
 
 
 class Reply(Protocol):
-    """A reply writes what its choices have gathered in one protocol: as JSON, or as the bytes of a stream."""
+    """A reply writes what its choices have gathered in one protocol: as JSON, or as the bytes of a stream.
+
+    The JSON may hold a `LongValue`, and the bytes may come in pieces.
+    """
 
     @property
     def choices(self) -> Sequence[Choice]: ...
@@ -50,7 +54,7 @@ class Reply(Protocol):
     def opening(self) -> bytes:
         """Returns the events that go out with the headers, when the request may still be waiting in the queue."""
 
-    def advance(self, index: int) -> bytes:
+    def advance(self, index: int) -> bytes | Iterator[bytes]:
         """Returns the events for what that choice has gathered since the last call."""
 
     def keep_alive(self) -> bytes:
@@ -69,6 +73,28 @@ def json_response(content: Json) -> Response:
 def named_event(event: Json) -> bytes:
     """Returns a server-sent event that is named after its `type`, as in the Messages and Responses APIs."""
     return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode_json(event))
+
+
+class LongJsonResponse(Response):
+    """This response encodes its JSON only as fast as the client reads it, and lets other streams run meanwhile."""
+
+    def __init__(self, content: Json, queue: RequestQueue) -> None:
+        super().__init__()
+        self._batches = batches(encode_pieces(content))
+        self._queue = queue
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await race(self.send_with(send), _client_gone(receive))
+
+    async def send_with(self, send: Send) -> None:
+        headers = [(b"content-type", b"application/json")]
+        for number, (body, more) in enumerate(self._batches):
+            if number == 0:
+                length = [] if more else [(b"content-length", b"%d" % len(body))]
+                await send({"type": "http.response.start", "status": 200, "headers": headers + length})
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+            if more:
+                await self._queue.take_turn()
 
 
 class GeneratedResponse(Response):
@@ -92,25 +118,27 @@ class GeneratedResponse(Response):
                 return
             resize(len(reply.choices))
             if reply.streamed:
-                answer = _EventStream(reply, send).run(self._backend)
+                answer = _EventStream(reply, send, self._queue).run(self._backend)
             else:
-                answer = self._send_whole(reply, scope, receive, send)
+                answer = self._send_whole(reply, send)
             await race(answer, _client_gone(receive))
 
-    async def _send_whole(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _send_whole(self, reply: Reply, send: Send) -> None:
         async with Generation(self._backend, reply.choices) as generation:
             async for _ in generation:
                 pass
-        await json_response(reply.whole())(scope, receive, send)
+        await LongJsonResponse(reply.whole(), self._queue).send_with(send)
 
 
 class _EventStream:
     """An event stream sends one streamed reply, from its headers to its last event."""
 
-    def __init__(self, reply: Reply, send: Send) -> None:
+    def __init__(self, reply: Reply, send: Send, queue: RequestQueue) -> None:
         self._reply = reply
         self._send = send
+        self._queue = queue
         self._silent = False
+        self._mid_event = False
 
     async def run(self, backend: Backend) -> None:
         async with Generation(backend, self._reply.choices) as generation:
@@ -128,13 +156,22 @@ class _EventStream:
 
     async def _relay(self, generation: Generation) -> None:
         async for advanced in generation:
-            await self._write(b"".join(map(self._reply.advance, advanced)))
+            for events, more in batches(self._pieces(advanced)):
+                self._mid_event |= more
+                await self._write(events)
+                if more:
+                    await self._queue.take_turn()
+            self._mid_event = False
+
+    def _pieces(self, advanced: Iterable[int]) -> Iterator[bytes]:
+        for events in map(self._reply.advance, advanced):
+            yield from (events,) if isinstance(events, bytes) else events
 
     async def _keep_alive(self) -> None:
         while True:
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_S)
-            if self._silent:
+            if self._silent and not self._mid_event:
                 await self._write(self._reply.keep_alive())
 
     async def _write(self, events: bytes) -> None:

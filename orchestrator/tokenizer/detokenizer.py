@@ -1,8 +1,11 @@
 """This module detokenises incrementally, one id at a time."""
 
 import codecs
+from collections.abc import Iterator, Sequence
 
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
+
+_IDS_AT_ONCE = 1024
 
 
 class Detokenizer:
@@ -19,3 +22,12 @@ class Detokenizer:
     def flush(self) -> str:
         """Ends the text: an unfinished character becomes U+FFFD."""
         return self._utf8.decode(b"", final=True)
+
+
+def text_parts(token_ids: Sequence[int], vocabulary: Vocabulary, *, skip_special: bool) -> Iterator[str]:
+    """Yields the text of a bounded run of ids at a time."""
+    utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    for first in range(0, len(token_ids), _IDS_AT_ONCE):
+        run = token_ids[first : first + _IDS_AT_ONCE]
+        yield utf8.decode(b"".join([vocabulary.bytes_of(token, skip_special=skip_special) for token in run]))
+    yield utf8.decode(b"", final=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload
+from kimi_launch.workers.messages import LogprobTable
 from kimi_launch.workers.model.dspark import DSpark
 from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.runner.cuda_graphs import Graph
@@ -32,7 +33,7 @@ class LaunchedStep:
     began: float = field(default_factory=time.perf_counter)
     token_ids: Tensor | None = None
     logprobs: tuple[dict[int, int], Scores] | None = None  # the dict is `Sampler.num_top_logprobs`
-    prompt_logprobs: list[tuple[int, int, Scores]] = field(default_factory=list)  # slot, top count, scores
+    prompt_logprobs: list[tuple[int, Scores]] = field(default_factory=list)  # each with its slot
     _arrived: torch.cuda.Event | None = None
 
     def fetch(self) -> None:
@@ -52,8 +53,9 @@ class LaunchedStep:
         if self.logprobs:
             asking, scores = self.logprobs
             output.logprobs = dict(zip(asking, scores.read(list(asking.values())), strict=True))
-        for slot, num_top_logprobs, scores in self.prompt_logprobs:
-            output.prompt_logprobs.setdefault(slot, []).extend(scores.read([num_top_logprobs] * len(scores.chosen)))
+        for slot, scores in self.prompt_logprobs:
+            table = scores.read_table()
+            output.prompt_logprobs.setdefault(slot, LogprobTable(table.alternatives)).extend(table)
         return output
 
 
@@ -212,7 +214,7 @@ class ModelRunner:
             if slot in proposing and token_ids[-1] != NOT_FINITE and token_ids[-1] not in self._stop_ids.get(slot, ())
         ]
 
-    def _score_prompts(self, plan: SchedulerOutput, hidden_states: Tensor) -> list[tuple[int, int, Scores]]:
+    def _score_prompts(self, plan: SchedulerOutput, hidden_states: Tensor) -> list[tuple[int, Scores]]:
         pieces = []
         for prefill, start in zip(plan.prefills, plan.prefill_starts(len(hidden_states)), strict=True):
             for first in range(0, len(prefill.scored_ids), SCORED_ROWS):
@@ -220,7 +222,7 @@ class ModelRunner:
                 token_ids = upload(prefill.scored_ids[first : first + SCORED_ROWS], torch.int64, hidden_states.device)
                 logits = self.model.embedding.logits(hidden_states.narrow(0, start + first, len(token_ids)))
                 scores = score(self._sampler.vocab_shard, logits, token_ids, num_top_logprobs)
-                pieces.append((prefill.slot, num_top_logprobs, scores))
+                pieces.append((prefill.slot, scores))
         return pieces
 
 

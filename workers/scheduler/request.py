@@ -5,11 +5,28 @@ from itertools import takewhile
 
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
 from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
-from kimi_launch.workers.messages import NOT_FINITE_ERROR, FinishReason, Logprobs, Request, RequestOutput
+from kimi_launch.workers.messages import NOT_FINITE_ERROR, FinishReason, Logprobs, LogprobTable, Request, RequestOutput
 from kimi_launch.workers.scheduler.grammar import Matcher, is_allowed
 from kimi_launch.workers.scheduler.spec_decode import RequestSpecState
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import NOT_FINITE
+
+
+class PromptScoring:
+    """This passes on a prompt's scores with each chunk of its prefill, so that no message grows with the prompt."""
+
+    def __init__(self) -> None:
+        self.finite = True
+        self.unreported: LogprobTable | None = None
+        self.num_scored = 0  # since the request was last admitted
+        self._num_known = 0  # A preempted request scores these again.
+
+    def add(self, scores: LogprobTable) -> None:
+        new = scores.cut(slice(self._num_known - self.num_scored, None))
+        self.num_scored += len(scores)
+        self._num_known += len(new)
+        self.finite = self.finite and all(map(math.isfinite, new.chosen()))
+        self.unreported = new if new and self.finite else None
 
 
 class RequestState:
@@ -22,8 +39,8 @@ class RequestState:
         "matcher",
         "num_cached_tokens",
         "plain_decode",
-        "prompt_logprobs",
         "request",
+        "scoring",
         "spec",
         "started",
         "token_ids",
@@ -41,8 +58,7 @@ class RequestState:
         self.num_cached_tokens: int | None = None  # the prefix hit with which it first ran; 0 once reported
         self.matcher: Matcher | None = None  # from the first step on, if the request has a constraint
         self.spec: RequestSpecState | None = None  # from the first step on, if the engine drafts
-        # These are gathered over the prefill's chunks. They are None once reported, or if not asked for.
-        self.prompt_logprobs: list[Logprobs] | None = [] if request.score_prompt else None
+        self.scoring = PromptScoring() if request.score_prompt else None  # until the first token
 
     @property
     def output_ids(self) -> list[int]:
@@ -52,12 +68,15 @@ class RequestState:
         """Forgets what lasts only while the request runs. Its tokens, grammar and drafting record stay."""
         del self.blocks
         self.started = self.plain_decode = False
-        if self.prompt_logprobs:
-            self.prompt_logprobs = []
+        if self.scoring:
+            self.scoring.num_scored = 0
 
-    def add_prompt_logprobs(self, scores: list[Logprobs]) -> None:
-        if self.prompt_logprobs is not None:
-            self.prompt_logprobs += scores
+    def report_scores(self) -> list[RequestOutput]:
+        """Returns an output for what the last chunk scored, unless there is nothing new or a token has taken it."""
+        if self.scoring is None or self.scoring.unreported is None:
+            return []
+        scores, self.scoring.unreported = self.scoring.unreported, None
+        return [RequestOutput(self.request.id, [], [], scores)]
 
     def verifiable(self, drafts: list[int]) -> tuple[list[int], tuple[bytes, ...]]:
         """Returns the leading drafts that cannot end the request and that its grammar allows, and each row's mask."""
@@ -75,9 +94,10 @@ class RequestState:
 
     def append_token(self, token_id: int, logprobs: Logprobs | None) -> RequestOutput:
         """Takes the next sampled token, checks the stop conditions, and returns what is to be reported."""
-        scores, self.prompt_logprobs = self.prompt_logprobs, None
+        scoring, self.scoring = self.scoring, None
+        scores = scoring.unreported if scoring else None
         cached, self.num_cached_tokens = self.num_cached_tokens or 0, 0
-        if token_id == NOT_FINITE or (scores and not all(math.isfinite(score.chosen) for score in scores)):
+        if token_id == NOT_FINITE or (scoring and not scoring.finite):
             return RequestOutput(self.request.id, [], finish_reason="error", error=NOT_FINITE_ERROR)
         if len(self.token_ids) >= self.length_limit:  # The prompt left no room for an output.
             return RequestOutput(self.request.id, [], None if logprobs is None else [], scores, "length", None, cached)

@@ -196,7 +196,7 @@ class Scheduler:
             plan.decode_token_ids.append(state.token_ids[start])
             state.plain_decode = not (spec or state.matcher)
         else:
-            scored_ids = [] if state.prompt_logprobs is None else state.token_ids[start + 1 : end + 1]
+            scored_ids = [] if state.scoring is None else state.token_ids[start + 1 : end + 1]
             snapshots = self.kv_cache_manager.plan_prefill_snapshots(blocks, end)
             chunk = state.token_ids[start:end]
             plan.prefills.append(Prefill(blocks.slot, start, chunk, end == length, scored_ids, snapshots, images))
@@ -267,7 +267,7 @@ class Scheduler:
         blocks = cache.allocate_slots(
             state.token_ids,
             state.hasher,
-            reuse=state.prompt_logprobs is None,  # A prompt that is to be scored must be computed whole.
+            reuse=state.scoring is None,  # A prompt that is to be scored must be computed whole.
             num_pages_behind=self._count_pages_behind(),
         )
         if blocks is None:
@@ -331,8 +331,12 @@ class Scheduler:
         num_accepted = self._accept_drafts(plan, sampled) if self.settings.max_draft_len else {}
         self._advance_computed_tokens(plan, num_accepted)
         for slot, scores in sampled.prompt_logprobs.items():
-            running[slot].add_prompt_logprobs(scores)
+            if scoring := running[slot].scoring:
+                scoring.add(scores)
         outputs = self._emit(plan, sampled, num_accepted)
+        for slot in sampled.prompt_logprobs:
+            if slot in running:
+                outputs += running[slot].report_scores()
         for prefill in plan.prefills:
             if prefill.snapshots and prefill.slot in running:
                 cache.publish_prefill_snapshots(running[prefill.slot].blocks)

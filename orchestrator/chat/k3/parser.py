@@ -31,7 +31,7 @@ class K3Parser:
         self._tag: Control | None = None  # the opener of a tag that is being read
         self._inside_tag: list[str] = []
         self._answered = False  # once it has, a think element is no longer told from the answer
-        self._reasoning: list[str] = []
+        self._reasoning = bytearray()  # A list would keep an object for each token.
         self._space = ""  # outside any element: content only if text follows
         self._call: CallWriter | None = None
 
@@ -64,7 +64,7 @@ class K3Parser:
         if not text:
             return []
         if self._place == "think":
-            self._reasoning.append(text)
+            self._reasoning += text.encode()
             return [Event("reasoning", text)]
         if self._place == "tools":
             return self._call.add(text) if self._call else []
@@ -102,7 +102,7 @@ class K3Parser:
         match name, self._place:
             case "response", "think":
                 self._place, self.reasoning_tokens, self._answered = "between", 0, True
-                return [Event("answer", "".join(self._reasoning))]
+                return [Event("answer", self._reasoning.decode())]
             case ("think", "think") | ("response", "response") | ("tools", "tools") | ("message", _):
                 return self._move("between")
             case "call", "tools" if self._call:

@@ -14,6 +14,7 @@ from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Req
 # A replica is much busier than the idlest when it has more than this many times its requests, and this many more.
 _BUSIER_FACTOR = 1.5
 _BUSIER_MARGIN = 2
+_IDS_AT_ONCE = 2**19  # are encoded in one turn of the loop, in a few milliseconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,8 +165,20 @@ class Router:
 
     def _flush(self) -> None:
         self._flush_due = False
+        room = _IDS_AT_ONCE
         for index, replica in enumerate(self.replicas):  # each gets one, empty or not: see `EngineCoreInput`
-            inputs, replica.unsent = replica.unsent, EngineCoreInput()
+            inputs, count = replica.unsent, 0
+            while room > 0 and count < len(inputs.new_requests):
+                room -= _num_ids(inputs.new_requests[count])
+                count += 1
+            replica.unsent = EngineCoreInput(inputs.new_requests[count:])
+            del inputs.new_requests[count:]
+            if replica.unsent.new_requests:
+                self._flush_soon()
             if inputs.new_requests and replica.awaited_since is None:
                 replica.awaited_since = time.monotonic()
             self._send(index, inputs)
+
+
+def _num_ids(request: Request) -> int:
+    return len(request.prompt) + len(request.sampling.logit_bias) + len(request.stop_ids)

@@ -3,19 +3,21 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kimi_launch.orchestrator.server.errors import as_api_error
+from kimi_launch.orchestrator.server.json_pieces import encode_pieces
 from kimi_launch.orchestrator.server.streaming import Json, encode_json
 
-_DONE = b"data: [DONE]\n\n"
+_EVENT = b"data: %b\n\n"
+_DONE = _EVENT % b"[DONE]"
 
 
 class ChunkStream(ABC):
     """A chunk stream is a `Reply`'s stream in OpenAI's first form, whose events have no names and end in `[DONE]`."""
 
     @abstractmethod
-    def chunks(self, index: int) -> list[Json]:
+    def chunks(self, index: int) -> Iterable[Json]:
         """Returns the chunks for what that choice has gathered since the last call."""
 
     @abstractmethod
@@ -24,8 +26,9 @@ class ChunkStream(ABC):
     def opening(self) -> bytes:
         return b""
 
-    def advance(self, index: int) -> bytes:
-        return _events(self.chunks(index))
+    def advance(self, index: int) -> Iterator[bytes]:
+        for chunk in self.chunks(index):
+            yield from encode_pieces(chunk, _EVENT)
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
@@ -51,4 +54,4 @@ def usage(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> Jso
 
 
 def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % encode_json(chunk) for chunk in chunks])
+    return b"".join([_EVENT % encode_json(chunk) for chunk in chunks])

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from kimi_launch.orchestrator.chat.events import Event
+from kimi_launch.orchestrator.chat.events import Event, joined
 from kimi_launch.orchestrator.server.pipeline.request import Chat
 from kimi_launch.orchestrator.tokenizer.stop_strings import StopFilter
 from kimi_launch.workers.messages import Logprobs, Request, RequestOutput
 
 _TOOL_CALL_EVENTS = ("call", "arguments", "call_end")
+_LOOSE_EVENTS = 128  # So many are joined at a time, as a long answer would else keep objects for each token.
 
 
 class ChatChoice:
@@ -31,6 +32,7 @@ class ChatChoice:
         self._returns_calls = chat.conversation.tool_choice != "none"
         self._counts: Counter[str] = Counter()  # of events, by kind
         self._events: list[Event] = []
+        self._num_joined = 0  # the first of `_events`
 
     @property
     def reasoning_tokens(self) -> int:
@@ -52,6 +54,9 @@ class ChatChoice:
             self.completion_tokens += 1
             if self._stops.matched:
                 break
+        if len(self._events) - self._num_joined >= _LOOSE_EVENTS:
+            self._events[self._num_joined :] = joined(self._events[self._num_joined :])
+            self._num_joined = len(self._events)
         if output.finish_reason or self._stops.matched:
             self._note(self._parser.flush())
             self._release_held_content()
@@ -64,7 +69,7 @@ class ChatChoice:
 
     def take(self) -> list[Event]:
         """Returns the events that have come since the last call."""
-        events, self._events = self._events, []
+        events, self._events, self._num_joined = self._events, [], 0
         return events
 
     def _note(self, events: Iterable[Event]) -> None:

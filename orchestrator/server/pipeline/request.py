@@ -7,7 +7,12 @@ from msgspec import Meta
 
 from kimi_launch.orchestrator.chat.conversation import Conversation
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
-from kimi_launch.orchestrator.server.fields import GenerationFields, check_prompt
+from kimi_launch.orchestrator.server.fields import (
+    GenerationFields,
+    check_prompt,
+    check_scored_tokens,
+    max_scored_tokens,
+)
 from kimi_launch.orchestrator.server.generation import request_ids
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.messages import Request
@@ -68,12 +73,16 @@ def prepare_chat(conversation: Conversation, options: ChatOptions, model: Served
     check_prompt(token_ids, model, param)
     options.check_fan_out(1, len(token_ids), prompt.images)
     max_tokens = options.token_budget(len(token_ids), model, default=DEFAULT_MAX_TOKENS)
+    if (alternatives := options.num_top_logprobs()) is not None:
+        if limit is None:  # The default gives way, but not below what was asked for.
+            max_tokens = min(max_tokens, max(max_scored_tokens(alternatives) // options.n, options.min_tokens))
+        check_scored_tokens("logprobs", alternatives, options.n * max_tokens)
     first = Request(
         id=0,
         prompt=token_ids,
         max_tokens=max_tokens,
         min_tokens=min(options.min_tokens, max_tokens),
-        sampling=options.sampling(model, logprobs=options.num_top_logprobs()),
+        sampling=options.sampling(model, logprobs=alternatives),
         stop_ids=options.stop_ids(model),
         cache_salt=options.cache_salt,
         images=tuple(prompt.images),

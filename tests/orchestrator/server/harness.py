@@ -13,7 +13,7 @@ import msgspec
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
-from kimi_launch.workers.messages import Logprobs, RequestOutput
+from kimi_launch.workers.messages import Logprobs, LogprobTable, RequestOutput
 from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -46,6 +46,13 @@ def scores(token, alternatives):
         return -1.0 - abs(255 - each)
 
     return Logprobs(logprob(token), [(255 - rank, logprob(255 - rank)) for rank in range(alternatives)])
+
+
+def table(token_ids, alternatives):
+    rows = LogprobTable(alternatives)
+    for token in token_ids:
+        rows.append(scores(token, alternatives))
+    return rows
 
 
 def status_report():
@@ -122,7 +129,11 @@ class ScriptedBackend:
                 if alternatives is not None:
                     output.logprobs = [scores(token, alternatives) for token in output.token_ids]
                 if request.score_prompt and number == 1:
-                    output.prompt_logprobs = [scores(token, alternatives) for token in request.prompt[1:]]
+                    *earlier, last = [request.prompt[at : at + 100] for at in range(1, len(request.prompt) + 1, 100)]
+                    for chunk in earlier:
+                        yield RequestOutput(request.id, [], [], table(chunk, alternatives))
+                        await asyncio.sleep(self.pause_s)
+                    output.prompt_logprobs = table(last, alternatives)
                 output.finish_reason = finish
                 yield output
                 if finish:

@@ -55,9 +55,14 @@ def merge_outputs(outputs):
     merged = {}
     for output in outputs:
         whole = merged.setdefault(output.request_id, output)
-        if whole is not output:
+        scores = list(output.prompt_logprobs or [])
+        if whole is output:
+            whole.prompt_logprobs = scores
+        else:
             assert whole.finish_reason is None
-            assert (output.prompt_logprobs, output.cached_tokens) == (None, 0)
+            assert not (scores and whole.token_ids)
+            assert output.cached_tokens == 0
+            whole.prompt_logprobs += scores
             whole.token_ids += output.token_ids
             if output.logprobs:
                 whole.logprobs += output.logprobs

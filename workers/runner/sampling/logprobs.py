@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kimi_launch.workers.messages import Logprobs
+from kimi_launch.workers.messages import Logprobs, LogprobTable
 from kimi_launch.workers.model.layers.embedding import VocabShard
 
 
@@ -21,6 +21,10 @@ class Scores(NamedTuple):
         """Returns the rows as Python values, each cut to its own number of top log-probabilities."""
         rows = zip(self.chosen.tolist(), self.top_ids.tolist(), self.top_values.tolist(), num_top_logprobs, strict=True)
         return [Logprobs(chosen, list(zip(ids[:n], values[:n], strict=True))) for chosen, ids, values, n in rows]
+
+    def read_table(self) -> LogprobTable:
+        columns = self.chosen[:, None].view(torch.int32), self.top_ids.int(), self.top_values.view(torch.int32)
+        return LogprobTable(self.top_ids.shape[1], bytearray(torch.cat(columns, dim=1).cpu().numpy().tobytes()))
 
 
 def score(shard: VocabShard, logits: Tensor, token_ids: Tensor, num_top_logprobs: int) -> Scores:

@@ -1,10 +1,9 @@
 """This module turns a parser's events into OpenAI's message, or into the deltas of a stream."""
 
 import secrets
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
-from kimi_launch.orchestrator.chat.events import Event
+from kimi_launch.orchestrator.chat.events import Event, joined
 from kimi_launch.orchestrator.server.streaming import Json
 
 
@@ -12,7 +11,7 @@ def whole_message(events: Sequence[Event]) -> Json:
     """Returns the assistant's message, without any call that was cut off."""
     reasoning = content = name = arguments = ""
     calls = []
-    for kind, text in _joined(events):
+    for kind, text in joined(events):
         match kind:
             case "reasoning":
                 reasoning += text
@@ -39,7 +38,7 @@ class DeltaBuilder:
 
     def build(self, events: Sequence[Event]) -> list[Json]:
         deltas, self._due = self._due, []
-        for kind, text in _joined(events) if len(events) > 1 else events:
+        for kind, text in joined(events) if len(events) > 1 else events:
             match kind:
                 case "reasoning":
                     deltas.append({"reasoning_content": text})
@@ -51,14 +50,6 @@ class DeltaBuilder:
                 case "arguments":
                     deltas.append({"tool_calls": [{"index": self._call_index, "function": {"arguments": text}}]})
         return deltas
-
-
-def _joined(events: Sequence[Event]) -> Iterator[Event]:
-    for kind, run in groupby(events, lambda event: event.kind):
-        if kind in ("reasoning", "content", "arguments"):
-            yield Event(kind, "".join(event.text for event in run))
-        else:
-            yield from run
 
 
 def _call(name: str, arguments: str) -> Json:

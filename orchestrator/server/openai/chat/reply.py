@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from kimi_launch.orchestrator.server.body import parse_object
+from kimi_launch.orchestrator.server.json_pieces import id_array, json_array
 from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.openai.chat.message import DeltaBuilder, whole_message
 from kimi_launch.orchestrator.server.openai.chat.request import read_fields
@@ -21,7 +22,7 @@ class ChatReply(ChunkStream):
         values = parse_object(body)
         fields = read_fields(values, model)
         self._chat = chat = prepare_chat(read_conversation(values), fields, model)
-        self._details = [TokenDetails(fields, model.vocabulary) for _ in chat.requests]
+        self._details = [TokenDetails(fields, each.sampling.logprobs or 0, model.vocabulary) for each in chat.requests]
         self._deltas = [DeltaBuilder() for _ in chat.requests]
         self.choices = [
             ChatChoice(chat, request, details.add)
@@ -30,13 +31,12 @@ class ChatReply(ChunkStream):
         self.streamed = fields.stream
         self._stream_options = fields.stream_options
         self._heading = heading("chatcmpl", "chat.completion.chunk" if self.streamed else "chat.completion", model.name)
-        self._prompt_ids_due = {"prompt_token_ids": chat.requests[0].prompt} if fields.return_token_ids else {}
+        self._prompt_ids_due = (
+            {"prompt_token_ids": id_array(chat.requests[0].prompt)} if fields.return_token_ids else {}
+        )
 
     def whole(self) -> Json:
-        choices = []
-        for index, choice in enumerate(self.choices):
-            message, by_token = whole_message(choice.take()), self._details[index].take()
-            choices.append({"index": index, "message": message, **by_token, "finish_reason": choice.finish_reason})
+        choices = json_array(len(self.choices), lambda span: [self._whole_choice(span.start)], at_once=1)
         return {**self._heading, "choices": choices, "usage": self._usage(self.choices), **self._prompt_ids_due}
 
     def chunks(self, index: int) -> list[Json]:
@@ -62,6 +62,11 @@ class ChatReply(ChunkStream):
         if not self._stream_options.include_usage:
             return []
         return [{**self._heading, "choices": [], "usage": self._usage(self.choices)}]
+
+    def _whole_choice(self, index: int) -> Json:
+        choice = self.choices[index]
+        message, by_token = whole_message(choice.take()), self._details[index].take()
+        return {"index": index, "message": message, **by_token, "finish_reason": choice.finish_reason}
 
     def _usage(self, choices: Sequence[ChatChoice]) -> Json:
         completion_tokens = sum(choice.completion_tokens for choice in choices)

@@ -1,7 +1,12 @@
 """This module writes a completion's reply, whole or in chunks."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kimi_launch.orchestrator.server.json_pieces import json_array
 from kimi_launch.orchestrator.server.openai.chunks import ChunkStream, heading, usage
 from kimi_launch.orchestrator.server.openai.completions.choice import CompletionChoice
+from kimi_launch.orchestrator.server.openai.completions.logprobs import Echo
 from kimi_launch.orchestrator.server.openai.completions.request import engine_requests, parse_completion
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import Json
@@ -13,21 +18,34 @@ class CompletionReply(ChunkStream):
     def __init__(self, body: bytes, model: ServedModel) -> None:
         fields = parse_completion(body, model)
         requests = engine_requests(fields, model)
-        self.choices = [CompletionChoice(request, fields, model.vocabulary) for request in requests]
+        self.choices: list[CompletionChoice] = []
+        echo, skip_special = None, fields.skip_special_tokens
+        for request in requests:
+            if fields.echo and request.sampling.choice == 0:
+                echo = Echo(request.prompt, request.sampling.logprobs, model.vocabulary, skip_special=skip_special)
+            self.choices.append(CompletionChoice(request, fields, model.vocabulary, echo))
+        self._held: defaultdict[Echo, set[int]] = defaultdict(set)  # the choices that wait for each prompt's scores
         self.streamed = fields.stream
         self._stream_options = fields.stream_options
         self._first_choices = self.choices[:: fields.n]  # a prompt counts once, however many answers it has
         self._heading = heading("cmpl", "text_completion", model.name)
 
     def whole(self) -> Json:
-        choices = [choice.take(index) for index, choice in enumerate(self.choices)]
+        choices = json_array(len(self.choices), lambda span: [self.choices[span.start].take(span.start)], at_once=1)
         return {**self._heading, "choices": choices, "usage": self._usage()}
 
-    def chunks(self, index: int) -> list[Json]:
+    def chunks(self, index: int) -> Iterator[Json]:
+        due = [index]
+        if echo := self.choices[index].echo:
+            self._held[echo].add(index)
+            due = [] if echo.awaits_scores else sorted(self._held.pop(echo))
+        return (self._chunk(each) for each in due if self.choices[each].has_news)
+
+    def _chunk(self, index: int) -> Json:
         choice, counts = self.choices[index], None
         if self._stream_options.continuous_usage_stats:
             counts = usage(len(choice.request.prompt), choice.cached_tokens, choice.completion_tokens)
-        return [{**self._heading, "choices": [choice.take(index)], "usage": counts}]
+        return {**self._heading, "choices": [choice.take(index)], "usage": counts}
 
     def closing_chunks(self) -> list[Json]:
         return [{**self._heading, "choices": [], "usage": self._usage()}] if self._stream_options.include_usage else []

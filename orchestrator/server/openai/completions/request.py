@@ -11,9 +11,11 @@ from kimi_launch.orchestrator.chat.prompt import Prompt
 from kimi_launch.orchestrator.server.body import parse_object
 from kimi_launch.orchestrator.server.fields import (
     MAX_LOGPROBS,
+    MAX_SCORING_PROMPT_TOKENS,
     Count,
     GenerationFields,
     check_prompt,
+    check_scored_tokens,
     refuse_unsupported,
 )
 from kimi_launch.orchestrator.server.generation import request_ids
@@ -80,12 +82,15 @@ def engine_requests(fields: CompletionFields, model: ServedModel) -> list[Reques
                 min_tokens=min(fields.min_tokens, max_tokens),
                 sampling=replace(sampling, choice=choice),
                 stop_ids=stop_ids,
-                score_prompt=fields.echo and fields.logprobs is not None,
+                score_prompt=fields.echo and fields.logprobs is not None and choice == 0,  # The others share it.
                 cache_salt=fields.cache_salt,
                 images=tuple(prompt.images),
             )
             for choice in range(fields.n)
         ]
+    if fields.logprobs is not None:
+        echoed = sum(len(request.prompt) for request in requests if request.score_prompt)
+        check_scored_tokens("logprobs", fields.logprobs, echoed + sum(request.max_tokens for request in requests))
     return requests
 
 
@@ -100,9 +105,13 @@ def _prompts(given: list[PromptInput], fields: CompletionFields, model: ServedMo
         if pads != len(pictures):
             reason = f"it has {len(pictures)} images, and the prompt {pads} media pads"
             raise InvalidRequest("image_data", f"{reason}; send token ids, with one {pad_id} for each image")
-    prompts = []
+    prompts, tokens = [], 0
     for each in given:
         prompt = model.prompt("prompt")
         prompts.append(prompt.add([each]) if isinstance(each, str) else prompt.add_ids(each, pictures))
         check_prompt(prompt.token_ids, model, "prompt")
+        tokens += len(prompt.token_ids)
+        if fields.logprobs is not None and tokens > MAX_SCORING_PROMPT_TOKENS:
+            reason = f"with logprobs, the prompts may have {MAX_SCORING_PROMPT_TOKENS} tokens in all"
+            raise InvalidRequest("prompt", f"{reason}; split the request")
     return prompts
