@@ -2,8 +2,11 @@
 
 The real link, router, metrics, routes and HTTP server run in a fresh process for each case, without Ray or a model, and
 with a made-up vocabulary of K3's size. A second process is the replica and the client: it reports 8,192 scored prompt
-tokens, or 4 tokens for each of 256 sequences, as fast as the controller takes them. A third is the neighbour, with a link
-of its own: it reports a token, reads it from its stream, and sleeps for 2 ms. Exits 1 if a target is missed.
+tokens, or 4 tokens for each of 256 sequences, as fast as the controller takes them. A third is the neighbour, with its
+own link: it reports a token, reads it from its stream, and sleeps for 2 ms.
+
+A busy machine lengthens the gaps, so the last column gives the most CPU time that the controller spent between two of
+the neighbour's tokens. Exits 1 if the memory or the gap misses its target.
 """
 
 import asyncio
@@ -35,8 +38,6 @@ from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.fields import (
-    ENTRIES_PER_TOKEN,
-    MAX_SCORED_ENTRIES,
     MAX_SCORING_PROMPT_TOKENS,
     MAX_SEQUENCES,
     MAX_TOTAL_IDS,
@@ -67,8 +68,15 @@ def ids(count: int) -> list[int]:
     return random.Random(count).choices(range(1000, VOCAB_SIZE - 1000), k=count)
 
 
-def echo(prompts: int, tokens: int, logprobs: int, **fields: Any) -> dict[str, Any]:
-    return {"prompt": [ids(tokens // prompts)] * prompts, "echo": True, "logprobs": logprobs, "max_tokens": 0, **fields}
+def echo(prompts: int, tokens: int, **fields: Any) -> dict[str, Any]:
+    return {"prompt": [ids(tokens // prompts)] * prompts, "echo": True, "logprobs": 20, "max_tokens": 0, **fields}
+
+
+def largest_echo() -> dict[str, Any]:
+    """It reaches both limits: the answers take the entries that the prompts leave."""
+    prompts = 32
+    max_tokens = (max_scored_tokens(20) - MAX_SCORING_PROMPT_TOKENS) // prompts
+    return echo(prompts, MAX_SCORING_PROMPT_TOKENS, max_tokens=max_tokens)
 
 
 def generate(logprobs: int) -> dict[str, Any]:
@@ -87,12 +95,10 @@ class Case:
     route: str = "/v1/completions"
 
 
-WIDEST = MAX_SCORED_ENTRIES // MAX_SCORING_PROMPT_TOKENS - ENTRIES_PER_TOKEN  # at which both limits are reached
 CASES = {
-    "echo-20-n3": Case(lambda: echo(1, 130_000, 20, n=3)),
-    "echo-20": Case(lambda: echo(3, max_scored_tokens(20), 20)),
-    "echo-20-streamed": Case(lambda: echo(3, max_scored_tokens(20), 20, stream=True)),
-    "echo-most-tokens": Case(lambda: echo(5, MAX_SCORING_PROMPT_TOKENS - 100, WIDEST)),
+    "echo-20-n3": Case(lambda: echo(1, 130_000, n=3)),
+    "echo-20": Case(largest_echo),
+    "echo-20-streamed": Case(lambda: largest_echo() | {"stream": True}),
     "completion-20": Case(lambda: generate(20)),
     "completion-0": Case(lambda: generate(0)),
     "chat-20": Case(lambda: chat(20), "/v1/chat/completions"),
@@ -111,9 +117,17 @@ class TwoLinks(Relay):
     def __init__(self, engine_client: EngineClient, neighbour: Relay) -> None:
         super().__init__(engine_client)
         self._neighbour = neighbour
+        self.most_cpu_s = 0.0  # between two of the neighbour's tokens
 
     def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:  # type: ignore[override]
-        return self._neighbour.generate(request) if request.cache_salt == NEIGHBOUR else super().generate(request)
+        return self._timed(request) if request.cache_salt == NEIGHBOUR else super().generate(request)
+
+    async def _timed(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
+        last = time.process_time()
+        async for output in self._neighbour.generate(request):
+            now = time.process_time()
+            self.most_cpu_s, last = max(self.most_cpu_s, now - last), now
+            yield output
 
 
 def served_model() -> ServedModel:
@@ -213,7 +227,7 @@ def ask(name: str, engine_address: EngineAddress, address: Address, token: int, 
         done.set()
 
 
-async def serve(name: str) -> tuple[int, float, int]:
+async def serve(name: str) -> tuple[int, float, float, int]:
     model, loop = served_model(), asyncio.get_running_loop()
     token = next(token for token, data in enumerate(model.vocabulary.ordinary) if len(data) == 4 and data.isalpha())
     with (
@@ -236,10 +250,10 @@ async def serve(name: str) -> tuple[int, float, int]:
             )
         relaying.cancel()
         await asyncio.gather(relaying, return_exceptions=True)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before, gap_s, size
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before, gap_s, relay.most_cpu_s, size
 
 
-def measure(name: str) -> tuple[int, float, int]:
+def measure(name: str) -> tuple[int, float, float, int]:
     heap.share_heaps_between_threads()
     return asyncio.run(serve(name))
 
@@ -248,11 +262,13 @@ def main() -> int:
     parser = parser_for(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=", ".join(CASES))
     names, met = parser.parse_args().cases, True
-    print(f"{processor_name()}\n\n| case | reply, MiB | added peak, MiB | longest gap, ms |\n|---|--:|--:|--:|")
+    print(f"{processor_name()}\n")
+    print("| case | reply, MiB | added peak, MiB | longest gap, ms | in CPU time, ms |\n|---|--:|--:|--:|--:|")
     for name in names:
         with ProcessPoolExecutor(1, SPAWN) as controller:
-            added, gap_s, size = controller.submit(measure, name).result()
-        print(f"| {name} | {size / 2**20:,.0f} | {added / 2**20:,.0f} | {gap_s * 1000:,.0f} |", flush=True)
+            added, gap_s, cpu_s, size = controller.submit(measure, name).result()
+        figures = size / 2**20, added / 2**20, gap_s * 1000, cpu_s * 1000
+        print(f"| {name} |", *(f"{figure:,.0f} |" for figure in figures), flush=True)
         met &= added < TARGET_BYTES and gap_s < TARGET_GAP_S
     return 0 if met else 1
 

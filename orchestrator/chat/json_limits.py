@@ -20,7 +20,7 @@ class JsonSize:
     """A `JsonSize` counts the brackets, colons and commas outside strings, over any number of documents."""
 
     def __init__(self) -> None:
-        self._containers = self._members = self._values = 0
+        self._containers = self._members = self.values = 0
 
     def excess(self, document: bytes) -> str | None:
         """Adds a document, and describes the limit that has now been passed, if any."""
@@ -34,11 +34,11 @@ class JsonSize:
             outside = b"".join(runs[::2])
             self._containers += outside.count(b"[") + outside.count(b"{")
             self._members += outside.count(b":")
-            self._values += outside.count(b",")
+            self.values += outside.count(b",")
             for count, limit, noun in (
                 (self._containers, MAX_CONTAINERS, "arrays and objects"),
                 (self._members, MAX_MEMBERS, "members of objects"),
-                (self._values, MAX_VALUES, "values"),
+                (self.values, MAX_VALUES, "values"),
             ):
                 if count > limit:
                     return f"more than {limit} {noun}"

@@ -17,9 +17,9 @@ MAX_TOTAL_PIXEL_BYTES = 2**31  # and of its images
 MAX_LOGPROBS = 20
 # The controller holds 8 bytes for each entry until the reply has gone. An alternative is one entry, and the token
 # itself, with its id, log-probability, offset and text, counts as four.
-MAX_SCORED_ENTRIES = 2**26
+MAX_SCORED_ENTRIES = 80_000_000
 ENTRIES_PER_TOKEN = 4
-MAX_SCORING_PROMPT_TOKENS = 2**22  # in a request with logprobs; each takes 40 bytes more
+MAX_SCORING_PROMPT_TOKENS = 2**21  # in a request with logprobs; checking and freeing their ids holds the GIL
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_SALT_CHARS = 1024

@@ -54,6 +54,19 @@ async def test_a_burst_is_spread_evenly_in_one_command_for_each_replica():
 
 
 @in_a_loop
+async def test_long_prompts_go_out_over_several_turns_and_can_be_cancelled_meanwhile():
+    bench = Bench(2)
+    tasks = [bench.ask(request_id, tokens=2**19) for request_id in range(6)]
+    await asyncio.sleep(0)
+    tasks[5].cancel()
+    await settle()
+    await settle()
+    assert bench.given() == [[0, 2, 4], [1, 3]]
+    assert [sum(len(each.new_requests) for each in turn) for turn in zip(*bench.sent, strict=True)] == [1] * 5
+    assert not any(command.aborted_ids for sent in bench.sent for command in sent)
+
+
+@in_a_loop
 async def test_every_replica_hears_of_a_submission_and_of_a_cancellation():
     bench = Bench(3)
     task = bench.ask(7)

@@ -88,6 +88,14 @@ def test_a_silent_client_is_dropped(impatient, sent, statuses):
         assert "too slowly" in json.loads(replies[-1].partition(b"\r\n\r\n")[2])["error"]["message"]
 
 
+def test_a_dropped_client_of_the_messages_api_is_told_in_its_shape(impatient):
+    with connect(impatient.port, headers(100, b"/v1/messages?beta=true") + b"{") as connection:
+        head, _, body = until_closed(connection).partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 408")
+    assert json.loads(body)["type"] == "error"
+    assert "too slowly" in json.loads(body)["error"]["message"]
+
+
 @pytest.mark.parametrize(
     "start",
     [b"GET /health HTTP/1.1\r\nX: ", headers(9999), headers(9999, b"/none")],

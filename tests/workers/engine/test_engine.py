@@ -74,6 +74,19 @@ def test_prompt_logprobs_across_chunks_and_a_preemption(max_tokens):
         assert [top_id for top_id, _ in logprobs.top] == row.topk(2).indices.tolist()
 
 
+def test_a_prompts_scores_leave_with_each_chunk():
+    prompt = CASES["len65"]["prompt"]
+    engine = poisoned_rank(**TINY_POOL | {"max_num_tokens": 9}).engine()
+    engine.scheduler.add_request(
+        Request(id=1, prompt=prompt, max_tokens=1, sampling=SamplingParams(logprobs=2), score_prompt=True)
+    )
+    rows = []
+    while engine.scheduler.has_requests:
+        rows += [len(output.prompt_logprobs or []) for output in engine.step()]
+    assert sum(rows) == len(prompt) - 1
+    assert max(rows) <= 9
+
+
 def test_a_stop_id_is_the_last_token():
     case = CASES["len3"]
     (output,) = complete(poisoned_rank().engine(), [greedy(0, case["prompt"], stop_ids=frozenset(case["greedy"][4:5]))])
