@@ -58,8 +58,11 @@ def id_array(token_ids: Sequence[int]) -> list[int] | LongValue:
 
 def encode_pieces(value: Any, form: bytes = b"%b") -> Iterable[bytes]:
     """Returns the pieces of `form` with the value's JSON in it."""
-    encoded, long_values = _encode_with_gaps(value)
-    return _fill_gaps(form % encoded, long_values) if long_values else (form % encoded,)
+    try:
+        return (form % msgspec.json.encode(value),)  # Nearly every chunk of a stream goes this way.
+    except TypeError:
+        encoded, long_values = _encode_with_gaps(value)
+        return _fill_gaps(form % encoded, long_values)
 
 
 def batches(pieces: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:

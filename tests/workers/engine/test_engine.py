@@ -1,9 +1,11 @@
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 
-from kimi_launch.workers.messages import Request, SamplingParams
+from kimi_launch.workers.messages import Logprobs, LogprobTable, Request, SamplingParams
+from kimi_launch.workers.scheduler.request import PromptScoring
 from tests.support.golden import MODELS, text_cases
 from tests.support.reference import Reference
 from tests.support.workers.engines import complete, greedy, loaded_rank, merge_outputs, settings_for
@@ -85,6 +87,16 @@ def test_a_prompts_scores_leave_with_each_chunk():
         rows += [len(output.prompt_logprobs or []) for output in engine.step()]
     assert sum(rows) == len(prompt) - 1
     assert max(rows) <= 9
+
+
+def test_scores_that_are_not_finite_never_leave():
+    scoring, reported = PromptScoring(), []
+    for chosen in (-1.0, math.nan, -2.0):
+        table = LogprobTable(0)
+        table.append(Logprobs(chosen, []))
+        scoring.add(table)
+        reported += scoring.unreported or []
+    assert (reported, scoring.finite) == ([Logprobs(-1.0, [])], False)
 
 
 def test_a_stop_id_is_the_last_token():

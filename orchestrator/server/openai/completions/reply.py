@@ -1,7 +1,7 @@
 """This module writes a completion's reply, whole or in chunks."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from kimi_launch.orchestrator.server.json_pieces import json_array
 from kimi_launch.orchestrator.server.openai.chunks import ChunkStream, heading, usage
@@ -34,11 +34,11 @@ class CompletionReply(ChunkStream):
         choices = json_array(len(self.choices), lambda span: [self.choices[span.start].take(span.start)], at_once=1)
         return {**self._heading, "choices": choices, "usage": self._usage()}
 
-    def chunks(self, index: int) -> Iterator[Json]:
-        due = [index]
-        if echo := self.choices[index].echo:
-            self._held[echo].add(index)
-            due = [] if echo.awaits_scores else sorted(self._held.pop(echo))
+    def chunks(self, index: int) -> Iterable[Json]:
+        if (echo := self.choices[index].echo) is None:
+            return (self._chunk(index),)
+        self._held[echo].add(index)
+        due = [] if echo.awaits_scores else sorted(self._held.pop(echo))
         return (self._chunk(each) for each in due if self.choices[each].has_news)
 
     def _chunk(self, index: int) -> Json:
