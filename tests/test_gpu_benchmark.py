@@ -19,6 +19,7 @@ from benchmarks.gpu.__main__ import parse
 from benchmarks.gpu.calls import Call, Mismatch, Reference
 from benchmarks.gpu.costs import Cost, call_cost
 from benchmarks.gpu.kernel_times import TARGET_OPERATORS, target_lines
+from benchmarks.gpu.profile import save_profile
 from benchmarks.gpu.results import OutOfTime, Results, ResultsError
 from benchmarks.gpu.roofline import Peaks, Roofline
 from benchmarks.gpu.run_tests import FOLDERS, NO_USE_FOR_A_GPU
@@ -27,6 +28,7 @@ from kimi_launch.kernels.dense.rms_norm import torch_impl as row_norm
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.tuning_file import CHOICES, Card, read_tuning
+from kimi_launch.orchestrator.simulator.cost.profile import read_profile, shipped_profile
 from tests.support.gpu.flashinfer import pretended_flashinfer
 
 BARE_BOX = ("torch", "triton", "numpy", "safetensors", "tiktoken", "PyYAML", "pytest")
@@ -96,6 +98,24 @@ def test_a_rehearsal_takes_every_stage_on_a_bare_box(bare_python, tmp_path):
     target = output.partition("Target:")[2]
     assert all(operator in target for operator in TARGET_OPERATORS)
     assert "meaningless" in target
+    assert "meaningless" in read_profile(tmp_path / "profile.json", "cpu").source
+
+
+def test_saved_times_become_a_profile_that_prices_them(tmp_path):
+    results = Results(tmp_path, B200, float("inf"), rehearsal=False)
+    assert "needs the stage `kernels`" in save_profile(results, torch.device("cpu"))
+    for batch in (1, 16, 64, 256):
+        seconds = 9e-6 + batch * 1e6 / 2e12
+        row = {"seconds": seconds, "bytes": batch * 1e6, "flops": 0, "peers": {}}
+        results.rows("kernels")[f"TEP16 decode {batch} kda_decode"] = row
+    results.rows("kernels")["TEP16 decode 1 experts"] = {"error": "wrong"}
+    results.rows("layers")["TEP16 decode 1 eager"] = {"seconds": 1e-3}
+    save_profile(results, torch.device("cpu"))
+    profile, shipped = read_profile(tmp_path / "profile.json", "b200"), shipped_profile("b200")
+    assert (profile["kda_decode.launch_s"], profile["kda_decode.bytes_per_s"]) == pytest.approx((9e-6, 2e12), rel=0.01)
+    assert 50 < 1e-3 / profile["host.launch_s"] < 100  # the launches of three layers
+    changed = {name for name, each in profile.coefficients.items() if each != shipped.coefficients[name]}
+    assert changed == {"kda_decode.launch_s", "kda_decode.bytes_per_s", "host.launch_s"}
 
 
 def test_the_target_is_judged_at_batch_64_by_the_published_bandwidth(tmp_path):

@@ -7,6 +7,7 @@
   tune     searches launch configurations, and saves them for a recipe's `kernels.tuning`
 
 Results are saved as they come, and a second run goes on where the first stopped. Times use the saved tuning.
+They are also fitted into profile.json, for `kimi-launch simulate --profile`.
 Exit status: 0 done, 1 no GPU or something failed, 3 the time ran out first.
 """
 
@@ -24,6 +25,7 @@ import torch
 from benchmarks.gpu import ROOT
 from benchmarks.gpu.kernel_times import target_lines, time_kernels
 from benchmarks.gpu.layer_times import time_layers
+from benchmarks.gpu.profile import save_profile
 from benchmarks.gpu.results import OutOfTime, Results, ResultsError, summary
 from benchmarks.gpu.run_tests import run_tests
 from benchmarks.gpu.serve.stage import run_checks
@@ -46,7 +48,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("stages", nargs="*", metavar="STAGE", help="default: all, in the order above")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start nothing new after this long")
-    parser.add_argument("--out", type=Path, help="the folder for results.json and tuning.json; default: under runs/")
+    parser.add_argument("--out", type=Path, help="the folder for the results, tuning and profile; default: under runs/")
     parser.add_argument("--again", action="store_true", help="first drop these stages' saved results")
     parser.add_argument("--deployments", nargs="+", choices=DEPLOYMENTS, default=list(DEPLOYMENTS))
     parser.add_argument("--operators", nargs="+", choices=OPERATORS, default=OPERATORS, metavar="OPERATOR")
@@ -102,6 +104,7 @@ def main(argv: list[str] | None = None) -> int:
         status = OUT_OF_TIME
     failures = results.failures() + stopped
     print("", *target_lines(results), *failures, f"Results: {results.file}", sep="\n")
+    print(save_profile(results, device))
     if arguments.rehearse:
         print("This was a rehearsal on the CPU: its times are meaningless.")
     elif results.tuning_file.exists():

@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.gpu.costs import Cost
 from benchmarks.gpu.timing import Stopwatch
+from kimi_launch.orchestrator.config.hardware import GPUS, Gpu
 
 
 class Peaks(NamedTuple):
@@ -20,17 +21,21 @@ class Peaks(NamedTuple):
         return {"bandwidth": memory_s / seconds, "roofline": max(memory_s, compute_s) / seconds}
 
 
-# By the first of these that the card's name contains. None was measured by this project.
-PUBLISHED = {
-    "H100 80GB HBM3": Peaks(3.35e12, 989e12),
+# A card is the GPU of the first of these that its name contains.
+CARDS = {
+    "H100 80GB HBM3": "h100",
     "NVIDIA H200 NVL": None,
-    "NVIDIA H200": Peaks(4.8e12, 989e12),
-    "GB200": Peaks(8e12, 2500e12),
-    "B200": Peaks(7.7e12, 2250e12),
-    "GB300": Peaks(8e12, 2500e12),
-    "B300": Peaks(7.75e12, 2250e12),
-    "RTX PRO 6000": Peaks(1.79e12, 468e12),
+    "NVIDIA H200": "h200",
+    "GB200": "gb200",
+    "B200": "b200",
+    "GB300": "gb300",
+    "B300": "b300",
+    "RTX PRO 6000": "rtx-pro-6000",
 }
+
+
+def gpu_of(card_name: str) -> Gpu | None:
+    return next((GPUS.get(gpu or "") for name, gpu in CARDS.items() if name in card_name), None)
 
 
 class Roofline(NamedTuple):
@@ -66,5 +71,6 @@ def measure_roofline(card_name: str, stopwatch: Stopwatch) -> Roofline:
     target = torch.empty_like(source)
     copy_s = stopwatch.device_seconds(lambda: torch.neg(source, out=target))  # a kernel, where `copy_` is a memcpy
     product_s = stopwatch.device_seconds(lambda: torch.mm(source[:side], source[-side:].T, out=target[:side]))
-    published = next((peaks for name, peaks in PUBLISHED.items() if name in card_name), None)
+    gpu = gpu_of(card_name)
+    published = gpu and Peaks(gpu.bandwidth_tb_s * 1e12, gpu.bf16_tflop_s * 1e12)
     return Roofline(published, Peaks(2 * source.nbytes / copy_s, 2 * side**3 / product_s))

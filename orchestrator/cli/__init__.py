@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 
 from kimi_launch.orchestrator.cli.commands import (
     bench,
+    calibrate,
     chat,
     check,
     doctor,
@@ -45,6 +46,7 @@ app.command("serve", cls=CommandWithClient)(serve.serve)
 app.command("check", cls=CommandWithRecipe)(check.check)
 app.command("plan", cls=CommandWithRecipe)(plan.plan)
 app.command("simulate", cls=CommandWithRecipe)(simulate.simulate)
+app.command("calibrate", cls=CommandWithRecipe)(calibrate.calibrate)
 app.command("rehearse", cls=CommandWithRecipe)(rehearse.rehearse)
 app.command("sbatch", cls=CommandWithClient)(sbatch.sbatch)
 app.command("join")(join.join)

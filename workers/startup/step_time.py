@@ -147,19 +147,20 @@ class _TorchCounter(TorchDispatchMode):
             result = operator(*args, **kwargs or {})
             name = operator.overloadpacket.__name__
             if not operator.is_view and name not in _NO_KERNEL and _device_bytes(result):
-                self._work += _torch_kernel(name, args, result)
+                self._work += KernelTime.of_kernel(*torch_kernel_work(name, args, result))
         return result
 
 
-def _torch_kernel(name: str, args: Sequence[Any], result: Any) -> KernelTime:
+def torch_kernel_work(name: str, args: Sequence[Any], result: Any) -> tuple[int, int, torch.dtype]:
+    """Returns the bytes that one of torch's kernels moves, and the FLOPs of a product with their dtype."""
     if name in _GATHERS:
-        return KernelTime.of_kernel(2 * _device_bytes(result))
+        return 2 * _device_bytes(result), 0, torch.bfloat16
     if name in _SCATTERS:
-        return KernelTime.of_kernel(2 * _device_bytes(args[1:]))
+        return 2 * _device_bytes(args[1:]), 0, torch.bfloat16
     if name in _PRODUCTS:
         right = [each for each in args if isinstance(each, Tensor)][-1]
-        return KernelTime.of_kernel(_device_bytes((args, result)), 2 * result.numel() * right.shape[-2], right.dtype)
-    return KernelTime.of_kernel(_device_bytes((args, result)))
+        return _device_bytes((args, result)), 2 * result.numel() * right.shape[-2], right.dtype
+    return _device_bytes((args, result)), 0, torch.bfloat16
 
 
 class _StepCounter:

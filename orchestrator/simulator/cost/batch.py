@@ -23,7 +23,8 @@ class Batch(NamedTuple):
 
 
 def batch_of(settings: EngineSettings, plan: SchedulerOutput, replica: int) -> Batch:
-    bucket, decodes, tokens = bucket_for(settings, plan), plan.decodes, plan.tokens
+    decodes, tokens = plan.decodes, plan.tokens
+    bucket = bucket_for(settings, plan) if tokens or plan.num_tokens_across_dp else None  # or it only copies
     rows = bucket.rows if bucket else plan.num_tokens_across_dp[replica] if plan.num_tokens_across_dp else tokens
     verified, runs = decodes - len(plan.decode_slots), len(plan.verifies)
     if bucket and bucket.verifying:

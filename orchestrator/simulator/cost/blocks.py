@@ -8,7 +8,16 @@ from collections.abc import Sequence
 
 from kimi_launch.kernels.registry.support import DRAW_TILE, DRAW_UNSPLIT_TILES, MAX_SORTED_CELLS, UNROLLED_RANKS
 from kimi_launch.orchestrator.simulator.cost.batch import Batch
-from kimi_launch.orchestrator.simulator.cost.operators import FP32, Experts, KdaHeads, MlaHeads, Span, product, route
+from kimi_launch.orchestrator.simulator.cost.operators import (
+    FP32,
+    Experts,
+    KdaHeads,
+    MlaHeads,
+    Span,
+    mla_prefill_rounds,
+    product,
+    route,
+)
 from kimi_launch.orchestrator.simulator.cost.rank import Block, Rank
 from kimi_launch.orchestrator.simulator.cost.routing import busiest_load
 from kimi_launch.orchestrator.simulator.cost.work import Collective, Counts, Work, repeated, torch_kernels
@@ -29,6 +38,7 @@ def forward(rank: Rank, batch: Batch) -> Counts:
     yield from repeated(rank.moe.layers, moe(rank, batch.rows))
     if batch.sampled:
         yield product(batch.sampled, rank.lm_head, rank.value_bytes, result_bytes=FP32)
+        yield torch_kernels(1)  # the upload of the noise
         yield from pick(rank, batch.sampled)
     if batch.runs and rank.kda.layers:  # as if every draft were accepted
         yield torch_kernels(1)
@@ -39,9 +49,9 @@ def forward(rank: Rank, batch: Batch) -> Counts:
 
 def inputs(batch: Batch) -> Counts:
     """Counts the uploads and the look-ups that make a step's inputs."""
-    prefills = batch.rows > batch.decodes
-    uploads = 1 + (bool(batch.runs) and not batch.in_graph) + prefills * (3 + bool(batch.sampled))
-    yield torch_kernels(uploads + bool(batch.decodes) + prefills * (1 + bool(batch.sampled)) + 3 * batch.ahead)
+    runs = bool(batch.runs) and not batch.in_graph
+    last_rows = batch.rows > batch.decodes and batch.sampled > 0
+    yield torch_kernels(1 + runs + bool(batch.decodes) + 2 * last_rows + 3 * batch.ahead)
 
 
 def embedding(rank: Rank, rows: int) -> Counts:
@@ -54,7 +64,7 @@ def residual_stream(rank: Rank, rows: int) -> Counts:
     for (residuals, adds), times in rank.stream_reads.items():
         vectors = rows * (2 + 2 * adds + residuals) + (3 if residuals else 1)
         yield Work("residual_mix", "elementwise", 1, vectors * rank.hidden_bytes, times=times)
-    yield from repeated(rank.model.num_block_residuals, [torch_kernels(2, 3 * rows * rank.hidden_bytes)])
+    yield from repeated(rank.model.num_block_residuals, [torch_kernels(2, 5 * rows * rank.hidden_bytes)])
 
 
 def kda(rank: Rank, batch: Batch) -> Counts:
@@ -84,18 +94,18 @@ def mla(rank: Rank, batch: Batch) -> Counts:
         unfolded = decodes * (heads * config.kv_lora_rank + (1 + config.mla_use_output_gate) * values)
         yield Work("head_product", "gemm", 1, (into + folded) * value_bytes, 2 * decodes * into)
         yield Work("head_product", "gemm", 1, (out_of + unfolded) * value_bytes, 2 * decodes * out_of)
-        yield from attend_at_owners(rank, decodes * heads, config.row_width, config.kv_lora_rank)
+        yield from attend_at_owners(rank, decodes, heads, config.row_width, config.kv_lora_rank)
     yield from all_reduce(rank, rows * rank.hidden_bytes)
 
 
-def attend_at_owners(rank: Rank, queries: int, row_width: int, latent: int) -> Counts:
+def attend_at_owners(rank: Rank, rows: int, heads: int, row_width: int, latent: int) -> Counts:
     """Counts what DCP adds to MLA decode: the queries' way to the pages, and the merge of what comes back."""
     if (owners := rank.layout.dcp_size) > 1:
-        gathered = owners * queries * row_width * rank.value_bytes
-        returned = owners * queries * (latent * rank.value_bytes + FP32)
+        gathered = owners * rows * heads * row_width * rank.value_bytes
+        returned = owners * rows * heads * (latent * rank.value_bytes + FP32)
         yield Collective("all_gather", owners, gathered)
         yield Collective("all_to_all", owners, returned)
-        yield torch_kernels(8, 2 * gathered + 9 * returned)
+        yield torch_kernels(6 + (rows > 1) + rank.casts, 2 * gathered + 9 * returned)
 
 
 def mla_decode(rank: Rank, rows: int, context: int) -> Work:
@@ -106,29 +116,32 @@ def mla_decode(rank: Rank, rows: int, context: int) -> Work:
 
 def prefills(rank: Rank, spans: Sequence[Span], decodes: int) -> Counts:
     """Counts the kernels that only a step with prefills has."""
-    heads = _kda_heads(rank)
+    heads, settings = _kda_heads(rank), rank.settings
+    calls = [spans]
+    if rank.layout.dcp_size > 1:
+        calls = [spans[run] for run in gathered_together(settings, [settings.pages_for(sum(each)) for each in spans])]
+    rounds = sum(mla_prefill_rounds(call) for call in calls)
+    yield torch_kernels(4 + 2 * len(calls) + 2 * rounds)  # the tables that all layers share
     yield from repeated(rank.kda.layers, [heads.short_conv(spans), heads.prefill(spans)])
-    yield from repeated(rank.mla.layers, _mla_prefills(rank, spans, decodes))
+    yield from repeated(rank.mla.layers, _mla_prefills(rank, calls, decodes))
 
 
-def _mla_prefills(rank: Rank, spans: Sequence[Span], decodes: int) -> Counts:
+def _mla_prefills(rank: Rank, calls: Sequence[Sequence[Span]], decodes: int) -> Counts:
     config, settings, owners = rank.model.mla, rank.settings, rank.layout.dcp_size
     heads = _mla_heads(rank, rank.layout.own_heads(config.num_attention_heads))
     output_bytes = heads.heads * config.v_head_dim * rank.value_bytes
     page_bytes = settings.tokens_per_block * config.row_width * rank.cached_value_bytes
-    widths = [settings.pages_for(sum(span)) for span in spans]
-    calls = list(gathered_together(settings, widths)) if owners > 1 else [slice(None)]
     for call in calls:
         if owners > 1:
-            pages = sum(widths[call])
+            pages = sum(settings.pages_for(sum(span)) for span in call)
             senders = min(pages, owners)
             yield torch_kernels(1, 2 * pages * page_bytes / owners)
             yield Collective("broadcast", owners, pages * page_bytes / senders, times=senders)
-        yield from heads.prefill(spans[call])
+        yield from heads.prefill(call)
         if config.mla_use_output_gate:
-            yield torch_kernels(2, 5 * sum(span.tokens for span in spans[call]) * output_bytes)
+            yield torch_kernels(2, 5 * sum(span.tokens for span in call) * output_bytes)
     if len(calls) + bool(decodes) > 1:
-        yield torch_kernels(1, 2 * (decodes + sum(span.tokens for span in spans)) * output_bytes)
+        yield torch_kernels(1, 2 * (decodes + sum(span.tokens for call in calls for span in call)) * output_bytes)
 
 
 def mlp(rank: Rank, rows: int) -> Counts:
@@ -175,7 +188,7 @@ def _dispatched_experts(rank: Rank, rows: Sequence[int], own_rows: int, distinct
         for row_bytes in (packed_bytes, result_bytes):
             yield Collective("all_to_all", ranks, max(ranks * own, arrived) * row_bytes)
         if own:
-            yield torch_kernels(2, (ranks + 1) * own * (packed_bytes + result_bytes))
+            yield torch_kernels(2, own * (2 * ranks * packed_bytes + (ranks + 1) * result_bytes))
         yield from _local_experts(rank, arrived, distinct, sorts=True)
     if len(firsts) > 1:
         yield torch_kernels(1, 2 * own_rows * result_bytes)
@@ -196,9 +209,11 @@ def _local_experts(rank: Rank, tokens: int, distinct: int, *, sorts: bool) -> Co
 
 
 def pick(rank: Rank, rows: int) -> Counts:
-    """Counts a draw with no top-k, top-p or penalty, for which the ranks exchange only their best tokens."""
+    """Counts a draw with a temperature but no top-k, top-p or penalty, for which ranks exchange only their best."""
     ranks, width = rank.layout.attn_tp_size, rank.lm_head.shape[0]
-    yield Work("draw", "elementwise", 1 + (width > DRAW_TILE * DRAW_UNSPLIT_TILES), rows * (width * FP32 + INT64))
+    yield Work(
+        "draw", "elementwise", 1 + (width > DRAW_TILE * DRAW_UNSPLIT_TILES), rows * ((width + 1) * FP32 + 2 * INT64)
+    )
     yield torch_kernels(8 + (ranks > 1))
     if ranks > 1:
         yield Collective("all_gather", ranks, ranks * rows * INT64)

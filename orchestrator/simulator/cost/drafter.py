@@ -8,20 +8,16 @@ from kimi_launch.orchestrator.simulator.cost.rank import Held, Rank
 from kimi_launch.orchestrator.simulator.cost.work import Counts, Work, repeated, torch_kernels
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 
-_NORM = 1  # launches of torch's RMSNorm
-_ROTATION = 3  # launches: to FP32, the product and back
-
 
 def context_kv(rank: Rank, config: DrafterConfig, rows: int) -> Counts:
     """Counts what the drafter adds to the target's step: it projects the tapped layers, and caches its own rows."""
     taps, stream_bytes = len(config.target_layer_ids), rows * rank.hidden_bytes
     tap = Held.matrix(config.hidden_size, config.target_hidden_size, rank.value_bytes)
     yield from repeated(taps, [product(rows, tap, rank.value_bytes), torch_kernels(1, 3 * stream_bytes)])
-    yield torch_kernels(taps - 1 + _NORM + 3, (3 * (taps - 1) + 2) * stream_bytes)
+    yield torch_kernels(taps + 3, (3 * (taps - 1) + 2) * stream_bytes)  # their sum, its norm and RoPE's angles
     row_proj = Held.matrix(config.mla.row_width, config.hidden_size, rank.value_bytes)
-    store = torch_kernels(
-        _NORM + _ROTATION + 2 + 2 * rank.settings.fp8_cache, 6 * rows * config.mla.row_width * rank.value_bytes
-    )
+    store_launches = 3 + _rotation(rank) + 2 * rank.settings.fp8_cache
+    store = torch_kernels(store_launches, 6 * rows * config.mla.row_width * rank.value_bytes)
     yield from repeated(config.num_hidden_layers, [product(rows, row_proj, rank.value_bytes), store])
 
 
@@ -29,7 +25,8 @@ def draft(rank: Rank, config: DrafterConfig, sequences: int) -> Counts:
     """Counts a run of the draft model, apart from its attention to the context."""
     block, value_bytes = rank.settings.max_draft_len, rank.value_bytes
     rows = sequences * block
-    yield torch_kernels(12)
+    # The upload, the page table, RoPE's angles, the last norm and the results.
+    yield torch_kernels(10 + 3 * bool(config.mla.sliding_window))
     yield from blocks.embedding(rank, rows)
     yield from repeated(config.num_hidden_layers, _attention(rank, config, sequences, block))
     yield from repeated(config.num_hidden_layers, _mlp(rank, rows))
@@ -39,7 +36,11 @@ def draft(rank: Rank, config: DrafterConfig, sequences: int) -> Counts:
     added = torch_kernels(2, sequences * vocab * (2 * FP32 + value_bytes))
     yield from repeated(block, [markov, added, *blocks.pick(rank, sequences)])
     if confidence := rank.drafter.get("confidence_head.proj.weight"):
-        yield product(rows, Held.matrix(1, confidence.shape[1], FP32), FP32)
+        inputs = confidence.shape[1]
+        yield Work("gemm", "gemm", 1, ((rows + 1) * (inputs + 1)) * FP32, 2 * rows * inputs)
+        yield torch_kernels(2 + 3 * rank.casts + 2 * (config.confidence == "with_markov"))
+    else:
+        yield torch_kernels(1)
 
 
 def context_attention(rank: Rank, config: DrafterConfig, sequences: int, contexts: Sequence[int]) -> Work:
@@ -58,22 +59,29 @@ def _attention(rank: Rank, config: DrafterConfig, sequences: int, block: int) ->
     yield from blocks.projections(rank, rank.drafter_attention, rows, "in_proj", "query_up", "out_proj")
     yield _batched_product(heads, rows, mla.qk_nope_head_dim, latent, value_bytes)
     yield _batched_product(sequences, block * heads, mla.row_width, block, FP32)
-    yield _batched_product(sequences, block * heads, block, latent, FP32)
+    yield _batched_product(sequences, block * heads, block, latent, FP32, adds=True)
     yield _batched_product(heads, rows, latent, mla.v_head_dim, value_bytes)
-    yield from blocks.attend_at_owners(rank, rows * heads, mla.row_width, latent)
+    yield from blocks.attend_at_owners(rank, sequences, block * heads, mla.row_width, latent)
     norms = 2 + bool(mla.q_lora_rank)
-    moved = rows * (5 * rank.hidden_bytes + 16 * heads * latent * value_bytes)
-    yield torch_kernels(norms * _NORM + 2 * _ROTATION + 13, moved)
+    moved = rows * (5 * rank.hidden_bytes + heads * latent * (6 * value_bytes + 4 * rank.casts * FP32))
+    yield torch_kernels(norms + 2 * _rotation(rank) + 10 + 3 * rank.casts, moved)
     yield from blocks.all_reduce(rank, rows * rank.hidden_bytes, staged=False)
 
 
 def _mlp(rank: Rank, rows: int) -> Counts:
     yield from blocks.projections(rank, rank.drafter_mlp, rows, "gate_up", "down")
     width_bytes = rank.drafter_mlp.weights["down"].shape[1] * rank.value_bytes
-    yield torch_kernels(_NORM + 3, 5 * rows * (rank.hidden_bytes + width_bytes))
+    yield torch_kernels(4, 5 * rows * (rank.hidden_bytes + width_bytes))
     yield from blocks.all_reduce(rank, rows * rank.hidden_bytes, staged=False)
 
 
-def _batched_product(matrices: int, rows: int, inputs: int, outputs: int, value_bytes: int) -> Work:
-    one = product(rows, Held.matrix(outputs, inputs, value_bytes), value_bytes)
+def _rotation(rank: Rank) -> int:
+    """Counts RoPE's launches: a copy in FP32, the product, and a cast back."""
+    return 2 + rank.casts
+
+
+def _batched_product(
+    matrices: int, rows: int, inputs: int, outputs: int, value_bytes: int, *, adds: bool = False
+) -> Work:
+    one = product(rows, Held.matrix(outputs, inputs, value_bytes), value_bytes, adds=adds)
     return one._replace(bytes=matrices * one.bytes, flops=matrices * one.flops)

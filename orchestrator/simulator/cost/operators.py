@@ -29,7 +29,7 @@ def product(rows: int, matrix: Held, value_bytes: int, *, result_bytes: int = 0,
         return Work("gemm", "gemm", 1, moved, flops)
     tiling = default_tiling(rows, fp32=value_bytes == FP32, ample_shared_memory=True)
     in_parts = inputs_a_part(tiling, rows, outputs, inputs, fp32=value_bytes == FP32) < inputs
-    return Work("fp8_linear", "gemm", 1 + in_parts, moved, flops)
+    return Work("fp8_linear", "fp8_gemm", 1 + in_parts, moved, flops)
 
 
 class KdaHeads(NamedTuple):
@@ -107,19 +107,25 @@ class MlaHeads(NamedTuple):
     def prefill(self, spans: Sequence[Span]) -> Iterator[Work]:
         """Counts the rounds that gather cached rows, expand them to keys and values, and attend to those."""
         mla, cached = self.mla, sum(map(sum, spans))
-        rounds, expanded = math.ceil(cached / MLA_PREFILL_ROWS), self.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
+        rounds, expanded = mla_prefill_rounds(spans), self.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
         yield Work("mla_prefill", "elementwise", rounds, cached * mla.row_width * self.cached_value_bytes)
         kv_up = expanded * mla.kv_lora_rank
         yield Work("mla_prefill", "gemm", rounds, kv_up * self.value_bytes, 2 * cached * kv_up)
         yield self.attention(spans)._replace(launches=rounds)
         # The workspace is written and read again. After a long prefix it outweighs the inputs many times.
-        yield Work("mla_workspace", "elementwise", 0, 2 * cached * (mla.row_width + expanded) * self.value_bytes)
+        yield Work(
+            "mla_prefill_workspace", "elementwise", 0, 2 * cached * (mla.row_width + expanded) * self.value_bytes
+        )
 
     def attention(self, spans: Sequence[Span]) -> Work:
         widths = self.heads * (self.mla.qk_nope_head_dim + self.mla.qk_rope_head_dim + self.mla.v_head_dim)
         pairs = sum(tokens * prefix_len + tokens * (tokens + 1) // 2 for tokens, prefix_len in spans)
         moved = sum(span.tokens for span in spans) * widths * self.value_bytes
         return Work("mla_prefill", "mla_prefill", 1, moved, 2 * pairs * widths, serial=max(map(sum, spans)))
+
+
+def mla_prefill_rounds(spans: Sequence[Span]) -> int:
+    return math.ceil(sum(map(sum, spans)) / MLA_PREFILL_ROWS)
 
 
 class ExpertLoad(NamedTuple):
@@ -146,6 +152,12 @@ class Experts(NamedTuple):
         flops = 6 * load.pairs * self.hidden * self.width
         yield Work("experts", "experts", 3 * busy, load.experts * self.expert_bytes + rows, flops)
         yield Work("experts", "elementwise", sorts + 3 * (rounds - busy), 0)
+        yield experts_workspace(load.pairs, self.hidden, self.width, self.value_bytes)
+
+
+def experts_workspace(pairs: float, hidden: int, width: int, value_bytes: int) -> Work:
+    """Each pair gathers its token, and its activations and its result are written and read again."""
+    return Work("experts_workspace", "elementwise", 0, pairs * (3 * hidden + 2 * width) * value_bytes)
 
 
 def route(rows: int, experts: int, top_k: int) -> Work:

@@ -1,4 +1,4 @@
-"""Prices turn counts into seconds: a time for each launch, and then the bytes, the FLOPs and the serial tokens.
+"""Prices turn counts into seconds: a time for each launch and peer, and then the bytes, the FLOPs and the serial steps.
 
 Those three overlap, though not perfectly, so their times are combined as the root of the sum of their squares.
 """
@@ -10,11 +10,12 @@ from typing import NamedTuple
 from kimi_launch.orchestrator.simulator.cost.profile import FAMILIES, Profile
 from kimi_launch.orchestrator.simulator.cost.work import Collective, Count, Work
 
+TERMS = ("launch_s", "bytes_per_s", "flops_per_s", "serial_s", "peer_s")  # in the order of the counts in `Work`
 _OPERATORS_BY_PART = {
     "dense GEMMs": ("gemm", "fp8_linear"),
-    "routed experts": ("experts",),
+    "routed experts": ("experts", "experts_workspace"),
     "KDA": ("short_conv", "kda_prefill", "kda_decode", "kda_verify", "kda_replay"),
-    "MLA": ("mla_store", "head_product", "mla_prefill", "mla_workspace", "mla_decode"),
+    "MLA": ("mla_store", "head_product", "mla_prefill", "mla_prefill_workspace", "mla_decode"),
     "residual mix": ("residual_mix",),
     "other kernels": ("route", "gated_activation", "row_norm", "draw", "torch"),
 }
@@ -30,10 +31,21 @@ class Price(NamedTuple):
 
 
 def link_work(collective: Collective) -> Work:
-    """Returns a collective as work for the links within a node or an NVLink domain, by the bytes that a rank sends."""
+    """Returns a collective as work for the links within a node or an NVLink domain, by the bytes that a rank sends.
+
+    A message is pipelined in chunks, whose best number grows as the root of its size.
+    """
     kind, ranks, size, _, times = collective
     sent = size if kind == "broadcast" else size * (ranks - 1) / ranks * (2 if kind.endswith("all_reduce") else 1)
-    return Work(kind, "all_gather" if kind == "broadcast" else kind, 1, sent, times=times)
+    return Work(
+        kind,
+        "all_gather" if kind == "broadcast" else kind,
+        1,
+        sent,
+        serial=math.sqrt(sent),
+        peers=ranks - 1,
+        times=times,
+    )
 
 
 def network_work(collective: Collective, domain: int) -> Work | None:
@@ -53,24 +65,16 @@ class Prices:
 
     def __init__(self, profile: Profile, domain: int) -> None:
         self._domain = domain
-        self._rates = {
-            family: (
-                profile[f"{family}.launch_s"],
-                profile[f"{family}.bytes_per_s"],
-                profile[f"{family}.flops_per_s"] if "flops_per_s" in terms else math.inf,
-                profile[f"{family}.serial_s"] if "serial_s" in terms else 0.0,
-            )
-            for family, terms in FAMILIES.items()
-            if "bytes_per_s" in terms
-        }
+        self._unit_s = {family: [profile.unit_s(f"{family}.{term}") for term in TERMS] for family in FAMILIES}
 
     def seconds(self, count: Count) -> float:
         if isinstance(count, Collective):
             within, across = self.seconds(link_work(count)), network_work(count, self._domain)
             return max(within, self.seconds(across)) if across else within
-        _, family, launches, moved, flops, serial, times = count
-        launch_s, bytes_per_s, flops_per_s, serial_s = self._rates[family]
-        return times * (launches * launch_s + math.hypot(moved / bytes_per_s, flops / flops_per_s, serial * serial_s))
+        _, family, launches, moved, flops, serial, peers, times = count
+        launch_s, byte_s, flop_s, serial_s, peer_s = self._unit_s[family]
+        overlapped_s = math.hypot(moved * byte_s, flops * flop_s, serial * serial_s)
+        return times * (launches * launch_s + peers * peer_s + overlapped_s)
 
     def of(self, counts: Iterable[Count], part: str | None = None) -> Price:
         """Adds up counts, under their operators' parts or all under one."""

@@ -19,8 +19,10 @@ ORIGINS = ("fitted", "published", "assumed")
 _MEMORY = ("launch_s", "bytes_per_s")
 _ROOFLINE = (*_MEMORY, "flops_per_s")
 _SERIAL = (*_ROOFLINE, "serial_s")
+_LINK = (*_MEMORY, "serial_s", "peer_s")
 FAMILIES = {
     "gemm": _ROOFLINE,
+    "fp8_gemm": _ROOFLINE,
     "experts": _ROOFLINE,
     "kda_decode": _MEMORY,
     "kda_verify": _SERIAL,
@@ -28,10 +30,10 @@ FAMILIES = {
     "mla_decode": _ROOFLINE,
     "mla_prefill": _SERIAL,
     "elementwise": _MEMORY,
-    "symmetric_all_reduce": _MEMORY,
-    "all_reduce": _MEMORY,
-    "all_gather": _MEMORY,
-    "all_to_all": _MEMORY,
+    "symmetric_all_reduce": _LINK,
+    "all_reduce": _LINK,
+    "all_gather": _LINK,
+    "all_to_all": _LINK,
     "network": _MEMORY,
     "host_link": _MEMORY,
     "host": ("launch_s", "prepare_s", "step_s", "sequence_s", "token_s", "exchange_s"),
@@ -61,6 +63,12 @@ class Profile:
 
     def __getitem__(self, name: str) -> float:
         return self.coefficients[name].value
+
+    def unit_s(self, name: str) -> float:
+        """Returns the seconds for one of what a coefficient prices, or 0 if its family has no such term."""
+        if name not in self.coefficients:
+            return 0.0
+        return 1 / self[name] if name.endswith("_per_s") else self[name]
 
     def with_fitted(self, values: Mapping[str, float], source: str | None = None) -> "Profile":
         fitted = {name: Coefficient(float(f"{value:.4g}"), "fitted") for name, value in values.items()}

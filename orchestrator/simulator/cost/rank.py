@@ -44,6 +44,7 @@ class Rank:
         self.settings, self.model, self.layout = settings, settings.model, settings.parallel_config
         self.value_bytes = DTYPE_BYTES[settings.dtype]
         self.cached_value_bytes = 1 if settings.fp8_cache else self.value_bytes
+        self.casts = int(settings.dtype != "float32")  # launches of a cast to or from FP32
         self.hidden_bytes = self.model.hidden_size * self.value_bytes  # of one token
         self.cache_groups = cache_groups(settings)
         major = settings.kernels.capability[0] if settings.kernels.capability else None

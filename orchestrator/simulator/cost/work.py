@@ -12,7 +12,8 @@ class Work(NamedTuple):
     launches: float
     bytes: float
     flops: float = 0
-    serial: float = 0  # tokens that one program takes one after another, however idle the rest of the device is
+    serial: float = 0  # steps in series, however idle the device is: one program's tokens, or a message's chunks
+    peers: int = 0  # of a collective
     times: int = 1
 
 

@@ -50,17 +50,26 @@ class MemoryTrace(TorchDispatchMode):
 
 
 @contextmanager
-def meta_model(settings, rank=0, symmetric=None):
-    """Yields the model, its sampler and its weights. `symmetric` carries the small all-reduces."""
+def meta_model(settings, rank=0, symmetric=None, wrap=lambda kernels: kernels):
+    """Yields the model, its sampler and its weights. `symmetric` carries the small all-reduces.
+
+    The model is built on `wrap(kernels)`.
+    """
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=settings.parallel_config.world_size)
     try:
         context = Group(dist.new_subgroups(settings.parallel_config.dcp_size)[0])
+        holders = Group(dist.new_subgroups(settings.parallel_config.num_kv_replicas)[0])
         parallel_state = ParallelState(
-            settings.parallel_config, rank, META, world_group=Group(dist.group.WORLD, symmetric), dcp_group=context
+            settings.parallel_config,
+            rank,
+            META,
+            world_group=Group(dist.group.WORLD, symmetric),
+            dcp_group=context,
+            kv_replica_group=holders,
         )
         weights = Weights.allocate(settings, rank, META)
         model = KimiModel(
-            ModelContext(settings, parallel_state, load_kernels(settings.kernels.backends(), META)), weights
+            ModelContext(settings, parallel_state, wrap(load_kernels(settings.kernels.backends(), META))), weights
         )
         yield model, Sampler(model.ctx), weights
     finally:
@@ -68,9 +77,9 @@ def meta_model(settings, rank=0, symmetric=None):
 
 
 @contextmanager
-def meta_rank(settings, pages, rank=0, symmetric=None):
+def meta_rank(settings, pages, rank=0, symmetric=None, **options):
     """Yields the runner, the weights and the pools."""
-    with meta_model(settings, rank, symmetric) as (model, sampler, weights):
+    with meta_model(settings, rank, symmetric, **options) as (model, sampler, weights):
         pools = KVCacheTensors(settings, pages if isinstance(pages, PoolSizes) else PoolSizes(pages), META)
         dspark = None
         if settings.drafter:

@@ -14,12 +14,14 @@ from kimi_launch.workers.distributed.symmetric import BUFFER_BYTES, SymmetricAll
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.startup.step_time import torch_kernel_work
 from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.gpu.meta import META, meta_rank
 from tests.support.gpu.triton_trace import recorded_launches
 
 NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+FUSED_ON_CUDA = {"rms_norm"}  # on `meta` it would fall into its parts
 # Allowances for what takes several passes on CUDA when its rows are as long as a vocabulary.
 SEVERAL_LAUNCHES = {"sort": 12, "topk": 12, "cumsum": 2, "index_put_": 2, "logsumexp": 8}
 NCCL_DTYPES = {torch.int8, torch.uint8, torch.int32, torch.int64, torch.half, torch.bfloat16, torch.float, torch.double}
@@ -30,11 +32,12 @@ class StepTrace(TorchDispatchMode):
         super().__init__()
         self.launches, self.collectives = Counter(), Counter()
         self.collective_bytes = Counter()  # of each call's largest tensor
+        self.bytes, self.flops = Counter(), Counter()  # of torch's products, as "gemm", and its other kernels
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
         with self:  # under inference mode, composites such as `contiguous` and `linear` arrive whole
-            result = operator.decompose(*args, **kwargs)
+            result = NotImplemented if name in FUSED_ON_CUDA else operator.decompose(*args, **kwargs)
         if result is not NotImplemented:
             return result
         result = operator(*args, **kwargs)
@@ -46,6 +49,9 @@ class StepTrace(TorchDispatchMode):
         elif not (operator.is_view or torch.Tag.inplace_view in operator.tags or name in NO_LAUNCH):
             if any(isinstance(each, torch.Tensor) and each.is_meta and each.numel() for each in tree_leaves(result)):
                 self.launches[f"torch {name}"] += SEVERAL_LAUNCHES.get(name, 1)
+                moved, flops, _ = torch_kernel_work(name, args, result)
+                self.bytes["gemm" if flops else "torch"] += moved
+                self.flops["gemm"] += flops
             if name in PRODUCTS and (copies := _copies_around_product(args, result)):
                 self.launches["torch copy for a product"] += copies
         return result

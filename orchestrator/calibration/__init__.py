@@ -1,0 +1,1 @@
+"""Calibration times real steps on this machine's CPU, and fits the cost model's coefficients to them."""
