@@ -130,9 +130,9 @@ def steps_missed_by_a_stream() -> int:
         document = client.text(200_000)
         await client.ask(document, 1)
         await client.ask(1_040_000, 1)  # This pushes the document to the host.
-        older, scheduler = client.start(document + client.text(800_000), 1), client.deployment.replicas[0].scheduler
-        while not scheduler.running:
-            await asyncio.sleep(0.0005)
+        older = client.start(document + client.text(800_000), 1)
+        request_s = client.deployment.costs.request_s
+        await asyncio.sleep(request_s(MILLION) - request_s(20) + 2e-10)  # The two reach the leader together.
         stream = await client.ask(20, 200)
         assert (await older).cached_tokens
         return stream.missed_steps
@@ -156,20 +156,21 @@ def steps_behind_a_prompt_without_room() -> int:
 
 
 def prefilled_over_new_tokens(conversations_a_replica: int) -> float:
-    """Returns it for turns of 500 tokens in conversations of 12,000 or more, on `dep16_gb300`."""
-    turns, new_tokens, counted = 6, 500, list[int]()
+    """Returns it for 500-token turns on `dep16_gb300`. Conversations of 12,000 tokens take turns, 64 at a time."""
+    new_tokens, counted = 500, list[int]()
 
-    async def converse(client: Client, number: int) -> None:
-        chance, history = Random(number), client.text(12_000)
-        for turn in range(turns):
-            await asyncio.sleep(chance.lognormvariate(math.log(5), 1))
-            exchange = await client.ask(history, 100, f"conversation-{number}")
-            if turn:
-                counted.append(exchange.prompt_tokens - exchange.cached_tokens)
-            history = history + exchange.output_ids + client.text(new_tokens)
+    async def take_turn(client: Client, history: list[int], session: str, *, counts: bool) -> None:
+        exchange = await client.ask(history.copy(), 70, session)
+        if counts:
+            counted.append(exchange.prompt_tokens - exchange.cached_tokens)
+        history += exchange.output_ids + client.text(new_tokens)
 
     async def scenario(client: Client) -> None:
-        await asyncio.gather(*(converse(client, number) for number in range(conversations_a_replica * 16)))
+        histories = [(str(number), client.text(12_000)) for number in range(16 * conversations_a_replica)]
+        for turn in range(4):
+            for first in range(0, len(histories), 64):
+                some = histories[first : first + 64]
+                await asyncio.gather(*(take_turn(client, ids, name, counts=turn > 1) for name, ids in some))
 
     on(["dep16_gb300"], scenario)
     return sum(counted) / len(counted) / new_tokens
@@ -199,11 +200,14 @@ def dep_prefill_balance(requests_per_s: float, seconds: float = 120) -> float:
 
 
 def dep_drafting_speed(acceptance: float, draft_len: int = 7) -> float:
-    """Returns the speed of 8 streams on each rank with the suffix automaton, over that with no drafter."""
+    """Returns the speed of 2 users on each rank with the suffix automaton, over that with no drafter."""
+
+    async def user(client: Client, chance: Random) -> float:
+        answers = [await client.ask(200, chance.randint(300, 900)) for _ in range(2)]
+        return sum((each.last_s or 0) - (each.first_s or 0) for each in answers)
 
     async def seconds(client: Client) -> float:
-        answers = await asyncio.gather(*(client.ask(200, 800) for _ in range(128)))
-        return sum((each.last_s or 0) - (each.first_s or 0) for each in answers)
+        return sum(await asyncio.gather(*(user(client, Random(number)) for number in range(32))))
 
     drafting = ["dep16_sa_gb300", f"speculative_config.max_draft_len={draft_len}"]
     return on(["dep16_sa_gb300", "speculative_config=null"], seconds) / on(drafting, seconds, acceptance)

@@ -32,11 +32,10 @@ class SimulatedDeployment:
         settings = self._settings = inputs.settings
         self.profile = profile or shipped_profile(gpu_name(inputs.recipe))
         self.acceptance = default_acceptance(settings) if acceptance is None else acceptance
-        costs = CostModel(settings, self.profile, ranks_per_node(inputs.recipe))
+        costs = self.costs = CostModel(settings, self.profile, ranks_per_node(inputs.recipe))
         num_replicas = settings.parallel_config.dp_size
         self.max_seq_len = settings.max_seq_len
         self.id_bound = settings.model.vocab_size
-        self._costs = costs
         self._time = asyncio.get_running_loop().time
         self._usage = Usage(settings)
         self._queue = RequestQueue(num_replicas * settings.max_batch_size + inputs.recipe.server.max_queued_requests)
@@ -62,7 +61,7 @@ class SimulatedDeployment:
             self._check_length(len(prompt), max_tokens)
             with self._queue.reserve() as resize:
                 resize(1)
-                await asyncio.sleep(self._costs.request_s(len(prompt)))
+                await asyncio.sleep(self.costs.request_s(len(prompt)))
                 await self._generate(
                     Request(id=next(self._request_ids), prompt=prompt, max_tokens=max_tokens), exchange
                 )
