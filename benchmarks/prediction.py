@@ -77,8 +77,9 @@ def kimi_launch(*arguments: object, key: str | None = None) -> str:
 
 def compare(name: str, measured: dict[str, Any], simulated: dict[str, Any]) -> bool:
     hits = [report["hit_rate"] for report in (measured, simulated)]
-    if None in hits:
-        raise SystemExit(f"{name}: no request was answered in time; raise --seconds")
+    if None in hits or not all(report["output_tokens_per_s"] for report in (measured, simulated)):
+        print(f"| {name} | | | | | missed: nothing was answered in time; raise --seconds |")
+        return False
     met, cells = abs(hits[1] - hits[0]) <= HIT_POINTS, [f"{hits[0]:.1%}; {hits[1]:.1%}"]
     for read in (lambda report: report["output_tokens_per_s"], lambda report: report["first_token_s"]["p50"]):
         real, predicted = read(measured), read(simulated)

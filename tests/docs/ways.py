@@ -104,6 +104,7 @@ WAYS = [
     Way(r"kimi-launch join ", arguments_parsed, "it needs a launch on another node; see test_lifecycle_nodes.py"),
     Way(r"kimi-launch rehearse ", recipe_checked, "it starts eight ranks; see test_rehearsal.py"),
     Way(r"kimi-launch doctor\b", recipe_checked, "it interprets every kernel; see test_doctor_command.py"),
+    Way(r"kimi-launch calibrate ", recipe_checked, "it takes a minute; see test_calibrate_command.py"),
     Way(r"make docs$", None, "it writes to the checkout; test_reference.py runs it on a copy"),
     Way(r"make ", as_a_dry_run, "it installs packages, or runs the linters or these tests"),
     Way(r"(\.venv/bin/)?pip install ", requirement_read, "it needs the network, and changes the environment"),

@@ -1,0 +1,89 @@
+"""Prints the cost model's step times for Kimi K3, and simulates the runs that other engines have published.
+
+    .venv/bin/python benchmarks/k3_costs.py
+
+These are the simulated figures of docs/cost-model.md. Nothing is measured, so it needs no GPU and no quiet machine.
+"""
+
+from collections import Counter
+
+from common.harness import parser_for
+from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
+from kimi_launch.orchestrator.preflight.input import PreflightInput
+from kimi_launch.orchestrator.preflight.verdict import require_feasible
+from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.orchestrator.simulator.cost.model import CostModel
+from kimi_launch.orchestrator.simulator.cost.profile import shipped_profile
+from kimi_launch.orchestrator.simulator.simulation import simulate
+from kimi_launch.orchestrator.workloads.agents import Agents
+from kimi_launch.workers.step import Prefill, SchedulerOutput, Verify
+
+CONTEXT = 8000
+DSPARK = "speculative_config={decoding_type: DSpark, speculative_model: Inferact/Kimi-K3-DSpark, max_draft_len: 7}"
+TEP16, FP8 = ("tep16_gb200", "cluster.gpu=gb300"), "fp8_weights=true"
+DCP8 = ("tep8_b300", "decode_context_parallel_size=8", "max_batch_size=64")
+FOUR_AND_A_HALF = 0.825  # the acceptance at which 7 drafts give 4.5 tokens a step
+
+
+def decodes(count: int, replicas: int = 1) -> list[SchedulerOutput]:
+    slots, across = list(range(1, count + 1)), (count,) * replicas if replicas > 1 else ()
+    positions = [CONTEXT] * count
+    plan = SchedulerOutput(
+        decode_slots=slots, decode_positions=positions, decode_token_ids=slots, num_tokens_across_dp=across
+    )
+    return [plan] * replicas
+
+
+STEPS = {
+    "TEP16, batch 1": (TEP16, decodes(1)),
+    "with DSpark": ((*TEP16, DSPARK), [SchedulerOutput(verifies=[Verify(1, CONTEXT, [0] * 8)])]),
+    "DEP16, 16 a rank": (("dep16_gb300",), decodes(16, replicas=16)),
+    "TEP16, prefill of 8,192": (TEP16, [SchedulerOutput(prefills=[Prefill(1, 0, [0] * 8192, True, [])])]),
+    "batch 1 on B200": (("tep16_b200",), decodes(1)),
+    "on H200": (("tep16_h200",), decodes(1)),
+}
+# The recipe, the users, a prompt's and an answer's tokens, and the acceptance.
+RUNS = [
+    ((*TEP16, FP8), 4, 8192, 1024, None),
+    *((("dep16_gb300", FP8), users, 8192, 1024, None) for users in (64, 256)),
+    *(((*recipe, *drafts), 1, 8192, 1024, None) for drafts in ((), (DSPARK,)) for recipe in (("tep8_gb300",), TEP16)),
+    *(((*TEP16, "max_batch_size=64"), users, 64, 1024, None) for users in (16, 64)),
+    *((("tep8_b300",), users, 8192, 1024, None) for users in (1, 16)),
+    *((("tep8_b300", DSPARK), users, 8192, 1024, FOUR_AND_A_HALF) for users in (1, 16)),
+    (DCP8, 64, 8192, 1024, None),
+    *((("tep16_h200",), users, 1000, 1000, None) for users in (1, 16)),
+]
+
+
+def inputs_of(recipe: tuple[str, ...]) -> PreflightInput:
+    return require_feasible(read_recipe(recipe[0], recipe[1:]))[0]
+
+
+def print_steps() -> None:
+    columns = []
+    for recipe, plans in STEPS.values():
+        inputs = inputs_of(recipe)
+        model = CostModel(inputs.settings, shipped_profile(gpu_name(inputs.recipe)), ranks_per_node(inputs.recipe))
+        parts = Counter(model.step(plans).parts) + Counter(model.draft([CONTEXT]).parts)
+        columns.append({**parts, "in all": sum(parts.values())})
+    print(f"| simulated ms a step | {' | '.join(STEPS)} |\n|---|{'--:|' * len(STEPS)}")
+    for part in columns[1]:
+        print(f"| {part} | {' | '.join(f'{1e3 * column.get(part, 0):.2f}' for column in columns)} |")
+
+
+def print_runs() -> None:
+    print("\n| recipe | in / out | users | simulated tokens/s a GPU | a user |\n|---|---|--:|--:|--:|")
+    for recipe, users, prompt, answer, acceptance in RUNS:
+        sizes = {"system_tokens": 0, "own_tokens": 0, "tool_tokens": prompt, "answer_tokens": answer}
+        workload = Agents(users, **sizes, context_tokens=prompt + answer + 1, pause_s=0, sigma=0, duration_s=400)
+        figures = simulate(inputs_of(recipe), workload, acceptance=acceptance).figures
+        speeds = f"{figures.output_tokens_per_s_per_gpu:.1f} | {figures.tokens_per_s_per_user['p50']:.1f}"
+        print(
+            f"| {' '.join(recipe).replace(DSPARK, 'DSpark')} | {prompt} / {answer} | {users} | {speeds} |", flush=True
+        )
+
+
+if __name__ == "__main__":
+    parser_for(__doc__).parse_args()
+    print_steps()
+    print_runs()
