@@ -23,7 +23,7 @@ def calibrate(
         int, typer.Option(min=1, max=3600, metavar="N", help="Begin no new round of steps after this long.")
     ] = 40,
 ) -> None:
-    """Time a CPU recipe's steps on this machine, and write a profile for `simulate`.
+    """Time a CPU recipe's steps, and write a profile for `simulate`.
 
     It runs the recipe's ranks with random weights, and wants the machine to itself.
     """

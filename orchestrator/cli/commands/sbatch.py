@@ -29,7 +29,7 @@ def sbatch(
     ] = None,
     run_dir: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Default: runs/JOB_ID.")] = None,
 ) -> None:
-    """Check a recipe, then print or submit a Slurm job that serves it.
+    """Check a recipe, then print or submit a Slurm job to serve it.
 
     With `-- COMMAND`, the job runs that once the server is ready, and ends with its status.
     """

@@ -37,7 +37,7 @@ def simulate(
     output: OutputOption = None,
     plot: PlotOption = None,
 ) -> None:
-    """Say how a recipe would serve a trace or agents, with no GPU and no weights.
+    """Say how a recipe would serve a trace or agents, with no GPU.
 
     The real router, schedulers and caches run against a clock. Exits 1 if the recipe is refused, or it is interrupted.
     """
