@@ -5,8 +5,9 @@ with a made-up vocabulary of K3's size. A second process is the replica and the 
 tokens, or 4 tokens for each of 256 sequences, as fast as the controller takes them. A third is the neighbour, with its
 own link: it reports a token, reads it from its stream, and sleeps for 2 ms.
 
-A busy machine lengthens the gaps, so the last column gives the most CPU time that the controller spent between two of
-the neighbour's tokens. Exits 1 if the memory or the gap misses its target.
+A busy machine lengthens the gaps. The last column leaves that out: it is the most CPU time that the controller spent
+while a task in its loop waited for a timer and then for as many turns as a token takes. Exits 1 if the memory or the
+gap misses its target.
 """
 
 import asyncio
@@ -58,6 +59,7 @@ from kimi_launch.workers.messages import (
 TARGET_BYTES, TARGET_GAP_S = 2**30, 0.1
 VOCAB_SIZE, MAX_SEQ_LEN = 163_840, 2**20
 PREFILL_TOKENS, BATCH, TOKENS_A_STEP = 8192, 256, 4
+TURNS_OF_A_TOKEN = 4  # the socket, the link, the choice and the stream
 NEIGHBOUR = "neighbour"
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -117,17 +119,18 @@ class TwoLinks(Relay):
     def __init__(self, engine_client: EngineClient, neighbour: Relay) -> None:
         super().__init__(engine_client)
         self._neighbour = neighbour
-        self.most_cpu_s = 0.0  # between two of the neighbour's tokens
+        self.most_cpu_s = 0.0
 
     def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:  # type: ignore[override]
-        return self._timed(request) if request.cache_salt == NEIGHBOUR else super().generate(request)
+        return self._neighbour.generate(request) if request.cache_salt == NEIGHBOUR else super().generate(request)
 
-    async def _timed(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        last = time.process_time()
-        async for output in self._neighbour.generate(request):
-            now = time.process_time()
-            self.most_cpu_s, last = max(self.most_cpu_s, now - last), now
-            yield output
+    async def watch(self) -> None:
+        while True:
+            began = time.process_time()
+            await asyncio.sleep(0.002)
+            for _ in range(TURNS_OF_A_TOKEN):
+                await asyncio.sleep(0)
+            self.most_cpu_s = max(self.most_cpu_s, time.process_time() - began)
 
 
 def served_model() -> ServedModel:
@@ -239,9 +242,9 @@ async def serve(name: str) -> tuple[int, float, float, int]:
     ):
         neighbour = Relay(neighbours_link)
         relay = TwoLinks(link, neighbour)
-        relaying = asyncio.gather(relay.run(), neighbour.run())
         app, shared = create_app(relay, model, None), (listener.getsockname(), token, manager.Event(), manager.Event())
         heap.freeze_start_up_objects()
+        relaying = asyncio.gather(relay.run(), neighbour.run(), relay.watch())
         async with serving_http(app, listener):
             before = psutil.Process().memory_info().rss
             gap_s, size = await asyncio.gather(
