@@ -179,7 +179,7 @@ class Replica:
         self._pacer = http.client.HTTPConnection(*address)
         self._token = token
         self._running = deque[tuple[Request, int]]()  # with the tokens that are left
-        self._row: Logprobs | None = None
+        self._row: LogprobTable | None = None
 
     def step(self) -> None:
         for request in (request for each in self._channel.receive(wait=False) for request in each.new_requests):
@@ -189,7 +189,7 @@ class Replica:
         for _ in range(min(BATCH, len(self._running))):
             request, left = self._running.popleft()
             count = min(left, TOKENS_A_STEP)
-            scores, finish = self._row and [self._row] * count, None if left > count else "length"
+            scores, finish = self._rows(count), None if left > count else "length"
             outputs.append(RequestOutput(request.id, [self._token] * count, scores, finish_reason=finish))
             if not finish:
                 self._running.append((request, left - count))
@@ -201,13 +201,15 @@ class Replica:
     def _prefill(self, request: Request) -> None:
         if (alternatives := request.sampling.logprobs) is None:
             return
-        self._row = Logprobs(-1 / 3, [(token, -token / 7000) for token in ids(alternatives)])
+        self._row = LogprobTable(alternatives)
+        self._row.append(Logprobs(-1 / 3, [(token, -token / 7000) for token in ids(alternatives)]))
         if request.score_prompt:
-            row = LogprobTable(alternatives)
-            row.append(self._row)
             for first in range(1, len(request.prompt), PREFILL_TOKENS):
-                chunk = LogprobTable(alternatives, row.data * min(PREFILL_TOKENS, len(request.prompt) - first))
-                self._report([RequestOutput(request.id, [], [], chunk)])
+                chunk = self._rows(min(PREFILL_TOKENS, len(request.prompt) - first))
+                self._report([RequestOutput(request.id, [], self._rows(0), chunk)])
+
+    def _rows(self, count: int) -> LogprobTable | None:
+        return self._row and LogprobTable(self._row.alternatives, self._row.data * count)
 
     def _report(self, outputs: list[RequestOutput]) -> None:
         """Then waits for a reply from the controller's loop, so that no backlog builds up."""

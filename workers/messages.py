@@ -150,7 +150,7 @@ class RequestOutput:
 
     request_id: int
     token_ids: list[int]
-    logprobs: list[Logprobs] | None = None  # one for each of `token_ids`
+    logprobs: LogprobTable | None = None  # a row for each of `token_ids`
     # The next rows of those for every prompt token but the first. All have come by the first of `token_ids`.
     prompt_logprobs: LogprobTable | None = None
     finish_reason: FinishReason | None = None

@@ -76,7 +76,7 @@ class RequestState:
         if self.scoring is None or self.scoring.unreported is None:
             return []
         scores, self.scoring.unreported = self.scoring.unreported, None
-        return [RequestOutput(self.request.id, [], [], scores)]
+        return [RequestOutput(self.request.id, [], LogprobTable(scores.alternatives), scores)]
 
     def verifiable(self, drafts: list[int]) -> tuple[list[int], tuple[bytes, ...]]:
         """Returns the leading drafts that cannot end the request and that its grammar allows, and each row's mask."""
@@ -99,19 +99,20 @@ class RequestState:
         cached, self.num_cached_tokens = self.num_cached_tokens or 0, 0
         if token_id == NOT_FINITE or (scoring and not scoring.finite):
             return RequestOutput(self.request.id, [], finish_reason="error", error=NOT_FINITE_ERROR)
+        table = None if logprobs is None else LogprobTable(len(logprobs.top))
         if len(self.token_ids) >= self.length_limit:  # The prompt left no room for an output.
-            return RequestOutput(self.request.id, [], None if logprobs is None else [], scores, "length", None, cached)
+            return RequestOutput(self.request.id, [], table, scores, "length", None, cached)
         if self.matcher and not self.matcher.accept(token_id):
             return RequestOutput(self.request.id, [], finish_reason="error", error=self.matcher.failure())
         self.token_ids.append(token_id)
+        if table is not None and logprobs:
+            table.append(logprobs)
         reason: FinishReason | None = None
         if token_id in self.request.stop_ids:
             reason = "stop"
         elif len(self.token_ids) == self.length_limit:
             reason = "length"
-        return RequestOutput(
-            self.request.id, [token_id], None if logprobs is None else [logprobs], scores, reason, None, cached
-        )
+        return RequestOutput(self.request.id, [token_id], table, scores, reason, None, cached)
 
     def extend_output(self, output: RequestOutput, token_id: int, logprobs: Logprobs | None) -> None:
         """Takes a further token of the same step into `output`, unless the request has finished."""
@@ -121,4 +122,4 @@ class RequestState:
         output.token_ids += more.token_ids
         output.finish_reason, output.error = more.finish_reason, more.error
         if output.logprobs and more.logprobs:
-            output.logprobs += more.logprobs
+            output.logprobs.extend(more.logprobs)

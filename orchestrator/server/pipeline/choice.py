@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from kimi_launch.orchestrator.chat.events import Event, joined
 from kimi_launch.orchestrator.server.pipeline.request import Chat
 from kimi_launch.orchestrator.tokenizer.stop_strings import StopFilter
-from kimi_launch.workers.messages import Logprobs, Request, RequestOutput
+from kimi_launch.workers.messages import LogprobTable, Request, RequestOutput
 
 _TOOL_CALL_EVENTS = ("call", "arguments", "call_end")
 _LOOSE_EVENTS = 128  # So many are joined at a time, as a long answer would else keep objects for each token.
@@ -19,14 +19,14 @@ class ChatChoice:
     """
 
     def __init__(
-        self, chat: Chat, request: Request, on_token: Callable[[int, Logprobs | None], None] | None = None
+        self, chat: Chat, request: Request, on_tokens: Callable[[list[int], LogprobTable | None], None] | None = None
     ) -> None:
         self.request = request
         self.finish_reason: str | None = None  # It becomes stop, length or tool_calls.
         self.completion_tokens = 0
         self.cached_tokens = 0
         self._prompt_tokens = chat.prompt_tokens
-        self._on_token = on_token
+        self._on_tokens = on_tokens
         self._parser = chat.model.require_dialect().parser(chat.conversation)
         self._stops = StopFilter(chat.options.stop_strings)
         self._returns_calls = chat.conversation.tool_choice != "none"
@@ -46,14 +46,16 @@ class ChatChoice:
     async def add(self, output: RequestOutput) -> None:
         if output.cached_tokens and not self.cached_tokens:
             self.cached_tokens = min(output.cached_tokens, self._prompt_tokens)
-        for position, token in enumerate(output.token_ids):
+        before = self.completion_tokens
+        for token in output.token_ids:
             if token not in self.request.stop_ids:
                 self._note(self._parser.add(token))
-            if self._on_token:
-                self._on_token(token, output.logprobs[position] if output.logprobs else None)
             self.completion_tokens += 1
             if self._stops.matched:
                 break
+        if self._on_tokens:
+            taken = slice(self.completion_tokens - before)  # A stop string may have left some.
+            self._on_tokens(output.token_ids[taken], output.logprobs and output.logprobs.cut(taken))
         if len(self._events) - self._num_joined >= _LOOSE_EVENTS:
             self._events[self._num_joined :] = joined(self._events[self._num_joined :])
             self._num_joined = len(self._events)

@@ -49,9 +49,7 @@ async def test_messages_arrive_as_they_were_sent(engine_client, channel):
     assert channel.receive(wait=True) == [EngineCoreInput(new_requests=requests, aborted_ids=[5])]
     table = LogprobTable(1)
     table.append(Logprobs(-0.5, [(7, -0.25)]))
-    report = EngineCoreOutputs(
-        [RequestOutput(1, [8], [Logprobs(-0.1, [(8, -0.1)])], table, finish_reason="stop")], SchedulerStats(running=1)
-    )
+    report = EngineCoreOutputs([RequestOutput(1, [8], table, table, finish_reason="stop")], SchedulerStats(running=1))
     channel.send(report)
     assert await engine_client.receive() == (0, report)
 

@@ -127,11 +127,11 @@ class ScriptedBackend:
                 elif not left or number == len(self.script):
                     finish = "length"
                 if alternatives is not None:
-                    output.logprobs = [scores(token, alternatives) for token in output.token_ids]
+                    output.logprobs = table(output.token_ids, alternatives)
                 if request.score_prompt and number == 1:
                     *earlier, last = [request.prompt[at : at + 100] for at in range(1, len(request.prompt) + 1, 100)]
                     for chunk in earlier:
-                        yield RequestOutput(request.id, [], [], table(chunk, alternatives))
+                        yield RequestOutput(request.id, [], table([], alternatives), table(chunk, alternatives))
                         await asyncio.sleep(self.pause_s)
                     output.prompt_logprobs = table(last, alternatives)
                 output.finish_reason = finish

@@ -58,6 +58,7 @@ def merge_outputs(outputs):
         scores = list(output.prompt_logprobs or [])
         if whole is output:
             whole.prompt_logprobs = scores
+            whole.logprobs = None if output.logprobs is None else list(output.logprobs)
         else:
             assert whole.finish_reason is None
             assert not (scores and whole.token_ids)

@@ -20,10 +20,10 @@ class TokenDetails:
         self._token_ids = array("i")
         self._scores = LogprobTable(alternatives)
 
-    def add(self, token: int, scores: Logprobs | None) -> None:
-        self._token_ids.append(token)
+    def add(self, token_ids: list[int], scores: LogprobTable | None) -> None:
+        self._token_ids.fromlist(token_ids)
         if scores:
-            self._scores.append(scores)
+            self._scores.extend(scores)
 
     def take(self) -> Json:
         details: Json = {"logprobs": None}

@@ -51,10 +51,10 @@ class CompletionChoice:
             self.cached_tokens = min(output.cached_tokens, len(self.request.prompt))
         if output.prompt_logprobs and self.echo and self.echo.scores is not None:
             self.echo.scores.extend(output.prompt_logprobs)
-        for position, token in enumerate(output.token_ids):
+        before = self.completion_tokens
+        for token in output.token_ids:
             text = "" if token in self.request.stop_ids else self._detokenizer.add(token)
-            if output.logprobs:
-                self._scores.append(output.logprobs[position])
+            if output.logprobs is not None:
                 self._offsets.append(self._decoded_chars + inherited_chars(token, text, self._vocabulary))
             self._decoded_chars += len(text)
             if self.completion_tokens >= self.request.min_tokens:
@@ -64,6 +64,8 @@ class CompletionChoice:
             self.completion_tokens += 1
             if self._stops.matched:
                 break
+        if output.logprobs is not None:
+            self._scores.extend(output.logprobs.cut(slice(self.completion_tokens - before)))
         if output.finish_reason or self._stops.matched:
             self._text += (self._stops.add(self._detokenizer.flush()) + self._stops.flush()).encode()
             self.finish_reason = "stop" if self._stops.matched else output.finish_reason
