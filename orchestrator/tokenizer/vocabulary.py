@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
 from kimi_launch.workers.spec.config_file import read_json_object
@@ -20,14 +19,17 @@ class Vocabulary:
         self.ordinary = ordinary
         self.special_ids = {name: token for token, name in enumerate(special, len(ordinary))}
         self._spelled = [*ordinary, *(name.encode() for name in special)]
-        self.label = cache(self._label)  # A scored prompt asks for millions.
+        self._labels: dict[int, str] = {}  # A scored prompt asks for millions.
 
     def bytes_of(self, token: int, *, skip_special: bool = False) -> bytes:
         table = self.ordinary if skip_special else self._spelled
         return table[token] if token < len(table) else b""
 
-    def _label(self, token: int) -> str:
+    def label(self, token: int) -> str:
         """Returns a readable name that no other id has: the token's text, unless that is partial or ambiguous."""
+        return self._labels.get(token) or self._labels.setdefault(token, self._make_label(token))
+
+    def _make_label(self, token: int) -> str:
         if token >= len(self._spelled):
             return f"token_id:{token}"
         data = self._spelled[token]
