@@ -7,6 +7,8 @@ from typing import NamedTuple
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
 
+NEARLY_DONE = 0.9  # Once the device has run this share of a prefill step's layers, the leader plans the next step.
+
 
 class Bucket(NamedTuple):
     """A bucket is a shape to which steps with no prefill are padded, so that a CUDA graph can run them."""
@@ -22,7 +24,7 @@ def bucket_for(settings: EngineSettings, plan: SchedulerOutput) -> Bucket | None
     """
     if plan.prefills or plan.any_prefills:
         return None
-    verifying = plan.any_verifies or bool(plan.verifies)
+    verifying = plan.any_verifies
     sizes = settings.verify_graph_rows if verifying else settings.cuda_graph_batch_sizes
     rows = padded_size(settings, sizes, max(plan.num_tokens_across_dp, default=plan.tokens))
     return None if rows is None else Bucket(rows, verifying)

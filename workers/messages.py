@@ -70,6 +70,7 @@ class Request:
     prompt: list[int]
     max_tokens: int  # 0 only scores the prompt
     min_tokens: int = 0  # none of `stop_ids` is drawn until the answer has this many, unless nothing else can be
+    priority: int = 0  # A lower one is admitted and prefilled first, and preempted last.
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop_ids: frozenset[int] = frozenset()  # the stop token is reported, as the last one
     score_prompt: bool = False  # needs `sampling.logprobs`, and takes nothing from the cache
@@ -167,6 +168,7 @@ class SchedulerStats:
     used_pages: int = 0
     used_bytes: int = 0  # of pages and state slots, on one rank
     preemptions: int = 0  # since the start, as are the hits
+    recomputed_tokens: int = 0  # that those lost
     device_hit_tokens: int = 0
     host_hit_tokens: int = 0  # of hits for which anything came from the host
     cached_bytes: int = 0  # kept on one rank's device only for reuse, beyond `used_bytes`

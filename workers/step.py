@@ -1,8 +1,8 @@
 """What the scheduler decides for one step, and what comes back. Every rank of a replica runs the same plan."""
 
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, islice
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Generic, NamedTuple, TypeVar
 
 from kimi_launch.workers.messages import Logprobs, LogprobTable, Pixels, SamplingParams
 
@@ -39,6 +39,8 @@ class CacheOps:
 
 
 NOT_FINITE = -1  # in place of a token whose logits were NaN or infinite
+PLACEHOLDER = -2  # in place of a token or a draft that an uncommitted step gives, and that the ranks have by slot
+MAX_DRAFT_STOP_IDS = 16  # The ranks keep so many for each slot. A request that has more gets no drafts.
 
 
 class NewRequestData(NamedTuple):
@@ -49,7 +51,7 @@ class NewRequestData(NamedTuple):
     # These two are sent only where penalties need them.
     prompt: list[int]
     output: list[int]
-    stop_ids: frozenset[int] = frozenset()  # after which the drafter need not run
+    stop_ids: frozenset[int] = frozenset()  # after which a verification keeps no more tokens
     min_length: int = 0  # of the prompt and the output, below which none of `stop_ids` is drawn; 0 for no limit
 
 
@@ -88,26 +90,16 @@ class Prefill(NamedTuple):
 class Verify(NamedTuple):
     """A verification is a decode with draft tokens, whose rows are called a run.
 
-    Every row is sampled as plain decoding would sample it, with the noise of its position.
+    Every row is sampled as plain decoding would sample it, with the noise of its position. Rejection sampling therefore
+    needs no probabilities: a draft is accepted if it equals the sample of the row before it, and the first that does
+    not is rejected with all after it. A run keeps nothing past a stop token, even one that an earlier step sampled.
     """
 
     slot: int
-    prefix_len: int
-    token_ids: list[int]  # the newest, then the drafts; none of those ends the request
-    snapshot_slot: int | None = None  # gets the state at the last page boundary that the kept tokens reach
-    allowed: tuple[bytes, ...] = ()  # for each row, under a grammar
-
-    def rejection_sample(self, samples: list[int]) -> list[int]:
-        """Returns the accepted drafts and the target's own token after them, given the sample of each row.
-
-        This is where drafts are accepted, on every rank alike. Rejection sampling needs no probabilities here: each
-        sample is the very token that plain decoding would give, so a draft is accepted if it equals the sample of the
-        row before it, and the first that does not is rejected with all after it.
-        """
-        for row, draft in enumerate(self.token_ids[1:]):
-            if samples[row] != draft:
-                return samples[: row + 1]
-        return samples
+    prefix_len: int  # if the step in flight accepts no drafts; the ranks know the true one
+    token_ids: list[int]  # the newest, then the drafts; any may be a `PLACEHOLDER`
+    snapshot_slot: int | None = None  # gets the state at the last page boundary that the kept tokens reach, if any
+    slack: int = 0  # the drafts in flight, by up to which the true prefix is longer
 
 
 @dataclass(slots=True)
@@ -121,15 +113,23 @@ class SchedulerOutput:
     decode_token_ids: list[int] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
     verifies: list[Verify] = field(default_factory=list)
-    allowed: dict[int, bytes] = field(default_factory=dict)  # by slot, where a grammar limits the next token
     proposing: list[int] = field(default_factory=list)  # slots for which the drafter runs after the step
     cache: CacheOps = field(default_factory=CacheOps)
-    overlaps: bool = False  # only plain decodes, which the next step may follow before they are read
-    ahead: bool = False  # it follows such a step, and `decode_token_ids` are rows of that one's samples
+    masked: bool = False  # The grammars' bitmasks follow the plan, and sampling waits for them.
+    ahead: bool = False  # It was planned before the last step was committed.
     # Under DEP, `DPSync` fills in every rank's rows in this step, padding included, and what any rank does.
     num_tokens_across_dp: tuple[int, ...] = ()
     any_prefills: bool = False
-    any_verifies: bool = False
+    num_verifies_across_dp: int = 0
+    num_decodes_across_dp: int = 0
+
+    @property
+    def any_verifies(self) -> bool:
+        return bool(self.verifies or self.num_verifies_across_dp)
+
+    @property
+    def runs_model(self) -> bool:
+        return bool(self.decode_slots or self.verifies or self.prefills or self.num_tokens_across_dp)
 
     @property
     def decodes(self) -> int:
@@ -172,15 +172,6 @@ class SchedulerOutput:
             positions + [prefill.prefix_len + len(prefill.token_ids) - 1 for prefill in ending],
         )
 
-    def masks(self) -> dict[int, bytes]:
-        """Returns the grammar's bitmask for each sampled row that has one."""
-        slots = self.sampled_rows()[0] if self.allowed else []
-        masks, first = {row: self.allowed[slot] for row, slot in enumerate(slots) if slot in self.allowed}, 0
-        for run in self.verifies:
-            masks |= dict(enumerate(run.allowed, first))
-            first += len(run.token_ids)
-        return masks
-
     def sampled_requests(self) -> tuple[list[int], list[int]]:
         """Returns the slot and the first sampled row of each request that gets tokens, the verifications first."""
         slots, rows, row = [], [], 0
@@ -191,20 +182,6 @@ class SchedulerOutput:
         others = self.decode_slots + [prefill.slot for prefill in self.prefills if prefill.samples]
         return slots + others, [*rows, *range(row, row + len(others))]
 
-    def verified(self, samples: list[int]) -> list[tuple[int, int, list[int]]]:
-        """Returns the slot, the first sampled row and the new tokens of each verification."""
-        verified, row = [], 0
-        for run in self.verifies:
-            end = row + len(run.token_ids)
-            verified.append((run.slot, row, run.rejection_sample(samples[row:end])))
-            row = end
-        return verified
-
-    def emitted(self, samples: list[int]) -> list[tuple[int, int, list[int]]]:
-        """Returns `verified`, followed by the same for each request that gets exactly one token."""
-        others = islice(zip(*self.sampled_requests(), strict=True), len(self.verifies), None)
-        return self.verified(samples) + [(slot, row, [samples[row]]) for slot, row in others]
-
 
 @dataclass(slots=True)
 class ModelRunnerOutput:
@@ -213,7 +190,25 @@ class ModelRunnerOutput:
     token_ids: list[int] = field(default_factory=list)  # in the order of `SchedulerOutput.sampled_rows`
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by row, where asked for
     prompt_logprobs: dict[int, LogprobTable] = field(default_factory=dict)  # by slot
-    drafts: dict[int, list[int]] = field(default_factory=dict)  # by slot, for the next step
-    target_s: float = 0.0  # the step's time, in two parts
+    num_kept: list[int] = field(default_factory=list)  # for each verification, how many of its samples stand
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # all `max_draft_len` of each slot that is `proposing`
+    draft_lengths: dict[int, int] = field(default_factory=dict)  # how many of those the draft model is confident of
+    target_s: float = 0.0  # the step's time on the device, in two parts, if the engine drafts
     drafter_s: float = 0.0
-    transfers: dict[int, bool] = field(default_factory=dict)  # those that have ended, with whether they succeeded
+
+
+Count = TypeVar("Count", int, list[int])
+
+
+class Load(NamedTuple, Generic[Count]):
+    """DEP ranks tell each other these in every step, to prefill together and to back off from drafting together."""
+
+    num_streams: Count
+    prefill_backlog: Count  # tokens that the next step could prefill
+    # These are of the verifications that were committed since the last exchange.
+    num_verified: Count
+    num_accepted: Count
+    # These are of the latest such step that had no prefill on any rank, or else 0.
+    step_us: Count
+    step_verifies: Count  # on all ranks
+    step_decodes: Count

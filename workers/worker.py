@@ -129,8 +129,7 @@ class Worker:
         """Runs until a stop command. A replica's first rank has a channel, and the others follow its steps."""
         self._select_device()
         if channel is None:
-            for plan in follow(self.parallel_state.cpu_group):
-                self.runner.follow(plan)
+            follow(self.parallel_state.cpu_group, self.runner)
         else:
             self.engine(matchers).serve(channel)
         self._status = replace(self.status(), phase="stopped")

@@ -80,6 +80,8 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         max_num_tokens=recipe.max_num_tokens,
         max_seq_len=recipe.max_seq_len or _default_max_seq_len(recipe, model),
         enable_chunked_prefill=recipe.enable_chunked_prefill,
+        max_mixed_prefill_tokens=recipe.max_mixed_prefill_tokens,
+        max_prefill_wait_steps=recipe.max_prefill_wait_steps,
         moe_max_num_tokens=recipe.moe_config.max_num_tokens,
         tokens_per_block=cache.tokens_per_block,
         kv_cache_max_tokens=cache.max_tokens,

@@ -315,6 +315,11 @@ class Recipe(Section):
     32,768."""
     enable_chunked_prefill: bool = EngineSettings.enable_chunked_prefill
     """If false, a prompt must fit one step."""
+    max_mixed_prefill_tokens: Count = EngineSettings.max_mixed_prefill_tokens
+    """Prompt tokens in a step [while streams are running](scheduling.md#a-step). Fewer keep the streams smoother, and
+    more bring first tokens sooner."""
+    max_prefill_wait_steps: Annotated[Whole, Field(ge=0, le=4096)] = EngineSettings.max_prefill_wait_steps
+    """Under DEP, the most steps for which a prefill [waits for other ranks'](scheduling.md#dep-ranks)."""
     disable_overlap_scheduler: bool = EngineSettings.disable_overlap_scheduler
     """If true, the host waits for each step's tokens before it plans the next."""
     cuda_graph_config: CudaGraphs | None = Field(default_factory=CudaGraphs)

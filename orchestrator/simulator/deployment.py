@@ -20,7 +20,14 @@ from kimi_launch.orchestrator.simulator.usage import Usage
 from kimi_launch.orchestrator.workloads.service import Exchange
 from kimi_launch.workers.messages import EngineCoreOutputs, Request
 
-_SCHEDULER_COUNTERS = ("device_hit_tokens", "host_hit_tokens", "preemptions", "verifications", "accepted_tokens")
+_SCHEDULER_COUNTERS = (
+    "device_hit_tokens",
+    "host_hit_tokens",
+    "preemptions",
+    "recomputed_tokens",
+    "verifications",
+    "accepted_tokens",
+)
 
 
 class SimulatedDeployment:

@@ -1,7 +1,6 @@
 """This module keeps the timeline of a deployment's devices, which take every step together."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kimi_launch.orchestrator.simulator.clock import Process
@@ -16,9 +15,9 @@ class SharedStep:
 
     plans: dict[int, SchedulerOutput] = field(default_factory=dict)
     waiting: list[Process] = field(default_factory=list)
-    launched_s: float = 0.0  # The hosts began to queue it.
     begins_s: float = 0.0
     ends_s: float = 0.0
+    drafter_s: float = 0.0  # This is the end of it.
 
 
 class Devices:
@@ -45,21 +44,21 @@ class Devices:
         process.suspend()
         return step
 
-    def draft(self, contexts: Sequence[int], process: Process) -> None:
-        """Blocks the replica's process until it has read the draft model's proposals."""
-        cost = self._costs.draft(contexts)
-        self._usage.add_parts(cost.parts, share=1 / self._num_replicas)
-        process.sleep_until(self._time() + cost.prepare_s + max(cost.device_s, cost.launch_s))
-
     def _run(self, step: SharedStep, plans: list[SchedulerOutput]) -> float:
         """Puts the step on the timeline, and returns when the hosts have finished queueing it."""
-        step.launched_s = self._time() + max(map(self._costs.host_s, plans))
-        step.begins_s = step.ends_s = max(step.launched_s, self._free_s)
+        planned_s = self._time() + max(map(self._costs.host_s, plans))
+        step.begins_s = step.ends_s = max(planned_s, self._free_s)
         if not any(plan.has_work for plan in plans):
-            return step.launched_s
-        cost = self._costs.step(plans)
-        prepared_s = step.launched_s + cost.prepare_s
+            return planned_s
+        cost, launch_s = self._costs.step(plans), 0.0
+        if (most := max(plans, key=lambda plan: len(plan.proposing))).proposing:
+            positions = dict(zip(*most.sampled_rows(), strict=True))
+            draft = self._costs.draft([positions[slot] for slot in most.proposing])
+            step.drafter_s, launch_s = draft.device_s, draft.prepare_s + draft.launch_s
+            self._usage.add_parts(draft.parts)
+        prepared_s = planned_s + cost.prepare_s
+        queued_s = prepared_s + cost.launch_s + launch_s
         step.begins_s = max(prepared_s, self._free_s)
-        step.ends_s = self._free_s = max(step.begins_s + cost.device_s, prepared_s + cost.launch_s)
+        step.ends_s = self._free_s = max(step.begins_s + cost.device_s + step.drafter_s, queued_s)
         self._usage.add_step(plans, cost, step.ends_s - step.begins_s)
-        return prepared_s + cost.launch_s
+        return queued_s

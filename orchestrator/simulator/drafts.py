@@ -7,6 +7,7 @@ from random import Random
 
 from kimi_launch.workers.spec.drafter_config import MIN_CONFIDENCE
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.step import Verify
 
 # With this, 7 drafts give the 3.84 tokens a step that are published for a DSpark drafter on code.
 DSPARK_ACCEPTANCE = 0.77
@@ -27,12 +28,21 @@ class SimulatedText:
         self._random = Random(seed).random
         # The draft model's confidence head is taken to know the true chances.
         lengths = range(1, settings.max_draft_len + 1)
-        self.proposal = [_DRAFTED for length in lengths if acceptance**length >= MIN_CONFIDENCE]
+        self.num_confident = sum(acceptance**length >= MIN_CONFIDENCE for length in lengths)
+        self.proposal = [_DRAFTED] * settings.max_draft_len
 
     def sample(self, rows: int) -> list[int]:
         if not self._acceptance:
             return [_UNFORESEEN] * rows
         return [_DRAFTED if self._random() < self._acceptance else _UNFORESEEN for _ in range(rows)]
+
+    def num_kept(self, runs: list[Verify], samples: list[int]) -> list[int]:
+        kept, first = [], 0
+        for run in runs:
+            last = first + len(run.token_ids) - 1
+            kept.append([*samples[first:last], _UNFORESEEN].index(_UNFORESEEN) + 1)
+            first = last + 1
+        return kept
 
 
 class SimulatedAutomaton:

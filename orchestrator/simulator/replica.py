@@ -10,6 +10,7 @@ from kimi_launch.orchestrator.simulator.cost.step_cost import StepCosts
 from kimi_launch.orchestrator.simulator.devices import Devices, SharedStep
 from kimi_launch.orchestrator.simulator.drafts import SimulatedAutomaton, SimulatedText
 from kimi_launch.orchestrator.simulator.usage import Usage
+from kimi_launch.workers.batching import NEARLY_DONE
 from kimi_launch.workers.engine.core import EngineCore
 from kimi_launch.workers.engine.sync import step_sync_for
 from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs
@@ -89,24 +90,34 @@ class SimulatedReplica:
         for transfer in plan.cache.transfers:
             begins_s = max(step.shared.begins_s, self._side_stream_free_s)
             self._transfers[transfer.id] = self._side_stream_free_s = begins_s + self._shared.costs.transfer_s(transfer)
-        if _runs_model(plan):
+        if plan.runs_model:
             self.steps += 1
-        if plan.overlaps:
-            step.transfers = self._ended_transfers(plan, wait=False)
+        step.transfers = self._ended_transfers(plan, wait=not (plan.runs_model or plan.ahead))
         return step
 
+    def sample(self, step: _PendingStep, masks: dict[int, bytes]) -> None:
+        raise NotImplementedError("no simulated request has a grammar")
+
+    def wait_until_nearly_done(self, step: _PendingStep) -> None:
+        if step.plan.prefills or step.plan.any_prefills:
+            begins_s, ends_s = step.shared.begins_s, step.shared.ends_s
+            self._process.sleep_until(begins_s + NEARLY_DONE * (ends_s - begins_s))
+
+    def is_done(self, step: _PendingStep) -> bool:
+        return step.shared.ends_s <= self._time() + _RESOLUTION_S
+
     def finish(self, step: _PendingStep) -> ModelRunnerOutput:
-        plan = step.plan
-        self._process.sleep_until(step.shared.ends_s)
-        self.finished_steps += _runs_model(plan)
+        plan, shared, text = step.plan, step.shared, self._shared.text
+        if not plan.runs_model:
+            return ModelRunnerOutput()
+        self._process.sleep_until(shared.ends_s)
+        self.finished_steps += 1
         rows = plan.decodes + sum(prefill.samples for prefill in plan.prefills)
-        output = ModelRunnerOutput(self._shared.text.sample(rows), target_s=self._time() - step.shared.launched_s)
-        if plan.proposing:
-            positions = dict(zip(*plan.sampled_rows(), strict=True))
-            self._shared.devices.draft([positions[slot] for slot in plan.proposing], self._process)
-            output.drafts = dict.fromkeys(plan.proposing, self._shared.text.proposal)
-            output.drafter_s = self._time() - step.shared.launched_s - output.target_s
-        output.transfers = step.transfers if plan.overlaps else self._ended_transfers(plan, wait=not _runs_model(plan))
+        output = ModelRunnerOutput(text.sample(rows), drafter_s=shared.drafter_s)
+        output.target_s = shared.ends_s - shared.begins_s - shared.drafter_s
+        output.num_kept = text.num_kept(plan.verifies, output.token_ids)
+        output.drafts = dict.fromkeys(plan.proposing, text.proposal)
+        output.draft_lengths = dict.fromkeys(plan.proposing, text.num_confident)
         return output
 
     def _ended_transfers(self, plan: SchedulerOutput, *, wait: bool) -> dict[int, bool]:
@@ -132,10 +143,6 @@ class SimulatedReplica:
 
 
 _RESOLUTION_S = 1e-6  # An event loop may wake a sleeper a rounding error early.
-
-
-def _runs_model(plan: SchedulerOutput) -> bool:
-    return bool(plan.num_tokens_across_dp or plan.tokens)
 
 
 class _Channel:

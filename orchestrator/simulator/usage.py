@@ -37,9 +37,9 @@ class Usage:
             totals["prefill_step_tokens"] += sum(tokens) / len(tokens)
             totals["prefill_step_most_tokens"] += max(tokens)
 
-    def add_parts(self, parts: Mapping[str, float], share: float = 1.0) -> None:
+    def add_parts(self, parts: Mapping[str, float]) -> None:
         for name, seconds in parts.items():
-            self._parts[name] += share * seconds
+            self._parts[name] += seconds
 
     def add_transfer_wait(self, seconds: float) -> None:
         self._parts["waiting for the host tier"] += seconds / self._num_replicas

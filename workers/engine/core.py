@@ -1,6 +1,7 @@
 """The busy loop of a replica's first rank: take inputs, schedule, run, commit and report."""
 
 import gc
+from collections import deque
 from typing import Generic, Protocol, TypeVar
 
 from kimi_launch.workers.engine.sync import StepSync
@@ -25,6 +26,7 @@ class Started(Protocol):
     """This is a step that a runner has started."""
 
     plan: SchedulerOutput
+    transfers: dict[int, bool]  # those that had ended by then, with whether they succeeded
 
 
 Step = TypeVar("Step", bound=Started)
@@ -35,9 +37,19 @@ class Runner(Protocol[Step]):
 
     steps: int  # in which the model ran
 
-    def start(self, plan: SchedulerOutput) -> Step: ...
+    def start(self, plan: SchedulerOutput) -> Step:
+        """Queues the step on the device. If the plan is `masked`, it stops short of sampling."""
 
-    def finish(self, step: Step) -> ModelRunnerOutput: ...
+    def sample(self, step: Step, masks: dict[int, bytes]) -> None:
+        """Queues the rest of a masked step, given the grammars' bitmasks by row."""
+
+    def wait_until_nearly_done(self, step: Step) -> None:
+        """Returns when the device has only about enough left of the step to hide the planning of the next."""
+
+    def is_done(self, step: Step) -> bool: ...
+
+    def finish(self, step: Step) -> ModelRunnerOutput:
+        """Waits for the step, and returns its results."""
 
 
 class EngineCore(Generic[Step]):
@@ -47,20 +59,30 @@ class EngineCore(Generic[Step]):
         self.scheduler = scheduler
         self.runner = runner
         self.step_sync = step_sync
-        self._ahead: Step | None = None  # started before the last step was committed
+        self._in_flight: deque[Step] = deque()  # started and not yet committed, oldest first
 
     def step(self) -> list[RequestOutput]:
-        """Runs and commits a step. Where it can, it starts the next one first, so that the device is never idle."""
-        step = self._ahead or self._start(self.scheduler.schedule())
-        following = self.scheduler.schedule_ahead(step.plan)
-        self._ahead = self._start(following) if following else None
-        return self.scheduler.update_from_output(step.plan, self.runner.finish(step))
+        """Starts a step and commits the one before it, so that the device works while the host does.
+
+        A step that cannot be overlapped is committed before the next is planned.
+        """
+        if self._must_commit():
+            return self._commit()
+        step, overlapped = self._start(), len(self._in_flight) > 1
+        outputs = self._commit() if overlapped else []
+        if step.plan.masked:  # The masks depend on the tokens that were just committed. The model runs meanwhile.
+            self.runner.sample(step, self.step_sync.share_masks(self.scheduler.grammar_masks(step.plan)))
+        if not step.plan.runs_model or (not overlapped and self._must_commit()):
+            outputs += self._commit()
+        return outputs
 
     def serve(self, channel: EngineChannel) -> None:
         """Takes steps while there are requests and sleeps while there are none, until told to stop."""
         keep_collector_out_of_steps(self.scheduler.settings.max_batch_size)
         reported = self.scheduler.stats
         while not self.step_sync.stopped:
+            if self._in_flight:  # The later a step is planned, the more arrivals it can take.
+                self.runner.wait_until_nearly_done(self._in_flight[-1])
             inputs = channel.receive(wait=self.step_sync.may_sleep)
             for engine_input in inputs:
                 self._handle_input(engine_input)
@@ -77,8 +99,26 @@ class EngineCore(Generic[Step]):
                 channel.send(EngineCoreOutputs(outputs, stats, events))
                 reported = stats
 
-    def _start(self, plan: SchedulerOutput) -> Step:
-        return self.runner.start(self.step_sync.sync(plan, has_requests=self.scheduler.has_requests))
+    def _must_commit(self) -> bool:
+        """A first token that is ready does not wait for the next step's launch, which on a CPU is all of that step."""
+        if not self._in_flight:
+            return False
+        step = self._in_flight[0]
+        has_first_token = any(prefill.samples for prefill in step.plan.prefills)
+        return not self.scheduler.can_schedule_ahead or (has_first_token and self.runner.is_done(step))
+
+    def _start(self) -> Step:
+        step = self.runner.start(self.step_sync.sync(self.scheduler.schedule(), self.scheduler))
+        self._in_flight.append(step)
+        if step.transfers:
+            self.scheduler.finish_transfers(step.transfers)
+        elif not (step.plan.runs_model or step.plan.ahead):
+            self.scheduler.grammar_compiler.wait_briefly()
+        return step
+
+    def _commit(self) -> list[RequestOutput]:
+        step = self._in_flight.popleft()
+        return self.scheduler.update_from_output(step.plan, self.runner.finish(step))
 
     def _handle_input(self, engine_input: EngineCoreInput) -> None:
         self.step_sync.note_input(engine_input)

@@ -57,6 +57,10 @@ class KVCacheManager:
         return self._slots.num_used
 
     @property
+    def num_pages(self) -> int:
+        return self.block_pool.pages.capacity
+
+    @property
     def num_expected_pages(self) -> int:
         """Counts the pages that are free, or will be once they have reached the host."""
         return self.block_pool.num_expected_pages()
@@ -64,7 +68,7 @@ class KVCacheManager:
     @property
     def version(self) -> int:
         """Grows whenever an `allocate_slots` that was refused might now succeed."""
-        return self._num_finished + self._snapshots.num_published
+        return self._num_finished + self._snapshots.version
 
     def usage(self) -> KVCacheUsage:
         pool = self.block_pool
@@ -79,14 +83,21 @@ class KVCacheManager:
 
     # A request's pages and slot
 
+    def num_cached_tokens(self, token_ids: list[int], hasher: BlockHasher) -> int:
+        """Returns the hit that `allocate_slots` would give now, and changes nothing."""
+        max_hit_blocks = (len(token_ids) - 1) // self._tokens_per_block
+        matched = self.block_pool.tree.match(
+            hasher.digests(token_ids, max_hit_blocks) if self._snapshots.enabled else ()
+        )
+        return next((block.depth + 1 for block in reversed(matched) if block.resumable), 0) * self._tokens_per_block
+
     def allocate_slots(
-        self, token_ids: list[int], hasher: BlockHasher, *, reuse: bool, num_pages_behind: int
+        self, token_ids: list[int], hasher: BlockHasher, *, reuse: bool, prefilling: Iterable[RequestBlocks] = ()
     ) -> RequestBlocks | None:
         """Returns a state slot and pages for all of `token_ids`, or None if they cannot be had in this step.
 
-        With `reuse`, they begin with the longest cached prefix that ends at a state snapshot. If the request must
-        wait for evicted pages to reach the host, `num_pages_behind` more are evicted with them, so that the requests
-        behind it need not each wait a step of their own.
+        With `reuse`, they begin with the longest cached prefix that ends at a state snapshot. The request also
+        waits if one of `prefilling` is about to compute more of its prefix.
         """
         if not self._slots.num_free:
             return None
@@ -97,7 +108,7 @@ class KVCacheManager:
         path = self._resumable_prefix(matched)
         if any(block.page is None and block.ref_count for block in path):
             return None  # Another request is restoring these pages.
-        if reuse and len(path) < max_hit_blocks and self._snapshots.being_computed(token_ids, hasher, len(path)):
+        if reuse and self._snapshots.await_prefill(token_ids, hasher, len(path), prefilling):
             return None
         num_pages = self._settings.pages_for(len(token_ids))
         num_shared = sum(1 for block in path if block.ref_count)
@@ -105,7 +116,7 @@ class KVCacheManager:
             return None
         for block in path:
             pool.pin(block)
-        if not self._make_room(path, num_pages, num_pages_behind):
+        if not self._make_room(path, num_pages):
             self._unpin(path)
             return None
         # Later requests are likeliest to resume where this one branches off, and at the end of its prompt.
@@ -172,14 +183,16 @@ class KVCacheManager:
     def rolling_snapshot_slot(self, blocks: RequestBlocks) -> int | None:
         return self._snapshots.rolling_slot(blocks)
 
-    def note_snapshot_rolled(self, blocks: RequestBlocks) -> None:
-        self._snapshots.note_rolled(blocks)
+    def note_snapshot_rolled(self, blocks: RequestBlocks, end: int) -> None:
+        self._snapshots.note_rolled(blocks, end)
+
+    def discard_rolling_snapshot(self, blocks: RequestBlocks) -> None:
+        self._snapshots.stop_rolling(blocks)
 
     # Once a step
 
     def take_ops(self, num_pages_wanted_soon: int) -> CacheOps:
         """Closes a step's planning, and returns the copies that the ranks must make before that step."""
-        self._snapshots.end_step()
         if self.block_pool.host:  # An evicted page then comes free a step later at best, so eviction starts early.
             self.block_pool.evict(num_pages_wanted_soon)
         return self.block_pool.take_ops()
@@ -209,7 +222,7 @@ class KVCacheManager:
         assert owner is not None, "a block in the tree has its page in some tier"
         return owner
 
-    def _make_room(self, path: list[Block], num_pages: int, num_pages_behind: int) -> bool:
+    def _make_room(self, path: list[Block], num_pages: int) -> bool:
         """Evicts for a request's new and restored pages, and returns whether they are all free already."""
         pool, pages = self.block_pool, self.block_pool.pages
         to_restore = Counter(self._owner(block) for block in path if block.page is None)
@@ -226,7 +239,7 @@ class KVCacheManager:
         )
         if not ready:
             taken_meanwhile = self._slots.num_used  # by running decodes, which come first
-            pool.evict(num_needed + num_pages_behind + taken_meanwhile)
+            pool.evict(num_needed + taken_meanwhile)
             for owner, count in to_restore.items():
                 pool.evict(count + taken_meanwhile, owner)
         if path:

@@ -1,5 +1,8 @@
 """Where a running request's KDA state is saved, and how those snapshots enter the prefix tree with their pages."""
 
+from bisect import bisect_left
+from collections.abc import Iterable
+
 from kimi_launch.workers.kv_cache.block_pool import TieredBlockPool
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
 from kimi_launch.workers.kv_cache.prefix_tree import Block
@@ -11,15 +14,14 @@ class StateSnapshots:
     """This class decides at which page boundaries a request's state is saved, and publishes the snapshots for reuse.
 
     A prefill saves the state at the request's `snapshot_positions` and at periodic intervals, and those are published
-    when its step has run. A request also has one rolling snapshot, which is overwritten at each later page boundary
+    as its step is planned. A request also has one rolling snapshot, which is overwritten at each later page boundary
     and published when the request is freed, so that a next turn or a preempted request resumes from there.
     """
 
     def __init__(self, settings: EngineSettings, block_pool: TieredBlockPool) -> None:
         self.enabled = block_pool.snapshot_slots.capacity > 0
-        self.num_published = 0
+        self.version = 0  # It grows with each snapshot that is published, or that a prefill could not take.
         self._pool = block_pool
-        self._saving: list[RequestBlocks] = []  # requests whose prefills take snapshots in the step being planned
         # Rolling snapshots cannot be evicted, so they may take only half of the slots.
         self._num_spare_rolling = -(-block_pool.snapshot_slots.capacity // 2)
         self._tokens_per_block = settings.tokens_per_block
@@ -36,25 +38,37 @@ class StateSnapshots:
         for at in [*chosen, *(at for at in periodic if at not in positions)]:  # The most useful get slots first.
             if (slot := self._pool.allocate_snapshot_slot()) is not None:
                 blocks.saved.append(PendingSnapshot(at // tokens_per_block, slot, periodic=at not in positions))
-        if blocks.saved:
-            blocks.saved.sort()
-            self._saving.append(blocks)
+            else:
+                self.version += 1
+        blocks.saved.sort()
 
         # An unfinished prefill keeps its progress in the rolling snapshot, in case it is preempted.
         snapshots, reached = list(blocks.saved), end // tokens_per_block
         if end == len(blocks.token_ids) or (snapshots and snapshots[-1].num_blocks == reached):
-            self._stop_rolling(blocks)
+            self.stop_rolling(blocks)
         elif reached > start // tokens_per_block and (rolling := self._roll(blocks, reached)):
             snapshots.append(rolling)
         return tuple((snapshot.num_blocks * tokens_per_block - start, snapshot.slot) for snapshot in snapshots)
 
-    def being_computed(self, token_ids: list[int], hasher: BlockHasher, depth: int) -> bool:
-        """Tells whether this step will put the block at `depth` into the tree, which is worth a step's wait."""
-        others = (other for other in self._saving if other.saved[-1].num_blocks > depth)
-        return any(other.hasher.digest(other.token_ids, depth) == hasher.digest(token_ids, depth) for other in others)
+    def await_prefill(
+        self, token_ids: list[int], hasher: BlockHasher, depth: int, prefilling: Iterable[RequestBlocks]
+    ) -> bool:
+        """Tells whether a prefill under way will go further than `depth` blocks along these tokens.
 
-    def end_step(self) -> None:
-        self._saving = []
+        It is then asked for a snapshot where the two part, which is worth waiting for.
+        """
+        size = self._tokens_per_block
+        for other in prefilling if self.enabled else ():
+            first, most = max(depth, other.num_computed_tokens // size), min(len(token_ids), len(other.token_ids)) - 1
+
+            def differs(block: int, other: RequestBlocks = other) -> bool:
+                return other.hasher.digest(other.token_ids, block) != hasher.digest(token_ids, block)
+
+            if other.cacheable and first < most // size and not differs(first):
+                shared = bisect_left(range(most // size), True, first, key=differs)
+                other.snapshot_positions |= {shared * size}
+                return True
+        return False
 
     def roll(self, blocks: RequestBlocks, end: int) -> None:
         """Has the next step begin by saving the state. The steps so far take the request to `end`, a page boundary."""
@@ -66,11 +80,11 @@ class StateSnapshots:
         rolling = blocks.rolling or self._roll(blocks, 0)
         return rolling.slot if rolling else None
 
-    def note_rolled(self, blocks: RequestBlocks) -> None:
-        self._roll(blocks, blocks.num_computed_tokens // self._tokens_per_block)
+    def note_rolled(self, blocks: RequestBlocks, end: int) -> None:
+        self._roll(blocks, end // self._tokens_per_block)
 
     def publish_saved(self, blocks: RequestBlocks) -> None:
-        """Publishes a prefill's snapshots, once the step that took them has run."""
+        """Publishes a prefill's snapshots, once the step that takes them has been planned."""
         saved, blocks.saved = blocks.saved, []
         for snapshot in saved:
             self._publish(blocks, snapshot)
@@ -95,7 +109,7 @@ class StateSnapshots:
             blocks.rolling = PendingSnapshot(num_blocks, slot)
         return blocks.rolling
 
-    def _stop_rolling(self, blocks: RequestBlocks) -> None:
+    def stop_rolling(self, blocks: RequestBlocks) -> None:
         if blocks.rolling:
             self._pool.snapshot_slots.free([blocks.rolling.slot])
             self._num_spare_rolling += 1
@@ -114,7 +128,7 @@ class StateSnapshots:
             blocks.use_page(block.depth, pool.cache_page(block, blocks.pages[block.depth]))
         blocks.pages_per_owner = pool.pages.count_by_owner(blocks.pages)
         pool.cache_snapshot(path[snapshot.num_blocks - 1], snapshot.slot, periodic=snapshot.periodic)
-        self.num_published += 1
+        self.version += 1
 
     def _add_block(self, blocks: RequestBlocks, digest: bytes) -> Block:
         depth, parent = len(blocks.path), blocks.path[-1] if blocks.path else None

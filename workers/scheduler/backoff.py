@@ -34,9 +34,11 @@ class BatchSpecStats:
         self.num_plain_steps += 1
         self.steps_since_plain = 0
 
-    def note_drafted(self, seconds: float, num_requests: int, num_verified: int, num_accepted: int) -> None:
+    def note_accepted(self, mean_accepted: float) -> None:
+        self.mean_accepted += (mean_accepted - self.mean_accepted) / 8
+
+    def note_drafted(self, seconds: float, num_requests: int, num_verified: int) -> None:
         self.steps_since_plain += 1
-        self.mean_accepted += (num_accepted / num_verified - self.mean_accepted) / 8
         if self.plain_s:
             cost = max(seconds / self.plain_s - 1, 0.0) * num_requests / num_verified
             capped = min(cost, 3 * self.verify_cost + 2)

@@ -1,6 +1,7 @@
 """A request's progress, as its replica's scheduler keeps it."""
 
 import math
+from concurrent.futures import Future
 from itertools import takewhile
 
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
@@ -9,7 +10,7 @@ from kimi_launch.workers.messages import NOT_FINITE_ERROR, FinishReason, Logprob
 from kimi_launch.workers.scheduler.grammar import Matcher, is_allowed
 from kimi_launch.workers.scheduler.spec_decode import RequestSpecState
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.step import NOT_FINITE
+from kimi_launch.workers.step import NOT_FINITE, PLACEHOLDER, Verify
 
 
 class PromptScoring:
@@ -33,41 +34,83 @@ class RequestState:
     """This holds all that the scheduler knows of one request, waiting or running, and decides when it stops."""
 
     __slots__ = (
+        "admitted_at",
         "blocks",
+        "compiling",
         "hasher",
         "length_limit",
+        "looked_up_at",
         "matcher",
         "num_cached_tokens",
-        "plain_decode",
+        "num_drafts_in_flight",
+        "num_expected_hits",
+        "num_snapshots_in_flight",
+        "num_tokens_when_preempted",
+        "overdue_at",
+        "page_due_at",
+        "plain_until",
+        "refused_at",
         "request",
         "scoring",
         "spec",
         "started",
         "token_ids",
+        "urgency",
     )
 
-    blocks: RequestBlocks  # exists only while the request is running
+    blocks: RequestBlocks  # exists only once the request has been admitted
 
-    def __init__(self, request: Request, settings: EngineSettings) -> None:
+    def __init__(self, request: Request, settings: EngineSettings, arrival: int) -> None:
         self.request = request
-        self.token_ids = list(request.prompt)  # the prompt, and then the output
+        self.token_ids = list(request.prompt)  # the prompt, and then the output that has been committed
         self.length_limit = min(len(request.prompt) + request.max_tokens, settings.max_seq_len)
         self.hasher = BlockHasher(settings.tokens_per_block, request.cache_salt, request.images)
-        self.started = False  # the ranks have been told of it since it was last admitted
-        self.plain_decode = False  # it decodes with no drafts or grammar, and so may take the scheduler's short cut
+        self.urgency = request.priority, arrival  # The least is the most urgent.
+        self.overdue_at = 0.0  # on the clock of the `PrefillPolicy`
         self.num_cached_tokens: int | None = None  # the prefix hit with which it first ran; 0 once reported
-        self.matcher: Matcher | None = None  # from the first step on, if the request has a constraint
+        self.num_tokens_when_preempted = 0
+        self.compiling: Future[Matcher] | None = None
+        self.matcher: Matcher | None = None  # once it has been compiled, if the request has a constraint
         self.spec: RequestSpecState | None = None  # from the first step on, if the engine drafts
         self.scoring = PromptScoring() if request.score_prompt else None  # until the first token
+        self._begin_waiting()
+
+    def _begin_waiting(self) -> None:
+        self.admitted_at: int | None = None  # the number of the step that was being planned; None unless it is running
+        self.num_expected_hits = 0
+        self.looked_up_at = -1  # This and the next are versions of the cache.
+        self.refused_at: int | None = None
+        self.started = False  # The ranks have been told of it since it was last admitted.
+        self.page_due_at = 0  # the position from which it needs its next page
+        self.plain_until = 0  # Up to this position its decodes need no page, snapshot, draft or mask.
+        self.num_drafts_in_flight = 0  # which `blocks.num_computed_tokens` counts as accepted
+        self.num_snapshots_in_flight = 0  # verifications that may overwrite its rolling snapshot
+
+    @property
+    def num_tokens_left(self) -> int:
+        """Counts the tokens that it has yet to prefill, or while it waits those that it is expected to."""
+        known = self.num_expected_hits if self.admitted_at is None else self.blocks.num_computed_tokens
+        return len(self.token_ids) - known
 
     @property
     def output_ids(self) -> list[int]:
         return self.token_ids[len(self.request.prompt) :]
 
+    def has_grammar_ready(self) -> bool:
+        """Takes the matcher once it has been compiled. A request without a constraint is always ready."""
+        if self.compiling and self.compiling.done():
+            self.matcher, self.compiling = self.compiling.result(), None
+        return self.compiling is None
+
+    def admit(self, blocks: RequestBlocks, step: int) -> None:
+        self.blocks, self.admitted_at, self.refused_at = blocks, step, None
+
     def reset_for_readmission(self) -> None:
         """Forgets what lasts only while the request runs. Its tokens, grammar and drafting record stay."""
         del self.blocks
-        self.started = self.plain_decode = False
+        self._begin_waiting()
+        if self.spec:
+            self.spec.forget_proposals()
         if self.scoring:
             self.scoring.num_scored = 0
 
@@ -78,19 +121,28 @@ class RequestState:
         scores, self.scoring.unreported = self.scoring.unreported, None
         return [RequestOutput(self.request.id, [], LogprobTable(scores.alternatives), scores)]
 
-    def verifiable(self, drafts: list[int]) -> tuple[list[int], tuple[bytes, ...]]:
-        """Returns the leading drafts that cannot end the request and that its grammar allows, and each row's mask."""
-        room = max(self.length_limit - len(self.token_ids) - 1, 0)
-        drafts = list(takewhile(lambda draft: draft not in self.request.stop_ids, drafts[:room]))
-        if self.matcher is None or not drafts or self.matcher.free_tokens() > len(drafts):
-            return drafts, ()
+    def before_stop(self, drafts: list[int]) -> list[int]:
+        """Returns the drafts before the first that would end the request, which its own row can sample just as well."""
+        return list(takewhile(lambda draft: draft not in self.request.stop_ids, drafts))
+
+    def drafts_in(self, run: Verify) -> list[int]:
+        """Returns a run's drafts. Those that were placeholders have come with the commit of the step before it."""
+        drafts = run.token_ids[1:]
+        return self.spec.proposal[: len(drafts)] if self.spec and PLACEHOLDER in drafts else drafts
+
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """Returns the bitmask of each of its rows, up to the one whose mask rejects the next draft."""
+        assert self.matcher is not None
+        if self.matcher.free_tokens() > len(drafts):
+            return []
         masks = [self.matcher.allowed()]
-        for draft in drafts:
+        for draft in self.before_stop(drafts):
             if not (is_allowed(masks[-1], draft) and self.matcher.accept(draft)):
                 break
             masks.append(self.matcher.allowed())
-        self.matcher.take_back(len(masks) - 1)
-        return drafts[: len(masks) - 1], tuple(masks)
+        if len(masks) > 1:
+            self.matcher.take_back(len(masks) - 1)
+        return masks
 
     def append_token(self, token_id: int, logprobs: Logprobs | None) -> RequestOutput:
         """Takes the next sampled token, checks the stop conditions, and returns what is to be reported."""

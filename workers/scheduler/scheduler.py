@@ -1,26 +1,33 @@
 """Continuous batching: which requests are admitted or preempted, which tokens run in a step, and what they yield.
 
-Requests are served in order of arrival. A waiting request is admitted only when there are pages for its whole prompt,
-so a prefill never stalls part-way. When a decode then needs a page and none can be evicted, the youngest running
-request is preempted. It later resumes from its last state snapshot, in whichever tier that has survived. The oldest
-request always goes on, since the pool holds at least one of `max_seq_len`.
+A step gives every stream its next token, and `PrefillPolicy` shares out the rest among the prompts. A request is
+admitted only when there are pages for its whole prompt, so a prefill never stalls part-way. When a stream then needs a
+page and none can be evicted, the least urgent request is preempted. It later resumes from its last state snapshot, in
+whichever tier that has survived. The most urgent always goes on, since the pool holds one sequence of `max_seq_len`.
+
+Requests advance as they are scheduled, so a step can be planned while the one before it runs. A token that is still in
+flight is a `PLACEHOLDER` in the plan, which the ranks fill in. A request may be freed while a step has it: the device
+runs steps and copies in order, so its memory is safe to reuse, and the commit ignores what that step gave it.
 """
 
-from collections import OrderedDict
-from itertools import islice
+from itertools import count
+from operator import attrgetter
 
 from kimi_launch.workers.kv_cache.manager import EVICTION_LEAD_STEPS, KVCacheManager
 from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
 from kimi_launch.workers.messages import CacheEvent, Request, RequestOutput, SchedulerStats
 from kimi_launch.workers.scheduler.encoder_cache import EncoderCache
-from kimi_launch.workers.scheduler.grammar import MatcherFactory
-from kimi_launch.workers.scheduler.overlap import plan_next_decodes
+from kimi_launch.workers.scheduler.grammar import GrammarCompiler, MatcherFactory
+from kimi_launch.workers.scheduler.prefill_policy import PrefillPolicy
 from kimi_launch.workers.scheduler.request import RequestState
 from kimi_launch.workers.scheduler.spec_decode import AutomatonFactory, DraftPlanner, RequestSpecState
 from kimi_launch.workers.scheduler.suffix_automaton import SuffixAutomaton
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, image_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import (
+    MAX_DRAFT_STOP_IDS,
+    PLACEHOLDER,
+    Load,
     ModelRunnerOutput,
     NewRequestData,
     PageTableUpdate,
@@ -29,11 +36,19 @@ from kimi_launch.workers.step import (
     Verify,
 )
 
+# These bound the host's work on the waiting requests in one step.
+MAX_REFUSALS = 4
+MAX_LOOKUPS = 8
+MAX_ADMITTED_PAGES = 16384
+
+_BY_URGENCY = attrgetter("urgency")
+
 
 class Scheduler:
     """The scheduler owns a replica's waiting and running requests.
 
-    `schedule` plans a step, and `update_from_output` commits it.
+    `schedule` plans a step, and `update_from_output` commits the oldest that was planned. At most one step may be
+    uncommitted when another is planned, and only if `can_schedule_ahead`.
     """
 
     def __init__(
@@ -44,22 +59,30 @@ class Scheduler:
         automata: AutomatonFactory = SuffixAutomaton,
     ) -> None:
         self.settings = settings
-        self.waiting: OrderedDict[int, RequestState] = OrderedDict()  # by request id, oldest first
-        self.running: dict[int, RequestState] = {}  # by slot, oldest first
+        self.waiting: dict[int, RequestState] = {}  # by request id
+        self.running: dict[int, RequestState] = {}  # by slot
         self.kv_cache_manager = KVCacheManager(settings, sizes)
         self.draft_planner = DraftPlanner(settings, automata)
+        self.grammar_compiler = GrammarCompiler(matchers)
+        self._policy = PrefillPolicy(settings)
         self._encoder_cache = EncoderCache(image_rows(settings))
-        self._matchers = matchers
-        self._overlap = not settings.disable_overlap_scheduler and not settings.max_draft_len
-        self._num_preemptions = 0
-        self._num_starved = 0  # decodes that the last `schedule` left waiting for a page on its way to the host
-        self._num_pages_wanted_soon = 0  # by requests in the step being planned whose last page is nearly full
-        self._refused: tuple[RequestState, int] | None = None  # with the cache's version then, to spare the lookup
-        self._overlapped: SchedulerOutput | None = None  # the latest plan that another was scheduled ahead of
+        # A running request is in one of these two, unless the step in flight gives it its last token.
+        self._prefilling: dict[int, RequestState] = {}
+        self._decoding: dict[int, RequestState] = {}
+        self._arrivals = count()
+        self._num_planned = self._num_committed = 0  # steps
+        self._num_preemptions = self._num_recomputed_tokens = 0
+        self._num_starved = 0  # streams that the step being planned leaves waiting for a page on its way to the host
+        self._num_pages_wanted_soon = 0  # by streams that are near their last page's end, and found none free
 
     @property
     def has_requests(self) -> bool:
         return bool(self.running or self.waiting)
+
+    @property
+    def can_schedule_ahead(self) -> bool:
+        """Tells whether the next step may be planned before the last one is committed."""
+        return not (self.settings.disable_overlap_scheduler or self.draft_planner.needs_tokens)
 
     @property
     def stats(self) -> SchedulerStats:
@@ -71,6 +94,7 @@ class Scheduler:
             used_pages=usage.used_pages,
             used_bytes=usage.used_bytes,
             preemptions=self._num_preemptions,
+            recomputed_tokens=self._num_recomputed_tokens,
             device_hit_tokens=cache.device_hit_tokens,
             host_hit_tokens=cache.host_hit_tokens,
             cached_bytes=usage.cached_bytes,
@@ -84,142 +108,166 @@ class Scheduler:
         return self.kv_cache_manager.take_events()
 
     def add_request(self, request: Request) -> None:
-        self.waiting[request.id] = RequestState(request, self.settings)
+        state = self.waiting[request.id] = RequestState(request, self.settings, next(self._arrivals))
+        if request.constraint:
+            state.compiling = self.grammar_compiler.submit(request.constraint)
+        self._policy.note_queued(state)
 
     def abort_request(self, request_id: int) -> None:
-        if self.waiting.pop(request_id, None) is None:
+        if (waiting := self.waiting.pop(request_id, None)) is None:
             for state in [state for state in self.running.values() if state.request.id == request_id]:
                 self._free(state)
+        elif waiting.compiling:
+            waiting.compiling.cancel()
 
     def reset_prefix_cache(self) -> None:
         self.kv_cache_manager.reset_prefix_cache(state.blocks for state in self.running.values())
 
+    # Agreeing with the other replicas
+
+    def take_load(self) -> Load[int]:
+        """Returns what the other DEP ranks need to know of this one, after the step that was just planned."""
+        backlog = sum(state.num_tokens_left for state in self._prefilling.values() if not state.blocks.restoring)
+        return Load(len(self._decoding), backlog, *self.draft_planner.take_measurements())
+
+    def note_loads(self, plan: SchedulerOutput, loads: Load[list[int]]) -> None:
+        """Takes every DEP rank's load. All ranks get the same, and so decide alike on the next step."""
+        self._policy.note_loads(plan, loads)
+        self.draft_planner.note_loads(loads)
+
     # Planning a step
 
     def schedule(self) -> SchedulerOutput:
-        """Spends the token budget on the running requests, oldest first, and then on admitting waiting ones."""
-        plan, num_preemptions = SchedulerOutput(), self._num_preemptions
+        """Plans a step, and advances its requests as if it had run with every draft accepted."""
+        plan, cache = SchedulerOutput(ahead=self._num_planned > self._num_committed), self.kv_cache_manager
+        num_preemptions, num_streams = self._num_preemptions, len(self._decoding)
         self._num_starved = self._num_pages_wanted_soon = 0
+        self._reserve_pages()
+        short_of_pages = self._num_starved or (self._num_pages_wanted_soon and cache.num_expected_pages)
+        if self.waiting and not short_of_pages and self._num_preemptions == num_preemptions:
+            self._admit_waiting()
+        allowance = self._policy.allowance(num_streams, len(self._prefilling) + len(self.waiting))
         if self.settings.max_draft_len:
-            self.draft_planner.begin_step(len(self.running), self._count_prefill_tokens())
-        budget = self._schedule_running(plan)
-        if not self._num_starved and self._num_preemptions == num_preemptions:
-            self._schedule_waiting(plan, budget)
-        plan.cache = self.kv_cache_manager.take_ops(self._num_starved + self._num_pages_wanted_soon)
-        plan.overlaps = self._overlap and bool(plan.decode_slots) and not (plan.prefills or plan.allowed)
+            backlog = sum(state.num_tokens_left for state in self._prefilling.values())
+            self.draft_planner.begin_step(len(self._decoding), min(backlog, allowance))
+        self._schedule_streams(plan)
+        if self._prefilling:
+            ready = [state for state in self._prefilling.values() if not state.blocks.restoring]
+            for state, num_tokens in self._policy.share(ready, allowance, self.settings.max_num_tokens - plan.tokens):
+                self._schedule_prefill(state, num_tokens, plan)
+        plan.cache = cache.take_ops(self._num_starved + self._num_pages_wanted_soon)
+        for prefill in plan.prefills:  # Whatever uses these snapshots runs after this step.
+            if prefill.snapshots:
+                cache.publish_prefill_snapshots(self.running[prefill.slot].blocks)
+        self._num_planned += 1
         return plan
 
-    def schedule_ahead(self, last: SchedulerOutput) -> SchedulerOutput | None:
-        """Plans the step after `last`, whose tokens are not known yet.
+    def grammar_masks(self, plan: SchedulerOutput) -> dict[int, bytes]:
+        """Returns a bitmask for each sampled row that needs one. Call it once all earlier steps are committed."""
+        masks, runs = {}, {run.slot: run for run in plan.verifies}
+        for slot, first_row in zip(*plan.sampled_requests(), strict=True):
+            if (state := self._in_oldest_step(slot)) and state.matcher:
+                drafts = state.drafts_in(runs[slot]) if slot in runs else []
+                masks |= dict(enumerate(state.masks(drafts), first_row))
+        return masks
 
-        Returns None when `last` must be committed first, after which `schedule` plans the next step.
-        """
-        if not last.overlaps or self._may_admit():
-            return None
+    def _reserve_pages(self) -> None:
+        """Gives each stream a page for its next token, and its next page early, since eviction may take some steps."""
         cache, tokens_per_block = self.kv_cache_manager, self.settings.tokens_per_block
-        decodes = plan_next_decodes(last, self.running, tokens_per_block, any_waiting=bool(self.waiting))
-        if decodes is None:
-            return None
-        plan, near_page_end = decodes
-        for state in near_page_end:
-            if not cache.append_spare_pages(state.blocks, state.blocks.num_computed_tokens + 2, self._num_starved):
-                return None
-
-        self._overlapped, self._num_pages_wanted_soon = last, 0
-        for state in near_page_end:
-            position = state.blocks.num_computed_tokens + 1  # where `last` leaves it
-            if position % tokens_per_block == 0:
-                cache.roll_snapshot(state.blocks, position)
-            _sync_page_table(state.blocks, plan)
-            self._note_page_demand(state, position + 1)
-        plan.cache = cache.take_ops(self._num_pages_wanted_soon)
-        return plan
-
-    def _schedule_running(self, plan: SchedulerOutput) -> int:
-        """Adds the running requests' tokens to the plan, and returns what is left of the token budget."""
-        running, budget, tokens_per_block = self.running, self.settings.max_num_tokens, self.settings.tokens_per_block
-        for slot, state in running.copy().items():
-            if slot not in running:  # An older request has preempted it.
+        near_end = [state for state in self._decoding.values() if state.blocks.num_computed_tokens >= state.page_due_at]
+        for state in sorted(near_end, key=_BY_URGENCY):
+            if state.admitted_at is None or not self._ensure_page_or_preempt(state):
                 continue
+            blocks, lead = state.blocks, EVICTION_LEAD_STEPS if self.settings.host_cache_size else 0
+            wanted = min(blocks.num_computed_tokens + 1 + lead, state.length_limit - 1)
+            if not cache.append_spare_pages(blocks, wanted, self._num_starved):
+                self._num_pages_wanted_soon += 1
+            state.page_due_at = len(blocks.pages) * tokens_per_block - lead
+
+    def _schedule_streams(self, plan: SchedulerOutput) -> None:
+        slots, positions, token_ids = plan.decode_slots, plan.decode_positions, plan.decode_token_ids
+        for slot, state in self._decoding.copy().items():
             blocks = state.blocks
-            if blocks.restoring:
-                continue
-            start = blocks.num_computed_tokens
-            in_mid_page = blocks.num_synced_pages * tokens_per_block - start > EVICTION_LEAD_STEPS
-            if state.plain_decode and budget and in_mid_page and start + 1 == len(state.token_ids):
-                # Most decodes need nothing else of `_schedule_request`, and this short cut saves the host's time.
-                plan.decode_slots.append(slot)
-                plan.decode_positions.append(start)
-                plan.decode_token_ids.append(state.token_ids[start])
-                budget -= 1
-            elif self._ensure_page_or_preempt(state):
-                budget -= self._schedule_request(state, plan, budget)
-        return budget
+            position = blocks.num_computed_tokens
+            if position < state.plain_until:  # Most decodes need nothing else, and this saves the host's time.
+                slots.append(slot)
+                positions.append(position)
+                token_ids.append(state.token_ids[position] if position < len(state.token_ids) else PLACEHOLDER)
+                blocks.num_computed_tokens = position + 1
+            elif position < len(blocks.pages) * self.settings.tokens_per_block:  # Otherwise it is starved.
+                self._schedule_stream(state, plan)
 
-    def _schedule_waiting(self, plan: SchedulerOutput, budget: int) -> None:
-        while budget and (state := self._admit()):
-            if state.blocks.restoring:
-                continue
-            num_tokens = self._schedule_request(state, plan, budget)
-            if not num_tokens:  # It must wait for a step that holds it whole, and later arrivals wait behind it.
-                break
-            budget -= num_tokens
-
-    def _schedule_request(self, state: RequestState, plan: SchedulerOutput, budget: int) -> int:
-        """Plans as many of the request's uncomputed tokens as the budget allows, and returns how many."""
-        blocks, verify = state.blocks, None
-        start, length = blocks.num_computed_tokens, len(state.token_ids)
-        end = min(length, start + budget)
-        # A preempted request may have outgrown a whole step, and is then chunked whatever the setting.
-        must_fit = not self.settings.enable_chunked_prefill and length - start <= self.settings.max_num_tokens
-        if not budget or (must_fit and end < length):
-            return 0
-        if not state.started:
-            self._start(state, plan)
-        images = self._encoder_cache.parts(state.request, start, end) if state.request.images else ()
-        # A lone token may still be a prefill: only that starts a slot's state afresh, or takes an image's features.
-        is_decode = 0 < start == length - 1 and not images
-        if spec := state.spec:
-            self.draft_planner.index(spec, end - start)
-            # The step's own token, a draft and the token after that must all fit within the length limit.
-            if end == length and length + 2 < state.length_limit and self.draft_planner.wants_proposal(spec):
-                plan.proposing.append(blocks.slot)
-            if is_decode:
-                verify = self._schedule_drafts(state, spec, budget)
-        _sync_page_table(blocks, plan)
-        if verify:
-            plan.verifies.append(verify)
-            end = start + len(verify.token_ids)
-        elif is_decode:
+    def _schedule_stream(self, state: RequestState, plan: SchedulerOutput) -> None:
+        """Plans a stream's next token, and its drafts if it has any."""
+        blocks, tokens_per_block = state.blocks, self.settings.tokens_per_block
+        start = blocks.num_computed_tokens
+        if not state.num_drafts_in_flight and start % tokens_per_block == 0:
+            self.kv_cache_manager.roll_snapshot(blocks, start)
+        token_ids = [state.token_ids[start] if start < len(state.token_ids) else PLACEHOLDER]
+        if state.spec:
+            token_ids += self._choose_drafts(state, state.spec)
+        if len(token_ids) > 1 or state.num_drafts_in_flight:
+            plan.verifies.append(self._plan_verification(state, token_ids))
+        else:
             plan.decode_slots.append(blocks.slot)
             plan.decode_positions.append(start)
-            plan.decode_token_ids.append(state.token_ids[start])
-            state.plain_decode = not (spec or state.matcher)
-        else:
-            scored_ids = [] if state.scoring is None else state.token_ids[start + 1 : end + 1]
-            snapshots = self.kv_cache_manager.plan_prefill_snapshots(blocks, end)
-            chunk = state.token_ids[start:end]
-            plan.prefills.append(Prefill(blocks.slot, start, chunk, end == length, scored_ids, snapshots, images))
-        if end == length and state.matcher and not state.matcher.free_tokens():
-            plan.allowed[blocks.slot] = state.matcher.allowed()
-        self._note_page_demand(state, end)
-        return end - start
+            plan.decode_token_ids.append(token_ids[0])
+        self._advance(state, len(token_ids), plan, num_sampled=len(token_ids))
+        if not (state.spec or state.matcher):
+            next_page = (start // tokens_per_block + 1) * tokens_per_block
+            state.plain_until = min(next_page, state.page_due_at, state.length_limit - 2)
 
-    def _schedule_drafts(self, state: RequestState, spec: RequestSpecState, budget: int) -> Verify | None:
-        """Returns a verification to run in place of a plain decode, if there are drafts and room for them."""
-        drafts = self.draft_planner.drafts_within(spec, budget)
-        if not drafts:
-            return None
-        cache, blocks, tokens_per_block = self.kv_cache_manager, state.blocks, self.settings.tokens_per_block
+    def _choose_drafts(self, state: RequestState, spec: RequestSpecState) -> list[int]:
+        """Returns those of the request's drafts for which the step has tokens and the cache has pages."""
+        blocks, planner = state.blocks, self.draft_planner
         start = blocks.num_computed_tokens
-        drafts, masks = state.verifiable(drafts)
-        cache.append_spare_pages(blocks, len(state.token_ids) + len(drafts), self._num_starved)
-        token_ids = [state.token_ids[-1], *drafts][: len(blocks.pages) * tokens_per_block - start]
-        if len(token_ids) == 1:
-            return None
-        may_end_page = start % tokens_per_block + len(token_ids) >= tokens_per_block
-        snapshot_slot = cache.rolling_snapshot_slot(blocks) if may_end_page else None
-        return Verify(blocks.slot, start, token_ids, snapshot_slot, masks[: len(token_ids)])
+        planner.index(spec, 1)
+        # The next step is planned before this one's length is known, so it must be sure that the request goes on.
+        margin = 1 if spec.automaton or self.settings.disable_overlap_scheduler else 2
+        if not (drafts := state.before_stop(planner.drafts(spec)[: max(state.length_limit - start - 1 - margin, 0)])):
+            return []
+        self.kv_cache_manager.append_spare_pages(blocks, start + 1 + len(drafts), self._num_starved)
+        return planner.within_budget(drafts[: len(blocks.pages) * self.settings.tokens_per_block - start - 1])
+
+    def _plan_verification(self, state: RequestState, token_ids: list[int]) -> Verify:
+        blocks, tokens_per_block, slack = state.blocks, self.settings.tokens_per_block, state.num_drafts_in_flight
+        earliest, latest_end = blocks.num_computed_tokens - slack, blocks.num_computed_tokens + len(token_ids)
+        may_end_page = latest_end // tokens_per_block > earliest // tokens_per_block
+        snapshot_slot = self.kv_cache_manager.rolling_snapshot_slot(blocks) if may_end_page else None
+        state.num_drafts_in_flight += len(token_ids) - 1
+        state.num_snapshots_in_flight += snapshot_slot is not None
+        return Verify(blocks.slot, earliest, token_ids, snapshot_slot, slack)
+
+    def _schedule_prefill(self, state: RequestState, num_tokens: int, plan: SchedulerOutput) -> None:
+        blocks, token_ids = state.blocks, state.token_ids
+        start = blocks.num_computed_tokens
+        end, is_last = start + num_tokens, num_tokens == state.num_tokens_left
+        if not state.started:
+            self._start(state, plan)
+        if state.spec:
+            self.draft_planner.index(state.spec, num_tokens)
+        images = self._encoder_cache.parts(state.request, start, end) if state.request.images else ()
+        scored_ids = [] if state.scoring is None else token_ids[start + 1 : end + 1]
+        snapshots = self.kv_cache_manager.plan_prefill_snapshots(blocks, end)
+        plan.prefills.append(Prefill(blocks.slot, start, token_ids[start:end], is_last, scored_ids, snapshots, images))
+        if is_last:
+            self._decoding[blocks.slot] = self._prefilling.pop(blocks.slot)
+        self._advance(state, num_tokens, plan, num_sampled=int(is_last))
+
+    def _advance(self, state: RequestState, num_tokens: int, plan: SchedulerOutput, *, num_sampled: int) -> None:
+        """Books a request's tokens in the plan, of which the last `num_sampled` each give a token."""
+        blocks = state.blocks
+        _sync_page_table(blocks, plan)
+        blocks.num_computed_tokens += num_tokens
+        if not num_sampled:
+            return
+        length = blocks.num_computed_tokens + 1  # with all its placeholders
+        if state.matcher and state.matcher.free_tokens() < length - len(state.token_ids):
+            plan.masked = True
+        if length >= state.length_limit:
+            del self._decoding[blocks.slot]
+        if state.spec and self.draft_planner.plan_proposal(state.spec, has_room=length + 1 < state.length_limit):
+            plan.proposing.append(blocks.slot)
 
     def _start(self, state: RequestState, plan: SchedulerOutput) -> None:
         """Tells the ranks of a request in its first step since admission."""
@@ -231,176 +279,171 @@ class Scheduler:
         )
         if state.num_cached_tokens is None:
             state.num_cached_tokens = state.blocks.num_computed_tokens
-        if request.constraint and state.matcher is None:
-            assert self._matchers, "this engine was made without grammars"
-            state.matcher = self._matchers(request.constraint)
-        if self.settings.max_draft_len and state.spec is None:
+        self._num_recomputed_tokens += max(state.num_tokens_when_preempted - state.blocks.num_computed_tokens, 0)
+        if self.settings.max_draft_len and state.spec is None and len(request.stop_ids) <= MAX_DRAFT_STOP_IDS:
             state.spec = self.draft_planner.new_request(state.token_ids)
         state.started = True
 
-    def _count_prefill_tokens(self) -> int:
-        """Counts what the running requests have yet to prefill, and the prompt of the next that could be admitted."""
-        count = sum(len(state.token_ids) - 1 - state.blocks.num_computed_tokens for state in self.running.values())
-        if self.waiting and self.kv_cache_manager.num_free_slots:
-            count += len(next(iter(self.waiting.values())).token_ids)
-        return count
-
-    def _note_page_demand(self, state: RequestState, end: int) -> None:
-        """Has a page evicted in good time for a request that this step takes to `end`, near its last page's end."""
-        capacity = len(state.blocks.pages) * self.settings.tokens_per_block
-        if capacity - end < EVICTION_LEAD_STEPS and capacity + 1 < state.length_limit:
-            self._num_pages_wanted_soon += 1
-
     # Admission and preemption
 
-    def _may_admit(self) -> bool:
-        """Tells whether the first waiting request has a free slot, and has not been refused by the cache as it is."""
-        state, cache = next(iter(self.waiting.values()), None), self.kv_cache_manager
-        return bool(state and cache.num_free_slots) and self._refused != (state, cache.version)
+    def _admit_waiting(self) -> None:
+        """Admits requests in the policy's order, until those that come before the next one would fill a step.
 
-    def _admit(self) -> RequestState | None:
-        """Moves the first waiting request to the running ones, if the cache has a slot and pages for all its tokens."""
-        if not self._may_admit():
-            return None
-        state, cache = next(iter(self.waiting.values())), self.kv_cache_manager
+        Others may pass a request for which there are no pages, as long as they leave it room once those that were
+        running before it have ended.
+        """
+        cache = self.kv_cache_manager
+        if not cache.num_free_slots:
+            return
+        candidates = [state for state in self.waiting.values() if state.has_grammar_ready()]
+        self._look_up_prefixes(candidates)
+        first = min(candidates, key=_BY_URGENCY, default=None)
+        num_refusals = num_admitted_pages = 0
+        for state in self._policy.admission_order(candidates, self._prefilling.values()):
+            if num_refusals == MAX_REFUSALS or num_admitted_pages >= MAX_ADMITTED_PAGES or not cache.num_free_slots:
+                return
+            if state.refused_at == cache.version:  # Nothing has changed since the cache refused it.
+                continue
+            if first and first is not state and first.refused_at is not None and not self._leaves_room(state, first):
+                num_refusals += 1
+            elif self._admit(state):
+                num_admitted_pages += len(state.blocks.pages)
+            else:
+                num_refusals += 1
+
+    def _look_up_prefixes(self, candidates: list[RequestState]) -> None:
+        """Renews the expected hits of the requests that were looked up longest ago, and so first those of new ones."""
+        cache, num_pages = self.kv_cache_manager, 0
+        stale = [state for state in candidates if state.looked_up_at < cache.version and state.scoring is None]
+        for state in sorted(stale, key=attrgetter("looked_up_at", "num_tokens_left"))[:MAX_LOOKUPS]:
+            if num_pages >= MAX_ADMITTED_PAGES:
+                return
+            state.num_expected_hits = cache.num_cached_tokens(state.token_ids, state.hasher)
+            state.looked_up_at = cache.version
+            num_pages += self.settings.pages_for(len(state.token_ids))
+
+    def _leaves_room(self, state: RequestState, passed: RequestState) -> bool:
+        later = (len(other.blocks.pages) for other in self.running.values() if other.urgency > passed.urgency)
+        num_pages = sum(later) + sum(self.settings.pages_for(len(each.token_ids)) for each in (state, passed))
+        return num_pages <= self.kv_cache_manager.num_pages
+
+    def _admit(self, state: RequestState) -> bool:
+        """Moves a waiting request to the running ones, if the cache has pages for all its tokens."""
+        cache = self.kv_cache_manager
         version = cache.version
         blocks = cache.allocate_slots(
             state.token_ids,
             state.hasher,
             reuse=state.scoring is None,  # A prompt that is to be scored must be computed whole.
-            num_pages_behind=self._count_pages_behind(),
+            prefilling=[other.blocks for other in self._prefilling.values()],
         )
         if blocks is None:
-            self._refused = state, version
-            return None
-        self.waiting.popitem(last=False)
-        state.blocks = blocks
-        self.running[blocks.slot] = state
-        return state
-
-    def _count_pages_behind(self) -> int:
-        """Counts the pages of the waiting requests that could start in the same step as the first one."""
-        settings, num_tokens, num_pages = self.settings, 0, 0
-        for index, state in enumerate(islice(self.waiting.values(), self.kv_cache_manager.num_free_slots)):
-            if num_tokens >= settings.max_num_tokens:
-                break
-            if index > 0:
-                num_pages += settings.pages_for(len(state.token_ids))
-            num_tokens += len(state.token_ids)
-        return min(num_pages, settings.pages_for(settings.max_num_tokens))
+            state.refused_at = version
+            return False
+        del self.waiting[state.request.id]
+        state.admit(blocks, self._num_planned)
+        self.running[blocks.slot] = self._prefilling[blocks.slot] = state
+        self._policy.note_admitted()
+        return True
 
     def _ensure_page_or_preempt(self, state: RequestState) -> bool:
-        """Finds a page for the request's last token, preempting the youngest requests if none is on its way.
+        """Finds a page for a stream's next token, preempting the least urgent requests if none is on its way.
 
-        Returns False if the request must wait for a page, or was itself preempted.
+        Returns False if the stream must wait for a page, or was itself preempted.
         """
         cache, blocks = self.kv_cache_manager, state.blocks
-        if len(state.token_ids) <= len(blocks.pages) * self.settings.tokens_per_block:
+        if blocks.num_computed_tokens < len(blocks.pages) * self.settings.tokens_per_block:
             return True
         while not cache.append_page(blocks, self._num_starved):
-            youngest = next(reversed(self.running.values()))
+            victim = max(self.running.values(), key=_BY_URGENCY)
             if (
                 cache.num_expected_pages > self._num_starved
-                or youngest.blocks.restoring  # Its pages cannot be freed in mid-transfer.
-                or cache.num_used_slots > len(self.running)  # An aborted request's pages are about to come free.
+                or victim.blocks.restoring  # Its pages cannot be freed in mid-transfer.
+                or cache.num_used_slots > len(self._prefilling) + len(self._decoding)  # A request is about to leave.
+                or state.num_drafts_in_flight  # Its commit may show that it needs no page yet.
             ):
                 self._num_starved += 1
                 return False
-            self._requeue(youngest)
+            victim.num_tokens_when_preempted = min(victim.blocks.num_computed_tokens, len(victim.token_ids) - 1)
+            self._requeue(victim)
             self._num_preemptions += 1
-            if youngest is state:
+            if victim is state:
                 return False
         return True
 
     def _requeue(self, state: RequestState) -> None:
-        """Frees a running request, and puts it at the head of the waiting queue."""
         self._free(state)
         state.reset_for_readmission()
         self.waiting[state.request.id] = state
-        self.waiting.move_to_end(state.request.id, last=False)
 
-    def _free(self, state: RequestState, *, invalidate: bool = False) -> None:
-        del self.running[state.blocks.slot]
-        self.kv_cache_manager.free(state.blocks, invalidate=invalidate)
+    def _free(self, state: RequestState, *, stopped: bool = False, invalidate: bool = False) -> None:
+        """Frees a running request. If it has `stopped`, the ranks know that too, and keep no more of its tokens."""
+        cache, blocks = self.kv_cache_manager, state.blocks
+        length = blocks.num_computed_tokens
+        if state.num_snapshots_in_flight and not stopped:
+            cache.discard_rolling_snapshot(blocks)
+        elif length == len(state.token_ids) - 1 and state.started and length % self.settings.tokens_per_block == 0:
+            cache.roll_snapshot(blocks, length)  # It has no step in flight, and so none that would have done this.
+        del self.running[blocks.slot]
+        self._prefilling.pop(blocks.slot, None)
+        self._decoding.pop(blocks.slot, None)
+        state.admitted_at = None
+        cache.free(blocks, invalidate=invalidate)
 
     # Committing a step
 
+    def finish_transfers(self, succeeded_by_id: dict[int, bool]) -> None:
+        self.kv_cache_manager.finish_transfers(succeeded_by_id)
+        for state in [state for state in self._prefilling.values() if state.blocks.restore_failed]:
+            self._requeue(state)
+
     def update_from_output(self, plan: SchedulerOutput, sampled: ModelRunnerOutput) -> list[RequestOutput]:
-        """Commits a step that has run, and returns what it added to each request."""
-        cache, running = self.kv_cache_manager, self.running
-        num_accepted = self._accept_drafts(plan, sampled) if self.settings.max_draft_len else {}
-        self._advance_computed_tokens(plan, num_accepted)
-        for slot, scores in sampled.prompt_logprobs.items():
-            if scoring := running[slot].scoring:
-                scoring.add(scores)
-        outputs = self._emit(plan, sampled, num_accepted)
-        for slot in sampled.prompt_logprobs:
-            if slot in running:
-                outputs += running[slot].report_scores()
-        for prefill in plan.prefills:
-            if prefill.snapshots and prefill.slot in running:
-                cache.publish_prefill_snapshots(running[prefill.slot].blocks)
-        if sampled.transfers:
-            cache.finish_transfers(sampled.transfers)
-            for state in [state for state in reversed(running.values()) if state.blocks.restore_failed]:
-                self._requeue(state)
-        return outputs
-
-    def _accept_drafts(self, plan: SchedulerOutput, sampled: ModelRunnerOutput) -> dict[int, int]:
-        """Returns, by slot, how many drafts `Verify.rejection_sample` accepts, and tells the draft planner."""
-        num_accepted = {}
-        for run, (slot, _, token_ids) in zip(plan.verifies, plan.verified(sampled.token_ids), strict=True):
-            num_accepted[slot] = len(token_ids) - 1
-            if spec := self.running[slot].spec:
-                self.draft_planner.note_verified(spec, len(run.token_ids) - 1, num_accepted[slot])
-        self.draft_planner.note_step(plan, sampled, sum(num_accepted.values()))
-        return num_accepted
-
-    def _advance_computed_tokens(self, plan: SchedulerOutput, num_accepted: dict[int, int]) -> None:
-        """Advances `num_computed_tokens`, as nothing else does, and rolls the snapshots that reach a page boundary."""
-        cache, running, tokens_per_block = self.kv_cache_manager, self.running, self.settings.tokens_per_block
-        for state in map(running.get, plan.decode_slots):
-            if state is None:  # It finished or was aborted after this step had been planned ahead.
-                continue
-            blocks = state.blocks
-            blocks.num_computed_tokens += 1
-            if blocks.num_computed_tokens % tokens_per_block == 0 and not self._is_in_next_step(state, plan):
-                cache.roll_snapshot(blocks, blocks.num_computed_tokens)
-        for prefill in plan.prefills:
-            blocks = running[prefill.slot].blocks
-            blocks.num_computed_tokens += len(prefill.token_ids)
-            if prefill.samples and blocks.num_computed_tokens % tokens_per_block == 0:
-                cache.roll_snapshot(blocks, blocks.num_computed_tokens)
-        for run in plan.verifies:
-            blocks = running[run.slot].blocks
-            blocks.num_computed_tokens += 1 + num_accepted[run.slot]
-            ended_page = blocks.num_computed_tokens // tokens_per_block > run.prefix_len // tokens_per_block
-            if ended_page and run.snapshot_slot is not None:
-                cache.note_snapshot_rolled(blocks)
-
-    def _is_in_next_step(self, state: RequestState, plan: SchedulerOutput) -> bool:
-        """Tells whether `schedule_ahead` has put the request in a step after `plan`, and so rolled its snapshot."""
-        return plan is self._overlapped and state.blocks.num_computed_tokens + 1 < state.length_limit
-
-    def _emit(
-        self, plan: SchedulerOutput, sampled: ModelRunnerOutput, num_accepted: dict[int, int]
-    ) -> list[RequestOutput]:
-        """Appends the step's tokens to their requests, and frees the requests that finish."""
+        """Commits the oldest step that was planned, and returns what it added to each request."""
+        scored = {slot: state for slot in sampled.prompt_logprobs if (state := self._in_oldest_step(slot))}
+        for slot, state in scored.items():
+            if state.scoring:
+                state.scoring.add(sampled.prompt_logprobs[slot])
+        num_kept = self._take_back_rejected(plan, sampled)
         outputs, token_ids, logprobs = [], sampled.token_ids, sampled.logprobs
-        slots, first_rows = plan.sampled_requests()
-        for state, row in zip(map(self.running.get, slots), first_rows, strict=True):
-            if state is None:
+        running, step, (slots, first_rows) = self.running, self._num_committed, plan.sampled_requests()
+        for slot, row in zip(slots, first_rows, strict=True):
+            state = running.get(slot)
+            if state is None or state.admitted_at is None or state.admitted_at > step:  # as `_in_oldest_step` does
                 continue
             output = state.append_token(token_ids[row], logprobs.get(row))
             if state.spec:
-                slot = state.blocks.slot
-                for later_row in range(row + 1, row + 1 + num_accepted.get(slot, 0)):
+                for later_row in range(row + 1, row + num_kept.get(slot, 1)):
                     state.extend_output(output, token_ids[later_row], logprobs.get(later_row))
-                self.draft_planner.note_proposed(state.spec, sampled.drafts.get(slot))
+                self.draft_planner.note_proposed(state.spec, sampled.drafts.get(slot), sampled.draft_lengths.get(slot))
             outputs.append(output)
             if output.finish_reason:
-                self._free(state, invalidate=output.finish_reason == "error")
-        return outputs
+                self._free(state, stopped=True, invalidate=output.finish_reason == "error")
+        if self.settings.max_draft_len:
+            self.draft_planner.note_step(plan, sampled)
+        self._num_committed += 1
+        return outputs + [output for state in scored.values() for output in state.report_scores()]
+
+    def _take_back_rejected(self, plan: SchedulerOutput, sampled: ModelRunnerOutput) -> dict[int, int]:
+        """Corrects each verified request for its rejected drafts, and returns the tokens that it keeps, by slot."""
+        num_kept, tokens_per_block = {}, self.settings.tokens_per_block
+        for run, kept in zip(plan.verifies, sampled.num_kept, strict=False):  # A graph also counts its plain decodes.
+            if (state := self._in_oldest_step(run.slot)) is None:
+                continue
+            num_kept[run.slot], num_drafts, start = kept, len(run.token_ids) - 1, len(state.token_ids) - 1
+            state.blocks.num_computed_tokens -= len(run.token_ids) - kept
+            state.num_drafts_in_flight -= num_drafts
+            if run.snapshot_slot is not None:
+                state.num_snapshots_in_flight -= 1
+                if (start + kept) // tokens_per_block > start // tokens_per_block:
+                    self.kv_cache_manager.note_snapshot_rolled(state.blocks, start + kept)
+            if num_drafts and state.spec:
+                self.draft_planner.note_verified(state.spec, num_drafts, kept - 1)
+        return num_kept
+
+    def _in_oldest_step(self, slot: int) -> RequestState | None:
+        """Returns the request that had the slot when the oldest uncommitted step was planned, unless it has left."""
+        state = self.running.get(slot)
+        return state if state and state.admitted_at is not None and state.admitted_at <= self._num_committed else None
 
 
 def _sync_page_table(blocks: RequestBlocks, plan: SchedulerOutput) -> None:

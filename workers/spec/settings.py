@@ -31,6 +31,8 @@ class EngineSettings:
     max_num_tokens: int  # in one step, for each data-parallel rank
     max_seq_len: int
     enable_chunked_prefill: bool = True
+    max_mixed_prefill_tokens: int = 2048  # of a step in which streams are running
+    max_prefill_wait_steps: int = 32  # for which a DEP rank's prefill may wait for the other ranks'
     moe_max_num_tokens: int = 16384  # the tokens that a rank's experts take at once
     tokens_per_block: int = 64
     kv_cache_max_tokens: int | None = None  # None: as many as the memory holds
