@@ -10,7 +10,7 @@ flight is a `PLACEHOLDER` in the plan, which the ranks fill in. A request may be
 runs steps and copies in order, so its memory is safe to reuse, and the commit ignores what that step gave it.
 """
 
-from itertools import count
+from itertools import chain, count
 from operator import attrgetter
 
 from kimi_launch.workers.kv_cache.manager import EVICTION_LEAD_STEPS, KVCacheManager
@@ -299,7 +299,8 @@ class Scheduler:
         self._look_up_prefixes(candidates)
         first = min(candidates, key=_BY_URGENCY, default=None)
         num_refusals = num_admitted_pages = 0
-        for state in self._policy.admission_order(candidates, self._prefilling.values()):
+        retried = [first] if first and first.refused_at is not None else []  # It holds others back, so it goes first.
+        for state in chain(retried, self._policy.admission_order(candidates, self._prefilling.values())):
             if num_refusals == MAX_REFUSALS or num_admitted_pages >= MAX_ADMITTED_PAGES or not cache.num_free_slots:
                 return
             if state.refused_at == cache.version:  # Nothing has changed since the cache refused it.
@@ -432,6 +433,8 @@ class Scheduler:
             num_kept[run.slot], num_drafts, start = kept, len(run.token_ids) - 1, len(state.token_ids) - 1
             state.blocks.num_computed_tokens -= len(run.token_ids) - kept
             state.num_drafts_in_flight -= num_drafts
+            if kept <= num_drafts:  # Only the drafts may have taken it to its length limit.
+                self._decoding[run.slot] = state
             if run.snapshot_slot is not None:
                 state.num_snapshots_in_flight -= 1
                 if (start + kept) // tokens_per_block > start // tokens_per_block:
