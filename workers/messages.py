@@ -1,15 +1,44 @@
 """What the controller and a replica's first rank say to each other."""
 
 import struct
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, Self, SupportsIndex, overload
 
 FinishReason = Literal["stop", "length", "error"]
 EventKind = Literal["mla_attention", "mamba"]
 Medium = Literal["GPU", "CPU"]  # the device, even on a CPU rank, or the host tier
 
 NOT_FINITE_ERROR = "the model's logits were not finite"
+
+
+class TokenIds(array):  # type: ignore[type-arg]  # `array` takes a type argument only from Python 3.12 on
+    """These token ids take 4 bytes each, so they copy and travel as one block, and cost the garbage collector nothing.
+
+    They stand in for a list: a slice is a list, and they equal a list of the same ids.
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, ids: Iterable[int] | bytes = ()) -> Self:
+        return array.__new__(cls, "i", ids)  # type: ignore[return-value]
+
+    @overload  # type: ignore[override]
+    def __getitem__(self, at: SupportsIndex) -> int: ...
+
+    @overload
+    def __getitem__(self, at: slice) -> list[int]: ...
+
+    def __getitem__(self, at: Any) -> Any:
+        found = super().__getitem__(at)
+        return found.tolist() if isinstance(at, slice) else found
+
+    def __eq__(self, other: object) -> bool:
+        return self.tolist() == other if isinstance(other, list) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,7 +96,8 @@ class Request:
     """A request asks for one sequence. The sender has checked it against the vocabulary and the limits."""
 
     id: int
-    prompt: list[int]
+    prompt: Sequence[int]  # The server's are `TokenIds`, which a request's `n` choices share.
+    block_hashes: bytes = field(default=b"", repr=False)  # by `hashing.hash_prompt`; if empty, the leader computes them
     max_tokens: int  # 0 only scores the prompt
     min_tokens: int = 0  # none of `stop_ids` is drawn until the answer has this many, unless nothing else can be
     priority: int = 0  # A lower one is admitted and prefilled first, and preempted last.

@@ -1,5 +1,6 @@
 """What the scheduler decides for one step, and what comes back. Every rank of a replica runs the same plan."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
@@ -49,7 +50,7 @@ class NewRequestData(NamedTuple):
     slot: int
     sampling: SamplingParams
     # These two are sent only where penalties need them.
-    prompt: list[int]
+    prompt: Sequence[int]
     output: list[int]
     stop_ids: frozenset[int] = frozenset()  # after which a verification keeps no more tokens
     min_length: int = 0  # of the prompt and the output, below which none of `stop_ids` is drawn; 0 for no limit

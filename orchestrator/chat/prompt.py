@@ -1,15 +1,16 @@
 """This module encodes a prompt's pieces as the token ids and images that the engine takes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from kimi_launch.orchestrator.chat.errors import ContextOverflow, InvalidRequest
 from kimi_launch.orchestrator.chat.images.reader import ImageReader, PreparedImage
 from kimi_launch.orchestrator.chat.markup import Control, Picture, Piece, picture_opening
 from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
-from kimi_launch.workers.messages import Image
+from kimi_launch.workers.messages import Image, TokenIds
 
 MAX_COUNTED_TOKENS = 2**22
+_IDS_AT_ONCE = 65536  # packed in one call, which holds the GIL
 
 
 class Prompt:
@@ -21,7 +22,7 @@ class Prompt:
     def __init__(
         self, vocabulary: Vocabulary, tokenizer: Tokenizer | None, reader: ImageReader | None, limit: int, param: str
     ) -> None:
-        self.token_ids: list[int] = []
+        self.token_ids = TokenIds()
         self.images: list[Image] = []
         self._length = 0
         self._special_ids = vocabulary.special_ids
@@ -42,7 +43,8 @@ class Prompt:
             self._extend(token_ids[start:pad])
             self._add_pads(self._read(picture))
             start = pad + 1
-        self._extend(token_ids[start:])
+        for first in range(start, len(token_ids), _IDS_AT_ONCE):
+            self._extend(token_ids[first : first + _IDS_AT_ONCE])
         return self._require_within(self._limit)
 
     def pad_id(self, param: str) -> int:
@@ -76,10 +78,10 @@ class Prompt:
         self.images.append(image.at(self._length))
         self._extend([self.pad_id(self._param)] * image.tokens)
 
-    def _extend(self, token_ids: Sequence[int]) -> None:
+    def _extend(self, token_ids: list[int]) -> None:
         self._length += len(token_ids)
         if self._length <= self._limit:
-            self.token_ids += token_ids
+            self.token_ids.fromlist(token_ids)
         else:
             self._require_within(MAX_COUNTED_TOKENS)
 

@@ -12,6 +12,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
+from kimi_launch.orchestrator.cluster.encoding import decode_input, decode_outputs, encode_input
 from kimi_launch.orchestrator.utils.addresses import host_and_port
 from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs
 
@@ -41,8 +42,6 @@ class EngineClient:
         self._replica_of = {
             engine_address.secret: replica for replica, engine_address in enumerate(self.engine_addresses)
         }
-        self._encoder = msgspec.msgpack.Encoder()
-        self._decoder = msgspec.msgpack.Decoder(EngineCoreOutputs)
 
     async def wait_for_engines(self) -> None:
         """Waits for every leader's greeting. ZeroMQ would discard a message to one that it has not met."""
@@ -53,11 +52,11 @@ class EngineClient:
 
     def send(self, replica: int, inputs: EngineCoreInput) -> None:
         # A ROUTER never blocks, so the future that this returns is already done.
-        self._socket.send_multipart([self.engine_addresses[replica].secret, self._encoder.encode(inputs)])
+        self._socket.send_multipart([self.engine_addresses[replica].secret, encode_input(inputs)])
 
     async def receive(self) -> tuple[int, EngineCoreOutputs]:
         replica, payload = await self._next_message()
-        return replica, self._decoder.decode(payload)
+        return replica, decode_outputs(payload)
 
     def close(self) -> None:
         self._socket.close()
@@ -79,13 +78,12 @@ class ZmqEngineChannel:
         self._socket.connect(engine_address.endpoint)
         self._socket.send(_GREETING)
         self._encoder = msgspec.msgpack.Encoder()
-        self._decoder = msgspec.msgpack.Decoder(EngineCoreInput)
 
     def receive(self, *, wait: bool) -> list[EngineCoreInput]:
         payloads = [self._socket.recv()] if wait else []
         while self._socket.poll(timeout=0):
             payloads.append(self._socket.recv())
-        return [self._decoder.decode(payload) for payload in payloads]
+        return list(map(decode_input, payloads))
 
     def send(self, outputs: EngineCoreOutputs) -> None:
         self._socket.send(self._encoder.encode(outputs))

@@ -108,10 +108,11 @@ class Supervisor:
         await self._group.end()
 
     async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        matches = await self._prefixes.matches(request)  # this comes first, as the ranks may fail meanwhile
         if self._refusal is not None:
             raise Unavailable(self._refusal)
-        async with aclosing(self._router.generate(request, matches)) as outputs:
+        async with aclosing(
+            self._router.generate(request, dict(enumerate(self._prefixes.matches(request))))
+        ) as outputs:
             async for output in outputs:
                 yield output
 
@@ -201,6 +202,8 @@ class Supervisor:
                 self._non_finite.add()
                 self._notify(f"a request on replica {replica} failed: {NOT_FINITE_ERROR}")
             self._router.deliver(replica, engine_outputs)
+            if engine_outputs.events:  # They may have taken milliseconds, and a socket that is ready does not yield.
+                await asyncio.sleep(0)
 
     async def _watch_steps(self) -> None:
         """Raises once a replica with requests has finished no step for too long, after saving the ranks' stacks."""

@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from kimi_launch.orchestrator.chat.errors import ContextOverflow, InvalidRequest
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.served import ServedModel
-from kimi_launch.workers.messages import Image, SamplingParams
+from kimi_launch.workers.messages import Image, SamplingParams, TokenIds
 
 MAX_SEQUENCES = 1024  # n x prompts
 MAX_TOTAL_IDS = 2**24  # each sequence takes its own copy of the prompt, biases and stop ids to a rank
@@ -166,7 +167,7 @@ def refuse_unsupported(values: dict[str, Any], on_this_route: dict[str, tuple[An
             raise InvalidRequest(name, "this field is not supported; leave it out")
 
 
-def check_prompt(prompt: list[int], model: ServedModel, param: str) -> None:
+def check_prompt(prompt: TokenIds, model: ServedModel, param: str) -> None:
     if not prompt:
         raise InvalidRequest(param, "it is empty")
     if len(prompt) >= model.max_seq_len:
@@ -174,7 +175,7 @@ def check_prompt(prompt: list[int], model: ServedModel, param: str) -> None:
     if len(prompt) > model.max_prompt_tokens:
         remedy = "serve with enable_chunked_prefill: true, without which a prompt must fit in max_num_tokens"
         raise ContextOverflow(param, len(prompt), model.max_prompt_tokens, remedy)
-    check_ids(param, prompt, model)
+    check_ids(param, [int(np.asarray(prompt).max())], model)
 
 
 def max_scored_tokens(alternatives: int) -> int:

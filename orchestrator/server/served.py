@@ -14,6 +14,7 @@ from kimi_launch.orchestrator.chat.markup import Piece
 from kimi_launch.orchestrator.chat.prompt import MAX_COUNTED_TOKENS, Prompt
 from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary, read_vocabulary
+from kimi_launch.workers.kv_cache.hashing import hash_prompt
 from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.model_config import K3, KIMI_LINEAR
@@ -36,6 +37,7 @@ class ServedModel:
     max_seq_len: int
     max_prompt_tokens: int
     max_sequences: int  # It counts those that run and those that wait.
+    tokens_per_block: int | None  # It is None if no prefix is reused, so that prompts need no hashes.
     dialect: Dialect | None
     images: ImageReader | None
 
@@ -45,6 +47,10 @@ class ServedModel:
     def prompt(self, param: str, limit: int | None = None) -> Prompt:
         """Returns an empty prompt, whose refusals blame the request's field `param`."""
         return Prompt(self.vocabulary, self.tokenizer, self.images, self.max_seq_len if limit is None else limit, param)
+
+    def block_hashes(self, prompt: Prompt, salt: str | None) -> bytes:
+        size = self.tokens_per_block
+        return hash_prompt(prompt.token_ids, size, salt, prompt.images) if size else b""
 
     def count_tokens(self, pieces: Iterable[Piece], param: str) -> int:
         """Keeps no ids and decodes no images, so it can count a prompt that is too long to be served."""
@@ -93,6 +99,7 @@ def load_served_model(
         max_seq_len=settings.max_seq_len,
         max_prompt_tokens=settings.max_prompt_tokens,
         max_sequences=settings.parallel_config.dp_size * settings.max_batch_size + max_queued,
+        tokens_per_block=settings.tokens_per_block if settings.enable_block_reuse else None,
         dialect=dialect,
         images=load_image_reader(folder, settings, image_hosts),
     )

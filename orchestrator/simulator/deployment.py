@@ -18,7 +18,8 @@ from kimi_launch.orchestrator.simulator.drafts import SimulatedText, default_acc
 from kimi_launch.orchestrator.simulator.replica import Rendezvous, Shared, SimulatedReplica
 from kimi_launch.orchestrator.simulator.usage import Usage
 from kimi_launch.orchestrator.workloads.service import Exchange
-from kimi_launch.workers.messages import EngineCoreOutputs, Request
+from kimi_launch.workers.kv_cache.hashing import hash_prompt
+from kimi_launch.workers.messages import EngineCoreOutputs, Request, TokenIds
 
 _SCHEDULER_COUNTERS = (
     "device_hit_tokens",
@@ -69,9 +70,7 @@ class SimulatedDeployment:
             with self._queue.reserve() as resize:
                 resize(1)
                 await asyncio.sleep(self.costs.request_s(len(prompt)))
-                await self._generate(
-                    Request(id=next(self._request_ids), prompt=prompt, max_tokens=max_tokens), exchange
-                )
+                await self._generate(self._request(prompt, max_tokens), exchange)
         except ApiError as refusal:
             exchange.refused, exchange.error = True, str(refusal)
 
@@ -90,10 +89,17 @@ class SimulatedDeployment:
         if prompt_tokens > settings.max_prompt_tokens:
             raise ApiError(f"the prompt passes max_num_tokens ({settings.max_num_tokens:,}), and is not chunked")
 
+    def _request(self, prompt: list[int], max_tokens: int) -> Request:
+        ids, settings = TokenIds(prompt), self._settings
+        hashes = hash_prompt(ids, settings.tokens_per_block) if settings.enable_block_reuse else b""
+        return Request(id=next(self._request_ids), prompt=ids, block_hashes=hashes, max_tokens=max_tokens)
+
     async def _generate(self, request: Request, exchange: Exchange) -> None:
         self._exchanges[request.id] = exchange
         try:
-            async with aclosing(self._router.generate(request, await self._prefixes.matches(request))) as outputs:
+            async with aclosing(
+                self._router.generate(request, dict(enumerate(self._prefixes.matches(request))))
+            ) as outputs:
                 async for _ in outputs:
                     pass
         finally:

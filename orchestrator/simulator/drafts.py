@@ -5,6 +5,7 @@ Every draft is the same token, and the text has that token with the stated chanc
 
 from random import Random
 
+from kimi_launch.workers.messages import TokenIds
 from kimi_launch.workers.spec.drafter_config import MIN_CONFIDENCE
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import Verify
@@ -48,7 +49,7 @@ class SimulatedText:
 class SimulatedAutomaton:
     """Like a suffix automaton, this drafts only once it has read the whole request."""
 
-    def __init__(self, token_ids: list[int], max_matching_ngram_size: int | None) -> None:
+    def __init__(self, token_ids: TokenIds, max_matching_ngram_size: int | None) -> None:
         self._token_ids = token_ids
         self._num_read = 0
 

@@ -11,7 +11,7 @@ from kimi_launch.workers.kv_cache.hashing import BlockHasher
 from kimi_launch.workers.kv_cache.prefix_tree import Block
 from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
 from kimi_launch.workers.kv_cache.snapshots import StateSnapshots
-from kimi_launch.workers.messages import CacheEvent
+from kimi_launch.workers.messages import CacheEvent, TokenIds
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -83,7 +83,7 @@ class KVCacheManager:
 
     # A request's pages and slot
 
-    def num_cached_tokens(self, token_ids: list[int], hasher: BlockHasher) -> int:
+    def num_cached_tokens(self, token_ids: TokenIds, hasher: BlockHasher) -> int:
         """Returns the hit that `allocate_slots` would give now, and changes nothing."""
         max_hit_blocks = (len(token_ids) - 1) // self._tokens_per_block
         matched = self.block_pool.tree.match(
@@ -92,7 +92,7 @@ class KVCacheManager:
         return next((block.depth + 1 for block in reversed(matched) if block.resumable), 0) * self._tokens_per_block
 
     def allocate_slots(
-        self, token_ids: list[int], hasher: BlockHasher, *, reuse: bool, prefilling: Iterable[RequestBlocks] = ()
+        self, token_ids: TokenIds, hasher: BlockHasher, *, reuse: bool, prefilling: Iterable[RequestBlocks] = ()
     ) -> RequestBlocks | None:
         """Returns a state slot and pages for all of `token_ids`, or None if they cannot be had in this step.
 
@@ -247,7 +247,7 @@ class KVCacheManager:
         return ready
 
     def _allocate(
-        self, token_ids: list[int], hasher: BlockHasher, path: list[Block], num_pages: int, positions: frozenset[int]
+        self, token_ids: TokenIds, hasher: BlockHasher, path: list[Block], num_pages: int, positions: frozenset[int]
     ) -> RequestBlocks:
         page_pool = self.block_pool.pages
         pages = [page_pool.allocate_at(self._owner(block)) if block.page is None else block.page for block in path]

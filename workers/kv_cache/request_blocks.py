@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
 from kimi_launch.workers.kv_cache.prefix_tree import Block
+from kimi_launch.workers.messages import TokenIds
 
 
 class PendingSnapshot(NamedTuple):
@@ -22,7 +23,7 @@ class RequestBlocks:
     The scheduler advances `num_computed_tokens`. Everything else is written only inside this package.
     """
 
-    token_ids: list[int]  # the request's own list, which grows
+    token_ids: TokenIds  # the request's own list, which grows
     hasher: BlockHasher
     slot: int
     path: list[Block]  # pinned blocks from the tree's root; their pages begin `pages`, and the rest are private

@@ -7,6 +7,7 @@ from kimi_launch.workers.kv_cache.block_pool import TieredBlockPool
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
 from kimi_launch.workers.kv_cache.prefix_tree import Block
 from kimi_launch.workers.kv_cache.request_blocks import PendingSnapshot, RequestBlocks
+from kimi_launch.workers.messages import TokenIds
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
@@ -51,7 +52,7 @@ class StateSnapshots:
         return tuple((snapshot.num_blocks * tokens_per_block - start, snapshot.slot) for snapshot in snapshots)
 
     def await_prefill(
-        self, token_ids: list[int], hasher: BlockHasher, depth: int, prefilling: Iterable[RequestBlocks]
+        self, token_ids: TokenIds, hasher: BlockHasher, depth: int, prefilling: Iterable[RequestBlocks]
     ) -> bool:
         """Tells whether a prefill under way will go further than `depth` blocks along these tokens.
 

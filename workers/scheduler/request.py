@@ -6,7 +6,15 @@ from itertools import takewhile
 
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
 from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
-from kimi_launch.workers.messages import NOT_FINITE_ERROR, FinishReason, Logprobs, LogprobTable, Request, RequestOutput
+from kimi_launch.workers.messages import (
+    NOT_FINITE_ERROR,
+    FinishReason,
+    Logprobs,
+    LogprobTable,
+    Request,
+    RequestOutput,
+    TokenIds,
+)
 from kimi_launch.workers.scheduler.grammar import Matcher, is_allowed
 from kimi_launch.workers.scheduler.spec_decode import RequestSpecState
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -62,9 +70,10 @@ class RequestState:
 
     def __init__(self, request: Request, settings: EngineSettings, arrival: int) -> None:
         self.request = request
-        self.token_ids = list(request.prompt)  # the prompt, and then the output that has been committed
+        # These are the prompt, and then the output that has been committed. Until admission they may be shared.
+        self.token_ids = request.prompt if isinstance(request.prompt, TokenIds) else TokenIds(request.prompt)
         self.length_limit = min(len(request.prompt) + request.max_tokens, settings.max_seq_len)
-        self.hasher = BlockHasher(settings.tokens_per_block, request.cache_salt, request.images)
+        self.hasher = BlockHasher(settings.tokens_per_block, request.cache_salt, request.images, request.block_hashes)
         self.urgency = request.priority, arrival  # The least is the most urgent.
         self.overdue_at = 0.0  # on the clock of the `PrefillPolicy`
         self.num_cached_tokens: int | None = None  # the prefix hit with which it first ran; 0 once reported
@@ -104,6 +113,8 @@ class RequestState:
 
     def admit(self, blocks: RequestBlocks, step: int) -> None:
         self.blocks, self.admitted_at, self.refused_at = blocks, step, None
+        if self.token_ids is self.request.prompt:
+            self.token_ids = blocks.token_ids = TokenIds(self.token_ids)
 
     def reset_for_readmission(self) -> None:
         """Forgets what lasts only while the request runs. Its tokens, grammar and drafting record stay."""

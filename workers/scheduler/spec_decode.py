@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kimi_launch.workers.messages import TokenIds
 from kimi_launch.workers.scheduler.backoff import FIRST_CREDIT, LOSING_BATCH_COOLDOWN, BatchSpecStats, RequestSpecStats
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import PLACEHOLDER, Load, ModelRunnerOutput, SchedulerOutput
@@ -26,14 +27,14 @@ class Automaton(Protocol):
     def propose(self, max_tokens: int) -> list[int]: ...
 
 
-AutomatonFactory = Callable[[list[int], int | None], Automaton]
+AutomatonFactory = Callable[[TokenIds, int | None], Automaton]
 
 
 @dataclass(slots=True)
 class RequestSpecState:
     """This is the speculation state of one request, which only `DraftPlanner` writes."""
 
-    token_ids: list[int]  # the request's own list
+    token_ids: TokenIds  # the request's own list
     automaton: Automaton | None  # None with a draft model
     num_confident: int  # drafts of the latest proposal that were worth verifying; it also sizes one still in flight
     stats: RequestSpecStats = field(default_factory=RequestSpecStats)
@@ -78,7 +79,7 @@ class DraftPlanner:
         self._most_streams: int | None = None  # on any DEP rank
         self.needs_tokens = False  # An automaton is to draft in the next step, and so must see the last one's tokens.
 
-    def new_request(self, token_ids: list[int]) -> RequestSpecState:
+    def new_request(self, token_ids: TokenIds) -> RequestSpecState:
         settings = self._settings
         automaton = None if settings.drafter else self._automata(token_ids, settings.max_matching_ngram_size)
         spec = RequestSpecState(token_ids, automaton, settings.max_draft_len)

@@ -2,6 +2,8 @@
 
 from array import array
 
+from kimi_launch.workers.messages import TokenIds
+
 _NONE = -1
 
 
@@ -11,7 +13,7 @@ class SuffixAutomaton:
     A state is a set of substrings that end at the same places. Most have one edge, which lies in flat arrays.
     """
 
-    def __init__(self, token_ids: list[int], max_matching_ngram_size: int | None = None) -> None:
+    def __init__(self, token_ids: TokenIds, max_matching_ngram_size: int | None = None) -> None:
         self._token_ids = token_ids  # the request's own list
         self._ngram_size = max_matching_ngram_size
         self._longest = array("i", [0])  # of a state's substrings

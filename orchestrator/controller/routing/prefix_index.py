@@ -1,15 +1,14 @@
 """The prefix index knows which replica has cached how much of a prompt, from the replicas' KV cache events."""
 
-import asyncio
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import compress
 from typing import NamedTuple
 
-from kimi_launch.workers.kv_cache.hashing import BlockHasher, event_hash
+from kimi_launch.workers.kv_cache.hashing import event_hashes
 from kimi_launch.workers.messages import CacheEvent, Request
 from kimi_launch.workers.spec.settings import EngineSettings
-
-_TOKENS_AT_ONCE = 8192  # a few milliseconds of hashing
 
 
 class Match(NamedTuple):
@@ -23,55 +22,57 @@ class _CachedHashes:
     """This holds the hashes of one replica's cached blocks, for each kind of cache and each tier."""
 
     def __init__(self) -> None:
-        self._hashes: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+        # The garbage collector would visit every member of a set, and leaves a dict of plain values alone.
+        self._hashes: defaultdict[tuple[str, str], dict[int, None]] = defaultdict(dict)
 
     def apply(self, event: CacheEvent) -> None:
         hashes = self._hashes[event.kind, event.medium]
         if event.stored:
-            hashes.update(event.hashes)
+            hashes.update(dict.fromkeys(event.hashes))
         else:
-            hashes.difference_update(event.hashes)
+            for block in event.hashes:
+                hashes.pop(block, None)
 
-    def has(self, kind: str, block: int) -> bool:
-        return block in self._hashes[kind, "GPU"] or block in self._hashes[kind, "CPU"]
+    def num_paged(self, blocks: list[int]) -> int:
+        """A replica keeps no block without those before it, so this can bisect."""
+        device, host = self._hashes["mla_attention", "GPU"], self._hashes["mla_attention", "CPU"]
+        return bisect_left(blocks, True, key=lambda block: block not in device and block not in host)
+
+    def num_resumable(self, blocks: list[int]) -> int:
+        found = 0
+        for medium in ("GPU", "CPU"):
+            if snapshots := self._hashes["mamba", medium]:
+                has_snapshot = map(snapshots.__contains__, reversed(blocks))
+                found = next(compress(range(len(blocks), found, -1), has_snapshot), found)
+        return found
 
 
 class PrefixIndex:
-    """The index follows every replica's cached blocks, so that the router can prefer the longest cached prefix."""
+    """The index follows every replica's cached blocks, so that the router knows what each would have to prefill."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self._block_size = settings.tokens_per_block
         self._replicas = [_CachedHashes() for _ in range(settings.parallel_config.dp_size)]
-        self._hashing_lock = asyncio.Lock()
+        self._last: tuple[bytes, int, list[Match]] | None = None  # A prompt's choices ask one after another.
 
     def record(self, replica: int, events: Iterable[CacheEvent]) -> None:
         if len(self._replicas) > 1:  # else there is nothing to choose
             for event in events:
                 self._replicas[replica].apply(event)
+                self._last = None
 
     def clear(self, replica: int) -> None:
-        self._replicas[replica] = _CachedHashes()
+        self._replicas[replica], self._last = _CachedHashes(), None
 
-    async def matches(self, request: Request) -> dict[int, Match]:
-        """Returns a match for each replica that has some of the prompt. Hashing stops where none has more."""
-        matches: dict[int, Match] = {}
-        if request.score_prompt:
-            return matches
-        size, holders = self._block_size, dict(enumerate(self._replicas))
-        hasher = BlockHasher(size, request.cache_salt, request.images)
-        usable = (len(request.prompt) - 1) // size  # the last token has to run, for its logits
-        for blocks, block in enumerate(map(event_hash, hasher.digests(request.prompt, usable)), 1):
-            holders = {replica: held for replica, held in holders.items() if held.has("mla_attention", block)}
-            if not holders:
-                break
-            for replica, held in holders.items():
-                resumable = blocks * size if held.has("mamba", block) else matches.get(replica, Match()).resumable
-                matches[replica] = Match(resumable, blocks * size)
-            if blocks * size % _TOKENS_AT_ONCE < size:
-                await self._yield_to_loop()
-        return matches
+    def matches(self, request: Request) -> list[Match]:
+        """Returns each replica's match."""
+        # The last token has to run, for its logits.
+        usable = 0 if request.score_prompt else (len(request.prompt) - 1) // self._block_size
+        if self._last is None or self._last[:2] != (request.block_hashes, usable):
+            blocks = event_hashes(request.block_hashes)[:usable]
+            self._last = request.block_hashes, usable, [self._match(held, blocks) for held in self._replicas]
+        return self._last[2]
 
-    async def _yield_to_loop(self) -> None:
-        """Makes long prompts take turns, so that other streams wait for one slice however many are being hashed."""
-        async with self._hashing_lock:
-            await asyncio.sleep(0)
+    def _match(self, held: _CachedHashes, blocks: list[int]) -> Match:
+        paged = held.num_paged(blocks)
+        return Match(held.num_resumable(blocks[:paged]) * self._block_size, paged * self._block_size)

@@ -168,9 +168,13 @@ class Router:
         room = _IDS_AT_ONCE
         for index, replica in enumerate(self.replicas):  # each gets one, empty or not: see `EngineCoreInput`
             inputs, count = replica.unsent, 0
-            while room > 0 and count < len(inputs.new_requests):
-                room -= _num_ids(inputs.new_requests[count])
-                count += 1
+            for count, request in enumerate(requests := inputs.new_requests):
+                if not count or request.prompt is not requests[count - 1].prompt:  # A prompt's choices go as one.
+                    if room <= 0:
+                        break
+                    room -= _num_ids(request)
+            else:
+                count = len(requests)
             replica.unsent = EngineCoreInput(inputs.new_requests[count:])
             del inputs.new_requests[count:]
             if replica.unsent.new_requests:

@@ -47,7 +47,7 @@ def tokenize(body: bytes, model: ServedModel) -> Json:
         prompt = model.prompt(param, MAX_TOKENS).add(pieces)
     except ContextOverflow:
         raise InvalidRequest(param, f"the prompt is longer than the {MAX_TOKENS} tokens allowed; shorten it") from None
-    ids, labels = _packed(prompt.token_ids), None
+    ids, labels = prompt.token_ids, None
     if fields.return_token_strs:
         labels = json_array(len(ids), lambda span: list(map(model.vocabulary.label, ids[span])))
     return {"count": len(ids), "max_model_len": model.max_seq_len, "tokens": id_array(ids), "token_strs": labels}

@@ -80,6 +80,7 @@ def prepare_chat(conversation: Conversation, options: ChatOptions, model: Served
     first = Request(
         id=0,
         prompt=token_ids,
+        block_hashes=model.block_hashes(prompt, options.cache_salt),
         max_tokens=max_tokens,
         min_tokens=min(options.min_tokens, max_tokens),
         sampling=options.sampling(model, logprobs=alternatives),

@@ -1,10 +1,9 @@
-import asyncio
+import gc
 
 import pytest
 
-from kimi_launch.orchestrator.controller.routing import prefix_index
 from kimi_launch.orchestrator.controller.routing.prefix_index import Match, PrefixIndex
-from kimi_launch.workers.kv_cache.hashing import BlockHasher, event_hash
+from kimi_launch.workers.kv_cache.hashing import BlockHasher, event_hash, hash_prompt
 from kimi_launch.workers.messages import CacheEvent, Request
 from tests.orchestrator.cluster.settings import BLOCK, dep_settings
 
@@ -23,9 +22,14 @@ def checkpoint(block, medium="GPU", stored=True):
     return CacheEvent(stored=stored, kind="mamba", medium=medium, hashes=[block])
 
 
+def matches(directory, prompt=PROMPT, **fields):
+    block_hashes = hash_prompt(prompt, BLOCK, fields.get("cache_salt"))
+    return directory.matches(Request(id=0, prompt=prompt, block_hashes=block_hashes, max_tokens=1, **fields))
+
+
 def resumable(directory, prompt=PROMPT, **fields):
-    matches = asyncio.run(directory.matches(Request(id=0, prompt=prompt, max_tokens=1, **fields)))
-    return {replica: match.resumable for replica, match in matches.items() if match.resumable}
+    found = matches(directory, prompt, **fields)
+    return {replica: match.resumable for replica, match in enumerate(found) if match.resumable}
 
 
 @pytest.fixture
@@ -45,9 +49,9 @@ def test_a_prompt_resumes_at_the_last_checkpoint_below_its_length(directory):
 def test_a_block_is_lost_only_when_it_has_left_both_tiers(directory):
     blocks = hashes()
     directory.record(0, [rows(blocks), rows(blocks, "CPU"), checkpoint(blocks[0]), checkpoint(blocks[3])])
-    directory.record(0, [rows(blocks[1:2], stored=False)])
+    directory.record(0, [rows(blocks[1:], stored=False)])
     assert resumable(directory) == {0: 4 * BLOCK}
-    directory.record(0, [rows(blocks[1:2], "CPU", stored=False)])
+    directory.record(0, [rows(blocks[1:], "CPU", stored=False)])
     assert resumable(directory) == {0: BLOCK}
     directory.record(0, [checkpoint(blocks[0], stored=False)])
     assert resumable(directory) == {}
@@ -55,7 +59,7 @@ def test_a_block_is_lost_only_when_it_has_left_both_tiers(directory):
 
 def test_pages_without_a_checkpoint_count_too(directory):
     directory.record(1, [rows(hashes()[:2])])
-    assert asyncio.run(directory.matches(Request(id=0, prompt=PROMPT, max_tokens=1))) == {1: Match(0, 2 * BLOCK)}
+    assert matches(directory) == [Match(), Match(0, 2 * BLOCK), Match()]
 
 
 def test_salts_are_kept_apart_and_scoring_gains_nothing(directory):
@@ -66,28 +70,14 @@ def test_salts_are_kept_apart_and_scoring_gains_nothing(directory):
     assert resumable(directory, score_prompt=True) == {}
 
 
-def test_hashing_stops_at_the_first_block_that_no_replica_has(directory):
-    blocks = hashes()
-    directory.record(0, [rows(blocks[:2]), checkpoint(blocks[1])])
-    unhashable = [None] * 10 * BLOCK
-    assert resumable(directory, PROMPT[: 3 * BLOCK] + unhashable) == {0: 2 * BLOCK}
+def test_the_garbage_collector_visits_no_block(directory):
+    def references():
+        return sum(len(gc.get_referents(each)) for each in gc.get_objects(generation=0))
 
-
-def test_long_prompts_hold_up_other_tasks_for_one_slice_at_a_time(directory, monkeypatch):
-    prompt = [1] * 100_001
-    blocks, hashed, between_turns = hashes(prompt), [], []
-    directory.record(2, [rows(blocks), checkpoint(blocks[-1])])
-    monkeypatch.setattr(prefix_index, "event_hash", lambda digest: hashed.append(digest) or event_hash(digest))
-
-    async def watch():
-        request = Request(id=0, prompt=prompt, max_tokens=1)
-        lookups = asyncio.gather(*(directory.matches(request) for _ in range(3)))
-        while not lookups.done():
-            hashed.clear()
-            await asyncio.sleep(0)
-            between_turns.append(len(hashed) * BLOCK)
-        return lookups.result()
-
-    assert asyncio.run(watch()) == [{2: Match(100_000, 100_000)}] * 3
-    assert between_turns[0] == 3 * 8192
-    assert max(between_turns[1:]) == 8192
+    gc.collect()
+    gc.disable()
+    try:
+        directory.record(0, [rows(list(range(2**40, 2**40 + 100_000)))])
+        assert references() < 1000
+    finally:
+        gc.enable()

@@ -6,14 +6,15 @@ import socket
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 import httpx
-import msgspec
 
+from kimi_launch.orchestrator.cluster.encoding import encode_input
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.served import load_served_model
-from kimi_launch.workers.messages import Logprobs, LogprobTable, RequestOutput
+from kimi_launch.workers.messages import EngineCoreInput, Logprobs, LogprobTable, RequestOutput
 from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -107,8 +108,8 @@ class ScriptedBackend:
         self.requests, self.cancelled, self.reason = [], [], None
 
     async def generate(self, request):
-        msgspec.msgpack.encode(request)
-        self.requests.append(request)
+        encode_input(EngineCoreInput([request]))
+        self.requests.append(replace(request, prompt=list(request.prompt)))
         alternatives, left, finish = request.sampling.logprobs, request.max_tokens, None
         try:
             for number, step in enumerate(self.script, 1):

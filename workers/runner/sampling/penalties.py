@@ -18,7 +18,7 @@ class Penalties:
         self._in_prompt = torch.empty(1 + slots, vocab, dtype=torch.bool, device=device)
         self._output_counts = torch.empty(1 + slots, vocab, dtype=torch.float32, device=device)
 
-    def start(self, slot: int, prompt: list[int], output: list[int]) -> None:
+    def start(self, slot: int, prompt: Sequence[int], output: list[int]) -> None:
         self._in_prompt[slot].zero_().index_fill_(0, self._indices(prompt), True)
         self._output_counts[slot].zero_()
         self.count([slot] * len(output), self._indices(output))

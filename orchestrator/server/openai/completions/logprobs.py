@@ -47,7 +47,7 @@ class Echo:
     """An echo is a prompt that all its answers repeat. Its text is decoded anew for each, and never kept."""
 
     def __init__(
-        self, prompt: list[int], alternatives: int | None, vocabulary: Vocabulary, *, skip_special: bool
+        self, prompt: Sequence[int], alternatives: int | None, vocabulary: Vocabulary, *, skip_special: bool
     ) -> None:
         self.prompt = prompt
         self.scores = None if alternatives is None else LogprobTable(alternatives)

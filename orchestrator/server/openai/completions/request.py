@@ -14,6 +14,7 @@ from kimi_launch.orchestrator.server.fields import (
     MAX_SCORING_PROMPT_TOKENS,
     Count,
     GenerationFields,
+    check_ids,
     check_prompt,
     check_scored_tokens,
     refuse_unsupported,
@@ -74,10 +75,12 @@ def engine_requests(fields: CompletionFields, model: ServedModel) -> list[Reques
         max_tokens = fields.token_budget(
             len(prompt.token_ids), model, default=max(DEFAULT_MAX_TOKENS, fields.min_tokens)
         )
+        block_hashes = model.block_hashes(prompt, fields.cache_salt)
         requests += [
             Request(
                 id=next(request_ids),
                 prompt=prompt.token_ids,
+                block_hashes=block_hashes,
                 max_tokens=max_tokens,
                 min_tokens=min(fields.min_tokens, max_tokens),
                 sampling=replace(sampling, choice=choice),
@@ -108,6 +111,8 @@ def _prompts(given: list[PromptInput], fields: CompletionFields, model: ServedMo
     prompts, tokens = [], 0
     for each in given:
         prompt = model.prompt("prompt")
+        if not isinstance(each, str):
+            check_ids("prompt", each, model)  # A packed prompt has no room for a huge one.
         prompts.append(prompt.add([each]) if isinstance(each, str) else prompt.add_ids(each, pictures))
         check_prompt(prompt.token_ids, model, "prompt")
         tokens += len(prompt.token_ids)
