@@ -41,7 +41,7 @@ class CacheOps:
 
 NOT_FINITE = -1  # in place of a token whose logits were NaN or infinite
 PLACEHOLDER = -2  # in place of a token or a draft that an uncommitted step gives, and that the ranks have by slot
-MAX_DRAFT_STOP_IDS = 16  # The ranks keep so many for each slot. A request that has more gets no drafts.
+MAX_DRAFT_STOP_IDS = 16  # The ranks compare drafts with so many. A request that has more gets no drafts.
 
 
 class NewRequestData(NamedTuple):

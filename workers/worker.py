@@ -19,7 +19,8 @@ from kimi_launch.workers.model.loader.random_weights import fill_randomly
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.runner.cuda_graphs import GraphError
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
-from kimi_launch.workers.runner.model_runner import ModelRunner, PendingStep
+from kimi_launch.workers.runner.model_runner import ModelRunner
+from kimi_launch.workers.runner.pending_step import PendingStep
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.scheduler.grammar import MatcherFactory
 from kimi_launch.workers.scheduler.scheduler import Scheduler

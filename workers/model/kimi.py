@@ -1,5 +1,7 @@
 """This module defines the language model of Kimi K3 and Kimi-Linear."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from kimi_launch.workers.model.aux_hidden_states import AuxHiddenStates
@@ -60,7 +62,7 @@ class KimiModel:
         self.tower = VisionTower(config.vision, weights) if config.vision else None
         self.image_features = weights["embed"].new_empty(image_rows(ctx.settings), config.hidden_size)
 
-    def forward(self, batch: ForwardBatch, aux_hidden_states: AuxHiddenStates | None = None) -> Tensor:
+    def forward(self, batch: ForwardBatch, aux_hidden_states: AuxHiddenStates | None = None, after_layer: Callable[[int], None] | None = None) -> Tensor:
         """Returns every token's final hidden state, ready for `embedding.logits`.
 
         A drafter passes `aux_hidden_states`, to collect the outputs of the layers that it reads.
@@ -71,6 +73,8 @@ class KimiModel:
         stream = ResidualStream(embeddings, self.block_residuals, self.kernels.residual_mix, self.eps)
         for index, layer in enumerate(self.layers):
             layer(stream, batch)
+            if after_layer:
+                after_layer(index)
             if aux_hidden_states:
                 following = self.layers[index + 1 : index + 2]
                 aux_hidden_states.after_layer(index, stream, following[0].attention_input if following else self.output)

@@ -12,6 +12,7 @@ from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.forward_batch import ForwardBatch, KDAMetadata, MLAMetadata
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.page_tables import DCPPageTables, PageTables
+from kimi_launch.workers.runner.slot_states import PositionOffsets, SlotStates
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
@@ -20,9 +21,9 @@ from kimi_launch.workers.step import SchedulerOutput
 class BatchBuilder:
     """The batch builder makes each step's `ForwardBatch`, and keeps the page tables up to date."""
 
-    def __init__(self, settings: EngineSettings, kv_tensors: KVCacheTensors, parallel_state: ParallelState) -> None:
+    def __init__(self, settings: EngineSettings, kv_tensors: KVCacheTensors, states: SlotStates, parallel_state: ParallelState) -> None:
         self._settings = settings
-        self._kv_tensors = kv_tensors
+        self._kv_tensors, self._states = kv_tensors, states
         self._rank, self._device = parallel_state.rank, parallel_state.device
         self.page_tables = (
             PageTables(settings, parallel_state.device)
@@ -30,15 +31,17 @@ class BatchBuilder:
             else DCPPageTables(settings, parallel_state.device, owner=parallel_state.dcp_group.rank)
         )
 
-    def build(self, plan: SchedulerOutput) -> ForwardBatch:
+    def build(self, plan: SchedulerOutput, offsets: PositionOffsets | None = None) -> ForwardBatch:
         """Returns an eager step's batch. Its rows are the plan's `decode_rows`, then padding, then its prefills."""
         padding = plan.num_tokens_across_dp[self._rank] - plan.tokens if plan.num_tokens_across_dp else 0
         arrays, decodes, spans = self._arrays(plan, padding), plan.decodes + padding, self._spans(plan)
-        token_ids, slots, positions, slot_mapping, seq_lens = upload_together(arrays, self._device)
+        longest = int(arrays[-1].max(initial=1)) + (len(offsets.candidates) - 1 if offsets else 0)
+        token_ids, slots, positions, slot_mapping, seq_lens = tensors = upload_together(arrays, self._device)
+        self.complete(plan, offsets, tensors)
         runs = VerifyMetadata.of(*_run_columns(plan), self._device) if plan.verifies else None
         span_slots = [prefill.slot for prefill in plan.prefills]
         prefill_slots = upload(span_slots, torch.int32, self._device) if spans else slots[:0]
-        table = self.page_tables.table(slots[:decodes], int(arrays[-1].max(initial=1)))
+        table = self.page_tables.table(slots[:decodes], longest)
         prefills = self.page_tables.prefill_reads(spans, span_slots, decodes) if spans else []
         plain_slots = slots[runs.tokens if runs else 0 : decodes]
         return ForwardBatch(
@@ -76,6 +79,16 @@ class BatchBuilder:
             mla=MLAMetadata(kv_tensors.arrays, slot_mapping, table, seq_lens, []),
             num_tokens_across_dp=(bucket.rows,) * parallel_config.world_size if parallel_config.dp_size > 1 else (),
         )
+
+    def complete(self, plan: SchedulerOutput, offsets: PositionOffsets | None, tensors: list[Tensor]) -> None:
+        """Writes into the device's copy of the arrays what only the device knows, from the step in flight."""
+        token_ids, slots, positions, slot_mapping, seq_lens, *_ = tensors
+        if plan.ahead and plan.decodes:
+            self._states.fill_placeholders(plan, token_ids, slots)
+        if offsets:
+            positions[: len(offsets.slots)].add_(offsets.values)
+            offsets.look_up(self.page_tables.slot_mapping, slot_mapping)
+            offsets.pick(self.page_tables.own_lengths(offsets.slots, offsets.candidates + 1), seq_lens)
 
     def _arrays(self, plan: SchedulerOutput, padding: int) -> list[np.ndarray]:
         """Returns each row's token id, slot, position and `slot_mapping`, and each decode's sequence length."""

@@ -1,5 +1,6 @@
 """The graph dispatcher runs a step through the model: by a CUDA graph where it fits a bucket, and else eagerly."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from kimi_launch.workers.runner.batch_builder import BatchBuilder
 from kimi_launch.workers.runner.cuda_graphs import Graph
 from kimi_launch.workers.runner.image_encoder import ImageEncoder
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
+from kimi_launch.workers.runner.slot_states import PositionOffsets, SlotStates
 from kimi_launch.workers.step import SchedulerOutput
 
 
@@ -29,15 +31,16 @@ class ForwardOutput(NamedTuple):
     """This is the result of one forward pass of the target."""
 
     hidden_states: Tensor  # the plan's `decode_rows`, then padding, then its prefills
+    token_ids: Tensor  # of the same rows, with the placeholders filled in
     draft_kv_inputs: DraftKVInputs | None = None  # left for the drafter to write; a graph writes its own
 
 
 class GraphDispatcher:
     """The graph dispatcher holds the target's graphs, one for each bucket, and chooses how each step runs."""
 
-    def __init__(self, model: KimiModel, kv_tensors: KVCacheTensors, dspark: DSpark | None) -> None:
+    def __init__(self, model: KimiModel, kv_tensors: KVCacheTensors, states: SlotStates, dspark: DSpark | None) -> None:
         settings = self._settings = model.ctx.settings
-        self.batches = BatchBuilder(settings, kv_tensors, model.ctx.parallel_state)
+        self.batches = BatchBuilder(settings, kv_tensors, states, model.ctx.parallel_state)
         self.images = ImageEncoder(model)
         self._device = model.ctx.parallel_state.device
         self._model, self._dspark, self._arrays = model, dspark, kv_tensors.arrays
@@ -48,44 +51,41 @@ class GraphDispatcher:
     def bucket(self, plan: SchedulerOutput) -> Bucket | None:
         return bucket_for(self._settings, plan)
 
-    def __call__(self, plan: SchedulerOutput, bucket: Bucket | None, last_samples: Tensor | None) -> ForwardOutput:
+    def __call__(
+        self,
+        plan: SchedulerOutput,
+        bucket: Bucket | None,
+        offsets: PositionOffsets | None = None,
+        after_layer: Callable[[int], None] | None = None,
+    ) -> ForwardOutput:
         if bucket:
             graph = self.graphs[bucket]
             graph.inputs.fill(self.batches.padded_arrays(plan, bucket))
-            _look_up_samples(plan, graph.inputs.tensors[0], last_samples)
-            return ForwardOutput(graph.run())
-        batch = self.batches.build(plan)
-        _look_up_samples(plan, batch.token_ids, last_samples)
+            self.batches.complete(plan, offsets, graph.inputs.tensors)
+            return ForwardOutput(graph.run(), graph.inputs.tensors[0])
+        batch = self.batches.build(plan, offsets)
         if any(prefill.images for prefill in plan.prefills):
             batch = replace(batch, images=self.images.rows(plan.prefills, first_row=batch.decodes))
-        return self._forward(batch)
+        return self._forward(batch, after_layer)
 
     def _graph(self, bucket: Bucket) -> Graph:
         all_padding = self.batches.padded_arrays(SchedulerOutput(), bucket)
         return Graph(partial(self._padded_forward, bucket), all_padding, self._device)
 
     def _padded_forward(self, bucket: Bucket, inputs: list[Tensor]) -> Tensor:
-        hidden_states, draft_kv_inputs = self._forward(self.batches.padded_batch(bucket, inputs))
+        hidden_states, _, draft_kv_inputs = self._forward(self.batches.padded_batch(bucket, inputs))
         if self._dspark and draft_kv_inputs:  # rejected drafts' rows are overwritten later, like the target's own
             self._dspark.write_context_kv(*draft_kv_inputs, self._arrays)
         return hidden_states
 
-    def _forward(self, batch: ForwardBatch) -> ForwardOutput:
+    def _forward(self, batch: ForwardBatch, after_layer: Callable[[int], None] | None = None) -> ForwardOutput:
         if self._dspark is None:
-            return ForwardOutput(self._model(batch))
+            return ForwardOutput(self._model(batch, None, after_layer), batch.token_ids)
         aux_hidden_states = self._dspark.new_aux_hidden_states()
-        hidden_states = self._model(batch, aux_hidden_states)
+        hidden_states = self._model(batch, aux_hidden_states, after_layer)
         assert aux_hidden_states.total is not None
         assert batch.positions is not None
         assert batch.mla is not None
         return ForwardOutput(
-            hidden_states, DraftKVInputs(aux_hidden_states.total, batch.positions, batch.mla.slot_mapping)
+            hidden_states, batch.token_ids, DraftKVInputs(aux_hidden_states.total, batch.positions, batch.mla.slot_mapping)
         )
-
-
-def _look_up_samples(plan: SchedulerOutput, token_ids: Tensor, last_samples: Tensor | None) -> None:
-    """In a step that was scheduled ahead, replaces the placeholders in `token_ids` with the last step's samples."""
-    if plan.ahead:
-        assert last_samples is not None
-        rows = token_ids[: len(plan.decode_slots)]
-        rows.copy_(last_samples.index_select(0, rows).clamp_(min=0))  # a failed request's sample is negative

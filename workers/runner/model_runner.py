@@ -1,78 +1,38 @@
-"""The model runner executes each `SchedulerOutput` on one rank: cache copies, the model, sampling and drafting."""
+"""The model runner executes each `SchedulerOutput` on one rank: cache copies, the model, sampling and drafting.
 
-import time
-from dataclasses import dataclass, field
+It only queues work, and reads nothing from the device until the step is finished. The next step can start before that.
+"""
+
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload
-from kimi_launch.workers.messages import LogprobTable
+from kimi_launch.workers.batching import NEARLY_DONE
 from kimi_launch.workers.model.dspark import DSpark
 from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.runner.cuda_graphs import Graph
-from kimi_launch.workers.runner.graph_dispatcher import DraftKVInputs, GraphDispatcher
+from kimi_launch.workers.runner.graph_dispatcher import GraphDispatcher
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.offload import OffloadWorker
+from kimi_launch.workers.runner.pending_step import ForwardState, PendingStep, Stopwatch
 from kimi_launch.workers.runner.sampling.logprobs import Scores, score
 from kimi_launch.workers.runner.sampling.sampler import Sampler
-from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor, DSparkProposer
+from kimi_launch.workers.runner.slot_states import SlotStates, SpecDecodeMetadata
+from kimi_launch.workers.runner.spec_decode.dspark_proposer import DSparkProposer, anchors_of
+from kimi_launch.workers.runner.spec_decode.rejection_sampler import RejectionSampler
 from kimi_launch.workers.runner.spec_decode.rollback import Rollback
 from kimi_launch.workers.spec.memory.sizing import SCORED_ROWS
 from kimi_launch.workers.spec.status import Phase
-from kimi_launch.workers.step import NOT_FINITE, ModelRunnerOutput, SchedulerOutput
-
-
-@dataclass(kw_only=True)
-class LaunchedStep:
-    """A launched step has been queued on the device. It holds its results on their way to the host."""
-
-    plan: SchedulerOutput  # as it ran: a verifying graph takes plain decodes as runs
-    draft_kv_inputs: DraftKVInputs | None = None
-    began: float = field(default_factory=time.perf_counter)
-    token_ids: Tensor | None = None
-    logprobs: tuple[dict[int, int], Scores] | None = None  # the dict is `Sampler.num_top_logprobs`
-    prompt_logprobs: list[tuple[int, Scores]] = field(default_factory=list)  # each with its slot
-    _arrived: torch.cuda.Event | None = None
-
-    def fetch(self) -> None:
-        """Queues the copies to the host now. If asked for later, they would wait behind the next step too."""
-        if self.token_ids is not None and self.token_ids.is_cuda:
-            self.token_ids = self.token_ids.to("cpu", non_blocking=True)
-            if self.logprobs:
-                asking, scores = self.logprobs
-                self.logprobs = asking, Scores(*(part.to("cpu", non_blocking=True) for part in scores))
-            self._arrived = torch.cuda.current_stream().record_event()
-
-    def read(self) -> ModelRunnerOutput:
-        """Waits for the copies, and returns the results as Python values."""
-        if self._arrived:
-            self._arrived.synchronize()
-        output = ModelRunnerOutput([] if self.token_ids is None else self.token_ids.tolist())
-        if self.logprobs:
-            asking, scores = self.logprobs
-            output.logprobs = dict(zip(asking, scores.read(list(asking.values())), strict=True))
-        for slot, scores in self.prompt_logprobs:
-            table = scores.read_table()
-            output.prompt_logprobs.setdefault(slot, LogprobTable(table.alternatives)).extend(table)
-        return output
-
-
-@dataclass(slots=True)
-class PendingStep:
-    """A pending step has been started, and not yet finished."""
-
-    plan: SchedulerOutput
-    launched: LaunchedStep | None = None  # None if it had only `CacheOps`
-    transfers: dict[int, bool] = field(default_factory=dict)  # those that have ended, with whether they succeeded
+from kimi_launch.workers.step import ModelRunnerOutput, SchedulerOutput
 
 
 class ModelRunner:
     """The model runner executes the scheduler's steps on this rank's device. Every rank has one.
 
-    `execute_model` runs a whole step. The engine calls its two halves, `start` and `finish`, so that it can start the
-    next step in between.
+    `execute_model` runs a whole step. The engine calls its parts, which `engine.core.Runner` describes.
     """
 
     def __init__(
@@ -80,59 +40,76 @@ class ModelRunner:
     ) -> None:
         self.model = model
         self.settings, self.parallel_state = model.ctx.settings, model.ctx.parallel_state
+        self._device = self.parallel_state.device
         self.kv_tensors = kv_tensors
         self.offload_worker = OffloadWorker(kv_tensors, self.parallel_state, self.settings.host_cache_size)
-        self.dispatcher = GraphDispatcher(model, kv_tensors, dspark)
+        self._states = SlotStates(self.settings, self._device)
+        self.dispatcher = GraphDispatcher(model, kv_tensors, self._states, dspark)
         self.batch_builder = self.dispatcher.batches
         self.page_tables = self.batch_builder.page_tables
-        self.proposer = DSparkProposer(dspark, self.page_tables, kv_tensors.arrays, sampler) if dspark else None
+        self.proposer = (
+            DSparkProposer(dspark, self.page_tables, kv_tensors.arrays, sampler, self._states) if dspark else None
+        )
         self.phase: Phase = "idle"
         self.steps = 0
         self._sampler = sampler
+        self._rejection_sampler = RejectionSampler(self.settings.max_batch_size, self._device)
         self._rollback = Rollback(model.ctx, kv_tensors)
-        self._stop_ids: dict[int, frozenset[int]] = {}
-        self._last_samples: Tensor | None = None
 
     @property
     def images_encoded(self) -> int:
         return self.dispatcher.images.encoded
 
     def execute_model(self, plan: SchedulerOutput) -> ModelRunnerOutput:
+        """Runs a plan that is not `masked`."""
         return self.finish(self.start(plan))
 
     def start(self, plan: SchedulerOutput) -> PendingStep:
-        """Queues the plan's work on the device. If it `overlaps`, the next step may start before it is finished."""
         step = PendingStep(plan)
         if self.proposer and (plan.page_table_updates or plan.cache):
             self.proposer.flush_context_kv()
         if plan.cache:
             self.phase = "transfer"
             self.offload_worker.before_step(plan.cache)
-        if plan.tokens or plan.num_tokens_across_dp:
-            self.phase = "prefill" if plan.prefills else "decode"
-            step.launched = self.launch(plan)
-            step.launched.fetch()
-            self.steps += 1
-        if plan.overlaps:  # the ranks agree on these in a collective, which must precede the next plan's broadcast
-            step.transfers = self.offload_worker.ended(plan.cache.awaited, wait=False)
+        if plan.runs_model:
+            self.phase = _phase_of(plan)
+            self._forward(step)
+            if not plan.masked:
+                self.sample(step, {})
+        # The ranks agree on these in a collective, which must precede the next plan's broadcast.
+        step.transfers = self.offload_worker.ended(plan.cache.awaited, wait=not (plan.runs_model or plan.ahead))
+        self.phase = "idle"
         return step
 
-    def finish(self, step: PendingStep) -> ModelRunnerOutput:
-        """Waits for a step's tokens and returns them. With speculative decoding it also accepts and proposes drafts."""
-        output = step.launched.read() if step.launched else ModelRunnerOutput()
-        if step.launched and self.settings.max_draft_len:
-            self._accept_and_propose(step.launched, output)
-        if not step.plan.overlaps:
-            step.transfers = self.offload_worker.ended(step.plan.cache.awaited, wait=step.launched is None)
-        output.transfers, self.phase = step.transfers, "idle"
-        return output
+    @torch.inference_mode()
+    def sample(self, step: PendingStep, masks: dict[int, bytes]) -> None:
+        """Queues the sampler, the acceptance of this step's drafts, and the proposal of the next step's."""
+        forward, step.forward, self.phase = step.forward, None, _phase_of(step.plan)
+        assert forward is not None
+        if forward.logits is not None:
+            self._keep_tokens(step, forward, self._sample_tokens(step, forward, forward.logits, masks))
+        if step.stopwatch:
+            step.stopwatch.mark()
+            if self.proposer and step.plan.proposing:
+                self.phase = "drafting"
+                step.proposals = self.proposer.propose(anchors_of(step.plan))
+            step.stopwatch.mark()
+        if self._device.type == "cuda":
+            step.fetch()
+        self.steps, self.phase = self.steps + 1, "idle"
 
-    def follow(self, plan: SchedulerOutput) -> None:
-        """Runs a step on a rank that does not schedule, and so reads the tokens only if they decide more work."""
-        step = self.start(plan)
-        if not plan.overlaps:
-            self.finish(step)
-        self.phase = "idle"
+    def wait_until_nearly_done(self, step: PendingStep) -> None:
+        if step.nearly_done:
+            self.phase = _phase_of(step.plan)
+            step.nearly_done.synchronize()
+
+    def is_done(self, step: PendingStep) -> bool:
+        return step.is_done
+
+    def finish(self, step: PendingStep) -> ModelRunnerOutput:
+        self.phase = _phase_of(step.plan)
+        output, self.phase = step.read(), "idle"
+        return output
 
     def graphs(self) -> list[Graph]:
         """Returns the target's graphs, from the largest down, and then the drafter's."""
@@ -147,72 +124,58 @@ class ModelRunner:
             self.proposer.graphs.clear()
 
     @torch.inference_mode()
-    def launch(self, plan: SchedulerOutput) -> LaunchedStep:
-        """Queues the model and the sampler on the device, without reading anything back from it."""
+    def _forward(self, step: PendingStep) -> None:
+        plan = step.plan
         for new_request in plan.new_requests:
             self._sampler.add_request(new_request)
-            self._stop_ids[new_request.slot] = new_request.stop_ids
+            self._rejection_sampler.add_request(new_request)
+        if self.settings.max_draft_len:
+            step.stopwatch = Stopwatch(self._device)
         bucket = self.dispatcher.bucket(plan)
         plan = plan.as_runs() if bucket and bucket.verifying else plan
-        launched = LaunchedStep(plan=plan)
-        hidden_states, launched.draft_kv_inputs = self.dispatcher(plan, bucket, self._last_samples)
-        launched.prompt_logprobs = self._score_prompts(plan, hidden_states)
-        slots, positions = (np.array(column, np.int64) for column in plan.sampled_rows())
-        if len(slots):
-            logits = self.model.embedding.logits(_sampled_hidden_states(plan, hidden_states))
-            runs = [run.token_ids for run in plan.verifies]
-            token_ids = self._sampler.sample(logits, slots, positions, plan.masks(), runs)
-            launched.token_ids = self._last_samples = token_ids
-            if asking := self._sampler.num_top_logprobs(slots):
-                rows = upload(list(asking), torch.int64, logits.device)
-                scores = score(self._sampler.vocab_shard, logits[rows], token_ids[rows], max(asking.values()))
-                launched.logprobs = asking, scores
-        return launched
+        offsets = self._states.run_offsets(plan.verifies)
+        is_long = self._device.type == "cuda" and (plan.prefills or plan.any_prefills)
+        hidden_states, token_ids, draft_kv_inputs = self.dispatcher(
+            plan, bucket, offsets, partial(self._note_layer, step) if is_long else None
+        )
+        if self.proposer and draft_kv_inputs:
+            self.proposer.defer_context_kv(*draft_kv_inputs)
+            if plan.verifies:  # The next step rewrites the rejected rows, and one write must not have a row twice.
+                self.proposer.flush_context_kv()
+        step.prompt_logprobs = self._score_prompts(plan, hidden_states)
+        samples = plan.decodes or any(prefill.samples for prefill in plan.prefills)
+        logits = self.model.embedding.logits(_sampled_hidden_states(plan, hidden_states)) if samples else None
+        spec = SpecDecodeMetadata(plan.verifies, token_ids, offsets) if plan.verifies else None
+        step.forward = ForwardState(plan, logits, spec)
 
-    @torch.inference_mode()
-    def commit_accepted(self, launched: LaunchedStep, emitted: list[list[int]]) -> None:
-        """Brings the KDA states, the penalties and the drafter's KV up to the tokens that each verified run emitted.
+    def _note_layer(self, step: PendingStep, index: int) -> None:
+        if index + 1 == int(NEARLY_DONE * len(self.model.layers)):
+            step.nearly_done = torch.cuda.current_stream().record_event()
+
+    def _sample_tokens(self, step: PendingStep, forward: ForwardState, logits: Tensor, masks: dict[int, bytes]) -> Tensor:
+        slots, positions = (np.array(column, np.int64) for column in forward.plan.sampled_rows())
+        token_ids = step.token_ids = self._sampler.sample(logits, slots, positions, masks, forward.spec)
+        if asking := self._sampler.num_top_logprobs(slots):
+            rows = upload(list(asking), torch.int64, self._device)
+            step.logprobs = asking, score(self._sampler.vocab_shard, logits[rows], token_ids[rows], max(asking.values()))
+        return token_ids
+
+    def _keep_tokens(self, step: PendingStep, forward: ForwardState, samples: Tensor) -> None:
+        """Brings the slots, the KDA states and the penalties up to the tokens that stand.
 
         The MLA rows of rejected drafts need nothing, as later tokens overwrite them.
         """
-        verifies = launched.plan.verifies
-        self._rollback.keep(verifies, [len(token_ids) for token_ids in emitted])
-        kept, first = list[int](), 0
-        for run, token_ids in zip(verifies, emitted, strict=True):
-            self._sampler.count(run.slot, token_ids)
-            kept += range(first, first + len(token_ids))
-            first += len(run.token_ids)
-        if self.proposer and (draft_kv_inputs := launched.draft_kv_inputs):
-            if len(kept) < first:
-                others = range(first, len(draft_kv_inputs.positions))  # the plain decodes and the prefills
-                rows = upload([*kept, *others], torch.int64, self.parallel_state.device)
-                draft_kv_inputs = DraftKVInputs(*(column.index_select(0, rows) for column in draft_kv_inputs))
-            self.proposer.defer_context_kv(*draft_kv_inputs)
-
-    def _accept_and_propose(self, launched: LaunchedStep, output: ModelRunnerOutput) -> None:
-        """Accepts this step's draft tokens on this rank, and has the drafter propose the next step's.
-
-        Each verified row was sampled as plain decoding would sample it, so rejection sampling is a comparison: a draft
-        is accepted if it equals that sample and all drafts before it were accepted (`Verify.rejection_sample`). All
-        ranks have the same samples, so they and the scheduler accept the same drafts without communicating.
-        """
-        plan = launched.plan
-        emitted = plan.emitted(output.token_ids)
-        self.commit_accepted(launched, [token_ids for _, _, token_ids in emitted[: len(plan.verifies)]])
-        output.target_s = time.perf_counter() - launched.began
-        if self.proposer and (anchors := self.anchors(plan, emitted)):
-            self.phase = "drafting"
-            output.drafts = self.proposer.propose(anchors)
-            output.drafter_s = time.perf_counter() - launched.began - output.target_s
-
-    def anchors(self, plan: SchedulerOutput, emitted: list[tuple[int, int, list[int]]]) -> list[Anchor]:
-        """Returns the tokens that the drafter is to go on from."""
-        proposing, positions = set(plan.proposing), plan.sampled_rows()[1]
-        return [
-            Anchor(slot, positions[row] + len(token_ids), token_ids[-1])
-            for slot, row, token_ids in emitted
-            if slot in proposing and token_ids[-1] != NOT_FINITE and token_ids[-1] not in self._stop_ids.get(slot, ())
-        ]
+        slots, first_rows = forward.plan.sampled_requests()
+        if spec := forward.spec:
+            accepted = self._rejection_sampler(spec, samples)
+            step.num_kept = accepted.num_kept
+            self._rollback.keep(spec.runs, accepted)
+            self._sampler.count_kept(spec, samples, accepted.num_kept)
+            self._states.store_positions(accepted.slots, accepted.ends)
+            self._states.store_tokens(accepted.slots, samples[accepted.last_rows])
+            slots, first_rows = slots[len(spec.runs) :], first_rows[len(spec.runs) :]
+        if slots:
+            self._states.store_tokens(upload(slots, torch.int64, self._device), samples[first_rows[0] :])
 
     def _score_prompts(self, plan: SchedulerOutput, hidden_states: Tensor) -> list[tuple[int, Scores]]:
         pieces = []
@@ -233,3 +196,7 @@ def _sampled_hidden_states(plan: SchedulerOutput, hidden_states: Tensor) -> Tens
     spans = zip(plan.prefills, plan.prefill_starts(len(hidden_states)), strict=True)
     last_rows = [start + len(prefill.token_ids) - 1 for prefill, start in spans if prefill.samples]
     return hidden_states[upload([*range(plan.decodes), *last_rows], torch.int64, hidden_states.device)]
+
+
+def _phase_of(plan: SchedulerOutput) -> Phase:
+    return "prefill" if plan.prefills else "decode" if plan.runs_model else "transfer"

@@ -66,8 +66,9 @@ def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
         yield f"{kind} graph of {bucket.rows} rows", _difference(replayed, eager)
     if drafter := runner.proposer:
         for size, graph in drafter.graphs.items():
-            anchors = [Anchor(slot, 1, slot % settings.model.vocab_size) for slot in slots[:size]]
+            anchors = [Anchor(slot, 1) for slot in slots[:size]]
             *arrays, temperatures, keys = drafter.padded_arrays(anchors, size)
+            arrays[0][: len(anchors), 0] = np.array(slots[:size]) % settings.model.vocab_size
             arrays += [temperatures + HIGH_TEMPERATURE, keys]
             eager, replayed = _both_ways(graph, arrays, clear, _first_rows(len(anchors)))
             other_drafts = (replayed[:, 0] != eager[:, 0]).double().mean().item()

@@ -107,7 +107,7 @@ def count_steps(settings: EngineSettings) -> list[StepCount]:
             plan.num_tokens_across_dp = (plan.tokens,) * settings.parallel_config.world_size
         step = counter.step = StepCount(name, in_graph=bool(settings.cuda_graph_batch_sizes) and not plan.prefills)
         with counter.rest:
-            runner.commit_accepted(runner.launch(plan), [run.token_ids for run in plan.verifies])
+            runner.start(plan)
         step.between_operators = counter.rest.take()
         if step.in_graph:  # torch reads the whole width of a page table, and a graph's is that of max_seq_len
             step.in_torch["mla_decode"] *= settings.max_seq_len / max(context, 1)

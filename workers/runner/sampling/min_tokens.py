@@ -1,8 +1,16 @@
 """This module enforces `min_tokens`, with bitmasks like a grammar's that leave out a request's stop tokens."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+
+
+class HeldBack(NamedTuple):
+    """This says that a row may not sample a stop token."""
+
+    mask: bytes
+    num_tokens: int  # from this row's on, none of which may be one
 
 
 class MinTokens:
@@ -23,15 +31,16 @@ class MinTokens:
             if others.any():
                 self._held_back[slot] = min_length, np.packbits(others, bitorder="little").tobytes()
 
-    def narrow(
+    def masks(
         self, allowed: Mapping[int, bytes], rows: list[int], slots: np.ndarray, positions: np.ndarray
-    ) -> dict[int, bytes]:
-        """Returns the grammars' bitmasks, with no stop tokens for those of `rows` that are too short to stop."""
-        masks = dict(allowed)
+    ) -> dict[int, HeldBack]:
+        """Returns a bitmask for each of `rows` that is too short to stop. `allowed` has the grammars' bitmasks."""
+        masks = {}
         for row, slot, position in zip(rows, slots[rows].tolist(), positions[rows].tolist(), strict=True):
             min_length, others = self._held_back.get(slot, (0, b""))
             if position + 1 < min_length:
-                masks[row] = _narrowed(masks[row], others) if row in masks else others
+                mask = _narrowed(allowed[row], others) if row in allowed else others
+                masks[row] = HeldBack(mask, min_length - position - 1)
         return masks
 
 

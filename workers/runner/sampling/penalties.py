@@ -23,20 +23,20 @@ class Penalties:
         self._output_counts[slot].zero_()
         self.count([slot] * len(output), self._indices(output))
 
-    def count(self, slots: Sequence[int], token_ids: Tensor) -> None:
-        _add_ones(self._output_counts, self._indices(slots), token_ids)
+    def count(self, slots: Sequence[int], token_ids: Tensor, times: Tensor | None = None) -> None:
+        _add(self._output_counts, self._indices(slots), token_ids, times)
 
     def apply(
-        self, scores: Tensor, slots: Sequence[int], rows: Sequence[SamplingParams], drafts: Sequence[list[int]]
+        self, scores: Tensor, slots: Sequence[int], rows: Sequence[SamplingParams], drafts: tuple[Tensor, Tensor] | None
     ) -> Tensor:
         """Penalises this rank's columns. Repetition counts the prompt too; presence and frequency only the output.
 
-        drafts: for the first rows, further tokens to count as if they had been sampled
+        drafts: rows, and for each a further token to count as if it had been sampled
         """
         where = self._indices(slots)
         counts = self._output_counts[where]
-        if pairs := [(row, draft) for row, own in enumerate(drafts) for draft in own]:
-            _add_ones(counts, *self._indices(list(zip(*pairs, strict=True))))
+        if drafts:
+            _add(counts, *drafts)
         counts = counts[:, self._own_ids]
         settings = [(row.repetition_penalty, row.frequency_penalty, row.presence_penalty) for row in rows]
         repetition, frequency, presence = upload(settings, torch.float32, self._device).split(1, dim=1)
@@ -52,6 +52,6 @@ class Penalties:
         return upload(values, torch.int64, self._device)
 
 
-def _add_ones(counts: Tensor, rows: Tensor, token_ids: Tensor) -> None:
-    """Adds 1 at each place. `index_put_` would do, but on a GPU it sorts to accumulate, and may wait for the device."""
-    counts.view(-1).index_add_(0, rows * counts.shape[1] + token_ids, counts.new_ones(len(rows)))
+def _add(counts: Tensor, rows: Tensor, token_ids: Tensor, times: Tensor | None = None) -> None:
+    """Counts each token. `index_put_` would do, but on a GPU it sorts to accumulate, and may wait for the device."""
+    counts.view(-1).index_add_(0, rows * counts.shape[1] + token_ids, counts.new_ones(len(rows)) if times is None else times)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload, upload_together
@@ -14,8 +15,10 @@ from kimi_launch.kernels.sampling.noise import noise_keys, stream_of
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.layers.embedding import VocabShard
-from kimi_launch.workers.runner.sampling.min_tokens import MinTokens
+from kimi_launch.workers.runner.sampling.logit_bias import LogitBias
+from kimi_launch.workers.runner.sampling.min_tokens import HeldBack, MinTokens
 from kimi_launch.workers.runner.sampling.penalties import Penalties
+from kimi_launch.workers.runner.slot_states import PositionOffsets, SpecDecodeMetadata
 from kimi_launch.workers.step import NOT_FINITE, NewRequestData
 
 # A slot's sampling parameters form one record, so that a step picks those of all its rows at once.
@@ -43,13 +46,17 @@ class Sampler:
         self._params = [SamplingParams()] * (1 + slots)
         self._slots = np.full(1 + slots, self._slot_record(SamplingParams()))
         self._penalties = Penalties(slots, self.vocab_shard.size, self.vocab_shard.ids, self._device)
+        self._logit_bias = LogitBias(slots, self.vocab_shard.ids, self._device)
         self._min_tokens = MinTokens(self.vocab_shard.size)
 
+    @torch.inference_mode()
     def add_request(self, new_request: NewRequestData) -> None:
         self._params[new_request.slot] = new_request.sampling
         delays_stop = bool(new_request.min_length and new_request.stop_ids)
         self._slots[new_request.slot] = self._slot_record(new_request.sampling, delays_stop=delays_stop)
         self._min_tokens.start(new_request.slot, new_request.min_length, new_request.stop_ids)
+        if new_request.sampling.logit_bias:
+            self._logit_bias.start(new_request.slot, new_request.sampling.logit_bias)
         if new_request.sampling.penalised:
             self._penalties.start(new_request.slot, new_request.prompt, new_request.output)
 
@@ -68,41 +75,58 @@ class Sampler:
         slots: np.ndarray,
         positions: np.ndarray,
         allowed: Mapping[int, bytes] | None = None,
-        runs: Sequence[list[int]] = (),
+        spec: SpecDecodeMetadata | None = None,
     ) -> Tensor:
         """Returns the token after each row's position, or NOT_FINITE. `logits` is left as it is.
 
         allowed: the grammar bitmasks of the rows that have one
-        runs:    the first rows verify these. What they sample is counted only by `count`, once it is accepted
+        spec:    the first rows verify these runs. What they sample is counted only by `count_kept`
         """
-        adjusted = self._slots["adjusted"][slots].nonzero()[0].tolist()
-        rows = {row: self._params[slots[row]] for row in adjusted}
-        penalised = [row for row in adjusted if rows[row].penalised]
-        drafts = [run[1 : 1 + row] for run in runs for row in range(len(run))] if penalised else []
-        verified = bisect_left(penalised, len(drafts))
-
+        adjusted, offsets = self._slots["adjusted"][slots].nonzero()[0].tolist(), spec.offsets if spec else None
         scores = logits.clone() if adjusted or allowed else logits
-        own = scores[:, self.vocab_shard.columns]
-        self._add_biases(own, rows)
-        if penalised:
-            where, counted = self._indices(penalised), [drafts[row] for row in penalised[:verified]]
-            settings = [rows[row] for row in penalised]
-            own[where] = self._penalties.apply(own[where], slots[penalised].tolist(), settings, counted)
-        if adjusted:
-            allowed = self._min_tokens.narrow(allowed or {}, adjusted, slots, positions)
+        own, uncounted = scores[:, self.vocab_shard.columns], []
+        if biased := [row for row in adjusted if self._params[slots[row]].logit_bias]:
+            self._logit_bias.add(own, biased, slots)
+        if penalised := [row for row in adjusted if self._params[slots[row]].penalised]:
+            uncounted = self._penalise(own, penalised, slots, spec)
         if allowed:
             self._forbid(own, allowed)
         if adjusted:
+            self._hold_back_stop_ids(own, self._min_tokens.masks(allowed or {}, adjusted, slots, positions), offsets)
             self._apply_min_p(scores, slots)
-        token_ids = self.vocab_shard.pick(scores, *self._draw_settings(slots, positions), failed=NOT_FINITE)
-        if plain := penalised[verified:]:
-            self._penalties.count(slots[plain].tolist(), token_ids[self._indices(plain)].clamp_(min=0))
+        token_ids = self.vocab_shard.pick(scores, *self._draw_settings(slots, positions, offsets), failed=NOT_FINITE)
+        if uncounted:
+            self._penalties.count(slots[uncounted].tolist(), token_ids[self._indices(uncounted)].clamp_(min=0))
         return token_ids
 
-    def count(self, slot: int, token_ids: list[int]) -> None:
-        """Counts a verified run's accepted tokens towards its penalties."""
-        if self._params[slot].penalised and NOT_FINITE not in token_ids:
-            self._penalties.count([slot] * len(token_ids), self._indices(token_ids))
+    def count_kept(self, spec: SpecDecodeMetadata, samples: Tensor, num_kept: Tensor) -> None:
+        """Counts the samples that stand, of each verified run, towards its penalties."""
+        if any(penalised := [self._params[run.slot].penalised for run in spec.runs]):
+            of_run, places = spec.rows()
+            rows = np.array(penalised)[of_run].nonzero()[0]
+            where, runs, place = upload([rows, of_run[rows], places[rows]], torch.int64, self._device)
+            slots = [spec.runs[run].slot for run in of_run[rows]]
+            self._penalties.count(slots, samples[where].clamp_(min=0), (place < num_kept[runs]).float())
+
+    def _penalise(self, scores: Tensor, rows: list[int], slots: np.ndarray, spec: SpecDecodeMetadata | None) -> list[int]:
+        """Applies the rows' penalties, and returns those of the rows that verify nothing."""
+        places = spec.rows()[1].tolist() if spec else []
+        verified, drafts = rows[: bisect_left(rows, len(places))], None
+        if spec and (pairs := [(at, row - back) for at, row in enumerate(verified) for back in range(places[row])]):
+            counting, sources = upload(list(zip(*pairs, strict=True)), torch.int64, self._device)
+            drafts = counting, spec.token_ids[sources]
+        where, settings = self._indices(rows), [self._params[slot] for slot in slots[rows]]
+        scores[where] = self._penalties.apply(scores[where], slots[rows].tolist(), settings, drafts)
+        return rows[len(verified) :]
+
+    def _hold_back_stop_ids(self, scores: Tensor, held: dict[int, HeldBack], offsets: PositionOffsets | None) -> None:
+        if not held:
+            return
+        applies = None
+        if offsets:  # A row that lies further on than the host knows may have reached `min_tokens`.
+            of_rows = F.pad(offsets.values, (0, len(scores) - len(offsets.values)))[self._indices(list(held))]
+            applies = of_rows < self._indices([each.num_tokens for each in held.values()])
+        self._forbid(scores, {row: each.mask for row, each in held.items()}, applies)
 
     def _slot_record(self, sampling: SamplingParams, *, delays_stop: bool = False) -> np.ndarray:
         vocab = self.vocab_shard.size
@@ -117,33 +141,25 @@ class Sampler:
         record = stream, sampling.temperature, top_k, top_p, min_p_gap, limited, adjusted, num_top_logprobs
         return np.array(record, _SLOT)
 
-    def _draw_settings(self, slots: np.ndarray, positions: np.ndarray) -> tuple[Noise | None, TopKTopP | None]:
+    def _draw_settings(self, slots: np.ndarray, positions: np.ndarray, offsets: PositionOffsets | None) -> tuple[Noise | None, TopKTopP | None]:
         if not self._slots["temperature"][slots].any():
             return None, None
         limited = self._slots["limited"][slots].any()
         limits = [self._slots[name][slots] for name in TopKTopP._fields] if limited else []
         temperature, keys, *uploaded = upload_together([*self.noise(slots, positions), *limits], self._device)
+        if offsets:
+            offsets.pick(self.noise(offsets.slots, offsets.candidates)[1], keys)
         return Noise(temperature, keys), TopKTopP(*uploaded) if limited else None
 
-    def _add_biases(self, scores: Tensor, rows: Mapping[int, SamplingParams]) -> None:
-        ids = self.vocab_shard.ids
-        biases = [
-            (row, token_id - ids.start, amount)
-            for row, sampling in rows.items()
-            for token_id, amount in sampling.logit_bias.items()
-            if ids.start <= token_id < ids.stop
-        ]
-        if biases:
-            where, columns, amounts = zip(*biases, strict=True)
-            scores[self._indices(where), self._indices(columns)] += upload(amounts, torch.float32, self._device)
-
-    def _forbid(self, scores: Tensor, allowed: Mapping[int, bytes]) -> None:
+    def _forbid(self, scores: Tensor, allowed: Mapping[int, bytes], applies: Tensor | None = None) -> None:
         ids = self.vocab_shard.ids
         masks = np.stack(
             [np.frombuffer(mask, np.uint8)[ids.start // 8 : -(-ids.stop // 8)] for mask in allowed.values()]
         )
         bits = upload(masks, torch.uint8, self._device)[..., None] >> torch.arange(8, device=self._device).byte() & 1
         forbidden = bits.flatten(1).narrow(1, ids.start % 8, scores.shape[1]) == 0
+        if applies is not None:
+            forbidden &= applies[:, None]
         # Added, and not filled in, so that a NaN among the forbidden still shows.
         scores.index_add_(0, self._indices(list(allowed)), torch.where(forbidden, -torch.inf, 0.0))
 

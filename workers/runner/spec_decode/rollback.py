@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from kimi_launch.kernels.common.runs import Records
 from kimi_launch.kernels.common.upload import upload
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
+from kimi_launch.workers.runner.spec_decode.rejection_sampler import Accepted
 from kimi_launch.workers.step import Verify
 
 
@@ -19,16 +21,23 @@ class Rollback:
         self._tokens_per_block = ctx.settings.tokens_per_block
         self._kv_tensors = kv_tensors
 
-    def keep(self, verifies: Sequence[Verify], kept: Sequence[int]) -> None:
-        """Advances each run's state by `kept` of its tokens, and saves a state snapshot where they end a page."""
-        snapshots, commits = [], []
-        for run, (verify, tokens) in enumerate(zip(verifies, kept, strict=True)):
-            commits.append((run, tokens, verify.slot, verify.slot))
-            to_boundary = tokens - (verify.prefix_len + tokens) % self._tokens_per_block
-            if verify.snapshot_slot is not None and to_boundary > 0:
-                snapshots.append((run, to_boundary, verify.slot, verify.snapshot_slot))
-        for orders in (snapshots, commits):  # in this order, since both start from the old state
-            if orders and self._kv_tensors.states:
-                window, state = self._kv_tensors.states
-                table = upload(list(zip(*orders, strict=True)), torch.int32, state.device)
-                self._replay(window, state, Records(*self._kv_tensors.all_records), table)
+    def keep(self, runs: Sequence[Verify], accepted: Accepted) -> None:
+        """Advances each run's state by the tokens that it keeps, and saves a state snapshot where they end a page."""
+        if not self._kv_tensors.states:
+            return
+        saving = [(at, 0, run.slot, run.snapshot_slot) for at, run in enumerate(runs) if run.snapshot_slot is not None]
+        if saving:  # This goes first, since both start from the old state.
+            which, tokens, sources, targets = orders = self._upload(saving)
+            tokens.copy_((accepted.num_kept - accepted.ends % self._tokens_per_block)[which].clamp_(min=0))
+            torch.where(tokens > 0, targets, sources, out=targets)  # With no tokens, a state is written over itself.
+            self._apply(orders)
+        orders = self._upload([(at, 0, run.slot, run.slot) for at, run in enumerate(runs)])
+        orders[1].copy_(accepted.num_kept)
+        self._apply(orders)
+
+    def _upload(self, orders: list[tuple[int, int, int, int]]) -> Tensor:
+        return upload(list(zip(*orders, strict=True)), torch.int32, self._kv_tensors.states[0].device)
+
+    def _apply(self, orders: Tensor) -> None:
+        window, state = self._kv_tensors.states
+        self._replay(window, state, Records(*self._kv_tensors.all_records), orders)
