@@ -17,6 +17,7 @@ from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.engine.core import keep_collector_out_of_steps
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.runner.batch_builder import BatchBuilder
+from kimi_launch.workers.runner.slot_states import SlotStates
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.model_config import read_config
@@ -40,26 +41,28 @@ def steps(requests: int, context: int, clock: Callable[[], float], *, overlap: b
         max_batch_size=requests,
         max_num_tokens=2**31 - 1,
         max_seq_len=context + requests + OUTPUT_TOKENS,
+        max_mixed_prefill_tokens=2**31 - 1,
         disable_overlap_scheduler=not overlap,
     )
     scheduler = Scheduler(settings, PoolSizes(requests * settings.pages_for(settings.max_seq_len), 4 * requests))
     pools: Any = SimpleNamespace()  # a padded step's arrays do not refer to them
     batches, bucket = (
-        BatchBuilder(settings, pools, ParallelState(settings.parallel_config, 0, CPU)),
+        BatchBuilder(settings, pools, SlotStates(settings, CPU), ParallelState(settings.parallel_config, 0, CPU)),
         Bucket(requests, False),
     )
     inputs, sampled = Staged(batches.padded_arrays(SchedulerOutput(), bucket), CPU), ModelRunnerOutput([7] * requests)
     for index in range(requests):
         scheduler.add_request(Request(id=index, prompt=[index] * (context + index), max_tokens=OUTPUT_TOKENS))
-    batches.page_tables.update((prefill := scheduler.schedule()).page_table_updates)
-    scheduler.update_from_output(prefill, sampled)
+    while scheduler.waiting:
+        batches.page_tables.update((prefill := scheduler.schedule()).page_table_updates)
+        scheduler.update_from_output(prefill, sampled)
 
     plan = scheduler.schedule()
     keep_collector_out_of_steps(requests)
     gc.collect()  # the first walk over the prompts is a cost of admitting them
     while True:
         began = clock()
-        following = scheduler.schedule_ahead(plan)
+        following = scheduler.schedule() if overlap else None
         scheduled = clock()
         inputs.fill(batches.padded_arrays(plan, bucket))
         built = clock()
@@ -75,7 +78,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--requests", type=positive, default=256)
     parser.add_argument("--context", type=positive, default=8000)
-    parser.add_argument("--steps", type=int, default=1024, choices=range(1, OUTPUT_TOKENS - 2), metavar="N")
+    parser.add_argument("--steps", type=int, default=1024, choices=range(1, OUTPUT_TOKENS // 2), metavar="N")
     parser.add_argument("--cpu-time", action="store_true", help="count the thread's CPU time, on a busy machine")
     arguments = parser.parse_args()
     clock = time.thread_time if arguments.cpu_time else time.perf_counter

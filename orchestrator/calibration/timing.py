@@ -106,7 +106,7 @@ def _time_steps(runner: ModelRunner, clock: _Clock, plans: list[SchedulerOutput]
             clock.time("step", index, partial(run, plan))
     for index, contexts in enumerate(steps.drafted_contexts(runner.settings)):
         assert runner.proposer is not None
-        anchors = [Anchor(slot, length, 0) for slot, length in enumerate(contexts, 1)]
+        anchors = [Anchor(slot, length) for slot, length in enumerate(contexts, 1)]
         clock.time("draft", index, partial(runner.proposer.propose, anchors))
 
 

@@ -8,7 +8,9 @@ from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.simulator.cost.model import CostModel
 from kimi_launch.orchestrator.simulator.cost.profile import shipped_profile
 from kimi_launch.workers.engine.sync import DPSync
-from kimi_launch.workers.step import Prefill, SchedulerOutput, Verify
+from kimi_launch.workers.step import Load, Prefill, SchedulerOutput, Verify
+
+NO_LOAD = [0] * len(Load._fields)
 
 
 def cost_model(name, *overrides, change=lambda settings: settings):
@@ -33,8 +35,8 @@ def plan_of(decodes=(), runs=(), spans=(), **fields):
 def agreed(settings, plans):
     """Lets the real `DPSync` write each replica's plan, as if the ranks had exchanged their sizes."""
     if settings.parallel_config.dp_size > 1:
-        sizes = [(plan.tokens, len(plan.prefills), len(plan.verifies), 1, 0, 0) for plan in plans]
+        sizes = [(plan.tokens, len(plan.prefills), len(plan.verifies), len(plan.decode_slots), 1, 0, 0, *NO_LOAD) for plan in plans]
         group = SimpleNamespace(gather_numbers=lambda *_: list(zip(*sizes, strict=True)))
         for plan in plans:
-            DPSync(group).sync(plan, has_requests=True)
+            DPSync(group).sync(plan, SimpleNamespace(has_requests=True, take_load=tuple, note_loads=lambda *_: None))
     return plans

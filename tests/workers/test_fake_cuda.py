@@ -79,7 +79,7 @@ def without_waiting(gpu, function):
     def checked(*args):
         gpu.waits.clear()
         result = function(*args)
-        assert not gpu.waits
+        assert not (gpu.waits and getattr(args[0], "runs_model", True))  # One that only transfers may wait.
         return result
 
     return checked
@@ -101,6 +101,7 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
         check_graphs(rank.runner)
         declare_cache_use(gpu, rank)
         rank.runner.start = without_waiting(gpu, rank.runner.start)
+        rank.runner.sample = without_waiting(gpu, rank.runner.sample)
         engine, gpu.replays = rank.engine(lambda _: anything), 0
 
         first = Request(id=0, prompt=list(range(9)), max_tokens=4)

@@ -17,7 +17,7 @@ from kimi_launch.kernels.registry.operators import OPERATOR_PACKAGES
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.runner.cuda_graphs import CudaGraphCapturer, Graph
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
-from kimi_launch.workers.runner.model_runner import LaunchedStep
+from kimi_launch.workers.runner.pending_step import PendingStep
 from kimi_launch.workers.runner.offload import OffloadWorker
 from kimi_launch.workers.runner.sampling.logprobs import Scores
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
@@ -142,7 +142,7 @@ def record_a_graph():
 
 def read_results(*, logprobs=False):
     scores = ({0: 1}, Scores(ones(1), ones(1, 1), ones(1, 1))) if logprobs else None
-    results = LaunchedStep(plan=SchedulerOutput(), token_ids=ones(1).long(), logprobs=scores)
+    results = PendingStep(plan=SchedulerOutput(), token_ids=ones(1).long(), logprobs=scores)
     results.fetch()
     results.read()
 
@@ -196,12 +196,12 @@ SCENARIOS = {
     "the tokens": (
         read_results,
         NO_SYNCHRONIZE,
-        r"tolist \(model_runner.py.* host reads what .*\(model_runner.py.* writes",
+        r"tolist \(pending_step.py.* host reads what .*\(pending_step.py.* writes",
     ),
     "the log-probabilities": (
         partial(read_results, logprobs=True),
         NO_SYNCHRONIZE,
-        r"host reads what .*\(model_runner.py",
+        r"host reads what .*\(pending_step.py",
     ),
     "a store's start": (partial(transfer, to_host=True), NO_WAIT_STREAM, "index_select.* reads what aten.copy_"),
     "a restore's start": (partial(transfer, to_host=False), NO_WAIT_STREAM, "index_copy_.* writes what aten.copy_"),

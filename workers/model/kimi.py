@@ -62,7 +62,12 @@ class KimiModel:
         self.tower = VisionTower(config.vision, weights) if config.vision else None
         self.image_features = weights["embed"].new_empty(image_rows(ctx.settings), config.hidden_size)
 
-    def forward(self, batch: ForwardBatch, aux_hidden_states: AuxHiddenStates | None = None, after_layer: Callable[[int], None] | None = None) -> Tensor:
+    def forward(
+        self,
+        batch: ForwardBatch,
+        aux_hidden_states: AuxHiddenStates | None = None,
+        after_layer: Callable[[int], None] | None = None,
+    ) -> Tensor:
         """Returns every token's final hidden state, ready for `embedding.logits`.
 
         A drafter passes `aux_hidden_states`, to collect the outputs of the layers that it reads.

@@ -21,7 +21,9 @@ from kimi_launch.workers.step import SchedulerOutput
 class BatchBuilder:
     """The batch builder makes each step's `ForwardBatch`, and keeps the page tables up to date."""
 
-    def __init__(self, settings: EngineSettings, kv_tensors: KVCacheTensors, states: SlotStates, parallel_state: ParallelState) -> None:
+    def __init__(
+        self, settings: EngineSettings, kv_tensors: KVCacheTensors, states: SlotStates, parallel_state: ParallelState
+    ) -> None:
         self._settings = settings
         self._kv_tensors, self._states = kv_tensors, states
         self._rank, self._device = parallel_state.rank, parallel_state.device

@@ -87,5 +87,7 @@ class GraphDispatcher:
         assert batch.positions is not None
         assert batch.mla is not None
         return ForwardOutput(
-            hidden_states, batch.token_ids, DraftKVInputs(aux_hidden_states.total, batch.positions, batch.mla.slot_mapping)
+            hidden_states,
+            batch.token_ids,
+            DraftKVInputs(aux_hidden_states.total, batch.positions, batch.mla.slot_mapping),
         )

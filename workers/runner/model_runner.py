@@ -152,12 +152,17 @@ class ModelRunner:
         if index + 1 == int(NEARLY_DONE * len(self.model.layers)):
             step.nearly_done = torch.cuda.current_stream().record_event()
 
-    def _sample_tokens(self, step: PendingStep, forward: ForwardState, logits: Tensor, masks: dict[int, bytes]) -> Tensor:
+    def _sample_tokens(
+        self, step: PendingStep, forward: ForwardState, logits: Tensor, masks: dict[int, bytes]
+    ) -> Tensor:
         slots, positions = (np.array(column, np.int64) for column in forward.plan.sampled_rows())
         token_ids = step.token_ids = self._sampler.sample(logits, slots, positions, masks, forward.spec)
         if asking := self._sampler.num_top_logprobs(slots):
             rows = upload(list(asking), torch.int64, self._device)
-            step.logprobs = asking, score(self._sampler.vocab_shard, logits[rows], token_ids[rows], max(asking.values()))
+            step.logprobs = (
+                asking,
+                score(self._sampler.vocab_shard, logits[rows], token_ids[rows], max(asking.values())),
+            )
         return token_ids
 
     def _keep_tokens(self, step: PendingStep, forward: ForwardState, samples: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""DEP ranks meet in every expert layer, so one rank's prefill stalls them all. This module has them prefill together."""
+"""DEP ranks meet in every expert layer, so one rank's prefill stalls them all. Here they agree to prefill together."""
 
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import Load, SchedulerOutput

@@ -164,7 +164,7 @@ class Scheduler:
 
     def grammar_masks(self, plan: SchedulerOutput) -> dict[int, bytes]:
         """Returns a bitmask for each sampled row that needs one. Call it once all earlier steps are committed."""
-        masks, runs = {}, {run.slot: run for run in plan.verifies}
+        masks, runs = dict[int, bytes](), {run.slot: run for run in plan.verifies}
         for slot, first_row in zip(*plan.sampled_requests(), strict=True):
             if (state := self._in_oldest_step(slot)) and state.matcher:
                 drafts = state.drafts_in(runs[slot]) if slot in runs else []

@@ -1,7 +1,7 @@
 """The scheduler's side of speculative decoding: which requests draft in a step, which tokens, and how many.
 
-The drafts come from the request's suffix automaton, or from the draft model's run at the end of the last step. The ranks
-accept or reject them, as `Verify` describes.
+The drafts come from the request's suffix automaton, or from the draft model's run at the end of the last step. The
+ranks accept or reject them, as `Verify` describes.
 """
 
 from collections import defaultdict, deque

@@ -19,7 +19,9 @@ class Batch(NamedTuple):
     longest_run: int
     sampled: int
     in_graph: bool
-    ahead: bool  # its tokens are looked up in the last step's samples
+    ahead: bool  # its placeholders are filled in
+    offsets: bool  # the device corrects its runs' positions
+    snapshots: bool  # a run may end a page
 
 
 def batch_of(settings: EngineSettings, plan: SchedulerOutput, replica: int) -> Batch:
@@ -32,7 +34,9 @@ def batch_of(settings: EngineSettings, plan: SchedulerOutput, replica: int) -> B
     longest = max([len(run.token_ids) for run in plan.verifies], default=min(runs, 1))
     sampled = decodes + sum([prefill.samples for prefill in plan.prefills])
     padding = rows - tokens
-    return Batch(rows, decodes + padding, padding, verified, runs, longest, sampled, bucket is not None, plan.ahead)
+    offsets, snapshots = any([run.slack for run in plan.verifies]), any([run.snapshot_slot for run in plan.verifies])
+    kinds = bucket is not None, plan.ahead and decodes > 0, offsets, snapshots
+    return Batch(rows, decodes + padding, padding, verified, runs, longest, sampled, *kinds)
 
 
 def decode_context(plan: SchedulerOutput) -> int:

@@ -38,20 +38,29 @@ def forward(rank: Rank, batch: Batch) -> Counts:
     yield from repeated(rank.moe.layers, moe(rank, batch.rows))
     if batch.sampled:
         yield product(batch.sampled, rank.lm_head, rank.value_bytes, result_bytes=FP32)
-        yield torch_kernels(1)  # the upload of the noise
+        yield torch_kernels(1 + 2 * batch.offsets)  # the upload of the noise
         yield from pick(rank, batch.sampled)
-    if batch.runs and rank.kda.layers:  # as if every draft were accepted
-        yield torch_kernels(1)
-        yield _kda_heads(rank).replay(
-            rank.kda.layers, batch.runs, batch.decodes - batch.padding if batch.in_graph else batch.verified
-        )
+        yield from kept_tokens(rank, batch)
+
+
+def kept_tokens(rank: Rank, batch: Batch) -> Counts:
+    """Counts what leaves a step's tokens in their slots. A replay is counted as if every draft were accepted."""
+    verified = batch.decodes - batch.padding if batch.in_graph and batch.runs else batch.verified
+    yield torch_kernels(4 * (batch.sampled > verified))
+    if not batch.runs:
+        return
+    yield torch_kernels(20 + 2 * batch.offsets)  # rejection sampling
+    if rank.kda.layers:
+        yield torch_kernels(2 + 8 * batch.snapshots)
+        yield _kda_heads(rank).replay(rank.kda.layers, batch.runs, verified)._replace(times=1 + batch.snapshots)
 
 
 def inputs(batch: Batch) -> Counts:
     """Counts the uploads and the look-ups that make a step's inputs."""
     runs = bool(batch.runs) and not batch.in_graph
     last_rows = batch.rows > batch.decodes and batch.sampled > 0
-    yield torch_kernels(1 + runs + bool(batch.decodes) + 2 * last_rows + 3 * batch.ahead)
+    yield torch_kernels(1 + runs + bool(batch.decodes) + 2 * last_rows)
+    yield torch_kernels(batch.ahead * (3 + 2 * bool(batch.runs)) + 10 * batch.offsets)
 
 
 def embedding(rank: Rank, rows: int) -> Counts:

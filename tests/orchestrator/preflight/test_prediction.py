@@ -90,12 +90,8 @@ def heavy_plans(settings):
 
 
 def step(runner, plan):
-    """All that a step queues on the device. Every run loses its last draft, and every request is drafted for."""
-    launched = runner.launch(plan)
-    runner.commit_accepted(launched, [run.token_ids[1:] or run.token_ids for run in launched.plan.verifies])
-    if runner.proposer:
-        last_positions = dict(zip(*plan.sampled_rows(), strict=True))
-        runner.proposer.launch([Anchor(slot, position + 1, 1) for slot, position in last_positions.items()])
+    """All that a step queues on the device. Every request is drafted for."""
+    runner.start(replace(plan, proposing=plan.sampled_requests()[0]))
 
 
 @pytest.mark.parametrize(

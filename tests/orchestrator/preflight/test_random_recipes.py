@@ -115,5 +115,5 @@ def test_the_engine_builds_and_steps_whatever_is_accepted(recipe):
             plan.num_tokens_across_dp = (
                 (1,) * engine.parallel_config.world_size if engine.parallel_config.dp_size > 1 else ()
             )
-            assert runner.launch(plan).token_ids.shape == (1,)
+            assert runner.start(plan).token_ids.shape == (1,)
             scheduler.update_from_output(plan, ModelRunnerOutput([1]))

@@ -10,7 +10,7 @@ def declare_cache_use(gpu, rank):
         rank.settings.tokens_per_block,
         rank.settings.parallel_config.dcp_size,
     )
-    launch, tables = runner.launch, defaultdict(dict)
+    launch, tables = runner._forward, defaultdict(dict)
     pages, states = rank.kv_tensors.byte_views("mla_attention"), rank.kv_tensors.byte_views("mamba")
 
     def own_pages(slot, entries):
@@ -22,13 +22,15 @@ def declare_cache_use(gpu, rank):
             for pool in pages
         ]
 
-    def declaring(plan):
+    def declaring(step):
+        plan = step.plan
         for slot, first, granted in plan.page_table_updates:
             tables[slot].update(enumerate(granted, first))
         spans = [
             (slot, prefix_len, 1) for slot, prefix_len in zip(plan.decode_slots, plan.decode_positions, strict=True)
         ]
-        spans += [(each.slot, each.prefix_len, len(each.token_ids)) for each in (*plan.prefills, *plan.verifies)]
+        spans += [(each.slot, each.prefix_len, len(each.token_ids)) for each in plan.prefills]
+        spans += [(run.slot, run.prefix_len, run.slack + len(run.token_ids)) for run in plan.verifies]
         slots = [slot for slot, _, _ in spans] + [slot for each in plan.prefills for _, slot in each.snapshots]
         slots += [each.snapshot_slot for each in plan.verifies if each.snapshot_slot is not None]
         reads, writes = [], [pool[slot] for slot in slots for pool in states]
@@ -38,6 +40,6 @@ def declare_cache_use(gpu, rank):
                 slot, range(prefix_len // tokens_per_block, -(-(prefix_len + length) // tokens_per_block))
             )
         gpu.touch("a step", reads, writes)
-        return launch(plan)
+        return launch(step)
 
-    runner.launch = declaring
+    runner._forward = declaring

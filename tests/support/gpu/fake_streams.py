@@ -133,7 +133,7 @@ class Event:
     streams: Streams
 
     def __init__(self, enable_timing=False, blocking=False, interprocess=False, external=False):
-        self.clock, self._queries = Counter(), 0
+        self.clock, self._queries, self._timed = Counter(), 0, enable_timing
 
     def record(self, stream=None):
         if stream is None:
@@ -151,6 +151,10 @@ class Event:
 
     def synchronize(self):
         self.streams.wait("an event", self.clock)
+
+    def elapsed_time(self, end):
+        assert all(event._timed and self.streams.order.is_known(event.clock) for event in (self, end))
+        return 1.0
 
     def query(self):
         with self.streams.order.lock:

@@ -89,10 +89,10 @@ def trace_decode_step(settings, sequences, sampling, symmetric=False):
 
     def step(runner, plan):
         plan.num_tokens_across_dp = (plan.tokens,) * layout.world_size if layout.dp_size > 1 else ()
-        assert runner.launch(plan).token_ids.shape == (sequences,)
-        following = scheduler.schedule_ahead(plan)
+        assert runner.start(plan).token_ids.shape == (sequences,)
+        following = scheduler.schedule()
         scheduler.update_from_output(plan, ModelRunnerOutput([5] * sequences))
-        return following or scheduler.schedule()
+        return following
 
     with (
         meta_symmetric_memory(layout.world_size) if symmetric else nullcontext() as all_reduce,

@@ -29,25 +29,26 @@ def strike(phase, parallel_state, spoil):
 def install():
     while not hasattr(module := sys.modules.get("kimi_launch.workers.runner.model_runner"), "ModelRunner"):
         time.sleep(0.01)
-    launch, start = module.ModelRunner.launch, module.OffloadWorker._start
+    launch, start = module.ModelRunner._forward, module.OffloadWorker._start
 
     def spoiler(offload_worker, slot):
         return lambda: [array[slot].fill_(255) for array in offload_worker._states]  # NaN, in any float
 
-    def sabotaged_launch(runner, plan):
+    def sabotaged_launch(runner, step):
+        plan = step.plan
         slots = (
             [prefill.slot for prefill in plan.prefills if prefill.prefix_len] if plan.prefills else plan.decode_slots
         )
         if slots:
             strike(runner.phase, runner.parallel_state, spoiler(runner.offload_worker, slots[0]))
-        return launch(runner, plan)
+        return launch(runner, step)
 
     def sabotaged_start(offload_worker, transfer):
         start(offload_worker, transfer)
         if transfer.states and not transfer.to_host:
             strike("transfer", offload_worker._parallel_state, spoiler(offload_worker, transfer.states[0][0]))
 
-    module.ModelRunner.launch, module.OffloadWorker._start = sabotaged_launch, sabotaged_start
+    module.ModelRunner._forward, module.OffloadWorker._start = sabotaged_launch, sabotaged_start
 
 
 if "SABOTAGE" in os.environ:

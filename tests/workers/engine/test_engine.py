@@ -113,7 +113,9 @@ def test_nan_in_one_state_fails_that_request_alone():
         engine.scheduler.add_request(greedy(index, CASES[name]["prompt"]))
     outputs = engine.step()
     rank.kv_tensors.arrays[0][1][1] = torch.nan  # layer 0, its states, the first request's slot
-    answers = merge_outputs(outputs + [output for _ in range(15) for output in engine.step()])
+    while engine.scheduler.has_requests:
+        outputs += engine.step()
+    answers = merge_outputs(outputs)
     assert (answers[0].finish_reason, answers[0].token_ids) == ("error", CASES["len3"]["greedy"][:1])
     assert answers[1].token_ids == CASES["len17"]["greedy"]
     assert complete(engine, [greedy(2, CASES["len3"]["prompt"])])[0].token_ids == CASES["len3"]["greedy"]

@@ -51,7 +51,7 @@ def test_a_rank_runs_a_prefill_and_a_decode_step(layout):
         assert runner.model.block_residuals.shape == (8, 8192, 7168)
         for plan, tokens in zip(prefill_then_decode(settings), [8192, 2], strict=True):
             with recorded_launches() as launches:
-                launched = runner.launch(plan)
+                launched = runner.start(plan)
             assert plan.tokens == tokens
             assert launched.token_ids.shape == (2,)
             assert len(launches) > 4 * 93
@@ -102,4 +102,4 @@ def test_the_trace_sees_hidden_copies_and_no_views():
 def test_the_torch_kernels_read_nothing_back_either(layout):
     settings = k3_settings(layout, backend="torch", max_layers=4)
     with meta_rank(settings, PAGES) as (runner, _, _):
-        assert [runner.launch(plan).token_ids.shape for plan in prefill_then_decode(settings)] == [(2,), (2,)]
+        assert [runner.start(plan).token_ids.shape for plan in prefill_then_decode(settings)] == [(2,), (2,)]

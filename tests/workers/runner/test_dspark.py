@@ -20,6 +20,7 @@ from tests.support.dspark_reference import DSparkReference, yarn
 from tests.support.golden import K3_SHAPES
 from tests.support.noise import keyed_noise
 from tests.support.reference import Reference
+from tests.support.workers.scripted_drafter import draft_from, slot_owners
 from tests.support.workers.engines import complete, loaded_rank, settings_for
 from tests.support.workers.ranks import running_ranks
 
@@ -49,33 +50,32 @@ def request(number, tokens, max_tokens=8, **sampling):
 
 
 def watch(log, texts, rank):
-    """Log each proposal as (request, the anchor's position, drafts, the tokens that its step kept).
+    """Log each proposal as (request, the anchor's position, its confident drafts, the tokens that its step kept).
 
-    With the requests' whole `texts`, the scheduler gets drafts of which 0, 1, 2... are right in their place.
+    With the requests' whole `texts`, the next step gets drafts of which 0, 1, 2... are right in their place.
     """
-    finish, owners, turns = rank.runner.finish, {}, {}
+    proposer, owners, last = rank.runner.proposer, slot_owners(rank.runner), {}
+    draft = proposer._draft
 
-    def watched(step):
-        plan, sampled = step.plan, finish(step)
-        owners.update({admission.slot: admission.sampling.seed for admission in plan.new_requests})
-        for slot, row, token_ids in plan.emitted(sampled.token_ids) if sampled.drafts else ():
-            if slot in sampled.drafts:
-                owner, position = owners[slot], plan.sampled_rows()[1][row] + len(token_ids)
+    def watched(longest, noisy, inputs):
+        values, (_, positions, slots, *_) = draft(longest, noisy, inputs), inputs
+        drafts, lengths = drafter_module.Proposals(slots.tolist(), values.cpu()).read()
+        for slot, position in zip(slots.tolist(), positions[:, 0].tolist(), strict=True):
+            owner = owners[slot]
+            kept, last[owner] = position - last.get(owner, position - 1), position
+            if rank.parallel_state.rank == 0:
                 with log.open("a") as file:
-                    print(json.dumps([owner, position, sampled.drafts[slot], len(token_ids)]), file=file)
-                if texts:
-                    turns[owner] = right = (turns.get(owner, -1) + 1) % (K + 1)
-                    following = enumerate(texts[owner][position + 1 :][:K])
-                    sampled.drafts[slot] = [token if i < right else int(not token) for i, token in following]
-        return sampled
+                    print(json.dumps([owner, position, drafts[slot][: lengths[slot]], kept]), file=file)
+        return values
 
-    rank.runner.finish = watched
+    proposer._draft = watched
+    if texts:
+        draft_from(texts, rank.runner)
 
 
-def watch_leader(log, texts, rank):
+def watch_rank(log, texts, rank):
     drafter_module.MIN_CONFIDENCE = 0.0
-    if rank.parallel_state.rank == 0:
-        watch(log, texts, rank)
+    watch(log, texts, rank)
 
 
 class Pair:
@@ -198,6 +198,6 @@ def test_drafts_are_cut_where_the_running_confidence_falls_short(target, tmp_pat
 def test_tep2_with_dcp2(target, tmp_path, case):
     pair = Pair(target, tmp_path, parallel_config=ParallelConfig(2, 2, dcp_size=2), max_num_tokens=19, **CASES[case])
     requests = [request(0, 2, 24), request(1, 37, 24, temperature=0.7)]
-    with running_ranks(pair.settings, partial(watch_leader, pair.log, pair.texts(requests))) as ranks:
+    with running_ranks(pair.settings, partial(watch_rank, pair.log, pair.texts(requests))) as ranks:
         outputs = ranks.complete(requests)
     assert set(pair.check(requests, outputs)) == set(range(1, K + 2))

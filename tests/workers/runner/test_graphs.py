@@ -153,8 +153,8 @@ def test_replayed_graphs_give_the_eager_answers_and_drafts(target, dspark, monke
     replaying = loaded_rank(replace(settings, kernels=triton, cuda_graph_batch_sizes=(2,), self_check=False))
     ran, drafts = count_runs(replaying.runner.dispatcher.graphs), {eager: [], replaying: []}
     for rank, seen in drafts.items():
-        drafter = rank.runner.proposer
-        drafter.propose = lambda anchors, seen=seen, real=drafter.propose: seen.append(real(anchors)) or seen[-1]
+        states = rank.runner.proposer._states
+        states.store_drafts = lambda *args, seen=seen, real=states.store_drafts: seen.append(args[1].tolist()) or real(*args)
     assert_same(*(complete(rank.engine(), requests(6, 4)) for rank in drafts))
     assert drafts[eager] == drafts[replaying] != []
     assert ran == {Bucket(2, False), Bucket(6, True)}

@@ -212,7 +212,7 @@ def spoil_scratch(rank, scheduler):
 def test_no_scratch_row_reaches_the_host_or_a_later_request_and_restored_rows_draft_alike(dspark, monkeypatch):
     monkeypatch.setattr("kimi_launch.workers.runner.spec_decode.dspark_proposer.MIN_CONFIDENCE", 0.0)
     limits = {"tokens_per_block": 4, "max_seq_len": 96, "kv_cache_max_tokens": 96, "host_cache_size": 2**22}
-    rank = loaded_rank(settings_for("mini-linear", **DRAFTING, **dspark, **limits))
+    rank = loaded_rank(settings_for("mini-linear", **DRAFTING, **dspark, **limits, disable_overlap_scheduler=True))
     engine, cases = rank.engine(), text_cases("mini-linear")
     rank.runner.offload_worker.host.zero_()
     step, finish, proposals = engine.step, engine.runner.finish, []
@@ -255,7 +255,8 @@ def test_rows_written_while_nobody_drafts_are_those_written_at_once(dspark):
             settings_for("mini-linear", **DRAFTING, **dspark, tokens_per_block=8, kv_cache_max_tokens=1024)
         )
         engine = rank.engine()
-        engine.scheduler.draft_planner.wants_proposal = lambda _: proposing
+        planner = engine.scheduler.draft_planner
+        planner.plan_proposal = lambda spec, has_room, real=planner.plan_proposal: real(spec, has_room=proposing)
         complete(engine, [greedy(0, list(range(20)), 30)])
         complete(engine, [greedy(1, [1], 1)])
         pages = [block.page for block in engine.scheduler.kv_cache_manager.block_pool.tree.blocks.values()]

@@ -16,6 +16,14 @@ NOISE = random.Random(0).choices(range(30), k=1000)
 CYCLE = list(range(100, 120)) * 50
 
 
+def output_of(plan, samples, seconds):
+    num_kept = []
+    for run, row in zip(plan.verifies, plan.sampled_requests()[1], strict=False):
+        right = [draft == sample for draft, sample in zip(run.token_ids[1:], samples[row:], strict=False)]
+        num_kept.append(1 + [*right, False].index(False))
+    return ModelRunnerOutput(samples, num_kept=num_kept, target_s=seconds)
+
+
 def speed_up(texts, row_cost, scheduler=None):
     """Over plain decoding, where a step takes 1 and each draft `row_cost` more."""
     scheduler = scheduler or Scheduler(settings_for(max_draft_len=7), PoolSizes(400))
@@ -27,7 +35,7 @@ def speed_up(texts, row_cost, scheduler=None):
         text_of |= {slot: texts[state.request.id] for slot, state in scheduler.running.items()}
         seconds = 1 + row_cost * sum(len(run.token_ids) - 1 for run in plan.verifies)
         samples = [text_of[slot][position + 1] for slot, position in zip(*plan.sampled_rows(), strict=True)]
-        scheduler.update_from_output(plan, ModelRunnerOutput(samples, target_s=seconds))
+        scheduler.update_from_output(plan, output_of(plan, samples, seconds))
         time += seconds
     return (max(map(len, texts)) - PROMPT - 1) / time
 
@@ -60,7 +68,7 @@ def drafting_scheduler(**changes):
 
 def step(scheduler):
     plan = scheduler.schedule()
-    return scheduler.update_from_output(plan, ModelRunnerOutput([5] * len(plan.sampled_rows()[0]), target_s=1.0))
+    return scheduler.update_from_output(plan, output_of(plan, [5] * len(plan.sampled_rows()[0]), 1.0))
 
 
 @pytest.mark.parametrize(("budget", "chunked", "prompt"), [(8, True, 4), (128, False, 126)])
@@ -85,5 +93,5 @@ def test_a_slow_first_step_does_not_make_drafts_look_free():
     for seconds in (100.0, 1.0):
         assert stats.needs_plain_step
         stats.note_plain(seconds)
-    stats.note_drafted(2.2, num_requests=1, num_verified=1, num_accepted=0)
+    stats.note_drafted(2.2, num_requests=1, num_verified=1)
     assert stats.verify_cost == pytest.approx(1.0)

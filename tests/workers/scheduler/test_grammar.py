@@ -105,7 +105,7 @@ def budgeted(request_id, budget, max_tokens=30):
 
 def plans_of(engine):
     start, plans = engine.runner.start, []
-    engine.runner.start = lambda plan: plans.append(plan) or start(plan)
+    engine.runner.start = lambda plan: (plan.runs_model and plans.append(plan)) or start(plan)
     return plans
 
 
@@ -116,15 +116,14 @@ def test_a_thinking_budget_changes_nothing_until_it_is_spent(engine):
 
 
 @pytest.mark.parametrize("budget", [0, 1, 2, 3, 8, 1000])
-def test_a_thinking_budget_sends_masks_and_pauses_the_overlap_only_for_its_ending(budget):
+def test_a_thinking_budget_sends_masks_only_for_its_ending_and_keeps_the_overlap(budget):
     engine, length = engine_with(max_layers=2), 14 + len(ENDING)
     plans = plans_of(engine)
     [output] = complete(engine, [budgeted(0, budget, length)])
     forced = range(budget, min(budget + len(ENDING), length))  # step n samples token n
     assert [output.token_ids[step] for step in forced] == ENDING[: len(forced)]
-    assert [step for step, plan in enumerate(plans) if plan.masks()] == list(forced)
-    in_series = {0, 1, *forced, forced.stop}  # A step cannot be planned ahead of a prefill or of a masked step.
-    assert [plan.ahead for plan in plans] == [step not in in_series for step in range(length)]
+    assert set(forced) <= {step for step, plan in enumerate(plans) if plan.masked} <= {*forced, forced.stop}
+    assert all(plan.ahead for plan in plans[2:])
 
 
 @pytest.mark.parametrize("budget", [3, 4, 5, 6, 7, 1000])
@@ -137,5 +136,5 @@ def test_drafts_get_masks_only_where_they_could_pass_a_thinking_budget(budget):
     engine.scheduler.draft_planner.drafts = lambda spec: text[len(spec.token_ids) :][:3]
     plans = plans_of(engine)
     assert complete(engine, [request])[0].token_ids == expected.token_ids
-    assert bool(plans[1].verifies[0].allowed) == (budget < 5)  # Its four rows sample the second to fifth tokens.
-    assert any(plan.masks() for plan in plans) == (budget < 1000)
+    assert plans[1].masked == (budget < 5)  # Its four rows sample the second to fifth tokens.
+    assert any(plan.masked for plan in plans) == (budget < 1000)

@@ -65,7 +65,7 @@ def random_plan(rng, settings):
                 Prefill(slot, rng.choice([0, prefix_len]), tokens, rng.random() < 0.7, [], checkpoints)
             )
         elif kind == "v":
-            plan.verifies.append(Verify(slot, prefix_len, [0] * rng.randint(2, 6), rng.choice([None, 25])))
+            plan.verifies.append(Verify(slot, prefix_len, [0] * rng.randint(2, 6), rng.choice([None, 25]), slot % 3))
         else:
             plan.decode_slots.append(slot)
             plan.decode_positions.append(prefix_len)
@@ -93,24 +93,17 @@ def variants_missed(name):
             _, specialisation, options = binders[kernel](*args, **kwargs)
             yield repr((kernel.fn.__name__, dict(zip(kernel.arg_names, specialisation, strict=True)), options))
 
-    def queue(plan):
-        launched = runner.launch(plan)
-        runner.commit_accepted(launched, [run.token_ids for run in launched.plan.verifies])
-        emitted = launched.plan.emitted([0] * len(plan.sampled_rows()[0]))
-        if runner.proposer and (anchors := runner.anchors(launched.plan, emitted)):
-            runner.proposer.launch(anchors)
-
     settings, rng = k3_settings(**RECIPES[name]), random.Random(0)
     with meta_rank(settings, pages=64) as (runner, _, _):
         with recorded_launches() as launches, trying({}) as tunable:
             for plan in warm_up_plans(settings):
-                queue(plan)
+                runner.start(plan)
             for graph in runner.graphs():
                 graph.run()
         known = {*variants(launches), *map(repr, tunable)}
         with recorded_launches() as launches, trying({}) as tunable:
             for _ in range(60):
-                queue(random_plan(rng, settings))
+                runner.start(random_plan(rng, settings))
         return {"known": len(known), "missed": sorted({*variants(launches), *map(repr, tunable)} - known)}
 
 

@@ -54,4 +54,6 @@ class Penalties:
 
 def _add(counts: Tensor, rows: Tensor, token_ids: Tensor, times: Tensor | None = None) -> None:
     """Counts each token. `index_put_` would do, but on a GPU it sorts to accumulate, and may wait for the device."""
-    counts.view(-1).index_add_(0, rows * counts.shape[1] + token_ids, counts.new_ones(len(rows)) if times is None else times)
+    counts.view(-1).index_add_(
+        0, rows * counts.shape[1] + token_ids, counts.new_ones(len(rows)) if times is None else times
+    )

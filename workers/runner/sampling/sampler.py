@@ -108,7 +108,9 @@ class Sampler:
             slots = [spec.runs[run].slot for run in of_run[rows]]
             self._penalties.count(slots, samples[where].clamp_(min=0), (place < num_kept[runs]).float())
 
-    def _penalise(self, scores: Tensor, rows: list[int], slots: np.ndarray, spec: SpecDecodeMetadata | None) -> list[int]:
+    def _penalise(
+        self, scores: Tensor, rows: list[int], slots: np.ndarray, spec: SpecDecodeMetadata | None
+    ) -> list[int]:
         """Applies the rows' penalties, and returns those of the rows that verify nothing."""
         places = spec.rows()[1].tolist() if spec else []
         verified, drafts = rows[: bisect_left(rows, len(places))], None
@@ -141,7 +143,9 @@ class Sampler:
         record = stream, sampling.temperature, top_k, top_p, min_p_gap, limited, adjusted, num_top_logprobs
         return np.array(record, _SLOT)
 
-    def _draw_settings(self, slots: np.ndarray, positions: np.ndarray, offsets: PositionOffsets | None) -> tuple[Noise | None, TopKTopP | None]:
+    def _draw_settings(
+        self, slots: np.ndarray, positions: np.ndarray, offsets: PositionOffsets | None
+    ) -> tuple[Noise | None, TopKTopP | None]:
         if not self._slots["temperature"][slots].any():
             return None, None
         limited = self._slots["limited"][slots].any()

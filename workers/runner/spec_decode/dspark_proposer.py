@@ -41,7 +41,9 @@ class Proposals(NamedTuple):
         """Returns each slot's drafts, and how many of them are likely enough to be worth verifying."""
         drafts, chances = self.values.numpy().swapaxes(0, 1)
         lengths = (chances.cumprod(axis=1) >= MIN_CONFIDENCE).sum(axis=1)
-        return dict(zip(self.slots, drafts.astype(int).tolist(), strict=True)), dict(zip(self.slots, lengths.tolist(), strict=True))
+        return dict(zip(self.slots, drafts.astype(int).tolist(), strict=True)), dict(
+            zip(self.slots, lengths.tolist(), strict=True)
+        )
 
 
 _PADDING = Anchor(RESERVED, 1)
@@ -58,7 +60,9 @@ def anchors_of(plan: SchedulerOutput) -> list[Anchor]:
 class DSparkProposer:
     """The proposer runs the DSpark draft model, by CUDA graphs where the batch fits one."""
 
-    def __init__(self, model: DSpark, tables: PageTables, arrays: LayerArrays, sampler: Sampler, states: SlotStates) -> None:
+    def __init__(
+        self, model: DSpark, tables: PageTables, arrays: LayerArrays, sampler: Sampler, states: SlotStates
+    ) -> None:
         self._states = states
         self._model, self._tables, self._arrays, self._sampler = model, tables, arrays, sampler
         self._settings, self._device = model.ctx.settings, model.ctx.parallel_state.device

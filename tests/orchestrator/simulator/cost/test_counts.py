@@ -90,16 +90,14 @@ class TracedRank:
         bucket = runner.dispatcher.bucket(plan)
         self.runs = (plan.as_runs() if bucket and bucket.verifying else plan).verifies
         with torch.inference_mode(), self._traced() as figures:
-            runner.offload_worker.before_step(plan.cache)
-            launched = runner.launch(plan)
-            runner.commit_accepted(launched, [run.token_ids for run in self.runs])
+            runner.start(plan)
             if runner.proposer:
                 runner.proposer.flush_context_kv()
         return figures
 
     def draft(self, contexts):
         with self._traced() as figures:
-            self.runner.proposer.launch([Anchor(slot, length, 0) for slot, length in enumerate(contexts, 1)])
+            self.runner.proposer.propose([Anchor(slot, length, 1) for slot, length in enumerate(contexts, 1)])
         return figures
 
     @contextmanager
@@ -116,7 +114,8 @@ class TracedRank:
 
     def _note_lengths(self, function, *args):
         result = function(*args)
-        self.seq_lens = result[1] if isinstance(result, tuple) else result
+        if args[1].ndim == 1:  # and not those of every possible offset
+            self.seq_lens = result[1] if isinstance(result, tuple) else result
         return result
 
     def _listen(self, kernels):
@@ -185,12 +184,15 @@ def steps_of(settings):
     """Yields a name, this rank's plan and its peers' plan."""
     context, chunk = min(settings.max_seq_len // 2, 40000), min(settings.max_num_tokens, settings.max_seq_len // 2)
     run, idle = 1 + settings.max_draft_len, plan_of()
-    yield "decode", plan_of([context, context // 2, context // 3], ahead=not settings.max_draft_len), plan_of([9])
+    yield "decode", plan_of([context, context // 2, context // 3], ahead=True), plan_of([9])
     yield "prefill", plan_of(spans=[(chunk, 0)]), plan_of(spans=[(chunk // 3, 0)])
     mixed = plan_of([context], [(run, context)] * (run > 1), [(11, context), (chunk // 8, 0)])
     yield "mixed", mixed, idle
     if run > 1:
         yield "verify", plan_of([context], [(run, context), (2, context // 2)]), plan_of([9])
+        ahead = plan_of([context], [(run, context), (2, context // 2)], ahead=True)
+        ahead.verifies[0] = ahead.verifies[0]._replace(snapshot_slot=1, slack=run - 1)
+        yield "verify ahead", ahead, plan_of([9])
     if settings.parallel_config.dp_size > 1:
         yield "idle", idle, plan_of([9, 9])
         yield "beside a prefill", plan_of([context]), plan_of(spans=[(chunk // 2, 0)])
