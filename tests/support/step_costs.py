@@ -35,7 +35,10 @@ def plan_of(decodes=(), runs=(), spans=(), **fields):
 def agreed(settings, plans):
     """Lets the real `DPSync` write each replica's plan, as if the ranks had exchanged their sizes."""
     if settings.parallel_config.dp_size > 1:
-        sizes = [(plan.tokens, len(plan.prefills), len(plan.verifies), len(plan.decode_slots), 1, 0, 0, *NO_LOAD) for plan in plans]
+        sizes = [
+            (plan.tokens, len(plan.prefills), len(plan.verifies), len(plan.decode_slots), 1, 0, 0, *NO_LOAD)
+            for plan in plans
+        ]
         group = SimpleNamespace(gather_numbers=lambda *_: list(zip(*sizes, strict=True)))
         for plan in plans:
             DPSync(group).sync(plan, SimpleNamespace(has_requests=True, take_load=tuple, note_loads=lambda *_: None))

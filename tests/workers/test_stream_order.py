@@ -17,8 +17,8 @@ from kimi_launch.kernels.registry.operators import OPERATOR_PACKAGES
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.runner.cuda_graphs import CudaGraphCapturer, Graph
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
-from kimi_launch.workers.runner.pending_step import PendingStep
 from kimi_launch.workers.runner.offload import OffloadWorker
+from kimi_launch.workers.runner.pending_step import PendingStep
 from kimi_launch.workers.runner.sampling.logprobs import Scores
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig

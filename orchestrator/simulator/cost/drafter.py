@@ -27,7 +27,9 @@ def draft(rank: Rank, config: DrafterConfig, sequences: int) -> Counts:
     rows = sequences * block
     # The upload, the page table, RoPE's angles, the last norm and the results.
     yield torch_kernels(10 + 3 * bool(config.mla.sliding_window))
-    yield torch_kernels(14 + 2 * bool(config.mla.sliding_window))  # The anchors come from the slots, and the drafts go there.
+    yield torch_kernels(
+        14 + 2 * bool(config.mla.sliding_window)
+    )  # The anchors come from the slots, and the drafts go there.
     yield from blocks.embedding(rank, rows)
     yield from repeated(config.num_hidden_layers, _attention(rank, config, sequences, block))
     yield from repeated(config.num_hidden_layers, _mlp(rank, rows))

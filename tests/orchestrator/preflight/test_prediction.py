@@ -15,7 +15,6 @@ from kimi_launch.workers.distributed import symmetric
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
-from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.activations import CUBLAS_WORKSPACE_BYTES, GRAPH_BYTES, graph_pool_bytes
 from kimi_launch.workers.spec.memory.sizing import image_rows

@@ -50,6 +50,13 @@ def assert_golden(output, case):
     torch.testing.assert_close(logprobs, case["logprobs"], rtol=0, atol=LOGIT_TOLERANCE)
 
 
+def assert_same(outputs, expected):
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert (output.token_ids, output.finish_reason) == (wanted.token_ids, wanted.finish_reason)
+        chosen = [[scores.chosen for scores in each.logprobs] for each in (output, wanted)]
+        torch.testing.assert_close(*chosen, rtol=0, atol=LOGIT_TOLERANCE)
+
+
 def merge_outputs(outputs):
     """Each request's outputs joined into its first, by request id."""
     merged = {}

@@ -20,9 +20,9 @@ from tests.support.dspark_reference import DSparkReference, yarn
 from tests.support.golden import K3_SHAPES
 from tests.support.noise import keyed_noise
 from tests.support.reference import Reference
-from tests.support.workers.scripted_drafter import draft_from, slot_owners
 from tests.support.workers.engines import complete, loaded_rank, settings_for
 from tests.support.workers.ranks import running_ranks
+from tests.support.workers.scripted_drafter import draft_from, slot_owners
 
 pytestmark = pytest.mark.slow
 

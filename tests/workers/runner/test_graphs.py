@@ -154,7 +154,9 @@ def test_replayed_graphs_give_the_eager_answers_and_drafts(target, dspark, monke
     ran, drafts = count_runs(replaying.runner.dispatcher.graphs), {eager: [], replaying: []}
     for rank, seen in drafts.items():
         states = rank.runner.proposer._states
-        states.store_drafts = lambda *args, seen=seen, real=states.store_drafts: seen.append(args[1].tolist()) or real(*args)
+        states.store_drafts = lambda *args, seen=seen, real=states.store_drafts: (
+            seen.append(args[1].tolist()) or real(*args)
+        )
     assert_same(*(complete(rank.engine(), requests(6, 4)) for rank in drafts))
     assert drafts[eager] == drafts[replaying] != []
     assert ran == {Bucket(2, False), Bucket(6, True)}

@@ -13,10 +13,10 @@ from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.configs import odd_k3
 from tests.support.drafters import drafter_config, write_drafter
-from tests.support.workers.engines import complete, loaded_rank, settings_for
+from tests.support.workers.engines import assert_same, complete, loaded_rank, settings_for
+from tests.support.workers.matchers import Rising
 from tests.support.workers.ranks import running_ranks
 from tests.support.workers.scripted_drafter import draft_from
-from tests.workers.runner.test_verification import Rising, assert_same
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +44,9 @@ def plainly(settings, requests):
 
 
 def texts_of(requests, answers):
-    return {each.sampling.seed: [*each.prompt, *answer.token_ids] for each, answer in zip(requests, answers, strict=True)}
+    return {
+        each.sampling.seed: [*each.prompt, *answer.token_ids] for each, answer in zip(requests, answers, strict=True)
+    }
 
 
 def assert_drafts_change_nothing(settings, requests, unstopped=None):

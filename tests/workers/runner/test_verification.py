@@ -13,7 +13,8 @@ from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.drafters import drafter_config, write_drafter
 from tests.support.golden import LOGIT_TOLERANCE, MODELS, golden_tensors, text_cases
-from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
+from tests.support.workers.engines import assert_same, complete, greedy, loaded_rank, settings_for
+from tests.support.workers.matchers import Rising
 from tests.support.workers.ranks import running_ranks
 
 pytestmark = pytest.mark.slow
@@ -39,13 +40,6 @@ def script(engine, texts):
 
     planner.drafts, planner.note_verified = drafts, note_verified
     return tally
-
-
-def assert_same(outputs, expected):
-    for output, wanted in zip(outputs, expected, strict=True):
-        assert (output.token_ids, output.finish_reason) == (wanted.token_ids, wanted.finish_reason)
-        chosen = [[scores.chosen for scores in each.logprobs] for each in (output, wanted)]
-        assert chosen[0] == pytest.approx(chosen[1], abs=LOGIT_TOLERANCE)
 
 
 def assert_golden(outputs, cases):
@@ -139,27 +133,6 @@ def test_min_tokens_and_min_p_hold_inside_a_run():
     answers, _, tally = plain_and_scripted(requests, max_layers=4)
     assert [answer.token_ids.index(40) for answer in answers] == [request.min_tokens for request in requests]
     assert sum(accepted * times for accepted, times in tally.items())
-
-
-class Rising:
-    """A grammar in which each token is one of the eight after the last."""
-
-    def __init__(self, constraint):
-        self.token_ids = [0]
-
-    def free_tokens(self):
-        return 0
-
-    def allowed(self):
-        return (0xFF << self.token_ids[-1] + 1).to_bytes(64, "little")
-
-    def accept(self, token_id):
-        assert 0 < token_id - self.token_ids[-1] <= 8
-        self.token_ids.append(token_id)
-        return True
-
-    def take_back(self, tokens):
-        del self.token_ids[len(self.token_ids) - tokens :]
 
 
 def test_a_grammar_holds_inside_a_run():

@@ -16,7 +16,7 @@ PAGE = 4
 def engine_with(**changes):
     engine = loaded_rank(settings_for("mini-linear", tokens_per_block=PAGE, cache_events="full", **changes)).engine()
     start, plans = engine.runner.start, []
-    engine.runner.start = lambda plan: plans.append(plan) or start(plan)
+    engine.runner.start = lambda plan: (plan.runs_model and plans.append(plan)) or start(plan)
     return engine, plans
 
 
@@ -41,7 +41,7 @@ def test_a_step_past_a_stop_token_leaves_no_trace(stop_at):
         assert [output.token_ids for output in outputs] == [case["greedy"][: stop_at + 1], other["greedy"]]
         assert (
             any(
-                len(case["prompt"]) + stop_at in plan.decode_positions[:1]
+                len(case["prompt"]) + stop_at in plan.decode_positions[1:]
                 for plan in plans
                 if len(plan.decode_slots) == 2
             )

@@ -1,6 +1,9 @@
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
+
+import numpy
 
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
@@ -58,6 +61,8 @@ def test_a_decode_plan_does_not_grow_with_the_context():
     assert long == replace(short, decode_positions=[1_000_001])
 
 
-def test_scheduling_needs_only_the_standard_library():
+def test_scheduling_needs_only_the_standard_library_and_numpy(tmp_path):
+    for folder in Path(numpy.__file__).parents[1].glob("numpy*"):
+        (tmp_path / folder.name).symlink_to(folder)
     code = "import kimi_launch.workers.scheduler.scheduler"
-    subprocess.run([sys.executable, "-S", "-c", code], check=True, cwd=ROOT / "src")
+    subprocess.run([sys.executable, "-S", "-c", code], check=True, cwd=ROOT / "src", env={"PYTHONPATH": tmp_path})
