@@ -34,7 +34,7 @@ def batch_of(settings: EngineSettings, plan: SchedulerOutput, replica: int) -> B
     longest = max([len(run.token_ids) for run in plan.verifies], default=min(runs, 1))
     sampled = decodes + sum([prefill.samples for prefill in plan.prefills])
     padding = rows - tokens
-    offsets, snapshots = any([run.slack for run in plan.verifies]), any([run.snapshot_slot for run in plan.verifies])
+    offsets, snapshots = any(run.slack for run in plan.verifies), any(run.snapshot_slot for run in plan.verifies)
     kinds = bucket is not None, plan.ahead and decodes > 0, offsets, snapshots
     return Batch(rows, decodes + padding, padding, verified, runs, longest, sampled, *kinds)
 

@@ -49,7 +49,7 @@ def kept_tokens(rank: Rank, batch: Batch) -> Counts:
     yield torch_kernels(4 * (batch.sampled > verified))
     if not batch.runs:
         return
-    yield torch_kernels(20 + 2 * batch.offsets)  # rejection sampling
+    yield torch_kernels(19 + 2 * batch.offsets)  # rejection sampling
     if rank.kda.layers:
         yield torch_kernels(2 + 8 * batch.snapshots)
         yield _kda_heads(rank).replay(rank.kda.layers, batch.runs, verified)._replace(times=1 + batch.snapshots)
