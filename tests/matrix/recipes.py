@@ -30,6 +30,8 @@ def random_recipe(chance, ranks, folder, *, backend, longest):
         "max_seq_len": longest,
         "enable_chunked_prefill": chance.random() < 0.85,
         "disable_overlap_scheduler": chance.random() < 0.3,
+        "max_mixed_prefill_tokens": Random(longest).choice([1, 5, 2048]),
+        "max_prefill_wait_steps": longest % 4,
         "cuda_graph_config": graphs,
         "moe_config": {"max_num_tokens": either(between(4, 30), 16384)},
         "kv_cache_config": {

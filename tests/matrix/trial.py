@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, namedtuple
+from dataclasses import replace
 from pprint import pformat
 
 from kimi_launch import check
@@ -26,7 +27,8 @@ FEATURES = {
     "DCP": lambda trial: trial.layout.dcp_size > 1,
     "split experts": lambda trial: trial.layout.moe_tp_size > 1,
     "padding": lambda trial: trial.settings.cuda_graph_batch_sizes,
-    "overlap": lambda trial: not (trial.settings.disable_overlap_scheduler or trial.settings.max_draft_len),
+    "overlap": lambda trial: not trial.settings.disable_overlap_scheduler,
+    "priorities": lambda trial: any(request.priority for request in trial.requests),
     "Triton": lambda trial: trial.settings.kernels.backend == "triton",
     "FP8 cache": lambda trial: trial.settings.fp8_cache,
     "FP8 weights": lambda trial: trial.settings.fp8_weights,
@@ -40,6 +42,9 @@ FEATURES = {
     "host hits": lambda trial: trial.load.host_hit_tokens,
     "SA's drafts accepted": lambda trial: trial.load.accepted_tokens and not trial.settings.drafter,
     "DSpark's drafts accepted": lambda trial: trial.load.accepted_tokens and trial.settings.drafter,
+    "DSpark with overlap": lambda trial: (
+        trial.load.accepted_tokens and trial.settings.drafter and not trial.settings.disable_overlap_scheduler
+    ),
 }
 
 
@@ -73,11 +78,18 @@ def run_trial(seed, scratch):
     return tally
 
 
+def _finish_late(rank):
+    """A CPU's step is done when it has been started. Half of these seem not to be, as on a GPU."""
+    chance = random.Random(0)
+    rank.runner.is_done = lambda _: chance.random() < 0.5
+
+
 def _serve(settings, traffic, waves):
     answered, chance = [], traffic.chance
-    with running_ranks(settings) as ranks:
+    with running_ranks(settings, _finish_late) as ranks:
         for size in waves:
             *requests, dropped = traffic.wave(size + 1, answered)
+            requests = [replace(each, priority=-(each.id % 3 == 0)) for each in requests]
             replicas = {request.id: chance.choice([0, request.id]) for request in [*requests, dropped]}
             ranks.submit([dropped, *requests], lambda request, replicas=replicas: replicas[request.id])
             answered += zip(requests, ranks.collect(requests, cancel_once_begun=dropped.id), strict=True)

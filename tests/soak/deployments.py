@@ -15,7 +15,6 @@ _CRAMPED = [
     "kv_cache_config.mamba_state_config.periodic_snapshot_interval=128",
     "cuda_graph_config.enable_padding=true",
 ]
-# Drafting turns overlap off, so no one deployment has both.
 PROFILES = {
     "tep": ("demo_dspark", "decode_context_parallel_size=2"),
     "dep": ("demo", "enable_attention_dp=true"),

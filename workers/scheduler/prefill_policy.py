@@ -14,6 +14,8 @@ from kimi_launch.workers.step import Load, SchedulerOutput
 
 OVERDUE_STEPS = 4  # The oldest prompt is overdue when others have had this many full steps' worth of tokens.
 ADMISSIONS_A_STEP = 16  # So many admissions count as one such step, however short their prompts.
+# Every chunk reads and expands its whole context, so beyond this one the chunks beside streams grow in proportion.
+LONG_CONTEXT = 65536
 
 
 class PrefillPolicy:
@@ -35,9 +37,12 @@ class PrefillPolicy:
         num_prompts = sum(map(bool, loads.prefill_backlog))
         self._balancer.note_loads(plan, loads, self._size(sum(loads.num_streams), num_prompts))
 
-    def allowance(self, num_streams: int, num_prompts: int) -> int:
+    def allowance(self, num_streams: int, num_waiting: int, prefilling: Collection[RequestState]) -> int:
         """Returns the tokens that the next step's prefills may take. DEP ranks have agreed on it."""
-        return self._balancer.allowance if self._balancer else self._size(num_streams, num_prompts)
+        if self._balancer:
+            return self._balancer.allowance
+        context = max((state.blocks.num_computed_tokens for state in prefilling), default=0)
+        return self._size(num_streams, num_waiting + len(prefilling), context)
 
     def admission_order(
         self, waiting: list[RequestState], prefilling: Collection[RequestState]
@@ -76,12 +81,13 @@ class PrefillPolicy:
                 state.overdue_at += num_tokens  # Its own tokens do not age it.
                 yield state, num_tokens
 
-    def _size(self, num_streams: int, num_prompts: int) -> int:
+    def _size(self, num_streams: int, num_prompts: int, context: int = 0) -> int:
         """Keeps the streams' tokens coming, unless more requests wait for their first token than are streaming."""
         settings = self._settings
         if not num_streams:
             return settings.max_num_tokens
-        return min(settings.max_mixed_prefill_tokens * max(num_prompts // num_streams, 1), settings.max_num_tokens)
+        growth = max(num_prompts // num_streams, context / LONG_CONTEXT, 1)
+        return min(int(settings.max_mixed_prefill_tokens * growth), settings.max_num_tokens)
 
     def _overdue(self, states: list[RequestState]) -> RequestState | None:
         oldest = min(states, key=attrgetter("urgency"), default=None)

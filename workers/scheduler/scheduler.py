@@ -146,7 +146,7 @@ class Scheduler:
         short_of_pages = self._num_starved or (self._num_pages_wanted_soon and cache.num_expected_pages)
         if self.waiting and not short_of_pages and self._num_preemptions == num_preemptions:
             self._admit_waiting()
-        allowance = self._policy.allowance(num_streams, len(self._prefilling) + len(self.waiting))
+        allowance = self._policy.allowance(num_streams, len(self.waiting), self._prefilling.values())
         if self.settings.max_draft_len:
             backlog = sum(state.num_tokens_left for state in self._prefilling.values())
             self.draft_planner.begin_step(len(self._decoding), min(backlog, allowance))

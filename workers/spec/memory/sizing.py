@@ -61,6 +61,10 @@ def penalty_table_bytes(settings: EngineSettings) -> int:
     return (1 + settings.max_batch_size) * settings.model.vocab_size * (1 + 4)
 
 
+def logit_bias_bytes(settings: EngineSettings) -> int:
+    return (1 + settings.max_batch_size) * -(-settings.model.vocab_size // settings.parallel_config.attn_tp_size) * 4
+
+
 def rollback_bytes(settings: EngineSettings) -> int:
     """Returns the bytes kept to undo rejected drafts.
 
