@@ -1,11 +1,13 @@
 """This module encodes the messages between the controller and a leader, so that a long prompt holds up neither."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import msgspec
 
 from kimi_launch.workers.messages import CacheEvent, EngineCoreInput, EngineCoreOutputs, Request, TokenIds
+
+EVENT_BLOCKS_AT_ONCE = 512  # in one message; with their tokens, they take the controller about a millisecond
 
 
 class _Choices(msgspec.Struct, array_like=True):
@@ -14,18 +16,6 @@ class _Choices(msgspec.Struct, array_like=True):
     shared: Request  # without its prompt
     prompt: memoryview  # of `TokenIds`
     own: list[tuple[int, int, bool]]  # each one's `id`, `sampling.choice` and `score_prompt`
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _RelayedEvent(CacheEvent):
-    """The controller only passes an event's tokens on, so it leaves them encoded. There may be a million."""
-
-    token_ids: msgspec.Raw  # type: ignore[assignment]
-
-
-@dataclass(frozen=True, slots=True)
-class _ReceivedOutputs(EngineCoreOutputs):
-    events: list[_RelayedEvent]  # type: ignore[assignment]
 
 
 def encode_input(inputs: EngineCoreInput) -> bytes:
@@ -50,8 +40,36 @@ def decode_input(payload: bytes) -> EngineCoreInput:
     return inputs
 
 
+def encode_outputs(report: EngineCoreOutputs) -> Iterator[bytes]:
+    """Yields the report, after as many reports of events alone as keep each one short."""
+    events, num_blocks = list[CacheEvent](), 0
+    for event in (part for whole in report.events for part in _split(whole)):
+        if num_blocks + len(event.hashes) > EVENT_BLOCKS_AT_ONCE:
+            yield msgspec.msgpack.encode(replace(report, outputs=[], events=events))
+            report, events, num_blocks = replace(report, prefix_cache_reset=False), [], 0
+        events.append(event)
+        num_blocks += len(event.hashes)
+    yield msgspec.msgpack.encode(replace(report, events=events) if events else report)
+
+
 def decode_outputs(payload: bytes) -> EngineCoreOutputs:
     return _OUTPUTS_DECODER.decode(payload)
+
+
+def _split(event: CacheEvent) -> Iterator[CacheEvent]:
+    if len(event.hashes) <= EVENT_BLOCKS_AT_ONCE:
+        yield event
+        return
+    block_size = len(event.token_ids) // len(event.hashes)
+    for first in range(0, len(event.hashes), EVENT_BLOCKS_AT_ONCE):
+        end = first + EVENT_BLOCKS_AT_ONCE
+        yield replace(
+            event,
+            hashes=event.hashes[first:end],
+            parent=event.hashes[first - 1] if first and event.stored else event.parent,
+            token_ids=event.token_ids[first * block_size : end * block_size],
+            extras=event.extras[first:end],
+        )
 
 
 def _as_choice(request: Request, prompt: Sequence[int], request_id: int, choice: int, score_prompt: bool) -> Request:
@@ -60,4 +78,4 @@ def _as_choice(request: Request, prompt: Sequence[int], request_id: int, choice:
 
 
 _INPUT_DECODER = msgspec.msgpack.Decoder(tuple[EngineCoreInput, list[_Choices]])
-_OUTPUTS_DECODER = msgspec.msgpack.Decoder(_ReceivedOutputs)
+_OUTPUTS_DECODER = msgspec.msgpack.Decoder(EngineCoreOutputs)

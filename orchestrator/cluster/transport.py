@@ -8,11 +8,10 @@ from __future__ import annotations
 import secrets
 from dataclasses import dataclass
 
-import msgspec
 import zmq
 import zmq.asyncio
 
-from kimi_launch.orchestrator.cluster.encoding import decode_input, decode_outputs, encode_input
+from kimi_launch.orchestrator.cluster.encoding import decode_input, decode_outputs, encode_input, encode_outputs
 from kimi_launch.orchestrator.utils.addresses import host_and_port
 from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs
 
@@ -77,7 +76,6 @@ class ZmqEngineChannel:
         self._socket.setsockopt(zmq.ROUTING_ID, engine_address.secret)
         self._socket.connect(engine_address.endpoint)
         self._socket.send(_GREETING)
-        self._encoder = msgspec.msgpack.Encoder()
 
     def receive(self, *, wait: bool) -> list[EngineCoreInput]:
         payloads = [self._socket.recv()] if wait else []
@@ -86,7 +84,8 @@ class ZmqEngineChannel:
         return list(map(decode_input, payloads))
 
     def send(self, outputs: EngineCoreOutputs) -> None:
-        self._socket.send(self._encoder.encode(outputs))
+        for payload in encode_outputs(outputs):
+            self._socket.send(payload)
 
     def close(self) -> None:
         self._socket.close()

@@ -1,16 +1,20 @@
 import pickle
 from dataclasses import replace
 
-import msgspec
-
-from kimi_launch.orchestrator.cluster.encoding import decode_input, decode_outputs, encode_input
-from kimi_launch.orchestrator.controller.kv_events.wire import BatchEncoder
+from kimi_launch.orchestrator.cluster.encoding import (
+    EVENT_BLOCKS_AT_ONCE,
+    decode_input,
+    decode_outputs,
+    encode_input,
+    encode_outputs,
+)
 from kimi_launch.workers.kv_cache.hashing import hash_prompt
 from kimi_launch.workers.messages import (
     CacheEvent,
     EngineCoreInput,
     EngineCoreOutputs,
     Request,
+    RequestOutput,
     SamplingParams,
     SchedulerStats,
     TokenIds,
@@ -48,9 +52,17 @@ def test_packed_ids_stand_in_for_a_list_on_the_other_ranks_too():
     assert (ids, ids[-1], type(ids[1:]), ids != [5, 6, 7], ids != [5, 6]) == ([5, 6, 7], 7, list, False, True)
 
 
-def test_an_events_tokens_are_published_without_being_decoded():
-    event = CacheEvent(stored=True, kind="mla_attention", medium="GPU", hashes=[2**63], token_ids=[300] * BLOCK)
-    received = decode_outputs(msgspec.msgpack.encode(EngineCoreOutputs([], SchedulerStats(), [event]))).events
-    assert isinstance(received[0].token_ids, msgspec.Raw)
-    encoder = BatchEncoder(dep_settings(1))
-    assert encoder.encode(received, 0, 1.0) == encoder.encode([event], 0, 1.0)
+def test_many_events_come_in_short_reports_before_the_outputs():
+    blocks, chain = list(range(1, 1300)), {"kind": "mla_attention", "medium": "GPU"}
+    tokens, extras = list(range(len(blocks) * BLOCK)), [[("cache_salt", str(block))] for block in blocks]
+    stored = CacheEvent(stored=True, hashes=blocks, parent=0, token_ids=tokens, extras=extras, **chain)
+    removed = [CacheEvent(stored=False, hashes=[block], **chain) for block in blocks]
+    report = EngineCoreOutputs([RequestOutput(1, [8])], SchedulerStats(running=1), [stored, *removed])
+    reports = list(map(decode_outputs, encode_outputs(report)))
+    assert [each.outputs for each in reports] == [[]] * (len(reports) - 1) + [report.outputs]
+    assert max(sum(len(event.hashes) for event in each.events) for each in reports) == EVENT_BLOCKS_AT_ONCE
+    events = [event for each in reports for event in each.events]
+    assert events[3:] == removed
+    assert [event.parent for event in events[:3]] == [event.hashes[0] - 1 for event in events[:3]]
+    for name, whole in (("hashes", blocks), ("token_ids", tokens), ("extras", extras)):
+        assert [value for event in events[:3] for value in getattr(event, name)] == whole

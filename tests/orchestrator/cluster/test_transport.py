@@ -1,6 +1,5 @@
 import asyncio
 from contextlib import closing
-from dataclasses import astuple
 
 import pytest
 
@@ -52,8 +51,7 @@ async def test_messages_arrive_as_they_were_sent(engine_client, channel):
     table.append(Logprobs(-0.5, [(7, -0.25)]))
     report = EngineCoreOutputs([RequestOutput(1, [8], table, table, finish_reason="stop")], SchedulerStats(running=1))
     channel.send(report)
-    replica, received = await engine_client.receive()
-    assert (replica, astuple(received)) == (0, astuple(report))
+    assert await engine_client.receive() == (0, report)
 
 
 @pytest.mark.slow
@@ -78,4 +76,4 @@ async def test_a_peer_without_a_ticket_is_not_heard(engine_client, channel):
         stranger.send(EngineCoreOutputs([], SchedulerStats(running=99)))
         await asyncio.sleep(0.2)
         channel.send(EngineCoreOutputs([], SchedulerStats(running=1)))
-        assert (await engine_client.receive())[1].scheduler_stats.running == 1
+        assert await engine_client.receive() == (0, EngineCoreOutputs([], SchedulerStats(running=1)))
