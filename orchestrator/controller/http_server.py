@@ -4,6 +4,7 @@ import asyncio
 import logging
 import resource
 import socket
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -19,6 +20,8 @@ from kimi_launch.orchestrator.utils.log_throttle import throttled
 
 _KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that they never reuse a closed one
 _SHUTDOWN_S = 2  # for the last replies to leave
+# After each system call the event loop waits this long for the GIL, for each thread that is preparing a request.
+_SWITCH_INTERVAL_S = 0.0005
 _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 32  # of the event loop; a connection is counted, and another closed for it, three turns later
 _SPARE_FILES = 4 * _ACCEPTS_PER_TURN + 128  # for those, and for the ranks' connections, logs and images
@@ -51,6 +54,7 @@ async def serving_http(
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)  # connections inherit these options
     for option, value in _TCP_OPTIONS.items():
         listener.setsockopt(socket.IPPROTO_TCP, option, value)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     connections = Connections(limits or ConnectionLimits(), _make_room_for_connections())
     config = uvicorn.Config(
         app,

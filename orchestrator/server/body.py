@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -33,7 +33,7 @@ async def read_body(request: Request) -> bytes:
                 raise too_large
     except ClientDisconnect:
         raise ApiError("the connection closed before the body ended") from None
-    return bytes(body)
+    return cast(bytes, body)  # A copy would hold up the event loop, and nothing writes to it.
 
 
 def parse_object(body: bytes) -> dict[str, Any]:

@@ -29,6 +29,7 @@ RUN_CHARS = 25_000  # of unbroken whitespace, or unbroken non-whitespace
 
 # The look-behinds try each run once, from its start, which keeps the search linear.
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{RUN_CHARS},}}|(?<!\S)\S{{{RUN_CHARS},}}")
+_UNBROKEN = re.compile(r"\s+|\S+")
 
 
 class Tokenizer:
@@ -51,8 +52,15 @@ def _parts(text: str) -> Iterator[str]:
     for first in range(0, len(text), SLICE_CHARS):
         piece = text[first : first + SLICE_CHARS]
         start = 0
-        for run in _LONG_RUN.finditer(piece):
+        for run in _LONG_RUN.finditer(piece) if _may_have_long_run(piece) else ():
             for cut in range(run.start() + RUN_CHARS, run.end(), RUN_CHARS):
                 yield piece[start:cut]
                 start = cut
         yield piece[start:]
+
+
+def _may_have_long_run(piece: str) -> bool:
+    """A long run covers one of these windows. Testing them spares most text the search, which holds the GIL."""
+    window = RUN_CHARS // 2
+    runs = (_UNBROKEN.match(piece, first, first + window) for first in range(0, len(piece), window))
+    return any(run and run.end() - run.start() == window for run in runs)
