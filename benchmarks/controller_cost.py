@@ -38,7 +38,7 @@ class Relay:
 
     def __init__(self, engine_client: EngineClient) -> None:
         self._engine_client = engine_client
-        self._router = Router(1, engine_client.send)
+        self._router = Router(engine_client.send)
         self.cpu_s: list[float] = []  # this process's, as each report came
 
     async def run(self) -> None:
@@ -49,7 +49,7 @@ class Relay:
             self._router.deliver(replica, report)
 
     async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        async with aclosing(self._router.generate(request, {})) as outputs:
+        async with aclosing(self._router.generate(request)) as outputs:
             async for output in outputs:
                 yield output
 

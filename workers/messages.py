@@ -105,6 +105,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()  # the stop token is reported, as the last one
     score_prompt: bool = False  # needs `sampling.logprobs`, and takes nothing from the cache
     cache_salt: str | None = None  # only requests with the same salt share a prefix
+    session: int | None = None  # a hash of the client's affinity hint, which only the router reads
     images: tuple[Image, ...] = ()
     constraint: Constraint | None = None
 

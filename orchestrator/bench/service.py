@@ -56,6 +56,7 @@ class _Cache(msgspec.Struct):
 
 class _Replica(msgspec.Struct):
     preemptions: int
+    recomputed_tokens: int = 0  # An older server does not count them.
 
 
 class _Status(msgspec.Struct):
@@ -118,6 +119,7 @@ class HttpService:
             counters["host_hit_tokens"] = status.cache.host.hit_tokens
         if status.replicas:
             counters["preemptions"] = sum(replica.preemptions for replica in status.replicas)
+            counters["recomputed_tokens"] = sum(replica.recomputed_tokens for replica in status.replicas)
         return counters
 
     async def _read_answer(self, stream: aiohttp.StreamReader, exchange: Exchange, max_tokens: int) -> str | None:

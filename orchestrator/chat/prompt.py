@@ -35,7 +35,7 @@ class Prompt:
         self._add_pieces(pieces)
         return self._require_within(self._limit)
 
-    def add_ids(self, token_ids: list[int], pictures: list[Picture]) -> "Prompt":
+    def add_ids(self, token_ids: list[int] | TokenIds, pictures: list[Picture]) -> "Prompt":
         """Each pad among `token_ids` stands for the whole of the next picture."""
         start = 0
         for picture in pictures:

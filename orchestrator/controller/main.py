@@ -75,6 +75,7 @@ class Controller:
             aliases=[deployment_config.recipe.model, *server.model_aliases],
             image_hosts=server.image_hosts,
             max_queued=server.max_queued_requests,
+            allow_priority=server.allow_priority,
         )
         with publishing(deployment_config.recipe.kv_events, settings) as publishers:
             supervisor = Supervisor(

@@ -29,6 +29,7 @@ def describe(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle
                 "running": replica.stats.running,
                 "waiting": replica.stats.waiting,
                 "preemptions": replica.total("preemptions"),
+                "recomputed_tokens": replica.total("recomputed_tokens"),
                 "served": replica.served,
             }
             for index, replica in enumerate(replicas)

@@ -26,7 +26,7 @@ from kimi_launch.orchestrator.controller.group.engine_group import EngineGroup
 from kimi_launch.orchestrator.controller.group.node_watch import watch_nodes
 from kimi_launch.orchestrator.controller.kv_events.publisher import Publisher
 from kimi_launch.orchestrator.controller.rolling_counter import RollingCounter
-from kimi_launch.orchestrator.controller.routing.prefix_index import PrefixIndex
+from kimi_launch.orchestrator.controller.routing.policy import routing_policy_for
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.controller.status import describe
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
@@ -71,8 +71,8 @@ class Supervisor:
         self._tell = tell
         self._group = EngineGroup(controller_args, deployment_config, reservation, tell)
         self._engine_client: EngineClient | None = None  # set while every leader is connected
-        self._router = Router(deployment_config.settings.parallel_config.dp_size, self._send)
-        self._prefixes = PrefixIndex(deployment_config.settings)
+        policy = routing_policy_for(deployment_config.settings, deployment_config.budget.sizes.pages)
+        self._router = Router(self._send, policy)
         self._restarts, self._non_finite = RollingCounter(RESTART_WINDOW_S), RollingCounter(NON_FINITE_WINDOW_S)
         self._state: State = "starting"
         self._refusal: str | None = "the ranks are still starting"  # None while requests are taken
@@ -110,9 +110,7 @@ class Supervisor:
     async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         if self._refusal is not None:
             raise Unavailable(self._refusal)
-        async with aclosing(
-            self._router.generate(request, dict(enumerate(self._prefixes.matches(request))))
-        ) as outputs:
+        async with aclosing(self._router.generate(request)) as outputs:
             async for output in outputs:
                 yield output
 
@@ -168,9 +166,9 @@ class Supervisor:
         self._restarts.add()
         self._notify(f"{failure}\n  restarting the ranks ({used + 1} of {allowed} in an hour)")
         await self._group.end()
-        self._router.reset_stats()
-        for replica in range(len(self._router.replicas)):
-            self._note_cache_cleared(replica)
+        self._router.note_restart()
+        for publisher in self._publishers:
+            publisher.publish_cleared()
         self._group = EngineGroup(self._controller_args, self._deployment_config, self._reservation, self._tell)
 
     async def _serve_requests(self, engine_client: EngineClient) -> None:
@@ -193,9 +191,8 @@ class Supervisor:
     async def _deliver_outputs(self, engine_client: EngineClient) -> None:
         while True:
             replica, engine_outputs = await engine_client.receive()
-            if engine_outputs.prefix_cache_reset:
-                self._note_cache_cleared(replica)
-            self._prefixes.record(replica, engine_outputs.events)
+            if engine_outputs.prefix_cache_reset and self._publishers:
+                self._publishers[replica].publish_cleared()
             if engine_outputs.events and self._publishers:
                 self._publishers[replica].publish(engine_outputs.events)
             if any(output.error == NOT_FINITE_ERROR for output in engine_outputs.outputs):
@@ -236,11 +233,6 @@ class Supervisor:
                 )
             await asyncio.sleep(_WATCH_S)
         await asyncio.Event().wait()
-
-    def _note_cache_cleared(self, replica: int) -> None:
-        self._prefixes.clear(replica)
-        if self._publishers:
-            self._publishers[replica].publish_cleared()
 
     def _send(self, replica: int, inputs: EngineCoreInput) -> None:
         if self._engine_client:

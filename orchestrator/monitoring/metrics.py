@@ -61,6 +61,9 @@ def _of_engines(status: dict[str, Any]) -> Iterator[Reading]:
         yield _counter(
             "vllm:num_preemptions", "Sequences put back in the queue.", replica["preemptions"], engine=engine
         )
+        yield _counter(
+            "kimi:recomputed_tokens", "Tokens that preemptions lost.", replica["recomputed_tokens"], engine=engine
+        )
     drafting = status["speculation"]
     yield _counter("vllm:spec_decode_num_drafts", "Drafts verified.", drafting["verifications"])
     yield _counter("vllm:spec_decode_num_draft_tokens", "Tokens drafted.", drafting["drafted_tokens"])

@@ -230,6 +230,8 @@ class Server(Section):
     """The [web pages](api.md#browsers) that may call the API, such as `http://localhost:3000`; `"*"` allows any."""
     max_queued_requests: Annotated[Whole, Field(ge=0)] = 1024
     """Sequences that may wait beyond those that can run. More get a 429."""
+    allow_priority: bool = False
+    """Lets a request go ahead of others with a [`priority`](api.md#priority) below 0. Any may give way to them."""
     image_hosts: list[Annotated[Text, Field(min_length=1)]] = Field(default_factory=list)
     """The hosts from which images may be [fetched](images.md#fetching)."""
 

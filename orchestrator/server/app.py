@@ -54,7 +54,8 @@ def create_app(
     if api_key is not None:
         app.add_middleware(RequireKey, key=api_key)
     created = int(time.time())
-    queue, conversions = RequestQueue(model.max_sequences), RequestQueue(model.max_sequences)
+    queue = RequestQueue(model.max_sequences, allow_priority=model.allow_priority)
+    conversions = RequestQueue(model.max_sequences)
 
     @app.post("/v1/completions")
     async def completions() -> Response:

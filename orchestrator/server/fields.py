@@ -13,7 +13,7 @@ from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.workers.messages import Image, SamplingParams, TokenIds
 
 MAX_SEQUENCES = 1024  # n x prompts
-MAX_TOTAL_IDS = 2**24  # each sequence takes its own copy of the prompt, biases and stop ids to a rank
+MAX_TOTAL_IDS = 2**24  # each sequence that runs has its own copy of the prompt, biases and stop ids on a rank
 MAX_TOTAL_PIXEL_BYTES = 2**31  # and of its images
 MAX_LOGPROBS = 20
 # The controller holds 8 bytes for each entry until the reply has gone. An alternative is one entry, and the token
@@ -90,6 +90,8 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: Annotated[str, Meta(min_length=1, max_length=MAX_SALT_CHARS)] | None = None
+    prompt_cache_key: str | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
     user: str | None = None
 
     @property
@@ -101,6 +103,9 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
         check_model(self.model, model)
         if self.seed is not None and not -(2**63) <= self.seed < 2**64:
             raise InvalidRequest("seed", "it must fit in 64 bits")
+        if self.priority < 0 and not model.allow_priority:
+            reason = f"{self.priority} would go ahead of other requests, which this server does not allow"
+            raise InvalidRequest("priority", f"{reason}; send 0 or more, or serve with server.allow_priority: true")
         param, limit = self.token_limit()
         if limit is not None and self.min_tokens > limit:
             raise InvalidRequest("min_tokens", f"{self.min_tokens} is above {param} ({limit}); lower it")

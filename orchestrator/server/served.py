@@ -37,6 +37,7 @@ class ServedModel:
     max_seq_len: int
     max_prompt_tokens: int
     max_sequences: int  # It counts those that run and those that wait.
+    allow_priority: bool  # A request may go ahead of those with the default priority.
     tokens_per_block: int | None  # It is None if no prefix is reused, so that prompts need no hashes.
     dialect: Dialect | None
     images: ImageReader | None
@@ -77,6 +78,7 @@ def load_served_model(
     aliases: Iterable[str] = (),
     image_hosts: Sequence[str] = (),
     max_queued: int = 0,
+    allow_priority: bool = False,
 ) -> ServedModel:
     vocabulary = read_vocabulary(folder)
     end_ids = _configured_end_ids(folder)
@@ -99,6 +101,7 @@ def load_served_model(
         max_seq_len=settings.max_seq_len,
         max_prompt_tokens=settings.max_prompt_tokens,
         max_sequences=settings.parallel_config.dp_size * settings.max_batch_size + max_queued,
+        allow_priority=allow_priority,
         tokens_per_block=settings.tokens_per_block if settings.enable_block_reuse else None,
         dialect=dialect,
         images=load_image_reader(folder, settings, image_hosts),

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import msgspec
@@ -11,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kimi_launch.orchestrator.backend import Backend, Unavailable
+from kimi_launch.orchestrator.server.affinity import session_in_headers
 from kimi_launch.orchestrator.server.body import read_body
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.generation import Choice, Generation
@@ -111,12 +113,15 @@ class GeneratedResponse(Response):
         self._prepare = prepare
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._queue.reserve() as resize:
+        with self._queue.reserve() as take_room:
             reply = await self._queue.prepare(self._prepare, await read_body(Request(scope, receive)))
             if isinstance(reply, Response):
                 await reply(scope, receive, send)
                 return
-            resize(len(reply.choices))
+            take_room(len(reply.choices), reply.choices[0].request.priority)
+            if (session := session_in_headers(scope)) is not None:
+                for choice in reply.choices:
+                    choice.request = replace(choice.request, session=session)
             if reply.streamed:
                 answer = _EventStream(reply, send, self._queue).run(self._backend)
             else:

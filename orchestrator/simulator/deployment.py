@@ -6,9 +6,10 @@ from collections import Counter
 from contextlib import aclosing
 
 from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
-from kimi_launch.orchestrator.controller.routing.prefix_index import PrefixIndex
+from kimi_launch.orchestrator.controller.routing.policy import routing_policy_for
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.preflight.input import PreflightInput
+from kimi_launch.orchestrator.server.affinity import session_of
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.simulator.cost.model import CostModel
@@ -47,8 +48,8 @@ class SimulatedDeployment:
         self._time = asyncio.get_running_loop().time
         self._usage = Usage(settings)
         self._queue = RequestQueue(num_replicas * settings.max_batch_size + inputs.recipe.server.max_queued_requests)
-        self._prefixes = PrefixIndex(settings)
-        self._router = Router(num_replicas, lambda index, engine_input: self.replicas[index].put(engine_input))
+        policy = routing_policy_for(settings, inputs.budget.sizes.pages)
+        self._router = Router(lambda index, engine_input: self.replicas[index].put(engine_input), policy)
         self._request_ids = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}  # in flight, by request id
         self._output_tokens = 0
@@ -67,10 +68,10 @@ class SimulatedDeployment:
     async def send(self, exchange: Exchange, prompt: list[int], max_tokens: int, session: str | None = None) -> None:
         try:
             self._check_length(len(prompt), max_tokens)
-            with self._queue.reserve() as resize:
-                resize(1)
+            with self._queue.reserve() as take_room:
+                take_room(1, 0)
                 await asyncio.sleep(self.costs.request_s(len(prompt)))
-                await self._generate(self._request(prompt, max_tokens), exchange)
+                await self._generate(self._request(prompt, max_tokens, session), exchange)
         except ApiError as refusal:
             exchange.refused, exchange.error = True, str(refusal)
 
@@ -89,17 +90,21 @@ class SimulatedDeployment:
         if prompt_tokens > settings.max_prompt_tokens:
             raise ApiError(f"the prompt passes max_num_tokens ({settings.max_num_tokens:,}), and is not chunked")
 
-    def _request(self, prompt: list[int], max_tokens: int) -> Request:
+    def _request(self, prompt: list[int], max_tokens: int, session: str | None) -> Request:
         ids, settings = TokenIds(prompt), self._settings
         hashes = hash_prompt(ids, settings.tokens_per_block) if settings.enable_block_reuse else b""
-        return Request(id=next(self._request_ids), prompt=ids, block_hashes=hashes, max_tokens=max_tokens)
+        return Request(
+            id=next(self._request_ids),
+            prompt=ids,
+            block_hashes=hashes,
+            max_tokens=max_tokens,
+            session=session_of(session),
+        )
 
     async def _generate(self, request: Request, exchange: Exchange) -> None:
         self._exchanges[request.id] = exchange
         try:
-            async with aclosing(
-                self._router.generate(request, dict(enumerate(self._prefixes.matches(request))))
-            ) as outputs:
+            async with aclosing(self._router.generate(request)) as outputs:
                 async for _ in outputs:
                     pass
         finally:
@@ -117,5 +122,4 @@ class SimulatedDeployment:
                 routed.append(output)
             exchange.add_chunk(now_s, output.token_ids)
             self._output_tokens += len(output.token_ids)
-        self._prefixes.record(index, report.events)
-        self._router.deliver(index, EngineCoreOutputs(routed, report.scheduler_stats))
+        self._router.deliver(index, EngineCoreOutputs(routed, report.scheduler_stats, report.events))

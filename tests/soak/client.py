@@ -44,13 +44,13 @@ class Client:
         self._address = urlsplit(url).hostname, urlsplit(url).port
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-    def ask(self, path, body=None, manner=PROMPT):
+    def ask(self, path, body=None, manner=PROMPT, headers=()):
         """A POST of bytes or of JSON, or with no body a GET."""
         reply = Reply(time.monotonic())
         try:
             with closing(HTTPConnection(*self._address)) as connection:
                 connection.sock = socket.socket()
-                self._exchange(connection, path, body, manner, reply)
+                self._exchange(connection, path, body, manner, dict(headers), reply)
         except TimeoutError:
             reply.left = manner.patience_s is not None
             reply.broken = None if reply.left else f"it hung: no end within {self._deadline_s} s"
@@ -59,7 +59,7 @@ class Client:
         reply.ended = time.monotonic()
         return reply
 
-    def _exchange(self, connection, path, body, manner, reply):
+    def _exchange(self, connection, path, body, manner, headers, reply):
         stream, pauses = connection.sock, _PAUSES if manner.pause_s else 0
         deadline = reply.began + (manner.patience_s or self._deadline_s)
 
@@ -74,7 +74,7 @@ class Client:
         keep_the_deadline()
         stream.connect(self._address)
         data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
-        headers = self._headers | {"Content-Length": str(len(data))}
+        headers |= self._headers | {"Content-Length": str(len(data))}
         connection.request("GET" if body is None else "POST", path, data[: int(len(data) * manner.share_sent)], headers)
         if manner.share_sent < 1:
             reply.left = True

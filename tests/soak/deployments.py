@@ -27,6 +27,7 @@ def under_test(profile, key_file, events_port, replay_port, restarts):
         layout,
         *_CRAMPED,
         _ONE_THREAD,
+        "server.allow_priority=true",
         f"server.api_key_file={key_file}",
         f"kv_events.endpoint={tcp(events_port)}",
         f"kv_events.replay_endpoint={tcp(replay_port)}",

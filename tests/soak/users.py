@@ -4,6 +4,7 @@ import random
 import secrets
 from collections import deque
 
+from kimi_launch.orchestrator.server import affinity
 from tests.soak.catalogue import CHAT, COMPLETION, KINDS
 from tests.soak.client import PROMPT, Client, Manner
 from tests.soak.deployments import MAX_SEQ_LEN, STEP_TOKENS
@@ -22,6 +23,7 @@ BAD_REQUESTS = [
     (400, COMPLETION, {"prompt": [1] * MAX_SEQ_LEN}),
     (400, COMPLETION, {"prompt": [1], "max_tokens": MAX_SEQ_LEN, "stream": True}),
     (400, CHAT, _HELLO | {"temperature": -1}),
+    (400, CHAT, _HELLO | {"priority": "high"}),
     (400, CHAT, _HELLO | {"tool_choice": "required"}),
     (400, CHAT, _HELLO | {"response_format": _NO_SCHEMA}),
     (400, CHAT, {"messages": [{"role": "user", "content": [_NO_PICTURE]}]}),
@@ -35,6 +37,8 @@ COUNTED = [
     *(f"right answers: {kind}" for kind in KINDS),
     "of them streamed",
     "of them read slowly",
+    "of them with a priority",
+    "of them with an affinity header",
     "of them later turns",
     "of them after a restart",
     "of them prefilled in chunks",
@@ -93,7 +97,8 @@ class Users:
         manner, streamed, ledger = _manner(chance), chance.random() < 0.6, self._ledger
         streaming = {"stream": True, "stream_options": {"include_usage": True}} if streamed else {}
         with ledger.watching(f"{turn.name} ({turn.kind}, streamed: {streamed}, {manner})"):
-            reply = self._client.ask(turn.path, turn.body | streaming | {"cache_salt": salt}, manner)
+            fields, headers = _routing(chance, salt)
+            reply = self._client.ask(turn.path, turn.body | streaming | fields, manner, headers)
             answer, divergences = judge(turn, reply, ledger.outages)
             ledger.divergences.update(divergences)
             ledger.count("tokens checked", sum(len(choice.token_ids) for choice in answer.choices.values()))
@@ -110,6 +115,8 @@ class Users:
                 ledger.count(f"right answers: {turn.kind}")
                 ledger.count("of them streamed", streamed)
                 ledger.count("of them read slowly", reply.paused_s > 0)
+                ledger.count("of them with a priority", fields["priority"] is not None)
+                ledger.count("of them with an affinity header", bool(headers))
                 ledger.count("of them later turns", later)
                 ledger.count("of them after a restart", any(each.ended < reply.began for each in ledger.outages))
                 ledger.count("of them prefilled in chunks", computed > 2 * STEP_TOKENS)  # 2 prompts at most
@@ -120,9 +127,9 @@ class Users:
     def _repeat_as_agents(self, chance, turn, salt):
         for path, convert in PROTOCOLS.items():
             with self._ledger.watching(f"{turn.name} ({turn.kind}, on {path})"):
-                reply = self._client.ask(
-                    path, convert(turn.body) | {"stream": chance.random() < 0.6, "cache_salt": salt}
-                )
+                fields, headers = _routing(chance, salt)
+                body = convert(turn.body) | {"stream": chance.random() < 0.6} | fields
+                reply = self._client.ask(path, body, headers=headers)
                 self._ledger.count(f"of them repeated on {path}", judge_blocks(turn, reply, self._ledger.outages))
 
     def _misbehave(self, chance):
@@ -137,6 +144,14 @@ def _suits_agents(turn):
     first = turn.expected.choices[0]
     plain = turn.kind in ("chat", "tools") and "response_format" not in turn.body
     return plain and bool(first.reasoning) and first.finish_reason != "length"
+
+
+def _routing(chance, salt):
+    """Returns a request's fields and headers. The visits with no salt share one hint, as an agent's subagents do."""
+    fields, hint = {"cache_salt": salt, "priority": chance.choice([None, None, -1, 3])}, salt or "shared"
+    if chance.random() < 0.5:
+        return fields, {chance.choice(affinity.HEADERS): hint}
+    return fields | {"prompt_cache_key": chance.choice([None, hint])}, {}
 
 
 def _manner(chance):

@@ -1,1 +1,1 @@
-"""The router gives each request to a replica, by its cached prefix or by load."""
+"""The router gives each request to the replica on which it costs least."""

@@ -2,13 +2,11 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import compress
 from typing import NamedTuple
 
-from kimi_launch.workers.kv_cache.hashing import event_hashes
-from kimi_launch.workers.messages import CacheEvent, Request
-from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.messages import CacheEvent
 
 
 class Match(NamedTuple):
@@ -33,6 +31,9 @@ class _CachedHashes:
             for block in event.hashes:
                 hashes.pop(block, None)
 
+    def num_on_device(self) -> int:
+        return len(self._hashes["mla_attention", "GPU"])
+
     def num_paged(self, blocks: list[int]) -> int:
         """A replica keeps no block without those before it, so this can bisect."""
         device, host = self._hashes["mla_attention", "GPU"], self._hashes["mla_attention", "CPU"]
@@ -50,29 +51,22 @@ class _CachedHashes:
 class PrefixIndex:
     """The index follows every replica's cached blocks, so that the router knows what each would have to prefill."""
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self._block_size = settings.tokens_per_block
-        self._replicas = [_CachedHashes() for _ in range(settings.parallel_config.dp_size)]
-        self._last: tuple[bytes, int, list[Match]] | None = None  # A prompt's choices ask one after another.
+    def __init__(self, num_replicas: int, block_size: int) -> None:
+        self._block_size = block_size
+        self._replicas = [_CachedHashes() for _ in range(num_replicas)]
 
     def record(self, replica: int, events: Iterable[CacheEvent]) -> None:
-        if len(self._replicas) > 1:  # else there is nothing to choose
-            for event in events:
-                self._replicas[replica].apply(event)
-                self._last = None
+        for event in events:
+            self._replicas[replica].apply(event)
 
     def clear(self, replica: int) -> None:
-        self._replicas[replica], self._last = _CachedHashes(), None
+        self._replicas[replica] = _CachedHashes()
 
-    def matches(self, request: Request) -> list[Match]:
-        """Returns each replica's match."""
-        # The last token has to run, for its logits.
-        usable = 0 if request.score_prompt else (len(request.prompt) - 1) // self._block_size
-        if self._last is None or self._last[:2] != (request.block_hashes, usable):
-            blocks = event_hashes(request.block_hashes)[:usable]
-            self._last = request.block_hashes, usable, [self._match(held, blocks) for held in self._replicas]
-        return self._last[2]
+    def device_tokens(self, replica: int) -> int:
+        return self._replicas[replica].num_on_device() * self._block_size
 
-    def _match(self, held: _CachedHashes, blocks: list[int]) -> Match:
-        paged = held.num_paged(blocks)
-        return Match(held.num_resumable(blocks[:paged]) * self._block_size, paged * self._block_size)
+    def matches(self, blocks: list[int]) -> Iterator[Match]:
+        """Yields each replica's match for a prompt with these block hashes."""
+        for held in self._replicas:
+            paged = held.num_paged(blocks)
+            yield Match(held.num_resumable(blocks[:paged]) * self._block_size, paged * self._block_size)

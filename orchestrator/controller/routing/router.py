@@ -3,17 +3,14 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 
 from kimi_launch.orchestrator.backend import Unavailable
-from kimi_launch.orchestrator.controller.routing.prefix_index import Match
+from kimi_launch.orchestrator.controller.routing.policy import RoutingPolicy
 from kimi_launch.orchestrator.utils.wakeup import Wakeup
 from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Request, RequestOutput, SchedulerStats
 
-# A replica is much busier than the idlest when it has more than this many times its requests, and this many more.
-_BUSIER_FACTOR = 1.5
-_BUSIER_MARGIN = 2
 _IDS_AT_ONCE = 2**19  # are encoded in one turn of the loop, in a few milliseconds
 
 
@@ -21,7 +18,6 @@ _IDS_AT_ONCE = 2**19  # are encoded in one turn of the loop, in a few millisecon
 class _Stream:
     """A stream holds the outputs of one request until its reader takes them."""
 
-    tokens: int  # the most that the request can come to
     outputs: deque[RequestOutput | Unavailable] = field(default_factory=deque)
     reader: Wakeup = field(default_factory=Wakeup)
 
@@ -51,19 +47,14 @@ class Replica:
         if self.resets and not (reset := self.resets.popleft()).cancelled():
             reset.set_result(failure)
 
-    def load_key(self) -> tuple[int, int, int]:
-        """Orders replicas from the least loaded. The last term makes idle replicas take turns.
-
-        It goes by the router's own count of requests, since `stats` lags behind a burst.
-        """
-        return len(self.streams), sum(stream.tokens for stream in self.streams.values()), self.served
-
 
 class Router:
     """The router sends each request to one replica, and aborts it there if its reader leaves early."""
 
-    def __init__(self, replicas: int, send: Callable[[int, EngineCoreInput], None]) -> None:
-        self.replicas = [Replica() for _ in range(replicas)]
+    def __init__(self, send: Callable[[int, EngineCoreInput], None], policy: RoutingPolicy | None = None) -> None:
+        """Without a policy there is one replica."""
+        self.replicas = [Replica() for _ in range(policy.num_replicas if policy else 1)]
+        self._policy = policy
         self._send = send
         self._flush_due = False
 
@@ -71,9 +62,10 @@ class Router:
     def in_flight(self) -> int:
         return sum(len(replica.streams) for replica in self.replicas)
 
-    async def generate(self, request: Request, matches: Mapping[int, Match]) -> AsyncGenerator[RequestOutput, None]:
-        replica = self._choose(matches)
-        stream = replica.streams[request.id] = _Stream(len(request.prompt) + request.max_tokens)
+    async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
+        index = self._policy.choose(request, asyncio.get_running_loop().time()) if self._policy else 0
+        replica = self.replicas[index]
+        stream = replica.streams[request.id] = _Stream()
         replica.unsent.new_requests.append(request)
         self._flush_soon()
         try:
@@ -87,7 +79,7 @@ class Router:
                 if output.finish_reason is not None:
                     return
         finally:
-            self._abort(replica, request.id)
+            self._abort(index, request.id)
 
     async def reset_prefix_cache(self) -> None:
         """Has every replica reset its prefix cache, and waits until each has confirmed it."""
@@ -104,11 +96,13 @@ class Router:
     def deliver(self, index: int, engine_outputs: EngineCoreOutputs) -> None:
         replica = self.replicas[index]
         replica.stats = engine_outputs.scheduler_stats
+        if self._policy:
+            self._policy.note_outputs(index, engine_outputs)
         for output in engine_outputs.outputs:
             if stream := replica.streams.get(output.request_id):  # else it was aborted while this was under way
                 stream.put(output)
                 if output.finish_reason is not None:
-                    del replica.streams[output.request_id]
+                    self._forget(index, output.request_id)
                     replica.served += 1
         if engine_outputs.prefix_cache_reset:
             replica.end_reset()
@@ -117,15 +111,17 @@ class Router:
         replica.awaited_since = time.monotonic() if owed else None
 
     def fail_all(self, reason: str) -> None:
-        for replica in self.replicas:
+        for index, replica in enumerate(self.replicas):
             for request_id, stream in list(replica.streams.items()):
                 stream.put(Unavailable(reason))
-                self._abort(replica, request_id)
+                self._abort(index, request_id)
             while replica.resets:
                 replica.end_reset(Unavailable(reason))
 
-    def reset_stats(self) -> None:
-        """Starts the replicas' statistics afresh once the ranks have ended, and keeps their totals."""
+    def note_restart(self) -> None:
+        """Forgets the replicas' caches and statistics once the ranks have ended, and keeps their totals."""
+        if self._policy:
+            self._policy.note_restart()
         for replica in self.replicas:
             replica.earlier_stats.append(replica.stats)
             replica.stats, replica.awaited_since = SchedulerStats(), None
@@ -140,17 +136,16 @@ class Router:
         waits = (now - replica.awaited_since for replica in self.replicas if replica.awaited_since is not None)
         return max(waits, default=0.0)
 
-    def _choose(self, matches: Mapping[int, Match]) -> Replica:
-        """Returns the replica with the longest cached prefix, of those that are not much busier than the idlest."""
-        limit = _BUSIER_FACTOR * min(len(replica.streams) for replica in self.replicas) + _BUSIER_MARGIN
-        eligible = [index for index, replica in enumerate(self.replicas) if len(replica.streams) <= limit]
-        longest = max(matches.get(index, Match()) for index in eligible)
-        return min((self.replicas[i] for i in eligible if matches.get(i, Match()) == longest), key=Replica.load_key)
+    def _forget(self, index: int, request_id: int) -> None:
+        del self.replicas[index].streams[request_id]
+        if self._policy:
+            self._policy.note_ended(index, request_id)
 
-    def _abort(self, replica: Replica, request_id: int) -> None:
-        if replica.streams.pop(request_id, None) is None:
+    def _abort(self, index: int, request_id: int) -> None:
+        if request_id not in self.replicas[index].streams:
             return
-        unsent = replica.unsent
+        self._forget(index, request_id)
+        unsent = self.replicas[index].unsent
         if any(request.id == request_id for request in unsent.new_requests):
             unsent.new_requests[:] = [request for request in unsent.new_requests if request.id != request_id]
         else:
@@ -167,7 +162,7 @@ class Router:
         self._flush_due = False
         room = _IDS_AT_ONCE
         for index, replica in enumerate(self.replicas):  # each gets one, empty or not: see `EngineCoreInput`
-            inputs, count = replica.unsent, 0
+            inputs = replica.unsent
             for count, request in enumerate(requests := inputs.new_requests):
                 if not count or request.prompt is not requests[count - 1].prompt:  # A prompt's choices go as one.
                     if room <= 0:

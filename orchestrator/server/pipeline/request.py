@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from kimi_launch.orchestrator.chat.conversation import Conversation
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
+from kimi_launch.orchestrator.server.affinity import session_of
 from kimi_launch.orchestrator.server.fields import (
     GenerationFields,
     check_prompt,
@@ -83,9 +84,11 @@ def prepare_chat(conversation: Conversation, options: ChatOptions, model: Served
         block_hashes=model.block_hashes(prompt, options.cache_salt),
         max_tokens=max_tokens,
         min_tokens=min(options.min_tokens, max_tokens),
+        priority=options.priority,
         sampling=options.sampling(model, logprobs=alternatives),
         stop_ids=options.stop_ids(model),
         cache_salt=options.cache_salt,
+        session=session_of(options.prompt_cache_key),
         images=tuple(prompt.images),
         constraint=constraint,
     )

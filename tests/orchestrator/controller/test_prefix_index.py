@@ -3,9 +3,9 @@ import gc
 import pytest
 
 from kimi_launch.orchestrator.controller.routing.prefix_index import Match, PrefixIndex
-from kimi_launch.workers.kv_cache.hashing import BlockHasher, event_hash, hash_prompt
-from kimi_launch.workers.messages import CacheEvent, Request
-from tests.orchestrator.cluster.settings import BLOCK, dep_settings
+from kimi_launch.workers.kv_cache.hashing import BlockHasher, event_hash
+from kimi_launch.workers.messages import CacheEvent
+from tests.orchestrator.cluster.settings import BLOCK
 
 PROMPT = list(range(5 * BLOCK))
 
@@ -23,8 +23,7 @@ def checkpoint(block, medium="GPU", stored=True):
 
 
 def matches(directory, prompt=PROMPT, **fields):
-    block_hashes = hash_prompt(prompt, BLOCK, fields.get("cache_salt"))
-    return directory.matches(Request(id=0, prompt=prompt, block_hashes=block_hashes, max_tokens=1, **fields))
+    return list(directory.matches(hashes(prompt, **fields)))
 
 
 def resumable(directory, prompt=PROMPT, **fields):
@@ -34,16 +33,16 @@ def resumable(directory, prompt=PROMPT, **fields):
 
 @pytest.fixture
 def directory():
-    return PrefixIndex(dep_settings(3))
+    return PrefixIndex(3, BLOCK)
 
 
-def test_a_prompt_resumes_at_the_last_checkpoint_below_its_length(directory):
+def test_a_prompt_resumes_at_the_last_checkpoint_on_its_way(directory):
     blocks = hashes()
     directory.record(0, [rows(blocks)])
     directory.record(1, [rows(blocks), checkpoint(blocks[1]), checkpoint(blocks[4])])
     directory.record(2, [rows(blocks[:2]), rows(blocks[2:], "CPU"), checkpoint(blocks[3], "CPU")])
-    assert resumable(directory) == {1: 2 * BLOCK, 2: 4 * BLOCK}
-    assert resumable(directory, [*PROMPT, 0]) == {1: 5 * BLOCK, 2: 4 * BLOCK}
+    assert resumable(directory) == {1: 5 * BLOCK, 2: 4 * BLOCK}
+    assert resumable(directory, PROMPT[:-1]) == {1: 2 * BLOCK, 2: 4 * BLOCK}
 
 
 def test_a_block_is_lost_only_when_it_has_left_both_tiers(directory):
@@ -62,12 +61,11 @@ def test_pages_without_a_checkpoint_count_too(directory):
     assert matches(directory) == [Match(), Match(0, 2 * BLOCK), Match()]
 
 
-def test_salts_are_kept_apart_and_scoring_gains_nothing(directory):
+def test_salts_are_kept_apart(directory):
     for replica, salt in enumerate([None, "a"]):
         blocks = hashes(salt=salt)
         directory.record(replica, [rows(blocks), checkpoint(blocks[0])])
-    assert [resumable(directory, cache_salt=salt) for salt in (None, "a", "b")] == [{0: BLOCK}, {1: BLOCK}, {}]
-    assert resumable(directory, score_prompt=True) == {}
+    assert [resumable(directory, salt=salt) for salt in (None, "a", "b")] == [{0: BLOCK}, {1: BLOCK}, {}]
 
 
 def test_the_garbage_collector_visits_no_block(directory):

@@ -3,9 +3,10 @@ import asyncio
 import pytest
 
 from kimi_launch.orchestrator.backend import Unavailable
-from kimi_launch.orchestrator.controller.routing.prefix_index import Match
+from kimi_launch.orchestrator.controller.routing.policy import routing_policy_for
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Request, RequestOutput, SchedulerStats
+from tests.orchestrator.cluster.settings import dep_settings
 
 
 class Bench:
@@ -13,12 +14,13 @@ class Bench:
 
     def __init__(self, replicas):
         self.sent = [[] for _ in range(replicas)]
-        self.router = Router(replicas, lambda replica, command: self.sent[replica].append(command))
+        policy = routing_policy_for(dep_settings(replicas), num_pages=2**20)
+        self.router = Router(lambda replica, command: self.sent[replica].append(command), policy)
 
-    def ask(self, request_id, tokens=1, matches=None):
+    def ask(self, request_id, tokens=1, prompt=None):
         async def collect():
-            request = Request(id=request_id, prompt=[1] * tokens, max_tokens=4)
-            outputs = self.router.generate(request, matches or {})
+            request = Request(id=request_id, prompt=prompt or [1] * tokens, max_tokens=4)
+            outputs = self.router.generate(request)
             return [token async for output in outputs for token in output.token_ids]
 
         return asyncio.create_task(collect())
@@ -78,30 +80,24 @@ async def test_every_replica_hears_of_a_submission_and_of_a_cancellation():
 
 
 @in_a_loop
-async def test_a_request_goes_to_the_fewest_requests_and_then_the_fewest_tokens():
-    bench = Bench(2)
-    tasks = [bench.ask(0, tokens=900), bench.ask(1), bench.ask(2)]
+async def test_the_choices_of_a_long_prompt_go_out_together():
+    bench, prompt = Bench(1), [1] * 2**19
+    _tasks = [bench.ask(request_id, prompt=prompt) for request_id in range(3)]
     await settle()
-    bench.answer(0, 0, token=5, finish="stop")
-    tasks += [bench.ask(3, tokens=900), bench.ask(4)]
-    await settle()
-    assert bench.given() == [[0, 3, 4], [1, 2]]
+    assert [len(command.new_requests) for command in bench.sent[0]] == [3]
 
 
 @in_a_loop
-async def test_a_request_follows_its_longest_prefix_until_that_replica_is_much_busier():
+async def test_a_request_that_has_ended_or_left_is_no_load():
     bench = Bench(3)
-    _tasks = [bench.ask(request_id, matches={1: Match(64, 256), 2: Match(128, 128)}) for request_id in range(8)]
+    tasks = [bench.ask(request_id, tokens=900) for request_id in range(3)]
     await settle()
-    assert bench.given() == [[6], [3, 4, 5], [0, 1, 2, 7]]
-
-
-@in_a_loop
-async def test_equal_prefixes_leave_the_choice_to_the_load():
-    bench = Bench(3)
-    _tasks = [bench.ask(request_id, matches={0: Match(), 1: Match(0, 64), 2: Match(0, 64)}) for request_id in range(4)]
+    bench.answer(1, 1, token=5, finish="stop")
+    tasks[2].cancel()
     await settle()
-    assert bench.given() == [[], [0, 2], [1, 3]]
+    tasks += [bench.ask(3, tokens=900), bench.ask(4, tokens=900)]
+    await settle()
+    assert bench.given() == [[0], [1, 3], [2, 4]]
 
 
 @in_a_loop

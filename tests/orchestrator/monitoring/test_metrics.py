@@ -92,6 +92,7 @@ def test_the_status_becomes_gauges_and_counters(api):
         "vllm:num_requests_running": 3,
         "vllm:num_requests_waiting": 5,
         "vllm:num_preemptions_total": 7,
+        "kimi:recomputed_tokens_total": 900,
         "vllm:kv_cache_usage_perc": 0.25,
         "vllm:prefix_cache_hits_total": 640,
         "vllm:external_prefix_cache_hits_total": 128,

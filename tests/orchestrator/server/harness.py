@@ -25,7 +25,7 @@ EOS, END_OF_MSG, OPEN = 257, 258, 259
 HANG = object()
 
 
-def served_model(folder=MINI, max_queued=1024, aliases=(), **changes):
+def served_model(folder=MINI, max_queued=1024, aliases=(), allow_priority=False, **changes):
     settings = {
         "model": read_config(MINI),
         "checkpoint": None,
@@ -36,7 +36,12 @@ def served_model(folder=MINI, max_queued=1024, aliases=(), **changes):
         "max_seq_len": 64,
     }
     return load_served_model(
-        folder, EngineSettings(**settings | changes), "mini", aliases=aliases, max_queued=max_queued
+        folder,
+        EngineSettings(**settings | changes),
+        "mini",
+        aliases=aliases,
+        max_queued=max_queued,
+        allow_priority=allow_priority,
     )
 
 
@@ -82,7 +87,7 @@ def status_report():
             }
             for rank in range(4)
         ],
-        "replicas": [{"replica": 0, "running": 3, "waiting": 5, "preemptions": 7}],
+        "replicas": [{"replica": 0, "running": 3, "waiting": 5, "preemptions": 7, "recomputed_tokens": 900}],
         "cache": {
             "device": {
                 "hit_tokens": 640,

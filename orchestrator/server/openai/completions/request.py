@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Annotated, Any, cast
 
-from msgspec import Meta
+from msgspec import Meta, ValidationError, convert, structs
 
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.chat.markup import Picture
 from kimi_launch.orchestrator.chat.prompt import Prompt
+from kimi_launch.orchestrator.server.affinity import session_of
 from kimi_launch.orchestrator.server.body import parse_object
 from kimi_launch.orchestrator.server.fields import (
     MAX_LOGPROBS,
@@ -20,13 +21,16 @@ from kimi_launch.orchestrator.server.fields import (
     refuse_unsupported,
 )
 from kimi_launch.orchestrator.server.generation import request_ids
+from kimi_launch.orchestrator.server.json_pieces import spans
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.validation import typed_fields
-from kimi_launch.workers.messages import Request
+from kimi_launch.workers.messages import Request, TokenIds
 
 DEFAULT_MAX_TOKENS = 16
 
-PromptInput = str | list[int]
+PromptInput = str | list[int] | TokenIds
+
+_IDS_AT_ONCE = 32768  # are checked, packed or freed in one call, which holds the GIL
 
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"max_completion_tokens": (), "response_format": ({"type": "text"},)}
 
@@ -34,7 +38,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"max_completion_tokens": (), "respon
 class CompletionFields(GenerationFields, frozen=True, kw_only=True):
     """These are the fields of a completion request."""
 
-    prompt: str | list[Count | str | list[Count]]
+    prompt: str | list[Count | str | list[Count]]  # `parse_completion` packs its ids.
     best_of: Annotated[int, Meta(ge=1)] = 1
     echo: bool = False
     image_data: tuple[str, ...] | str = ()  # an image for each media pad in the prompts
@@ -53,7 +57,10 @@ class CompletionFields(GenerationFields, frozen=True, kw_only=True):
 def parse_completion(body: bytes, model: ServedModel) -> CompletionFields:
     values = parse_object(body)
     refuse_unsupported(values, _UNSUPPORTED)
-    fields = typed_fields(values, CompletionFields)
+    if packed := _packed_prompts(values.get("prompt")):
+        fields = structs.replace(typed_fields(values | {"prompt": []}, CompletionFields), prompt=packed)
+    else:
+        fields = typed_fields(values, CompletionFields)
     fields.check(model)
     if fields.best_of > fields.n:
         raise InvalidRequest("best_of", "a value above n is not supported; ask for n answers and pick one")
@@ -83,10 +90,12 @@ def engine_requests(fields: CompletionFields, model: ServedModel) -> list[Reques
                 block_hashes=block_hashes,
                 max_tokens=max_tokens,
                 min_tokens=min(fields.min_tokens, max_tokens),
+                priority=fields.priority,
                 sampling=replace(sampling, choice=choice),
                 stop_ids=stop_ids,
                 score_prompt=fields.echo and fields.logprobs is not None and choice == 0,  # The others share it.
                 cache_salt=fields.cache_salt,
+                session=session_of(fields.prompt_cache_key),
                 images=tuple(prompt.images),
             )
             for choice in range(fields.n)
@@ -95,6 +104,26 @@ def engine_requests(fields: CompletionFields, model: ServedModel) -> list[Reques
         echoed = sum(len(request.prompt) for request in requests if request.score_prompt)
         check_scored_tokens("logprobs", fields.logprobs, echoed + sum(request.max_tokens for request in requests))
     return requests
+
+
+def _packed_prompts(prompt: Any) -> list[TokenIds] | None:
+    """Moves the ids out of `prompt`, if all are valid. Any other value is left to the check that names its fault."""
+    if not (isinstance(prompt, list) and prompt):
+        return None
+    lists, packed = prompt if isinstance(prompt[0], list) else [prompt], []
+    for ids in lists:
+        if not isinstance(ids, list):
+            return None
+        packed.append(TokenIds())
+        try:
+            for span in spans(len(ids), _IDS_AT_ONCE):
+                packed[-1].fromlist(convert(ids[span], list[Count]))
+        except (ValidationError, OverflowError):
+            return None
+    for ids in lists:
+        while ids:
+            del ids[-_IDS_AT_ONCE:]
+    return packed
 
 
 def _prompts(given: list[PromptInput], fields: CompletionFields, model: ServedModel) -> list[Prompt]:
@@ -111,8 +140,8 @@ def _prompts(given: list[PromptInput], fields: CompletionFields, model: ServedMo
     prompts, tokens = [], 0
     for each in given:
         prompt = model.prompt("prompt")
-        if not isinstance(each, str):
-            check_ids("prompt", each, model)  # A packed prompt has no room for a huge one.
+        if isinstance(each, list):  # It could not be packed, so an id is huge.
+            check_ids("prompt", each, model)
         prompts.append(prompt.add([each]) if isinstance(each, str) else prompt.add_ids(each, pictures))
         check_prompt(prompt.token_ids, model, "prompt")
         tokens += len(prompt.token_ids)
