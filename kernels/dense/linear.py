@@ -13,6 +13,7 @@ _WIDENED_FROM_ROWS = 3
 _WIDENED_VALUES = 2**21  # of a weight at a time, so that the copy is used while it is in the cache
 # With up to this many rows, BLAS is quicker with the weight on the left, which it then does not repack.
 _FEW_ROWS = 64
+_CACHED_VALUES = 2**18  # A weight of up to so many is repacked in less time than two more calls would take.
 _SHARED_VALUES = 2**16  # of a weight, from which threads save more than they cost
 
 
@@ -41,7 +42,7 @@ class Dense:
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """Returns [rows, in] times the transpose of [out, in], as a contiguous tensor."""
     rows = x.shape[0]
-    if x.is_cpu and x.dtype == torch.float32 and rows <= _FEW_ROWS:
+    if x.is_cpu and x.dtype == torch.float32 and (rows == 1 or (rows <= _FEW_ROWS and weight.numel() > _CACHED_VALUES)):
         return _one_row(x, weight) if rows == 1 else torch.mm(weight, x.T).T.contiguous()
     if rows >= _WIDENED_FROM_ROWS and _lacks_instructions(x):
         return linear_fp32(x, weight).to(x.dtype)

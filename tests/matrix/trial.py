@@ -78,15 +78,9 @@ def run_trial(seed, scratch):
     return tally
 
 
-def _finish_late(rank):
-    """A CPU's step is done when it has been started. Half of these seem not to be, as on a GPU."""
-    chance = random.Random(0)
-    rank.runner.is_done = lambda _: chance.random() < 0.5
-
-
 def _serve(settings, traffic, waves):
     answered, chance = [], traffic.chance
-    with running_ranks(settings, _finish_late) as ranks:
+    with running_ranks(settings) as ranks:
         for size in waves:
             *requests, dropped = traffic.wave(size + 1, answered)
             requests = [replace(each, priority=-(each.id % 3 == 0)) for each in requests]

@@ -1,12 +1,16 @@
 """The deployment under test, and the plain one that says what its answers should be."""
 
+import os
+
 from tests.support.deployments.ports import tcp
 from tests.support.deployments.server import launched, served
+from tests.support.golden import ROOT
 
 MAX_SEQ_LEN = 768
 STEP_TOKENS = 96
 
 _ONE_THREAD = "cluster.env={OMP_NUM_THREADS: '1'}"  # a toy gains nothing from more, and on a busy machine they spin
+_LATE_STEPS = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support/late_steps"), os.getenv("PYTHONPATH", "")])}
 _CRAMPED = [
     "max_batch_size=6",
     f"max_seq_len={MAX_SEQ_LEN}",
@@ -34,7 +38,7 @@ def under_test(profile, key_file, events_port, replay_port, restarts):
         "kv_events.buffer_steps=256",  # by default it would still be filling long after the warm-up
         f"supervision.max_restarts={restarts}",
     ]
-    return launched(recipe, *(word for setting in settings for word in ("--set", setting)))
+    return launched(recipe, *(word for setting in settings for word in ("--set", setting)), env=_LATE_STEPS)
 
 
 def plain():

@@ -100,12 +100,10 @@ class EngineCore(Generic[Step]):
                 reported = stats
 
     def _must_commit(self) -> bool:
-        """A first token that is ready does not wait for the next step's launch, which on a CPU is all of that step."""
+        """A step that is done, as a CPU's is at once, has nothing left to overlap, and the next gains by its tokens."""
         if not self._in_flight:
             return False
-        step = self._in_flight[0]
-        has_first_token = any(prefill.samples for prefill in step.plan.prefills)
-        return not self.scheduler.can_schedule_ahead or (has_first_token and self.runner.is_done(step))
+        return not self.scheduler.can_schedule_ahead or self.runner.is_done(self._in_flight[0])
 
     def _start(self) -> Step:
         step = self.runner.start(self.step_sync.sync(self.scheduler.schedule(), self.scheduler))

@@ -169,7 +169,8 @@ class DSpark:
         for row, row_noise in zip(scores.unbind(1), noise, strict=True):
             previous.append(self.markov_in.index_select(0, drafts[-1]))
             row[:, vocab_shard.columns].add_(F.linear(previous[-1], self.markov_out))
-            drafts.append(vocab_shard.pick(row, row_noise, None, failed=0))
+            is_local = row_noise is None and vocab_shard.attn_tp_group.size == 1  # A draft need not detect a NaN.
+            drafts.append(row.argmax(dim=1) if is_local else vocab_shard.pick(row, row_noise, None, failed=0))
         return torch.stack(drafts[1:], dim=1), self._chances(normed.unflatten(0, block.shape), previous)
 
     def _chances(self, normed: Tensor, previous: list[Tensor]) -> Tensor:

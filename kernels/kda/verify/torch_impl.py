@@ -32,7 +32,7 @@ def kda_verify(
 
     raw = records.qkv[:count, :longest].copy_(even.qkv.unflatten(0, (count, longest)))
     recent = torch.cat([window.index_select(0, slots), raw], dim=1).unfold(1, longest, 1)  # [runs, taps, channels, run]
-    convolved = F.silu((recent.mT * weights.conv.T.contiguous()[:, None]).sum(dim=1)).flatten(0, 1)
+    convolved = F.silu((recent.mT * weights.taps[:, None]).sum(dim=1)).flatten(0, 1)
     qk, value, log_decay, beta = delta_rule_inputs(even._replace(qkv=convolved), weights)
     qk, value, log_decay, beta = (  # each [runs, heads, run, ...]
         x.unflatten(0, (count, longest)).transpose(1, 2) for x in (qk.transpose(1, 2), value, log_decay, beta)

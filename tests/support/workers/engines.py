@@ -32,9 +32,11 @@ def settings_for(model="mini-k3", **changes):
 
 
 def loaded_rank(settings):
+    """Its steps overlap as a GPU's would, although a CPU's are done as soon as they are started."""
     rank = Worker(settings, 0, DEVICE)
     rank.load()
     rank.allocate()
+    rank.runner.is_done = lambda _: False
     return rank
 
 

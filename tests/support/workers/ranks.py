@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import queue
+import random
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -59,6 +60,8 @@ def _run_rank(settings, index, port, channel, prepare, ready):
     rank.connect("127.0.0.1", port)
     rank.load()
     rank.allocate()
+    chance = random.Random(index)
+    rank.runner.is_done = lambda _: chance.random() < 0.2  # A CPU's steps always are, and would never overlap.
     ready.put(rank.status())
     if prepare:
         prepare(rank)

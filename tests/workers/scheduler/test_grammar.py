@@ -123,7 +123,7 @@ def test_a_thinking_budget_sends_masks_only_for_its_ending_and_keeps_the_overlap
     forced = range(budget, min(budget + len(ENDING), length))  # step n samples token n
     assert [output.token_ids[step] for step in forced] == ENDING[: len(forced)]
     assert set(forced) <= {step for step, plan in enumerate(plans) if plan.masked} <= {*forced, forced.stop}
-    assert all(plan.ahead for plan in plans[2:])
+    assert all(plan.ahead for plan in plans[1:])
 
 
 @pytest.mark.parametrize("budget", [3, 4, 5, 6, 7, 1000])

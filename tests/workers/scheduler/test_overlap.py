@@ -55,11 +55,15 @@ def test_a_step_past_a_stop_token_leaves_no_trace(stop_at):
 def test_steady_decoding_runs_ahead_and_takes_no_step_past_a_length_limit():
     engine, plans = engine_with()
     complete(engine, [greedy(0, CASES["len3"]["prompt"], 9), greedy(1, CASES["len17"]["prompt"], 5)])
-    assert [(len(plan.decode_slots), plan.ahead) for plan in plans[1:]] == [
-        (2, False),
-        *[(2, True)] * 3,
-        *[(1, True)] * 4,
-    ]
+    assert [(len(plan.decode_slots), plan.ahead) for plan in plans[1:]] == [(2, True)] * 4 + [(1, True)] * 4
+
+
+def test_a_step_that_is_done_is_committed_before_the_next_is_planned():
+    engine, plans = engine_with()
+    del engine.runner.is_done
+    engine.runner.start = lambda plan, start=engine.runner.start: (step := start(plan)).read() and step
+    complete(engine, [greedy(0, CASES["len3"]["prompt"], 9)])
+    assert [plan.ahead for plan in plans] == [False] * 9
 
 
 def test_an_arrival_waits_for_one_step_at_most():
