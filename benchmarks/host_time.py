@@ -17,7 +17,6 @@ from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.engine.core import keep_collector_out_of_steps
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.runner.batch_builder import BatchBuilder
-from kimi_launch.workers.runner.slot_states import SlotStates
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.model_config import read_config
@@ -47,7 +46,7 @@ def steps(requests: int, context: int, clock: Callable[[], float], *, overlap: b
     scheduler = Scheduler(settings, PoolSizes(requests * settings.pages_for(settings.max_seq_len), 4 * requests))
     pools: Any = SimpleNamespace()  # a padded step's arrays do not refer to them
     batches, bucket = (
-        BatchBuilder(settings, pools, SlotStates(settings, CPU), ParallelState(settings.parallel_config, 0, CPU)),
+        BatchBuilder(settings, pools, ParallelState(settings.parallel_config, 0, CPU)),
         Bucket(requests, False),
     )
     inputs, sampled = Staged(batches.padded_arrays(SchedulerOutput(), bucket), CPU), ModelRunnerOutput([7] * requests)

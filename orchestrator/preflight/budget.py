@@ -216,7 +216,8 @@ class Budget:
     def _buffers(self) -> list[Item]:
         settings = self.settings
         tables = (
-            sizing.page_table_bytes(settings) + sizing.penalty_table_bytes(settings) + sizing.logit_bias_bytes(settings)
+            sizing.page_table_bytes(settings) + sizing.slot_state_bytes(settings)
+        tables += sizing.penalty_table_bytes(settings) + sizing.logit_bias_bytes(settings)
         )
         return [
             Item("snapshot bank, tables", sizing.block_residual_bytes(settings) + tables, True, _SHAPES),

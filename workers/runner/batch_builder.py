@@ -22,10 +22,11 @@ class BatchBuilder:
     """The batch builder makes each step's `ForwardBatch`, and keeps the page tables up to date."""
 
     def __init__(
-        self, settings: EngineSettings, kv_tensors: KVCacheTensors, states: SlotStates, parallel_state: ParallelState
+        self, settings: EngineSettings, kv_tensors: KVCacheTensors, parallel_state: ParallelState
     ) -> None:
         self._settings = settings
-        self._kv_tensors, self._states = kv_tensors, states
+        self._kv_tensors = kv_tensors
+        self.slot_states = SlotStates(settings, parallel_state.device)
         self._rank, self._device = parallel_state.rank, parallel_state.device
         self.page_tables = (
             PageTables(settings, parallel_state.device)
@@ -86,7 +87,7 @@ class BatchBuilder:
         """Writes into the device's copy of the arrays what only the device knows, from the step in flight."""
         token_ids, slots, positions, slot_mapping, seq_lens, *_ = tensors
         if plan.ahead and plan.decodes:
-            self._states.fill_placeholders(plan, token_ids, slots)
+            self.slot_states.fill_placeholders(plan, token_ids, slots)
         if offsets:
             positions[: len(offsets.slots)].add_(offsets.values)
             offsets.look_up(self.page_tables.slot_mapping, slot_mapping)

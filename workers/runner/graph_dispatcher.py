@@ -15,7 +15,7 @@ from kimi_launch.workers.runner.batch_builder import BatchBuilder
 from kimi_launch.workers.runner.cuda_graphs import Graph
 from kimi_launch.workers.runner.image_encoder import ImageEncoder
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
-from kimi_launch.workers.runner.slot_states import PositionOffsets, SlotStates
+from kimi_launch.workers.runner.slot_states import PositionOffsets
 from kimi_launch.workers.step import SchedulerOutput
 
 
@@ -38,9 +38,9 @@ class ForwardOutput(NamedTuple):
 class GraphDispatcher:
     """The graph dispatcher holds the target's graphs, one for each bucket, and chooses how each step runs."""
 
-    def __init__(self, model: KimiModel, kv_tensors: KVCacheTensors, states: SlotStates, dspark: DSpark | None) -> None:
+    def __init__(self, model: KimiModel, kv_tensors: KVCacheTensors, dspark: DSpark | None) -> None:
         settings = self._settings = model.ctx.settings
-        self.batches = BatchBuilder(settings, kv_tensors, states, model.ctx.parallel_state)
+        self.batches = BatchBuilder(settings, kv_tensors, model.ctx.parallel_state)
         self.images = ImageEncoder(model)
         self._device = model.ctx.parallel_state.device
         self._model, self._dspark, self._arrays = model, dspark, kv_tensors.arrays

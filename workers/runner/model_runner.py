@@ -20,7 +20,7 @@ from kimi_launch.workers.runner.offload import OffloadWorker
 from kimi_launch.workers.runner.pending_step import ForwardState, PendingStep, Stopwatch
 from kimi_launch.workers.runner.sampling.logprobs import Scores, score
 from kimi_launch.workers.runner.sampling.sampler import Sampler
-from kimi_launch.workers.runner.slot_states import SlotStates, SpecDecodeMetadata
+from kimi_launch.workers.runner.slot_states import SpecDecodeMetadata
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import DSparkProposer, anchors_of
 from kimi_launch.workers.runner.spec_decode.rejection_sampler import RejectionSampler
 from kimi_launch.workers.runner.spec_decode.rollback import Rollback
@@ -43,10 +43,9 @@ class ModelRunner:
         self._device = self.parallel_state.device
         self.kv_tensors = kv_tensors
         self.offload_worker = OffloadWorker(kv_tensors, self.parallel_state, self.settings.host_cache_size)
-        self._states = SlotStates(self.settings, self._device)
-        self.dispatcher = GraphDispatcher(model, kv_tensors, self._states, dspark)
+        self.dispatcher = GraphDispatcher(model, kv_tensors, dspark)
         self.batch_builder = self.dispatcher.batches
-        self.page_tables = self.batch_builder.page_tables
+        self.page_tables, self._states = self.batch_builder.page_tables, self.batch_builder.slot_states
         self.proposer = (
             DSparkProposer(dspark, self.page_tables, kv_tensors.arrays, sampler, self._states) if dspark else None
         )

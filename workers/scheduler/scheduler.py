@@ -174,11 +174,12 @@ class Scheduler:
     def _reserve_pages(self) -> None:
         """Gives each stream a page for its next token, and its next page early, since eviction may take some steps."""
         cache, tokens_per_block = self.kv_cache_manager, self.settings.tokens_per_block
+        lead = EVICTION_LEAD_STEPS * (1 + self.settings.max_draft_len) if self.settings.host_cache_size else 0
         near_end = [state for state in self._decoding.values() if state.blocks.num_computed_tokens >= state.page_due_at]
         for state in sorted(near_end, key=_BY_URGENCY):
             if state.admitted_at is None or not self._ensure_page_or_preempt(state):
                 continue
-            blocks, lead = state.blocks, EVICTION_LEAD_STEPS if self.settings.host_cache_size else 0
+            blocks = state.blocks
             wanted = min(blocks.num_computed_tokens + 1 + lead, state.length_limit - 1)
             if not cache.append_spare_pages(blocks, wanted, self._num_starved):
                 self._num_pages_wanted_soon += 1
@@ -266,7 +267,8 @@ class Scheduler:
             plan.masked = True
         if length >= state.length_limit:
             del self._decoding[blocks.slot]
-        if state.spec and self.draft_planner.plan_proposal(state.spec, has_room=length + 1 < state.length_limit):
+        has_room = length - state.num_drafts_in_flight + 1 < state.length_limit
+        if state.spec and self.draft_planner.plan_proposal(state.spec, has_room=has_room):
             plan.proposing.append(blocks.slot)
 
     def _start(self, state: RequestState, plan: SchedulerOutput) -> None:

@@ -9,7 +9,7 @@ import torch
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.runner.batch_builder import BatchBuilder
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
-from kimi_launch.workers.spec.memory.sizing import page_table_bytes
+from kimi_launch.workers.spec.memory.sizing import page_table_bytes, slot_state_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.step import PageTableUpdate, Prefill, SchedulerOutput
 from tests.support.gpu.meta import META, MemoryTrace
@@ -116,4 +116,4 @@ def test_the_tables_take_the_predicted_device_memory(owners):
     settings = small_settings(owners)
     with MemoryTrace() as trace:
         BatchBuilder(settings, NO_POOLS, ParallelState(settings.parallel_config, 0, META))
-    assert trace.peak == page_table_bytes(settings)
+    assert trace.peak == page_table_bytes(settings) + slot_state_bytes(settings)

@@ -56,6 +56,11 @@ def page_table_bytes(settings: EngineSettings) -> int:
     return (1 + settings.max_batch_size) * settings.pages_for(settings.max_seq_len) * 4
 
 
+def slot_state_bytes(settings: EngineSettings) -> int:
+    """Returns the size of each slot's newest token, drafts and position."""
+    return (1 + settings.max_batch_size) * (4 * (1 + settings.max_draft_len) + 8)
+
+
 def penalty_table_bytes(settings: EngineSettings) -> int:
     """Returns the size of the penalties' tables: a prompt flag and an output count for each slot and token id."""
     return (1 + settings.max_batch_size) * settings.model.vocab_size * (1 + 4)
