@@ -39,7 +39,7 @@ class Proposals(NamedTuple):
 
     def read(self) -> tuple[dict[int, list[int]], dict[int, int]]:
         """Returns each slot's drafts, and how many of them are likely enough to be worth verifying."""
-        drafts, chances = self.values.numpy().swapaxes(0, 1)
+        drafts, chances = self.values.cpu().numpy().swapaxes(0, 1)
         lengths = (chances.cumprod(axis=1) >= MIN_CONFIDENCE).sum(axis=1)
         return dict(zip(self.slots, drafts.astype(int).tolist(), strict=True)), dict(
             zip(self.slots, lengths.tolist(), strict=True)
