@@ -215,10 +215,8 @@ class Budget:
     @cached_property
     def _buffers(self) -> list[Item]:
         settings = self.settings
-        tables = (
-            sizing.page_table_bytes(settings) + sizing.slot_state_bytes(settings)
+        tables = sizing.page_table_bytes(settings) + sizing.slot_state_bytes(settings)
         tables += sizing.penalty_table_bytes(settings) + sizing.logit_bias_bytes(settings)
-        )
         return [
             Item("snapshot bank, tables", sizing.block_residual_bytes(settings) + tables, True, _SHAPES),
             Item("image features", sizing.image_feature_bytes(settings), True, _SHAPES),
