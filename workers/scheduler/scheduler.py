@@ -39,7 +39,7 @@ from kimi_launch.workers.step import (
 # These bound the host's work on the waiting requests in one step.
 MAX_REFUSALS = 4
 MAX_LOOKUPS = 8
-MAX_ADMITTED_PAGES = 16384
+MAX_ADMITTED_PAGES = 8192
 
 _BY_URGENCY = attrgetter("urgency")
 
@@ -153,7 +153,8 @@ class Scheduler:
         self._schedule_streams(plan)
         if self._prefilling:
             ready = [state for state in self._prefilling.values() if not state.blocks.restoring]
-            for state, num_tokens in self._policy.share(ready, allowance, self.settings.max_num_tokens - plan.tokens):
+            room = self.settings.max_num_tokens - plan.tokens - self._num_starved  # The streams must always fit a step.
+            for state, num_tokens in self._policy.share(ready, allowance, room):
                 self._schedule_prefill(state, num_tokens, plan)
         plan.cache = cache.take_ops(self._num_starved + self._num_pages_wanted_soon)
         for prefill in plan.prefills:  # Whatever uses these snapshots runs after this step.
@@ -176,9 +177,9 @@ class Scheduler:
         cache, tokens_per_block = self.kv_cache_manager, self.settings.tokens_per_block
         lead = EVICTION_LEAD_STEPS * (1 + self.settings.max_draft_len) if self.settings.host_cache_size else 0
         near_end = [state for state in self._decoding.values() if state.blocks.num_computed_tokens >= state.page_due_at]
-        for state in sorted(near_end, key=_BY_URGENCY):
-            if state.admitted_at is None or not self._ensure_page_or_preempt(state):
-                continue
+        near_end.sort(key=_BY_URGENCY)
+        served = [state for state in near_end if state.admitted_at is not None and self._ensure_page_or_preempt(state)]
+        for state in served:  # Spare pages come second, or one stream's would leave another with none.
             blocks = state.blocks
             wanted = min(blocks.num_computed_tokens + 1 + lead, state.length_limit - 1)
             if not cache.append_spare_pages(blocks, wanted, self._num_starved):
