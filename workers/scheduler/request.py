@@ -114,7 +114,8 @@ class RequestState:
     def admit(self, blocks: RequestBlocks, step: int) -> None:
         self.blocks, self.admitted_at, self.refused_at = blocks, step, None
         if self.token_ids is self.request.prompt:
-            self.token_ids = blocks.token_ids = TokenIds(self.token_ids)
+            self.token_ids = blocks.token_ids = TokenIds()
+            self.token_ids.extend(self.request.prompt)  # This leaves room to grow, so the first token copies nothing.
 
     def reset_for_readmission(self) -> None:
         """Forgets what lasts only while the request runs. Its tokens, grammar and drafting record stay."""
