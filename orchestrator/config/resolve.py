@@ -89,6 +89,7 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         fp8_cache=cache.dtype == "fp8",
         enable_block_reuse=cache.enable_block_reuse,
         periodic_snapshot_interval=cache.mamba_state_config.periodic_snapshot_interval,
+        num_snapshots=cache.mamba_state_config.num_snapshots,
         cache_events=_cache_events(recipe),
         host_cache_size=int(cache.host_cache_size) if cache.enable_block_reuse else 0,
         cuda_graph_batch_sizes=_cuda_graph_batch_sizes(recipe),

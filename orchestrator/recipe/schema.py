@@ -110,10 +110,13 @@ class Moe(Section):
 
 
 class MambaStateConfig(Section):
-    """The `mamba_state_config` section says how often a long prompt leaves a snapshot of its KDA state."""
+    """The `mamba_state_config` section says how many snapshots of KDA state are kept, and how often one is taken."""
 
     periodic_snapshot_interval: Annotated[Whole, Field(ge=0, le=2**31 - 1)] = EngineSettings.periodic_snapshot_interval
     """Tokens between a long prompt's state snapshots, rounded up to whole pages; 0 for none."""
+    num_snapshots: Count | None = None
+    """A replica's slots for state snapshots, which take their memory from the pages. A conversation needs one. Without
+    it they get [a share](caching.md#slots)."""
 
 
 class KvCache(Section):

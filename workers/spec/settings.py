@@ -40,6 +40,7 @@ class EngineSettings:
     fp8_cache: bool = False  # `kv_cache_config.dtype` is fp8
     enable_block_reuse: bool = True
     periodic_snapshot_interval: int = 32768  # tokens between a long prompt's KDA state snapshots; 0: none
+    num_snapshots: int | None = None  # `mamba_state_config.num_snapshots`; None: a share of the memory
     cache_events: Literal["none", "hashes", "full"] = "none"  # full with `kv_events`; DEP routes by hashes
     host_cache_size: int = 0  # bytes, on each rank
     cuda_graph_batch_sizes: tuple[int, ...] = ()  # ascending; a CPU pads to them too, and captures nothing

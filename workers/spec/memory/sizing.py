@@ -15,6 +15,8 @@ CPU_POOL_BYTES = 2**30  # of each pool, over all CPU ranks, unless the recipe ne
 TRANSFER_PIECE_BYTES = 64 * 2**20  # packed at a time, or one unit
 SYMMETRIC_BUFFER_BYTES = 4 * 2**20  # and so the largest all-reduce that can go through symmetric memory
 LOAD_WINDOWS = 8  # in the loader's ring: one is copied from while the others are read into
+SHORT_CONVERSATION_TOKENS = 8192  # Each needs a state snapshot, and more slots than such conversations would be idle.
+AMPLE_TOKENS = 2**19  # of pages for each running request: two long agents' contexts
 _DRIVER_GRANULE_BYTES = 2 * 2**20
 
 
@@ -120,23 +122,20 @@ def symmetric_bytes(settings: EngineSettings) -> int:
 
 
 def wanted_snapshots(settings: EngineSettings) -> int:
-    """Returns enough state snapshots for the prompt and the output of every running request."""
-    return 2 * settings.max_batch_size if settings.enable_block_reuse else 0
+    """Returns the recipe's number of state snapshots, or enough for every running request's prompt and output."""
+    return (settings.num_snapshots or 2 * settings.max_batch_size) if settings.enable_block_reuse else 0
 
 
 def gpu_pool_sizes(settings: EngineSettings, free_bytes: int, step_bytes: int) -> PoolSizes:
-    """Returns what fits beside the running states, given what is free after the load and what a step needs.
-
-    State snapshots take a quarter of what one sequence of `max_seq_len` leaves, or up to half if they are too few.
-    """
+    """Returns what fits beside the running states, given what is free after the load and what a step needs."""
     room = min(int(settings.free_gpu_memory_fraction * free_bytes), free_bytes - step_bytes)
     room -= pool_bytes(settings, PoolSizes(0))
     if room < 0:
         return PoolSizes(0)
     page_bytes, slot_bytes = unit_bytes(settings, "mla_attention"), unit_bytes(settings, "mamba")
     most = _capped(settings, room // page_bytes if page_bytes else _pages_of_full_batch(settings))
-    spare = max(room - settings.rank_pages_for(settings.max_seq_len) * page_bytes, 0) // max(slot_bytes, 1)
-    snapshots = _useful_snapshots(settings, most, max(spare // 4, min(spare // 2, wanted_snapshots(settings))))
+    spare = max(room - settings.rank_pages_for(settings.max_seq_len) * page_bytes, 0)
+    snapshots = _useful_snapshots(settings, most, _snapshots_within(settings, spare))
     return PoolSizes(min(most, (room - snapshots * slot_bytes) // max(page_bytes, 1)), snapshots)
 
 
@@ -148,7 +147,24 @@ def cpu_pool_sizes(settings: EngineSettings) -> PoolSizes:
     else:
         modest = share // max(unit_bytes(settings, "mla_attention"), 1)
         pages = max(min(modest, _pages_of_full_batch(settings)), settings.rank_pages_for(settings.max_seq_len))
-    return PoolSizes(pages, _useful_snapshots(settings, pages, share // max(unit_bytes(settings, "mamba"), 1)))
+    snapshots = settings.num_snapshots or share // max(unit_bytes(settings, "mamba"), 1)
+    return PoolSizes(pages, _useful_snapshots(settings, pages, snapshots))
+
+
+def _snapshots_within(settings: EngineSettings, spare_bytes: int) -> int:
+    """Shares out between snapshot slots and pages what one sequence of `max_seq_len` leaves.
+
+    The slots suffice for pages that are full of short conversations. As agents need pages more, the slots take at most
+    a quarter, or up to half if the pages stay ample or the running requests need them.
+    """
+    page_bytes, slot_bytes = unit_bytes(settings, "mla_attention"), max(unit_bytes(settings, "mamba"), 1)
+    most = spare_bytes // slot_bytes
+    if settings.num_snapshots:
+        return min(settings.num_snapshots, most)
+    useful = spare_bytes // (slot_bytes + settings.rank_pages_for(SHORT_CONVERSATION_TOKENS) * page_bytes)
+    ample_bytes = settings.max_batch_size * settings.rank_pages_for(AMPLE_TOKENS) * page_bytes
+    affordable = max(most // 4, (spare_bytes - ample_bytes) // slot_bytes)
+    return min(max(min(useful, affordable), wanted_snapshots(settings)), most // 2)
 
 
 def _useful_snapshots(settings: EngineSettings, pages: int, affordable: int) -> int:
