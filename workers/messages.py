@@ -223,7 +223,7 @@ class CacheEvent:
     hashes: list[int]  # by `hashing.event_hash`; if stored, of consecutive blocks
     parent: int | None = None  # None at the start of a sequence
     # Only with `EngineSettings.cache_events` at "full": the blocks' tokens, and each block's hash extras.
-    token_ids: list[int] = field(default_factory=list)
+    token_ids: Sequence[int] = field(default_factory=list)  # packed until they are sent
     extras: list[list[tuple[str | int, ...]]] = field(default_factory=list)
 
 

@@ -8,13 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from kimi_launch.workers.messages import Logprobs, LogprobTable, Pixels, SamplingParams
 
 Extents = tuple[tuple[int, int], ...]  # (offset, size) runs in a rank's host buffer
-
-
-class HostCopy(NamedTuple):
-    """This says where a page or a state snapshot lies on the host."""
-
-    owner: int | None  # a page's; None for a snapshot, of which every rank has its own part
-    extents: tuple[Extents, ...]  # for the ranks of each owner
+HostCopy = tuple[Extents, ...]  # for the ranks of each owner; every rank has its own part of a state snapshot
 
 
 class KVTransfer(NamedTuple):
@@ -22,8 +16,10 @@ class KVTransfer(NamedTuple):
 
     id: int
     to_host: bool
-    pages: list[tuple[int, HostCopy]]
-    states: list[tuple[int, HostCopy]]  # by slot
+    pages: list[int]
+    states: list[int]  # slots
+    host_pages: HostCopy  # Each owner's pages lie one after another in its runs, as do the states in theirs.
+    host_states: HostCopy
 
 
 @dataclass(slots=True)

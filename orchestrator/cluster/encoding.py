@@ -45,11 +45,11 @@ def encode_outputs(report: EngineCoreOutputs) -> Iterator[bytes]:
     events, num_blocks = list[CacheEvent](), 0
     for event in (part for whole in report.events for part in _split(whole)):
         if num_blocks + len(event.hashes) > EVENT_BLOCKS_AT_ONCE:
-            yield msgspec.msgpack.encode(replace(report, outputs=[], events=events))
+            yield _OUTPUTS_ENCODER.encode(replace(report, outputs=[], events=events))
             report, events, num_blocks = replace(report, prefix_cache_reset=False), [], 0
         events.append(event)
         num_blocks += len(event.hashes)
-    yield msgspec.msgpack.encode(replace(report, events=events) if events else report)
+    yield _OUTPUTS_ENCODER.encode(replace(report, events=events) if events else report)
 
 
 def decode_outputs(payload: bytes) -> EngineCoreOutputs:
@@ -78,4 +78,5 @@ def _as_choice(request: Request, prompt: Sequence[int], request_id: int, choice:
 
 
 _INPUT_DECODER = msgspec.msgpack.Decoder(tuple[EngineCoreInput, list[_Choices]])
+_OUTPUTS_ENCODER = msgspec.msgpack.Encoder(enc_hook=TokenIds.tolist)
 _OUTPUTS_DECODER = msgspec.msgpack.Decoder(EngineCoreOutputs)

@@ -22,7 +22,7 @@ from kimi_launch.workers.runner.pending_step import PendingStep
 from kimi_launch.workers.runner.sampling.logprobs import Scores
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
-from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer, SchedulerOutput
+from kimi_launch.workers.step import CacheOps, KVTransfer, SchedulerOutput
 from tests.support.gpu.fake_cuda import GPU, fake_gpu, fake_mesh
 from tests.support.gpu.fake_streams import Event, Stream
 from tests.support.gpu.kernel_writes import written_parameters
@@ -154,7 +154,7 @@ def transfer(*, to_host):
     size = sum(array[0].numel() for array in pools.byte_views("mamba"))
     offload_worker = OffloadWorker(pools, ParallelState(settings.parallel_config, 0, GPU), size)
     torch.cuda.synchronize()
-    moving = KVTransfer(7, to_host, [], [(1, HostCopy(None, (((0, size),),)))])
+    moving = KVTransfer(7, to_host, [], [1], (), (((0, size),),))
     offload_worker.before_step(CacheOps(copies=[(2, 1)], transfers=[moving]))
     offload_worker.before_step(CacheOps(copies=[(0, 2)]))  # other slots are free to use meanwhile
     while not offload_worker.ended([7], wait=False):

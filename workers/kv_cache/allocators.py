@@ -1,23 +1,38 @@
 """The allocators of state slots, device pages and host memory."""
 
-from collections import Counter
+from array import array
 from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
+from kimi_launch.workers.kv_cache.extents import cut, joined_copies
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED, unit_bytes
 from kimi_launch.workers.spec.memory.sizing import host_page_bytes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import Extents, HostCopy
 
+Units: TypeAlias = "array[int]"  # pages or slots, which are packed so as to copy fast and cost the collector nothing
+Owners = NDArray[np.uint16]  # of each of some pages
+
+_WORTH_NUMPY = 64  # pages
+
+
+def packed(units: Iterable[int] | bytes = ()) -> Units:
+    return array("i", units)
+
+
+def count_owners(owners: Owners, num_owners: int) -> list[int]:
+    return list(np.bincount(owners, minlength=num_owners).tolist())
+
 
 class FreeList:
-    """A free list hands out `capacity` numbers that follow `after`.
+    """A free list hands out the numbers of a range. The last freed goes first, as its memory is warm."""
 
-    The last freed goes first, as its memory is warm.
-    """
-
-    def __init__(self, capacity: int, after: int = RESERVED) -> None:
-        self.capacity = capacity
-        self._free = list(range(after + capacity, after, -1))
+    def __init__(self, units: range) -> None:
+        self.capacity = len(units)
+        self._free = packed(reversed(units))
 
     @property
     def num_free(self) -> int:
@@ -30,14 +45,21 @@ class FreeList:
     def allocate(self) -> int:
         return self._free.pop()
 
+    def allocate_many(self, count: int) -> Units:
+        rest = len(self._free) - count
+        units = self._free[rest:]
+        del self._free[rest:]
+        units.reverse()
+        return units
+
     def free(self, units: Iterable[int]) -> None:
-        self._free += units
+        self._free.extend(units)
 
 
 class PagePool:
     """The page pool allocates a replica's pages, numbered as `ParallelConfig` describes.
 
-    Without DCP there is one owner.
+    Without DCP there is one owner. A million tokens have 15,625 pages, so no method takes Python's time for each.
     """
 
     def __init__(self, owner_capacity: int, num_owners: int) -> None:
@@ -45,7 +67,8 @@ class PagePool:
         self.owner_capacity = owner_capacity
         self.capacity = owner_capacity * num_owners
         self.num_free = self.capacity
-        self._lists = [FreeList(owner_capacity) for _ in range(num_owners)]
+        first = (RESERVED + 1) * num_owners
+        self._lists = [FreeList(range(first + owner, first + self.capacity, num_owners)) for owner in range(num_owners)]
 
     @property
     def num_used(self) -> int:
@@ -54,30 +77,56 @@ class PagePool:
     def num_free_at(self, owner: int) -> int:
         return self._lists[owner].num_free
 
-    def allocate_at(self, owner: int) -> int:
-        self.num_free -= 1
-        return self._lists[owner].allocate() * self.num_owners + owner
+    def owners_of(self, pages: Units) -> Owners:
+        return np.asarray(np.asarray(pages) % self.num_owners, np.uint16)
 
-    def count_by_owner(self, pages: list[int]) -> list[int]:
-        if self.num_owners == 1:
-            return [len(pages)]
-        counts = Counter(page % self.num_owners for page in pages)
-        return [counts[owner] for owner in range(self.num_owners)]
+    def count_by_owner(self, pages: Units) -> list[int]:
+        return [len(pages)] if self.num_owners == 1 else count_owners(self.owners_of(pages), self.num_owners)
 
-    def allocate(self, pages_per_owner: list[int]) -> int:
-        """Returns a page for a request that has `pages_per_owner`, and counts it there.
+    def allocate_at(self, owners: Owners) -> Units:
+        """Returns a page of each of these owners."""
+        pages = np.empty(len(owners), np.int32)
+        for owner, count in enumerate(count_owners(owners, self.num_owners)):
+            if count:
+                pages[owners == owner] = self._lists[owner].allocate_many(count)
+        self.num_free -= len(owners)
+        return packed(pages.tobytes())
 
-        It comes from the owner with the fewest of that request's pages, and among those from the emptiest.
+    def allocate(self, count: int, pages_per_owner: list[int]) -> Units:
+        """Returns `count` pages for a request that has `pages_per_owner`, and counts them there.
+
+        Each comes from an owner with the fewest of that request's pages, and among those from the emptiest.
         """
-        candidates = (owner for owner in range(self.num_owners) if self.num_free_at(owner))
-        owner = min(candidates, key=lambda owner: (pages_per_owner[owner], -self.num_free_at(owner)))
-        pages_per_owner[owner] += 1
-        return self.allocate_at(owner)
+        pages = packed()
+        self.num_free -= count
+        while left := count - len(pages):
+            free = [each.num_free for each in self._lists]
+            ranked = sorted((pages_per_owner[owner], -room, owner) for owner, room in enumerate(free) if room)
+            fewest = ranked[0][0]
+            owners = [owner for held, _, owner in ranked[:left] if held == fewest]
+            # These owners take turns until one is empty, or they have caught up with another.
+            behind = next((held - fewest for held, _, _ in ranked if held > fewest), left)
+            rounds = min(left // len(owners), free[owners[-1]], behind)
+            dealt = packed([0]) * (rounds * len(owners))
+            for turn, owner in enumerate(owners):
+                dealt[turn :: len(owners)] = self._lists[owner].allocate_many(rounds)
+                pages_per_owner[owner] += rounds
+            pages += dealt
+        return pages
 
-    def free(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._lists[page % self.num_owners].free([page // self.num_owners])
-            self.num_free += 1
+    def free(self, pages: Units) -> None:
+        self.num_free += len(pages)
+        if self.num_owners == 1:
+            self._lists[0].free(pages)
+        elif len(pages) < _WORTH_NUMPY:
+            for page in pages:
+                self._lists[page % self.num_owners].free((page,))
+        else:
+            owners = self.owners_of(pages)
+            rest = packed(np.asarray(pages)[owners.argsort(kind="stable")].tobytes())
+            for free_list, count in zip(self._lists, count_owners(owners, self.num_owners), strict=True):
+                free_list.free(rest[:count])
+                del rest[:count]
 
 
 class Arena:
@@ -117,6 +166,27 @@ class Arena:
         self._end_of[start], self._start_of[end] = end, start
 
 
+class HostPages(NamedTuple):
+    """This says where consecutive blocks' pages lie on the host. Those of one owner follow one another there."""
+
+    owners: Owners
+    copy: HostCopy
+    page_bytes: int
+
+    def cut(self, count: int) -> tuple["HostPages", "HostPages"]:
+        """Returns the first `count` pages, and the rest."""
+        counts = zip(self.copy, count_owners(self.owners[:count], len(self.copy)), strict=True)
+        first, rest = zip(*(cut(extents, pages * self.page_bytes) for extents, pages in counts), strict=True)
+        return (
+            HostPages(self.owners[:count].copy(), first, self.page_bytes),
+            HostPages(self.owners[count:].copy(), rest, self.page_bytes),
+        )
+
+    def followed_by(self, other: "HostPages") -> "HostPages":
+        owners = np.concatenate([self.owners, other.owners])
+        return HostPages(owners, joined_copies([self.copy, other.copy]), self.page_bytes)
+
+
 class HostPool:
     """The host pool allocates in the host buffers of a replica's ranks.
 
@@ -126,8 +196,9 @@ class HostPool:
     def __init__(self, settings: EngineSettings) -> None:
         self._arenas = [Arena(settings.host_cache_size) for _ in range(settings.parallel_config.dcp_size)]
         self._ranks_per_owner = settings.parallel_config.num_kv_replicas
-        self._page_bytes = host_page_bytes(settings)
+        self.page_bytes = host_page_bytes(settings)
         self._state_bytes = unit_bytes(settings, "mamba")
+        self.max_snapshots = settings.host_cache_size // max(self._state_bytes, 1)
 
     @property
     def used_bytes(self) -> int:
@@ -135,18 +206,18 @@ class HostPool:
 
     def could_hold(self, pages: int) -> bool:
         """Tells whether a prefix of that many pages and its snapshot would fit, were all else dropped."""
-        return -(-pages // len(self._arenas)) * self._page_bytes + self._state_bytes <= self._arenas[0].size
+        return -(-pages // len(self._arenas)) * self.page_bytes + self._state_bytes <= self._arenas[0].size
 
-    def allocate(self, owner: int | None) -> HostCopy | None:
-        """Returns room for a page of `owner`, or for a snapshot if that is None. Returns None when the host is full."""
-        if owner is None:
+    def allocate(self, pages_per_owner: list[int] | None) -> HostCopy | None:
+        """Returns room for those pages, or for a snapshot if they are None. Returns None when the host is too full."""
+        if pages_per_owner is None:
             sizes = [self._state_bytes] * len(self._arenas)
         else:
-            sizes = [self._page_bytes if index == owner else 0 for index in range(len(self._arenas))]
+            sizes = [pages * self.page_bytes for pages in pages_per_owner]
         if any(size > arena.free_bytes for arena, size in zip(self._arenas, sizes, strict=True)):
             return None
-        return HostCopy(owner, tuple(arena.allocate(size) for arena, size in zip(self._arenas, sizes, strict=True)))
+        return tuple(arena.allocate(size) for arena, size in zip(self._arenas, sizes, strict=True))
 
     def free(self, copy: HostCopy) -> None:
-        for arena, extents in zip(self._arenas, copy.extents, strict=True):
+        for arena, extents in zip(self._arenas, copy, strict=True):
             arena.free(extents)

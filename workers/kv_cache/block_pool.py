@@ -2,131 +2,161 @@
 
 A prefix can resume only at a state snapshot, so a block is kept only while one lies at or below it.
 
-- The device evicts the least recently used page that no request pins, and so a prefix's tail first. The page is
-  offloaded if the host can take it, and otherwise its block is dropped with all below it.
-- The host makes room by dropping its copies of restored blocks, and then snapshots, with the pages that led only there.
+- The device evicts the least recently used pages that no request pins, and so a prefix's tail first. They are
+  offloaded if the host can take them, and otherwise their node is dropped with all below it.
+- The host makes room by dropping its copies of restored pages, and then snapshots, with the pages that led only there.
 - A snapshot slot must be free the moment that a request wants it, so the coldest snapshots are copied to the host
   beforehand, and evicting one from the device waits for nothing.
 
-`Block` has a diagram of the states.
+`Node` has a diagram of the states.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import chain, count, islice
+from typing import NamedTuple
 
-from kimi_launch.workers.kv_cache.allocators import FreeList, HostPool, PagePool
-from kimi_launch.workers.kv_cache.prefix_tree import Block, PrefixTree
+from kimi_launch.workers.kv_cache.allocators import FreeList, HostPages, HostPool, PagePool, Units, packed
+from kimi_launch.workers.kv_cache.eviction_order import SnapshotEvictionOrder
+from kimi_launch.workers.kv_cache.extents import joined_copies
+from kimi_launch.workers.kv_cache.prefix_tree import Node, PrefixTree, Priority
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer
 
 TransferCallback = Callable[[bool], None]  # is told whether the transfer succeeded on every rank
-Offloads = list[tuple[Block, int, HostCopy]]  # each with the page or slot that is being copied
+
+MAX_EVICTIONS = 64  # nodes for the admissions of one step, which bounds the host's work on it
+_MAX_PIECES = 64  # A split copies the node, so an eviction takes at least one such part of it.
 
 
-class SnapshotEvictionOrder:
-    """This orders one tier's snapshots for eviction: periodic ones first, and in each class by least recent use."""
+class PageMove(NamedTuple):
+    """A transfer copies these pages of a pinned node, which may be split meanwhile."""
 
-    def __init__(self) -> None:
-        self._periodic: dict[Block, None] = {}
-        self._others: dict[Block, None] = {}
+    node: Node
+    start: int
+    pages: Units
+    host_pages: HostPages
 
-    def touch(self, block: Block) -> None:
-        self.remove(block)
-        (self._periodic if block.periodic else self._others)[block] = None
 
-    def remove(self, block: Block) -> None:
-        self._periodic.pop(block, None)
-        self._others.pop(block, None)
+class StateMove(NamedTuple):
+    """A transfer copies this snapshot."""
 
-    def __iter__(self) -> Iterator[Block]:
-        return chain(self._periodic, self._others)
-
-    def next_victim(self) -> Block | None:
-        return next((block for block in self if not block.state_ref_count), None)
+    node: Node
+    slot: int
+    copy: HostCopy
 
 
 class TieredBlockPool:
     """The block pool owns pages and snapshot slots on the device and the host, and moves cached blocks between them."""
 
     def __init__(self, settings: EngineSettings, sizes: PoolSizes) -> None:
-        self.tree = PrefixTree(settings.cache_events)
+        self.tree = PrefixTree(settings.cache_events, settings.tokens_per_block)
         self.pages = PagePool(sizes.pages, settings.parallel_config.dcp_size)
-        self.snapshot_slots = FreeList(sizes.snapshots, after=settings.max_batch_size)
+        first_slot = RESERVED + 1 + settings.max_batch_size
+        self.snapshot_slots = FreeList(range(first_slot, first_slot + sizes.snapshots))
         self.host = HostPool(settings) if settings.host_cache_size else None
-        self.evictable: OrderedDict[Block, None] = OrderedDict()  # unpinned blocks with a device page, coldest first
+        self.evictable: OrderedDict[Node, None] = OrderedDict()  # unpinned nodes with device pages, coldest first
+        self.num_evictable = 0  # their pages
         self.num_offloading = [0] * self.pages.num_owners  # pages on their way to the host, by owner
+        self.num_evictions = 0  # nodes, in the step that is being planned
         self._ops = CacheOps()  # for the next step
-        self._device_snapshots, self._host_snapshots = SnapshotEvictionOrder(), SnapshotEvictionOrder()
-        self._restored: dict[Block, None] = {}  # These are in both tiers, so their host copies are the first to go.
+        self._device_snapshots = SnapshotEvictionOrder(sizes.snapshots)
+        self._host_snapshots = SnapshotEvictionOrder(self.host.max_snapshots if self.host else 0)
+        self._restored: dict[Node, None] = {}  # These are in both tiers, so their host copies are the first to go.
         self._num_ready_slots = min(settings.max_batch_size, -(-sizes.snapshots // 2))  # kept free or backed up
-        self._unsent_pages: Offloads = []
-        self._unsent_states: Offloads = []
+        self._unsent_pages: list[PageMove] = []
+        self._unsent_states: list[StateMove] = []
         self._transfers: dict[int, TransferCallback] = {}  # those under way, by id
         self._transfer_ids = count()
 
     # Reference counts
 
-    def pin(self, block: Block) -> None:
-        block.ref_count += 1
-        self.evictable.pop(block, None)
+    def pin(self, node: Node) -> None:
+        node.ref_count += 1
+        self._unlist(node)
 
-    def unpin(self, block: Block) -> None:
-        block.ref_count -= 1
-        if not block.ref_count and block.page is not None:
-            self.evictable[block] = None
-        self._prune(block)
+    def unpin(self, node: Node) -> None:
+        node.ref_count -= 1
+        if not node.ref_count:
+            if node.pages:
+                self.evictable[node] = None
+                self.num_evictable += node.size
+            self._prune(node)
 
-    def pin_state(self, block: Block) -> None:
-        block.state_ref_count += 1
+    def pin_state(self, node: Node) -> None:
+        node.state_ref_count += 1
 
-    def unpin_state(self, block: Block) -> None:
-        block.state_ref_count -= 1
-        self._prune(block)
+    def unpin_state(self, node: Node) -> None:
+        node.state_ref_count -= 1
+        self._device_snapshots.changed = True
+        self._prune(node)
 
     # Caching
 
-    def cache_page(self, block: Block, page: int) -> int:
-        """Gives a pinned block its rows, and returns the page to use. If the block has one already, `page` is freed."""
-        if block.page is None:
-            block.page = page
-            self.tree.emit_event(block, "mla_attention", "GPU", stored=True)
-        elif block.page != page:
-            self.pages.free([page])
-        return block.page
+    def split(self, node: Node, at: int) -> Node:
+        """Returns a node that ends at block `at`, which lies within this one or at its end."""
+        if at == node.end:
+            return node
+        head = self.tree.split(node, at)
+        if node in self.evictable:
+            self.evictable[head] = None
+        if node in self._restored:
+            self._restored[head] = None
+        return head
 
-    def cache_restored_page(self, block: Block, page: int) -> int:
-        """Does as `cache_page` for a page from the host, whose shares the ranks have yet to gather."""
-        self._ops.gathers.append(page)
-        if block.in_tree:
-            self._restored[block] = None
-        return self.cache_page(block, page)
+    def cache_pages(self, node: Node, pages: Units) -> Units:
+        """Gives a pinned node its rows, and returns the pages to use. If the node has its own, these are freed."""
+        if node.pages:
+            self.pages.free(pages)
+        else:
+            node.pages = pages
+            self.tree.emit_event(node, "mla_attention", "GPU", stored=True)
+        return node.pages
 
-    def cache_snapshot(self, block: Block, slot: int, *, periodic: bool) -> None:
-        """Gives a pinned block the state at its end. If the block has it already, `slot` is freed."""
-        block.periodic = periodic and (block.periodic or not block.resumable)
-        if block.slot is None:
-            block.slot = slot
-            self.tree.emit_event(block, "mamba", "GPU", stored=True)
+    def cache_restored_pages(self, node: Node, pages: Units) -> Units:
+        """Does as `cache_pages` for pages from the host, whose shares the ranks have yet to gather."""
+        self._ops.gathers += pages
+        if node.in_tree:
+            self._restored[node] = None
+        return self.cache_pages(node, pages)
+
+    def cache_snapshot(self, node: Node, slot: int, priority: Priority) -> None:
+        """Gives a pinned node the state at its end. If the node has it already, `slot` is freed."""
+        if node.resumable:
+            priority = max(priority, node.priority)
+        if node.slot is None:
+            node.slot = slot
+            self.tree.emit_event(node, "mamba", "GPU", stored=True)
         else:
             self.snapshot_slots.free([slot])
-        self.touch_snapshot(block)
+        self.touch_snapshot(node, priority)
 
-    def touch_snapshot(self, block: Block) -> None:
-        block.backed_up = False
-        if block.slot is not None:
-            self._device_snapshots.touch(block)
-        if block.host_state is not None:
-            self._host_snapshots.touch(block)
+    def touch_snapshot(self, node: Node, priority: Priority) -> None:
+        """Marks a snapshot as just used. One that is shared keeps a high priority."""
+        node.backed_up, node.priority = False, Priority.HIGH if node.shared else priority
+        if node.slot is not None:
+            self._device_snapshots.touch(node)
+        if node.host_state is not None:
+            self._host_snapshots.touch(node)
 
-    def invalidate(self, root: Block) -> None:
-        """Forgets a block and all below it."""
+    def note_request(self) -> None:
+        """Advances the clock by which snapshots age."""
+        self._device_snapshots.now += 1
+        self._host_snapshots.now += 1
+
+    def invalidate(self, root: Node) -> None:
+        """Forgets a node and all below it."""
         if root.in_tree:
-            for block in self.tree.remove(root):
-                self._free_unpinned(block)
+            for node in self.tree.remove(root):
+                self._free_unpinned(node)
             self._prune(root.parent)
+
+    def clear(self) -> None:
+        for node in self.tree.clear():
+            self._free_unpinned(node)
 
     # Eviction
 
@@ -136,69 +166,81 @@ class TieredBlockPool:
             return self.pages.num_free + sum(self.num_offloading)
         return self.pages.num_free_at(owner) + self.num_offloading[owner]
 
-    def evict(self, num_pages: int, owner: int | None = None) -> None:
-        """Evicts the coldest blocks until `num_pages` are expected to be free, or nothing is evictable."""
-        while self.evictable and self.num_expected_pages(owner) < num_pages:
-            self._evict_block(next(iter(self.evictable)))
+    def evict(self, num_pages: int, owner: int | None = None, *, bounded: bool = False) -> None:
+        """Evicts the coldest blocks until `num_pages` are expected to be free, or nothing is evictable.
 
-    def allocate_snapshot_slot(self) -> int | None:
+        If it is `bounded`, it also stops once the step has made `MAX_EVICTIONS`.
+        """
+        while self.evictable and (missing := num_pages - self.num_expected_pages(owner)) > 0:
+            if bounded and self.num_evictions >= MAX_EVICTIONS:
+                return
+            self.num_evictions += 1
+            node = next(iter(self.evictable))
+            tail = max(missing if owner is None else missing * self.pages.num_owners, node.size // _MAX_PIECES)
+            if self.host and tail < node.size:  # With no host, the rest would lead to no snapshot.
+                self.evictable.move_to_end(self.split(node, node.end - tail), last=False)
+            self._evict_node(node)
+
+    def allocate_snapshot_slot(self, priority: Priority) -> int | None:
         """Evicts a snapshot if no slot is free. It never waits: a snapshot that finds no slot is not taken."""
-        if not self.snapshot_slots.num_free and (victim := self._device_snapshots.next_victim()):
+        if not self.snapshot_slots.num_free and (victim := self._device_snapshots.next_victim(priority)):
             self._drop_slot(victim)
             self._prune(victim)
+        self._device_snapshots.changed = True
         return self.snapshot_slots.allocate() if self.snapshot_slots.num_free else None
 
-    def _evict_block(self, block: Block) -> None:
-        page = block.page
-        assert page is not None
-        owner = page % self.pages.num_owners
-        self.pin(block)  # Making room on the host may drop its last snapshot, which would prune it.
-        if self.host and block.resumable and not block.state_ref_count and not self.host.could_hold(block.depth + 1):
+    def _evict_node(self, node: Node) -> None:
+        self.pin(node)  # Making room on the host may drop its last snapshot, which would prune it.
+        self._restored.pop(node, None)
+        if self.host and node.resumable and not node.state_ref_count and not self.host.could_hold(node.end):
             # The prefix's pages would push everything else off the host, and still not fit.
-            self._drop_slot(block)
-            self._drop_host_state(block)
-        self._offload_state(block)
-        worth_offloading = block.host_page is None and self._leads_to_snapshot(block)
-        if worth_offloading and (copy := self._allocate_on_host(owner)):
-            self.num_offloading[owner] += 1
-            self._unsent_pages.append((block, page, copy))
-        else:
-            self._finish_eviction(block)
+            self._drop_slot(node)
+            self._drop_host_state(node)
+        self._offload_state(node)
+        if node.host_state is None and not node.state_ref_count:
+            self._drop_slot(node)
+        if self.host and node.host_pages is None:
+            counts = self.pages.count_by_owner(node.pages)
+            if (copy := self._allocate_on_host(node, counts, Priority.HIGH)) is not None:
+                self.num_offloading = [sum(pair) for pair in zip(self.num_offloading, counts, strict=True)]
+                host_pages = HostPages(self.pages.owners_of(node.pages), copy, self.host.page_bytes)
+                self._unsent_pages.append(PageMove(node, node.start, node.pages, host_pages))
+                return
+        self._finish_eviction(node)
 
-    def _finish_eviction(self, block: Block) -> None:
-        """Ends the eviction's own pin, and frees the page unless a request has pinned it meanwhile."""
-        if block.ref_count == 1:
-            if block.host_page is None:
-                self.invalidate(block)
-            self._drop_page(block)
-        self.unpin(block)
+    def _finish_eviction(self, node: Node) -> None:
+        """Ends the eviction's own pin, and frees the pages unless a request has pinned them meanwhile."""
+        if node.ref_count == 1:
+            if node.host_pages is None:
+                self.invalidate(node)
+            self._drop_pages(node)
+        self.unpin(node)
 
-    def _offload_state(self, block: Block) -> None:
-        """Sees that the host has, or will have, the snapshot of a block that is about to lose its slot."""
-        block.backed_up = True
-        self._restored.pop(block, None)
-        if block.host_state is not None:
-            self._host_snapshots.touch(block)
-        elif block.slot is not None and not block.state_ref_count:
-            block.state_ref_count += 1
-            if copy := self._allocate_on_host(None, periodic=block.periodic):
-                self._unsent_states.append((block, block.slot, copy))
+    def _offload_state(self, node: Node) -> None:
+        """Sees that the host has, or will have, a snapshot that is about to lose its slot, if it is worth that."""
+        node.backed_up = True
+        if node.host_state is not None:
+            self._host_snapshots.touch(node)
+        elif node.slot is not None and not node.state_ref_count and _worth_offloading(node):
+            node.state_ref_count += 1
+            if (copy := self._allocate_on_host(node, None, node.priority)) is not None:
+                self._unsent_states.append(StateMove(node, node.slot, copy))
             else:
-                block.state_ref_count -= 1
+                node.state_ref_count -= 1
 
-    def _allocate_on_host(self, owner: int | None, *, periodic: bool = False) -> HostCopy | None:
-        """Evicts from the host until there is room. A periodic snapshot displaces no snapshot of the other kind."""
-        if self.host is None:
-            return None
-        while (copy := self.host.allocate(owner)) is None:
+    def _allocate_on_host(self, node: Node, pages_per_owner: list[int] | None, priority: Priority) -> HostCopy | None:
+        """Evicts from the host until there is room for the node's pages or its snapshot, or they are of no more use."""
+        while self.host and self._leads_to_snapshot(node):
+            if (copy := self.host.allocate(pages_per_owner)) is not None:
+                return copy
             if self._restored:
                 self._drop_host_duplicates(self._restored.popitem()[0])
-            elif (victim := self._host_snapshots.next_victim()) and (victim.periodic or not periodic):
+            elif victim := self._host_snapshots.next_victim(priority):
                 self._drop_host_state(victim)
                 self._prune(victim)
             else:
                 break
-        return copy
+        return None
 
     # Copies and transfers
 
@@ -206,14 +248,16 @@ class TieredBlockPool:
         self._ops.copies.append((source_slot, target_slot))
 
     def start_transfer(
-        self,
-        pages: list[tuple[int, HostCopy]],
-        states: list[tuple[int, HostCopy]],
-        on_finish: TransferCallback,
-        *,
-        to_host: bool,
+        self, pages: list[PageMove], states: list[StateMove], on_finish: TransferCallback, *, to_host: bool
     ) -> None:
-        transfer = KVTransfer(next(self._transfer_ids), to_host, pages, states)
+        transfer = KVTransfer(
+            next(self._transfer_ids),
+            to_host,
+            pages=list(chain.from_iterable(move.pages for move in pages)),
+            states=[move.slot for move in states],
+            host_pages=joined_copies(move.host_pages.copy for move in pages),
+            host_states=joined_copies(move.copy for move in states),
+        )
         self._ops.transfers.append(transfer)
         self._transfers[transfer.id] = on_finish
 
@@ -222,103 +266,128 @@ class TieredBlockPool:
 
     def take_ops(self) -> CacheOps:
         """Backs up the coldest snapshots, joins the step's offloads into one transfer, and returns the step's ops."""
-        if self.host and (shortfall := self._num_ready_slots - self.snapshot_slots.num_free) > 0:
-            for block in [block for block in islice(self._device_snapshots, shortfall) if not block.backed_up]:
-                self._offload_state(block)
+        if self.host and self._device_snapshots.changed:
+            self._device_snapshots.changed = False
+            shortfall = max(self._num_ready_slots - self.snapshot_slots.num_free, 0)
+            for node in [node for node in islice(self._device_snapshots, shortfall) if not node.backed_up]:
+                self._offload_state(node)
         if self._unsent_pages or self._unsent_states:
-            pages, states = sorted(self._unsent_pages, key=lambda offload: offload[0].depth), self._unsent_states
+            pages, states = sorted(self._unsent_pages, key=lambda move: move.start), self._unsent_states
             self._unsent_pages, self._unsent_states = [], []
-            self.start_transfer(
-                [(page, copy) for _, page, copy in pages],
-                [(slot, copy) for _, slot, copy in states],
-                partial(self._finish_offload, pages, states),
-                to_host=True,
-            )
-        ops, self._ops = self._ops, CacheOps()
+            self.start_transfer(pages, states, partial(self._finish_offload, pages, states), to_host=True)
+        ops, self._ops, self.num_evictions = self._ops, CacheOps(), 0
         ops.awaited = list(self._transfers)
         return ops
 
-    def _finish_offload(self, pages: Offloads, states: Offloads, succeeded: bool) -> None:
+    def _finish_offload(self, pages: list[PageMove], states: list[StateMove], succeeded: bool) -> None:
         assert self.host is not None
-        for block, page, copy in pages:
-            self.num_offloading[page % self.pages.num_owners] -= 1
-            if succeeded and block.in_tree:
-                block.host_page = copy
-                self.tree.emit_event(block, "mla_attention", "CPU", stored=True)
+        nodes = []
+        for move in pages:
+            counts, rest = self.pages.count_by_owner(move.pages), move.host_pages
+            self.num_offloading = [total - ended for total, ended in zip(self.num_offloading, counts, strict=True)]
+            for node in reversed(list(move.node.upwards(move.start))):
+                own, rest = (rest, rest) if node is move.node else rest.cut(node.size)
+                if succeeded and node.in_tree:
+                    node.host_pages = own
+                    self.tree.emit_event(node, "mla_attention", "CPU", stored=True)
+                else:
+                    self.host.free(own.copy)
+                nodes.append(node)
+        for node, _, copy in states:
+            if succeeded and node.in_tree:
+                node.host_state = copy
+                self._host_snapshots.touch(node)
+                self.tree.emit_event(node, "mamba", "CPU", stored=True)
             else:
                 self.host.free(copy)
-        for block, _, copy in states:
-            if succeeded and block.in_tree:
-                block.host_state = copy
-                self._host_snapshots.touch(block)
-                self.tree.emit_event(block, "mamba", "CPU", stored=True)
-            else:
-                self.host.free(copy)
-            self.unpin_state(block)
-        for block, _, _ in reversed(pages):
-            self._finish_eviction(block)
+            self.unpin_state(node)
+        for node in reversed(nodes):
+            self._finish_eviction(node)
 
     # Freeing
 
     @staticmethod
-    def _leads_to_snapshot(block: Block) -> bool:
-        return block.in_tree and bool(block.children or block.resumable)
+    def _leads_to_snapshot(node: Node) -> bool:
+        return node.in_tree and bool(node.children or node.resumable)
 
-    def _prune(self, block: Block | None) -> None:
-        """Frees what has become useless, from `block` towards the root."""
-        while block is not None:
-            if block.page is None and not block.state_ref_count:
-                self._drop_slot(block)  # A snapshot leaves the device with its page.
-            if not block.in_tree:
-                self._free_unpinned(block)
+    def _prune(self, node: Node | None) -> None:
+        """Frees what has become useless, from `node` towards the root."""
+        while node is not None:
+            if not node.pages and not node.state_ref_count:
+                self._drop_slot(node)  # A snapshot leaves the device with its pages.
+            if not node.in_tree:
+                self._free_unpinned(node)
                 return
-            if block.ref_count or self._leads_to_snapshot(block):
+            if node.ref_count:
                 return
-            self.tree.remove(block)
-            self._free_unpinned(block)
-            block = block.parent
+            if self._leads_to_snapshot(node):
+                self._merge(node)
+                return
+            self.tree.remove(node)
+            self._free_unpinned(node)
+            node = node.parent
 
-    def _free_unpinned(self, block: Block) -> None:
-        """Frees whatever nobody pins of a block that has left the tree."""
-        if not block.state_ref_count:
-            self._drop_slot(block)
-            self._drop_host_state(block)
-        if not block.ref_count:
-            self._drop_page(block)
-            self._drop_host_page(block)
+    def _merge(self, node: Node) -> None:
+        """Merges an unpinned node into its child if nothing sets them apart, to keep the tree small."""
+        if node.resumable or len(node.children) != 1:
+            return
+        (child,) = node.children.values()
+        if child.ref_count or (bool(child.pages), bool(child.host_pages)) != (bool(node.pages), bool(node.host_pages)):
+            return
+        self.evictable.pop(node, None)  # Its pages stay evictable, as the child's.
+        self._restored.pop(node, None)
+        self.tree.merge(node)
 
-    def _drop_host_duplicates(self, block: Block) -> None:
-        """Drops the host's copies of whatever the device has too."""
-        self._drop_host_page(block)
-        if block.slot is not None and not block.state_ref_count:
-            self._drop_host_state(block)
+    def _free_unpinned(self, node: Node) -> None:
+        """Frees whatever nobody pins of a node that has left the tree."""
+        if not node.state_ref_count:
+            self._drop_slot(node)
+            self._drop_host_state(node)
+        if not node.ref_count:
+            self._drop_pages(node)
+            self._drop_host_pages(node)
 
-    def _drop_page(self, block: Block) -> None:
-        if block.page is not None:
-            if not block.state_ref_count:
-                self._drop_slot(block)
-            self.tree.emit_event(block, "mla_attention", "GPU", stored=False)
-            self.evictable.pop(block, None)
-            self._restored.pop(block, None)
-            self.pages.free([block.page])
-            block.page = None
+    def _drop_host_duplicates(self, node: Node) -> None:
+        """Drops the host's copies of whatever the device has too, and is not about to give up."""
+        self._drop_host_pages(node)
+        if node.slot is not None and not (node.state_ref_count or node.backed_up):
+            self._drop_host_state(node)
 
-    def _drop_host_page(self, block: Block) -> None:
-        if self.host and block.host_page:
-            self.tree.emit_event(block, "mla_attention", "CPU", stored=False)
-            self.host.free(block.host_page)
-            block.host_page = None
+    def _unlist(self, node: Node) -> None:
+        if node in self.evictable:
+            del self.evictable[node]
+            self.num_evictable -= node.size
 
-    def _drop_slot(self, block: Block) -> None:
-        if block.slot is not None:
-            self.tree.emit_event(block, "mamba", "GPU", stored=False)
-            self._device_snapshots.remove(block)
-            self.snapshot_slots.free([block.slot])
-            block.slot = None
+    def _drop_pages(self, node: Node) -> None:
+        if node.pages:
+            if not node.state_ref_count:
+                self._drop_slot(node)
+            self.tree.emit_event(node, "mla_attention", "GPU", stored=False)
+            self._unlist(node)
+            self._restored.pop(node, None)
+            self.pages.free(node.pages)
+            node.pages = packed()
 
-    def _drop_host_state(self, block: Block) -> None:
-        if self.host and block.host_state:
-            self.tree.emit_event(block, "mamba", "CPU", stored=False)
-            self._host_snapshots.remove(block)
-            self.host.free(block.host_state)
-            block.host_state = None
+    def _drop_host_pages(self, node: Node) -> None:
+        if self.host and node.host_pages:
+            self.tree.emit_event(node, "mla_attention", "CPU", stored=False)
+            self.host.free(node.host_pages.copy)
+            node.host_pages = None
+
+    def _drop_slot(self, node: Node) -> None:
+        if node.slot is not None:
+            self.tree.emit_event(node, "mamba", "GPU", stored=False)
+            self._device_snapshots.remove(node)
+            self.snapshot_slots.free([node.slot])
+            node.slot = None
+
+    def _drop_host_state(self, node: Node) -> None:
+        if self.host and node.host_state is not None:
+            self.tree.emit_event(node, "mamba", "CPU", stored=False)
+            self._host_snapshots.remove(node)
+            self.host.free(node.host_state)
+            node.host_state = None
+
+
+def _worth_offloading(node: Node) -> bool:
+    return node.priority is Priority.HIGH or (node.priority is Priority.LOW and not node.device_only)

@@ -1,18 +1,20 @@
 """The KV cache as the scheduler sees it: allocation from the longest cached prefix, growth, and freeing."""
 
-from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
-from kimi_launch.workers.kv_cache.allocators import FreeList
-from kimi_launch.workers.kv_cache.block_pool import TieredBlockPool
+import numpy as np
+
+from kimi_launch.workers.kv_cache.allocators import FreeList, count_owners, packed
+from kimi_launch.workers.kv_cache.block_pool import MAX_EVICTIONS, PageMove, StateMove, TieredBlockPool
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
-from kimi_launch.workers.kv_cache.prefix_tree import Block
+from kimi_launch.workers.kv_cache.prefix_tree import Match, Node, Priority
 from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
 from kimi_launch.workers.kv_cache.snapshots import StateSnapshots
+from kimi_launch.workers.kv_cache.turns import Turn
 from kimi_launch.workers.messages import CacheEvent, TokenIds
-from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED, unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import CacheOps
@@ -40,12 +42,14 @@ class KVCacheManager:
         self.block_pool = TieredBlockPool(settings, sizes)
         self.device_hit_tokens = self.host_hit_tokens = 0
         self._snapshots = StateSnapshots(settings, self.block_pool)
-        self._slots = FreeList(settings.max_batch_size)
+        self._slots = FreeList(range(RESERVED + 1, RESERVED + 1 + settings.max_batch_size))
         self._settings = settings
         self._tokens_per_block = settings.tokens_per_block
         self._page_bytes = unit_bytes(settings, "mla_attention") / settings.parallel_config.dcp_size
         self._slot_bytes = unit_bytes(settings, "mamba")
-        self._num_finished = 0  # requests freed, transfers ended and resets
+        # The requests that were refused in this step, to wait for eviction, need so many free and so many cached pages.
+        self._num_awaited_pages = self._num_awaited_hits = 0
+        self._num_finished = 0  # requests freed, transfers ended, resets, and steps that left evictions to the next
 
     @property
     def num_free_slots(self) -> int:
@@ -72,7 +76,7 @@ class KVCacheManager:
 
     def usage(self) -> KVCacheUsage:
         pool = self.block_pool
-        cached_pages = len(pool.evictable) + sum(pool.num_offloading)
+        cached_pages = pool.num_evictable + sum(pool.num_offloading)
         used_pages = pool.pages.num_used - cached_pages
         return KVCacheUsage(
             used_pages=used_pages,
@@ -85,11 +89,8 @@ class KVCacheManager:
 
     def num_cached_tokens(self, token_ids: TokenIds, hasher: BlockHasher) -> int:
         """Returns the hit that `allocate_slots` would give now, and changes nothing."""
-        max_hit_blocks = (len(token_ids) - 1) // self._tokens_per_block
-        matched = self.block_pool.tree.match(
-            hasher.digests(token_ids, max_hit_blocks) if self._snapshots.enabled else ()
-        )
-        return next((block.depth + 1 for block in reversed(matched) if block.resumable), 0) * self._tokens_per_block
+        path = self._match(token_ids, hasher, reuse=True).resumable_path()
+        return path[-1].end * self._tokens_per_block if path else 0
 
     def allocate_slots(
         self, token_ids: TokenIds, hasher: BlockHasher, *, reuse: bool, prefilling: Iterable[RequestBlocks] = ()
@@ -101,27 +102,27 @@ class KVCacheManager:
         """
         if not self._slots.num_free:
             return None
-        pool = self.block_pool
-        max_hit_blocks = (len(token_ids) - 1) // self._tokens_per_block  # One token must run, to give logits.
-        digests = hasher.digests(token_ids, max_hit_blocks) if reuse and self._snapshots.enabled else ()
-        matched = pool.tree.match(digests)
-        path = self._resumable_prefix(matched)
-        if any(block.page is None and block.ref_count for block in path):
+        pool, match = self.block_pool, self._match(token_ids, hasher, reuse=reuse)
+        path = self._resumable_path(match)
+        num_hits = path[-1].end if path else 0
+        if any(node.ref_count and not node.pages for node in path):
             return None  # Another request is restoring these pages.
-        if reuse and self._snapshots.await_prefill(token_ids, hasher, len(path), prefilling):
+        if reuse and self._snapshots.await_prefill(token_ids, hasher, num_hits, prefilling):
             return None
         num_pages = self._settings.pages_for(len(token_ids))
-        num_shared = sum(1 for block in path if block.ref_count)
-        if num_pages - num_shared > pool.num_expected_pages() + len(pool.evictable):
+        num_shared = sum(node.size for node in path if node.ref_count)
+        if num_pages - num_shared > pool.num_expected_pages() + pool.num_evictable:
             return None
-        for block in path:
-            pool.pin(block)
-        if not self._make_room(path, num_pages):
-            self._unpin(path)
+        for node in path:
+            pool.pin(node)
+        if not self._make_room(path, num_pages - num_hits):
+            for node in reversed(path):
+                pool.unpin(node)
             return None
-        # Later requests are likeliest to resume where this one branches off, and at the end of its prompt.
-        snapshot_positions = frozenset(count * self._tokens_per_block for count in (len(matched), max_hit_blocks))
-        return self._allocate(token_ids, hasher, path, num_pages, snapshot_positions)
+        blocks = self._allocate(token_ids, hasher, path, num_pages)
+        if self._snapshots.enabled:
+            self._snapshots.begin(blocks, match)
+        return blocks
 
     def append_page(self, blocks: RequestBlocks, num_starved: int) -> bool:
         """Adds a page if one is free after eviction, which also makes room for `num_starved` waiting decodes."""
@@ -146,13 +147,12 @@ class KVCacheManager:
             blocks.free_after_restore = True
             return
         pool = self.block_pool
-        if invalidate and blocks.path:
-            pool.invalidate(blocks.path[0])
+        if invalidate and blocks.last:
+            pool.invalidate(list(blocks.last.upwards())[-1])
         self._snapshots.release(blocks, invalidate=invalidate)
-        if blocks.path and not blocks.restore_failed:
-            pool.touch_snapshot(blocks.path[-1])
-        pool.pages.free(blocks.pages[len(blocks.path) :])
-        self._unpin(blocks.path)
+        pool.pages.free(blocks.pages[blocks.num_shared_pages :])
+        for node in blocks.last.upwards() if blocks.last else ():  # Tails are thus evicted before what they share.
+            pool.unpin(node)
         self._slots.free([blocks.slot])
         self._num_finished += 1
 
@@ -163,10 +163,7 @@ class KVCacheManager:
         """
         for blocks in running:
             blocks.cacheable = False
-        pool = self.block_pool
-        for root in [block for block in pool.tree.blocks.values() if block.parent is None]:
-            pool.invalidate(root)
-        pool.tree.take_events()
+        self.block_pool.clear()
         self._num_finished += 1
 
     # A request's state snapshots, which `StateSnapshots` explains
@@ -193,8 +190,12 @@ class KVCacheManager:
 
     def take_ops(self, num_pages_wanted_soon: int) -> CacheOps:
         """Closes a step's planning, and returns the copies that the ranks must make before that step."""
-        if self.block_pool.host:  # An evicted page then comes free a step later at best, so eviction starts early.
-            self.block_pool.evict(num_pages_wanted_soon)
+        # With a host, evicted pages come free some steps later, so what the streams take meanwhile is kept free.
+        if self.block_pool.host:
+            size = self._tokens_per_block
+            self.block_pool.evict(num_pages_wanted_soon + self._slots.num_used * min(EVICTION_LEAD_STEPS, size) // size)
+        self._num_awaited_pages = self._num_awaited_hits = 0
+        self._num_finished += self.block_pool.num_evictions >= MAX_EVICTIONS
         return self.block_pool.take_ops()
 
     def finish_transfers(self, succeeded_by_id: dict[int, bool]) -> None:
@@ -206,103 +207,113 @@ class KVCacheManager:
     def take_events(self) -> list[CacheEvent]:
         return self.block_pool.tree.take_events()
 
-    def _resumable_prefix(self, matched: list[Block]) -> list[Block]:
-        """Returns the matched blocks up to the last one that has a state snapshot."""
-        end = next((block.depth + 1 for block in reversed(matched) if block.resumable), 0)
-        path, pages = matched[:end], self.block_pool.pages
+    def _match(self, token_ids: TokenIds, hasher: BlockHasher, *, reuse: bool) -> Match:
+        max_hit_blocks = (len(token_ids) - 1) // self._tokens_per_block  # One token must run, to give logits.
+        return self.block_pool.tree.match(token_ids, hasher, max_hit_blocks if reuse else 0)
+
+    def _resumable_path(self, match: Match) -> list[Node]:
+        path, pages = match.resumable_path(), self.block_pool.pages
         # A page comes back to its recorded owner, so a prefix that is too lopsided could never be whole again.
-        if path and pages.num_owners > 1 and max(Counter(map(self._owner, path)).values()) > pages.owner_capacity:
-            return []
+        if path and path[-1].end > pages.owner_capacity and any(absent := self._absent_by_owner(path)):
+            present = pages.count_by_owner(packed(b"".join(node.pages for node in path)))
+            if max(map(sum, zip(absent, present, strict=True))) > pages.owner_capacity:
+                return []
         return path
 
-    def _owner(self, block: Block) -> int:
-        if block.page is not None:
-            return block.page % self.block_pool.pages.num_owners
-        owner = block.host_page.owner if block.host_page else None
-        assert owner is not None, "a block in the tree has its page in some tier"
-        return owner
+    def _absent_by_owner(self, path: list[Node]) -> list[int]:
+        """Counts the pages that only the host has."""
+        absent = [node.host_pages.owners for node in path if node.host_pages and not node.pages]
+        return count_owners(np.concatenate(absent), self.block_pool.pages.num_owners) if absent else []
 
-    def _make_room(self, path: list[Block], num_pages: int) -> bool:
+    def _make_room(self, path: list[Node], num_new_pages: int) -> bool:
         """Evicts for a request's new and restored pages, and returns whether they are all free already."""
         pool, pages = self.block_pool, self.block_pool.pages
-        to_restore = Counter(self._owner(block) for block in path if block.page is None)
-        num_needed = num_pages - len(path) + to_restore.total()
+        to_restore = {owner: count for owner, count in enumerate(self._absent_by_owner(path)) if count}
+        num_needed = num_new_pages + sum(to_restore.values())
         if path:  # What is evicted needs room on the host, and must not take this snapshot's.
-            path[-1].periodic = False
             pool.pin_state(path[-1])
-            pool.touch_snapshot(path[-1])
-        pool.evict(num_needed)
+        pool.evict(num_needed, bounded=True)
         for owner, count in to_restore.items():
-            pool.evict(count, owner)
+            pool.evict(count, owner, bounded=True)
         ready = pages.num_free >= num_needed and all(
             pages.num_free_at(owner) >= count for owner, count in to_restore.items()
         )
         if not ready:
             taken_meanwhile = self._slots.num_used  # by running decodes, which come first
-            pool.evict(num_needed + taken_meanwhile)
+            room = pool.num_expected_pages() + pool.num_evictable - self._num_awaited_hits - taken_meanwhile
+            if self._num_awaited_pages + num_needed <= room:  # It can then be admitted together with those before it.
+                self._num_awaited_pages += num_needed
+                self._num_awaited_hits += sum(len(node.pages) for node in path)
+            pool.evict(max(self._num_awaited_pages, num_needed) + taken_meanwhile, bounded=True)
             for owner, count in to_restore.items():
-                pool.evict(count + taken_meanwhile, owner)
+                pool.evict(count + taken_meanwhile, owner, bounded=True)
         if path:
+            if not ready:  # It must last until the request is admitted.
+                pool.touch_snapshot(path[-1], Priority.HIGH)
             pool.unpin_state(path[-1])
         return ready
 
-    def _allocate(
-        self, token_ids: TokenIds, hasher: BlockHasher, path: list[Block], num_pages: int, positions: frozenset[int]
-    ) -> RequestBlocks:
-        page_pool = self.block_pool.pages
-        pages = [page_pool.allocate_at(self._owner(block)) if block.page is None else block.page for block in path]
+    def _allocate(self, token_ids: TokenIds, hasher: BlockHasher, path: list[Node], num_pages: int) -> RequestBlocks:
+        page_pool, pages, absent = self.block_pool.pages, packed(), []
+        for node in path:
+            if node.pages:
+                pages += node.pages
+            else:
+                assert node.host_pages is not None, "a node in the tree has its pages in some tier"
+                absent.append(
+                    PageMove(node, node.start, page_pool.allocate_at(node.host_pages.owners), node.host_pages)
+                )
+                pages += absent[-1].pages
         blocks = RequestBlocks(
             token_ids,
             hasher,
             self._slots.allocate(),
-            path,
+            path[-1] if path else None,
             pages,
             pages_per_owner=page_pool.count_by_owner(pages),
-            num_computed_tokens=len(path) * self._tokens_per_block,
-            snapshot_positions=positions,
+            num_computed_tokens=len(pages) * self._tokens_per_block,
+            turn=Turn.of_prompt(len(token_ids), self._tokens_per_block),
         )
-        while len(pages) < num_pages:
-            self._append_free_page(blocks)
+        pages += page_pool.allocate(num_pages - len(pages), blocks.pages_per_owner)
         if path:
-            self._resume(blocks)
+            self._resume(blocks, path[-1], absent)
         return blocks
 
     def _append_free_page(self, blocks: RequestBlocks) -> None:
-        blocks.pages.append(self.block_pool.pages.allocate(blocks.pages_per_owner))
+        blocks.pages += self.block_pool.pages.allocate(1, blocks.pages_per_owner)
 
-    def _resume(self, blocks: RequestBlocks) -> None:
+    def _resume(self, blocks: RequestBlocks, last: Node, absent: list[PageMove]) -> None:
         """Fills the request's slot from the prefix's snapshot, and restores whatever is only on the host."""
-        pool, last = self.block_pool, blocks.path[-1]
-        absent = [block for block in blocks.path if block.page is None]
-        pages = [(blocks.pages[block.depth], block.host_page) for block in absent if block.host_page]
-        states = [(blocks.slot, last.host_state)] if last.slot is None and last.host_state else []
+        pool, states = self.block_pool, []
         if last.slot is not None:
             pool.copy_state(last.slot, blocks.slot)
-        if pages or states:
+        elif last.host_state is not None:
+            states.append(StateMove(last, blocks.slot, last.host_state))
+        if absent or states:
             blocks.restoring = True
             pool.pin_state(last)
-            pool.start_transfer(pages, states, partial(self._finish_restore, blocks, absent), to_host=False)
+            pool.start_transfer(absent, states, partial(self._finish_restore, blocks, last, absent), to_host=False)
         else:
             self.device_hit_tokens += blocks.num_computed_tokens
 
-    def _finish_restore(self, blocks: RequestBlocks, absent: list[Block], succeeded: bool) -> None:
-        pool, last = self.block_pool, blocks.path[-1]
+    def _finish_restore(self, blocks: RequestBlocks, last: Node, absent: list[PageMove], succeeded: bool) -> None:
+        pool = self.block_pool
         blocks.restoring, blocks.restore_failed = False, not succeeded
+        nodes = [node for move in absent for node in reversed(list(move.node.upwards(move.start)))]
         if succeeded:
             self.host_hit_tokens += blocks.num_computed_tokens
-            for block in absent:
-                blocks.use_page(block.depth, pool.cache_restored_page(block, blocks.pages[block.depth]))
+            for node in nodes:
+                blocks.use_pages(node.start, pool.cache_restored_pages(node, blocks.pages[node.start : node.end]))
             blocks.pages_per_owner = pool.pages.count_by_owner(blocks.pages)
-            if last.in_tree and last.slot is None and (slot := pool.allocate_snapshot_slot()) is not None:
+            # One that is not shared is about to be superseded, and should displace little.
+            priority = Priority.HIGH if last.shared else Priority.LOW
+            if last.in_tree and last.slot is None and (slot := pool.allocate_snapshot_slot(priority)) is not None:
                 pool.copy_state(blocks.slot, slot)
-                pool.cache_snapshot(last, slot, periodic=False)
+                pool.cache_snapshot(last, slot, last.priority)
         else:
-            pool.pages.free(blocks.pages[block.depth] for block in absent)
-            pool.invalidate(absent[0] if absent else last)
+            for move in absent:
+                pool.pages.free(move.pages)
+            pool.invalidate(nodes[0] if nodes else last)
         pool.unpin_state(last)
         if blocks.free_after_restore:
             self.free(blocks)
-
-    def _unpin(self, path: list[Block]) -> None:
-        for block in reversed(path):  # Tails are thus evicted before the blocks that they share.
-            self.block_pool.unpin(block)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload
 from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.kv_cache.extents import cut
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.sizing import TRANSFER_PIECE_BYTES
@@ -90,25 +91,25 @@ class OffloadWorker:
                 array[target] = array[source]
 
     def _start(self, transfer: KVTransfer) -> None:
-        pages = [(page // self._owners, copy) for page, copy in transfer.pages if copy.owner == self._owner]
+        pages = [page // self._owners for page in transfer.pages if page % self._owners == self._owner]
         fully_queued = True
         with self._stream.after_queued_work():
             try:
-                self._move(self._own_shares, pages, to_host=transfer.to_host)
-                self._move(self._states, transfer.states, to_host=transfer.to_host)
+                self._move(self._own_shares, pages, transfer.host_pages, to_host=transfer.to_host)
+                self._move(self._states, transfer.states, transfer.host_states, to_host=transfer.to_host)
             except (RuntimeError, MemoryError):  # such as no room to stage it; what was queued is still awaited
                 logger.exception("a host transfer failed, and its tokens will be recomputed")
                 fully_queued = False
         self._under_way[transfer.id] = self._stream.mark(), fully_queued
 
-    def _move(self, arrays: list[Tensor], units: list[tuple[int, HostCopy]], *, to_host: bool) -> None:
+    def _move(self, arrays: list[Tensor], units: list[int], copy: HostCopy, *, to_host: bool) -> None:
         """Packs the units on the device, so that each run of host bytes takes one copy, and queues those copies."""
         if not (arrays and units):
             return
-        units = sorted(units, key=lambda unit: unit[1].extents[self._owner])
-        for piece in _pieces(len(units), sum(array[0].numel() for array in arrays)):
-            index = upload([unit for unit, _ in units[piece]], torch.int64, self._parallel_state.device)
-            runs = _joined([extent for _, copy in units[piece] for extent in copy.extents[self._owner]])
+        rest, unit_bytes = copy[self._owner], sum(array[0].numel() for array in arrays)
+        for piece in _pieces(len(units), unit_bytes):
+            index = upload(units[piece], torch.int64, self._parallel_state.device)
+            runs, rest = cut(rest, len(index) * unit_bytes)
             (_store if to_host else _restore)(arrays, index, [self.host[at : at + size] for at, size in runs])
 
     def _gather(self, pages: list[int]) -> None:
@@ -151,16 +152,6 @@ def _restore(arrays: list[Tensor], index: Tensor, runs: list[Tensor]) -> None:
 def _pieces(units: int, unit_bytes: int) -> Iterator[slice]:
     step = max(1, TRANSFER_PIECE_BYTES // max(unit_bytes, 1))
     return (slice(first, first + step) for first in range(0, units, step))
-
-
-def _joined(extents: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    runs: list[tuple[int, int]] = []
-    for offset, size in extents:
-        if runs and sum(runs[-1]) == offset:
-            runs[-1] = runs[-1][0], runs[-1][1] + size
-        else:
-            runs.append((offset, size))
-    return runs
 
 
 def _pin(buffer: Tensor, owner: object) -> None:

@@ -19,7 +19,7 @@ class BlockStored(msgspec.Struct, tag=True, omit_defaults=True, kw_only=True):
 
     block_hashes: list[int]
     parent_block_hash: int | None
-    token_ids: list[int]
+    token_ids: Sequence[int]
     block_size: int
     lora_id: int | None
     medium: str

@@ -32,7 +32,7 @@ def gathers(rank: Rank, pages: int) -> Counts:
 
 def transfer(rank: Rank, copies: KVTransfer) -> Counts:
     """Counts a transfer on the rank that has the most to move. It packs the units on the device, in pieces."""
-    by_owner = Counter(copy.owner for _, copy in copies.pages)
+    by_owner = Counter(page % rank.layout.dcp_size for page in copies.pages)
     shares = {
         "mla_attention": max(by_owner.values(), default=0) / rank.layout.num_kv_replicas,
         "mamba": len(copies.states),

@@ -54,7 +54,7 @@ def test_packed_ids_stand_in_for_a_list_on_the_other_ranks_too():
 
 def test_many_events_come_in_short_reports_before_the_outputs():
     blocks, chain = list(range(1, 1300)), {"kind": "mla_attention", "medium": "GPU"}
-    tokens, extras = list(range(len(blocks) * BLOCK)), [[("cache_salt", str(block))] for block in blocks]
+    tokens, extras = TokenIds(range(len(blocks) * BLOCK)), [[("cache_salt", str(block))] for block in blocks]
     stored = CacheEvent(stored=True, hashes=blocks, parent=0, token_ids=tokens, extras=extras, **chain)
     removed = [CacheEvent(stored=False, hashes=[block], **chain) for block in blocks]
     report = EngineCoreOutputs([RequestOutput(1, [8])], SchedulerStats(running=1), [stored, *removed])

@@ -46,7 +46,7 @@ def install():
     def sabotaged_start(offload_worker, transfer):
         start(offload_worker, transfer)
         if transfer.states and not transfer.to_host:
-            strike("transfer", offload_worker._parallel_state, spoiler(offload_worker, transfer.states[0][0]))
+            strike("transfer", offload_worker._parallel_state, spoiler(offload_worker, transfer.states[0]))
 
     module.ModelRunner._forward, module.OffloadWorker._start = sabotaged_launch, sabotaged_start
 

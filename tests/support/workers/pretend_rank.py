@@ -3,7 +3,10 @@
 Answers come from what the caches hold, so a stale, shared or half-copied unit fails an assertion.
 """
 
-from kimi_launch.workers.step import NOT_FINITE, ModelRunnerOutput
+from types import SimpleNamespace
+
+from kimi_launch.workers.step import NOT_FINITE, PLACEHOLDER, ModelRunnerOutput
+from tests.support.workers.host_copies import units_of
 
 IN_FLIGHT = "in flight"
 
@@ -13,28 +16,39 @@ def next_token(token_ids):
 
 
 class PretendRank:
+    """It is a `Runner`, whose steps are done once they have started."""
+
     def __init__(self, settings):
         self.tokens_per_block, self.owners = settings.tokens_per_block, settings.parallel_config.dcp_size
-        self.host_bytes = settings.host_cache_size
+        self.host_bytes, self.draft_len = settings.host_cache_size, settings.max_draft_len
         self.tables, self.pages, self.states, self.host = {}, {}, {}, {}
         self.ungathered = set()
         self.transfers = {}  # under way: (transfer, what its sources held when it started)
-        self.samples = []  # the last step's
+        self.stop_ids, self.newest = {}, {}  # by slot; the newest token is followed by its drafts
         self.poisoned = None  # a slot whose logits are not finite
+        self.end = lambda transfer_id: True  # True or False ends an awaited transfer, and None leaves it under way
 
-    def run(self, plan, end=lambda transfer_id: True):
-        """`end` decides each awaited transfer: True or False ends it, and None leaves it under way."""
+    def run(self, plan):
+        return self.finish(self.start(plan))
+
+    def start(self, plan):
         self.ungathered -= set(plan.cache.gathers)
         self.copy(plan.cache.copies)
         for transfer in plan.cache.transfers:
-            self.start(transfer)
-        sampled = self.forward(plan)
-        assert [each for each in plan.cache.awaited if each in self.transfers or not plan.ahead] == list(self.transfers)
-        for transfer_id in list(self.transfers):
-            if (succeeded := end(transfer_id)) is not None:
-                self.finish(transfer_id, succeeded)
-                sampled.transfers[transfer_id] = succeeded
-        return sampled
+            self.start_transfer(transfer)
+        step = SimpleNamespace(plan=plan, sampled=self.forward(plan), transfers={})
+        assert plan.cache.awaited == list(self.transfers)
+        for transfer_id in plan.cache.awaited:
+            if (succeeded := self.end(transfer_id)) is not None:
+                self.finish_transfer(transfer_id, succeeded)
+                step.transfers[transfer_id] = succeeded
+        return step
+
+    def is_done(self, step):
+        return True
+
+    def finish(self, step):
+        return step.sampled
 
     def copy(self, pairs):
         for source, target in pairs:
@@ -48,11 +62,14 @@ class PretendRank:
     def forward(self, plan):
         for slot, first, pages in plan.page_table_updates:
             self.tables[slot] = self.tables.get(slot, [])[:first] + pages
+        for request in plan.new_requests:
+            self.stop_ids[request.slot], self.newest[request.slot] = request.stop_ids, []
         assert all(plan.decode_positions)  # only prefill resets a slot
-        token_ids = [self.samples[row] for row in plan.decode_token_ids] if plan.ahead else plan.decode_token_ids
-        decodes = zip(plan.decode_slots, plan.decode_positions, token_ids, strict=True)
-        chunks = [(slot, prefix_len, [token_id], ()) for slot, prefix_len, token_id in decodes]
-        verified = [token_id for run in plan.verifies for token_id in self.verify(run, chunks)]
+        decodes = zip(plan.decode_slots, plan.decode_positions, plan.decode_token_ids, strict=True)
+        chunks = [(slot, prefix_len, self.filled(slot, [token_id]), ()) for slot, prefix_len, token_id in decodes]
+        sampled = ModelRunnerOutput()
+        for run in plan.verifies:
+            chunks.append(self.verify(run, sampled))
         for slot, prefix_len, token_ids, checkpoints in chunks + [(*p[:3], p.snapshots) for p in plan.prefills]:
             seen = self.states[slot] if prefix_len else ()
             assert len(seen) == prefix_len, "a hit without its checkpoint"
@@ -68,44 +85,58 @@ class PretendRank:
                 if end > prefix_len:
                     self.write(self.pages, page, seen[:end])
                     self.ungathered.discard(page)
-        slots = plan.sampled_rows()[0][len(verified) :]
-        self.samples = verified + [self.sample(slot, self.states[slot]) for slot in slots]
-        return ModelRunnerOutput(self.samples)
+        for slot in plan.sampled_requests()[0][len(plan.verifies) :]:
+            sampled.token_ids.append(self.sample(slot, self.states[slot]))
+            self.newest[slot] = [max(sampled.token_ids[-1], 0)]
+        for slot in plan.proposing:
+            sampled.drafts[slot] = self.draft(self.states[slot] + tuple(self.newest[slot]))
+            sampled.draft_lengths[slot] = len(self.states[slot]) % (1 + self.draft_len)
+            self.newest[slot] += sampled.drafts[slot]
+        return sampled
+
+    def filled(self, slot, token_ids):
+        return [self.newest[slot][row] if each == PLACEHOLDER else each for row, each in enumerate(token_ids)]
+
+    def draft(self, seen):
+        """About three drafts in four are right."""
+        for _ in range(self.draft_len):
+            seen += ((next_token(seen) + (hash(seen) % 4 == 0)) % 3,)
+        return list(seen[-self.draft_len :])
 
     def sample(self, slot, seen):
         return NOT_FINITE if slot == self.poisoned else next_token(seen)
 
-    def verify(self, run, chunks):
-        """The samples. The kept tokens join `chunks`, and a page that has only rejected ones is spoiled."""
-        seen = self.states[run.slot]
-        samples = [self.sample(run.slot, (*seen, *run.token_ids[: row + 1])) for row in range(len(run.token_ids))]
-        kept = len(run.rejection_sample(samples))
-        to_boundary = kept - (run.prefix_len + kept) % self.tokens_per_block
-        checkpoints = [(to_boundary, run.snapshot_slot)] if run.snapshot_slot and to_boundary > 0 else []
-        chunks.append((run.slot, run.prefix_len, run.token_ids[:kept], checkpoints))
-        for index in range(
-            -(-(run.prefix_len + kept) // self.tokens_per_block),
-            -(-(run.prefix_len + len(samples)) // self.tokens_per_block),
-        ):
+    def verify(self, run, sampled):
+        """Returns the kept tokens as a chunk. A page that has only rejected ones is spoiled."""
+        seen, token_ids, size = self.states[run.slot], self.filled(run.slot, run.token_ids), self.tokens_per_block
+        assert run.prefix_len <= len(seen) <= run.prefix_len + run.slack
+        samples = [self.sample(run.slot, (*seen, *token_ids[: row + 1])) for row in range(len(token_ids))]
+        stands = [
+            each == sample and each not in self.stop_ids[run.slot]
+            for each, sample in zip(token_ids, [token_ids[0], *samples], strict=False)
+        ]
+        kept = [*stands, False].index(False)
+        sampled.token_ids += samples
+        sampled.num_kept.append(kept)
+        self.newest[run.slot] = [max(samples[max(kept - 1, 0)], 0)]
+        for index in range(-(-(len(seen) + kept) // size), -(-(len(seen) + len(samples)) // size)):
             self.write(self.pages, self.tables[run.slot][index], "rejected")
-        return samples
+        to_boundary = kept - (len(seen) + kept) % size
+        checkpoints = [(to_boundary, run.snapshot_slot)] if run.snapshot_slot and to_boundary > 0 else []
+        return run.slot, len(seen), token_ids[:kept], checkpoints
 
     def units(self, transfer):
-        for pool, units in ((self.pages, transfer.pages), (self.states, transfer.states)):
-            for unit, copy in units:
-                assert copy.owner == (unit % self.owners if pool is self.pages else None)
-                yield pool, unit, copy
+        for kind, unit, copy in units_of(transfer, self.owners):
+            yield self.pages if kind == "pages" else self.states, unit, copy
 
-    def start(self, transfer):
+    def start_transfer(self, transfer):
         sources = []
         for pool, unit, copy in self.units(transfer):
             sources.append(pool[unit] if transfer.to_host else self.host[copy])
             assert sources[-1] != IN_FLIGHT
             if transfer.to_host:
                 assert pool is self.states or unit not in self.ungathered
-                assert all(
-                    0 <= start < start + size <= self.host_bytes for runs in copy.extents for start, size in runs
-                )
+                assert all(0 <= start < start + size <= self.host_bytes for runs in copy for start, size in runs)
                 for overwritten in [other for other in self.host if overlap(copy, other)]:
                     assert self.host.pop(overwritten) != IN_FLIGHT
                 self.host[copy] = IN_FLIGHT
@@ -113,7 +144,7 @@ class PretendRank:
                 self.write(pool, unit, IN_FLIGHT)
         self.transfers[transfer.id] = transfer, sources
 
-    def finish(self, transfer_id, succeeded):
+    def finish_transfer(self, transfer_id, succeeded):
         transfer, sources = self.transfers.pop(transfer_id)
         for (pool, unit, copy), source in zip(self.units(transfer), sources, strict=True):
             assert (pool[unit] if transfer.to_host else self.host[copy]) == source, "reused in flight"
@@ -125,5 +156,5 @@ class PretendRank:
 
 
 def overlap(one, other):
-    by_owner = zip(one.extents, other.extents, strict=True)
+    by_owner = zip(one, other, strict=True)
     return any(a < b + m and b < a + n for ours, theirs in by_owner for a, n in ours for b, m in theirs)

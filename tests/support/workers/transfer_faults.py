@@ -2,6 +2,8 @@
 
 import torch
 
+from tests.support.workers.host_copies import units_of
+
 
 def audit_restores(rank):
     """Require every restored unit to equal what was stored."""
@@ -13,12 +15,11 @@ def audit_restores(rank):
         return torch.cat([array[unit].flatten() for array in pools[kind]])
 
     def own_units(transfer):
-        pages = [
-            ("pages", page // owners, copy)
-            for page, copy in transfer.pages
-            if copy.owner == rank.parallel_state.rank % owners
-        ]
-        return pages + [("states", slot, copy) for slot, copy in transfer.states]
+        for kind, unit, copy in units_of(transfer, owners):
+            if kind == "states":
+                yield kind, unit, copy
+            elif unit % owners == rank.parallel_state.rank % owners:
+                yield kind, unit // owners, copy
 
     def audited(orders):
         for kind, unit, _ in (unit for t in orders.transfers if not t.to_host for unit in own_units(t)):
@@ -44,9 +45,9 @@ def audit_restores(rank):
 def fail_restores_on_the_last_rank(rank):
     offload_worker, move = rank.runner.offload_worker, rank.runner.offload_worker._move
 
-    def failing(arrays, units, *, to_host):
+    def failing(arrays, units, copy, *, to_host):
         if not to_host and rank.parallel_state.rank == rank.settings.parallel_config.world_size - 1:
             raise torch.OutOfMemoryError("no room to stage it")
-        move(arrays, units, to_host=to_host)
+        move(arrays, units, copy, to_host=to_host)
 
     offload_worker._move = failing

@@ -2,26 +2,14 @@
 
 import random
 
-from kimi_launch.workers.kv_cache.allocators import Arena
+from kimi_launch.workers.kv_cache.allocators import Arena, packed
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
-from kimi_launch.workers.step import ModelRunnerOutput
 from tests.support.golden import K3_SHAPES
 from tests.support.workers.engines import settings_for
-
-
-def ask(scheduler, prompt):
-    """The hit of a request for one token, with transfers that end at once."""
-    scheduler.add_request(Request(id=0, prompt=prompt, max_tokens=1))
-    while True:
-        plan = scheduler.schedule()
-        sampled = ModelRunnerOutput(
-            [0] * len(plan.sampled_rows()[0]), transfers=dict.fromkeys(plan.cache.awaited, True)
-        )
-        if outputs := scheduler.update_from_output(plan, sampled):
-            return outputs[0].cached_tokens
+from tests.workers.kv_cache.bookkeeping import ask, step
 
 
 def small(pages, checkpoints, **changes):
@@ -47,12 +35,7 @@ def test_offloading_adds_no_step_that_runs_the_model():
             for index in range(first, first + 4):
                 scheduler.add_request(Request(id=index, prompt=[index] * 15, max_tokens=10))
             while scheduler.has_requests:
-                plan = scheduler.schedule()
-                ended = dict.fromkeys(plan.cache.awaited, True)
-                scheduler.update_from_output(
-                    plan, ModelRunnerOutput([0] * len(plan.sampled_rows()[0]), transfers=ended)
-                )
-                steps += plan.tokens > 0
+                steps += step(scheduler)[0].tokens > 0
         assert bool(scheduler.stats.host_bytes) == bool(host_cache_size)
         return steps
 
@@ -64,7 +47,7 @@ def test_pages_are_dealt_evenly_within_a_sequence_and_over_the_pools():
     for index, length in enumerate([1, 1, 1, 21, 37, 5]):
         scheduler.add_request(Request(id=index, prompt=[0] * length, max_tokens=2))
     pool = scheduler.kv_cache_manager.block_pool.pages
-    shares = [pool.count_by_owner(grant.pages) for grant in scheduler.schedule().page_table_updates]
+    shares = [pool.count_by_owner(packed(grant.pages)) for grant in scheduler.schedule().page_table_updates]
     for counts in (*shares, [pool.num_free_at(owner) for owner in range(4)]):
         assert max(counts) - min(counts) <= 1
 
@@ -126,17 +109,13 @@ def test_decodes_do_not_take_the_pages_that_a_long_prompt_waits_for():
     for index in range(200):
         scheduler.add_request(Request(id=index, prompt=[index + 1] * (1 + index % 64), max_tokens=5000))
     started = {}
-    for step in range(300):
-        if step == 280:
+    for number in range(300):
+        if number == 280:
             scheduler.add_request(Request(id=999, prompt=[999] * 30_000, max_tokens=1))
-        plan = scheduler.schedule()
-        ended = {each: True for each in plan.cache.awaited if step >= started.setdefault(each, step) + 2}
-        outputs = scheduler.update_from_output(
-            plan, ModelRunnerOutput([0] * len(plan.sampled_rows()[0]), transfers=ended)
-        )
-        if any(output.request_id == 999 for output in outputs):
+        step(scheduler, lambda each, now=number: now >= started.setdefault(each, now) + 2)
+        if number >= 280 and not scheduler.waiting:
             break
-    assert 280 < step < 290
+    assert 280 < number < 286
 
 
 def test_rolling_checkpoints_leave_room_for_a_shared_prefix():
@@ -145,7 +124,6 @@ def test_rolling_checkpoints_leave_room_for_a_shared_prefix():
     for index in range(8):
         scheduler.add_request(Request(id=1 + index, prompt=[1 + index], max_tokens=30))
     for _ in range(10):
-        plan = scheduler.schedule()
-        scheduler.update_from_output(plan, ModelRunnerOutput([0] * len(plan.sampled_rows()[0])))
+        step(scheduler)
     scheduler.add_request(Request(id=9, prompt=[0] * 9, max_tokens=1))
-    assert 8 in scheduler.schedule().decode_positions
+    assert [prefill.prefix_len for prefill in scheduler.schedule().prefills] == [8]

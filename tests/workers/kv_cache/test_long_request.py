@@ -1,6 +1,5 @@
 """134,219 tokens with five images, pushed off the device and sent again: the bookkeeping alone, at K3's geometry."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 import pytest
@@ -66,12 +65,13 @@ def serve(scheduler, request):
         plan = scheduler.schedule()
         served.prefilled += sum(len(prefill.token_ids) for prefill in plan.prefills)
         served.verified += len(plan.verifies)
-        copies = [copy for each in plan.cache.transfers if not each.to_host for _, copy in each.pages + each.states]
-        served.loaded_bytes += sum(size for copy in copies for extents in copy.extents for _, size in extents)
+        copies = [each.host_pages + each.host_states for each in plan.cache.transfers if not each.to_host]
+        served.loaded_bytes += sum(size for copy in copies for extents in copy for _, size in extents)
+        scheduler.finish_transfers(dict.fromkeys(plan.cache.awaited, True))
         sampled = ModelRunnerOutput(
             [5] * len(plan.sampled_rows()[0]),
             drafts={slot: [5] * K for slot in plan.proposing},
-            transfers=dict.fromkeys(plan.cache.awaited, True),
+            num_kept=[len(run.token_ids) for run in plan.verifies],
         )
         served.cached += sum(output.cached_tokens for output in scheduler.update_from_output(plan, sampled))
     return served
@@ -100,12 +100,12 @@ def test_the_long_request_comes_back_from_the_host(ranks, window):
     cold = serve(scheduler, long_request(0))
     assert (cold.cached, cold.prefilled, cold.loaded_bytes) == (0, TOKENS, 0)
     assert cold.verified
-    blocks = list(tree.blocks.values())
+    (root,) = tree.roots
     for number in range(1, 1 + OTHER_REQUESTS):
         serve(scheduler, Request(id=number, prompt=[2000 + number] * OTHER_TOKENS, max_tokens=1))
-    assert all(block.page is None and block.slot is None for block in blocks)
-    stored = Counter(kind for block in blocks for kind in ("host_page", "host_state") if getattr(block, kind))
-    stored_bytes = stored["host_page"] * PAGE_BYTES + stored["host_state"] * CHECKPOINT_BYTES
+    nodes = [node for node in tree.nodes() if list(node.upwards())[-1] is tree.roots[root]]
+    assert all(not node.pages and node.slot is None for node in nodes)
+    stored_bytes = sum(node.size * PAGE_BYTES + bool(node.host_state) * CHECKPOINT_BYTES for node in nodes)
     assert (
         stored_bytes
         <= (TOKENS // 64) * PAGE_BYTES + (1 + TOKENS // settings.periodic_snapshot_interval) * CHECKPOINT_BYTES

@@ -130,7 +130,8 @@ def test_requests_that_each_computed_a_prefix_end_up_sharing_its_pages():
         engine.scheduler.add_request(greedy(index, CASES["len200"]["prompt"], score_prompt=True))
     outputs = engine.step()
     assert engine.scheduler.stats.used_pages == 3 + 3
-    outputs += [output for _ in range(15) for output in engine.step()]
+    while engine.scheduler.has_requests:
+        outputs += engine.step()
     assert [output.token_ids[0] for output in outputs if output.request_id == 2] == CASES["len200"]["greedy"]
 
 
@@ -156,12 +157,15 @@ def test_an_evicted_prefix_returns_if_the_host_had_room(host_bytes, hit):
     assert load.host_bytes <= host_bytes
 
 
-def test_a_preempted_request_resumes_from_the_host():
-    engine = engine_with(**OFFLOADING | {"tokens_per_block": 4, "max_seq_len": 140, "kv_cache_max_tokens": 140})
+@pytest.mark.parametrize(("overlap", "hit"), [(False, 68), (True, 64)])
+def test_a_preempted_request_resumes_from_the_host(overlap, hit):
+    """With overlap it loses the token in flight, and so has none to run after its 68th."""
+    limits = {"tokens_per_block": 4, "max_seq_len": 140, "kv_cache_max_tokens": 140}
+    engine = engine_with(**OFFLOADING | limits, disable_overlap_scheduler=not overlap)
     cases = [CASES["len63"], CASES["len65"]]
     outputs = complete(engine, [greedy(i, case["prompt"]) for i, case in enumerate(cases)])
     assert [(o.token_ids, o.cached_tokens) for o in outputs] == [(case["greedy"], 0) for case in cases]
-    assert (engine.scheduler.stats.preemptions, engine.scheduler.stats.host_hit_tokens) == (1, 68)
+    assert (engine.scheduler.stats.preemptions, engine.scheduler.stats.host_hit_tokens) == (1, hit)
 
 
 def evict_and_ask_again(ranks, prompt):

@@ -2,18 +2,23 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kimi_launch.workers.kv_cache.hashing import event_hash
+from kimi_launch.workers.engine.core import EngineCore
+from kimi_launch.workers.engine.sync import PlanBroadcaster
+from kimi_launch.workers.kv_cache.hashing import event_hashes
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, host_page_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from tests.support.golden import K3_SHAPES
 from tests.support.workers.engines import settings_for
 from tests.support.workers.pretend_rank import PretendRank, next_token
 
@@ -22,11 +27,12 @@ pytestmark = pytest.mark.slow
 MAX_SEQ_LEN = 24
 HOSTS = [(0, 0), (3, 0), (1, 1), (6, 2), (20, 5), (200, 50)]  # room for (pages, checkpoints)
 RUNS = 60
+DRAFT_MODEL = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes"))
+DRAFTING = [(0, None), (0, None), (2, None), (7, None), (1, DRAFT_MODEL), (3, DRAFT_MODEL), (7, DRAFT_MODEL)]
 
 
 class Traffic(RuleBasedStateMachine):
-    scheduler = ahead = None
-    steps_ahead = 0
+    scheduler = None
 
     @initialize(
         tokens_per_block=st.integers(1, 5),
@@ -39,9 +45,9 @@ class Traffic(RuleBasedStateMachine):
         chunked=st.booleans(),
         interval=st.sampled_from([0, 3, 8]),
         seed=st.integers(0, 2**16),
-        drafts=st.sampled_from([0, 0, 2, 7]),
+        drafts=st.sampled_from(DRAFTING),
     )
-    def start(
+    def launch(
         self, tokens_per_block, owners, spare_pages, checkpoints, host, batch, budget, chunked, interval, seed, drafts
     ):
         limits = {"max_batch_size": batch, "max_num_tokens": budget, "max_seq_len": MAX_SEQ_LEN}
@@ -51,14 +57,16 @@ class Traffic(RuleBasedStateMachine):
             "periodic_snapshot_interval": interval,
         }
         limits |= {"parallel_config": ParallelConfig(4, 4, dcp_size=owners), "cache_events": "full"}
-        limits |= {"max_draft_len": drafts, "draft_backoff": False}
+        limits |= {"max_draft_len": drafts[0], "drafter": drafts[1], "draft_backoff": False}
+        limits |= {"disable_overlap_scheduler": seed % 8 == 7}
         bare = settings_for(**limits)
         host_bytes = host[0] * host_page_bytes(bare) + host[1] * unit_bytes(bare, "mamba")
         self.settings = settings_for(**limits, host_cache_size=host_bytes)
         sizes = PoolSizes(bare.rank_pages_for(MAX_SEQ_LEN) + spare_pages, checkpoints)
         self.scheduler, self.rank = Scheduler(self.settings, sizes), PretendRank(self.settings)
         self.pool, self.random = self.scheduler.kv_cache_manager.block_pool, random.Random(seed)
-        self.texts, self.open, self.announced = [[]], {}, set()
+        self.engine = EngineCore(self.scheduler, self, PlanBroadcaster(SimpleNamespace(publish=lambda plan: None)))
+        self.texts, self.open, self.announced, self.seen = [[]], {}, set(), Counter()
         self.admitted_before_reset, self.may_have_cached = set(), False
 
     @rule(kept=st.integers(0, MAX_SEQ_LEN), added=st.integers(0, 12), max_tokens=st.integers(0, 15))
@@ -97,18 +105,26 @@ class Traffic(RuleBasedStateMachine):
         self.step([True, None])
         self.rank.poisoned = None
 
-    def step(self, endings):
-        def run(plan):
-            admitted = {state.blocks for state in self.scheduler.running.values()}
-            self.may_have_cached |= not admitted <= self.admitted_before_reset
-            assert plan.tokens <= self.settings.max_num_tokens
-            return plan, self.rank.run(plan, lambda _: self.random.choice(endings))
+    def start(self, plan):
+        """This and the next two make it the engine's runner."""
+        admitted = {state.blocks for state in self.scheduler.running.values()}
+        self.may_have_cached |= not admitted <= self.admitted_before_reset
+        assert plan.tokens <= self.settings.max_num_tokens
+        self.plan = plan
+        self.seen["prefilled ahead"] += plan.ahead and bool(plan.prefills)
+        self.seen["decoded ahead"] += plan.ahead and bool(plan.decode_slots)
+        self.seen["verified ahead"] += any(run.slack for run in plan.verifies)
+        return self.rank.start(plan)
 
-        plan, sampled = self.ahead or run(self.scheduler.schedule())
-        following = self.scheduler.schedule_ahead(plan) if self.random.random() < 0.9 else None
-        self.ahead = following and run(following)
-        self.steps_ahead += plan.ahead
-        for output in self.scheduler.update_from_output(plan, sampled):
+    def is_done(self, step):
+        return self.random.random() < 0.3
+
+    def finish(self, step):
+        return self.rank.finish(step)
+
+    def step(self, endings):
+        self.rank.end = lambda _: self.random.choice(endings)
+        for output in self.engine.step():
             request, text = self.open[output.request_id], self.texts[output.request_id]
             assert output.cached_tokens < len(request.prompt)
             for token_id in output.token_ids:
@@ -120,7 +136,6 @@ class Traffic(RuleBasedStateMachine):
             if output.finish_reason:
                 del self.open[request.id]
         self.events_describe_the_tree()
-        return plan
 
     @invariant()
     def events_describe_the_tree(self):
@@ -137,27 +152,31 @@ class Traffic(RuleBasedStateMachine):
             else:
                 assert units <= self.announced
                 self.announced -= units
-        assert self.may_have_cached or not self.pool.tree.blocks
-        held = set()
-        for digest, block in self.pool.tree.blocks.items():
-            assert block.page is not None or block.host_page is not None
-            assert block.ref_count or block.children or block.resumable
-            assert block.parent is None or block.parent.in_tree
-            assert block.slot is None or block.page is not None or block.state_ref_count
-            assert (block in self.pool.evictable) == (block.page is not None and not block.ref_count)
-            units = {("mla_attention", "GPU"): block.page, ("mla_attention", "CPU"): block.host_page}
-            units |= {("mamba", "GPU"): block.slot, ("mamba", "CPU"): block.host_state}
-            held |= {(*where, event_hash(digest)) for where, unit in units.items() if unit is not None}
+        nodes, pool, held = self.pool.tree.nodes(), self.pool, set()
+        assert self.may_have_cached or not nodes
+        for node in nodes:
+            assert len(node.pages) == node.size or (node.host_pages and not node.pages)
+            assert node.host_pages is None or len(node.host_pages.owners) == node.size
+            assert node.ref_count or node.children or node.resumable
+            assert node.in_tree
+            assert node.start == (node.parent.end if node.parent else 0) < node.end
+            assert node.slot is None or node.pages or node.state_ref_count
+            assert (node in pool.evictable) == bool(node.pages and not node.ref_count)
+            hashes = event_hashes(node.digests)
+            for medium, pages, state in (("GPU", node.pages, node.slot), ("CPU", node.host_pages, node.host_state)):
+                held |= {("mla_attention", medium, block) for block in hashes if pages}
+                held |= {("mamba", medium, block) for block in hashes[-1:] if state}
         assert held == self.announced
-        for unit in ("page", "slot"):
-            holders = Counter(getattr(block, unit) for block in self.pool.tree.blocks.values())
-            assert all(count == 1 for number, count in holders.items() if number is not None)
+        assert pool.num_evictable == sum(node.size for node in pool.evictable)
+        for units in ([page for node in nodes for page in node.pages], [node.slot for node in nodes if node.slot]):
+            assert len(set(units)) == len(units)
 
     def teardown(self):
         if self.scheduler is None:
             return
         for _ in range(3000):
-            if not self.step([True]).has_work and not self.scheduler.has_requests:
+            self.step([True])
+            if not (self.plan.has_work or self.scheduler.has_requests):
                 break
         assert not self.open, "stalled"
         assert (self.scheduler.stats.used_pages, self.scheduler.stats.used_bytes) == (0, 0)
@@ -179,7 +198,7 @@ def test_long_runs_reach_every_path():
         draw, traffic = random.Random(seed), Traffic()
         pools = [draw.choice([1, 2, 4]), draw.randint(0, 5), draw.choice([1, 2, 4, 30]), draw.choice(HOSTS[1:])]
         steps = [draw.randint(1, 4), draw.randint(1, 30), draw.random() < 0.8, draw.choice([0, 3, 8])]
-        traffic.start(draw.randint(1, 5), *pools, *steps, seed, drafts=seed % 2 * 5)
+        traffic.launch(draw.randint(1, 5), *pools, *steps, seed, drafts=DRAFTING[seed % len(DRAFTING)])
         for _ in range(80):
             for _ in range(draw.choice([1, 1, 3])):
                 traffic.arrive(draw.choice([3, 12, 40]), draw.randint(0, 12), draw.randint(0, 14))
@@ -194,12 +213,12 @@ def test_long_runs_reach_every_path():
                 under_way = [transfer.to_host for transfer, _ in traffic.rank.transfers.values()]
                 seen["reset in mid-offload"] += True in under_way
                 seen["reset in mid-restore"] += False in under_way
-                seen["reset in mid-step"] += bool(traffic.ahead)
+                seen["reset in mid-step"] += bool(traffic.engine._in_flight)
                 traffic.reset_prefix_cache()
         load = traffic.scheduler.stats
         seen.update(device=load.device_hit_tokens, host=load.host_hit_tokens, preempted=load.preemptions)
         seen.update(accepted=load.accepted_tokens, rejected=load.drafted_tokens - load.accepted_tokens)
-        seen.update(ahead=traffic.steps_ahead)
+        seen.update(traffic.seen)
         traffic.teardown()
-    assert len(seen) == 10
+    assert len(seen) == 12
     assert min(seen.values()) >= 10, seen

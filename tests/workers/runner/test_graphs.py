@@ -98,8 +98,9 @@ def test_padding_changes_no_answer_and_no_cache(target, dspark, drafting):
 
     for engine in engines:
         engine.step()  # the last checkpoints' copies
-    blocks = list(engines[0].scheduler.kv_cache_manager.block_pool.tree.blocks.values())
-    units = {1: [block.page for block in blocks], 2: [1, 2, 3, *(block.slot for block in blocks if block.slot)]}
+    nodes = engines[0].scheduler.kv_cache_manager.block_pool.tree.nodes()
+    pages, slots = [page for node in nodes for page in node.pages], [node.slot for node in nodes if node.slot]
+    units = {1: pages, 2: [1, 2, 3, *slots]}
     for layer, arrays in ranks[0].kv_tensors.arrays.items():
         which = units[len(arrays)] if layer >= len(settings.model.layer_types) or len(arrays) == 2 else slice(1, None)
         for eager, padded in zip(arrays, ranks[1].kv_tensors.arrays[layer], strict=True):

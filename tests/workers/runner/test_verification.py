@@ -232,7 +232,7 @@ def test_rows_written_while_nobody_drafts_are_those_written_at_once(dspark):
         planner.plan_proposal = lambda spec, has_room, real=planner.plan_proposal: real(spec, has_room=proposing)
         complete(engine, [greedy(0, list(range(20)), 30)])
         complete(engine, [greedy(1, [1], 1)])
-        pages = [block.page for block in engine.scheduler.kv_cache_manager.block_pool.tree.blocks.values()]
+        pages = [page for node in engine.scheduler.kv_cache_manager.block_pool.tree.nodes() for page in node.pages]
         return rank.kv_tensors.arrays[max(rank.kv_tensors.arrays)][0][pages]
 
     deferred = draft_rows(False)

@@ -24,8 +24,9 @@ def cache_contents(engine):
     engine.step()
     engine.step()
     states = engine.runner.kv_tensors.arrays[0][1]
-    blocks = engine.scheduler.kv_cache_manager.block_pool.tree.blocks
-    return set(blocks), {digest: states[block.slot] for digest, block in blocks.items() if block.slot}
+    nodes = engine.scheduler.kv_cache_manager.block_pool.tree.nodes()
+    digests = {node.digest(block) for node in nodes for block in range(node.start, node.end)}
+    return digests, {node.digest(node.end - 1): states[node.slot] for node in nodes if node.slot}
 
 
 @pytest.mark.slow

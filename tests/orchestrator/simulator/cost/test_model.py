@@ -7,7 +7,7 @@ from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.simulator.cost.pricing import network_work
 from kimi_launch.orchestrator.simulator.cost.routing import busiest_load
 from kimi_launch.orchestrator.simulator.cost.work import Collective
-from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer
+from kimi_launch.workers.step import CacheOps, KVTransfer
 from tests.support.step_costs import agreed, cost_model, plan_of
 
 
@@ -70,9 +70,9 @@ def test_only_collectives_that_leave_an_nvlink_domain_pay_for_the_network():
 
 def test_a_transfer_takes_about_its_share_of_the_bytes_over_the_host_link():
     model = cost_model("tep16_b200")
-    pages = [(page, HostCopy(0, ())) for page in range(2000)]
+    pages = list(range(2000))
     least_s = 2000 * 24 * 64 * 576 * 2 / 16 / model.profile["host_link.bytes_per_s"]
-    assert least_s < model.transfer_s(KVTransfer(1, False, pages, [])) < 1.1 * least_s
+    assert least_s < model.transfer_s(KVTransfer(1, False, pages, [], (), ())) < 1.1 * least_s
 
 
 @pytest.mark.parametrize("gpu", GPUS)
