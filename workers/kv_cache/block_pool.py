@@ -155,7 +155,15 @@ class TieredBlockPool:
             self._prune(root.parent)
 
     def clear(self) -> None:
-        for node in self.tree.clear():
+        """Forgets every node, with no events."""
+        nodes = self.tree.clear()
+        self.pages.free(packed(b"".join(node.pages for node in self.evictable)))  # This is faster than node by node.
+        for node in self.evictable:
+            node.pages = packed()
+        self.evictable.clear()
+        self._restored.clear()
+        self.num_evictable = 0
+        for node in nodes:
             self._free_unpinned(node)
 
     # Eviction

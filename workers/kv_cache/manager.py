@@ -192,8 +192,8 @@ class KVCacheManager:
         """Closes a step's planning, and returns the copies that the ranks must make before that step."""
         # With a host, evicted pages come free some steps later, so what the streams take meanwhile is kept free.
         if self.block_pool.host:
-            size = self._tokens_per_block
-            self.block_pool.evict(num_pages_wanted_soon + self._slots.num_used * min(EVICTION_LEAD_STEPS, size) // size)
+            size, lead = self._tokens_per_block, EVICTION_LEAD_STEPS * (1 + self._settings.max_draft_len)
+            self.block_pool.evict(num_pages_wanted_soon + self._slots.num_used * min(lead, size) // size)
         self._num_awaited_pages = self._num_awaited_hits = 0
         self._num_finished += self.block_pool.num_evictions >= MAX_EVICTIONS
         return self.block_pool.take_ops()
@@ -205,7 +205,8 @@ class KVCacheManager:
             self._num_finished += 1
 
     def take_events(self) -> list[CacheEvent]:
-        return self.block_pool.tree.take_events()
+        """Leaves some of a long prefix's events to later steps, while there are running requests to take those."""
+        return self.block_pool.tree.take_events(bounded=self._slots.num_used > 0)
 
     def _match(self, token_ids: TokenIds, hasher: BlockHasher, *, reuse: bool) -> Match:
         max_hit_blocks = (len(token_ids) - 1) // self._tokens_per_block  # One token must run, to give logits.

@@ -4,6 +4,7 @@ A node holds a run of blocks, so the host's work and the garbage collector's gro
 """
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -15,6 +16,7 @@ from kimi_launch.workers.kv_cache.turns import Turn
 from kimi_launch.workers.messages import CacheEvent, EventKind, Medium, TokenIds
 from kimi_launch.workers.step import HostCopy
 
+MAX_EVENT_TOKENS = 2**17  # A step reports about so many, as encoding a million would stall the leader.
 _NO_EXTRAS: list[Extra] = []  # Most blocks share this, so a long prefix's event makes few objects.
 
 
@@ -128,7 +130,8 @@ class PrefixTree:
         self.roots: dict[bytes, Node] = {}
         self._detail = detail
         self._kept_bytes = tokens_per_block * TokenIds().itemsize if detail == "full" else 0  # of a block's tokens
-        self._events: list[CacheEvent] = []
+        self._blocks_at_once = max(MAX_EVENT_TOKENS // tokens_per_block, 1)
+        self._events: deque[CacheEvent] = deque()
 
     def nodes(self) -> list[Node]:
         return _with_descendants(list(self.roots.values()))
@@ -181,7 +184,7 @@ class PrefixTree:
 
     def clear(self) -> list[Node]:
         """Takes out every node with no events, and forgets those not yet taken. The nodes still hold their memory."""
-        nodes, self.roots, self._events = self.nodes(), {}, []
+        nodes, self.roots, self._events = self.nodes(), {}, deque()
         for node in nodes:
             node.in_tree = False
             node.children.clear()
@@ -210,27 +213,37 @@ class PrefixTree:
         if self._detail == "none" or not node.in_tree:
             return
         first = node.start if kind == "mla_attention" else node.end - 1
-        hashes = event_hashes(node.digests) if kind == "mla_attention" else [event_hash(node.digest(first))]
-        holder = node if first > node.start else node.parent
-        parent = event_hash(holder.digest(first - 1)) if stored and holder else None
+        size = self._blocks_at_once if stored else node.size
+        for start in range(first, node.end, size):
+            self._emit_blocks(node, range(start, min(start + size, node.end)), kind, medium, stored=stored)
+
+    def take_events(self, *, bounded: bool) -> list[CacheEvent]:
+        """Returns the oldest events. If it is `bounded`, it stops once they have `MAX_EVENT_TOKENS`."""
+        events, num_tokens = [], 0
+        while self._events and not (bounded and num_tokens >= MAX_EVENT_TOKENS):
+            events.append(self._events.popleft())
+            num_tokens += len(events[-1].token_ids)
+        return events
+
+    def _emit_blocks(self, node: Node, blocks: range, kind: EventKind, medium: Medium, *, stored: bool) -> None:
+        first, end = blocks.start - node.start, blocks.stop - node.start
+        holder = node if first else node.parent
+        parent = event_hash(holder.digest(blocks.start - 1)) if stored and holder else None
         event = self._events[-1] if self._events else None
         if (  # Otherwise it extends the last event, to keep events few.
             event is None
             or kind != "mla_attention"  # A snapshot has an event of its own.
             or (event.stored, event.kind, event.medium) != (stored, kind, medium)
-            or (stored and event.hashes[-1] != parent)
+            or (stored and (event.hashes[-1] != parent or len(event.token_ids) >= MAX_EVENT_TOKENS))
         ):
             event = CacheEvent(stored=stored, kind=kind, medium=medium, hashes=[], parent=parent, token_ids=TokenIds())
             self._events.append(event)
+        hashes = event_hashes(node.digests[first * DIGEST_BYTES : end * DIGEST_BYTES])
         event.hashes.extend(hashes if stored else reversed(hashes))
         if stored and self._detail == "full":
             assert isinstance(event.token_ids, TokenIds)
-            event.token_ids.frombytes(node.token_ids[(first - node.start) * self._kept_bytes :])
-            event.extras.extend([node.extras.get(block, _NO_EXTRAS) for block in range(first, node.end)])
-
-    def take_events(self) -> list[CacheEvent]:
-        events, self._events = self._events, []
-        return events
+            event.token_ids.frombytes(node.token_ids[first * self._kept_bytes : end * self._kept_bytes])
+            event.extras.extend([node.extras.get(block, _NO_EXTRAS) for block in blocks])
 
     def _children(self, node: Node | None) -> dict[bytes, Node]:
         return node.children if node else self.roots

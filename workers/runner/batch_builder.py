@@ -21,9 +21,7 @@ from kimi_launch.workers.step import SchedulerOutput
 class BatchBuilder:
     """The batch builder makes each step's `ForwardBatch`, and keeps the page tables up to date."""
 
-    def __init__(
-        self, settings: EngineSettings, kv_tensors: KVCacheTensors, parallel_state: ParallelState
-    ) -> None:
+    def __init__(self, settings: EngineSettings, kv_tensors: KVCacheTensors, parallel_state: ParallelState) -> None:
         self._settings = settings
         self._kv_tensors = kv_tensors
         self.slot_states = SlotStates(settings, parallel_state.device)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kimi_launch.workers.kv_cache.hashing import hash_prompt
+from kimi_launch.workers.kv_cache.hashing import event_hashes, hash_prompt
 from kimi_launch.workers.messages import Request, TokenIds
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
@@ -55,6 +55,18 @@ def test_no_step_makes_a_call_or_leaves_an_object_for_each_block():
         assert most_calls_in_a_step(scheduler, request, choices) < BLOCKS // 4
     assert scheduler.stats.host_hit_tokens == MILLION - 64
     assert len(gc.get_objects()) - objects < BLOCKS // 10
+
+
+def test_a_long_prompts_events_come_over_several_steps_and_in_order():
+    scheduler, request, steps = replica(), million(1), []
+    scheduler.add_request(replace(request, max_tokens=20))
+    while scheduler.has_requests:
+        step(scheduler)
+        steps.append([event for event in scheduler.take_events() if event.kind == "mla_attention"])
+    assert max(sum(len(event.token_ids) for event in events) for events in steps) < MILLION // 4
+    events, hashes = [event for events in steps for event in events], event_hashes(request.block_hashes)
+    assert [block for event in events for block in event.hashes] == hashes
+    assert [event.parent for event in events] == [None, *(event.hashes[-1] for event in events[:-1])]
 
 
 def test_a_long_prompt_evicts_many_short_ones_over_several_steps():
