@@ -1,6 +1,7 @@
 """This module runs asyncio code, and blocking code beside it, against a clock that jumps to the next event."""
 
 import asyncio
+import math
 import selectors
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -8,6 +9,9 @@ from typing import Any, TypeVar
 from greenlet import getcurrent, greenlet
 
 T = TypeVar("T")
+
+# From here on a float loses the nanosecond by which asyncio looks ahead, so a timer is due only once it is past.
+_COARSE_S = 2.0**23
 
 
 class _JumpingSelector(selectors.SelectSelector):
@@ -19,6 +23,8 @@ class _JumpingSelector(selectors.SelectSelector):
         if timeout is None:
             raise RuntimeError("the simulation is stuck: everything in it waits for something else")
         self.now_s += timeout
+        if self.now_s >= _COARSE_S:
+            self.now_s = math.nextafter(self.now_s, math.inf)
         return []
 
 

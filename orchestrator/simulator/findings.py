@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kimi_launch.orchestrator.simulator.usage import PART
+from kimi_launch.orchestrator.simulator.usage import LACKS, PART
 from kimi_launch.orchestrator.workloads.figures import Figures
 from kimi_launch.workers.spec.settings import EngineSettings
 
@@ -22,19 +22,26 @@ def prefill_balance(totals: Mapping[str, float]) -> float | None:
 
 
 def bottleneck(totals: Mapping[str, float], figures: Figures, settings: EngineSettings) -> str:
-    """Tries the causes from the one that an operator can do most about."""
+    """Returns the sentence. Ranks that mostly sleep still have a bottleneck if a queue forms whenever they work."""
     if not (shares := step_time(totals)) or not totals["steps"]:
         return "no request was served, so there is none."
-    busy_s = _busy_s(totals)
     part = max(shares, key=shares.__getitem__)
     largest = f"{part} ({shares[part]:.0%})"
-    prefill, idle = min(totals["prefill_s"] / busy_s, 1.0), totals["idle_s"] / totals["elapsed_s"]
+    if (idle := totals["idle_s"] / totals["elapsed_s"]) <= 0.5:
+        return _cause(totals, figures, settings, largest)
+    asleep = f"the ranks sleep {idle:.0%} of the time"
+    if sum(_waiting(totals).values()) < 1:
+        return f"none at this load, as {asleep}; a step's largest part is {largest}."
+    return f"{asleep}, but in bursts, {_cause(totals, figures, settings, largest)}"
+
+
+def _cause(totals: Mapping[str, float], figures: Figures, settings: EngineSettings, largest: str) -> str:
+    """Tries the causes from the one that an operator can do most about."""
+    busy_s = _busy_s(totals)
+    prefill = min(totals["prefill_s"] / busy_s, 1.0)
     in_prefill = f"steps with a prefill take {prefill:.0%} of the time"
     recomputed, balance = figures.prefilled_over_new_tokens or 0.0, prefill_balance(totals) or 1.0
-    waiting = {lack: totals[f"waiting_for_{lack}_s"] / busy_s for lack in ("slots", "pages")}
-    running = totals["running_s"] / busy_s
-    if idle > 0.5:
-        return f"none at this load, as the ranks sleep {idle:.0%} of the time; a step's largest part is {largest}."
+    waiting, running = _waiting(totals), totals["running_s"] / busy_s
     if recomputed > 1.5 and prefill > 0.3:
         return (
             f"cache misses: {in_prefill}, and compute {recomputed:.1f} times the new tokens; {_more_cache(settings)}."
@@ -51,10 +58,17 @@ def bottleneck(totals: Mapping[str, float], figures: Figures, settings: EngineSe
         return f"the batch is full, and {waiting['slots']:.1f} requests wait on average; raise max_batch_size."
     if waiting["pages"] > 0.1 * running:
         return f"the KV cache is full, and {waiting['pages']:.1f} requests wait on average; {_more_pages(settings)}."
-    if prefill > 0.5:
+    if prefill > 0.5 or waiting["tokens"] > 0.1 * running:
         return prefill_bound
     advice = "add GPUs, or send less" if settings.max_draft_len else "speculative_config may speed each user up"
+    if settings.parallel_config.dp_size > max(running, 1):
+        advice = "that leaves replicas with none, so try enable_attention_dp=false"
     return f"decoding, with {running:.1f} requests running on average; a step's largest part is {largest}; {advice}."
+
+
+def _waiting(totals: Mapping[str, float]) -> dict[str, float]:
+    """Returns the mean number of requests that wait for each thing, while there is work."""
+    return {lack: totals[f"waiting_for_{lack}_s"] / _busy_s(totals) for lack in LACKS}
 
 
 def _busy_s(totals: Mapping[str, float]) -> float:

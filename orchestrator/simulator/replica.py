@@ -86,7 +86,7 @@ class SimulatedReplica:
 
     def start(self, plan: SchedulerOutput) -> _PendingStep:
         step = _PendingStep(plan, self._shared.devices.launch(self._index, plan, self._process))
-        self._shared.usage.add_queue(self.scheduler, plan, step.shared.ends_s - step.shared.begins_s)
+        self._shared.usage.add_queue(self.scheduler, step.shared.ends_s - step.shared.begins_s)
         for transfer in plan.cache.transfers:
             begins_s = max(step.shared.begins_s, self._side_stream_free_s)
             self._transfers[transfer.id] = self._side_stream_free_s = begins_s + self._shared.costs.transfer_s(transfer)

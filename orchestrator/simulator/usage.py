@@ -10,6 +10,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
 
 PART = "part: "  # This begins the key of the devices' seconds in each part of a step.
+LACKS = ("slots", "pages", "tokens")  # what a queue may wait for
 
 
 class Usage:
@@ -44,17 +45,23 @@ class Usage:
     def add_transfer_wait(self, seconds: float) -> None:
         self._parts["waiting for the host tier"] += seconds / self._num_replicas
 
-    def add_queue(self, scheduler: Scheduler, plan: SchedulerOutput, seconds: float) -> None:
+    def add_queue(self, scheduler: Scheduler, seconds: float) -> None:
         """Books one replica's requests for the length of a step, and the waiting ones under what they lack."""
         self._totals["running_s"] += len(scheduler.running) * seconds
         if scheduler.waiting:
-            if not scheduler.kv_cache_manager.num_free_slots:
-                lack = "slots"
-            else:
-                lack = "tokens" if plan.tokens == self._settings.max_num_tokens else "pages"
-            self._totals[f"waiting_for_{lack}_s"] += len(scheduler.waiting) * seconds
+            self._totals[f"waiting_for_{self._lack(scheduler)}_s"] += len(scheduler.waiting) * seconds
 
     def note_sleeping(self, change: int) -> None:
         now_s = self._time()
         self._totals["idle_s"] += (now_s - self._asleep_since_s) * self._num_asleep / self._num_replicas
         self._num_asleep, self._asleep_since_s = self._num_asleep + change, now_s
+
+    def _lack(self, scheduler: Scheduler) -> str:
+        """Returns the one of `LACKS` that holds the queue up. With slots and pages, it waits for other prefills."""
+        cache = scheduler.kv_cache_manager
+        if not cache.num_free_slots:
+            return "slots"
+        # The cache also turns a prompt away while another computes its prefix, so a refusal alone proves nothing.
+        refused = (len(state.token_ids) for state in scheduler.waiting.values() if state.refused_at is not None)
+        wanted = self._settings.pages_for(max(refused, default=0))
+        return "pages" if wanted > cache.num_pages - cache.usage().used_pages else "tokens"

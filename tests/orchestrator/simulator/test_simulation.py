@@ -123,6 +123,7 @@ def totals(**changes):
     ("changes", "recomputed", "words"),
     [
         ({"idle_s": 60}, 1, "sleep 60% of the time"),
+        ({"idle_s": 60, "prefill_s": 40, "waiting_for_tokens_s": 80}, 1, "60% of the time, but in bursts, prefill: "),
         ({"prefill_s": 60}, 9, "cache misses"),
         ({"prefill_s": 60, "prefill_step_tokens": 1, "prefill_step_most_tokens": 16}, 1, "6% busy"),
         ({"prefill_s": 90, "waiting_for_slots_s": 500}, 1, "prefill: "),
@@ -135,6 +136,34 @@ def totals(**changes):
 def test_the_bottleneck_is_named(changes, recomputed, words):
     figures = type("Figures", (), {"prefilled_over_new_tokens": recomputed})
     assert words in findings.bottleneck(totals(**changes), figures, inputs_of(["tep16_b200"]).settings)
+
+
+@pytest.mark.parametrize(
+    ("changes", "shared_blocks", "words"),
+    [
+        ([], 0, "prefill: "),
+        ([], 15, "prefill: "),
+        (["max_seq_len=9000", "kv_cache_config.max_tokens=9000"], 0, "the KV cache is full"),
+    ],
+)
+def test_a_queue_is_blamed_on_the_cache_only_if_that_is_full(tmp_path, changes, shared_blocks, words):
+    streams = [line(0, 100, 150, [each]) for each in range(2)]
+    blocks = [[*range(10, 10 + shared_blocks), *range(100 * n + shared_blocks, 100 * n + 16)] for n in range(1, 5)]
+    replay = trace_of(tmp_path, *streams, *(line(500, 8192, 1, each) for each in blocks))
+    assert simulate(inputs_of(["tep16_b200", *changes]), replay).bottleneck.startswith(words)
+
+
+def test_dep_with_fewer_requests_than_replicas_is_told_to_try_tep():
+    figures = type("Figures", (), {"prefilled_over_new_tokens": 1})
+    settings = inputs_of(["dep16_gb300"]).settings
+    few, many = (findings.bottleneck(totals(running_s=seconds), figures, settings) for seconds in (300, 3000))
+    assert ("enable_attention_dp=false" in few, "enable_attention_dp" in many) == (True, False)
+
+
+def test_the_longest_trace_ends_at_the_slowest_pace(tmp_path):
+    replay = trace_of(tmp_path, line(0, 9, 3, [0]), line(31 * 86_400_000, 9, 3, [1]))
+    first, last = simulate(inputs_of(["demo"]), TraceReplay(replay.trace, pace=0.001)).figures.requests
+    assert last.first_token_s == pytest.approx(first.first_token_s, rel=0.01)
 
 
 def test_a_signal_gives_a_report_of_what_there_is():
