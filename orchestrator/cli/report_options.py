@@ -1,6 +1,7 @@
 """This module defines the options that say where the report of `simulate` or `bench` goes."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,8 +21,8 @@ PlotOption = Annotated[
 ]
 
 
-def check_files(output: Path | None, plot: Path | None) -> Path | None:
-    """Refuses a bad path now, and not after the run. Returns the plot's path."""
+def check_files(output: Path | None, plot: Path | None, inputs: Iterable[Path | None]) -> Path | None:
+    """Refuses a bad path now, and not after the run. `inputs` are the files that it reads. Returns the plot's path."""
     from kimi_launch.orchestrator.workloads.files import check_writable
 
     if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
@@ -29,6 +30,9 @@ def check_files(output: Path | None, plot: Path | None) -> Path | None:
     if plot and output and os.path.realpath(plot) == os.path.realpath(output):
         raise typer.BadParameter("it would overwrite --output; choose another file", param_hint="--plot")
     if output:
+        for each in filter(None, inputs):
+            if os.path.isfile(each) and os.path.isfile(output) and output.samefile(each):
+                raise typer.BadParameter(f"it would overwrite {each}; choose another file", param_hint="--output")
         check_writable(output, "--output")
         plot = plot or _beside(output)
     if plot:

@@ -17,6 +17,7 @@ from kimi_launch.orchestrator.workloads.tokens import Blocks, in_whole_blocks
 
 WARM_TURNS = 2  # for each agent, on average
 ENOUGH_TOKENS = 100  # They tell an answer's speed, so the run does not wait for the rest.
+FEW_REQUESTS = 10  # Fewer do not make a p90.
 RETRY_S = 1.0  # An agent waits this much longer after a refusal or a failure.
 
 _POLL_S = 0.25
@@ -86,6 +87,8 @@ class Agents:
                 f"The caches were not warm within --max-warm-up {self.max_warm_up_s:g}, so cold prompts are among "
                 "those measured. Raise it, or try fewer agents."
             )
+        if complete and len(measured) < FEW_REQUESTS:
+            notes.append(f"The percentiles rest on under {FEW_REQUESTS} requests. Raise --duration.")
         start_s = stopped_s if start_s is None else start_s
         times = {"duration_s": self.duration_s, "warm_up_s": start_s - began_s, "warm": warm}
         run = Run(

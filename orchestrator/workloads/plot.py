@@ -25,7 +25,7 @@ def draw(report: WorkloadReport) -> Figure:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=_INCHES, layout="constrained")
-    figure.suptitle(report.title, parse_math=False)
+    figure.suptitle(f"{report.title}\nrequests: {report.outcomes}", parse_math=False)
     if report.bottleneck:
         figure.supxlabel(f"Bottleneck: {report.bottleneck}", parse_math=False, wrap=True, fontsize="medium")
     rows = "FS;HT" if report.step_time else "FS;HH"
@@ -54,9 +54,9 @@ def _draw_first_tokens(axes: Axes, report: WorkloadReport) -> None:
         return
     for (name, wait), style in zip(report.figures.first_token_s.items(), ("-", "--", ":"), strict=True):
         axes.axhline(wait or 0.0, color="black", linestyle=style, linewidth=1, label=name)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.15 * axes.get_ylim()[1])  # This leaves the legend a strip of its own.
     axes.grid(alpha=0.3)
-    axes.legend(loc="upper left")
+    axes.legend(loc="upper center", ncols=5, fontsize="small")
 
 
 def _draw_speeds(axes: Axes, report: WorkloadReport) -> None:

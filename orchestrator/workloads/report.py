@@ -55,6 +55,11 @@ class WorkloadReport:
         title = f"{' on '.join(filter(None, (served.model, where)))}: {self.run.title}, {self.times}"
         return title if self.run.complete else f"{title} (interrupted)"
 
+    @property
+    def outcomes(self) -> str:
+        counts = (f"{count:,} {name}" for name in OUTCOMES if (count := getattr(self.figures, name)))
+        return ", ".join(counts) or "none"
+
     def table(self) -> Iterator[str]:
         yield self.title
         rows = list(self._rows())
@@ -96,8 +101,7 @@ class WorkloadReport:
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         figures, times = self.figures, self.times
-        outcomes = ", ".join(f"{count:,} {name}" for name in OUTCOMES if (count := getattr(figures, name)))
-        yield "requests", f"{outcomes or 'none'} in {figures.duration_s:,.1f} {times} s"
+        yield "requests", f"{self.outcomes} in {figures.duration_s:,.1f} {times} s"
         yield f"first token, {times} s", _percentiles(figures.first_token_s, ",.3f")
         yield f"longest gap, {times} s", _percentiles(figures.longest_gap_s, ",.3f")
         yield f"tokens/s a user, {times}", _percentiles(figures.tokens_per_s_per_user, ",.1f")

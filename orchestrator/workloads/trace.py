@@ -21,6 +21,7 @@ MAX_LINES = 250_000
 MAX_LINE_CHARACTERS = 1 << 20
 MAX_DAYS = 31
 
+_GZIP = b"\x1f\x8b"
 _NOTED_LATENESS_S = 1.0
 _FIELDS = ("timestamp", "input_length", "output_length", "hash_ids")
 
@@ -83,10 +84,13 @@ def _read_lines(path: Path) -> list[str]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise LaunchError(f"{path} is over the {MAX_BYTES >> 20} MiB that a trace may have; cut it with `head`")
+        if data.startswith(_GZIP):
+            raise LaunchError(f"{path} is compressed; unpack it with `gunzip`")
         text = data.decode(json.detect_encoding(data), errors="replace")
     except OSError as error:
         raise LaunchError(f"cannot read the trace {path}: {error.strerror}") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip()
+    # Files that were joined with `cat` each bring their byte order mark.
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip()
     if text.count("\n") >= MAX_LINES:
         raise LaunchError(f"{path} has over the {MAX_LINES:,} lines that a trace may have; cut it with `head`")
     return text.split("\n")
@@ -95,12 +99,7 @@ def _read_lines(path: Path) -> list[str]:
 def _parse(number: int, text: str) -> _Line:
     if len(text) > MAX_LINE_CHARACTERS:
         raise ValueError(f"it has over the {MAX_LINE_CHARACTERS:,} characters that a line may have; give one request")
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise ValueError(f"{reprlib.repr(text)} is not a JSON object; a trace has one on each line")
+    fields = _json_object(text)
     if missing := [name for name in _FIELDS if name not in fields]:
         raise ValueError(f"it lacks {', '.join(missing)}")
     timestamp = _number(fields["timestamp"])
@@ -109,6 +108,19 @@ def _parse(number: int, text: str) -> _Line:
     input_length = _length(fields, "input_length", 1)
     output_length = _length(fields, "output_length", 0)
     return _Line(number, timestamp, input_length, output_length, _hash_ids(fields["hash_ids"], input_length))
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    cause = ""
+    try:
+        if isinstance(fields := json.loads(text), dict):
+            return fields
+    except json.JSONDecodeError as error:
+        cause = f" (column {error.colno}: {error.msg.removesuffix(' at')})"
+    except (ValueError, RecursionError):
+        pass
+    advice = ", and `jq -c '.[]'` makes them of a list" if text.lstrip().startswith("[") else ""
+    raise ValueError(f"{reprlib.repr(text)} is not a JSON object{cause}; a trace has one on each line{advice}")
 
 
 def _length(fields: dict[str, Any], name: str, least: int) -> int:
@@ -213,7 +225,7 @@ class TraceReplay:
         end_s = loop.time()
         await cancel_all(tasks)
         run = Run(
-            title=f"{len(requests):,} requests of {self.trace.name}"
+            title=f"{len(requests):,} request{'s' * (len(requests) != 1)} of {self.trace.name}"
             + f" at {self.pace:g} times its pace" * (self.pace != 1),
             settings={"trace": self.trace.name, "trace_lines": len(requests), "pace": self.pace, "seed": self.seed},
             exchanges=exchanges,
@@ -228,7 +240,7 @@ class TraceReplay:
 
     def _notes(self, late_s: float) -> Iterator[str]:
         if empty := sum(request.output_tokens == 0 for request in self.trace.requests):
-            yield f"Lines with an output_length of 0 ask for one token, and there are {empty:,}."
+            yield f"A line with an output_length of 0 asks for one token, and the trace has {empty:,}."
         if late_s > _NOTED_LATENESS_S:
             yield f"The client sent requests up to {late_s:,.1f} s late. Lower --pace, or give it a machine of its own."
 

@@ -56,7 +56,7 @@ def bench(
     concurrencies = _concurrencies(concurrency)
     if (workload := options.workload_if_any()) is not None:
         _refuse_sweep_options(context)
-    plot = check_files(output, plot)
+    plot = check_files(output, plot, [options.trace, api_key_file])
     connect = connector(url, api_key_file)
     with closing(connect()) as server:
         target = describe(server)

@@ -30,10 +30,12 @@ def calibrate(
     from kimi_launch.orchestrator.config.resolve import gpu_name
     from kimi_launch.orchestrator.preflight.verdict import require_feasible
     from kimi_launch.orchestrator.simulator.cost.profile import write_profile
+    from kimi_launch.orchestrator.workloads.files import check_writable
 
     read = recipe_from(recipe, model, gpu, overrides)
     if not output.parent.is_dir():
         raise typer.BadParameter(f"{output.parent} is not a folder", param_hint="--output")
+    check_writable(output, "--output")
     if (name := gpu_name(read)) != "cpu":
         raise LaunchError(
             f"calibrate times CPU ranks, and this recipe runs on {name}; "

@@ -48,8 +48,10 @@ def simulate(
     if acceptance is not None and not 0 <= acceptance <= 1:
         raise typer.BadParameter("give a chance from 0 to 1", param_hint="--acceptance")
     inputs, verdict = require_feasible(recipe_from(recipe, model, gpu, overrides))
+    if acceptance is not None and not inputs.settings.max_draft_len:
+        typer.echo("--acceptance changes nothing, as the recipe has no speculative_config", err=True)
     costs = read_profile(profile, verdict.gpu) if profile else None
-    workload, plot = options.workload(), check_files(output, plot)
+    workload, plot = options.workload(), check_files(output, plot, [Path(recipe), options.trace, profile])
     with progress_bar("simulating") as progress:
         report = simulation.simulate(
             inputs,

@@ -35,6 +35,8 @@ def test_a_gpu_recipe_and_a_missing_folder_are_refused(tmp_path, capsys):
     assert run("calibrate", "tep16_b200", "-o", tmp_path / "profile.json") == 1
     assert "python -m benchmarks.gpu" in capsys.readouterr().err
     assert run("calibrate", "mini", "-o", tmp_path / "absent" / "profile.json") == 2
+    assert run("calibrate", "mini", "-o", tmp_path / ("long" * 100)) == 1
+    assert "timing" not in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 

@@ -84,7 +84,10 @@ def test_every_time_in_the_table_and_the_plot_says_where_it_is_from(simulated, w
     assert len(timed) == 10
     assert all(word in text for text in (*timed, figure.get_suptitle()))
     assert other not in "".join((*made.table(), *labels, made.to_json()))
-    assert figure.axes[0].lines[1].get_xydata().tolist() == [[3, 3], [7, 5]]
+    assert "1 refused, 1 failed" in figure.get_suptitle()
+    waits = figure.axes[0]
+    assert waits.get_legend().get_window_extent().y0 > waits.transData.transform((7, 5))[1]
+    assert waits.lines[1].get_xydata().tolist() == [[3, 3], [7, 5]]
 
 
 def test_the_table_gives_hits_by_tier_and_the_bottleneck():

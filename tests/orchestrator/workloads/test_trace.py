@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 
@@ -42,6 +43,7 @@ def test_only_whole_blocks_that_an_earlier_line_had_whole_are_ideal_hits(read):
 
 SAVED = {
     "bom": "\ufeff" + CLEAN,
+    "joined boms": "".join("\ufeff" + each for each in CLEAN.splitlines(keepends=True)),
     "utf-16": CLEAN.encode("utf-16"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -71,7 +73,8 @@ def test_the_first_lines_are_the_earliest_and_ties_keep_their_order(read):
     ("bad", "words"),
     [
         ('{"timestamp": 0, "input', "is not a JSON object"),
-        ("[1, 2]", "is not a JSON object"),
+        ('{"timestamp": 0,}', "is not a JSON object (column 1"),
+        ("[1, 2]", "is not a JSON object; a trace has one on each line, and `jq"),
         pytest.param("[" * 100_000, "is not a JSON object", id="deep"),
         pytest.param(" " * (1 << 20) + "{}", "1,048,576 characters", id="long"),
         ('{"timestamp": 0, "input_length": 5}', "it lacks output_length, hash_ids"),
@@ -103,6 +106,8 @@ def test_a_file_that_is_missing_empty_or_too_large_is_refused(read, tmp_path):
         read_trace(tmp_path / "missing")
     with pytest.raises(LaunchError, match="has no requests"):
         read("\n\n")
+    with pytest.raises(LaunchError, match="is compressed"):
+        read(gzip.compress(CLEAN.encode()))
     with pytest.raises(LaunchError, match="250,000 lines"):
         read("{}\n" * (trace.MAX_LINES + 1))
     with pytest.raises(LaunchError, match="64 MiB"):
@@ -156,6 +161,7 @@ def test_an_output_length_of_zero_asks_for_one_token(read):
     result = run(TraceReplay(read(as_text([line(0, 5, 0, [1])]))), service)
     assert service.sent[0].max_tokens == 1
     assert "output_length of 0" in result.notes[0]
+    assert result.title == "1 request of trace.jsonl"
 
 
 def test_an_interruption_aborts_what_is_in_flight_and_keeps_what_was_measured(read):
