@@ -75,13 +75,17 @@ class PageTables:
         return entries
 
     def _send(self, updates: Sequence[PageTableUpdate]) -> None:
-        # Updates may overlap, and a device makes repeated writes to one entry in no set order.
+        if not updates:
+            return
         width = self._tables.shape[1]
-        latest = {at: page for slot, first, pages in updates for at, page in enumerate(pages, slot * width + first)}
-        if latest:
-            self._tables.view(-1).index_copy_(
-                0, self._upload(list(latest), torch.int64), self._upload([*latest.values()])
-            )
+        places = np.concatenate([slot * width + first + np.arange(len(pages)) for slot, first, pages in updates])
+        entries = np.concatenate([np.array(update.pages, np.int32) for update in updates])
+        if len({update.slot for update in updates}) < len(updates):
+            # These may overlap, and a device makes repeated writes to one entry in no set order.
+            places, latest = np.unique(places[::-1], return_index=True)
+            entries = entries[::-1][latest]
+        if len(places):
+            self._tables.view(-1).index_copy_(0, self._upload(places, torch.int64), self._upload(entries))
 
     def _upload(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
         return upload(values, dtype, self._tables.device)

@@ -66,6 +66,27 @@ def test_draws_follow_the_distribution(fields, shares):
     assert ((seen - expected).abs() <= 4 * (expected * (1 - expected) / DRAWS).sqrt()).all()
 
 
+def test_choices_that_share_a_prompt_and_a_bias_have_them_read_once():
+    class Prompt(list):
+        def __array__(self, dtype=None, copy=None):
+            reads.append("prompt")
+            return np.array(list(self), dtype)
+
+    class Bias(dict):
+        def values(self):
+            reads.append("bias")
+            return super().values()
+
+    reads, sampler, prompt = [], sampler_with(), Prompt([3])
+    shared = SamplingParams(repetition_penalty=9.0, logit_bias=Bias({1: -100.0}))
+    for slot in (1, 2, 2):
+        sampler.add_request(NewRequestData(slot, shared, prompt, []))
+    sampler.add_request(NewRequestData(1, SamplingParams(repetition_penalty=9.0, logit_bias={0: -100.0}), [1], []))
+    assert sorted(reads) == ["bias", "prompt"]
+    sampler.add_request(NewRequestData(3, shared, prompt, []))
+    assert sampler.sample(PROBABILITIES.log().expand(3, -1), [1, 2, 3], [0] * 3).tolist() == [3, 4, 4]
+
+
 def test_a_draw_does_not_depend_on_its_neighbours():
     rows = [
         SamplingParams(temperature=1.0, seed=5),

@@ -15,8 +15,13 @@ class LogitBias:
     def __init__(self, slots: int, own_ids: slice, device: torch.device) -> None:
         self._own_ids, self._device = own_ids, device
         self._biases = torch.empty(1 + slots, own_ids.stop - own_ids.start, dtype=torch.float32, device=device)
+        self._latest: tuple[Mapping[int, float], int] | None = None  # with its slot
 
     def start(self, slot: int, bias: Mapping[int, float]) -> None:
+        latest, self._latest = self._latest, (bias, slot)
+        if latest and latest[0] is bias:  # A request's `n` choices share it, and may all start in one step.
+            self._biases[slot] = self._biases[latest[1]]
+            return
         ids, amounts = np.fromiter(bias, np.int64, len(bias)), np.fromiter(bias.values(), np.float32, len(bias))
         own = (ids >= self._own_ids.start) & (ids < self._own_ids.stop)
         row = self._biases[slot].zero_()

@@ -17,9 +17,14 @@ class Penalties:
         self._device = device
         self._in_prompt = torch.empty(1 + slots, vocab, dtype=torch.bool, device=device)
         self._output_counts = torch.empty(1 + slots, vocab, dtype=torch.float32, device=device)
+        self._latest: tuple[Sequence[int], int] | None = None  # prompt, with its slot
 
     def start(self, slot: int, prompt: Sequence[int], output: list[int]) -> None:
-        self._in_prompt[slot].zero_().index_fill_(0, self._indices(prompt), True)
+        latest, self._latest = self._latest, (prompt, slot)
+        if latest and latest[0] is prompt:  # A request's `n` choices share it, and may all start in one step.
+            self._in_prompt[slot] = self._in_prompt[latest[1]]
+        else:
+            self._in_prompt[slot].zero_().index_fill_(0, self._indices(prompt), True)
         self._output_counts[slot].zero_()
         self.count([slot] * len(output), self._indices(output))
 
