@@ -111,7 +111,7 @@ class EngineCore(Generic[Step]):
         if step.transfers:
             self.scheduler.finish_transfers(step.transfers)
         elif not (step.plan.runs_model or step.plan.ahead):
-            self.scheduler.grammar_compiler.wait_briefly()
+            self.scheduler.waiting.wait_briefly_for_grammar()
         return step
 
     def _commit(self) -> list[RequestOutput]:

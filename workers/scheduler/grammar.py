@@ -1,12 +1,10 @@
 """What the scheduler needs from a grammar engine. The launcher brings one, so that ranks need no such library."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from kimi_launch.workers.messages import Constraint
-
-_BRIEFLY_S = 0.002
 
 
 class Matcher(Protocol):
@@ -36,17 +34,10 @@ class GrammarCompiler:
     def __init__(self, matchers: MatcherFactory | None) -> None:
         self._matchers = matchers
         self._thread = ThreadPoolExecutor(1, "grammar")
-        self._latest: Future[Matcher] | None = None
 
     def submit(self, constraint: Constraint) -> Future[Matcher]:
         assert self._matchers, "this engine was made without grammars"
-        self._latest = self._thread.submit(self._matchers, constraint)
-        return self._latest
-
-    def wait_briefly(self) -> None:
-        """Lets an engine that has nothing else to do wait for the thread, and not spin against it."""
-        if self._latest and not self._latest.done():
-            wait([self._latest], timeout=_BRIEFLY_S)
+        return self._thread.submit(self._matchers, constraint)
 
 
 def is_allowed(mask: bytes, token_id: int) -> bool:

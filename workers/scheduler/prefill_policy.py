@@ -48,11 +48,11 @@ class PrefillPolicy:
         self, waiting: list[RequestState], prefilling: Collection[RequestState]
     ) -> Iterator[RequestState]:
         """Yields waiting requests, until the prompts ahead of the next would fill a step. The caller may admit each."""
-        states = [*prefilling, *waiting]
+        states = list(dict.fromkeys([*prefilling, *waiting]))
         overdue, num_ahead = self._overdue(states), 0
         if overdue and overdue.admitted_at is None:
             yield overdue
-        for state in sorted(states, key=_shortest_first):
+        for state in sorted(states, key=shortest_first):
             if state.admitted_at is None and state is not overdue:
                 yield state
             if state.admitted_at is not None:
@@ -63,7 +63,7 @@ class PrefillPolicy:
     def share(self, ready: list[RequestState], allowance: int, room: int) -> Iterator[tuple[RequestState, int]]:
         """Yields each prompt that runs in this step, with its tokens. `room` is what the streams have left of it."""
         overdue, left = self._overdue(ready), min(allowance, room)
-        ordered = sorted(ready, key=_shortest_first)
+        ordered = sorted(ready, key=shortest_first)
         if overdue and self._must_fit(overdue):  # Nothing else starts until a step can hold it.
             ordered = [overdue] + [
                 state for state in ordered if state is not overdue and overdue.num_tokens_left <= room
@@ -98,6 +98,6 @@ class PrefillPolicy:
         return not self._settings.enable_chunked_prefill and state.num_tokens_left <= self._settings.max_num_tokens
 
 
-def _shortest_first(state: RequestState) -> tuple[int, int, int]:
+def shortest_first(state: RequestState) -> tuple[int, int, int]:
     priority, arrival = state.urgency
     return priority, state.num_tokens_left, arrival

@@ -22,6 +22,7 @@ from kimi_launch.workers.scheduler.prefill_policy import PrefillPolicy
 from kimi_launch.workers.scheduler.request import RequestState
 from kimi_launch.workers.scheduler.spec_decode import AutomatonFactory, DraftPlanner, RequestSpecState
 from kimi_launch.workers.scheduler.suffix_automaton import SuffixAutomaton
+from kimi_launch.workers.scheduler.waiting_queue import WaitingQueue
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, image_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import (
@@ -37,6 +38,7 @@ from kimi_launch.workers.step import (
 )
 
 # These bound the host's work on the waiting requests in one step.
+MAX_PASSED_OVER = 32  # requests that are considered beyond one for each free slot
 MAX_REFUSALS = 4
 MAX_LOOKUPS = 8
 MAX_ADMITTED_PAGES = 8192
@@ -59,7 +61,7 @@ class Scheduler:
         automata: AutomatonFactory = SuffixAutomaton,
     ) -> None:
         self.settings = settings
-        self.waiting: dict[int, RequestState] = {}  # by request id
+        self.waiting = WaitingQueue()
         self.running: dict[int, RequestState] = {}  # by slot
         self.kv_cache_manager = KVCacheManager(settings, sizes)
         self.draft_planner = DraftPlanner(settings, automata)
@@ -108,17 +110,20 @@ class Scheduler:
         return self.kv_cache_manager.take_events()
 
     def add_request(self, request: Request) -> None:
-        state = self.waiting[request.id] = RequestState(request, self.settings, next(self._arrivals))
+        state = RequestState(request, self.settings, next(self._arrivals))
         if request.constraint:
             state.compiling = self.grammar_compiler.submit(request.constraint)
         self._policy.note_queued(state)
+        self.waiting.add(state)
 
     def abort_request(self, request_id: int) -> None:
-        if (waiting := self.waiting.pop(request_id, None)) is None:
+        if waiting := self.waiting.get(request_id):
+            self.waiting.remove(waiting)
+            if waiting.compiling:
+                waiting.compiling.cancel()
+        else:
             for state in [state for state in self.running.values() if state.request.id == request_id]:
                 self._free(state)
-        elif waiting.compiling:
-            waiting.compiling.cancel()
 
     def reset_prefix_cache(self) -> None:
         self.kv_cache_manager.reset_prefix_cache(state.blocks for state in self.running.values())
@@ -296,40 +301,44 @@ class Scheduler:
         running before it have ended.
         """
         cache = self.kv_cache_manager
-        if not cache.num_free_slots:
+        self.waiting.take_compiled_grammars()
+        if not cache.num_free_slots or (first := self.waiting.most_urgent()) is None:
             return
-        candidates = [state for state in self.waiting.values() if state.has_grammar_ready()]
-        self._look_up_prefixes(candidates)
-        first = min(candidates, key=_BY_URGENCY, default=None)
+        self._look_up_prefixes()
+        candidates = [first, *self.waiting.shortest(cache.num_free_slots + MAX_PASSED_OVER)]
         num_refusals = num_admitted_pages = 0
-        retried = [first] if first and first.refused_at is not None else []  # It holds others back, so it goes first.
+        retried = [] if first.refused_at is None else [first]  # It holds others back, so it goes first.
+        room = self._room_beside(first)
         for state in chain(retried, self._policy.admission_order(candidates, self._prefilling.values())):
             if num_refusals == MAX_REFUSALS or num_admitted_pages >= MAX_ADMITTED_PAGES or not cache.num_free_slots:
                 return
             if state.refused_at == cache.version:  # Nothing has changed since the cache refused it.
                 continue
-            if first and first is not state and first.refused_at is not None and not self._leaves_room(state, first):
-                num_refusals += 1
-            elif self._admit(state):
+            if state is not first and self.settings.pages_for(len(state.token_ids)) > room:
+                continue
+            if self._admit(state):
                 num_admitted_pages += len(state.blocks.pages)
             else:
                 num_refusals += 1
+            room = self._room_beside(first)
 
-    def _look_up_prefixes(self, candidates: list[RequestState]) -> None:
+    def _look_up_prefixes(self) -> None:
         """Renews the expected hits of the requests that were looked up longest ago, and so first those of new ones."""
         cache, num_pages = self.kv_cache_manager, 0
-        stale = [state for state in candidates if state.looked_up_at < cache.version and state.scoring is None]
-        for state in sorted(stale, key=attrgetter("looked_up_at", "num_tokens_left"))[:MAX_LOOKUPS]:
+        for state in self.waiting.looked_up_before(cache.version, MAX_LOOKUPS):
             if num_pages >= MAX_ADMITTED_PAGES:
                 return
-            state.num_expected_hits = cache.num_cached_tokens(state.token_ids, state.hasher)
-            state.looked_up_at = cache.version
+            num_hits = 0 if state.scoring else cache.num_cached_tokens(state.token_ids, state.hasher)
+            self.waiting.note_lookup(state, num_hits, cache.version)
             num_pages += self.settings.pages_for(len(state.token_ids))
 
-    def _leaves_room(self, state: RequestState, passed: RequestState) -> bool:
-        later = (len(other.blocks.pages) for other in self.running.values() if other.urgency > passed.urgency)
-        num_pages = sum(later) + sum(self.settings.pages_for(len(each.token_ids)) for each in (state, passed))
-        return num_pages <= self.kv_cache_manager.num_pages
+    def _room_beside(self, first: RequestState) -> int:
+        """Returns the most pages that a request may take which passes the most urgent one."""
+        num_pages = self.kv_cache_manager.num_pages
+        if first.refused_at is None:
+            return num_pages
+        later = sum(len(other.blocks.pages) for other in self.running.values() if other.urgency > first.urgency)
+        return num_pages - later - self.settings.pages_for(len(first.token_ids))
 
     def _admit(self, state: RequestState) -> bool:
         """Moves a waiting request to the running ones, if the cache has pages for all its tokens."""
@@ -344,7 +353,7 @@ class Scheduler:
         if blocks is None:
             state.refused_at = version
             return False
-        del self.waiting[state.request.id]
+        self.waiting.remove(state)
         state.admit(blocks, self._num_planned)
         self.running[blocks.slot] = self._prefilling[blocks.slot] = state
         self._policy.note_admitted()
@@ -378,7 +387,7 @@ class Scheduler:
     def _requeue(self, state: RequestState) -> None:
         self._free(state)
         state.reset_for_readmission()
-        self.waiting[state.request.id] = state
+        self.waiting.add(state)
 
     def _free(self, state: RequestState, *, stopped: bool = False, invalidate: bool = False) -> None:
         """Frees a running request. If it has `stopped`, the ranks know that too, and keep no more of its tokens."""

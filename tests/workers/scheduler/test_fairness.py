@@ -6,8 +6,10 @@ from itertools import count
 import pytest
 
 from kimi_launch.workers.messages import Request
+from kimi_launch.workers.scheduler import waiting_queue
 from kimi_launch.workers.scheduler.dp_balance import PrefillBalancer
 from kimi_launch.workers.scheduler.prefill_policy import LONG_CONTEXT
+from kimi_launch.workers.scheduler.request import RequestState
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.step import Load, ModelRunnerOutput, SchedulerOutput
@@ -82,6 +84,44 @@ def test_a_prompt_without_room_is_passed_but_does_not_starve():
     assert replica.steps_until_answered(blocked, lambda: replica.add(8, max_tokens=10)) <= 40
 
 
+def test_prompts_that_may_not_pass_do_not_hold_back_one_that_may():
+    replica = Replica(pages=50, max_seq_len=200)
+    replica.add(100, max_tokens=50, priority=-1)
+    replica.step(), replica.step()
+    replica.add(150, priority=-1)
+    for _ in range(8):
+        replica.add(60)
+    assert replica.steps_until_answered(replica.add(8, priority=1)) == 1
+
+
+def test_a_steps_work_does_not_grow_with_the_queue(monkeypatch):
+    reads, tokens_left = count(), RequestState.num_tokens_left.fget
+    monkeypatch.setattr(RequestState, "num_tokens_left", property(lambda state: (next(reads), tokens_left(state))[1]))
+
+    def reads_in_a_step(num_waiting):
+        replica = Replica(pages=20, max_seq_len=80)
+        replica.add(50, max_tokens=20)
+        replica.step()
+        for _ in range(num_waiting):
+            replica.add(40)
+        before = next(reads)
+        replica.step()
+        return next(reads) - before
+
+    assert reads_in_a_step(2000) < 2 * reads_in_a_step(100)
+
+
+def test_an_idle_engine_waits_for_a_grammar_although_a_later_one_was_aborted(monkeypatch):
+    compiled, awaited = threading.Event(), []
+    monkeypatch.setattr(waiting_queue, "wait", lambda futures, timeout: awaited.extend(futures))
+    replica = Replica(matchers=lambda constraint: compiled.wait(10) and Rising(constraint))
+    kept, aborted = replica.add(3, constraint="rising"), replica.add(3, constraint="rising")
+    replica.scheduler.abort_request(aborted)
+    replica.scheduler.waiting.wait_briefly_for_grammar()
+    compiled.set()
+    assert awaited == [replica.scheduler.waiting.get(kept).compiling]
+
+
 def test_a_lower_priority_number_is_admitted_first_and_preempted_last():
     replica = Replica(pages=4, max_seq_len=16, max_batch_size=2)
     numbers = [replica.add(7, max_tokens=8, priority=priority) for priority in (1, 0, -1)]
@@ -96,7 +136,7 @@ def test_steps_go_on_while_a_grammar_compiles():
     constrained, free = replica.add(3, constraint="rising"), replica.add(3, max_tokens=4)
     assert [replica.step()[1] for _ in range(4)] == [{free}] * 4
     compiled.set()
-    replica.scheduler.waiting[constrained].compiling.result()
+    replica.scheduler.waiting.get(constrained).compiling.result()
     assert replica.step()[1] == {constrained}
 
 
