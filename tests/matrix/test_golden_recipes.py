@@ -54,7 +54,7 @@ def test_in_small_chunks_and_under_preemption(model, layout):
         check_at_once(ranks, list(cases.values()))
         # On each replica eleven of these fill the pool, and must then grow.
         crowd = [cases[name] for name in ("len63", "len64", "len65")] * 4 * settings.parallel_config.dp_size
-        check_at_once(ranks, crowd, max_tokens=24)
+        check_at_once(ranks, crowd, max_tokens=36)
     assert any(load.preemptions for load in ranks.loads)
 
 

@@ -118,7 +118,7 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
     assert [len(output.token_ids) for output in outputs] == [4] * 7
     assert (status.images_encoded, status.graphs) == (1, 3 if dspark else 1)
     assert load.host_hit_tokens == 8
-    assert bool(load.accepted_tokens) == dspark
+    assert bool(load.verifications) == dspark
     assert gpu.replays
     assert set(OPERATORS) - set(gpu.launches) == (set() if dspark else {"kda_verify", "kda_replay"})
     kinds = {"allreduce", "alltoall_base", *(("allgather_base", "broadcast") if dspark else ())}
@@ -141,9 +141,10 @@ def test_the_self_checks_steps_run_on_the_torch_kernels(miniature, monkeypatch):
 
 
 def serve_through_the_host_tier(miniature, monkeypatch):
-    """Only with drafts is work on the pools still queued when a step has been read, and a transfer starts."""
+    """Snapshot slots are so few that one is copied to the host while the step that fills it is in flight."""
     monkeypatch.setattr("kimi_launch.workers.worker.warm_up", lambda runner: None)
     settings = replace(gpu_settings(miniature, ParallelConfig(1, 1), dspark=True), checkpoint=None)
+    settings = replace(settings, num_snapshots=2)
     with fake_gpu() as gpu:
         rank = Worker(settings, 0, GPU)
         rank.load()
