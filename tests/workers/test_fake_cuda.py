@@ -100,13 +100,15 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
             stage()
         check_graphs(rank.runner)
         declare_cache_use(gpu, rank)
-        rank.runner.start = without_waiting(gpu, rank.runner.start)
+        start, plans = without_waiting(gpu, rank.runner.start), []
+        rank.runner.start = lambda plan: plans.append(plan) or start(plan)
         rank.runner.sample = without_waiting(gpu, rank.runner.sample)
+        rank.runner.is_done = lambda _: False  # The fake's events end when they are asked twice.
         engine, gpu.replays = rank.engine(lambda _: anything), 0
 
         first = Request(id=0, prompt=list(range(9)), max_tokens=4)
         outputs = complete(engine, [first])
-        short = [Request(id=1 + i, prompt=[i], max_tokens=4, sampling=each) for i, each in enumerate(SAMPLINGS)]
+        short = [Request(id=1 + i, prompt=[i], max_tokens=7, sampling=each) for i, each in enumerate(SAMPLINGS)]
         outputs += complete(engine, short)
         image = replace(with_images(5, [7, PAD, 9], [noise(0, 2, 1)]), max_tokens=4, constraint=Constraint("any"))
         scored = Request(id=6, prompt=[3] * 11, max_tokens=4, sampling=SAMPLINGS[1], score_prompt=True)
@@ -115,11 +117,12 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
         status, load = rank.status(), engine.scheduler.stats
         rank.runner.close()
 
-    assert [len(output.token_ids) for output in outputs] == [4] * 7
+    assert [len(output.token_ids) for output in outputs] == [4, 7, 7, 7, 4, 4, 4]
     assert (status.images_encoded, status.graphs) == (1, 3 if dspark else 1)
     assert load.host_hit_tokens == 8
     assert bool(load.verifications) == dspark
     assert gpu.replays
+    assert any(run.slack for plan in plans for run in plan.verifies) == dspark
     assert set(OPERATORS) - set(gpu.launches) == (set() if dspark else {"kda_verify", "kda_replay"})
     kinds = {"allreduce", "alltoall_base", *(("allgather_base", "broadcast") if dspark else ())}
     assert {kind for kind, _ in gpu.collectives} == kinds
@@ -150,7 +153,7 @@ def serve_through_the_host_tier(miniature, monkeypatch):
         rank.load()
         rank.allocate()
         declare_cache_use(gpu, rank)
-        engine = rank.engine()
+        engine, rank.runner.is_done = rank.engine(), lambda _: False
         for token in (1, 2, 3, 1):
             complete(engine, [Request(id=token, prompt=[token] * 9, max_tokens=3)])
 
