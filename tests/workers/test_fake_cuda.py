@@ -144,10 +144,10 @@ def test_the_self_checks_steps_run_on_the_torch_kernels(miniature, monkeypatch):
 
 
 def serve_through_the_host_tier(miniature, monkeypatch):
-    """Snapshot slots are so few that one is copied to the host while the step that fills it is in flight."""
+    """The only snapshot slot is copied to the host while the step that fills it is in flight."""
     monkeypatch.setattr("kimi_launch.workers.worker.warm_up", lambda runner: None)
     settings = replace(gpu_settings(miniature, ParallelConfig(1, 1), dspark=True), checkpoint=None)
-    settings = replace(settings, num_snapshots=2)
+    settings = replace(settings, num_snapshots=1)
     with fake_gpu() as gpu:
         rank = Worker(settings, 0, GPU)
         rank.load()
