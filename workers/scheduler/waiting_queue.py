@@ -1,7 +1,7 @@
 """The requests that wait for admission. They are kept in order, so a step's work does not grow with their number."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from itertools import takewhile
 
@@ -38,6 +38,9 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._by_id)
+
+    def values(self) -> Iterable[RequestState]:
+        return self._by_id.values()
 
     def get(self, request_id: int) -> RequestState | None:
         return self._by_id.get(request_id)
