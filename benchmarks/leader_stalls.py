@@ -51,7 +51,7 @@ class Leader:
         requests = [replace(prompt, id=next(self._ids), max_tokens=max_tokens) for prompt in prompts]
         cached = self._iterate(requests, ())
         for iteration in count():
-            if not self.scheduler.has_requests:
+            if not (self.scheduler.has_requests or self.scheduler.kv_cache_manager.has_events):
                 break
             cached += self._iterate((), requests if iteration == abort_after else ())
         return cached

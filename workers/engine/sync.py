@@ -50,7 +50,8 @@ class StepSync(ABC):
 
     def sync(self, plan: SchedulerOutput, scheduler: Scheduler) -> SchedulerOutput:
         """Returns the plan that this rank is to run, which is empty once the ranks have agreed to stop."""
-        self._exchange(plan, scheduler, busy=scheduler.has_requests or plan.has_work)
+        busy = scheduler.has_requests or plan.has_work or scheduler.kv_cache_manager.has_events
+        self._exchange(plan, scheduler, busy=busy)
         return SchedulerOutput() if self.stopped else plan
 
     def share_masks(self, masks: dict[int, bytes]) -> dict[int, bytes]:

@@ -29,6 +29,7 @@ from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer
 TransferCallback = Callable[[bool], None]  # is told whether the transfer succeeded on every rank
 
 MAX_EVICTIONS = 64  # nodes for the admissions of one step, which bounds the host's work on it
+_MAX_MERGED_BLOCKS = 1024  # A merge copies both nodes, and larger ones are few anyway.
 _MAX_PIECES = 64  # A split copies the node, so an eviction takes at least one such part of it.
 
 
@@ -340,7 +341,8 @@ class TieredBlockPool:
         if node.resumable or len(node.children) != 1:
             return
         (child,) = node.children.values()
-        if child.ref_count or (bool(child.pages), bool(child.host_pages)) != (bool(node.pages), bool(node.host_pages)):
+        same_tiers = (bool(child.pages), bool(child.host_pages)) == (bool(node.pages), bool(node.host_pages))
+        if child.ref_count or not same_tiers or child.end - node.start > _MAX_MERGED_BLOCKS:
             return
         self.evictable.pop(node, None)  # Its pages stay evictable, as the child's.
         self._restored.pop(node, None)

@@ -205,8 +205,12 @@ class KVCacheManager:
             self._num_finished += 1
 
     def take_events(self) -> list[CacheEvent]:
-        """Leaves some of a long prefix's events to later steps, while there are running requests to take those."""
-        return self.block_pool.tree.take_events(bounded=self._slots.num_used > 0)
+        """Leaves some of a long prefix's events to later steps."""
+        return self.block_pool.tree.take_events()
+
+    @property
+    def has_events(self) -> bool:
+        return self.block_pool.tree.has_events
 
     def _match(self, token_ids: TokenIds, hasher: BlockHasher, *, reuse: bool) -> Match:
         max_hit_blocks = (len(token_ids) - 1) // self._tokens_per_block  # One token must run, to give logits.

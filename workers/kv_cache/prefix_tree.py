@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import repeat
 from typing import Literal, NamedTuple
 
 from kimi_launch.workers.kv_cache.allocators import HostPages, Units, packed
@@ -217,10 +218,14 @@ class PrefixTree:
         for start in range(first, node.end, size):
             self._emit_blocks(node, range(start, min(start + size, node.end)), kind, medium, stored=stored)
 
-    def take_events(self, *, bounded: bool) -> list[CacheEvent]:
-        """Returns the oldest events. If it is `bounded`, it stops once they have `MAX_EVENT_TOKENS`."""
+    @property
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    def take_events(self) -> list[CacheEvent]:
+        """Returns the oldest events, and leaves the rest once those have `MAX_EVENT_TOKENS`."""
         events, num_tokens = [], 0
-        while self._events and not (bounded and num_tokens >= MAX_EVENT_TOKENS):
+        while self._events and num_tokens < MAX_EVENT_TOKENS:
             events.append(self._events.popleft())
             num_tokens += len(events[-1].token_ids)
         return events
@@ -243,7 +248,7 @@ class PrefixTree:
         if stored and self._detail == "full":
             assert isinstance(event.token_ids, TokenIds)
             event.token_ids.frombytes(node.token_ids[first * self._kept_bytes : end * self._kept_bytes])
-            event.extras.extend([node.extras.get(block, _NO_EXTRAS) for block in blocks])
+            event.extras.extend(map(node.extras.get, blocks, repeat(_NO_EXTRAS)))
 
     def _children(self, node: Node | None) -> dict[bytes, Node]:
         return node.children if node else self.roots
