@@ -3,6 +3,7 @@
 The real HTTP server, routes, router and encodings run here, without Ray or a model, for 16 replicas whose index holds
 777,000 blocks. Another process is the client. Each prompt has nearly a million tokens and 50,000 `logit_bias` entries,
 with n = 16 where the protocol allows it, and is answered with one token and the cache events of a million.
+Only the last case differs: it has 1,024 short prompts and no biases.
 
 A stall is what a timer of 2 ms and the turns of one token take. A busy machine lengthens it, so it is also given in the
 process's CPU time, which however includes what threads do on other cores. Exits 1 if both are over the target.
@@ -57,7 +58,7 @@ Json = dict[str, Any]
 
 def served_model() -> ServedModel:
     plan = prepare(inputs_of(["demo"]))
-    model = load_served_model(plan.model_folder, plan.settings, "nano-k3", max_queued=1024)
+    model = load_served_model(plan.model_folder, plan.settings, "nano-k3", max_queued=2**16)
     return replace(
         model, vocab_size=VOCAB_SIZE, max_seq_len=MAX_SEQ_LEN, max_prompt_tokens=MAX_SEQ_LEN, tokens_per_block=BLOCK
     )
@@ -115,12 +116,13 @@ CASES: dict[str, tuple[str, Callable[[], Json]]] = {
     "responses": ("/v1/responses", lambda: responses(tool_result())),
     "completion-text": ("/v1/completions", lambda: {"prompt": text(TOKENS)} | _FEW),
     "completion-ids": ("/v1/completions", lambda: {"prompt": random.choices(range(VOCAB_SIZE), k=TOKENS)} | _FEW),
+    "many-prompts": ("/v1/completions", lambda: {"prompt": [text(900)] * 1024, "max_tokens": 1, "logit_bias": {}}),
 }
 
 
 def ask(name: str, address: tuple[str, int], at_once: int) -> None:
     route, make = CASES[name]
-    body = json.dumps(make() | {"logit_bias": dict.fromkeys(range(BIASES), 0.5)}).encode()
+    body = json.dumps({"logit_bias": dict.fromkeys(range(BIASES), 0.5)} | make()).encode()
 
     def post(_: int) -> None:
         with closing(http.client.HTTPConnection(*address)) as connection:

@@ -15,6 +15,9 @@ from kimi_launch.orchestrator.utils.addresses import interface_of
 from kimi_launch.workers.spec.errors import LaunchError
 
 _BUSY_THREADS = 2  # a rank has two: its step loop and NCCL's proxy
+# An idle OpenMP thread looks for work this often before it sleeps. By default it would spin for milliseconds, and
+# on a busy machine use up the turn that it needs for its share of the next operator.
+SPIN_COUNT = "1000"
 
 
 def rank_environment(
@@ -24,6 +27,8 @@ def rank_environment(
     if interface := interface_of(address):
         # Left alone, gloo goes by the host's name, which often resolves to loopback. "=": not a prefix.
         defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    if "OMP_WAIT_POLICY" not in inherited:
+        defaults["GOMP_SPINCOUNT"] = SPIN_COUNT
     threads = cluster_env.get("OMP_NUM_THREADS", str(max(1, usable_cores() // local_placement.local_world_size)))
     return {
         **{name: value for name, value in defaults.items() if name not in inherited},

@@ -13,6 +13,8 @@ from kimi_launch.workers.messages import Request, RequestOutput
 
 request_ids = itertools.count(1)
 
+_STARTED_AT_ONCE = 32  # choices in one turn of the event loop, since routing each takes a fraction of a millisecond
+
 
 class Choice(Protocol):
     """A choice is one sequence of a request. It gathers the engine's outputs until the reply takes them."""
@@ -36,9 +38,17 @@ class Generation:
         self._advanced: set[int] = set()
         self._failure: Exception | None = None
         self._news = Wakeup()
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        self._tasks = [asyncio.create_task(self._feed(index)) for index in range(len(self._choices))]
+        try:
+            for index in range(len(self._choices)):
+                if index and index % _STARTED_AT_ONCE == 0:
+                    await asyncio.sleep(0)
+                self._tasks.append(asyncio.create_task(self._feed(index)))
+        except asyncio.CancelledError:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:

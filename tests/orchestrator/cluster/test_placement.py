@@ -51,6 +51,14 @@ def test_ranks_share_the_cores_unless_the_recipe_says_otherwise():
     assert threads(1, {"OMP_NUM_THREADS": "77"}) == 77
 
 
+def test_idle_threads_soon_sleep_unless_the_operator_has_chosen():
+    def spins(inherited):
+        return rank_environment(LocalPlacement(0, 1, ()), "127.0.0.1", inherited, {}).get("GOMP_SPINCOUNT")
+
+    assert int(spins({})) <= 1000
+    assert spins({"OMP_WAIT_POLICY": "ACTIVE"}) is spins({"GOMP_SPINCOUNT": "5"}) is None
+
+
 def test_the_interface_follows_the_address_unless_it_was_chosen():
     environment = rank_environment(LocalPlacement(0, 1, ()), "127.0.0.2", {"NCCL_SOCKET_IFNAME": "ib0"}, {})
     assert environment["GLOO_SOCKET_IFNAME"].startswith("lo")

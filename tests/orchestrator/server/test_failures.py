@@ -6,6 +6,7 @@ import pytest
 
 from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
+from kimi_launch.orchestrator.server.generation import Generation
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.server.streaming import GeneratedResponse
 from tests.orchestrator.server.harness import HANG, ScriptedBackend, served_model, serving, wait_until
@@ -46,6 +47,21 @@ def test_a_reader_that_stalls_delays_no_stop_and_loses_nothing():
     asyncio.run(asyncio.wait_for(response({"type": "http", "headers": []}, receive, send), 10))
     texts = [json.loads(each.removeprefix(b"data: "))["choices"][0]["text"] for each in sent[1:-1]]
     assert ("".join(texts), len(texts), sent[-1]) == ("abcde", 2, b"data: [DONE]\n\n")
+
+
+def test_many_choices_start_over_several_turns_and_a_client_may_leave_meanwhile():
+    backend, reply = ScriptedBackend(), CompletionReply(b'{"prompt": "Hi", "n": 1000}', served_model())
+    backend.play(HANG)
+
+    async def leave_early():
+        starting = asyncio.create_task(Generation(backend, reply.choices).__aenter__())
+        while not backend.requests:
+            await asyncio.sleep(0)
+        starting.cancel()
+        await asyncio.wait([starting])
+        assert 0 < len(backend.cancelled) == len(backend.requests) <= 100
+
+    asyncio.run(leave_early())
 
 
 def test_a_client_may_leave_in_the_middle_of_its_body(api):
