@@ -18,7 +18,7 @@ CRAMPED = [
     "enable_attention_dp=true",
     "max_batch_size=2",
     "max_seq_len=256",
-    "kv_cache_config={max_tokens: 384, tokens_per_block: 16, host_cache_size: 8MiB}",
+    "kv_cache_config={max_tokens: 384, tokens_per_block: 16, host_cache_size: 2MiB}",
 ]
 
 
@@ -161,5 +161,5 @@ def test_a_subscriber_predicts_the_cached_tokens_and_the_replica(context):
     assert all([hits[0], hits[1], evicted, device["hit_tokens"], host["hit_tokens"]])
     assert device["hit_tokens"] + host["hit_tokens"] == hits.total()
     assert device["used_bytes"] > device["running_bytes"] == 0
-    assert 0 < host["used_bytes"] <= REPLICAS * 8 * 2**20
+    assert 0 < host["used_bytes"] <= REPLICAS * 2 * 2**20
     assert cache["groups"][0] == {"kind": "mla_attention", "role": "target", "block_size": follower.index.block_size}
