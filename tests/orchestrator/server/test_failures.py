@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from kimi_launch.orchestrator.backend import Unavailable
-from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
 from kimi_launch.orchestrator.server.generation import Generation
+from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.server.streaming import GeneratedResponse
 from tests.orchestrator.server.harness import HANG, ScriptedBackend, served_model, serving, wait_until
