@@ -343,12 +343,13 @@ class Scheduler:
     def _admit(self, state: RequestState) -> bool:
         """Moves a waiting request to the running ones, if the cache has pages for all its tokens."""
         cache = self.kv_cache_manager
-        version = cache.version
+        version, priority = cache.version, state.request.priority
         blocks = cache.allocate_slots(
             state.token_ids,
             state.hasher,
             reuse=state.scoring is None,  # A prompt that is to be scored must be computed whole.
-            prefilling=[other.blocks for other in self._prefilling.values()],
+            # A prefill of a later priority may starve, so it is not worth waiting for.
+            prefilling=[other.blocks for other in self._prefilling.values() if other.request.priority <= priority],
         )
         if blocks is None:
             state.refused_at = version

@@ -15,6 +15,7 @@ from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.step import Load, ModelRunnerOutput, SchedulerOutput
 from tests.support.workers.engines import settings_for
 from tests.support.workers.matchers import Rising
+from tests.workers.kv_cache.bookkeeping import step
 
 
 class Replica:
@@ -128,6 +129,15 @@ def test_a_lower_priority_number_is_admitted_first_and_preempted_last():
     assert set(replica.step()[0]) == {numbers[2], numbers[1]}
     assert all(numbers[2] in replica.step()[1] for _ in range(7))
     assert replica.scheduler.stats.preemptions == 1
+
+
+def test_a_request_does_not_wait_for_a_less_urgent_prefill_of_its_prefix():
+    scheduler, document = Scheduler(settings_for(tokens_per_block=4, max_num_tokens=64), PoolSizes(1000, 8)), [7] * 100
+    scheduler.add_request(Request(id=0, prompt=document + [0] * 100, max_tokens=1, priority=1))
+    step(scheduler)
+    scheduler.add_request(Request(id=1, prompt=[1] * 900, max_tokens=1))
+    scheduler.add_request(Request(id=2, prompt=[*document, 2], max_tokens=1))
+    assert [output.request_id for _ in range(2) for output in step(scheduler)[1]] == [2]
 
 
 def test_steps_go_on_while_a_grammar_compiles():
