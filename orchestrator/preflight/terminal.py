@@ -63,7 +63,8 @@ def refusal(report: Report) -> Iterator[str]:
 def _outlook(host: HostMemory, capacity: Capacity, attention: Attention) -> Iterator[str]:
     yield f"a node  ~{size_text(host.needed_bytes)} of {size_text(host.capacity_bytes)} ({host.capacity_source})"
     sequences = f"{capacity.sequences_at_max_len:,} x max_seq_len ({capacity.max_seq_len:,})"
-    yield f"cache   {capacity.kv_tokens:,} tokens a replica: {sequences}; {capacity.checkpoint_slots:,} state snapshots"
+    yield f"cache   {capacity.kv_tokens:,} tokens a replica: {sequences}"
+    yield f"        {capacity.checkpoint_slots:,} state snapshots, of which a conversation needs one"
     yield f"MLA     {attention.heads} heads on {attention.mla_decode}"
 
 

@@ -11,7 +11,7 @@ from tests.real_widths import serving
 from tests.real_widths.checkpoint import holds_checkpoint, real_width_config, two_layers, write_checkpoint
 from tests.real_widths.verdict import FAULTS, judge_answers, reject_faults
 from tests.support.golden import K3_SHAPES
-from tests.support.workers.engines import complete, loaded_rank, settings_for
+from tests.support.workers.engines import loaded_rank, settings_for
 
 
 def test_only_the_depth_the_experts_the_vocabulary_and_the_tower_differ_from_k3():
@@ -54,7 +54,10 @@ def test_a_miniature_in_bf16_agrees_with_the_judge_and_not_with_a_faulty_one(tmp
     engine = loaded_rank(settings_for(tmp_path, dtype="bfloat16", backend="torch")).engine()
 
     async def generate(request):
-        yield complete(engine, [request])[0]
+        engine.scheduler.add_request(request)
+        while engine.scheduler.has_requests:
+            for output in engine.step():
+                yield output
 
     with harness.serving(harness.served_model(tmp_path)) as api:  # one rank in this process stands in for Ray's two
         api.backend.generate = generate
