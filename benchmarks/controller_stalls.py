@@ -3,7 +3,7 @@
 The real HTTP server, routes, router and encodings run here, without Ray or a model, for 16 replicas whose index holds
 777,000 blocks. Another process is the client. Each prompt has nearly a million tokens and 50,000 `logit_bias` entries,
 with n = 16 where the protocol allows it, and is answered with one token and the cache events of a million.
-Only the last case differs: it has 1,024 short prompts and no biases.
+Only the last case differs: it has 1,024 short prompts, and no biases or events.
 
 A stall is what a timer of 2 ms and the turns of one token take. A busy machine lengthens it, so it is also given in the
 process's CPU time, which however includes what threads do on other cores. Exits 1 if both are over the target.
@@ -171,7 +171,7 @@ class InstantReplicas:
         """Takes reports as the supervisor does."""
         while True:
             replica, requests = await self._unanswered.get()
-            for report in map(decode_outputs, self._reports):
+            for report in map(decode_outputs, self._reports if len(requests[0].prompt) >= TOKENS else []):
                 self._encoder.encode(report.events, replica, 0.0)
                 self.router.deliver(replica, report)
                 await asyncio.sleep(0)

@@ -12,7 +12,7 @@ MAX_MEMBERS = 2**18  # of objects; enough to bias every token of K3's vocabulary
 MAX_VALUES = 2**22
 MAX_DEPTH = 64  # of a schema or of arguments
 
-_SCAN_BYTES = 2**20  # at a time, so that other threads get the GIL in between
+_SCAN_BYTES = 2**17  # at a time, so that other threads get the GIL in between
 _ALL_BUT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[{,:')
 
 
