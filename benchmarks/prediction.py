@@ -91,7 +91,7 @@ def compare(name: str, measured: dict[str, Any], simulated: dict[str, Any]) -> b
 
 def main() -> int:
     parser = parser_for(__doc__)
-    parser.add_argument("--seconds", type=positive, default=30, help="about how long each workload lasts")
+    parser.add_argument("--seconds", type=positive, default=60, help="about how long each workload lasts")
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--profile", type=Path, help="keep the profile here; one that exists is used as it is")
     arguments, met = parser.parse_args(), True

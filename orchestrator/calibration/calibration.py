@@ -23,7 +23,8 @@ from kimi_launch.workers.spec.settings import EngineSettings
 
 COLLECTIVES: tuple[Any, ...] = ("all_reduce", "all_gather", "all_to_all")
 # These have coefficients of their own, so their own times tell those apart from the rest of a step's.
-TIMED_OPERATORS = ("experts", "kda_decode", "kda_verify", "kda_prefill", "mla_decode", "mla_prefill")
+# The residual mix stands for the small kernels, which would else be charged for all that is fixed in a step.
+TIMED_OPERATORS = ("experts", "kda_decode", "kda_verify", "kda_prefill", "mla_decode", "mla_prefill", "residual_mix")
 STEP_WEIGHT = 3  # a whole step counts as this many samples, since it is what the profile must get right
 
 
