@@ -1,14 +1,14 @@
 """Tokens a step, and the speed-up at batch 1, of both drafters on nano-k3.
 
-A plain and a drafting engine run in this process and take each request in turn. The time is from a request's first
-token to its last, and the figure is the median over the rounds.
+A plain and a drafting engine run in this process, and take turns of a few tokens, since a machine's speed drifts. The
+time is from a request's first token to its last, and the figure is the median over the rounds.
 """
 
 import random
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from training.data.words import Values
 
 SA = "speculative_config={decoding_type: SA, max_draft_len: 7}"
 UNPREDICTABLE_TOKENS = 512
+TURN_TOKENS = 32
 
 
 def deployment_config(recipe: str, *overrides: str) -> DeploymentConfig:
@@ -61,19 +62,35 @@ def workloads(model: ServedModel, count: int) -> Iterator[tuple[str, str, list[R
         yield drafter, "unpredictable text", requests
 
 
-def decode(engine: EngineCore, request: Request) -> tuple[list[int], int, float]:
-    """The tokens after the first, with their steps and seconds. The drafter's first run counts too."""
+@dataclass
+class Answer:
+    """An answer has the tokens after the first, with their steps and seconds. The drafter's first run counts too."""
+
+    seconds: float
+    steps: int = 0
+    token_ids: list[int] = field(default_factory=list)
+
+
+def prefill(engine: EngineCore, request: Request) -> Answer:
     engine.scheduler.add_request(request)
     plan = engine.scheduler.schedule()
     sampled = engine.runner.execute_model(plan)
     engine.scheduler.update_from_output(plan, sampled)
-    token_ids, steps, began = [], 0, time.perf_counter()
-    while engine.scheduler.has_requests:
-        token_ids += [token for output in engine.step() for token in output.token_ids]
-        steps += 1
-    seconds = time.perf_counter() - began + sampled.drafter_s
-    engine.step()  # one may have started past the stop token, and must end before the next request takes its slot
-    return token_ids, steps, seconds
+    return Answer(sampled.drafter_s)
+
+
+def decode_in_turns(engines: list[EngineCore], request: Request) -> list[Answer]:
+    answers = [prefill(engine, request) for engine in engines]
+    for length in range(TURN_TOKENS, request.max_tokens + TURN_TOKENS, TURN_TOKENS):
+        for engine, answer in zip(engines, answers, strict=True):
+            began = time.perf_counter()
+            while engine.scheduler.has_requests and len(answer.token_ids) < length:
+                answer.token_ids += [token for output in engine.step() for token in output.token_ids]
+                answer.steps += 1
+            answer.seconds += time.perf_counter() - began
+    for engine in engines:
+        engine.step()  # One may have started past the stop token, and must end before the next request takes its slot.
+    return answers
 
 
 def main() -> None:
@@ -91,10 +108,11 @@ def main() -> None:
         for turn in range(arguments.rounds):
             seconds = [0.0, 0.0]
             for request in (replace(each, cache_salt=f"{drafter} {text} {turn}") for each in requests):
-                (expected, _, slow), (token_ids, taken, quick) = decode(plain, request), decode(drafting, request)
-                if token_ids != expected:
+                slow, quick = decode_in_turns([plain, drafting], request)
+                if quick.token_ids != slow.token_ids:
                     sys.exit(f"{drafter} changed an answer on {text}")
-                tokens, steps, seconds = tokens + len(token_ids), steps + taken, [seconds[0] + slow, seconds[1] + quick]
+                tokens, steps = tokens + len(quick.token_ids), steps + quick.steps
+                seconds = [seconds[0] + slow.seconds, seconds[1] + quick.seconds]
             ratios.append(seconds[0] / seconds[1])
             plain_s += seconds[0]
         speed_up = median_and_range(ratios)
