@@ -20,6 +20,10 @@ def test_a_short_request_passes_a_prompt_without_room():
     assert scheduling.steps_behind_a_prompt_without_room() <= 3  # Two were queued on the device before it.
 
 
+def test_32_conversations_a_replica_keep_their_prefixes():
+    assert scheduling.prefilled_over_new_tokens(32) <= 1.5
+
+
 def test_saturated_dep_ranks_prefill_together():
     assert scheduling.dep_prefill_balance(20, seconds=40) >= 0.7
 
