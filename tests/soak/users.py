@@ -2,6 +2,7 @@
 
 import random
 import secrets
+import time
 from collections import deque
 
 from kimi_launch.orchestrator.server import affinity
@@ -148,7 +149,9 @@ def _suits_agents(turn):
 
 def _routing(chance, salt):
     """Returns a request's fields and headers. The visits with no salt share one hint, as an agent's subagents do."""
-    fields, hint = {"cache_salt": salt, "priority": chance.choice([None, None, -1, 3])}, salt or "shared"
+    # Priority is strict, and these users never rest. So urgent requests come in bursts, and the rest then catch up.
+    priority = chance.choice([None, -1, -3]) if time.monotonic() % 60 < 20 else None
+    fields, hint = {"cache_salt": salt, "priority": priority}, salt or "shared"
     if chance.random() < 0.5:
         return fields, {chance.choice(affinity.HEADERS): hint}
     return fields | {"prompt_cache_key": chance.choice([None, hint])}, {}
