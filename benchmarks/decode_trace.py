@@ -25,7 +25,7 @@ from common.harness import parser_for
 from tests.support.golden import K3_SHAPES
 from tests.support.gpu.step_trace import trace_decode_step
 
-LAYOUTS = {"TEP16": ParallelConfig(16, 16), "DEP16": ParallelConfig(16, 16, enable_attention_dp=True)}
+LAYOUTS = {"TEP16": ParallelConfig(16, 16), "DEP16": ParallelConfig(16, 16, dp_size=16)}
 MAX_LAUNCHES, MAX_COLLECTIVES = 20, 3  # a layer, on average
 PART_NAMES = {
     "kda": "KDA weights",

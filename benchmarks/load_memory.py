@@ -63,7 +63,7 @@ def main() -> int:
             engine_settings(folder, "bfloat16", ParallelConfig(1, 1)),
             engine_settings(folder, "float32", ParallelConfig(1, 1)),
             engine_settings(folder, "bfloat16", ParallelConfig(4, 4)),
-            engine_settings(folder, "bfloat16", ParallelConfig(4, 4, enable_attention_dp=True)),
+            engine_settings(folder, "bfloat16", ParallelConfig(4, 4, dp_size=4)),
             replace(engine_settings(folder, "bfloat16", ParallelConfig(1, 1)), fp8_weights=True),
             replace(engine_settings(folder, "bfloat16", ParallelConfig(4, 4)), fp8_weights=True),
         ):

@@ -47,7 +47,7 @@ def main() -> None:
     entries = imagined_entries(read_config(K3))
     print("| | GB that its ranks hold | GB read | reads for each rank | mean MiB | CPU seconds to plan |")
     print("|---|--:|--:|--:|--:|--:|")
-    for layout in (ParallelConfig(16, 16), ParallelConfig(16, 16, enable_attention_dp=True)):
+    for layout in (ParallelConfig(16, 16), ParallelConfig(16, 16, dp_size=16)):
         settings, needs = engine_settings(K3, "bfloat16", layout), []
         for rank in range(RANKS_PER_NODE):
             progress(f"{layout.name}, rank {rank}")

@@ -56,7 +56,7 @@ def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bo
     """Returns those of a deployment's rank, with all of its layers and no vision tower."""
     deployment = DEPLOYMENTS[name]
     model, on_gpu = read_config(ROOT / "recipes" / "models" / "kimi-k3-shapes"), device.type == "cuda"
-    layout = ParallelConfig(scale.ranks, scale.ranks, enable_attention_dp=deployment.enable_attention_dp)
+    layout = ParallelConfig(scale.ranks, scale.ranks, dp_size=scale.ranks if deployment.enable_attention_dp else 1)
     if not on_gpu:
         model = replace(
             model,
@@ -139,7 +139,7 @@ class Workload:
         else:
             plan.decode_slots, plan.decode_token_ids = list(slots), ids(step.size)
             plan.decode_positions = [scale.context - 1] * step.size
-        if self.settings.parallel_config.enable_attention_dp:
+        if self.settings.parallel_config.dp_size > 1:
             plan.num_tokens_across_dp = (plan.tokens,) * scale.ranks
         return plan
 
@@ -170,7 +170,7 @@ class Workload:
 
     def _evenly_routed(self, call: Call) -> Call:
         """Under DEP the absent peers would all send this rank's own tokens, which meet too few experts."""
-        if not self.settings.parallel_config.enable_attention_dp:
+        if self.settings.parallel_config.dp_size == 1:
             return call
         ids = call.arguments["expert_ids"]
         generator = torch.Generator(ids.device).manual_seed(0)

@@ -14,6 +14,7 @@ from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.weights.partition import balanced_partition
 
 CPU_MAX_SEQ_LEN = 32768  # unless the recipe asks for more
 
@@ -24,28 +25,39 @@ def gpu_name(recipe: Recipe) -> str:
     return recipe.cluster.gpu
 
 
+def world_size(recipe: Recipe) -> int:
+    return recipe.pipeline_parallel_size * recipe.tensor_parallel_size
+
+
 def gpus_per_node(recipe: Recipe) -> int:
     """Returns as many as the recipe says, or as that GPU's usual node has. A CPU node takes any number of ranks."""
-    usual = GPUS[name].per_node if (name := gpu_name(recipe)) in GPUS else recipe.tensor_parallel_size
+    usual = GPUS[name].per_node if (name := gpu_name(recipe)) in GPUS else world_size(recipe)
     return recipe.cluster.gpus_per_node or usual
 
 
 def node_count(recipe: Recipe) -> int:
     """Returns as many nodes as the recipe says, or the fewest that share the ranks evenly."""
-    ranks = recipe.tensor_parallel_size
+    ranks = world_size(recipe)
     fewest = math.ceil(ranks / gpus_per_node(recipe))
     return recipe.cluster.nodes or next(nodes for nodes in range(fewest, ranks + 1) if ranks % nodes == 0)
 
 
 def ranks_per_node(recipe: Recipe) -> int:
     """Returns the ranks on the fullest node. Preflight refuses ranks that the nodes do not share evenly."""
-    return math.ceil(recipe.tensor_parallel_size / node_count(recipe))
+    return math.ceil(world_size(recipe) / node_count(recipe))
 
 
 def parallel_config_of(recipe: Recipe) -> ParallelConfig:
     ranks = recipe.tensor_parallel_size
     groups = recipe.moe_expert_parallel_size or max(1, ranks // (recipe.moe_tensor_parallel_size or 1))
-    return ParallelConfig(ranks, min(groups, ranks), recipe.enable_attention_dp, recipe.decode_context_parallel_size)
+    replicas = (recipe.attention_dp_size or ranks) if recipe.enable_attention_dp else 1
+    return ParallelConfig(
+        tp_size=ranks,
+        ep_size=min(groups, ranks),
+        dp_size=min(replicas, ranks),
+        dcp_size=recipe.decode_context_parallel_size,
+        pp_size=recipe.pipeline_parallel_size,
+    )
 
 
 def node_requirements_of(recipe: Recipe) -> NodeRequirements:
@@ -82,6 +94,7 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         enable_chunked_prefill=recipe.enable_chunked_prefill,
         max_mixed_prefill_tokens=recipe.max_mixed_prefill_tokens,
         max_prefill_wait_steps=recipe.max_prefill_wait_steps,
+        min_sequence_parallel_tokens=recipe.min_sequence_parallel_tokens,
         moe_max_num_tokens=recipe.moe_config.max_num_tokens,
         tokens_per_block=cache.tokens_per_block,
         kv_cache_max_tokens=cache.max_tokens,
@@ -100,8 +113,15 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         symmetric_all_reduce=kernels.all_reduce == "auto",
         fp8_weights=recipe.fp8_weights,
     )
-    if speculation is None or speculation.decoding_type not in DRAFTERS:
+    if speculation and speculation.decoding_type in DRAFTERS:
+        settings = _with_drafting(settings, speculation, drafter)
+    if recipe.pipeline_parallel_size == 1:
         return settings
+    partition = balanced_partition(settings) if recipe.pp_partition is None else recipe.pp_partition
+    return replace(settings, pp_partition=partition)
+
+
+def _with_drafting(settings: EngineSettings, speculation: Speculation, drafter: DrafterConfig | None) -> EngineSettings:
     return replace(
         settings,
         max_draft_len=speculation.max_draft_len or 0,

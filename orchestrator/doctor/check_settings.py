@@ -51,7 +51,7 @@ def summary(settings: EngineSettings) -> dict[str, Any]:
         "layout": {
             "ranks": parallel_config.world_size,
             "expert_groups": parallel_config.ep_size,
-            "attention_dp": parallel_config.enable_attention_dp,
+            "attention_dp": parallel_config.dp_size > 1,
             "context_ranks": parallel_config.dcp_size,
         },
         "dtype": settings.dtype,

@@ -109,7 +109,7 @@ def _for_memory(inputs: PreflightInput) -> Iterator[Candidates]:
     for count in (n for n in range(parallel_config.world_size + 1, min(whole, default=0)) if n % node == 0):
         groups = {"moe_expert_parallel_size": math.gcd(count, inputs.model.moe.num_experts)}
         yield [Remedy(f"TEP{count}, with experts split by width", _resized(inputs, count) | groups | as_tep)]
-    if parallel_config.enable_attention_dp:
+    if parallel_config.dp_size > 1:
         counts = (
             count for count in rank_counts(inputs, enable_attention_dp=True) if count > parallel_config.world_size
         )
@@ -167,7 +167,7 @@ def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
     regrouped = {"moe_expert_parallel_size": groups, "moe_tensor_parallel_size": None}
     yield [Remedy(text, regrouped)]
     nearest = sorted(
-        rank_counts(inputs, enable_attention_dp=parallel_config.enable_attention_dp),
+        rank_counts(inputs, enable_attention_dp=parallel_config.dp_size > 1),
         key=lambda n: (abs(n - parallel_config.world_size), -n),
     )
     yield (
@@ -175,7 +175,7 @@ def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
         for count in nearest
         if count != parallel_config.world_size
     )
-    if parallel_config.enable_attention_dp:
+    if parallel_config.dp_size > 1:
         yield _as_tep(inputs)
     else:
         as_dep = {"enable_attention_dp": True, "decode_context_parallel_size": 1}

@@ -152,7 +152,7 @@ def _divisibility(inputs: PreflightInput) -> Iterator[str]:
     if parallel_config.attn_tp_size % parallel_config.dcp_size:
         replica = (
             "under DEP a replica is one rank"
-            if parallel_config.enable_attention_dp
+            if parallel_config.dp_size > 1
             else f"a replica has {parallel_config.world_size} ranks"
         )
         yield f"decode_context_parallel_size={parallel_config.dcp_size} must divide a replica's ranks, and {replica}"

@@ -105,8 +105,9 @@ class CudaGraphs(Section):
 class Moe(Section):
     """The `moe_config` section limits the work of the routed experts."""
 
-    max_num_tokens: Count = EngineSettings.moe_max_num_tokens
-    """The tokens that a rank's experts take at once."""
+    max_num_tokens: Count | None = EngineSettings.moe_max_num_tokens
+    """The tokens that a rank's experts take at once. Fewer need less memory, but each piece reads the experts' weights
+    again. Default: all the replicas' tokens of a step."""
 
 
 class MambaStateConfig(Section):
@@ -293,14 +294,21 @@ class Recipe(Section):
     cluster: Cluster = Field(default_factory=Cluster)
     """The machines."""
     tensor_parallel_size: Ranks = 1
-    """The number of ranks."""
+    """The ranks of one pipeline stage, and so all ranks if there is one stage."""
+    pipeline_parallel_size: Ranks = ParallelConfig.pp_size
+    """[Pipeline stages](layouts.md#pipeline-stages), each with `tensor_parallel_size` ranks and its own layers."""
+    pp_partition: tuple[Whole, ...] | None = None
+    """The number of layers in each stage. Default: balanced by the bytes of their weights."""
     moe_expert_parallel_size: Annotated[Ranks | None, derived_if(-1)] = None
     """Groups of experts. With fewer groups than ranks, a group's ranks split its experts' width, in whole MXFP4 groups.
     Default: the ranks over `moe_tensor_parallel_size`."""
     moe_tensor_parallel_size: Annotated[Ranks | None, derived_if(-1)] = None
     """The ranks in such a group. Default: the ranks over `moe_expert_parallel_size`, or 1."""
-    enable_attention_dp: bool = ParallelConfig.enable_attention_dp
-    """DEP if true, and TEP if false."""
+    enable_attention_dp: bool = False
+    """If true, a stage's ranks form several replicas, each with its own requests. If false, the layout is TEP."""
+    attention_dp_size: Ranks | None = None
+    """With `enable_attention_dp`, the number of [replicas](layouts.md#attention-dp-x-tp). Default: one for each rank of
+    a stage, which is DEP."""
     decode_context_parallel_size: Ranks = ParallelConfig.dcp_size
     """DCP: ranks that [share out MLA pages](caching.md#decode-context-parallelism). Must divide a replica's ranks."""
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], spelled(bf16="bfloat16", fp32="float32")] = "auto"
@@ -323,6 +331,8 @@ class Recipe(Section):
     max_mixed_prefill_tokens: Count = EngineSettings.max_mixed_prefill_tokens
     """Prompt tokens in a step [while streams are running](scheduling.md#a-step). Fewer keep the streams smoother, and
     more bring first tokens sooner."""
+    min_sequence_parallel_tokens: Count = EngineSettings.min_sequence_parallel_tokens
+    """A step with at least so many tokens is [run by token](layouts.md#prefill-by-token) between the blocks."""
     max_prefill_wait_steps: Annotated[Whole, Field(ge=0, le=4096)] = EngineSettings.max_prefill_wait_steps
     """Under DEP, the most steps for which a prefill [waits for other ranks'](scheduling.md#dep-ranks)."""
     disable_overlap_scheduler: bool = EngineSettings.disable_overlap_scheduler

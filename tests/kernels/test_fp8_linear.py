@@ -87,9 +87,7 @@ def test_rows_past_32_bit_offsets(fp8_linear, inputs):
     assert_matches(fp8_linear(far_apart(x), values, scales, out, out), x.double() @ weight.T + add, BF16)
 
 
-@pytest.mark.parametrize(
-    "layout", [ParallelConfig(16, 16), ParallelConfig(16, 16, enable_attention_dp=True)], ids=["TEP16", "DEP16"]
-)
+@pytest.mark.parametrize("layout", [ParallelConfig(16, 16), ParallelConfig(16, 16, dp_size=16)], ids=["TEP16", "DEP16"])
 def test_k3s_launches_fill_a_gpu_and_doubling_row_counts_meet_them_all(layout):
     fp8_linear = load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE).fp8_linear
 

@@ -34,7 +34,7 @@ from tests.support.workers.engines import complete, settings_for
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real GPU")
 
-TEP4_DCP2, DEP2 = ParallelConfig(4, 4, dcp_size=2), ParallelConfig(2, 2, enable_attention_dp=True)
+TEP4_DCP2, DEP2 = ParallelConfig(4, 4, dcp_size=2), ParallelConfig(2, 2, dp_size=2)
 SAMPLINGS = [
     SamplingParams(),
     SamplingParams(temperature=1.0, logprobs=2),

@@ -46,12 +46,12 @@ class ParallelState:
     @property
     def attn_tp_group(self) -> Group:
         """Returns the tensor-parallel group: the ranks that split this one's heads, dense widths and vocabulary."""
-        return Group() if self.parallel_config.enable_attention_dp else self.world_group
+        return Group() if self.parallel_config.dp_size > 1 else self.world_group
 
     @property
     def attn_tp_cpu_group(self) -> Group:
         """Returns the CPU group of the same ranks, which all run the steps of one scheduler."""
-        return Group() if self.parallel_config.enable_attention_dp else self.cpu_group
+        return Group() if self.parallel_config.dp_size > 1 else self.cpu_group
 
     def progress(self) -> tuple[int, bool]:
         """Returns how many collectives over all ranks this one has entered, and whether it is inside any collective."""
@@ -119,13 +119,13 @@ def connect(
             f"a trial all-reduce over {parallel_config.world_size} ranks counted {counted}; check the network"
         )
     symmetric_fault = None
-    if not parallel_config.enable_attention_dp:  # DEP's steps have no all-reduce
+    if not parallel_config.dp_size > 1:  # DEP's steps have no all-reduce
         world_group, symmetric_fault = _with_symmetric_memory(world_group, cpu_group, device, symmetric_all_reduce)
     ranks, dcp_size = range(parallel_config.world_size), parallel_config.dcp_size
     dcp_group = _subgroup(world_group, [ranks[first : first + dcp_size] for first in ranks[::dcp_size]], timeout)
     kv_replica_group = (
         Group()
-        if parallel_config.enable_attention_dp
+        if parallel_config.dp_size > 1
         else _subgroup(world_group, [ranks[i::dcp_size] for i in range(dcp_size)], timeout)
     )
     return ParallelState(

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kimi_launch.workers.kv_cache.extents import cut, joined_copies
-from kimi_launch.workers.spec.memory.kv_cache import RESERVED, unit_bytes
-from kimi_launch.workers.spec.memory.sizing import host_page_bytes
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED
+from kimi_launch.workers.spec.memory.sizing import host_page_bytes, host_state_bytes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import Extents, HostCopy
 
@@ -197,7 +197,7 @@ class HostPool:
         self._arenas = [Arena(settings.host_cache_size) for _ in range(settings.parallel_config.dcp_size)]
         self._ranks_per_owner = settings.parallel_config.num_kv_replicas
         self.page_bytes = host_page_bytes(settings)
-        self._state_bytes = unit_bytes(settings, "mamba")
+        self._state_bytes = host_state_bytes(settings)
         self.max_snapshots = settings.host_cache_size // max(self._state_bytes, 1)
 
     @property

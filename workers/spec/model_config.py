@@ -154,6 +154,10 @@ class ModelConfig:
     def num_block_residuals(self) -> int:
         return math.ceil(len(self.layer_types) / self.attn_res_block_size) if self.attn_res_block_size else 0
 
+    def layer_kind(self, index: int) -> tuple[str, bool]:
+        """Returns a layer's kind of attention, and whether its feed-forward block is dense."""
+        return self.layer_types[index], index < self.first_k_dense_replace
+
     def first_layers(self, count: int | None) -> "ModelConfig":
         return replace(self, layer_types=self.layer_types[:count])
 

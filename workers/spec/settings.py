@@ -1,6 +1,7 @@
 """The engine's settings are all that a rank needs to know, resolved from the recipe."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -8,11 +9,12 @@ from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.spec.stage import Stage
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    """These settings are one deployment's, and the same on all its ranks. vLLM's counterpart is `VllmConfig`.
+    """These settings are one deployment's, as a rank of stage `pp_rank` sees them. vLLM's counterpart is `VllmConfig`.
 
     A field has its recipe key's name, with the section's in front where the key alone would be unclear. A field that is
     derived from a key names that key in its comment.
@@ -21,6 +23,8 @@ class EngineSettings:
     model: ModelConfig
     checkpoint: Path | None  # the folder of the weights; None for seeded random ones
     parallel_config: ParallelConfig
+    pp_partition: tuple[int, ...] = ()  # the layers in each stage; empty if there is one stage
+    pp_rank: int = 0  # This alone differs between ranks. The leaders and the controller have the first stage's.
     dtype: Literal["bfloat16", "float32"]
     kernels: KernelPolicy = field(default_factory=KernelPolicy)
     self_check: bool = True
@@ -33,7 +37,8 @@ class EngineSettings:
     enable_chunked_prefill: bool = True
     max_mixed_prefill_tokens: int = 2048  # of a step in which streams are running
     max_prefill_wait_steps: int = 32  # for which a DEP rank's prefill may wait for the other ranks'
-    moe_max_num_tokens: int = 16384  # the tokens that a rank's experts take at once
+    min_sequence_parallel_tokens: int = 1024  # from which a step's tokens are shared out between the blocks
+    moe_max_num_tokens: int | None = None  # the tokens that a rank's experts take at once; None: a whole step's
     tokens_per_block: int = 64
     kv_cache_max_tokens: int | None = None  # None: as many as the memory holds
     free_gpu_memory_fraction: float = 0.9
@@ -51,6 +56,43 @@ class EngineSettings:
     drafter_checkpoint: Path | None = None  # the folder of its weights; None for seeded random ones
     max_matching_ngram_size: int | None = None  # the suffix that the automaton looks for; None: the longest
     draft_backoff: bool = True  # `speculative_config.backoff`
+
+    @cached_property
+    def stage(self) -> Stage:
+        sizes = self.pp_partition or (len(self.model.layer_types),)
+        first = sum(sizes[: self.pp_rank])
+        return Stage(self.model, range(first, first + sizes[self.pp_rank]), self.drafter)
+
+    def for_rank(self, rank: int) -> "EngineSettings":
+        return replace(self, pp_rank=self.parallel_config.coordinates(rank).pp_rank)
+
+    def for_each_stage(self) -> list["EngineSettings"]:
+        return [replace(self, pp_rank=pp_rank) for pp_rank in range(self.parallel_config.pp_size)]
+
+    @property
+    def max_steps_in_flight(self) -> int:
+        """Returns how many steps may be started and not committed: one for each stage, and one that is queued."""
+        return self.parallel_config.pp_size + (not self.disable_overlap_scheduler)
+
+    def is_sequence_parallel(self, rows: int) -> bool:
+        """Tells whether, in a step of so many rows, each rank of a replica holds only its share of the stream."""
+        return self.parallel_config.attn_tp_size > 1 and rows >= self.min_sequence_parallel_tokens
+
+    def stream_rows(self, rows: int) -> int:
+        """Returns the rows of the residual stream that a rank holds in a step of so many."""
+        return self.parallel_config.own_rows(rows) if self.is_sequence_parallel(rows) else rows
+
+    @property
+    def max_stream_rows(self) -> int:
+        largest_whole = min(self.max_num_tokens, self.min_sequence_parallel_tokens - 1)
+        return max(self.stream_rows(self.max_num_tokens), largest_whole)
+
+    @property
+    def max_expert_tokens(self) -> int:
+        """Returns the most tokens that a rank's experts take at once."""
+        parallel_config = self.parallel_config
+        whole_step = parallel_config.tp_size * parallel_config.own_rows(self.max_num_tokens)
+        return min(self.moe_max_num_tokens or whole_step, whole_step)
 
     @property
     def max_prompt_tokens(self) -> int:

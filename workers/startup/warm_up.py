@@ -91,7 +91,7 @@ def _plans_of_each_size(settings: EngineSettings) -> Iterator[SchedulerOutput]:
 def _uneven_plans(settings: EngineSettings, rank: int) -> Iterator[SchedulerOutput]:
     """Yields the sizes that arise only when the steps of DEP ranks differ."""
     ranks, longest_step = settings.parallel_config.world_size, settings.max_batch_size * settings.max_seq_len
-    piece = max(1, settings.moe_max_num_tokens // ranks)
+    piece = max(1, settings.max_expert_tokens // ranks)
     for left_over in _doubling(ranks - 1):  # for the experts' last piece, which has one rank's tokens alone
         if (tokens := piece + left_over) <= min(settings.max_num_tokens, longest_step):
             spans, length = _spans_of(settings, tokens if rank == 0 else 1)

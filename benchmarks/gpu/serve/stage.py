@@ -17,7 +17,7 @@ TIMED = "K3 step time"
 # Both count from the stage's start, which keeps the whole command under 8 minutes.
 CHECK_DEADLINE_S = 350
 TIMED_DEADLINE_S = 450
-PAIRS = (ParallelConfig(2, 2), ParallelConfig(2, 2, enable_attention_dp=True))
+PAIRS = (ParallelConfig(2, 2), ParallelConfig(2, 2, dp_size=2))
 
 
 def run_checks(device: torch.device, results: Results) -> None:

@@ -189,7 +189,7 @@ def _dispatched_experts(rank: Rank, rows: Sequence[int], own_rows: int, distinct
     """Under DEP every token goes to every rank, in pieces. Each piece reads its experts' weights again."""
     ranks, result_bytes = len(rows), rank.model.expert_hidden_size * rank.value_bytes
     packed_bytes = 16 * math.ceil((result_bytes + 2 * rank.model.moe.num_experts_per_token * FP32) / 16)
-    piece = max(1, rank.settings.moe_max_num_tokens // ranks)
+    piece = max(1, rank.settings.max_expert_tokens // ranks)
     firsts = range(0, max(rows), piece)
     for first in firsts:
         arrived = sum([min(each - first, piece) for each in rows if each > first])
@@ -210,7 +210,7 @@ def _local_experts(rank: Rank, tokens: int, distinct: int, *, sorts: bool) -> Co
     experts = Experts(
         rank.model.expert_hidden_size, gate_up // 2, expert_bytes, config.num_experts_per_token, rank.value_bytes
     )
-    pieces = math.ceil(tokens / rank.settings.moe_max_num_tokens)
+    pieces = math.ceil(tokens / rank.settings.max_expert_tokens)
     for piece in range(pieces):
         own = tokens // pieces + (piece < tokens % pieces)
         load = busiest_load(config, rank.layout.ep_size, own, min(own, distinct))

@@ -30,7 +30,7 @@ from tests.support.workers.engines import settings_for
 SHARED_BYTES = {90: 227 * 1024, 100: 227 * 1024, 103: 227 * 1024, 120: 99 * 1024}
 MOST_TOKENS = 8192
 
-TEP16, DEP16 = ParallelConfig(16, 16), ParallelConfig(16, 16, enable_attention_dp=True)
+TEP16, DEP16 = ParallelConfig(16, 16), ParallelConfig(16, 16, dp_size=16)
 DRAFTER = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes"))
 DEPLOYMENTS = {
     "TEP16": {"parallel_config": TEP16, "max_draft_len": 7, "drafter": DRAFTER},
@@ -101,9 +101,7 @@ def k3_steps(deployment, gpu):
         for plans in (warm_up_plans, odd_plans):
             for plan in plans(settings):
                 plan.num_tokens_across_dp = (
-                    (plan.tokens,) * settings.parallel_config.world_size
-                    if settings.parallel_config.enable_attention_dp
-                    else ()
+                    (plan.tokens,) * settings.parallel_config.world_size if settings.parallel_config.dp_size > 1 else ()
                 )
                 steps.append(Step(plan, _launches_of(runner, plan), plans is warm_up_plans))
     return steps

@@ -12,7 +12,7 @@ def dep_settings(replicas, **changes):
     return EngineSettings(
         model=read_config(MODELS["mini-k3"]),
         checkpoint=None,
-        parallel_config=ParallelConfig(replicas, replicas, enable_attention_dp=True),
+        parallel_config=ParallelConfig(replicas, replicas, dp_size=replicas),
         dtype="float32",
         max_batch_size=4,
         max_num_tokens=64,

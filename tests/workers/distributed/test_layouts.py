@@ -20,11 +20,11 @@ PROMPTS = [[(11 * i + length) % 300 for i in range(length)] for length in (1, 70
     ("config", "layout"),
     [
         (odd_k3(), ParallelConfig(3, 3)),
-        (odd_k3(), ParallelConfig(3, 3, enable_attention_dp=True)),
+        (odd_k3(), ParallelConfig(3, 3, dp_size=3)),
         (odd_k3(num_shared_experts=0), ParallelConfig(6, 3)),
-        (odd_k3(), ParallelConfig(4, 2, enable_attention_dp=True)),
+        (odd_k3(), ParallelConfig(4, 2, dp_size=4)),
         (odd_linear(), ParallelConfig(3, 3)),
-        (odd_linear(), ParallelConfig(3, 1, enable_attention_dp=True)),
+        (odd_linear(), ParallelConfig(3, 1, dp_size=3)),
     ],
     ids=["k3 TEP3", "k3 DEP3", "k3 TEP6 EP3", "k3 DEP4 EP2", "linear TEP3", "linear DEP3 EP1"],
 )
@@ -60,9 +60,7 @@ def test_a_plan_larger_than_one_frame_reaches_the_followers():
 
 def test_idle_dep_ranks_wake_whatever_the_order_of_their_mail_and_for_a_reset():
     case = text_cases("mini-linear")["len3"]
-    with running_ranks(
-        settings_for("mini-linear", parallel_config=ParallelConfig(2, 2, enable_attention_dp=True))
-    ) as ranks:
+    with running_ranks(settings_for("mini-linear", parallel_config=ParallelConfig(2, 2, dp_size=2))) as ranks:
         busy, idle = (channel.commands for channel in ranks.channels)
         assert ranks.complete([greedy(0, case["prompt"])])[0].token_ids == case["greedy"]
         # The idle rank has had both of its wake-up calls, and agreed on an empty step, before the request comes.

@@ -180,7 +180,7 @@ def evict_and_ask_again(ranks, prompt):
         ParallelConfig(4, 4),
         ParallelConfig(4, 4, dcp_size=2),
         ParallelConfig(4, 4, dcp_size=4),
-        ParallelConfig(4, 4, enable_attention_dp=True),
+        ParallelConfig(4, 4, dp_size=4),
     ],
     ids=["one rank", "TEP4", "TEP4 DCP2", "TEP4 DCP4", "DEP4"],
 )

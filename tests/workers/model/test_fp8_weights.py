@@ -86,7 +86,7 @@ def test_two_ranks_answer_as_one(folder):
 
 
 @pytest.mark.parametrize(
-    "layout", [ParallelConfig(3, 3), ParallelConfig(6, 3), ParallelConfig(3, 1, enable_attention_dp=True)], ids=str
+    "layout", [ParallelConfig(3, 3), ParallelConfig(6, 3), ParallelConfig(3, 1, dp_size=3)], ids=str
 )
 def test_every_layout_holds_its_share_of_one_rounded_model(folder, layout):
     settings, rank, steps = settings_for(folder, parallel_config=layout, fp8_weights=True), layout.world_size - 1, []

@@ -18,7 +18,7 @@ from tests.support.workers.engines import settings_for
 
 PAGES = PoolSizes(4096, snapshots=4)
 SAMPLING = SamplingParams(temperature=1.0, top_p=0.95, presence_penalty=0.5, logit_bias={7: 1.0}, logprobs=2)
-TEP16, DEP16 = ParallelConfig(16, 16), ParallelConfig(16, 16, enable_attention_dp=True)
+TEP16, DEP16 = ParallelConfig(16, 16), ParallelConfig(16, 16, dp_size=16)
 
 
 def k3_settings(layout, backend="auto", **changes):
@@ -35,7 +35,7 @@ def prefill_then_decode(settings):
         scheduler.add_request(Request(id=index, prompt=[index] * length, max_tokens=9, sampling=SAMPLING))
     for _ in range(2):
         plan = scheduler.schedule()
-        if settings.parallel_config.enable_attention_dp:
+        if settings.parallel_config.dp_size > 1:
             plan.num_tokens_across_dp = (plan.tokens,) * 16
         yield plan
         scheduler.update_from_output(plan, ModelRunnerOutput([5, 5]))

@@ -73,9 +73,7 @@ def test_a_lone_file_in_any_float_dtype(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("config", [odd_k3(), odd_linear()])
-@pytest.mark.parametrize(
-    "layout", [ParallelConfig(1, 1), ParallelConfig(3, 3), ParallelConfig(3, 1, enable_attention_dp=True)]
-)
+@pytest.mark.parametrize("layout", [ParallelConfig(1, 1), ParallelConfig(3, 3), ParallelConfig(3, 1, dp_size=3)])
 def test_dummy_weights_are_one_model_in_every_layout(tmp_path, config, layout):
     write_random_checkpoint(config, tmp_path)
     settings, rank = settings_for(tmp_path, parallel_config=layout), layout.world_size - 1

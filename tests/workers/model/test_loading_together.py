@@ -27,7 +27,7 @@ from tests.support.workers.ranks import DEADLINE_S
 pytestmark = pytest.mark.slow
 
 CPU, RANKS = torch.device("cpu"), 4
-TEP4, DEP4, SPLIT_EXPERTS = ParallelConfig(4, 4), ParallelConfig(4, 4, enable_attention_dp=True), ParallelConfig(4, 2)
+TEP4, DEP4, SPLIT_EXPERTS = ParallelConfig(4, 4), ParallelConfig(4, 4, dp_size=4), ParallelConfig(4, 2)
 
 _joined = {}  # in a rank's process
 

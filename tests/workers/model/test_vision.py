@@ -85,9 +85,7 @@ def test_two_images_are_encoded_once_for_all_chunks_and_choices(step_tokens):
     assert rank.status().images_encoded == 2
 
 
-@pytest.mark.parametrize(
-    "layout", [ParallelConfig(2, 2), ParallelConfig(2, 2, enable_attention_dp=True)], ids=["TEP2", "DEP2"]
-)
+@pytest.mark.parametrize("layout", [ParallelConfig(2, 2), ParallelConfig(2, 2, dp_size=2)], ids=["TEP2", "DEP2"])
 def test_two_images_on_two_ranks(layout):
     requests = [two_images(0), greedy(1, TEXT[:3], 4), two_images(3)]
     with running_ranks(settings_for(parallel_config=layout, max_num_tokens=11), check_golden_features) as ranks:

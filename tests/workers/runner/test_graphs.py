@@ -222,7 +222,7 @@ def check_graphs_now(rank):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    [ParallelConfig(2, 2, dcp_size=2), ParallelConfig(2, 2, enable_attention_dp=True)],
+    [ParallelConfig(2, 2, dcp_size=2), ParallelConfig(2, 2, dp_size=2)],
     ids=["TEP2 with DCP2", "DEP2"],
 )
 def test_padding_on_several_ranks(target, layout):

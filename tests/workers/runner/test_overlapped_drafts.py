@@ -106,7 +106,7 @@ def script_rank(texts, rank):
 
 def test_dep_ranks_draft_apart(settings):
     requests = [request(n, 20 + 5 * n, sampling={"temperature": 1.0}) for n in range(3)]
-    expected, layout = plainly(settings, requests), ParallelConfig(2, 2, enable_attention_dp=True)
+    expected, layout = plainly(settings, requests), ParallelConfig(2, 2, dp_size=2)
     prepare = partial(script_rank, texts_of(requests, expected))
     with running_ranks(replace(settings, parallel_config=layout), prepare) as ranks:
         assert_same(ranks.complete(requests), expected)

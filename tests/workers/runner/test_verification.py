@@ -152,7 +152,7 @@ def scripted_on_the_leader(rank):
 
 
 @pytest.mark.parametrize(
-    "layout", [ParallelConfig(2, 2, dcp_size=2), ParallelConfig(2, 2, enable_attention_dp=True)], ids=["DCP2", "DEP2"]
+    "layout", [ParallelConfig(2, 2, dcp_size=2), ParallelConfig(2, 2, dp_size=2)], ids=["DCP2", "DEP2"]
 )
 def test_scripted_runs_on_two_ranks(layout):
     cases = [CASES[name] for name in ("len17", "len63", "len65")]

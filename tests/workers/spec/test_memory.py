@@ -51,7 +51,7 @@ def sizes_with_40_gib_to_spare(parallel_config, **changes):
 def test_snapshot_slots_suffice_for_short_conversations_unless_that_leaves_agents_few_pages():
     tep = sizes_with_40_gib_to_spare(ParallelConfig(16, 16))
     assert (tep.pages - 2048) * 64 // tep.snapshots == pytest.approx(8192, rel=0.01)
-    dep = ParallelConfig(16, 16, enable_attention_dp=True)  # All 40 GiB would make 95 slots, and under DCP 1,529.
+    dep = ParallelConfig(16, 16, dp_size=16)  # All 40 GiB would make 95 slots, and under DCP 1,529.
     assert sizes_with_40_gib_to_spare(dep, max_batch_size=8).snapshots == 95 // 4
     assert sizes_with_40_gib_to_spare(dep, max_batch_size=16).snapshots == 2 * 16
     assert sizes_with_40_gib_to_spare(ParallelConfig(16, 16, dcp_size=16)).snapshots == 1529 // 2

@@ -34,7 +34,7 @@ RECIPES = {
         "dspark": True,
     },
     "DEP16 with FP8 weights": {
-        "parallel_config": ParallelConfig(16, 16, enable_attention_dp=True),
+        "parallel_config": ParallelConfig(16, 16, dp_size=16),
         "fp8_weights": True,
     },
 }

@@ -85,11 +85,7 @@ def test_a_whole_install_gives_the_tables_choice(install, caplog, changes, backe
 def test_without_flashinfer_auto_warns_and_a_named_kernel_is_refused(install, caplog, backend, machine, reason):
     install(*machine)
     # Under DEP trtllm-gen takes no 96 heads, so each case has one of FlashInfer's kernels to try.
-    only = (
-        {"fp8_cache": True}
-        if backend == "trtllm-gen"
-        else {"parallel_config": ParallelConfig(16, 16, enable_attention_dp=True)}
-    )
+    only = {"fp8_cache": True} if backend == "trtllm-gen" else {"parallel_config": ParallelConfig(16, 16, dp_size=16)}
     assert rank_backends(tep16(**only))["mla_decode"] == "triton"
     with pytest.raises(LaunchError, match=r"--set kernels\.mla_decode=triton") as refusal:
         rank_backends(tep16(backend))

@@ -85,7 +85,7 @@ def test_torch_backends_cost_nothing(monkeypatch):
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        ("mini-k3", ParallelConfig(4, 4, enable_attention_dp=True)),
+        ("mini-k3", ParallelConfig(4, 4, dp_size=4)),
         ("mini-k3", ParallelConfig(4, 2, False, 4)),
         ("mini-linear", ParallelConfig(1, 1)),
     ],

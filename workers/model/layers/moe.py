@@ -41,7 +41,7 @@ class LocalExperts:
         self.activation = Activation(ctx.config.situ_caps)
         parallel_config, rank = ctx.parallel_state.parallel_config, ctx.parallel_state.rank
         self.held = parallel_config.experts_of(rank, ctx.config.moe.num_experts)
-        self.max_tokens = ctx.settings.moe_max_num_tokens
+        self.max_tokens = ctx.settings.max_expert_tokens
         self.gate_up = ExpertMatrices(weights["gate_up"], weights.get("gate_up_scales"))
         self.down = ExpertMatrices(weights["down"], weights.get("down_scales"))
         if ctx.settings.kernels.backends()["experts"] == "torch":

@@ -189,7 +189,7 @@ def _moe_bytes(settings: EngineSettings, tokens: int) -> int:
     model, moe, parallel_config = settings.model, settings.model.moe, settings.parallel_config
     item, hidden = DTYPE_BYTES[settings.dtype], model.expert_hidden_size
     width = -(-moe.moe_intermediate_size // parallel_config.moe_tp_size)
-    arriving = min(tokens * parallel_config.dp_size, max(settings.moe_max_num_tokens, parallel_config.dp_size))
+    arriving = min(tokens * parallel_config.dp_size, max(settings.max_expert_tokens, parallel_config.dp_size))
     pairs = arriving * moe.num_experts_per_token
     if settings.kernels.backends()["experts"] == "triton":
         experts = min(pairs, EXPERT_ROUND_ROWS) * (width + hidden) * item + arriving * hidden * 4 + 24 * pairs

@@ -95,6 +95,16 @@ def cache_groups(settings: EngineSettings) -> list[CacheGroup]:
     return group_layers(layer_cache_specs(settings))
 
 
+def stage_cache_groups(settings: EngineSettings) -> list[CacheGroup]:
+    """Returns those groups with only the layers of the settings' stage. The drafter's belong to the last stage."""
+    stage, groups = settings.stage, []
+    for group in cache_groups(settings):
+        own = [i for i in group.layers if i in stage.layers or (stage.is_last and i >= stage.layers.stop)]
+        if own:
+            groups.append(replace(group, layers=tuple(own)))
+    return groups
+
+
 def event_block_size(groups: Sequence[CacheGroup], settings: EngineSettings) -> int:
     """Returns the tokens that a hash stands for in KV events. A router that is told another size drops every event."""
     for group in groups:
@@ -113,7 +123,7 @@ def event_block_size(groups: Sequence[CacheGroup], settings: EngineSettings) -> 
     return settings.tokens_per_block
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def unit_bytes(settings: EngineSettings, kind: CacheKind) -> int:
-    """Returns a page's or a slot's bytes on one rank, over all layers."""
-    return sum(group.unit_bytes for group in cache_groups(settings) if group.kind == kind)
+    """Returns a page's or a slot's bytes on one rank, over its stage's layers."""
+    return sum(group.unit_bytes for group in stage_cache_groups(settings) if group.kind == kind)

@@ -1,9 +1,10 @@
 """This module turns a rank's free memory into the KV cache's pools. The rank and preflight both size them here."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from kimi_launch.workers.spec.memory.kv_cache import cache_groups, unit_bytes
+from kimi_launch.workers.spec.memory.kv_cache import stage_cache_groups, unit_bytes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
 
@@ -26,6 +27,11 @@ class PoolSizes(NamedTuple):
     pages: int
     snapshots: int = 0  # slots for KDA state snapshots; with none, prefixes are not reused
 
+    @classmethod
+    def common(cls, sizes: Iterable["PoolSizes"]) -> "PoolSizes":
+        """Returns what all these ranks have room for. A unit's number must be valid on every rank of every stage."""
+        return cls(*map(min, zip(*sizes, strict=True)))
+
 
 def state_pool_bytes(settings: EngineSettings) -> int:
     return (1 + settings.max_batch_size) * unit_bytes(settings, "mamba")
@@ -37,17 +43,15 @@ def pool_bytes(settings: EngineSettings, sizes: PoolSizes) -> int:
 
 
 def block_residual_bytes(settings: EngineSettings) -> int:
-    return (
-        settings.model.num_block_residuals
-        * settings.max_num_tokens
-        * settings.model.hidden_size
-        * DTYPE_BYTES[settings.dtype]
-    )
+    """Returns the size of the residual stream's buffer, which also receives what the stage before sends."""
+    vector_bytes = settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
+    return settings.stage.num_vectors_held * settings.max_stream_rows * vector_bytes
 
 
 def image_rows(settings: EngineSettings) -> int:
-    """Returns the tokens of the largest image, and so the rows of the encoder cache."""
-    return min(MAX_IMAGE_TOKENS, settings.max_prompt_tokens) if settings.model.vision else 0
+    """Returns the tokens of the largest image, and so the rows of the first stage's encoder cache."""
+    has_tower = settings.model.vision and settings.stage.is_first
+    return min(MAX_IMAGE_TOKENS, settings.max_prompt_tokens) if has_tower else 0
 
 
 def image_feature_bytes(settings: EngineSettings) -> int:
@@ -81,15 +85,24 @@ def rollback_bytes(settings: EngineSettings) -> int:
         return 0
     kda, item = settings.model.kda, DTYPE_BYTES[settings.dtype]
     channels = (
-        settings.model.layer_types.count("kda") * settings.parallel_config.own_heads(kda.num_heads) * kda.head_dim
+        settings.stage.layer_types.count("kda") * settings.parallel_config.own_heads(kda.num_heads) * kda.head_dim
     )
     return settings.max_batch_size * (1 + settings.max_draft_len) * channels * 3 * (item + 4)
 
 
 def host_page_bytes(settings: EngineSettings) -> int:
-    """Returns a rank's share of a page on the host. The ranks that hold it alike keep one copy between them."""
+    """Returns the room that a page takes in each rank's host buffer. All stages use the same offsets."""
+    return max(map(_page_share_bytes, settings.for_each_stage()))
+
+
+def host_state_bytes(settings: EngineSettings) -> int:
+    return max(unit_bytes(stage, "mamba") for stage in settings.for_each_stage())
+
+
+def _page_share_bytes(settings: EngineSettings) -> int:
+    """The ranks that hold a page alike keep one copy on the host between them."""
     num_kv_replicas = settings.parallel_config.num_kv_replicas
-    groups = (group for group in cache_groups(settings) if group.kind == "mla_attention")
+    groups = (group for group in stage_cache_groups(settings) if group.kind == "mla_attention")
     layers = ((len(group.layers), array) for group in groups for array in group.arrays)
     return sum(
         count * -(-math.prod(array.shape) * DTYPE_BYTES[array.dtype] // num_kv_replicas) for count, array in layers
@@ -101,7 +114,7 @@ def staging_bytes(settings: EngineSettings) -> int:
     if not settings.host_cache_size:
         return 0
     piece = min(TRANSFER_PIECE_BYTES, settings.host_cache_size * settings.parallel_config.num_kv_replicas)
-    return 4 * max(piece, unit_bytes(settings, "mla_attention")) + 2 * unit_bytes(settings, "mamba")
+    return 4 * max(piece, unit_bytes(settings, "mla_attention")) + 2 * host_state_bytes(settings)
 
 
 def load_block_bytes(weights_bytes: int) -> int:
@@ -116,8 +129,7 @@ def load_staging_bytes(weights_bytes: int) -> int:
 
 def symmetric_bytes(settings: EngineSettings) -> int:
     """Returns the all-reduce's buffer and a granule for its signals, on GPUs that turn out to allow it."""
-    parallel_config = settings.parallel_config
-    tried = settings.symmetric_all_reduce and parallel_config.world_size > 1 and not parallel_config.enable_attention_dp
+    tried = settings.symmetric_all_reduce and settings.parallel_config.attn_tp_size > 1
     return SYMMETRIC_BUFFER_BYTES + _DRIVER_GRANULE_BYTES if tried else 0
 
 

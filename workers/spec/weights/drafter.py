@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
+from kimi_launch.workers.spec.stage import Stage
 from kimi_launch.workers.spec.weights.inventory import feed_forward_weights, mla_weights
 from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Weight
+
+TAP_PROJECTION = "context_proj.weight"
 
 
 def drafter_weights(config: DrafterConfig) -> Iterator[Weight]:
     """Yields the drafter's weights, which `fp8_weights` leaves alone. It borrows the target's embedding and LM head."""
     hidden = config.hidden_size
     copied: dict[str, tuple[int, ...]] = {
-        "context_proj.weight": (hidden, len(config.target_layer_ids) * config.target_hidden_size),
+        TAP_PROJECTION: (hidden, len(config.target_layer_ids) * config.target_hidden_size),
         "context_norm.weight": (hidden,),
         "final_norm.weight": (hidden,),
         "markov_head.markov_w1.weight": (config.vocab_size, config.markov_rank),
@@ -30,6 +33,12 @@ def drafter_weights(config: DrafterConfig) -> Iterator[Weight]:
         )
         yield from (replace(weight, fp8_capable=False) for weight in (*attention, *ffn))
     yield from (Weight(name, "other", (CheckpointTensor(name, shape),)) for name, shape in copied.items())
+
+
+def stage_drafter_weights(stage: Stage) -> list[Weight]:
+    """Returns the drafter's weights that a stage holds: all in the last, and the taps' matrix where there are taps."""
+    weights = drafter_weights(stage.drafter) if stage.drafter else ()
+    return [weight for weight in weights if stage.is_last or (weight.name == TAP_PROJECTION and stage.taps)]
 
 
 def unread_embedding(config: DrafterConfig) -> CheckpointTensor:

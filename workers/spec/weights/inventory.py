@@ -13,6 +13,7 @@ from functools import lru_cache
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
 from kimi_launch.workers.spec.model_config import K3, MlaConfig, ModelConfig, VisionConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.spec.stage import Stage
 from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Dtype, Part, Scale, Weight
 
 # These name an FP8 cache's scale under `self_attn.`, as llm-compressor, ModelOpt, vLLM and its older releases do.
@@ -24,51 +25,72 @@ UNUSED_SCALE_NAMES = ("v_scale", "v_proj.v_scale", "attn.v_scale", "mla_attn.mla
 @lru_cache(maxsize=4)
 def text_weights(config: ModelConfig) -> tuple[Weight, ...]:
     """Returns the language model's weights, as a rank holds them."""
-    weights = _under("", config.tensor_prefix, _outside_layers(config))
-    for index in range(len(config.layer_types)):
-        stored_prefix = f"{config.tensor_prefix}model.layers.{index}."
-        weights += _under(f"layers.{index}.", stored_prefix, _layer(config, index))
-    return tuple(weights)
+    return tuple(_text_weights(Stage.whole(config)))
 
 
 def checkpoint_weights(config: ModelConfig) -> list[Weight]:
-    """Returns all that a checkpoint stores and a rank holds, the vision tower included."""
+    """Returns all that a checkpoint stores, the vision tower included."""
     return [*text_weights(config), *_vision(config.vision, config.hidden_size)]
 
 
-@lru_cache(maxsize=64)
+def stage_weights(stage: Stage) -> list[Weight]:
+    """Returns those of the target's weights that the ranks of a stage hold."""
+    if stage.is_first and stage.is_last:
+        return checkpoint_weights(stage.model)
+    return [*_text_weights(stage), *_tower(stage)]
+
+
+@lru_cache(maxsize=256)
 def rank_weights_by_part(
-    config: ModelConfig, parallel_config: ParallelConfig, dtype: Dtype, fp8_weights: bool
+    config: ModelConfig, parallel_config: ParallelConfig, dtype: Dtype, fp8_weights: bool, stage: Stage | None = None
 ) -> Mapping[Part, int]:
     parts: Counter[Part] = Counter()
-    for weight, count in distinct_weights(config):
+    for weight, count in distinct_weights(config, stage):
         parts[weight.part] += count * weight.held_bytes(parallel_config, dtype, fp8_weights)
     return parts
 
 
 def rank_weights_bytes(
-    config: ModelConfig, parallel_config: ParallelConfig, dtype: Dtype, fp8_weights: bool = False
+    config: ModelConfig,
+    parallel_config: ParallelConfig,
+    dtype: Dtype,
+    fp8_weights: bool = False,
+    stage: Stage | None = None,
 ) -> int:
-    return sum(rank_weights_by_part(config, parallel_config, dtype, fp8_weights).values())
+    return sum(rank_weights_by_part(config, parallel_config, dtype, fp8_weights, stage).values())
 
 
-@lru_cache(maxsize=4)
-def distinct_weights(config: ModelConfig) -> tuple[tuple[Weight, int], ...]:
-    """Returns one of each weight that layers have alike, with their number. Preflight sizes many layouts from these."""
-    alike: dict[tuple[str, bool], list[int]] = {}
-    for index, kind in enumerate(config.layer_types):
-        alike.setdefault((kind, index < config.first_k_dense_replace), []).append(index)
-    layered = ((weight, len(layers)) for layers in alike.values() for weight in _layer(config, layers[0]))
-    return (
-        *((weight, 1) for weight in (*_outside_layers(config), *_vision(config.vision, config.hidden_size))),
-        *layered,
-    )
+@lru_cache(maxsize=16)
+def distinct_weights(config: ModelConfig, stage: Stage | None = None) -> tuple[tuple[Weight, int], ...]:
+    """Returns one of each weight that the layers of the model or of a stage have alike, with their number.
+
+    Preflight sizes many layouts from these.
+    """
+    stage = stage or Stage.whole(config)
+    alike = Counter(config.layer_kind(index) for index in stage.layers)
+    layered = ((weight, count) for kind, count in alike.items() for weight in _layer(config, *kind))
+    return (*((weight, 1) for weight in (*_outside_layers(stage), *_tower(stage))), *layered)
 
 
-def _outside_layers(config: ModelConfig) -> Iterator[Weight]:
-    yield _weight("embed", "other", _by_rows("model.embed_tokens", config.vocab_size, config.hidden_size))
-    yield _weight("lm_head", "other", _by_rows("lm_head", config.vocab_size, config.hidden_size))
-    yield from _block_input(config, "output.", norm="model.norm", mix="model.output_attn_res")
+def _text_weights(stage: Stage) -> Iterator[Weight]:
+    config = stage.model
+    yield from _under("", config.tensor_prefix, _outside_layers(stage))
+    for index in stage.layers:
+        stored_prefix = f"{config.tensor_prefix}model.layers.{index}."
+        yield from _under(f"layers.{index}.", stored_prefix, _layer(config, *config.layer_kind(index)))
+
+
+def _outside_layers(stage: Stage) -> Iterator[Weight]:
+    config = stage.model
+    if stage.has_embedding:
+        yield _weight("embed", "other", _by_rows("model.embed_tokens", config.vocab_size, config.hidden_size))
+    if stage.is_last:
+        yield _weight("lm_head", "other", _by_rows("lm_head", config.vocab_size, config.hidden_size))
+        yield from _block_input(config, "output.", norm="model.norm", mix="model.output_attn_res")
+
+
+def _tower(stage: Stage) -> Iterator[Weight]:
+    return _vision(stage.model.vision if stage.is_first else None, stage.model.hidden_size)
 
 
 def _weight(name: str, part: Part, *sources: CheckpointTensor) -> Weight:
@@ -96,15 +118,11 @@ def _by_columns(module: str, rows: int, columns: int) -> CheckpointTensor:
     return CheckpointTensor(f"{module}.weight", (rows, columns), axis=1)
 
 
-def _layer(config: ModelConfig, index: int) -> Iterator[Weight]:
+def _layer(config: ModelConfig, attention: str, is_dense: bool) -> Iterator[Weight]:
     yield from _block_input(config, "attention_input.", norm="input_layernorm", mix="self_attention_res")
-    yield from _under(
-        "attention.",
-        "self_attn.",
-        _kda(config) if config.layer_types[index] == "kda" else _mla(config),
-    )
+    yield from _under("attention.", "self_attn.", _kda(config) if attention == "kda" else _mla(config))
     yield from _block_input(config, "ffn_input.", norm="post_attention_layernorm", mix="mlp_res")
-    if index < config.first_k_dense_replace:
+    if is_dense:
         yield from _under("ffn.", "mlp.", feed_forward_weights("other", config.hidden_size, config.intermediate_size))
     else:
         yield from _under("ffn.", "block_sparse_moe.", _moe(config))
@@ -221,7 +239,7 @@ def _routed_experts(config: ModelConfig) -> Iterator[Weight]:
 
 
 def _vision(vision: VisionConfig | None, text_hidden: int) -> Iterator[Weight]:
-    """Yields the tower's weights, which every rank holds whole, under the checkpoint's own names."""
+    """Yields the tower's weights, which each rank of the first stage holds whole, under the checkpoint's own names."""
     if vision is None:
         return
     hidden, merged = vision.vt_hidden_size, vision.vt_hidden_size * vision.merged_patches
