@@ -63,7 +63,7 @@ class Stage:
 
     @property
     def num_vectors_held(self) -> int:
-        """Returns the vectors in the residual stream's buffer: those that arrive, and the stage's own block residuals."""
+        """Returns the vectors in the residual stream's buffer: those that arrive, and its own block residuals."""
         return self.num_vectors_received + self.num_block_residuals - self.num_block_residuals_received
 
     @property

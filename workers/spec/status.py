@@ -50,8 +50,9 @@ class RankStatus:
 
     phase: Phase = "starting"
     steps: int = 0
-    collectives: int = 0  # how many it has entered, of those that all ranks take part in
-    waiting: bool = False  # inside any collective
+    collectives: int = 0  # how many it has entered, of those that all ranks of its stage take part in
+    waiting: bool = False  # inside any collective, or waiting for another stage's plan, tensors or report
+    awaited_stage: int | None = None  # on a leader that waits for a step: the first later stage that has not ended it
     memory_bytes: int = 0  # in use on its GPU, or resident on a CPU
     images_encoded: int = 0
     loaded_bytes: int = 0  # reaches `weights_bytes` as the load ends
