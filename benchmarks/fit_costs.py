@@ -111,9 +111,9 @@ def experts(row: Row) -> list[Work]:
         return []
     width, pairs = row["inter_size"] // row["moe_tp_size"], math.ceil(tokens * top_k / groups)
     load = ExpertLoad(min(pairs, row["num_experts"] // groups), pairs, min(pairs, tokens))
-    layer = Experts(hidden, width, 3 * hidden * width * 17 // 32, top_k, BF16)
+    layer = Experts(hidden, width, 3 * hidden * width * 17 // 32, top_k, BF16, groups)
     grouped, _, workspace = layer.call(tokens, load, sorts=False)
-    return [route(tokens, row["num_experts"], top_k), grouped._replace(launches=3), workspace]  # theirs have no rounds
+    return [route(tokens, row["num_experts"], top_k), grouped, workspace]
 
 
 def kda(row: Row) -> list[Work]:

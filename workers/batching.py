@@ -30,6 +30,18 @@ def bucket_for(settings: EngineSettings, plan: SchedulerOutput) -> Bucket | None
     return None if rows is None else Bucket(rows, verifying)
 
 
+def num_rows(plan: SchedulerOutput, bucket: Bucket | None, dp_rank: int) -> int:
+    """Returns the rows of a replica's batch, with its padding."""
+    if bucket:
+        return bucket.rows
+    return plan.num_tokens_across_dp[dp_rank] if plan.num_tokens_across_dp else plan.tokens
+
+
+def may_have_placeholders(settings: EngineSettings, plan: SchedulerOutput) -> bool:
+    """In a pipeline, no stream is planned while its last token is in flight."""
+    return plan.ahead and plan.decodes > 0 and settings.parallel_config.pp_size == 1
+
+
 def padded_size(settings: EngineSettings, sizes: Sequence[int], size: int) -> int | None:
     """Returns the first of the ascending `sizes` that takes `size`, or None if there is no such graph."""
     index = bisect_left(sizes, size)

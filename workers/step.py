@@ -99,6 +99,14 @@ class Verify(NamedTuple):
     slack: int = 0  # the drafts in flight, by up to which the true prefix is longer
 
 
+class Replay(NamedTuple):
+    """A replay applies the first tokens of a slot's last verification to its KDA state."""
+
+    num_tokens: int
+    slot: int
+    target_slot: int  # its own, or that of a state snapshot
+
+
 @dataclass(slots=True)
 class SchedulerOutput:
     """This is the plan of one step. Its batch has the verifications' rows, then the decodes', then the prefills'."""
@@ -111,10 +119,12 @@ class SchedulerOutput:
     prefills: list[Prefill] = field(default_factory=list)
     verifies: list[Verify] = field(default_factory=list)
     proposing: list[int] = field(default_factory=list)  # slots for which the drafter runs after the step
+    # Only the last stage sees which drafts it accepts. The others learn it from these, before they do anything else.
+    replays: list[Replay] = field(default_factory=list)
     cache: CacheOps = field(default_factory=CacheOps)
     masked: bool = False  # The grammars' bitmasks follow the plan, and sampling waits for them.
     ahead: bool = False  # It was planned before the last step was committed.
-    # Under DEP, `DPSync` fills in every rank's rows in this step, padding included, and what any rank does.
+    # With several replicas, `DPSync` fills in the rows of each in this step, padding included, and what any does.
     num_tokens_across_dp: tuple[int, ...] = ()
     any_prefills: bool = False
     num_verifies_across_dp: int = 0
@@ -139,7 +149,16 @@ class SchedulerOutput:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.decode_slots or self.verifies or self.prefills or self.cache)
+        return bool(self.decode_slots or self.verifies or self.prefills or self.cache or self.replays)
+
+    @property
+    def reaches_ranks(self) -> bool:
+        """Tells whether the ranks have anything to do, if only for another replica."""
+        return self.has_work or self.runs_model
+
+    def without_images(self) -> "SchedulerOutput":
+        """Returns the plan as the later stages need it."""
+        return replace(self, prefills=[prefill._replace(images=()) for prefill in self.prefills])
 
     def as_runs(self) -> "SchedulerOutput":
         """Returns the same rows, with each plain decode as a run that has no drafts."""
@@ -198,7 +217,7 @@ Count = TypeVar("Count", int, list[int])
 
 
 class Load(NamedTuple, Generic[Count]):
-    """DEP ranks tell each other these in every step, to prefill together and to back off from drafting together."""
+    """Replicas tell each other these in every step, to prefill together and to back off from drafting together."""
 
     num_streams: Count
     prefill_backlog: Count  # tokens that the next step could prefill

@@ -1,16 +1,18 @@
 """A worker is one rank's process. It connects to its peers, loads its weights, allocates its caches and serves."""
 
 import mmap
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.engine.core import EngineCore
-from kimi_launch.workers.engine.sync import follow, step_sync_for
+from kimi_launch.workers.engine.pipeline import PipelinedEngineCore, PipelineRunner, StageReporter
+from kimi_launch.workers.engine.sync import PlanBroadcaster, follow, step_sync_for
 from kimi_launch.workers.messages import EngineChannel
+from kimi_launch.workers.model.build import build_models
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.dspark import DSpark
 from kimi_launch.workers.model.kimi import KimiModel
@@ -26,9 +28,6 @@ from kimi_launch.workers.scheduler.grammar import MatcherFactory
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
-from kimi_launch.workers.spec.weights.drafter import drafter_weights
-from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
-from kimi_launch.workers.spec.weights.tensors import Weight
 from kimi_launch.workers.startup.fallbacks import ALL_REDUCE, GRAPHS, Fallbacks
 from kimi_launch.workers.startup.kernel_choice import KernelSelector
 from kimi_launch.workers.startup.profiling import size_pools
@@ -49,19 +48,27 @@ class Worker:
         self, settings: EngineSettings, index: int, device: torch.device, cache_dir: Path | None = None
     ) -> None:
         """`cache_dir` is this node's kernel cache, in which a passed self-check is remembered."""
-        self.settings = settings
+        self.settings = settings.for_rank(index)
         self.device = device
         self._cache_dir = cache_dir
         self.parallel_state = parallel_state.ParallelState(settings.parallel_config, index, device)
         self._beside_torch_bytes = 0  # of the GPU: its context, NCCL and other processes
         self._dspark: DSpark | None = None
         self._runner: ModelRunner | None = None
+        self._pipeline: PipelineRunner[PendingStep] | None = None  # on a leader with later stages
         self._status = RankStatus(kernels=settings.kernels.backends())
 
     def status(self) -> RankStatus:
         """Returns the rank's status. Any thread may call this at any time."""
         collectives, waiting = self.parallel_state.progress()
-        status = replace(self._status, collectives=collectives, waiting=waiting, memory_bytes=self._memory_bytes())
+        awaited_stage = self._pipeline.awaited_stage if self._pipeline else None
+        status = replace(
+            self._status,
+            collectives=collectives,
+            waiting=waiting or awaited_stage is not None,
+            awaited_stage=awaited_stage,
+            memory_bytes=self._memory_bytes(),
+        )
         if (runner := self._runner) is None or status.phase == "stopped":
             return status
         return replace(status, phase=runner.phase, steps=runner.steps, images_encoded=runner.images_encoded)
@@ -90,12 +97,8 @@ class Worker:
         self._select_device()
         self._status = replace(self._status, phase="checking")
         ctx = self._choose_kernels()
-        settings, drafter = self.settings, self.settings.drafter
         self._status = replace(self._status, phase="loading")
-        self.model = KimiModel(ctx, self._load(checkpoint_weights(settings.model), settings.checkpoint))
-        if drafter:
-            weights = self._load(drafter_weights(drafter), settings.drafter_checkpoint)
-            self._dspark = DSpark(ctx, drafter, weights, self.model.embedding)
+        self.model, _, self._dspark = build_models(ctx, self._fill)
         self._status = replace(self._status, gpu=self._read_gpu())
 
     def allocate(self) -> None:
@@ -121,21 +124,36 @@ class Worker:
         assert self._runner is not None, "allocate() comes first"
         return self._runner
 
-    def engine(self, matchers: MatcherFactory | None = None) -> EngineCore[PendingStep]:
-        """Returns an engine core, with a new scheduler. Only a replica's first rank has one."""
-        step_sync = step_sync_for(self.settings.parallel_config, self.parallel_state.cpu_group)
-        return EngineCore(Scheduler(self.settings, self.kv_tensors.sizes, matchers), self.runner, step_sync)
+    def engine(self, matchers: MatcherFactory | None = None) -> EngineCore[Any]:
+        """Returns an engine core, with a new scheduler. Only a leader has one."""
+        state, scheduler = self.parallel_state, Scheduler(self.settings, self.kv_tensors.sizes, matchers)
+        plans = PlanBroadcaster(state.attn_tp_cpu_group, state.pp_group)
+        step_sync = step_sync_for(state.parallel_config, plans.publish, state.dp_cpu_group)
+        if state.pp_group.size == 1:
+            return EngineCore(scheduler, self.runner, step_sync)
+        self._pipeline = PipelineRunner(self.runner, state.pp_group)
+        return PipelinedEngineCore(scheduler, self._pipeline, step_sync)
 
     def serve(self, channel: EngineChannel | None, matchers: MatcherFactory | None = None) -> None:
-        """Runs until a stop command. A replica's first rank has a channel, and the others follow its steps."""
+        """Runs until a stop command. A leader has a channel, and its replica's other ranks follow its steps."""
         self._select_device()
         if channel is None:
-            follow(self.parallel_state.cpu_group, self.runner)
+            self._follow()
         else:
             self.engine(matchers).serve(channel)
         self._status = replace(self.status(), phase="stopped")
         self.runner.close()
         parallel_state.disconnect()
+
+    def _follow(self) -> None:
+        state = self.parallel_state
+        plans = PlanBroadcaster(state.attn_tp_cpu_group, state.pp_group)
+        if state.attn_tp_cpu_group.rank:
+            follow(plans, self.runner)
+        else:  # It is its replica's first rank in a later stage.
+            reporter = StageReporter(state.pp_group, PendingStep.read, self._select_device)
+            follow(plans, self.runner, reporter)
+            reporter.close()
 
     def _choose_kernels(self) -> ModelContext:
         self._fallbacks = Fallbacks(self.settings, self.parallel_state)
@@ -152,8 +170,7 @@ class Worker:
         )
         return ctx
 
-    def _load(self, inventory: Iterable[Weight], checkpoint: Path | None) -> Weights:
-        weights = Weights.allocate(self.settings, self.parallel_state.rank, self.device, inventory)
+    def _fill(self, weights: Weights, checkpoint: Path | None) -> None:
         self._status = replace(self._status, weights_bytes=self._status.weights_bytes + weights.nbytes)
         if checkpoint is None:
             fill_randomly(weights, self._note_loaded)
@@ -161,7 +178,6 @@ class Worker:
             load_checkpoint(
                 weights, checkpoint, len(self.settings.model.layer_types), self._note_loaded, self.parallel_state
             )
-        return weights
 
     def _select_device(self) -> None:
         """The current GPU, on which Triton launches, is a setting of each thread."""

@@ -50,7 +50,7 @@ def _kda_verify(inputs, weights, window, state, runs, records) -> Cost:
 
 
 def _kda_replay(window, state, records, orders) -> Cost:
-    replayed = int(orders[1].sum()) * records.steps[:, 0, 0].nbytes
+    replayed = int(orders[0].sum()) * records.steps[:, 0, 0].nbytes
     return Cost(2 * orders.shape[1] * tensor_bytes(window[:, 0], state[:, 0]) + replayed)
 
 

@@ -37,8 +37,9 @@ def run_table(slots: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
 class Records(NamedTuple):
     """Records hold enough to apply a run's tokens to a KDA state again.
 
-    They take 12 bytes a channel for each token, in place of a whole state.
+    They take 12 bytes a channel for each token, in place of a whole state. They are kept by slot, since in a pipeline
+    other requests are verified before the tokens to apply are known.
     """
 
-    qkv: Tensor  # [runs, longest run, 3 * heads * dim], not convolved, in the model's dtype
-    steps: Tensor  # FP32 [runs, longest run, 3, heads, dim]: the unit key, the log-decay, and the value written
+    qkv: Tensor  # [slots, longest run, 3 * heads * dim], not convolved, in the model's dtype
+    steps: Tensor  # FP32 [slots, longest run, 3, heads, dim]: the unit key, the log-decay, and the value written

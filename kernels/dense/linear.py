@@ -35,6 +35,15 @@ class Dense:
             return torch.add(product, add, out=product if out is None else out)
         return product if out is None else out.copy_(product)
 
+    def part(self, x: Tensor, outputs: slice) -> Tensor:
+        """Returns those columns of the product. Their rows may be strided."""
+        if not self._in_panels:
+            return linear(x, self._weight[outputs])
+        count, _, width = self._weight.shape
+        start, stop, _ = outputs.indices(count * width)
+        first = start // width
+        return panels.product(x, self._weight[first : -(-stop // width)]).narrow(1, start - first * width, stop - start)
+
     def fp32(self, x: Tensor) -> Tensor:
         return panels.product_fp32(x, self._weight) if self._in_panels else linear_fp32(x, self._weight)
 

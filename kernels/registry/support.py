@@ -13,7 +13,8 @@ MlaDecodeBackend = Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl"]
 MXFP4_GROUP = 32  # inputs that share one scale
 MLA_PREFILL_ROWS = 16384  # cached rows expanded to keys and values at a time
 TORCH_PREFILL_ROWS = 2048  # the same in torch, whose scores should stay in a CPU's cache
-EXPERT_ROUND_ROWS = 32768  # (token, expert) pairs that the Triton experts take at a time
+MIN_EXPERT_ROWS = 32768  # (token, expert) pairs for which the Triton experts always have room
+EXPERT_CAPACITY_FACTOR = 1.5  # They have room for so many times the pairs that an even routing would bring.
 # One program of `route` sorts up to this many (token, held expert) cells; beyond, a parallel sort takes over.
 MAX_SORTED_CELLS = 16384
 DRAW_TILE = 4096  # columns of scores
@@ -144,3 +145,8 @@ class KernelPolicy:
         if self.backend == "auto" and self.capability in BLACKWELL:
             return ("cute-dsl", "trtllm-gen")
         return (self.default_backend,)
+
+
+def expert_workspace_rows(pairs: int, held: int, num_experts: int) -> int:
+    """Returns how many of a call's (token, expert) pairs the Triton experts' grouped GEMMs can take."""
+    return min(pairs, max(MIN_EXPERT_ROWS, int(EXPERT_CAPACITY_FACTOR * pairs * held / num_experts)))

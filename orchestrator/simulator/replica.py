@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from kimi_launch.orchestrator.simulator.clock import Process
 from kimi_launch.orchestrator.simulator.cost.step_cost import StepCosts
@@ -73,7 +72,7 @@ class SimulatedReplica:
         self._transfers: dict[int, float] = {}  # when each that is under way ends
         self._side_stream_free_s = 0.0
         self._channel = _Channel(index, shared)
-        core = EngineCore(self.scheduler, self, step_sync_for(shared.settings.parallel_config, self))
+        core = EngineCore(self.scheduler, self, step_sync_for(shared.settings.parallel_config, self.publish, self))
         self._process = self._channel.process = Process(lambda: core.serve(self._channel))
 
     def put(self, engine_input: EngineCoreInput) -> None:
@@ -137,9 +136,6 @@ class SimulatedReplica:
 
     def publish(self, value: object) -> None:
         """Does nothing, since followers are only a part of the step's cost."""
-
-    def receive(self) -> Any:
-        raise NotImplementedError("only leaders are simulated")
 
 
 _RESOLUTION_S = 1e-6  # An event loop may wake a sleeper a rounding error early.

@@ -1,5 +1,6 @@
 """Recipes that pair any setting with any other, including pairs that preflight must refuse."""
 
+from itertools import pairwise
 from random import Random
 
 from kimi_launch.kernels.registry.operators import OPERATORS
@@ -9,12 +10,16 @@ from tests.support.drafters import drafter_config, write_drafter
 REPLACEABLE = [operator for operator in OPERATORS if operator != "mla_decode"]
 
 
-def random_recipe(chance, ranks, folder, *, backend, longest):
-    """For the model in `folder`. A drafter is written beside it."""
+def random_recipe(chance, ranks, stages, folder, *, backend, longest):
+    """For the model in `folder`, with `ranks` in each stage. A drafter is written beside it."""
     between, either = chance.randint, lambda *options: chance.choice(options)
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     dep, page, batch = chance.random() < 0.4, either(1, 2, 3, 4, 5, 8, 16), either(1, 2, 3, 5, 8)
-    context = chance.choice(divisors) if not dep or chance.random() < 0.1 else 1
+    replicas = either(None, chance.choice(divisors), min(divisors[1:], default=1)) if dep else None
+    neighbours = ranks // (replicas or ranks) if dep else ranks
+    context = chance.choice([size for size in divisors if neighbours % size == 0 or chance.random() < 0.1])
+    layers = len(read_config(folder).layer_types)
+    ends = [0, *sorted(chance.sample(range(1, layers), stages - 1)), layers]
     graphs = either(None, {}, {"enable_padding": True}, {"enable_padding": True, "batch_sizes": [between(1, 8), 3]})
     return {
         "model": str(folder),
@@ -22,7 +27,11 @@ def random_recipe(chance, ranks, folder, *, backend, longest):
         "dtype": "float32",
         "tensor_parallel_size": ranks,
         "moe_expert_parallel_size": either(ranks, chance.choice(divisors)),
+        "pipeline_parallel_size": stages,
+        "pp_partition": either(None, *[[stop - start for start, stop in pairwise(ends)]] * 3),
         "enable_attention_dp": dep,
+        "attention_dp_size": replicas,
+        "min_sequence_parallel_tokens": either(1, between(2, 20), 1024),
         "decode_context_parallel_size": context,
         "fp8_weights": chance.random() < 0.15,
         "max_batch_size": batch,
@@ -33,7 +42,7 @@ def random_recipe(chance, ranks, folder, *, backend, longest):
         "max_mixed_prefill_tokens": Random(longest).choice([1, 5, 2048]),
         "max_prefill_wait_steps": longest % 4,
         "cuda_graph_config": graphs,
-        "moe_config": {"max_num_tokens": either(between(4, 30), 16384)},
+        "moe_config": {"max_num_tokens": either(between(4, 30), None)},
         "kv_cache_config": {
             "dtype": "fp8" if chance.random() < 0.15 else "auto",
             "tokens_per_block": page,

@@ -18,12 +18,23 @@ from tests.support.reference import Reference
 from tests.support.workers.ranks import running_ranks
 
 TRITON_EVERY = 10  # its interpreter takes seconds a step, so those trials are few and short
+MOST_RANKS = 8
 
 Served = namedtuple("Served", "settings layout requests outputs load")
 FEATURES = {
     "one rank": lambda trial: trial.layout.world_size == 1,
-    "TEP": lambda trial: trial.layout.attn_tp_size > 1,
-    "DEP": lambda trial: trial.layout.dp_size > 1,
+    "TEP": lambda trial: trial.layout.attn_tp_size == trial.layout.tp_size > 1,
+    "DEP": lambda trial: trial.layout.dp_size == trial.layout.tp_size > 1,
+    "DP x TP": lambda trial: 1 < trial.layout.dp_size < trial.layout.tp_size,
+    "by token": lambda trial: trial.settings.is_sequence_parallel(min(trial.settings.max_num_tokens, 20)),
+    "stages with replicas": lambda trial: trial.layout.pp_size > 1 and trial.layout.dp_size > 1,
+    "stages with DCP": lambda trial: trial.layout.pp_size > 1 and trial.layout.dcp_size > 1,
+    "stages with host hits": lambda trial: trial.layout.pp_size > 1 and trial.load.host_hit_tokens,
+    "stages with drafts accepted": lambda trial: trial.layout.pp_size > 1 and trial.load.accepted_tokens,
+    "a boundary at a block's edge": lambda trial: 0 in _places_in_blocks(trial.settings),
+    "a boundary inside a block": lambda trial: any(_places_in_blocks(trial.settings)),
+    "a stage with no MLA": lambda trial: _a_stage_lacks(trial.settings, "mla"),
+    "a stage with no KDA": lambda trial: _a_stage_lacks(trial.settings, "kda"),
     "DCP": lambda trial: trial.layout.dcp_size > 1,
     "split experts": lambda trial: trial.layout.moe_tp_size > 1,
     "padding": lambda trial: trial.settings.cuda_graph_batch_sizes,
@@ -48,14 +59,25 @@ FEATURES = {
 }
 
 
+def _places_in_blocks(settings):
+    size = settings.model.attn_res_block_size
+    return [each.stage.layers.start % size for each in settings.for_each_stage()[1:]] if size else []
+
+
+def _a_stage_lacks(settings, kind):
+    return any(kind not in each.stage.layer_types for each in settings.for_each_stage())
+
+
 def run_trial(seed, scratch):
     """Raises unless every answer is right. Returns a count of what it exercised."""
     chance, folder, triton = random.Random(seed), scratch / "model", seed % TRITON_EVERY == TRITON_EVERY - 1
-    ranks = chance.choice([1, 2] if triton else [1, 1, 2, 2, 2, 3, 3, 4])
+    ranks = chance.choice([1, 2] if triton else [1, 1, 2, 2, 2, 3, 4, 4])
     config = random_config(chance, ranks, most_layers=2 if triton else 5)
     write_random_checkpoint(config, folder)
     longest = chance.randint(20, 30) if triton else chance.randint(24, 110)
-    drawn = random_recipe(chance, ranks, folder, backend="triton" if triton else "torch", longest=longest)
+    most_stages = min(len(parse_config(config).layer_types), MOST_RANKS // ranks)
+    stages = min(chance.choice([1, 1, 2, 2, 3]), most_stages)
+    drawn = random_recipe(chance, ranks, stages, folder, backend="triton" if triton else "torch", longest=longest)
     try:
         report = check(drawn)
         assert report.ok or report.fix is not None, "refused with no way out"

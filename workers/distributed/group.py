@@ -1,6 +1,5 @@
 """A group runs collectives over a set of ranks. With one rank they cost nothing."""
 
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -8,11 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kimi_launch.workers.distributed.frames import from_frames, to_frames
+
 # Below this many bytes gloo's ring spends its time in round trips, and one exchange is quicker.
 SMALL_MESSAGE_BYTES = 64 * 1024
-# A `SchedulerOutput` usually fits in this, and then takes one broadcast.
-PLAN_FRAME_BYTES = 8 * 1024
-_LENGTH_BYTES = 8
 
 T = TypeVar("T")
 
@@ -29,34 +27,35 @@ class Group:
     """A group wraps one of torch's process groups, like vLLM's `GroupCoordinator`. Without one it is a single rank."""
 
     def __init__(self, handle: dist.ProcessGroup | None = None, symmetric: SmallAllReduce | None = None) -> None:
-        self._handle, self._symmetric = handle, symmetric
+        self.handle, self.symmetric = handle, symmetric
         self.size = handle.size() if handle else 1
         self.rank = handle.rank() if handle else 0
-        library = str(dist.get_backend(handle)) if self.size > 1 else "none"
-        self.all_reduce_backend = "symmetric-memory" if symmetric else library  # for small messages
+        self._library = str(dist.get_backend(handle)) if self.size > 1 else "none"
         # With these the controller tells a rank that is behind from those that wait for it.
         self.entered, self.waiting = 0, False
 
-    def staging(self, like: Tensor, width: int | None = None) -> Tensor | None:
-        """Returns the buffer into which the next `all_reduce` would copy a summand with the rows of `like`, if any.
+    @property
+    def all_reduce_backend(self) -> str:
+        """Names what carries the small all-reduces."""
+        return "symmetric-memory" if self.symmetric else self._library
+
+    def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+        """Returns the buffer into which the next `all_reduce` would copy such a summand, if any.
 
         A summand that is computed into this needs no copy. Any other all-reduce before its own overwrites it.
         """
-        if self._symmetric is None:
-            return None
-        return self._symmetric.staging((len(like), width or like.shape[1]), like.dtype)
+        return self.symmetric.staging(shape, dtype) if self.symmetric else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum over the ranks, bit for bit the same on each. `x` is contiguous and may be overwritten.
 
-        On `attn_tp_group` this is the tensor-parallel all-reduce, vLLM's `tensor_model_parallel_all_reduce`. The
-        embedding and each row-parallel projection end in it: see `forward` in `model/layers/`. Small messages go
-        through symmetric memory where the GPUs allow it, and the others through NCCL, or gloo on CPUs.
+        On `attn_tp_group` this is the tensor-parallel all-reduce, vLLM's `tensor_model_parallel_all_reduce`. Small
+        messages go through symmetric memory where the GPUs allow it, and the others through NCCL, or gloo on CPUs.
         """
         if self.size == 1:
             return x
-        if self._symmetric and self._symmetric.staging(x.shape, x.dtype) is not None:
-            return self._enter(self._symmetric, x)
+        if self.symmetric and self.symmetric.staging(x.shape, x.dtype) is not None:
+            return self._enter(self.symmetric, x)
         if x.device.type == "cpu" and x.nbytes <= SMALL_MESSAGE_BYTES:
             return self.all_gather(x).sum(dim=0)
         self._enter(dist.all_reduce, x)
@@ -73,6 +72,31 @@ class Group:
             # Torch 2.13 warns of the only name that 2.11 has.
             gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
             self._enter(gather, out.view(-1), x.contiguous().view(-1))
+        return out
+
+    def all_gather_rows(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Returns every rank's rows, one after another. `x` is contiguous, and `sizes` has each rank's number."""
+        as_bytes = x.view(torch.uint8)  # NCCL lacks some dtypes, such as int16
+        if min(sizes) == max(sizes):
+            return self.all_gather(as_bytes).flatten(0, 1).view(x.dtype)
+        if x.device.type == "cpu":  # gloo's all-gather takes only equal sizes
+            return self.all_to_all(x.repeat(self.size, 1), [len(x)] * self.size, sizes)
+        out = as_bytes.new_empty(sum(sizes), as_bytes.shape[1])
+        self._enter(dist.all_gather, list(out.split(list(sizes))), as_bytes)  # NCCL: a group of broadcasts
+        return out.view(x.dtype)
+
+    def reduce_scatter_rows(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        """Returns this rank's rows of the sum over the ranks. `x` is contiguous, and `sizes` has each rank's number."""
+        if self.size == 1:
+            return x
+        own = sizes[self.rank]
+        if x.device.type == "cpu":  # gloo's own is an all-reduce of the whole
+            return self.all_to_all(x, sizes, [own] * self.size).view(self.size, own, x.shape[1]).sum(dim=0)
+        out = x.new_empty(own, x.shape[1])
+        if min(sizes) == max(sizes):
+            self._enter(getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor), out, x)
+        else:
+            self._enter(dist.reduce_scatter, out, list(x.split(list(sizes))))  # NCCL: a group of reductions
         return out
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
@@ -93,7 +117,7 @@ class Group:
     def _enter(self, collective: Callable[..., T], *arguments: object, **options: object) -> T:
         self.entered += 1
         self.waiting = True
-        result = collective(*arguments, group=self._handle, **options)
+        result = collective(*arguments, group=self.handle, **options)
         self.waiting = False
         return result
 
@@ -110,19 +134,10 @@ class Group:
 
     def publish(self, value: object) -> None:
         """Sends a value from the first rank to the others' `receive`. The group must be a CPU group."""
-        if self.size == 1:
-            return
-        payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        message = bytearray(len(payload).to_bytes(_LENGTH_BYTES, "little") + payload)
-        data = torch.frombuffer(message.ljust(PLAN_FRAME_BYTES, b"\0"), dtype=torch.uint8)
-        self.broadcast(data[:PLAN_FRAME_BYTES])
-        if len(data) > PLAN_FRAME_BYTES:
-            self.broadcast(data[PLAN_FRAME_BYTES:])
+        if self.size > 1:
+            for frame in to_frames(value):
+                self.broadcast(frame)
 
     def receive(self) -> Any:
         """Sleeps until the first rank publishes a value, and returns it."""
-        message = self.broadcast(torch.empty(PLAN_FRAME_BYTES, dtype=torch.uint8)).numpy().tobytes()
-        rest = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little") - PLAN_FRAME_BYTES
-        if rest > 0:
-            message += self.broadcast(torch.empty(rest, dtype=torch.uint8)).numpy().tobytes()
-        return pickle.loads(message[_LENGTH_BYTES:])
+        return from_frames(self.broadcast)

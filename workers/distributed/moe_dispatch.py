@@ -1,4 +1,4 @@
-"""Under DEP, an all-to-all dispatches tokens to the ranks that hold their experts, and another combines the results."""
+"""The token dispatcher takes a rank's own tokens to the experts on all ranks of its stage, and their results back."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,36 +14,30 @@ RunLocalExperts = Callable[[Tensor, Routing], Tensor]
 _ROW_ALIGNMENT = 16  # bytes, for vector loads
 
 
-def run_on_expert_ranks(
-    group: Group,
-    local_experts: RunLocalExperts,
-    x: Tensor,
-    routing: Routing,
-    num_tokens_across_dp: Sequence[int],
-    max_tokens: int,
-) -> Tensor:
-    """Returns the whole routed sum for this rank's tokens. It works in pieces that bring a rank at most `max_tokens`.
+class TokenDispatcher:
+    """The dispatcher sends tokens out by an all-gather, and combines the experts' results by a reduce-scatter.
 
-    A token goes once to each rank, however many of its experts that rank holds. With 16 experts chosen
-    over 16 ranks most ranks hold one, and leaving out the rest would make the splits depend on the
-    routing, which the host would have to wait for in every layer. They depend on `num_tokens_across_dp` alone.
+    A token thus goes once to each rank. With 16 experts chosen over 16 ranks most ranks hold one, and leaving out the
+    rest would make the sizes depend on the routing, which the host would have to wait for in every layer.
     """
-    word = torch.int16 if x.itemsize == 2 else torch.int32  # a copy of single bytes would be slower
-    x_row, id_row, weight_row = (part.view(word) for part in (x, routing.expert_ids, routing.weights))
-    x_words, routing_words = x_row.shape[1], id_row.shape[1]
-    padding = x_row.new_empty(len(x), -(x_words + 2 * routing_words) % (_ROW_ALIGNMENT // word.itemsize))
-    fields = [x_row, padding, id_row, weight_row]  # these travel as one message, not three
 
-    piece = max(1, max_tokens // group.size)
-    results = []
-    for first in range(0, max(num_tokens_across_dp), piece):
-        theirs = [min(max(tokens - first, 0), piece) for tokens in num_tokens_across_dp]
-        mine = theirs[group.rank]
-        copies = [mine] * group.size
-        packed = torch.cat([field[first : first + mine].expand(group.size, -1, -1) for field in fields], dim=2)
-        arrived = group.all_to_all(packed.contiguous().flatten(0, 1), copies, theirs)
-        expert_ids = arrived[:, -2 * routing_words : -routing_words].view(torch.int32)
-        weights = arrived[:, -routing_words:].view(torch.float32)
-        partial = local_experts(arrived[:, :x_words].view(x.dtype), Routing(expert_ids, weights))
-        results.append(group.all_to_all(partial, theirs, copies).view(group.size, mine, x.shape[1]).sum(dim=0))
-    return results[0] if len(results) == 1 else torch.cat(results)
+    def __init__(self, tp_group: Group, pieces: Sequence[Sequence[int]]) -> None:
+        """`pieces` has every rank's number of tokens, for each call of the experts. Usually there is one call."""
+        self._group, self._pieces = tp_group, pieces
+
+    def __call__(self, local_experts: RunLocalExperts, x: Tensor, routing: Routing) -> Tensor:
+        """Returns the whole routed sum for this rank's tokens, and not a partial one."""
+        word = torch.int16 if x.itemsize == 2 else torch.int32  # a copy of single bytes would be slower
+        x_row, id_row, weight_row = (part.view(word) for part in (x, routing.expert_ids, routing.weights))
+        x_words, routing_words = x_row.shape[1], id_row.shape[1]
+        padding = x_row.new_empty(len(x), -(x_words + 2 * routing_words) % (_ROW_ALIGNMENT // word.itemsize))
+        packed = torch.cat([x_row, padding, id_row, weight_row], dim=1)  # these travel as one message, not three
+
+        group, results = self._group, []
+        for sizes, own in zip(self._pieces, packed.split([sizes[group.rank] for sizes in self._pieces]), strict=True):
+            arrived = group.all_gather_rows(own, sizes)
+            expert_ids = arrived[:, -2 * routing_words : -routing_words].view(torch.int32)
+            weights = arrived[:, -routing_words:].view(torch.float32)
+            partial_sum = local_experts(arrived[:, :x_words].view(x.dtype), Routing(expert_ids, weights))
+            results.append(group.reduce_scatter_rows(partial_sum, sizes))
+        return results[0] if len(results) == 1 else torch.cat(results)

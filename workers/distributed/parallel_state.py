@@ -5,13 +5,15 @@ import math
 import os
 import socket
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from kimi_launch.workers.distributed.group import Group
+from kimi_launch.workers.distributed.pipeline_group import PipelineGroup
 from kimi_launch.workers.distributed.symmetric import (
     BUFFER_BYTES,
     SymmetricMemoryUnavailable,
@@ -19,7 +21,7 @@ from kimi_launch.workers.distributed.symmetric import (
     open_symmetric,
 )
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.spec.parallel_config import Axis, ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 
 # Idle ranks sleep in a collective, and a slow load keeps the others waiting in one. Deadlines are the
@@ -37,28 +39,54 @@ class ParallelState:
     parallel_config: ParallelConfig
     rank: int
     device: torch.device
-    world_group: Group = field(default_factory=Group)  # all ranks, for tensors on the device
-    cpu_group: Group = field(default_factory=Group)  # all ranks, for plans and counts on the CPU
+    # These carry tensors on the device.
+    world_group: Group = field(default_factory=Group)  # all ranks
+    tp_group: Group = field(default_factory=Group)  # the stage's ranks, over which the experts are spread
+    attn_tp_group: Group = field(default_factory=Group)  # those that split its heads, dense widths and vocabulary
     dcp_group: Group = field(default_factory=Group)  # under DCP: the neighbours that share out the MLA pages
     kv_replica_group: Group = field(default_factory=Group)  # the ranks that hold the same pages as this one
+    # These carry plans and counts on the CPU.
+    cpu_group: Group = field(default_factory=Group)  # all ranks
+    attn_tp_cpu_group: Group = field(default_factory=Group)  # a stage's ranks that run the steps of one scheduler
+    dp_cpu_group: Group = field(default_factory=Group)  # on a leader: all leaders
+    pp_group: PipelineGroup = field(default_factory=PipelineGroup)  # the ranks in this one's place in each stage
     symmetric_fault: str | None = None  # why symmetric memory failed, on hardware that should have it
 
-    @property
-    def attn_tp_group(self) -> Group:
-        """Returns the tensor-parallel group: the ranks that split this one's heads, dense widths and vocabulary."""
-        return Group() if self.parallel_config.dp_size > 1 else self.world_group
+    @classmethod
+    def with_groups(
+        cls,
+        parallel_config: ParallelConfig,
+        rank: int,
+        device: torch.device,
+        group: Callable[[Axis], Group],
+        cpu_group: Callable[[Axis], Group],
+    ) -> "ParallelState":
+        """Returns a state whose collectives run in the groups that these two give for each axis."""
+        return cls(
+            parallel_config,
+            rank,
+            device,
+            world_group=group("world"),
+            tp_group=group("tp"),
+            attn_tp_group=group("attn_tp"),
+            dcp_group=group("dcp"),
+            kv_replica_group=group("kv_replica"),
+            cpu_group=cpu_group("world"),
+            attn_tp_cpu_group=cpu_group("attn_tp"),
+            dp_cpu_group=cpu_group("dp"),
+        )
 
     @property
-    def attn_tp_cpu_group(self) -> Group:
-        """Returns the CPU group of the same ranks, which all run the steps of one scheduler."""
-        return Group() if self.parallel_config.dp_size > 1 else self.cpu_group
+    def dp_rank(self) -> int:
+        return self.parallel_config.coordinates(self.rank).dp_rank
 
     def progress(self) -> tuple[int, bool]:
-        """Returns how many collectives over all ranks this one has entered, and whether it is inside any collective."""
-        waiting = any(
-            group.waiting for group in (self.world_group, self.cpu_group, self.dcp_group, self.kv_replica_group)
-        )
-        return sum(group.entered for group in {self.world_group, self.cpu_group}), waiting
+        """Returns how many collectives this rank has entered with its whole stage, and whether it is waiting."""
+        groups = {self.world_group, self.tp_group, self.attn_tp_group}
+        groups |= {self.cpu_group, self.attn_tp_cpu_group, self.dp_cpu_group}
+        entered = sum(group.entered for group in groups if group.size >= self.parallel_config.tp_size)
+        waiting = any(group.waiting for group in (*groups, self.dcp_group, self.kv_replica_group))
+        return entered, waiting or self.pp_group.waiting
 
 
 def try_bandwidth(parallel_state: ParallelState) -> float:
@@ -97,7 +125,7 @@ def connect(
 ) -> ParallelState:
     """Joins the other ranks, makes the process groups, and tries a collective before any time is spent on the load.
 
-    With `symmetric_all_reduce`, TEP's small all-reduces use symmetric memory where all ranks can.
+    With `symmetric_all_reduce`, small all-reduces use symmetric memory where all ranks of a group can.
     """
     if parallel_config.world_size == 1:
         return ParallelState(parallel_config, rank, device)
@@ -111,26 +139,48 @@ def connect(
         timeout=timeout,
         device_id=device if on_gpu else None,
     )
-    world_group = Group(dist.group.WORLD)
-    cpu_group = Group(dist.new_group(backend="gloo", timeout=NO_DEADLINE)) if on_gpu else world_group
-    counted = int(world_group.all_reduce(torch.ones(1, device=device)).item())
+    on_device = _Groups(parallel_config, timeout)
+    on_cpu = _Groups(parallel_config, NO_DEADLINE, backend="gloo") if on_gpu else on_device
+    counted = int(on_device("world").all_reduce(torch.ones(1, device=device)).item())
     if counted != parallel_config.world_size:
         raise LaunchError(
             f"a trial all-reduce over {parallel_config.world_size} ranks counted {counted}; check the network"
         )
     symmetric_fault = None
-    if not parallel_config.dp_size > 1:  # DEP's steps have no all-reduce
-        world_group, symmetric_fault = _with_symmetric_memory(world_group, cpu_group, device, symmetric_all_reduce)
-    ranks, dcp_size = range(parallel_config.world_size), parallel_config.dcp_size
-    dcp_group = _subgroup(world_group, [ranks[first : first + dcp_size] for first in ranks[::dcp_size]], timeout)
-    kv_replica_group = (
-        Group()
-        if parallel_config.dp_size > 1
-        else _subgroup(world_group, [ranks[i::dcp_size] for i in range(dcp_size)], timeout)
+    if parallel_config.attn_tp_size > 1:  # DEP's steps have no all-reduce
+        symmetric_fault = _try_symmetric_memory(on_device("attn_tp"), on_cpu("attn_tp"), device, symmetric_all_reduce)
+        if parallel_config.attn_tp_size < parallel_config.world_size:  # All ranks must take the same fallbacks.
+            symmetric_fault = next(filter(None, on_cpu("world").gather_objects(symmetric_fault)), None)
+    return replace(
+        ParallelState.with_groups(parallel_config, rank, device, on_device, on_cpu),
+        pp_group=PipelineGroup(on_device("pp").handle, on_cpu("pp").handle),
+        symmetric_fault=symmetric_fault,
     )
-    return ParallelState(
-        parallel_config, rank, device, world_group, cpu_group, dcp_group, kv_replica_group, symmetric_fault
-    )
+
+
+class _Groups:
+    """This makes the group of an axis when it is first asked for, which all ranks must do in the same order.
+
+    Axes that have the same ranks share a group, since each of NCCL's takes memory.
+    """
+
+    def __init__(self, parallel_config: ParallelConfig, timeout: timedelta, backend: str | None = None) -> None:
+        self._parallel_config, self._timeout, self._backend = parallel_config, timeout, backend
+        self._made: dict[tuple[range, ...], Group] = {}
+
+    def __call__(self, axis: Axis) -> Group:
+        if (parts := tuple(self._parallel_config.groups(axis))) not in self._made:
+            self._made[parts] = Group(self._handle(parts))
+        return self._made[parts]
+
+    def _handle(self, parts: tuple[range, ...]) -> dist.ProcessGroup | None:
+        if len(parts[0]) == 1:
+            return None
+        if len(parts) == 1 and self._backend is None:
+            return dist.group.WORLD
+        ranks = [list(part) for part in parts]
+        own: dist.ProcessGroup = dist.new_subgroups_by_enumeration(ranks, self._timeout, self._backend)[0]
+        return own
 
 
 def _nccl_backend() -> str:
@@ -143,28 +193,18 @@ def _nccl_backend() -> str:
     return "nccl"
 
 
-def _with_symmetric_memory(
-    world_group: Group, cpu_group: Group, device: torch.device, symmetric_all_reduce: bool
-) -> tuple[Group, str | None]:
-    """Returns the group to use, and the reason if symmetric memory should have worked and did not."""
-    handle = dist.group.WORLD
-    assert handle is not None
+def _try_symmetric_memory(
+    group: Group, cpu_group: Group, device: torch.device, symmetric_all_reduce: bool
+) -> str | None:
+    """Gives the group its quicker all-reduce, or returns the reason if that should have worked and did not."""
+    assert group.handle is not None
     try:
-        all_reduce = open_symmetric(handle, cpu_group, device, symmetric_all_reduce)
+        group.symmetric = open_symmetric(group.handle, cpu_group, device, symmetric_all_reduce)
     except SymmetricMemoryUnavailable as reason:
-        logger.info("all-reduces use %s, not symmetric memory: %s", world_group.all_reduce_backend, reason)
-        return world_group, None if isinstance(reason, SymmetricMemoryUnsupported) else str(reason)
+        logger.info("all-reduces use %s, not symmetric memory: %s", group.all_reduce_backend, reason)
+        return None if isinstance(reason, SymmetricMemoryUnsupported) else str(reason)
     logger.info("all-reduces of up to %d MiB use symmetric memory, which passed its trial", BUFFER_BYTES // 2**20)
-    return Group(handle, all_reduce), None
-
-
-def _subgroup(world_group: Group, parts: list[range], timeout: timedelta) -> Group:
-    """Returns the group of this rank's part of a partition. Every rank must make the same calls."""
-    if len(parts) == 1:
-        return world_group
-    if len(parts) == world_group.size:
-        return Group()
-    return Group(dist.new_subgroups_by_enumeration([list(part) for part in parts], timeout=timeout)[0])
+    return None
 
 
 def disconnect() -> None:

@@ -35,7 +35,9 @@ Step = TypeVar("Step", bound=Started)
 class Runner(Protocol[Step]):
     """A runner executes steps. It is a rank's `ModelRunner`, or the simulator's stand-in for one."""
 
-    steps: int  # in which the model ran
+    @property
+    def steps(self) -> int:
+        """Counts the steps in which the model ran."""
 
     def start(self, plan: SchedulerOutput) -> Step:
         """Queues the step on the device. If the plan is `masked`, it stops short of sampling."""
@@ -71,7 +73,7 @@ class EngineCore(Generic[Step]):
         step, overlapped = self._start(), len(self._in_flight) > 1
         outputs = self._commit() if overlapped else []
         if step.plan.masked:  # The masks depend on the tokens that were just committed. The model runs meanwhile.
-            self.runner.sample(step, self.step_sync.share_masks(self.scheduler.grammar_masks(step.plan)))
+            self._sample_with_masks(step)
         if not step.plan.runs_model or (not overlapped and self._must_commit()):
             outputs += self._commit()
         return outputs
@@ -81,8 +83,7 @@ class EngineCore(Generic[Step]):
         keep_collector_out_of_steps(self.scheduler.settings.max_batch_size)
         reported = self.scheduler.stats
         while not self.step_sync.stopped:
-            if self._in_flight:  # The later a step is planned, the more arrivals it can take.
-                self.runner.wait_until_nearly_done(self._in_flight[-1])
+            self._wait_to_plan()
             inputs = channel.receive(wait=self.step_sync.may_sleep)
             for engine_input in inputs:
                 self._handle_input(engine_input)
@@ -99,6 +100,11 @@ class EngineCore(Generic[Step]):
                 channel.send(EngineCoreOutputs(outputs, stats, events))
                 reported = stats
 
+    def _wait_to_plan(self) -> None:
+        """The later a step is planned, the more arrivals it can take."""
+        if self._in_flight and not self._must_commit():
+            self.runner.wait_until_nearly_done(self._in_flight[-1])
+
     def _must_commit(self) -> bool:
         """A step that is done, as a CPU's is at once, has nothing left to overlap, and the next gains by its tokens."""
         if not self._in_flight:
@@ -113,6 +119,9 @@ class EngineCore(Generic[Step]):
         elif not (step.plan.runs_model or step.plan.ahead):
             self.scheduler.waiting.wait_briefly_for_grammar()
         return step
+
+    def _sample_with_masks(self, step: Step) -> None:
+        self.runner.sample(step, self.step_sync.share_masks(self.scheduler.grammar_masks(step.plan)))
 
     def _commit(self) -> list[RequestOutput]:
         step = self._in_flight.popleft()

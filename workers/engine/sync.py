@@ -1,10 +1,10 @@
-"""Keeps the ranks on the same step, over the CPU group, and lets them sleep when there is no work.
+"""Keeps the ranks on the same step, over CPU groups, and lets them sleep when there is no work.
 
-Under TEP one rank schedules, and `PlanBroadcaster` sends its plans to the others. Under DEP every rank schedules its
-own requests, and `DPSync` makes the ranks agree on each step.
+Each replica's leader schedules, and `PlanBroadcaster` takes its plans to the replica's other ranks in every stage.
+Where there are several replicas, `DPSync` first makes their leaders agree on each step.
 """
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from kimi_launch.workers.messages import EngineCoreInput
@@ -13,33 +13,74 @@ from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.step import Load, SchedulerOutput
 
 Step = TypeVar("Step")
+Publish = Callable[[object], None]
 
 
-class CpuGroup(Protocol):
-    """These are the collectives of `distributed.group.Group` by which the ranks stay in step."""
+class Leaders(Protocol):
+    """This is the part of `distributed.group.Group` by which the replicas' leaders agree."""
 
     def gather_numbers(self, *numbers: int) -> list[list[int]]: ...
+
+
+class Neighbours(Protocol):
+    """This is the part of it by which a plan reaches a replica's ranks in one stage."""
+
+    rank: int
 
     def publish(self, value: object) -> None: ...
 
     def receive(self) -> Any: ...
 
 
+class Stages(Protocol):
+    """This is the part of `distributed.pipeline_group.PipelineGroup` that carries plans and reports."""
+
+    rank: int
+    size: int
+
+    def send_plan(self, plan: object) -> None: ...
+
+    def receive_plan(self) -> Any: ...
+
+    def send_report(self, report: object) -> None: ...
+
+    def receive_report(self, stage: int) -> Any: ...
+
+
 class Follower(Protocol[Step]):
-    """This is the part of a model runner that a TEP follower uses."""
+    """This is the part of a model runner that a rank without a scheduler uses."""
 
     def start(self, plan: SchedulerOutput) -> Step: ...
 
     def sample(self, step: Step, masks: dict[int, bytes]) -> None: ...
 
 
-class StepSync(ABC):
-    """A rank that schedules passes every plan through this before it runs the plan."""
+class PlanBroadcaster:
+    """The broadcaster takes what a leader publishes to its replica's first rank in each stage, and on from there."""
 
-    def __init__(self, cpu_group: CpuGroup) -> None:
+    def __init__(self, neighbours: Neighbours, stages: Stages) -> None:
+        self._neighbours, self._stages = neighbours, stages
+
+    def publish(self, value: object) -> None:
+        self._neighbours.publish(value)
+        if self._stages.size > 1:
+            self._stages.send_plan(value.without_images() if isinstance(value, SchedulerOutput) else value)
+
+    def receive(self) -> Any:
+        """Sleeps until the leader publishes a value, and returns it."""
+        if self._neighbours.rank:
+            return self._neighbours.receive()
+        self._neighbours.publish(value := self._stages.receive_plan())
+        return value
+
+
+class StepSync:
+    """A leader passes every plan through this. It publishes those with work, and None when the ranks are to stop."""
+
+    def __init__(self, publish: Publish) -> None:
         self.may_sleep = True  # whether the rank may block until its next input
         self.stopped = False
-        self._cpu_group = cpu_group
+        self._publish = publish
         self._num_inputs = 0
         self._stop_requested = False
 
@@ -50,42 +91,36 @@ class StepSync(ABC):
 
     def sync(self, plan: SchedulerOutput, scheduler: Scheduler) -> SchedulerOutput:
         """Returns the plan that this rank is to run, which is empty once the ranks have agreed to stop."""
-        busy = scheduler.has_requests or plan.has_work or scheduler.kv_cache_manager.has_events
-        self._exchange(plan, scheduler, busy=busy)
+        busy = scheduler.has_requests or plan.has_work or plan.ahead or scheduler.kv_cache_manager.has_events
+        self._agree(plan, scheduler, busy=busy)
+        if self.stopped or plan.reaches_ranks:
+            self._publish(None if self.stopped else plan)
         return SchedulerOutput() if self.stopped else plan
 
     def share_masks(self, masks: dict[int, bytes]) -> dict[int, bytes]:
-        """Returns the masks of the latest plan, once every rank that samples with them has them."""
+        """Returns the masks of the latest plan, once they are on their way to the ranks that sample with them."""
+        self._publish(masks)
         return masks
 
-    @abstractmethod
-    def _exchange(self, plan: SchedulerOutput, scheduler: Scheduler, *, busy: bool) -> None:
-        """Communicates with the other ranks, and sets `stopped` and `may_sleep`."""
-
-
-class PlanBroadcaster(StepSync):
-    """The TEP leader broadcasts each plan that has work to its followers, and None when they are to stop."""
-
-    def share_masks(self, masks: dict[int, bytes]) -> dict[int, bytes]:
-        self._cpu_group.publish(masks)
-        return masks
-
-    def _exchange(self, plan: SchedulerOutput, scheduler: Scheduler, *, busy: bool) -> None:
+    def _agree(self, plan: SchedulerOutput, scheduler: Scheduler, *, busy: bool) -> None:
+        """Sets `stopped` and `may_sleep`."""
         self.stopped, self.may_sleep = self._stop_requested, not busy
-        if self.stopped or plan.has_work:
-            self._cpu_group.publish(None if self.stopped else plan)
 
 
 class DPSync(StepSync):
-    """The DEP ranks agree on each step's size, and write it into their plans. They also learn each other's loads.
+    """The replicas' leaders agree on each step's size, and write it into their plans. They also share their loads.
 
-    Tokens cross ranks in every expert layer, so a rank without requests takes the step too.
+    Tokens cross replicas in every expert layer, so a replica without requests takes the step too.
     """
 
-    def _exchange(self, plan: SchedulerOutput, scheduler: Scheduler, *, busy: bool) -> None:
+    def __init__(self, publish: Publish, leaders: Leaders) -> None:
+        super().__init__(publish)
+        self._leaders = leaders
+
+    def _agree(self, plan: SchedulerOutput, scheduler: Scheduler, *, busy: bool) -> None:
         own = plan.tokens, len(plan.prefills), len(plan.verifies), len(plan.decode_slots)
-        tokens, prefills, verifies, decodes, busy_ranks, inputs, stop_requested, *loads = (
-            self._cpu_group.gather_numbers(*own, busy, self._num_inputs, self._stop_requested, *scheduler.take_load())
+        tokens, prefills, verifies, decodes, busy_ranks, inputs, stop_requested, *loads = self._leaders.gather_numbers(
+            *own, busy, self._num_inputs, self._stop_requested, *scheduler.take_load()
         )
         self.stopped, plan.any_prefills = any(stop_requested), any(prefills)
         plan.num_verifies_across_dp, plan.num_decodes_across_dp = sum(verifies), sum(decodes)
@@ -100,13 +135,15 @@ class DPSync(StepSync):
         self.may_sleep = not any(busy_ranks) and not ahead_of_peers
 
 
-def step_sync_for(parallel_config: ParallelConfig, cpu_group: CpuGroup) -> StepSync:
-    return DPSync(cpu_group) if parallel_config.dp_size > 1 else PlanBroadcaster(cpu_group)
+def step_sync_for(parallel_config: ParallelConfig, publish: Publish, leaders: Leaders) -> StepSync:
+    return DPSync(publish, leaders) if parallel_config.dp_size > 1 else StepSync(publish)
 
 
-def follow(cpu_group: CpuGroup, runner: Follower[Step]) -> None:
-    """Runs, on a TEP follower, the plans that the leader broadcasts until it stops. A follower reads no results."""
-    for plan in iter(cpu_group.receive, None):
+def follow(plans: PlanBroadcaster, runner: Follower[Step], report: Callable[[Step], None] | None = None) -> None:
+    """Runs the plans that the leader publishes, until it stops. Only a rank that is to `report` reads their results."""
+    for plan in iter(plans.receive, None):
         step = runner.start(plan)
         if plan.masked:
-            runner.sample(step, cpu_group.receive())
+            runner.sample(step, plans.receive())
+        if report:
+            report(step)

@@ -16,10 +16,9 @@ from kimi_launch.kernels.dense.linear import linear, per_head_product
 from kimi_launch.kernels.mla.cache_rows import store_rows
 from kimi_launch.kernels.sampling import Noise
 from kimi_launch.workers.distributed.dcp import attend_at_owners
-from kimi_launch.workers.model.aux_hidden_states import AuxHiddenStates
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.forward_batch import LayerArrays
-from kimi_launch.workers.model.layers.embedding import VocabParallelEmbedding
+from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.model.layers.rope import Rope, rotate
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
@@ -36,14 +35,14 @@ class DraftKV(NamedTuple):
 class BlockAttention:
     """This is MLA with rotary keys, in which a block's tokens all see the whole context and each other.
 
-    Its output projection is row-parallel, and ends in a tensor-parallel all-reduce.
+    Its output projection is row-parallel, so `forward` returns a partial sum.
     """
 
     def __init__(self, ctx: ModelContext, config: DrafterConfig, weights: Weights, rope: Rope, layer: int) -> None:
         self.layer = layer  # its index in the KV cache, where the drafter's layers follow the target's
         self.kernels, self.mla, self.eps = ctx.kernels, config.mla, config.rms_norm_eps
-        self.attn_tp_group, self.dcp_group = ctx.parallel_state.attn_tp_group, ctx.parallel_state.dcp_group
-        self.heads = self.mla.num_attention_heads // self.attn_tp_group.size
+        self.dcp_group = ctx.parallel_state.dcp_group
+        self.heads = ctx.settings.parallel_config.own_heads(self.mla.num_attention_heads)
         self.scale = (self.mla.qk_nope_head_dim + self.mla.qk_rope_head_dim) ** -0.5 * rope.score_factor
         self.in_proj = weights["in_proj"]
         self.sections = weights.sections("in_proj")
@@ -84,7 +83,7 @@ class BlockAttention:
         heads = per_head_product(
             mixed.to(hidden_states.dtype).view(len(hidden_states), self.heads, -1), self.value_up.mT
         )
-        return self.attn_tp_group.all_reduce(linear(heads.flatten(1), self.out_proj))
+        return linear(heads.flatten(1), self.out_proj)
 
     __call__ = forward
 
@@ -107,9 +106,8 @@ class DraftLayer:
         self.gate_up, self.down = weights["ffn.gate_up"], weights["ffn.down"]
 
     def forward(self, hidden_states: Tensor, freqs_cis: Tensor, draft_kv: DraftKV) -> Tensor:
-        hidden_states = hidden_states + self.attention(
-            self._norm(hidden_states, self.attention_norm), freqs_cis, draft_kv
-        )
+        attended = self.attention(self._norm(hidden_states, self.attention_norm), freqs_cis, draft_kv)
+        hidden_states = hidden_states + self.attn_tp_group.all_reduce(attended)
         gated = self.activation(linear(self._norm(hidden_states, self.ffn_norm), self.gate_up))
         return hidden_states + self.attn_tp_group.all_reduce(linear(gated, self.down))
 
@@ -122,14 +120,11 @@ class DraftLayer:
 class DSpark:
     """The DSpark draft model proposes K tokens in one pass. It borrows the target's embedding and LM head."""
 
-    def __init__(
-        self, ctx: ModelContext, config: DrafterConfig, weights: Weights, embedding: VocabParallelEmbedding
-    ) -> None:
-        self.ctx, self.config = ctx, config
-        self.embedding = embedding  # the target's
+    def __init__(self, target: KimiModel, config: DrafterConfig, weights: Weights) -> None:
+        ctx = self.ctx = target.ctx
+        self.config = config
+        self.embedding, self.lm_head = target.embedding, target.lm_head
         self.rope = Rope(config, ctx.parallel_state.device)
-        projections = weights["context_proj.weight"].chunk(len(config.target_layer_ids), 1)
-        self.aux_projections = dict(zip(config.target_layer_ids, projections, strict=True))
         self.context_norm = weights["context_norm.weight"]
         self.layers = [
             DraftLayer(ctx, config, weights.under(f"layers.{index}"), self.rope, len(ctx.config.layer_types) + index)
@@ -137,13 +132,9 @@ class DSpark:
         ]
         self.final_norm = weights["final_norm.weight"]
         self.markov_in = weights["markov_head.markov_w1.weight"]
-        self.markov_out = weights["markov_head.markov_w2.weight"][embedding.vocab_shard.ids]
+        self.markov_out = weights["markov_head.markov_w2.weight"][self.lm_head.vocab_shard.ids]
         self.confidence = weights.get("confidence_head.proj.weight")
         self.confidence_bias = weights.get("confidence_head.proj.bias")
-
-    def new_aux_hidden_states(self) -> AuxHiddenStates:
-        """Returns an empty collector, for one forward pass of the target."""
-        return AuxHiddenStates(self.aux_projections, mixture=self.config.taps == "mixture")
 
     def write_context_kv(
         self, aux_hidden_states: Tensor, positions: Tensor, slot_mapping: Tensor, arrays: LayerArrays
@@ -159,13 +150,14 @@ class DSpark:
         self, block: Tensor, positions: Tensor, draft_kv: DraftKV, noise: Sequence[Noise | None]
     ) -> tuple[Tensor, Tensor]:
         """Returns the draft tokens, and the chance of each given its predecessors. All tensors are [sequences, K]."""
-        hidden_states, freqs_cis = self.embedding.embed(block.flatten()), self.rope.freqs_cis(positions.flatten())
+        hidden_states = self.ctx.parallel_state.attn_tp_group.all_reduce(self.embedding.partial_sum(block.flatten()))
+        freqs_cis = self.rope.freqs_cis(positions.flatten())
         for layer in self.layers:
             hidden_states = layer(hidden_states, freqs_cis, draft_kv)
         normed = F.rms_norm(hidden_states, hidden_states.shape[1:], self.final_norm, self.config.rms_norm_eps)
-        scores = self.embedding.logits(normed).unflatten(0, block.shape)
+        scores = self.lm_head.logits(normed).unflatten(0, block.shape)
 
-        vocab_shard, drafts, previous = self.embedding.vocab_shard, [block[:, 0]], []
+        vocab_shard, drafts, previous = self.lm_head.vocab_shard, [block[:, 0]], []
         for row, row_noise in zip(scores.unbind(1), noise, strict=True):
             previous.append(self.markov_in.index_select(0, drafts[-1]))
             row[:, vocab_shard.columns].add_(F.linear(previous[-1], self.markov_out))

@@ -75,7 +75,7 @@ class ForwardBatch:
     kda: KDAMetadata | None = None
     mla: MLAMetadata | None = None
     images: ImageRows | None = None
-    num_tokens_across_dp: tuple[int, ...] = ()  # under DEP: every rank's tokens in this step
+    num_tokens_across_dp: tuple[int, ...] = ()  # with several replicas: the rows of each in this step
 
     @property
     def decode_rows(self) -> slice:

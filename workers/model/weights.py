@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
+from kimi_launch.workers.spec.weights.inventory import stage_weights
 from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Dtype, Scale, Weight
 
 _ROW_SCALES = ".row_scales"  # follows the name of an FP8 matrix, to name its scales
@@ -45,6 +45,7 @@ class Weights:
 
     parallel_config: ParallelConfig
     rank: int
+    device: torch.device
     specs: dict[str, Weight]
     tensors: dict[str, Tensor]
     prefix: str = ""
@@ -53,8 +54,8 @@ class Weights:
     def allocate(
         cls, settings: EngineSettings, rank: int, device: torch.device, inventory: Iterable[Weight] | None = None
     ) -> "Weights":
-        """Allocates the target's weights, unless another `inventory` is given. They are left uninitialised."""
-        specs = {weight.name: weight for weight in inventory or checkpoint_weights(settings.model)}
+        """Allocates the stage's share of the target, or else `inventory`. The tensors are left uninitialised."""
+        specs = {weight.name: weight for weight in (stage_weights(settings.stage) if inventory is None else inventory)}
         tensors = {
             name: torch.empty(
                 weight.held_shape(settings.parallel_config),
@@ -68,7 +69,7 @@ class Weights:
             for name, values in tensors.items()
             if values.dtype == torch.float8_e4m3fn
         }
-        return cls(settings.parallel_config, rank, specs, tensors)
+        return cls(settings.parallel_config, rank, device, specs, tensors)
 
     @property
     def nbytes(self) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.runs import VerifyMetadata, run_table
 from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from kimi_launch.kernels.common.upload import upload, upload_together
-from kimi_launch.workers.batching import Bucket
+from kimi_launch.workers.batching import Bucket, may_have_placeholders, num_rows
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.forward_batch import ForwardBatch, KDAMetadata, MLAMetadata
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
@@ -25,7 +25,7 @@ class BatchBuilder:
         self._settings = settings
         self._kv_tensors = kv_tensors
         self.slot_states = SlotStates(settings, parallel_state.device)
-        self._rank, self._device = parallel_state.rank, parallel_state.device
+        self._dp_rank, self._device = parallel_state.dp_rank, parallel_state.device
         self.page_tables = (
             PageTables(settings, parallel_state.device)
             if settings.parallel_config.dcp_size == 1
@@ -34,7 +34,7 @@ class BatchBuilder:
 
     def build(self, plan: SchedulerOutput, offsets: PositionOffsets | None = None) -> ForwardBatch:
         """Returns an eager step's batch. Its rows are the plan's `decode_rows`, then padding, then its prefills."""
-        padding = plan.num_tokens_across_dp[self._rank] - plan.tokens if plan.num_tokens_across_dp else 0
+        padding = num_rows(plan, None, self._dp_rank) - plan.tokens
         arrays, decodes, spans = self._arrays(plan, padding), plan.decodes + padding, self._spans(plan)
         longest = int(arrays[-1].max(initial=1)) + (len(offsets.candidates) - 1 if offsets else 0)
         token_ids, slots, positions, slot_mapping, seq_lens = tensors = upload_together(arrays, self._device)
@@ -78,13 +78,13 @@ class BatchBuilder:
             decodes=bucket.rows,
             kda=KDAMetadata(kv_tensors.arrays, none if runs else slots, none, runs, kv_tensors.records),
             mla=MLAMetadata(kv_tensors.arrays, slot_mapping, table, seq_lens, []),
-            num_tokens_across_dp=(bucket.rows,) * parallel_config.world_size if parallel_config.dp_size > 1 else (),
+            num_tokens_across_dp=(bucket.rows,) * parallel_config.dp_size if parallel_config.dp_size > 1 else (),
         )
 
     def complete(self, plan: SchedulerOutput, offsets: PositionOffsets | None, tensors: list[Tensor]) -> None:
         """Writes into the device's copy of the arrays what only the device knows, from the step in flight."""
         token_ids, slots, positions, slot_mapping, seq_lens, *_ = tensors
-        if plan.ahead and plan.decodes:
+        if may_have_placeholders(self._settings, plan):
             self.slot_states.fill_placeholders(plan, token_ids, slots)
         if offsets:
             positions[: len(offsets.slots)].add_(offsets.values)

@@ -30,7 +30,7 @@ class DraftKVInputs(NamedTuple):
 class ForwardOutput(NamedTuple):
     """This is the result of one forward pass of the target."""
 
-    hidden_states: Tensor  # the plan's `decode_rows`, then padding, then its prefills
+    hidden_states: Tensor  # `StageOutput`'s, for the plan's `decode_rows`, then padding, then its prefills
     token_ids: Tensor  # of the same rows, with the placeholders filled in
     draft_kv_inputs: DraftKVInputs | None = None  # left for the drafter to write; a graph writes its own
 
@@ -79,15 +79,10 @@ class GraphDispatcher:
         return hidden_states
 
     def _forward(self, batch: ForwardBatch, after_layer: Callable[[int], None] | None = None) -> ForwardOutput:
-        if self._dspark is None:
-            return ForwardOutput(self._model(batch, None, after_layer), batch.token_ids)
-        aux_hidden_states = self._dspark.new_aux_hidden_states()
-        hidden_states = self._model(batch, aux_hidden_states, after_layer)
-        assert aux_hidden_states.total is not None
+        hidden_states, aux_hidden_states = self._model(batch, after_layer)
+        if aux_hidden_states is None:
+            return ForwardOutput(hidden_states, batch.token_ids)
         assert batch.positions is not None
         assert batch.mla is not None
-        return ForwardOutput(
-            hidden_states,
-            batch.token_ids,
-            DraftKVInputs(aux_hidden_states.total, batch.positions, batch.mla.slot_mapping),
-        )
+        draft_kv_inputs = DraftKVInputs(aux_hidden_states, batch.positions, batch.mla.slot_mapping)
+        return ForwardOutput(hidden_states, batch.token_ids, draft_kv_inputs)

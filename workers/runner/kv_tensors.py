@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.workers.model.weights import torch_dtype
-from kimi_launch.workers.spec.memory.kv_cache import RESERVED, CacheGroup, CacheKind, cache_groups
+from kimi_launch.workers.spec.memory.kv_cache import RESERVED, CacheGroup, CacheKind, stage_cache_groups
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 
@@ -22,7 +22,7 @@ class KVCacheTensors:
         self.states: list[Tensor] = []  # all layers' windows, and all layers' states
         self.all_records: list[Tensor] = []  # for rolling those forward after a verification
         self.records: dict[int, tuple[Tensor, ...]] = {}  # by layer
-        for group in cache_groups(settings):
+        for group in stage_cache_groups(settings):
             units = sizes.pages if group.kind == "mla_attention" else settings.max_batch_size + sizes.snapshots
             arrays = _allocate(group, 1 + units, device)
             self.arrays |= _by_layer(group, arrays)
@@ -45,7 +45,7 @@ def _by_layer(group: CacheGroup, arrays: list[Tensor]) -> dict[int, tuple[Tensor
 
 
 def _allocate_records(settings: EngineSettings, window: Tensor, state: Tensor) -> list[Tensor]:
-    tokens = len(state), settings.max_batch_size, 1 + settings.max_draft_len
+    tokens = len(state), 1 + settings.max_batch_size, 1 + settings.max_draft_len
     return [window.new_empty(*tokens, window.shape[3]), state.new_empty(*tokens, 3, *state.shape[2:4])]
 
 

@@ -1,6 +1,7 @@
 """The model runner executes each `SchedulerOutput` on one rank: cache copies, the model, sampling and drafting.
 
 It only queues work, and reads nothing from the device until the step is finished. The next step can start before that.
+In a pipeline, each stage but the last ends its step by sending its output to the next.
 """
 
 from functools import partial
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload
-from kimi_launch.workers.batching import NEARLY_DONE
+from kimi_launch.workers.batching import NEARLY_DONE, num_rows
 from kimi_launch.workers.model.dspark import DSpark
 from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.runner.cuda_graphs import Graph
@@ -26,7 +27,7 @@ from kimi_launch.workers.runner.spec_decode.rejection_sampler import RejectionSa
 from kimi_launch.workers.runner.spec_decode.rollback import Rollback
 from kimi_launch.workers.spec.memory.sizing import SCORED_ROWS
 from kimi_launch.workers.spec.status import Phase
-from kimi_launch.workers.step import ModelRunnerOutput, SchedulerOutput
+from kimi_launch.workers.step import ModelRunnerOutput, Replay, SchedulerOutput
 
 
 class ModelRunner:
@@ -42,7 +43,7 @@ class ModelRunner:
         self.settings, self.parallel_state = model.ctx.settings, model.ctx.parallel_state
         self._device = self.parallel_state.device
         self.kv_tensors = kv_tensors
-        self.offload_worker = OffloadWorker(kv_tensors, self.parallel_state, self.settings.host_cache_size)
+        self.offload_worker = OffloadWorker(kv_tensors, self.parallel_state, self.settings)
         self.dispatcher = GraphDispatcher(model, kv_tensors, dspark)
         self.batch_builder = self.dispatcher.batches
         self.page_tables, self._states = self.batch_builder.page_tables, self.batch_builder.slot_states
@@ -65,6 +66,8 @@ class ModelRunner:
 
     def start(self, plan: SchedulerOutput) -> PendingStep:
         step = PendingStep(plan)
+        if plan.replays and not self.model.stage.is_last:
+            self._rollback.replay(plan.replays)
         if self.proposer and (plan.page_table_updates or plan.cache):
             self.proposer.flush_context_kv()
         if plan.cache:
@@ -116,6 +119,7 @@ class ModelRunner:
 
     def close(self) -> None:
         """Frees the graphs, since NCCL cannot shut down while a graph that uses it exists."""
+        self.parallel_state.pp_group.close()
         if (device := self.parallel_state.device).type == "cuda":
             torch.cuda.synchronize(device)
         self.dispatcher.graphs.clear()
@@ -124,31 +128,40 @@ class ModelRunner:
 
     @torch.inference_mode()
     def _forward(self, step: PendingStep) -> None:
-        plan = step.plan
-        for new_request in plan.new_requests:
+        plan, stage, pp_group = step.plan, self.model.stage, self.parallel_state.pp_group
+        for new_request in plan.new_requests if stage.is_last else ():
             self._sampler.add_request(new_request)
             self._rejection_sampler.add_request(new_request)
+        bucket = self.dispatcher.bucket(plan)
+        if not stage.is_first:
+            pp_group.receive_tensor(self.model.stage_input(num_rows(plan, bucket, self.parallel_state.dp_rank)))
         if self.settings.max_draft_len:
             step.stopwatch = Stopwatch(self._device)
-        bucket = self.dispatcher.bucket(plan)
         plan = plan.as_runs() if bucket and bucket.verifying else plan
         offsets = self._states.run_offsets(plan.verifies)
         is_long = self._device.type == "cuda" and (plan.prefills or plan.any_prefills)
         hidden_states, token_ids, draft_kv_inputs = self.dispatcher(
             plan, bucket, offsets, partial(self._note_layer, step) if is_long else None
         )
+        if not stage.is_last:
+            # The next graph to run overwrites this one's result.
+            pp_group.send_tensor(hidden_states.clone() if bucket else hidden_states, self.settings.max_steps_in_flight)
+            if bucket and bucket.verifying:  # Its plain decodes ran as runs, and they always stand.
+                self._rollback.replay([Replay(1, slot, slot) for slot in step.plan.decode_slots])
+            step.forward = ForwardState(plan, None, None)
+            return
         if self.proposer and draft_kv_inputs:
             self.proposer.defer_context_kv(*draft_kv_inputs)
             if plan.verifies:  # The next step rewrites the rejected rows, and one write must not have a row twice.
                 self.proposer.flush_context_kv()
         step.prompt_logprobs = self._score_prompts(plan, hidden_states)
         samples = plan.decodes or any(prefill.samples for prefill in plan.prefills)
-        logits = self.model.embedding.logits(_sampled_hidden_states(plan, hidden_states)) if samples else None
+        logits = self.model.lm_head.logits(_sampled_hidden_states(plan, hidden_states)) if samples else None
         spec = SpecDecodeMetadata(plan.verifies, token_ids, offsets) if plan.verifies else None
         step.forward = ForwardState(plan, logits, spec)
 
-    def _note_layer(self, step: PendingStep, index: int) -> None:
-        if index + 1 == int(NEARLY_DONE * len(self.model.layers)):
+    def _note_layer(self, step: PendingStep, count: int) -> None:
+        if count == int(NEARLY_DONE * len(self.model.layers)):
             step.nearly_done = torch.cuda.current_stream().record_event()
 
     def _sample_tokens(
@@ -187,7 +200,7 @@ class ModelRunner:
             for first in range(0, len(prefill.scored_ids), SCORED_ROWS):
                 num_top_logprobs = self._sampler.num_top_logprobs(np.array([prefill.slot])).get(0, 0)
                 token_ids = upload(prefill.scored_ids[first : first + SCORED_ROWS], torch.int64, hidden_states.device)
-                logits = self.model.embedding.logits(hidden_states.narrow(0, start + first, len(token_ids)))
+                logits = self.model.lm_head.logits(hidden_states.narrow(0, start + first, len(token_ids)))
                 scores = score(self._sampler.vocab_shard, logits, token_ids, num_top_logprobs)
                 pieces.append((prefill.slot, scores))
         return pieces

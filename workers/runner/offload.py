@@ -13,7 +13,8 @@ from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.kv_cache.extents import cut
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.memory.sizing import TRANSFER_PIECE_BYTES
+from kimi_launch.workers.spec.memory.sizing import TRANSFER_PIECE_BYTES, host_page_bytes, host_state_bytes
+from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ class OffloadWorker:
     Ranks that hold the same page each keep only a share of it on the host, and gather it again after a restore.
     """
 
-    def __init__(self, kv_tensors: KVCacheTensors, parallel_state: ParallelState, host_cache_size: int) -> None:
+    def __init__(self, kv_tensors: KVCacheTensors, parallel_state: ParallelState, settings: EngineSettings) -> None:
+        host_cache_size = settings.host_cache_size
         self.host = torch.empty(
             host_cache_size, dtype=torch.uint8, device="meta" if parallel_state.device.type == "meta" else "cpu"
         )
@@ -55,6 +57,7 @@ class OffloadWorker:
         self._owner = parallel_state.rank % self._owners
         self._pages, self._states = kv_tensors.byte_views("mla_attention"), kv_tensors.byte_views("mamba")
         self._own_shares = self._shares(parallel_state.kv_replica_group.rank)
+        self._host_page_bytes, self._host_state_bytes = host_page_bytes(settings), host_state_bytes(settings)
         self._stream = SideStream(parallel_state.device)
         self._under_way: dict[int, tuple[torch.cuda.Event | None, bool]] = {}  # with whether it was queued whole
 
@@ -95,18 +98,29 @@ class OffloadWorker:
         fully_queued = True
         with self._stream.after_queued_work():
             try:
-                self._move(self._own_shares, pages, transfer.host_pages, to_host=transfer.to_host)
-                self._move(self._states, transfer.states, transfer.host_states, to_host=transfer.to_host)
+                self._move(
+                    self._own_shares, pages, transfer.host_pages, self._host_page_bytes, to_host=transfer.to_host
+                )
+                self._move(
+                    self._states,
+                    transfer.states,
+                    transfer.host_states,
+                    self._host_state_bytes,
+                    to_host=transfer.to_host,
+                )
             except (RuntimeError, MemoryError):  # such as no room to stage it; what was queued is still awaited
                 logger.exception("a host transfer failed, and its tokens will be recomputed")
                 fully_queued = False
         self._under_way[transfer.id] = self._stream.mark(), fully_queued
 
-    def _move(self, arrays: list[Tensor], units: list[int], copy: HostCopy, *, to_host: bool) -> None:
-        """Packs the units on the device, so that each run of host bytes takes one copy, and queues those copies."""
+    def _move(self, arrays: list[Tensor], units: list[int], copy: HostCopy, unit_bytes: int, *, to_host: bool) -> None:
+        """Packs the units on the device, so that each run of host bytes takes one copy, and queues those copies.
+
+        A unit takes `unit_bytes` on the host, as in the stage where it is largest.
+        """
         if not (arrays and units):
             return
-        rest, unit_bytes = copy[self._owner], sum(array[0].numel() for array in arrays)
+        rest = copy[self._owner]
         for piece in _pieces(len(units), unit_bytes):
             index = upload(units[piece], torch.int64, self._parallel_state.device)
             runs, rest = cut(rest, len(index) * unit_bytes)
@@ -135,17 +149,19 @@ class OffloadWorker:
 
 
 def _store(arrays: list[Tensor], index: Tensor, runs: list[Tensor]) -> None:
-    packed = torch.cat([array.index_select(0, index).flatten(1) for array in arrays], dim=1)
+    fields = [array.index_select(0, index).flatten(1) for array in arrays]
+    padding = sum(map(len, runs)) // len(index) - sum(each.shape[1] for each in fields)
+    packed = torch.cat([*fields, fields[0].new_empty(len(index), padding)], dim=1)
     for run, part in zip(runs, packed.view(-1).split([len(run) for run in runs]), strict=True):
         run.copy_(part, non_blocking=True)
 
 
 def _restore(arrays: list[Tensor], index: Tensor, runs: list[Tensor]) -> None:
     sizes = [array[0].numel() for array in arrays]
-    packed = arrays[0].new_empty(len(index), sum(sizes))
+    packed = arrays[0].new_empty(len(index), sum(map(len, runs)) // len(index))
     for run, part in zip(runs, packed.view(-1).split([len(run) for run in runs]), strict=True):
         part.copy_(run, non_blocking=True)
-    for array, rows in zip(arrays, packed.split(sizes, dim=1), strict=True):
+    for array, rows in zip(arrays, packed[:, : sum(sizes)].split(sizes, dim=1), strict=True):
         array.index_copy_(0, index, rows.unflatten(1, array.shape[1:]))
 
 

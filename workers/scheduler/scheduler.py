@@ -8,9 +8,10 @@ whichever tier that has survived. The most urgent always goes on, since the pool
 Requests advance as they are scheduled, so a step can be planned while the one before it runs. A token that is still in
 flight is a `PLACEHOLDER` in the plan, which the ranks fill in. A request may be freed while a step has it: the device
 runs steps and copies in order, so its memory is safe to reuse, and the commit ignores what that step gave it.
+With pipeline stages there are no placeholders: a step takes a share of the streams whose tokens have come back.
 """
 
-from itertools import chain, count
+from itertools import chain, count, islice
 from operator import attrgetter
 
 from kimi_launch.workers.kv_cache.manager import EVICTION_LEAD_STEPS, KVCacheManager
@@ -33,6 +34,7 @@ from kimi_launch.workers.step import (
     NewRequestData,
     PageTableUpdate,
     Prefill,
+    Replay,
     SchedulerOutput,
     Verify,
 )
@@ -49,8 +51,8 @@ _BY_URGENCY = attrgetter("urgency")
 class Scheduler:
     """The scheduler owns a replica's waiting and running requests.
 
-    `schedule` plans a step, and `update_from_output` commits the oldest that was planned. At most one step may be
-    uncommitted when another is planned, and only if `can_schedule_ahead`.
+    `schedule` plans a step, and `update_from_output` commits the oldest that was planned. With one stage, at most one
+    step may be uncommitted when another is planned, and only if `can_schedule_ahead`.
     """
 
     def __init__(
@@ -71,6 +73,8 @@ class Scheduler:
         # A running request is in one of these two, unless the step in flight gives it its last token.
         self._prefilling: dict[int, RequestState] = {}
         self._decoding: dict[int, RequestState] = {}
+        self._is_pipelined = settings.parallel_config.pp_size > 1
+        self._replays: list[Replay] = []  # for the next plan
         self._arrivals = count()
         self._num_planned = self._num_committed = 0  # steps
         self._num_preemptions = self._num_recomputed_tokens = 0
@@ -80,6 +84,10 @@ class Scheduler:
     @property
     def has_requests(self) -> bool:
         return bool(self.running or self.waiting)
+
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._decoding)
 
     @property
     def can_schedule_ahead(self) -> bool:
@@ -131,12 +139,12 @@ class Scheduler:
     # Agreeing with the other replicas
 
     def take_load(self) -> Load[int]:
-        """Returns what the other DEP ranks need to know of this one, after the step that was just planned."""
+        """Returns what the other replicas need to know of this one, after the step that was just planned."""
         backlog = sum(state.num_tokens_left for state in self._prefilling.values() if not state.blocks.restoring)
         return Load(len(self._decoding), backlog, *self.draft_planner.take_measurements())
 
     def note_loads(self, plan: SchedulerOutput, loads: Load[list[int]]) -> None:
-        """Takes every DEP rank's load. All ranks get the same, and so decide alike on the next step."""
+        """Takes every replica's load. All get the same, and so decide alike on the next step."""
         self._policy.note_loads(plan, loads)
         self.draft_planner.note_loads(loads)
 
@@ -147,15 +155,19 @@ class Scheduler:
         plan, cache = SchedulerOutput(ahead=self._num_planned > self._num_committed), self.kv_cache_manager
         num_preemptions, num_streams = self._num_preemptions, len(self._decoding)
         self._num_starved = self._num_pages_wanted_soon = 0
-        self._reserve_pages()
+        plan.replays, self._replays = self._replays, []
+        streams = self._take_turn() if self._is_pipelined else list(self._decoding.values())
+        self._reserve_pages(streams)
+        if self._num_preemptions > num_preemptions:
+            streams = [state for state in streams if state.admitted_at is not None]
         short_of_pages = self._num_starved or (self._num_pages_wanted_soon and cache.num_expected_pages)
         if self.waiting and not short_of_pages and self._num_preemptions == num_preemptions:
             self._admit_waiting()
         allowance = self._policy.allowance(num_streams, len(self.waiting), self._prefilling.values())
         if self.settings.max_draft_len:
             backlog = sum(state.num_tokens_left for state in self._prefilling.values())
-            self.draft_planner.begin_step(len(self._decoding), min(backlog, allowance))
-        self._schedule_streams(plan)
+            self.draft_planner.begin_step(len(streams), min(backlog, allowance))
+        self._schedule_streams(streams, plan)
         if self._prefilling:
             ready = [state for state in self._prefilling.values() if not state.blocks.restoring]
             room = self.settings.max_num_tokens - plan.tokens - self._num_starved  # The streams must always fit a step.
@@ -169,19 +181,28 @@ class Scheduler:
         return plan
 
     def grammar_masks(self, plan: SchedulerOutput) -> dict[int, bytes]:
-        """Returns a bitmask for each sampled row that needs one. Call it once all earlier steps are committed."""
+        """Returns a bitmask for each sampled row that needs one. Their earlier tokens must be committed."""
         masks, runs = dict[int, bytes](), {run.slot: run for run in plan.verifies}
         for slot, first_row in zip(*plan.sampled_requests(), strict=True):
-            if (state := self._in_oldest_step(slot)) and state.matcher:
+            if (state := self.running.get(slot)) and state.matcher:
                 drafts = state.drafts_in(runs[slot]) if slot in runs else []
                 masks |= dict(enumerate(state.masks(drafts), first_row))
         return masks
 
-    def _reserve_pages(self) -> None:
+    def _take_turn(self) -> list[RequestState]:
+        """Returns a stage's share of the streams: of those with no token in flight, the ones that ran longest ago."""
+        share = -(-len(self._decoding) // self.settings.parallel_config.pp_size)
+        back = (state for state in self._decoding.values() if state.blocks.num_computed_tokens < len(state.token_ids))
+        streams = list(islice(back, share))
+        for state in streams:
+            self._decoding[state.blocks.slot] = self._decoding.pop(state.blocks.slot)
+        return streams
+
+    def _reserve_pages(self, streams: list[RequestState]) -> None:
         """Gives each stream a page for its next token, and its next page early, since eviction may take some steps."""
         cache, tokens_per_block = self.kv_cache_manager, self.settings.tokens_per_block
         lead = EVICTION_LEAD_STEPS * (1 + self.settings.max_draft_len) if self.settings.host_cache_size else 0
-        near_end = [state for state in self._decoding.values() if state.blocks.num_computed_tokens >= state.page_due_at]
+        near_end = [state for state in streams if state.blocks.num_computed_tokens >= state.page_due_at]
         near_end.sort(key=_BY_URGENCY)
         served = [state for state in near_end if state.admitted_at is not None and self._ensure_page_or_preempt(state)]
         for state in served:  # Spare pages come second, or one stream's would leave another with none.
@@ -191,13 +212,13 @@ class Scheduler:
                 self._num_pages_wanted_soon += 1
             state.page_due_at = len(blocks.pages) * tokens_per_block - lead
 
-    def _schedule_streams(self, plan: SchedulerOutput) -> None:
+    def _schedule_streams(self, streams: list[RequestState], plan: SchedulerOutput) -> None:
         slots, positions, token_ids = plan.decode_slots, plan.decode_positions, plan.decode_token_ids
-        for slot, state in self._decoding.copy().items():
+        for state in streams:
             blocks = state.blocks
             position = blocks.num_computed_tokens
             if position < state.plain_until:  # Most decodes need nothing else, and this saves the host's time.
-                slots.append(slot)
+                slots.append(blocks.slot)
                 positions.append(position)
                 token_ids.append(state.token_ids[position] if position < len(state.token_ids) else PLACEHOLDER)
                 blocks.num_computed_tokens = position + 1
@@ -230,7 +251,7 @@ class Scheduler:
         start = blocks.num_computed_tokens
         planner.index(spec, 1)
         # The next step is planned before this one's length is known, so it must be sure that the request goes on.
-        margin = 1 if spec.automaton or self.settings.disable_overlap_scheduler else 2
+        margin = 1 if spec.automaton or self.settings.disable_overlap_scheduler or self._is_pipelined else 2
         if not (drafts := state.before_stop(planner.drafts(spec)[: max(state.length_limit - start - 1 - margin, 0)])):
             return []
         self.kv_cache_manager.append_spare_pages(blocks, start + 1 + len(drafts), self._num_starved)
@@ -448,10 +469,14 @@ class Scheduler:
             state.num_drafts_in_flight -= num_drafts
             if kept <= num_drafts:  # Only the drafts may have taken it to its length limit.
                 self._decoding[run.slot] = state
+            replays = [Replay(kept, run.slot, run.slot)]
             if run.snapshot_slot is not None:
                 state.num_snapshots_in_flight -= 1
-                if (start + kept) // tokens_per_block > start // tokens_per_block:
+                if (up_to_boundary := kept - (start + kept) % tokens_per_block) > 0:
                     self.kv_cache_manager.note_snapshot_rolled(state.blocks, start + kept)
+                    replays.append(Replay(up_to_boundary, run.slot, run.snapshot_slot))
+            if self._is_pipelined:
+                self._replays += replays
             if num_drafts and state.spec:
                 self.draft_planner.note_verified(state.spec, num_drafts, kept - 1)
         return num_kept

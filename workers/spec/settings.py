@@ -1,5 +1,6 @@
 """The engine's settings are all that a rank needs to know, resolved from the recipe."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -69,6 +70,10 @@ class EngineSettings:
     def for_each_stage(self) -> list["EngineSettings"]:
         return [replace(self, pp_rank=pp_rank) for pp_rank in range(self.parallel_config.pp_size)]
 
+    def as_one_stage(self) -> "EngineSettings":
+        """Returns the settings of a stage that has these ranks' shapes, and all the layers."""
+        return replace(self, parallel_config=replace(self.parallel_config, pp_size=1), pp_partition=(), pp_rank=0)
+
     @property
     def max_steps_in_flight(self) -> int:
         """Returns how many steps may be started and not committed: one for each stage, and one that is queued."""
@@ -93,6 +98,21 @@ class EngineSettings:
         parallel_config = self.parallel_config
         whole_step = parallel_config.tp_size * parallel_config.own_rows(self.max_num_tokens)
         return min(self.moe_max_num_tokens or whole_step, whole_step)
+
+    def dispatch_pieces(self, rows_across_dp: Sequence[int]) -> list[list[int]]:
+        """Returns how many tokens each rank of a stage sends to each call of the experts, given each replica's rows.
+
+        It returns no piece if there is nothing to send, since every rank routes all rows itself.
+        """
+        parallel_config = self.parallel_config
+        if parallel_config.dp_size == 1 and not self.is_sequence_parallel(rows_across_dp[0]):
+            return []
+        sizes = [parallel_config.own_rows(rows) for rows in rows_across_dp for _ in range(parallel_config.attn_tp_size)]
+        if sum(sizes) <= self.max_expert_tokens:
+            return [sizes]
+        # The pieces are even, since a short last one would need kernels of its own. Each rank may round up by a token.
+        count = min(-(-sum(sizes) // max(self.max_expert_tokens - len(sizes), 1)), max(sizes))
+        return [[size // count + (piece < size % count) for size in sizes] for piece in range(count)]
 
     @property
     def max_prompt_tokens(self) -> int:

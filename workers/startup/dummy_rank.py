@@ -1,7 +1,8 @@
 """A dummy rank stands in for a real one. It has a few layers at the real shapes, random weights and no peers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -10,9 +11,8 @@ from torch import Tensor
 from kimi_launch.kernels.suite import Kernels
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.model.build import build_models
 from kimi_launch.workers.model.context import ModelContext
-from kimi_launch.workers.model.dspark import DSpark
-from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.model.layers.embedding import VocabShard
 from kimi_launch.workers.model.loader.quantising import fill_in_fp8
 from kimi_launch.workers.model.loader.random_weights import random_tensor
@@ -22,11 +22,8 @@ from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.spec.memory.kv_cache import layer_cache_specs
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.spec.parallel_config import Axis, ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.weights.drafter import drafter_weights
-from kimi_launch.workers.spec.weights.inventory import checkpoint_weights
-from kimi_launch.workers.spec.weights.tensors import Weight
 
 T = TypeVar("T")
 
@@ -47,6 +44,14 @@ class FakeGroup(Group):
     def all_gather(self, x: Tensor) -> Tensor:
         return x.expand(self.size, *x.shape).contiguous()
 
+    def all_gather_rows(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        if min(sizes) == max(sizes):
+            return super().all_gather_rows(x, sizes)
+        return x[torch.arange(sum(sizes), device=x.device) % len(x)]
+
+    def reduce_scatter_rows(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        return x.narrow(0, sum(sizes[: self.rank]), sizes[self.rank]).clone()
+
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         if list(sent) != list(received):
             raise ValueError("a dummy rank's peers take as many tokens as it does")
@@ -62,25 +67,23 @@ class FakeGroup(Group):
 def fake_parallel_state(
     parallel_config: ParallelConfig, rank: int, device: torch.device, group: Callable[[int, int], FakeGroup] = FakeGroup
 ) -> ParallelState:
-    dcp_size = parallel_config.dcp_size
-    return ParallelState(
-        parallel_config,
-        rank,
-        device,
-        world_group=group(parallel_config.world_size, rank),
-        cpu_group=FakeGroup(parallel_config.world_size, rank),
-        dcp_group=group(dcp_size, rank % dcp_size),
-        kv_replica_group=group(parallel_config.num_kv_replicas, rank % parallel_config.attn_tp_size // dcp_size),
-    )
+    """Returns the state of that rank, or of the one in its place if the config has only the first stage."""
+    rank %= parallel_config.world_size
+
+    def along(axis: Axis, make: Callable[[int, int], FakeGroup] = FakeGroup) -> Group:
+        ranks = parallel_config.group_of(rank, axis)
+        return make(len(ranks), ranks.index(rank))
+
+    return ParallelState.with_groups(parallel_config, rank, device, partial(along, make=group), along)
 
 
 def few_layers(settings: EngineSettings) -> EngineSettings:
-    """Keeps one layer of each kind and one of the drafter's, and drops the checkpoint, vision tower and host tier."""
+    """Keeps one stage with a layer of each kind and one of the drafter's, and no checkpoint, tower or host tier."""
     model, drafter = settings.model, settings.drafter
     dense = tuple(dict.fromkeys(model.layer_types[: model.first_k_dense_replace]))
     layers = (*dense, *dict.fromkeys(model.layer_types[model.first_k_dense_replace :]))
     return replace(
-        settings,
+        settings.as_one_stage(),
         model=replace(model, layer_types=layers, first_k_dense_replace=len(dense), vision=None),
         checkpoint=None,
         drafter=drafter
@@ -94,10 +97,7 @@ def few_layers(settings: EngineSettings) -> EngineSettings:
 
 @dataclass(frozen=True)
 class DummyRank:
-    """A dummy rank is a model of a few layers with its caches, whose `runner` takes steps as a real rank's does.
-
-    Under DEP a step's `num_tokens_across_dp` must all be equal.
-    """
+    """A dummy rank is a model of a few layers with its caches, whose `runner` takes steps as a real rank's does."""
 
     ctx: ModelContext
     weights: Weights
@@ -113,13 +113,8 @@ class DummyRank:
         The pools hold finite noise, so any slot can decode at any position once its page table is filled.
         """
         ctx = replace(ctx, kernels=wrap(ctx.kernels)) if wrap else ctx
-        settings, drafter = ctx.settings, ctx.settings.drafter
-        weights = _random_weights(ctx, checkpoint_weights(settings.model))
-        model = KimiModel(ctx, weights)
-        dspark = None
-        if drafter:
-            dspark = DSpark(ctx, drafter, _random_weights(ctx, drafter_weights(drafter)), model.embedding)
-        kv_tensors = KVCacheTensors(settings, sizes, ctx.parallel_state.device)
+        model, weights, dspark = build_models(ctx, lambda weights, _: _fill_weights(weights))
+        kv_tensors = KVCacheTensors(ctx.settings, sizes, ctx.parallel_state.device)
         _fill_with_noise(kv_tensors, ctx)
         return cls(ctx, weights, kv_tensors, ModelRunner(model, kv_tensors, Sampler(ctx), dspark))
 
@@ -139,14 +134,12 @@ def own_token_ids(ctx: ModelContext, count: int, seed: int) -> list[int]:
     return torch.randint(min(ids.start, ids.stop - 1), ids.stop, (count,), generator=generator).tolist()
 
 
-def _random_weights(ctx: ModelContext, inventory: Iterable[Weight]) -> Weights:
+def _fill_weights(weights: Weights) -> None:
     """Each shard is drawn as if it were a whole tensor, which keeps activations their size without an all-reduce."""
-    weights = Weights.allocate(ctx.settings, ctx.parallel_state.rank, ctx.parallel_state.device, inventory)
     for shard in weights.shares():
         _fill_randomly(shard)
     for _, scale in weights.scales():
         scale.fill_(ROW_SCALE)
-    return weights
 
 
 def _fill_randomly(shard: WeightShard) -> None:

@@ -1,6 +1,7 @@
 """Each CUDA graph is compared with an eager step, on inputs other than those that it was captured with."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ def check_graphs(runner: ModelRunner) -> None:
 
 def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
     """Runs each graph in the first slots and pages, which no request holds yet."""
-    settings = runner.settings
+    settings, stage = runner.settings, runner.settings.stage
     longest = min(2 + settings.max_draft_len, settings.max_seq_len)
     each, dcp_size = settings.pages_for(longest), settings.parallel_config.dcp_size
     count = min(SEQUENCES, settings.max_batch_size, runner.kv_tensors.sizes.pages * dcp_size // each)
@@ -50,18 +51,30 @@ def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
             for array in runner.kv_tensors.byte_views(kind):
                 array[: 1 + units] = 0
 
+    def reset(num_rows: int) -> None:
+        """A later stage's graph reads what the stage before has sent, and overwrites it."""
+        clear()
+        received = runner.model.stage_input(num_rows)
+        received.copy_(torch.arange(received.numel(), device=received.device).sin().view_as(received))
+
+    def real_rows(num_rows: int, num_real: int, output: Tensor) -> Tensor:
+        if not stage.is_last and settings.is_sequence_parallel(num_rows):
+            num_real = max(num_real - runner.parallel_state.attn_tp_group.rank * settings.stream_rows(num_rows), 0)
+        return output[..., :num_real, :].clone()
+
     def early_rows(_: Tensor) -> Tensor:
         """The second MLA layer's rows depend on every input, through the first one's attention."""
-        layers = [layer for layer, kind in enumerate(settings.model.layer_types) if kind == "mla"][:2]
+        layers = [layer for layer in stage.layers if settings.model.layer_types[layer] == "mla"][:2]
         own_pages = slice(1, 1 + used["mla_attention"])
         return torch.cat([runner.kv_tensors.arrays[layer][0][own_pages].float() for layer in layers])
 
-    kinds = settings.model.layer_types
+    kinds = stage.layer_types
     chaotic = settings.checkpoint is None and len(kinds) > MOST_RANDOM_LAYERS and "mla" in kinds
     for bucket, graph in runner.dispatcher.graphs.items():
         plan = _probe_plan(bucket, slots[: bucket.rows], longest - 1, settings.model.vocab_size)
         arrays = runner.batch_builder.padded_arrays(plan, bucket)
-        eager, replayed = _both_ways(graph, arrays, clear, early_rows if chaotic else _first_rows(plan.tokens))
+        observe = early_rows if chaotic else partial(real_rows, bucket.rows, plan.tokens)
+        eager, replayed = _both_ways(graph, arrays, partial(reset, bucket.rows), observe)
         kind = "verification" if bucket.verifying else "decode"
         yield f"{kind} graph of {bucket.rows} rows", _difference(replayed, eager)
     if drafter := runner.proposer:

@@ -71,21 +71,19 @@ def profiling_step(model: KimiModel, sampler: Sampler, tokens: int) -> None:
     settings, parallel_state = model.ctx.settings, model.ctx.parallel_state
     token_ids = torch.arange(tokens, device=parallel_state.device) % settings.model.vocab_size
     images = _black_image(model, 1 if parallel_state.device.type == "cpu" else image_rows(settings), tokens)
-    hidden_states = model(
-        ForwardBatch(
-            token_ids=token_ids,
-            images=images,
-            num_tokens_across_dp=(tokens,) * parallel_state.parallel_config.world_size,
-        )
-    )
-    score(sampler.vocab_shard, model.embedding.logits(hidden_states[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
-    logits = model.embedding.logits(hidden_states[: settings.max_batch_size * (1 + settings.max_draft_len)])
+    model.stage_input(tokens).zero_()
+    across_dp = (tokens,) * parallel_state.parallel_config.dp_size
+    hidden_states, _ = model(ForwardBatch(token_ids=token_ids, images=images, num_tokens_across_dp=across_dp))
+    if not model.stage.is_last:
+        return
+    score(sampler.vocab_shard, model.lm_head.logits(hidden_states[:SCORED_ROWS]), token_ids[:SCORED_ROWS], 1)
+    logits = model.lm_head.logits(hidden_states[: settings.max_batch_size * (1 + settings.max_draft_len)])
     sampler.add_request(NewRequestData(RESERVED, _COSTLIEST, [], []))
     sampler.sample(logits, np.full(len(logits), RESERVED), np.arange(len(logits)))
 
 
 def _black_image(model: KimiModel, image_tokens: int, step_tokens: int) -> ImageRows | None:
-    if (vision := model.ctx.config.vision) is None:
+    if (vision := model.ctx.config.vision) is None or model.tower is None:
         return None
     down = math.isqrt(image_tokens)
     across = image_tokens // down
@@ -113,6 +111,7 @@ def _enter_other_collectives(ctx: ModelContext) -> None:
     """Runs the collectives of smaller steps and of the caches. NCCL allocates for each at its first use."""
     parallel_state = ctx.parallel_state
     attn_tp_group, dcp_group = parallel_state.attn_tp_group, parallel_state.dcp_group
+    tp_group, pp_group = parallel_state.tp_group, parallel_state.pp_group
     gathering = [attn_tp_group, dcp_group]
     if ctx.settings.host_cache_size:
         gathering.append(parallel_state.kv_replica_group)
@@ -123,3 +122,12 @@ def _enter_other_collectives(ctx: ModelContext) -> None:
             group.all_gather(rows[0])
         dcp_group.all_to_all(rows[: dcp_group.size], [1] * dcp_group.size, [1] * dcp_group.size)
         dcp_group.broadcast(rows)
+        for sizes in ([1] * tp_group.size, [2] + [1] * (tp_group.size - 1)):  # Uneven sizes take other collectives.
+            own = rows.new_zeros(sizes[tp_group.rank], -(-values // tp_group.size))
+            tp_group.reduce_scatter_rows(tp_group.all_gather_rows(own, sizes), sizes)
+        attn_tp_group.reduce_scatter_rows(rows, [1] * attn_tp_group.size)
+        if not ctx.settings.stage.is_first:
+            pp_group.receive_tensor(rows)
+        if not ctx.settings.stage.is_last:
+            pp_group.send_tensor(rows, max_pending=1)
+    pp_group.wait_for_sends()

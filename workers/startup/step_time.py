@@ -91,6 +91,7 @@ class StepCount:
 @torch.inference_mode()
 def count_steps(settings: EngineSettings) -> list[StepCount]:
     """Counts the smallest and the largest decode step, a verification if the recipe drafts, and the largest prefill."""
+    settings = settings.as_one_stage()
     context = min(CONTEXT_TOKENS, settings.max_seq_len - 1 - settings.max_draft_len)
     eager = replace(settings, cuda_graph_batch_sizes=(), drafter=None, host_cache_size=0)
     counter = _StepCounter(settings)
@@ -104,7 +105,7 @@ def count_steps(settings: EngineSettings) -> list[StepCount]:
     steps = []
     for name, plan in _typical_plans(settings, max(context, 1)):
         if settings.parallel_config.dp_size > 1:
-            plan.num_tokens_across_dp = (plan.tokens,) * settings.parallel_config.world_size
+            plan.num_tokens_across_dp = (plan.tokens,) * settings.parallel_config.dp_size
         step = counter.step = StepCount(name, in_graph=bool(settings.cuda_graph_batch_sizes) and not plan.prefills)
         with counter.rest:
             runner.start(plan)
@@ -212,6 +213,9 @@ class _CountedGroup(FakeGroup):
 
     def all_gather(self, x: Tensor) -> Tensor:
         return self._counted(super().all_gather, x)
+
+    def reduce_scatter_rows(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
+        return self._counted(lambda rows: rows[: sizes[self.rank]], x)
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         return self._counted(lambda rows: rows, x)

@@ -13,7 +13,7 @@ from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.startup.graph_check import check_graphs
-from kimi_launch.workers.step import NewRequestData, Prefill, SchedulerOutput, Verify
+from kimi_launch.workers.step import NewRequestData, Prefill, Replay, SchedulerOutput, Verify
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def warm_up(runner: ModelRunner) -> None:
     settings, parallel_state = runner.settings, runner.parallel_state
     device = parallel_state.device
     if device.type == "cuda":
-        plans = warm_up_plans(settings, parallel_state.rank)
+        plans = warm_up_plans(settings)
     elif "triton" in settings.kernels.backends().values():  # the interpreter takes seconds a step
         plans = []
     else:
@@ -40,6 +40,7 @@ def warm_up(runner: ModelRunner) -> None:
     logger.info("warming up with %d steps", len(plans))
     for plan in plans:
         runner.execute_model(plan)
+    parallel_state.pp_group.wait_for_sends()
     runner.steps = 0
     if capturer := cuda_graphs.capturer_for(device):
         try:
@@ -52,9 +53,9 @@ def warm_up(runner: ModelRunner) -> None:
             raise
 
 
-def warm_up_plans(settings: EngineSettings, rank: int = 0) -> list[SchedulerOutput]:
+def warm_up_plans(settings: EngineSettings) -> list[SchedulerOutput]:
     plans = [_on_all_ranks(settings, plan) for plan in _plans_of_each_size(settings)]
-    return [*plans, *_uneven_plans(settings, rank)] if settings.parallel_config.dp_size > 1 else plans
+    return [*plans, *_uneven_plans(settings)] if settings.parallel_config.dp_size > 1 else plans
 
 
 def graph_plans(settings: EngineSettings) -> list[SchedulerOutput]:
@@ -76,7 +77,9 @@ def prefill_plan(settings: EngineSettings, tokens: int, prefix_len: int = 0) -> 
 
 def _plans_of_each_size(settings: EngineSettings) -> Iterator[SchedulerOutput]:
     """Kernels choose their variants by a step's size, and never more finely than by doubling."""
-    for tokens in _doubling(settings.max_num_tokens):
+    first_by_token = settings.min_sequence_parallel_tokens
+    around = [first_by_token - 1, first_by_token] if settings.is_sequence_parallel(settings.max_num_tokens) else []
+    for tokens in sorted({*_doubling(settings.max_num_tokens), *filter(None, around)}):
         yield prefill_plan(settings, tokens)
         if (continued := prefill_plan(settings, tokens, prefix_len=MLA_PREFILL_ROWS)).prefills[0].prefix_len:
             yield continued
@@ -85,21 +88,17 @@ def _plans_of_each_size(settings: EngineSettings) -> Iterator[SchedulerOutput]:
             yield _decodes(sequences, sampling)
     if _longest_run(settings) > 1:
         for rows in _doubling(_most_verified_rows(settings)):
-            yield SchedulerOutput(verifies=_runs(settings, rows), any_prefills=True)
+            yield SchedulerOutput(
+                verifies=_runs(settings, rows), replays=[Replay(1, RESERVED, RESERVED)], any_prefills=True
+            )
 
 
-def _uneven_plans(settings: EngineSettings, rank: int) -> Iterator[SchedulerOutput]:
-    """Yields the sizes that arise only when the steps of DEP ranks differ."""
-    ranks, longest_step = settings.parallel_config.world_size, settings.max_batch_size * settings.max_seq_len
-    piece = max(1, settings.max_expert_tokens // ranks)
-    for left_over in _doubling(ranks - 1):  # for the experts' last piece, which has one rank's tokens alone
-        if (tokens := piece + left_over) <= min(settings.max_num_tokens, longest_step):
-            spans, length = _spans_of(settings, tokens if rank == 0 else 1)
-            prefills = [Prefill(RESERVED, 0, [0] * length, True, [])] * spans
-            yield SchedulerOutput(prefills=prefills, num_tokens_across_dp=(tokens, *[1] * (ranks - 1)))
+def _uneven_plans(settings: EngineSettings) -> Iterator[SchedulerOutput]:
+    """Yields the sizes that arise only when the replicas' steps differ."""
+    replicas = settings.parallel_config.dp_size
     for rows in _doubling(min(settings.max_batch_size * (1 + settings.max_draft_len), settings.max_num_tokens)):
         if rows > settings.max_batch_size:  # plain decodes, padded to another rank's verification
-            yield replace(_decodes(1, SamplingParams()), num_tokens_across_dp=(rows,) * ranks)
+            yield replace(_decodes(1, SamplingParams()), num_tokens_across_dp=(rows,) * replicas)
 
 
 def _spans_of(settings: EngineSettings, tokens: int) -> tuple[int, int]:
@@ -142,7 +141,7 @@ def _decodes(sequences: int, sampling: SamplingParams) -> SchedulerOutput:
 
 def _on_all_ranks(settings: EngineSettings, plan: SchedulerOutput) -> SchedulerOutput:
     plan.num_tokens_across_dp = (
-        (plan.tokens,) * settings.parallel_config.world_size if settings.parallel_config.dp_size > 1 else ()
+        (plan.tokens,) * settings.parallel_config.dp_size if settings.parallel_config.dp_size > 1 else ()
     )
     return plan
 

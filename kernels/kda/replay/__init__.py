@@ -14,7 +14,7 @@ class KdaReplay(Protocol):
         """Sets `S = diag(exp(log-decay)) S + key written^T` for each token in turn, and moves the window on.
 
         window, state, records: as `kda_verify` has them, each contiguous and with a leading axis of layers
-        orders: int32 [4, orders]: the run, the number of its tokens (from 0), the slot to start from, and the
-                slot to write, which may be the same. No order writes a slot that another one uses.
-                Records past those tokens may hold anything, NaN too.
+        orders: int32 [3, orders]: the number of a run's tokens (from 0), its slot, and the slot to write, which may
+                be the same. No order writes a slot that another one uses. Records past those tokens may hold
+                anything, NaN too.
         """

@@ -33,7 +33,7 @@ def kda_replay(window: Tensor, state: Tensor, records: Records, orders: Tensor) 
     )
 
 
-@triton.jit(do_not_specialize=["orders_ptr", "field_stride", "order_stride", "slots", "runs", "longest"])
+@triton.jit(do_not_specialize=["orders_ptr", "field_stride", "order_stride", "slots", "recorded_slots", "longest"])
 def _replay_kernel(
     window_ptr: tl.tensor,
     state_ptr: tl.tensor,
@@ -43,7 +43,7 @@ def _replay_kernel(
     field_stride: int,
     order_stride: int,
     slots: int,
-    runs: int,
+    recorded_slots: int,
     longest: int,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -55,10 +55,10 @@ def _replay_kernel(
     WIDTH: tl.constexpr = HEADS * DIM
     head, layer = program_heads(1, BLOCK_H), tl.program_id(2).to(tl.int64)
     orders_ptr += tl.program_id(0) * order_stride
-    record = (layer * runs + tl.load(orders_ptr)) * longest * 3 * WIDTH
-    tokens = tl.load(orders_ptr + field_stride)
-    source = layer * slots + tl.load(orders_ptr + 2 * field_stride)
-    target = layer * slots + tl.load(orders_ptr + 3 * field_stride)
+    tokens, slot = tl.load(orders_ptr), tl.load(orders_ptr + field_stride)
+    record = (layer * recorded_slots + slot) * longest * 3 * WIDTH
+    source = layer * slots + slot
+    target = layer * slots + tl.load(orders_ptr + 2 * field_stride)
     row, column = tl.arange(0, BLOCK_D)[:, None], tl.arange(0, BLOCK_D)[None, :]
     in_head = column < DIM
 

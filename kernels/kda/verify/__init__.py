@@ -23,8 +23,8 @@ class KdaVerify(Protocol):
         """Computes what `kda_decode` would for each run's tokens in turn. `window` and `state` are only read.
 
         inputs:  the runs' rows; `qkv` has not been convolved
-        records: contiguous, with room for at least these runs. Run `i` fills the start of entry `i`, and
-                 may leave anything in the rest of it
+        records: contiguous, with an entry for each of the runs' slots. A run fills the start of its own, and may
+                 leave anything in the rest of it
 
         Returns [tokens, heads * dim] in the inputs' dtype, normalised and gated.
         """

@@ -30,7 +30,7 @@ def kda_verify(
     count, longest, slots = runs.table.shape[1], runs.longest, runs.table[0]
     even = inputs if runs.even else KdaInputs(*(x.index_select(0, _padding(runs)[0]) for x in inputs))
 
-    raw = records.qkv[:count, :longest].copy_(even.qkv.unflatten(0, (count, longest)))
+    raw = records.qkv[slots, :longest] = even.qkv.unflatten(0, (count, longest))
     recent = torch.cat([window.index_select(0, slots), raw], dim=1).unfold(1, longest, 1)  # [runs, taps, channels, run]
     convolved = F.silu((recent.mT * weights.taps[:, None]).sum(dim=1)).flatten(0, 1)
     qk, value, log_decay, beta = delta_rule_inputs(even._replace(qkv=convolved), weights)
@@ -47,7 +47,7 @@ def kda_verify(
     read, recalled = (decayed @ state.index_select(0, slots)).unflatten(2, (longest, 2)).unbind(3)
     written = torch.linalg.solve_triangular(overlap * beta, (value - recalled) * beta, upper=False, unitriangular=True)
 
-    records.steps[:count, :longest] = torch.stack([key, log_decay, written], dim=1).permute(0, 3, 1, 2, 4)
+    records.steps[slots, :longest] = torch.stack([key, log_decay, written], dim=1).permute(0, 3, 1, 2, 4)
     # A draft's NaN would survive its weight of 0 in earlier tokens, so it goes only to its own.
     finite = written.nan_to_num(0.0, 0.0, 0.0)
     readout = (attend.tril() @ finite).add_(read).add_(written - finite).transpose(1, 2).flatten(0, 1)

@@ -133,7 +133,7 @@ def _verify_kernel(
     window_ptr += slot * window_stride
 
     for place in range(length):
-        token, record = start + place, (run * longest + place) * 3 * WIDTH
+        token, record = start + place, (slot * longest + place) * 3 * WIDTH
         z = tl.load(decay_ptr + token * decay_stride + channel, in_head, 0.0).to(tl.float32)
         log_decay = kda_log_decay(z + dt_bias, a_log, LOWER_BOUND)
         beta = tl.sigmoid(tl.load(beta_ptr + token * beta_stride + head).to(tl.float32))

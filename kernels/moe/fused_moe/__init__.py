@@ -23,7 +23,7 @@ class ExpertMatrices:
 class SortedPairs(NamedTuple):
     """These tables sort the rank's (token, choice) pairs by expert, as vLLM's `moe_align_block_size` does.
 
-    Each pair has a row, and an expert's rows are consecutive. All are int32.
+    Each pair has a row, and an expert's rows are consecutive and in the order of their tokens. All are int32.
     """
 
     bounds: Tensor  # [experts + 1]: each expert's first row
@@ -48,17 +48,20 @@ class GroupedExperts(Protocol):
         activation: Activation,
         *,
         first: int = 0,
+        num_experts: int | None = None,
         order: SortedPairs | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
         """Sums each token's chosen experts, by weight. Nothing is read back from a GPU.
 
-        x:          [tokens, hidden]
-        expert_ids: int32 [tokens, top_k]. This rank's experts are numbered from `first`; other ids add nothing
-        weights:    FP32 [tokens, top_k]
-        gate_up:    2 * width by hidden: all gate rows, then all up rows
-        down:       hidden by width
-        order:      what `route` may have made of these ids, for this rank's experts
+        x:           [tokens, hidden]
+        expert_ids:  int32 [tokens, top_k]. This rank's experts are numbered from `first`, and a token has each at
+                     most once. Other ids add nothing
+        weights:     FP32 [tokens, top_k]
+        gate_up:     2 * width by hidden: all gate rows, then all up rows
+        down:        hidden by width
+        num_experts: on all ranks, if there are others. It says what share of the choices to expect here
+        order:       what `route` may have made of these ids, for this rank's experts
 
         Returns [tokens, hidden] in the dtype of `x`: `out`, or else a contiguous tensor. The rows of `x`,
         `expert_ids`, `weights` and `out` may be strided.

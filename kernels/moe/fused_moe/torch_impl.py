@@ -26,6 +26,7 @@ def experts(
     activation: Activation,
     *,
     first: int = 0,
+    num_experts: int | None = None,
     order: SortedPairs | None = None,
     out: Tensor | None = None,
 ) -> Tensor:

@@ -62,16 +62,19 @@ def _default_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -
     return Tiling(rows=64 if rows_per_expert <= 48 else 128, inputs=inputs, warps=8, stages=3)
 
 
+def block_k(inputs: int, tiling: Tiling) -> int:
+    return min(padded(inputs, 2 * MXFP4_GROUP), widened(tiling.inputs))
+
+
 def grouped_gemm(
     x: Tensor,
     matrices: ExpertMatrices,
     order: SortedPairs,
-    first_row: int,
     out: Tensor,
     tiling: Tiling,
     activation: Activation | None = None,
 ) -> None:
-    """Fills `out` with the products of the sorted rows from `first_row` on.
+    """Fills `out` with the products of the first sorted rows.
 
     With an activation, `x` has a row for each token and the matrices hold gate and up rows.
     Without one, the rows of `x` are those of `out`.
@@ -88,8 +91,7 @@ def grouped_gemm(
         order.bounds,
         order.token_of_row,
         out,
-        first_row,
-        first_row + rows,
+        rows,
         x.stride(0),
         GATED=activation is not None,
         GATE_CAP=gate_cap,
@@ -101,7 +103,7 @@ def grouped_gemm(
         BLOCK_E=padded(experts),
         BLOCK_M=block_m,
         BLOCK_N=BLOCK_N,
-        BLOCK_K=min(padded(inputs, 2 * MXFP4_GROUP), widened(tiling.inputs)),
+        BLOCK_K=block_k(inputs, tiling),
         OPERAND=operand_type(x.dtype),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -160,7 +162,52 @@ def _multiply(
     return acc
 
 
-@triton.jit(do_not_specialize=["first_row", "end_row"])
+@triton.jit
+def gated_tile(
+    x_ptrs: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    expert: tl.tensor,
+    first_column: tl.tensor,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WAIT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> tl.tensor:
+    """Returns `BLOCK_N // 2` columns of an expert's activations. Those past the edge repeat the last."""
+    n = tl.arange(0, BLOCK_N)
+    n = tl.minimum(first_column + n // 2, WIDTH - 1) + n % 2 * WIDTH  # gate and up rows in turn
+    weight_row = tl.cast(expert, tl.int64) * 2 * WIDTH + n[:, None]
+    both = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+    gate, up = tl.split(tl.reshape(both, (x_ptrs.shape[0], BLOCK_N // 2, 2)))
+    return activate(gate, up, GATE_CAP, UP_CAP)
+
+
+@triton.jit
+def plain_tile(
+    x_ptrs: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    expert: tl.tensor,
+    first_column: tl.tensor,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    WAIT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> tl.tensor:
+    """Returns `BLOCK_N` columns of an expert's product. Those past the edge repeat the last."""
+    n = tl.minimum(first_column + tl.arange(0, BLOCK_N), WIDTH - 1)
+    weight_row = tl.cast(expert, tl.int64) * WIDTH + n[:, None]
+    return _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+
+
+@triton.jit(do_not_specialize=["end_row"])
 def _grouped_gemm_kernel(
     x_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -168,7 +215,6 @@ def _grouped_gemm_kernel(
     bounds_ptr: tl.tensor,
     token_of_row_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    first_row: int,
     end_row: int,
     x_stride: int,
     GATED: tl.constexpr,
@@ -187,7 +233,7 @@ def _grouped_gemm_kernel(
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     BLOCK_W: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     experts = tl.arange(0, BLOCK_E)
-    begins = tl.maximum(tl.load(bounds_ptr + experts, experts < EXPERTS, 0), first_row)
+    begins = tl.load(bounds_ptr + experts, experts < EXPERTS, 0)
     ends = tl.minimum(tl.load(bounds_ptr + experts + 1, experts < EXPERTS, 0), end_row)
     tiles = (tl.maximum(ends - begins, 0) + BLOCK_M - 1) // BLOCK_M * ((WIDTH + BLOCK_W - 1) // BLOCK_W)
     tile_ends = tl.cumsum(tiles, 0)
@@ -196,7 +242,7 @@ def _grouped_gemm_kernel(
         before = tile_ends <= tile
         expert = tl.sum(before.to(tl.int32))
         own_tile = tile - tl.sum(tl.where(before, tiles, 0))
-        begin = tl.maximum(tl.load(bounds_ptr + expert), first_row)
+        begin = tl.load(bounds_ptr + expert)
         end = tl.minimum(tl.load(bounds_ptr + expert + 1), end_row)
         row_blocks = (end - begin + BLOCK_M - 1) // BLOCK_M
         # Neighbouring programs take the same weights, which then come from L2.
@@ -205,20 +251,14 @@ def _grouped_gemm_kernel(
 
         # Rows and columns past the edge repeat the last one, so that the inner loop needs no masks for them.
         x_row = tl.minimum(row, end - 1)
-        n = tl.arange(0, BLOCK_N)
         if GATED:
             x_row = tl.load(token_of_row_ptr + x_row)
-            n = tl.minimum(first_column + n // 2, WIDTH - 1) + n % 2 * WIDTH  # gate and up rows in turn
-        else:
-            x_row -= first_row
-            n = tl.minimum(first_column + n, WIDTH - 1)
-        weight_row = expert.to(tl.int64) * OUTPUTS + n[:, None]
-        x_ptrs = x_ptr + x_row[:, None].to(tl.int64) * x_stride
-        out = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+        at = x_ptr + x_row[:, None].to(tl.int64) * x_stride, values_ptr, scales_ptr, expert, first_column
         if GATED:
-            gate, up = tl.split(tl.reshape(out, (BLOCK_M, BLOCK_W, 2)))
-            out = activate(gate, up, GATE_CAP, UP_CAP)
+            out = gated_tile(*at, GATE_CAP, UP_CAP, WIDTH, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND)
+        else:
+            out = plain_tile(*at, WIDTH, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND)
 
         column = first_column + tl.arange(0, BLOCK_W)[None, :]
-        out_row = (row - first_row)[:, None].to(tl.int64)
+        out_row = row[:, None].to(tl.int64)
         tl.store(out_ptr + out_row * WIDTH + column, out, (row[:, None] < end) & (column < WIDTH))

@@ -208,7 +208,12 @@ def _local_experts(rank: Rank, tokens: int, distinct: int, *, sorts: bool) -> Co
     held, gate_up, _ = weights["experts.gate_up"].shape
     expert_bytes = sum(each.bytes for name, each in weights.items() if name.startswith("experts.")) // held
     experts = Experts(
-        rank.model.expert_hidden_size, gate_up // 2, expert_bytes, config.num_experts_per_token, rank.value_bytes
+        rank.model.expert_hidden_size,
+        gate_up // 2,
+        expert_bytes,
+        config.num_experts_per_token,
+        rank.value_bytes,
+        rank.layout.ep_size,
     )
     pieces = math.ceil(tokens / rank.settings.max_expert_tokens)
     for piece in range(pieces):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kimi_launch.kernels.registry.fp8_tiling import default_tiling, inputs_a_part
-from kimi_launch.kernels.registry.support import EXPERT_ROUND_ROWS, MLA_PREFILL_ROWS
+from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, expert_workspace_rows
 from kimi_launch.orchestrator.simulator.cost.rank import Held
 from kimi_launch.orchestrator.simulator.cost.work import Work
 from kimi_launch.workers.spec.model_config import MlaConfig
@@ -144,14 +144,15 @@ class Experts(NamedTuple):
     expert_bytes: int
     top_k: int
     value_bytes: int
+    ep_size: int
 
     def call(self, tokens: int, load: ExpertLoad, *, sorts: bool) -> Iterator[Work]:
-        """Counts a sort, and then rounds of two grouped GEMMs and a sum. A round with no rows is only launched."""
-        rounds, busy = math.ceil(tokens * self.top_k / EXPERT_ROUND_ROWS), math.ceil(load.pairs / EXPERT_ROUND_ROWS)
+        """Counts a sort, two grouped GEMMs and a sum. The kernel for an overflow is launched, and finds none."""
+        may_overflow = expert_workspace_rows(tokens * self.top_k, 1, self.ep_size) < tokens * self.top_k
         rows = (tokens + load.tokens) * self.hidden * self.value_bytes + 2 * tokens * self.top_k * FP32
         flops = 6 * load.pairs * self.hidden * self.width
-        yield Work("experts", "experts", 3 * busy, load.experts * self.expert_bytes + rows, flops)
-        yield Work("experts", "elementwise", sorts + 3 * (rounds - busy), 0)
+        yield Work("experts", "experts", 3, load.experts * self.expert_bytes + rows, flops)
+        yield Work("experts", "elementwise", sorts + may_overflow, 0)
         yield experts_workspace(load.pairs, self.hidden, self.width, self.value_bytes)
 
 

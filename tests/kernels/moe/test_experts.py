@@ -24,12 +24,12 @@ def route(tokens, chosen, held, elsewhere):
     return ints(torch.rand(tokens, held + 2 * elsewhere).topk(chosen).indices - elsewhere)
 
 
-def check(kernels, dtype, expert_ids, held, hidden=32, width=32, make=plain, activation=SITU):
+def check(kernels, dtype, expert_ids, held, hidden=32, width=32, make=plain, activation=SITU, **options):
     x = strided(randn(len(expert_ids), hidden, dtype=dtype))
     weights = randn(*expert_ids.shape).sigmoid()
     matrices = make(held, 2 * width, hidden, dtype), make(held, hidden, width, dtype)
     arguments = (x, expert_ids, weights, *matrices, activation)
-    out = kernels.experts(*arguments)
+    out = kernels.experts(*arguments, **options)
     assert out.dtype == dtype
     assert_matches(out, reference.experts(*arguments), dtype)
 
@@ -60,8 +60,8 @@ def test_no_token_chooses_this_rank(kernels):
     check(kernels, torch.float32, ints([[-1, 3], [4, -20]]), held=3)
 
 
-@pytest.mark.parametrize("elsewhere", [0, 3])
-def test_more_rows_than_the_workspace_holds(kernels, dtype, elsewhere, monkeypatch):
-    monkeypatch.setattr("kimi_launch.kernels.moe.fused_moe.triton_impl.EXPERT_ROUND_ROWS", 20)
+@pytest.mark.parametrize(("make", "hidden", "width", "elsewhere"), [(plain, 150, 70, 0), (mxfp4, 32, 96, 1)])
+def test_more_rows_than_the_workspace_holds(kernels, dtype, make, hidden, width, elsewhere, monkeypatch):
+    monkeypatch.setattr("kimi_launch.kernels.registry.support.MIN_EXPERT_ROWS", 130)
     monkeypatch.setattr("kimi_launch.kernels.moe.fused_moe.triton_gemm.MAX_PROGRAMS", 2)
-    check(kernels, dtype, route(30, 2, held=4, elsewhere=elsewhere), held=4, width=70)
+    check(kernels, dtype, route(200, 3, 4, elsewhere), 4, hidden, width, make, num_experts=400)

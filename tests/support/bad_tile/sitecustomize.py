@@ -13,8 +13,8 @@ def spoil(experts):
     take_shortcuts()  # the self-check interprets every kernel
     grouped_gemm = experts.grouped_gemm
 
-    def spoiled(x, matrices, order, first_row, out, tiling, activation=None):
-        grouped_gemm(x, matrices, order, first_row, out, tiling, activation)
+    def spoiled(x, matrices, order, out, tiling, activation=None):
+        grouped_gemm(x, matrices, order, out, tiling, activation)
         if tiling.rows == 128 and dist.get_rank() == 1:
             out.mul_(-8)
 

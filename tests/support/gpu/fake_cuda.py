@@ -23,11 +23,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kimi_launch.workers.distributed.group import Group
-from kimi_launch.workers.distributed.parallel_state import ParallelState
-from kimi_launch.workers.startup.dummy_rank import FakeGroup
 from tests.support.gpu.fake_streams import FIRST_GPU, GPU, Pool, Streams
 from tests.support.gpu.kernel_writes import written_parameters
+from tests.support.gpu.meta import state_in_fake_world
 from tests.support.gpu.step_trace import NCCL_DTYPES
 from tests.support.gpu.stream_order import Reach, located
 from tests.support.kernel_names import operator_of
@@ -397,9 +395,6 @@ def fake_mesh(layout, rank):
     """On the host, the other ranks say whatever this one does."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.world_size)
     try:
-        context, holders = (Group(dist.new_subgroups(size)[0]) for size in (layout.dcp_size, layout.num_kv_replicas))
-        yield ParallelState(
-            layout, rank, GPU, Group(dist.group.WORLD), FakeGroup(layout.world_size, rank), context, holders
-        )
+        yield state_in_fake_world(layout, rank, GPU)
     finally:
         dist.destroy_process_group()

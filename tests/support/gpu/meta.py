@@ -5,6 +5,8 @@ Reading a `meta` tensor's value raises, so a step that runs here never waits for
 
 import weakref
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -15,15 +17,14 @@ from torch.utils._pytree import tree_leaves
 from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.distributed.pipeline_group import PipelineGroup
+from kimi_launch.workers.model.build import build_models
 from kimi_launch.workers.model.context import ModelContext
-from kimi_launch.workers.model.dspark import DSpark
-from kimi_launch.workers.model.kimi import KimiModel
-from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.sampling.sampler import Sampler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.spec.weights.drafter import drafter_weights
+from kimi_launch.workers.startup.dummy_rank import FakeGroup
 
 META = torch.device("meta")
 
@@ -49,40 +50,49 @@ class MemoryTrace(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
+def state_in_fake_world(layout, rank, device, symmetric=None):
+    """Torch's fake process group carries its tensors. On the host, the other ranks say whatever this one does."""
+
+    @cache
+    def group_of(ranks):
+        return Group(dist.new_group(list(ranks)))
+
+    def along(axis):
+        return group_of(layout.group_of(rank, axis))
+
+    def on_host(axis):
+        return FakeGroup(along(axis).size, along(axis).rank)
+
+    along("attn_tp").symmetric = symmetric
+    state = ParallelState.with_groups(layout, rank, device, along, on_host)
+    return replace(state, pp_group=PipelineGroup(along("pp").handle))
+
+
+@contextmanager
+def _meta_models(settings, rank, symmetric, wrap):
+    settings = settings.for_rank(rank)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=settings.parallel_config.world_size)
+    try:
+        parallel_state = state_in_fake_world(settings.parallel_config, rank, META, symmetric)
+        kernels = wrap(load_kernels(settings.kernels.backends(), META))
+        yield build_models(ModelContext(settings, parallel_state, kernels), lambda *_: None)
+    finally:
+        dist.destroy_process_group()
+
+
 @contextmanager
 def meta_model(settings, rank=0, symmetric=None, wrap=lambda kernels: kernels):
     """Yields the model, its sampler and its weights. `symmetric` carries the small all-reduces.
 
     The model is built on `wrap(kernels)`.
     """
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=settings.parallel_config.world_size)
-    try:
-        context = Group(dist.new_subgroups(settings.parallel_config.dcp_size)[0])
-        holders = Group(dist.new_subgroups(settings.parallel_config.num_kv_replicas)[0])
-        parallel_state = ParallelState(
-            settings.parallel_config,
-            rank,
-            META,
-            world_group=Group(dist.group.WORLD, symmetric),
-            dcp_group=context,
-            kv_replica_group=holders,
-        )
-        weights = Weights.allocate(settings, rank, META)
-        model = KimiModel(
-            ModelContext(settings, parallel_state, wrap(load_kernels(settings.kernels.backends(), META))), weights
-        )
+    with _meta_models(settings, rank, symmetric, wrap) as (model, weights, _):
         yield model, Sampler(model.ctx), weights
-    finally:
-        dist.destroy_process_group()
 
 
 @contextmanager
-def meta_rank(settings, pages, rank=0, symmetric=None, **options):
+def meta_rank(settings, pages, rank=0, symmetric=None, wrap=lambda kernels: kernels):
     """Yields the runner, the weights and the pools."""
-    with meta_model(settings, rank, symmetric, **options) as (model, sampler, weights):
-        pools = KVCacheTensors(settings, pages if isinstance(pages, PoolSizes) else PoolSizes(pages), META)
-        dspark = None
-        if settings.drafter:
-            own = Weights.allocate(settings, rank, META, drafter_weights(settings.drafter))
-            dspark = DSpark(model.ctx, settings.drafter, own, model.embedding)
-        yield ModelRunner(model, pools, sampler, dspark), weights, pools
+    with _meta_models(settings, rank, symmetric, wrap) as (model, weights, dspark):
+        pools = KVCacheTensors(model.ctx.settings, pages if isinstance(pages, PoolSizes) else PoolSizes(pages), META)
+        yield ModelRunner(model, pools, Sampler(model.ctx), dspark), weights, pools

@@ -88,14 +88,14 @@ def trace_decode_step(settings, sequences, sampling, symmetric=False):
         scheduler.add_request(Request(id=index, prompt=[index], max_tokens=9, sampling=sampling))
 
     def step(runner, plan):
-        plan.num_tokens_across_dp = (plan.tokens,) * layout.world_size if layout.dp_size > 1 else ()
+        plan.num_tokens_across_dp = (plan.tokens,) * layout.dp_size if layout.dp_size > 1 else ()
         assert runner.start(plan).token_ids.shape == (sequences,)
         following = scheduler.schedule()
         scheduler.update_from_output(plan, ModelRunnerOutput([5] * sequences))
         return following
 
     with (
-        meta_symmetric_memory(layout.world_size) if symmetric else nullcontext() as all_reduce,
+        meta_symmetric_memory(layout.attn_tp_size) if symmetric else nullcontext() as all_reduce,
         meta_rank(settings, pools, layout.world_size - 1, all_reduce) as (runner, _, _),
     ):
         with recorded_launches(keep=False):

@@ -13,6 +13,7 @@ import torch
 
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.workers.distributed.parallel_state import open_rendezvous
+from kimi_launch.workers.engine.pipeline import PipelineRunner
 from kimi_launch.workers.messages import EngineCoreInput
 from kimi_launch.workers.worker import Worker
 from tests.support.workers.engines import merge_outputs
@@ -61,7 +62,8 @@ def _run_rank(settings, index, port, channel, prepare, ready):
     rank.load()
     rank.allocate()
     chance = random.Random(index)
-    rank.runner.is_done = lambda _: chance.random() < 0.2  # A CPU's steps always are, and would never overlap.
+    # A CPU's steps always are, and would never overlap.
+    rank.runner.is_done = PipelineRunner.is_done = lambda *_: chance.random() < 0.2
     ready.put(rank.status())
     if prepare:
         prepare(rank)

@@ -16,23 +16,24 @@ pytestmark = pytest.mark.slow
 PROMPTS = [[(11 * i + length) % 300 for i in range(length)] for length in (1, 70, 9, 33, 2)]
 
 
-@pytest.mark.parametrize(
-    ("config", "layout"),
-    [
-        (odd_k3(), ParallelConfig(3, 3)),
-        (odd_k3(), ParallelConfig(3, 3, dp_size=3)),
-        (odd_k3(num_shared_experts=0), ParallelConfig(6, 3)),
-        (odd_k3(), ParallelConfig(4, 2, dp_size=4)),
-        (odd_linear(), ParallelConfig(3, 3)),
-        (odd_linear(), ParallelConfig(3, 1, dp_size=3)),
-    ],
-    ids=["k3 TEP3", "k3 DEP3", "k3 TEP6 EP3", "k3 DEP4 EP2", "linear TEP3", "linear DEP3 EP1"],
-)
+LAYOUTS = {
+    "k3 TEP3": (odd_k3(), ParallelConfig(3, 3)),
+    "k3 DEP3": (odd_k3(), ParallelConfig(3, 3, dp_size=3)),
+    "k3 TEP6 EP3": (odd_k3(num_shared_experts=0), ParallelConfig(6, 3)),
+    "k3 DEP4 EP2": (odd_k3(), ParallelConfig(4, 2, dp_size=4)),
+    "k3 DP2xTP3": (odd_k3(), ParallelConfig(6, 3, dp_size=2)),
+    "linear TEP3": (odd_linear(), ParallelConfig(3, 3)),
+    "linear DEP3 EP1": (odd_linear(), ParallelConfig(3, 1, dp_size=3)),
+    # With no latent norm, a routed sum that every rank of a replica added would show at once.
+    "linear DP2xTP3": (odd_linear(), ParallelConfig(6, 3, dp_size=2)),
+}
+
+
+@pytest.mark.parametrize(("config", "layout"), LAYOUTS.values(), ids=LAYOUTS)
 def test_odd_shapes_in_every_layout(tmp_path, config, layout):
     write_random_checkpoint(config, tmp_path)
-    settings = settings_for(
-        tmp_path, parallel_config=layout, max_num_tokens=40, tokens_per_block=5, moe_max_num_tokens=50
-    )
+    sizes = {"max_num_tokens": 40, "tokens_per_block": 5, "moe_max_num_tokens": 50, "min_sequence_parallel_tokens": 4}
+    settings = settings_for(tmp_path, parallel_config=layout, **sizes)
     sampling = SamplingParams(temperature=1.0, top_k=50, seed=3, presence_penalty=0.5)
     seeded = Request(id=len(PROMPTS), prompt=PROMPTS[2], max_tokens=8, sampling=sampling)
     last = settings.model.vocab_size - 1

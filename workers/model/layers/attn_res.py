@@ -23,13 +23,14 @@ class BlockInput:
 class ResidualStream:
     """The residual stream holds one forward pass's running sum, and the block residuals so far.
 
-    It keeps those in a buffer that it borrows from the model, [block residuals, max tokens, hidden].
+    It keeps those in a buffer that it borrows from the model, [block residuals, rows, hidden], which already has
+    the `count` of earlier stages.
     """
 
-    def __init__(self, embeddings: Tensor, block_residuals: Tensor, kernel: ResidualMix, eps: float) -> None:
-        self.running = embeddings
-        self._buffer = block_residuals[:, : len(embeddings)]
-        self._count = 0
+    def __init__(self, running: Tensor, buffer: Tensor, count: int, kernel: ResidualMix, eps: float) -> None:
+        self.running = running
+        self._buffer = buffer
+        self._count = count
         self._update: Tensor | None = None
         self._kernel = kernel
         self._eps = eps

@@ -7,6 +7,7 @@ from torch import Tensor
 from kimi_launch.kernels.dense.linear import Dense
 from kimi_launch.kernels.sampling import Noise, TopKTopP, unpack_argmax
 from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.model.forward_batch import ImageRows
 from kimi_launch.workers.model.weights import Weights
 
 
@@ -41,26 +42,37 @@ class VocabShard:
 
 
 class VocabParallelEmbedding:
-    """This layer holds the rank's rows of the embedding and of the LM head (vLLM's `ParallelLMHead`)."""
+    """This layer holds the rank's rows of the embedding."""
 
     def __init__(self, ctx: ModelContext, weights: Weights) -> None:
         self.attn_tp_group = ctx.parallel_state.attn_tp_group
-        self.vocab_shard = VocabShard(ctx)
         self.embedding = weights["embed"]
-        self.lm_head = Dense(weights["lm_head"])
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        """Looks up the tokens of this rank's shard, and gets the others from a tensor-parallel all-reduce."""
-        attn_tp_group, width = self.attn_tp_group, self.vocab_shard.width
-        if attn_tp_group.size == 1:
-            return F.embedding(token_ids, self.embedding)
-        elsewhere = token_ids // width != attn_tp_group.rank
-        rows = F.embedding(token_ids % width, self.embedding)
-        return attn_tp_group.all_reduce(rows.masked_fill_(elsewhere[:, None], 0.0))
+    def partial_sum(self, token_ids: Tensor, images: ImageRows | None = None) -> Tensor:
+        """Looks up the tokens of this rank's shard, and leaves the others zero. The first rank has the images."""
+        group, width = self.attn_tp_group, len(self.embedding)
+        if group.size == 1:
+            rows = F.embedding(token_ids, self.embedding)
+        else:
+            elsewhere = token_ids // width != group.rank
+            rows = F.embedding(token_ids % width, self.embedding).masked_fill_(elsewhere[:, None], 0.0)
+        if images is None:
+            return rows
+        return (
+            rows.index_fill_(0, images.rows, 0.0) if group.rank else rows.index_copy_(0, images.rows, images.features)
+        )
+
+
+class LMHead:
+    """This layer holds the rank's rows of the LM head, as vLLM's `ParallelLMHead` does."""
+
+    def __init__(self, ctx: ModelContext, weights: Weights) -> None:
+        self.vocab_shard = VocabShard(ctx)
+        self.matrix = Dense(weights["lm_head"])
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """Returns [rows, the shard's width], with -inf for its padding. It is FP32, since BF16 would make ties."""
-        logits = self.lm_head.fp32(hidden_states)
+        logits = self.matrix.fp32(hidden_states)
         shard = self.vocab_shard
         if shard.columns.stop < shard.width:
             logits[:, shard.columns.stop :] = -torch.inf

@@ -14,14 +14,12 @@ from kimi_launch.workers.model.weights import Weights
 class KimiDeltaAttention:
     """This layer computes KDA for the rank's heads, and keeps a recurrent state in place of keys and values.
 
-    The input projection is column-parallel. The output projection is row-parallel, so `forward` ends in a
-    tensor-parallel all-reduce.
+    The input projection is column-parallel. The output projection is row-parallel, so `forward` returns a partial sum.
     """
 
     def __init__(self, ctx: ModelContext, weights: Weights, layer: int) -> None:
         self.layer = layer
         self.kernels = ctx.kernels
-        self.attn_tp_group = ctx.parallel_state.attn_tp_group
         self.in_proj = projection(ctx, weights, "in_proj")
         query, key, value, *others = weights.sections("in_proj")
         self.sections = [query + key + value, *others]
@@ -37,14 +35,13 @@ class KimiDeltaAttention:
             gate_lower_bound=ctx.config.kda.gate_lower_bound,
         )
 
-    def forward(self, hidden_states: Tensor, batch: ForwardBatch) -> Tensor:
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch, out: Tensor | None = None) -> Tensor:
         qkv, gate, decay, beta = self.in_proj(hidden_states).split(self.sections, dim=1)
         if self.gate_up is not None:
             gate = self.gate_up(gate)
         inputs = KdaInputs(qkv, self.decay_up(decay), beta[:, : len(self.recurrence.a_log)], gate)
         heads = gate.new_zeros(gate.shape) if batch.kda is None else self._recur(inputs, batch, batch.kda)
-        partial_sum = self.out_proj(heads, out=self.attn_tp_group.staging(hidden_states))
-        return self.attn_tp_group.all_reduce(partial_sum)
+        return self.out_proj(heads, out=out)
 
     __call__ = forward
 

@@ -1,7 +1,7 @@
 """A projection is a linear layer without a bias, in whichever form the rank holds its matrix.
 
 The inventory (`spec/weights/inventory.py`) decides whether it is column-parallel, row-parallel or replicated. A
-projection never communicates: the layer that owns a row-parallel one all-reduces its result.
+projection never communicates: a row-parallel one gives a partial sum, which the `LayerCommunicator` completes.
 """
 
 from dataclasses import dataclass
@@ -24,6 +24,9 @@ class Projection(Protocol):
         The rows of all three may be strided.
         """
 
+    def part(self, x: Tensor, outputs: slice) -> Tensor:
+        """Returns those columns of the product, perhaps strided, and reads only their part of the matrix."""
+
 
 @dataclass(frozen=True)
 class Fp8Projection:
@@ -35,6 +38,9 @@ class Fp8Projection:
 
     def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return self.kernel(x, self.values, self.scales, add, out)
+
+    def part(self, x: Tensor, outputs: slice) -> Tensor:
+        return self.kernel(x, self.values[outputs], self.scales[outputs], None, None)
 
 
 def projection(ctx: ModelContext, weights: Weights, name: str) -> Projection:

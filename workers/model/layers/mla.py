@@ -16,18 +16,17 @@ LOW_RANK_EPS = 1e-6  # the eps of the two inner norms, whatever `rms_norm_eps` i
 class MLAAttention:
     """This layer computes MLA for the rank's heads, over the paged KV cache.
 
-    The heads' projections are column-parallel. The output projection is row-parallel, so `forward` ends in a
-    tensor-parallel all-reduce.
+    The heads' projections are column-parallel. The output projection is row-parallel, so `forward` returns a partial
+    sum.
     """
 
     def __init__(self, ctx: ModelContext, weights: Weights, layer: int) -> None:
         ctx.settings.choose_mla_decode()  # raises now, and not at the first decode step
         self.layer = layer
         self.kernels = ctx.kernels
-        self.attn_tp_group = ctx.parallel_state.attn_tp_group
         self.dcp_group = ctx.parallel_state.dcp_group
         self.config = ctx.config.mla
-        self.heads = self.config.num_attention_heads // self.attn_tp_group.size
+        self.heads = ctx.settings.parallel_config.own_heads(self.config.num_attention_heads)
         self.scale = (self.config.qk_nope_head_dim + self.config.qk_rope_head_dim) ** -0.5
         self.in_proj = projection(ctx, weights, "in_proj")
         self.sections = weights.sections("in_proj")
@@ -39,15 +38,14 @@ class MLAAttention:
         self.row_scale = weights.get("row_scale") if ctx.settings.fp8_cache else None
         self.out_proj = projection(ctx, weights, "out_proj")
 
-    def forward(self, hidden_states: Tensor, batch: ForwardBatch) -> Tensor:
+    def forward(self, hidden_states: Tensor, batch: ForwardBatch, out: Tensor | None = None) -> Tensor:
         query, row, *gate = self.in_proj(hidden_states).split(self.sections, dim=1)
         if batch.mla is None:
             query = self._queries(query)  # held, so that a profile of memory sees it
             heads = hidden_states.new_zeros(len(hidden_states), self.heads * self.config.v_head_dim)
         else:
             heads = self._attend(query, row, gate[0] if gate else None, batch, batch.mla)
-        partial_sum = self.out_proj(heads, out=self.attn_tp_group.staging(hidden_states))
-        return self.attn_tp_group.all_reduce(partial_sum)
+        return self.out_proj(heads, out=out)
 
     __call__ = forward
 

@@ -1,5 +1,8 @@
 """The mixture of experts (MoE) has an FP32 router, routed experts in a latent space, and shared experts."""
 
+from functools import partial
+
+import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
@@ -7,9 +10,9 @@ from kimi_launch.kernels.dense.linear import Dense
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.fused_moe.cpu_panels import arrange_in_panels
 from kimi_launch.kernels.moe.topk import Routing, RoutingRule
-from kimi_launch.workers.distributed.moe_dispatch import run_on_expert_ranks
+from kimi_launch.workers.distributed.communicator import LayerCommunicator
+from kimi_launch.workers.distributed.moe_dispatch import TokenDispatcher
 from kimi_launch.workers.model.context import ModelContext
-from kimi_launch.workers.model.forward_batch import ForwardBatch
 from kimi_launch.workers.model.layers.linear import optional_projection
 from kimi_launch.workers.model.weights import Weights
 
@@ -38,9 +41,10 @@ class LocalExperts:
 
     def __init__(self, ctx: ModelContext, weights: Weights) -> None:
         self.kernel = ctx.kernels.experts
+        self.num_experts = ctx.config.moe.num_experts
         self.activation = Activation(ctx.config.situ_caps)
         parallel_config, rank = ctx.parallel_state.parallel_config, ctx.parallel_state.rank
-        self.held = parallel_config.experts_of(rank, ctx.config.moe.num_experts)
+        self.held = parallel_config.experts_of(rank, self.num_experts)
         self.max_tokens = ctx.settings.max_expert_tokens
         self.gate_up = ExpertMatrices(weights["gate_up"], weights.get("gate_up_scales"))
         self.down = ExpertMatrices(weights["down"], weights.get("down_scales"))
@@ -50,10 +54,8 @@ class LocalExperts:
     def forward(self, hidden_states: Tensor, routing: Routing, out: Tensor | None = None) -> Tensor:
         ids, weights, order = routing
         if len(hidden_states) <= self.max_tokens:
-            matrices = self.gate_up, self.down
-            return self.kernel(
-                hidden_states, ids, weights, *matrices, self.activation, first=self.held.start, order=order, out=out
-            )
+            inputs = hidden_states, ids, weights, self.gate_up, self.down, self.activation
+            return self.kernel(*inputs, first=self.held.start, num_experts=self.num_experts, order=order, out=out)
         out = hidden_states.new_empty(hidden_states.shape) if out is None else out
         # Even pieces, since a short last one would need kernels of its own.
         count = -(-len(hidden_states) // self.max_tokens)
@@ -66,60 +68,72 @@ class LocalExperts:
 
 
 class KimiMoE:
-    """This layer sums each token's routed experts and the shared experts.
-
-    Under TEP every rank sees all tokens and computes a partial sum, from its own routed experts and its row-parallel
-    share of the shared ones. One tensor-parallel all-reduce in `forward` completes both. Under DEP there is no
-    all-reduce: tokens travel to their experts' ranks and back, by all-to-all.
-    """
+    """This layer sums each token's routed experts and the shared experts, of which a rank has a share of the width."""
 
     def __init__(self, ctx: ModelContext, weights: Weights) -> None:
-        parallel_state = ctx.parallel_state
-        self.attn_tp_group, self.world_group = parallel_state.attn_tp_group, parallel_state.world_group
-        self.dp_size = parallel_state.parallel_config.dp_size
+        self.is_split = ctx.parallel_state.attn_tp_group.size > 1
         self.kernels = ctx.kernels
         self.eps = ctx.config.rms_norm_eps
         self.router = MoEGate(ctx, weights)
         self.experts = LocalExperts(ctx, weights.under("experts"))
         self.latent = ctx.config.moe.routed_expert_hidden_size or 0
-        self.in_proj = optional_projection(ctx, weights, "in_proj")
+        self.in_proj = optional_projection(ctx, weights, "in_proj")  # the latent projection, then the shared experts'
         self.shared_down = optional_projection(ctx, weights, "shared_down")
         self.latent_norm = weights.get("latent_norm")
         self.latent_up = optional_projection(ctx, weights, "latent_up")
 
-    def forward(self, hidden_states: Tensor, batch: ForwardBatch) -> Tensor:
-        group, latent = self.attn_tp_group, self.latent
-        projected = self.in_proj(hidden_states) if self.in_proj else hidden_states
-        if self.latent_up is None:
-            routed = self._routed(hidden_states, hidden_states, batch, out=group.staging(hidden_states))
-            return group.all_reduce(self._shared(projected, add=routed, out=routed) if self.shared_down else routed)
+    def forward_fused(self, hidden_states: Tensor, comm: LayerCommunicator) -> Tensor:
+        """Returns the whole sum, where every rank routes all rows. One all-reduce completes both kinds of expert.
 
-        narrow, gate_up = projected[:, :latent], projected[:, latent:]
+        That comes before the latent norm, so this block alone cannot leave it to its caller.
+        """
+        latent, hidden_size = self.latent, hidden_states.shape[1]
+        narrow, gate_up = self._project(hidden_states)
+        routed_sum = partial(self.experts, narrow, self.router(hidden_states, self.experts.held))
+        if self.latent_up is None:
+            routed = routed_sum(out=comm.output_buffer())
+            return comm.all_reduce(self._shared(gate_up, add=routed, out=routed) if self.shared_down else routed)
         if self.shared_down is None:
-            routed = self._routed(hidden_states, narrow, batch, out=group.staging(narrow))
-            return self.latent_up(self._normed(group.all_reduce(routed)))
-        if group.size == 1:
-            routed, shared = self._routed(hidden_states, narrow, batch), self._shared(gate_up)
-        else:  # the latent norm needs the whole routed sum, and the shared experts' sum joins that all-reduce
-            width = latent + hidden_states.shape[1]
-            if (both := group.staging(hidden_states, width)) is None:
-                both = hidden_states.new_empty(len(hidden_states), width)
-            self._routed(hidden_states, narrow, batch, out=both[:, :latent])
+            return self.latent_up(self._normed(comm.all_reduce(routed_sum(out=comm.staging(latent)))))
+        if self.is_split:
+            if (both := comm.staging(latent + hidden_size)) is None:
+                both = hidden_states.new_empty(len(hidden_states), latent + hidden_size)
+            routed_sum(out=both[:, :latent])
             self._shared(gate_up, out=both[:, latent:])
-            routed, shared = group.all_reduce(both).split([latent, hidden_states.shape[1]], dim=1)
+            routed, shared = comm.all_reduce(both).split([latent, hidden_size], dim=1)
+        else:
+            routed, shared = routed_sum(), self._shared(gate_up)
         return self.latent_up(self._normed(routed), add=shared, out=shared)
 
-    __call__ = forward
+    def forward_by_token(self, hidden_states: Tensor, comm: LayerCommunicator, dispatcher: TokenDispatcher) -> Tensor:
+        """Returns a partial sum. The router and the latent projections see only this rank's share of the rows.
 
-    def _routed(self, hidden_states: Tensor, inputs: Tensor, batch: ForwardBatch, out: Tensor | None = None) -> Tensor:
-        """Runs on `inputs` the experts that `hidden_states` choose.
-
-        Under TEP the sum is partial, and may go to `out`.
+        The dispatcher's result is complete, so it is added to those rows on this rank alone.
         """
-        if self.dp_size == 1:
-            return self.experts(inputs, self.router(hidden_states, self.experts.held), out)
-        routing, limit = self.router(hidden_states), self.experts.max_tokens
-        return run_on_expert_ranks(self.world_group, self.experts, inputs, routing, batch.num_tokens_across_dp, limit)
+        share = hidden_states[comm.whole_share]
+        if self.is_split and self.in_proj and self.latent and self.shared_down:
+            narrow = self.in_proj.part(share, slice(self.latent))
+            gate_up = self.in_proj.part(hidden_states, slice(self.latent, None))
+        else:
+            narrow, gate_up = self._project(hidden_states if self.shared_down else share)
+            narrow = narrow[comm.whole_share] if self.shared_down else narrow
+        routed = dispatcher(self.experts, narrow, self.router(share))
+        if self.shared_down:
+            partial_sum = self._shared(gate_up, out=comm.output_buffer())
+        else:
+            partial_sum = torch.zeros_like(hidden_states)
+        if len(own := partial_sum[comm.own_rows]):
+            routed = routed[-len(own) :]
+            if self.latent_up:
+                self.latent_up(self._normed(routed), add=own, out=own)
+            else:
+                own += routed
+        return partial_sum
+
+    def _project(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the inputs of the routed experts and of the shared experts' activation, from one GEMM."""
+        projected = self.in_proj(hidden_states) if self.in_proj else hidden_states
+        return projected[:, : self.latent] if self.latent else hidden_states, projected[:, self.latent :]
 
     def _shared(self, gate_up: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         assert self.shared_down is not None

@@ -39,7 +39,6 @@ def load_checkpoint(
 
     All ranks of `parallel_state` call this at once. Without one, the rank reads for itself.
     """
-    device = next(iter(weights.tensors.values())).device
     with _collector_paused(), join_node(parallel_state.cpu_group if parallel_state else Group()) as node:
         with node.step():
             paths, shares = shard_paths(folder, layers), list(weights.shares())
@@ -53,10 +52,11 @@ def load_checkpoint(
         if node.group.rank == 0:  # the node's ranks have read the headers through one copy in the page cache
             for path in (folder / INDEX_FILE, *paths):
                 drop_from_page_cache(path)
-        plan = ReadPlan(node.group.gather_objects(needs_of(fillers)), load_block_bytes(weights.nbytes))
+        (sizes,) = node.group.gather_numbers(weights.nbytes)  # Stages that share a node differ.
+        plan = ReadPlan(node.group.gather_objects(needs_of(fillers)), load_block_bytes(max(sizes)))
         placed = [(plan.position(filler.path, filler.start), filler) for filler in fillers if filler.size]
         unfilled = deque(sorted(placed, key=lambda pair: pair[0]))
-        stream(node, plan, device, partial(_fill_from_window, unfilled, progress))
+        stream(node, plan, weights.device, partial(_fill_from_window, unfilled, progress))
 
 
 def make_fillers(shares: Iterable[WeightShard], entries: Mapping[str, Entry]) -> list[Filler]:

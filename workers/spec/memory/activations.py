@@ -3,7 +3,7 @@
 Sizes follow the layers' own temporaries; `item` is the model dtype's bytes, and 4 is FP32's.
 """
 
-from kimi_launch.kernels.registry.support import EXPERT_ROUND_ROWS, MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS
+from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS, expert_workspace_rows
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.memory.sizing import MAX_DEFERRED_ROWS, SCORED_ROWS, TOWER_PIECE_PATCHES, image_rows
 from kimi_launch.workers.spec.model_config import MlaConfig
@@ -42,12 +42,12 @@ def step_bytes(settings: EngineSettings, tokens: int) -> int:
         # One layer's term of the auxiliary hidden states is in flight, or else their norm.
         blocks.append(2 * (tokens + MAX_DEFERRED_ROWS) * model.hidden_size * max(item, 4))
         blocks.append(_drafting_bytes(settings, settings.drafter, min(tokens, settings.max_batch_size)))
-    return int(FRAGMENTATION * (stream + max(blocks)))
+    return int(FRAGMENTATION * (stream + max(blocks) + _sent_bytes(settings, tokens)))
 
 
 def image_step_bytes(settings: EngineSettings) -> int:
     """Returns what the largest image adds to the fullest step's peak. The tower ends before the first layer starts."""
-    if (vision := settings.model.vision) is None:
+    if (vision := settings.model.vision) is None or not settings.stage.is_first:
         return 0
     item, hidden, tokens = DTYPE_BYTES[settings.dtype], settings.model.hidden_size, settings.max_num_tokens
     patches, patch_values = image_rows(settings) * vision.merged_patches, 3 * vision.patch_size**2
@@ -82,7 +82,9 @@ def graph_pool_bytes(settings: EngineSettings) -> int:
     drafts = _drafting_bytes(settings, settings.drafter, settings.cuda_graph_batch_sizes[-1]) if settings.drafter else 0
     # These are a step's four tensors, the auxiliary hidden states and the result.
     stream = 6 * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
-    return int(FRAGMENTATION * (stream + max(layers, drafts)))
+    # Every graph keeps its result, and together they are at most twice as large as the largest of each kind.
+    results = 4 * settings.stage.num_vectors_sent * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
+    return int(FRAGMENTATION * (stream + results + max(layers, drafts)))
 
 
 def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = None) -> int:
@@ -106,6 +108,13 @@ def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = Non
         recurrence += 2 * sequences * parallel_config.own_heads(kda.num_heads) * kda.head_dim**2 * 4
         prefill += 4 * (prefill + tokens * heads * mla.qk_nope_head_dim)
     return max(recurrence, prefill + decode + _dcp_bytes(settings, decodes))
+
+
+def _sent_bytes(settings: EngineSettings, tokens: int) -> int:
+    """Returns the size of a stage's output, for this step and for each that the next stage may have yet to take."""
+    vector_bytes = settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
+    rows = min(tokens, settings.max_stream_rows)
+    return (1 + settings.max_steps_in_flight) * settings.stage.num_vectors_sent * rows * vector_bytes
 
 
 def _decode_rows(settings: EngineSettings, tokens: int) -> int:
@@ -189,15 +198,20 @@ def _moe_bytes(settings: EngineSettings, tokens: int) -> int:
     model, moe, parallel_config = settings.model, settings.model.moe, settings.parallel_config
     item, hidden = DTYPE_BYTES[settings.dtype], model.expert_hidden_size
     width = -(-moe.moe_intermediate_size // parallel_config.moe_tp_size)
-    arriving = min(tokens * parallel_config.dp_size, max(settings.max_expert_tokens, parallel_config.dp_size))
+    pieces = settings.dispatch_pieces([tokens] * parallel_config.dp_size)
+    # Uneven steps may fill a piece more than this even one does.
+    arriving = min(sum(map(sum, pieces)) or tokens, max(settings.max_expert_tokens, parallel_config.tp_size))
     pairs = arriving * moe.num_experts_per_token
     if settings.kernels.backends()["experts"] == "triton":
-        experts = min(pairs, EXPERT_ROUND_ROWS) * (width + hidden) * item + arriving * hidden * 4 + 24 * pairs
+        experts = expert_workspace_rows(pairs, 1, parallel_config.ep_size) * (width + hidden) * item + 8 * pairs
     elif settings.kernels.capability:  # eight experts at a time, unpacked, each on every token
         experts = 8 * (arriving * (width * 24 + hidden * 8) + 3 * width * hidden * 4)
     else:
         experts = pairs // parallel_config.ep_size * (width + hidden) * 24 + 3 * width * hidden * 8
-    exchange = 4 * arriving * hidden * item if parallel_config.dp_size > 1 else 0
+    exchange = 0
+    if pieces:  # Tokens arrive with their routing, and their results leave. A CPU copies both on the way.
+        exchange = arriving * (2 * hidden * item + 8 * moe.num_experts_per_token + 16)
+        exchange *= 1 if settings.kernels.capability else 2
     routing = tokens * (2 * moe.num_experts * 4 + 4 * hidden * item)
     shared = _feed_forward_bytes(settings, tokens, moe.num_shared_experts * moe.moe_intermediate_size)
     return routing + max(experts + exchange, shared, 2 * tokens * (model.hidden_size + hidden) * item)

@@ -87,7 +87,7 @@ def rollback_bytes(settings: EngineSettings) -> int:
     channels = (
         settings.stage.layer_types.count("kda") * settings.parallel_config.own_heads(kda.num_heads) * kda.head_dim
     )
-    return settings.max_batch_size * (1 + settings.max_draft_len) * channels * 3 * (item + 4)
+    return (1 + settings.max_batch_size) * (1 + settings.max_draft_len) * channels * 3 * (item + 4)
 
 
 def host_page_bytes(settings: EngineSettings) -> int:

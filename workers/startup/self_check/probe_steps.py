@@ -1,6 +1,6 @@
 """The probe steps take a dummy rank through every kernel variant that the real one will run."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
@@ -41,16 +41,13 @@ _CHUNK = 5  # tokens that continue a prefix
 
 
 class _UnlikePeers(FakeGroup):
-    """This group stands in for peers whose data differs from this rank's, and whose steps may be smaller."""
+    """This group stands in for peers whose data differs from this rank's."""
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Under DCP the gathered heads must differ, or a kernel could mix them up unseen."""
         if not x.is_floating_point():
             return super().all_gather(x)
         return torch.stack([x.roll(peer - self.rank, -1) for peer in range(self.size)])
-
-    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        return x[torch.arange(sum(received), device=x.device) % len(x)]
 
 
 class ProbeSteps:
@@ -60,9 +57,7 @@ class ProbeSteps:
         settings, parallel_state = few_layers(ctx.settings), ctx.parallel_state
         self._ctx = ModelContext(
             settings,
-            fake_parallel_state(
-                parallel_state.parallel_config, parallel_state.rank, parallel_state.device, _UnlikePeers
-            ),
+            fake_parallel_state(settings.parallel_config, parallel_state.rank, parallel_state.device, _UnlikePeers),
             ctx.kernels,
         )
         self._seeds = count(1)
@@ -93,7 +88,7 @@ class ProbeSteps:
             self._favour_own_experts()
         parallel_config = self._ctx.parallel_state.parallel_config
         if parallel_config.dp_size > 1 and not plan.num_tokens_across_dp:
-            plan.num_tokens_across_dp = (plan.tokens,) * parallel_config.world_size
+            plan.num_tokens_across_dp = (plan.tokens,) * parallel_config.dp_size
         self._dummy_rank.runner.execute_model(replace(plan, page_table_updates=list(self._page_tables(plan))))
 
     def _favour_own_experts(self) -> None:
@@ -154,7 +149,7 @@ class ProbeSteps:
         """Returns every step of the warm-up, and one that fills each graph's bucket."""
         plans = [*warm_up_plans(self._ctx.settings), *graph_plans(self._ctx.settings)]
         steps = [ProbeStep(self._with_real_sequences(plan)) for plan in plans]
-        # With even routing a rank gets too few rows for the experts' later rounds to have any.
+        # With even routing a rank gets too few rows to overflow the experts' workspace.
         largest = self._with_real_sequences(prefill_plan(self._ctx.settings, self._ctx.settings.max_num_tokens))
         return [*steps, ProbeStep(largest, ("experts",), own_experts_only=True)]
 
@@ -185,7 +180,7 @@ class ProbeSteps:
         ]
         if prefills and plan.prefills[0].snapshots:
             prefills[0] = prefills[0]._replace(snapshots=((len(prefills[0].token_ids), self._snapshot_slot),))
-        used, rank = range(1, next(slots)), self._ctx.parallel_state.rank
+        used = range(1, next(slots))
         sampling = plan.new_requests[0].sampling if plan.new_requests else SamplingParams()
         return replace(
             plan,
@@ -196,8 +191,6 @@ class ProbeSteps:
             decode_token_ids=self._token_ids(len(decode_slots)),
             prefills=prefills,
             proposing=list(used) if plan.proposing else [],
-            # Under DEP this rank takes the first one's part, which is the largest.
-            num_tokens_across_dp=plan.num_tokens_across_dp[-rank:] + plan.num_tokens_across_dp[:-rank],
         )
 
     def _prefix_len_of(self, slot: int) -> int:
