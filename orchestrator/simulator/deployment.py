@@ -41,7 +41,8 @@ class SimulatedDeployment:
         settings = self._settings = inputs.settings
         self.profile = profile or shipped_profile(gpu_name(inputs.recipe))
         self.acceptance = default_acceptance(settings) if acceptance is None else acceptance
-        costs = self.costs = CostModel(settings, self.profile, ranks_per_node(inputs.recipe))
+        costs = [CostModel(stage, self.profile, ranks_per_node(inputs.recipe)) for stage in settings.for_each_stage()]
+        self.costs = costs[0]
         num_replicas = settings.parallel_config.dp_size
         self.max_seq_len = settings.max_seq_len
         self.id_bound = settings.model.vocab_size

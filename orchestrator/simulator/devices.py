@@ -1,6 +1,7 @@
-"""This module keeps the timeline of a deployment's devices, which take every step together."""
+"""This module keeps the timeline of a deployment's devices. Those of one stage take every step together."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kimi_launch.orchestrator.simulator.clock import Process
@@ -15,20 +16,32 @@ class SharedStep:
 
     plans: dict[int, SchedulerOutput] = field(default_factory=dict)
     waiting: list[Process] = field(default_factory=list)
-    begins_s: float = 0.0
-    ends_s: float = 0.0
-    drafter_s: float = 0.0  # This is the end of it.
+    begins_s: float = 0.0  # in the first stage
+    first_stage_ends_s: float = 0.0
+    last_stage_begins_s: float = 0.0
+    ends_s: float = 0.0  # when the leaders can have its results
+    target_s: float = 0.0  # in all stages together
+    drafter_s: float = 0.0
+    exclusive_s: float = 0.0  # the part of it that no earlier step overlaps
+
+
+@dataclass(slots=True)
+class _Stage:
+    costs: StepCosts
+    host_free_s: float = 0.0
+    device_free_s: float = 0.0
 
 
 class Devices:
-    """The devices run the steps in the order in which the hosts have queued them."""
+    """Each stage's devices run the steps in the order in which the hosts have queued them."""
 
-    def __init__(self, num_replicas: int, costs: StepCosts, usage: Usage) -> None:
+    def __init__(self, num_replicas: int, costs: Sequence[StepCosts], usage: Usage) -> None:
+        """`costs` has an item for each stage."""
         self._num_replicas = num_replicas
-        self._costs = costs
+        self._stages = [_Stage(each) for each in costs]
         self._usage = usage
         self._time = asyncio.get_running_loop().time
-        self._free_s = 0.0
+        self._last_ends_s = 0.0
         self._next = SharedStep()
 
     def launch(self, replica: int, plan: SchedulerOutput, process: Process) -> SharedStep:
@@ -45,20 +58,38 @@ class Devices:
         return step
 
     def _run(self, step: SharedStep, plans: list[SchedulerOutput]) -> float:
-        """Puts the step on the timeline, and returns when the hosts have finished queueing it."""
-        planned_s = self._time() + max(map(self._costs.host_s, plans))
-        step.begins_s = step.ends_s = max(planned_s, self._free_s)
+        """Puts the step on the timeline, and returns when the leaders have finished queueing it."""
+        first, *later = self._stages
+        planned_s = self._time() + max(map(first.costs.host_s, plans))
         if not any(plan.has_work for plan in plans):
+            step.begins_s = step.ends_s = max(planned_s, first.device_free_s)
             return planned_s
-        cost, launch_s = self._costs.step(plans), 0.0
-        if (most := max(plans, key=lambda plan: len(plan.proposing))).proposing:
-            positions = dict(zip(*most.sampled_rows(), strict=True))
-            draft = self._costs.draft([positions[slot] for slot in most.proposing])
-            step.drafter_s, launch_s = draft.device_s, draft.prepare_s + draft.launch_s
-            self._usage.add_parts(draft.parts)
-        prepared_s = planned_s + cost.prepare_s
-        queued_s = prepared_s + cost.launch_s + launch_s
-        step.begins_s = max(prepared_s, self._free_s)
-        step.ends_s = self._free_s = max(step.begins_s + cost.device_s + step.drafter_s, queued_s)
-        self._usage.add_step(plans, cost, step.ends_s - step.begins_s)
-        return queued_s
+        step.begins_s = self._run_stage(0, step, plans, planned_s)
+        step.first_stage_ends_s = step.ends_s
+        for index in range(1, len(self._stages)):
+            self._run_stage(index, step, plans, planned_s + first.costs.message_s)
+        step.ends_s += first.costs.message_s if later else 0.0
+        step.exclusive_s, self._last_ends_s = step.ends_s - max(step.begins_s, self._last_ends_s), step.ends_s
+        self._usage.add_step(plans, step.exclusive_s)
+        return first.host_free_s
+
+    def _run_stage(self, index: int, step: SharedStep, plans: list[SchedulerOutput], has_plan_s: float) -> float:
+        """Moves the step's end on to this stage's, and returns when its devices begin."""
+        stage = self._stages[index]
+        cost, draft = stage.costs.step(plans), stage.costs.draft(_draft_contexts(plans))
+        prepared_s = max(has_plan_s, stage.host_free_s) + cost.prepare_s
+        stage.host_free_s = prepared_s + cost.launch_s + draft.prepare_s + draft.launch_s
+        begins_s = step.last_stage_begins_s = max(prepared_s, stage.device_free_s, step.ends_s)
+        step.ends_s = stage.device_free_s = max(begins_s + cost.device_s + draft.device_s, stage.host_free_s)
+        step.target_s += step.ends_s - begins_s - draft.device_s
+        step.drafter_s = draft.device_s
+        self._usage.add_stage(index, (cost, draft), step.ends_s - begins_s)
+        return begins_s
+
+
+def _draft_contexts(plans: Sequence[SchedulerOutput]) -> list[int]:
+    """Returns the lengths of the requests that the busiest replica drafts for."""
+    if not (most := max(plans, key=lambda plan: len(plan.proposing))).proposing:
+        return []
+    positions = dict(zip(*most.sampled_rows(), strict=True))
+    return [positions[slot] for slot in most.proposing]

@@ -2,15 +2,22 @@
 
 from collections.abc import Mapping
 
-from kimi_launch.orchestrator.simulator.usage import LACKS, PART
+from kimi_launch.orchestrator.simulator.usage import LACKS, PART, STAGE
 from kimi_launch.orchestrator.workloads.figures import Figures
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
-def step_time(totals: Mapping[str, float]) -> dict[str, float]:
-    """Returns each part's share of the time in which there was work. What the devices did not use is the host's."""
+def stages_busy(totals: Mapping[str, float], settings: EngineSettings) -> list[float]:
+    """Returns the share of the time with work in which each stage's devices worked, if there are several stages."""
+    num_stages, busy_s = settings.parallel_config.pp_size, _busy_s(totals)
+    return [totals[f"{STAGE}{index}"] / busy_s for index in range(num_stages)] if num_stages > 1 and busy_s > 0 else []
+
+
+def step_time(totals: Mapping[str, float], settings: EngineSettings) -> dict[str, float]:
+    """Returns each part's share of the time in which there was work."""
     parts = {name.removeprefix(PART): seconds for name, seconds in totals.items() if name.startswith(PART)}
-    parts["host"] = parts.get("host", 0.0) + max(_busy_s(totals) - sum(parts.values()), 0.0)
+    between_steps = "host" if settings.parallel_config.pp_size == 1 else "waiting for other stages"
+    parts[between_steps] = parts.get(between_steps, 0.0) + max(_busy_s(totals) - sum(parts.values()), 0.0)
     whole = sum(parts.values())
     return {name: seconds / whole for name, seconds in parts.items() if seconds} if whole else {}
 
@@ -23,7 +30,7 @@ def prefill_balance(totals: Mapping[str, float]) -> float | None:
 
 def bottleneck(totals: Mapping[str, float], figures: Figures, settings: EngineSettings) -> str:
     """Returns the sentence. Ranks that mostly sleep still have a bottleneck if a queue forms whenever they work."""
-    if not (shares := step_time(totals)) or not totals["steps"]:
+    if not (shares := step_time(totals, settings)) or not totals["steps"]:
         return "no request was served, so there is none."
     part = max(shares, key=shares.__getitem__)
     largest = f"{part} ({shares[part]:.0%})"

@@ -1,7 +1,7 @@
 """A simulated replica is the real engine core and scheduler, between stand-ins for its runner, group and channel."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from kimi_launch.orchestrator.simulator.clock import Process
@@ -11,6 +11,7 @@ from kimi_launch.orchestrator.simulator.drafts import SimulatedAutomaton, Simula
 from kimi_launch.orchestrator.simulator.usage import Usage
 from kimi_launch.workers.batching import NEARLY_DONE
 from kimi_launch.workers.engine.core import EngineCore
+from kimi_launch.workers.engine.pipeline import PipelinedEngineCore
 from kimi_launch.workers.engine.sync import step_sync_for
 from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs
 from kimi_launch.workers.scheduler.scheduler import Scheduler
@@ -46,7 +47,7 @@ class Shared:
 
     settings: EngineSettings
     sizes: PoolSizes
-    costs: StepCosts
+    costs: Sequence[StepCosts]  # of each stage
     text: SimulatedText
     usage: Usage
     devices: Devices
@@ -62,7 +63,7 @@ class _PendingStep:
 
 
 class SimulatedReplica:
-    """This object is the `Runner`, the `CpuGroup` and the `EngineChannel` of one `EngineCore`, whose loop it runs."""
+    """This object is the `Runner` of all its stages, the `Leaders` and the channel of the `EngineCore` that it runs."""
 
     def __init__(self, index: int, shared: Shared) -> None:
         self.steps = self.finished_steps = 0
@@ -72,7 +73,10 @@ class SimulatedReplica:
         self._transfers: dict[int, float] = {}  # when each that is under way ends
         self._side_stream_free_s = 0.0
         self._channel = _Channel(index, shared)
-        core = EngineCore(self.scheduler, self, step_sync_for(shared.settings.parallel_config, self.publish, self))
+        parallel_config = shared.settings.parallel_config
+        self._is_pipelined = parallel_config.pp_size > 1
+        make_core = PipelinedEngineCore if self._is_pipelined else EngineCore
+        core = make_core(self.scheduler, self, step_sync_for(parallel_config, self.publish, self))
         self._process = self._channel.process = Process(lambda: core.serve(self._channel))
 
     def put(self, engine_input: EngineCoreInput) -> None:
@@ -85,10 +89,11 @@ class SimulatedReplica:
 
     def start(self, plan: SchedulerOutput) -> _PendingStep:
         step = _PendingStep(plan, self._shared.devices.launch(self._index, plan, self._process))
-        self._shared.usage.add_queue(self.scheduler, step.shared.ends_s - step.shared.begins_s)
+        self._shared.usage.add_queue(self.scheduler, step.shared.exclusive_s)
         for transfer in plan.cache.transfers:
-            begins_s = max(step.shared.begins_s, self._side_stream_free_s)
-            self._transfers[transfer.id] = self._side_stream_free_s = begins_s + self._shared.costs.transfer_s(transfer)
+            begins_s = max(step.shared.last_stage_begins_s, self._side_stream_free_s)
+            seconds = max(stage.transfer_s(transfer) for stage in self._shared.costs)
+            self._transfers[transfer.id] = self._side_stream_free_s = begins_s + seconds
         if plan.runs_model:
             self.steps += 1
         step.transfers = self._ended_transfers(plan, wait=not (plan.runs_model or plan.ahead))
@@ -99,7 +104,7 @@ class SimulatedReplica:
 
     def wait_until_nearly_done(self, step: _PendingStep) -> None:
         if step.plan.prefills or step.plan.any_prefills:
-            begins_s, ends_s = step.shared.begins_s, step.shared.ends_s
+            begins_s, ends_s = step.shared.begins_s, step.shared.first_stage_ends_s
             self._process.sleep_until(begins_s + NEARLY_DONE * (ends_s - begins_s))
 
     def is_done(self, step: _PendingStep) -> bool:
@@ -107,13 +112,13 @@ class SimulatedReplica:
 
     def finish(self, step: _PendingStep) -> ModelRunnerOutput:
         plan, shared, text = step.plan, step.shared, self._shared.text
+        if plan.runs_model or (self._is_pipelined and plan.has_work):  # Later stages report on every plan.
+            self._process.sleep_until(shared.ends_s)
         if not plan.runs_model:
             return ModelRunnerOutput()
-        self._process.sleep_until(shared.ends_s)
         self.finished_steps += 1
         rows = plan.decodes + sum(prefill.samples for prefill in plan.prefills)
-        output = ModelRunnerOutput(text.sample(rows), drafter_s=shared.drafter_s)
-        output.target_s = shared.ends_s - shared.begins_s - shared.drafter_s
+        output = ModelRunnerOutput(text.sample(rows), target_s=shared.target_s, drafter_s=shared.drafter_s)
         output.num_kept = text.num_kept(plan.verifies, output.token_ids)
         output.drafts = dict.fromkeys(plan.proposing, text.proposal)
         output.draft_lengths = dict.fromkeys(plan.proposing, text.num_confident)

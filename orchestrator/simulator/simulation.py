@@ -62,5 +62,12 @@ def _report(run: Run, inputs: PreflightInput, deployment: SimulatedDeployment) -
             f"A draft's chance, if those before it were accepted, is {deployment.acceptance:g} (--acceptance)."
         )
     served = Served(model=inputs.recipe.model, layout=layout.name, gpus=layout.world_size, gpu=deployment.profile.gpu)
-    report = WorkloadReport(run, served, simulated=True, step_time=findings.step_time(run.counters), notes=notes)
+    report = WorkloadReport(
+        run,
+        served,
+        simulated=True,
+        step_time=findings.step_time(run.counters, settings),
+        stages_busy=findings.stages_busy(run.counters, settings),
+        notes=notes,
+    )
     return replace(report, bottleneck=findings.bottleneck(run.counters, report.figures, settings))

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from kimi_launch.orchestrator.simulator.cost.step_cost import Cost
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
 
-PART = "part: "  # This begins the key of the devices' seconds in each part of a step.
+PART = "part: "  # This begins the key of a mean device's seconds in each part of a step.
+STAGE = "stage: "  # This begins the key of the seconds in which each stage's devices worked.
 LACKS = ("slots", "pages", "tokens")  # what a queue may wait for
 
 
@@ -28,9 +29,8 @@ class Usage:
         self.note_sleeping(0)
         return {"elapsed_s": self._time(), **self._totals, **{PART + name: s for name, s in self._parts.items()}}
 
-    def add_step(self, plans: Sequence[SchedulerOutput], cost: Cost, seconds: float) -> None:
+    def add_step(self, plans: Sequence[SchedulerOutput], seconds: float) -> None:
         totals = self._totals
-        self.add_parts(cost.parts)
         totals["steps"] += 1
         if any(plan.prefills for plan in plans):
             tokens = [plan.tokens for plan in plans]
@@ -38,9 +38,15 @@ class Usage:
             totals["prefill_step_tokens"] += sum(tokens) / len(tokens)
             totals["prefill_step_most_tokens"] += max(tokens)
 
-    def add_parts(self, parts: Mapping[str, float]) -> None:
-        for name, seconds in parts.items():
-            self._parts[name] += seconds
+    def add_stage(self, index: int, costs: Sequence[Cost], seconds: float) -> None:
+        """Books a stage's part of a step. For what its devices did not use of `seconds`, they waited for a host."""
+        share = 1 / self._settings.parallel_config.pp_size
+        for cost in costs:
+            self._totals[f"{STAGE}{index}"] += cost.device_s
+            seconds -= cost.device_s
+            for name, part_s in cost.parts.items():
+                self._parts[name] += part_s * share
+        self._parts["host"] += max(seconds, 0.0) * share
 
     def add_transfer_wait(self, seconds: float) -> None:
         self._parts["waiting for the host tier"] += seconds / self._num_replicas

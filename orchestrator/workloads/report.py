@@ -28,13 +28,14 @@ class Served:
 
 @dataclass(frozen=True)
 class WorkloadReport:
-    """The report says how a deployment served a workload. Only a simulation knows `step_time` and `bottleneck`."""
+    """The report says how a deployment served a workload. Only a simulation knows where the time went."""
 
     run: Run
     deployment: Served
     _: KW_ONLY
     simulated: bool
     step_time: Mapping[str, float] = field(default_factory=dict)  # each part's share
+    stages_busy: Sequence[float] = ()  # each pipeline stage's share of the time with work
     bottleneck: str | None = None
     notes: Sequence[str] = ()
 
@@ -84,6 +85,7 @@ class WorkloadReport:
             "workload": self.run.settings,
             **figures,
             "step_time": dict(self.step_time) or None,
+            "stages_busy": list(self.stages_busy) or None,
             "bottleneck": self.bottleneck,
             "notes": self._notes(),
         }
@@ -112,6 +114,8 @@ class WorkloadReport:
         yield "cache hits", f"{_shown(figures.hit_rate, '.1%')} of prompt tokens (ideal {ideal}){tiers}"
         yield "prefilled over new tokens", _shown(figures.prefilled_over_new_tokens, ",.2f")
         yield "preemptions", _shown(figures.preemptions, ",")
+        if self.stages_busy:
+            yield f"stages busy, {times}", "  ".join(f"{share:.0%}" for share in self.stages_busy)
         label = f"a step's time, {times}"
         for part, share in sorted(self.step_time.items(), key=lambda item: -item[1]):
             yield label, f"{share:6.1%} {part}"

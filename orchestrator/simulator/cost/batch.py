@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kimi_launch.orchestrator.simulator.cost.operators import Span
-from kimi_launch.workers.batching import bucket_for
+from kimi_launch.workers.batching import bucket_for, may_have_placeholders, num_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
 
@@ -16,6 +16,7 @@ class Batch(NamedTuple):
     padding: int
     verified: int  # the rows that the KDA layers take as runs
     runs: int
+    plain_runs: int  # those of them that are plain decodes, which a verifying graph takes as runs
     longest_run: int
     sampled: int
     in_graph: bool
@@ -27,16 +28,16 @@ class Batch(NamedTuple):
 def batch_of(settings: EngineSettings, plan: SchedulerOutput, replica: int) -> Batch:
     decodes, tokens = plan.decodes, plan.tokens
     bucket = bucket_for(settings, plan) if tokens or plan.num_tokens_across_dp else None  # or it only copies
-    rows = bucket.rows if bucket else plan.num_tokens_across_dp[replica] if plan.num_tokens_across_dp else tokens
+    rows = num_rows(plan, bucket, replica)
     verified, runs = decodes - len(plan.decode_slots), len(plan.verifies)
     if bucket and bucket.verifying:
         verified, runs = rows, runs + len(plan.decode_slots)
     longest = max([len(run.token_ids) for run in plan.verifies], default=min(runs, 1))
-    sampled = decodes + sum([prefill.samples for prefill in plan.prefills])
+    sampled = decodes + sum([prefill.samples for prefill in plan.prefills]) if settings.stage.is_last else 0
     padding = rows - tokens
     offsets, snapshots = any(run.slack for run in plan.verifies), any(run.snapshot_slot for run in plan.verifies)
-    kinds = bucket is not None, plan.ahead and decodes > 0, offsets, snapshots
-    return Batch(rows, decodes + padding, padding, verified, runs, longest, sampled, *kinds)
+    kinds = bucket is not None, may_have_placeholders(settings, plan), offsets, snapshots
+    return Batch(rows, decodes + padding, padding, verified, runs, runs - len(plan.verifies), longest, sampled, *kinds)
 
 
 def decode_context(plan: SchedulerOutput) -> int:

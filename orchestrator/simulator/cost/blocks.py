@@ -30,12 +30,13 @@ INT64 = 8  # bytes
 def forward(rank: Rank, batch: Batch) -> Counts:
     """Counts all of a step that depends neither on its contexts nor on its routing."""
     yield from inputs(batch)
-    yield from embedding(rank, batch.rows)
-    yield from residual_stream(rank, batch.rows)
+    yield from stage_input(rank, batch.rows)
+    yield from residual_stream(rank, rank.settings.stream_rows(batch.rows))
     yield from repeated(rank.kda.layers, kda(rank, batch))
     yield from repeated(rank.mla.layers, mla(rank, batch))
     yield from repeated(rank.mlp.layers, mlp(rank, batch.rows))
     yield from repeated(rank.moe.layers, moe(rank, batch.rows))
+    yield from stage_output(rank, batch)
     if batch.sampled:
         yield product(batch.sampled, rank.lm_head, rank.value_bytes, result_bytes=FP32)
         yield torch_kernels(1 + 2 * batch.offsets)  # the upload of the noise
@@ -55,6 +56,13 @@ def kept_tokens(rank: Rank, batch: Batch) -> Counts:
         yield _kda_heads(rank).replay(rank.kda.layers, batch.runs, verified)._replace(times=1 + batch.snapshots)
 
 
+def replays(rank: Rank, orders: int, tokens: int) -> Counts:
+    """Counts a stage's replay of the tokens that the host says were kept."""
+    if rank.kda.layers and orders:
+        yield torch_kernels(1)
+        yield _kda_heads(rank).replay(rank.kda.layers, orders, tokens)
+
+
 def inputs(batch: Batch) -> Counts:
     """Counts the uploads and the look-ups that make a step's inputs."""
     runs = bool(batch.runs) and not batch.in_graph
@@ -63,21 +71,47 @@ def inputs(batch: Batch) -> Counts:
     yield torch_kernels(batch.ahead * (3 + 2 * bool(batch.runs)) + 10 * batch.offsets)
 
 
-def embedding(rank: Rank, rows: int) -> Counts:
+def stage_input(rank: Rank, rows: int) -> Counts:
+    """Counts how the residual stream begins. The stage that receives it is the one that waits for it."""
+    stage, stream_bytes = rank.stage, rank.settings.stream_rows(rows) * rank.hidden_bytes
+    is_padded = rank.settings.is_sequence_parallel(rows) and rows % rank.layout.attn_tp_size > 0
+    yield torch_kernels(is_padded)
+    if stage.is_first:
+        yield embedding(rank, rows)
+        yield torch_kernels(is_padded, is_padded * 2 * rows * rank.hidden_bytes)
+        yield from reduce(rank, rows, staged=False)
+    else:
+        yield Collective("receive", 2, stage.num_vectors_received * stream_bytes, stride=rank.stage_stride)
+        yield torch_kernels(stage.receives_taps, stage.receives_taps * 2 * stream_bytes)
+
+
+def stage_output(rank: Rank, batch: Batch) -> Counts:
+    if rank.stage.is_last:
+        yield from repeated(1 + bool(rank.settings.drafter), gather(rank, batch.rows))
+        return
+    copies, stream_bytes = 1 + batch.in_graph, rank.settings.stream_rows(batch.rows) * rank.hidden_bytes
+    yield torch_kernels(1 + copies, (3 + 2 * copies * rank.stage.num_vectors_sent) * stream_bytes)
+    yield from replays(rank, batch.plain_runs, batch.plain_runs)
+
+
+def embedding(rank: Rank, rows: int) -> Work:
     split = rank.layout.attn_tp_size > 1
-    yield torch_kernels(1 + 4 * split, 2 * (1 + split) * rows * rank.hidden_bytes)
-    yield from all_reduce(rank, rows * rank.hidden_bytes, staged=False)
+    return torch_kernels(1 + 4 * split, 2 * (1 + split) * rows * rank.hidden_bytes)
 
 
 def residual_stream(rank: Rank, rows: int) -> Counts:
     for (residuals, adds), times in rank.stream_reads.items():
         vectors = rows * (2 + 2 * adds + residuals) + (3 if residuals else 1)
         yield Work("residual_mix", "elementwise", 1, vectors * rank.hidden_bytes, times=times)
-    yield from repeated(rank.model.num_block_residuals, [torch_kernels(2, 5 * rows * rank.hidden_bytes)])
+    yield from repeated(
+        rank.stage.num_block_residuals - rank.stage.num_block_residuals_received,
+        [torch_kernels(2, 5 * rows * rank.hidden_bytes)],
+    )
 
 
 def kda(rank: Rank, batch: Batch) -> Counts:
     heads = _kda_heads(rank)
+    yield from gather(rank, batch.rows)
     yield from projections(rank, rank.kda, batch.rows, "in_proj", "decay_up", "gate_up", "out_proj")
     if batch.verified:
         yield heads.verify(batch.verified, batch.runs, batch.longest_run)
@@ -85,13 +119,14 @@ def kda(rank: Rank, batch: Batch) -> Counts:
         yield heads.decode(batch.decodes - batch.verified)
     if bool(batch.verified) + (batch.decodes > batch.verified) + (batch.rows > batch.decodes) > 1:
         yield torch_kernels(1, 2 * batch.rows * heads.heads * heads.dim * rank.value_bytes)
-    yield from all_reduce(rank, batch.rows * rank.hidden_bytes)
+    yield from reduce(rank, batch.rows)
 
 
 def mla(rank: Rank, batch: Batch) -> Counts:
     config, rows, value_bytes = rank.model.mla, batch.rows, rank.value_bytes
     heads = rank.layout.own_heads(config.num_attention_heads)
     query, values = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim), heads * config.v_head_dim
+    yield from gather(rank, rows)
     yield from projections(rank, rank.mla, rows, "in_proj", "query_up", "out_proj")
     stored = 2 * (config.q_lora_rank or query) * value_bytes + config.row_width * (
         value_bytes + rank.cached_value_bytes
@@ -104,7 +139,7 @@ def mla(rank: Rank, batch: Batch) -> Counts:
         yield Work("head_product", "gemm", 1, (into + folded) * value_bytes, 2 * decodes * into)
         yield Work("head_product", "gemm", 1, (out_of + unfolded) * value_bytes, 2 * decodes * out_of)
         yield from attend_at_owners(rank, decodes, heads, config.row_width, config.kv_lora_rank)
-    yield from all_reduce(rank, rows * rank.hidden_bytes)
+    yield from reduce(rank, rows)
 
 
 def attend_at_owners(rank: Rank, rows: int, heads: int, row_width: int, latent: int) -> Counts:
@@ -154,53 +189,62 @@ def _mla_prefills(rank: Rank, calls: Sequence[Sequence[Span]], decodes: int) -> 
 
 
 def mlp(rank: Rank, rows: int) -> Counts:
+    yield from gather(rank, rows)
     yield from projections(rank, rank.mlp, rows, "gate_up", "down")
     yield _gated_activation(rank, rows, rank.mlp.weights["down"].shape[1])
-    yield from all_reduce(rank, rows * rank.hidden_bytes)
+    yield from reduce(rank, rows)
 
 
 def moe(rank: Rank, rows: int) -> Counts:
     """Counts an MoE layer without its routed experts."""
     config, weights, value_bytes = rank.model.moe, rank.moe.weights, rank.value_bytes
     latent, shared = config.routed_expert_hidden_size or 0, weights.get("shared_down")
-    yield from projections(rank, rank.moe, rows, "in_proj")
-    yield product(rows, weights["router"], value_bytes, result_bytes=FP32)
-    yield route(rows, config.num_experts, config.num_experts_per_token)
+    by_token = bool(rank.settings.dispatch_pieces([rows] * rank.layout.dp_size))
+    routed = rank.layout.own_rows(rows) if by_token else rows
+    yield from gather(rank, rows)
+    if by_token and latent and shared and rank.layout.attn_tp_size > 1:
+        yield product(routed, weights["in_proj"].part(latent), value_bytes)
+        yield product(rows, weights["in_proj"].part(weights["in_proj"].shape[0] - latent), value_bytes)
+    else:
+        yield from projections(rank, rank.moe, rows if shared else routed, "in_proj")
+    yield product(routed, weights["router"], value_bytes, result_bytes=FP32)
+    yield route(routed, config.num_experts, config.num_experts_per_token)
     if shared:
         yield _gated_activation(rank, rows, shared.shape[1])
-        yield product(rows, shared, value_bytes, adds=not latent)
-    yield from all_reduce(rank, rows * (latent * value_bytes + (rank.hidden_bytes if shared or not latent else 0)))
+        yield product(rows, shared, value_bytes, adds=not (latent or by_token))
     if "latent_norm" in weights:
-        yield Work("row_norm", "elementwise", 1, (2 * rows + 1) * latent * value_bytes)
+        yield Work("row_norm", "elementwise", 1, (2 * routed + 1) * latent * value_bytes)
     if latent:
-        yield product(rows, weights["latent_up"], value_bytes, adds=bool(shared))
+        yield product(routed, weights["latent_up"], value_bytes, adds=by_token or bool(shared))
+    if by_token:
+        yield torch_kernels(
+            (not latent) + (not shared), (3 * routed * (not latent) + rows * (not shared)) * rank.hidden_bytes
+        )
+        yield from reduce(rank, rows, staged=bool(shared))
+    else:
+        yield from all_reduce(rank, rows * (latent * value_bytes + (rank.hidden_bytes if shared or not latent else 0)))
 
 
 def routed_experts(rank: Rank, rows: Sequence[int], own_rows: int, distinct: int) -> Counts:
     """Counts all layers' routed experts, given each replica's rows, of which `distinct` in all differ."""
-    if rank.layout.dp_size > 1:
-        return repeated(rank.moe.layers, _dispatched_experts(rank, rows, own_rows, distinct))
+    if pieces := rank.settings.dispatch_pieces(rows):
+        return repeated(rank.moe.layers, _dispatched_experts(rank, pieces, rank.layout.own_rows(own_rows), distinct))
     held = rank.model.moe.num_experts // rank.layout.ep_size
     routed_in_order = own_rows * max(16, 1 << (held - 1).bit_length()) <= MAX_SORTED_CELLS
     return repeated(rank.moe.layers, _local_experts(rank, own_rows, distinct, sorts=not routed_in_order))
 
 
-def _dispatched_experts(rank: Rank, rows: Sequence[int], own_rows: int, distinct: int) -> Counts:
-    """Under DEP every token goes to every rank, in pieces. Each piece reads its experts' weights again."""
-    ranks, result_bytes = len(rows), rank.model.expert_hidden_size * rank.value_bytes
+def _dispatched_experts(rank: Rank, pieces: Sequence[Sequence[int]], own_tokens: int, distinct: int) -> Counts:
+    """Every token goes to every rank of the stage. Each piece reads its experts' weights again."""
+    ranks, result_bytes = rank.layout.tp_size, rank.model.expert_hidden_size * rank.value_bytes
     packed_bytes = 16 * math.ceil((result_bytes + 2 * rank.model.moe.num_experts_per_token * FP32) / 16)
-    piece = max(1, rank.settings.max_expert_tokens // ranks)
-    firsts = range(0, max(rows), piece)
-    for first in firsts:
-        arrived = sum([min(each - first, piece) for each in rows if each > first])
-        own = min(max(own_rows - first, 0), piece)
-        for row_bytes in (packed_bytes, result_bytes):
-            yield Collective("all_to_all", ranks, max(ranks * own, arrived) * row_bytes)
-        if own:
-            yield torch_kernels(2, own * (2 * ranks * packed_bytes + (ranks + 1) * result_bytes))
+    yield torch_kernels(1, 2 * own_tokens * packed_bytes)
+    for arrived in map(sum, pieces):
+        yield Collective("all_gather", ranks, arrived * packed_bytes)
         yield from _local_experts(rank, arrived, distinct, sorts=True)
-    if len(firsts) > 1:
-        yield torch_kernels(1, 2 * own_rows * result_bytes)
+        yield Collective("reduce_scatter", ranks, arrived * result_bytes)
+    if len(pieces) > 1:
+        yield torch_kernels(1, 2 * own_tokens * result_bytes)
 
 
 def _local_experts(rank: Rank, tokens: int, distinct: int, *, sorts: bool) -> Counts:
@@ -236,6 +280,22 @@ def pick(rank: Rank, rows: int) -> Counts:
 def projections(rank: Rank, block: Block, rows: int, *names: str) -> Counts:
     """Counts the products with those of these matrices that the block has."""
     return (product(rows, block.weights[name], rank.value_bytes) for name in names if name in block.weights)
+
+
+def gather(rank: Rank, rows: int) -> Counts:
+    """Counts `LayerCommunicator.gather`."""
+    if rank.settings.is_sequence_parallel(rows):
+        ranks = rank.layout.attn_tp_size
+        yield Collective("all_gather", ranks, ranks * rank.layout.own_rows(rows) * rank.hidden_bytes)
+
+
+def reduce(rank: Rank, rows: int, *, staged: bool = True) -> Counts:
+    """Counts `LayerCommunicator.reduce`."""
+    if rank.settings.is_sequence_parallel(rows):
+        ranks = rank.layout.attn_tp_size
+        yield Collective("reduce_scatter", ranks, ranks * rank.layout.own_rows(rows) * rank.hidden_bytes)
+    else:
+        yield from all_reduce(rank, rows * rank.hidden_bytes, staged=staged)
 
 
 def all_reduce(rank: Rank, message_bytes: int, *, staged: bool = True) -> Counts:

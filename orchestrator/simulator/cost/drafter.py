@@ -11,10 +11,18 @@ from kimi_launch.workers.spec.drafter_config import DrafterConfig
 
 def context_kv(rank: Rank, config: DrafterConfig, rows: int) -> Counts:
     """Counts what the drafter adds to the target's step: it projects the tapped layers, and caches its own rows."""
-    taps, stream_bytes = len(config.target_layer_ids), rows * rank.hidden_bytes
-    tap = Held.matrix(config.hidden_size, config.target_hidden_size, rank.value_bytes)
-    yield from repeated(taps, [product(rows, tap, rank.value_bytes), torch_kernels(1, 3 * stream_bytes)])
-    yield torch_kernels(taps + 3, (3 * (taps - 1) + 2) * stream_bytes)  # their sum, its norm and RoPE's angles
+    stage, stream_rows = rank.stage, rank.settings.stream_rows(rows)
+    tap, stream_bytes = (
+        Held.matrix(config.hidden_size, config.target_hidden_size, rank.value_bytes),
+        stream_rows * rank.hidden_bytes,
+    )
+    yield from repeated(len(stage.taps), [product(stream_rows, tap, rank.value_bytes)])
+    # A tap adds the last block's output to the stream, unless the stage before has, and its product to the taps' sum.
+    adds = sum(layer in stage.layers for layer in stage.taps) + max(len(stage.taps) + stage.receives_taps - 1, 0)
+    yield torch_kernels(adds, 3 * adds * stream_bytes)
+    if not stage.is_last:
+        return
+    yield torch_kernels(4, 2 * rows * rank.hidden_bytes)  # the sum's norm and RoPE's angles
     row_proj = Held.matrix(config.mla.row_width, config.hidden_size, rank.value_bytes)
     store_launches = 3 + _rotation(rank) + 2 * rank.settings.fp8_cache
     store = torch_kernels(store_launches, 6 * rows * config.mla.row_width * rank.value_bytes)
@@ -30,7 +38,8 @@ def draft(rank: Rank, config: DrafterConfig, sequences: int) -> Counts:
     yield torch_kernels(
         14 + 2 * bool(config.mla.sliding_window)
     )  # The anchors come from the slots, and the drafts go there.
-    yield from blocks.embedding(rank, rows)
+    yield blocks.embedding(rank, rows)
+    yield from blocks.all_reduce(rank, rows * rank.hidden_bytes, staged=False)
     yield from repeated(config.num_hidden_layers, _attention(rank, config, sequences, block))
     yield from repeated(config.num_hidden_layers, _mlp(rank, rows))
     yield product(rows, rank.lm_head, value_bytes, result_bytes=FP32)

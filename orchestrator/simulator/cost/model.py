@@ -25,7 +25,7 @@ Piece = tuple[str | None, Callable[..., Counts], *tuple[Any, ...]]
 
 
 class CostModel:
-    """This implements `StepCosts` for one deployment on one kind of machine."""
+    """This implements `StepCosts` for the settings' stage, on one kind of machine."""
 
     def __init__(self, settings: EngineSettings, profile: Profile, ranks_per_node: int) -> None:
         gpu = GPUS.get(profile.gpu)
@@ -34,7 +34,7 @@ class CostModel:
         self._settings = settings
         self._on_cpu = gpu is None
         self._price = lru_cache(REMEMBERED_PRICES)(self._price_piece)
-        self._exchanges_s = math.log2(settings.parallel_config.world_size) * profile["host.exchange_s"]
+        self._exchanges_s = math.log2(settings.parallel_config.tp_size) * profile["host.exchange_s"]
 
     def step(self, plans: Sequence[SchedulerOutput]) -> Cost:
         """The ranks meet in every MoE layer, so a step takes the slowest one's own work, and then the experts'."""
@@ -53,7 +53,7 @@ class CostModel:
         return Cost(cost.device_s + host_s, {**cost.parts, "host": host_s}, cost.prepare_s)
 
     def draft(self, contexts: Sequence[int]) -> Cost:
-        if not (config := self._settings.drafter) or not contexts:
+        if not (config := self._settings.drafter) or not contexts or not self._settings.stage.is_last:
             return Cost(0.0, {})
         size = padded_size(self._settings, self._settings.cuda_graph_batch_sizes, len(contexts))
         attention = drafter.context_attention(self.rank, config, size or len(contexts), contexts)
@@ -65,6 +65,10 @@ class CostModel:
 
     def host_s(self, plan: SchedulerOutput) -> float:
         return 0.0 if self._on_cpu else self._host_s(plan)
+
+    @property
+    def message_s(self) -> float:
+        return self.profile["host.exchange_s"]
 
     def transfer_s(self, transfer: KVTransfer) -> float:
         return self.prices.of(cache.transfer(self.rank, transfer)).seconds
@@ -80,9 +84,9 @@ class CostModel:
         if batch.rows:
             pieces.append(self._experts(plan, batch, sum(each.tokens for each in plans), busiest=False))
         counts = [count for _, function, *sizes in pieces for count in function(self.rank, *sizes)]
-        return counts + [blocks.mla_decode(self.rank, batch.decodes, decode_context(plan) + batch.padding)] * bool(
-            batch.decodes
-        )
+        if batch.decodes:
+            counts.append(blocks.mla_decode(self.rank, batch.decodes, decode_context(plan) + batch.padding))
+        return counts
 
     def draft_counts(self, contexts: Sequence[int]) -> list[Count]:
         """Returns all that a rank does in a run of the draft model."""
@@ -92,6 +96,10 @@ class CostModel:
         return [*drafter.draft(self.rank, config, size), drafter.context_attention(self.rank, config, size, contexts)]
 
     def _own_pieces(self, plan: SchedulerOutput, batch: Batch) -> Iterator[Piece]:
+        if not self._settings.stage.is_last:
+            for saves in (True, False):
+                if kept := [each.num_tokens for each in plan.replays if (each.target_slot != each.slot) == saves]:
+                    yield None, blocks.replays, len(kept), sum(kept)
         if plan.cache.copies:
             yield "cache copies", cache.state_copies, len(plan.cache.copies)
         if plan.cache.gathers:
@@ -140,7 +148,7 @@ def _contenders(plans: Sequence[SchedulerOutput]) -> list[int]:
     """Returns the replicas that may be the slowest. Of those that only decode, it is the one with most context."""
     contenders, longest, most = [], None, -1
     for replica, plan in enumerate(plans):
-        if plan.prefills or plan.verifies or plan.cache.copies or plan.cache.gathers:
+        if plan.prefills or plan.verifies or plan.cache.copies or plan.cache.gathers or plan.replays:
             contenders.append(replica)
         elif (context := sum(plan.decode_positions)) > most:
             longest, most = replica, context

@@ -36,10 +36,11 @@ def link_work(collective: Collective) -> Work:
     A message is pipelined in chunks, whose best number grows as the root of its size.
     """
     kind, ranks, size, _, times = collective
-    sent = size if kind == "broadcast" else size * (ranks - 1) / ranks * (2 if kind.endswith("all_reduce") else 1)
+    from_one_rank = kind in ("broadcast", "receive")
+    sent = size if from_one_rank else size * (ranks - 1) / ranks * (2 if kind.endswith("all_reduce") else 1)
     return Work(
         kind,
-        "all_gather" if kind == "broadcast" else kind,
+        "all_gather" if from_one_rank or kind == "reduce_scatter" else kind,  # Each is one pass round a ring.
         1,
         sent,
         serial=math.sqrt(sent),

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kimi_launch.kernels.registry.support import MULTICAST_MAJORS
-from kimi_launch.workers.spec.memory.kv_cache import cache_groups
+from kimi_launch.workers.spec.memory.kv_cache import stage_cache_groups
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.drafter import drafter_weights
-from kimi_launch.workers.spec.weights.inventory import text_weights
+from kimi_launch.workers.spec.weights.inventory import stage_weights
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES, Weight
 
 
@@ -24,6 +24,10 @@ class Held(NamedTuple):
     def matrix(cls, outputs: int, inputs: int, value_bytes: int) -> "Held":
         return cls((outputs, inputs), outputs * inputs * value_bytes)
 
+    def part(self, outputs: int) -> "Held":
+        """Returns so many of a matrix's rows."""
+        return Held((outputs, self.shape[1]), self.bytes * outputs // self.shape[0], self.fp8)
+
     @property
     def values(self) -> int:
         return math.prod(self.shape)
@@ -37,25 +41,29 @@ class Block(NamedTuple):
 
 
 class Rank:
-    """This holds all that the counts need to know of a rank. Every rank of a deployment has the same."""
+    """This holds all that the counts need to know of a rank. Every rank of a stage has the same."""
 
     def __init__(self, settings: EngineSettings, domain: int) -> None:
         """`domain` is the number of neighbouring ranks that reach each other without the network."""
         self.settings, self.model, self.layout = settings, settings.model, settings.parallel_config
+        self.stage = settings.stage
+        first_rank = settings.pp_rank * self.layout.tp_size
+        # The stride, as a collective counts it, to the rank of the stage before.
+        self.stage_stride = 1 if first_rank % domain else domain
         self.value_bytes = DTYPE_BYTES[settings.dtype]
         self.cached_value_bytes = 1 if settings.fp8_cache else self.value_bytes
         self.casts = int(settings.dtype != "float32")  # launches of a cast to or from FP32
         self.hidden_bytes = self.model.hidden_size * self.value_bytes  # of one token
-        self.cache_groups = cache_groups(settings)
+        self.cache_groups = stage_cache_groups(settings)
         major = settings.kernels.capability[0] if settings.kernels.capability else None
         self.symmetric = (
-            settings.symmetric_all_reduce and major in MULTICAST_MAJORS and self.layout.world_size <= domain
+            settings.symmetric_all_reduce and major in MULTICAST_MAJORS and self.layout.attn_tp_size <= domain
         )
 
-        weights = self._held(text_weights(self.model))
-        layers = range(len(self.model.layer_types))
-        dense = self.model.first_k_dense_replace
-        self.lm_head = weights["lm_head"]
+        weights = self._held(stage_weights(self.stage))
+        layers = self.stage.layers
+        dense = max(self.model.first_k_dense_replace - layers.start, 0)
+        self.lm_head = weights.get("lm_head", Held.matrix(0, 0, 0))
         self.kda, self.mla = (
             _block(weights, "attention", [i for i in layers if self.model.layer_types[i] == kind])
             for kind in ("kda", "mla")
@@ -79,14 +87,15 @@ class Rank:
 
     def _stream_reads(self) -> Counter[tuple[int, bool]]:
         """Counts the reads of the residual stream, by their block residuals and whether they add a block's output."""
-        taps = self.settings.drafter.target_layer_ids if self.settings.drafter else ()
-        size, reads, residuals, adds = self.model.attn_res_block_size, Counter[tuple[int, bool]](), 0, False
-        for layer in range(len(self.model.layer_types)):
+        stage, size, reads = self.stage, self.model.attn_res_block_size, Counter[tuple[int, bool]]()
+        residuals, adds = stage.num_block_residuals_received, False
+        for layer in stage.layers:
             reads[residuals, adds] += 1
             residuals += bool(size and layer % size == 0)
             reads[residuals, True] += 1
-            adds = layer not in taps  # a tap has added the output already
-        reads[residuals, adds] += 1
+            adds = layer not in stage.taps  # a tap has added the output already
+        if stage.is_last:
+            reads[residuals, adds] += 1
         return reads
 
 

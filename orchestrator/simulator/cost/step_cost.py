@@ -16,7 +16,7 @@ class Cost(NamedTuple):
 
 
 class StepCosts(Protocol):
-    """These give the time of each part of a step, in seconds."""
+    """These give the time of each part of a step in one stage, in seconds."""
 
     def step(self, plans: Sequence[SchedulerOutput]) -> Cost:
         """Prices the cache's copies, the model, sampling and replay, given every replica's agreed plan."""
@@ -26,6 +26,10 @@ class StepCosts(Protocol):
 
     def host_s(self, plan: SchedulerOutput) -> float:
         """Returns a leader's time to schedule a step, agree on it with the other ranks, commit it and report it."""
+
+    @property
+    def message_s(self) -> float:
+        """Returns the time in which a plan or a report goes from one stage's host to another's."""
 
     def transfer_s(self, transfer: KVTransfer) -> float: ...
 

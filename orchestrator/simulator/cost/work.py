@@ -20,7 +20,9 @@ class Work(NamedTuple):
 class Collective(NamedTuple):
     """A collective is one call of a process group."""
 
-    kind: Literal["all_reduce", "symmetric_all_reduce", "all_gather", "all_to_all", "broadcast"]
+    kind: Literal[
+        "all_reduce", "symmetric_all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "receive"
+    ]
     ranks: int
     bytes: float  # of its largest tensor
     stride: int = 1  # between the numbers of the ranks that take part

@@ -31,7 +31,8 @@ class StepTrace(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.launches, self.collectives = Counter(), Counter()
-        self.collective_bytes = Counter()  # of each call's largest tensor
+        self.calls_by_group = Counter()
+        self.collective_bytes = Counter()  # of each call's largest argument
         self.bytes, self.flops = Counter(), Counter()  # of torch's products, as "gemm", and its other kernels
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -43,9 +44,11 @@ class StepTrace(TorchDispatchMode):
         result = operator(*args, **kwargs)
         if operator.namespace in ("c10d", "symm_mem"):
             self.collectives[name.strip("_")] += 1
-            messages = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
-            assert {each.dtype for each in messages} <= NCCL_DTYPES
-            self.collective_bytes[name.strip("_")] += max(each.nbytes for each in messages)
+            groups = [each for each in args if isinstance(each, torch.ScriptObject)][:1]
+            self.calls_by_group.update(map(torch.distributed.ProcessGroup.unbox, groups))
+            messages = [[each for each in tree_leaves(arg) if isinstance(each, torch.Tensor)] for arg in args]
+            assert {each.dtype for parts in messages for each in parts} <= NCCL_DTYPES
+            self.collective_bytes[name.strip("_")] += max(sum(each.nbytes for each in parts) for parts in messages)
         elif not (operator.is_view or torch.Tag.inplace_view in operator.tags or name in NO_LAUNCH):
             if any(isinstance(each, torch.Tensor) and each.is_meta and each.numel() for each in tree_leaves(result)):
                 self.launches[f"torch {name}"] += SEVERAL_LAUNCHES.get(name, 1)

@@ -3,9 +3,10 @@
 Answers come from what the caches hold, so a stale, shared or half-copied unit fails an assertion.
 """
 
+from dataclasses import replace
 from types import SimpleNamespace
 
-from kimi_launch.workers.step import NOT_FINITE, PLACEHOLDER, ModelRunnerOutput
+from kimi_launch.workers.step import NOT_FINITE, PLACEHOLDER, ModelRunnerOutput, Prefill, SchedulerOutput
 from tests.support.workers.host_copies import units_of
 
 IN_FLIGHT = "in flight"
@@ -153,6 +154,29 @@ class PretendRank:
             else:
                 pool[unit] = source if succeeded else "torn"
                 self.ungathered |= {unit} if pool is self.pages else set()
+
+
+class PretendPipeline(PretendRank):
+    """It is the last stage, and also runs an earlier one, which learns only from the plans which drafts were kept."""
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.earlier, self.records = PretendRank(settings), {}
+
+    def start(self, plan):
+        assert PLACEHOLDER not in plan.decode_rows()[2]
+        earlier, kept = self.earlier, [each for each in plan.replays if each.target_slot == each.slot]
+        for num_tokens, slot, _ in kept:
+            saves = tuple(
+                (each.num_tokens, each.target_slot) for each in plan.replays if each.slot == slot != each.target_slot
+            )
+            chunk = Prefill(slot, len(earlier.states[slot]), self.records.pop(slot)[:num_tokens], False, [], saves)
+            earlier.forward(SchedulerOutput(prefills=[chunk]))
+        self.records |= {run.slot: run.token_ids for run in plan.verifies}
+        step = super().start(plan)
+        earlier.end = step.transfers.get
+        earlier.start(replace(plan, verifies=[], proposing=[]))
+        return step
 
 
 def overlap(one, other):

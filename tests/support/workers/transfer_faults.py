@@ -11,8 +11,10 @@ def audit_restores(rank):
     pools = {"pages": rank.kv_tensors.byte_views("mla_attention"), "states": rank.kv_tensors.byte_views("mamba")}
     owners, stored, restoring, before_step = layout.dcp_size, {}, {}, offload_worker.before_step
 
+    device = rank.parallel_state.device
+
     def contents(kind, unit):
-        return torch.cat([array[unit].flatten() for array in pools[kind]])
+        return torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *(array[unit].flatten() for array in pools[kind])])
 
     def own_units(transfer):
         for kind, unit, copy in units_of(transfer, owners):
@@ -42,12 +44,12 @@ def audit_restores(rank):
     offload_worker.before_step = audited
 
 
-def fail_restores_on_the_last_rank(rank):
+def fail_restores_on_rank(failing_rank, rank):
     offload_worker, move = rank.runner.offload_worker, rank.runner.offload_worker._move
 
-    def failing(arrays, units, copy, *, to_host):
-        if not to_host and rank.parallel_state.rank == rank.settings.parallel_config.world_size - 1:
+    def failing(*arguments, to_host):
+        if not to_host and rank.parallel_state.rank == failing_rank:
             raise torch.OutOfMemoryError("no room to stage it")
-        move(arrays, units, copy, to_host=to_host)
+        move(*arguments, to_host=to_host)
 
     offload_worker._move = failing

@@ -3,11 +3,10 @@
 import gc
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 
-from kimi_launch.workers.engine.sync import PlanBroadcaster
+from kimi_launch.workers.engine.sync import StepSync
 from kimi_launch.workers.kv_cache.hashing import event_hashes, hash_prompt
 from kimi_launch.workers.messages import Request, TokenIds
 from kimi_launch.workers.scheduler.scheduler import Scheduler
@@ -62,7 +61,7 @@ def test_no_step_makes_a_call_or_leaves_an_object_for_each_block():
 def test_a_long_prompts_events_come_over_several_steps_and_in_order():
     """The engine does not sleep before it has sent them all."""
     scheduler, request, steps = replica(), million(1), []
-    sync = PlanBroadcaster(SimpleNamespace(publish=lambda plan: None))
+    sync = StepSync(lambda plan: None)
     scheduler.add_request(request)
     while not steps or not sync.may_sleep:
         sync.sync(step(scheduler)[0], scheduler)

@@ -1,6 +1,7 @@
 """Prefix reuse and the host tier, with the real model."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from tests.support.golden import text_cases
 from tests.support.reference import Reference
 from tests.support.workers.engines import assert_golden, complete, greedy, loaded_rank, merge_outputs, settings_for
 from tests.support.workers.ranks import running_ranks
-from tests.support.workers.transfer_faults import audit_restores, fail_restores_on_the_last_rank
+from tests.support.workers.transfer_faults import audit_restores, fail_restores_on_rank
 
 pytestmark = pytest.mark.slow
 
@@ -210,7 +211,7 @@ def test_pages_whose_bytes_do_not_divide_over_the_ranks(tmp_path):
 
 def test_a_restore_that_fails_on_one_rank_is_recomputed_by_all():
     with running_ranks(
-        settings_for(parallel_config=ParallelConfig(2, 2), **OFFLOADING), fail_restores_on_the_last_rank
+        settings_for(parallel_config=ParallelConfig(2, 2), **OFFLOADING), partial(fail_restores_on_rank, 1)
     ) as ranks:
         _, again = evict_and_ask_again(ranks, CASES["len200"]["prompt"])
     assert (again.token_ids, again.cached_tokens, ranks.load.host_hit_tokens) == (CASES["len200"]["greedy"], 0, 0)

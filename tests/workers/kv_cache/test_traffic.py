@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -10,23 +9,24 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kimi_launch.workers.engine.core import EngineCore
-from kimi_launch.workers.engine.sync import PlanBroadcaster
+from kimi_launch.workers.engine.pipeline import PipelinedEngineCore
+from kimi_launch.workers.engine.sync import StepSync
 from kimi_launch.workers.kv_cache.hashing import event_hashes
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
-from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
-from kimi_launch.workers.spec.memory.sizing import PoolSizes, host_page_bytes
+from kimi_launch.workers.spec.memory.sizing import PoolSizes, host_page_bytes, host_state_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.golden import K3_SHAPES
 from tests.support.workers.engines import settings_for
-from tests.support.workers.pretend_rank import PretendRank, next_token
+from tests.support.workers.pretend_rank import PretendPipeline, PretendRank, next_token
 
 pytestmark = pytest.mark.slow
 
 MAX_SEQ_LEN = 24
 HOSTS = [(0, 0), (3, 0), (1, 1), (6, 2), (20, 5), (200, 50)]  # room for (pages, checkpoints)
-RUNS = 60
+RUNS = 90
+PARTITIONS = [(), (), (), (5, 4), (1, 6, 2)]
 DRAFT_MODEL = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes"))
 DRAFTING = [(0, None), (0, None), (2, None), (7, None), (1, DRAFT_MODEL), (3, DRAFT_MODEL), (7, DRAFT_MODEL)]
 
@@ -56,16 +56,23 @@ class Traffic(RuleBasedStateMachine):
             "enable_chunked_prefill": chunked,
             "periodic_snapshot_interval": interval,
         }
-        limits |= {"parallel_config": ParallelConfig(4, 4, dcp_size=owners), "cache_events": "full"}
+        partition = PARTITIONS[seed % len(PARTITIONS)]
+        layout = ParallelConfig(4, 4, dcp_size=owners, pp_size=len(partition) or 1)
+        limits |= {"parallel_config": layout, "pp_partition": partition, "cache_events": "full"}
         limits |= {"max_draft_len": drafts[0], "drafter": drafts[1], "draft_backoff": False}
         limits |= {"disable_overlap_scheduler": seed % 8 == 7}
         bare = settings_for(**limits)
-        host_bytes = host[0] * host_page_bytes(bare) + host[1] * unit_bytes(bare, "mamba")
+        host_bytes = host[0] * host_page_bytes(bare) + host[1] * host_state_bytes(bare)
         self.settings = settings_for(**limits, host_cache_size=host_bytes)
         sizes = PoolSizes(bare.rank_pages_for(MAX_SEQ_LEN) + spare_pages, checkpoints)
-        self.scheduler, self.rank = Scheduler(self.settings, sizes), PretendRank(self.settings)
+        self.scheduler, self.rank = (
+            Scheduler(self.settings, sizes),
+            (PretendPipeline if partition else PretendRank)(self.settings),
+        )
         self.pool, self.random = self.scheduler.kv_cache_manager.block_pool, random.Random(seed)
-        self.engine = EngineCore(self.scheduler, self, PlanBroadcaster(SimpleNamespace(publish=lambda plan: None)))
+        self.engine = (PipelinedEngineCore if partition else EngineCore)(
+            self.scheduler, self, StepSync(lambda plan: None)
+        )
         self.texts, self.open, self.announced, self.seen = [[]], {}, set(), Counter()
         self.admitted_before_reset, self.may_have_cached = set(), False
 
@@ -114,6 +121,8 @@ class Traffic(RuleBasedStateMachine):
         self.seen["prefilled ahead"] += plan.ahead and bool(plan.prefills)
         self.seen["decoded ahead"] += plan.ahead and bool(plan.decode_slots)
         self.seen["verified ahead"] += any(run.slack for run in plan.verifies)
+        self.seen["replayed into a snapshot"] += any(each.target_slot != each.slot for each in plan.replays)
+        self.seen["three in flight"] += len(self.engine._in_flight) > 1
         return self.rank.start(plan)
 
     def is_done(self, step):
@@ -220,5 +229,5 @@ def test_long_runs_reach_every_path():
         seen.update(accepted=load.accepted_tokens, rejected=load.drafted_tokens - load.accepted_tokens)
         seen.update(traffic.seen)
         traffic.teardown()
-    assert len(seen) == 12
+    assert len(seen) == 14
     assert min(seen.values()) >= 10, seen

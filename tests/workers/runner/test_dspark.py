@@ -63,7 +63,7 @@ def watch(log, texts, rank):
         for slot, position in zip(slots.tolist(), positions[:, 0].tolist(), strict=True):
             owner = owners[slot]
             kept, last[owner] = position - last.get(owner, position - 1), position
-            if rank.parallel_state.rank == 0:
+            if rank.parallel_state.attn_tp_group.rank == 0:
                 with log.open("a") as file:
                     print(json.dumps([owner, position, drafts[slot][: lengths[slot]], kept]), file=file)
         return values
@@ -71,11 +71,14 @@ def watch(log, texts, rank):
     proposer._draft = watched
     if texts:
         draft_from(texts, rank.runner)
+    for graph in proposer.graphs.values():
+        graph._function = partial(proposer._draft, *graph._function.args)
 
 
 def watch_rank(log, texts, rank):
     drafter_module.MIN_CONFIDENCE = 0.0
-    watch(log, texts, rank)
+    if rank.runner.proposer:
+        watch(log, texts, rank)
 
 
 class Pair:
@@ -197,6 +200,23 @@ def test_drafts_are_cut_where_the_running_confidence_falls_short(target, tmp_pat
 @pytest.mark.parametrize("case", ["prefix", "window"])
 def test_tep2_with_dcp2(target, tmp_path, case):
     pair = Pair(target, tmp_path, parallel_config=ParallelConfig(2, 2, dcp_size=2), max_num_tokens=19, **CASES[case])
+    requests = [request(0, 2, 24), request(1, 37, 24, temperature=0.7)]
+    with running_ranks(pair.settings, partial(watch_rank, pair.log, pair.texts(requests))) as ranks:
+        outputs = ranks.complete(requests)
+    assert set(pair.check(requests, outputs)) == set(range(1, K + 2))
+
+
+@pytest.mark.parametrize(
+    ("layout", "partition", "case"),
+    [
+        (ParallelConfig(1, 1, pp_size=3), (1, 2, 2), "prefix"),  # A tapped layer ends each stage.
+        (ParallelConfig(1, 1, pp_size=4), (2, 1, 1, 1), "mixture at the ends of blocks"),
+        (ParallelConfig(2, 2, dcp_size=2, pp_size=2), (3, 2), "mixture"),
+    ],
+)
+def test_taps_cross_the_stages(target, tmp_path, layout, partition, case):
+    sizes = {"max_num_tokens": 19, "min_sequence_parallel_tokens": 7, "cuda_graph_batch_sizes": (1, 2)}
+    pair = Pair(target, tmp_path, parallel_config=layout, pp_partition=partition, **sizes, **CASES[case])
     requests = [request(0, 2, 24), request(1, 37, 24, temperature=0.7)]
     with running_ranks(pair.settings, partial(watch_rank, pair.log, pair.texts(requests))) as ranks:
         outputs = ranks.complete(requests)

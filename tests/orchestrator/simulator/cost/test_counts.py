@@ -24,7 +24,7 @@ from kimi_launch.orchestrator.simulator.cost.work import Collective
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.step import CacheOps, NewRequestData, PageTableUpdate
+from kimi_launch.workers.step import CacheOps, NewRequestData, PageTableUpdate, Replay
 from tests.support.gpu.meta import meta_rank
 from tests.support.gpu.step_trace import meta_symmetric_memory, traced
 from tests.support.step_costs import agreed, cost_model, plan_of
@@ -35,6 +35,10 @@ SLOTS = 8
 KINDS = {
     "allreduce": "all_reduce",
     "allgather_base": "all_gather",
+    "allgather": "all_gather",
+    "reduce_scatter_base": "reduce_scatter",
+    "reduce_scatter": "reduce_scatter",
+    "recv": "receive",
     "alltoall_base": "all_to_all",
     "broadcast": "broadcast",
     **dict.fromkeys(
@@ -48,13 +52,15 @@ def tiles_of_a_gpu(monkeypatch):
     monkeypatch.setattr("kimi_launch.kernels.common.triton_common.WIDENING", 1)  # the interpreter's are wider
 
 
-def in_triton(settings, layers):
+def in_triton(settings, layers, pp_rank=0):
     """Keeps the first layers, which are of every kind, and two of the drafter's."""
     model = replace(settings.model.first_layers(layers), vision=None)
     drafter = settings.drafter
     if drafter and layers:
         drafter = replace(drafter, num_hidden_layers=2, target_layer_ids=(1, len(model.layer_types) - 1))
-    return replace(settings, model=model, drafter=drafter, kernels=replace(settings.kernels, backend="triton"))
+    stages, kernels = settings.parallel_config.pp_size, replace(settings.kernels, backend="triton")
+    partition = (*[1] * (stages - 2), 2, layers - stages) if stages > 1 and layers else settings.pp_partition
+    return replace(settings, model=model, drafter=drafter, kernels=kernels, pp_partition=partition, pp_rank=pp_rank)
 
 
 class TracedRank:
@@ -66,10 +72,11 @@ class TracedRank:
     @contextmanager
     def open(self):
         settings = self.settings
-        width, ranks = settings.pages_for(settings.max_seq_len), settings.parallel_config.world_size
+        width, layout = settings.pages_for(settings.max_seq_len), settings.parallel_config
+        sizes, rank = PoolSizes(SLOTS * width, 2), settings.pp_rank * layout.tp_size
         with (
-            meta_symmetric_memory(ranks) if self.model.rank.symmetric else nullcontext() as symmetric,
-            meta_rank(settings, PoolSizes(SLOTS * width, 2), 0, symmetric, wrap=self._listen) as (self.runner, _, _),
+            meta_symmetric_memory(layout.attn_tp_size) if self.model.rank.symmetric else nullcontext() as symmetric,
+            meta_rank(settings, sizes, rank, symmetric, wrap=self._listen) as (self.runner, _, _),
         ):
             tables = self.runner.page_tables
             tables.update([PageTableUpdate(s, 0, list(range(s * width, (s + 1) * width))) for s in range(1, SLOTS + 1)])
@@ -89,6 +96,12 @@ class TracedRank:
         self.tokens = sum(each.tokens for each in plans)
         bucket = runner.dispatcher.bucket(plan)
         self.runs = (plan.as_runs() if bucket and bucket.verifying else plan).verifies
+        if self.settings.stage.is_last:
+            self.replayed = [[len(run.token_ids) for run in self.runs]] * 2
+        else:
+            self.replayed = [
+                each for each in ([r.num_tokens for r in plan.replays], [1] * len(plan.decode_slots)) if each
+            ]
         with torch.inference_mode(), self._traced() as figures:
             runner.start(plan)
             if runner.proposer:
@@ -109,6 +122,7 @@ class TracedRank:
         figures["launches"] = trace.launches.total()
         figures.update({f"{name} bytes": count for name, count in trace.bytes.items()})
         figures.update({f"{name} FLOPs": count for name, count in trace.flops.items()})
+        trace.collectives.pop("send", None)  # It runs beside the next step.
         for name, calls in trace.collectives.items():
             figures.update({f"{KINDS[name]} calls": calls, f"{KINDS[name]} bytes": trace.collective_bytes[name]})
 
@@ -141,7 +155,7 @@ class TracedRank:
         if operator == "kda_verify":  # a graph's empty runs end at once
             return {"runs": replace(arguments["runs"], table=torch.empty(3, len(self.runs)))}
         if operator == "kda_replay":
-            return {"orders": torch.tensor([[len(run.token_ids) for run in self.runs]] * 4)}
+            return {"orders": torch.tensor([self.replayed.pop(0)] * 3)}
         if operator == "experts":
             return {"expert_ids": self._busiest_routing(*arguments["expert_ids"].shape), "first": 0}
         return {}
@@ -189,7 +203,8 @@ def steps_of(settings):
     mixed = plan_of([context], [(run, context)] * (run > 1), [(11, context), (chunk // 8, 0)])
     yield "mixed", mixed, idle
     if run > 1:
-        yield "verify", plan_of([context], [(run, context), (2, context // 2)]), plan_of([9])
+        yield "verify", plan_of([context], [(run, context), (2, context // 2)], replays=[Replay(2, 4, 4)]), plan_of([9])
+    if run > 1 and settings.parallel_config.pp_size == 1:
         ahead = plan_of([context], [(run, context), (2, context // 2)], ahead=True)
         ahead.verifies[0] = ahead.verifies[0]._replace(snapshot_slot=1, slack=run - 1)
         yield "verify ahead", ahead, plan_of([9])
@@ -207,7 +222,7 @@ def assert_counts_are_real(model, only=None):
                 real = rank.step(plans)
                 assert real["launches"] > 0
                 wrong[name] = differences(model.step_counts(plans), real, settings)
-        if settings.drafter:
+        if settings.drafter and settings.stage.is_last:
             contexts = [settings.max_seq_len // 2, settings.max_seq_len // 3, settings.max_seq_len // 5]
             wrong["draft"] = differences(model.draft_counts(contexts), rank.draft(contexts), settings)
     assert not any(wrong.values()), "\n".join(f"{name}: {found}" for name, found in wrong.items() if found)
@@ -229,11 +244,19 @@ def test_the_counts_hold_at_full_depth(recipe):
         ("tep16_gb200", ["moe_expert_parallel_size=4", "moe_config.max_num_tokens=3000", "fp8_weights=true"]),
         ("tep16_gb200", ["decode_context_parallel_size=2", "cuda_graph_config=null", "max_seq_len=40000"]),
         ("kimi_linear_48b", ["enable_attention_dp=true"]),
+        ("kimi_linear_48b", ["enable_attention_dp=true", "tensor_parallel_size=4", "attention_dp_size=2"]),
         ("demo_dspark", ["enable_attention_dp=true", "speculative_config.sliding_window=100"]),
     ],
 )
 def test_the_counts_hold_for_other_layouts(recipe, overrides):
     assert_counts_are_real(cost_model(recipe, *overrides, change=partial(in_triton, layers=4)))
+
+
+@pytest.mark.parametrize("pp_rank", range(3))
+def test_the_counts_hold_in_every_stage(pp_rank):
+    layout = "tensor_parallel_size=8", "pipeline_parallel_size=3", "decode_context_parallel_size=8"
+    change = partial(in_triton, layers=5, pp_rank=pp_rank)
+    assert_counts_are_real(cost_model("tep16_dcp16_dspark_b200", *layout, change=change))
 
 
 def test_the_counts_of_cache_copies_are_those_of_the_real_ones():
