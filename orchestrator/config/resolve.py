@@ -1,6 +1,7 @@
 """This module fills in what a recipe leaves to be derived, and turns the recipe into `EngineSettings`."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -10,6 +11,7 @@ from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.config.node_requirements import NodeRequirements
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_BATCH_SIZE, Speculation
+from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
@@ -36,10 +38,16 @@ def gpus_per_node(recipe: Recipe) -> int:
 
 
 def node_count(recipe: Recipe) -> int:
-    """Returns as many nodes as the recipe says, or the fewest that share the ranks evenly."""
+    """Returns as many nodes as the recipe says, or the fewest that share the ranks evenly and split no stage."""
     ranks = world_size(recipe)
-    fewest = math.ceil(ranks / gpus_per_node(recipe))
-    return recipe.cluster.nodes or next(nodes for nodes in range(fewest, ranks + 1) if ranks % nodes == 0)
+    even = (nodes for nodes in range(math.ceil(ranks / gpus_per_node(recipe)), ranks + 1) if ranks % nodes == 0)
+    return recipe.cluster.nodes or next(nodes for nodes in even if not splits_a_stage(recipe, ranks // nodes))
+
+
+def splits_a_stage(recipe: Recipe, node_ranks: int) -> bool:
+    """Tells whether nodes of so many ranks would cut a stage unevenly, although it fits one node."""
+    ranks = recipe.tensor_parallel_size
+    return ranks <= gpus_per_node(recipe) and node_ranks % ranks > 0 and ranks % node_ranks > 0
 
 
 def ranks_per_node(recipe: Recipe) -> int:
@@ -48,13 +56,14 @@ def ranks_per_node(recipe: Recipe) -> int:
 
 
 def parallel_config_of(recipe: Recipe) -> ParallelConfig:
+    """Where preflight refuses the recipe's axes, it returns ones near them that can still be sized."""
     ranks = recipe.tensor_parallel_size
     groups = recipe.moe_expert_parallel_size or max(1, ranks // (recipe.moe_tensor_parallel_size or 1))
     replicas = (recipe.attention_dp_size or ranks) if recipe.enable_attention_dp else 1
     return ParallelConfig(
         tp_size=ranks,
         ep_size=min(groups, ranks),
-        dp_size=min(replicas, ranks),
+        dp_size=next(size for size in range(replicas, 0, -1) if ranks % size == 0),
         dcp_size=recipe.decode_context_parallel_size,
         pp_size=recipe.pipeline_parallel_size,
     )
@@ -75,7 +84,7 @@ def node_requirements_of(recipe: Recipe) -> NodeRequirements:
 def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig | None = None) -> EngineSettings:
     cache, gpu, speculation = recipe.kv_cache_config, GPUS.get(gpu_name(recipe)), recipe.speculative_config
     dtype = model.dtype if recipe.dtype == "auto" else recipe.dtype
-    kernels, graphs = recipe.kernels, recipe.cuda_graph_config
+    kernels, graphs, moe = recipe.kernels, recipe.cuda_graph_config, recipe.moe_config
     settings = EngineSettings(
         model=model.first_layers(recipe.max_layers),
         checkpoint=None,
@@ -95,7 +104,7 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         max_mixed_prefill_tokens=recipe.max_mixed_prefill_tokens,
         max_prefill_wait_steps=recipe.max_prefill_wait_steps,
         min_sequence_parallel_tokens=recipe.min_sequence_parallel_tokens,
-        moe_max_num_tokens=recipe.moe_config.max_num_tokens,
+        moe_max_num_tokens=moe.max_num_tokens if "max_num_tokens" in moe.model_fields_set else None,
         tokens_per_block=cache.tokens_per_block,
         kv_cache_max_tokens=cache.max_tokens,
         free_gpu_memory_fraction=cache.free_gpu_memory_fraction,
@@ -115,10 +124,35 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
     )
     if speculation and speculation.decoding_type in DRAFTERS:
         settings = _with_drafting(settings, speculation, drafter)
-    if recipe.pipeline_parallel_size == 1:
+    return _with_stages(settings, recipe)
+
+
+def partition_faults(recipe: Recipe, num_layers: int) -> Iterator[str]:
+    """Yields the reasons why the layers cannot be cut into stages as the recipe asks."""
+    stages, partition = recipe.pipeline_parallel_size, recipe.pp_partition
+    layers = f"max_layers leaves {num_layers}" if recipe.max_layers == num_layers else f"the model has {num_layers}"
+    if stages > num_layers:
+        yield f"pipeline_parallel_size={stages} needs a layer for each stage, and {layers}"
+    if partition is None:
+        return
+    if len(partition) != stages:
+        yield f"pp_partition has {counted(len(partition), 'stage')}, and pipeline_parallel_size is {stages}"
+    if (fewest := min(partition)) < 1:
+        yield f"pp_partition gives stage {partition.index(fewest)} {fewest} layers, and each needs at least one"
+    if sum(partition) != num_layers:
+        yield f"pp_partition adds up to {counted(sum(partition), 'layer')}, and {layers}"
+
+
+def _with_stages(settings: EngineSettings, recipe: Recipe) -> EngineSettings:
+    """A partition that preflight refuses gives way to the default one, so that no impossible stage is ever sized."""
+    num_layers = len(settings.model.layer_types)
+    stages = min(recipe.pipeline_parallel_size, num_layers)
+    settings = replace(settings, parallel_config=replace(settings.parallel_config, pp_size=stages))
+    if stages == 1:
         return settings
-    partition = balanced_partition(settings) if recipe.pp_partition is None else recipe.pp_partition
-    return replace(settings, pp_partition=partition)
+    if recipe.pp_partition and not any(partition_faults(recipe, num_layers)):
+        return replace(settings, pp_partition=tuple(recipe.pp_partition))
+    return replace(settings, pp_partition=balanced_partition(settings))
 
 
 def _with_drafting(settings: EngineSettings, speculation: Speculation, drafter: DrafterConfig | None) -> EngineSettings:

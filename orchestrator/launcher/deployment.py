@@ -21,6 +21,7 @@ from kimi_launch.orchestrator.launcher.srun import JoinSteps
 from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, find_expected_nodes, wait_for_nodes
 from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
+from kimi_launch.orchestrator.recipe.reading import with_defaults
 from kimi_launch.orchestrator.utils.addresses import default_address, is_loopback, own_address
 from kimi_launch.orchestrator.utils.api_key import read_api_key
 from kimi_launch.orchestrator.utils.listener import claim_port, url_of
@@ -98,7 +99,7 @@ def launch(
         if recipe.kv_events:
             require_ports(recipe.kv_events, inputs.settings.parallel_config.dp_size)
         run_path = None if run_dir is None else Path(run_dir)
-        run_folder = stack.enter_context(open_run_folder(run_path, recipe.model_dump(mode="json"), report.to_json()))
+        run_folder = stack.enter_context(open_run_folder(run_path, with_defaults(recipe), report.to_json()))
         if expected.others:
             stack.callback(run_folder.withdraw_invitation)
         if lacks_key:

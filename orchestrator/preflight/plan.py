@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from kimi_launch.orchestrator.config.resolve import node_count
 from kimi_launch.orchestrator.preflight.input import PreflightInput
-from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_WEIGHTS, rank_counts
+from kimi_launch.orchestrator.preflight.layouts import name_after, pipelines, rank_counts, replica_counts
+from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_WEIGHTS
 from kimi_launch.orchestrator.preflight.report import Capacity, Changes
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.preflight.warnings import find_warnings
@@ -28,10 +30,10 @@ class LayoutOption:
     problems: dict[str, str]  # by code
     warnings: dict[str, str]
     nodes: int
-    weights_bytes: int  # on a rank
+    weights_bytes: int  # on the fullest rank
     replicas: int
     capacity: Capacity
-    step_read_bytes: int  # by one rank, to give one user a token, with an empty cache
+    step_read_bytes: int  # by one rank of each stage, to give one user a token, with an empty cache
     # The GPU's bandwidth over the bytes read: limits that no engine can pass, not forecasts.
     bound_tokens_per_s: float | None
     bound_tokens_per_s_at_context: float | None
@@ -51,8 +53,8 @@ class Plan:
 
 
 def make_plan(inputs: PreflightInput) -> Plan:
-    """Makes the plan for the recipe's GPU, rank count and `max_seq_len`."""
-    ranks = inputs.settings.parallel_config.world_size
+    """Makes the plan for the recipe's GPU and `max_seq_len`, with `tensor_parallel_size` GPUs in all."""
+    ranks = inputs.recipe.tensor_parallel_size
     options = list(_layouts(inputs, ranks))
     if not any(option.fits for option in options) and "fp8_weights" not in inputs.recipe.model_fields_set:
         options += _lossy_layouts(inputs, ranks)
@@ -70,7 +72,7 @@ def make_plan(inputs: PreflightInput) -> Plan:
 
 
 def step_read_bytes(settings: EngineSettings, context: int) -> int:
-    """Returns the least that the busiest rank reads in a decode step for one sequence."""
+    """Returns the least that is read in a decode step for one sequence, by each stage's busiest rank in turn."""
     parallel_config, moe = settings.parallel_config, settings.model.moe
     # At best, the chosen experts are spread evenly over the ranks.
     expert_share = (
@@ -82,22 +84,38 @@ def step_read_bytes(settings: EngineSettings, context: int) -> int:
             continue
         share = expert_share if weight.experts else 1
         total += count * share * weight.held_bytes(parallel_config, settings.dtype, settings.fp8_weights)
-    pages = settings.rank_pages_for(context) * unit_bytes(settings, "mla_attention")
-    return round(total) + unit_bytes(settings, "mamba") + pages
+    pages, stages = settings.rank_pages_for(context), settings.for_each_stage()
+    return round(total) + sum(unit_bytes(each, "mamba") + pages * unit_bytes(each, "mla_attention") for each in stages)
 
 
 def _layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:
     groups = math.gcd(ranks, inputs.model.moe.num_experts)
     suffix = "" if groups == ranks else f"/EP{groups}"
     tep = _tep(ranks) | {"moe_expert_parallel_size": None if groups == ranks else groups}
-    yield _option(inputs, f"TEP{ranks}{suffix}", tep)
-    if ranks > 1:
-        sizes = ParallelConfig(ranks, groups).valid_dcp_sizes[:0:-1]
-        shared = [
-            _option(inputs, f"TEP{ranks}{suffix}/DCP{n}", tep | {"decode_context_parallel_size": n}) for n in sizes
-        ]
-        yield next((option for option in shared if option.fits), shared[0])
-        yield _option(inputs, f"DEP{ranks}{suffix}", tep | {"enable_attention_dp": True})
+    yield from _with_and_without_dcp(inputs, f"TEP{ranks}{suffix}", tep)
+    if ranks == 1:
+        return
+    staged = (_tep(each["tensor_parallel_size"], each["pipeline_parallel_size"]) for each in pipelines(inputs, ranks))
+    nodes = node_count(inputs.changed(tep).recipe)
+    if changes := next((each for each in staged if node_count(inputs.changed(each).recipe) == nodes), None):
+        yield from _with_and_without_dcp(inputs, name_after(inputs, changes), changes)
+    dep = tep | {"enable_attention_dp": True}
+    if mixed := [dep | {"attention_dp_size": count} for count in replica_counts(inputs)]:
+        yield _first_that_fits(inputs, {name_after(inputs, changes) + suffix: changes for changes in mixed})
+    yield _option(inputs, f"DEP{ranks}{suffix}", dep)
+
+
+def _with_and_without_dcp(inputs: PreflightInput, name: str, tep: Changes) -> Iterator[LayoutOption]:
+    yield _option(inputs, name, tep)
+    if sizes := ParallelConfig(tep["tensor_parallel_size"], 1).valid_dcp_sizes[:0:-1]:
+        yield _first_that_fits(inputs, {f"{name}/DCP{n}": tep | {"decode_context_parallel_size": n} for n in sizes})
+
+
+def _first_that_fits(inputs: PreflightInput, layouts: dict[str, Changes]) -> LayoutOption:
+    """Returns the first of all if none fits."""
+    options = (_option(inputs, name, changes) for name, changes in layouts.items())
+    first = next(options)
+    return next((option for option in chain([first], options) if option.fits), first)
 
 
 def _lossy_layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:
@@ -107,10 +125,11 @@ def _lossy_layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]
             yield replace(option, layout=f"{option.layout}/FP8", warnings=warning | option.warnings)
 
 
-def _tep(ranks: int) -> Changes:
-    """Returns changes that set every key of the layout to plain TEP, whatever the caller has set."""
-    unset = dict.fromkeys(("moe_expert_parallel_size", "moe_tensor_parallel_size"))
-    return unset | {"tensor_parallel_size": ranks, "enable_attention_dp": False, "decode_context_parallel_size": 1}
+def _tep(ranks: int, stages: int = 1) -> Changes:
+    """Returns changes that set every key of the layout to stages of plain TEP, whatever the caller has set."""
+    unset = dict.fromkeys(("moe_expert_parallel_size", "moe_tensor_parallel_size", "pp_partition", "attention_dp_size"))
+    sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages, "decode_context_parallel_size": 1}
+    return unset | sizes | {"enable_attention_dp": False}
 
 
 def _option(inputs: PreflightInput, name: str, changes: Changes) -> LayoutOption:

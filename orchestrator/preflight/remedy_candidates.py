@@ -4,13 +4,24 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from kimi_launch.orchestrator.config.hardware import GIB, GPUS, size_text
-from kimi_launch.orchestrator.config.resolve import gpus_per_node
+from kimi_launch.orchestrator.config.resolve import gpus_per_node, world_size
 from kimi_launch.orchestrator.preflight.input import PreflightInput
+from kimi_launch.orchestrator.preflight.layouts import (
+    MOST_RANKS,
+    name_after,
+    pipelines,
+    rank_counts,
+    replica_counts,
+    replicated,
+    resized,
+    staged,
+)
 from kimi_launch.orchestrator.preflight.report import Changes, Remedy
 from kimi_launch.orchestrator.preflight.rules import event_obstacles, unsupported_settings
+from kimi_launch.orchestrator.recipe.schema import MAX_RANKS
 from kimi_launch.orchestrator.utils.text import counted
 
-MOST_RANKS = 128  # no remedy proposes more
+MOST_STAGES = 8  # no remedy adds ranks to reach more
 SHORTEST_CONTEXT = 1024  # no remedy proposes a shorter max_seq_len
 FP8_WEIGHTS: Changes = {"fp8_weights": True}
 NO_TUNING: Changes = {"kernels.tuning": None}
@@ -22,9 +33,8 @@ Candidates = Iterable[Remedy]
 
 def fresh_starts(inputs: PreflightInput) -> Iterator[Changes]:
     """Yields plain TEP recipes: the nearest rank count first, and for each, smaller and smaller limits."""
-    settings, ranks = inputs.settings, inputs.settings.parallel_config.world_size
+    settings, ranks = inputs.settings, world_size(inputs.recipe)
     plain = _withdrawn(inputs) | {
-        "enable_attention_dp": False,
         "kernels.mla_decode": "auto",
         "kv_cache_config.host_cache_size": 0,
         "kv_cache_config.max_tokens": None,
@@ -36,38 +46,15 @@ def fresh_starts(inputs: PreflightInput) -> Iterator[Changes]:
         for context, batch, tokens in ((2**31, 2**31, 2**31), (131072, 16, 8192), (8192, 4, 2048), (1024, 1, 256)):
             yield (
                 plain
-                | _resized(inputs, count)
+                | resized(inputs, count, stages=1)
                 | {
+                    "pp_partition": None,
                     "decode_context_parallel_size": 1,
                     "max_seq_len": min(context, settings.max_seq_len),
                     "max_batch_size": min(batch, settings.max_batch_size),
                     "max_num_tokens": min(tokens, settings.max_num_tokens),
                 }
             )
-
-
-def rank_counts(inputs: PreflightInput, *, enable_attention_dp: bool = False) -> list[int]:
-    """Returns the numbers of ranks over which the heads and whole experts divide."""
-    model, drafter = inputs.settings.model, inputs.settings.drafter
-    heads = []
-    if not enable_attention_dp:
-        heads += [model.kda.num_heads, model.mla.num_attention_heads]
-        if drafter:
-            heads.append(drafter.mla.num_attention_heads)
-    common = math.gcd(model.moe.num_experts, *heads)
-    return [count for count in range(1, min(common, MOST_RANKS) + 1) if common % count == 0]
-
-
-def _resized(inputs: PreflightInput, ranks: int) -> Changes:
-    """Returns the changes for another number of ranks, including the keys that were written for the old number."""
-    recipe = inputs.recipe
-    return {
-        "tensor_parallel_size": ranks,
-        "moe_expert_parallel_size": recipe.moe_expert_parallel_size and ranks,
-        "moe_tensor_parallel_size": None,
-        "decode_context_parallel_size": math.gcd(ranks, recipe.decode_context_parallel_size),
-        "cluster.nodes": recipe.cluster.nodes if ranks == recipe.tensor_parallel_size else None,
-    }
 
 
 def _withdrawn(inputs: PreflightInput) -> Changes:
@@ -80,44 +67,71 @@ def _halvings(value: int, least: int = 1) -> Iterator[int]:
     return (2**bits for bits in reversed(range((value - 1).bit_length())) if 2**bits >= least)
 
 
-def _as_tep(inputs: PreflightInput) -> Candidates:
-    ranks = inputs.settings.parallel_config.world_size
-    heads = inputs.model.mla.num_attention_heads // ranks
-    yield Remedy(f"TEP{ranks}: {counted(heads, 'head')} a rank", {"enable_attention_dp": False})
+def _named(inputs: PreflightInput, layouts: Iterable[Changes], text: str = "") -> Candidates:
+    """Names each layout, and leaves out those with more ranks than a recipe may have."""
+    for changes in layouts:
+        values = dict(inputs.recipe) | changes
+        if values["tensor_parallel_size"] * values["pipeline_parallel_size"] <= MAX_RANKS:
+            yield Remedy(name_after(inputs, changes) + text, changes)
+
+
+def _with_replicas(inputs: PreflightInput, counts: Iterable[int]) -> Candidates:
+    for replicas in counts:
+        heads = inputs.model.mla.num_attention_heads * replicas // inputs.recipe.tensor_parallel_size
+        yield from _named(inputs, [replicated(inputs, replicas)], f": {counted(heads, 'head')} a rank")
+
+
+def _with_fewer_replicas(inputs: PreflightInput) -> Iterator[Candidates]:
+    """Yields TEP, and then the layouts between that and the recipe's."""
+    if (replicas := inputs.settings.parallel_config.dp_size) > 1:
+        yield _with_replicas(inputs, [1])
+        yield _with_replicas(inputs, (count for count in replica_counts(inputs) if count < replicas))
+
+
+def _in_stages(inputs: PreflightInput) -> Candidates:
+    return _named(inputs, pipelines(inputs, world_size(inputs.recipe)), ": the same ranks, in stages")
 
 
 def _for_memory(inputs: PreflightInput) -> Iterator[Candidates]:
-    settings, parallel_config, gpu = inputs.settings, inputs.settings.parallel_config, inputs.budget.gpu
+    settings, gpu = inputs.settings, inputs.budget.gpu
     if settings.kv_cache_max_tokens and settings.kv_cache_max_tokens < settings.max_seq_len:
         yield [Remedy("room for one sequence", {"kv_cache_config.max_tokens": settings.max_seq_len})]
+    yield [Remedy("stages balanced by their weights", {"pp_partition": None})]
     if gpu:
         fractions = (fraction for fraction in (0.9, 1.0) if fraction > settings.free_gpu_memory_fraction)
         yield (
             Remedy("a step's room is kept anyway", {"kv_cache_config.free_gpu_memory_fraction": f}) for f in fractions
         )
     yield [Remedy("dense matrices in 8 bits; lossy", FP8_WEIGHTS)]
-    if inputs.budget.weights_bytes < inputs.budget.capacity_bytes:
+    if all(stage.weights_bytes < stage.capacity_bytes for stage in inputs.budget.stages):
         yield from _for_cache_room(inputs)
     if settings.dtype == "float32":
         yield [Remedy("half the bytes outside MXFP4 experts", {"dtype": "bfloat16"})]
-    yield _as_tep(inputs)
-    as_tep = {"enable_attention_dp": False}
-    whole = [count for count in rank_counts(inputs) if count > parallel_config.world_size]
-    yield (Remedy(f"TEP{n}, the next up with whole experts", _resized(inputs, n) | as_tep) for n in whole)
-    # Between those lie counts of whole nodes over which only the heads divide.
-    node = gpus_per_node(inputs.recipe)
-    for count in (n for n in range(parallel_config.world_size + 1, min(whole, default=0)) if n % node == 0):
-        groups = {"moe_expert_parallel_size": math.gcd(count, inputs.model.moe.num_experts)}
-        yield [Remedy(f"TEP{count}, with experts split by width", _resized(inputs, count) | groups | as_tep)]
-    if parallel_config.dp_size > 1:
-        counts = (
-            count for count in rank_counts(inputs, enable_attention_dp=True) if count > parallel_config.world_size
-        )
-        whole_nodes = (count for count in counts if count % gpus_per_node(inputs.recipe) == 0)
-        yield (Remedy(f"DEP{count}", _resized(inputs, count)) for count in whole_nodes)
+    yield from _with_fewer_replicas(inputs)
+    yield from _with_more_ranks(inputs)
+    yield _in_stages(inputs)
     larger = (o for o in GPUS.values() if o.nvlink_domain > 1 and (not gpu or o.memory_gib > gpu.memory_gib))
     by_size = sorted(larger, key=lambda other: other.memory_gib)
     yield (Remedy(f"{size_text(other.memory_bytes)} a GPU", {"cluster.gpu": other.name}) for other in by_size)
+
+
+def _with_more_ranks(inputs: PreflightInput) -> Iterator[Candidates]:
+    parallel_config, node = inputs.settings.parallel_config, gpus_per_node(inputs.recipe)
+    ranks, layers = parallel_config.tp_size, len(inputs.settings.model.layer_types)
+    whole = [count for count in rank_counts(inputs) if count > ranks]
+    yield _named(inputs, (resized(inputs, count) for count in whole), ", the next up with whole experts")
+    deeper = range(parallel_config.pp_size + 1, min(MOST_RANKS // ranks, layers, MOST_STAGES) + 1)
+    yield _named(inputs, (staged(inputs, stages) for stages in deeper), ": a stage holds only its layers")
+    # Between TEP's sizes lie counts of whole nodes over which only the heads divide.
+    for count in (n for n in range(ranks + 1, min(whole, default=0)) if n % node == 0):
+        groups = {"moe_expert_parallel_size": math.gcd(count, inputs.model.moe.num_experts)}
+        yield _named(inputs, [resized(inputs, count) | groups], ", with experts split by width")
+    if parallel_config.dp_size > 1:
+        replica = parallel_config.attn_tp_size
+        counts = (
+            n for n in rank_counts(inputs, enable_attention_dp=True) if n > ranks and n % node == n % replica == 0
+        )
+        yield _named(inputs, (resized(inputs, count, replicas=count // replica) for count in counts))
 
 
 def _for_cache_room(inputs: PreflightInput) -> Iterator[Candidates]:
@@ -128,6 +142,8 @@ def _for_cache_room(inputs: PreflightInput) -> Iterator[Candidates]:
     yield (Remedy("fewer requests at once", {"max_batch_size": n}) for n in _halvings(settings.max_batch_size))
     yield [Remedy("smaller rows; lossy", FP8_CACHE)]
     yield (Remedy("smaller steps", {"max_num_tokens": n}) for n in _halvings(settings.max_num_tokens, 256))
+    pieces = _halvings(settings.max_expert_tokens, 1024)
+    yield (Remedy("the experts take a step in pieces", {"moe_config.max_num_tokens": n}) for n in pieces)
 
 
 def _smaller_dcp_sizes(inputs: PreflightInput) -> list[int]:
@@ -143,7 +159,7 @@ def _for_unsupported(inputs: PreflightInput) -> Iterator[Candidates]:
 
 def _for_mla_heads(inputs: PreflightInput) -> Iterator[Candidates]:
     settings, parallel_config = inputs.settings, inputs.settings.parallel_config
-    yield _as_tep(inputs)
+    yield from _with_fewer_replicas(inputs)
     own = parallel_config.own_heads(settings.model.mla.num_attention_heads)
     smaller = _smaller_dcp_sizes(inputs)
     yield (Remedy(f"the kernel sees {own * size} heads", {"decode_context_parallel_size": size}) for size in smaller)
@@ -153,33 +169,54 @@ def _for_mla_heads(inputs: PreflightInput) -> Iterator[Candidates]:
         yield Remedy(text, wider), Remedy(text, wider | {"kernels.mla_decode": "auto"})
     yield [Remedy("a kernel that takes this", {"kernels.mla_decode": "auto"})]
     yield [Remedy("our kernel takes any head count", {"kernels.mla_decode": "triton"})]
+    yield _in_stages(inputs)
+
+
+def _for_partition(inputs: PreflightInput) -> Iterator[Candidates]:
+    recipe, layers = inputs.recipe, len(inputs.settings.model.layer_types)
+    partition, ranks = recipe.pp_partition or [], recipe.tensor_parallel_size
+    if 0 < len(partition) <= MAX_RANKS // ranks:
+        as_listed = staged(inputs, len(partition)) | {"pp_partition": partition}
+        yield [Remedy("as many stages as it lists", as_listed)]
+    yield [Remedy("stages balanced by their weights", {"pp_partition": None})]
+    if len(partition) == recipe.pipeline_parallel_size > 1:
+        yield [
+            Remedy("the last stage takes the rest", {"pp_partition": [*partition[:-1], layers - sum(partition[:-1])]})
+        ]
+    if recipe.pipeline_parallel_size > layers:
+        yield _named(inputs, [staged(inputs, layers)], ": one layer in each stage")
+    yield [Remedy("all the layers", {"max_layers": None})]
+    yield [Remedy("one stage", staged(inputs, 1) | {"pp_partition": None})]
 
 
 def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
-    parallel_config, experts = inputs.settings.parallel_config, inputs.model.moe.num_experts
+    recipe, parallel_config, experts = inputs.recipe, inputs.settings.parallel_config, inputs.model.moe.num_experts
+    ranks, replicas = parallel_config.tp_size, parallel_config.dp_size
+    if asked := recipe.attention_dp_size:
+        nearest = sorted((n for n in range(2, ranks + 1) if ranks % n == 0), key=lambda n: abs(n - asked))
+        yield _with_replicas(inputs, nearest)
     yield (Remedy("divides the replica", {"decode_context_parallel_size": size}) for size in _smaller_dcp_sizes(inputs))
-    groups = math.gcd(parallel_config.world_size, experts)
-    text = (
-        "whole experts on each rank"
-        if groups == parallel_config.world_size
-        else f"experts split {parallel_config.world_size // groups} ways by width"
-    )
-    regrouped = {"moe_expert_parallel_size": groups, "moe_tensor_parallel_size": None}
+    groups = math.gcd(ranks, experts)
+    text = "whole experts on each rank" if groups == ranks else f"experts split {ranks // groups} ways by width"
+    by_default = groups == ranks and not recipe.moe_expert_parallel_size
+    regrouped = {"moe_expert_parallel_size": None if by_default else groups, "moe_tensor_parallel_size": None}
     yield [Remedy(text, regrouped)]
-    nearest = sorted(
-        rank_counts(inputs, enable_attention_dp=parallel_config.dp_size > 1),
-        key=lambda n: (abs(n - parallel_config.world_size), -n),
-    )
+    as_dep = replicas == ranks > 1
+    counts = sorted(rank_counts(inputs, enable_attention_dp=as_dep), key=lambda n: (abs(n - ranks), -n))
     yield (
-        Remedy("the nearest count that works", _resized(inputs, count))
-        for count in nearest
-        if count != parallel_config.world_size
+        Remedy("the nearest count that works", resized(inputs, n, replicas=n if as_dep else math.gcd(n, replicas)))
+        for n in counts
+        if n != ranks and n * recipe.pipeline_parallel_size <= MAX_RANKS
     )
-    if parallel_config.dp_size > 1:
-        yield _as_tep(inputs)
-    else:
-        as_dep = {"enable_attention_dp": True, "decode_context_parallel_size": 1}
-        yield [Remedy("DEP keeps the heads whole", regrouped | as_dep)]
+    yield _in_stages(inputs)
+    if replicas > 1 or asked:
+        yield _with_replicas(inputs, [1])
+    if as_dep and (dcp_size := parallel_config.dcp_size) > 1:
+        yield _with_replicas(inputs, (n for n in replica_counts(inputs) if ranks // n % dcp_size == 0))
+    elif replicas == 1 and not asked:
+        mixed = (regrouped | replicated(inputs, count) for count in replica_counts(inputs))
+        yield _named(inputs, mixed, " splits the heads over fewer ranks")
+        yield [Remedy("DEP keeps the heads whole", regrouped | replicated(inputs, ranks))]
     yield [Remedy("no drafting", {"speculative_config": None})]
 
 
@@ -190,7 +227,7 @@ def _for_host_memory(inputs: PreflightInput) -> Iterator[Candidates]:
     )
     sizes: list[str | int] = [f"{room >> bits}{unit}" for bits, unit in ((30, "GiB"), (20, "MiB")) if room >> bits > 0]
     yield (Remedy("the most that fits", {"kv_cache_config.host_cache_size": size}) for size in [*sizes, 0])
-    ranks = inputs.settings.parallel_config.world_size
+    ranks = world_size(inputs.recipe)
     more = (nodes for nodes in range(ranks // budget.ranks_per_node + 1, ranks + 1) if ranks % nodes == 0)
     yield (Remedy(f"{ranks // nodes} ranks a node", {"cluster.nodes": nodes}) for nodes in more)
     yield [Remedy("if the nodes have that much", {"cluster.host_memory": f"{math.ceil(host.needed_bytes / GIB)}GiB"})]
@@ -203,6 +240,7 @@ CANDIDATES: dict[str, Callable[[PreflightInput], Iterable[Candidates]]] = {
         [Remedy("for a trial: random weights, and meaningless answers", {"load_format": "dummy"})],
     ],
     "tuning": lambda _: [[Remedy("the kernels' own configurations", NO_TUNING)]],
+    "partition": _for_partition,
     "divisibility": _for_divisibility,
     "topology": lambda _: [[Remedy("as many nodes as the ranks need", {"cluster.nodes": None})]],
     "memory": _for_memory,

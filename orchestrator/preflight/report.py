@@ -47,7 +47,7 @@ class Item:
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """This is the memory budget of one rank. All ranks hold the same, since shares that do not divide are padded."""
+    """This is the memory budget of one rank. A stage's ranks hold the same, since uneven shares are padded."""
 
     capacity_bytes: int
     weights_bytes: int  # the drafter's included
@@ -58,8 +58,18 @@ class Memory:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StageReport:
+    """This gives one pipeline stage's layers, and the memory of each of its ranks."""
+
+    stage: int
+    first_layer: int  # counted from 0
+    layers: int
+    memory: Memory
+
+
+@dataclass(frozen=True, kw_only=True)
 class HostMemory:
-    """This is the host memory budget of one node."""
+    """This is the host memory budget of the fullest node."""
 
     capacity_bytes: int
     capacity_source: str
@@ -95,10 +105,12 @@ class Report:
     ok: bool
     model: str
     layout: str
-    ranks: int
+    ranks: int  # of all stages
     nodes: int
     gpu: str
-    memory: Memory | None = None
+    memory: Memory | None = None  # of the fullest rank
+    fullest_stage: int | None = None
+    stages: tuple[StageReport, ...] = ()
     host_memory: HostMemory | None = None
     capacity: Capacity | None = None
     attention: Attention | None = None

@@ -6,14 +6,24 @@ from itertools import combinations
 
 from kimi_launch.kernels.registry.support import HeadCountError, NoKernelError
 from kimi_launch.orchestrator.config.hardware import size_text
-from kimi_launch.orchestrator.config.resolve import gpus_per_node, node_count
+from kimi_launch.orchestrator.config.resolve import (
+    gpus_per_node,
+    node_count,
+    partition_faults,
+    splits_a_stage,
+    world_size,
+)
 from kimi_launch.orchestrator.preflight.input import PreflightInput
+from kimi_launch.orchestrator.preflight.rank_budget import RankBudget
 from kimi_launch.orchestrator.preflight.report import Changes
 from kimi_launch.orchestrator.recipe.endpoint import MAX_PORT, Endpoint
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, KvEvents
 from kimi_launch.orchestrator.recipe.tensorrt_llm import foreign_values, lacking_feature
+from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.memory.kv_cache import cache_groups, event_block_size
 from kimi_launch.workers.spec.memory.sizing import state_pool_bytes
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.spec.settings import EngineSettings
 
 
 def find_problems(inputs: PreflightInput) -> dict[str, str]:
@@ -125,37 +135,61 @@ def _tuning(inputs: PreflightInput) -> Iterator[str]:
 
 def _topology(inputs: PreflightInput) -> Iterator[str]:
     recipe = inputs.recipe
-    ranks, nodes, per_node = recipe.tensor_parallel_size, node_count(recipe), gpus_per_node(recipe)
+    ranks, nodes, per_node = world_size(recipe), node_count(recipe), gpus_per_node(recipe)
     if nodes * per_node < ranks:
         yield f"{ranks} ranks need {ranks} GPUs, and cluster.nodes={nodes} at {per_node} each has {nodes * per_node}"
     elif ranks % nodes:
         yield f"{ranks} ranks cannot be spread evenly over {nodes} nodes"
+    elif splits_a_stage(recipe, ranks // nodes):
+        yield (
+            f"cluster.nodes={nodes} puts {ranks // nodes} ranks on a node, which splits a stage of "
+            f"{recipe.tensor_parallel_size} and sends its collectives over the network"
+        )
+
+
+def _partition(inputs: PreflightInput) -> Iterator[str]:
+    return partition_faults(inputs.recipe, len(inputs.settings.model.layer_types))
 
 
 def _divisibility(inputs: PreflightInput) -> Iterator[str]:
-    recipe, settings = inputs.recipe, inputs.settings
-    model, parallel_config, drafter = settings.model, settings.parallel_config, settings.drafter
-    for heads in sorted({model.kda.num_heads, model.mla.num_attention_heads}):
-        if heads % parallel_config.attn_tp_size:
-            yield f"{heads} heads do not divide over {parallel_config.world_size} ranks"
-    if drafter and drafter.mla.num_attention_heads % parallel_config.attn_tp_size:
-        heads = drafter.mla.num_attention_heads
-        yield f"the drafter's {heads} heads do not divide over {parallel_config.world_size} ranks"
+    recipe, parallel_config = inputs.recipe, inputs.settings.parallel_config
+    ranks, replicas = parallel_config.tp_size, recipe.attention_dp_size or 1
+    stage = f"{_whose(parallel_config)}{counted(ranks, 'rank')}"
+    if replicas > 1 and not recipe.enable_attention_dp:
+        yield f"attention_dp_size={replicas} asks for {replicas} replicas, and enable_attention_dp is off"
+    if replicas > ranks:
+        yield f"attention_dp_size={replicas} needs a rank for each replica, and tensor_parallel_size is {ranks}"
+    elif ranks % replicas:
+        yield f"attention_dp_size={replicas} does not divide {stage}"
+    else:
+        yield from _replica_faults(inputs.settings)
     groups = recipe.moe_expert_parallel_size or parallel_config.ep_size
-    if groups * (recipe.moe_tensor_parallel_size or parallel_config.moe_tp_size) != parallel_config.world_size:
+    if groups * (recipe.moe_tensor_parallel_size or parallel_config.moe_tp_size) != ranks:
         sizes = {key: getattr(recipe, key) for key in ("moe_expert_parallel_size", "moe_tensor_parallel_size")}
         given = " and ".join(f"{key}={size}" for key, size in sizes.items() if size)
-        yield f"{parallel_config.world_size} ranks cannot be arranged with {given}"
-    elif model.moe.num_experts % groups:
-        holders = "ranks" if groups == parallel_config.world_size else "groups"
-        yield f"{model.moe.num_experts} experts do not divide over {groups} {holders}"
-    if parallel_config.attn_tp_size % parallel_config.dcp_size:
-        replica = (
-            "under DEP a replica is one rank"
-            if parallel_config.dp_size > 1
-            else f"a replica has {parallel_config.world_size} ranks"
-        )
+        yield f"{stage} cannot be arranged with {given}"
+    elif (experts := inputs.settings.model.moe.num_experts) % groups:
+        yield f"{experts} experts do not divide over {stage if groups == ranks else f'{groups} groups'}"
+
+
+def _replica_faults(settings: EngineSettings) -> Iterator[str]:
+    model, parallel_config, drafter = settings.model, settings.parallel_config, settings.drafter
+    ranks = parallel_config.attn_tp_size
+    whose = "a replica's " if parallel_config.dp_size > 1 else _whose(parallel_config)
+    for heads in sorted({model.kda.num_heads, model.mla.num_attention_heads}):
+        if heads % ranks:
+            yield f"{heads} heads do not divide over {whose}{ranks} ranks"
+    if drafter and (heads := drafter.mla.num_attention_heads) % ranks:
+        yield f"the drafter's {heads} heads do not divide over {whose}{ranks} ranks"
+    if ranks % parallel_config.dcp_size:
+        replica = f"a replica has {counted(ranks, 'rank')}" + (" in each stage" if parallel_config.pp_size > 1 else "")
+        if ranks == 1 and parallel_config.dp_size > 1:
+            replica = "under DEP a replica is one rank"
         yield f"decode_context_parallel_size={parallel_config.dcp_size} must divide a replica's ranks, and {replica}"
+
+
+def _whose(parallel_config: ParallelConfig) -> str:
+    return "a stage's " if parallel_config.pp_size > 1 else ""
 
 
 def _mla_heads(inputs: PreflightInput) -> Iterator[str]:
@@ -175,16 +209,26 @@ def _mla_heads(inputs: PreflightInput) -> Iterator[str]:
 
 
 def _memory(inputs: PreflightInput) -> Iterator[str]:
-    settings, budget = inputs.settings, inputs.budget
+    """Only the stage that lacks the most is reported."""
+    budget = inputs.budget
+    for stage in sorted(budget.stages, key=lambda stage: -stage.shortfall(budget.sizes)):
+        if lines := list(_rank_memory(stage, stage.shortfall(budget.sizes))):
+            yield from lines
+            return
+
+
+def _rank_memory(budget: RankBudget, short: int) -> Iterator[str]:
+    settings, pages = budget.settings, budget.room.pages
     capacity, needed = budget.capacity_bytes, budget.least_pool_bytes
     holder = f"{budget.gpu.name}'s {size_text(capacity)}" if budget.gpu else f"{size_text(capacity)} share of the host"
     rank = f"a {settings.parallel_config.name} rank"
+    if settings.parallel_config.pp_size > 1:
+        rank = f"a {settings.parallel_config.name} stage {settings.pp_rank} rank"
     cache = (
         f"{settings.max_batch_size} KDA states ({size_text(state_pool_bytes(settings))}) and one sequence of "
         f"{settings.max_seq_len:,} tokens ({size_text(needed - state_pool_bytes(settings))})"
     )
     cap = settings.kv_cache_max_tokens
-    short = max(budget.least_bytes, budget.memory.load_peak_bytes) - capacity
     if budget.weights_bytes > capacity:
         yield f"{rank}'s weights take {size_text(budget.weights_bytes)}, more than the {holder}"
         yield f"with room for a step and the smallest cache, it is {size_text(short)} short"
@@ -193,12 +237,12 @@ def _memory(inputs: PreflightInput) -> Iterator[str]:
         yield f"beside its weights and a step, it needs {cache}"
     elif cap and settings.rank_pages_for(cap) < budget.needed_pages:
         yield f"kv_cache_config.max_tokens={cap} cannot hold one sequence of max_seq_len={settings.max_seq_len}"
-    elif budget.pages < budget.needed_pages and budget.gpu:
+    elif pages < budget.needed_pages and budget.gpu:
         fraction = settings.free_gpu_memory_fraction
         allowed = size_text(fraction * budget.free_after_load)
         yield f"free_gpu_memory_fraction={fraction:g} gives {rank}'s pools {allowed}, and they need {size_text(needed)}"
         yield f"that is for {cache}"
-    elif budget.pages < budget.needed_pages:
+    elif pages < budget.needed_pages:
         yield f"{rank}'s cache does not fit the {holder}"
 
 
@@ -219,6 +263,7 @@ _RULES: dict[str, Callable[[PreflightInput], Iterator[str]]] = {
     "unsupported": _unsupported,
     "checkpoint": _checkpoint,
     "tuning": _tuning,
+    "partition": _partition,
     "divisibility": _divisibility,
     "topology": _topology,
     "memory": _memory,

@@ -26,7 +26,10 @@ def describe(report: Report) -> list[str]:
 def _lines(report: Report, *, items: bool, warnings: bool) -> Iterator[str]:
     hardware = "CPU ranks" if report.gpu == "cpu" else f"x {report.gpu}"
     yield f"{report.model}: {report.layout} on {report.ranks} {hardware}, {counted(report.nodes, 'node')}"
-    if memory := report.memory:
+    as_asked = all(problem.code != "partition" for problem in report.problems)  # else the figures are another's
+    if as_asked and (memory := report.memory):
+        if len(report.stages) > 1:
+            yield _stages(report)
         yield f"a rank  {_bar(memory)} {size_text(memory.steady_bytes)} of {size_text(memory.capacity_bytes)}"
         if report.ok or (items and any(problem.code == "memory" for problem in report.problems)):
             yield from _items(memory)
@@ -34,7 +37,9 @@ def _lines(report: Report, *, items: bool, warnings: bool) -> Iterator[str]:
         yield from _outlook(report.host_memory, report.capacity, report.attention)
     if warnings:
         for warning in report.warnings:
-            yield from _wrapped(f"warning: {warning.message}")
+            text, found, flags = warning.message.partition("\n  --set ")
+            yield from _wrapped(f"warning: {text}")
+            yield from _continued(found.lstrip() + flags) if found else ()
     elif report.warnings:
         yield from _wrapped(f"warning: see --json for {', '.join(warning.code for warning in report.warnings)}")
     yield from refusal(report) if report.problems else ["ok: this recipe can work"]
@@ -58,6 +63,13 @@ def refusal(report: Report) -> Iterator[str]:
             yield from [line] if len(line) <= WIDTH else [f"  {word:<7} {flags}", f"{'':12}{text}"]
     if len(report.problems) > 1 and report.fix:
         yield f"to fix everything: {as_flags(report.fix)}"
+
+
+def _stages(report: Report) -> str:
+    sizes = [stage.layers for stage in report.stages]
+    listed = " + ".join(map(str, sizes))
+    layers = listed if len(listed) <= WIDTH // 3 else f"{len(sizes)}, of up to {max(sizes)}"
+    return f"stages  {layers} layers; the fullest, shown here, is stage {report.fullest_stage}"
 
 
 def _outlook(host: HostMemory, capacity: Capacity, attention: Attention) -> Iterator[str]:
@@ -88,6 +100,12 @@ def _bar(memory: Memory) -> str:
         bar = bar.ljust(round(end * scale), mark)
     bar, limit = bar.ljust(BAR_CELLS, "."), int(memory.capacity_bytes * scale + 1e-6)
     return f"{bar[:limit]}|{bar[limit:]}"
+
+
+def _continued(flags: str) -> list[str]:
+    """Breaks a line of flags as a shell would have it, so that it can still be copied."""
+    lines = textwrap.wrap(flags.replace("--set ", "--set="), WIDTH - 4, break_long_words=False, break_on_hyphens=False)
+    return " \\\n".join(f"  {line.replace('--set=', '--set ')}" for line in lines).splitlines()
 
 
 def _wrapped(text: str) -> list[str]:

@@ -1,7 +1,7 @@
 """This module takes a recipe to its report and, for a launch, on to a `DeploymentConfig`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from kimi_launch.orchestrator.preflight import reading
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.remedies import with_remedies
-from kimi_launch.orchestrator.preflight.report import Attention, PreflightWarning, Problem, Report
+from kimi_launch.orchestrator.preflight.report import Attention, PreflightWarning, Problem, Report, StageReport
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.preflight.terminal import refusal
 from kimi_launch.orchestrator.preflight.warnings import find_warnings
@@ -90,6 +90,8 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
         _bare_report(inputs.recipe),
         ok=not problems,
         memory=budget.memory,
+        fullest_stage=budget.fullest_stage,
+        stages=tuple(_stage_reports(inputs)),
         host_memory=budget.host_memory,
         capacity=budget.capacity,
         attention=Attention(heads=heads, mla_decode=kernel),
@@ -97,6 +99,12 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
         warnings=(*warnings, *find_warnings(inputs)),
         fix=fix,
     )
+
+
+def _stage_reports(inputs: PreflightInput) -> Iterator[StageReport]:
+    for index, (stage, memory) in enumerate(zip(inputs.budget.stages, inputs.budget.stage_memories, strict=True)):
+        layers = stage.settings.stage.layers
+        yield StageReport(stage=index, first_layer=layers.start, layers=len(layers), memory=memory)
 
 
 def _bare_report(recipe: Recipe) -> Report:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from kimi_launch.orchestrator.config.hardware import size_text
-from kimi_launch.orchestrator.config.resolve import gpus_per_node, node_count
+from kimi_launch.orchestrator.config.resolve import gpus_per_node, node_count, world_size
 from kimi_launch.orchestrator.preflight.input import PreflightInput
-from kimi_launch.orchestrator.preflight.report import PreflightWarning
+from kimi_launch.orchestrator.preflight.layouts import name_after, pipelines, replica_counts, replicated
+from kimi_launch.orchestrator.preflight.report import PreflightWarning, as_flags
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values
-from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
-from kimi_launch.workers.spec.memory.sizing import wanted_snapshots
+from kimi_launch.orchestrator.utils.text import counted
+from kimi_launch.workers.spec.memory.sizing import host_state_bytes, wanted_snapshots
 
 
 def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
@@ -26,11 +27,11 @@ def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
             "checkpoint_slots", f"there is room for {slots} of {wanted} KDA snapshot slots, so {effect}"
         )
     if inputs.budget.step_shortfall and not find_problems(inputs):
-        short = size_text(inputs.budget.step_shortfall * inputs.budget.ranks_per_node)
+        short = size_text(inputs.budget.step_shortfall)
         yield PreflightWarning(
             "full_steps", f"were all ranks to take full steps, {short} would be short; lower max_num_tokens"
         )
-    snapshot_bytes = unit_bytes(settings, "mamba")
+    snapshot_bytes = host_state_bytes(settings)
     if recipe.kv_cache_config.host_cache_size and not settings.enable_block_reuse:
         yield PreflightWarning("host_cache", "host_cache_size has no effect with enable_block_reuse off")
     elif 0 < settings.host_cache_size <= snapshot_bytes:
@@ -47,11 +48,37 @@ def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
         yield PreflightWarning(
             "idle_gpus", f"spread evenly, the ranks take {nodes} nodes and leave {unused * nodes} GPUs idle"
         )
-    if gpu and settings.parallel_config.world_size > 1 and gpu.nvlink_domain == 1:
+    if gpu and settings.parallel_config.tp_size > 1 and gpu.nvlink_domain == 1:
         yield PreflightWarning("interconnect", f"a {gpu.name} has no NVLink, so every layer's collectives cross PCIe")
+    if _leaves_nvlink_domain(inputs) and not find_problems(inputs):
+        yield PreflightWarning("nvlink_domain", _nvlink_domain_message(inputs))
     if (card := inputs.tuned_on) and not (gpu and card.capability == gpu.capability):
         yield PreflightWarning(
             "tuning", f"kernels.tuning was measured on {card}, so {recipe.cluster.gpu} ranks will ignore it"
         )
     if ignored := [".".join(path) for path, _ in foreign_values(recipe) if path in IGNORED]:
         yield PreflightWarning("ignored", f"ignored, as they only tune TensorRT-LLM: {', '.join(ignored)}")
+
+
+def _leaves_nvlink_domain(inputs: PreflightInput) -> bool:
+    """Tells whether some all-reduce may cross the network. Placement knows of nodes, but not of racks."""
+    gpu, node = inputs.budget.gpu, inputs.budget.ranks_per_node
+    if gpu is None or gpu.nvlink_domain == 1 or node_count(inputs.recipe) <= gpu.nvlink_domain // gpu.per_node:
+        return False
+    return node % inputs.settings.parallel_config.attn_tp_size > 0
+
+
+def _nvlink_domain_message(inputs: PreflightInput) -> str:
+    gpu, parallel_config = inputs.budget.gpu, inputs.settings.parallel_config
+    assert gpu is not None
+    verb = "may leave" if gpu.nvlink_domain > gpu.per_node else "leave"
+    finding = f"every layer's all-reduces {verb} an NVLink domain of {gpu.nvlink_domain} GPUs"
+    staged = list(pipelines(inputs, world_size(inputs.recipe)))
+    mixed = [replicated(inputs, count) for count in sorted(replica_counts(inputs))]
+    for layout in ({"cluster.nodes": None}, *(staged + mixed if parallel_config.dp_size == 1 else mixed + staged)):
+        changes = inputs.without_no_ops(layout)
+        other = inputs.changed(changes)
+        if not _leaves_nvlink_domain(other) and not find_problems(other):
+            nodes = counted(node_count(other.recipe), "node")
+            return f"{finding}; {name_after(inputs, changes)} on {nodes} keeps them inside:\n  {as_flags(changes)}"
+    return finding

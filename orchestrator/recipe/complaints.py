@@ -31,6 +31,12 @@ _EXPECTED = {
 }
 _ABBREVIATIONS = {
     "tp_size": "tensor_parallel_size",
+    "pp_size": "pipeline_parallel_size",
+    "pp_layer_partition": "pp_partition",
+    "dp_size": "attention_dp_size",
+    "attn_dp_size": "attention_dp_size",
+    "data_parallel_size": "attention_dp_size",
+    "enable_dp_attention": "enable_attention_dp",
     "ep_size": "moe_expert_parallel_size",
     "dcp_size": "decode_context_parallel_size",
     "max_model_len": "max_seq_len",
@@ -67,7 +73,7 @@ def unknown_key_complaint(path: KeyPath) -> str:
     if tuple(".".join(path).split(".")) in _our_keys():
         section, _, name = path[-1].partition(".")
         return f"{path[-1]} is dotted, as only --set takes it; write `{section}:` with `{name}:` indented below"
-    nearest = _ABBREVIATIONS.get(path[-1]) or _nearest_key(path)
+    nearest = _ABBREVIATIONS.get(path[-1].replace("-", "_")) or _nearest_key(path)
     return f"unknown key {'.'.join(path)[:80]}" + (f"; did you mean {nearest}?" if nearest else "; remove it")
 
 

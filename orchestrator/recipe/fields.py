@@ -34,6 +34,13 @@ def _whole_size(value: Any) -> Any:
     return number + (f"{unit[0]}iB" if re.fullmatch("[KMGT]i?", unit, re.IGNORECASE) else unit)
 
 
+def comma_separated(value: Any) -> Any:
+    """Reads 47,46 as a list, which is how vLLM and SGLang take one. An empty list is an absent one."""
+    if isinstance(value, str | int):
+        return str(value).replace(",", " ").split() or None
+    return value or None
+
+
 @dataclass(frozen=True)
 class Placeholder:
     """This validator reads one number, such as -1, as None."""

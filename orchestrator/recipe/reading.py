@@ -59,6 +59,14 @@ def read_recipe(
     return _validate(tree, origins)
 
 
+def with_defaults(recipe: Recipe) -> dict[str, Any]:
+    """Returns every key's value, in a form that means the same when it is read again."""
+    values = recipe.model_dump(mode="json")
+    if "max_num_tokens" not in recipe.moe_config.model_fields_set:
+        values["moe_config"]["max_num_tokens"] = None  # written out, its default could no longer be raised
+    return values
+
+
 def _validate(tree: dict[str, Any], origins: Mapping[KeyPath, str]) -> Recipe:
     unknown = islice(unknown_keys(tree), COMPLAINTS_SHOWN + 1)
     lines = [_origin(origins, path) + unknown_key_complaint(path) for path in unknown]

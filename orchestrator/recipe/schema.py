@@ -8,12 +8,31 @@ A default that is worked out is stated last, after "Default:". One that the engi
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.support import Backend, KernelPolicy, MlaDecodeBackend
 from kimi_launch.orchestrator.recipe.endpoint import Endpoint
-from kimi_launch.orchestrator.recipe.fields import Count, Number, Size, Text, Whole, derived_if, spelled
+from kimi_launch.orchestrator.recipe.fields import (
+    Count,
+    Number,
+    Size,
+    Text,
+    Whole,
+    comma_separated,
+    derived_if,
+    spelled,
+)
 from kimi_launch.orchestrator.recipe.slurm_fields import Directive, Line, Mount, Name, Shell, TimeLimit
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
@@ -25,6 +44,7 @@ MAX_RANKS = 1024
 MAX_BATCH_SIZE = 65536
 
 Ranks = Annotated[Whole, Field(ge=1, le=MAX_RANKS)]
+Layers = Annotated[Whole, Field(ge=-(2**31), le=2**31 - 1)]  # preflight refuses a stage with too few, with a remedy
 BatchSize = Annotated[Whole, Field(ge=1, le=MAX_BATCH_SIZE)]
 Seconds = Annotated[Number, Field(gt=0, le=10**7)]
 EndpointText = Annotated[Text, AfterValidator(lambda text: str(Endpoint.parse(text)))]
@@ -78,7 +98,8 @@ class Cluster(Section):
     gpu: Annotated[GpuName, spelled()] | None = None
     """The kind of GPU, which `--gpu` can give instead. Required."""
     nodes: Ranks | None = None
-    """The number of nodes. Default: the fewest that hold the ranks evenly; 1 on `cpu`."""
+    """The number of nodes. Default: the fewest that hold the ranks evenly and split no stage that would fit one; 1 on
+    `cpu`."""
     gpus_per_node: Ranks | None = None
     """The GPUs in a node. Default: 4 for `gb200` and `gb300`, else 8."""
     host_memory: Size | None = None
@@ -105,9 +126,10 @@ class CudaGraphs(Section):
 class Moe(Section):
     """The `moe_config` section limits the work of the routed experts."""
 
-    max_num_tokens: Count | None = EngineSettings.moe_max_num_tokens
+    max_num_tokens: Count = 16384
     """The tokens that a rank's experts take at once. Fewer need less memory, but each piece reads the experts' weights
-    again. Default: all the replicas' tokens of a step."""
+    again. Unless the recipe sets it, it is [raised to a whole step](preflight.md#the-experts-step) where there is
+    room."""
 
 
 class MambaStateConfig(Section):
@@ -297,13 +319,13 @@ class Recipe(Section):
     """The ranks of one pipeline stage, and so all ranks if there is one stage."""
     pipeline_parallel_size: Ranks = ParallelConfig.pp_size
     """[Pipeline stages](layouts.md#pipeline-stages), each with `tensor_parallel_size` ranks and its own layers."""
-    pp_partition: tuple[Whole, ...] | None = None
-    """The number of layers in each stage. Default: balanced by the bytes of their weights."""
+    pp_partition: Annotated[list[Layers] | None, BeforeValidator(comma_separated), derived_if(1)] = None
+    """The number of layers in each stage, as `[47, 46]` or `47,46`. Default: balanced by the bytes of their weights."""
     moe_expert_parallel_size: Annotated[Ranks | None, derived_if(-1)] = None
     """Groups of experts. With fewer groups than ranks, a group's ranks split its experts' width, in whole MXFP4 groups.
-    Default: the ranks over `moe_tensor_parallel_size`."""
+    Default: a stage's ranks over `moe_tensor_parallel_size`."""
     moe_tensor_parallel_size: Annotated[Ranks | None, derived_if(-1)] = None
-    """The ranks in such a group. Default: the ranks over `moe_expert_parallel_size`, or 1."""
+    """The ranks in such a group. Default: a stage's ranks over `moe_expert_parallel_size`, or 1."""
     enable_attention_dp: bool = False
     """If true, a stage's ranks form several replicas, each with its own requests. If false, the layout is TEP."""
     attention_dp_size: Ranks | None = None
@@ -334,7 +356,7 @@ class Recipe(Section):
     min_sequence_parallel_tokens: Count = EngineSettings.min_sequence_parallel_tokens
     """A step with at least so many tokens is [run by token](layouts.md#prefill-by-token) between the blocks."""
     max_prefill_wait_steps: Annotated[Whole, Field(ge=0, le=4096)] = EngineSettings.max_prefill_wait_steps
-    """Under DEP, the most steps for which a prefill [waits for other ranks'](scheduling.md#dep-ranks)."""
+    """With attention DP, the most steps for which a prefill [waits for other replicas'](scheduling.md#dep-ranks)."""
     disable_overlap_scheduler: bool = EngineSettings.disable_overlap_scheduler
     """If true, the host waits for each step's tokens before it plans the next."""
     cuda_graph_config: CudaGraphs | None = Field(default_factory=CudaGraphs)
@@ -356,6 +378,15 @@ class Recipe(Section):
     """How [faults](faults.md) are met."""
     slurm: Slurm = Field(default_factory=Slurm)
     """For [jobs](slurm.md) that `kimi-launch sbatch` makes."""
+
+    @field_validator("pipeline_parallel_size")
+    @classmethod
+    def _bound_all_ranks(cls, stages: int, info: ValidationInfo) -> int:
+        ranks = info.data.get("tensor_parallel_size", 1)
+        if stages * ranks > MAX_RANKS:
+            most = f"at most {MAX_RANKS // ranks}, since each stage has {ranks} ranks"
+            raise ValueError(f"Input should be {most} and a recipe may have {MAX_RANKS} in all")
+        return stages
 
     @classmethod
     def _null_has_meaning(cls) -> tuple[str, ...]:

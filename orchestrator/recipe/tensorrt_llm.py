@@ -77,8 +77,7 @@ _CACHE, _DRAFTER = ("kv_cache_config",), ("speculative_config",)
 
 # These ask for something that we lack.
 LACKING = (
-    _feature("pipeline_parallel_size pp_partition", "pipeline stages", "1")
-    | _feature("context_parallel_size", "context parallelism on extra GPUs", "1")
+    _feature("context_parallel_size", "context parallelism on extra GPUs", "1")
     | _feature("moe_cluster_parallel_size", "expert cluster parallelism", "1", "-1")
     | _feature("cache_transceiver_config", "disaggregated serving")
     | _feature("dwdp_config", "distributed-weight data parallelism")

@@ -23,7 +23,7 @@ CHECKS = {
     "small ranks": "mini --set cluster.host_memory=1MiB",
     "small nodes": "mini --gpu h100 --set cluster.host_memory=1MiB",
     "indivisible": "mini --set tensor_parallel_size=7",
-    "unsupported": "mini --set pipeline_parallel_size=2",
+    "unsupported": "mini --set max_beam_width=2",
     "no tuning": "mini --set kernels.tuning=./absent.json",
     "no model": "mini --model ./absent",
 }

@@ -68,8 +68,8 @@ def _table(result: "Plan") -> Iterator[str]:
     for name, *cells in rows:
         yield "  ".join([name.ljust(widths[0]), *(c.rjust(w) for c, w in zip(cells, widths[1:], strict=True))])
     yield "Cache figures are for one replica. The bound, in tokens a second for one user,"
-    yield "is the GPU's bandwidth over the bytes that a rank reads in a step. It is"
-    yield "not a forecast: launches and collectives come on top."
+    yield "is the GPU's bandwidth over the bytes that one rank of each stage reads in a"
+    yield "step. It is not a forecast: launches and collectives come on top."
     for option in result.layouts:
         for message in option.problems.values():
             yield f"{option.layout}: {message.splitlines()[0]}"

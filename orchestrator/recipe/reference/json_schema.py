@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin
 from pydantic import ByteSize
 
 from kimi_launch.orchestrator.recipe.document import KeyPath
-from kimi_launch.orchestrator.recipe.fields import Placeholder, Spelling
+from kimi_launch.orchestrator.recipe.fields import Placeholder, Spelling, comma_separated
 from kimi_launch.orchestrator.recipe.reference.keys import Key, Kind, keys_of
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, LACKING, RENAMED
 
@@ -76,7 +76,9 @@ def _value(kind: Kind) -> Schema:
         aliases = [alias for rule in kind.rules if isinstance(rule, Spelling) for alias in rule.aliases]
         return {"type": ["string"], "pattern": _in_any_case([*kind.choices, *aliases])}
     if get_origin(kind.base) is list:
-        return {"type": ["array"], "items": _value(Kind.of(get_args(kind.base)[0]))}
+        as_text = {"type": ["array", "string", "integer"], "pattern": r"^[-\d, ]*$"}
+        forms: Schema = as_text if comma_separated in kind.rules else {"type": ["array"]}
+        return forms | {"items": _value(Kind.of(get_args(kind.base)[0]))}
     if get_origin(kind.base) is dict:
         return {"type": ["object"], "additionalProperties": _value(Kind.of(get_args(kind.base)[1]))}
     bounds = {word: getattr(rule, name) for rule in kind.rules for name, word in _BOUNDS.items() if hasattr(rule, name)}

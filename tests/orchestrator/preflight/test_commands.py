@@ -39,7 +39,13 @@ def test_check_imports_nothing_heavy():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status"), [(["tep16_b200"], 0), (TWO_PROBLEMS, 1), ([*TWO_PROBLEMS, *MANY_WARNINGS], 1)]
+    ("arguments", "status"),
+    [
+        (["tep16_dcp16_dspark_b200"], 0),
+        (["tep8_pp2_b200", *MANY_WARNINGS[:2]], 0),
+        (TWO_PROBLEMS, 1),
+        ([*TWO_PROBLEMS, *MANY_WARNINGS], 1),
+    ],
 )
 def test_the_report_fits_one_screen(arguments, status):
     done = run("check", *arguments)
@@ -47,7 +53,7 @@ def test_the_report_fits_one_screen(arguments, status):
     assert done.returncode == status
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 80
-    assert lines[1].endswith("of 178.3 GiB")
+    assert next(line for line in lines if line.startswith("a rank")).endswith("of 178.3 GiB")
 
 
 def test_json_for_scripts():
@@ -84,6 +90,7 @@ def test_plan_bounds_the_speed_by_the_bytes_read():
     layouts = {option["layout"]: option for option in plan["layouts"]}
     assert (plan["best"], plan["fewest_gpus_that_fit"]) == ("TEP16", 8)
     assert layouts["TEP16"]["bound_tokens_per_s"] == pytest.approx(410, rel=0.02)
+    assert layouts["TEP16"]["step_read_bytes"] < layouts["TEP8xPP2"]["step_read_bytes"]  # stages read in turn
     assert layouts["DEP16"]["step_read_bytes"] == pytest.approx(111e9 + 26e9 / 16, rel=0.01)
 
 
@@ -98,14 +105,16 @@ def test_plan_writes_a_recipe_that_passes_and_overwrites_nothing(tmp_path, gpu, 
 
 def test_plan_names_each_layout_for_what_it_is():
     settings = ["--set", "enable_attention_dp=true", "--set", "kv_cache_config.dtype=fp8"]
+    settings += ["--set", "pipeline_parallel_size=4", "--set", "attention_dp_size=2"]
     layouts = json.loads(run("plan", "--gpu", "gb300", "--gpus", 16, *settings, "--json").stdout)["layouts"]
     found = [(option["layout"], option["replicas"], option["fits"]) for option in layouts]
-    assert found == [("TEP16", 1, True), ("TEP16/DCP8", 1, True), ("DEP16", 16, False)]
+    in_one_replica = [(name, 1, True) for name in ("TEP16", "TEP16/DCP8", "TEP8xPP2", "TEP8xPP2/DCP4")]
+    assert found == [*in_one_replica, ("DP4xTP4", 4, True), ("DEP16", 16, False)]
 
 
 def test_plan_turns_to_fp8_weights_only_when_nothing_else_fits():
     def planned(gpu, gpus, **keys):
-        recipe = {"cluster": {"gpu": gpu}, "tensor_parallel_size": gpus, "max_seq_len": 2**19} | keys
+        recipe = {"cluster": {"gpu": gpu}, "tensor_parallel_size": gpus, "max_seq_len": 2_000_000} | keys
         return make_plan(read_input(read_recipe(recipe))[0])
 
     assert not any("FP8" in option.layout for option in planned("b200", 16).layouts)

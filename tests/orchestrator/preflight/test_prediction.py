@@ -205,3 +205,17 @@ def test_the_loaded_bytes_are_held_against_the_prediction():
     assert not list(audit_load(budget, before, statuses(74.2, weights_bytes=right)))
     assert "not the predicted" in next(audit_load(budget, before, statuses(74.2, weights_bytes=right + 1)))
     assert "the load took 116.0 GiB" in next(audit_load(budget, before, statuses(60, weights_bytes=right)))
+
+
+def test_each_rank_is_held_against_its_own_stage():
+    budget = case_of("tep8_pp2_b200", "pp_partition=[30,63]").budget
+    first, last = (stage.weights_bytes for stage in budget.stages)
+    loaded = {f"rank {rank}": RankStatus(weights_bytes=first if rank < 8 else last) for rank in range(16)}
+    assert not list(audit_load(budget, loaded, loaded))
+    assert budget.all_weights_bytes == sum(status.weights_bytes for status in loaded.values())
+    (finding,) = audit_load(budget, loaded, loaded | {"rank 8": loaded["rank 7"]})
+    assert finding.startswith("rank 8 holds")
+    (warning,) = audit_gpus(budget, statuses(120, *[176] * 15))
+    assert warning.startswith("rank 0 has 120.0 GiB free")
+    with pytest.raises(LaunchError, match=r"rank 15 has 120\.0 GiB free .* too little"):
+        list(audit_gpus(budget, statuses(110, *[176] * 14, 120)))

@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import yaml
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -48,7 +47,10 @@ def recipes(models, ranks):
             "max_num_tokens": one_of([1, 100, 2**17]),
             "max_seq_len": one_of([2, 777, 2**17, 2**22]),
             "enable_chunked_prefill": st.booleans(),
-            "pipeline_parallel_size": one_of([1, 1, 2]),
+            "pipeline_parallel_size": one_of([1, 2, 2, 3, 5]),
+            "pp_partition": one_of([None, None, [47, 46], [1, 3], [2, 0, 2], [-1, 5]]),
+            "attention_dp_size": one_of([None, 1, 2, 3, 4]),
+            "moe_config": section(max_num_tokens=one_of([1, 4096])),
             "cuda_graph_config": one_of([None, {"max_batch_size": 4}]),
             "speculative_config": one_of(DRAFTERS),
             "kernels": section(
@@ -67,7 +69,7 @@ def recipes(models, ranks):
 
 def codes_after(recipe, changes):
     """With the changes typed as a user would type them."""
-    pairs = [f"{key}={yaml.safe_dump(value).partition(chr(10))[0]}" for key, value in changes.items()]
+    pairs = [f"{key}={json.dumps(value)}" for key, value in changes.items()]
     return {problem.code for problem in check(recipe, pairs).problems}
 
 

@@ -61,7 +61,8 @@ def test_a_refusal_gives_the_shortfall_and_the_smallest_layout_that_fits():
     shortfall = (report.memory.steady_bytes - report.memory.capacity_bytes) / GIB
     assert f"{shortfall:.1f} GiB short" in report.problems[0].message
     assert report.fix == report.problems[0].remedies[0].set == {"tensor_parallel_size": 16}
-    assert report.problems[0].remedies[1].set == {"tensor_parallel_size": 12, "moe_expert_parallel_size": 4}
+    by_width = {"tensor_parallel_size": 12, "moe_expert_parallel_size": 4}
+    assert remedies(report.problems[0])[1:3] == [{"pipeline_parallel_size": 2}, by_width]
 
 
 def test_fp8_weights_are_the_last_way_out_for_dep16_on_b200():
@@ -98,7 +99,7 @@ def test_fp8_weights_leave_the_drafter_and_the_tower_alone():
 
 def test_a_long_context_can_be_kept_by_sharing_out_its_pages():
     (problem,) = check("tep32_h100", ["max_seq_len=null"]).problems
-    assert {"decode_context_parallel_size": 4} in remedies(problem)
+    assert any(remedy.keys() == {"decode_context_parallel_size"} for remedy in remedies(problem))
 
 
 def test_two_problems_at_once():
@@ -106,6 +107,7 @@ def test_two_problems_at_once():
     assert codes(report.problems) == ["memory", "mla_heads"]
     assert remedies(report.problems[1]) == [
         {"enable_attention_dp": False},
+        {"attention_dp_size": 4},
         {"kv_cache_config.dtype": "bfloat16"},
         {"kernels.mla_decode": "triton"},
     ]
@@ -197,7 +199,7 @@ def test_checkpoint_slots_are_dropped_before_a_recipe_is_refused():
 
 @pytest.mark.parametrize("cache", ["{host_cache_size: 1MiB}", "{host_cache_size: 1GiB, enable_block_reuse: false}"])
 def test_a_host_cache_that_could_do_nothing(cache):
-    assert codes(check("tep16_b200", [f"kv_cache_config={cache}"]).warnings) == ["host_cache"]
+    assert codes(check("tep16_gb200", [f"kv_cache_config={cache}"]).warnings) == ["host_cache"]
 
 
 def test_a_count_that_idles_gpus_is_pointed_out():
@@ -224,7 +226,7 @@ def test_k3_does_not_fit_cpu_ranks():
 
 
 def test_unchunked_prefill_warns_of_prompts_that_cannot_run():
-    assert codes(check("tep16_b200", ["enable_chunked_prefill=false"]).warnings) == ["long_prompts"]
+    assert codes(check("tep16_gb200", ["enable_chunked_prefill=false"]).warnings) == ["long_prompts"]
 
 
 @pytest.mark.parametrize(("name", "size"), [("dep16_gb300", 4_775_815_682), ("tep16_b200", 1_079_585_282)])
@@ -263,7 +265,7 @@ def test_a_tensorrt_llm_recipe():
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size asks for pipeline stages"),
+        ({"max_beam_width": 2}, "max_beam_width asks for beam search"),
         ({"cache_transceiver_config": {"backend": "UCX"}}, "cache_transceiver_config asks for disaggregated serving"),
         ({"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 3}}, "MTP is not supported"),
     ],
