@@ -36,7 +36,7 @@ class LocalPlacement:
 
 
 def reserve(resources: ResourceRequest) -> PlacementGroup:
-    """Reserves one bundle for each node, so that consecutive ranks share a node's fast links."""
+    """Reserves one bundle for each node, so that consecutive ranks, such as a stage's, share a node's fast links."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     require_capacity(resources, nodes)
     resource, amount = _bundle(resources)
@@ -81,7 +81,7 @@ def require_capacity(resources: ResourceRequest, nodes: Sequence[Mapping[str, fl
         raise LaunchError(
             f"this recipe needs {_describe(resources)}, and the Ray cluster is {counted(short, 'such node')} "
             f"short: it has {counted(len(held), 'node')}, with {amounts} {resource}s\n"
-            "  add nodes with `ray start --address`, or change cluster.nodes or tensor_parallel_size"
+            "  add nodes with `ray start --address`, or change cluster.nodes or the layout"
         )
 
 

@@ -43,9 +43,12 @@ def describe(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle
 
 
 def _rank(deployment_config: DeploymentConfig, worker: WorkerHandle) -> Json:
-    location, status, budget = worker.location, worker.status or RankStatus(), deployment_config.budget
+    location, status = worker.location, worker.status or RankStatus()
+    stage = deployment_config.settings.parallel_config.coordinates(worker.index).pp_rank
+    predicted = deployment_config.budget.stage_memories[stage]
     return {
         "rank": worker.index,
+        "stage": stage,
         "role": "leader" if deployment_config.settings.parallel_config.is_leader(worker.index) else "follower",
         "node": location.address if location else None,
         "pid": location.pid if location else None,
@@ -53,18 +56,18 @@ def _rank(deployment_config: DeploymentConfig, worker: WorkerHandle) -> Json:
         "steps": status.steps,
         "images_encoded": status.images_encoded,
         "memory_bytes": status.memory_bytes,
-        "predicted_memory_bytes": budget.memory.steady_bytes,
+        "predicted_memory_bytes": predicted.steady_bytes,
         "weights_bytes": status.weights_bytes,
-        "predicted_weights_bytes": budget.weights_bytes,
+        "predicted_weights_bytes": predicted.weights_bytes,
         "cache_tokens": status.cache_tokens,
         "cache_bytes": status.cache_bytes,
-        "predicted_cache_bytes": budget.memory.cache_bytes,
+        "predicted_cache_bytes": predicted.cache_bytes,
     }
 
 
 def _cache(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle], replicas: Sequence[Replica]) -> Json:
     settings, stats = deployment_config.settings, [replica.stats for replica in replicas]
-    leaders = workers[:: settings.parallel_config.attn_tp_size]
+    leaders = [workers[rank] for rank in settings.parallel_config.leaders]
     return {
         "groups": [
             {"kind": group.kind, "role": group.role, "block_size": group.block_size}

@@ -14,6 +14,11 @@ DEFAULT_RECIPE = "tep16_b200"
 DEFAULT_CHANGES = ("speculative_config={decoding_type: SA, max_draft_len: 3}", "fp8_weights=true")
 
 
+def as_one_stage(settings: EngineSettings) -> EngineSettings:
+    """Returns one stage with all the layers. Its ranks have the kernels and the shapes of every real stage's."""
+    return replace(settings, parallel_config=replace(settings.parallel_config, pp_size=1), pp_partition=())
+
+
 def on_gpu(settings: EngineSettings, capability: Capability) -> EngineSettings:
     """Returns the settings with the kernels that this GPU would get, whichever GPU the recipe names."""
     return replace(settings, kernels=replace(settings.kernels, capability=capability))
@@ -50,8 +55,10 @@ def summary(settings: EngineSettings) -> dict[str, Any]:
         "hidden_size": settings.model.hidden_size,
         "layout": {
             "ranks": parallel_config.world_size,
+            "stages": parallel_config.pp_size,
             "expert_groups": parallel_config.ep_size,
             "attention_dp": parallel_config.dp_size > 1,
+            "replicas": parallel_config.dp_size,
             "context_ranks": parallel_config.dcp_size,
         },
         "dtype": settings.dtype,

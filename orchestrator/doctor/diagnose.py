@@ -68,7 +68,8 @@ def _checks(recipe: Recipe, report: DoctorReport, say: Say, progress: Say) -> li
     report.subject = {"checked": how, **check_settings.summary(settings)}
     say(f"comparing each kernel with its torch version, {how}")
     work = [
-        (each, index % parallel_config.world_size, name, progress) for index, (name, each) in enumerate(devices.items())
+        (check_settings.as_one_stage(each), index % parallel_config.tp_size, name, progress)
+        for index, (name, each) in enumerate(devices.items())
     ]
     with ThreadPool(len(work)) as pool:  # its threads do not hold up an interrupted doctor
         return [check for checks in pool.starmap(_examine, work) for check in checks]

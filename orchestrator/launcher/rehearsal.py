@@ -113,9 +113,12 @@ def _differences(ours: Answer, theirs: Answer) -> Iterator[float]:
 
 _ONE_RANK: Changes = {
     "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "pp_partition": None,
     "moe_expert_parallel_size": None,
     "moe_tensor_parallel_size": None,
     "enable_attention_dp": False,
+    "attention_dp_size": None,
     "decode_context_parallel_size": 1,
     "max_num_tokens": 256,
     "speculative_config": None,
@@ -138,6 +141,8 @@ def _on_cpus(inputs: PreflightInput, folder: str) -> Changes:
         "cluster": {"gpu": "cpu"},
         "kernels": {},
         "server": {"port": 0},
+        "pp_partition": list(settings.pp_partition) or None,  # the miniature's own bytes would move the boundaries
+        "min_sequence_parallel_tokens": _sequence_parallel_tokens(inputs),
         "max_batch_size": min(recipe.max_batch_size, len(PROMPT_LENGTHS)),
         "max_num_tokens": min(recipe.max_num_tokens, step_tokens),
         "max_seq_len": 256,
@@ -147,6 +152,12 @@ def _on_cpus(inputs: PreflightInput, folder: str) -> Changes:
         "kv_events": None,  # a real router must not hear of the miniature's blocks
         "supervision": {"step_timeout_s": _TIMEOUT_S},
     }
+
+
+def _sequence_parallel_tokens(inputs: PreflightInput) -> int:
+    """If the recipe's full steps are run by token, so are the rehearsal's longer ones."""
+    least = inputs.settings.min_sequence_parallel_tokens
+    return min(least, STEP_TOKENS // 3) if least <= inputs.settings.max_num_tokens else least
 
 
 @contextmanager

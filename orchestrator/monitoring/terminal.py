@@ -43,12 +43,14 @@ def _heading(overview: dict[str, Any]) -> Text:
 
 
 def _ranks(ranks: list[dict[str, Any]]) -> Table:
-    table = Table("node", "rank", "role", "phase", box=None, pad_edge=False)
+    staged = any(rank.get("stage") for rank in ranks)  # an older server has no such key
+    keys = ("rank", "stage", "role", "phase") if staged else ("rank", "role", "phase")
+    table = Table("node", *keys, box=None, pad_edge=False)
     for heading in ("steps", "memory", "predicted"):
         table.add_column(heading, justify="right")
     for node in dict.fromkeys(rank["node"] for rank in ranks):
         for rank in (rank for rank in ranks if rank["node"] == node):
-            names = (node or "-", rank["rank"], rank["role"], rank["phase"], f"{rank['steps']:,}")
+            names = (node or "-", *(rank[key] for key in keys), f"{rank['steps']:,}")
             table.add_row(*map(_text, names), _size(rank["memory_bytes"]), _size(rank["predicted_memory_bytes"]))
     return table
 

@@ -42,7 +42,7 @@ CONCURRENCY_GROUPS = {"status": 1}
 
 
 class RankActor:
-    """This Ray actor wraps one rank's `Worker`. The controller's `EngineGroup` calls it through each stage."""
+    """This Ray actor wraps one rank's `Worker`. The controller's `EngineGroup` calls it through each phase."""
 
     _worker: Worker
     _matchers: MatcherFactory | None = None
@@ -62,6 +62,8 @@ class RankActor:
         """Returns the name that Ray's dashboard shows."""
         parallel_config = self._settings.parallel_config
         role = "leader" if parallel_config.is_leader(self._index) else "follower"
+        if parallel_config.pp_size > 1:
+            role = f"stage {parallel_config.coordinates(self._index).pp_rank}, {role}"
         return f"{parallel_config.name} rank {self._index} ({role}) on {self._address}"
 
     def locate(self) -> ActorLocation:
@@ -163,10 +165,10 @@ def _copy_output_to(log: Path) -> None:
 
 
 @contextmanager
-def _logged(stage: str) -> Iterator[None]:
-    logger.info(stage)
+def _logged(phase: str) -> Iterator[None]:
+    logger.info(phase)
     try:
         yield
     except Exception:
-        logger.exception("failed while %s", stage)
+        logger.exception("failed while %s", phase)
         raise

@@ -52,7 +52,9 @@ def segment_size(report: Report) -> int | None:
     gpu = GPUS.get(report.gpu)
     if gpu is None or gpu.nvlink_domain <= gpu.per_node or report.nodes == 1:
         return None
-    return max(size for size in range(1, gpu.nvlink_domain // gpu.per_node + 1) if report.nodes % size == 0)
+    sizes = [size for size in range(1, gpu.nvlink_domain // gpu.per_node + 1) if report.nodes % size == 0]
+    whole_stages = [size for size in sizes if size * len(report.stages) % report.nodes == 0]
+    return max(whole_stages or sizes)
 
 
 def _derived(recipe: Recipe, report: Report) -> Options:

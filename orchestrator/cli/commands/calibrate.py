@@ -41,6 +41,11 @@ def calibrate(
             f"calibrate times CPU ranks, and this recipe runs on {name}; "
             "for a GPU, `python -m benchmarks.gpu kernels layers` writes a profile"
         )
+    if read.pipeline_parallel_size > 1:
+        raise LaunchError(
+            f"calibrate times one pipeline stage, and this recipe has {read.pipeline_parallel_size}; "
+            "add --set pipeline_parallel_size=1 --set pp_partition=null, and pass that profile to simulate with stages"
+        )
     settings = require_feasible(read)[0].settings
     with until_signalled():
         from kimi_launch.orchestrator.calibration import calibration

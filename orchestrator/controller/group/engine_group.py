@@ -62,11 +62,16 @@ class EngineGroup:
         self._report = report
         self._placement = placement
         self._serving: list[Call] = []
-        self._stage_name = "starting"
+        self._phase = "starting"
         self._reported_fallbacks: set[KernelFallback] = set()
+        layout = self._settings.parallel_config
         self.workers = [
-            WorkerHandle(index, _create_actor(controller_args, deployment_config, placement, index))
-            for index in range(deployment_config.settings.parallel_config.world_size)
+            WorkerHandle(
+                index,
+                _create_actor(controller_args, deployment_config, placement, index),
+                stage=layout.coordinates(index).pp_rank if layout.pp_size > 1 else None,
+            )
+            for index in range(layout.world_size)
         ]
 
     async def start(self, model: ServedModel) -> None:
@@ -75,38 +80,38 @@ class EngineGroup:
         booked = await asyncio.to_thread(booked_nodes, self._placement)
         for worker in self.workers:
             worker.booked_on = booked.get(worker.index // self._resources.ranks_per_node)
-        locations = await self._run_stage("starting", [call(actor.locate) for actor in actors])
+        locations = await self._run_phase("starting", [call(actor.locate) for actor in actors])
         for worker, location in zip(self.workers, locations, strict=True):
             worker.location = location
         per_node, env = self._resources.ranks_per_node, self._recipe.cluster.env
         local_placements = assign_local_placements(locations, per_node)
         caches = await self._check_nodes(actors[::per_node])
-        await self._run_stage(
+        await self._run_phase(
             "starting",
             [call(actor.build, local_placements[i], env, caches[i // per_node]) for i, actor in enumerate(actors)],
         )
         if model.tokenizer:
-            leaders = actors[:: self._settings.parallel_config.attn_tp_size]
-            await self._run_stage(
+            leaders = [actors[rank] for rank in self._settings.parallel_config.leaders]
+            await self._run_phase(
                 "starting", [call(each.learn_vocabulary, model.vocabulary, model.end_ids) for each in leaders], leaders
             )
         await self._check_files(actors[::per_node])
-        [port] = await self._run_stage("connecting", [call(actors[0].open_rendezvous)])
-        await self._run_stage("connecting", [call(actor.connect, locations[0].address, port) for actor in actors])
+        [port] = await self._run_phase("connecting", [call(actors[0].open_rendezvous)])
+        await self._run_phase("connecting", [call(actor.connect, locations[0].address, port) for actor in actors])
         if len(actors) > 1:
             self._report_bandwidth(
-                min(await self._run_stage("connecting", [call(actor.try_bandwidth) for actor in actors]))
+                min(await self._run_phase("connecting", [call(actor.try_bandwidth) for actor in actors]))
             )
         budget, connected = self._budget, await self._statuses()
         self._warn(audit.audit_gpus(budget, connected))
-        await self._run_stage("loading", [call(actor.load) for actor in actors])
+        await self._run_phase("loading", [call(actor.load) for actor in actors])
         self._warn(audit.audit_load(budget, connected, await self._statuses()))
-        await self._run_stage("allocating", [call(actor.allocate) for actor in actors])
+        await self._run_phase("allocating", [call(actor.allocate) for actor in actors])
         ready = list((await self._statuses()).values())
         self._report_fallbacks(ready[0])
         if all(status.self_check == "remembered" for status in ready):
             self._report(Notice("the self-check was remembered: these kernels passed it at an earlier start", False))
-        self._report(Notice(audit.summary(budget, ready[0]), warning=False))
+        self._report(Notice(audit.summary(budget, ready), warning=False))
 
     async def serve(self, engine_addresses: Iterable[EngineAddress]) -> None:
         """Runs the engines, with one address for each leader. Raises as soon as any rank leaves its loop."""
@@ -154,7 +159,7 @@ class EngineGroup:
         """Returns each node's kernel cache, if all have what the recipe needs."""
         requirements = node_requirements_of(self._recipe)
         calls = [call(actor.survey_node, requirements) for actor in one_on_each_node]
-        surveys = await self._run_stage("starting", calls, one_on_each_node)
+        surveys = await self._run_phase("starting", calls, one_on_each_node)
         for warning in node_warnings(surveys):
             self._report(Notice(warning))
         require_needs(surveys)
@@ -168,7 +173,7 @@ class EngineGroup:
             sizes = {path: path.stat().st_size for path in shards}
         except OSError as error:
             raise LaunchError(f"cannot read {error.filename}: {error.strerror}") from None
-        await self._run_stage(
+        await self._run_phase(
             "starting", [call(actor.check_files, sizes) for actor in one_on_each_node], one_on_each_node
         )
 
@@ -190,20 +195,20 @@ class EngineGroup:
     async def _statuses(self) -> audit.Statuses:
         """Returns every rank's status as of now; `refresh` may settle for an answer that was already on its way."""
         calls = [call(worker.actor.status) for worker in self.workers]
-        answers = await self._run_stage(self._stage_name, calls)
+        answers = await self._run_phase(self._phase, calls)
         return {str(worker): status for worker, (status, _) in zip(self.workers, answers, strict=True)}
 
     def _warn(self, findings: Iterable[str]) -> None:
         if text := join_findings(list(findings)):
             self._report(Notice(text))
 
-    async def _run_stage(self, stage: str, calls: list[Call], actors: Sequence[Any] = ()) -> list[Any]:
+    async def _run_phase(self, phase: str, calls: list[Call], actors: Sequence[Any] = ()) -> list[Any]:
         """Waits for one call to each of `actors`, or to the first ranks, and returns their results.
 
         It reports progress meanwhile, and raises if a rank fails or none makes progress for too long.
         """
         called = [worker for worker in self.workers if not actors or any(worker.actor is each for each in actors)]
-        self._stage_name = stage
+        self._phase = phase
         timeout_s = self._recipe.supervision.startup_timeout_s
         seen, seen_at = None, time.monotonic()
         while True:
@@ -212,11 +217,11 @@ class EngineGroup:
             if first := self.workers[0].status:  # the operator should not have to wait out the load to hear of one
                 self._report_fallbacks(first)
             if any(map(error_of, calls)) or any(worker.dead for worker in self.workers):
-                raise LaunchError(await self._explain(stage, calls, called))
+                raise LaunchError(await self._explain(phase, calls, called))
             loaded = sum(worker.status.loaded_bytes for worker in self.workers if worker.status)
             checking = any(worker.last_phase == "checking" for worker in self.workers)  # which precedes their load
-            shown = "checking kernels" if checking else stage
-            self._report(Progress(shown, loaded, self._budget.weights_bytes * len(self.workers)))
+            shown = "checking kernels" if checking else phase
+            self._report(Progress(shown, loaded, self._budget.all_weights_bytes))
             if not pending:
                 return [each.result() for each in calls]
             if (state := ([worker.startup_progress for worker in self.workers], len(pending))) != seen:
@@ -224,29 +229,29 @@ class EngineGroup:
             elif time.monotonic() - seen_at > timeout_s:
                 late = [worker for worker, each in zip(called, calls, strict=False) if each in pending]
                 raise LaunchError(
-                    f"no progress for {timeout_s:g} s while {stage}: {describe_stragglers(self.workers, late)}\n"
+                    f"no progress for {timeout_s:g} s while {phase}: {describe_stragglers(self.workers, late)}\n"
                     "  if it is only slow, raise supervision.startup_timeout_s"
                 )
 
-    async def _explain(self, stage: str, calls: Sequence[Call], called: Sequence[WorkerHandle]) -> str:
+    async def _explain(self, phase: str, calls: Sequence[Call], called: Sequence[WorkerHandle]) -> str:
         """Name the cause. A death makes its peers raise too, and their errors may reach us first."""
         raised = {index: error for index, each in enumerate(calls) if (error := error_of(each))}
         if all(isinstance(error, RayTaskError) for error in raised.values()):
             await asyncio.sleep(_DEATH_NOTICE_S)
         await self.refresh(_DEATH_NOTICE_S)
         if dead := [worker for worker in self.workers if worker.dead]:
-            return join_findings([f"{worker} died while {stage}{worker.cause_of_death}" for worker in dead])
+            return join_findings([f"{worker} died while {phase}{worker.cause_of_death}" for worker in dead])
         if raised:
             index, error = next(iter(raised.items()))
             cause = error.cause if isinstance(error, RayTaskError) else error
             reason = str(cause) if isinstance(cause, LaunchError) else headline(cause)
-            failure = f"{called[index]} failed while {stage}: {reason}"
+            failure = f"{called[index]} failed while {phase}: {reason}"
             if isinstance(cause, LaunchError) or all(worker.answering for worker in self.workers):
                 return failure
             return (
                 f"{describe_stragglers(self.workers, called)}, and {failure}"  # Ray takes seconds to notice a lost node
             )
-        return join_findings([f"{called[i]} stopped {stage}" for i, each in enumerate(calls) if each.done()])
+        return join_findings([f"{called[i]} stopped {phase}" for i, each in enumerate(calls) if each.done()])
 
 
 async def _stacks_of(worker: WorkerHandle) -> str:

@@ -20,6 +20,7 @@ class WorkerHandle:
 
     index: int
     actor: Any
+    stage: int | None = None  # its pipeline stage, if there are several
     booked_on: str | None = None  # its node's address, which is known before its process is
     location: ActorLocation | None = None
     status: RankStatus | None = None  # the latest that it gave
@@ -27,9 +28,10 @@ class WorkerHandle:
     status_call: Call | None = None  # at most one is outstanding, so that they do not pile up on a hung rank
 
     def __str__(self) -> str:
+        name = f"rank {self.index}" + ("" if self.stage is None else f" of stage {self.stage}")
         if self.location:
-            return f"rank {self.index} (pid {self.location.pid} on {self.location.address})"
-        return f"rank {self.index}" + (f" (on {self.booked_on})" if self.booked_on else "")
+            return f"{name} (pid {self.location.pid} on {self.location.address})"
+        return name + (f" (on {self.booked_on})" if self.booked_on else "")
 
     @property
     def cause_of_death(self) -> str:
@@ -72,15 +74,11 @@ class WorkerHandle:
 
 
 def describe_stragglers(workers: Sequence[WorkerHandle], candidates: Sequence[WorkerHandle]) -> str:
-    """Names the ranks that do not answer, or else those that have entered the fewest collectives and wait in none."""
+    """Names the ranks that do not answer, or else those that are behind in the stage that holds up the others."""
     if silent := [worker for worker in workers if not worker.answering]:
         return join_findings([f"{worker} does not answer, last seen {worker.last_phase}" for worker in silent])
 
-    def progress(worker: WorkerHandle) -> tuple[int, bool]:
-        return (worker.status.collectives, worker.status.waiting) if worker.status else (0, False)
-
-    least = min(map(progress, candidates))
-    last = [worker for worker in candidates if progress(worker) == least]
+    last = _stuck(workers, candidates)
     verb = "is behind, in phase" if len(last) < len(workers) else "is in phase"
     finding = join_findings([f"{worker} {verb} {worker.last_phase}" for worker in last])
     # A GPU's collective returns before it has run. So the rank that stands still is the one that next reads a result,
@@ -90,6 +88,29 @@ def describe_stragglers(workers: Sequence[WorkerHandle], candidates: Sequence[Wo
     ):
         return f"{finding}; the cause may be any rank's GPU or link, so look for Xid errors in each node's dmesg"
     return finding
+
+
+def _stuck(workers: Sequence[WorkerHandle], candidates: Sequence[WorkerHandle]) -> list[WorkerHandle]:
+    """Returns the ranks that hold up the others. A stage whose ranks all wait may only be waiting for another."""
+    stages: dict[int, list[WorkerHandle]] = {}
+    for worker in candidates:
+        stages.setdefault(worker.stage or 0, []).append(worker)
+    awaited = {each.status.awaited_stage for each in workers if each.status and each.status.awaited_stage in stages}
+    busy = [stage for stage, ranks in stages.items() if not all(_progress(rank)[1] for rank in ranks)]
+    # On GPUs a later stage's host also stands still, outside any collective, while its GPU waits for an earlier stage.
+    if any(each.status and each.status.gpu for each in workers) or not busy:
+        busy = sorted(stage for stage in awaited if stage is not None)[:1] or busy[:1] or [min(stages)]
+    return [worker for stage in busy for worker in _behind(stages[stage])]
+
+
+def _behind(stage: Sequence[WorkerHandle]) -> list[WorkerHandle]:
+    """Returns the ranks of a stage that have entered the fewest collectives, and of those, the ones in none."""
+    least = min(map(_progress, stage))
+    return [worker for worker in stage if _progress(worker) == least]
+
+
+def _progress(worker: WorkerHandle) -> tuple[int, bool]:
+    return (worker.status.collectives, worker.status.waiting) if worker.status else (0, False)
 
 
 def call(method: Any, *arguments: object) -> Call:

@@ -53,7 +53,7 @@ class RoutingPolicy:
     def __init__(self, settings: EngineSettings, num_pages: int) -> None:
         self.num_replicas = settings.parallel_config.dp_size
         self._settings = settings
-        self._capacity = num_pages * settings.tokens_per_block
+        self._capacity = num_pages * settings.parallel_config.dcp_size * settings.tokens_per_block
         self._index = PrefixIndex(self.num_replicas, settings.tokens_per_block)
         self._conversations = Conversations(self.num_replicas)
         self._loads = [_Load() for _ in range(self.num_replicas)]

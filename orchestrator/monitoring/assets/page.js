@@ -123,10 +123,11 @@ function memoryBar(rank, scale) {
 
 function nodes(ranks) {
   const scale = 1.08 * Math.max(1, ...ranks.flatMap((rank) => [rank.memory_bytes, rank.predicted_memory_bytes]));
-  const headings = ["rank", "role", "phase", "steps", "weights", "memory", "predicted", ""];
+  const names = ["rank", ...(ranks.some((rank) => rank.stage) ? ["stage"] : []), "role", "phase"];
+  const headings = [...names, "steps", "weights", "memory", "predicted", ""];
   const row = (rank) =>
     html("tr", { "data-rank": rank.rank }, ...[
-      rank.rank, rank.role, rank.phase, count(rank.steps), bytes(rank.weights_bytes), bytes(rank.memory_bytes),
+      ...names.map((name) => rank[name]), count(rank.steps), bytes(rank.weights_bytes), bytes(rank.memory_bytes),
       bytes(rank.predicted_memory_bytes), memoryBar(rank, scale),
     ].map((cell) => html("td", {}, cell)));
   return [...new Set(ranks.map((rank) => rank.node))].map((node) =>

@@ -31,9 +31,11 @@ def test_a_calibration_gives_a_profile_that_simulate_takes(tmp_path, capsys):
     assert any("steps of nano-k3 as TEP2" in note for note in json.loads(capsys.readouterr().out)["notes"])
 
 
-def test_a_gpu_recipe_and_a_missing_folder_are_refused(tmp_path, capsys):
+def test_a_gpu_recipe_stages_and_a_missing_folder_are_refused(tmp_path, capsys):
     assert run("calibrate", "tep16_b200", "-o", tmp_path / "profile.json") == 1
     assert "python -m benchmarks.gpu" in capsys.readouterr().err
+    assert run("calibrate", "mini", "--set", "pipeline_parallel_size=2", "-o", tmp_path / "profile.json") == 1
+    assert "--set pipeline_parallel_size=1" in capsys.readouterr().err
     assert run("calibrate", "mini", "-o", tmp_path / "absent" / "profile.json") == 2
     assert run("calibrate", "mini", "-o", tmp_path / ("long" * 100)) == 1
     assert "timing" not in capsys.readouterr().err

@@ -149,6 +149,15 @@ def test_the_graph_check_starts_a_lone_rank_for_a_sharded_recipe():
     assert heard[-1].status == "ok", heard[-1].detail
 
 
+@pytest.mark.usefixtures("no_children")
+def test_a_recipe_with_stages_has_the_kernels_of_all_its_layers_tried(tmp_path, monkeypatch):
+    asked, file = [], tmp_path / "report.json"
+    monkeypatch.setattr(jobs, "check_kernels", lambda settings, *_: asked.append(settings))
+    assert doctor("tep8_pp2_b200", "-o", file) == 0
+    assert [(len(each.stage.layers), each.parallel_config.name) for each in asked] == [(93, "TEP8")]
+    assert '"stages": 2' in file.read_text()
+
+
 def _crashing_experts(skipped, send):
     for name in sorted({"draw", "experts", "route"} - skipped):
         send(jobs.CheckInProgress(Check(name=name, status="failed", way_out="kernels.backend=torch")))

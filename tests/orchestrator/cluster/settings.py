@@ -8,11 +8,12 @@ from tests.support.golden import MODELS
 BLOCK = 4  # as in kv_events.json
 
 
-def dep_settings(replicas, **changes):
+def dep_settings(replicas, dcp_size=1, **changes):
+    ranks = replicas * dcp_size
     return EngineSettings(
         model=read_config(MODELS["mini-k3"]),
         checkpoint=None,
-        parallel_config=ParallelConfig(replicas, replicas, dp_size=replicas),
+        parallel_config=ParallelConfig(ranks, ranks, dp_size=replicas, dcp_size=dcp_size),
         dtype="float32",
         max_batch_size=4,
         max_num_tokens=64,

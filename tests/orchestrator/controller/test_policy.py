@@ -23,8 +23,8 @@ def text(number, tokens=201):
 class Replicas:
     """A policy for three replicas with batches of 4, whose reports the test makes up."""
 
-    def __init__(self, num_pages=10_000):
-        self.policy, self._ids = RoutingPolicy(dep_settings(3), num_pages), count()
+    def __init__(self, num_pages=10_000, dcp_size=1):
+        self.policy, self._ids = RoutingPolicy(dep_settings(3, dcp_size), num_pages), count()
 
     def request(self, prompt, **fields):
         return Request(
@@ -92,6 +92,13 @@ def test_a_cold_prompt_goes_where_it_evicts_nothing():
     for replica in (0, 1):
         replicas.cache(replica, text(replica, 400))
     assert replicas.send(text(5)) == 2
+
+
+def test_under_dcp_a_replica_has_the_pages_of_all_its_ranks():
+    replicas = Replicas(num_pages=100, dcp_size=4)
+    for replica in (0, 1):
+        replicas.cache(replica, text(replica, 400))
+    assert replicas.send(text(5)) == 0
 
 
 def test_a_reset_and_a_restart_empty_the_index():

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+from dataclasses import replace
 
 import pytest
 from triton.runtime.cache import get_cache_manager
@@ -50,6 +52,31 @@ def test_a_leader_that_waits_for_its_gpu_is_not_blamed_alone(phase, doubted):
     finding = describe_stragglers([leader, follower], [leader, follower])
     assert finding.startswith(f"rank 0 is behind, in phase {phase}")
     assert ("any rank's GPU" in finding) == doubted
+
+
+def staged(*statuses):
+    """Three stages of two ranks."""
+    return [WorkerHandle(index, None, stage=index // 2, status=status) for index, status in enumerate(statuses)]
+
+
+@pytest.mark.parametrize("stuck", range(6))
+def test_a_stage_that_only_waits_for_another_is_not_blamed(stuck):
+    """The stages' counts of collectives differ, as their layers do."""
+    entered = [50, 50, 7, 7, 20, 20]
+    workers = staged(
+        *(RankStatus(phase="decode", collectives=count, waiting=rank != stuck) for rank, count in enumerate(entered))
+    )
+    assert describe_stragglers(workers, workers) == f"rank {stuck} of stage {stuck // 2} is behind, in phase decode"
+
+
+@pytest.mark.parametrize("last_stage_waits", [True, False])
+def test_on_gpus_the_leader_says_which_stage_it_waits_for(last_stage_waits):
+    waiting = RankStatus(phase="decode", waiting=True, gpu=GpuReading("NVIDIA B200", (10, 0), 2, 1))
+    last = replace(waiting, waiting=last_stage_waits)
+    workers = staged(replace(waiting, awaited_stage=1), waiting, waiting, waiting, last, last)
+    finding = describe_stragglers(workers, workers)
+    assert re.findall(r"rank \d of stage \d", finding) == ["rank 2 of stage 1", "rank 3 of stage 1"]
+    assert "any rank's GPU" in finding
 
 
 def test_restarts_are_forgotten_after_their_hour(monkeypatch):

@@ -43,6 +43,16 @@ def test_it_asks_for_the_key_and_keeps_it_out_of_urls(api, page):
     assert page.inner_text("#fallbacks") == "route falls back from triton to torch: it differs. Slower."
 
 
+def test_stages_get_a_column(api, page):
+    for rank in api.backend.report["ranks"]:
+        rank["stage"] = rank["rank"] // 2
+    wait_until(lambda: "stage" in api.get("/overview").json()["ranks"][0])
+    page.goto(str(api.base_url))
+    sign_in(page, KEY)
+    page.locator("[data-rank='3']").wait_for()
+    assert page.locator("[data-rank='3'] td").all_inner_texts()[:3] == ["3", "1", "follower"]
+
+
 def test_users_text_is_shown_as_text(api, page):
     report = api.backend.report
     api.backend.reason = f"trouble {MARKUP}"

@@ -78,7 +78,7 @@ def test_a_job_holds_what_was_checked_and_asks_for_room_for_it(site, name):
     assert (asked["mem"] == "0") == ("exclusive" in asked)
     shared = site.directives(name, directives=["--oversubscribe"])
     assert report.host_memory.needed_bytes <= int(shared["mem"][:-1]) * 2**20 <= report.host_memory.capacity_bytes
-    assert ("exclusive" in asked) == (name.startswith(("tep", "dep")))
+    assert ("exclusive" in asked) == (name.startswith(("tep", "dep", "dp")))
 
     assert site.run(site.script(name, setup="exit")).returncode == 0
     submitted = read_recipe(site.folder / "runs" / "7" / "submitted.yaml")
@@ -119,6 +119,8 @@ def test_a_segment_needs_racks_and_a_slurm_that_has_the_option(site):
     site.provide("sbatch", "echo '  --segment=SIZE'")
     assert site.directives("tep16_gb200")["segment"] == "4"
     assert site.directives("tep16_gb200", "--set=tensor_parallel_size=32", "--set=cluster.nodes=32")["segment"] == "16"
+    three_stages = "--set=tensor_parallel_size=32", "--set=pipeline_parallel_size=3"
+    assert [site.directives("tep16_gb200", *three_stages)[key] for key in ("nodes", "segment")] == ["24", "8"]
     assert "segment" not in site.directives("tep16_b200")
 
 
