@@ -4,7 +4,7 @@ import os
 
 from tests.support.deployments.ports import tcp
 from tests.support.deployments.server import launched, served
-from tests.support.golden import ROOT
+from tests.support.golden import LAYOUTS, ROOT
 
 MAX_SEQ_LEN = 768
 STEP_TOKENS = 96
@@ -19,16 +19,23 @@ _CRAMPED = [
     "kv_cache_config.mamba_state_config.periodic_snapshot_interval=128",
     "cuda_graph_config.enable_padding=true",
 ]
+_BY_TOKEN = "min_sequence_parallel_tokens=32"
 PROFILES = {
     "tep": ("demo_dspark", "decode_context_parallel_size=2"),
     "dep": ("demo", "enable_attention_dp=true"),
+    "pp": ("demo_dspark", "pipeline_parallel_size=2", "decode_context_parallel_size=2", _BY_TOKEN),
+    "dp_tp": ("demo", *LAYOUTS["DP2xTP2"], "decode_context_parallel_size=2", _BY_TOKEN),
 }
 
 
+def drafts(profile):
+    return PROFILES[profile][0] == "demo_dspark"
+
+
 def under_test(profile, key_file, events_port, replay_port, restarts):
-    recipe, layout = PROFILES[profile]
+    recipe, *layout = PROFILES[profile]
     settings = [
-        layout,
+        *layout,
         *_CRAMPED,
         _ONE_THREAD,
         "server.allow_priority=true",

@@ -46,7 +46,7 @@ def soak(options, catalogue, ledger):
         hush.set()
         listener.join()
         with ledger.watching("at the end"):
-            _settle(client, ledger, drafting=options.profile == "tep")
+            _settle(client, ledger, drafting=deployments.drafts(options.profile))
         with ledger.watching("the stop"):
             if status := launch.finish(signal.SIGTERM):
                 raise Fault(f"the launcher's exit status is {status}")

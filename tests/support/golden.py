@@ -13,6 +13,9 @@ LAYOUTS = {
     "TEP2": ["tensor_parallel_size=2"],
     "TEP4": ["tensor_parallel_size=4"],
     "DEP4": ["tensor_parallel_size=4", "enable_attention_dp=true"],
+    "PP3": ["tensor_parallel_size=1", "pipeline_parallel_size=3"],
+    "TEP2xPP2": ["tensor_parallel_size=2", "pipeline_parallel_size=2"],
+    "DP2xTP2": ["tensor_parallel_size=4", "enable_attention_dp=true", "attention_dp_size=2"],
     "TEP16": ["tensor_parallel_size=16"],
     "DEP16": ["tensor_parallel_size=16", "enable_attention_dp=true"],
 }

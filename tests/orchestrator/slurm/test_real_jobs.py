@@ -79,17 +79,20 @@ def test_two_jobs_share_the_nodes_and_end_one_at_a_time(slurm, tmp_path):
     (tmp_path / "srun").write_text(SRUN_WITHOUT_PYXIS)
     (tmp_path / "srun").chmod(0o755)
     spread = ["mini", "--set=cluster.nodes=2"]
-    tep4 = submit(slurm, *spread, "--set=tensor_parallel_size=4", "--account=lab", "--partition=batch", "--time=20")
+    staged = submit(slurm, *spread, "--set=pipeline_parallel_size=2", "--account=lab", "--partition=batch", "--time=20")
     failing_client = ["--", "bash", "-c", "until [[ -e go ]]; do sleep 0.2; done\nexit 7"]
     path = {"PATH": f"{tmp_path}:{slurm.env['PATH']}"}
     contained = submit(slurm, *spread, "--set=slurm.container.image=none", *failing_client, env=path)
 
-    with slurm.network(), client_of(slurm, tep4) as first, client_of(slurm, contained) as second:
-        assert [slurm.job(job)["NodeList"] for job in (tep4, contained)] == ["n[1-2]"] * 2
-        assert (slurm.job(tep4)["Account"], slurm.job(tep4)["TimeLimit"]) == ("lab", "00:20:00")
-        ranks = [on_host(slurm, rank["pid"]) for rank in first.get("/status").json()["ranks"]]
+    with slurm.network(), client_of(slurm, staged) as first, client_of(slurm, contained) as second:
+        assert [slurm.job(job)["NodeList"] for job in (staged, contained)] == ["n[1-2]"] * 2
+        assert (slurm.job(staged)["Account"], slurm.job(staged)["TimeLimit"]) == ("lab", "00:20:00")
+        status = first.get("/status").json()
+        assert (status["layout"], [rank["stage"] for rank in status["ranks"]]) == ("TEP2xPP2", [0, 0, 1, 1])
+        ranks = [on_host(slurm, rank["pid"]) for rank in status["ranks"]]
         # Both nodes have one address, so a rank's job step tells which it is on.
-        assert sorted(map(step_of, ranks)) == [f"{tep4}.0"] * 2 + [f"{tep4}.batch"] * 2
+        by_stage = sorted(list(map(step_of, stage)) for stage in (ranks[:2], ranks[2:]))
+        assert by_stage == [[f"{staged}.0"] * 2, [f"{staged}.batch"] * 2]
         assert answers_correctly(first)
 
         request = GOLDEN | {"max_tokens": len(CASE["greedy"]), "ignore_eos": True, "stream": True}
@@ -97,21 +100,21 @@ def test_two_jobs_share_the_nodes_and_end_one_at_a_time(slurm, tmp_path):
             events = (line.removeprefix("data: ") for line in stream.iter_lines() if line.startswith("data: "))
             begun = next(events)
             ranks[0].suspend()  # until the SIGCONT that Slurm sends with its SIGTERM, so the answer cannot end first
-            slurm.run("scancel", tep4)
+            slurm.run("scancel", staged)
             *chunks, last = begun, *events
         assert last == "[DONE]"
-        assert not [chunk for chunk in chunks if "error" in json.loads(chunk)], log(slurm, tep4)
+        assert not [chunk for chunk in chunks if "error" in json.loads(chunk)], log(slurm, staged)
         tokens = [token for chunk in chunks for token in json.loads(chunk)["choices"][0]["token_ids"]]
         assert tokens == CASE["greedy"]
-        ended = slurm.wait(tep4)
-        assert (ended["JobState"], ended["ExitCode"]) == ("CANCELLED", "0:0"), log(slurm, tep4)
+        ended = slurm.wait(staged)
+        assert (ended["JobState"], ended["ExitCode"]) == ("CANCELLED", "0:0"), log(slurm, staged)
         assert answers_correctly(second)
 
     (slurm.folder / "go").touch()
     ended = slurm.wait(contained)
     assert (ended["JobState"], ended["ExitCode"]) == ("FAILED", "7:0"), log(slurm, contained)
     assert_nothing_is_left(slurm)
-    kept = {path.name for path in (slurm.folder / "runs" / tep4).iterdir()}
+    kept = {path.name for path in (slurm.folder / "runs" / staged).iterdir()}
     assert {"recipe.yaml", "controller.log", *(f"rank-{rank}.log" for rank in range(4))} <= kept
 
 

@@ -1,4 +1,4 @@
-"""Deployments whose last rank meets a fault on request; saboteur/sitecustomize.py is the rank's side."""
+"""Deployments in which a rank meets a fault on request; saboteur/sitecustomize.py is the rank's side."""
 
 import json
 
@@ -32,13 +32,13 @@ def assert_golden(server, **fields):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def arm(server, orders, fault, phase):
-    """Returns the salt of the request that will meet the fault."""
-    salt = f"{fault} in {phase}"
+def arm(server, orders, fault, phase, rank=-1):
+    """Returns the salt of the request that will meet the fault. By default the last rank has it."""
+    salt = f"{fault} in {phase} on {rank}"
     if phase == "transfer":
         assert_golden(server, cache_salt=salt)
         complete(server, prompt=[1] * 300, cache_salt=salt).raise_for_status()  # pushes it to the host
     draft = orders.with_suffix(".tmp")
-    draft.write_text(json.dumps([fault, phase]))
+    draft.write_text(json.dumps([fault, phase, rank]))
     draft.rename(orders)
     return salt

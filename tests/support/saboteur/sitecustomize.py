@@ -1,4 +1,4 @@
-"""On a rank's PYTHONPATH: when the file that SABOTAGE names asks for it, the last rank meets a fault in some phase."""
+"""On a rank's PYTHONPATH: when the file that SABOTAGE names asks for it, a rank meets a fault in some phase."""
 
 import json
 import os
@@ -15,10 +15,11 @@ def stuck_here():
 
 def strike(phase, parallel_state, spoil):
     orders = Path(os.environ["SABOTAGE"])
-    if parallel_state.rank != parallel_state.parallel_config.world_size - 1 or not orders.exists():
+    try:
+        fault, wanted, rank = json.loads(orders.read_text())
+    except FileNotFoundError:
         return
-    fault, wanted = json.loads(orders.read_text())
-    if wanted == phase:
+    if wanted == phase and parallel_state.rank == rank % parallel_state.parallel_config.world_size:
         orders.unlink()
         signals = {"die": signal.SIGKILL, "freeze": signal.SIGSTOP}
         if fault in signals:
