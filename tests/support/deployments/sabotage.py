@@ -1,6 +1,7 @@
 """Deployments in which a rank meets a fault on request; saboteur/sitecustomize.py is the rank's side."""
 
 import json
+import os
 
 from tests.support.deployments.server import launched
 from tests.support.golden import ROOT, text_cases
@@ -11,8 +12,9 @@ GOLDEN = {"prompt": CASE["prompt"], "max_tokens": 4, "temperature": 0, "ignore_e
 
 
 def sabotaged(orders, *settings, arguments=(), wrapper=()):
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests/support/saboteur"), os.getenv("PYTHONPATH")]))
     recipe = [
-        f"cluster.env={{PYTHONPATH: {ROOT / 'tests/support/saboteur'}, SABOTAGE: {orders}}}",
+        f"cluster.env={{PYTHONPATH: '{path}', SABOTAGE: {orders}}}",
         "max_seq_len=320",
         "max_num_tokens=64",
         "kv_cache_config={max_tokens: 320, tokens_per_block: 16, host_cache_size: 64MiB}",
