@@ -169,10 +169,10 @@ class Workload:
         return [call for call in calls if step.kind != "verify" or call.operator.startswith(("kda_", "mla_decode"))]
 
     def _evenly_routed(self, call: Call) -> Call:
-        """Under DEP the absent peers would all send this rank's own tokens, which meet too few experts."""
-        if self.settings.parallel_config.dp_size == 1:
-            return call
+        """Where tokens are dispatched, the absent peers would all send this rank's own, which meet too few experts."""
         ids = call.arguments["expert_ids"]
+        if self.settings.parallel_config.dp_size == 1 and not self.settings.is_sequence_parallel(len(ids)):
+            return call
         generator = torch.Generator(ids.device).manual_seed(0)
         scores = torch.rand(len(ids), self.settings.model.moe.num_experts, generator=generator, device=ids.device)
         routing = {"expert_ids": scores.topk(ids.shape[1]).indices.int(), "order": None}

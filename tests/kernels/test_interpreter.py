@@ -72,8 +72,8 @@ def conv_arguments():
 
 
 def replay_arguments():
-    records = Records(randn(1, 1, 1, 48), randn(1, 1, 1, 3, 1, 16))
-    return *(pool[None] for pool in kda_pools()), records, ints([[0], [1], [1], [1]])
+    records = Records(randn(1, 2, 1, 48), randn(1, 2, 1, 3, 1, 16))
+    return *(pool[None] for pool in kda_pools()), records, ints([[1], [1], [1]])
 
 
 def route_arguments():
@@ -133,8 +133,8 @@ def share_in_prefill(kernels, slot):
 
 def share_in_replay(kernels, slot):
     window, state = (torch.stack([pool, pool]) for pool in kda_pools())
-    records = Records(randn(2, 2, 1, 48), randn(2, 2, 1, 3, 1, 16))
-    kernels.kda_replay(window, state, records, ints([[0, 1], [1, 1], [2, 2], [slot, slot]]))
+    records = Records(randn(2, 3, 1, 48), randn(2, 3, 1, 3, 1, 16))
+    kernels.kda_replay(window, state, records, ints([[1, 1], [1, 2], [slot, slot]]))
 
 
 def share_in_store(kernels, page):
@@ -288,11 +288,11 @@ def test_a_views_extent_is_exactly_its_elements(view):
 
 
 @pytest.mark.slow
-def test_every_kernel_runs_under_the_checks():
+def test_every_kernel_runs_under_the_checks(monkeypatch):
     kernels, before = load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE), checked_launches.copy()
     x, spans, slots = strided(randn(2, 32)), PrefillMetadata((2,), (3,), DEVICE), ints([1])
     inputs, weights, (window, state) = kda_inputs(2, 1, 16, torch.float32), kda_weights(1, 16, -5.0), kda_pools()
-    records = Records(randn(1, 2, 48), randn(1, 2, 3, 1, 16))
+    records = Records(randn(2, 2, 48), randn(2, 2, 3, 1, 16))
     pages, table, lengths = randn(2, 8, 32), ints([[1]]), ints([5])
 
     kernels.row_norm(x, randn(32), 0.1)
@@ -300,8 +300,10 @@ def test_every_kernel_runs_under_the_checks():
     kernels.residual_mix(x.contiguous(), x, None, randn(32), 0.1)
     kernels.head_product(x[:, None], randn(1, 20, 8))
     kernels.fp8_linear(randn(1, 2048), randn(8, 2048).to(torch.float8_e4m3fn), randn(8))
-    ids, shares, _ = kernels.route(randn(2, 3), randn(3), RoutingRule(2, True, 1.0))
-    kernels.experts(x, ids, shares, ExpertMatrices(randn(3, 32, 32)), ExpertMatrices(randn(3, 32, 16)), Activation())
+    ids, shares, _ = kernels.route(randn(70, 3), randn(3), RoutingRule(2, True, 1.0))
+    monkeypatch.setattr("kimi_launch.kernels.registry.support.MIN_EXPERT_ROWS", 128)
+    matrices = ExpertMatrices(randn(3, 32, 32)), ExpertMatrices(randn(3, 32, 16))
+    kernels.experts(randn(70, 32), ids, shares, *matrices, Activation(), num_experts=30)
     kernels.short_conv(*conv_arguments())
     kernels.kda_prefill(inputs, weights, state, slots, spans)
     kernels.kda_decode(*decode_arguments([1]))

@@ -10,7 +10,7 @@ from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from kimi_launch.kernels.dense.attn_res import Mix
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from tests.kernels import reference
-from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, kda_inputs, kda_weights, randn, stale
+from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, kda_inputs, kda_weights, randn
 
 BF16 = torch.bfloat16
 
@@ -67,13 +67,13 @@ def test_kda_verify_and_replay(kernels):
     state, slot = pool_ending_in(randn(2, 16, 16))
     window = inputs.qkv.new_empty(slot + 1, 3, 96)
     window[slot] = randn(3, 96, dtype=BF16)
-    records = Records(stale(1, 5, 96, dtype=BF16), stale(1, 5, 3, 2, 16))
+    records = Records(window.new_empty(slot + 1, 5, 96), state.new_empty(slot + 1, 5, 3, 2, 16))
     convolved, windows = reference.short_conv(inputs.qkv, weights.conv, window[slot].clone())
     expected, states = reference.kda(inputs._replace(qkv=convolved), weights, state[slot])
     out = kernels.kda_verify(inputs, weights, window, state, VerifyMetadata.of((slot,), (5,), DEVICE), records)
     assert_matches(out, expected, BF16)
     layer = Records(*(each[None] for each in records))
-    kernels.kda_replay(window[None], state[None], layer, ints([[0], [2], [slot], [slot - 1]]))
+    kernels.kda_replay(window[None], state[None], layer, ints([[2], [slot], [slot - 1]]))
     assert_matches(state[slot - 1], states[1], BF16)
     assert_unchanged(window[slot - 1], windows[1])
 

@@ -23,6 +23,8 @@ from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup.graph_check import check_graphs
 from kimi_launch.workers.startup.self_check import probe_steps
+from kimi_launch.workers.startup.warm_up import graph_plans, prefill_plan
+from kimi_launch.workers.step import Replay
 from kimi_launch.workers.worker import Worker
 from tests.support.configs import golden_config, layer_pattern
 from tests.support.drafters import drafter_config
@@ -65,6 +67,7 @@ def gpu_settings(model, layout, *, dspark):
         fp8_weights=True,
         max_batch_size=2,
         max_num_tokens=8,
+        min_sequence_parallel_tokens=7,
         max_seq_len=16,
         tokens_per_block=4,
         kv_cache_max_tokens=16,
@@ -124,9 +127,30 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
     assert gpu.replays
     assert any(run.slack for plan in plans for run in plan.verifies) == dspark
     assert set(OPERATORS) - set(gpu.launches) == (set() if dspark else {"kda_verify", "kda_replay"})
-    kinds = {"allreduce", "alltoall_base", *(("allgather_base", "broadcast") if dspark else ())}
+    kinds = {"allreduce", "allgather_base", "reduce_scatter_base"}
+    kinds |= {"alltoall_base", "broadcast"} if dspark else {"allgather", "reduce_scatter"}
     assert {kind for kind, _ in gpu.collectives} == kinds
     assert gpu.collectives == gpu.measured_collectives, "NCCL would allocate after the pools have been sized"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", [0, 2], ids=["first", "last"])
+def test_a_stage_starts_and_takes_its_steps_without_waiting(miniature, index):
+    layout = ParallelConfig(2, 2, pp_size=2)
+    settings = replace(gpu_settings(miniature, layout, dspark=True), pp_partition=(1, 1))
+    with fake_mesh(layout, index) as parallel_state, fake_gpu() as gpu:
+        rank = Worker(settings, index, GPU)
+        rank.parallel_state = parallel_state
+        rank.load()
+        rank.allocate()
+        check_graphs(rank.runner)
+        gpu.replays = 0
+        for plan in [prefill_plan(settings, 7), *graph_plans(settings)]:
+            rank.runner.finish(without_waiting(gpu, rank.runner.start)(replace(plan, replays=[Replay(1, 1, 1)])))
+        rank.runner.close()
+    assert gpu.replays >= 2
+    assert ("recv" if index else "send") in {kind for kind, _ in gpu.collectives}
+    assert gpu.collectives == gpu.measured_collectives
 
 
 @pytest.mark.slow
@@ -185,9 +209,11 @@ def test_an_engine_whose_host_tier_does_not_wait_is_caught(miniature, monkeypatc
 
 def test_the_host_tier_is_pinned_only_while_it_exists(miniature):
     """CUDA refuses to pin an address twice, and the next buffer is likely to get the same one."""
-    settings = gpu_settings(miniature, DEP2, dspark=False)
+    settings = replace(gpu_settings(miniature, DEP2, dspark=False), host_cache_size=4096)
     with fake_gpu() as gpu:
-        offload_worker = OffloadWorker(KVCacheTensors(settings, PoolSizes(4), GPU), ParallelState(DEP2, 1, GPU), 4096)
+        offload_worker = OffloadWorker(
+            KVCacheTensors(settings, PoolSizes(4), GPU), ParallelState(DEP2, 1, GPU), settings
+        )
         assert gpu.registered == {offload_worker.host.data_ptr(): 4096}
         del offload_worker
         gc.collect()

@@ -4,6 +4,7 @@ Every scenario runs twice: with its wait, and without.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from unittest.mock import patch
@@ -152,7 +153,9 @@ def transfer(*, to_host):
     settings = settings_for(max_layers=1, max_batch_size=2)
     pools = KVCacheTensors(settings, PoolSizes(1), GPU)
     size = sum(array[0].numel() for array in pools.byte_views("mamba"))
-    offload_worker = OffloadWorker(pools, ParallelState(settings.parallel_config, 0, GPU), size)
+    offload_worker = OffloadWorker(
+        pools, ParallelState(settings.parallel_config, 0, GPU), replace(settings, host_cache_size=size)
+    )
     torch.cuda.synchronize()
     moving = KVTransfer(7, to_host, [], [1], (), (((0, size),),))
     offload_worker.before_step(CacheOps(copies=[(2, 1)], transfers=[moving]))

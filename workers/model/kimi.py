@@ -46,7 +46,7 @@ class KimiDecoderLayer:
         stream.add(comm.reduce(self.attention(hidden_states, batch, out=comm.output_buffer())))
 
         hidden_states = comm.gather(stream.read(self.ffn_input))
-        if isinstance(self.ffn, MLP):
+        if not isinstance(self.ffn, KimiMoE):
             stream.add(comm.reduce(self.ffn(hidden_states, out=comm.output_buffer())))
         elif dispatcher:
             stream.add(comm.reduce(self.ffn.forward_by_token(hidden_states, comm, dispatcher)))

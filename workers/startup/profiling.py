@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.messages import Pixels, SamplingParams
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.forward_batch import ForwardBatch, ImageRows
@@ -109,11 +111,10 @@ def _measure_step(model: KimiModel, sampler: Sampler) -> tuple[int, int]:
 
 def _enter_other_collectives(ctx: ModelContext) -> None:
     """Runs the collectives of smaller steps and of the caches. NCCL allocates for each at its first use."""
-    parallel_state = ctx.parallel_state
-    attn_tp_group, dcp_group = parallel_state.attn_tp_group, parallel_state.dcp_group
-    tp_group, pp_group = parallel_state.tp_group, parallel_state.pp_group
+    settings, parallel_state = ctx.settings, ctx.parallel_state
+    attn_tp_group, dcp_group, pp_group = parallel_state.attn_tp_group, parallel_state.dcp_group, parallel_state.pp_group
     gathering = [attn_tp_group, dcp_group]
-    if ctx.settings.host_cache_size:
+    if settings.host_cache_size:
         gathering.append(parallel_state.kv_replica_group)
     for values in _TRIAL_VALUES:
         rows = torch.zeros(attn_tp_group.size, -(-values // attn_tp_group.size), device=parallel_state.device)
@@ -122,12 +123,18 @@ def _enter_other_collectives(ctx: ModelContext) -> None:
             group.all_gather(rows[0])
         dcp_group.all_to_all(rows[: dcp_group.size], [1] * dcp_group.size, [1] * dcp_group.size)
         dcp_group.broadcast(rows)
-        for sizes in ([1] * tp_group.size, [2] + [1] * (tp_group.size - 1)):  # Uneven sizes take other collectives.
-            own = rows.new_zeros(sizes[tp_group.rank], -(-values // tp_group.size))
-            tp_group.reduce_scatter_rows(tp_group.all_gather_rows(own, sizes), sizes)
-        attn_tp_group.reduce_scatter_rows(rows, [1] * attn_tp_group.size)
-        if not ctx.settings.stage.is_first:
+        if settings.is_sequence_parallel(settings.max_num_tokens):
+            attn_tp_group.reduce_scatter_rows(rows, [1] * attn_tp_group.size)
+        if settings.parallel_config.dp_size > 1:
+            _enter_dispatch(parallel_state.tp_group, rows.flatten())
+        if not settings.stage.is_first:
             pp_group.receive_tensor(rows)
-        if not ctx.settings.stage.is_last:
+        if not settings.stage.is_last:
             pp_group.send_tensor(rows, max_pending=1)
     pp_group.wait_for_sends()
+
+
+def _enter_dispatch(tp_group: Group, values: Tensor) -> None:
+    for sizes in ([1] * tp_group.size, [2] + [1] * (tp_group.size - 1)):  # Uneven sizes take other collectives.
+        own = values.new_zeros(sizes[tp_group.rank], -(-len(values) // tp_group.size))
+        tp_group.reduce_scatter_rows(tp_group.all_gather_rows(own, sizes), sizes)

@@ -38,6 +38,7 @@ DEPLOYMENTS = {
     "DEP16 FP8": {"parallel_config": DEP16, "fp8_cache": True, "fp8_weights": True},
     "TEP16 FP8 cache": {"parallel_config": TEP16, "fp8_cache": True},
     "TEP8 DCP8": {"parallel_config": ParallelConfig(8, 8, dcp_size=8), "max_draft_len": 7},
+    "DP4xTP4 DCP4": {"parallel_config": ParallelConfig(16, 16, dp_size=4, dcp_size=4)},
     "TEP32": {"parallel_config": ParallelConfig(32, 32)},
     "TEP16 plain experts": {"parallel_config": TEP16, "mxfp4": False},
 }
@@ -101,7 +102,7 @@ def k3_steps(deployment, gpu):
         for plans in (warm_up_plans, odd_plans):
             for plan in plans(settings):
                 plan.num_tokens_across_dp = (
-                    (plan.tokens,) * settings.parallel_config.world_size if settings.parallel_config.dp_size > 1 else ()
+                    (plan.tokens,) * settings.parallel_config.dp_size if settings.parallel_config.dp_size > 1 else ()
                 )
                 steps.append(Step(plan, _launches_of(runner, plan), plans is warm_up_plans))
     return steps

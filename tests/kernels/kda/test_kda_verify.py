@@ -35,7 +35,7 @@ class Step:
         self.window = randn(layers, slots, taps - 1, width, dtype=dtype)
         self.state = randn(layers, slots, heads, dim, dim)
         self.window[:, :spare] = self.state[:, :spare] = torch.nan
-        room = layers, len(lengths) + 1, max(lengths) + 1
+        room = layers, slots + 1, max(lengths) + 1
         self.records = Records(stale(*room, width, dtype=dtype), stale(*room, 3, heads, dim))
 
     def _expect(self, layer, run):
@@ -65,10 +65,10 @@ class Step:
         records = Records(*(each.clone() for each in self.records))
         for run in range(len(slots)):
             used = max((tokens for ordered, tokens, *_ in orders if ordered == run), default=0)
-            records.qkv[:, run, used:] = records.steps[:, run, used:] = torch.nan
+            records.qkv[:, slots[run], used:] = records.steps[:, slots[run], used:] = torch.nan
         window, state = self.window.clone(), self.state.clone()
 
-        kernels.kda_replay(window, state, records, ints(orders).T.contiguous())
+        kernels.kda_replay(window, state, records, ints(orders).T[1:].contiguous())
 
         for run, tokens, _, target in orders:
             for layer in range(len(state)):

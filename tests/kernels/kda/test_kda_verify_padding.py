@@ -29,4 +29,4 @@ def test_empty_runs_do_nothing_and_spare_rows_are_zero(kernels, monkeypatch):
 
     assert_unchanged(out[:3], expected)
     assert_unchanged(out[3:], torch.zeros_like(out[3:]))
-    assert all(each[2].isnan().all() for each in records)
+    assert all(each[[0, -1]].isnan().all() for each in records)

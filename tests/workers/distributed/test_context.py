@@ -80,7 +80,8 @@ def attend(settings, plans, index=0, port=0):
     builder, layer = BatchBuilder(settings, rank.kv_tensors, rank.parallel_state), rank.model.layers[0].attention
     outputs = {}
     for batch in map(builder.build, plans):
-        rows = layer(rank.model.embedding.embed(batch.token_ids), batch)
+        all_reduce = rank.parallel_state.attn_tp_group.all_reduce
+        rows = all_reduce(layer(all_reduce(rank.model.embedding.partial_sum(batch.token_ids)), batch))
         outputs |= zip(batch.token_ids.tolist(), rows.tolist(), strict=True)
     disconnect()
     return torch.tensor([outputs[token_id] for token_id in sorted(outputs)])

@@ -82,7 +82,7 @@ def test_the_method_follows_the_ranks_and_the_message(fake_world, size_bytes, dt
         first = group.all_reduce(torch.ones(2, size_bytes // dtype.itemsize // 2, dtype=dtype))
         unaligned = group.all_reduce(torch.full((first.numel() + 1,), 2, dtype=dtype)[1:])
     assert (calls, group.entered) == ([method] * 2 if method else [], 2)
-    assert (group.staging(first) is not None) == bool(method)
+    assert (group.staging(first.shape, dtype) is not None) == bool(method)
     if method:
         assert torch.equal(first, torch.full((2, len(unaligned) // 2), ranks, dtype=dtype))
         assert unaligned.eq(2 * ranks).all()
@@ -93,7 +93,7 @@ def sum_in_symmetric_memory(as_ranks, rank):
     buffer, sum_of = torch.empty(symmetric.BUFFER_BYTES, dtype=torch.uint8), Group(dist.group.WORLD).all_reduce
     rank.stand_ins, world = ExitStack(), rank.parallel_state.world_group
     calls = pretend_operators(rank.stand_ins, lambda staged, _: sum_of(staged.clone()))
-    world._symmetric, all_reduce = SymmetricAllReduce(buffer, as_ranks), world.all_reduce
+    world.symmetric, all_reduce = SymmetricAllReduce(buffer, as_ranks), world.all_reduce
 
     def checked(x):
         # A step's first is the embedding's.

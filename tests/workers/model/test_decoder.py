@@ -14,8 +14,8 @@ PROMPT = [(7 * i * i + 3) % 300 for i in range(75)]
 
 
 def recording(function, results):
-    def record(*arguments):
-        results.append((result := function(*arguments)).cpu().clone())
+    def record(*arguments, **options):
+        results.append((result := function(*arguments, **options)).cpu().clone())
         return result
 
     return record
@@ -34,7 +34,7 @@ def check_against_reference(folder, max_layers=None, **changes):
 @pytest.mark.parametrize("model", MODELS)
 def test_golden_logits(model):
     rank, golden, logits = loaded_rank(settings_for(model)), golden_tensors(model), []
-    rank.model.embedding.logits = recording(rank.model.embedding.logits, logits)
+    rank.model.lm_head.logits = recording(rank.model.lm_head.logits, logits)
     for name, case in text_cases(model).items():
         logits.clear()
         (output,) = complete(rank.engine(), [greedy(0, case["prompt"])])
@@ -46,8 +46,9 @@ def test_golden_logits(model):
 def test_golden_block_outputs(model):
     rank, golden, seen = loaded_rank(settings_for(model)), golden_tensors(model), {}
     for index, layer in enumerate(rank.model.layers):
-        for block in ("attention", "ffn"):
-            setattr(layer, block, recording(getattr(layer, block), seen.setdefault(f"layer{index}.{block}_out", [])))
+        layer.attention = recording(layer.attention, seen.setdefault(f"layer{index}.attention_out", []))
+        owner, name = (layer.ffn, "forward_fused") if hasattr(layer.ffn, "experts") else (layer, "ffn")
+        setattr(owner, name, recording(getattr(owner, name), seen.setdefault(f"layer{index}.ffn_out", [])))
     complete(rank.engine(), [greedy(0, text_cases(model)["len17"]["prompt"], 1)])
     for name, (output,) in seen.items():
         assert (output - golden[f"len17.{name}"]).abs().max() < 1e-3, name
@@ -107,7 +108,7 @@ def test_the_bank_equals_a_concatenated_list_and_is_allocated_once(tmp_path):
     rank, reference = loaded_rank(settings_for(tmp_path)), Reference(tmp_path)
     model, mixed = rank.model, []
     assert [index for index, layer in enumerate(model.layers) if layer.starts_block] == [0, 12, 24]
-    kernel, address = model.ctx.kernels.residual_mix, model.block_residuals.data_ptr()
+    kernel, address = model.ctx.kernels.residual_mix, model.stream_buffer.data_ptr()
 
     def spy(running, update, mix, norm, eps):
         mixed.append(mix and (len(mix.block_residuals), mix.block_residuals.data_ptr()))
@@ -119,10 +120,10 @@ def test_the_bank_equals_a_concatenated_list_and_is_allocated_once(tmp_path):
         complete(rank.engine(), [greedy(0, prompt, 1)])
         reference.logits(prompt)
         torch.testing.assert_close(
-            model.block_residuals[:, : len(prompt)].cpu().double(), reference.bank, rtol=0, atol=1e-3
+            model.stream_buffer[: 3 * len(prompt)].view(3, -1, 72).cpu().double(), reference.bank, rtol=0, atol=1e-3
         )
         assert mixed == [None] + [(1, address)] * 24 + [(2, address)] * 24 + [(3, address)] * 2
-    assert model.block_residuals.shape == (3, 2048, 72)
+    assert model.stream_buffer.shape == (3 * 2048, 72)
 
 
 def test_a_step_without_cache_metadata_touches_no_state():
@@ -130,7 +131,7 @@ def test_a_step_without_cache_metadata_touches_no_state():
     arrays = [array for layer in rank.kv_tensors.arrays.values() for array in layer]
     for array in arrays:
         array.fill_(7.0)
-    hidden = rank.model(ForwardBatch(token_ids=torch.arange(5, device=DEVICE)))
+    hidden, _ = rank.model(ForwardBatch(token_ids=torch.arange(5, device=DEVICE)))
     assert hidden.shape == (5, 64)
     assert hidden.isfinite().all()
     assert all((array == 7.0).all() for array in arrays)

@@ -48,7 +48,7 @@ def test_a_rank_runs_a_prefill_and_a_decode_step(layout):
     with meta_rank(settings, PAGES, rank=15) as (runner, weights, pools):
         assert weights.nbytes == rank_weights_bytes(settings.model, layout, "bfloat16")
         assert pools.nbytes == pool_bytes(settings, PAGES)
-        assert runner.model.block_residuals.shape == (8, 8192, 7168)
+        assert runner.model.stream_buffer.shape == (8 * (8192 if layout is DEP16 else 1023), 7168)
         for plan, tokens in zip(prefill_then_decode(settings), [8192, 2], strict=True):
             with recorded_launches() as launches:
                 launched = runner.start(plan)
@@ -81,7 +81,7 @@ def test_symmetric_memory_costs_a_layer_no_copy_into_its_buffer(ranks, copies_ou
 
 def test_a_dep_decode_step_packs_its_tokens_in_one_launch():
     trace = trace_decode_step(k3_settings(DEP16, max_layers=5), 2, SamplingParams())
-    assert trace.collectives == {"alltoall_base": 2 * 4}
+    assert trace.collectives == {"allgather_base": 4, "reduce_scatter_base": 4}
     assert [trace.launches[name] for name in ("torch cat", "triton sort", "torch clone")] == [4, 4, 0]
 
 

@@ -33,7 +33,7 @@ def test_k3_comes_to_its_published_size():
 
 @pytest.mark.parametrize(
     ("layout", "gigabytes"),
-    [(ParallelConfig(16, 16), 109.2), (ParallelConfig(8, 8), 206.0), (ParallelConfig(16, 16, True), 204.8)],
+    [(ParallelConfig(16, 16), 109.2), (ParallelConfig(8, 8), 206.0), (ParallelConfig(16, 16, dp_size=16), 204.8)],
 )
 def test_k3_rank_weights(layout, gigabytes):
     assert round(rank_weights_bytes(read_config(K3_SHAPES), layout, "bfloat16") / 1e9, 1) == gigabytes

@@ -15,7 +15,6 @@ from kimi_launch.kernels.registry.tuning import trying
 from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
-from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup import dummy_rank
@@ -75,7 +74,7 @@ def variants_of(work):
 
 def unchecked_variants(settings):
     def warm_up():
-        for plan in warm_up_plans(settings, RANK):
+        for plan in warm_up_plans(settings):
             runner.execute_model(plan)
         for graph in runner.graphs():
             graph.run()
@@ -84,7 +83,7 @@ def unchecked_variants(settings):
         compiled = variants_of(warm_up)
     with patch.multiple(
         dummy_rank,
-        _random_weights=lambda ctx, inventory: Weights.allocate(ctx.settings, RANK, META, inventory),
+        _fill_weights=lambda weights: None,
         _fill_with_noise=lambda pools, ctx: None,
     ):
         trial = ProbeSteps(

@@ -299,8 +299,13 @@ def test_rounding_in_a_deep_random_model_is_no_fault_of_a_graph(tmp_path, monkey
 
     def other_rounding(work):
         def replay():
+            calls = count()
+
+            def all_reduce(_, x):  # The first is the embedding's, which adds only zeros and is exact in any order.
+                return x.mul_(1 + 2**-8 * torch.randn(x.shape)) if next(calls) else x
+
             with monkeypatch.context() as patch:
-                patch.setattr(Group, "all_reduce", lambda _, x: x.mul_(1 + 2**-8 * torch.randn(x.shape)))
+                patch.setattr(Group, "all_reduce", all_reduce)
                 return work()
 
         return replay

@@ -86,7 +86,8 @@ def test_torch_backends_cost_nothing(monkeypatch):
     ("model", "layout"),
     [
         ("mini-k3", ParallelConfig(4, 4, dp_size=4)),
-        ("mini-k3", ParallelConfig(4, 2, False, 4)),
+        ("mini-k3", ParallelConfig(4, 2, dcp_size=4)),
+        ("mini-k3", ParallelConfig(4, 4, dp_size=2, dcp_size=2, pp_size=2)),
         ("mini-linear", ParallelConfig(1, 1)),
     ],
 )
@@ -109,7 +110,7 @@ def test_a_gpus_steps_run_in_every_layout_with_the_ranks_own_heads(monkeypatch, 
     }
 
 
-def test_a_gpus_last_step_gives_the_rank_every_choice_so_that_the_experts_later_rounds_have_rows(monkeypatch):
+def test_a_gpus_last_step_gives_the_rank_every_choice_so_that_the_experts_overflow(monkeypatch):
     monkeypatch.setattr(probe_steps.ProbeSteps, "_interpreted_steps", lambda self: self._compiled_steps()[-1:])
     own_shares = []
 
@@ -156,7 +157,7 @@ def _repeat_own_heads(query):
 
 
 def _first_token_only(orders):
-    return orders.index_fill(0, torch.tensor([1], device=orders.device), 1)
+    return orders.index_fill(0, torch.tensor([0], device=orders.device), 1)
 
 
 SUBTLE_FAULTS = [

@@ -36,7 +36,9 @@ RECIPES = {
     "DEP16 with FP8 weights": {
         "parallel_config": ParallelConfig(16, 16, dp_size=16),
         "fp8_weights": True,
+        "moe_max_num_tokens": 16384,
     },
+    "DP4xTP4 with FP8 weights": {"parallel_config": ParallelConfig(16, 16, dp_size=4), "fp8_weights": True},
 }
 
 
@@ -70,11 +72,13 @@ def random_plan(rng, settings):
             plan.decode_slots.append(slot)
             plan.decode_positions.append(prefix_len)
             plan.decode_token_ids.append(0)
-    if settings.parallel_config.dp_size > 1:
+    if (replicas := settings.parallel_config.dp_size) > 1:
         plan.any_prefills = bool(plan.prefills) or rng.random() < 0.3
-        past_a_piece = settings.max_expert_tokens // 16 + any_size(rng, 16)
+        past_a_piece = min(settings.max_expert_tokens // replicas + any_size(rng, 16), settings.max_num_tokens)
         busy = [rng.choice([past_a_piece, any_size(rng, settings.max_num_tokens)]) for _ in range(any_size(rng, 15))]
-        plan.num_tokens_across_dp = (plan.tokens, *busy, *[1] * 15)[:16] if plan.any_prefills else (plan.tokens,) * 16
+        plan.num_tokens_across_dp = (
+            (plan.tokens, *busy, *[1] * 15)[:replicas] if plan.any_prefills else (plan.tokens,) * replicas
+        )
     return plan
 
 

@@ -39,10 +39,10 @@ def keep_what_is_defined(operator: str, call: ComparedCall) -> None:
 
 
 def _filled_records(call: ComparedCall) -> None:
-    """A run fills the start of its entry, and may leave anything in the rest."""
-    lengths = call.given["runs"].table[2]
+    """A run fills the start of its slot's entry, and may leave anything in the rest."""
+    slots, _, lengths = call.given["runs"].table
     for name in ("records.qkv", "records.steps"):
-        actual, expected = (records[: len(lengths)] for records in call.take(name))
+        actual, expected = (records[slots] for records in call.take(name))
         filled = torch.arange(expected.shape[1], device=lengths.device) < lengths[:, None]
         call.compare(name, actual[filled], expected[filled])
 
