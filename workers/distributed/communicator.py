@@ -73,5 +73,5 @@ class LayerCommunicator:
         padded = torch.empty(
             self._share * self._group.size, self._like.shape[-1], dtype=self._like.dtype, device=self._like.device
         )
-        padded[self.num_rows :] = 0
+        padded[self.num_rows :].zero_()
         return padded

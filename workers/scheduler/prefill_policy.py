@@ -16,6 +16,9 @@ OVERDUE_STEPS = 4  # The oldest prompt is overdue when others have had this many
 ADMISSIONS_A_STEP = 16  # So many admissions count as one such step, however short their prompts.
 # Every chunk reads and expands its whole context, so beyond this one the chunks beside streams grow in proportion.
 LONG_CONTEXT = 65536
+# A prompt is cut into so many chunks for each pipeline stage, so that the stages work on it at once. But every chunk
+# reads the weights, so none is cut below the second number.
+CHUNKS_A_STAGE, MIN_PIPELINED_CHUNK = 2, 2048
 
 
 class PrefillPolicy:
@@ -38,7 +41,7 @@ class PrefillPolicy:
         self._balancer.note_loads(plan, loads, self._size(sum(loads.num_streams), num_prompts))
 
     def allowance(self, num_streams: int, num_waiting: int, prefilling: Collection[RequestState]) -> int:
-        """Returns the tokens that the next step's prefills may take. DEP ranks have agreed on it."""
+        """Returns the tokens that the next step's prefills may take. The replicas have agreed on it."""
         if self._balancer:
             return self._balancer.allowance
         context = max((state.blocks.num_computed_tokens for state in prefilling), default=0)
@@ -72,7 +75,7 @@ class PrefillPolicy:
         for state in ordered:
             if state is overdue:
                 reserved = 0
-            num_tokens = min(state.num_tokens_left, left - reserved)
+            num_tokens = min(state.num_tokens_left, left - reserved, self._largest_chunk(state))
             if num_tokens > 0 and self._must_fit(state):
                 num_tokens = state.num_tokens_left if state.num_tokens_left <= room else 0
             if num_tokens > 0:
@@ -88,6 +91,13 @@ class PrefillPolicy:
             return settings.max_num_tokens
         growth = max(num_prompts // num_streams, context / LONG_CONTEXT, 1)
         return min(int(settings.max_mixed_prefill_tokens * growth), settings.max_num_tokens)
+
+    def _largest_chunk(self, state: RequestState) -> int:
+        num_stages = self._settings.parallel_config.pp_size
+        if num_stages == 1:
+            return state.num_tokens_left
+        uncached = len(state.token_ids) - (state.num_cached_tokens or 0) if state.started else state.num_tokens_left
+        return -(-uncached // max(min(CHUNKS_A_STAGE * num_stages, uncached // MIN_PIPELINED_CHUNK), 1))
 
     def _overdue(self, states: list[RequestState]) -> RequestState | None:
         oldest = min(states, key=attrgetter("urgency"), default=None)

@@ -38,7 +38,7 @@ class EngineSettings:
     enable_chunked_prefill: bool = True
     max_mixed_prefill_tokens: int = 2048  # of a step in which streams are running
     max_prefill_wait_steps: int = 32  # for which a DEP rank's prefill may wait for the other ranks'
-    min_sequence_parallel_tokens: int = 1024  # from which a step's tokens are shared out between the blocks
+    min_sequence_parallel_tokens: int = 2048  # from which a step's tokens are shared out between the blocks
     moe_max_num_tokens: int | None = None  # the tokens that a rank's experts take at once; None: a whole step's
     tokens_per_block: int = 64
     kv_cache_max_tokens: int | None = None  # None: as many as the memory holds

@@ -165,7 +165,8 @@ def prefills(rank: Rank, spans: Sequence[Span], decodes: int) -> Counts:
     if rank.layout.dcp_size > 1:
         calls = [spans[run] for run in gathered_together(settings, [settings.pages_for(sum(each)) for each in spans])]
     rounds = sum(mla_prefill_rounds(call) for call in calls)
-    yield torch_kernels(4 + 2 * len(calls) + 2 * rounds)  # the tables that all layers share
+    # All layers share these tables. The kernels upload some of them at their first call.
+    yield torch_kernels(1 + 2 * len(calls) + 3 * bool(rank.kda.layers) + 2 * rounds * bool(rank.mla.layers))
     yield from repeated(rank.kda.layers, [heads.short_conv(spans), heads.prefill(spans)])
     yield from repeated(rank.mla.layers, _mla_prefills(rank, calls, decodes))
 

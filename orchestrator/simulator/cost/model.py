@@ -85,7 +85,7 @@ class CostModel:
             pieces.append(self._experts(plan, batch, sum(each.tokens for each in plans), busiest=False))
         counts = [count for _, function, *sizes in pieces for count in function(self.rank, *sizes)]
         if batch.decodes:
-            counts.append(blocks.mla_decode(self.rank, batch.decodes, decode_context(plan) + batch.padding))
+            counts.append(self._mla_decode(plan, batch))
         return counts
 
     def draft_counts(self, contexts: Sequence[int]) -> list[Count]:
@@ -120,9 +120,13 @@ class CostModel:
         batch = batch_of(self._settings, plan, replica)
         prices = [self._price(*piece) for piece in self._own_pieces(plan, batch)]
         if batch.decodes:  # its context is new in every step, so there is nothing to remember
-            attention = blocks.mla_decode(self.rank, batch.decodes, decode_context(plan) + batch.padding)
-            prices.append(self.prices.of([attention]))
+            prices.append(self.prices.of([self._mla_decode(plan, batch)]))
         return batch, prices
+
+    def _mla_decode(self, plan: SchedulerOutput, batch: Batch) -> Count:
+        """A row of padding attends to one row of the reserved page, which the first owner has."""
+        padding = batch.padding * self._settings.parallel_config.dcp_size
+        return blocks.mla_decode(self.rank, batch.decodes, decode_context(plan) + padding)
 
     def _price_piece(self, part: str | None, function: Callable[..., Counts], *sizes: Any) -> Price:
         return self.prices.of(function(self.rank, *sizes), part)

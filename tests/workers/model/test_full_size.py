@@ -48,7 +48,7 @@ def test_a_rank_runs_a_prefill_and_a_decode_step(layout):
     with meta_rank(settings, PAGES, rank=15) as (runner, weights, pools):
         assert weights.nbytes == rank_weights_bytes(settings.model, layout, "bfloat16")
         assert pools.nbytes == pool_bytes(settings, PAGES)
-        assert runner.model.stream_buffer.shape == (8 * (8192 if layout is DEP16 else 1023), 7168)
+        assert runner.model.stream_buffer.shape == (8 * (8192 if layout is DEP16 else 2047), 7168)
         for plan, tokens in zip(prefill_then_decode(settings), [8192, 2], strict=True):
             with recorded_launches() as launches:
                 launched = runner.start(plan)

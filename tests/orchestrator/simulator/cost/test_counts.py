@@ -59,7 +59,7 @@ def in_triton(settings, layers, pp_rank=0):
     if drafter and layers:
         drafter = replace(drafter, num_hidden_layers=2, target_layer_ids=(1, len(model.layer_types) - 1))
     stages, kernels = settings.parallel_config.pp_size, replace(settings.kernels, backend="triton")
-    partition = (*[1] * (stages - 2), 2, layers - stages) if stages > 1 and layers else settings.pp_partition
+    partition = (layers - stages + 1, *[1] * (stages - 1)) if stages > 1 and layers else settings.pp_partition
     return replace(settings, model=model, drafter=drafter, kernels=kernels, pp_partition=partition, pp_rank=pp_rank)
 
 
