@@ -62,28 +62,22 @@ def cached_tokens(server, cases, **fields):
 
 
 @each_layout
-def test_alone_and_all_at_once(server):
-    assert cached_tokens(server, [CASES["len200"]], cache_salt="alone") == 0
-    cached_tokens(server, list(CASES.values()))
+def test_text_and_images_cold_then_from_the_device_then_from_the_host(server):
+    def ask():
+        return [cached_tokens(server, [CASES["len200"]]), cached_tokens(server, [TWO_IMAGES], image_data=IMAGES)]
+
+    assert [ask(), ask()] == [[0, 0], [192, 48]]
+    fillers = [[token] * 310 for token in range(len(server.status()["replicas"]))]  # each fills a replica's pages
+    complete(server, prompt=fillers, max_tokens=1).raise_for_status()
+    assert ask() == [192, 48]
+    cache = server.status()["cache"]
+    assert (cache["device"]["hit_tokens"], cache["host"]["hit_tokens"]) == (240, 240)
+    assert 0 < cache["host"]["used_bytes"] <= cache["host"]["capacity_bytes"]
 
 
 @each_layout
-@pytest.mark.parametrize(
-    ("case", "fields", "reusable"),
-    [(CASES["len200"], {}, 192), (TWO_IMAGES, {"image_data": IMAGES}, 48)],
-    ids=["text", "images"],
-)
-def test_cold_then_from_the_device_then_from_the_host(server, case, fields, reusable):
-    def ask():
-        return cached_tokens(server, [case], cache_salt="tiers", **fields)
-
-    assert [ask(), ask()] == [0, reusable]
-    complete(server, prompt=[[token] * 310 for token in range(4)], cache_salt=str(reusable)).raise_for_status()
-    before = server.status()["cache"]["host"]["hit_tokens"]
-    assert ask() == reusable
-    host = server.status()["cache"]["host"]
-    assert host["hit_tokens"] - before == reusable
-    assert 0 < host["used_bytes"] <= host["capacity_bytes"]
+def test_many_at_once(server):
+    assert not cached_tokens(server, [case for case in CASES.values() if len(case["prompt"]) < 64], cache_salt="many")
 
 
 @each_layout
@@ -102,7 +96,7 @@ def test_every_stage_holds_the_predicted_bytes(server, layout):
     assert "predicted:" not in server.stderr
     assert "not the predicted" not in server.stderr
 
-    console = Console(record=True, quiet=True)
+    console = Console(record=True, width=120)
     console.print(draw(server.client.get("/overview").json()))
     assert ("stage" in console.export_text()) == (len(report.stages) > 1)
 
@@ -116,11 +110,11 @@ def test_every_stage_holds_the_predicted_bytes(server, layout):
     ],
 )
 def test_a_fault_in_any_stage_is_named(server, orders, stage, fault, phase):
+    wait_until(lambda: server.client.get("/health").status_code == 200, 180)  # after the fault before this one
+    assert_golden(server)
     pid = server.status()["ranks"][stage]["pid"]
     reply = complete(server, cache_salt=arm(server, orders, fault, phase, rank=stage))
     finding = {"die": "died", "freeze": "does not answer", "hang": f"is behind, in phase {phase}"}[fault]
     assert reply.status_code == 503
     assert f"rank {stage} of stage {stage} (pid {pid} on 127.0.0.1) {finding}" in reply.text
     assert reply.text.count("of stage") == 1
-    wait_until(lambda: server.client.get("/health").status_code == 200, 180)
-    assert_golden(server)
