@@ -17,9 +17,9 @@ from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.activations import CUBLAS_WORKSPACE_BYTES, GRAPH_BYTES, graph_pool_bytes
-from kimi_launch.workers.spec.memory.sizing import image_rows
+from kimi_launch.workers.spec.memory.sizing import PoolSizes, image_rows
 from kimi_launch.workers.spec.status import GpuReading, RankStatus
-from kimi_launch.workers.spec.weights.drafter import drafter_weights
+from kimi_launch.workers.spec.weights.drafter import stage_drafter_weights
 from kimi_launch.workers.startup import profiling
 from kimi_launch.workers.step import NewRequestData, PageTableUpdate, Prefill, SchedulerOutput, Verify
 from tests.support.gpu.meta import META, MemoryTrace, meta_model, meta_rank
@@ -39,28 +39,32 @@ def case_of(name, *overrides):
     return require_feasible(read_recipe(name, overrides))[0]
 
 
+def item_bytes(memory, name):
+    return sum(item.bytes for item in memory.items if item.name == name)
+
+
 def line(budget, name):
-    return sum(item.bytes for item in budget.memory.items if item.name == name)
+    return item_bytes(budget.memory, name)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", GPU_RECIPES)
 def test_weights_and_pools_are_as_predicted(name, monkeypatch):
     """The GPU is pretended: it has the published memory, less the runtime's allowance and what the rank took."""
-    case, held = case_of(name), MemoryTrace()
-    budget = case.budget
-    with held, meta_model(case.settings) as (model, sampler, weights):
-        drafter = case.settings.drafter
-        held_weights = [
-            weights,
-            *([Weights.allocate(case.settings, 0, META, drafter_weights(drafter))] if drafter else []),
-        ]
-        free = budget.capacity_bytes - sum(line(budget, name) for name in OUTSIDE_TORCH) - held.live
-        monkeypatch.setattr(profiling, "_measure_step", lambda *_: (free, 0))
-        pools = KVCacheTensors(case.settings, profiling.size_pools(model, sampler), META)
-    assert sum(each.nbytes for each in held_weights) == budget.memory.weights_bytes
-    assert sum(array.nbytes for array in pools.all_records) == line(budget, "draft rollback")
-    assert pools.nbytes == budget.memory.cache_bytes
+    budget, rooms = case_of(name).budget, []
+    for stage, memory in zip(budget.stages, budget.stage_memories, strict=True):
+        settings, held = stage.settings, MemoryTrace()
+        rank = settings.pp_rank * settings.parallel_config.tp_size
+        with held, meta_model(settings, rank) as (model, sampler, weights):
+            free = memory.capacity_bytes - sum(item_bytes(memory, name) for name in OUTSIDE_TORCH) - held.live
+            monkeypatch.setattr(profiling, "_measure_step", lambda *_, free=free: (free, 0))
+            rooms.append(profiling.size_pools(model, sampler))
+        drafter = Weights.allocate(settings, rank, META, stage_drafter_weights(settings.stage))
+        pools = KVCacheTensors(settings, budget.sizes, META)
+        assert weights.nbytes + drafter.nbytes == memory.weights_bytes
+        assert sum(array.nbytes for array in pools.all_records) == item_bytes(memory, "draft rollback")
+        assert pools.nbytes == memory.cache_bytes
+    assert PoolSizes.common(rooms) == budget.sizes
 
 
 def heavy_plans(settings):
@@ -106,6 +110,7 @@ def step(runner, plan):
         ["tep16_b200", DCP16, "max_num_tokens=256", "max_seq_len=1048576"],
         ["tep16_b200", DCP16, *FP8_CACHE, "max_num_tokens=512", "max_batch_size=128", "max_seq_len=1024"],
         ["tep16_b200", DSPARK],
+        ["tep8_pp2_b200", DSPARK],
         ["tep16_b200", SA, "max_num_tokens=512", "max_batch_size=128"],
         ["tep16_dcp16_dspark_b200", "max_num_tokens=512", "max_batch_size=128"],
         ["tep16_dcp16_dspark_b200", "max_num_tokens=128", "max_batch_size=64", "max_seq_len=1024"],
@@ -117,19 +122,21 @@ def step(runner, plan):
 )
 @pytest.mark.slow
 def test_the_activation_allowance_covers_the_traced_peak(recipe):
-    """Five layers have every kind of block, and a step's peak is one block's."""
-    case, trace = case_of(*recipe), MemoryTrace()
+    """Five layers have every kind of block, and a step's peak is one block's. So each stage gets five."""
+    case = case_of(*recipe)
+    layout = case.settings.parallel_config
     drafter = case.settings.drafter and replace(case.settings.drafter, target_layer_ids=(0, 1, 2, 3, 4))
-    settings = replace(case.settings, model=case.model.first_layers(5), drafter=drafter)
-    with meta_rank(settings, pages=8) as (runner, _, _), recorded_launches(keep=False):
-        for plan in heavy_plans(settings):
-            plan.num_tokens_across_dp = (
-                (plan.tokens,) * settings.parallel_config.world_size if settings.parallel_config.dp_size > 1 else ()
-            )
-            with trace:
-                step(runner, plan)
-    allowance = line(case.budget, "activations")
-    assert allowance / 4 < trace.peak <= allowance
+    model = case.model.first_layers(5 * layout.pp_size)
+    settings = replace(case.settings, model=model, pp_partition=(5,) * layout.pp_size, drafter=drafter)
+    for stage, memory in enumerate(case.budget.stage_memories):
+        trace = MemoryTrace()
+        with meta_rank(settings, 8, stage * layout.tp_size) as (runner, _, _), recorded_launches(keep=False):
+            for plan in heavy_plans(settings):
+                plan.num_tokens_across_dp = (plan.tokens,) * layout.dp_size if layout.dp_size > 1 else ()
+                with trace:
+                    step(runner, plan)
+        allowance = item_bytes(memory, "activations")
+        assert allowance / 4 < trace.peak <= allowance
 
 
 @pytest.mark.parametrize("name", ["tep16_b200", "dep16_sa_gb300", "tep16_dcp16_dspark_b200"])

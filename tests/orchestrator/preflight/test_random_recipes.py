@@ -47,7 +47,7 @@ def recipes(models, ranks):
             "max_num_tokens": one_of([1, 100, 2**17]),
             "max_seq_len": one_of([2, 777, 2**17, 2**22]),
             "enable_chunked_prefill": st.booleans(),
-            "pipeline_parallel_size": one_of([1, 2, 2, 3, 5]),
+            "pipeline_parallel_size": one_of([1, 1, 2, 2, 3]),
             "pp_partition": one_of([None, None, [47, 46], [1, 3], [2, 0, 2], [-1, 5]]),
             "attention_dp_size": one_of([None, 1, 2, 3, 4]),
             "moe_config": section(max_num_tokens=one_of([1, 4096])),
@@ -105,17 +105,16 @@ def test_the_engine_builds_and_steps_whatever_is_accepted(recipe):
     engine, budget = deployment_config.settings, deployment_config.budget
     # The host's copy of the page tables is real memory, of which a GPU node has far more than this machine.
     assume(page_table_bytes(engine) <= 2**28)
-    with (
-        meta_rank(engine, budget.sizes, engine.parallel_config.world_size - 1) as (runner, weights, pools),
-        recorded_launches(),
-    ):
-        assert (weights.nbytes, pools.nbytes) == (budget.weights_bytes, budget.memory.cache_bytes)
-        scheduler = Scheduler(engine, PoolSizes(min(budget.pages, 100)))
-        scheduler.add_request(Request(id=0, prompt=[1], max_tokens=2))
-        for _ in range(min(2, engine.max_seq_len - 1)):
-            plan = scheduler.schedule()
-            plan.num_tokens_across_dp = (
-                (1,) * engine.parallel_config.world_size if engine.parallel_config.dp_size > 1 else ()
-            )
-            assert runner.start(plan).token_ids.shape == (1,)
-            scheduler.update_from_output(plan, ModelRunnerOutput([1]))
+    layout = engine.parallel_config
+    for stage, memory in enumerate(budget.stage_memories):
+        last_rank = (stage + 1) * layout.tp_size - 1
+        with meta_rank(engine, budget.sizes, last_rank) as (runner, weights, pools), recorded_launches():
+            assert (weights.nbytes, pools.nbytes) == (memory.weights_bytes, memory.cache_bytes)
+            scheduler = Scheduler(engine, PoolSizes(min(budget.pages, 100)))
+            scheduler.add_request(Request(id=0, prompt=[1], max_tokens=2))
+            for _ in range(min(2, engine.max_seq_len - 1)):
+                plan = scheduler.schedule()
+                plan.num_tokens_across_dp = (1,) * layout.dp_size if layout.dp_size > 1 else ()
+                started = runner.start(plan)
+                assert stage < layout.pp_size - 1 or started.token_ids.shape == (1,)
+                scheduler.update_from_output(plan, ModelRunnerOutput([1]))

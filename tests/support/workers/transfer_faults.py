@@ -14,7 +14,9 @@ def audit_restores(rank):
     device = rank.parallel_state.device
 
     def contents(kind, unit):
-        return torch.cat([torch.empty(0, dtype=torch.uint8, device=device), *(array[unit].flatten() for array in pools[kind])])
+        return torch.cat(
+            [torch.empty(0, dtype=torch.uint8, device=device), *(array[unit].flatten() for array in pools[kind])]
+        )
 
     def own_units(transfer):
         for kind, unit, copy in units_of(transfer, owners):
