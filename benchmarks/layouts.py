@@ -1,14 +1,14 @@
 """Simulates the layouts of 16 GPUs side by side, for the table in docs/layouts.md.
 
-    .venv/bin/python benchmarks/layouts.py
+    .venv/bin/python -m benchmarks.layouts
 
 Each TEP16 recipe gets its rival's cache settings, so that only the layout differs. Nothing is measured, so it needs no
 GPU and no quiet machine. Exits 1 if a lone long prompt leaves a pipeline stage idle for too long.
 """
 
+import argparse
 import sys
 
-from common.harness import parser_for
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
@@ -24,13 +24,29 @@ PAIRS = {
     "dp4_tp4_gb200": (*AS_TEP16, "enable_attention_dp=false", "attention_dp_size=null", "max_batch_size=128"),
 }
 LONG_PROMPT, MIN_BUSY = 100_000, 0.85
-NUM_AGENTS = 32
+NUM_AGENTS, CROWD = 32, 128
+COLUMNS = (
+    "tokens/s, one user",
+    "tokens/s, each of 16 users",
+    f"tokens/s a GPU, {CROWD} users",
+    f"a lone prompt of {LONG_PROMPT:,} tokens, s",
+    "stages busy in it",
+    "tokens/s, each agent",
+    "its first token, s",
+)
 
 
-def users(inputs: PreflightInput, count: int) -> WorkloadReport:
-    """Each user sends 1,000 new tokens and takes 1,000, again and again."""
-    sizes = {"system_tokens": 0, "own_tokens": 0, "tool_tokens": 1000, "answer_tokens": 1000, "context_tokens": 2001}
-    return simulate(inputs, Agents(count, **sizes, pause_s=0, sigma=0, duration_s=240))
+def users(inputs: PreflightInput, count: int, prompt: int = 1000, answer: int = 1000) -> WorkloadReport:
+    """Each user sends a new prompt and takes an answer, again and again."""
+    sizes = {"system_tokens": 0, "own_tokens": 0, "tool_tokens": prompt, "answer_tokens": answer}
+    return simulate(
+        inputs, Agents(count, **sizes, context_tokens=prompt + answer + 1, pause_s=0, sigma=0, duration_s=400)
+    )
+
+
+def crowd(recipe: str, overrides: tuple[str, ...], replicas: int) -> WorkloadReport:
+    batch = f"max_batch_size={CROWD // replicas}"
+    return users(require_feasible(read_recipe(recipe, [*overrides, batch]))[0], CROWD, 8192, 1024)
 
 
 def lone_prompt(inputs: PreflightInput) -> WorkloadReport:
@@ -39,22 +55,14 @@ def lone_prompt(inputs: PreflightInput) -> WorkloadReport:
 
 
 def main() -> int:
-    parser_for(__doc__).parse_args()
-    columns = (
-        "1 user",
-        "each of 16",
-        "a GPU, 128 users",
-        "long prompt, s",
-        "stages busy",
-        "each agent",
-        "first token, s",
-    )
-    print(f"| GPU | layout | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
+    argparse.ArgumentParser("python -m benchmarks.layouts", description=__doc__).parse_args()
+    print(f"| GPU | layout | {' | '.join(COLUMNS)} |\n|---|---|{'--:|' * len(COLUMNS)}")
     least_busy = 1.0
     for recipe, as_tep16 in PAIRS.items():
         for overrides in (as_tep16, ()):
             inputs = require_feasible(read_recipe(recipe, overrides))[0]
-            one, some, many = (users(inputs, count).figures for count in (1, 16, 128))
+            one, some = (users(inputs, count).figures for count in (1, 16))
+            many = crowd(recipe, overrides, inputs.settings.parallel_config.dp_size).figures
             lone, agents = lone_prompt(inputs), simulate(inputs, Agents(NUM_AGENTS)).figures
             cells = [
                 *(f"{figures.tokens_per_s_per_user['p50']:.1f}" for figures in (one, some)),
