@@ -356,7 +356,7 @@ class Recipe(Section):
     min_sequence_parallel_tokens: Count = EngineSettings.min_sequence_parallel_tokens
     """A step with at least so many tokens is [run by token](layouts.md#prefill-by-token) between the blocks."""
     max_prefill_wait_steps: Annotated[Whole, Field(ge=0, le=4096)] = EngineSettings.max_prefill_wait_steps
-    """With attention DP, the most steps for which a prefill [waits for other replicas'](scheduling.md#replicas-in-step)."""
+    """The most steps for which a prefill [waits for other replicas'](scheduling.md#replicas-in-step)."""
     disable_overlap_scheduler: bool = EngineSettings.disable_overlap_scheduler
     """If true, the host waits for each step's tokens before it plans the next."""
     cuda_graph_config: CudaGraphs | None = Field(default_factory=CudaGraphs)

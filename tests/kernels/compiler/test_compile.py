@@ -20,6 +20,7 @@ MATRIX_KERNELS = {
     "mla_prefill._attend_kernel",
     "mla_decode._attend_part_kernel",
     "experts._grouped_gemm_kernel",
+    "experts._overflow_kernel",
     "fp8_linear._fp8_gemm_kernel",
     "head_product._head_product_kernel",
 }
