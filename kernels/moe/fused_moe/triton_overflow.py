@@ -65,7 +65,7 @@ def add_overflow(
         BLOCK_WIDTH=block_k(width, tiling),
         OPERAND=operand_type(x.dtype),
         num_warps=8,
-        num_stages=2,
+        num_stages=min(tiling.stages, 2),  # The tiling may have one, to avoid a fault of the compiler.
     )
 
 
