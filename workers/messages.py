@@ -114,7 +114,7 @@ class Request:
 class EngineCoreInput:
     """The controller sends this to a replica, to add or abort requests, to reset its prefix cache or to stop it.
 
-    Under DEP, every replica gets an input whenever any does: an empty one wakes a rank that must take
+    Every replica gets an input whenever any does: an empty one wakes a leader that must take
     part in the others' steps, and the ranks compare how many they have seen before they sleep.
     """
 

@@ -1,5 +1,6 @@
 """A pipeline group joins the ranks that have the same place in each stage. They talk in pairs, never all at once."""
 
+import logging
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kimi_launch.workers.distributed.frames import from_frames, to_frames
+
+logger = logging.getLogger(__name__)
 
 _TENSORS, _PLANS, _REPORTS = range(3)  # These are tags, since on CPUs one process group carries all three.
 
@@ -47,7 +50,7 @@ class PipelineGroup:
             dist.recv(out, group=self._handle, group_src=self.rank - 1, tag=_TENSORS)
 
     def send_plan(self, plan: object) -> None:
-        """Queues a value for `receive_plan` in every later stage. A failure shows as a report that fails to come."""
+        """Queues a value for `receive_plan` in every later stage."""
         frames = to_frames(plan)
         for stage in range(1, self.size):
             self._plan_sender.submit(self._send_frames, frames, stage, _PLANS)
@@ -69,8 +72,13 @@ class PipelineGroup:
         self._plan_sender.shutdown()
 
     def _send_frames(self, frames: list[Tensor], stage: int, tag: int) -> None:
-        for frame in frames:
-            dist.send(frame, group=self._cpu_handle, group_dst=stage, tag=tag)
+        try:
+            for frame in frames:
+                dist.send(frame, group=self._cpu_handle, group_dst=stage, tag=tag)
+        except (
+            RuntimeError
+        ):  # Nobody waits for this thread. The receiver fails too, or else the watchdog ends the wait.
+            logger.exception("a message to stage %d could not be sent", stage)
 
     def _receive_frame(self, stage: int, tag: int, frame: Tensor) -> Tensor:
         dist.recv(frame, group=self._cpu_handle, group_src=stage, tag=tag)

@@ -1,4 +1,4 @@
-"""DEP ranks meet in every expert layer, so one rank's prefill stalls them all. Here they agree to prefill together."""
+"""Replicas meet in every expert layer, so one's prefill stalls them all. Here they agree to prefill together."""
 
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import Load, SchedulerOutput
@@ -8,9 +8,9 @@ WAIT_STEPS_A_STREAM = 2  # for each rank's mean; few streams lose little by a st
 
 
 class PrefillBalancer:
-    """The balancer holds prefills back until most ranks have one, or for a bounded number of steps.
+    """The balancer holds prefills back until most replicas have one, or for a bounded number of steps.
 
-    Every rank has one. They see the same loads, and so come to the same allowance.
+    Every leader has one. They see the same loads, and so come to the same allowance.
     """
 
     def __init__(self, settings: EngineSettings) -> None:

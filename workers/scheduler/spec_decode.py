@@ -76,7 +76,7 @@ class DraftPlanner:
         self._draft_budget = 0  # what is left for drafts of this step's tokens
         self._last_step_timed = False  # While every step has a prefill, a plain step would tell nothing.
         self._unshared = _Measurements()
-        self._most_streams: int | None = None  # on any DEP rank
+        self._most_streams: int | None = None  # on any replica
         self.needs_tokens = False  # An automaton is to draft in the next step, and so must see the last one's tokens.
 
     def new_request(self, token_ids: TokenIds) -> RequestSpecState:
@@ -151,7 +151,7 @@ class DraftPlanner:
             self._note_gain(spec, -self._batch_stats.verify_cost / 2)
 
     def note_step(self, plan: SchedulerOutput, sampled: ModelRunnerOutput) -> None:
-        """Measures a step, unless a prefill on this or another DEP rank has distorted it."""
+        """Measures a step, unless a prefill on this or another replica has distorted it."""
         measured = self._unshared
         if plan.runs_model and not (plan.prefills or plan.any_prefills):
             measured.step_verifies = plan.num_verifies_across_dp or len(plan.verifies)
@@ -167,7 +167,7 @@ class DraftPlanner:
         return taken.num_verified, taken.num_accepted, taken.step_us, taken.step_verifies, taken.step_decodes
 
     def note_loads(self, loads: Load[list[int]]) -> None:
-        """Learns from all DEP ranks' drafts and the busiest one's clock, so that all measure and rest in step."""
+        """Learns from all replicas' drafts and the busiest one's clock, so that all measure and rest in step."""
         if self._settings.max_draft_len:
             self._most_streams = max(loads.num_streams)
             rank = loads.num_streams.index(self._most_streams)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-# An axis names the ranks that make up one process group. `ParallelConfig.groups` lists them.
+# An axis names the ranks that make up one process group. `ParallelConfig.groups` lists them. The experts' two axes
+# share "tp", since one sum over a stage's ranks completes both the experts and the shares of their width.
 Axis = Literal["world", "pp", "tp", "dp", "attn_tp", "dcp", "kv_replica"]
 
 

@@ -32,12 +32,12 @@ class EngineSettings:
     tuning: Path | None = None  # launch configurations from the GPU benchmark
     symmetric_all_reduce: bool = True  # `kernels.all_reduce` is auto: small messages use it where GPUs can
     fp8_weights: bool = False
-    max_batch_size: int  # running requests, for each data-parallel rank
-    max_num_tokens: int  # in one step, for each data-parallel rank
+    max_batch_size: int  # running requests, for each replica
+    max_num_tokens: int  # in one step, for each replica
     max_seq_len: int
     enable_chunked_prefill: bool = True
     max_mixed_prefill_tokens: int = 2048  # of a step in which streams are running
-    max_prefill_wait_steps: int = 32  # for which a DEP rank's prefill may wait for the other ranks'
+    max_prefill_wait_steps: int = 32  # for which a replica's prefill may wait for the others'
     min_sequence_parallel_tokens: int = 2048  # from which a step's tokens are shared out between the blocks
     moe_max_num_tokens: int | None = None  # the tokens that a rank's experts take at once; None: a whole step's
     tokens_per_block: int = 64
@@ -47,7 +47,7 @@ class EngineSettings:
     enable_block_reuse: bool = True
     periodic_snapshot_interval: int = 32768  # tokens between a long prompt's KDA state snapshots; 0: none
     num_snapshots: int | None = None  # `mamba_state_config.num_snapshots`; None: a share of the memory
-    cache_events: Literal["none", "hashes", "full"] = "none"  # full with `kv_events`; DEP routes by hashes
+    cache_events: Literal["none", "hashes", "full"] = "none"  # full with `kv_events`; the router needs hashes
     host_cache_size: int = 0  # bytes, on each rank
     cuda_graph_batch_sizes: tuple[int, ...] = ()  # ascending; a CPU pads to them too, and captures nothing
     cuda_graph_enable_padding: bool = True  # else a batch of any other size runs eagerly

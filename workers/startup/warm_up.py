@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 
-from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
+from kimi_launch.kernels.registry.support import MIN_EXPERT_ROWS, MLA_PREFILL_ROWS
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.runner.model_runner import ModelRunner
@@ -77,9 +78,7 @@ def prefill_plan(settings: EngineSettings, tokens: int, prefix_len: int = 0) -> 
 
 def _plans_of_each_size(settings: EngineSettings) -> Iterator[SchedulerOutput]:
     """Kernels choose their variants by a step's size, and never more finely than by doubling."""
-    first_by_token = settings.min_sequence_parallel_tokens
-    around = [first_by_token - 1, first_by_token] if settings.is_sequence_parallel(settings.max_num_tokens) else []
-    for tokens in sorted({*_doubling(settings.max_num_tokens), *filter(None, around)}):
+    for tokens in sorted({*_doubling(settings.max_num_tokens), *_thresholds(settings)}):
         yield prefill_plan(settings, tokens)
         if (continued := prefill_plan(settings, tokens, prefix_len=MLA_PREFILL_ROWS)).prefills[0].prefix_len:
             yield continued
@@ -91,6 +90,14 @@ def _plans_of_each_size(settings: EngineSettings) -> Iterator[SchedulerOutput]:
             yield SchedulerOutput(
                 verifies=_runs(settings, rows), replays=[Replay(1, RESERVED, RESERVED)], any_prefills=True
             )
+
+
+def _thresholds(settings: EngineSettings) -> list[int]:
+    """Returns the sizes at which a step begins to run in another way: by token, and with an overflow of its experts."""
+    by_token = settings.min_sequence_parallel_tokens
+    sizes = [by_token - 1, by_token] if settings.is_sequence_parallel(by_token) else []
+    sizes.append(MIN_EXPERT_ROWS // (settings.model.moe.num_experts_per_token * settings.parallel_config.dp_size) + 1)
+    return [size for size in sizes if 0 < size < settings.max_num_tokens]
 
 
 def _uneven_plans(settings: EngineSettings) -> Iterator[SchedulerOutput]:
@@ -152,13 +159,16 @@ def _doubling(largest: int) -> list[int]:
 
 @torch.inference_mode()
 def _capture_graphs(runner: ModelRunner, capturer: cuda_graphs.Capturer) -> None:
-    every = runner.graphs()
-    for number, graph in enumerate(every, 1):
-        logger.info("capturing graph %d of %d", number, len(every))
+    """All ranks agree after each graph, as often as the stage with the most needs. Only the last has a drafter's."""
+    every, cpu_group = runner.graphs(), runner.parallel_state.cpu_group
+    (counts,) = cpu_group.gather_numbers(len(every))
+    for number, graph in zip_longest(range(1, max(counts) + 1), every):
         fault = None
         try:
-            graph.capture(capturer)
+            if graph:
+                logger.info("capturing graph %d of %d", number, len(every))
+                graph.capture(capturer)
         except cuda_graphs.CaptureError as error:  # any other may have left peers in a collective, and ends the launch
             logger.exception("graph %d cannot be captured", number)
             fault = f"graph {number} of {len(every)} cannot be captured: {error}"
-        cuda_graphs.raise_any_fault(runner.parallel_state.cpu_group, fault)
+        cuda_graphs.raise_any_fault(cpu_group, fault)

@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from kimi_launch.workers.messages import Constraint, Request, SamplingParams
+from kimi_launch.workers.spec.drafter_config import parse_drafter_config
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, cpu_pool_sizes, pool_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
+from kimi_launch.workers.startup import warm_up
 from kimi_launch.workers.startup.graph_check import check_graphs
+from tests.support.drafters import drafter_config
 from tests.support.golden import text_cases
 from tests.support.workers.engines import assert_golden, assert_same, complete, greedy, loaded_rank, settings_for
 from tests.support.workers.matchers import Rising
@@ -61,6 +64,18 @@ def test_golden_answers_from_the_predicted_bytes(layout):
         allocated = [(status.weights_bytes, status.cache_bytes) for status in ranks.take_statuses()]
         assert sorted(allocated) == sorted(predicted * tp_size)
         check_golden(ranks, "len1", "len17", "len63", "len65", "len200")
+
+
+def capture_graphs(rank):
+    warm_up._capture_graphs(rank.runner, lambda work: work)
+    check_graphs(rank.runner)
+
+
+def test_stages_capture_together_although_only_the_last_has_a_drafters_graphs():
+    drafter = parse_drafter_config(drafter_config(settings_for().model))
+    settings = staged((5, NUM_LAYERS - 5), drafter=drafter, max_draft_len=2, cuda_graph_batch_sizes=(1, 2))
+    with running_ranks(settings, capture_graphs) as ranks:
+        check_golden(ranks, "len17", "len3")
 
 
 def restore_after_eviction(ranks):

@@ -38,7 +38,7 @@ RECIPES = {
         "fp8_weights": True,
         "moe_max_num_tokens": 16384,
     },
-    "DP4xTP4 with FP8 weights": {"parallel_config": ParallelConfig(16, 16, dp_size=4), "fp8_weights": True},
+    "DP2xTP2 with FP8 weights": {"parallel_config": ParallelConfig(4, 4, dp_size=2), "fp8_weights": True},
 }
 
 

@@ -82,8 +82,9 @@ def graph_pool_bytes(settings: EngineSettings) -> int:
     drafts = _drafting_bytes(settings, settings.drafter, settings.cuda_graph_batch_sizes[-1]) if settings.drafter else 0
     # These are a step's four tensors, the auxiliary hidden states and the result.
     stream = 6 * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
-    # Every graph keeps its result, and together they are at most twice as large as the largest of each kind.
-    results = 4 * settings.stage.num_vectors_sent * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
+    # Every graph of a stage before the last keeps the output that is sent on.
+    kept_rows = sum(map(settings.stream_rows, settings.cuda_graph_batch_sizes + settings.verify_graph_rows))
+    results = settings.stage.num_vectors_sent * kept_rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
     return int(FRAGMENTATION * (stream + results + max(layers, drafts)))
 
 
