@@ -59,7 +59,7 @@ def make_plan(inputs: PreflightInput) -> Plan:
     if not any(option.fits for option in options) and "fp8_weights" not in inputs.recipe.model_fields_set:
         options += _lossy_layouts(inputs, ranks)
     # `min` keeps the first of equals, which has the fewest collectives.
-    best = min((option for option in options if option.fits), key=lambda option: option.step_read_bytes, default=None)
+    best = min((option for option in options if option.fits), key=_slowness, default=None)
     fitting = (n for n in rank_counts(inputs) if _option(inputs, "", _tep(n)).fits)
     return Plan(
         gpu=inputs.recipe.cluster.gpu or "",
@@ -69,6 +69,11 @@ def make_plan(inputs: PreflightInput) -> Plan:
         best=best.layout if best else None,
         fewest_gpus_that_fit=next(fitting, None),
     )
+
+
+def _slowness(option: LayoutOption) -> tuple[bool, int]:
+    """All-reduces over the network cost more than any layout's extra reads."""
+    return "nvlink_domain" in option.warnings, option.step_read_bytes
 
 
 def step_read_bytes(settings: EngineSettings, context: int) -> int:

@@ -208,8 +208,10 @@ def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
         for n in counts
         if n != ranks and n * recipe.pipeline_parallel_size <= MAX_RANKS
     )
+    if asked:
+        yield _with_replicas(inputs, [1])
     yield _in_stages(inputs)
-    if replicas > 1 or asked:
+    if replicas > 1:
         yield _with_replicas(inputs, [1])
     if as_dep and (dcp_size := parallel_config.dcp_size) > 1:
         yield _with_replicas(inputs, (n for n in replica_counts(inputs) if ranks // n % dcp_size == 0))

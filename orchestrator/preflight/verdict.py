@@ -89,7 +89,7 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
     return replace(
         _bare_report(inputs.recipe),
         ok=not problems,
-        memory=budget.memory,
+        memory=budget.memory if _replicas_divide(inputs.recipe) else None,
         fullest_stage=budget.fullest_stage,
         stages=tuple(_stage_reports(inputs)),
         host_memory=budget.host_memory,
@@ -107,12 +107,17 @@ def _stage_reports(inputs: PreflightInput) -> Iterator[StageReport]:
         yield StageReport(stage=index, first_layer=layers.start, layers=len(layers), memory=memory)
 
 
+def _replicas_divide(recipe: Recipe) -> bool:
+    """If they do not, the settings are those of a nearby layout, which the report must not pass off as the recipe's."""
+    return not recipe.enable_attention_dp or recipe.tensor_parallel_size % (recipe.attention_dp_size or 1) == 0
+
+
 def _bare_report(recipe: Recipe) -> Report:
     gpu, parallel_config = gpu_name(recipe), parallel_config_of(recipe)
     return Report(
         ok=False,
         model=recipe.model,
-        layout=parallel_config.name,
+        layout=parallel_config.name if _replicas_divide(recipe) else f"DP{recipe.attention_dp_size}",
         ranks=parallel_config.world_size,
         nodes=node_count(recipe),
         gpu=gpu,

@@ -195,7 +195,7 @@ class HostPool:
 
     def __init__(self, settings: EngineSettings) -> None:
         self._arenas = [Arena(settings.host_cache_size) for _ in range(settings.parallel_config.dcp_size)]
-        self._ranks_per_owner = settings.parallel_config.num_kv_replicas
+        self._ranks_per_owner = settings.parallel_config.num_kv_replicas * settings.parallel_config.pp_size
         self.page_bytes = host_page_bytes(settings)
         self._state_bytes = host_state_bytes(settings)
         self.max_snapshots = settings.host_cache_size // max(self._state_bytes, 1)

@@ -3,6 +3,8 @@
 import pytest
 
 from kimi_launch import RecipeError, check
+from kimi_launch.orchestrator.preflight.plan import make_plan
+from kimi_launch.orchestrator.preflight.reading import read_input
 from kimi_launch.orchestrator.preflight.terminal import describe
 from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
@@ -97,6 +99,24 @@ def test_a_bad_layout_is_refused_with_its_cause_and_a_fix(name, overrides, code,
     assert (problem.code, report.fix) == (code, fix)
     assert cause in problem.message
     assert all(check(read_recipe(name, overrides, values=changes)).ok for changes in remedies(report))
+
+
+def test_replicas_that_do_not_divide_are_not_reported_as_some_that_do():
+    report = check(DP4, ["attention_dp_size=3"])
+    assert (report.ok, report.layout, report.memory) == (False, "DP3", None)
+
+
+def test_a_remedy_that_only_adds_to_another_is_left_out():
+    offered = remedies(check(PP2, ["attention_dp_size=2"]))
+    assert [changes for changes in offered if changes.get("attention_dp_size", 2) is None] == [
+        {"attention_dp_size": None}
+    ]
+
+
+@pytest.mark.parametrize(("gpu", "best"), [("b200", "TEP8xPP2"), ("h200", "TEP8xPP2"), ("gb200", "TEP16")])
+def test_the_best_plan_keeps_its_all_reduces_within_nvlink(gpu, best):
+    recipe = read_recipe({"cluster": {"gpu": gpu}, "tensor_parallel_size": 16, "max_seq_len": 131072})
+    assert make_plan(read_input(recipe)[0]).best == best
 
 
 def test_heads_divide_over_a_replica_and_not_over_its_stage():

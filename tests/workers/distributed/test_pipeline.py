@@ -8,7 +8,13 @@ import torch
 
 from kimi_launch.workers.messages import Constraint, Request, SamplingParams
 from kimi_launch.workers.spec.drafter_config import parse_drafter_config
-from kimi_launch.workers.spec.memory.sizing import PoolSizes, cpu_pool_sizes, pool_bytes
+from kimi_launch.workers.spec.memory.sizing import (
+    PoolSizes,
+    cpu_pool_sizes,
+    host_page_bytes,
+    host_state_bytes,
+    pool_bytes,
+)
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
 from kimi_launch.workers.startup import warm_up
@@ -85,8 +91,11 @@ def restore_after_eviction(ranks):
 
 
 def test_every_stage_restores_the_bytes_that_it_stored():
-    with running_ranks(staged(LOPSIDED, tp_size=2, **OFFLOADING), audit_restores) as ranks:
+    settings = staged(LOPSIDED, tp_size=2, **OFFLOADING)
+    with running_ranks(settings, audit_restores) as ranks:
         assert restore_after_eviction(ranks) == (192, 192)
+    # Every rank of the three stages has room for both prompts' three pages and snapshots, whatever it keeps there.
+    assert ranks.load.host_bytes == 6 * 2 * (3 * host_page_bytes(settings) + host_state_bytes(settings))
 
 
 @pytest.mark.parametrize("stage", range(3))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from kimi_launch.workers.spec.memory.kv_cache import stage_cache_groups, unit_bytes
@@ -96,6 +97,12 @@ def host_page_bytes(settings: EngineSettings) -> int:
 
 
 def host_state_bytes(settings: EngineSettings) -> int:
+    return _largest_state_bytes(settings.for_rank(0))
+
+
+@lru_cache(maxsize=16)
+def _largest_state_bytes(settings: EngineSettings) -> int:
+    """Preflight asks for this in every stage of every layout that it tries."""
     return max(unit_bytes(stage, "mamba") for stage in settings.for_each_stage())
 
 
