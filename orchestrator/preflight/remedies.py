@@ -14,7 +14,7 @@ MOST_REMEDIES = 6
 
 def with_remedies(inputs: PreflightInput, problems: Mapping[str, str]) -> tuple[tuple[Problem, ...], Changes | None]:
     """Returns the problems with their remedies, and one set of changes that clears them all on the same GPUs."""
-    remedies = {code: _shortlist(_simplest(list(_working(inputs, code, problems)))) for code in problems}
+    remedies = {code: _shortlist(list(_working(inputs, code, problems))) for code in problems}
     fix = (_fix(inputs, remedies, lossy=False) or _fix(inputs, remedies, lossy=True)) if problems else None
     for found in remedies.values():
         if fix and not any(map(_fit_for_fix, found)):
@@ -25,22 +25,15 @@ def with_remedies(inputs: PreflightInput, problems: Mapping[str, str]) -> tuple[
 def _working(inputs: PreflightInput, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:
     """Yields the first of each idea's candidates that clears this problem and adds no other."""
     others = problems.keys() - {code}
+    offered: list[Changes] = []
     for candidates in CANDIDATES[code](inputs):
         for proposed in candidates:
             changes = inputs.without_no_ops(proposed.set)
             if changes and find_problems(inputs.changed(changes)).keys() <= others:
-                yield Remedy(proposed.text, changes, _is_lossy(changes))
+                if not any(earlier.items() <= changes.items() for earlier in offered):  # else it only adds to one
+                    offered.append(changes)
+                    yield Remedy(proposed.text, changes, _is_lossy(changes))
                 break
-
-
-def _simplest(remedies: list[Remedy]) -> list[Remedy]:
-    """Drops each remedy that repeats an earlier one, or only adds to any other."""
-    return [
-        remedy
-        for index, remedy in enumerate(remedies)
-        if all(remedy.set != earlier.set for earlier in remedies[:index])
-        and not any(other.set.items() < remedy.set.items() for other in remedies)
-    ]
 
 
 def _is_lossy(changes: Changes) -> bool:

@@ -195,6 +195,7 @@ def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
     if asked := recipe.attention_dp_size:
         nearest = sorted((n for n in range(2, ranks + 1) if ranks % n == 0), key=lambda n: abs(n - asked))
         yield _with_replicas(inputs, nearest)
+        yield _with_replicas(inputs, [1])
     yield (Remedy("divides the replica", {"decode_context_parallel_size": size}) for size in _smaller_dcp_sizes(inputs))
     groups = math.gcd(ranks, experts)
     text = "whole experts on each rank" if groups == ranks else f"experts split {ranks // groups} ways by width"
@@ -208,8 +209,6 @@ def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
         for n in counts
         if n != ranks and n * recipe.pipeline_parallel_size <= MAX_RANKS
     )
-    if asked:
-        yield _with_replicas(inputs, [1])
     yield _in_stages(inputs)
     if replicas > 1:
         yield _with_replicas(inputs, [1])
