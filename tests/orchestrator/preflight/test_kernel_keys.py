@@ -70,9 +70,9 @@ def test_a_rank_that_cannot_see_the_tuning_says_so(file):
 @pytest.mark.parametrize(("value", "backend"), [("auto", "symmetric-memory"), ("NCCL", "nccl")])
 def test_the_all_reduce_goes_from_the_recipe_to_the_status(monkeypatch, value, backend):
     def connect(layout, rank, device, address, port, symmetric):
-        world = parallel_state.Group()
-        world.all_reduce_backend = "symmetric-memory" if symmetric else "nccl"
-        return parallel_state.ParallelState(layout, rank, device, world)
+        group = parallel_state.Group()
+        group.symmetric, group._library = symmetric, "nccl"
+        return parallel_state.ParallelState(layout, rank, device, attn_tp_group=group)
 
     monkeypatch.setattr(parallel_state, "connect", connect)
     deployment_config = blueprint_of(f"kernels.all_reduce={value}")
