@@ -1,20 +1,31 @@
-"""The Triton version of KDA verification is one launch, in which each head's state stays in registers."""
+"""The Triton version of KDA verification is one launch, in which each head's state stays in registers.
 
+Only the delta rule takes a run's tokens in turn. The convolution and the gates before it, and the norm after it, take
+several at once.
+"""
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kimi_launch.kernels.common.runs import Records, VerifyMetadata
-from kimi_launch.kernels.common.triton_common import heads_per_program, inverse_rms, padded, program_heads
+from kimi_launch.kernels.common.triton_common import (
+    IS_INTERPRETED,
+    heads_per_program,
+    inverse_rms,
+    padded,
+    program_heads,
+)
 from kimi_launch.kernels.kda.triton_delta_rule import (
     conv_inputs,
-    convolve_taps,
-    delta_rule,
     inverse_length,
     kda_log_decay,
 )
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 from kimi_launch.kernels.registry.tuning import launch_config
+
+TOKENS_AT_ONCE = 8
 
 
 def kda_verify(
@@ -35,6 +46,7 @@ def kda_verify(
         state,
         runs.table,
         *records,
+        out.new_empty((len(out), 4, heads * dim), dtype=torch.float32),
         out,
         *(tensor.stride(0) for tensor in (*inputs, window, state)),
         records.qkv.shape[1],
@@ -47,7 +59,7 @@ def kda_verify(
         TAPS=taps,
         BLOCK_H=block_h,
         BLOCK_D=padded(dim),
-        BLOCK_TAPS=padded(taps, 1),
+        BLOCK_T=TOKENS_AT_ONCE,
         num_warps=config["warps"],
     )
     return out
@@ -59,20 +71,36 @@ def _convolve(
     x_stride: int,
     window_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    record_ptr: tl.tensor,
+    record_ptrs: tl.tensor,
     place: tl.tensor,
     channel: tl.tensor,
     in_head: tl.tensor,
+    in_run: tl.tensor,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns these channels' convolution and SiLU at a place in the run, [1, dim], and records that token's input."""
-    tap = tl.arange(0, BLOCK_TAPS)[:, None]
-    is_tap = in_head & (tap < TAPS)
-    inputs = conv_inputs(window_ptr + channel, x_ptr + channel, x_stride, place + tap, is_tap, CHANNELS, TAPS)
-    tl.store(record_ptr + channel + 0 * tap, inputs, in_head & (tap == TAPS - 1))
-    return convolve_taps(inputs, tl.load(weight_ptr + channel * TAPS + tap, is_tap, 0.0))
+    """Returns these channels' convolution and SiLU at some places in the run, and records those tokens' inputs."""
+    total = 0.0
+    for tap in tl.static_range(TAPS):
+        inputs = conv_inputs(window_ptr + channel, x_ptr + channel, x_stride, place + tap, in_run, CHANNELS, TAPS)
+        total += inputs * tl.load(weight_ptr + channel * TAPS + tap, in_head, 0.0)
+    tl.store(record_ptrs + channel, inputs, in_run)
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, other_a: tl.tensor, other_b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a + other_a, b + other_b
+
+
+@triton.jit
+def _sum_columns(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Reduces two tiles in one exchange between the warps. The interpreter would do that element by element."""
+    if IS_INTERPRETED:
+        sums = tl.sum(a, -2, keep_dims=True), tl.sum(b, -2, keep_dims=True)
+    else:
+        sums = tl.reduce((a, b), -2, _add_pairs, keep_dims=True)
+    return sums
 
 
 @triton.jit(do_not_specialize=["runs_ptr", "beta_ptr", "longest", "rows"])
@@ -90,6 +118,7 @@ def _verify_kernel(
     runs_ptr: tl.tensor,
     raw_ptr: tl.tensor,
     steps_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
     out_ptr: tl.tensor,
     qkv_stride: int,
     decay_stride: int,
@@ -107,7 +136,7 @@ def _verify_kernel(
     TAPS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = HEADS * DIM
     run, count = tl.program_id(0).to(tl.int64), tl.num_programs(0)
@@ -126,29 +155,50 @@ def _verify_kernel(
     if length == 0:
         return
 
-    a_log, dt_bias = tl.load(a_log_ptr + head), tl.load(dt_bias_ptr + channel, in_head, 0.0)
-    norm = tl.load(norm_ptr + column, in_head, 0.0)
     state = tl.load(state_ptr + slot * state_stride + (head * DIM + row) * DIM + column, (row < DIM) & in_head, 0.0)
+    a_log, dt_bias = tl.load(a_log_ptr + head), tl.load(dt_bias_ptr + channel, in_head, 0.0)
     qkv_ptr += start * qkv_stride
     window_ptr += slot * window_stride
+    raw_ptr += slot * longest * 3 * WIDTH
+    steps_ptr += slot * longest * 3 * WIDTH  # a token has its key, its log-decay and the value written
+    scratch_ptr += start * 4 * WIDTH  # a token has its query, its decay, its value and what it reads of the state
 
-    for place in range(length):
-        token, record = start + place, (slot * longest + place) * 3 * WIDTH
-        z = tl.load(decay_ptr + token * decay_stride + channel, in_head, 0.0).to(tl.float32)
+    for first in range(0, length, BLOCK_T):
+        place = first + tl.arange(0, BLOCK_T)[:, None]
+        in_run = (place < length) & in_head
+        at = qkv_ptr, qkv_stride, window_ptr, conv_ptr, raw_ptr + place * 3 * WIDTH, place
+        q = _convolve(*at, channel, in_head, in_run, 3 * WIDTH, TAPS)
+        k = _convolve(*at, channel + WIDTH, in_head, in_run, 3 * WIDTH, TAPS)
+        v = _convolve(*at, channel + 2 * WIDTH, in_head, in_run, 3 * WIDTH, TAPS)
+        z = tl.load(decay_ptr + (start + place) * decay_stride + channel, in_run, 0.0).to(tl.float32)
         log_decay = kda_log_decay(z + dt_bias, a_log, LOWER_BOUND)
-        beta = tl.sigmoid(tl.load(beta_ptr + token * beta_stride + head).to(tl.float32))
-        gate = tl.sigmoid(tl.load(gate_ptr + token * gate_stride + channel, in_head, 0.0).to(tl.float32)) * norm
+        step_ptrs, scratch_ptrs = steps_ptr + place * 3 * WIDTH + channel, scratch_ptr + place * 4 * WIDTH + channel
+        tl.store(step_ptrs, k * inverse_length(k), in_run)
+        tl.store(step_ptrs + WIDTH, log_decay, in_run)
+        tl.store(scratch_ptrs, q * inverse_length(q) * QUERY_SCALE, in_run)
+        tl.store(scratch_ptrs + WIDTH, tl.exp(log_decay), in_run)
+        tl.store(scratch_ptrs + 2 * WIDTH, v, in_run)
+    tl.debug_barrier()
 
-        at = qkv_ptr, qkv_stride, window_ptr, conv_ptr, raw_ptr + record, place
-        q = _convolve(*at, channel, in_head, 3 * WIDTH, TAPS, BLOCK_TAPS)
-        k = _convolve(*at, channel + WIDTH, in_head, 3 * WIDTH, TAPS, BLOCK_TAPS)
-        v = _convolve(*at, channel + 2 * WIDTH, in_head, 3 * WIDTH, TAPS, BLOCK_TAPS)
-        q = q * inverse_length(q) * QUERY_SCALE
-        k *= inverse_length(k)
-        state, written, out = delta_rule(state, tl.trans(q), tl.trans(k), v, tl.trans(tl.exp(log_decay)), beta)
+    for token in range(length):
+        step_ptr, own_ptr = steps_ptr + token * 3 * WIDTH + head * DIM, scratch_ptr + token * 4 * WIDTH + head * DIM
+        query, key = tl.load(own_ptr + row, row < DIM, 0.0), tl.load(step_ptr + row, row < DIM, 0.0)
+        state *= tl.load(own_ptr + WIDTH + row, row < DIM, 0.0)
+        beta = tl.sigmoid(tl.load(beta_ptr + (start + token) * beta_stride + head).to(tl.float32))
+        read, recalled = _sum_columns(state * query, state * key)
+        written = beta * (tl.load(own_ptr + 2 * WIDTH + column, in_head, 0.0) - recalled)
+        state += key * written
+        tl.store(step_ptr + 2 * WIDTH + column, written, in_head)
+        tl.store(own_ptr + 3 * WIDTH + column, read, in_head)
+    tl.debug_barrier()
 
-        step_ptrs = steps_ptr + record + channel
-        tl.store(step_ptrs, k, in_head)
-        tl.store(step_ptrs + WIDTH, log_decay, in_head)
-        tl.store(step_ptrs + 2 * WIDTH, written, in_head)
-        tl.store(out_ptr + token * WIDTH + channel, out * inverse_rms(out, eps, DIM) * gate, in_head)
+    norm = tl.load(norm_ptr + column, in_head, 0.0)
+    for first in range(0, length, BLOCK_T):
+        place = first + tl.arange(0, BLOCK_T)[:, None]
+        in_run = (place < length) & in_head
+        step_ptrs, scratch_ptrs = steps_ptr + place * 3 * WIDTH + channel, scratch_ptr + place * 4 * WIDTH + channel
+        # A token also reads what it has just written.
+        overlap = tl.sum(tl.load(scratch_ptrs, in_run, 0.0) * tl.load(step_ptrs, in_run, 0.0), -1, keep_dims=True)
+        out = tl.load(scratch_ptrs + 3 * WIDTH, in_run, 0.0) + overlap * tl.load(step_ptrs + 2 * WIDTH, in_run, 0.0)
+        gate = tl.sigmoid(tl.load(gate_ptr + (start + place) * gate_stride + channel, in_run, 0.0).to(tl.float32))
+        tl.store(out_ptr + (start + place) * WIDTH + channel, out * inverse_rms(out, eps, DIM) * gate * norm, in_run)

@@ -86,6 +86,12 @@ def test_ragged_runs_in_two_layers(kernels, dtype):
     step.check_replay(kernels, (2, 4, None), (1, 1, None))
 
 
+def test_a_run_longer_than_the_tokens_that_are_prepared_at_once(kernels):
+    step = Step((11, 2), FP32, heads=1)
+    step.check_verify(kernels)
+    step.check_replay(kernels, (0, 10, None))
+
+
 def test_every_accepted_count_in_place_and_as_a_checkpoint(kernels):
     step = Step((8,), FP32, heads=1, spare=8)
     step.check_verify(kernels)
