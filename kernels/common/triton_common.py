@@ -18,11 +18,12 @@ from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.upload import upload
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+IS_INTERPRETED = tl.constexpr(INTERPRETED)  # for kernels, which can read only constants
 # The interpreter pays for each operation, whatever its size, so it is given fewer and wider tiles.
 WIDENING = 16 if INTERPRETED else 1
 
 AMPLE_SHARED_BYTES = 227 * 1024  # a block's on sm_90, sm_100 and sm_103; sm_120 allows 99 KiB
-USUAL_SMS = 148  # a B200's multiprocessors
+USUAL_SMS, USUAL_MAJOR = 148, 10  # a B200's multiprocessors and compute capability
 
 MIN_DOT = 16  # the shortest side that tensor cores take
 LOG2_E = math.log2(math.e)
@@ -57,6 +58,21 @@ def shared_bytes(device: torch.device) -> int:
 @cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else USUAL_SMS
+
+
+@cache
+def major_capability(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else USUAL_MAJOR
+
+
+def unpacks_fp4(device: torch.device) -> bool:
+    """Tells whether the GPU has an instruction that widens FP4 values, as Blackwell does."""
+    return major_capability(device) >= 10
+
+
+def has_tensor_memory(device: torch.device) -> bool:
+    """Tells whether the tensor cores keep their sums outside the registers, as those of sm_100 and sm_103 do."""
+    return major_capability(device) == 10
 
 
 def has_ample_shared_memory(device: torch.device) -> bool:
@@ -119,6 +135,14 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, OPERAND: tl.constexpr) -> tl
 def finished(acc: tl.tensor) -> tl.tensor:
     """Makes the compiler wait here for the product in `acc`, by a use of it that is no instruction."""
     return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def uniform(count: tl.tensor) -> tl.tensor:
+    """Shows the compiler that all threads have the same int32. A loop that it bounds can then use uniform registers."""
+    if not IS_INTERPRETED:
+        count = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [count], tl.int32, False, 1)
+    return count
 
 
 @triton.jit

@@ -19,8 +19,11 @@ from kimi_launch.kernels.common.triton_common import (
     dot,
     finished,
     has_ample_shared_memory,
+    has_tensor_memory,
     operand_type,
     padded,
+    uniform,
+    unpacks_fp4,
     widened,
 )
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
@@ -32,6 +35,7 @@ from kimi_launch.kernels.registry.tuning_file import size_class
 MAX_PROGRAMS = 1024
 BLOCK_N = 128  # rows of a weight matrix
 GROUP = tl.constexpr(MXFP4_GROUP)
+LONG_STEP = tl.constexpr(256)  # inputs, with which a thread copies four bytes of scales or more
 
 
 class Tiling(NamedTuple):
@@ -56,8 +60,13 @@ def _default_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -
     rows_per_expert = tokens / len(matrices.values)
     if dtype == torch.float32:
         return Tiling(rows=16, inputs=32, warps=8, stages=2)
-    if rows_per_expert <= 12:  # on Blackwell, 4 warps that unpack MXFP4 spill registers
-        return Tiling(16, 128, warps=4, stages=3) if matrices.scales is None else Tiling(16, 128, warps=8, stages=4)
+    if rows_per_expert <= 12:
+        if matrices.scales is None:
+            return Tiling(16, 128, warps=4, stages=3)
+        # Long steps and few warps spend the fewest instructions on a byte. Unpacked by hand, so many would spill.
+        return Tiling(16, 256, warps=4, stages=3) if unpacks_fp4(matrices.values.device) else Tiling(16, 128, 8, 4)
+    if rows_per_expert <= 48 and matrices.scales is not None and has_tensor_memory(matrices.values.device):
+        return Tiling(64, 128, warps=4, stages=3)
     inputs = 128 if matrices.scales is not None or has_ample_shared_memory(matrices.values.device) else 64
     return Tiling(rows=64 if rows_per_expert <= 48 else 128, inputs=inputs, warps=8, stages=3)
 
@@ -122,6 +131,12 @@ def _unpack_mxfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_before(row_ptrs: tl.tensor, column: tl.tensor, END: tl.constexpr, ALL_BEFORE: tl.constexpr) -> tl.tensor:
+    """Loads these columns, with zeros from `END` on. The compiler does not drop a mask that is always true."""
+    return tl.load(row_ptrs + column) if ALL_BEFORE else tl.load(row_ptrs + column, column < END, 0)
+
+
+@triton.jit
 def _multiply(
     x_ptrs: tl.tensor,
     values_ptr: tl.tensor,
@@ -133,24 +148,29 @@ def _multiply(
     OPERAND: tl.constexpr,
 ) -> tl.tensor:
     """Returns these rows of `x`, [m, 1], times these rows of the weights, [n, 1], as FP32 [m, n]."""
+    EVEN: tl.constexpr = INPUTS % BLOCK_K == 0
+    # A short step's scales are too narrow for the compiler's asynchronous copies, so they are fetched a step ahead.
+    AHEAD: tl.constexpr = BLOCK_K < LONG_STEP or not EVEN
     if scales_ptr is not None:
         group = tl.arange(0, BLOCK_K // GROUP)[None, :]
         scale_ptrs = scales_ptr + weight_row * (INPUTS // GROUP)
-        scales = tl.load(scale_ptrs + group, group < INPUTS // GROUP, 0)
+        if AHEAD:
+            next_scales = _load_before(scale_ptrs, group, INPUTS // GROUP, EVEN)
 
     acc = tl.full((x_ptrs.shape[0], weight_row.shape[0]), 0.0, tl.float32)
     for step in range((INPUTS + BLOCK_K - 1) // BLOCK_K):
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        x = tl.load(x_ptrs + k, k < INPUTS, 0.0)
+        x = _load_before(x_ptrs, k, INPUTS, EVEN)
         if scales_ptr is None:
-            weights = tl.load(values_ptr + weight_row * INPUTS + k, k < INPUTS, 0.0)
-            acc = dot(x, tl.trans(weights), acc, OPERAND)
+            acc = dot(x, tl.trans(_load_before(values_ptr + weight_row * INPUTS, k, INPUTS, EVEN)), acc, OPERAND)
         else:
-            # Scales are too narrow for the compiler's asynchronous copies, so they are fetched a step ahead.
-            next_group = (step + 1) * (BLOCK_K // GROUP) + group
-            next_scales = tl.load(scale_ptrs + next_group, next_group < INPUTS // GROUP, 0)
+            if AHEAD:
+                scales = next_scales
+                next_scales = _load_before(scale_ptrs, (step + 1) * (BLOCK_K // GROUP) + group, INPUTS // GROUP, False)
+            else:
+                scales = tl.load(scale_ptrs + step * (BLOCK_K // GROUP) + group)
             byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
-            packed = tl.load(values_ptr + weight_row * (INPUTS // 2) + byte, byte < INPUTS // 2, 0)
+            packed = _load_before(values_ptr + weight_row * (INPUTS // 2), byte, INPUTS // 2, EVEN)
             if x.dtype == tl.bfloat16:
                 # With the weights on the left instead, Triton stops pipelining the loads of `x`.
                 acc = tl.dot_scaled(x, None, "bf16", tl.trans(packed), scales, "e2m1", acc, fast_math=True)
@@ -158,7 +178,6 @@ def _multiply(
                     acc = finished(acc)
             else:
                 acc = dot(x, tl.trans(_unpack_mxfp4(packed, scales)), acc, OPERAND)
-            scales = next_scales
     return acc
 
 
@@ -238,7 +257,7 @@ def _grouped_gemm_kernel(
     tiles = (tl.maximum(ends - begins, 0) + BLOCK_M - 1) // BLOCK_M * ((WIDTH + BLOCK_W - 1) // BLOCK_W)
     tile_ends = tl.cumsum(tiles, 0)
 
-    for tile in range(tl.program_id(0), tl.sum(tiles), tl.num_programs(0)):
+    for tile in range(tl.program_id(0), uniform(tl.sum(tiles)), tl.num_programs(0)):
         before = tile_ends <= tile
         expert = tl.sum(before.to(tl.int32))
         own_tile = tile - tl.sum(tl.where(before, tiles, 0))

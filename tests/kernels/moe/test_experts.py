@@ -36,7 +36,13 @@ def check(kernels, dtype, expert_ids, held, hidden=32, width=32, make=plain, act
 
 @pytest.mark.parametrize(
     ("make", "hidden", "width", "activation"),
-    [(plain, 72, 23, SILU), (plain, 150, 70, SITU), (mxfp4, 160, 96, SITU), (mxfp4, 32, 32, SILU)],
+    [
+        (plain, 72, 23, SILU),
+        (plain, 150, 70, SITU),
+        (mxfp4, 160, 96, SITU),
+        (mxfp4, 32, 32, SILU),
+        (mxfp4, 512, 256, SITU),
+    ],
 )
 def test_any_width(kernels, dtype, make, hidden, width, activation):
     check(kernels, dtype, route(21, 3, held=3, elsewhere=2), 3, hidden, width, make, activation)
