@@ -43,10 +43,10 @@ def sample(launches, capability):
 
 
 def launched_kernels(folder):
-    """From the source: each `@triton.jit` function that is launched as `name[grid]`, or that nothing calls."""
+    """From the source: each `@triton.jit` function that is launched as `name[grid]`, or that nothing uses."""
     trees = {path: ast.parse(path.read_text()) for path in folder.rglob("*.py")}
     nodes = [node for tree in trees.values() for node in ast.walk(tree)]
-    called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    called = {ast.unparse(part) for node in nodes if isinstance(node, ast.Call) for part in (node.func, *node.args)}
     launched = {ast.unparse(node.value) for node in nodes if isinstance(node, ast.Subscript)}
     return {
         f"{operator_of(path)}.{node.name}"

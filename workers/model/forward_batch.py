@@ -1,6 +1,6 @@
 """A forward batch is one step's input to the model: a flat run of tokens, with decodes first and then prefill spans.
 
-The decodes begin with the runs that verify drafts. To MLA each token of those is a decode like any other.
+The decodes begin with the runs that verify drafts.
 """
 
 from collections.abc import Mapping, Sequence
@@ -50,6 +50,7 @@ class MLAMetadata:
     decode_table: Tensor  # int32 [decodes, width]: the block table
     decode_seq_lens: Tensor  # int32 [decodes], the new token included
     prefills: Sequence[MLAPrefillMetadata]  # the batch's spans, in order
+    runs: VerifyMetadata | None = None  # the first of the decodes
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class BatchBuilder:
         prefill_slots = upload(span_slots, torch.int32, self._device) if spans else slots[:0]
         table = self.page_tables.table(slots[:decodes], longest)
         prefills = self.page_tables.prefill_reads(spans, span_slots, decodes) if spans else []
+        # MLA's tiles follow the longest run, so it is told the same in every step.
+        mla_runs = runs and VerifyMetadata(runs.table, runs.tokens, 1 + self._settings.max_draft_len)
         plain_slots = slots[runs.tokens if runs else 0 : decodes]
         return ForwardBatch(
             token_ids=token_ids,
@@ -51,7 +53,7 @@ class BatchBuilder:
             decodes=decodes,
             spans=spans,
             kda=KDAMetadata(self._kv_tensors.arrays, plain_slots, prefill_slots, runs, self._kv_tensors.records),
-            mla=MLAMetadata(self._kv_tensors.arrays, slot_mapping, table, seq_lens, prefills),
+            mla=MLAMetadata(self._kv_tensors.arrays, slot_mapping, table, seq_lens, prefills, mla_runs),
             num_tokens_across_dp=plan.num_tokens_across_dp,
         )
 
@@ -77,7 +79,7 @@ class BatchBuilder:
             positions=positions,
             decodes=bucket.rows,
             kda=KDAMetadata(kv_tensors.arrays, none if runs else slots, none, runs, kv_tensors.records),
-            mla=MLAMetadata(kv_tensors.arrays, slot_mapping, table, seq_lens, []),
+            mla=MLAMetadata(kv_tensors.arrays, slot_mapping, table, seq_lens, [], runs),
             num_tokens_across_dp=(bucket.rows,) * parallel_config.dp_size if parallel_config.dp_size > 1 else (),
         )
 

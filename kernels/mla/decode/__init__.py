@@ -4,6 +4,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from kimi_launch.kernels.common.runs import VerifyMetadata
+
 
 class MlaDecode(Protocol):
     """This operator attends from one token of each sequence to its paged KV cache."""
@@ -17,6 +19,7 @@ class MlaDecode(Protocol):
         latent: int,
         scale: float,
         row_scale: Tensor | None = None,
+        runs: VerifyMetadata | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Attends to cached rows only: a whole row is the key, and its first `latent` entries the value.
 
@@ -26,6 +29,8 @@ class MlaDecode(Protocol):
         page_table: int32 [sequences, width], the block table; entries past a sequence's end name some valid page
         seq_lens:   int32 [sequences]
         row_scale:  FP32 [1] on the device, where the pages hold `x / row_scale`, as FP8 ones do; None for 1
+        runs:       says that the sequences of each run have one page table, and lengths that do not fall. It changes
+                    no result, and lets a kernel read their rows once
 
         Returns [sequences, heads, latent] in the dtype of `query`, and the natural log-sum-exp of the
         scores, FP32 [sequences, heads]. A length of 0 gives zeros and -inf.

@@ -10,6 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.mla.decode import triton_impl
 from kimi_launch.kernels.mla.decode.flashinfer_call import attend, takes
 from kimi_launch.kernels.mla.decode.flashinfer_install import flashinfer_module
@@ -29,9 +30,10 @@ def mla_decode(
     latent: int,
     scale: float,
     row_scale: Tensor | None = None,
+    runs: VerifyMetadata | None = None,
 ) -> tuple[Tensor, Tensor]:
     if not takes(BACKEND, query, pages, latent) or row_scale is not None:  # its scales are numbers on the host
-        return triton_impl.mla_decode(query, pages, page_table, seq_lens, latent, scale, row_scale)
+        return triton_impl.mla_decode(query, pages, page_table, seq_lens, latent, scale, row_scale, runs)
     _compile_variants(query.shape[1], pages.shape[1], query.device)
     return attend(BACKEND, query, pages, page_table, seq_lens, latent, score_scale=scale, longest=LONGEST)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.online_softmax import Attended, attend
+from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.mla.cache_rows import gather_rows, times_row_scale
 
 SPLIT_ROWS = 65536  # gathered at a time, over all sequences
@@ -20,6 +21,7 @@ def mla_decode(
     latent: int,
     scale: float,
     row_scale: Tensor | None = None,
+    runs: VerifyMetadata | None = None,
 ) -> tuple[Tensor, Tensor]:
     # The tokens of one verified run have the same pages, and need them gathered once. Only a CPU can see that for free.
     if len(page_table) > 1 and page_table.is_cpu and torch.equal(page_table[1:], page_table[:-1]):

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.mla.cache_rows import FP8, FP8_MAX
 from kimi_launch.kernels.mla.decode import triton_impl
 from kimi_launch.kernels.mla.decode.flashinfer_call import SPLIT_BYTES, attend, takes
@@ -18,9 +19,10 @@ def mla_decode(
     latent: int,
     scale: float,
     row_scale: Tensor | None = None,
+    runs: VerifyMetadata | None = None,
 ) -> tuple[Tensor, Tensor]:
     if not takes(BACKEND, query, pages, latent):
-        return triton_impl.mla_decode(query, pages, page_table, seq_lens, latent, scale, row_scale)
+        return triton_impl.mla_decode(query, pages, page_table, seq_lens, latent, scale, row_scale, runs)
     if pages.dtype == FP8:
         # The query must be FP8 too. A call has one scale, so a fitted one would tie an answer to the rest of its batch.
         query = query.clamp(-FP8_MAX, FP8_MAX).to(FP8)

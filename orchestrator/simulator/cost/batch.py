@@ -49,5 +49,11 @@ def decode_context(plan: SchedulerOutput) -> int:
     return context
 
 
+def shared_context(plan: SchedulerOutput) -> int:
+    """Adds up the part of that which is of a run's earlier tokens. Its last token attends to those rows too."""
+    earlier = ((len(run.token_ids) - 1, run.prefix_len) for run in plan.verifies)
+    return sum([tokens * prefix_len + tokens * (tokens + 1) // 2 for tokens, prefix_len in earlier])
+
+
 def spans_of(plan: SchedulerOutput) -> tuple[Span, ...]:
     return tuple(Span(len(prefill.token_ids), prefill.prefix_len) for prefill in plan.prefills)

@@ -152,10 +152,12 @@ def attend_at_owners(rank: Rank, rows: int, heads: int, row_width: int, latent: 
         yield torch_kernels(6 + (rows > 1) + rank.casts, 2 * gathered + 9 * returned)
 
 
-def mla_decode(rank: Rank, rows: int, context: int) -> Work:
-    """Under DCP the pages are taken to lie evenly on their owners."""
-    heads = _mla_heads(rank, rank.layout.decode_heads(rank.model.mla.num_attention_heads))
-    return heads.decode(rows, context / rank.layout.dcp_size)._replace(times=rank.mla.layers)
+def mla_decode(rank: Rank, rows: int, context: int, shared: int) -> Work:
+    """Under DCP the pages are taken to lie evenly on their owners. Only our kernel reads a run's rows once."""
+    heads, owners = _mla_heads(rank, rank.layout.decode_heads(rank.model.mla.num_attention_heads)), rank.layout.dcp_size
+    return heads.decode(rows, context / owners, shared / owners if rank.folds_runs else 0)._replace(
+        times=rank.mla.layers
+    )
 
 
 def prefills(rank: Rank, spans: Sequence[Span], decodes: int) -> Counts:
@@ -300,14 +302,14 @@ def reduce(rank: Rank, rows: int, *, staged: bool = True) -> Counts:
 
 
 def all_reduce(rank: Rank, message_bytes: int, *, staged: bool = True) -> Counts:
-    """A message that is `staged` was computed in the symmetric buffer, and needs no copy into it."""
+    """A message that is `staged` was computed in the symmetric buffer, and needs no copy into it or out of it."""
     if (ranks := rank.layout.attn_tp_size) == 1:
         return
     if not rank.symmetric or message_bytes > SYMMETRIC_BUFFER_BYTES:
         yield Collective("all_reduce", ranks, message_bytes)
         return
     yield Collective("symmetric_all_reduce", ranks, message_bytes)
-    if copies := (not staged) + (ranks not in UNROLLED_RANKS):
+    if copies := (not staged) * (1 + (ranks not in UNROLLED_RANKS)):
         yield torch_kernels(copies, 2 * copies * message_bytes)
 
 

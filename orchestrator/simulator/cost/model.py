@@ -7,7 +7,7 @@ from typing import Any
 
 from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.simulator.cost import blocks, cache, drafter
-from kimi_launch.orchestrator.simulator.cost.batch import Batch, batch_of, decode_context, spans_of
+from kimi_launch.orchestrator.simulator.cost.batch import Batch, batch_of, decode_context, shared_context, spans_of
 from kimi_launch.orchestrator.simulator.cost.pricing import Price, Prices
 from kimi_launch.orchestrator.simulator.cost.profile import Profile
 from kimi_launch.orchestrator.simulator.cost.rank import Rank
@@ -126,7 +126,7 @@ class CostModel:
     def _mla_decode(self, plan: SchedulerOutput, batch: Batch) -> Count:
         """A row of padding attends to one row of the reserved page, which the first owner has."""
         padding = batch.padding * self._settings.parallel_config.dcp_size
-        return blocks.mla_decode(self.rank, batch.decodes, decode_context(plan) + padding)
+        return blocks.mla_decode(self.rank, batch.decodes, decode_context(plan) + padding, shared_context(plan))
 
     def _price_piece(self, part: str | None, function: Callable[..., Counts], *sizes: Any) -> Price:
         return self.prices.of(function(self.rank, *sizes), part)

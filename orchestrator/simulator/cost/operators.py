@@ -97,11 +97,11 @@ class MlaHeads(NamedTuple):
     value_bytes: int
     cached_value_bytes: int
 
-    def decode(self, rows: int, context: float) -> Work:
-        """`context` adds up the cached rows of each query. A verified run reads its rows again for each token."""
+    def decode(self, rows: int, context: float, shared: float = 0) -> Work:
+        """`context` adds up the cached rows of each query. Of those, `shared` are read for another query too."""
         widths = self.mla.row_width + self.mla.kv_lora_rank
         moved = rows * self.heads * (widths * self.value_bytes + FP32)
-        moved_rows = context * self.mla.row_width * self.cached_value_bytes
+        moved_rows = (context - shared) * self.mla.row_width * self.cached_value_bytes
         return Work("mla_decode", "mla_decode", 2, moved + moved_rows, 2 * context * self.heads * widths)
 
     def prefill(self, spans: Sequence[Span]) -> Iterator[Work]:

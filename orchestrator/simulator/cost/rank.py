@@ -60,6 +60,8 @@ class Rank:
             settings.symmetric_all_reduce and major in MULTICAST_MAJORS and self.layout.attn_tp_size <= domain
         )
 
+        self.folds_runs = bool(settings.max_draft_len) and settings.choose_mla_decode() == "triton"
+
         weights = self._held(stage_weights(self.stage))
         layers = self.stage.layers
         dense = max(self.model.first_k_dense_replace - layers.start, 0)

@@ -55,17 +55,23 @@ class Gpu(NamedTuple):
     """All that a wrapper asks about its GPU. Targets that give the same answers share one recording."""
 
     shared_bytes: int
+    major: int
     faulty_compiler: Compiler | None
 
     @classmethod
     def of(cls, capability):
         compiler = Compiler(triton.__version__, divmod(capability, 10))
-        return cls(SHARED_BYTES[capability], compiler if any(fault.affects(compiler) for fault in FAULTS) else None)
+        return cls(
+            SHARED_BYTES[capability],
+            capability // 10,
+            compiler if any(fault.affects(compiler) for fault in FAULTS) else None,
+        )
 
     @contextmanager
     def pretended(self):
         with (
             patch("kimi_launch.kernels.common.triton_common.shared_bytes", lambda _: self.shared_bytes),
+            patch("kimi_launch.kernels.common.triton_common.major_capability", lambda _: self.major),
             patch("kimi_launch.kernels.registry.tuning.this_compiler", lambda: self.faulty_compiler),
         ):
             yield

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.mla.cache_rows import FP8
 from tests.kernels import reference
@@ -98,6 +99,31 @@ def test_decode(kernels, dtype, heads, latent, rope, tokens_per_block, lengths, 
             assert (lse[index] == -torch.inf).all()
 
 
+@pytest.mark.parametrize(
+    ("heads", "latent", "rope", "tokens_per_block", "row_scale"), [(6, 512, 64, 64, None), (5, 40, 8, 5, 0.3)]
+)
+def test_runs_among_other_rows(kernels, dtype, heads, latent, rope, tokens_per_block, row_scale):
+    """Under DCP a run's lengths may stand still, or begin at 0. A graph adds an empty run, and a row of no run."""
+    lengths = [range(290, 301), (0, 0, 1, 2), (7, 7), (1,), (33,)]
+    sequences, pages, table, row_scale = cached(
+        [each[-1] for each in lengths], latent + rope, dtype, tokens_per_block, row_scale
+    )
+    of_row, seq_lens = zip(*((index, length) for index, each in enumerate(lengths) for length in each), strict=True)
+    runs = VerifyMetadata(ints([[1, 2, 3, 0], [0, 11, 15, 17], [11, 4, 2, 0]]), tokens=18, longest=12)
+    query, scale = randn(heads, len(seq_lens), latent + rope, dtype=dtype).transpose(0, 1), 2 * (latent + rope) ** -0.5
+
+    out, lse = kernels.mla_decode(query, pages, table[list(of_row)], ints(seq_lens), latent, scale, row_scale, runs)
+
+    for row, (index, length) in enumerate(zip(of_row, seq_lens, strict=True)):
+        if length:
+            expected, expected_lse = reference.mla_decode(query[row], sequences[index][:length], latent, scale)
+            assert_matches(out[row], expected, dtype)
+            assert_matches(lse[row], expected_lse, dtype)
+        else:
+            assert (out[row] == 0).all()
+            assert (lse[row] == -torch.inf).all()
+
+
 @pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # the interpreter's NumPy
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 @pytest.mark.parametrize("column", [0, 47], ids=["latent", "rope"])
@@ -106,7 +132,9 @@ def test_a_broken_row_of_a_run_shows_to_its_own_token_and_to_no_earlier_one(kern
     query, lengths = randn(3, 6, 48).abs(), [7, 8, 9]  # positive, or a score of -inf could hide the row
     pages[table[0, 2], 0, column] = fault
 
-    out, _ = kernels.mla_decode(query, pages, table.repeat(3, 1), ints(lengths), 40, 0.2)
+    out, _ = kernels.mla_decode(
+        query, pages, table.repeat(3, 1), ints(lengths), 40, 0.2, None, VerifyMetadata.of([1], [3], DEVICE)
+    )
 
     for index, length in enumerate(lengths[:2]):
         assert_matches(out[index], reference.mla_decode(query[index], rows[:length], 40, 0.2)[0], torch.float32)

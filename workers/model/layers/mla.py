@@ -77,7 +77,7 @@ class MLAAttention:
         def attend(queries: Tensor) -> tuple[Tensor, Tensor]:
             table, seq_lens = metadata.decode_table, metadata.decode_seq_lens
             return self.kernels.mla_decode(
-                queries, pages, table, seq_lens, self.config.kv_lora_rank, self.scale, self.row_scale
+                queries, pages, table, seq_lens, self.config.kv_lora_rank, self.scale, self.row_scale, metadata.runs
             )
 
         attended, _ = attend_at_owners(self.dcp_group, attend, self.kernels.head_product(query[rows], self.into_latent))

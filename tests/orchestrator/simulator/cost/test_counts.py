@@ -150,8 +150,12 @@ class TracedRank:
 
     def _values(self, operator, arguments):
         """Returns, on the CPU, the arguments on whose values an operator's cost depends."""
-        if operator == "mla_decode":  # our kernels read a run's rows again for each of its tokens
-            return {"seq_lens": torch.tensor(self.seq_lens), "page_table": torch.arange(len(self.seq_lens))[:, None]}
+        if operator == "mla_decode":  # A run's tokens have its first row's pages.
+            first_pages, start = torch.arange(len(self.seq_lens)), 0
+            for run in self.runs if arguments["runs"] else ():
+                first_pages[start : start + len(run.token_ids)] = start
+                start += len(run.token_ids)
+            return {"seq_lens": torch.tensor(self.seq_lens), "page_table": first_pages[:, None]}
         if operator == "kda_verify":  # a graph's empty runs end at once
             return {"runs": replace(arguments["runs"], table=torch.empty(3, len(self.runs)))}
         if operator == "kda_replay":
