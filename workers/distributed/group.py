@@ -42,7 +42,8 @@ class Group:
     def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
         """Returns the buffer into which the next `all_reduce` would copy such a summand, if any.
 
-        A summand that is computed into this needs no copy. Any other all-reduce before its own overwrites it.
+        A summand that is computed into this needs no copy, and its sum may be left there. The buffer's next use
+        overwrites either.
         """
         return self.symmetric.staging(shape, dtype) if self.symmetric else None
 

@@ -62,14 +62,15 @@ class SymmetricAllReduce:
         return self._buffers[dtype][:count].view(shape)
 
     def __call__(self, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        """Returns the sum in a new tensor, since the next call overwrites the buffer."""
+        """Returns the sum. That of a summand from `staging` may lie in the buffer, until its next use."""
         staged, operators = self._buffers[x.dtype][: x.numel()], torch.ops.symm_mem
-        if x.untyped_storage() is not staged.untyped_storage():
+        was_staged = x.untyped_storage() is staged.untyped_storage()
+        if not was_staged:
             # `one_shot_all_reduce_copy` would save this launch, but may signal before all its threads have copied.
             staged.copy_(x.view(-1))
         if self._ranks not in UNROLLED_RANKS:
             operators.multimem_all_reduce_(staged, "sum", group.group_name)
-            return staged.clone().view_as(x)
+            return x if was_staged else staged.clone().view_as(x)
         one_shot = x.nbytes * self._ranks <= ONE_SHOT_READ_BYTES
         operator = operators.one_shot_all_reduce_out if one_shot else operators.two_shot_all_reduce_out
         total = torch.empty_like(staged)

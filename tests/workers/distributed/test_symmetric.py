@@ -100,11 +100,15 @@ def sum_in_symmetric_memory(as_ranks, rank):
         from_a_layer = len(calls) % (1 + 2 * len(rank.settings.model.layer_types)) > 0
         assert (x.data_ptr() == buffer.data_ptr()) == from_a_layer
         total = all_reduce(x)
-        buffer.view(FP32).fill_(torch.nan)  # so that a result that still lay there would show
+        assert (total.data_ptr() == buffer.data_ptr()) == (from_a_layer and as_ranks == 16)
         assert calls[-1] == (MULTIMEM if as_ranks == 16 else ONE_SHOT)
         return total
 
-    world.all_reduce = checked
+    def spoiled_staging(shape, dtype):
+        buffer.view(FP32).fill_(torch.nan)  # so that an earlier sum that was still needed would show
+        return staging(shape, dtype)
+
+    world.all_reduce, world.staging, staging = checked, spoiled_staging, world.staging
 
 
 @pytest.mark.slow

@@ -69,14 +69,13 @@ def test_a_tep_decode_step_has_at_most_20_launches_a_layer_with_its_2_collective
     assert trace.launches.total() + trace.collectives.total() <= 20 * 93
 
 
-@pytest.mark.parametrize(("ranks", "copies_out"), [(8, 0), (16, 1)])
-def test_symmetric_memory_costs_a_layer_no_copy_into_its_buffer(ranks, copies_out):
+@pytest.mark.parametrize(("ranks", "embedding_copies"), [(8, 1), (16, 2)])
+def test_symmetric_memory_costs_a_layer_no_copy(ranks, embedding_copies):
     settings = k3_settings(ParallelConfig(ranks, ranks), max_layers=4)  # a dense block, experts, KDA and MLA
     nccl, symmetric = (trace_decode_step(settings, 2, SamplingParams(), symmetric) for symmetric in (False, True))
     assert "allreduce" not in symmetric.collectives
     assert symmetric.collectives.total() == nccl.collectives.total()
-    embedding_copy, reductions = 1, nccl.collectives["allreduce"]
-    assert symmetric.launches.total() == nccl.launches.total() + embedding_copy + copies_out * reductions
+    assert symmetric.launches.total() == nccl.launches.total() + embedding_copies
 
 
 def test_a_dep_decode_step_packs_its_tokens_in_one_launch():

@@ -40,7 +40,7 @@ class ResidualStream:
         return self._buffer[: self._count]
 
     def add(self, update: Tensor) -> None:
-        """Adds a block's output. The addition itself is fused into the next `read`."""
+        """Adds a block's output. The addition is fused into the next `read`, until which `update` must last."""
         self._update = update
 
     def read(self, block: BlockInput) -> Tensor:
