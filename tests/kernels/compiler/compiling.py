@@ -56,7 +56,7 @@ def _scan(compiled):
     """Only a `wgmma` whose left operand is a list of registers can have any, and disassembling is slow."""
     if not re.search(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{", compiled.asm["ptx"]):
         return []
-    return register_hazards(_tool_output(triton.knobs.nvidia.nvdisasm, "--print-code", compiled.asm["cubin"]))
+    return register_hazards(sass_of(compiled))
 
 
 def resource_usage(cubin):
@@ -65,11 +65,19 @@ def resource_usage(cubin):
     return {"registers": int(registers), "stack_bytes": int(stack)}
 
 
+def compile_launch(launch, capability):
+    backend, bound = _backend(capability), _binder(launch.kernel, capability)(*launch.args, **launch.kwargs)
+    options, *source = launch.kernel._pack_args(backend, dict(launch.kwargs), *bound)
+    return triton.compile(ASTSource(launch.kernel, *source), target=backend.target, options=options.__dict__)
+
+
+def sass_of(compiled):
+    return _tool_output(triton.knobs.nvidia.nvdisasm, "--print-code", compiled.asm["cubin"])
+
+
 def compile_launches(launches, capability):
-    backend = _backend(capability)
-    for launch, bound in variants(launches, capability).values():
-        options, *source = launch.kernel._pack_args(backend, dict(launch.kwargs), *bound)
-        compiled = triton.compile(ASTSource(launch.kernel, *source), target=backend.target, options=options.__dict__)
+    for launch, _ in variants(launches, capability).values():
+        compiled = compile_launch(launch, capability)
         yield {
             "kernel": name_of(launch),
             "capability": capability,

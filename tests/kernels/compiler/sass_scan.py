@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple
 
 OPERAND_REGISTERS = 4
+WAIT_INSTRUCTIONS = 12  # the most in a loop that only waits
 
 _LABEL = re.compile(r"(\S+):$")
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]+)\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
@@ -44,6 +45,23 @@ def register_hazards(sass):
         if instruction.is_wgmma and (operand := _registers(instruction.operands[1], OPERAND_REGISTERS)):
             hazards.update(later for later in _while_running(at, code, labels) if written[later] & operand)
     return [str(code[at]) for at in sorted(hazards)]
+
+
+def innermost_loops(sass):
+    """Returns the instructions of each loop that has no other inside it, apart from those that only wait."""
+    code, labels = _parse(sass)
+    branches = (
+        (labels[_TARGET.search(each.operands[-1])[1]], at) for at, each in enumerate(code) if each.opcode == "BRA"
+    )
+    # A wait that fails jumps to a retry at the kernel's end, and back from there.
+    end = max(at for at, each in enumerate(code) if each.opcode == "EXIT")
+    loops = [range(first, last + 1) for first, last in branches if first + WAIT_INSTRUCTIONS < last < end]
+    inner = (
+        loop
+        for loop in loops
+        if not any(other != loop and other.start in loop and other[-1] in loop for other in loops)
+    )
+    return [code[loop.start : loop.stop] for loop in inner]
 
 
 def _parse(sass):
