@@ -62,7 +62,7 @@ def save_profile(results: Results, device: torch.device) -> str:
 def _samples(rows: dict[str, Row], settings: dict[str, EngineSettings], scale: Scale) -> Iterator[tuple[str, Sample]]:
     for name, row in rows.items():
         deployment, kind, size, operator = name.split()[:4]
-        # A verification's row counts a run's cached rows once, where the cost model counts them as they are read.
+        # A verification's row counts a run's cached rows once, which is not what FlashInfer's kernels read.
         if "error" in row or operator not in CALLS or (kind, operator) == ("verify", "mla_decode"):
             continue
         family, launches = CALLS[operator]

@@ -48,6 +48,7 @@ FAULTS = (
     CompilerFault("experts", HOPPER, fixed_in=(3, 7), avoided_by={"stages": 1}),
     # A loop that carries a state through tcgen05 products is reported to race with 4 or 8 warps (triton-lang/triton
     # #9871 and #10590). Two warps multiply with mma.sync, and are short of registers for a wider or deeper loop.
+    # The state is an operand of the next product here. Attention's loops only accumulate, and are left as they are.
     CompilerFault("kda_recurrence", BLACKWELL, fixed_in=(3, 8), avoided_by={"warps": 2, "values": 16, "stages": 1}),
 )
 

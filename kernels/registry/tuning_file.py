@@ -15,6 +15,13 @@ SIZE_CLASSES = (1, 16, 64, 256, 1024, 4096)
 Config = Mapping[str, int]
 
 _WARPS = (4, 8, 16)
+_MLA_DECODE: dict[str, tuple[int, ...]] = {
+    "programs_per_sm": (1, 2, 3, 4, 8),
+    "heads": (16, 32, 64),
+    "rows": (16, 32, 64),
+    "warps": _WARPS,
+    "stages": (3, 5, 7),
+}
 # Each kernel's settings, and the values that they may take.
 CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "short_conv": {"channels": (32, 64, 128), "warps": _WARPS},
@@ -24,13 +31,8 @@ CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "kda_verify": {"warps": _WARPS},
     "kda_replay": {"warps": _WARPS},
     "mla_prefill": {"queries": (32, 64, 128), "rows": (32, 64, 128), "warps": (4, 8), "stages": (2, 3, 4)},
-    "mla_decode": {
-        "programs_per_sm": (1, 2, 3, 4, 8),
-        "heads": (16, 32, 64),
-        "rows": (16, 32, 64),
-        "warps": _WARPS,
-        "stages": (3, 5, 7),
-    },
+    "mla_decode": _MLA_DECODE,
+    "mla_verify": _MLA_DECODE,
     "experts": {
         "rows": (16, 32, 64, 128),
         "inputs": (32, 64, 128, 256),

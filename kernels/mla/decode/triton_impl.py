@@ -2,7 +2,7 @@
 
 The number of parts follows from shapes alone. Each sequence is divided among them on the device.
 
-A run of drafts is one sequence to the first launch, with its tokens as further heads, so its context is read once.
+A run of drafts is one sequence to the first launch, with its tokens as further heads, which share each tile's reads.
 That covers the rows which its first token sees. The merge adds the few that each later token sees beyond those.
 """
 
@@ -108,7 +108,7 @@ def _config(query: Tensor, pages: Tensor, longest_run: int) -> Config:
         block_h = WIDE_TILE
     two_blocks_fit = has_ample_shared_memory(query.device) or pages.dtype == FP8 or not (is_fp32 or block_h > 16)
     return launch_config(
-        "mla_decode",
+        "mla_verify" if longest_run > 1 else "mla_decode",
         (heads, row_width, query.element_size(), pages.element_size()),
         rows,
         programs_per_sm=2 if block_h == WIDE_TILE else 4,  # to even out ragged lengths
