@@ -303,7 +303,7 @@ def test_a_race_fails_the_test_even_if_its_error_is_swallowed():
     [
         ("row_norm", "_norm_kernel", {"out"}),
         ("kda_decode", "_decode_kernel", {"out", "state", "window"}),  # the window in a function that it calls
-        ("kda_verify", "_verify_kernel", {"out", "raw", "steps"}),
+        ("kda_verify", "_verify_kernel", {"out", "raw", "steps", "scratch"}),
         ("short_conv", "_conv_kernel", {"out", "window"}),  # at places that it loads from a table
     ],
 )
