@@ -75,9 +75,8 @@ class PipelineGroup:
         try:
             for frame in frames:
                 dist.send(frame, group=self._cpu_handle, group_dst=stage, tag=tag)
-        except (
-            RuntimeError
-        ):  # Nobody waits for this thread. The receiver fails too, or else the watchdog ends the wait.
+        except RuntimeError:
+            # Nobody waits for this thread. The receiver fails too, or else the watchdog ends the wait.
             logger.exception("a message to stage %d could not be sent", stage)
 
     def _receive_frame(self, stage: int, tag: int, frame: Tensor) -> Tensor:
