@@ -21,10 +21,9 @@ from typing import Any, NamedTuple
 import pyarrow.parquet
 
 from kimi_launch.orchestrator.config.hardware import GPUS
+from kimi_launch.orchestrator.simulator.cost.experts import Experts
 from kimi_launch.orchestrator.simulator.cost.fitting import Sample, fit, relative_errors
 from kimi_launch.orchestrator.simulator.cost.operators import (
-    ExpertLoad,
-    Experts,
     KdaHeads,
     MlaHeads,
     Span,
@@ -41,6 +40,7 @@ from kimi_launch.orchestrator.simulator.cost.profile import (
     write_profile,
 )
 from kimi_launch.orchestrator.simulator.cost.rank import Held
+from kimi_launch.orchestrator.simulator.cost.routing import ExpertLoad
 from kimi_launch.orchestrator.simulator.cost.work import Collective, Work
 from kimi_launch.workers.spec.memory.sizing import SYMMETRIC_BUFFER_BYTES
 from kimi_launch.workers.spec.model_config import read_config

@@ -11,9 +11,10 @@ import torch
 from benchmarks.gpu.results import Results, Row
 from benchmarks.gpu.roofline import gpu_of
 from benchmarks.gpu.workload import DEPLOYMENTS, FULL, MINIATURE, Scale, rank_settings
+from kimi_launch.orchestrator.simulator.cost.experts import experts_workspace
 from kimi_launch.orchestrator.simulator.cost.fitting import Sample, fit
 from kimi_launch.orchestrator.simulator.cost.model import CostModel
-from kimi_launch.orchestrator.simulator.cost.operators import MlaHeads, Span, experts_workspace
+from kimi_launch.orchestrator.simulator.cost.operators import MlaHeads, Span
 from kimi_launch.orchestrator.simulator.cost.profile import Profile, shipped_profile, write_profile
 from kimi_launch.orchestrator.simulator.cost.work import Work
 from kimi_launch.workers.spec.settings import EngineSettings

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 
 from kimi_launch.orchestrator.simulator.cost import blocks
+from kimi_launch.orchestrator.simulator.cost.attention import attend_at_owners
+from kimi_launch.orchestrator.simulator.cost.collectives import all_reduce
+from kimi_launch.orchestrator.simulator.cost.dense import projections
 from kimi_launch.orchestrator.simulator.cost.operators import FP32, MlaHeads, product
 from kimi_launch.orchestrator.simulator.cost.rank import Held, Rank
 from kimi_launch.orchestrator.simulator.cost.work import Counts, Work, repeated, torch_kernels
@@ -39,7 +42,7 @@ def draft(rank: Rank, config: DrafterConfig, sequences: int) -> Counts:
         14 + 2 * bool(config.mla.sliding_window)
     )  # The anchors come from the slots, and the drafts go there.
     yield blocks.embedding(rank, rows)
-    yield from blocks.all_reduce(rank, rows * rank.hidden_bytes, staged=False)
+    yield from all_reduce(rank, rows * rank.hidden_bytes, staged=False)
     yield from repeated(config.num_hidden_layers, _attention(rank, config, sequences, block))
     yield from repeated(config.num_hidden_layers, _mlp(rank, rows))
     yield product(rows, rank.lm_head, value_bytes, result_bytes=FP32)
@@ -68,23 +71,23 @@ def context_attention(rank: Rank, config: DrafterConfig, sequences: int, context
 def _attention(rank: Rank, config: DrafterConfig, sequences: int, block: int) -> Counts:
     mla, rows, value_bytes = config.mla, sequences * block, rank.value_bytes
     heads, latent = rank.layout.own_heads(mla.num_attention_heads), mla.kv_lora_rank
-    yield from blocks.projections(rank, rank.drafter_attention, rows, "in_proj", "query_up", "out_proj")
+    yield from projections(rank, rank.drafter_attention, rows, "in_proj", "query_up", "out_proj")
     yield _batched_product(heads, rows, mla.qk_nope_head_dim, latent, value_bytes)
     yield _batched_product(sequences, block * heads, mla.row_width, block, FP32)
     yield _batched_product(sequences, block * heads, block, latent, FP32, adds=True)
     yield _batched_product(heads, rows, latent, mla.v_head_dim, value_bytes)
-    yield from blocks.attend_at_owners(rank, sequences, block * heads, mla.row_width, latent)
+    yield from attend_at_owners(rank, sequences, block * heads, mla.row_width, latent)
     norms = 2 + bool(mla.q_lora_rank)
     moved = rows * (5 * rank.hidden_bytes + heads * latent * (6 * value_bytes + 4 * rank.casts * FP32))
     yield torch_kernels(norms + 2 * _rotation(rank) + 10 + 3 * rank.casts, moved)
-    yield from blocks.all_reduce(rank, rows * rank.hidden_bytes, staged=False)
+    yield from all_reduce(rank, rows * rank.hidden_bytes, staged=False)
 
 
 def _mlp(rank: Rank, rows: int) -> Counts:
-    yield from blocks.projections(rank, rank.drafter_mlp, rows, "gate_up", "down")
+    yield from projections(rank, rank.drafter_mlp, rows, "gate_up", "down")
     width_bytes = rank.drafter_mlp.weights["down"].shape[1] * rank.value_bytes
     yield torch_kernels(4, 5 * rows * (rank.hidden_bytes + width_bytes))
-    yield from blocks.all_reduce(rank, rows * rank.hidden_bytes, staged=False)
+    yield from all_reduce(rank, rows * rank.hidden_bytes, staged=False)
 
 
 def _rotation(rank: Rank) -> int:

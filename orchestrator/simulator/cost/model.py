@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.orchestrator.simulator.cost import blocks, cache, drafter
+from kimi_launch.orchestrator.simulator.cost import attention, blocks, cache, drafter, experts, runner
 from kimi_launch.orchestrator.simulator.cost.batch import Batch, batch_of, decode_context, shared_context, spans_of
 from kimi_launch.orchestrator.simulator.cost.pricing import Price, Prices
 from kimi_launch.orchestrator.simulator.cost.profile import Profile
@@ -56,10 +56,10 @@ class CostModel:
         if not (config := self._settings.drafter) or not contexts or not self._settings.stage.is_last:
             return Cost(0.0, {})
         size = padded_size(self._settings, self._settings.cuda_graph_batch_sizes, len(contexts))
-        attention = drafter.context_attention(self.rank, config, size or len(contexts), contexts)
+        context = drafter.context_attention(self.rank, config, size or len(contexts), contexts)
         prices = [
             self._price("drafter", drafter.draft, config, size or len(contexts)),
-            self.prices.of([attention], "drafter"),
+            self.prices.of([context], "drafter"),
         ]
         return self._cost(prices, LAUNCHES_AROUND_A_GRAPH if size else sum(price.launches for price in prices))
 
@@ -99,7 +99,7 @@ class CostModel:
         if not self._settings.stage.is_last:
             for saves in (True, False):
                 if kept := [each.num_tokens for each in plan.replays if (each.target_slot != each.slot) == saves]:
-                    yield None, blocks.replays, len(kept), sum(kept)
+                    yield None, runner.replays, len(kept), sum(kept)
         if plan.cache.copies:
             yield "cache copies", cache.state_copies, len(plan.cache.copies)
         if plan.cache.gathers:
@@ -109,12 +109,12 @@ class CostModel:
             if self._settings.drafter:
                 yield "drafter", drafter.context_kv, self._settings.drafter, batch.rows
         if plan.prefills:
-            yield None, blocks.prefills, spans_of(plan), batch.decodes
+            yield None, attention.prefills, spans_of(plan), batch.decodes
 
     def _experts(self, plan: SchedulerOutput, batch: Batch, tokens: int, *, busiest: bool) -> Piece:
         replicas = self._settings.parallel_config.dp_size
         rows = (batch.rows,) * replicas if batch.in_graph or replicas == 1 else plan.num_tokens_across_dp
-        return None, blocks.routed_experts, rows, max(rows) if busiest else batch.rows, min(tokens + 1, sum(rows))
+        return None, experts.routed_experts, rows, max(rows) if busiest else batch.rows, min(tokens + 1, sum(rows))
 
     def _own_prices(self, plan: SchedulerOutput, replica: int) -> tuple[Batch, list[Price]]:
         batch = batch_of(self._settings, plan, replica)
@@ -126,7 +126,7 @@ class CostModel:
     def _mla_decode(self, plan: SchedulerOutput, batch: Batch) -> Count:
         """A row of padding attends to one row of the reserved page, which the first owner has."""
         padding = batch.padding * self._settings.parallel_config.dcp_size
-        return blocks.mla_decode(self.rank, batch.decodes, decode_context(plan) + padding, shared_context(plan))
+        return attention.mla_decode(self.rank, batch.decodes, decode_context(plan) + padding, shared_context(plan))
 
     def _price_piece(self, part: str | None, function: Callable[..., Counts], *sizes: Any) -> Price:
         return self.prices.of(function(self.rank, *sizes), part)

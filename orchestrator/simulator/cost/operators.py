@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kimi_launch.kernels.registry.fp8_tiling import default_tiling, inputs_a_part
-from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, expert_workspace_rows
+from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from kimi_launch.orchestrator.simulator.cost.rank import Held
 from kimi_launch.orchestrator.simulator.cost.work import Work
 from kimi_launch.workers.spec.model_config import MlaConfig
@@ -126,39 +126,6 @@ class MlaHeads(NamedTuple):
 
 def mla_prefill_rounds(spans: Sequence[Span]) -> int:
     return math.ceil(sum(map(sum, spans)) / MLA_PREFILL_ROWS)
-
-
-class ExpertLoad(NamedTuple):
-    """A load is the share of a call's routing that falls on one rank."""
-
-    experts: int  # that some token chose
-    pairs: int  # of a token and an expert
-    tokens: int  # that chose any of them
-
-
-class Experts(NamedTuple):
-    """These are the routed experts of one layer, as a rank holds each of them."""
-
-    hidden: int
-    width: int
-    expert_bytes: int
-    top_k: int
-    value_bytes: int
-    ep_size: int
-
-    def call(self, tokens: int, load: ExpertLoad, *, sorts: bool) -> Iterator[Work]:
-        """Counts a sort, two grouped GEMMs and a sum. The kernel for an overflow is launched, and finds none."""
-        may_overflow = expert_workspace_rows(tokens * self.top_k, 1, self.ep_size) < tokens * self.top_k
-        rows = (tokens + load.tokens) * self.hidden * self.value_bytes + 2 * tokens * self.top_k * FP32
-        flops = 6 * load.pairs * self.hidden * self.width
-        yield Work("experts", "experts", 3, load.experts * self.expert_bytes + rows, flops)
-        yield Work("experts", "elementwise", sorts + may_overflow, 0)
-        yield experts_workspace(load.pairs, self.hidden, self.width, self.value_bytes)
-
-
-def experts_workspace(pairs: float, hidden: int, width: int, value_bytes: int) -> Work:
-    """Each pair gathers its token, and its activations and its result are written and read again."""
-    return Work("experts_workspace", "elementwise", 0, pairs * (3 * hidden + 2 * width) * value_bytes)
 
 
 def route(rows: int, experts: int, top_k: int) -> Work:

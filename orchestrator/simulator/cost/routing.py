@@ -3,9 +3,17 @@
 import math
 from functools import cache
 from statistics import NormalDist
+from typing import NamedTuple
 
-from kimi_launch.orchestrator.simulator.cost.operators import ExpertLoad
 from kimi_launch.workers.spec.model_config import MoeConfig
+
+
+class ExpertLoad(NamedTuple):
+    """A load is the share of a call's routing that falls on one rank."""
+
+    experts: int  # that some token chose
+    pairs: int  # of a token and an expert
+    tokens: int  # that chose any of them
 
 
 def busiest_load(moe: MoeConfig, groups: int, tokens: int, distinct: int) -> ExpertLoad:

@@ -3,8 +3,9 @@
 Sizes follow the layers' own temporaries; `item` is the model dtype's bytes, and 4 is FP32's.
 """
 
-from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS, expert_workspace_rows
+from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
+from kimi_launch.workers.spec.memory.feed_forward import feed_forward_bytes, moe_bytes
 from kimi_launch.workers.spec.memory.sizing import MAX_DEFERRED_ROWS, SCORED_ROWS, TOWER_PIECE_PATCHES, image_rows
 from kimi_launch.workers.spec.model_config import MlaConfig
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -29,8 +30,8 @@ def step_bytes(settings: EngineSettings, tokens: int) -> int:
     stream = 4 * tokens * model.hidden_size * item  # the running sum, a block's input, and two blocks' outputs
     blocks = [
         _attention_bytes(settings, tokens) + attention_workspace_bytes(settings, tokens),
-        _feed_forward_bytes(settings, tokens, model.intermediate_size if model.first_k_dense_replace else 0),
-        _moe_bytes(settings, tokens),
+        feed_forward_bytes(settings, tokens, model.intermediate_size if model.first_k_dense_replace else 0),
+        moe_bytes(settings, tokens),
         _sampling_bytes(settings, _decode_rows(settings, tokens)),
         SCORED_ROWS * _vocabulary_share(settings) * SCORING_BYTES,
     ]
@@ -78,7 +79,7 @@ def graph_pool_bytes(settings: EngineSettings) -> int:
     """Returns the size of that pool. A graph ends at the last layer's output, and the sampler runs outside it."""
     rows, mla = max(settings.cuda_graph_batch_sizes + settings.verify_graph_rows), settings.model.mla
     decode = _decode_bytes(settings, mla, rows, settings.parallel_config.decode_heads(mla.num_attention_heads))
-    layers = _attention_bytes(settings, rows) + decode + _exchanged_bytes(settings, rows) + _moe_bytes(settings, rows)
+    layers = _attention_bytes(settings, rows) + decode + _exchanged_bytes(settings, rows) + moe_bytes(settings, rows)
     drafts = _drafting_bytes(settings, settings.drafter, settings.cuda_graph_batch_sizes[-1]) if settings.drafter else 0
     # These are a step's four tensors, the auxiliary hidden states and the result.
     stream = 6 * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
@@ -187,32 +188,3 @@ def _attention_bytes(settings: EngineSettings, tokens: int) -> int:
     )
     latent += 2 * (mla.q_lora_rank or 0) + 3 * mla.row_width
     return tokens * max(recurrent, latent) * DTYPE_BYTES[settings.dtype]
-
-
-def _feed_forward_bytes(settings: EngineSettings, tokens: int, width: int) -> int:
-    """Returns the bytes of gate, up and their product, and of SiTU's FP32 copies."""
-    share = -(-width // settings.parallel_config.attn_tp_size)
-    return tokens * share * (3 * DTYPE_BYTES[settings.dtype] + (4 * 4 if settings.model.situ_caps else 0))
-
-
-def _moe_bytes(settings: EngineSettings, tokens: int) -> int:
-    model, moe, parallel_config = settings.model, settings.model.moe, settings.parallel_config
-    item, hidden = DTYPE_BYTES[settings.dtype], model.expert_hidden_size
-    width = -(-moe.moe_intermediate_size // parallel_config.moe_tp_size)
-    pieces = settings.dispatch_pieces([tokens] * parallel_config.dp_size)
-    # Uneven steps may fill a piece more than this even one does.
-    arriving = min(sum(map(sum, pieces)) or tokens, max(settings.max_expert_tokens, parallel_config.tp_size))
-    pairs = arriving * moe.num_experts_per_token
-    if settings.kernels.backends()["experts"] == "triton":
-        experts = expert_workspace_rows(pairs, 1, parallel_config.ep_size) * (width + hidden) * item + 8 * pairs
-    elif settings.kernels.capability:  # eight experts at a time, unpacked, each on every token
-        experts = 8 * (arriving * (width * 24 + hidden * 8) + 3 * width * hidden * 4)
-    else:
-        experts = pairs // parallel_config.ep_size * (width + hidden) * 24 + 3 * width * hidden * 8
-    exchange = 0
-    if pieces:  # Tokens arrive with their routing, and their results leave. A CPU copies both on the way.
-        exchange = arriving * (2 * hidden * item + 8 * moe.num_experts_per_token + 16)
-        exchange *= 1 if settings.kernels.capability else 2
-    routing = tokens * (2 * moe.num_experts * 4 + 4 * hidden * item)
-    shared = _feed_forward_bytes(settings, tokens, moe.num_shared_experts * moe.moe_intermediate_size)
-    return routing + max(experts + exchange, shared, 2 * tokens * (model.hidden_size + hidden) * item)

@@ -1,7 +1,7 @@
 """The cost model's counts are those of the real step, which runs here on `meta` tensors with the Triton wrappers.
 
 Launches, FLOPs, collectives and the bytes of products and operators are equal. Only the bytes of torch's small kernels
-between them are estimated. If a test here fails after a change to the engine, update `simulator/cost/blocks.py`.
+between them are estimated. If a test here fails after a change to the engine, update `simulator/cost/`.
 """
 
 import inspect

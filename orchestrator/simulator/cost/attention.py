@@ -1,0 +1,110 @@
+"""These functions count the KDA and MLA layers' work on one rank."""
+
+from collections.abc import Sequence
+
+from kimi_launch.orchestrator.simulator.cost.batch import Batch
+from kimi_launch.orchestrator.simulator.cost.collectives import gather, reduce
+from kimi_launch.orchestrator.simulator.cost.dense import projections
+from kimi_launch.orchestrator.simulator.cost.operators import (
+    FP32,
+    KdaHeads,
+    MlaHeads,
+    Span,
+    mla_prefill_rounds,
+)
+from kimi_launch.orchestrator.simulator.cost.rank import Rank
+from kimi_launch.orchestrator.simulator.cost.work import Collective, Counts, Work, repeated, torch_kernels
+from kimi_launch.workers.batching import gathered_together
+
+
+def kda(rank: Rank, batch: Batch) -> Counts:
+    heads = kda_heads(rank)
+    yield from gather(rank, batch.rows)
+    yield from projections(rank, rank.kda, batch.rows, "in_proj", "decay_up", "gate_up", "out_proj")
+    if batch.verified:
+        yield heads.verify(batch.verified, batch.runs, batch.longest_run)
+    if batch.decodes > batch.verified:
+        yield heads.decode(batch.decodes - batch.verified)
+    if bool(batch.verified) + (batch.decodes > batch.verified) + (batch.rows > batch.decodes) > 1:
+        yield torch_kernels(1, 2 * batch.rows * heads.heads * heads.dim * rank.value_bytes)
+    yield from reduce(rank, batch.rows)
+
+
+def mla(rank: Rank, batch: Batch) -> Counts:
+    config, rows, value_bytes = rank.model.mla, batch.rows, rank.value_bytes
+    heads = rank.layout.own_heads(config.num_attention_heads)
+    query, values = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim), heads * config.v_head_dim
+    yield from gather(rank, rows)
+    yield from projections(rank, rank.mla, rows, "in_proj", "query_up", "out_proj")
+    stored = 2 * (config.q_lora_rank or query) * value_bytes + config.row_width * (
+        value_bytes + rank.cached_value_bytes
+    )
+    yield Work("mla_store", "elementwise", 1, rows * stored)
+    if decodes := batch.decodes:
+        into, out_of = (heads * width * config.kv_lora_rank for width in (config.qk_nope_head_dim, config.v_head_dim))
+        folded = decodes * (query + heads * config.row_width)
+        unfolded = decodes * (heads * config.kv_lora_rank + (1 + config.mla_use_output_gate) * values)
+        yield Work("head_product", "gemm", 1, (into + folded) * value_bytes, 2 * decodes * into)
+        yield Work("head_product", "gemm", 1, (out_of + unfolded) * value_bytes, 2 * decodes * out_of)
+        yield from attend_at_owners(rank, decodes, heads, config.row_width, config.kv_lora_rank)
+    yield from reduce(rank, rows)
+
+
+def attend_at_owners(rank: Rank, rows: int, heads: int, row_width: int, latent: int) -> Counts:
+    """Counts what DCP adds to MLA decode: the queries' way to the pages, and the merge of what comes back."""
+    if (owners := rank.layout.dcp_size) > 1:
+        gathered = owners * rows * heads * row_width * rank.value_bytes
+        returned = owners * rows * heads * (latent * rank.value_bytes + FP32)
+        yield Collective("all_gather", owners, gathered)
+        yield Collective("all_to_all", owners, returned)
+        yield torch_kernels(6 + (rows > 1) + rank.casts, 2 * gathered + 9 * returned)
+
+
+def mla_decode(rank: Rank, rows: int, context: int, shared: int) -> Work:
+    """Under DCP the pages are taken to lie evenly on their owners. Only our kernel reads a run's rows once."""
+    heads, owners = _mla_heads(rank, rank.layout.decode_heads(rank.model.mla.num_attention_heads)), rank.layout.dcp_size
+    return heads.decode(rows, context / owners, shared / owners if rank.folds_runs else 0)._replace(
+        times=rank.mla.layers
+    )
+
+
+def prefills(rank: Rank, spans: Sequence[Span], decodes: int) -> Counts:
+    """Counts the kernels that only a step with prefills has."""
+    heads, settings = kda_heads(rank), rank.settings
+    calls = [spans]
+    if rank.layout.dcp_size > 1:
+        calls = [spans[run] for run in gathered_together(settings, [settings.pages_for(sum(each)) for each in spans])]
+    rounds = sum(mla_prefill_rounds(call) for call in calls)
+    # All layers share these tables. The kernels upload some of them at their first call.
+    yield torch_kernels(1 + 2 * len(calls) + 3 * bool(rank.kda.layers) + 2 * rounds * bool(rank.mla.layers))
+    yield from repeated(rank.kda.layers, [heads.short_conv(spans), heads.prefill(spans)])
+    yield from repeated(rank.mla.layers, _mla_prefills(rank, calls, decodes))
+
+
+def _mla_prefills(rank: Rank, calls: Sequence[Sequence[Span]], decodes: int) -> Counts:
+    config, settings, owners = rank.model.mla, rank.settings, rank.layout.dcp_size
+    heads = _mla_heads(rank, rank.layout.own_heads(config.num_attention_heads))
+    output_bytes = heads.heads * config.v_head_dim * rank.value_bytes
+    page_bytes = settings.tokens_per_block * config.row_width * rank.cached_value_bytes
+    for call in calls:
+        if owners > 1:
+            pages = sum(settings.pages_for(sum(span)) for span in call)
+            senders = min(pages, owners)
+            yield torch_kernels(1, 2 * pages * page_bytes / owners)
+            yield Collective("broadcast", owners, pages * page_bytes / senders, times=senders)
+        yield from heads.prefill(call)
+        if config.mla_use_output_gate:
+            yield torch_kernels(2, 5 * sum(span.tokens for span in call) * output_bytes)
+    if len(calls) + bool(decodes) > 1:
+        yield torch_kernels(1, 2 * (decodes + sum(span.tokens for call in calls for span in call)) * output_bytes)
+
+
+def kda_heads(rank: Rank) -> KdaHeads:
+    config = rank.model.kda
+    return KdaHeads(
+        rank.layout.own_heads(config.num_heads), config.head_dim, config.short_conv_kernel_size, rank.value_bytes
+    )
+
+
+def _mla_heads(rank: Rank, heads: int) -> MlaHeads:
+    return MlaHeads(heads, rank.model.mla, rank.value_bytes, rank.cached_value_bytes)
