@@ -8,6 +8,8 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
 
 NEARLY_DONE = 0.9  # Once the device has run this share of a prefill step's layers, the leader plans the next step.
+# With up to so many rows, KDA decode projects the decay itself. Each row reads the matrix again, from L2.
+MAX_FUSED_DECAY_ROWS = 15
 
 
 class Bucket(NamedTuple):

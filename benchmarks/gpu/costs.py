@@ -38,8 +38,8 @@ def _kda_prefill(inputs, state, spans, **_) -> Cost:
     return Cost(tensor_bytes(inputs) + passes * state[0].nbytes, _delta_rule_flops(len(inputs.qkv), state))
 
 
-def _kda_decode(inputs, weights, window, state, slots) -> Cost:
-    moved = tensor_bytes(inputs, weights) + 2 * len(slots) * tensor_bytes(window[0], state[0])
+def _kda_decode(inputs, weights, window, state, slots, decay_up=None) -> Cost:
+    moved = tensor_bytes(inputs, weights, decay_up) + 2 * len(slots) * tensor_bytes(window[0], state[0])
     return Cost(moved, _delta_rule_flops(len(slots), state))
 
 

@@ -25,6 +25,7 @@ class Dense:
             panels.into_panels(weight, width)
         self._weight = weight
         self._in_panels = weight.dim() == 3
+        self.matrix = None if self._in_panels else weight
 
     def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Returns the product plus `add`. It is one launch on a GPU, unless there is an `add` that is not `out`."""

@@ -1,4 +1,4 @@
-"""KDA's Triton kernels share these device functions: the convolution, the decay gate and the delta rule."""
+"""KDA's Triton kernels share these device functions: the convolution's inputs, the unit keys and the decay gate."""
 
 import triton
 import triton.language as tl
@@ -44,21 +44,3 @@ def conv_inputs(
     old = tl.load(window_ptrs + row * CHANNELS, mask & (row < TAPS - 1), 0.0)
     new = tl.load(x_ptrs + (row - (TAPS - 1)).to(tl.int64) * x_stride, mask & (row >= TAPS - 1), 0.0)
     return tl.where(row < TAPS - 1, old.to(tl.float32), new.to(tl.float32))
-
-
-@triton.jit
-def convolve_taps(inputs: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    """Reduces [taps, dim] to [1, dim], and applies the SiLU."""
-    y = tl.sum(inputs * weight, -2, keep_dims=True)
-    return y * tl.sigmoid(y)
-
-
-@triton.jit
-def delta_rule(
-    state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, beta: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """Returns one token's new state, the value written and the readout. `q`, `k` and `decay` are columns."""
-    state *= decay
-    written = beta * (v - tl.sum(state * k, -2, keep_dims=True))
-    state += k * written
-    return state, written, tl.sum(state * q, -2, keep_dims=True)

@@ -105,6 +105,7 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         max_prefill_wait_steps=recipe.max_prefill_wait_steps,
         min_sequence_parallel_tokens=recipe.min_sequence_parallel_tokens,
         moe_max_num_tokens=moe.max_num_tokens if "max_num_tokens" in moe.model_fields_set else None,
+        moe_split_projections=moe.split_projections,
         tokens_per_block=cache.tokens_per_block,
         kv_cache_max_tokens=cache.max_tokens,
         free_gpu_memory_fraction=cache.free_gpu_memory_fraction,

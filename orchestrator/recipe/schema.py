@@ -124,12 +124,15 @@ class CudaGraphs(Section):
 
 
 class Moe(Section):
-    """The `moe_config` section limits the work of the routed experts."""
+    """The `moe_config` section says how the work of the MoE layers is divided."""
 
     max_num_tokens: Count = 16384
     """The tokens that a rank's experts take at once. Fewer need less memory, but each piece reads the experts' weights
     again. Unless the recipe sets it, it is [raised to a whole step](preflight.md#the-experts-step) where there is
     room."""
+    split_projections: bool | None = None
+    """In a small TEP step, each rank reads only [a slice](layouts.md#small-steps) of the router and the latent
+    projections, at the price of two more all-reduces a layer. Default: where those stay within an NVLink domain."""
 
 
 class MambaStateConfig(Section):

@@ -18,7 +18,7 @@ T = TypeVar("T")
 class SmallAllReduce(Protocol):
     """This is a quicker all-reduce for small messages, like vLLM's custom all-reduce. `symmetric` has one."""
 
-    def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None: ...
+    def staging(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> Tensor | None: ...
 
     def __call__(self, x: Tensor, group: dist.ProcessGroup) -> Tensor: ...
 
@@ -39,13 +39,13 @@ class Group:
         """Names what carries the small all-reduces."""
         return "symmetric-memory" if self.symmetric else self._library
 
-    def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+    def staging(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> Tensor | None:
         """Returns the buffer into which the next `all_reduce` would copy such a summand, if any.
 
         A summand that is computed into this needs no copy, and its sum may be left there. The buffer's next use
-        overwrites either.
+        overwrites either, unless it is at an `offset` of as many values, or more.
         """
-        return self.symmetric.staging(shape, dtype) if self.symmetric else None
+        return self.symmetric.staging(shape, dtype, offset) if self.symmetric else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Returns the sum over the ranks, bit for bit the same on each. `x` is contiguous and may be overwritten.

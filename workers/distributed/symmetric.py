@@ -53,21 +53,21 @@ class SymmetricAllReduce:
         self._buffers = {dtype: buffer.view(dtype) for dtype in DTYPES}
         self._ranks = ranks
 
-    def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+    def staging(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> Tensor | None:
         """Returns the part of the buffer that such a message goes through, or None on all ranks if NCCL takes it."""
         count = math.prod(shape)
-        size_bytes = count * dtype.itemsize
-        if dtype not in DTYPES or not 0 < size_bytes <= BUFFER_BYTES or size_bytes % VECTOR_BYTES:
+        size_bytes, start_bytes = count * dtype.itemsize, offset * dtype.itemsize
+        is_aligned = size_bytes % VECTOR_BYTES == 0 and start_bytes % VECTOR_BYTES == 0
+        if dtype not in DTYPES or not 0 < size_bytes <= BUFFER_BYTES - start_bytes or not is_aligned:
             return None
-        return self._buffers[dtype][:count].view(shape)
+        return self._buffers[dtype][offset : offset + count].view(shape)
 
     def __call__(self, x: Tensor, group: dist.ProcessGroup) -> Tensor:
         """Returns the sum. That of a summand from `staging` may lie in the buffer, until its next use."""
-        staged, operators = self._buffers[x.dtype][: x.numel()], torch.ops.symm_mem
-        was_staged = x.untyped_storage() is staged.untyped_storage()
-        if not was_staged:
-            # `one_shot_all_reduce_copy` would save this launch, but may signal before all its threads have copied.
-            staged.copy_(x.view(-1))
+        buffer, operators = self._buffers[x.dtype], torch.ops.symm_mem
+        was_staged = x.untyped_storage() is buffer.untyped_storage()
+        # `one_shot_all_reduce_copy` would save the copy's launch, but may signal before all its threads have copied.
+        staged = x.view(-1) if was_staged else buffer[: x.numel()].copy_(x.view(-1))
         if self._ranks not in UNROLLED_RANKS:
             operators.multimem_all_reduce_(staged, "sum", group.group_name)
             return x if was_staged else staged.clone().view_as(x)

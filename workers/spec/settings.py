@@ -12,6 +12,8 @@ from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.stage import Stage
 
+MAX_SPLIT_ROWS = 64  # With more, the two further all-reduces take longer than reading the matrices whole.
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
@@ -32,6 +34,7 @@ class EngineSettings:
     tuning: Path | None = None  # launch configurations from the GPU benchmark
     symmetric_all_reduce: bool = True  # `kernels.all_reduce` is auto: small messages use it where GPUs can
     fp8_weights: bool = False
+    fp8_activations: bool = False
     max_batch_size: int  # running requests, for each replica
     max_num_tokens: int  # in one step, for each replica
     max_seq_len: int
@@ -40,6 +43,7 @@ class EngineSettings:
     max_prefill_wait_steps: int = 32  # for which a replica's prefill may wait for the others'
     min_sequence_parallel_tokens: int = 2048  # from which a step's tokens are shared out between the blocks
     moe_max_num_tokens: int | None = None  # the tokens that a rank's experts take at once; None: a whole step's
+    moe_split_projections: bool | None = None  # None: where small all-reduces stay within an NVLink domain
     tokens_per_block: int = 64
     kv_cache_max_tokens: int | None = None  # None: as many as the memory holds
     free_gpu_memory_fraction: float = 0.9
@@ -82,6 +86,16 @@ class EngineSettings:
     def is_sequence_parallel(self, rows: int) -> bool:
         """Tells whether, in a step of so many rows, each rank of a replica holds only its share of the stream."""
         return self.parallel_config.attn_tp_size > 1 and rows >= self.min_sequence_parallel_tokens
+
+    def splits_projections(self, rows: int, *, symmetric: bool) -> bool:
+        """Tells whether, in a step of so many rows, a rank multiplies by only a slice of the MoE's whole matrices.
+
+        Those are the router and the latent projections. `symmetric` says whether small all-reduces avoid NCCL.
+        """
+        wanted = symmetric if self.moe_split_projections is None else self.moe_split_projections
+        is_small = rows <= MAX_SPLIT_ROWS and not self.is_sequence_parallel(rows)
+        is_tep = self.parallel_config.dp_size == 1 and self.parallel_config.attn_tp_size > 1
+        return wanted and is_small and is_tep and bool(self.model.moe.routed_expert_hidden_size)
 
     def stream_rows(self, rows: int) -> int:
         """Returns the rows of the residual stream that a rank holds in a step of so many."""

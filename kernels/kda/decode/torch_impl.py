@@ -6,13 +6,18 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.cpu.panels import summed_products
 from kimi_launch.kernels.common.cpu.rms import padded_length
+from kimi_launch.kernels.dense.linear import linear
 from kimi_launch.kernels.kda.types import QK_NORM_EPS, KdaInputs, KdaWeights, gated_norm, log_decays
 
 MAX_SPARSENESS = 2  # slots passed over for each one in use, up to which that is cheaper than copying
 LARGE_STATE = 2**16  # values of a slot, from which it pays to finish one while it is in a CPU's cache
 
 
-def kda_decode(inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor) -> Tensor:
+def kda_decode(
+    inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor, decay_up: Tensor | None = None
+) -> Tensor:
+    if decay_up is not None:
+        inputs = inputs._replace(decay=linear(inputs.decay, decay_up))
     # Copying the states out and back would double the traffic. Only a CPU knows their slots for free.
     used = slots.tolist() if slots.is_cpu else []
     if len(used) == 1:

@@ -5,12 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kimi_launch.kernels.common.triton_common import heads_per_program, inverse_rms, padded, program_heads
-from kimi_launch.kernels.kda.triton_delta_rule import convolve_taps, delta_rule, inverse_length, kda_decay
+from kimi_launch.kernels.kda.triton_delta_rule import inverse_length, kda_decay
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 from kimi_launch.kernels.registry.tuning import launch_config
 
 
-def kda_decode(inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor) -> Tensor:
+def kda_decode(
+    inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, slots: Tensor, decay_up: Tensor | None = None
+) -> Tensor:
     _, heads, dim, _ = state.shape
     taps = weights.conv.shape[1]
     out = inputs.gate.new_empty(inputs.gate.shape)
@@ -19,6 +21,7 @@ def kda_decode(inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Te
     config = launch_config("kda_decode", (heads, dim, out.element_size()), len(slots), warps=4)
     _decode_kernel[len(slots), heads // block_h](
         *inputs,
+        decay_up,
         weights.conv,
         weights.a_log,
         weights.dt_bias,
@@ -65,7 +68,27 @@ def _convolve(old: tl.tensor, new: tl.tensor, weight: tl.tensor, window_ptrs: tl
     """Returns the convolution and SiLU, [1, dim], and stores the inputs that stay in the window."""
     inputs = old.to(tl.float32) + new.to(tl.float32)
     tl.store(window_ptrs, inputs, moves)
-    return convolve_taps(inputs, weight)
+    y = tl.sum(inputs * weight, -2, keep_dims=True)
+    return y * tl.sigmoid(y)
+
+
+@triton.jit
+def _load_decay(
+    decay_ptr: tl.tensor,
+    decay_up_ptr: tl.tensor | None,
+    channel: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> tl.tensor:
+    """Returns these channels of the decay's projection, as FP32 [dim, 1]."""
+    row, column = tl.arange(0, BLOCK_D)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    if decay_up_ptr is None:
+        z = tl.load(decay_ptr + channel, row < DIM, 0.0)
+    else:
+        low_rank = tl.load(decay_ptr + column, column < DIM, 0.0)
+        matrix = tl.load(decay_up_ptr + channel * DIM + column, (row < DIM) & (column < DIM), 0.0)
+        z = tl.sum(matrix.to(tl.float32) * low_rank.to(tl.float32), -1, keep_dims=True).to(low_rank.dtype)
+    return z.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["slots_ptr", "beta_ptr"])
@@ -74,6 +97,7 @@ def _decode_kernel(
     decay_ptr: tl.tensor,
     beta_ptr: tl.tensor,
     gate_ptr: tl.tensor,
+    decay_up_ptr: tl.tensor | None,
     conv_ptr: tl.tensor,
     a_log_ptr: tl.tensor,
     dt_bias_ptr: tl.tensor,
@@ -114,8 +138,8 @@ def _decode_kernel(
     q_taps = _load_taps(qkv_ptr, window_ptr, conv_ptr, channel, tap, in_head, 3 * WIDTH, TAPS)
     k_taps = _load_taps(qkv_ptr, window_ptr, conv_ptr, channel + WIDTH, tap, in_head, 3 * WIDTH, TAPS)
     v_taps = _load_taps(qkv_ptr, window_ptr, conv_ptr, channel + 2 * WIDTH, tap, in_head, 3 * WIDTH, TAPS)
-    z = tl.load(decay_ptr + token * decay_stride + channel, in_head, 0.0).to(tl.float32)
-    z += tl.load(dt_bias_ptr + channel, in_head, 0.0)
+    z = _load_decay(decay_ptr + token * decay_stride, decay_up_ptr, head * DIM + row, DIM, BLOCK_D)
+    z += tl.load(dt_bias_ptr + head * DIM + row, row < DIM, 0.0)
     a_log = tl.load(a_log_ptr + head)
     beta = tl.load(beta_ptr + token * beta_stride + head).to(tl.float32)
     state_ptrs = state_ptr + slot * state_stride + head * DIM * DIM + (row * DIM + column)
@@ -131,6 +155,8 @@ def _decode_kernel(
     v = _convolve(*v_taps, moved_ptrs + 2 * WIDTH, moves)
     q = tl.trans(q * inverse_length(q) * QUERY_SCALE)
     k = tl.trans(k * inverse_length(k))
-    state, _, out = delta_rule(state, q, k, v, tl.trans(kda_decay(z, a_log, LOWER_BOUND)), tl.sigmoid(beta))
+    state *= kda_decay(z, a_log, LOWER_BOUND)
+    state += k * (tl.sigmoid(beta) * (v - tl.sum(state * k, -2, keep_dims=True)))
+    out = tl.sum(state * q, -2, keep_dims=True)
     tl.store(state_ptrs, state, in_state)
     tl.store(out_ptr + token * WIDTH + channel, out * inverse_rms(out, eps, DIM) * tl.sigmoid(gate) * norm, in_head)

@@ -11,21 +11,26 @@ from kimi_launch.orchestrator.simulator.cost.operators import (
     MlaHeads,
     Span,
     mla_prefill_rounds,
+    product,
 )
 from kimi_launch.orchestrator.simulator.cost.rank import Rank
 from kimi_launch.orchestrator.simulator.cost.work import Collective, Counts, Work, repeated, torch_kernels
-from kimi_launch.workers.batching import gathered_together
+from kimi_launch.workers.batching import MAX_FUSED_DECAY_ROWS, gathered_together
 
 
 def kda(rank: Rank, batch: Batch) -> Counts:
     heads = kda_heads(rank)
     yield from gather(rank, batch.rows)
-    yield from projections(rank, rank.kda, batch.rows, "in_proj", "decay_up", "gate_up", "out_proj")
+    yield from projections(rank, rank.kda, batch.rows, "in_proj", "gate_up", "out_proj")
+    decodes, decay_up = batch.decodes - batch.verified, rank.kda.weights["decay_up"]
+    is_fused = decodes <= MAX_FUSED_DECAY_ROWS and not decay_up.fp8
+    for rows in filter(None, (batch.verified, 0 if is_fused else decodes, batch.rows - batch.decodes)):
+        yield product(rows, decay_up, rank.value_bytes)
     if batch.verified:
         yield heads.verify(batch.verified, batch.runs, batch.longest_run)
-    if batch.decodes > batch.verified:
-        yield heads.decode(batch.decodes - batch.verified)
-    if bool(batch.verified) + (batch.decodes > batch.verified) + (batch.rows > batch.decodes) > 1:
+    if decodes:
+        yield heads.decode(decodes, projects_decay=is_fused)
+    if bool(batch.verified) + bool(decodes) + (batch.rows > batch.decodes) > 1:
         yield torch_kernels(1, 2 * batch.rows * heads.heads * heads.dim * rank.value_bytes)
     yield from reduce(rank, batch.rows)
 

@@ -3,7 +3,6 @@
 A test holds them to the real step on `meta` tensors, so a change to a layer or a kernel needs one here.
 """
 
-
 from kimi_launch.kernels.registry.support import DRAW_TILE, DRAW_UNSPLIT_TILES
 from kimi_launch.orchestrator.simulator.cost.attention import kda, mla
 from kimi_launch.orchestrator.simulator.cost.batch import Batch

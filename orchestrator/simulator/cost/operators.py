@@ -40,8 +40,10 @@ class KdaHeads(NamedTuple):
     kernel_size: int
     value_bytes: int
 
-    def decode(self, rows: int) -> Work:
+    def decode(self, rows: int, *, projects_decay: bool = False) -> Work:
         moved = rows * (self._row_bytes + 2 * self._slot_bytes) + self._weight_bytes
+        if projects_decay:
+            moved += (self._width * self.dim - rows * (self._width - self.dim)) * self.value_bytes
         return Work("kda_decode", "kda_decode", 1, moved, self._flops(rows))
 
     def verify(self, rows: int, runs: int, longest: int) -> Work:

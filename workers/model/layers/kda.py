@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.runs import Records
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
+from kimi_launch.workers.batching import MAX_FUSED_DECAY_ROWS
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.forward_batch import ForwardBatch, KDAMetadata
 from kimi_launch.workers.model.layers.linear import optional_projection, projection
@@ -39,24 +40,39 @@ class KimiDeltaAttention:
         qkv, gate, decay, beta = self.in_proj(hidden_states).split(self.sections, dim=1)
         if self.gate_up is not None:
             gate = self.gate_up(gate)
-        inputs = KdaInputs(qkv, self.decay_up(decay), beta[:, : len(self.recurrence.a_log)], gate)
-        heads = gate.new_zeros(gate.shape) if batch.kda is None else self._recur(inputs, batch, batch.kda)
+        inputs = KdaInputs(qkv, decay, beta[:, : len(self.recurrence.a_log)], gate)
+        if batch.kda is None:
+            inputs = self._with_decays(inputs)  # held, so that a profile of memory sees it
+            heads = gate.new_zeros(gate.shape)
+        else:
+            heads = self._recur(inputs, batch, batch.kda)
         return self.out_proj(heads, out=out)
 
     __call__ = forward
 
+    def _with_decays(self, inputs: KdaInputs) -> KdaInputs:
+        return inputs._replace(decay=self.decay_up(inputs.decay))
+
+    def _decode(self, inputs: KdaInputs, window: Tensor, state: Tensor, slots: Tensor) -> Tensor:
+        decay_up = self.decay_up.matrix if len(slots) <= MAX_FUSED_DECAY_ROWS else None
+        inputs = self._with_decays(inputs) if decay_up is None else inputs
+        return self.kernels.kda_decode(inputs, self.recurrence, window, state, slots, decay_up)
+
     def _recur(self, inputs: KdaInputs, batch: ForwardBatch, metadata: KDAMetadata) -> Tensor:
-        """Runs the batch's verified drafts, plain decodes and prefills, each through its own kernel."""
+        """Runs the batch's verified drafts, plain decodes and prefills, each through its own kernel.
+
+        The decay among these `inputs` is still of low rank.
+        """
         window, state = metadata.arrays[self.layer]
         parts, verified = [], metadata.runs.tokens if metadata.runs else 0
         if metadata.runs:
-            verifying, records = inputs.rows(slice(verified)), Records(*metadata.records[self.layer])
+            verifying, records = self._with_decays(inputs.rows(slice(verified))), Records(*metadata.records[self.layer])
             parts.append(self.kernels.kda_verify(verifying, self.recurrence, window, state, metadata.runs, records))
         if batch.decodes > verified:
             decoding = inputs.rows(slice(verified, batch.decodes))
-            parts.append(self.kernels.kda_decode(decoding, self.recurrence, window, state, metadata.decode_slots))
+            parts.append(self._decode(decoding, window, state, metadata.decode_slots))
         if batch.spans:
-            filling, slots = inputs.rows(batch.prefill_rows), metadata.prefill_slots
+            filling, slots = self._with_decays(inputs.rows(batch.prefill_rows)), metadata.prefill_slots
             qkv = self.kernels.short_conv(filling.qkv, self.recurrence.conv, window, slots, batch.spans)
             parts.append(
                 self.kernels.kda_prefill(filling._replace(qkv=qkv), self.recurrence, state, slots, batch.spans)

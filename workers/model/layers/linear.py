@@ -18,6 +18,10 @@ from kimi_launch.workers.model.weights import Weights
 class Projection(Protocol):
     """A projection multiplies its input by this rank's shard of one matrix."""
 
+    @property
+    def matrix(self) -> Tensor | None:
+        """Returns the shard if it is a plain [out, in] in the model's dtype, which other kernels can read."""
+
     def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Maps [rows, in] to [rows, out], plus `add`. The result is `out`, which may be `add`, or is contiguous.
 
@@ -35,6 +39,7 @@ class Fp8Projection:
     kernel: Fp8Linear
     values: Tensor
     scales: Tensor
+    matrix: None = None
 
     def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         return self.kernel(x, self.values, self.scales, add, out)
