@@ -14,7 +14,6 @@ import random
 import statistics
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +32,6 @@ from kimi_launch.orchestrator.simulator.cost.operators import (
 from kimi_launch.orchestrator.simulator.cost.pricing import link_work
 from kimi_launch.orchestrator.simulator.cost.profile import (
     COEFFICIENTS,
-    FAMILIES,
     SHIPPED,
     Coefficient,
     Profile,
@@ -67,7 +65,8 @@ SYSTEMS = {
     "rtx-pro-6000": System("rtx_pro_6000_server", 64, 50),
 }
 # B300's table lacks MXFP4 experts on BF16 activations. B200 has its bandwidth and its BF16 rate.
-BORROWED = {("b300", "experts"): "b200"}
+# GB200's has no all-reduce beyond a node, and GB300 has its links.
+BORROWED = {("b300", "experts"): "b200", ("gb200", "one_shot_all_reduce"): "gb300"}
 
 ASSUMED = {
     "elementwise.launch_s": 3e-6,
@@ -116,6 +115,10 @@ def experts(row: Row) -> list[Work]:
     return [route(tokens, row["num_experts"], top_k), grouped, workspace]
 
 
+def experts_fp8(row: Row) -> list[Work]:
+    return [work._replace(family="experts_fp8") if work.family == "experts" else work for work in experts(row)]
+
+
 def kda(row: Row) -> list[Work]:
     heads = KdaHeads(row["num_v_heads"], row["head_v_dim"], row["d_conv"], BF16)
     sequences, length = row["batch_size"], row["seq_len"]
@@ -138,8 +141,10 @@ def mla(row: Row) -> list[Work]:
 def collective(kind: Any) -> Callable[[Row], list[Work]]:
     def count(row: Row) -> list[Work]:
         size = row["message_size"] * BF16  # the tables give it in elements
-        too_large = kind == "symmetric_all_reduce" and size > SYMMETRIC_BUFFER_BYTES
-        return [] if too_large else [link_work(Collective(kind, row["num_gpus"], size))]
+        too_large = kind in ("symmetric_all_reduce", "one_shot_all_reduce") and size > SYMMETRIC_BUFFER_BYTES
+        # In a rack, TensorRT-LLM runs the kernel that FlashInfer has only from 8 ranks on.
+        other_kernel = row["kernel_source"] == "TRTLLM" and "GB300" in row["device"]
+        return [] if too_large or other_kernel else [link_work(Collective(kind, row["num_gpus"], size))]
 
     return count
 
@@ -156,6 +161,7 @@ _K3_EXPERTS = {"num_experts": K3.moe.num_experts, "moe_dtype": "w4a16_mxfp4", "d
 TABLES = {
     "gemm": Table("gemm/vllm/0.24.0/gemm", {"gemm_dtype": "bfloat16"}, gemm),
     "experts": Table("moe/sglang/0.5.14/moe", _K3_EXPERTS, experts),
+    "experts_fp8": Table("moe/sglang/0.5.14/moe", _K3_EXPERTS | {"moe_dtype": "w4a8_mxfp4_mxfp8"}, experts_fp8),
     "kda_decode": Table(_KDA, {"kernel_source": {"kda_fused_decode", "fused_recurrent_kda_packed_decode"}}, kda),
     "kda_verify": Table(_KDA, {"kernel_source": _VERIFY}, kda),
     "kda_prefill": Table(_KDA, {"kernel_source": "chunk_kda"}, kda),
@@ -163,6 +169,9 @@ TABLES = {
     "mla_prefill": Table("mla/sglang/0.5.14/context_mla", {"kv_cache_dtype": "bfloat16"}, mla),
     "symmetric_all_reduce": Table(
         "comm/vllm/0.24.0/custom_allreduce", {"backend": "vllm_graph"}, collective("symmetric_all_reduce")
+    ),
+    "one_shot_all_reduce": Table(
+        "comm/trtllm/1.3.0rc20/custom_allreduce", {"op_name": "all_reduce"}, collective("one_shot_all_reduce")
     ),
     "all_reduce": Table(_NCCL, {"op_name": "all_reduce", "nccl_dtype": "half"}, collective("all_reduce")),
     "all_gather": Table(_NCCL, {"op_name": "all_gather", "nccl_dtype": "half"}, collective("all_gather")),
@@ -191,12 +200,6 @@ def held_out_errors(start: Profile, samples: list[Sample], family: str) -> list[
     return errors
 
 
-def with_fp8_as_bf16(profile: Profile) -> Profile:
-    """No table has FP8 weights on BF16 activations, so they are assumed to run at the library's BF16 rates."""
-    same = {f"fp8_gemm.{term}": Coefficient(profile[f"gemm.{term}"], "assumed") for term in FAMILIES["gemm"]}
-    return replace(profile, coefficients={**profile.coefficients, **same})
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("wheel", type=Path)
@@ -210,6 +213,10 @@ def main() -> int:
             cells, sizes = [], []
             for gpu in GPUS:
                 samples = list(samples_of(wheel, gpu, family))
+                if not samples:  # Only Blackwell's tables have MXFP8 activations.
+                    profiles[gpu] = profiles[gpu].with_stand_ins([family])
+                    cells.append("")
+                    continue
                 errors = held_out_errors(profiles[gpu], samples, family)
                 profiles[gpu] = fit(profiles[gpu], samples, [family])
                 median, p90 = statistics.median(errors), statistics.quantiles(errors, n=10, method="inclusive")[-1]
@@ -220,7 +227,8 @@ def main() -> int:
             print(f"| `{family}` | {rows} | {' | '.join(cells)} |", flush=True)
     print(f"\nTarget: every median under {TARGET:.0%}. {'Missed by ' + ', '.join(missed) if missed else 'Met'}.")
     for gpu, profile in profiles.items() if arguments.write else ():
-        write_profile(with_fp8_as_bf16(profile), SHIPPED / f"{gpu}.json")
+        # No table has FP8 weights on BF16 activations.
+        write_profile(profile.with_stand_ins(["fp8_gemm"]), SHIPPED / f"{gpu}.json")
     return 1 if missed else 0
 
 

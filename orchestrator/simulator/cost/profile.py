@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,7 @@ FAMILIES = {
     "gemm": _ROOFLINE,
     "fp8_gemm": _ROOFLINE,
     "experts": _ROOFLINE,
+    "experts_fp8": _ROOFLINE,
     "kda_decode": _MEMORY,
     "kda_verify": _SERIAL,
     "kda_prefill": _SERIAL,
@@ -31,6 +32,7 @@ FAMILIES = {
     "mla_prefill": _SERIAL,
     "elementwise": _MEMORY,
     "symmetric_all_reduce": _LINK,
+    "one_shot_all_reduce": _LINK,
     "all_reduce": _LINK,
     "all_gather": _LINK,
     "all_to_all": _LINK,
@@ -40,6 +42,8 @@ FAMILIES = {
     "server": ("request_s", "token_s"),
 }
 COEFFICIENTS = tuple(f"{family}.{term}" for family, terms in FAMILIES.items() for term in terms)
+# A profile that lacks one of these families, as older files do, is assumed to have the rates of the other.
+STAND_INS = {"fp8_gemm": "gemm", "experts_fp8": "experts", "one_shot_all_reduce": "symmetric_all_reduce"}
 
 
 class ProfileError(LaunchError):
@@ -73,6 +77,14 @@ class Profile:
     def with_fitted(self, values: Mapping[str, float], source: str | None = None) -> "Profile":
         fitted = {name: Coefficient(float(f"{value:.4g}"), "fitted") for name, value in values.items()}
         return Profile(self.gpu, source or self.source, {**self.coefficients, **fitted})
+
+    def with_stand_ins(self, families: Collection[str]) -> "Profile":
+        assumed = {
+            f"{family}.{term}": Coefficient(self[f"{STAND_INS[family]}.{term}"], "assumed")
+            for family in families
+            for term in FAMILIES[family]
+        }
+        return Profile(self.gpu, self.source, {**self.coefficients, **assumed})
 
 
 @cache
@@ -134,7 +146,9 @@ def _parsed(document: Any) -> Profile:
         raise ValueError("it has no coefficients")
     if unknown := entries.keys() - set(COEFFICIENTS):
         raise ValueError(f"there is no coefficient {min(unknown)!r}")
-    return Profile(gpu, source, {name: _coefficient(name, entries.get(name)) for name in COEFFICIENTS})
+    lacking = STAND_INS.keys() - {name.partition(".")[0] for name in entries}
+    names = [name for name in COEFFICIENTS if name.partition(".")[0] not in lacking]
+    return Profile(gpu, source, {name: _coefficient(name, entries.get(name)) for name in names}).with_stand_ins(lacking)
 
 
 def _coefficient(name: str, entry: Any) -> Coefficient:

@@ -21,7 +21,14 @@ class Collective(NamedTuple):
     """A collective is one call of a process group."""
 
     kind: Literal[
-        "all_reduce", "symmetric_all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "receive"
+        "all_reduce",
+        "symmetric_all_reduce",
+        "one_shot_all_reduce",
+        "all_gather",
+        "reduce_scatter",
+        "all_to_all",
+        "broadcast",
+        "receive",
     ]
     ranks: int
     bytes: float  # of its largest tensor

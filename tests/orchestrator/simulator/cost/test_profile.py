@@ -29,6 +29,16 @@ def test_a_shipped_profile_is_written_back_as_it_was_read(gpu, tmp_path):
     assert origins["network.launch_s"] == "assumed"
 
 
+def test_a_profile_from_before_a_family_was_added_takes_its_stand_in(tmp_path):
+    document = json.loads((SHIPPED / "gb300.json").read_text())
+    entries = document["coefficients"]
+    document["coefficients"] = {name: entries[name] for name in entries if not name.startswith("experts_fp8.")}
+    (tmp_path / "p.json").write_text(json.dumps(document))
+    profile = read_profile(tmp_path / "p.json")
+    assert profile.coefficients["experts_fp8.flops_per_s"] == (entries["experts.flops_per_s"]["value"], "assumed")
+    assert profile.coefficients["one_shot_all_reduce.launch_s"].origin == "fitted"
+
+
 def with_value(value, name="gemm.bytes_per_s", origin="fitted"):
     return lambda good: good | {"coefficients": good["coefficients"] | {name: {"value": value, "origin": origin}}}
 
