@@ -13,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.upload import upload
@@ -143,6 +144,18 @@ def uniform(count: tl.tensor) -> tl.tensor:
     if not IS_INTERPRETED:
         count = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [count], tl.int32, False, 1)
     return count
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Waits for the kernel before this one to end, and lets the next one start as far as its own such wait.
+
+    This is programmatic dependent launch (PDL). Every program of a launch with `launch_pdl` must call it before it
+    writes anything, or reads anything but weights.
+    """
+    if not IS_INTERPRETED:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

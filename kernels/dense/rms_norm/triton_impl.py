@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.triton_common import cdiv, inverse_rms, padded, widened
+from kimi_launch.kernels.common.triton_common import await_inputs, cdiv, inverse_rms, padded, widened
 
 MIN_TILE = 2048  # elements; narrow rows share a program
 
@@ -25,6 +25,7 @@ def row_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         BLOCK_T=block_t,
         BLOCK_D=block_d,
         num_warps=min(16, max(4, block_d // 512)),
+        launch_pdl=True,
     )
     return out
 
@@ -57,6 +58,7 @@ def _norm_kernel(
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
+    await_inputs()
     token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     column = tl.arange(0, BLOCK_D)[None, :]
     normed = normed_rows(x_ptr + token * stride, weight_ptr, token < tokens, eps, WIDTH, BLOCK_D)

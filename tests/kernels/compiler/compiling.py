@@ -59,6 +59,11 @@ def _scan(compiled):
     return register_hazards(sass_of(compiled))
 
 
+def _awaits_inputs(ptx):
+    before, wait, _ = ptx.partition("griddepcontrol.wait")
+    return bool(wait) and not re.search(r"\b(st|atom|red)\.\S*global|\bret;", before)
+
+
 def resource_usage(cubin):
     usage = _tool_output(triton.knobs.nvidia.cuobjdump, "-res-usage", cubin)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
@@ -86,6 +91,7 @@ def compile_launches(launches, capability):
             "tensor_memory_columns": getattr(compiled.metadata, "tmem_size", 0) or 0,
             **resource_usage(compiled.asm["cubin"]),
             "register_hazards": _scan(compiled),
+            "launches_early": launch.kwargs.get("launch_pdl", False) and not _awaits_inputs(compiled.asm["ptx"]),
             "multiplies": multiplies(launch.kernel),
             "tensor_cores": sorted(set(re.findall(r"tcgen05\.mma|wgmma|mma\.sync", compiled.asm["ptx"]))),
             "constants": {name: str(value) for name, value in launch.kwargs.items()},
@@ -107,6 +113,8 @@ def faults(report):
         yield f"needs {report['tensor_memory_columns']} columns of tensor memory"
     if report["multiplies"] and not report["tensor_cores"]:
         yield "uses no tensor cores"
+    if report["launches_early"]:
+        yield "is launched with PDL, and may write or end before it has waited for its inputs"
     yield from hazards(report)
 
 

@@ -116,7 +116,13 @@ def test_kernels_are_found_whatever_their_names(tmp_path):
     ],
 )
 def test_each_limit_is_enforced(change, fault):
-    fits = {"capability": 100, "stack_bytes": 0, "shared_bytes": 227 * 1024, "tensor_memory_columns": 512}
+    fits = {
+        "launches_early": False,
+        "capability": 100,
+        "stack_bytes": 0,
+        "shared_bytes": 227 * 1024,
+        "tensor_memory_columns": 512,
+    }
     assert list(faults(fits | {"multiplies": True, "tensor_cores": ["wgmma"], "register_hazards": []} | change)) == [
         fault
     ]
