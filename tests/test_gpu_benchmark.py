@@ -30,6 +30,7 @@ from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.tuning_file import CHOICES, Card, read_tuning
 from kimi_launch.orchestrator.simulator.cost.profile import read_profile, shipped_profile
 from tests.support.gpu.flashinfer import pretended_flashinfer
+from tests.support.gpu.flashinfer_mla import mla_decode_kernels
 
 BARE_BOX = ("torch", "triton", "numpy", "safetensors", "tiktoken", "PyYAML", "pytest")
 B200 = Card("NVIDIA B200", (10, 0), "3.6.0")
@@ -210,7 +211,7 @@ def test_the_experts_peer_passes_flashinfers_python_checks(tmp_path, monkeypatch
 
     monkeypatch.setattr(peers, "_require_blackwell", lambda *_: None)
     launches = []
-    with pretended_flashinfer(tmp_path):
+    with pretended_flashinfer(tmp_path, mla_decode_kernels):
         launcher = SimpleNamespace(trtllm_fp4_block_scale_moe=lambda *given, **_: launches.append(given))
         import_module("flashinfer.fused_moe.core").get_trtllm_moe_sm100_module = lambda: launcher
         prepare(call)()

@@ -16,8 +16,9 @@ from torch import Tensor
 from benchmarks.gpu.calls import Call
 from benchmarks.gpu.timing import Work
 from kimi_launch.kernels.mla.cache_rows import FP8
-from kimi_launch.kernels.mla.decode.flashinfer_install import flashinfer_module, missing_for
-from kimi_launch.kernels.registry.support import BLACKWELL, MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.registry.candidate import BLACKWELL
+from kimi_launch.kernels.registry.flashinfer_install import flashinfer_module, missing_for
 
 HOPPER = (9, 0)
 WORKSPACE_BYTES = 128 << 20  # as FlashInfer advises
@@ -137,7 +138,7 @@ def _require_blackwell(backend: str, on: Tensor) -> None:
     capability = torch.cuda.get_device_capability(on.device) if on.is_cuda else None
     if capability not in BLACKWELL:
         raise Unavailable(f"{backend} runs only on sm_100 and sm_103")
-    if reason := missing_for(backend, capability):
+    if reason := missing_for(MLA_DECODE_KERNELS[backend], capability):
         raise Unavailable(reason)
 
 

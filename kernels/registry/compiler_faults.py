@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kimi_launch.kernels.registry.support import BLACKWELL, Capability
+from kimi_launch.kernels.registry.candidate import BLACKWELL, Capability
 from kimi_launch.kernels.registry.tuning_file import Config, TuningKey
 
 HOPPER = frozenset({(9, 0)})

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from kimi_launch.kernels.registry.support import Backend, Capability
+from kimi_launch.kernels.registry.candidate import Capability
+from kimi_launch.kernels.registry.support import Backend
 from kimi_launch.workers.spec.drafter_config import parse_drafter_config
 from kimi_launch.workers.spec.miniature import miniature_config, miniature_drafter_config
 from kimi_launch.workers.spec.model_config import parse_config

@@ -9,6 +9,7 @@ from kimi_launch.kernels.registry.support import NoKernelError
 from kimi_launch.orchestrator.doctor.child import Send
 from kimi_launch.orchestrator.doctor.report import Check
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.kernel_candidates import candidates
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.startup.self_check.tilings import tiling_text
@@ -75,7 +76,7 @@ def _importable_backends(settings: EngineSettings, device: "torch.device") -> tu
 
     A missing FlashInfer is no failure while Triton stands in: the doctor warns of it.
     """
-    from kimi_launch.workers.startup.kernel_choice import candidates, import_fault
+    from kimi_launch.workers.startup.kernel_choice import import_fault
     from kimi_launch.workers.startup.self_check.check import Finding
 
     backends, findings = dict.fromkeys(OPERATORS, "torch"), []

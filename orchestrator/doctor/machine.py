@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from kimi_launch.kernels.registry.support import BLACKWELL
+from kimi_launch.kernels.registry.candidate import BLACKWELL
 from kimi_launch.kernels.registry.tuning_file import Card
 from kimi_launch.orchestrator.config.hardware import GIB, size_text
 from kimi_launch.orchestrator.doctor.report import DoctorReport

@@ -20,8 +20,9 @@ from pydantic import (
     model_validator,
 )
 
+from kimi_launch.kernels.registry.attention_kernels import MlaDecodeBackend
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.support import Backend, KernelPolicy, MlaDecodeBackend
+from kimi_launch.kernels.registry.support import Backend, KernelPolicy
 from kimi_launch.orchestrator.recipe.endpoint import Endpoint
 from kimi_launch.orchestrator.recipe.fields import (
     Count,

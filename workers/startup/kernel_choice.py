@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 import torch
 
-from kimi_launch.kernels.mla.decode.flashinfer_install import HOW_TO_INSTALL, missing_for
+from kimi_launch.kernels.registry.flashinfer_install import HOW_TO_INSTALL, missing_for
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.support import MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS
 from kimi_launch.kernels.registry.tuning import override_tuning, use_tuning
 from kimi_launch.kernels.registry.tuning_file import TuningError
 from kimi_launch.kernels.suite import load_kernel, load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.errors import LaunchError, error_summary
+from kimi_launch.workers.spec.kernel_candidates import candidates, flashinfer_misfits
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import SelfCheck
 from kimi_launch.workers.startup.fallbacks import Fallbacks
@@ -33,21 +34,11 @@ _SAME_WORK = "The replacement does the same work, and which of the two is faster
 _REPORT_ADVICE = "`kimi-launch doctor RECIPE` writes a report to attach to a bug"
 
 
-def candidates(settings: EngineSettings, operator: str) -> list[str]:
-    """Returns the backends that may run an operator, best first. A backend that the recipe names is the only one."""
-    policy = settings.kernels
-    backends = [policy.backends()[operator]]
-    if operator == "mla_decode":
-        fitting = _fitting_flashinfer_kernels(settings)
-        backends = fitting if fitting and policy.names(operator) else fitting + backends
-    return backends if policy.names(operator) or "torch" in backends else [*backends, "torch"]
-
-
 def import_fault(settings: EngineSettings, operator: str, backend: str, device: torch.device) -> str | None:
     """Returns what keeps this node from loading a kernel, if anything does."""
-    if MLA_DECODE_KERNELS[backend].flashinfer:
+    if kernel := FLASHINFER_KERNELS[operator].get(backend):
         assert settings.kernels.capability, "the table offers FlashInfer only on a GPU"
-        if missing := missing_for(backend, settings.kernels.capability):
+        if missing := missing_for(kernel, settings.kernels.capability):
             return f"is missing, as {missing}; on every node, run: {HOW_TO_INSTALL}"
     try:
         load_kernel(operator, backend, device)
@@ -103,6 +94,7 @@ class KernelSelector:
 
     def select(self) -> ModelContext:
         """Returns what to build the model with. Raises `LaunchError`, on every rank, where nothing may stand in."""
+        _warn_of_misfits(self._settings)
         self._import(OPERATORS)
         try:
             use_tuning(self._device, self._settings.tuning)
@@ -243,18 +235,12 @@ class KernelSelector:
                 )
 
 
-def _fitting_flashinfer_kernels(settings: EngineSettings) -> list[str]:
-    mla = settings.model.mla
-    heads = settings.parallel_config.decode_heads(mla.num_attention_heads)
-    shape = MlaDecodeShape(
-        heads, mla.kv_lora_rank, mla.qk_rope_head_dim, settings.tokens_per_block, settings.dtype, settings.fp8_cache
-    )
-    chosen = MLA_DECODE_KERNELS[settings.choose_mla_decode()]
-    permitted = [MLA_DECODE_KERNELS[name] for name in settings.kernels.permitted_mla_decode()]
-    fitting = [kernel.name for kernel in permitted if kernel.flashinfer and not kernel.misfit(shape)]
-    if not fitting and (misfit := chosen.misfit(shape)):
-        logger.warning("MLA decode runs on Triton: %s", misfit)
-    return fitting
+def _warn_of_misfits(settings: EngineSettings) -> None:
+    """The other operators' kernels are never named by a recipe, which thus loses nothing that it asked for."""
+    preferred = settings.choose_mla_decode()
+    misfits = flashinfer_misfits(settings, "mla_decode")
+    if misfits and all(misfits.values()):
+        logger.warning("MLA decode runs on Triton: %s", misfits[preferred])
 
 
 def _gpu_model(device: torch.device) -> str:

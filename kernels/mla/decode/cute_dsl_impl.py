@@ -13,8 +13,8 @@ from torch import Tensor
 from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.mla.decode import triton_impl
 from kimi_launch.kernels.mla.decode.flashinfer_call import attend, takes
-from kimi_launch.kernels.mla.decode.flashinfer_install import flashinfer_module
-from kimi_launch.kernels.registry.support import FLASHINFER_ROW
+from kimi_launch.kernels.registry.attention_kernels import FLASHINFER_ROW
+from kimi_launch.kernels.registry.flashinfer_install import flashinfer_module
 
 logger = logging.getLogger(__name__)
 

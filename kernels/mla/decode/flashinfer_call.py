@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kimi_launch.kernels.mla.cache_rows import FP8
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
-from kimi_launch.kernels.mla.decode.flashinfer_install import flashinfer_module
-from kimi_launch.kernels.registry.support import MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.registry.flashinfer_install import flashinfer_module
 
 logger = logging.getLogger(__name__)
 

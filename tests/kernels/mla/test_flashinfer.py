@@ -14,13 +14,15 @@ from packaging.version import Version
 from kimi_launch.kernels.mla.cache_rows import FP8
 from kimi_launch.kernels.mla.decode import cute_dsl_impl, flashinfer_call, torch_impl
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
-from kimi_launch.kernels.mla.decode.flashinfer_install import OLDEST, missing_for
+from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.registry.candidate import BLACKWELL, OLDEST_FLASHINFER
+from kimi_launch.kernels.registry.flashinfer_install import missing_for
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.support import BLACKWELL, MLA_DECODE_KERNELS, MlaDecodeShape
 from kimi_launch.kernels.suite import load_kernels
 from tests.kernels.compile_k3 import compile_launches, empty
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, paged, randn
 from tests.support.gpu.flashinfer import pretended_flashinfer, wheel
+from tests.support.gpu.flashinfer_mla import mla_decode_kernels
 from tests.support.gpu.triton_trace import recorded_launches
 
 BF16 = torch.bfloat16
@@ -96,7 +98,7 @@ class Contract:
 @pytest.fixture(scope="class")
 def package(tmp_path_factory):
     forget_first_calls()
-    with pretended_flashinfer(tmp_path_factory.mktemp("flashinfer")) as record:
+    with pretended_flashinfer(tmp_path_factory.mktemp("flashinfer"), mla_decode_kernels) as record:
         yield record
     forget_first_calls()
 
@@ -113,7 +115,7 @@ class TestPretended(Contract):
 
         monkeypatch.setattr(flashinfer_call, "hide_stale_rows", widen)
         monkeypatch.setattr(flashinfer_call, "clear_empty_sequences", lambda *_: None)
-        monkeypatch.setattr("tests.support.gpu.flashinfer._attend", lambda *_: None)
+        monkeypatch.setattr("tests.support.gpu.flashinfer_mla._attend", lambda *_: None)
 
     @pytest.fixture
     def load(self, package, monkeypatch):
@@ -159,7 +161,7 @@ class TestPretended(Contract):
 
     def test_the_check_of_an_install_finds_what_it_imports(self, package, monkeypatch):
         monkeypatch.setattr("importlib.metadata.version", lambda _: import_module("flashinfer.version").__version__)
-        assert [missing_for(backend, (10, 0)) for backend in BACKENDS] == [None, None]
+        assert [missing_for(MLA_DECODE_KERNELS[backend], (10, 0)) for backend in BACKENDS] == [None, None]
 
 
 @pytest.mark.slow
@@ -170,7 +172,7 @@ class TestReal(Contract):
     @pytest.fixture
     def load(self):
         def installed(backend):
-            if missing := missing_for(backend, torch.cuda.get_device_capability()):
+            if missing := missing_for(MLA_DECODE_KERNELS[backend], torch.cuda.get_device_capability()):
                 pytest.skip(missing)
             return decoder(backend)
 
@@ -217,7 +219,7 @@ def test_a_table_wider_than_one_pass_is_made_safe():
 
 
 def test_the_wheel_is_the_oldest_release_that_we_accept():
-    oldest = ".".join(map(str, OLDEST))
+    oldest = ".".join(map(str, OLDEST_FLASHINFER))
     assert Version(wheel().name.split("-")[1]).base_version == oldest
     assert f"flashinfer-python>={oldest}," in (Path(__file__).parents[3] / "pyproject.toml").read_text()
 

@@ -15,6 +15,7 @@ from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner import cuda_graphs
+from kimi_launch.workers.spec import kernel_candidates
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.activations import attention_workspace_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
@@ -135,7 +136,8 @@ def test_under_auto_a_kernel_that_no_tiling_mends_gives_way_to_torch(model, oper
 
 
 def test_each_candidate_is_checked_in_its_turn(model, monkeypatch):
-    monkeypatch.setattr(kernel_choice, "_fitting_flashinfer_kernels", lambda _: ["cute-dsl", "trtllm-gen"])
+    offered = {"mla_decode": ["cute-dsl", "trtllm-gen"]}
+    monkeypatch.setattr(kernel_candidates, "fitting_flashinfer", lambda _, operator: offered.get(operator, []))
     monkeypatch.setattr(kernel_choice, "missing_for", lambda *_: None)
     with planted(mla_decode={"cute-dsl": uncompilable, "trtllm-gen": negated, "triton": honestly}):
         (fallback,) = loaded(model).status().kernel_fallbacks

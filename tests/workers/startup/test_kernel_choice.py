@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from kimi_launch.kernels.mla.decode import flashinfer_install
+from kimi_launch.kernels.registry import flashinfer_install
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.spec.errors import LaunchError

@@ -1,0 +1,80 @@
+"""These are FlashInfer's candidates for the attention operators, and the shapes that each takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from kimi_launch.kernels.registry.candidate import BLACKWELL, CUBINS, JIT_CACHE, FlashInferKernel
+
+MlaDecodeBackend = Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl"]
+
+FLASHINFER_ROW = (512, 64)  # latent and rope entries
+FLASHINFER_HEADS = 128  # at most
+
+
+class MlaDecodeShape(NamedTuple):
+    """This shape decides whether a call can go to FlashInfer. None of it changes from one step to the next."""
+
+    heads: int
+    latent: int
+    rope: int
+    tokens_per_block: int
+    dtype: str  # of the query
+    fp8: bool  # the pages
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlaDecodeKernel(FlashInferKernel[MlaDecodeShape]):
+    """This entry says which calls one of FlashInfer's backends of MLA decode can take."""
+
+    page_sizes: Sequence[int]
+    rejected_heads: range = range(0)
+    takes_fp8: bool = True
+
+    def objection(self, heads: int, *, fp8: bool) -> str | None:
+        """Unlike a misfit, an objection of every permitted kernel refuses the recipe."""
+        if heads in self.rejected_heads:
+            return f"{self.name} rejects {self.rejected_heads[0]} to {self.rejected_heads[-1]} heads"
+        if fp8 and not self.takes_fp8:
+            return f"{self.name} cannot apply FP8 scales"
+        return None
+
+    def misfit(self, shape: MlaDecodeShape) -> str | None:
+        if (shape.latent, shape.rope) != FLASHINFER_ROW:
+            return (
+                f"{self.name} takes rows of {' + '.join(map(str, FLASHINFER_ROW))}, not {shape.latent} + {shape.rope}"
+            )
+        if shape.dtype != "bfloat16":
+            return f"{self.name} takes bfloat16, not {shape.dtype}"
+        if shape.tokens_per_block not in self.page_sizes:
+            sizes = " or ".join(map(str, self.page_sizes))
+            return f"{self.name} takes pages of {sizes} tokens, not {shape.tokens_per_block}"
+        if shape.heads > FLASHINFER_HEADS:
+            return f"{self.name} takes up to {FLASHINFER_HEADS} heads, not {shape.heads}"
+        return self.objection(shape.heads, fp8=shape.fp8)
+
+
+MLA_DECODE_KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        MlaDecodeKernel(
+            name="cute-dsl",
+            capabilities=BLACKWELL,
+            modules=("mla", "cute_dsl.attention.monolithic.mla_decode"),
+            cute_dsl=True,
+            page_sizes=(16, 32, 64, 128),
+            takes_fp8=False,
+        ),
+        MlaDecodeKernel(
+            name="trtllm-gen",
+            capabilities=BLACKWELL,
+            modules=("mla",),
+            packages=(CUBINS, JIT_CACHE),
+            page_sizes=(32, 64),
+            rejected_heads=range(65, 128),
+        ),
+    )
+}
+
+# An operator's candidates stand in the order of preference, which holds wherever they have not been timed.
+ATTENTION_KERNELS: dict[str, Sequence[FlashInferKernel[Any]]] = {"mla_decode": tuple(MLA_DECODE_KERNELS.values())}

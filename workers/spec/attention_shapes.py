@@ -1,0 +1,17 @@
+"""These functions give the shapes at which a rank calls the attention operators that have candidates."""
+
+from collections.abc import Callable
+
+from kimi_launch.kernels.registry.attention_kernels import MlaDecodeShape
+from kimi_launch.workers.spec.settings import EngineSettings
+
+
+def mla_decode_shape(settings: EngineSettings) -> MlaDecodeShape:
+    mla = settings.model.mla
+    heads = settings.parallel_config.decode_heads(mla.num_attention_heads)
+    return MlaDecodeShape(
+        heads, mla.kv_lora_rank, mla.qk_rope_head_dim, settings.tokens_per_block, settings.dtype, settings.fp8_cache
+    )
+
+
+ATTENTION_SHAPES: dict[str, Callable[[EngineSettings], object]] = {"mla_decode": mla_decode_shape}
