@@ -19,6 +19,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.partition import balanced_partition
 
 CPU_MAX_SEQ_LEN = 32768  # unless the recipe asks for more
+GRAPH_PREFILL_TOKENS = (32, 64, 128, 256, 384, 512, 768)  # unless the recipe lists others
 
 
 def gpu_name(recipe: Recipe) -> str:
@@ -117,10 +118,13 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         host_cache_size=int(cache.host_cache_size) if cache.enable_block_reuse else 0,
         cuda_graph_batch_sizes=_cuda_graph_batch_sizes(recipe),
         cuda_graph_enable_padding=graphs is None or graphs.enable_padding is not False,
+        cuda_graph_prefill_tokens=_cuda_graph_prefill_tokens(recipe),
         disable_overlap_scheduler=recipe.disable_overlap_scheduler,
         self_check=kernels.self_check,
         tuning=Path(kernels.tuning) if kernels.tuning else None,
-        symmetric_all_reduce=kernels.all_reduce == "auto",
+        symmetric_all_reduce=kernels.all_reduce != "nccl",
+        flashinfer_all_reduce=None if kernels.all_reduce == "auto" else kernels.all_reduce == "flashinfer",
+        flashinfer_dispatch=None if kernels.moe_dispatch == "auto" else kernels.moe_dispatch == "flashinfer",
         fp8_weights=recipe.fp8_weights,
     )
     if speculation and speculation.decoding_type in DRAFTERS:
@@ -190,6 +194,14 @@ def _cuda_graph_batch_sizes(recipe: Recipe) -> tuple[int, ...]:
     largest = min(asked, recipe.max_batch_size, recipe.max_num_tokens)
     sizes = graphs.batch_sizes or [2**power for power in range(largest.bit_length())]
     return (*sorted({size for size in sizes if size < largest}), largest)
+
+
+def _cuda_graph_prefill_tokens(recipe: Recipe) -> tuple[int, ...]:
+    graphs = recipe.cuda_graph_config
+    if graphs is None or not _cuda_graph_batch_sizes(recipe):
+        return ()
+    sizes = GRAPH_PREFILL_TOKENS if graphs.prefill_tokens is None else graphs.prefill_tokens
+    return tuple(sorted({min(size, recipe.max_num_tokens) for size in sizes}))
 
 
 def _default_max_seq_len(recipe: Recipe, model: ModelConfig) -> int:

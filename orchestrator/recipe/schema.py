@@ -122,6 +122,10 @@ class CudaGraphs(Section):
     """Pad a batch up to the next size. If false, only those exact sizes use a graph. A CPU pads only if this is true,
     and records nothing. Torch's MLA decode would read `max_seq_len` rows in a graph, so with it a GPU too has graphs
     only if this is true. Default: on a GPU."""
+    prefill_tokens: list[Count] | None = None
+    """The sizes of the graphs for steps with prefills, in tokens, with the decodes and drafts beside them. Those above
+    `max_num_tokens` are lowered to it. A larger step runs eagerly, and with `[]` every prefill does. Default: 32, 64,
+    128, 256, 384, 512 and 768."""
 
 
 class Moe(Section):
@@ -200,8 +204,10 @@ class KernelChoice(Section):
     """The [MLA decode kernel](kernels.md#mla-decode)."""
     torch_operators: list[Annotated[Text, AfterValidator(_known_operator)]] = Field(default_factory=list)
     """[Operators](kernels.md#what-runs-where) that run in torch whatever `backend` is, to avoid a faulty kernel."""
-    all_reduce: Annotated[Literal["auto", "nccl"], spelled()] = "auto"
-    """`auto` sends small messages through [symmetric memory](kernels.md#the-all-reduce) where the GPUs can."""
+    all_reduce: Annotated[Literal["auto", "flashinfer", "symmetric-memory", "nccl"], spelled()] = "auto"
+    """What carries [small all-reduces](kernels.md#the-all-reduce). `auto` times those that the GPUs allow."""
+    moe_dispatch: Annotated[Literal["auto", "flashinfer", "nccl"], spelled()] = "auto"
+    """What takes a small step's tokens to the experts under attention DP. `auto` times those that the GPUs allow."""
     tuning: Annotated[Text, Field(min_length=1)] | None = None
     """A file of [launch configurations](kernels.md#tuning)."""
     self_check: bool = EngineSettings.self_check

@@ -32,7 +32,9 @@ class EngineSettings:
     kernels: KernelPolicy = field(default_factory=KernelPolicy)
     self_check: bool = True
     tuning: Path | None = None  # launch configurations from the GPU benchmark
-    symmetric_all_reduce: bool = True  # `kernels.all_reduce` is auto: small messages use it where GPUs can
+    symmetric_all_reduce: bool = True  # `kernels.all_reduce` is not nccl: small messages use it where GPUs can
+    flashinfer_all_reduce: bool | None = None  # from `kernels.all_reduce`; None: for the sizes at which it is fastest
+    flashinfer_dispatch: bool | None = None  # from `kernels.moe_dispatch`; None: likewise
     fp8_weights: bool = False
     fp8_activations: bool = False
     max_batch_size: int  # running requests, for each replica
@@ -55,6 +57,7 @@ class EngineSettings:
     host_cache_size: int = 0  # bytes, on each rank
     cuda_graph_batch_sizes: tuple[int, ...] = ()  # ascending; a CPU pads to them too, and captures nothing
     cuda_graph_enable_padding: bool = True  # else a batch of any other size runs eagerly
+    cuda_graph_prefill_tokens: tuple[int, ...] = ()  # ascending: the rows of the graphs for steps with prefills
     disable_overlap_scheduler: bool = False
     max_draft_len: int = 0  # 0: no speculative decoding
     drafter: DrafterConfig | None = None  # that of `speculative_model`; None for the suffix automaton

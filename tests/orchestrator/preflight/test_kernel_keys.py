@@ -71,7 +71,7 @@ def test_a_rank_that_cannot_see_the_tuning_says_so(file):
 def test_the_all_reduce_goes_from_the_recipe_to_the_status(monkeypatch, value, backend):
     def connect(layout, rank, device, address, port, symmetric):
         group = parallel_state.Group()
-        group.symmetric, group._library = symmetric, "nccl"
+        group.symmetric, group._library = SimpleNamespace(name="symmetric-memory") if symmetric else None, "nccl"
         return parallel_state.ParallelState(layout, rank, device, attn_tp_group=group)
 
     monkeypatch.setattr(parallel_state, "connect", connect)
