@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.triton_common import cdiv, padded
+from kimi_launch.kernels.common.triton_common import await_inputs, cdiv, padded
 from kimi_launch.kernels.mla.cache_rows import FP8
 
 WIDTH_MULTIPLE = 64  # makes whole tiles of any page size, and few distinct widths: FlashInfer keeps a record for each
@@ -44,13 +44,14 @@ def hide_stale_rows(pages: Tensor, page_table: Tensor, seq_lens: Tensor) -> tupl
         BLOCK_N=PART_ROWS,
         BLOCK_W=padded(row_width),
         BLOCK_E=512,
+        launch_pdl=True,
     )
     return safe_table, safe_seq_lens
 
 
 def clear_empty_sequences(out: Tensor, lse: Tensor, seq_lens: Tensor) -> None:
     sequences, heads, latent = out.shape
-    _clear_empty_sequences_kernel[(sequences,)](out, lse, seq_lens, HEADS=heads, LATENT=latent)
+    _clear_empty_sequences_kernel[(sequences,)](out, lse, seq_lens, HEADS=heads, LATENT=latent, launch_pdl=True)
 
 
 @triton.jit(do_not_specialize=["page_table_ptr", "seq_lens_ptr", "table_stride", "safe_width"])
@@ -71,6 +72,7 @@ def _hide_stale_rows_kernel(
     BLOCK_W: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ) -> None:
+    await_inputs()
     sequence, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     length = tl.load(seq_lens_ptr + sequence)
     safe_length = tl.maximum(length, 1)
@@ -95,6 +97,7 @@ def _hide_stale_rows_kernel(
 def _clear_empty_sequences_kernel(
     out_ptr: tl.tensor, lse_ptr: tl.tensor, seq_lens_ptr: tl.tensor, HEADS: tl.constexpr, LATENT: tl.constexpr
 ) -> None:
+    await_inputs()
     sequence = tl.program_id(0).to(tl.int64)
     if tl.load(seq_lens_ptr + sequence) == 0:
         for head in range(HEADS):

@@ -16,6 +16,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.common.triton_common import (
     LOG2_E,
+    await_inputs,
     cdiv,
     dot,
     has_ample_shared_memory,
@@ -50,12 +51,26 @@ def mla_decode(
     row_scale: Tensor | None = None,
     runs: VerifyMetadata | None = None,
 ) -> tuple[Tensor, Tensor]:
+    config = decode_config(query, pages, runs.longest if runs else 1)
+    return attend_in_parts(query, pages, page_table, seq_lens, latent, scale, row_scale, runs, config)
+
+
+def attend_in_parts(
+    query: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    latent: int,
+    scale: float,
+    row_scale: Tensor | None,
+    runs: VerifyMetadata | None,
+    config: Config,
+) -> tuple[Tensor, Tensor]:
     rows, heads, row_width = query.shape
     tokens_per_block = pages.shape[1]
     run_table, num_runs, run_rows, longest = (
         (runs.table, runs.table.shape[1], runs.tokens, runs.longest) if runs else (None, 0, 0, 1)
     )
-    config = _config(query, pages, longest)
     block_h, block_n = config["heads"], widened(config["rows"])
     head_blocks = cdiv(longest * heads, block_h)
     # Rounded down: a few programs over would make a wave of their own. A graph's empty runs do not count.
@@ -86,18 +101,28 @@ def mla_decode(
         OPERAND=operand_type(query.dtype),
         num_warps=config["warps"],
         num_stages=config["stages"],
+        launch_pdl=True,
     )
 
     out = query.new_empty(rows, heads, latent)
     lse = query.new_empty(rows, heads, dtype=torch.float32)
     merged_heads = heads_per_program(heads)
     _merge_parts_kernel[rows, heads // merged_heads](
-        *inputs, out, lse, *numbers, parts, **sizes, BLOCK_H=merged_heads, MAX_PARTS=MAX_PARTS, BLOCK_P=8
+        *inputs,
+        out,
+        lse,
+        *numbers,
+        parts,
+        **sizes,
+        BLOCK_H=merged_heads,
+        MAX_PARTS=MAX_PARTS,
+        BLOCK_P=8,
+        launch_pdl=True,
     )
     return out, lse
 
 
-def _config(query: Tensor, pages: Tensor, longest_run: int) -> Config:
+def decode_config(query: Tensor, pages: Tensor, longest_run: int) -> Config:
     rows, heads, row_width = query.shape
     heads *= longest_run
     is_fp32 = query.dtype == torch.float32
@@ -170,6 +195,7 @@ def _attend_part_kernel(
     OPERAND: tl.constexpr,
 ) -> None:
     """Writes a part's base-2 log-sum-exp and its output. An empty part writes only -inf."""
+    await_inputs()
     part, parts, sequence = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
     first_row, tokens = run_rows + sequence - num_runs, 1
     if runs_ptr is not None:
@@ -264,6 +290,7 @@ def _merge_parts_kernel(
     MAX_PARTS: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> None:
+    await_inputs()
     token, head = tl.program_id(0).to(tl.int64), program_heads(1, BLOCK_H)
     row, part_stride = token * HEADS + head, tl.num_programs(0).to(tl.int64) * HEADS
     latent = tl.arange(0, BLOCK_L)[None, :]

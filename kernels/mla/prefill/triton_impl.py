@@ -1,4 +1,7 @@
-"""Each round of Triton's MLA prefill gathers cached rows, expands them in one GEMM and attends to them."""
+"""Each round of Triton's MLA prefill gathers cached rows, expands them in one GEMM and attends to them.
+
+Where few queries see many rows, programs share those rows out, and a fourth launch merges their results.
+"""
 
 import torch
 import triton
@@ -13,6 +16,7 @@ from kimi_launch.kernels.common.triton_common import (
     has_ample_shared_memory,
     heads_per_program,
     load_row_scale,
+    multiprocessors,
     only_if,
     operand_type,
     padded,
@@ -20,7 +24,9 @@ from kimi_launch.kernels.common.triton_common import (
     softmax_step,
     widened,
 )
+from kimi_launch.kernels.mla.prefill.triton_latent import attend_by_group
 from kimi_launch.kernels.mla.prefill.triton_rounds import plan_rounds
+from kimi_launch.kernels.registry.mla_prefill_plan import MAX_PARTS, QUERY_TILE
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from kimi_launch.kernels.registry.tuning import launch_config
 
@@ -34,9 +40,20 @@ def mla_prefill(
     scale: float,
     row_scale: Tensor | None = None,
 ) -> Tensor:
+    return attend_by_group(attend_expanded, query, kv_up, pages, page_table, spans, scale, row_scale)
+
+
+def attend_expanded(
+    query: Tensor,
+    kv_up: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    spans: PrefillMetadata,
+    scale: float,
+    row_scale: Tensor | None = None,
+) -> Tensor:
     tokens, heads, key_dim = query.shape
-    _, tokens_per_block, row_width = pages.shape
-    latent = kv_up.shape[2]
+    row_width, latent = pages.shape[2], kv_up.shape[2]
     rope = row_width - latent
     nope = key_dim - rope
     value_dim = kv_up.shape[1] - nope
@@ -45,35 +62,24 @@ def mla_prefill(
         "mla_prefill",
         (heads, key_dim, value_dim, query.element_size(), pages.element_size()),
         tokens,
-        queries=32 if narrow else 128,
+        queries=32 if narrow else QUERY_TILE,
         rows=32 if narrow else 64,
         warps=8,
         stages=3 if has_ample_shared_memory(query.device) else 2,
     )
     block_m, block_n = config["queries"], config["rows"]
-    block_h, block_w = heads_per_program(heads), min(padded(row_width), widened(64))
-    rounds = plan_rounds(spans, MLA_PREFILL_ROWS, block_m)
+    block_h, merged_rows = heads_per_program(heads), widened(2)
+    rounds = plan_rounds(spans, MLA_PREFILL_ROWS, block_m, heads, multiprocessors(query.device))
 
     out = query.new_empty(tokens, heads, value_dim)
     rows = query.new_empty(rounds[0].rows, row_width)
     expanded = query.new_empty(rounds[0].rows, heads * (nope + value_dim))
-    carried_tokens = tokens if len(rounds) > 1 else 1
-    carry = query.new_empty(carried_tokens, heads, value_dim, dtype=torch.float32)
-    carry_lse = query.new_empty(carried_tokens, heads, dtype=torch.float32)
+    partial_rows = max(each.partial_rows for each in rounds)
+    partial = query.new_empty(partial_rows, heads, value_dim, dtype=torch.float32)
+    partial_lse = query.new_empty(partial_rows, heads, dtype=torch.float32)
 
-    for count, pieces, tiles in rounds:
-        _gather_rows_kernel[len(pieces), cdiv(row_width, block_w)](
-            pages,
-            page_table,
-            pieces,
-            rows,
-            *pages.stride()[:2],
-            page_table.stride(0),
-            TOKENS_PER_BLOCK=tokens_per_block,
-            WIDTH=row_width,
-            BLOCK_M=block_m,
-            BLOCK_W=block_w,
-        )
+    for count, _, pieces, tiles, merges in rounds:
+        gather_pieces(pages, page_table, pieces, block_m, rows)
         torch.mm(rows[:count, :latent], kv_up.flatten(0, 1).T, out=expanded[:count])
         _attend_kernel[len(tiles), heads // block_h](
             query,
@@ -81,8 +87,8 @@ def mla_prefill(
             rows[:, latent:],
             tiles,
             row_scale,
-            carry,
-            carry_lse,
+            partial,
+            partial_lse,
             out,
             *query.stride()[:2],
             row_width,
@@ -101,7 +107,38 @@ def mla_prefill(
             num_warps=config["warps"],
             num_stages=config["stages"],
         )
+        if len(merges):
+            _merge_kernel[len(merges), cdiv(min(block_m, tokens) * heads, merged_rows)](
+                merges,
+                row_scale,
+                partial,
+                partial_lse,
+                out,
+                HEADS=heads,
+                VALUE=value_dim,
+                BLOCK_P=MAX_PARTS,
+                BLOCK_R=merged_rows,
+                BLOCK_VALUE=padded(value_dim),
+            )
     return out
+
+
+def gather_pieces(pages: Tensor, page_table: Tensor, pieces: Tensor, block: int, rows: Tensor) -> None:
+    """Copies `pieces`, of at most `block` rows each, to their places in `rows`, and in its dtype."""
+    _, tokens_per_block, row_width = pages.shape
+    block_w = min(padded(row_width), widened(64))
+    _gather_rows_kernel[len(pieces), cdiv(row_width, block_w)](
+        pages,
+        page_table,
+        pieces,
+        rows,
+        *pages.stride()[:2],
+        page_table.stride(0),
+        TOKENS_PER_BLOCK=tokens_per_block,
+        WIDTH=row_width,
+        BLOCK_M=block,
+        BLOCK_W=block_w,
+    )
 
 
 @triton.jit(do_not_specialize=["page_table_ptr", "table_stride"])
@@ -139,8 +176,8 @@ def _attend_kernel(
     rope_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     row_scale_ptr: tl.tensor | None,
-    carry_ptr: tl.tensor,
-    carry_lse_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor,
     out_ptr: tl.tensor,
     query_stride: int,
     head_stride: int,
@@ -158,10 +195,10 @@ def _attend_kernel(
     BLOCK_VALUE: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> None:
-    """Computes flash attention for one `QueryTile`. Until its last round, the result waits in the FP32 carry."""
-    tile = tiles_ptr + 6 * tl.program_id(0)
+    """Computes flash attention for one `QueryTile`."""
+    tile = tiles_ptr + 7 * tl.program_id(0)
     start, queries, diagonal = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
-    offset, rows, resumes = tl.load(tile + 3).to(tl.int64), tl.load(tile + 4), tl.load(tile + 5) != 0
+    offset, rows, source = tl.load(tile + 3).to(tl.int64), tl.load(tile + 4), tl.load(tile + 5).to(tl.int64)
     head = program_heads(1, BLOCK_H)
     i = tl.arange(0, BLOCK_M)[:, None]
     nope, rope = tl.arange(0, BLOCK_NOPE)[None, :], tl.arange(0, BLOCK_ROPE)[None, :]
@@ -174,9 +211,9 @@ def _attend_kernel(
     q_rope = tl.load(query_ptrs + NOPE + rope, is_query & (rope < ROPE), 0.0)
 
     # A finished softmax is a running one whose peak is its log-sum-exp and whose total is 1.
-    out_row = (start + i) * HEADS + head
-    acc = tl.load(carry_ptr + out_row * VALUE + value, only_if(resumes, is_output), 0.0)
-    peak = tl.load(carry_lse_ptr + out_row, only_if(resumes, is_query), float("-inf"))
+    source_row = (source + i) * HEADS + head
+    acc = tl.load(partial_ptr + source_row * VALUE + value, only_if(source >= 0, is_output), 0.0)
+    peak = tl.load(partial_lse_ptr + source_row, only_if(source >= 0, is_query), float("-inf"))
     total = tl.full(peak.shape, 1.0, tl.float32)
 
     row_scale = load_row_scale(row_scale_ptr)
@@ -199,8 +236,49 @@ def _attend_kernel(
             values = tl.load(head_ptrs + NOPE + value, is_row & (value < VALUE), 0.0)
             acc, peak, total = softmax_step(scores, values, acc, peak, total, OPERAND)
 
-    if rows == diagonal + queries:  # the last query has seen its own row
-        tl.store(out_ptr + out_row * VALUE + value, acc / total * row_scale, is_output)
+    target = tl.load(tile + 6).to(tl.int64)
+    if target < 0:
+        tl.store(out_ptr + ((start + i) * HEADS + head) * VALUE + value, acc / total * row_scale, is_output)
     else:
-        tl.store(carry_ptr + out_row * VALUE + value, acc / total, is_output)
-        tl.store(carry_lse_ptr + out_row, peak + tl.log2(total), is_query)
+        target_row = (target + i) * HEADS + head
+        tl.store(partial_ptr + target_row * VALUE + value, acc / total, is_output)
+        tl.store(partial_lse_ptr + target_row, peak + tl.log2(total), is_query)
+
+
+@triton.jit
+def _merge_kernel(
+    merges_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor | None,
+    partial_ptr: tl.tensor,
+    partial_lse_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    VALUE: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr,
+) -> None:
+    """Weighs the parts of one `Merge` by their log-sum-exps, for a few heads of its queries."""
+    merge = merges_ptr + 5 * tl.program_id(0)
+    start, rows = tl.load(merge).to(tl.int64), tl.load(merge + 1) * HEADS
+    source, parts, target = tl.load(merge + 2).to(tl.int64), tl.load(merge + 3), tl.load(merge + 4).to(tl.int64)
+    if tl.program_id(1) * BLOCK_R >= rows:
+        return
+    row = tl.program_id(1) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    value, part = tl.arange(0, BLOCK_VALUE)[None, :], tl.arange(0, BLOCK_P)[:, None, None]
+    is_row = row < rows
+
+    part_row = source * HEADS + part * rows + tl.minimum(row, rows - 1)[None]
+    lse = tl.load(partial_lse_ptr + part_row, part < parts, float("-inf"))
+    results = tl.load(partial_ptr + part_row * VALUE + value[None], (part < parts) & (value[None] < VALUE), 0.0)
+    peak = tl.max(lse, 0)
+    weights = tl.exp2(lse - peak[None])
+    total = tl.sum(weights, 0)
+    merged = tl.sum(weights * results, 0) / total
+
+    if target < 0:
+        merged *= load_row_scale(row_scale_ptr)
+        tl.store(out_ptr + (start * HEADS + row) * VALUE + value, merged, is_row & (value < VALUE))
+    else:
+        tl.store(partial_ptr + (target * HEADS + row) * VALUE + value, merged, is_row & (value < VALUE))
+        tl.store(partial_lse_ptr + target * HEADS + row, peak + tl.log2(total), is_row)

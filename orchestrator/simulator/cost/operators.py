@@ -1,16 +1,18 @@
 """These functions count one call of an operator from its sizes, for a step's layers and for a table's rows alike."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kimi_launch.kernels.registry import mla_prefill_plan
 from kimi_launch.kernels.registry.fp8_tiling import default_tiling, inputs_a_part
+from kimi_launch.kernels.registry.mla_prefill_plan import QUERY_TILE
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from kimi_launch.orchestrator.simulator.cost.rank import Held
 from kimi_launch.orchestrator.simulator.cost.work import Work
 from kimi_launch.workers.spec.model_config import MlaConfig
 
 FP32 = 4  # bytes
+MULTIPROCESSORS = 148  # a B200's, which stand for any GPU's in how a context is split
 
 
 class Span(NamedTuple):
@@ -107,27 +109,65 @@ class MlaHeads(NamedTuple):
         return Work("mla_decode", "mla_decode", 2, moved + moved_rows, 2 * context * self.heads * widths)
 
     def prefill(self, spans: Sequence[Span]) -> Iterator[Work]:
-        """Counts the rounds that gather cached rows, expand them to keys and values, and attend to those."""
+        groups = list(mla_prefill_plan.groups(spans))
+        for which, in_latent_space in groups:
+            yield from self._in_latent_space(spans[which.start]) if in_latent_space else self._expanded(spans[which])
+        if len(groups) > 1:
+            joined = sum(span.tokens for span in spans) * self.heads * self.mla.v_head_dim * self.value_bytes
+            yield Work("mla_prefill", "elementwise", 1, 0)
+            yield Work("mla_prefill_workspace", "elementwise", 0, 2 * joined)
+        yield Work("mla_prefill", "gemm", 0, self._kv_up * self.value_bytes)
+
+    def _in_latent_space(self, span: Span) -> Iterator[Work]:
+        """Counts the products into the latent space and out of it, and between them the verification of a run."""
+        mla, queries = self.mla, span.tokens * self.heads
+        yield Work("mla_prefill", "gemm", 2, self.attention([span]).bytes, 2 * span.tokens * self._kv_up)
+        rows_bytes = sum(span) * mla.row_width * self.cached_value_bytes
+        widths = mla.row_width + mla.kv_lora_rank
+        yield Work("mla_prefill", "mla_decode", 2, rows_bytes, 2 * _pairs([span]) * self.heads * widths)
+        yield Work("mla_prefill_workspace", "elementwise", 0, 2 * queries * widths * self.value_bytes)
+
+    def _expanded(self, spans: Sequence[Span]) -> Iterator[Work]:
+        """Counts the rounds that gather cached rows, expand them to keys and values, attend to those and merge."""
         mla, cached = self.mla, sum(map(sum, spans))
-        rounds, expanded = mla_prefill_rounds(spans), self.heads * (mla.qk_nope_head_dim + mla.v_head_dim)
-        yield Work("mla_prefill", "elementwise", rounds, cached * mla.row_width * self.cached_value_bytes)
-        kv_up = expanded * mla.kv_lora_rank
-        yield Work("mla_prefill", "gemm", rounds, kv_up * self.value_bytes, 2 * cached * kv_up)
-        yield self.attention(spans)._replace(launches=rounds)
+        rounds = merges = serial = part_queries = 0
+        for pieces in mla_prefill_plan.rounds(spans, MLA_PREFILL_ROWS):
+            tiles = list(mla_prefill_plan.tiles(spans, pieces, QUERY_TILE))
+            counts = mla_prefill_plan.parts([rows for _, _, rows in tiles], self.heads, MULTIPROCESSORS)
+            rounds, merges = rounds + 1, merges + (max(counts) > 1)
+            serial += max(rows // parts for (_, _, rows), parts in zip(tiles, counts, strict=True))
+            for (piece, first, _), parts in zip(tiles, counts, strict=True):
+                part_queries += parts * min(QUERY_TILE, spans[piece.span].tokens - first) if parts > 1 else 0
+        yield Work("mla_prefill", "elementwise", rounds + merges, cached * mla.row_width * self.cached_value_bytes)
+        yield Work("mla_prefill", "gemm", rounds, 0, 2 * cached * self._kv_up)
+        yield self.attention(spans)._replace(launches=rounds, serial=serial)
         # The workspace is written and read again. After a long prefix it outweighs the inputs many times.
-        yield Work(
-            "mla_prefill_workspace", "elementwise", 0, 2 * cached * (mla.row_width + expanded) * self.value_bytes
-        )
+        expanded = cached * (mla.row_width + self._kv_up // mla.kv_lora_rank) * self.value_bytes
+        partial = part_queries * self.heads * (mla.v_head_dim + 1) * FP32
+        yield Work("mla_prefill_workspace", "elementwise", 0, 2 * (expanded + partial))
 
     def attention(self, spans: Sequence[Span]) -> Work:
         widths = self.heads * (self.mla.qk_nope_head_dim + self.mla.qk_rope_head_dim + self.mla.v_head_dim)
-        pairs = sum(tokens * prefix_len + tokens * (tokens + 1) // 2 for tokens, prefix_len in spans)
         moved = sum(span.tokens for span in spans) * widths * self.value_bytes
-        return Work("mla_prefill", "mla_prefill", 1, moved, 2 * pairs * widths, serial=max(map(sum, spans)))
+        return Work("mla_prefill", "mla_prefill", 1, moved, 2 * _pairs(spans) * widths, serial=max(map(sum, spans)))
+
+    @property
+    def _kv_up(self) -> int:
+        """Counts the values of `kv_b_proj`."""
+        return self.heads * (self.mla.qk_nope_head_dim + self.mla.v_head_dim) * self.mla.kv_lora_rank
+
+
+def _pairs(spans: Sequence[Span]) -> int:
+    """Counts the pairs of a query and a row that it sees."""
+    return sum(tokens * prefix_len + tokens * (tokens + 1) // 2 for tokens, prefix_len in spans)
 
 
 def mla_prefill_rounds(spans: Sequence[Span]) -> int:
-    return math.ceil(sum(map(sum, spans)) / MLA_PREFILL_ROWS)
+    """Counts the uploads of a call's tables: one for each round, and for each span in the latent space."""
+    return sum(
+        1 if in_latent_space else -(-sum(map(sum, spans[which])) // MLA_PREFILL_ROWS)
+        for which, in_latent_space in mla_prefill_plan.groups(spans)
+    )
 
 
 def route(rows: int, experts: int, top_k: int) -> Work:

@@ -4,6 +4,9 @@ import torch
 from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.mla.cache_rows import FP8
+from kimi_launch.kernels.mla.prefill.triton_rounds import NOWHERE, plan_rounds
+from kimi_launch.kernels.registry import mla_prefill_plan
+from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from tests.kernels import reference
 from tests.kernels.tensors import DEVICE, assert_matches, ints, paged, randn, strided
 from tests.support.reference import nearest_fp8
@@ -67,6 +70,34 @@ def test_prefill_over_several_rounds(kernels, dtype, capacity, row_scale, monkey
     monkeypatch.setattr("kimi_launch.kernels.mla.prefill.torch_impl.TORCH_PREFILL_ROWS", capacity)
     spans = PrefillMetadata((3, 150, 2, 20), (0, 75, 0, 130), DEVICE)
     check_prefill(kernels, dtype, spans, heads=2, tokens_per_block=16, row_scale=row_scale)
+
+
+def test_prefill_with_a_split_context(kernels, monkeypatch):
+    """One round ends among the first span's own rows. The next finishes that span whole, and another in parts."""
+    monkeypatch.setattr("kimi_launch.kernels.mla.prefill.triton_impl.MLA_PREFILL_ROWS", 520)
+    monkeypatch.setattr(mla_prefill_plan, "UNSPLIT_ROWS", 0)
+    monkeypatch.setattr(mla_prefill_plan, "MIN_PART_ROWS", 128)
+    spans = PrefillMetadata((9, 5), (1035, 410), DEVICE)
+    merges = [each.merges[:, 3:].tolist() for each in plan_rounds(spans, 520, 128, 2, 148)]
+    assert merges == [[[4, 0]], [[4, 0]], [[3, NOWHERE]]]
+    check_prefill(kernels, torch.float32, spans, heads=2, tokens_per_block=16, row_scale=0.3)
+
+
+@pytest.mark.parametrize(("dtype", "row_scale"), [(torch.float32, 0.3), (torch.bfloat16, None)])
+def test_prefill_of_short_spans_in_the_latent_space(kernels, dtype, row_scale, monkeypatch):
+    monkeypatch.setattr(mla_prefill_plan, "MIN_LATENT_PREFIX", 50)
+    sizes = (3, 0), (9, 60), (1, 50), (33, 50)
+    assert [group.in_latent_space for group in mla_prefill_plan.groups(sizes)] == [False, True, True, False]
+    spans = PrefillMetadata(*zip(*sizes, strict=True), DEVICE)
+    check_prefill(kernels, dtype, spans, heads=2, tokens_per_block=16, row_scale=row_scale)
+
+
+@pytest.mark.parametrize("heads", [3, 6, 96])
+@pytest.mark.parametrize("tokens", [33, 128, 512, 1500, 8192])
+def test_a_split_fills_the_gpu_within_its_allowance(heads, tokens):
+    (first, *_) = plan_rounds(PrefillMetadata((tokens,), (100_000,), DEVICE), MLA_PREFILL_ROWS, 128, heads, 148)
+    assert len(first.tiles) * heads >= min(148, mla_prefill_plan.MAX_PARTS * heads)
+    assert (first.partial_rows - tokens) * heads <= mla_prefill_plan.PARTS_PER_SM * 148 * 128
 
 
 @pytest.mark.parametrize(

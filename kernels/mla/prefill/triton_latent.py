@@ -1,0 +1,64 @@
+"""A few tokens after a long context attend in the latent space, as a run of drafts does, and expand nothing."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kimi_launch.kernels.common.runs import VerifyMetadata, run_table
+from kimi_launch.kernels.common.spans import PrefillMetadata
+from kimi_launch.kernels.common.upload import upload_together
+from kimi_launch.kernels.mla.absorb_bmm.triton_impl import head_product
+from kimi_launch.kernels.mla.decode.triton_impl import attend_in_parts, decode_config
+from kimi_launch.kernels.mla.prefill import MlaPrefill
+from kimi_launch.kernels.mla.prefill.triton_rounds import sizes_of
+from kimi_launch.kernels.registry.mla_prefill_plan import MAX_LATENT_TOKENS, groups
+
+
+def attend_by_group(
+    attend_expanded: MlaPrefill,
+    query: Tensor,
+    kv_up: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    spans: PrefillMetadata,
+    scale: float,
+    row_scale: Tensor | None,
+) -> Tensor:
+    """Takes the spans that are cheaper in the latent space there, and gives the others to `attend_expanded`."""
+    outputs = []
+    for which, in_latent_space in groups(sizes_of(spans)):
+        group = PrefillMetadata(spans.lengths[which], spans.prefix_lens[which], spans.device)
+        queries = query.narrow(0, spans.starts[which.start], sum(group.lengths))
+        attend = _attend_in_latent_space if in_latent_space else attend_expanded
+        outputs.append(attend(queries, kv_up, pages, page_table[which], group, scale, row_scale))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _attend_in_latent_space(
+    query: Tensor,
+    kv_up: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    spans: PrefillMetadata,
+    scale: float,
+    row_scale: Tensor | None = None,
+) -> Tensor:
+    latent = kv_up.shape[2]
+    nope = query.shape[2] - (pages.shape[2] - latent)
+    run, seq_lens = span_as_run(spans)
+    query = head_product(query, kv_up[:, :nope])
+    config = decode_config(query, pages, MAX_LATENT_TOKENS)  # one for every length, which the warm-up has met
+    table = page_table.expand(len(query), -1)
+    attended, _ = attend_in_parts(query, pages, table, seq_lens, latent, scale, row_scale, run, config)
+    return head_product(attended, kv_up[:, nope:].mT)
+
+
+@lru_cache(maxsize=256)
+def span_as_run(span: PrefillMetadata) -> tuple[VerifyMetadata, Tensor]:
+    """Returns the only span as a run, and how many rows each of its tokens sees."""
+    (tokens,), (prefix_len,) = span.lengths, span.prefix_lens
+    seq_lens = np.arange(prefix_len + 1, prefix_len + tokens + 1, dtype=np.int32)
+    table, on_device = upload_together([run_table([0], [tokens]), seq_lens], span.device)
+    return VerifyMetadata(table, tokens, tokens, even=True), on_device
