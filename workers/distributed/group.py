@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kimi_launch.kernels.moe.topk import Routing
 from kimi_launch.workers.distributed.frames import from_frames, to_frames
 
 # Below this many bytes gloo's ring spends its time in round trips, and one exchange is quicker.
@@ -14,13 +15,33 @@ SMALL_MESSAGE_BYTES = 64 * 1024
 
 T = TypeVar("T")
 
+# It maps tokens and their routing to the weighted sum over the experts that this rank holds.
+RunLocalExperts = Callable[[Tensor, Routing], Tensor]
+
 
 class SmallAllReduce(Protocol):
-    """This is a quicker all-reduce for small messages, like vLLM's custom all-reduce. `symmetric` has one."""
+    """This is a quicker all-reduce for small messages, like vLLM's custom all-reduce. Torch and FlashInfer have one."""
+
+    @property
+    def name(self) -> str: ...
 
     def staging(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> Tensor | None: ...
 
     def __call__(self, x: Tensor, group: dist.ProcessGroup) -> Tensor: ...
+
+
+class RoutedDispatch(Protocol):
+    """This dispatch takes a token only to the ranks that hold one of its experts. FlashInfer has one.
+
+    `sizes` has every rank's number of tokens, so all ranks get the same answer from `takes`.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    def takes(self, sizes: Sequence[int]) -> bool: ...
+
+    def __call__(self, local_experts: RunLocalExperts, x: Tensor, routing: Routing, sizes: Sequence[int]) -> Tensor: ...
 
 
 class Group:
@@ -28,6 +49,7 @@ class Group:
 
     def __init__(self, handle: dist.ProcessGroup | None = None, symmetric: SmallAllReduce | None = None) -> None:
         self.handle, self.symmetric = handle, symmetric
+        self.routed_dispatch: RoutedDispatch | None = None
         self.size = handle.size() if handle else 1
         self.rank = handle.rank() if handle else 0
         self._library = str(dist.get_backend(handle)) if self.size > 1 else "none"
@@ -37,7 +59,12 @@ class Group:
     @property
     def all_reduce_backend(self) -> str:
         """Names what carries the small all-reduces."""
-        return "symmetric-memory" if self.symmetric else self._library
+        return self.symmetric.name if self.symmetric else self._library
+
+    @property
+    def dispatch_backend(self) -> str:
+        """Names what takes a small step's tokens to the experts."""
+        return self.routed_dispatch.name if self.routed_dispatch else self._library
 
     def staging(self, shape: Sequence[int], dtype: torch.dtype, offset: int = 0) -> Tensor | None:
         """Returns the buffer into which the next `all_reduce` would copy such a summand, if any.

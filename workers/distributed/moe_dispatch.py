@@ -1,15 +1,12 @@
 """The token dispatcher takes a rank's own tokens to the experts on all ranks of its stage, and their results back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from kimi_launch.kernels.moe.topk import Routing
-from kimi_launch.workers.distributed.group import Group
-
-# It maps tokens and their routing to the weighted sum over the experts that this rank holds.
-RunLocalExperts = Callable[[Tensor, Routing], Tensor]
+from kimi_launch.workers.distributed.group import Group, RunLocalExperts
 
 _ROW_ALIGNMENT = 16  # bytes, for vector loads
 
@@ -18,7 +15,8 @@ class TokenDispatcher:
     """The dispatcher sends tokens out by an all-gather, and combines the experts' results by a reduce-scatter.
 
     A token thus goes once to each rank. With 16 experts chosen over 16 ranks most ranks hold one, and leaving out the
-    rest would make the sizes depend on the routing, which the host would have to wait for in every layer.
+    rest would make NCCL's sizes depend on the routing, which the host would have to wait for in every layer. The
+    group's routed dispatch keeps such counts on the device, and takes the steps for which it was found to be faster.
     """
 
     def __init__(self, tp_group: Group, pieces: Sequence[Sequence[int]]) -> None:
@@ -26,7 +24,17 @@ class TokenDispatcher:
         self._group, self._pieces = tp_group, pieces
 
     def __call__(self, local_experts: RunLocalExperts, x: Tensor, routing: Routing) -> Tensor:
-        """Returns the whole routed sum for this rank's tokens, and not a partial one."""
+        """Returns the whole routed sum for this rank's tokens, and not a partial one.
+
+        `local_experts` may be given rows that hold no token. Their ids are all -1, and their other values undefined.
+        """
+        routed_dispatch, sizes = self._group.routed_dispatch, self._pieces[0]
+        if routed_dispatch and len(self._pieces) == 1 and routed_dispatch.takes(sizes):
+            self._group.entered += 1
+            return routed_dispatch(local_experts, x, routing, sizes)
+        return self._gather_and_scatter(local_experts, x, routing)
+
+    def _gather_and_scatter(self, local_experts: RunLocalExperts, x: Tensor, routing: Routing) -> Tensor:
         word = torch.int16 if x.itemsize == 2 else torch.int32  # a copy of single bytes would be slower
         x_row, id_row, weight_row = (part.view(word) for part in (x, routing.expert_ids, routing.weights))
         x_words, routing_words = x_row.shape[1], id_row.shape[1]

@@ -14,12 +14,8 @@ import torch.distributed as dist
 
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.distributed.pipeline_group import PipelineGroup
-from kimi_launch.workers.distributed.symmetric import (
-    BUFFER_BYTES,
-    SymmetricMemoryUnavailable,
-    SymmetricMemoryUnsupported,
-    open_symmetric,
-)
+from kimi_launch.workers.distributed.symmetric import BUFFER_BYTES, open_symmetric
+from kimi_launch.workers.distributed.trials import CollectiveUnavailable, CollectiveUnsupported
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.parallel_config import Axis, ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -47,6 +43,7 @@ class ParallelState:
     kv_replica_group: Group = field(default_factory=Group)  # the ranks that hold the same pages as this one
     # These carry plans and counts on the CPU.
     cpu_group: Group = field(default_factory=Group)  # all ranks
+    tp_cpu_group: Group = field(default_factory=Group)  # the stage's ranks; no step uses it
     attn_tp_cpu_group: Group = field(default_factory=Group)  # a stage's ranks that run the steps of one scheduler
     dp_cpu_group: Group = field(default_factory=Group)  # on a leader: all leaders
     pp_group: PipelineGroup = field(default_factory=PipelineGroup)  # the ranks in this one's place in each stage
@@ -72,6 +69,7 @@ class ParallelState:
             dcp_group=group("dcp"),
             kv_replica_group=group("kv_replica"),
             cpu_group=cpu_group("world"),
+            tp_cpu_group=cpu_group("tp"),
             attn_tp_cpu_group=cpu_group("attn_tp"),
             dp_cpu_group=cpu_group("dp"),
         )
@@ -200,9 +198,9 @@ def _try_symmetric_memory(
     assert group.handle is not None
     try:
         group.symmetric = open_symmetric(group.handle, cpu_group, device, symmetric_all_reduce)
-    except SymmetricMemoryUnavailable as reason:
+    except CollectiveUnavailable as reason:
         logger.info("all-reduces use %s, not symmetric memory: %s", group.all_reduce_backend, reason)
-        return None if isinstance(reason, SymmetricMemoryUnsupported) else str(reason)
+        return None if isinstance(reason, CollectiveUnsupported) else str(reason)
     logger.info("all-reduces of up to %d MiB use symmetric memory, which passed its trial", BUFFER_BYTES // 2**20)
     return None
 

@@ -17,9 +17,10 @@ import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from kimi_launch.workers.distributed import parallel_state, symmetric
+from kimi_launch.workers.distributed import nvlink, parallel_state, symmetric
 from kimi_launch.workers.distributed.group import Group
-from kimi_launch.workers.distributed.symmetric import Place, SymmetricAllReduce
+from kimi_launch.workers.distributed.nvlink import Place
+from kimi_launch.workers.distributed.symmetric import SymmetricAllReduce
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.golden import LOGIT_TOLERANCE, text_cases
@@ -144,12 +145,12 @@ def test_a_devices_all_gather_is_flat_and_gives_no_warning(fake_world):
     ],
 )
 def test_a_fabric_needs_a_cluster_and_an_imex_channel(tmp_path, monkeypatch, channel, answer, shared):
-    monkeypatch.setattr(symmetric, "IMEX_CHANNELS", tmp_path)
+    monkeypatch.setattr(nvlink, "IMEX_CHANNELS", tmp_path)
     if channel:
         (tmp_path / "channel0").touch()
     outcome = SimpleNamespace(stdout=answer + "\n") if isinstance(answer, str) else answer
     with patch.object(subprocess, "run", side_effect=[outcome]):
-        assert symmetric.fabric_of("GPU-0") == (answer if shared else None)
+        assert nvlink.fabric_of("GPU-0") == (answer if shared else None)
 
 
 # What goes wrong, on the last rank unless it says otherwise; the backend that all must then have; and their reason.
@@ -200,7 +201,7 @@ def pretend_gpu(stack, case, rank):
         return total
 
     if case != "no GPU":
-        stack.enter_context(patch.object(symmetric, "_place_of", place))
+        stack.enter_context(patch.object(nvlink, "_place_of", place))
     if case == "rendezvous":
         stack.enter_context(patch.object(symmetric, "MAPPING_DEADLINE", timedelta(seconds=0.3)))
     stack.enter_context(patch.object(symmetric, "BUFFER_BYTES", 4 * KIB))
