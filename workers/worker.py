@@ -47,7 +47,7 @@ class Worker:
     def __init__(
         self, settings: EngineSettings, index: int, device: torch.device, cache_dir: Path | None = None
     ) -> None:
-        """`cache_dir` is this node's kernel cache, in which a passed self-check is remembered."""
+        """`cache_dir` is this node's kernel cache, which keeps a passed self-check and the kernels' times."""
         self.settings = settings.for_rank(index)
         self.device = device
         self._cache_dir = cache_dir
@@ -165,6 +165,7 @@ class Worker:
         self._status = replace(
             self._status,
             kernels=selector.backends,
+            kernel_choices=selector.choices,
             kernel_fallbacks=tuple(self._fallbacks.taken),
             self_check=selector.self_check,
         )

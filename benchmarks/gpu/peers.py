@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.gpu.calls import Call
-from benchmarks.gpu.timing import Work
 from kimi_launch.kernels.mla.cache_rows import FP8
 from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS, MlaDecodeShape
 from kimi_launch.kernels.registry.candidate import BLACKWELL
 from kimi_launch.kernels.registry.flashinfer_install import flashinfer_module, missing_for
+from kimi_launch.workers.startup.stopwatch import Work
 
 HOPPER = (9, 0)
 WORKSPACE_BYTES = 128 << 20  # as FlashInfer advises

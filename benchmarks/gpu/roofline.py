@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.gpu.costs import Cost
-from benchmarks.gpu.timing import Stopwatch
 from kimi_launch.orchestrator.config.hardware import GPUS, Gpu
+from kimi_launch.workers.startup.stopwatch import Stopwatch
 
 
 class Peaks(NamedTuple):

@@ -9,10 +9,10 @@ import torch
 from benchmarks.gpu.calls import Call
 from benchmarks.gpu.results import Results
 from benchmarks.gpu.roofline import Roofline, measure_roofline
-from benchmarks.gpu.timing import Stopwatch
 from benchmarks.gpu.workload import Step, Workload
 from kimi_launch.kernels.registry.tuning_file import Config, TuningKey, read_tuning
 from kimi_launch.kernels.suite import Kernels
+from kimi_launch.workers.startup.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)

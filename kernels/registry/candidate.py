@@ -27,6 +27,8 @@ class FlashInferKernel(Generic[Shape]):
     oldest: tuple[int, ...] = OLDEST_FLASHINFER
     cute_dsl: bool = False  # nvidia-cutlass-dsl compiles it on the rank
     own_layout: bool = False  # it reads the weights in an order that no other kernel does
+    only_by_name: bool = False  # `auto` never takes it
+    repeatable: bool = True  # the same call gives the same bits, which sums by atomics do not
 
     def misfit(self, shape: Shape) -> str | None:
         """Returns why it cannot take calls of this shape, or None. That refuses no recipe: another kernel runs."""

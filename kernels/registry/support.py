@@ -1,17 +1,19 @@
 """This module says which version of each operator runs where. Preflight and the layers read it; it needs no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from kimi_launch.kernels.registry.attention_kernels import ATTENTION_KERNELS, MLA_DECODE_KERNELS, MlaDecodeBackend
 from kimi_launch.kernels.registry.candidate import Capability, FlashInferKernel
+from kimi_launch.kernels.registry.expert_kernels import EXPERT_KERNELS
 from kimi_launch.kernels.registry.operators import OPERATORS
 
 Backend = Literal["auto", "triton", "torch"]
 
-FLASHINFER_KERNELS = {
+FLASHINFER_KERNELS: dict[str, Mapping[str, FlashInferKernel[Any]]] = {
     operator: {kernel.name: kernel for kernel in ATTENTION_KERNELS.get(operator, ())} for operator in OPERATORS
-}
+} | {"experts": EXPERT_KERNELS}
 
 MXFP4_GROUP = 32  # inputs that share one scale
 MLA_PREFILL_ROWS = 16384  # cached rows expanded to keys and values at a time
@@ -48,6 +50,7 @@ class KernelPolicy:
     capability: Capability | None = None  # None: a CPU
     on_mismatch: Literal["fallback", "stop"] = "fallback"
     torch_operators: tuple[str, ...] = ()  # those that the recipe lists, and on a rank those that have fallen back
+    experts_layout: str | None = None  # on a rank, the `weight_layout` of the experts' chosen kernels
 
     @property
     def default_backend(self) -> str:
@@ -87,7 +90,18 @@ class KernelPolicy:
             return []
         if self.names(operator):
             return [kernel for kernel in kernels if operator == "mla_decode" and kernel.name == self.mla_decode]
-        return [kernel for kernel in kernels if self.capability in kernel.capabilities]
+        return [kernel for kernel in kernels if self.capability in kernel.capabilities and not kernel.only_by_name]
+
+
+def weight_layout(operator: str, backend: str) -> str | None:
+    """Returns the name of the layout in which a kernel reads the weights, or None for the checkpoint's."""
+    kernel = FLASHINFER_KERNELS[operator].get(backend)
+    return kernel.name if kernel and kernel.own_layout else None
+
+
+def is_repeatable(operator: str, backend: str) -> bool:
+    kernel = FLASHINFER_KERNELS[operator].get(backend)
+    return kernel is None or kernel.repeatable
 
 
 def expert_workspace_rows(pairs: int, held: int, num_experts: int) -> int:

@@ -18,6 +18,7 @@ def describe(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle
     return {
         "layout": deployment_config.settings.parallel_config.name,
         "kernels": first.kernels,
+        "kernel_choices": [asdict(choice) for choice in first.kernel_choices],
         "kernel_fallbacks": [asdict(fallback) for fallback in first.kernel_fallbacks],
         "self_check": first.self_check,
         "all_reduce": first.all_reduce,

@@ -65,6 +65,7 @@ def summary(settings: EngineSettings) -> dict[str, Any]:
         "dtype": settings.dtype,
         "fp8_cache": settings.fp8_cache,
         "fp8_weights": settings.fp8_weights,
+        "fp8_activations": settings.fp8_activations,
         "page_size": settings.tokens_per_block,
         "draft_tokens": settings.max_draft_len,
         "dspark": settings.drafter is not None,

@@ -1,5 +1,6 @@
-"""The doctor checks the machine and its needs, then the kernels on each device, and then the CUDA graphs."""
+"""The doctor checks the machine and its needs, then the kernels on each device, their times, and the CUDA graphs."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.status import KernelChoice
 
 Say = Callable[[str], None]
 
@@ -30,6 +32,10 @@ def diagnose(recipe: Recipe, say: Say, progress: Say) -> DoctorReport:
     for check in report.checks:
         for line in check.lines():
             say(line)
+    for device, choices in report.kernel_choices.items():
+        say(f"the fastest kernels on {device}, as timed just now:")
+        for choice in choices:
+            say(f"        {choice}")
     return report
 
 
@@ -72,16 +78,22 @@ def _checks(recipe: Recipe, report: DoctorReport, say: Say, progress: Say) -> li
         for index, (name, each) in enumerate(devices.items())
     ]
     with ThreadPool(len(work)) as pool:  # its threads do not hold up an interrupted doctor
-        return [check for checks in pool.starmap(_examine, work) for check in checks]
+        outcomes = dict(zip(devices, pool.starmap(_examine, work), strict=True))
+    report.kernel_choices = {device: choices for device, (_, choices) in outcomes.items() if choices}
+    return [check for checks, _ in outcomes.values() for check in checks]
 
 
-def _examine(settings: EngineSettings, rank: int, device: str, progress: Say) -> list[Check]:
+def _examine(settings: EngineSettings, rank: int, device: str, progress: Say) -> tuple[list[Check], list[KernelChoice]]:
     def tell(text: str) -> None:
         progress(f"{device}: {text}")
 
     checks = kernel_checks(lambda skipped: partial(jobs.check_kernels, settings, rank, device, skipped), tell)
     if not checks:
         checks = [Check(name="kernels", status="skipped", detail="all are torch's own")]
+    choices: list[KernelChoice] = []
+    if contested := _contested(checks):
+        job = partial(jobs.choose_kernels, settings, rank, device, contested)
+        checks += _attempt(job, tell, stage="timing", on_choice=choices.append)
     if device == "cpu":
         reason = "they need a GPU"
     elif not settings.cuda_graph_batch_sizes:
@@ -93,7 +105,16 @@ def _examine(settings: EngineSettings, rank: int, device: str, progress: Say) ->
         checks += _attempt(partial(jobs.check_graphs, settings, device), tell, stage="graphs")
     if reason:
         checks.append(Check(name="graphs", status="skipped", detail=reason))
-    return [replace(check, device=device) for check in checks]
+    return [replace(check, device=device) for check in checks], choices
+
+
+def _contested(checks: list[Check]) -> dict[str, list[str]]:
+    """Returns the operators of which several kernels have passed."""
+    passed = defaultdict(list)
+    for check in checks:
+        if check.status == "ok":
+            passed[check.name].append(check.backend)
+    return {operator: backends for operator, backends in passed.items() if len(backends) > 1}
 
 
 def kernel_checks(job_without: Callable[[frozenset[str]], ChildJob], progress: Say) -> list[Check]:
@@ -101,17 +122,23 @@ def kernel_checks(job_without: Callable[[frozenset[str]], ChildJob], progress: S
     failed: dict[str, Check] = {}
     while True:
         checks = list(_attempt(job_without(frozenset(failed)), progress, stage="self-check"))
-        new = {check.name: check for check in checks if check.status == "failed" and check.name not in failed}
+        by_name = {jobs.kernel_name(check.name, check.backend): check for check in checks}
+        new = {name: check for name, check in by_name.items() if check.status == "failed" and name not in failed}
         failed |= new
         if not new or "self-check" in new:
             return [*(check for check in checks if check.status != "failed"), *failed.values()]
 
 
-def _attempt(job: ChildJob, progress: Say, stage: str) -> Iterator[Check]:
+def _attempt(
+    job: ChildJob, progress: Say, stage: str, on_choice: Callable[[KernelChoice], None] = lambda _: None
+) -> Iterator[Check]:
     messages: list[Check | jobs.CheckInProgress] = []
     started: set[str] = set()
 
-    def on_message(message: Check | jobs.CheckInProgress) -> None:
+    def on_message(message: Check | jobs.CheckInProgress | KernelChoice) -> None:
+        if isinstance(message, KernelChoice):
+            on_choice(message)
+            return
         messages.append(message)
         if isinstance(message, jobs.CheckInProgress) and message.suspect and message.suspect.name not in started:
             started.add(message.suspect.name)

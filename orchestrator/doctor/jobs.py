@@ -1,11 +1,11 @@
 """These are the jobs of the doctor's child processes. Each imports torch only once it runs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.support import NoKernelError
+from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS, NoKernelError
 from kimi_launch.orchestrator.doctor.child import Send
 from kimi_launch.orchestrator.doctor.report import Check
 from kimi_launch.workers.spec.errors import LaunchError
@@ -17,6 +17,7 @@ from kimi_launch.workers.startup.self_check.tilings import tiling_text
 if TYPE_CHECKING:
     import torch
 
+    from kimi_launch.workers.model.context import ModelContext
     from kimi_launch.workers.startup.self_check.check import Finding
 
 _GRAPH_CHECK_TOKENS = 2048
@@ -48,10 +49,8 @@ def survey(send: Send) -> None:
 
 
 def check_kernels(settings: EngineSettings, rank: int, device_name: str, skipped: Collection[str], send: Send) -> None:
-    from kimi_launch.kernels.registry.tuning import use_tuning
-    from kimi_launch.kernels.suite import load_kernels
-    from kimi_launch.workers.distributed.parallel_state import ParallelState
-    from kimi_launch.workers.model.context import ModelContext
+    """`skipped` holds the `kernel_name` of each kernel that has already failed."""
+    from kimi_launch.workers.startup.rivals import load_rivals
     from kimi_launch.workers.startup.self_check.check import examine_kernels
 
     def running(finding: "Finding | None") -> None:
@@ -60,32 +59,69 @@ def check_kernels(settings: EngineSettings, rank: int, device_name: str, skipped
     device = _select(device_name)
     try:
         backends, findings = _importable_backends(settings, device)
-        ctx = ModelContext(
-            settings, ParallelState(settings.parallel_config, rank, device), load_kernels(backends, device)
-        )
-        use_tuning(device, settings.tuning)
-        checks = [_as_check(finding) for finding in (*findings, *examine_kernels(ctx, skipped, running))]
+        ctx = _trial_context(settings, rank, device, backends)
+        remaining = {
+            operator: [backend for backend in own if kernel_name(operator, backend) not in skipped]
+            for operator, own in backends.items()
+        }
+        findings += examine_kernels(ctx, load_rivals(remaining, device), running)
+        checks = [_as_check(finding) for finding in findings]
     except (LaunchError, NoKernelError) as error:
         checks = [Check(name="self-check", status="failed", detail=str(error))]
     for check in checks:
         send(check)
 
 
-def _importable_backends(settings: EngineSettings, device: "torch.device") -> tuple[dict[str, str], list["Finding"]]:
-    """Returns the kernels that a launch would try first, and a finding for each operator that has none but torch's.
+def kernel_name(operator: str, backend: str) -> str:
+    """Our own kernel goes by its operator's name."""
+    return f"{backend} {operator}" if backend in FLASHINFER_KERNELS.get(operator, ()) else operator
+
+
+def choose_kernels(
+    settings: EngineSettings, rank: int, device_name: str, contested: Mapping[str, Sequence[str]], send: Send
+) -> None:
+    """Times the kernels as a launch would, and sends what this GPU alone would choose."""
+    from kimi_launch.workers.startup.measuring.choice import choice_table
+    from kimi_launch.workers.startup.measuring.times import time_kernels
+    from kimi_launch.workers.startup.rivals import load_rivals
+
+    send(CheckInProgress(Check(name="timing", status="failed", way_out="kernels.backend=triton")))
+    device = _select(device_name)
+    ctx = _trial_context(settings, rank, device, _importable_backends(settings, device)[0])
+    for choice in choice_table(time_kernels(ctx, load_rivals(contested, device))):
+        send(choice)
+
+
+def _trial_context(
+    settings: EngineSettings, rank: int, device: "torch.device", backends: Mapping[str, Sequence[str]]
+) -> "ModelContext":
+    from kimi_launch.kernels.registry.tuning import use_tuning
+    from kimi_launch.kernels.suite import load_kernels
+    from kimi_launch.workers.distributed.parallel_state import ParallelState
+    from kimi_launch.workers.model.context import ModelContext
+    from kimi_launch.workers.startup.rivals import plain_backends
+
+    kernels = load_kernels(plain_backends(backends), device)
+    use_tuning(device, settings.tuning)
+    return ModelContext(settings, ParallelState(settings.parallel_config, rank, device), kernels)
+
+
+def _importable_backends(
+    settings: EngineSettings, device: "torch.device"
+) -> tuple[dict[str, list[str]], list["Finding"]]:
+    """Returns the kernels that a launch would try, and a finding for each operator that has none but torch's.
 
     A missing FlashInfer is no failure while Triton stands in: the doctor warns of it.
     """
     from kimi_launch.workers.startup.kernel_choice import import_fault
     from kimi_launch.workers.startup.self_check.check import Finding
 
-    backends, findings = dict.fromkeys(OPERATORS, "torch"), []
+    backends, findings = {}, []
     for operator in OPERATORS:
         own = [backend for backend in candidates(settings, operator) if backend != "torch"]
         faults = {backend: import_fault(settings, operator, backend, device) for backend in own}
-        if importable := [backend for backend in own if faults[backend] is None]:
-            backends[operator] = importable[0]
-        elif own:
+        backends[operator] = [backend for backend in own if faults[backend] is None]
+        if own and not backends[operator]:
             findings.append(Finding(operator, own[-1], fault=faults[own[-1]]))
     return backends, findings
 

@@ -73,7 +73,7 @@ def warnings(report: DoctorReport) -> Iterator[str]:
     if report.gpus and locked is not None:
         yield "locked memory is limited, which can stop NCCL over InfiniBand; raise it with `ulimit -l unlimited`"
     if not report.versions["flashinfer"] and any(tuple(gpu["capability"]) in BLACKWELL for gpu in report.gpus):
-        yield "FlashInfer is absent, so MLA decode on auto runs on Triton; docs/kernels.md says how to install it"
+        yield "FlashInfer is absent, so every operator on auto runs on Triton; docs/kernels.md says how to install it"
 
 
 def tuning_warnings(report: DoctorReport, tuned_on: Card | None) -> Iterator[str]:

@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from kimi_launch.workers.spec.status import KernelChoice
+
 FORMAT_VERSION = 1
 
 _SECRET_NAME = re.compile(r"TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
@@ -72,6 +74,7 @@ class DoctorReport:
     warnings: list[str] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     needs: list[NeedCheck] = field(default_factory=list)  # one that is required and unmet also fails the check `node`
+    kernel_choices: dict[str, list[KernelChoice]] = field(default_factory=dict)  # by device
 
     @property
     def ok(self) -> bool:

@@ -1,9 +1,27 @@
 """A recipe's shapes and GPU decide which kernels may run each operator, whatever a node has installed."""
 
+from kimi_launch.kernels.registry.expert_kernels import EXPERT_KERNELS, ExpertsShape
 from kimi_launch.workers.spec.attention_shapes import ATTENTION_SHAPES
 from kimi_launch.workers.spec.settings import EngineSettings
 
-_SHAPES = ATTENTION_SHAPES
+
+def experts_shape(settings: EngineSettings) -> ExpertsShape:
+    model, moe, parallel_config = settings.model, settings.model.moe, settings.parallel_config
+    return ExpertsShape(
+        hidden=model.expert_hidden_size,
+        width=-(-moe.moe_intermediate_size // parallel_config.moe_tp_size),
+        held=moe.num_experts // parallel_config.ep_size,
+        num_experts=moe.num_experts,
+        top_k=moe.num_experts_per_token,
+        soft_caps=model.situ_caps,
+        dtype=settings.dtype,
+        mxfp4=moe.mxfp4,
+        fp8_activations=settings.fp8_activations,
+        capability=settings.kernels.capability,
+    )
+
+
+_SHAPES = ATTENTION_SHAPES | {"experts": experts_shape}
 
 
 def flashinfer_misfits(settings: EngineSettings, operator: str) -> dict[str, str | None]:
@@ -13,6 +31,9 @@ def flashinfer_misfits(settings: EngineSettings, operator: str) -> dict[str, str
 
 
 def fitting_flashinfer(settings: EngineSettings, operator: str) -> list[str]:
+    """With no self-check nothing is compared or timed, and only MLA decode, which preflight names, leaves Triton."""
+    if not settings.self_check and operator != "mla_decode":
+        return []
     return [name for name, misfit in flashinfer_misfits(settings, operator).items() if misfit is None]
 
 
@@ -23,3 +44,9 @@ def candidates(settings: EngineSettings, operator: str) -> list[str]:
     if policy.names(operator):
         return backends[:1]
     return backends if "torch" in backends else [*backends, "torch"]
+
+
+def flashinfer_experts_bytes(settings: EngineSettings, tokens: int) -> int:
+    """Returns the most that FlashInfer's experts may borrow for a call. Preflight cannot know which kernel will win."""
+    kernels = (EXPERT_KERNELS[name] for name in fitting_flashinfer(settings, "experts"))
+    return max((kernel.workspace_bytes(experts_shape(settings), tokens) for kernel in kernels), default=0)

@@ -45,6 +45,22 @@ class KernelFallback:
 
 
 @dataclass(frozen=True, kw_only=True)
+class KernelChoice:
+    """A choice names the kernel that takes one size class of an operator's calls, beside the times that decided."""
+
+    operator: str
+    verifying: bool  # the class is MLA decode's calls for runs of drafts
+    min_tokens: int  # it reaches up to the next class
+    backend: str
+    microseconds: dict[str, float]  # a call, for each kernel that agreed with torch and that a graph can hold
+
+    def __str__(self) -> str:
+        calls = f"{self.operator}{' of drafts' * self.verifying}"
+        times = ", ".join(f"{backend} {each:,.1f} us" for backend, each in self.microseconds.items())
+        return f"{calls:<21}from {self.min_tokens:>5,} tokens: {self.backend:<11} ({times})"
+
+
+@dataclass(frozen=True, kw_only=True)
 class RankStatus:
     """A rank's status is what the controller polls, to show progress and to find a rank that is stuck."""
 
@@ -61,6 +77,7 @@ class RankStatus:
     cache_tokens: int = 0
     cache_bytes: int = 0
     kernels: dict[str, str] = field(default_factory=dict)
+    kernel_choices: tuple[KernelChoice, ...] = ()  # the same on all ranks
     kernel_fallbacks: tuple[KernelFallback, ...] = ()  # the same on all ranks
     self_check: SelfCheck = "skipped"
     all_reduce: str = "none"  # what carries a step's small all-reduces; none: it has none

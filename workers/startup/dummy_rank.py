@@ -28,6 +28,8 @@ from kimi_launch.workers.spec.settings import EngineSettings
 T = TypeVar("T")
 
 ROW_SCALE = 0.25  # of an FP8 cache; at 1 a kernel could ignore it
+# Powers of two for the experts' gate, up and down. SiTU's caps are 4 and 25, and values near 1 would not show them.
+_SITU_GAINS = {".w1.": 2, ".w3.": 4, ".w2.": -6}
 _STATE_SPREAD = 0.1  # about that of a real KDA state; MLA rows are normalised
 
 
@@ -113,7 +115,7 @@ class DummyRank:
         The pools hold finite noise, so any slot can decode at any position once its page table is filled.
         """
         ctx = replace(ctx, kernels=wrap(ctx.kernels)) if wrap else ctx
-        model, weights, dspark = build_models(ctx, lambda weights, _: _fill_weights(weights))
+        model, weights, dspark = build_models(ctx, lambda weights, _: _fill_weights(weights, ctx))
         kv_tensors = KVCacheTensors(ctx.settings, sizes, ctx.parallel_state.device)
         _fill_with_noise(kv_tensors, ctx)
         return cls(ctx, weights, kv_tensors, ModelRunner(model, kv_tensors, Sampler(ctx), dspark))
@@ -134,12 +136,22 @@ def own_token_ids(ctx: ModelContext, count: int, seed: int) -> list[int]:
     return torch.randint(min(ids.start, ids.stop - 1), ids.stop, (count,), generator=generator).tolist()
 
 
-def _fill_weights(weights: Weights) -> None:
+def _fill_weights(weights: Weights, ctx: ModelContext) -> None:
     """Each shard is drawn as if it were a whole tensor, which keeps activations their size without an all-reduce."""
     for shard in weights.shares():
         _fill_randomly(shard)
+        if ctx.config.situ_caps:
+            _reach_the_caps(shard)
     for _, scale in weights.scales():
         scale.fill_(ROW_SCALE)
+
+
+def _reach_the_caps(shard: WeightShard) -> None:
+    gain = next((gain for matrix, gain in _SITU_GAINS.items() if matrix in shard.name), 0)
+    if gain and shard.name.endswith("weight_scale"):  # MXFP4's exponents
+        shard.target.copy_((shard.target.int() + gain).clamp_(min=0))
+    elif gain and shard.target.is_floating_point():
+        shard.target.mul_(2.0**gain)
 
 
 def _fill_randomly(shard: WeightShard) -> None:

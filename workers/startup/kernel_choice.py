@@ -1,17 +1,19 @@
-"""Each operator gets its first candidate that imports, compiles and agrees with torch on every rank."""
+"""Each operator gets the fastest of its candidates that import, compile and agree with torch on every rank."""
 
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from kimi_launch.kernels.registry.flashinfer_install import HOW_TO_INSTALL, missing_for
 from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS
+from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS, weight_layout
 from kimi_launch.kernels.registry.tuning import override_tuning, use_tuning
 from kimi_launch.kernels.registry.tuning_file import TuningError
 from kimi_launch.kernels.suite import load_kernel, load_kernels
@@ -20,10 +22,16 @@ from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.spec.errors import LaunchError, error_summary
 from kimi_launch.workers.spec.kernel_candidates import candidates, flashinfer_misfits
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.status import SelfCheck
+from kimi_launch.workers.spec.status import KernelChoice, SelfCheck
 from kimi_launch.workers.startup.fallbacks import Fallbacks
+from kimi_launch.workers.startup.measuring.agreement import agreed_times
+from kimi_launch.workers.startup.measuring.choice import choice_table
+from kimi_launch.workers.startup.measuring.dispatching import dispatching, meet_every_variant
+from kimi_launch.workers.startup.measuring.record import TimesRecord
+from kimi_launch.workers.startup.measuring.times import time_kernels
+from kimi_launch.workers.startup.rivals import load_rivals, plain_backends
 from kimi_launch.workers.startup.self_check.check import Finding, examine_kernels
-from kimi_launch.workers.startup.self_check.passes import PassRecord
+from kimi_launch.workers.startup.self_check.passes import PassRecord, conditions_of
 from kimi_launch.workers.startup.self_check.tilings import Retiling, distinct_changes, size_classes_text, tiling_text
 
 logger = logging.getLogger(__name__)
@@ -45,6 +53,11 @@ def import_fault(settings: EngineSettings, operator: str, backend: str, device: 
     except Exception as error:  # a broken install fails in many ways
         return f"cannot be imported ({error_summary(error)})"
     return None
+
+
+class _Candidate(NamedTuple):
+    operator: str
+    backend: str
 
 
 class _Failure(NamedTuple):
@@ -84,58 +97,87 @@ class KernelSelector:
         self._cache_dir = cache_dir
         self._candidates = {operator: candidates(settings, operator) for operator in OPERATORS}
         self._failures: dict[str, list[_Failure]] = defaultdict(list)  # of the candidates that were given up
-        self._retilings: dict[str, list[Retiling]] = defaultdict(list)  # of the current candidate
-        self._retiling_rounds = Counter[str]()
+        self._retilings: dict[_Candidate, list[Retiling]] = defaultdict(list)
+        self._retiling_rounds = Counter[_Candidate]()
         self.self_check: SelfCheck = "skipped"
+        self.choices: tuple[KernelChoice, ...] = ()
 
     @property
     def backends(self) -> dict[str, str]:
-        return {operator: backends[0] for operator, backends in self._candidates.items()}
+        """Returns each operator's backend. Where it has one for each size class, this is the smallest's."""
+        preferred = {operator: backends[0] for operator, backends in self._candidates.items()}
+        return preferred | {choice.operator: choice.backend for choice in reversed(self.choices)}
 
     def select(self) -> ModelContext:
         """Returns what to build the model with. Raises `LaunchError`, on every rank, where nothing may stand in."""
         _warn_of_misfits(self._settings)
-        self._import(OPERATORS)
+        self._import()
         try:
             use_tuning(self._device, self._settings.tuning)
         except TuningError as error:  # preflight has read it, but on the launcher's node
             raise LaunchError(f"every node needs kernels.tuning at the same path: {error}") from None
         if self._settings.self_check:
             self._check()
+            self._measure()
         self._report()
-        return self._context()
+        ctx = self._context(self.backends)
+        return replace(ctx, kernels=dispatching(ctx.kernels, self.choices, self._device))
 
-    def _context(self) -> ModelContext:
+    def _rivals(self, operators: Iterable[str] = OPERATORS) -> dict[str, list[str]]:
+        """Returns each operator's remaining candidates. torch's is among them only when it is the last."""
+        return {
+            operator: [backend for backend in self._candidates[operator] if backend != "torch"] or ["torch"]
+            for operator in operators
+        }
+
+    def _context(self, backends: Mapping[str, str]) -> ModelContext:
         """The settings list what now runs in torch, since that takes more memory in a step."""
         policy = self._settings.kernels
-        fallen_back = [operator for operator in self._failures if self.backends[operator] == "torch"]
-        policy = replace(policy, torch_operators=(*policy.torch_operators, *fallen_back))
-        kernels = load_kernels(self.backends, self._device)
+        fallen_back = [operator for operator in self._failures if backends[operator] == "torch"]
+        policy = replace(
+            policy,
+            torch_operators=(*policy.torch_operators, *fallen_back),
+            experts_layout=weight_layout("experts", backends["experts"]),
+        )
+        kernels = load_kernels(backends, self._device)
         return ModelContext(replace(self._settings, kernels=policy), self._parallel_state, kernels)
 
-    def _import(self, operators: Collection[str]) -> None:
-        while operators:
-            findings = [
-                Finding(operator, backend, fault=import_fault(self._settings, operator, backend, self._device))
-                for operator, backend in self.backends.items()
-                if operator in operators
-            ]
-            operators = self._settle(findings)
+    def _trial_context(self) -> ModelContext:
+        """Returns a context for dummy ranks, whose weights stay in the checkpoint's layout."""
+        return self._context(plain_backends(self._candidates))
+
+    def _import(self) -> None:
+        findings = [
+            Finding(operator, backend, fault=import_fault(self._settings, operator, backend, self._device))
+            for operator, backends in self._rivals().items()
+            for backend in backends
+        ]
+        faulty = self._gather_faulty(findings)
+        for candidate in self._unpromised(faulty):
+            failure = _Failure.of(faulty.pop(candidate), self._parallel_state.cpu_group.size)
+            logger.info("%s has one kernel fewer to choose from: %s", candidate.operator, failure.reason)
+            self._candidates[candidate.operator].remove(candidate.backend)
+        self._change(faulty)
+
+    def _unpromised(self, absent: Collection[_Candidate]) -> list[_Candidate]:
+        """FlashInfer is optional, and its absence is a fallback only for the MLA decode that preflight names."""
+        in_order = (_Candidate("mla_decode", backend) for backend in self._candidates["mla_decode"])
+        promised = takewhile(lambda candidate: candidate in absent, in_order)
+        optional = [each for each in absent if each.backend in FLASHINFER_KERNELS[each.operator]]
+        return sorted(set(optional).difference(promised))
 
     def _check(self) -> None:
         if set(self.backends.values()) == {"torch"}:
             return
         changed = self._first_round()
         while changed:
-            self._import(changed)
-            changed = self._settle(self._examine(changed))
+            changed = self._change(self._gather_faulty(self._examine(changed)))
 
     def _first_round(self) -> set[str]:
         """Checks every kernel, unless this node remembers a pass. A fault on any rank is a failure on all."""
         if self._cache_dir is None:
-            return self._settle(self._examine(OPERATORS))
-        gpu, rank = _gpu_model(self._device), self._parallel_state.rank
-        record = PassRecord(self._cache_dir, self._settings, gpu=gpu, rank=rank, backends=self.backends)
+            return self._change(self._gather_faulty(self._examine(OPERATORS)))
+        record = PassRecord(self._cache_dir, self._conditions(), self._parallel_state.rank)
         if record.has_passed():
             logger.info("self-check: these kernels passed on this node at an earlier start")
             self.self_check, findings = "remembered", []
@@ -148,61 +190,72 @@ class KernelSelector:
             record.note_pass()
         return self._change(faulty)
 
+    def _conditions(self) -> dict[str, Any]:
+        return conditions_of(self._settings, _gpu_model(self._device), self._rivals())
+
     def _examine(self, operators: Collection[str]) -> list[Finding]:
         self.self_check = "passed"
         rejected = [retiling for retilings in self._retilings.values() for retiling in retilings]
-        return examine_kernels(self._context(), skipped=set(OPERATORS).difference(operators), rejected=rejected)
+        rivals = load_rivals(self._rivals(sorted(operators, key=OPERATORS.index)), self._device)
+        return examine_kernels(self._trial_context(), rivals, rejected=rejected)
 
-    def _settle(self, own_findings: list[Finding]) -> set[str]:
-        return self._change(self._gather_faulty(own_findings))
+    def _measure(self) -> None:
+        contested = {operator: backends for operator, backends in self._rivals().items() if len(backends) > 1}
+        if not contested:
+            return
+        ctx = self._trial_context()
+        record = TimesRecord(self._cache_dir, self._conditions()) if self._cache_dir else None
+        measure = partial(time_kernels, ctx, load_rivals(contested, self._device))
+        self.choices = choice_table(agreed_times(self._parallel_state.cpu_group, record, measure))
+        for choice in self.choices:
+            logger.info("%s", choice)
+        if self.self_check == "remembered":  # or else the check has just done so
+            meet_every_variant(ctx, self.choices)
 
-    def _gather_faulty(self, own_findings: list[Finding]) -> dict[str, dict[int, Finding]]:
-        """Returns every rank's findings that show a fault, by operator and by rank."""
-        by_operator: dict[str, dict[int, Finding]] = defaultdict(dict)
+    def _gather_faulty(self, own_findings: list[Finding]) -> dict[_Candidate, dict[int, Finding]]:
+        """Returns every rank's findings that show a fault, by kernel and by rank."""
+        faulty: dict[_Candidate, dict[int, Finding]] = defaultdict(dict)
         for rank, findings in enumerate(self._parallel_state.cpu_group.gather_objects(own_findings)):
             for finding in findings:
                 if finding.fault or finding.retilings:
-                    by_operator[finding.operator][rank] = finding
-        return by_operator
+                    faulty[_Candidate(finding.operator, finding.backend)][rank] = finding
+        return faulty
 
-    def _change(self, faulty: Mapping[str, Mapping[int, Finding]]) -> set[str]:
-        """Gives each faulty operator another tiling or candidate, and returns those that must now be checked again."""
+    def _change(self, faulty: Mapping[_Candidate, Mapping[int, Finding]]) -> set[str]:
+        """Gives each faulty kernel another tiling or gives it up, and returns the operators to check again."""
         failures = []
-        for operator, by_rank in faulty.items():
-            if self._may_retile(operator, by_rank.values()):
-                self._retile(operator, by_rank.values())
-            else:
-                failures.append(_Failure.of(by_rank, self._parallel_state.cpu_group.size))
+        for candidate, by_rank in faulty.items():
+            if self._may_retile(candidate, by_rank.values()):
+                self._retile(candidate, by_rank.values())
+                continue
+            failures.append(failure := _Failure.of(by_rank, self._parallel_state.cpu_group.size))
+            self._failures[candidate.operator].append(failure)
+            self._candidates[candidate.operator].remove(candidate.backend)
+            self._retilings.pop(candidate, None)
         self._stop_unless_replaceable(failures)
-        for failure in failures:
-            operator = failure.finding.operator
-            self._failures[operator].append(failure)
-            self._candidates[operator].pop(0)
-            self._retilings.pop(operator, None)
-            self._retiling_rounds.pop(operator, None)
-        return set(faulty)
+        return {candidate.operator for candidate in faulty if candidate in self._retilings}
 
-    def _may_retile(self, operator: str, findings: Iterable[Finding]) -> bool:
+    def _may_retile(self, candidate: _Candidate, findings: Iterable[Finding]) -> bool:
         """A kernel that the recipe names may do so too: in another tiling it is still that kernel."""
         return (
             self._settings.kernels.on_mismatch == "fallback"
-            and self._retiling_rounds[operator] < MAX_RETILING_ROUNDS
+            and self._retiling_rounds[candidate] < MAX_RETILING_ROUNDS
             and not any(finding.fault for finding in findings)
         )
 
-    def _retile(self, operator: str, findings: Iterable[Finding]) -> None:
+    def _retile(self, candidate: _Candidate, findings: Iterable[Finding]) -> None:
         """Where the ranks have found different replacements, the last one's is tried by all."""
         retilings = [retiling for finding in findings for retiling in finding.retilings]
         override_tuning({retiling.key: retiling.replacement for retiling in retilings})
-        self._retilings[operator] += retilings
-        self._retiling_rounds[operator] += 1
+        self._retilings[candidate] += retilings
+        self._retiling_rounds[candidate] += 1
 
     def _stop_unless_replaceable(self, failures: list[_Failure]) -> None:
         strict = self._settings.kernels.on_mismatch == "stop"
         lines = [
             failure.complaint()
             for failure in failures
-            if strict or failure.finding.fatal or len(self._candidates[failure.finding.operator]) == 1
+            if strict or failure.finding.fatal or not self._candidates[failure.finding.operator]
         ]
         if not lines:
             return
@@ -221,15 +274,14 @@ class KernelSelector:
             reason = "; ".join(failure.reason for failure in failures)
             cost = "" if replacement == "torch" else _SAME_WORK
             self._fallbacks.take(operator, failed, replacement, reason, failures[-1].finding.way_out, cost)
-        for operator, retilings in self._retilings.items():
+        for (operator, backend), retilings in self._retilings.items():
             for retiling, size_classes in distinct_changes(retilings):
-                backend, kernel = self.backends[operator], retiling.key.kernel
                 sizes = size_classes_text(size_classes)
                 self._fallbacks.take(
                     operator,
                     failed=f"{backend} ({tiling_text(retiling.failed)})",
                     replacement=f"{backend} ({tiling_text(retiling.replacement)})",
-                    reason=f"in that tiling {kernel} {retiling.fault}",
+                    reason=f"in that tiling {retiling.key.kernel} {retiling.fault}",
                     way_out=Finding(operator, backend).way_out,
                     cost=f"Its calls of {sizes} tokens do the same work in an untuned tiling, which may be slower.",
                 )

@@ -11,7 +11,6 @@ import torch
 
 from benchmarks.gpu.serve.processes import Finding
 from benchmarks.gpu.serve.ranks import launch_policy, start
-from benchmarks.gpu.timing import Stopwatch
 from benchmarks.gpu.workload import FULL, MINIATURE, Scale, Step, Workload, rank_settings
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from kimi_launch.workers.runner.cuda_graphs import capturer_for
@@ -20,6 +19,7 @@ from kimi_launch.workers.spec.memory.sizing import PoolSizes, pool_bytes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
 from kimi_launch.workers.startup.dummy_rank import fake_parallel_state, few_layers
+from kimi_launch.workers.startup.stopwatch import Stopwatch
 from kimi_launch.workers.step import NOT_FINITE
 from kimi_launch.workers.worker import Worker
 

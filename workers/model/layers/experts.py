@@ -5,6 +5,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.fused_moe.cpu_panels import arrange_in_panels
+from kimi_launch.kernels.moe.fused_moe.layouts import arrange
 from kimi_launch.kernels.moe.topk import Routing
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import Weights
@@ -22,7 +23,9 @@ class LocalExperts:
         self.max_tokens = ctx.settings.max_expert_tokens
         self.gate_up = ExpertMatrices(weights["gate_up"], weights.get("gate_up_scales"))
         self.down = ExpertMatrices(weights["down"], weights.get("down_scales"))
-        if ctx.settings.kernels.backends()["experts"] == "torch":
+        if layout := ctx.settings.kernels.experts_layout:
+            arrange(layout, self.gate_up, self.down)
+        elif ctx.settings.kernels.backends()["experts"] == "torch":
             arrange_in_panels(self.gate_up, self.down)
 
     def forward(self, hidden_states: Tensor, routing: Routing, out: Tensor | None = None) -> Tensor:

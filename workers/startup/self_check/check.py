@@ -11,12 +11,14 @@ from typing import Any
 import torch
 
 from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS
 from kimi_launch.kernels.registry.tuning import trying
 from kimi_launch.kernels.registry.tuning_file import Config, TuningKey
 from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import torch_dtype
 from kimi_launch.workers.spec.errors import LaunchError, error_summary
+from kimi_launch.workers.startup.rivals import Rivals
 from kimi_launch.workers.startup.self_check.arguments import named_tensors
 from kimi_launch.workers.startup.self_check.comparison import Comparison, Outcome
 from kimi_launch.workers.startup.self_check.probe_steps import ProbeSteps
@@ -56,21 +58,24 @@ class Finding:
             return "fp8_weights=false"
         if self.operator == "mla_decode":
             return f"kernels.mla_decode={'torch' if self.backend == 'triton' else 'triton'}"
+        if self.backend in FLASHINFER_KERNELS[self.operator]:
+            return "kernels.backend=triton"
         return f"kernels.torch_operators=[{self.operator}]"
 
 
 def examine_kernels(
     ctx: ModelContext,
-    skipped: Collection[str] = (),
+    rivals: Rivals | None = None,
     running: Callable[[Finding | None], None] = lambda _: None,
     rejected: Sequence[Retiling] = (),
 ) -> list[Finding]:
-    """Returns a finding for each operator that is not torch's. It enters no collective.
+    """Returns a finding for each kernel that is not torch's. It enters no collective.
 
+    rivals:   the kernels to check, in place of the context's
     running:  hears as a kernel starts, and None when it has ended
     rejected: tilings that have already failed, here or on another rank
     """
-    checker = _Checker(ctx, skipped, running, rejected)
+    checker = _Checker(ctx, _kernels_of(ctx) if rivals is None else rivals, running, rejected)
     if not checker.findings:
         return []
     try:
@@ -92,24 +97,24 @@ def examine_kernels(
 
 
 class _Checker:
-    """The checker calls both versions of each operator. The step goes on with torch's results, so no fault spreads."""
+    """The checker calls every version of each operator. The step goes on with torch's result, so no fault spreads."""
 
     def __init__(
         self,
         ctx: ModelContext,
-        skipped: Collection[str],
+        rivals: Rivals,
         running: Callable[[Finding | None], None],
         rejected: Sequence[Retiling],
     ) -> None:
-        self._ctx, self._running, self._rejected = ctx, running, rejected
+        self._ctx, self._rivals, self._running, self._rejected = ctx, rivals, running, rejected
         self._torch = load_kernels(dict.fromkeys(OPERATORS, "torch"), ctx.parallel_state.device)
         self._compared: Collection[str] = ()  # the operators of the current step
         self._agreed: dict[TuningKey, Config] = {}
-        backends = ctx.settings.kernels.backends()
         self.findings = [
-            Finding(name, _backend_of(kernel) or backends[name])
-            for name, kernel in vars(ctx.kernels).items()
-            if kernel is not getattr(self._torch, name) and name not in skipped
+            Finding(operator, backend)
+            for operator, kernels in rivals.items()
+            for backend, kernel in kernels.items()
+            if kernel is not getattr(self._torch, operator)
         ]
 
     def run(self) -> None:
@@ -121,23 +126,27 @@ class _Checker:
                 probes.run(step)
 
     def _checked_kernels(self) -> Kernels:
-        checked: dict[str, Any] = {finding.operator: partial(self._call, finding) for finding in self.findings}
+        checked: dict[str, Any] = {each.operator: partial(self._call, each.operator) for each in self.findings}
         if "mla_decode" not in checked:
             checked["mla_decode"] = lambda *args, **kwargs: _finite(self._torch.mla_decode(*args, **kwargs))
         return replace(self._torch, **checked)
 
-    def _call(self, finding: Finding, /, *args: Any, **kwargs: Any) -> Any:
-        torch_version = getattr(self._torch, finding.operator)
-        if finding.fault or finding.operator not in self._compared:
+    def _call(self, operator: str, /, *args: Any, **kwargs: Any) -> Any:
+        torch_version = getattr(self._torch, operator)
+        findings = [finding for finding in self.findings if finding.operator == operator and not finding.fault]
+        if not findings or operator not in self._compared:
             return _finite(torch_version(*args, **kwargs))
         arguments = inspect.signature(torch_version).bind(*args, **kwargs)
         arguments.apply_defaults()
         dtype = torch_dtype(self._ctx.settings.dtype)
-        comparison = Comparison(finding.operator, torch_version, arguments, dtype, self._ctx.parallel_state.device)
-        finding.calls += 1
-        self._running(replace(finding, shapes=comparison.shapes))
-        self._judge(finding, comparison)
-        self._running(None)
+        comparison = Comparison(operator, torch_version, arguments, dtype, self._ctx.parallel_state.device)
+        for finding in findings:
+            finding.calls += 1
+            self._running(replace(finding, shapes=comparison.shapes))
+            self._judge(finding, comparison)
+            self._running(None)
+            if finding.fault:
+                comparison.wait()  # raises if the device is lost, for which the next kernel would get the blame
         return _finite(comparison.result)
 
     def _judge(self, finding: Finding, comparison: Comparison) -> None:
@@ -189,13 +198,18 @@ class _Checker:
         """Returns how the kernel did with `configs` in force, and the tilings that it used."""
         mended = {retiling.key: retiling.replacement for retiling in finding.retilings}
         with trying({**mended, **configs}) as used:
-            outcome = comparison.try_kernel(getattr(self._ctx.kernels, finding.operator), finding.backend)
+            outcome = comparison.try_kernel(self._rivals[finding.operator][finding.backend], finding.backend)
         for retiling in (*self._rejected, *finding.retilings):
             if any(retiling.rejects(key, config) for key, config in used.items()):
                 return Outcome(retiling.fault), used
         if outcome.fault is None:
             self._agreed |= used
         return outcome, used
+
+
+def _kernels_of(ctx: ModelContext) -> Rivals:
+    backends = ctx.settings.kernels.backends()
+    return {name: {_backend_of(kernel) or backends[name]: kernel} for name, kernel in vars(ctx.kernels).items()}
 
 
 def _backend_of(kernel: Callable[..., Any]) -> str | None:

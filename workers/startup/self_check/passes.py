@@ -4,10 +4,11 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kimi_launch import kernels, workers
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -23,23 +24,24 @@ _COMPILER_VARIABLES = ("TRITON_", "PTXAS_", "DISABLE_PTXAS_", "DISABLE_LLVM_", "
 _FOLDER_VARIABLES = ("TRITON_CACHE_DIR", "TRITON_HOME")
 
 
+def conditions_of(settings: EngineSettings, gpu: str, backends: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Returns all that could change how these kernels do, in the self-check or against the clock."""
+    return {
+        "gpu": gpu,
+        "stack": installed_stack() | {name: package_version(name) for name in _KERNEL_PACKAGES},
+        "compiler_options": _compiler_options(),
+        "source": _source_digest(),
+        "tuning": settings.tuning and hashlib.sha256(settings.tuning.read_bytes()).hexdigest(),
+        "backends": backends,
+        "settings": repr(_shapes_only(settings)),
+    }
+
+
 class PassRecord:
     """This records one rank's self-check on this node, under all the conditions that could change its outcome."""
 
-    def __init__(
-        self, cache_dir: Path, settings: EngineSettings, *, gpu: str, rank: int, backends: Mapping[str, str]
-    ) -> None:
-        conditions = {
-            "gpu": gpu,
-            "stack": installed_stack() | {name: package_version(name) for name in _KERNEL_PACKAGES},
-            "compiler_options": _compiler_options(),
-            "source": _source_digest(),
-            "tuning": settings.tuning and hashlib.sha256(settings.tuning.read_bytes()).hexdigest(),
-            "backends": backends,
-            "settings": repr(_shapes_only(settings)),
-            "rank": rank,
-        }
-        self._text = json.dumps(conditions, indent=1, sort_keys=True).encode()
+    def __init__(self, cache_dir: Path, conditions: Mapping[str, Any], rank: int) -> None:
+        self._text = json.dumps({**conditions, "rank": rank}, indent=1, sort_keys=True).encode()
         self._passed = cache_dir / _FOLDER / f"{hashlib.sha256(self._text).hexdigest()[:32]}.json"
         self._failed = self._passed.with_suffix(".failed")
 

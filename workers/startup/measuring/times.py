@@ -1,0 +1,88 @@
+"""A rank times each operator's kernels on the same calls, which it takes from a dummy rank's steps."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+
+from kimi_launch.kernels.registry.dispatch import CallClass, Kernel
+from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.runner.cuda_graphs import CaptureError
+from kimi_launch.workers.startup.measuring.steps import TimedSteps
+from kimi_launch.workers.startup.rivals import Rivals, in_own_layout
+from kimi_launch.workers.startup.stopwatch import Stopwatch
+from kimi_launch.workers.step import SchedulerOutput
+
+logger = logging.getLogger(__name__)
+
+Times = dict[CallClass, dict[str, float]]  # seconds a call, by backend; infinite if a graph cannot hold it
+
+
+def time_kernels(ctx: ModelContext, rivals: Rivals) -> Times:
+    """Returns the geometric mean of each class's calls, in which every size counts alike. It enters no collective.
+
+    The steps go on with the results of `ctx.kernels`, which read the checkpoint's layout.
+    """
+    timer = _Timer(ctx, rivals)
+    timer.run()
+    return {
+        calls: {backend: math.inf if math.inf in each else geometric_mean(each) for backend, each in seconds.items()}
+        for calls, seconds in sorted(timer.seconds.items())
+    }
+
+
+class _Timer:
+    def __init__(self, ctx: ModelContext, rivals: Rivals) -> None:
+        self._ctx, self._rivals = ctx, rivals
+        self._stopwatch = Stopwatch(ctx.parallel_state.device)
+        self._in_graph = False
+        self._timed: set[CallClass] = set()  # in the current step
+        self.seconds: dict[CallClass, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def run(self) -> None:
+        listening: dict[str, Any] = {operator: partial(self._call, operator) for operator in self._rivals}
+        steps = TimedSteps(replace(self._ctx, kernels=replace(self._ctx.kernels, **listening)))
+        for number, plan in enumerate(steps.plans, 1):
+            logger.info("timing kernels: step %d of %d, with %d tokens", number, len(steps.plans), plan.tokens)
+            self._in_graph = self._has_graph(plan)
+            self._timed.clear()
+            steps.run(plan)
+
+    def _has_graph(self, plan: SchedulerOutput) -> bool:
+        settings = self._ctx.settings
+        if plan.prefills:
+            return plan.tokens <= max(settings.cuda_graph_prefill_tokens, default=0)
+        return bool(settings.cuda_graph_batch_sizes)
+
+    def _call(self, operator: str, /, *args: Any, **kwargs: Any) -> Any:
+        if (calls := CallClass.of(operator, args, kwargs)) not in self._timed:
+            self._timed.add(calls)
+            timed = _evenly_routed(args, kwargs) if operator == "experts" else args
+            for backend, kernel in self._rivals[operator].items():
+                own = in_own_layout(operator, backend, timed)
+                self.seconds[calls][backend].append(self._seconds(kernel, own, kwargs))
+        return getattr(self._ctx.kernels, operator)(*args, **kwargs)
+
+    def _seconds(self, kernel: Kernel, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> float:
+        work = partial(kernel, *args, **kwargs)
+        try:
+            return self._stopwatch.device_seconds(work) if self._in_graph else self._stopwatch.queued_seconds(work)
+        except CaptureError as error:
+            logger.warning("%s cannot be captured in a graph: %s", kernel.__module__, error)
+            return math.inf
+
+
+def _evenly_routed(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The absent peers would all send this rank's own tokens, which meet too few experts. Sorted pairs are its own."""
+    x, ids, *rest = args
+    if kwargs.get("order") is not None:
+        return args
+    generator = torch.Generator(ids.device).manual_seed(kwargs["first"])
+    scores = torch.rand(len(ids), kwargs["num_experts"], generator=generator, device=ids.device)
+    return x, scores.topk(ids.shape[1]).indices.int(), *rest
