@@ -100,7 +100,9 @@ class RoutedDispatch(FlashInferCollective):
         if top_k not in DISPATCH_TOP_K:
             return f"it is not compiled for {top_k} experts a token"
         if not self.max_tokens(shape):
-            return f"it brings the experts at least {layout.tp_size} rows at once, and they take {shape.max_expert_tokens}"
+            return (
+                f"it brings the experts at least {layout.tp_size} rows at once, and they take {shape.max_expert_tokens}"
+            )
         return None
 
     def max_tokens(self, settings: EngineSettings) -> int:
