@@ -20,6 +20,7 @@ class Precision(NamedTuple):
     dtype: Literal["float32", "bfloat16"]
     fp8_cache: bool = False
     fp8_weights: bool = False
+    fp8_activations: bool = False
 
 
 PRECISIONS = {
@@ -27,6 +28,7 @@ PRECISIONS = {
     "BF16": Precision("bfloat16"),
     "BF16, FP8 cache": Precision("bfloat16", fp8_cache=True),
     "BF16, FP8 weights": Precision("bfloat16", fp8_weights=True),
+    "BF16, FP8 activations": Precision("bfloat16", fp8_activations=True),
 }
 
 
@@ -38,14 +40,11 @@ def held_out(task: str, count: int) -> list[Dialogue]:
 
 class Examiner:
     def __init__(self, folder: Path, precision: str) -> None:
-        dtype, fp8_cache, fp8_weights = PRECISIONS[precision]
         settings = EngineSettings(
             model=read_config(folder),
             checkpoint=folder,
             parallel_config=ParallelConfig(1, 1),
-            dtype=dtype,
-            fp8_cache=fp8_cache,
-            fp8_weights=fp8_weights,
+            **PRECISIONS[precision]._asdict(),
             max_batch_size=64,
             max_num_tokens=2048,
             max_seq_len=2048,

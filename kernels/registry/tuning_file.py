@@ -11,6 +11,7 @@ FORMAT = 1
 # A launch belongs to the largest class that its tokens reach. These are powers of two, so that steps of
 # 1, 2, 4, ... tokens meet every configuration that any step up to their size can.
 SIZE_CLASSES = (1, 16, 64, 256, 1024, 4096)
+MAX_COMBINED_TOKENS = SIZE_CLASSES[1] - 1  # In the first class, the Triton experts' second GEMM also sums the results.
 
 Config = Mapping[str, int]
 

@@ -126,6 +126,7 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         flashinfer_all_reduce=None if kernels.all_reduce == "auto" else kernels.all_reduce == "flashinfer",
         flashinfer_dispatch=None if kernels.moe_dispatch == "auto" else kernels.moe_dispatch == "flashinfer",
         fp8_weights=recipe.fp8_weights,
+        fp8_activations=recipe.fp8_activations,
     )
     if speculation and speculation.decoding_type in DRAFTERS:
         settings = _with_drafting(settings, speculation, drafter)

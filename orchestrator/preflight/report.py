@@ -114,6 +114,7 @@ class Report:
     host_memory: HostMemory | None = None
     capacity: Capacity | None = None
     attention: Attention | None = None
+    lossy: tuple[str, ...] = ()  # the recipe's keys that change the answers
     problems: tuple[Problem, ...] = ()
     warnings: tuple[PreflightWarning, ...] = ()
     fix: Changes | None = None  # clears every problem on the same kind of GPU

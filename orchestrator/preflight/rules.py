@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
+from kimi_launch.kernels.registry.candidate import BLACKWELL
 from kimi_launch.kernels.registry.support import HeadCountError, NoKernelError
-from kimi_launch.orchestrator.config.hardware import size_text
+from kimi_launch.orchestrator.config.hardware import GPUS, size_text
 from kimi_launch.orchestrator.config.resolve import (
     gpus_per_node,
     node_count,
@@ -44,6 +45,8 @@ def unsupported_settings(inputs: PreflightInput) -> Iterator[tuple[str, Changes]
     if recipe.kv_cache_config.dtype not in ("auto", "fp8", inputs.settings.dtype):
         message = f"a {recipe.kv_cache_config.dtype} cache for a {inputs.settings.dtype} model is not supported"
         yield message, {"kv_cache_config.dtype": "auto"}
+    if cause := _fp8_activations_obstacle(inputs):
+        yield f"fp8_activations {cause}", {"fp8_activations": False}
     for message, _ in event_obstacles(inputs):
         yield message, {"kv_events": None}
     try:
@@ -52,6 +55,19 @@ def unsupported_settings(inputs: PreflightInput) -> Iterator[tuple[str, Changes]
         pass
     except NoKernelError as error:
         yield f"kernels.mla_decode: {error}, and this is {recipe.cluster.gpu}", {"kernels.mla_decode": "auto"}
+
+
+def _fp8_activations_obstacle(inputs: PreflightInput) -> str | None:
+    """A CPU gains no speed either, but takes the key so that it can be rehearsed and its accuracy measured."""
+    settings = inputs.settings
+    if not settings.fp8_activations:
+        return None
+    if not settings.model.moe.mxfp4:
+        return "is for MXFP4 experts, and this model's are not quantised"
+    if settings.kernels.capability not in (None, *BLACKWELL):
+        able = ", ".join(gpu.name for gpu in GPUS.values() if gpu.capability in BLACKWELL)
+        return f"needs the block-scaled MMA of {able}; on {inputs.recipe.cluster.gpu} it would only cost accuracy"
+    return None
 
 
 def _drafting_obstacle(inputs: PreflightInput) -> tuple[str, Changes] | None:

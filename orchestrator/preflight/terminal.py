@@ -35,6 +35,8 @@ def _lines(report: Report, *, items: bool, warnings: bool) -> Iterator[str]:
             yield from _items(memory)
     if report.ok and report.host_memory and report.capacity and report.attention:
         yield from _outlook(report.host_memory, report.capacity, report.attention)
+    if report.ok and report.lossy:
+        yield f"lossy   {', '.join(report.lossy)}"
     if warnings:
         for warning in report.warnings:
             text, found, flags = warning.message.partition("\n  --set ")

@@ -121,7 +121,17 @@ def _bare_report(recipe: Recipe) -> Report:
         ranks=parallel_config.world_size,
         nodes=node_count(recipe),
         gpu=gpu,
+        lossy=_lossy_keys(recipe),
     )
+
+
+def _lossy_keys(recipe: Recipe) -> tuple[str, ...]:
+    keys = {
+        "fp8_weights": recipe.fp8_weights,
+        "fp8_activations": recipe.fp8_activations,
+        "kv_cache_config.dtype": recipe.kv_cache_config.dtype == "fp8",
+    }
+    return tuple(key for key, is_on in keys.items() if is_on)
 
 
 def _accepted(report: Report) -> Report:

@@ -347,6 +347,9 @@ class Recipe(Section):
     """Of weights and activations. `auto` is the checkpoint's. MXFP4 experts stay packed."""
     fp8_weights: bool = EngineSettings.fp8_weights
     """Hold the dense matrices in [8 bits](kernels.md#fp8-weights). Lossy."""
+    fp8_activations: bool = EngineSettings.fp8_activations
+    """Round the MXFP4 experts' inputs to [8 bits](experts.md#fp8-activations), so that Blackwell multiplies the weights
+    as they are stored. Lossy."""
     load_format: Annotated[Literal["auto", "dummy"], spelled()] = "auto"
     """`dummy` gives seeded random weights, the same in every layout."""
     max_layers: Count | None = None

@@ -76,13 +76,22 @@ def activate(gate, up, soft_caps):
     return b * torch.tanh(gate / b) * torch.sigmoid(gate) * c * torch.tanh(up / c)
 
 
-def experts(x, expert_ids, weights, gate_up, down, activation):
+def mxfp8(x):
+    """By the format's definition: e4m3 has 3 bits after the point, down to 2^-6, and reaches 448."""
+    runs = x.double().unflatten(-1, (-1, 32))
+    scales = 2 ** (runs.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(min=-127)
+    steps = scales * 2 ** ((runs / scales).abs().log2().floor().clamp(min=-6) - 3)
+    return ((runs / steps).round() * steps).flatten(-2)
+
+
+def experts(x, expert_ids, weights, gate_up, down, activation, fp8_activations=False):
+    rounded = mxfp8 if fp8_activations else torch.Tensor.double
     out = torch.zeros_like(x, dtype=torch.float64)
     for token, chosen in enumerate(expert_ids.tolist()):
         for expert, weight in zip(chosen, weights[token], strict=True):
             if 0 <= expert < len(down.values):
-                gate, up = (expert_matrix(gate_up, expert) @ x[token].double()).chunk(2)
-                out[token] += weight * expert_matrix(down, expert) @ activate(gate, up, activation.soft_caps)
+                gate, up = (expert_matrix(gate_up, expert) @ rounded(x[token])).chunk(2)
+                out[token] += weight * expert_matrix(down, expert) @ rounded(activate(gate, up, activation.soft_caps))
     return out
 
 

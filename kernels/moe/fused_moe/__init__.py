@@ -51,6 +51,7 @@ class GroupedExperts(Protocol):
         num_experts: int | None = None,
         order: SortedPairs | None = None,
         out: Tensor | None = None,
+        fp8_activations: bool = False,
     ) -> Tensor:
         """Sums each token's chosen experts, by weight. Nothing is read back from a GPU.
 
@@ -62,6 +63,9 @@ class GroupedExperts(Protocol):
         down:        hidden by width
         num_experts: on all ranks, if there are others. It says what share of the choices to expect here
         order:       what `route` may have made of these ids, for this rank's experts
+
+        With `fp8_activations`, which needs MXFP4 matrices, the inputs of both products are rounded to MXFP8. The
+        activations are rounded straight from FP32.
 
         Returns [tokens, hidden] in the dtype of `x`: `out`, or else a contiguous tensor. The rows of `x`,
         `expert_ids`, `weights` and `out` may be strided.

@@ -1,5 +1,6 @@
 """The torch version of the fused MoE unpacks MXFP4 a few experts at a time, and never keeps the result."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,7 @@ from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.dense.linear import linear
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices, SortedPairs
 from kimi_launch.kernels.moe.fused_moe.cpu_panels import in_panels
+from kimi_launch.kernels.moe.fused_moe.mxfp8 import round_to_mxfp8
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
 
 UNPACKED_VALUES = 2**18  # at a time on a CPU, or one expert's, so that they are used while in its cache
@@ -29,13 +31,18 @@ def experts(
     num_experts: int | None = None,
     order: SortedPairs | None = None,
     out: Tensor | None = None,
+    fp8_activations: bool = False,
 ) -> Tensor:
+    def activate(both: Tensor) -> Tensor:
+        return round_to_mxfp8(activation(both)) if fp8_activations else activation(both)
+
+    rows = round_to_mxfp8(x) if fp8_activations else x
     if down.values.dim() == 4:
         total = in_panels(x, expert_ids.numpy() - first, weights, gate_up.values, down.values, activation)
     elif x.is_cpu:
-        total = _routed_rows(x, expert_ids, weights, gate_up, down, activation, first)
+        total = _routed_rows(rows, expert_ids, weights, gate_up, down, activate, first)
     else:
-        total = _every_expert_on_every_token(x, expert_ids - first, weights, gate_up, down, activation)
+        total = _every_expert_on_every_token(rows, expert_ids - first, weights, gate_up, down, activate)
     return total.to(x.dtype) if out is None else out.copy_(total)
 
 
@@ -45,7 +52,7 @@ def _routed_rows(
     weights: Tensor,
     gate_up: ExpertMatrices,
     down: ExpertMatrices,
-    activation: Activation,
+    activation: Callable[[Tensor], Tensor],
     first: int,
 ) -> Tensor:
     # The routing is small, and numpy's calls cost a fraction of torch's.
@@ -81,7 +88,7 @@ def _every_expert_on_every_token(
     weights: Tensor,
     gate_up: ExpertMatrices,
     down: ExpertMatrices,
-    activation: Activation,
+    activation: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """Spends arithmetic so as not to read the routing back from the device."""
     out = x.new_zeros(x.shape, dtype=torch.float32)

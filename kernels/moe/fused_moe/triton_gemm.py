@@ -4,17 +4,17 @@ Only the device knows how many rows are this rank's, so a fixed number of progra
 that exist.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.common.triton_common import (
     INTERPRETED,
     activate,
+    await_inputs,
     cdiv,
     dot,
     finished,
@@ -27,6 +27,7 @@ from kimi_launch.kernels.common.triton_common import (
     widened,
 )
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
+from kimi_launch.kernels.moe.fused_moe.triton_mxfp8 import GROUP, Rows, store_rows
 from kimi_launch.kernels.moe.fused_moe.triton_sort import SortedPairs
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
 from kimi_launch.kernels.registry.tuning import launch_config
@@ -34,7 +35,6 @@ from kimi_launch.kernels.registry.tuning_file import size_class
 
 MAX_PROGRAMS = 1024
 BLOCK_N = 128  # rows of a weight matrix
-GROUP = tl.constexpr(MXFP4_GROUP)
 LONG_STEP = tl.constexpr(256)  # inputs, with which a thread copies four bytes of scales or more
 
 
@@ -60,6 +60,9 @@ def _default_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -
     rows_per_expert = tokens / len(matrices.values)
     if dtype == torch.float32:
         return Tiling(rows=16, inputs=32, warps=8, stages=2)
+    if dtype == torch.uint8:  # MXFP8
+        rows = 16 if rows_per_expert <= 12 else 64 if rows_per_expert <= 48 else 128
+        return Tiling(rows, 256, warps=4 if rows < 128 else 8, stages=3)
     if rows_per_expert <= 12:
         if matrices.scales is None:
             return Tiling(16, 128, warps=4, stages=3)
@@ -75,11 +78,32 @@ def block_k(inputs: int, tiling: Tiling) -> int:
     return min(padded(inputs, 2 * MXFP4_GROUP), widened(tiling.inputs))
 
 
+def tile_launch(x: Rows, matrices: ExpertMatrices, rows: int, tiling: Tiling) -> tuple[int, dict[str, Any]]:
+    """Returns the number of programs for a grouped GEMM of so many rows, and its constants and launch options."""
+    (experts, outputs, _), inputs = matrices.values.shape, x.values.shape[1]
+    block_m = min(widened(tiling.rows), padded(rows, tiling.rows))
+    most_tiles = min(rows, rows // block_m + experts) * cdiv(outputs, BLOCK_N)
+    return min(most_tiles, MAX_PROGRAMS), {
+        "EXPERTS": experts,
+        "OUTPUTS": outputs,
+        "INPUTS": inputs,
+        "WAIT": not (tiling.overlap or INTERPRETED),
+        "BLOCK_E": padded(experts),
+        "BLOCK_M": block_m,
+        "BLOCK_N": BLOCK_N,
+        "BLOCK_K": block_k(inputs, tiling),
+        "OPERAND": operand_type(x.values.dtype),
+        "num_warps": tiling.warps,
+        "num_stages": tiling.stages,
+        "launch_pdl": True,
+    }
+
+
 def grouped_gemm(
-    x: Tensor,
+    x: Rows,
     matrices: ExpertMatrices,
     order: SortedPairs,
-    out: Tensor,
+    out: Rows,
     tiling: Tiling,
     activation: Activation | None = None,
 ) -> None:
@@ -88,34 +112,22 @@ def grouped_gemm(
     With an activation, `x` has a row for each token and the matrices hold gate and up rows.
     Without one, the rows of `x` are those of `out`.
     """
-    experts, outputs, _ = matrices.values.shape
-    rows, inputs = len(out), x.shape[1]
-    block_m = min(widened(tiling.rows), padded(rows, tiling.rows))
-    most_tiles = min(rows, rows // block_m + experts) * cdiv(outputs, BLOCK_N)
+    rows = len(out.values)
+    programs, options = tile_launch(x, matrices, rows, tiling)
     gate_cap, up_cap = (activation and activation.soft_caps) or (None, None)
-    _grouped_gemm_kernel[(min(most_tiles, MAX_PROGRAMS),)](
-        x,
+    _grouped_gemm_kernel[(programs,)](
+        *x,
         matrices.values.contiguous(),
         None if matrices.scales is None else matrices.scales.contiguous(),
         order.bounds,
         order.token_of_row,
-        out,
+        *out,
         rows,
-        x.stride(0),
+        x.values.stride(0),
         GATED=activation is not None,
         GATE_CAP=gate_cap,
         UP_CAP=up_cap,
-        EXPERTS=experts,
-        OUTPUTS=outputs,
-        INPUTS=inputs,
-        WAIT=not (tiling.overlap or INTERPRETED),
-        BLOCK_E=padded(experts),
-        BLOCK_M=block_m,
-        BLOCK_N=BLOCK_N,
-        BLOCK_K=block_k(inputs, tiling),
-        OPERAND=operand_type(x.dtype),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        **options,
     )
 
 
@@ -182,8 +194,56 @@ def _multiply(
 
 
 @triton.jit
+def _multiply_mxfp8(
+    x_ptrs: tl.tensor,
+    x_scale_ptrs: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    weight_row: tl.tensor,
+    INPUTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """Does the same for MXFP8 rows. Tensor cores apply the scales, and want the side of 128 rows on the left."""
+    EVEN: tl.constexpr = INPUTS % BLOCK_K == 0
+    acc = tl.full((weight_row.shape[0], x_ptrs.shape[0]), 0.0, tl.float32)
+    for step in range((INPUTS + BLOCK_K - 1) // BLOCK_K):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
+        group = step * (BLOCK_K // GROUP) + tl.arange(0, BLOCK_K // GROUP)[None, :]
+        packed = _load_before(values_ptr + weight_row * (INPUTS // 2), byte, INPUTS // 2, EVEN)
+        scales = _load_before(scales_ptr + weight_row * (INPUTS // GROUP), group, INPUTS // GROUP, EVEN)
+        x = _load_before(x_ptrs, k, INPUTS, EVEN)
+        x_scales = _load_before(x_scale_ptrs, group, INPUTS // GROUP, EVEN)
+        acc = tl.dot_scaled(packed, scales, "e2m1", tl.trans(x), x_scales, "e4m3", acc)
+    return tl.trans(acc)
+
+
+@triton.jit
+def _product(
+    x_ptrs: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    x_row: tl.tensor,
+    values_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    weight_row: tl.tensor,
+    INPUTS: tl.constexpr,
+    WAIT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> tl.tensor:
+    if x_scales_ptr is None:
+        product = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+    else:
+        x_scale_ptrs = x_scales_ptr + x_row * (INPUTS // GROUP)
+        product = _multiply_mxfp8(x_ptrs, x_scale_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, BLOCK_K)
+    return product
+
+
+@triton.jit
 def gated_tile(
     x_ptrs: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    x_row: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     expert: tl.tensor,
@@ -201,7 +261,7 @@ def gated_tile(
     n = tl.arange(0, BLOCK_N)
     n = tl.minimum(first_column + n // 2, WIDTH - 1) + n % 2 * WIDTH  # gate and up rows in turn
     weight_row = tl.cast(expert, tl.int64) * 2 * WIDTH + n[:, None]
-    both = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+    both = _product(x_ptrs, x_scales_ptr, x_row, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
     gate, up = tl.split(tl.reshape(both, (x_ptrs.shape[0], BLOCK_N // 2, 2)))
     return activate(gate, up, GATE_CAP, UP_CAP)
 
@@ -209,6 +269,8 @@ def gated_tile(
 @triton.jit
 def plain_tile(
     x_ptrs: tl.tensor,
+    x_scales_ptr: tl.tensor,
+    x_row: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     expert: tl.tensor,
@@ -223,17 +285,51 @@ def plain_tile(
     """Returns `BLOCK_N` columns of an expert's product. Those past the edge repeat the last."""
     n = tl.minimum(first_column + tl.arange(0, BLOCK_N), WIDTH - 1)
     weight_row = tl.cast(expert, tl.int64) * WIDTH + n[:, None]
-    return _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+    return _product(x_ptrs, x_scales_ptr, x_row, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+
+
+@triton.jit
+def count_row_blocks(
+    bounds_ptr: tl.tensor, end_row: int, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tl.tensor:
+    """Returns how many blocks of rows each expert has before `end_row`."""
+    experts = tl.arange(0, BLOCK_E)
+    begins = tl.load(bounds_ptr + experts, experts < EXPERTS, 0)
+    ends = tl.minimum(tl.load(bounds_ptr + experts + 1, experts < EXPERTS, 0), end_row)
+    return (tl.maximum(ends - begins, 0) + BLOCK_M - 1) // BLOCK_M
+
+
+@triton.jit
+def find_tile(
+    tile: tl.tensor,
+    row_blocks: tl.tensor,
+    bounds_ptr: tl.tensor,
+    end_row: int,
+    COLUMN_BLOCKS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Returns a tile's expert, its rows as [m, 1], the end of that expert's rows, and its block of columns."""
+    before = tl.cumsum(row_blocks, 0) * COLUMN_BLOCKS <= tile
+    expert = tl.sum(before.to(tl.int32))
+    own_tile = tile - tl.sum(tl.where(before, row_blocks, 0)) * COLUMN_BLOCKS
+    begin = tl.load(bounds_ptr + expert)
+    end = tl.minimum(tl.load(bounds_ptr + expert + 1), end_row)
+    own_blocks = (end - begin + BLOCK_M - 1) // BLOCK_M
+    # Neighbouring programs take the same weights, which then come from L2.
+    row = begin + own_tile % own_blocks * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    return expert, row, end, own_tile // own_blocks
 
 
 @triton.jit(do_not_specialize=["end_row"])
 def _grouped_gemm_kernel(
     x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     bounds_ptr: tl.tensor,
     token_of_row_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    out_scales_ptr: tl.tensor,
     end_row: int,
     x_stride: int,
     GATED: tl.constexpr,
@@ -251,33 +347,21 @@ def _grouped_gemm_kernel(
 ) -> None:
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     BLOCK_W: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    experts = tl.arange(0, BLOCK_E)
-    begins = tl.load(bounds_ptr + experts, experts < EXPERTS, 0)
-    ends = tl.minimum(tl.load(bounds_ptr + experts + 1, experts < EXPERTS, 0), end_row)
-    tiles = (tl.maximum(ends - begins, 0) + BLOCK_M - 1) // BLOCK_M * ((WIDTH + BLOCK_W - 1) // BLOCK_W)
-    tile_ends = tl.cumsum(tiles, 0)
+    COLUMN_BLOCKS: tl.constexpr = (WIDTH + BLOCK_W - 1) // BLOCK_W
+    await_inputs()
+    row_blocks = count_row_blocks(bounds_ptr, end_row, EXPERTS, BLOCK_E, BLOCK_M)
 
-    for tile in range(tl.program_id(0), uniform(tl.sum(tiles)), tl.num_programs(0)):
-        before = tile_ends <= tile
-        expert = tl.sum(before.to(tl.int32))
-        own_tile = tile - tl.sum(tl.where(before, tiles, 0))
-        begin = tl.load(bounds_ptr + expert)
-        end = tl.minimum(tl.load(bounds_ptr + expert + 1), end_row)
-        row_blocks = (end - begin + BLOCK_M - 1) // BLOCK_M
-        # Neighbouring programs take the same weights, which then come from L2.
-        row = begin + own_tile % row_blocks * BLOCK_M + tl.arange(0, BLOCK_M)
-        first_column = own_tile // row_blocks * BLOCK_W
-
+    for tile in range(tl.program_id(0), uniform(tl.sum(row_blocks)) * COLUMN_BLOCKS, tl.num_programs(0)):
+        expert, row, end, column_block = find_tile(tile, row_blocks, bounds_ptr, end_row, COLUMN_BLOCKS, BLOCK_M)
+        first_column = column_block * BLOCK_W
         # Rows and columns past the edge repeat the last one, so that the inner loop needs no masks for them.
         x_row = tl.minimum(row, end - 1)
         if GATED:
             x_row = tl.load(token_of_row_ptr + x_row)
-        at = x_ptr + x_row[:, None].to(tl.int64) * x_stride, values_ptr, scales_ptr, expert, first_column
+        x_row = x_row.to(tl.int64)
+        at = x_ptr + x_row * x_stride, x_scales_ptr, x_row, values_ptr, scales_ptr, expert, first_column
         if GATED:
             out = gated_tile(*at, GATE_CAP, UP_CAP, WIDTH, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND)
         else:
             out = plain_tile(*at, WIDTH, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND)
-
-        column = first_column + tl.arange(0, BLOCK_W)[None, :]
-        out_row = row[:, None].to(tl.int64)
-        tl.store(out_ptr + out_row * WIDTH + column, out, (row[:, None] < end) & (column < WIDTH))
+        store_rows(out_ptr, out_scales_ptr, row.to(tl.int64), row < end, first_column, out, WIDTH)

@@ -13,13 +13,14 @@ from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.common.triton_common import INTERPRETED, operand_type, padded, widened
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices, SortedPairs
 from kimi_launch.kernels.moe.fused_moe.triton_gemm import BLOCK_N, Tiling, block_k, gated_tile, plain_tile
+from kimi_launch.kernels.moe.fused_moe.triton_mxfp8 import Rows, store_rows
 
 MAX_PROGRAMS = 128  # about one for each SM
 MAX_BLOCK_M = 64
 
 
 def add_overflow(
-    x: Tensor,
+    x: Rows,
     expert_ids: Tensor,
     weights: Tensor,
     gate_up: ExpertMatrices,
@@ -27,16 +28,16 @@ def add_overflow(
     activation: Activation,
     order: SortedPairs,
     first_expert: int,
-    workspace: Tensor,
+    workspace: Rows,
     out: Tensor,
     tiling: Tiling,
 ) -> None:
-    """Adds to `out` the rows past the first `len(workspace)`. It overwrites `workspace`, which is [rows, width]."""
-    (tokens, hidden), (rows, width) = x.shape, workspace.shape
+    """Adds to `out` the rows past those that `workspace` has room for. It overwrites the activations there."""
+    (tokens, hidden), (rows, width) = out.shape, workspace.values.shape
     block_m = min(widened(tiling.rows), MAX_BLOCK_M)
     gate_cap, up_cap = activation.soft_caps or (None, None)
     _overflow_kernel[(min(rows // block_m, MAX_PROGRAMS),)](
-        x,
+        *x,
         expert_ids,
         weights,
         gate_up.values,
@@ -45,12 +46,12 @@ def add_overflow(
         down.scales,
         order.bounds,
         order.token_of_row,
-        workspace,
+        *workspace,
         out,
         tokens,
         rows,
         first_expert,
-        *(each.stride(0) for each in (x, expert_ids, weights, out)),
+        *(each.stride(0) for each in (x.values, expert_ids, weights, out)),
         GATE_CAP=gate_cap,
         UP_CAP=up_cap,
         EXPERTS=len(gate_up.values),
@@ -63,7 +64,7 @@ def add_overflow(
         BLOCK_N=BLOCK_N,
         BLOCK_HIDDEN=block_k(hidden, tiling),
         BLOCK_WIDTH=block_k(width, tiling),
-        OPERAND=operand_type(x.dtype),
+        OPERAND=operand_type(x.values.dtype),
         num_warps=8,
         num_stages=min(tiling.stages, 2),  # The tiling may have one, to avoid a fault of the compiler.
     )
@@ -82,6 +83,7 @@ def _first_row_from(token_of_row_ptr: tl.tensor, begin: tl.tensor, end: tl.tenso
 @triton.jit(do_not_specialize=["ids_ptr", "weights_ptr", "tokens", "first_row", "first_expert"])
 def _overflow_kernel(
     x_ptr: tl.tensor,
+    x_scales_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     gate_up_ptr: tl.tensor,
@@ -91,6 +93,7 @@ def _overflow_kernel(
     bounds_ptr: tl.tensor,
     token_of_row_ptr: tl.tensor,
     workspace_ptr: tl.tensor,
+    workspace_scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
     tokens: int,
     first_row: int,
@@ -117,7 +120,7 @@ def _overflow_kernel(
         return
     own_tokens = (tokens + tl.num_programs(0) - 1) // tl.num_programs(0)
     first_token = tl.program_id(0) * own_tokens
-    activated_ptrs = workspace_ptr + (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]) * WIDTH
+    own_row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     choice = tl.arange(0, BLOCK_CHOICES)[None, :]
 
     for expert in range(EXPERTS):
@@ -130,6 +133,8 @@ def _overflow_kernel(
             for first_column in range(0, WIDTH, BLOCK_N // 2):
                 tile = gated_tile(
                     x_ptr + token * x_stride,
+                    x_scales_ptr,
+                    token,
                     gate_up_ptr,
                     gate_up_scales_ptr,
                     expert,
@@ -143,15 +148,16 @@ def _overflow_kernel(
                     BLOCK_HIDDEN,
                     OPERAND,
                 )
-                inner = first_column + tl.arange(0, BLOCK_N // 2)[None, :]
-                tl.store(activated_ptrs + inner, tile, inner < WIDTH)
+                store_rows(workspace_ptr, workspace_scales_ptr, own_row, own_row < first_row, first_column, tile, WIDTH)
             tl.debug_barrier()
 
             is_chosen = tl.load(ids_ptr + token * ids_stride + choice, choice < TOP_K, -1) == first_expert + expert
             weight = tl.sum(tl.load(weights_ptr + token * weights_stride + choice, is_chosen, 0.0), 1, keep_dims=True)
             for first_column in range(0, HIDDEN, BLOCK_N):
                 result = plain_tile(
-                    activated_ptrs,
+                    workspace_ptr + own_row * WIDTH,
+                    workspace_scales_ptr,
+                    own_row,
                     down_ptr,
                     down_scales_ptr,
                     expert,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.triton_common import cdiv, widened
+from kimi_launch.kernels.common.triton_common import await_inputs, cdiv, widened
 from kimi_launch.kernels.moe.fused_moe import SortedPairs as SortedPairs
 
 
@@ -22,6 +22,7 @@ def sort_pairs(expert_ids: Tensor, experts: int, first: int = 0) -> SortedPairs:
         BLOCK_E=block_e,
         BLOCK_P=block_p,
         num_warps=4 if block_p == 1024 else 16,
+        launch_pdl=True,
     )
     return order
 
@@ -49,6 +50,7 @@ def _sort_kernel(
     BLOCK_P: tl.constexpr,
 ) -> None:
     """Each expert counts the pairs that sort before its own, then numbers its own from there."""
+    await_inputs()
     expert = tl.program_id(0) * BLOCK_E + tl.arange(0, BLOCK_E)[:, None]
     lane = tl.arange(0, BLOCK_P)[None, :]
 

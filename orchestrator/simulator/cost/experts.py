@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from kimi_launch.kernels.registry.support import (
     MAX_SORTED_CELLS,
+    MXFP4_GROUP,
     expert_workspace_rows,
 )
+from kimi_launch.kernels.registry.tuning_file import MAX_COMBINED_TOKENS
 from kimi_launch.orchestrator.simulator.cost.operators import (
     FP32,
 )
@@ -25,15 +27,30 @@ class Experts(NamedTuple):
     top_k: int
     value_bytes: int
     ep_size: int
+    fp8_activations: bool = False
 
     def call(self, tokens: int, load: ExpertLoad, *, sorts: bool) -> Iterator[Work]:
-        """Counts a sort, two grouped GEMMs and a sum. The kernel for an overflow is launched, and finds none."""
+        """Counts a sort, two grouped GEMMs and a sum. The kernel for an overflow is launched, and finds none.
+
+        The family's time for a launch is a third of a whole call's fixed time. So where the second GEMM takes over the
+        sum, what is taken off is one small kernel's launch.
+        """
         may_overflow = expert_workspace_rows(tokens * self.top_k, 1, self.ep_size) < tokens * self.top_k
         rows = (tokens + load.tokens) * self.hidden * self.value_bytes + 2 * tokens * self.top_k * FP32
         flops = 6 * load.pairs * self.hidden * self.width
-        yield Work("experts", "experts", 3, load.experts * self.expert_bytes + rows, flops)
-        yield Work("experts", "elementwise", sorts + may_overflow, 0)
-        yield experts_workspace(load.pairs, self.hidden, self.width, self.value_bytes)
+        family = "experts_fp8" if self.fp8_activations else "experts"
+        other_launches = sorts + may_overflow + self.fp8_activations - (tokens <= MAX_COMBINED_TOKENS)
+        yield Work("experts", family, 3, load.experts * self.expert_bytes + rows, flops)
+        yield Work("experts", "elementwise", other_launches, 0)
+        yield self._workspace(tokens, load.pairs)
+
+    def _workspace(self, tokens: int, pairs: int) -> Work:
+        """In MXFP8, every token is rounded and written once more, and only the results keep the model's dtype."""
+        work = experts_workspace(pairs, self.hidden, self.width, self.value_bytes)
+        if not self.fp8_activations:
+            return work
+        rounded = tokens * self.hidden + pairs * (self.hidden + 2 * self.width)
+        return work._replace(bytes=rounded * (1 + 1 / MXFP4_GROUP) + 2 * pairs * self.hidden * self.value_bytes)
 
 
 def experts_workspace(pairs: float, hidden: int, width: int, value_bytes: int) -> Work:
@@ -74,6 +91,7 @@ def _local_experts(rank: Rank, tokens: int, distinct: int, *, sorts: bool) -> Co
         config.num_experts_per_token,
         rank.value_bytes,
         rank.layout.ep_size,
+        rank.settings.fp8_activations,
     )
     pieces = math.ceil(tokens / rank.settings.max_expert_tokens)
     for piece in range(pieces):

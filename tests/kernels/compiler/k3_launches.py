@@ -35,8 +35,8 @@ DRAFTER = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes"))
 DEPLOYMENTS = {
     "TEP16": {"parallel_config": TEP16, "max_draft_len": 7, "drafter": DRAFTER},
     "DEP16": {"parallel_config": DEP16, "max_draft_len": 7},
-    "DEP16 FP8": {"parallel_config": DEP16, "fp8_cache": True, "fp8_weights": True},
-    "TEP16 FP8 cache": {"parallel_config": TEP16, "fp8_cache": True},
+    "DEP16 FP8": {"parallel_config": DEP16, "fp8_cache": True, "fp8_weights": True, "fp8_activations": True},
+    "TEP16 FP8 cache": {"parallel_config": TEP16, "fp8_cache": True, "fp8_activations": True},
     "TEP8 DCP8": {"parallel_config": ParallelConfig(8, 8, dcp_size=8), "max_draft_len": 7},
     "DP4xTP4 DCP4": {"parallel_config": ParallelConfig(16, 16, dp_size=4, dcp_size=4)},
     "TEP32": {"parallel_config": ParallelConfig(32, 32)},
@@ -88,6 +88,12 @@ def k3_settings(mxfp4=True, **changes):
     return replace(settings, model=replace(settings.model, moe=replace(settings.model.moe, mxfp4=mxfp4)))
 
 
+def _settings_on(deployment, gpu):
+    """Preflight refuses `fp8_activations` on all GPUs but sm_100 and sm_103."""
+    settings = k3_settings(**DEPLOYMENTS[deployment])
+    return replace(settings, fp8_activations=settings.fp8_activations and gpu.major == 10)
+
+
 def odd_plans(settings):
     """Steps of sizes that warm-up does not take, whose parts start at odd rows."""
     for decodes, tokens in [(3, 0), (61, 0), (255, 0), (0, 17), (5, 700), (1, 3001)]:
@@ -103,7 +109,7 @@ def odd_plans(settings):
 @cache
 def k3_steps(deployment, gpu):
     """A rank's warm-up, and then some other steps."""
-    settings, steps = k3_settings(**DEPLOYMENTS[deployment]), []
+    settings, steps = _settings_on(deployment, gpu), []
     with gpu.pretended(), meta_rank(settings, 4096) as (runner, _, _):
         for plans in (warm_up_plans, odd_plans):
             for plan in plans(settings):
@@ -116,7 +122,7 @@ def k3_steps(deployment, gpu):
 
 def other_tilings(deployment, gpu):
     """Yields the warm-up's launches with each other value of one setting, as a tuning file may ask for them."""
-    settings, known = k3_settings(**DEPLOYMENTS[deployment]), set()
+    settings, known = _settings_on(deployment, gpu), set()
     with gpu.pretended(), meta_rank(settings, 4096) as (runner, _, _):
         for plan in warm_up_plans(settings):
             with trying({}) as defaults:
@@ -176,6 +182,15 @@ def guard_launches():
     return launches
 
 
+def mxfp8_launches():
+    """A step makes this one only on sm_100 and sm_103."""
+    from kimi_launch.kernels.moe.fused_moe.triton_mxfp8 import quantise
+
+    with recorded_launches() as launches:
+        quantise(empty(torch.bfloat16, 16, 3584))
+    return launches
+
+
 def every_launch(capability, deployments):
     steps = [step for name in deployments for step in k3_steps(name, Gpu.of(capability))]
-    return [*draw_launches(), *guard_launches(), *(each for step in steps for each in step.launches)]
+    return [*draw_launches(), *guard_launches(), *mxfp8_launches(), *(each for step in steps for each in step.launches)]

@@ -109,6 +109,8 @@ def step(runner, plan):
         *(["tep16_b200", dcp, *cache] for dcp in (DCP16, DCP8) for cache in ([], FP8_CACHE)),
         ["tep16_b200", DCP16, "max_num_tokens=256", "max_seq_len=1048576"],
         ["tep16_b200", DCP16, *FP8_CACHE, "max_num_tokens=512", "max_batch_size=128", "max_seq_len=1024"],
+        ["dep16_gb300", "fp8_activations=true"],
+        ["tep16_b200", "fp8_activations=true", "kernels.backend=torch", "max_num_tokens=512", "max_seq_len=8192"],
         ["tep16_b200", DSPARK],
         ["tep8_pp2_b200", DSPARK],
         ["tep16_b200", SA, "max_num_tokens=512", "max_batch_size=128"],

@@ -42,6 +42,7 @@ def recipes(models, ranks):
             "decode_context_parallel_size": one_of([1, 2, 3, 16]),
             "dtype": one_of(["bfloat16", "float32"]),
             "fp8_weights": st.booleans(),
+            "fp8_activations": st.booleans(),
             "max_layers": one_of([1, 4, 1000]),
             "max_batch_size": one_of([1, 7, 300, 65536]),
             "max_num_tokens": one_of([1, 100, 2**17]),

@@ -77,6 +77,32 @@ def test_fp8_weights_are_the_last_way_out_for_dep16_on_b200():
     assert shipped.warnings == ()
 
 
+@pytest.mark.parametrize("name", ["tep16_b200", "dep16_gb300", "mini"])
+def test_fp8_activations_are_off_by_default_and_marked_as_lossy(name):
+    plain, rounded = check(name), check(name, ["fp8_activations=true"])
+    assert (plain.lossy, [line for line in describe(plain) if "lossy" in line]) == ((), [])
+    assert (rounded.ok, json.loads(rounded.to_json())["lossy"]) == (True, ["fp8_activations"])
+    assert "lossy   fp8_activations" in describe(rounded)
+
+
+def test_every_lossy_key_is_listed():
+    report = check("tep16_b200", [FP8, "fp8_weights=true", "fp8_activations=true"])
+    assert report.lossy == ("fp8_weights", "fp8_activations", "kv_cache_config.dtype")
+
+
+def test_fp8_activations_are_refused_where_they_could_gain_nothing(tmp_path):
+    config = json.loads((K3_SHAPES / "config.json").read_text())
+    for section in (config, config["text_config"]):
+        section.pop("quantization_config", None)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plain_experts = check("tep16_b200", ["fp8_activations=true", "load_format=dummy", "max_layers=4"], model=tmp_path)
+    hopper = check("tep16_h200", ["fp8_activations=true"])
+    for report, cause in ((plain_experts, "is for MXFP4 experts"), (hopper, "on h200 it would only cost accuracy")):
+        (problem,) = report.problems
+        assert (problem.code, report.fix) == ("unsupported", {"fp8_activations": False})
+        assert cause in problem.message
+
+
 def test_a_fix_is_lossy_only_where_nothing_else_works():
     on_cpus = {"model": "moonshotai/Kimi-K3", "max_layers": 1, "max_batch_size": 1, "max_seq_len": 256}
     on_cpus |= {"max_num_tokens": 256, "cluster": {"gpu": "cpu", "host_memory": "1TiB"}}

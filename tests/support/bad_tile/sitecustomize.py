@@ -16,7 +16,7 @@ def spoil(experts):
     def spoiled(x, matrices, order, out, tiling, activation=None):
         grouped_gemm(x, matrices, order, out, tiling, activation)
         if tiling.rows == 128 and dist.get_rank() == 1:
-            out.mul_(-8)
+            out.values.mul_(-8)
 
     experts.grouped_gemm, experts.spoiled = spoiled, True
 
