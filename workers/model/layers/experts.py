@@ -1,5 +1,7 @@
 """A rank holds some of each layer's routed experts, or a share of their width."""
 
+from functools import partial
+
 from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
@@ -15,7 +17,7 @@ class LocalExperts:
     """This layer runs the routed experts that the rank holds, through the fused MoE kernel."""
 
     def __init__(self, ctx: ModelContext, weights: Weights) -> None:
-        self.kernel = ctx.kernels.experts
+        self.kernel = partial(ctx.kernels.experts, fp8_activations=ctx.settings.fp8_activations)
         self.num_experts = ctx.config.moe.num_experts
         self.activation = Activation(ctx.config.situ_caps)
         parallel_config, rank = ctx.parallel_state.parallel_config, ctx.parallel_state.rank
