@@ -7,6 +7,7 @@ from kimi_launch.orchestrator.config.hardware import GIB, GPUS
 from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.preflight.report import Item, Memory
 from kimi_launch.orchestrator.recipe import Recipe
+from kimi_launch.workers.spec.collectives import flashinfer_workspace_bytes
 from kimi_launch.workers.spec.memory import activations, sizing
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
@@ -155,10 +156,12 @@ class RankBudget:
             return [Item("Python, torch and Ray", CPU_RANK_RUNTIME_BYTES, False, "a CPU rank's resident size")]
         source = "an estimate, above what a published vLLM log of K3 leaves for it"
         communication = COMMUNICATION_BYTES if self.settings.parallel_config.world_size > 1 else 0
+        workspaces = flashinfer_workspace_bytes(self.settings, self.gpu.nvlink_domain)
         return [
             Item("CUDA context", CUDA_CONTEXT_BYTES, False, source),
             Item("NCCL buffers", communication, False, source),
             Item("symmetric memory", sizing.symmetric_bytes(self.settings), False, "the all-reduce's buffer"),
+            Item("FlashInfer's collectives", workspaces, False, "their workspaces, if they are chosen"),
         ]
 
     @cached_property

@@ -21,6 +21,7 @@ from kimi_launch.orchestrator.recipe.endpoint import MAX_PORT, Endpoint
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, KvEvents
 from kimi_launch.orchestrator.recipe.tensorrt_llm import foreign_values, lacking_feature
 from kimi_launch.orchestrator.utils.text import counted
+from kimi_launch.workers.spec.collectives import FLASHINFER_COLLECTIVES
 from kimi_launch.workers.spec.memory.kv_cache import cache_groups, event_block_size
 from kimi_launch.workers.spec.memory.sizing import state_pool_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
@@ -55,6 +56,11 @@ def unsupported_settings(inputs: PreflightInput) -> Iterator[tuple[str, Changes]
         pass
     except NoKernelError as error:
         yield f"kernels.mla_decode: {error}, and this is {recipe.cluster.gpu}", {"kernels.mla_decode": "auto"}
+    nvlink_domain = inputs.budget.gpu.nvlink_domain if inputs.budget.gpu else 1
+    for collective in FLASHINFER_COLLECTIVES:
+        if collective.is_named(inputs.settings) and (reason := collective.obstacle(inputs.settings, nvlink_domain)):
+            key = f"kernels.{collective.key}"
+            yield f"{key}={collective.name} is not supported here, as {reason}", {key: "auto"}
 
 
 def _fp8_activations_obstacle(inputs: PreflightInput) -> str | None:

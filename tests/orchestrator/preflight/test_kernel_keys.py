@@ -11,7 +11,8 @@ from kimi_launch import RecipeError, check
 from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
 from kimi_launch.orchestrator.controller.status import describe
 from kimi_launch.orchestrator.doctor import check_settings
-from kimi_launch.orchestrator.preflight.reading import MAX_TUNING_BYTES
+from kimi_launch.orchestrator.preflight.reading import MAX_TUNING_BYTES, read_input
+from kimi_launch.orchestrator.preflight.rules import unsupported_settings
 from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.distributed import parallel_state
@@ -137,3 +138,20 @@ def test_the_status_lists_fallbacks_as_objects():
     rank = RankStatus(kernel_fallbacks=(KernelFallback(**fields),), self_check="remembered")
     status = describe(blueprint_of(), [SimpleNamespace(index=0, location=None, phase="idle", status=rank)], [])
     assert (status["kernel_fallbacks"], status["self_check"]) == ([fields], "remembered")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key", "cause"),
+    [
+        (["tep16_b200"], "all_reduce", "its 16 ranks must be in one NVLink domain"),
+        (["dep16_gb300"], "all_reduce", "a replica has 1 in a stage"),
+        (["mini"], "all_reduce", "only on sm_90"),
+        (["tep8_gb300"], "moe_dispatch", "without attention DP"),
+        (["dep16_gb300", "moe_expert_parallel_size=8"], "moe_dispatch", "2 share an expert's width"),
+    ],
+)
+def test_a_named_collective_is_refused_where_it_cannot_run(recipe, key, cause):
+    inputs, _ = read_input(read_recipe(recipe[0], [*recipe[1:], f"kernels.{key}=flashinfer"]))
+    ((message, way_out),) = unsupported_settings(inputs)
+    assert cause in message
+    assert way_out == {f"kernels.{key}": "auto"}

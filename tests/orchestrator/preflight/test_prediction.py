@@ -28,7 +28,7 @@ from tests.support.gpu.triton_trace import recorded_launches
 GIB = 2**30
 GPU_RECIPES = [name for name in shipped_recipes() if read_recipe(name).cluster.gpu != "cpu"]
 COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, presence_penalty=1.0, logprobs=20)
-OUTSIDE_TORCH = ("CUDA context", "NCCL buffers", "symmetric memory")
+OUTSIDE_TORCH = ("CUDA context", "NCCL buffers", "symmetric memory", "FlashInfer's collectives")
 DCP16, DCP8 = "decode_context_parallel_size=16", "decode_context_parallel_size=8"
 FP8_CACHE = ["kv_cache_config.dtype=fp8", "kernels.mla_decode=triton"]
 SA = "speculative_config={decoding_type: SA, max_draft_len: 7}"
@@ -161,6 +161,16 @@ def test_symmetric_memory_is_counted_where_it_is_tried():
     assert line(case_of("tep8_gb300").budget, "symmetric memory") > symmetric.BUFFER_BYTES
     for recipe in (["tep8_gb300", "kernels.all_reduce=nccl"], ["dep16_gb300"], ["mini"]):
         assert line(case_of(*recipe).budget, "symmetric memory") == 0
+
+
+def test_flashinfers_workspaces_are_counted_where_they_are_tried():
+    def counted(*recipe):
+        return line(case_of(*recipe).budget, "FlashInfer's collectives")
+
+    assert counted("tep8_gb300") == 32 * 2**20
+    assert counted("dep16_gb300") > counted("dep16_gb300", "max_batch_size=4") > 16 * 4 * 35 * 2**10
+    assert counted("tep8_gb300", "kernels.all_reduce=symmetric-memory") == 0
+    assert counted("dep16_gb300", "kernels.moe_dispatch=nccl") == counted("tep16_b200") == 0
 
 
 @pytest.mark.slow
