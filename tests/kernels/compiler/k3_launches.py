@@ -33,11 +33,12 @@ MOST_TOKENS = 8192
 TEP16, DEP16 = ParallelConfig(16, 16), ParallelConfig(16, 16, dp_size=16)
 DRAFTER = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes"))
 DEPLOYMENTS = {
-    "TEP16": {"parallel_config": TEP16, "max_draft_len": 7, "drafter": DRAFTER},
+    "TEP16": {"parallel_config": TEP16, "max_draft_len": 7, "drafter": DRAFTER, "moe_split_projections": True},
     "DEP16": {"parallel_config": DEP16, "max_draft_len": 7},
     "DEP16 FP8": {"parallel_config": DEP16, "fp8_cache": True, "fp8_weights": True, "fp8_activations": True},
     "TEP16 FP8 cache": {"parallel_config": TEP16, "fp8_cache": True, "fp8_activations": True},
     "TEP8 DCP8": {"parallel_config": ParallelConfig(8, 8, dcp_size=8), "max_draft_len": 7},
+    "TEP8 FP8": {"parallel_config": ParallelConfig(8, 8), "fp8_weights": True, "moe_split_projections": True},
     "DP4xTP4 DCP4": {"parallel_config": ParallelConfig(16, 16, dp_size=4, dcp_size=4)},
     "TEP32": {"parallel_config": ParallelConfig(32, 32)},
     "TEP16 plain experts": {"parallel_config": TEP16, "mxfp4": False},

@@ -1,7 +1,5 @@
 """A rank holds some of each layer's routed experts, or a share of their width."""
 
-from functools import partial
-
 from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
@@ -17,11 +15,12 @@ class LocalExperts:
     """This layer runs the routed experts that the rank holds, through the fused MoE kernel."""
 
     def __init__(self, ctx: ModelContext, weights: Weights) -> None:
-        self.kernel = partial(ctx.kernels.experts, fp8_activations=ctx.settings.fp8_activations)
+        self.kernel = ctx.kernels.experts
         self.num_experts = ctx.config.moe.num_experts
         self.activation = Activation(ctx.config.situ_caps)
         parallel_config, rank = ctx.parallel_state.parallel_config, ctx.parallel_state.rank
         self.held = parallel_config.experts_of(rank, self.num_experts)
+        self.fp8_activations = ctx.settings.fp8_activations
         self.max_tokens = ctx.settings.max_expert_tokens
         self.gate_up = ExpertMatrices(weights["gate_up"], weights.get("gate_up_scales"))
         self.down = ExpertMatrices(weights["down"], weights.get("down_scales"))
@@ -34,7 +33,14 @@ class LocalExperts:
         ids, weights, order = routing
         if len(hidden_states) <= self.max_tokens:
             inputs = hidden_states, ids, weights, self.gate_up, self.down, self.activation
-            return self.kernel(*inputs, first=self.held.start, num_experts=self.num_experts, order=order, out=out)
+            return self.kernel(
+                *inputs,
+                first=self.held.start,
+                num_experts=self.num_experts,
+                order=order,
+                out=out,
+                fp8_activations=self.fp8_activations,
+            )
         out = hidden_states.new_empty(hidden_states.shape) if out is None else out
         # Even pieces, since a short last one would need kernels of its own.
         count = -(-len(hidden_states) // self.max_tokens)

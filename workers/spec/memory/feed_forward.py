@@ -1,6 +1,7 @@
 """These allowances bound the activation memory of the MLP and of the MoE."""
 
 from kimi_launch.kernels.registry.support import MXFP4_GROUP, expert_workspace_rows
+from kimi_launch.workers.spec.kernel_candidates import flashinfer_experts_bytes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
 
@@ -23,13 +24,12 @@ def moe_bytes(settings: EngineSettings, tokens: int) -> int:
         exchange *= 1 if settings.kernels.capability else 2
     routing = tokens * (2 * moe.num_experts * 4 + 4 * hidden * item)
     shared = feed_forward_bytes(settings, tokens, moe.num_shared_experts * moe.moe_intermediate_size)
-    return routing + max(
-        _experts_bytes(settings, arriving) + exchange, shared, 2 * tokens * (model.hidden_size + hidden) * item
-    )
+    experts = max(_experts_bytes(settings, arriving), flashinfer_experts_bytes(settings, arriving))
+    return routing + max(experts + exchange, shared, 2 * tokens * (model.hidden_size + hidden) * item)
 
 
 def _experts_bytes(settings: EngineSettings, tokens: int) -> int:
-    """Returns the workspace of one call of the experts."""
+    """Returns the workspace of one call of our own experts."""
     moe, parallel_config, item = settings.model.moe, settings.parallel_config, DTYPE_BYTES[settings.dtype]
     hidden, width = settings.model.expert_hidden_size, -(-moe.moe_intermediate_size // parallel_config.moe_tp_size)
     pairs, rounds = tokens * moe.num_experts_per_token, settings.fp8_activations
