@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from kimi_launch.kernels.registry.candidate import BLACKWELL, CUBINS, JIT_CACHE, FlashInferKernel
 
-MlaDecodeBackend = Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl"]
+MlaDecodeBackend = Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl", "cake"]
 
 FLASHINFER_ROW = (512, 64)  # latent and rope entries
 FLASHINFER_HEADS = 128  # at most
@@ -30,6 +30,7 @@ class MlaDecodeKernel(FlashInferKernel[MlaDecodeShape]):
     page_sizes: Sequence[int]
     rejected_heads: range = range(0)
     takes_fp8: bool = True
+    needs_fp8: bool = False
 
     def objection(self, heads: int, *, fp8: bool) -> str | None:
         """Unlike a misfit, an objection of every permitted kernel refuses the recipe."""
@@ -37,7 +38,16 @@ class MlaDecodeKernel(FlashInferKernel[MlaDecodeShape]):
             return f"{self.name} rejects {self.rejected_heads[0]} to {self.rejected_heads[-1]} heads"
         if fp8 and not self.takes_fp8:
             return f"{self.name} cannot apply FP8 scales"
+        if self.needs_fp8 and not fp8:
+            return f"{self.name} takes only an FP8 cache"
         return None
+
+    def folded_heads(self, heads: int, longest_run: int) -> int | None:
+        """Returns the heads of a sequence that stands for a whole run, or None if each token must be one of its own."""
+        folded = heads * longest_run
+        if longest_run == 1 or folded > FLASHINFER_HEADS:
+            return None
+        return self.rejected_heads.stop if folded in self.rejected_heads else folded
 
     def misfit(self, shape: MlaDecodeShape) -> str | None:
         if (shape.latent, shape.rope) != FLASHINFER_ROW:
@@ -73,8 +83,40 @@ MLA_DECODE_KERNELS = {
             page_sizes=(32, 64),
             rejected_heads=range(65, 128),
         ),
+        MlaDecodeKernel(
+            name="cake",
+            capabilities=BLACKWELL,
+            modules=("mla.cake_kimi_k3_mla",),
+            only_by_name=True,  # it needs nvcc on every node
+            page_sizes=(64,),
+            needs_fp8=True,
+        ),
     )
 }
 
+
+class MlaPrefillShape(NamedTuple):
+    """This shape is that of a head, once cached rows are expanded."""
+
+    key: int
+    value: int
+    dtype: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlaPrefillKernel(FlashInferKernel[MlaPrefillShape]):
+    """This entry says which models FlashInfer's ragged attention takes."""
+
+    def misfit(self, shape: MlaPrefillShape) -> str | None:
+        if (shape.key, shape.value) != (192, 128):
+            return f"{self.name} takes keys of 192 and values of 128, not {shape.key} and {shape.value}"
+        return None if shape.dtype == "bfloat16" else f"{self.name} takes bfloat16, not {shape.dtype}"
+
+
 # An operator's candidates stand in the order of preference, which holds wherever they have not been timed.
-ATTENTION_KERNELS: dict[str, Sequence[FlashInferKernel[Any]]] = {"mla_decode": tuple(MLA_DECODE_KERNELS.values())}
+ATTENTION_KERNELS: dict[str, Sequence[FlashInferKernel[Any]]] = {
+    "mla_decode": tuple(MLA_DECODE_KERNELS.values()),
+    "mla_prefill": [
+        MlaPrefillKernel(name="trtllm-gen", capabilities=BLACKWELL, modules=("prefill",), packages=(CUBINS, JIT_CACHE))
+    ],
+}

@@ -3,7 +3,7 @@
 It needs no torch, so the cost model counts the plan that the kernels follow.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -24,13 +24,6 @@ PARTS_PER_SM = 4  # to even out their lengths
 Spans = Sequence[tuple[int, int]]  # each span's tokens and its prefix's length
 
 
-class Group(NamedTuple):
-    """A group is a range of a step's spans that attend in the same way."""
-
-    spans: slice
-    in_latent_space: bool  # such a group is one span; any other has its cached rows expanded
-
-
 class Piece(NamedTuple):
     """A piece is a run of consecutive rows of one sequence."""
 
@@ -40,15 +33,23 @@ class Piece(NamedTuple):
     rows: int
 
 
-def groups(spans: Spans) -> Iterator[Group]:
-    """Sets apart each span that has so few tokens, after so many, that expanding its context would not pay."""
+def groups(spans: Spans) -> Iterator[tuple[slice, bool]]:
+    """Yields ranges of the spans, and whether each attends in the latent space.
+
+    A span does so, alone, if it has so few tokens, after so many, that expanding its context would not pay.
+    """
+    return set_apart(tokens <= MAX_LATENT_TOKENS and prefix_len >= MIN_LATENT_PREFIX for tokens, prefix_len in spans)
+
+
+def set_apart(chosen: Iterable[bool]) -> Iterator[tuple[slice, bool]]:
+    """Yields each chosen span alone, with True, and each range of the others between them, with False."""
     first = 0
-    for is_short, alike in groupby(spans, lambda span: span[0] <= MAX_LATENT_TOKENS and span[1] >= MIN_LATENT_PREFIX):
+    for is_chosen, alike in groupby(chosen):
         end = first + len(list(alike))
-        if is_short:
-            yield from (Group(slice(span, span + 1), in_latent_space=True) for span in range(first, end))
+        if is_chosen:
+            yield from ((slice(span, span + 1), True) for span in range(first, end))
         else:
-            yield Group(slice(first, end), in_latent_space=False)
+            yield slice(first, end), False
         first = end
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS
 from kimi_launch.orchestrator.config.hardware import GIB, GPUS, size_text
 from kimi_launch.orchestrator.config.resolve import gpus_per_node, world_size
 from kimi_launch.orchestrator.preflight.input import PreflightInput
@@ -20,6 +21,7 @@ from kimi_launch.orchestrator.preflight.report import Changes, Remedy
 from kimi_launch.orchestrator.preflight.rules import event_obstacles, unsupported_settings
 from kimi_launch.orchestrator.recipe.schema import MAX_RANKS
 from kimi_launch.orchestrator.utils.text import counted
+from kimi_launch.workers.spec.attention_shapes import mla_decode_shape
 
 MOST_STAGES = 8  # no remedy adds ranks to reach more
 SHORTEST_CONTEXT = 1024  # no remedy proposes a shorter max_seq_len
@@ -169,6 +171,8 @@ def _for_mla_heads(inputs: PreflightInput) -> Iterator[Candidates]:
         yield Remedy(text, wider), Remedy(text, wider | {"kernels.mla_decode": "auto"})
     yield [Remedy("a kernel that takes this", {"kernels.mla_decode": "auto"})]
     yield [Remedy("our kernel takes any head count", {"kernels.mla_decode": "triton"})]
+    if MLA_DECODE_KERNELS["cake"].misfit(mla_decode_shape(settings)) is None:
+        yield [Remedy("FlashInfer's; needs nvcc", {"kernels.mla_decode": "cake"})]
     yield _in_stages(inputs)
 
 

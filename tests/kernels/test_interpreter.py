@@ -14,6 +14,8 @@ from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
+from kimi_launch.kernels.mla.decode.flashinfer_runs import fold_runs, unfold_runs
+from kimi_launch.kernels.mla.prefill.trtllm_gen_impl import carry_round
 from kimi_launch.kernels.mla.store import InnerNorms
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.topk import RoutingRule
@@ -313,6 +315,10 @@ def test_every_kernel_runs_under_the_checks(monkeypatch):
     kernels.mla_prefill(x[:, None], randn(1, 32, 16), pages, table, spans, 0.2)
     out, lse = kernels.mla_decode(x[:1, None], pages, table, lengths, 16, 0.2)
     hide_stale_rows(pages.bfloat16(), table, lengths)
+    one_run = VerifyMetadata.of((1,), (1,), DEVICE)
+    fold_runs(x[:1, None].bfloat16(), pages.bfloat16(), table, lengths, one_run, 1)
+    unfold_runs(out, lse, x[:1, None], pages, table, lengths, 0.2, None, one_run)
+    carry_round(out, lse, out.clone(), lse.clone(), is_first=False, is_last=False)
     clear_empty_sequences(out, lse, ints([0]))
     kernels.draw(x[:1], 0, Noise(torch.ones(1), torch.tensor([5])), TopKTopP(ints([3]), torch.ones(1)))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kimi_launch.kernels.registry.attention_kernels import MlaDecodeShape
+from kimi_launch.kernels.registry.attention_kernels import MlaDecodeShape, MlaPrefillShape
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
@@ -14,4 +14,12 @@ def mla_decode_shape(settings: EngineSettings) -> MlaDecodeShape:
     )
 
 
-ATTENTION_SHAPES: dict[str, Callable[[EngineSettings], object]] = {"mla_decode": mla_decode_shape}
+def mla_prefill_shape(settings: EngineSettings) -> MlaPrefillShape:
+    mla = settings.model.mla
+    return MlaPrefillShape(mla.qk_nope_head_dim + mla.qk_rope_head_dim, mla.v_head_dim, settings.dtype)
+
+
+ATTENTION_SHAPES: dict[str, Callable[[EngineSettings], object]] = {
+    "mla_decode": mla_decode_shape,
+    "mla_prefill": mla_prefill_shape,
+}

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.runs import VerifyMetadata
+from kimi_launch.kernels.mla.cache_rows import FP8
 from kimi_launch.kernels.mla.decode import triton_impl
-from kimi_launch.kernels.mla.decode.flashinfer_call import attend, takes
+from kimi_launch.kernels.mla.decode.flashinfer_call import attend, decode
+from kimi_launch.kernels.mla.decode.flashinfer_guards import WIDTH_MULTIPLE
 from kimi_launch.kernels.registry.attention_kernels import FLASHINFER_ROW
 from kimi_launch.kernels.registry.flashinfer_install import flashinfer_module
 
@@ -32,10 +34,13 @@ def mla_decode(
     row_scale: Tensor | None = None,
     runs: VerifyMetadata | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if not takes(BACKEND, query, pages, latent) or row_scale is not None:  # its scales are numbers on the host
+    def launch(queries: Tensor, table: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        _compile_variants(queries.shape[1], pages.shape[1], queries.device)
+        return attend(BACKEND, queries, pages, table, lengths, latent, score_scale=scale, longest=LONGEST)
+
+    if row_scale is not None and pages.dtype != FP8:  # its scales are numbers on the host, so FP8 pages are a misfit
         return triton_impl.mla_decode(query, pages, page_table, seq_lens, latent, scale, row_scale, runs)
-    _compile_variants(query.shape[1], pages.shape[1], query.device)
-    return attend(BACKEND, query, pages, page_table, seq_lens, latent, score_scale=scale, longest=LONGEST)
+    return decode(BACKEND, launch, query, pages, page_table, seq_lens, latent, scale, row_scale, runs)
 
 
 @cache
@@ -44,7 +49,7 @@ def _compile_variants(heads: int, tokens_per_block: int, device: torch.device) -
     latent, rope = FLASHINFER_ROW
     query = torch.zeros(most, heads, latent + rope, dtype=torch.bfloat16, device=device)
     pages = query.new_zeros(1, tokens_per_block, latent + rope)
-    table, seq_lens = query.new_zeros(most, 1, dtype=torch.int32), query.new_ones(most, dtype=torch.int32)
+    table, seq_lens = query.new_zeros(most, WIDTH_MULTIPLE, dtype=torch.int32), query.new_ones(most, dtype=torch.int32)
     for size in range(1, most + 1):
         if size.bit_count() == 1:
             logger.info("Compiling %s for %d heads: batch size %d of %d", BACKEND, heads, size, most)

@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.triton_common import await_inputs, cdiv, padded
+from kimi_launch.kernels.common.triton_common import await_inputs, cdiv, only_if, padded
 from kimi_launch.kernels.mla.cache_rows import FP8
 
 WIDTH_MULTIPLE = 64  # makes whole tiles of any page size, and few distinct widths: FlashInfer keeps a record for each
 PART_ROWS = 8  # of a page, for one program
+BLOCK_E = tl.constexpr(512)  # entries of a table
 
 # A value is not finite if it has all these bits.
 NOT_FINITE = {torch.bfloat16: (torch.int16, 0x7F80), FP8: (torch.uint8, 0x7F)}
@@ -43,7 +44,6 @@ def hide_stale_rows(pages: Tensor, page_table: Tensor, seq_lens: Tensor) -> tupl
         NOT_FINITE=not_finite,
         BLOCK_N=PART_ROWS,
         BLOCK_W=padded(row_width),
-        BLOCK_E=512,
         launch_pdl=True,
     )
     return safe_table, safe_seq_lens
@@ -70,24 +70,56 @@ def _hide_stale_rows_kernel(
     NOT_FINITE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_W: tl.constexpr,
-    BLOCK_E: tl.constexpr,
 ) -> None:
     await_inputs()
+    sequence = tl.program_id(0).to(tl.int64)
+    guard_sequence(
+        bits_ptr,
+        page_table_ptr + sequence * table_stride,
+        tl.load(seq_lens_ptr + sequence),
+        safe_table_ptr,
+        safe_seq_lens_ptr,
+        page_stride,
+        row_stride,
+        safe_width,
+        TOKENS_PER_BLOCK,
+        ROW_WIDTH,
+        NOT_FINITE,
+        BLOCK_N,
+        BLOCK_W,
+    )
+
+
+@triton.jit
+def guard_sequence(
+    bits_ptr: tl.tensor,
+    entries_ptr: tl.tensor,
+    length: tl.tensor,
+    safe_table_ptr: tl.tensor,
+    safe_seq_lens_ptr: tl.tensor,
+    page_stride: int,
+    row_stride: int,
+    safe_width: int,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    ROW_WIDTH: tl.constexpr,
+    NOT_FINITE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+) -> None:
+    """Does one program's part of `hide_stale_rows`. The grid's axes are the sequences and the parts of a page."""
     sequence, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    length = tl.load(seq_lens_ptr + sequence)
     safe_length = tl.maximum(length, 1)
     tl.store(safe_seq_lens_ptr + sequence, safe_length, part == 0)
 
-    entries_ptr, last_entry = page_table_ptr + sequence * table_stride, (safe_length - 1) // TOKENS_PER_BLOCK
+    last_entry = (safe_length - 1) // TOKENS_PER_BLOCK
     for first in range(part * BLOCK_E, safe_width, TOKENS_PER_BLOCK // BLOCK_N * BLOCK_E):
         entry = first + tl.arange(0, BLOCK_E)
         page = tl.load(entries_ptr + tl.minimum(entry, last_entry))
         tl.store(safe_table_ptr + sequence * safe_width + entry, page, entry < safe_width)
 
-    if length == 0:  # its page may be another sequence's
-        return
     row, column = part * BLOCK_N + tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_W)[None, :]
     past_end = (last_entry * TOKENS_PER_BLOCK + row >= length) & (column < ROW_WIDTH)
+    past_end = only_if(length > 0, past_end)  # an empty sequence's page may be another's
     bits_ptrs = bits_ptr + tl.load(entries_ptr + last_entry).to(tl.int64) * page_stride + row * row_stride + column
     bits = tl.load(bits_ptrs, past_end, 0)
     tl.store(bits_ptrs, 0, past_end & ((bits & NOT_FINITE) == NOT_FINITE))

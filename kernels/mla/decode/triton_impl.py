@@ -315,26 +315,83 @@ def _merge_parts_kernel(
 
     if runs_ptr is not None:
         begin = tl.where(first_row < 0, 0, tl.load(seq_lens_ptr + tl.maximum(first_row, 0)))
-        end = tl.load(seq_lens_ptr + token)
-        query_ptrs = query_ptr + token * query_stride + head * head_stride
-        q_latent, q_rope = _load_row_parts(query_ptrs, True, LATENT, ROPE, BLOCK_L, BLOCK_R)
-        row_scale = load_row_scale(row_scale_ptr)
-        for first in range(begin, end, BLOCK_P):
-            position = first + tl.arange(0, BLOCK_P)[:, None]
-            cached = position < end
-            page = tl.load(page_table_ptr + token * table_stride + position // TOKENS_PER_BLOCK, cached, 0)
-            row_ptrs = pages_ptr + page.to(tl.int64) * page_stride + position % TOKENS_PER_BLOCK * ROW_STRIDE
-            k_latent, k_rope = _load_row_parts(row_ptrs, cached, LATENT, ROPE, BLOCK_L, BLOCK_R)
-            values = k_latent.to(tl.float32) * row_scale
-            scores = tl.sum(q_latent.to(tl.float32) * values, -1, keep_dims=True)
-            scores += tl.sum(q_rope.to(tl.float32) * k_rope.to(tl.float32), -1, keep_dims=True) * row_scale
-            scores = tl.where(cached, scores * scale, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, -2, keep_dims=True))
-            shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
-            acc, total = acc * shrink + weights * values, total * shrink + tl.sum(weights, -2, keep_dims=True)
-            peak = new_peak
+        acc, peak, total = attend_to_few_rows(
+            query_ptr + token * query_stride + head * head_stride,
+            pages_ptr,
+            page_table_ptr + token * table_stride,
+            row_scale_ptr,
+            begin,
+            tl.load(seq_lens_ptr + token),
+            page_stride,
+            scale,
+            acc,
+            peak,
+            total,
+            LATENT,
+            ROPE,
+            TOKENS_PER_BLOCK,
+            ROW_STRIDE,
+            BLOCK_L,
+            BLOCK_R,
+            BLOCK_P,
+        )
+    store_merged(out_ptr, lse_ptr, row, acc, peak, total, LATENT, BLOCK_L)
 
+
+@triton.jit
+def attend_to_few_rows(
+    query_ptrs: tl.tensor,
+    pages_ptr: tl.tensor,
+    entries_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor | None,
+    begin: tl.tensor,
+    end: tl.tensor,
+    page_stride: int,
+    scale: float,
+    acc: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    TOKENS_PER_BLOCK: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Folds some cached rows into one head's online softmax, whose output is the sum of the rows of `acc / total`."""
+    q_latent, q_rope = _load_row_parts(query_ptrs, True, LATENT, ROPE, BLOCK_L, BLOCK_R)
+    row_scale = load_row_scale(row_scale_ptr)
+    for first in range(begin, end, BLOCK_P):
+        position = first + tl.arange(0, BLOCK_P)[:, None]
+        cached = position < end
+        page = tl.load(entries_ptr + position // TOKENS_PER_BLOCK, cached, 0)
+        row_ptrs = pages_ptr + page.to(tl.int64) * page_stride + position % TOKENS_PER_BLOCK * ROW_STRIDE
+        k_latent, k_rope = _load_row_parts(row_ptrs, cached, LATENT, ROPE, BLOCK_L, BLOCK_R)
+        values = k_latent.to(tl.float32) * row_scale
+        scores = tl.sum(q_latent.to(tl.float32) * values, -1, keep_dims=True)
+        scores += tl.sum(q_rope.to(tl.float32) * k_rope.to(tl.float32), -1, keep_dims=True) * row_scale
+        scores = tl.where(cached, scores * scale, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, -2, keep_dims=True))
+        shrink, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+        acc, total = acc * shrink + weights * values, total * shrink + tl.sum(weights, -2, keep_dims=True)
+        peak = new_peak
+    return acc, peak, total
+
+
+@triton.jit
+def store_merged(
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    row: tl.tensor,
+    acc: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    LATENT: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+) -> None:
     total = tl.where(total == 0, 1.0, total)  # With no rows the output is zero, and the peak -inf.
+    latent = tl.arange(0, BLOCK_L)[None, :]
     # A scalar pointer cannot store a tile.
     tl.store(lse_ptr + row + tl.full((1, 1), 0, tl.int32), (peak + tl.log2(total)) * LN_2)
     tl.store(out_ptr + row * LATENT + latent, tl.sum(acc, -2, keep_dims=True) / total, latent < LATENT)

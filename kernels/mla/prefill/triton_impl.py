@@ -24,9 +24,10 @@ from kimi_launch.kernels.common.triton_common import (
     softmax_step,
     widened,
 )
-from kimi_launch.kernels.mla.prefill.triton_latent import attend_by_group
+from kimi_launch.kernels.mla.prefill.grouping import attend_by_group, sizes_of
+from kimi_launch.kernels.mla.prefill.triton_latent import attend_in_latent_space
 from kimi_launch.kernels.mla.prefill.triton_rounds import plan_rounds
-from kimi_launch.kernels.registry.mla_prefill_plan import MAX_PARTS, QUERY_TILE
+from kimi_launch.kernels.registry.mla_prefill_plan import MAX_PARTS, QUERY_TILE, groups
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from kimi_launch.kernels.registry.tuning import launch_config
 
@@ -40,10 +41,11 @@ def mla_prefill(
     scale: float,
     row_scale: Tensor | None = None,
 ) -> Tensor:
-    return attend_by_group(attend_expanded, query, kv_up, pages, page_table, spans, scale, row_scale)
+    ways = ((which, attend_in_latent_space if short else _attend_expanded) for which, short in groups(sizes_of(spans)))
+    return attend_by_group(ways, query, kv_up, pages, page_table, spans, scale, row_scale)
 
 
-def attend_expanded(
+def _attend_expanded(
     query: Tensor,
     kv_up: Tensor,
     pages: Tensor,

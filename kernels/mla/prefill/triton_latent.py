@@ -3,7 +3,6 @@
 from functools import lru_cache
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.runs import VerifyMetadata, run_table
@@ -11,32 +10,10 @@ from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.upload import upload_together
 from kimi_launch.kernels.mla.absorb_bmm.triton_impl import head_product
 from kimi_launch.kernels.mla.decode.triton_impl import attend_in_parts, decode_config
-from kimi_launch.kernels.mla.prefill import MlaPrefill
-from kimi_launch.kernels.mla.prefill.triton_rounds import sizes_of
-from kimi_launch.kernels.registry.mla_prefill_plan import MAX_LATENT_TOKENS, groups
+from kimi_launch.kernels.registry.mla_prefill_plan import MAX_LATENT_TOKENS
 
 
-def attend_by_group(
-    attend_expanded: MlaPrefill,
-    query: Tensor,
-    kv_up: Tensor,
-    pages: Tensor,
-    page_table: Tensor,
-    spans: PrefillMetadata,
-    scale: float,
-    row_scale: Tensor | None,
-) -> Tensor:
-    """Takes the spans that are cheaper in the latent space there, and gives the others to `attend_expanded`."""
-    outputs = []
-    for which, in_latent_space in groups(sizes_of(spans)):
-        group = PrefillMetadata(spans.lengths[which], spans.prefix_lens[which], spans.device)
-        queries = query.narrow(0, spans.starts[which.start], sum(group.lengths))
-        attend = _attend_in_latent_space if in_latent_space else attend_expanded
-        outputs.append(attend(queries, kv_up, pages, page_table[which], group, scale, row_scale))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-
-def _attend_in_latent_space(
+def attend_in_latent_space(
     query: Tensor,
     kv_up: Tensor,
     pages: Tensor,
@@ -45,6 +22,7 @@ def _attend_in_latent_space(
     scale: float,
     row_scale: Tensor | None = None,
 ) -> Tensor:
+    """This is `mla_prefill` for a single span of at most `MAX_LATENT_TOKENS`."""
     latent = kv_up.shape[2]
     nope = query.shape[2] - (pages.shape[2] - latent)
     run, seq_lens = span_as_run(spans)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.common.upload import upload_together
+from kimi_launch.kernels.mla.prefill.grouping import sizes_of
 from kimi_launch.kernels.registry import mla_prefill_plan
 from kimi_launch.kernels.registry.mla_prefill_plan import Piece
 
@@ -73,10 +74,6 @@ def plan_rounds(spans: PrefillMetadata, capacity: int, block: int, heads: int, m
         tables = [np.array(table, np.int32) for table in (list(cut(pieces, block)), tiles, merges)]
         rounds.append(Round(sum(piece.rows for piece in pieces), partial_rows, *upload_together(tables, spans.device)))
     return rounds
-
-
-def sizes_of(spans: PrefillMetadata) -> list[tuple[int, int]]:
-    return list(zip(spans.lengths, spans.prefix_lens, strict=True))
 
 
 def cut(pieces: list[Piece], block: int) -> Iterator[Piece]:

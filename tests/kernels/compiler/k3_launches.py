@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 import triton
 
+from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.registry.compiler_faults import FAULTS, Compiler
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.registry.tuning import trying
@@ -173,6 +174,8 @@ def draw_launches():
 def guard_launches():
     """A step makes these only where FlashInfer is installed."""
     from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
+    from kimi_launch.kernels.mla.decode.flashinfer_runs import fold_runs, unfold_runs
+    from kimi_launch.kernels.mla.prefill.trtllm_gen_impl import carry_round
 
     lengths, table = empty(torch.int32, 16), empty(torch.int32, 16, 48)
     with recorded_launches() as launches:
@@ -180,6 +183,13 @@ def guard_launches():
             hide_stale_rows(empty(dtype, 65536, 64, 576), table, lengths)
         for heads in (6, 96):
             clear_empty_sequences(empty(torch.bfloat16, 16, heads, 512), empty(torch.float32, 16, heads), lengths)
+        runs, query = VerifyMetadata(empty(torch.int32, 3, 16), 16, 8), empty(torch.bfloat16, 16, 6, 576)
+        out, lse = empty(torch.bfloat16, 16, 48, 512), empty(torch.float32, 16, 48)
+        for dtype, row_scale in ((torch.bfloat16, None), (torch.float8_e4m3fn, empty(torch.float32, 1))):
+            pages = empty(dtype, 65536, 64, 576)
+            fold_runs(query.to(dtype), pages, table, lengths, runs, 48)
+            unfold_runs(out, lse, query, pages, table, lengths, 0.1, row_scale, runs)
+        carry_round(out[..., :128], lse, out.float(), lse, is_first=False, is_last=False)
     return launches
 
 

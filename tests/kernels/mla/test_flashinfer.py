@@ -1,4 +1,4 @@
-"""FlashInfer's MLA decode. `pretended` runs its Python code alone; `real` needs it installed, on Blackwell."""
+"""FlashInfer's MLA kernels. `pretended` runs its Python code alone; `real` needs it installed, on Blackwell."""
 
 import json
 import os
@@ -6,23 +6,28 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from packaging.version import Version
 
+from kimi_launch.kernels.common.runs import VerifyMetadata
+from kimi_launch.kernels.common.spans import PrefillMetadata
 from kimi_launch.kernels.mla.cache_rows import FP8
-from kimi_launch.kernels.mla.decode import cute_dsl_impl, flashinfer_call, torch_impl
+from kimi_launch.kernels.mla.decode import cake_impl, cute_dsl_impl, flashinfer_call, torch_impl
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
-from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.mla.prefill import trtllm_gen_impl as prefill_impl
+from kimi_launch.kernels.registry.attention_kernels import ATTENTION_KERNELS, MLA_DECODE_KERNELS, MlaDecodeShape
 from kimi_launch.kernels.registry.candidate import BLACKWELL, OLDEST_FLASHINFER
 from kimi_launch.kernels.registry.flashinfer_install import missing_for
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.suite import load_kernels
 from tests.kernels.compile_k3 import compile_launches, empty
+from tests.kernels.mla.test_mla import check_prefill
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, paged, randn
 from tests.support.gpu.flashinfer import pretended_flashinfer, wheel
-from tests.support.gpu.flashinfer_mla import mla_decode_kernels
+from tests.support.gpu.flashinfer_mla import mla_decode_kernels, mla_prefill_kernel
 from tests.support.gpu.triton_trace import recorded_launches
 
 BF16 = torch.bfloat16
@@ -32,6 +37,7 @@ SCALE = 2 * 576**-0.5
 
 def forget_first_calls():
     cute_dsl_impl._compile_variants.cache_clear()
+    cake_impl._compile_variants.cache_clear()
     flashinfer_call._takes.cache_clear()
 
 
@@ -59,6 +65,15 @@ def assert_as_torch(result, arguments):
     assert (lse[~filled] == -torch.inf).all()
 
 
+def check_ragged_prefill(monkeypatch, row_scale):
+    """The first span takes three rounds and the last one. The second is Triton's."""
+    monkeypatch.setattr(prefill_impl, "MIN_QUERY_HEADS", 2 * 10)
+    monkeypatch.setattr(prefill_impl, "ROUND_ROWS", 48)
+    spans, widths = PrefillMetadata((20, 9, 10), (85, 3, 0), DEVICE), {"nope": 128, "rope": 64, "value": 128}
+    kernels = SimpleNamespace(mla_prefill=prefill_impl.mla_prefill)
+    check_prefill(kernels, BF16, spans, heads=2, tokens_per_block=16, row_scale=row_scale, **widths)
+
+
 class Contract:
     @pytest.mark.parametrize(
         ("backend", "heads", "tokens_per_block", "fp8", "row_scale"),
@@ -68,10 +83,24 @@ class Contract:
             ("trtllm-gen", 6, 64, False, None),
             ("trtllm-gen", 48, 32, True, 0.3),
             ("trtllm-gen", 28, 64, True, None),
+            ("cake", 96, 64, True, 0.3),
         ],
     )
     def test_equals_torch(self, load, backend, heads, tokens_per_block, fp8, row_scale):
         arguments = call(heads, (300, 0, 64, 1), tokens_per_block, fp8, row_scale)
+        assert_as_torch(load(backend)(*arguments), arguments)
+
+    @pytest.mark.parametrize(
+        ("backend", "heads", "row_scale"), [("cute-dsl", 2, None), ("trtllm-gen", 6, 0.3), ("cake", 2, 0.3)]
+    )
+    def test_folded_runs_equal_torch(self, load, backend, heads, row_scale):
+        """Under DCP a run's lengths may stand still, or begin at 0. The longest run takes an empty one's place too."""
+        lengths = [(0, 0, 1), range(574, 579), (1,), (33,)]
+        _, pages, table, _, *rest = call(heads, [each[-1] for each in lengths], 64, bool(row_scale), row_scale)
+        of_row, seq_lens = zip(*((at, length) for at, each in enumerate(lengths) for length in each), strict=True)
+        runs = VerifyMetadata(ints([[1, 2, 0, 0], [0, 3, 8, 8], [3, 5, 0, 0]]), tokens=9, longest=12)
+        query = randn(heads, len(seq_lens), 576).to(FP8).to(BF16).transpose(0, 1)
+        arguments = query, pages, table[list(of_row)], ints(seq_lens), *rest, runs
         assert_as_torch(load(backend)(*arguments), arguments)
 
     @pytest.mark.parametrize("backend", BACKENDS)
@@ -98,7 +127,7 @@ class Contract:
 @pytest.fixture(scope="class")
 def package(tmp_path_factory):
     forget_first_calls()
-    with pretended_flashinfer(tmp_path_factory.mktemp("flashinfer"), mla_decode_kernels) as record:
+    with pretended_flashinfer(tmp_path_factory.mktemp("flashinfer"), mla_decode_kernels, mla_prefill_kernel) as record:
         yield record
     forget_first_calls()
 
@@ -119,7 +148,8 @@ class TestPretended(Contract):
 
     @pytest.fixture
     def load(self, package, monkeypatch):
-        monkeypatch.setattr(cute_dsl_impl, "_compile_variants", lambda *_: None)
+        for module in (cute_dsl_impl, cake_impl):
+            monkeypatch.setattr(module, "_compile_variants", lambda *_: None)
         package.launches.clear()
         yield decoder
         assert len(package.launches) == 1
@@ -131,7 +161,10 @@ class TestPretended(Contract):
             for tokens_per_block in (16, 32, 48, 64, 128, 256):
                 query, pages, table, lengths, *_ = call(heads, (1,), tokens_per_block)
                 try:
-                    flashinfer_call.attend(backend, query, pages, table, lengths, 512, score_scale=1.0, longest=64)
+                    table = table[:, :1].repeat(1, 64)
+                    flashinfer_call.attend(
+                        backend, query.contiguous(), pages, table, lengths.clone(), 512, score_scale=1.0, longest=64
+                    )
                     rejected = False
                 except ValueError:
                     rejected = True
@@ -148,6 +181,32 @@ class TestPretended(Contract):
             cute_dsl_impl.mla_decode(query.repeat(size, 1, 1), pages, wide, lengths.repeat(size), *rest)
         assert len(package.variants) == compiled > 1
 
+    @pytest.mark.parametrize("heads", [6, 96])
+    def test_cake_compiles_nothing_after_its_first_call(self, package, unguarded, heads):
+        query, pages, table, lengths, *rest = call(heads, (1,), fp8=True, row_scale=0.3)
+        package.variants.clear()
+        decoder("cake")(query, pages, table, lengths, *rest)
+        compiled = len(package.variants)
+        for size in (2, 3, 5, 11, 40, 74, 75, 150):
+            wide = table[:, :1].expand(size, 7 * size)
+            cake_impl.mla_decode(query.expand(size, -1, -1), pages, wide, lengths.repeat(size), *rest)
+        assert len(package.variants) == compiled > 2
+
+    def test_a_run_is_read_once_by_all_the_places_of_its_graph(self, load, monkeypatch):
+        read = []
+        monkeypatch.setattr("tests.support.gpu.flashinfer_mla._attend", lambda *given: read.extend(given[3].tolist()))
+        query, pages, table, _, *rest = call(1, (1,))
+        runs = VerifyMetadata(ints([[1, 0, 0, 0], [0, 4, 4, 4], [4, 0, 0, 0]]), tokens=4, longest=4)
+        pages.zero_()
+        load("cute-dsl")(query.repeat(4, 1, 1), pages, table[:, :1].repeat(4, 64), ints(range(4000, 4004)), *rest, runs)
+        assert read == [1024, 1024, 1024, 928]
+
+    @pytest.mark.parametrize("row_scale", [None, 0.3])
+    def test_prefill_takes_the_long_spans_in_rounds(self, package, row_scale, monkeypatch):
+        package.launches.clear()
+        check_ragged_prefill(monkeypatch, row_scale)
+        assert package.launches == ["ragged"] * 4
+
     def test_trtllm_gen_has_workspace_for_a_large_batch(self, package, unguarded):
         query, pages, table, lengths, *rest = call(48, (1,))
         package.launches.clear()
@@ -161,7 +220,8 @@ class TestPretended(Contract):
 
     def test_the_check_of_an_install_finds_what_it_imports(self, package, monkeypatch):
         monkeypatch.setattr("importlib.metadata.version", lambda _: import_module("flashinfer.version").__version__)
-        assert [missing_for(MLA_DECODE_KERNELS[backend], (10, 0)) for backend in BACKENDS] == [None, None]
+        kernels = *ATTENTION_KERNELS["mla_decode"], *ATTENTION_KERNELS["mla_prefill"]
+        assert {missing_for(kernel, (10, 0)) for kernel in kernels} == {None}
 
 
 @pytest.mark.slow
@@ -177,6 +237,12 @@ class TestReal(Contract):
             return decoder(backend)
 
         return installed
+
+    @pytest.mark.parametrize("row_scale", [None, 0.3])
+    def test_prefill_equals_the_reference(self, row_scale, monkeypatch):
+        if missing := missing_for(*ATTENTION_KERNELS["mla_prefill"], torch.cuda.get_device_capability()):
+            pytest.skip(missing)
+        check_ragged_prefill(monkeypatch, row_scale)
 
     @pytest.mark.parametrize("backend", BACKENDS)
     def test_a_graph_follows_its_lengths(self, load, backend):
@@ -197,6 +263,7 @@ class TestReal(Contract):
         ("cute-dsl", {"dtype": torch.float32}, "bfloat16, not float32"),
         ("cute-dsl", {"heads": 224}, "up to 128 heads, not 224"),
         ("cute-dsl", {"fp8": True, "row_scale": 0.3}, "cannot apply FP8 scales"),
+        ("cake", {}, "takes only an FP8 cache"),
         ("trtllm-gen", {"heads": 112}, "rejects 65 to 127 heads"),
         ("trtllm-gen", {"tokens_per_block": 16}, "pages of 32 or 64 tokens, not 16"),
     ],

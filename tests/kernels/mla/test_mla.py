@@ -87,7 +87,7 @@ def test_prefill_with_a_split_context(kernels, monkeypatch):
 def test_prefill_of_short_spans_in_the_latent_space(kernels, dtype, row_scale, monkeypatch):
     monkeypatch.setattr(mla_prefill_plan, "MIN_LATENT_PREFIX", 50)
     sizes = (3, 0), (9, 60), (1, 50), (33, 50)
-    assert [group.in_latent_space for group in mla_prefill_plan.groups(sizes)] == [False, True, True, False]
+    assert [is_latent for _, is_latent in mla_prefill_plan.groups(sizes)] == [False, True, True, False]
     spans = PrefillMetadata(*zip(*sizes, strict=True), DEVICE)
     check_prefill(kernels, dtype, spans, heads=2, tokens_per_block=16, row_scale=row_scale)
 

@@ -136,8 +136,15 @@ def test_two_problems_at_once():
         {"attention_dp_size": 4},
         {"kv_cache_config.dtype": "bfloat16"},
         {"kernels.mla_decode": "triton"},
+        {"kernels.mla_decode": "cake"},
     ]
     assert report.fix == {"enable_attention_dp": False}
+
+
+def test_cake_is_no_remedy_for_pages_that_it_does_not_take():
+    (problem,) = check("dep16_gb300", [FP8, "kv_cache_config.tokens_per_block=32"]).problems
+    assert {"kernels.mla_decode": "triton"} in remedies(problem)
+    assert {"kernels.mla_decode": "cake"} not in remedies(problem)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +160,8 @@ def test_two_problems_at_once():
         ("dep16_gb300", [FP8], 96, None),
         ("dep16_gb300", ["kernels.mla_decode=trtllm-gen"], 96, None),
         ("dep16_gb300", [FP8, "kernels.mla_decode=triton"], 96, "triton"),
+        ("dep16_gb300", [FP8, "kernels.mla_decode=cake"], 96, "cake"),
+        ("dep16_gb300", ["kernels.mla_decode=cake"], 96, None),
         ("tep16_h200", [FP8, "decode_context_parallel_size=16"], 96, "triton"),
     ],
 )

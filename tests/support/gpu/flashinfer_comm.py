@@ -93,9 +93,15 @@ class _AllToAll:
     """It has Blackwell's sentinel protocol, in which a token keeps its row, and the rows of others are left stale."""
 
     INDEX = SimpleNamespace(
-        MAX_RANKS=256, MAX_PAYLOADS=4, WORKSPACE_ALIGNMENT=256, NUM_METAINFO_FIELDS=4,
-        WORKSPACE_SIZE_INDEX=0, SENTINEL_MAX_RANKS=64, SENTINEL_MAX_TOP_K=22,
-        SENTINEL_IDS_SENTINEL=0x88888888, SENTINEL_FORMAT_BF16=0,
+        MAX_RANKS=256,
+        MAX_PAYLOADS=4,
+        WORKSPACE_ALIGNMENT=256,
+        NUM_METAINFO_FIELDS=4,
+        WORKSPACE_SIZE_INDEX=0,
+        SENTINEL_MAX_RANKS=64,
+        SENTINEL_MAX_TOP_K=22,
+        SENTINEL_IDS_SENTINEL=0x88888888,
+        SENTINEL_FORMAT_BF16=0,
     )
 
     def __init__(self, record):
