@@ -4,19 +4,36 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
 
 NEARLY_DONE = 0.9  # Once the device has run this share of a prefill step's layers, the leader plans the next step.
 # With up to so many rows, KDA decode projects the decay itself. Each row reads the matrix again, from L2.
 MAX_FUSED_DECAY_ROWS = 15
+# A step with prefills runs eagerly if all replicas together would have more padding. The experts take every replica's.
+MAX_PREFILL_PADDING = 512
 
 
 class Bucket(NamedTuple):
-    """A bucket is a shape to which steps with no prefill are padded, so that a CUDA graph can run them."""
+    """A bucket is a shape to which steps are padded, so that a CUDA graph can run them."""
 
     rows: int
-    verifying: bool  # every sequence is then a run, even one with no drafts
+    verifying: bool  # every sequence that is not prefilling is then a run, even one with no drafts
+    prefilling: bool = False  # any of the rows may be prefills'
+
+    @property
+    def name(self) -> str:
+        kind = "prefill" if self.prefilling else "verification" if self.verifying else "decode"
+        return f"{kind} graph of {self.rows} rows"
+
+
+def buckets(settings: EngineSettings) -> list[Bucket]:
+    """Returns the target's buckets, from the largest down."""
+    every = [Bucket(rows, verifying=False) for rows in settings.cuda_graph_batch_sizes]
+    every += [Bucket(rows, verifying=True) for rows in settings.verify_graph_rows]
+    every += [Bucket(rows, settings.max_draft_len > 0, prefilling=True) for rows in prefill_graph_rows(settings)]
+    return sorted(every, reverse=True)
 
 
 def bucket_for(settings: EngineSettings, plan: SchedulerOutput) -> Bucket | None:
@@ -24,12 +41,23 @@ def bucket_for(settings: EngineSettings, plan: SchedulerOutput) -> Bucket | None
 
     It is the same on all ranks, since NCCL needs them to replay graphs that they captured together.
     """
-    if plan.prefills or plan.any_prefills:
+    if not plan.fits_graph:
         return None
-    verifying = plan.any_verifies
-    sizes = settings.verify_graph_rows if verifying else settings.cuda_graph_batch_sizes
-    rows = padded_size(settings, sizes, max(plan.num_tokens_across_dp, default=plan.tokens))
-    return None if rows is None else Bucket(rows, verifying)
+    tokens = plan.num_tokens_across_dp or (plan.tokens,)
+    if not (plan.prefills or plan.any_prefills):
+        sizes = settings.verify_graph_rows if plan.any_verifies else settings.cuda_graph_batch_sizes
+        rows = padded_size(settings, sizes, max(tokens))
+        return None if rows is None else Bucket(rows, plan.any_verifies)
+    rows = padded_size(settings, prefill_graph_rows(settings), max(tokens))
+    if rows is None or rows * len(tokens) - sum(tokens) > MAX_PREFILL_PADDING:
+        return None
+    return Bucket(rows, settings.max_draft_len > 0, prefilling=True)
+
+
+def decode_rows(settings: EngineSettings, bucket: Bucket) -> int:
+    """Returns how many of a bucket's first rows its graph gives to KDA's decode or verification kernel."""
+    most = settings.max_batch_size * (1 + settings.max_draft_len)
+    return min(bucket.rows, most) if bucket.prefilling else bucket.rows
 
 
 def num_rows(plan: SchedulerOutput, bucket: Bucket | None, dp_rank: int) -> int:

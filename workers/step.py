@@ -38,6 +38,7 @@ class CacheOps:
 NOT_FINITE = -1  # in place of a token whose logits were NaN or infinite
 PLACEHOLDER = -2  # in place of a token or a draft that an uncommitted step gives, and that the ranks have by slot
 MAX_DRAFT_STOP_IDS = 16  # The ranks compare drafts with so many. A request that has more gets no drafts.
+MAX_GRAPH_PREFILLS, MAX_GRAPH_SNAPSHOTS = 8, 16  # A graph's tables have room for so many.
 
 
 class NewRequestData(NamedTuple):
@@ -124,6 +125,7 @@ class SchedulerOutput:
     cache: CacheOps = field(default_factory=CacheOps)
     masked: bool = False  # The grammars' bitmasks follow the plan, and sampling waits for them.
     ahead: bool = False  # It was planned before the last step was committed.
+    eager: bool = False  # No graph may run it, as when a prefill of another replica or stage fits none.
     # With several replicas, `DPSync` fills in the rows of each in this step, padding included, and what any does.
     num_tokens_across_dp: tuple[int, ...] = ()
     any_prefills: bool = False
@@ -156,9 +158,20 @@ class SchedulerOutput:
         """Tells whether the ranks have anything to do, if only for another replica."""
         return self.has_work or self.runs_model
 
+    @property
+    def fits_graph(self) -> bool:
+        """Tells whether a graph that has rows enough could run it."""
+        return not (
+            self.eager
+            or len(self.prefills) > MAX_GRAPH_PREFILLS
+            or sum(len(prefill.snapshots) for prefill in self.prefills) > MAX_GRAPH_SNAPSHOTS
+            or any(prefill.images for prefill in self.prefills)
+        )
+
     def without_images(self) -> "SchedulerOutput":
         """Returns the plan as the later stages need it."""
-        return replace(self, prefills=[prefill._replace(images=()) for prefill in self.prefills])
+        prefills = [prefill._replace(images=()) for prefill in self.prefills]
+        return replace(self, prefills=prefills, eager=not self.fits_graph)
 
     def as_runs(self) -> "SchedulerOutput":
         """Returns the same rows, with each plain decode as a run that has no drafts."""

@@ -5,10 +5,13 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload
+
+KDA_CHUNK = 64  # tokens, at most
 
 
 class StateSnapshot(NamedTuple):
@@ -65,3 +68,47 @@ class PrefillMetadata:
                     done = end
             spans.append(chunks)
         return spans
+
+
+@dataclass(frozen=True, eq=False)
+class PaddedSpans:
+    """These tables describe a step's spans on the device alone, in shapes that a CUDA graph can capture.
+
+    The spans lie end to end from any row on, and empty ones follow them. A kernel gives zeros for the other rows.
+    """
+
+    table: Tensor  # int32 [3, spans], as in `PrefillMetadata`
+    chunks: Tensor  # int32 [chunks, 4]: a span, and a `Chunk` of it; the last ones are empty
+    bounds: Tensor  # int32 [spans + 1]: each span's first chunk
+    chunk_size: int
+
+    @staticmethod
+    def arrays(spans: PrefillMetadata, first_row: int, size: int, shape: tuple[int, int]) -> list[np.ndarray]:
+        """Returns the three tables on the host, for chunks of `size`. `shape` has the numbers of spans and chunks."""
+        count, by_span = len(spans.lengths), spans.chunks(size) if spans.lengths else []
+        table, chunks = np.zeros((3, shape[0]), np.int32), np.tile(np.array([0, 0, 0, -1], np.int32), (shape[1], 1))
+        if count:
+            rows = [(span, first_row + start, *rest) for span, own in enumerate(by_span) for start, *rest in own]
+            table[:, :count] = [first_row + start for start in spans.starts], spans.lengths, spans.prefix_lens
+            chunks[: len(rows)] = rows
+        return [table, chunks, np.cumsum([0, *map(len, by_span), *[0] * (shape[0] - count)], dtype=np.int32)]
+
+    def read(self) -> tuple[slice, PrefillMetadata]:
+        """Returns the spans' rows and their description. It waits for the device, so no graph can capture it."""
+        starts, lengths, prefix_lens = self.table.cpu().tolist()
+        count = sum(map(bool, lengths))
+        snapshots = tuple(
+            StateSnapshot(span, start + length - starts[span], slot)
+            for span, start, length, slot in self.chunks.cpu().tolist()
+            if slot >= 0
+        )
+        spans = PrefillMetadata(tuple(lengths[:count]), tuple(prefix_lens[:count]), self.table.device, snapshots)
+        return slice(starts[0], starts[0] + sum(lengths)), spans
+
+
+KdaSpans = PrefillMetadata | PaddedSpans
+
+
+def kda_chunk_size(dim: int, value_bytes: int) -> int:
+    """Returns the tokens in a chunk of Triton's KDA prefill, whose terms fill shared memory."""
+    return KDA_CHUNK if dim * value_bytes <= 256 else KDA_CHUNK // 2

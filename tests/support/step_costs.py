@@ -10,7 +10,7 @@ from kimi_launch.orchestrator.simulator.cost.profile import shipped_profile
 from kimi_launch.workers.engine.sync import DPSync
 from kimi_launch.workers.step import Load, Prefill, SchedulerOutput, Verify
 
-NO_LOAD = [0] * len(Load._fields)
+BUSY = [1, 0, 0, *[0] * len(Load._fields)]  # with no inputs, no wish to stop and no load
 
 
 def cost_model(name, *overrides, change=lambda settings: settings):
@@ -36,7 +36,7 @@ def agreed(settings, plans):
     """Lets the real `DPSync` write each replica's plan, as if the ranks had exchanged their sizes."""
     if settings.parallel_config.dp_size > 1:
         sizes = [
-            (plan.tokens, len(plan.prefills), len(plan.verifies), len(plan.decode_slots), 1, 0, 0, *NO_LOAD)
+            (plan.tokens, len(plan.prefills), len(plan.verifies), len(plan.decode_slots), plan.fits_graph, *BUSY)
             for plan in plans
         ]
         group = SimpleNamespace(gather_numbers=lambda *_: list(zip(*sizes, strict=True)))

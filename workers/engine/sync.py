@@ -118,11 +118,12 @@ class DPSync(StepSync):
         self._leaders = leaders
 
     def _agree(self, plan: SchedulerOutput, scheduler: Scheduler, *, busy: bool) -> None:
-        own = plan.tokens, len(plan.prefills), len(plan.verifies), len(plan.decode_slots)
-        tokens, prefills, verifies, decodes, busy_ranks, inputs, stop_requested, *loads = self._leaders.gather_numbers(
+        own = plan.tokens, len(plan.prefills), len(plan.verifies), len(plan.decode_slots), plan.fits_graph
+        shared = self._leaders.gather_numbers(
             *own, busy, self._num_inputs, self._stop_requested, *scheduler.take_load()
         )
-        self.stopped, plan.any_prefills = any(stop_requested), any(prefills)
+        tokens, prefills, verifies, decodes, fits_graph, busy_ranks, inputs, stop_requested, *loads = shared
+        self.stopped, plan.any_prefills, plan.eager = any(stop_requested), any(prefills), not all(fits_graph)
         plan.num_verifies_across_dp, plan.num_decodes_across_dp = sum(verifies), sum(decodes)
         if plan.any_prefills:
             plan.num_tokens_across_dp = tuple(max(count, 1) for count in tokens)

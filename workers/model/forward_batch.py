@@ -1,15 +1,15 @@
 """A forward batch is one step's input to the model: a flat run of tokens, with decodes first and then prefill spans.
 
-The decodes begin with the runs that verify drafts.
+The decodes begin with the runs that verify drafts. In a prefill graph only the device knows where they end.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from kimi_launch.kernels.common.runs import VerifyMetadata
-from kimi_launch.kernels.common.spans import PrefillMetadata
+from kimi_launch.kernels.common.spans import PaddedSpans, PrefillMetadata
 from kimi_launch.workers.distributed.dcp import PageShares
 
 LayerArrays = Mapping[int, tuple[Tensor, ...]]  # each layer's tensors in the KV cache, by the layer's index
@@ -25,6 +25,9 @@ class KDAMetadata:
     runs: VerifyMetadata | None = None
     # Each layer's `Records`, from which accepted drafts are replayed.
     records: LayerArrays = field(default_factory=dict)
+    # A prefill graph has these two in place of the batch's `spans`. Its spans may begin among the batch's `decodes`.
+    padded_spans: PaddedSpans | None = None
+    is_decode: Tensor | None = None  # bool [decodes, 1]
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,22 @@ class MLAMetadata:
 
 
 @dataclass(frozen=True)
+class MLAGraphBreak:
+    """A prefill graph has this in place of `MLAMetadata`, since the launches of MLA's attention depend on the contexts.
+
+    The graph stops for it in each layer, and the attention runs eagerly between buffers that all the layers share.
+    """
+
+    arrays: LayerArrays
+    slot_mapping: Tensor
+    query: Tensor  # [tokens, heads, nope + rope]
+    gate: Tensor  # [tokens, heads * value]
+    heads: Tensor  # [tokens, heads * value]; zeros in the rows of padding
+    # It has a function called at this point of every replay, with that step's own metadata.
+    run: Callable[[Callable[[MLAMetadata], None]], None]
+
+
+@dataclass(frozen=True)
 class ImageRows:
     """These multimodal embeddings, from the vision tower, replace the embeddings of the images' tokens."""
 
@@ -74,13 +93,9 @@ class ForwardBatch:
     decodes: int = 0  # the rows before the prefills, with verified drafts and padding
     spans: PrefillMetadata | None = None
     kda: KDAMetadata | None = None
-    mla: MLAMetadata | None = None
+    mla: MLAMetadata | MLAGraphBreak | None = None
     images: ImageRows | None = None
     num_tokens_across_dp: tuple[int, ...] = ()  # with several replicas: the rows of each in this step
-
-    @property
-    def decode_rows(self) -> slice:
-        return slice(self.decodes)
 
     @property
     def prefill_rows(self) -> slice:

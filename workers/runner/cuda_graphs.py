@@ -1,6 +1,13 @@
-"""A CUDA graph captures a function of static buffers once, and its replay then costs the host one launch."""
+"""A CUDA graph captures a function of static buffers once, and its replay then costs the host one launch.
 
-from collections.abc import Callable, Sequence
+A function may leave some of its work out with `graph_break`. It is then captured in pieces, as in SGLang's breakable
+graphs, and that work runs eagerly between their replays.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -10,8 +17,11 @@ from kimi_launch.kernels.common.upload import Staged
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.spec.errors import LaunchError, error_summary
 
-Work = Callable[[], Tensor]
+Result = TypeVar("Result")
+Work = Callable[[], Any]
 Capturer = Callable[[Work], Work]  # its result replays the same device work, with none of the Python
+
+_break_capture: ContextVar[Callable[[Work], None] | None] = ContextVar("break_capture", default=None)
 
 
 class GraphError(LaunchError):
@@ -30,18 +40,49 @@ def raise_any_fault(cpu_group: Group, fault: str | None) -> None:
         raise GraphError(f"{faults[ranks[0]]}{where}")
 
 
-class Graph:
+def graph_break(work: Work) -> None:
+    """Runs `work`. During a capture it does not, and has every replay run it at this point."""
+    if break_capture := _break_capture.get():
+        break_capture(work)
+    else:
+        work()
+
+
+def capture_in_pieces(work: Work, capture_piece: Callable[[], AbstractContextManager[Work]]) -> Work:
+    """Returns the replay of `work`. `capture_piece` captures what runs within it, and yields the replay of that."""
+    with ExitStack() as piece:
+        replays = [piece.enter_context(capture_piece())]
+
+        def break_capture(eager_work: Work) -> None:
+            piece.close()
+            replays.extend([eager_work, piece.enter_context(capture_piece())])
+
+        token = _break_capture.set(break_capture)
+        try:
+            result = work()
+        finally:
+            _break_capture.reset(token)
+
+    def replay() -> Any:
+        for each in replays:
+            each()
+        return result
+
+    return replay
+
+
+class Graph(Generic[Result]):
     """A graph is a function with static input buffers, which runs eagerly until it is captured.
 
     `function` may depend on its inputs' shapes, but must read their values only on the device.
     """
 
     def __init__(
-        self, function: Callable[[list[Tensor]], Tensor], arrays: Sequence[np.ndarray], device: torch.device
+        self, function: Callable[[list[Tensor]], Result], arrays: Sequence[np.ndarray], device: torch.device
     ) -> None:
         self.inputs = Staged(arrays, device)
         self._function = function
-        self._replay: Work | None = None
+        self._replay: Callable[[], Result] | None = None
 
     def capture(self, capturer: Capturer) -> None:
         self._replay = capturer(self.run_eagerly)
@@ -54,11 +95,11 @@ class Graph:
         """Drops the capture. From now on the function runs eagerly, on the same padded inputs."""
         self._replay = None
 
-    def run(self) -> Tensor:
+    def run(self) -> Result:
         """Returns the function's result. Graphs share their memory, so it holds only until the next one runs."""
         return self._replay() if self._replay else self.run_eagerly()
 
-    def run_eagerly(self) -> Tensor:
+    def run_eagerly(self) -> Result:
         return self._function(self.inputs.tensors)
 
 
@@ -77,19 +118,17 @@ class CudaGraphCapturer:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):  # around the capture too, which leaves its stream current if it fails
             work()
-            graph = torch.cuda.CUDAGraph()
             try:
-                # NCCL's watchdog polls events from another thread, which the default mode would take for an error.
-                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                    result = work()
+                return capture_in_pieces(work, self._capture_piece)
             except RuntimeError as error:
                 raise CaptureError(error_summary(error)) from error
 
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
+    @contextmanager
+    def _capture_piece(self) -> Iterator[Work]:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog polls events from another thread, which the default mode would take for an error.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            yield graph.replay
 
 
 def capturer_for(device: torch.device) -> Capturer | None:

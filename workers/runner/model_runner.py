@@ -4,14 +4,14 @@ It only queues work, and reads nothing from the device until the step is finishe
 In a pipeline, each stage but the last ends its step by sending its output to the next.
 """
 
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.upload import upload
-from kimi_launch.workers.batching import NEARLY_DONE, num_rows
+from kimi_launch.workers.batching import num_rows
 from kimi_launch.workers.model.dspark import DSpark
 from kimi_launch.workers.model.kimi import KimiModel
 from kimi_launch.workers.runner.cuda_graphs import Graph
@@ -44,7 +44,7 @@ class ModelRunner:
         self._device = self.parallel_state.device
         self.kv_tensors = kv_tensors
         self.offload_worker = OffloadWorker(kv_tensors, self.parallel_state, self.settings)
-        self.dispatcher = GraphDispatcher(model, kv_tensors, dspark)
+        self.dispatcher = GraphDispatcher(model, kv_tensors, sampler, dspark)
         self.batch_builder = self.dispatcher.batches
         self.page_tables, self._states = self.batch_builder.page_tables, self.batch_builder.slot_states
         self.proposer = (
@@ -52,7 +52,7 @@ class ModelRunner:
         )
         self.phase: Phase = "idle"
         self.steps = 0
-        self._sampler = sampler
+        self.sampler = sampler
         self._rejection_sampler = RejectionSampler(self.settings.max_batch_size, self._device)
         self._rollback = Rollback(model.ctx, kv_tensors)
 
@@ -113,7 +113,7 @@ class ModelRunner:
         output, self.phase = step.read(), "idle"
         return output
 
-    def graphs(self) -> list[Graph]:
+    def graphs(self) -> list[Graph[Any]]:
         """Returns the target's graphs, from the largest down, and then the drafter's."""
         return [*self.dispatcher.graphs.values(), *(self.proposer.graphs.values() if self.proposer else ())]
 
@@ -130,7 +130,7 @@ class ModelRunner:
     def _forward(self, step: PendingStep) -> None:
         plan, stage, pp_group = step.plan, self.model.stage, self.parallel_state.pp_group
         for new_request in plan.new_requests if stage.is_last else ():
-            self._sampler.add_request(new_request)
+            self.sampler.add_request(new_request)
             self._rejection_sampler.add_request(new_request)
         bucket = self.dispatcher.bucket(plan)
         if not stage.is_first:
@@ -139,10 +139,7 @@ class ModelRunner:
             step.stopwatch = Stopwatch(self._device)
         plan = plan.as_runs() if bucket and bucket.verifying else plan
         offsets = self._states.run_offsets(plan.verifies)
-        is_long = self._device.type == "cuda" and (plan.prefills or plan.any_prefills)
-        hidden_states, token_ids, draft_kv_inputs = self.dispatcher(
-            plan, bucket, offsets, partial(self._note_layer, step) if is_long else None
-        )
+        hidden_states, token_ids, draft_kv_inputs, drawn, step.nearly_done = self.dispatcher(plan, bucket, offsets)
         if not stage.is_last:
             # The next graph to run overwrites this one's result.
             pp_group.send_tensor(hidden_states.clone() if bucket else hidden_states, self.settings.max_steps_in_flight)
@@ -155,25 +152,30 @@ class ModelRunner:
             if plan.verifies:  # The next step rewrites the rejected rows, and one write must not have a row twice.
                 self.proposer.flush_context_kv()
         step.prompt_logprobs = self._score_prompts(plan, hidden_states)
-        samples = plan.decodes or any(prefill.samples for prefill in plan.prefills)
-        logits = self.model.lm_head.logits(_sampled_hidden_states(plan, hidden_states)) if samples else None
         spec = SpecDecodeMetadata(plan.verifies, token_ids, offsets) if plan.verifies else None
-        step.forward = ForwardState(plan, logits, spec)
-
-    def _note_layer(self, step: PendingStep, count: int) -> None:
-        if count == int(NEARLY_DONE * len(self.model.layers)):
-            step.nearly_done = torch.cuda.current_stream().record_event()
+        if not (plan.decodes or any(prefill.samples for prefill in plan.prefills)):
+            step.forward = ForwardState(plan, None, None)
+        elif drawn:
+            step.forward = ForwardState(plan, drawn.logits, spec, drawn.token_ids)
+        else:
+            step.forward = ForwardState(
+                plan, self.model.lm_head.logits(_sampled_hidden_states(plan, hidden_states)), spec
+            )
 
     def _sample_tokens(
         self, step: PendingStep, forward: ForwardState, logits: Tensor, masks: dict[int, bytes]
     ) -> Tensor:
         slots, positions = (np.array(column, np.int64) for column in forward.plan.sampled_rows())
-        token_ids = step.token_ids = self._sampler.sample(logits, slots, positions, masks, forward.spec)
-        if asking := self._sampler.num_top_logprobs(slots):
+        if forward.drawn is not None and not masks and self.sampler.needs_only_noise(slots):
+            token_ids = forward.drawn
+        else:
+            token_ids = self.sampler.sample(logits, slots, positions, masks, forward.spec)
+        step.token_ids = token_ids
+        if asking := self.sampler.num_top_logprobs(slots):
             rows = upload(list(asking), torch.int64, self._device)
             step.logprobs = (
                 asking,
-                score(self._sampler.vocab_shard, logits[rows], token_ids[rows], max(asking.values())),
+                score(self.sampler.vocab_shard, logits[rows], token_ids[rows], max(asking.values())),
             )
         return token_ids
 
@@ -187,7 +189,7 @@ class ModelRunner:
             accepted = self._rejection_sampler(spec, samples)
             step.num_kept = accepted.num_kept
             self._rollback.keep(spec.runs, accepted)
-            self._sampler.count_kept(spec, samples, accepted.num_kept)
+            self.sampler.count_kept(spec, samples, accepted.num_kept)
             self._states.store_positions(accepted.slots, accepted.ends)
             self._states.store_tokens(accepted.slots, samples[accepted.last_rows])
             slots, first_rows = slots[len(spec.runs) :], first_rows[len(spec.runs) :]
@@ -198,10 +200,10 @@ class ModelRunner:
         pieces = []
         for prefill, start in zip(plan.prefills, plan.prefill_starts(len(hidden_states)), strict=True):
             for first in range(0, len(prefill.scored_ids), SCORED_ROWS):
-                num_top_logprobs = self._sampler.num_top_logprobs(np.array([prefill.slot])).get(0, 0)
+                num_top_logprobs = self.sampler.num_top_logprobs(np.array([prefill.slot])).get(0, 0)
                 token_ids = upload(prefill.scored_ids[first : first + SCORED_ROWS], torch.int64, hidden_states.device)
                 logits = self.model.lm_head.logits(hidden_states.narrow(0, start + first, len(token_ids)))
-                scores = score(self._sampler.vocab_shard, logits, token_ids, num_top_logprobs)
+                scores = score(self.sampler.vocab_shard, logits, token_ids, num_top_logprobs)
                 pieces.append((prefill.slot, scores))
         return pieces
 

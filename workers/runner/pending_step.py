@@ -43,6 +43,7 @@ class ForwardState:
     plan: SchedulerOutput  # as it ran: a verifying graph takes plain decodes as runs
     logits: Tensor | None  # of the plan's `sampled_rows`, if it has any
     spec: SpecDecodeMetadata | None
+    drawn: Tensor | None = None  # the tokens that a graph has drawn from those logits
 
 
 @dataclass(slots=True)

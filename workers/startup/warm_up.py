@@ -11,8 +11,9 @@ from kimi_launch.kernels.registry.support import MIN_EXPERT_ROWS, MLA_PREFILL_RO
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.runner.model_runner import ModelRunner
+from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
-from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.settings import MAX_SPLIT_ROWS, EngineSettings
 from kimi_launch.workers.startup.graph_check import check_graphs
 from kimi_launch.workers.step import NewRequestData, Prefill, Replay, SchedulerOutput, Verify
 
@@ -55,17 +56,22 @@ def warm_up(runner: ModelRunner) -> None:
 
 
 def warm_up_plans(settings: EngineSettings) -> list[SchedulerOutput]:
-    plans = [_on_all_ranks(settings, plan) for plan in _plans_of_each_size(settings)]
+    plans = [_on_all_ranks(settings, replace(plan, eager=True)) for plan in _plans_of_each_size(settings)]
     return [*plans, *_uneven_plans(settings)] if settings.parallel_config.dp_size > 1 else plans
 
 
 def graph_plans(settings: EngineSettings) -> list[SchedulerOutput]:
     """Returns a step for each graph's bucket. Its page tables are wider than an eager step's."""
-    decodes = [
-        replace(_decodes(size, SamplingParams()), any_prefills=False) for size in settings.cuda_graph_batch_sizes
-    ]
+    decodes = [replace(_decodes(size, _SAMPLINGS[1]), eager=False) for size in settings.cuda_graph_batch_sizes]
     sizes = [min(rows, _most_verified_rows(settings)) for rows in settings.verify_graph_rows]
-    return [*decodes, *(SchedulerOutput(verifies=_runs(settings, rows)) for rows in sizes)]
+    mixed = [mixed_plan(settings, rows) for rows in prefill_graph_rows(settings)]
+    return [*mixed, *decodes, *(SchedulerOutput(verifies=_runs(settings, rows)) for rows in sizes)]
+
+
+def mixed_plan(settings: EngineSettings, tokens: int) -> SchedulerOutput:
+    """Returns a step of about `tokens`: a decode, and a prefill that follows a prefix."""
+    prefills = prefill_plan(settings, tokens - 1, settings.tokens_per_block).prefills if tokens > 1 else []
+    return replace(_decodes(1, SamplingParams()), prefills=prefills, any_prefills=True, eager=False)
 
 
 def prefill_plan(settings: EngineSettings, tokens: int, prefix_len: int = 0) -> SchedulerOutput:
@@ -87,16 +93,15 @@ def _plans_of_each_size(settings: EngineSettings) -> Iterator[SchedulerOutput]:
             yield _decodes(sequences, sampling)
     if _longest_run(settings) > 1:
         for rows in _doubling(_most_verified_rows(settings)):
-            yield SchedulerOutput(
-                verifies=_runs(settings, rows), replays=[Replay(1, RESERVED, RESERVED)], any_prefills=True
-            )
+            yield SchedulerOutput(verifies=_runs(settings, rows), replays=[Replay(1, RESERVED, RESERVED)])
 
 
 def _thresholds(settings: EngineSettings) -> list[int]:
-    """Returns the sizes at which a step begins to run in another way: by token, and with an overflow of its experts."""
+    """Returns the sizes at which a step begins to run by token, to overflow its experts, and to use whole matrices."""
     by_token = settings.min_sequence_parallel_tokens
     sizes = [by_token - 1, by_token] if settings.is_sequence_parallel(by_token) else []
     sizes.append(MIN_EXPERT_ROWS // (settings.model.moe.num_experts_per_token * settings.parallel_config.dp_size) + 1)
+    sizes.append(MAX_SPLIT_ROWS + 1)
     return [size for size in sizes if 0 < size < settings.max_num_tokens]
 
 
@@ -142,7 +147,7 @@ def _decodes(sequences: int, sampling: SamplingParams) -> SchedulerOutput:
         decode_positions=[0] * sequences,
         decode_token_ids=[0] * sequences,
         proposing=[RESERVED],
-        any_prefills=True,
+        eager=True,
     )
 
 

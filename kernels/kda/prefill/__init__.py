@@ -4,16 +4,14 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import PrefillMetadata
+from kimi_launch.kernels.common.spans import KdaSpans
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 
 
 class KdaPrefill(Protocol):
     """This operator computes KDA over a step's prefill spans, from convolved inputs to the gated norm."""
 
-    def __call__(
-        self, inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: PrefillMetadata
-    ) -> Tensor:
+    def __call__(self, inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: KdaSpans) -> Tensor:
         """Advances each sequence's state over its span.
 
         inputs: `qkv` has been through the short convolution

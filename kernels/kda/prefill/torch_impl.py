@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_launch.kernels.common.cpu.rms import padded_length
-from kimi_launch.kernels.common.spans import PrefillMetadata
+from kimi_launch.kernels.common.spans import KdaSpans, PaddedSpans, PrefillMetadata
 from kimi_launch.kernels.kda.types import QK_NORM_EPS, KdaInputs, KdaWeights, gated_norm, log_decays
 
 CHUNK = 32  # tokens; a power of two
@@ -109,7 +109,16 @@ def _merged_products(qk: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor,
     return products, from_start, to_end, decay
 
 
-def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
+def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: KdaSpans) -> Tensor:
+    if not isinstance(spans, PaddedSpans):
+        return _prefill(inputs, weights, state, slots, spans)
+    (rows, real), out = spans.read(), inputs.gate.new_zeros(inputs.gate.shape)
+    if real.lengths:
+        out[rows] = _prefill(inputs.rows(rows), weights, state, slots[: len(real.lengths)], real)
+    return out
+
+
+def _prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
     _, heads, dim, _ = state.shape
     rounds = _plan_rounds(spans)
     padding, qkv, gates, beta = rounds.padding, inputs.qkv, inputs.decay, inputs.beta

@@ -13,7 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kimi_launch.kernels.common.spans import KdaSpans, PaddedSpans
 from kimi_launch.kernels.common.triton_common import (
+    ChunkTable,
+    await_inputs,
+    chunk_table,
     dot,
     heads_per_program,
     load_chunk,
@@ -41,6 +45,18 @@ class ChunkTerms(NamedTuple):
     solver: Tensor  # [tokens, heads, chunk size]
     scores: Tensor  # [tokens, heads, chunk size]
     decay: Tensor  # FP32 [chunks, heads, dim]
+
+
+def chunks_of(spans: KdaSpans, size: int) -> ChunkTable:
+    """Returns a table of chunks of at most `size` tokens."""
+    if not isinstance(spans, PaddedSpans):
+        return chunk_table(spans, size)
+    assert spans.chunk_size <= size
+    return ChunkTable(spans.chunks, spans.bounds)
+
+
+def new_output(like: Tensor, spans: KdaSpans) -> Tensor:
+    return like.new_zeros(like.shape) if isinstance(spans, PaddedSpans) else like.new_empty(like.shape)
 
 
 def prepare_chunks(inputs: KdaInputs, weights: KdaWeights, chunks: Tensor, size: int) -> ChunkTerms:
@@ -75,6 +91,7 @@ def prepare_chunks(inputs: KdaInputs, weights: KdaWeights, chunks: Tensor, size:
         SOLVER_PRECISION="ieee" if qkv.dtype == torch.float32 else "tf32",
         num_warps=config["warps"],
         num_stages=1,
+        launch_pdl=True,
     )
     return terms
 
@@ -125,7 +142,10 @@ def _prepare_kernel(
     CHUNK: tl.constexpr = 1 << LEVELS
     chunk = tl.program_id(0).to(tl.int64)
     head = program_heads(1, BLOCK_H)
+    await_inputs()
     _span, start, length, _snapshot_slot = load_chunk(chunks_ptr, chunk)
+    if length == 0:
+        return
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     token = start + i
     in_chunk = i < length

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import PrefillMetadata
+from kimi_launch.kernels.common.spans import KdaSpans, kda_chunk_size
 from kimi_launch.kernels.common.triton_common import (
+    await_inputs,
     cdiv,
-    chunk_table,
     dot,
     has_ample_shared_memory,
     heads_per_program,
@@ -20,20 +20,20 @@ from kimi_launch.kernels.common.triton_common import (
     program_heads,
     widened,
 )
-from kimi_launch.kernels.kda.prefill.triton_chunks import prepare_chunks
+from kimi_launch.kernels.kda.prefill.triton_chunks import chunks_of, new_output, prepare_chunks
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 from kimi_launch.kernels.registry.tuning import launch_config
 
 NORM_TILE = 4096  # elements
 
 
-def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
+def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tensor, spans: KdaSpans) -> Tensor:
     _, heads, dim, _ = state.shape
-    qkv, gate = inputs.qkv, inputs.gate
+    qkv = inputs.qkv
     is_fp32 = qkv.dtype == torch.float32
     block_h, block_d = heads_per_program(heads), padded(dim)
-    chunk_size = 64 if block_d * qkv.element_size() <= 256 else 32  # a chunk's terms fill shared memory
-    table = chunk_table(spans, chunk_size)
+    chunk_size = kda_chunk_size(dim, qkv.element_size())
+    table = chunks_of(spans, chunk_size)
     terms = prepare_chunks(inputs, weights, table.chunks, chunk_size)
 
     config = launch_config(
@@ -47,7 +47,7 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
         stages=5 if has_ample_shared_memory(qkv.device) else 3,
     )
     block_v = min(block_d, widened(config["values"]))
-    out = gate.new_empty(gate.shape)
+    out = new_output(inputs.gate, spans)
     _, _, prefix_lens = spans.table
     _recurrence_kernel[cdiv(dim, block_v), heads // block_h, len(slots)](
         qkv[:, 2 * heads * dim :],
@@ -68,8 +68,15 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
         OPERAND=operand_type(qkv.dtype),
         num_warps=config["warps"],
         num_stages=config["stages"],
+        launch_pdl=True,
     )
+    return gated_norm_in_place(out, inputs.gate, weights)
 
+
+def gated_norm_in_place(out: Tensor, gate: Tensor, weights: KdaWeights) -> Tensor:
+    """Applies the gated RMSNorm to the contiguous `out`, [tokens, heads * dim], and returns it."""
+    heads, dim = len(weights.a_log), len(weights.norm)
+    block_d = padded(dim)
     block_r = widened(NORM_TILE) // block_d
     _gated_norm_kernel[(cdiv(len(out) * heads, block_r),)](
         out,
@@ -82,6 +89,7 @@ def kda_prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Te
         DIM=dim,
         BLOCK_R=block_r,
         BLOCK_D=block_d,
+        launch_pdl=True,
     )
     return out
 
@@ -115,6 +123,10 @@ def _recurrence_kernel(
     value = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     head = program_heads(1, BLOCK_H)
     span = tl.program_id(2)
+    await_inputs()
+    first_chunk, end_chunk = tl.load(bounds_ptr + span), tl.load(bounds_ptr + span + 1)
+    if first_chunk == end_chunk:
+        return
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     key, state_row = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_D)[:, None]
 
@@ -123,7 +135,7 @@ def _recurrence_kernel(
     slot = tl.load(slots_ptr + span).to(tl.int64)
     state = tl.load(state_ptrs + slot * slot_stride, only_if(tl.load(prefix_lens_ptr + span) > 0, in_state), 0.0)
 
-    for chunk in range(tl.load(bounds_ptr + span), tl.load(bounds_ptr + span + 1)):
+    for chunk in range(first_chunk, end_chunk):
         _span, start, length, snapshot_slot = load_chunk(chunks_ptr, chunk)
         token = start + i
         term_row = token * HEADS + head
@@ -168,6 +180,7 @@ def _gated_norm_kernel(
     column = tl.arange(0, BLOCK_D)[None, :]
     mask = (token < tokens) & (column < DIM)
     out_ptrs = out_ptr + row.to(tl.int64) * DIM + column
+    await_inputs()
     out = tl.load(out_ptrs, mask, 0.0).to(tl.float32)
     gate = tl.load(gate_ptr + token * gate_stride + head * DIM + column, mask, 0.0).to(tl.float32)
     norm = tl.load(norm_ptr + column, column < DIM, 0.0)

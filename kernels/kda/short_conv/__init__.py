@@ -4,13 +4,13 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import PrefillMetadata
+from kimi_launch.kernels.common.spans import KdaSpans
 
 
 class ShortConv(Protocol):
     """This operator convolves a step's prefill spans. A sequence's window is its convolution state."""
 
-    def __call__(self, x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
+    def __call__(self, x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: KdaSpans) -> Tensor:
         """Convolves each span, going on from its sequence's last inputs.
 
         x:      [tokens, channels]; rows may be strided

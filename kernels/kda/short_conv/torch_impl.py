@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import PrefillMetadata
+from kimi_launch.kernels.common.spans import KdaSpans, PaddedSpans, PrefillMetadata
 
 CPU_BLOCK_VALUES = 2**17  # at a time, so that all the passes find them in the cache
 
@@ -39,7 +39,16 @@ def _padded_rows(spans: PrefillMetadata, history: int) -> _Rows:
     )
 
 
-def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
+def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: KdaSpans) -> Tensor:
+    if not isinstance(spans, PaddedSpans):
+        return _convolve(x, weight, window, slots, spans)
+    (rows, real), out = spans.read(), x.new_zeros(x.shape)
+    if real.lengths:
+        out[rows] = _convolve(x[rows], weight, window, slots[: len(real.lengths)], real)
+    return out
+
+
+def _convolve(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
     history = window.shape[1]
     rows = _padded_rows(spans, history)
     has_prefix = spans.table[2] > 0

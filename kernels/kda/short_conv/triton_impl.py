@@ -7,17 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.spans import PrefillMetadata
-from kimi_launch.kernels.common.triton_common import cdiv, chunk_table, load_chunk, only_if, padded, widened
+from kimi_launch.kernels.common.spans import KDA_CHUNK, KdaSpans
+from kimi_launch.kernels.common.triton_common import await_inputs, cdiv, load_chunk, only_if, padded, widened
+from kimi_launch.kernels.kda.prefill.triton_chunks import chunks_of, new_output
 from kimi_launch.kernels.registry.tuning import launch_config
 
-CHUNK = 64  # tokens; as in `kda_prefill`, so that they share one table
 
-
-def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: PrefillMetadata) -> Tensor:
+def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: KdaSpans) -> Tensor:
     channels, taps = weight.shape
-    out = x.new_empty(x.shape)
-    chunks = chunk_table(spans, CHUNK).chunks
+    out = new_output(x, spans)
+    chunks = chunks_of(spans, KDA_CHUNK).chunks
     starts, lengths, prefix_lens = spans.table
     config = launch_config("short_conv", (channels, taps, x.element_size()), len(x), channels=64, warps=8)
     block_c = min(padded(channels), widened(config["channels"]))
@@ -25,9 +24,9 @@ def short_conv(x: Tensor, weight: Tensor, window: Tensor, slots: Tensor, spans: 
     shared = (x, window, slots, starts, prefix_lens, x.stride(0), window.stride(0))
     sizes = {"CHANNELS": channels, "TAPS": taps, "BLOCK_W": padded(taps - 1, 1), "BLOCK_C": block_c}
     _conv_kernel[len(chunks), channel_blocks](
-        *shared, weight, chunks, out, **sizes, CHUNK=CHUNK, num_warps=config["warps"]
+        *shared, weight, chunks, out, **sizes, CHUNK=KDA_CHUNK, num_warps=config["warps"], launch_pdl=True
     )
-    _slide_window_kernel[len(lengths), channel_blocks](*shared, lengths, **sizes)
+    _slide_window_kernel[len(lengths), channel_blocks](*shared, lengths, **sizes, launch_pdl=True)
     return out
 
 
@@ -67,7 +66,10 @@ def _conv_kernel(
     BLOCK_C: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    await_inputs()
     span, start, length, snapshot_slot = load_chunk(chunks_ptr, tl.program_id(0))
+    if length == 0:
+        return
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     in_row = channel < CHANNELS
     span_start = tl.load(starts_ptr + span).to(tl.int64)
@@ -108,6 +110,10 @@ def _slide_window_kernel(
     BLOCK_C: tl.constexpr,
 ) -> None:
     span = tl.program_id(0)
+    await_inputs()
+    length = tl.load(lengths_ptr + span).to(tl.int64)
+    if length == 0:
+        return
     channel = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     age = tl.arange(0, BLOCK_W)[:, None]
     kept = (age < TAPS - 1) & (channel < CHANNELS)
@@ -115,7 +121,7 @@ def _slide_window_kernel(
     span_ptrs = x_ptr + tl.load(starts_ptr + span).to(tl.int64) * x_stride + channel
     window_ptrs = window_ptr + tl.load(slots_ptr + span).to(tl.int64) * slot_stride + channel
 
-    position = tl.load(lengths_ptr + span).to(tl.int64) - (TAPS - 1) + age
+    position = length - (TAPS - 1) + age
     last = _load_inputs(span_ptrs, window_ptrs, position, kept, has_prefix, x_stride, CHANNELS, TAPS)
     tl.debug_barrier()  # a short span moves rows of the window, which other warps may still be reading
     tl.store(window_ptrs + age * CHANNELS, last, kept)

@@ -22,16 +22,20 @@ def kda(rank: Rank, batch: Batch) -> Counts:
     heads = kda_heads(rank)
     yield from gather(rank, batch.rows)
     yield from projections(rank, rank.kda, batch.rows, "in_proj", "gate_up", "out_proj")
-    decodes, decay_up = batch.decodes - batch.verified, rank.kda.weights["decay_up"]
+    decodes, decay_up = batch.kda_decodes - batch.verified, rank.kda.weights["decay_up"]
     is_fused = decodes <= MAX_FUSED_DECAY_ROWS and not decay_up.fp8
-    for rows in filter(None, (batch.verified, 0 if is_fused else decodes, batch.rows - batch.decodes)):
+    prefill_rows = batch.rows if batch.in_pieces else batch.rows - batch.kda_decodes
+    for rows in filter(None, (batch.verified, 0 if is_fused else decodes, prefill_rows)):
         yield product(rows, decay_up, rank.value_bytes)
     if batch.verified:
         yield heads.verify(batch.verified, batch.runs, batch.longest_run)
     if decodes:
         yield heads.decode(decodes, projects_decay=is_fused)
-    if bool(batch.verified) + bool(decodes) + (batch.rows > batch.decodes) > 1:
-        yield torch_kernels(1, 2 * batch.rows * heads.heads * heads.dim * rank.value_bytes)
+    output_bytes = heads.heads * heads.dim * rank.value_bytes
+    if batch.in_pieces:  # Two results start as zeros, and the decodes' rows are put into the second.
+        yield torch_kernels(3, (4 * batch.rows + 3 * batch.kda_decodes) * output_bytes)
+    elif bool(batch.verified) + bool(decodes) + bool(prefill_rows) > 1:
+        yield torch_kernels(1, 2 * batch.rows * output_bytes)
     yield from reduce(rank, batch.rows)
 
 
@@ -45,14 +49,24 @@ def mla(rank: Rank, batch: Batch) -> Counts:
         value_bytes + rank.cached_value_bytes
     )
     yield Work("mla_store", "elementwise", 1, rows * stored)
-    if decodes := batch.decodes:
+    if batch.in_pieces:
+        gated = config.mla_use_output_gate
+        yield torch_kernels(1 + gated, 2 * rows * (query + gated * values) * value_bytes)
+    yield from _around_mla_decode(rank, batch.decodes)
+    yield from reduce(rank, rows)
+
+
+def _around_mla_decode(rank: Rank, decodes: int) -> Counts:
+    config, value_bytes = rank.model.mla, rank.value_bytes
+    heads = rank.layout.own_heads(config.num_attention_heads)
+    query, values = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim), heads * config.v_head_dim
+    if decodes:
         into, out_of = (heads * width * config.kv_lora_rank for width in (config.qk_nope_head_dim, config.v_head_dim))
         folded = decodes * (query + heads * config.row_width)
         unfolded = decodes * (heads * config.kv_lora_rank + (1 + config.mla_use_output_gate) * values)
         yield Work("head_product", "gemm", 1, (into + folded) * value_bytes, 2 * decodes * into)
         yield Work("head_product", "gemm", 1, (out_of + unfolded) * value_bytes, 2 * decodes * out_of)
         yield from attend_at_owners(rank, decodes, heads, config.row_width, config.kv_lora_rank)
-    yield from reduce(rank, rows)
 
 
 def attend_at_owners(rank: Rank, rows: int, heads: int, row_width: int, latent: int) -> Counts:
@@ -73,20 +87,38 @@ def mla_decode(rank: Rank, rows: int, context: int, shared: int) -> Work:
     )
 
 
-def prefills(rank: Rank, spans: Sequence[Span], decodes: int) -> Counts:
-    """Counts the kernels that only a step with prefills has."""
-    heads, settings = kda_heads(rank), rank.settings
-    calls = [spans]
-    if rank.layout.dcp_size > 1:
-        calls = [spans[run] for run in gathered_together(settings, [settings.pages_for(sum(each)) for each in spans])]
+def prefills(rank: Rank, spans: Sequence[Span], decodes: int, graph_rows: int | None) -> Counts:
+    """Counts the kernels that only a step with prefills has. A prefill graph has KDA's even without any."""
+    heads, calls, in_pieces = kda_heads(rank), _calls(rank, spans), graph_rows is not None
     rounds = sum(mla_prefill_rounds(call) for call in calls)
     # All layers share these tables. The kernels upload some of them at their first call.
-    yield torch_kernels(1 + 2 * len(calls) + 3 * bool(rank.kda.layers) + 2 * rounds * bool(rank.mla.layers))
-    yield from repeated(rank.kda.layers, [heads.short_conv(spans), heads.prefill(spans)])
-    yield from repeated(rank.mla.layers, _mla_prefills(rank, calls, decodes))
+    yield torch_kernels(2 * len(calls) + rounds * bool(rank.mla.layers))
+    if graph_rows is None:
+        yield torch_kernels(1 + 3 * bool(rank.kda.layers))
+    else:
+        yield torch_kernels(graph_rows > decodes + sum(span.tokens for span in spans))  # MLA's zeros for the padding
+    kda_spans = spans or [Span(0, 0)]
+    yield from repeated(rank.kda.layers, [heads.short_conv(kda_spans), heads.prefill(kda_spans)])
+    yield from repeated(rank.mla.layers, _mla_prefills(rank, calls, decodes, in_pieces=in_pieces))
 
 
-def _mla_prefills(rank: Rank, calls: Sequence[Sequence[Span]], decodes: int) -> Counts:
+def in_breaks(rank: Rank, spans: Sequence[Span], decodes: int) -> Counts:
+    """Counts those of a step's launches that the host makes between a prefill graph's pieces."""
+    yield from repeated(rank.mla.layers, _mla_prefills(rank, _calls(rank, spans), decodes, in_pieces=True))
+    yield from repeated(rank.mla.layers, _around_mla_decode(rank, decodes))
+    if decodes:
+        yield mla_decode(rank, decodes, decodes, 0)
+
+
+def _calls(rank: Rank, spans: Sequence[Span]) -> list[Sequence[Span]]:
+    """Returns the spans of each call of MLA's prefill kernel."""
+    if not spans or rank.layout.dcp_size == 1:
+        return [spans] if spans else []
+    widths = [rank.settings.pages_for(sum(span)) for span in spans]
+    return [spans[run] for run in gathered_together(rank.settings, widths)]
+
+
+def _mla_prefills(rank: Rank, calls: Sequence[Sequence[Span]], decodes: int, *, in_pieces: bool) -> Counts:
     config, settings, owners = rank.model.mla, rank.settings, rank.layout.dcp_size
     heads = _mla_heads(rank, rank.layout.own_heads(config.num_attention_heads))
     output_bytes = heads.heads * config.v_head_dim * rank.value_bytes
@@ -100,8 +132,9 @@ def _mla_prefills(rank: Rank, calls: Sequence[Sequence[Span]], decodes: int) -> 
         yield from heads.prefill(call)
         if config.mla_use_output_gate:
             yield torch_kernels(2, 5 * sum(span.tokens for span in call) * output_bytes)
-    if len(calls) + bool(decodes) > 1:
-        yield torch_kernels(1, 2 * (decodes + sum(span.tokens for call in calls for span in call)) * output_bytes)
+    parts, rows = len(calls) + bool(decodes), decodes + sum(span.tokens for call in calls for span in call)
+    if in_pieces or parts > 1:
+        yield torch_kernels(parts if in_pieces else 1, 2 * rows * output_bytes)
 
 
 def kda_heads(rank: Rank) -> KdaHeads:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kimi_launch.orchestrator.simulator.cost.operators import Span
-from kimi_launch.workers.batching import bucket_for, may_have_placeholders, num_rows
+from kimi_launch.workers.batching import bucket_for, decode_rows, may_have_placeholders, num_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
 
@@ -12,14 +12,19 @@ class Batch(NamedTuple):
     """A batch has the sizes of one rank's step, apart from the lengths of its contexts."""
 
     rows: int  # with padding
-    decodes: int  # the rows that are not prefills', with drafts and padding
-    padding: int
-    verified: int  # the rows that the KDA layers take as runs
+    decodes: int  # the rows of MLA decode, with drafts and padding
+    padding: int  # among those
+    kda_decodes: int  # the rows of KDA's decode and verification; in a prefill graph, as many as it has room for
+    verified: int  # those of them that it takes as runs
     runs: int
     plain_runs: int  # those of them that are plain decodes, which a verifying graph takes as runs
+    run_tokens: int
     longest_run: int
-    sampled: int
+    sampled: int  # the rows of the LM head, which in a decode or verification graph are all
+    last_rows: bool  # they are gathered from among the prefills' rows
+    lone_tokens: bool  # some requests get a token that is not a run's
     in_graph: bool
+    in_pieces: bool  # it runs in a prefill graph
     ahead: bool  # its placeholders are filled in
     offsets: bool  # the device corrects its runs' positions
     snapshots: bool  # a run may end a page
@@ -28,16 +33,32 @@ class Batch(NamedTuple):
 def batch_of(settings: EngineSettings, plan: SchedulerOutput, replica: int) -> Batch:
     decodes, tokens = plan.decodes, plan.tokens
     bucket = bucket_for(settings, plan) if tokens or plan.num_tokens_across_dp else None  # or it only copies
-    rows = num_rows(plan, bucket, replica)
-    verified, runs = decodes - len(plan.decode_slots), len(plan.verifies)
-    if bucket and bucket.verifying:
-        verified, runs = rows, runs + len(plan.decode_slots)
-    longest = max([len(run.token_ids) for run in plan.verifies], default=min(runs, 1))
-    sampled = decodes + sum([prefill.samples for prefill in plan.prefills]) if settings.stage.is_last else 0
-    padding = rows - tokens
-    offsets, snapshots = any(run.slack for run in plan.verifies), any(run.snapshot_slot for run in plan.verifies)
-    kinds = bucket is not None, may_have_placeholders(settings, plan), offsets, snapshots
-    return Batch(rows, decodes + padding, padding, verified, runs, runs - len(plan.verifies), longest, sampled, *kinds)
+    rows, in_pieces = num_rows(plan, bucket, replica), bucket is not None and bucket.prefilling
+    padding = 0 if in_pieces else rows - tokens
+    kda_decodes = decode_rows(settings, bucket) if bucket else decodes + padding
+    as_runs = bucket is not None and bucket.verifying
+    plain_runs = len(plan.decode_slots) if as_runs else 0
+    run_tokens = decodes - len(plan.decode_slots) + plain_runs
+    sampled = decodes + sum([prefill.samples for prefill in plan.prefills])
+    return Batch(
+        rows=rows,
+        decodes=decodes + padding,
+        padding=padding,
+        kda_decodes=kda_decodes,
+        verified=kda_decodes if as_runs else run_tokens,
+        runs=len(plan.verifies) + plain_runs,
+        plain_runs=plain_runs,
+        run_tokens=run_tokens,
+        longest_run=max([len(run.token_ids) for run in plan.verifies], default=min(plain_runs, 1)),
+        sampled=(rows if bucket and not in_pieces else sampled) if settings.stage.is_last else 0,
+        last_rows=bool(plan.prefills) and sampled > 0 and settings.stage.is_last,
+        lone_tokens=sampled > run_tokens,
+        in_graph=bucket is not None,
+        in_pieces=in_pieces,
+        ahead=may_have_placeholders(settings, plan),
+        offsets=any(run.slack for run in plan.verifies),
+        snapshots=any(run.snapshot_slot for run in plan.verifies),
+    )
 
 
 def decode_context(plan: SchedulerOutput) -> int:

@@ -18,7 +18,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import KVTransfer, SchedulerOutput
 
 REMEMBERED_PRICES = 2**15
-LAUNCHES_AROUND_A_GRAPH = 16  # the upload, the graph itself, the LM head, the draw and the copy back
+LAUNCHES_AROUND_A_GRAPH = 16  # the upload, the graph itself, what keeps the tokens, and the copy back
 
 # A piece of a step is the part that it is reported under, if it has just one; a counting function; and its sizes.
 Piece = tuple[str | None, Callable[..., Counts], *tuple[Any, ...]]
@@ -46,6 +46,8 @@ class CostModel:
         if batch.rows:
             prices.append(self._price(*self._experts(plans[0], batch, tokens, busiest=True)))
         launches = LAUNCHES_AROUND_A_GRAPH if batch.in_graph else sum([price.launches for price in prices])
+        if batch.in_pieces:
+            launches += max(self._launches_in_breaks(plans[replica]) for replica in _contenders(plans))
         cost = self._cost(prices, launches)
         if not self._on_cpu:
             return cost
@@ -108,8 +110,12 @@ class CostModel:
             yield None, blocks.forward, batch
             if self._settings.drafter:
                 yield "drafter", drafter.context_kv, self._settings.drafter, batch.rows
-        if plan.prefills:
-            yield None, attention.prefills, spans_of(plan), batch.decodes
+        if plan.prefills or batch.in_pieces:
+            yield None, attention.prefills, spans_of(plan), batch.decodes, batch.rows if batch.in_pieces else None
+
+    def _launches_in_breaks(self, plan: SchedulerOutput) -> float:
+        """Each MLA layer ends a piece, as does the event that says when the step is nearly done."""
+        return self.rank.mla.layers + 1 + self._price(None, attention.in_breaks, spans_of(plan), plan.decodes).launches
 
     def _experts(self, plan: SchedulerOutput, batch: Batch, tokens: int, *, busiest: bool) -> Piece:
         replicas = self._settings.parallel_config.dp_size

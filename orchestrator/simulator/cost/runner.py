@@ -8,22 +8,20 @@ from kimi_launch.orchestrator.simulator.cost.work import Counts, torch_kernels
 
 def inputs(batch: Batch) -> Counts:
     """Counts the uploads and the look-ups that make a step's inputs."""
-    runs = bool(batch.runs) and not batch.in_graph
-    last_rows = batch.rows > batch.decodes and batch.sampled > 0
-    yield torch_kernels(1 + runs + bool(batch.decodes) + 2 * last_rows)
+    runs = bool(batch.runs) and (batch.in_pieces or not batch.in_graph)
+    yield torch_kernels(1 + runs + bool(batch.decodes) + 2 * batch.last_rows)
     yield torch_kernels(batch.ahead * (3 + 2 * bool(batch.runs)) + 10 * batch.offsets)
 
 
 def kept_tokens(rank: Rank, batch: Batch) -> Counts:
     """Counts what leaves a step's tokens in their slots. A replay is counted as if every draft were accepted."""
-    verified = batch.decodes - batch.padding if batch.in_graph and batch.runs else batch.verified
-    yield torch_kernels(4 * (batch.sampled > verified))
+    yield torch_kernels(4 * batch.lone_tokens)
     if not batch.runs:
         return
-    yield torch_kernels(19 + 2 * batch.offsets)  # rejection sampling
+    yield torch_kernels(16 + 3 * (batch.longest_run > 1) + 2 * batch.offsets)  # rejection sampling
     if rank.kda.layers:
         yield torch_kernels(2 + 8 * batch.snapshots)
-        yield kda_heads(rank).replay(rank.kda.layers, batch.runs, verified)._replace(times=1 + batch.snapshots)
+        yield kda_heads(rank).replay(rank.kda.layers, batch.runs, batch.run_tokens)._replace(times=1 + batch.snapshots)
 
 
 def replays(rank: Rank, orders: int, tokens: int) -> Counts:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kimi_launch.workers.distributed.group import Group
+from kimi_launch.workers.runner.cuda_graphs import capture_in_pieces
 from tests.support.gpu.graph_pool import GraphPool, moved
 
 
@@ -110,9 +111,12 @@ class TapeRecorder:
 
     def __call__(self, work):
         work()  # as `CudaGraphCapturer` does
+        return capture_in_pieces(work, self._record_piece)
+
+    @contextmanager
+    def _record_piece(self):
         with Tape(self._pool).recording() as tape:
-            result = work()
-        return lambda: tape.replay() or result
+            yield tape.replay
 
 
 record_on_tape = TapeRecorder()

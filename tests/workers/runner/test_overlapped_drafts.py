@@ -70,7 +70,8 @@ def test_seeds_penalties_and_grammars_hold(settings, graphs, monkeypatch):
         request(2, 32, sampling={"logit_bias": FEW, "presence_penalty": 2.0, "temperature": 0.7}),
         request(3, 33, constraint="rising"),
     ]
-    assert_drafts_change_nothing(replace(settings, cuda_graph_batch_sizes=graphs), requests)
+    padded = replace(settings, cuda_graph_batch_sizes=graphs, cuda_graph_prefill_tokens=(16, 64))
+    assert_drafts_change_nothing(padded, requests)
 
 
 def test_min_tokens_ends_on_time(settings):

@@ -42,6 +42,7 @@ RECIPES = {
 def k3_settings(dspark=False, max_layers=5, **changes):
     """Five layers have every kind of block, and two residual snapshots. `max_layers=None` gives all 93."""
     limits = {"max_batch_size": 24, "max_num_tokens": 8192, "max_seq_len": 131072, "cuda_graph_batch_sizes": (3, 16)}
+    limits["cuda_graph_prefill_tokens"] = (32, 384)
     settings = settings_for(K3_SHAPES, dtype="bfloat16", max_draft_len=5, max_layers=max_layers, **limits | changes)
     if max_layers:
         settings = replace(settings, model=replace(settings.model, attn_res_block_size=3))

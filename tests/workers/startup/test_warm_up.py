@@ -44,6 +44,7 @@ RECIPES = {
 
 def k3_settings(dspark=False, **changes):
     limits = {"max_batch_size": 24, "max_num_tokens": 3000, "max_seq_len": 50_000, "cuda_graph_batch_sizes": (3, 16)}
+    limits["cuda_graph_prefill_tokens"] = (32, 384)
     drafter = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes")) if dspark else None
     settings = settings_for(K3_SHAPES, dtype="bfloat16", max_draft_len=5, drafter=drafter, **limits | changes)
     settings = few_layers(replace(settings, kernels=KernelPolicy(capability=(10, 0))))

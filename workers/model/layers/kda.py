@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.runs import Records
+from kimi_launch.kernels.common.spans import KdaSpans
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 from kimi_launch.workers.batching import MAX_FUSED_DECAY_ROWS
 from kimi_launch.workers.model.context import ModelContext
@@ -58,6 +59,11 @@ class KimiDeltaAttention:
         inputs = self._with_decays(inputs) if decay_up is None else inputs
         return self.kernels.kda_decode(inputs, self.recurrence, window, state, slots, decay_up)
 
+    def _prefill(self, inputs: KdaInputs, window: Tensor, state: Tensor, slots: Tensor, spans: KdaSpans) -> Tensor:
+        inputs = self._with_decays(inputs)
+        qkv = self.kernels.short_conv(inputs.qkv, self.recurrence.conv, window, slots, spans)
+        return self.kernels.kda_prefill(inputs._replace(qkv=qkv), self.recurrence, state, slots, spans)
+
     def _recur(self, inputs: KdaInputs, batch: ForwardBatch, metadata: KDAMetadata) -> Tensor:
         """Runs the batch's verified drafts, plain decodes and prefills, each through its own kernel.
 
@@ -71,10 +77,14 @@ class KimiDeltaAttention:
         if batch.decodes > verified:
             decoding = inputs.rows(slice(verified, batch.decodes))
             parts.append(self._decode(decoding, window, state, metadata.decode_slots))
+        if metadata.padded_spans:
+            assert metadata.is_decode is not None
+            heads = self._prefill(inputs, window, state, metadata.prefill_slots, metadata.padded_spans)
+            (decoded,), first_rows = parts, heads[: batch.decodes]
+            torch.where(metadata.is_decode, decoded, first_rows, out=first_rows)
+            return heads
         if batch.spans:
-            filling, slots = self._with_decays(inputs.rows(batch.prefill_rows)), metadata.prefill_slots
-            qkv = self.kernels.short_conv(filling.qkv, self.recurrence.conv, window, slots, batch.spans)
             parts.append(
-                self.kernels.kda_prefill(filling._replace(qkv=qkv), self.recurrence, state, slots, batch.spans)
+                self._prefill(inputs.rows(batch.prefill_rows), window, state, metadata.prefill_slots, batch.spans)
             )
         return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,12 +1,15 @@
 """Kimi's multi-head latent attention (MLA) has an output gate, and uses no positions (NoPE)."""
 
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from kimi_launch.kernels.mla.store import InnerNorms
 from kimi_launch.workers.distributed.dcp import attend_at_owners, gather_pages
 from kimi_launch.workers.model.context import ModelContext
-from kimi_launch.workers.model.forward_batch import ForwardBatch, MLAMetadata, MLAPrefillMetadata
+from kimi_launch.workers.model.forward_batch import ForwardBatch, MLAGraphBreak, MLAMetadata, MLAPrefillMetadata
 from kimi_launch.workers.model.layers.linear import optional_projection, projection
 from kimi_launch.workers.model.weights import Weights
 
@@ -44,7 +47,7 @@ class MLAAttention:
             query = self._queries(query)  # held, so that a profile of memory sees it
             heads = hidden_states.new_zeros(len(hidden_states), self.heads * self.config.v_head_dim)
         else:
-            heads = self._attend(query, row, gate[0] if gate else None, batch, batch.mla)
+            heads = self._attend(query, row, gate[0] if gate else None, batch.mla)
         return self.out_proj(heads, out=out)
 
     __call__ = forward
@@ -52,16 +55,33 @@ class MLAAttention:
     def _queries(self, query: Tensor) -> Tensor:
         return torch.unflatten(self.query_up(query) if self.query_up else query, 1, (self.heads, -1))
 
-    def _attend(
-        self, query: Tensor, row: Tensor, gate: Tensor | None, batch: ForwardBatch, metadata: MLAMetadata
-    ) -> Tensor:
+    def _attend(self, query: Tensor, row: Tensor, gate: Tensor | None, metadata: MLAMetadata | MLAGraphBreak) -> Tensor:
         (pages,) = metadata.arrays[self.layer]
         query = self._queries(
             self.kernels.mla_store(query, row, self.norms, pages, metadata.slot_mapping, self.row_scale)
         )
-        parts = [self._decode(query, gate, batch.decode_rows, pages, metadata)] if batch.decodes else []
-        parts += [self._prefill(query, gate, pages, prefill) for prefill in metadata.prefills]
+        if isinstance(metadata, MLAGraphBreak):
+            # The function is kept for the replays. It must hold no tensor of the graphs' pool, or none could be reused.
+            query, gate = metadata.query.copy_(query), None if gate is None else metadata.gate.copy_(gate)
+            metadata.run(partial(self._attend_into, metadata.heads, query, gate, pages))
+            return metadata.heads
+        parts = [part for _, part in self._parts(query, gate, pages, metadata)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _attend_into(
+        self, out: Tensor, query: Tensor, gate: Tensor | None, pages: Tensor, metadata: MLAMetadata
+    ) -> None:
+        for rows, part in self._parts(query, gate, pages, metadata):
+            out[rows] = part
+
+    def _parts(
+        self, query: Tensor, gate: Tensor | None, pages: Tensor, metadata: MLAMetadata
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yields the rows and the gated result of the decodes, and then of each call of the prefill kernel."""
+        if decodes := len(metadata.decode_seq_lens):
+            yield slice(decodes), self._decode(query, gate, slice(decodes), pages, metadata)
+        for prefill in metadata.prefills:
+            yield prefill.rows, self._prefill(query, gate, pages, prefill)
 
     def _prefill(self, query: Tensor, gate: Tensor | None, pages: Tensor, prefill: MLAPrefillMetadata) -> Tensor:
         if prefill.shares:

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +38,13 @@ _SLOT = np.dtype(
 )
 
 
+class Drawn(NamedTuple):
+    """These are a graph's logits, and the tokens that it drew from them by temperature alone."""
+
+    logits: Tensor
+    token_ids: Tensor
+
+
 class Sampler:
     """The sampler holds each slot's `SamplingParams`, by which it decides on the host which of its stages run."""
 
@@ -67,7 +75,24 @@ class Sampler:
 
     def noise(self, slots: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the fields of `Noise`, on the host."""
-        return self._slots["temperature"][slots], noise_keys(self._slots["stream"][slots], positions)
+        temperature = self._slots["temperature"][slots]
+        if not temperature.any():
+            return temperature, np.zeros(np.broadcast_shapes(slots.shape, positions.shape), np.int64)
+        return temperature, noise_keys(self._slots["stream"][slots], positions)
+
+    def offset_keys(self, offsets: PositionOffsets, keys: Tensor) -> None:
+        """Gives the first rows the keys of their true positions."""
+        if self._slots["temperature"][offsets.slots].any():
+            offsets.pick(self.noise(offsets.slots, offsets.candidates)[1], keys)
+
+    def draw(self, logits: Tensor, noise: Noise) -> Drawn:
+        """Samples as if no row had more than a temperature. It reads nothing on the host, so a graph can capture it."""
+        return Drawn(logits, self.vocab_shard.pick(logits, noise, None, failed=NOT_FINITE))
+
+    def needs_only_noise(self, slots: np.ndarray) -> bool:
+        """Tells whether `draw` gives these slots the tokens that `sample` does, if no grammar masks them."""
+        records = self._slots[slots]
+        return not (records["adjusted"] | records["limited"]).any()
 
     def sample(
         self,
@@ -152,7 +177,7 @@ class Sampler:
         limits = [self._slots[name][slots] for name in TopKTopP._fields] if limited else []
         temperature, keys, *uploaded = upload_together([*self.noise(slots, positions), *limits], self._device)
         if offsets:
-            offsets.pick(self.noise(offsets.slots, offsets.candidates)[1], keys)
+            self.offset_keys(offsets, keys)
         return Noise(temperature, keys), TopKTopP(*uploaded) if limited else None
 
     def _forbid(self, scores: Tensor, allowed: Mapping[int, bytes], applies: Tensor | None = None) -> None:

@@ -3,8 +3,10 @@
 Sizes follow the layers' own temporaries; `item` is the model dtype's bytes, and 4 is FP32's.
 """
 
+from kimi_launch.kernels.registry.mla_prefill_plan import MIN_PART_ROWS, PARTS_PER_SM, QUERY_TILE
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
+from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
 from kimi_launch.workers.spec.memory.feed_forward import feed_forward_bytes, moe_bytes
 from kimi_launch.workers.spec.memory.sizing import MAX_DEFERRED_ROWS, SCORED_ROWS, TOWER_PIECE_PATCHES, image_rows
 from kimi_launch.workers.spec.model_config import MlaConfig
@@ -14,6 +16,7 @@ from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
 FRAGMENTATION = 1.25  # the caching allocator reserves more than is live
 GRAPH_BYTES = 64 * 2**20  # of the driver's, for each graph
 CUBLAS_WORKSPACE_BYTES = 32 * 2**20  # torch keeps one for each stream, and graphs are captured on their own
+MOST_SMS = 160  # no GPU has more multiprocessors
 KDA_CHUNK = 64  # the most padding that a span can bring
 # For each logit of a rank's share of the vocabulary:
 PENALTY_BYTES = 32  # itself, its adjusted copy, and the penalties' terms
@@ -72,31 +75,46 @@ def graph_bytes(settings: EngineSettings) -> int:
     if not batches or not settings.kernels.capability:
         return 0
     count = len(batches) * (2 if settings.drafter else 1) + len(settings.verify_graph_rows)
+    count += len(prefill_graph_rows(settings))  # The pieces of one have about as many kernels as a decode graph.
     return count * GRAPH_BYTES + CUBLAS_WORKSPACE_BYTES + graph_pool_bytes(settings)
 
 
 def graph_pool_bytes(settings: EngineSettings) -> int:
-    """Returns the size of that pool. A graph ends at the last layer's output, and the sampler runs outside it."""
-    rows, mla = max(settings.cuda_graph_batch_sizes + settings.verify_graph_rows), settings.model.mla
+    """Returns the size of that pool, with the buffers of the attention that runs in a prefill graph's breaks."""
+    mla, item, prefill_rows = settings.model.mla, DTYPE_BYTES[settings.dtype], prefill_graph_rows(settings)
+    decode_rows = settings.cuda_graph_batch_sizes + settings.verify_graph_rows
+    rows, tokens = max(decode_rows), max(prefill_rows, default=0)
     decode = _decode_bytes(settings, mla, rows, settings.parallel_config.decode_heads(mla.num_attention_heads))
-    layers = _attention_bytes(settings, rows) + decode + _exchanged_bytes(settings, rows) + moe_bytes(settings, rows)
-    drafts = _drafting_bytes(settings, settings.drafter, settings.cuda_graph_batch_sizes[-1]) if settings.drafter else 0
-    # These are a step's four tensors, the auxiliary hidden states and the result.
-    stream = 6 * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
-    # Every graph of a stage before the last keeps the output that is sent on.
-    kept_rows = sum(map(settings.stream_rows, settings.cuda_graph_batch_sizes + settings.verify_graph_rows))
-    results = settings.stage.num_vectors_sent * kept_rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
-    return int(FRAGMENTATION * (stream + results + max(layers, drafts)))
+    blocks = [
+        _attention_bytes(settings, rows) + decode + _exchanged_bytes(settings, rows) + moe_bytes(settings, rows),
+        _attention_bytes(settings, tokens) + _recurrence_bytes(settings, tokens),
+        moe_bytes(settings, tokens) if tokens else 0,
+        feed_forward_bytes(settings, max(rows, tokens), settings.model.intermediate_size),
+    ]
+    if settings.drafter:
+        blocks.append(_drafting_bytes(settings, settings.drafter, settings.cuda_graph_batch_sizes[-1]))
+    # These are a step's four tensors and the auxiliary hidden states.
+    stream = 5 * max(rows, tokens) * settings.model.hidden_size * item
+    # Every graph keeps its result: the output that is sent on, or else the hidden states, and a decode's logits.
+    if settings.stage.is_last:
+        results = sum(decode_rows + prefill_rows) * settings.model.hidden_size * item
+        results += sum(decode_rows) * _vocabulary_share(settings) * 4
+        if settings.kernels.backends()["draw"] == "torch":
+            blocks.append(rows * _vocabulary_share(settings) * DRAFTING_BYTES)
+    else:
+        kept_rows = sum(map(settings.stream_rows, decode_rows + prefill_rows))
+        results = settings.stage.num_vectors_sent * kept_rows * settings.model.hidden_size * item
+    head_width = mla.qk_nope_head_dim + mla.qk_rope_head_dim + 2 * mla.v_head_dim
+    buffers = tokens * settings.parallel_config.own_heads(mla.num_attention_heads) * head_width * item
+    return buffers + int(FRAGMENTATION * (stream + results + max(blocks)))
 
 
 def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = None) -> int:
     """Returns the attention kernels' scratch memory, which a step with no cache metadata never asks for."""
-    kda, mla, parallel_config = settings.model.kda, settings.model.mla, settings.parallel_config
+    mla, parallel_config = settings.model.mla, settings.parallel_config
     item, tokens = DTYPE_BYTES[settings.dtype], tokens or settings.max_num_tokens
     sequences, in_torch = min(tokens, settings.max_batch_size), "torch" in settings.kernels.backends().values()
 
-    chunked = (tokens + KDA_CHUNK * sequences) * parallel_config.own_heads(kda.num_heads)
-    recurrence = chunked * (kda.head_dim + KDA_CHUNK // 2) * (4 * 20 if in_torch else item * 9)
     rows = min(
         TORCH_PREFILL_ROWS if settings.kernels.backends()["mla_prefill"] == "torch" else MLA_PREFILL_ROWS,
         sequences * settings.max_seq_len,
@@ -104,12 +122,22 @@ def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = Non
     heads = parallel_config.own_heads(mla.num_attention_heads)
     prefill = rows * (heads * (mla.qk_nope_head_dim + mla.v_head_dim) + 2 * mla.row_width) * item
     prefill += tokens * heads * (mla.v_head_dim + 1) * (4 + item)
+    split_tiles = min(rows // MIN_PART_ROWS * tokens * heads, PARTS_PER_SM * MOST_SMS * QUERY_TILE)
+    prefill += 0 if in_torch else split_tiles * (mla.v_head_dim + 1) * 4
     decodes = _decode_rows(settings, tokens)
     decode = _decode_bytes(settings, mla, decodes, parallel_config.decode_heads(mla.num_attention_heads))
     if in_torch:
-        recurrence += 2 * sequences * parallel_config.own_heads(kda.num_heads) * kda.head_dim**2 * 4
         prefill += 4 * (prefill + tokens * heads * mla.qk_nope_head_dim)
-    return max(recurrence, prefill + decode + _dcp_bytes(settings, decodes))
+    return max(_recurrence_bytes(settings, tokens), prefill + decode + _dcp_bytes(settings, decodes))
+
+
+def _recurrence_bytes(settings: EngineSettings, tokens: int) -> int:
+    kda, sequences = settings.model.kda, min(tokens, settings.max_batch_size)
+    heads = settings.parallel_config.own_heads(kda.num_heads)
+    values = (tokens + KDA_CHUNK * sequences) * heads * (kda.head_dim + KDA_CHUNK // 2)
+    if "torch" in settings.kernels.backends().values():
+        return 4 * (20 * values + 2 * sequences * heads * kda.head_dim**2)
+    return 9 * values * DTYPE_BYTES[settings.dtype]
 
 
 def _sent_bytes(settings: EngineSettings, tokens: int) -> int:

@@ -13,9 +13,10 @@ from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from kimi_launch.kernels.registry.tuning_file import SIZE_CLASSES, size_class
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.startup.dummy_rank import DummyRank, FakeGroup, fake_parallel_state, few_layers, own_token_ids
-from kimi_launch.workers.startup.warm_up import graph_plans, prefill_plan, warm_up_plans
+from kimi_launch.workers.startup.warm_up import graph_plans, mixed_plan, prefill_plan, warm_up_plans
 from kimi_launch.workers.step import NewRequestData, PageTableUpdate, Prefill, SchedulerOutput, Verify
 
 
@@ -111,6 +112,7 @@ class ProbeSteps:
                 Prefill(1, 0, self._token_ids(self._scale.prompt), True, []),
                 Prefill(2, prefix_len, self._token_ids(_CHUNK), True, [], ((2, self._snapshot_slot),)),
             ],
+            eager=True,
         )
 
     def _lone_decode(self) -> SchedulerOutput:
@@ -119,7 +121,7 @@ class ProbeSteps:
             decode_slots=[1],
             decode_positions=[self._scale.context],
             decode_token_ids=self._token_ids(1),
-            any_prefills=True,  # which keeps it out of a graph's bucket
+            eager=True,
         )
 
     def _mixed_decodes(self) -> SchedulerOutput:
@@ -130,7 +132,7 @@ class ProbeSteps:
             decode_slots=slots,
             decode_positions=[self._prefix_len_of(slot) for slot in slots],
             decode_token_ids=self._token_ids(len(slots)),
-            any_prefills=True,
+            eager=True,
         )
         if self._run_length > 1:
             newest, favoured = self._token_ids(2)
@@ -150,7 +152,7 @@ class ProbeSteps:
         plans = [*warm_up_plans(self._ctx.settings), *graph_plans(self._ctx.settings)]
         steps = [ProbeStep(self._with_real_sequences(plan)) for plan in plans]
         # With even routing a rank gets too few rows to overflow the experts' workspace.
-        largest = self._with_real_sequences(prefill_plan(self._ctx.settings, self._ctx.settings.max_num_tokens))
+        largest = self._eager_prefill(self._ctx.settings.max_num_tokens)
         return [*steps, ProbeStep(largest, ("experts",), own_experts_only=True)]
 
     def _interpreted_steps(self) -> list[ProbeStep]:
@@ -159,12 +161,16 @@ class ProbeSteps:
         sizes = [size for size in SIZE_CLASSES if self._scale.prompt < size < size_class(settings.max_num_tokens)]
         # In FP32 `fp8_linear` keeps one small tile at every size, and would take minutes.
         tiled_by_size = ("experts", "fp8_linear") if settings.dtype == "bfloat16" else ("experts",)
-        steps = [
-            ProbeStep(self._with_real_sequences(prefill_plan(settings, tokens)), tiled_by_size)
-            for tokens in (*sizes, settings.max_num_tokens)
+        steps = [ProbeStep(self._eager_prefill(tokens), tiled_by_size) for tokens in (*sizes, settings.max_num_tokens)]
+        steps += [
+            ProbeStep(self._with_real_sequences(mixed_plan(settings, rows)), ("short_conv", "kda_prefill"))
+            for rows in prefill_graph_rows(settings)[:1]
         ]
-        long_prefix = prefill_plan(settings, min(_CHUNK, settings.max_num_tokens), prefix_len=MLA_PREFILL_ROWS)
-        return [*steps, ProbeStep(self._with_real_sequences(long_prefix), ("mla_prefill",))]
+        long_prefix = self._eager_prefill(min(_CHUNK, settings.max_num_tokens), prefix_len=MLA_PREFILL_ROWS)
+        return [*steps, ProbeStep(long_prefix, ("mla_prefill",))]
+
+    def _eager_prefill(self, tokens: int, prefix_len: int = 0) -> SchedulerOutput:
+        return self._with_real_sequences(replace(prefill_plan(self._ctx.settings, tokens, prefix_len), eager=True))
 
     def _with_real_sequences(self, plan: SchedulerOutput) -> SchedulerOutput:
         """Returns a step of the same shape as one of the warm-up's, whose sequences all share the reserved slot."""

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from benchmarks.gpu.calls import Call
 from benchmarks.gpu.costs import call_cost
+from kimi_launch.kernels.common.spans import PaddedSpans, PrefillMetadata
 from kimi_launch.kernels.mla.prefill.triton_rounds import plan_rounds
 from kimi_launch.kernels.suite import Kernels
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
@@ -25,7 +26,7 @@ from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.step import CacheOps, NewRequestData, PageTableUpdate, Replay
-from tests.support.gpu.meta import meta_rank
+from tests.support.gpu.meta import META, meta_rank
 from tests.support.gpu.step_trace import meta_symmetric_memory, traced
 from tests.support.step_costs import agreed, cost_model, plan_of
 
@@ -89,12 +90,15 @@ class TracedRank:
 
     def step(self, plans):
         from kimi_launch.kernels.common.triton_common import chunk_table  # late, as it imports Triton
+        from kimi_launch.kernels.mla.prefill.triton_latent import span_as_run
 
         plan, runner = agreed(self.settings, plans)[0], self.runner
+        span_as_run.cache_clear()
         chunk_table.cache_clear()  # an earlier test may have had the same spans
         plan_rounds.cache_clear()
         self.tokens = sum(each.tokens for each in plans)
         bucket = runner.dispatcher.bucket(plan)
+        self.prefills = plan.prefills
         self.runs = (plan.as_runs() if bucket and bucket.verifying else plan).verifies
         if self.settings.stage.is_last:
             self.replayed = [[len(run.token_ids) for run in self.runs]] * 2
@@ -143,7 +147,10 @@ class TracedRank:
         bound.apply_defaults()
         with _disable_current_modes():
             call = Call(operator, bound.arguments | self._values(operator, bound.arguments))
-            cost = call_cost(call, result[:2] if operator == "route" else result)
+            written = result[:2] if operator == "route" else result
+            if isinstance(bound.arguments.get("spans"), PaddedSpans):
+                written = result[: sum(call.arguments["spans"].lengths)]
+            cost = call_cost(call, written)
         self.trace.bytes[operator] += cost.bytes
         self.trace.flops[operator] += cost.flops
         return result
@@ -151,11 +158,18 @@ class TracedRank:
     def _values(self, operator, arguments):
         """Returns, on the CPU, the arguments on whose values an operator's cost depends."""
         if operator == "mla_decode":  # A run's tokens have its first row's pages.
-            first_pages, start = torch.arange(len(self.seq_lens)), 0
+            seq_lens = self.seq_lens[: len(arguments["query"])]
+            first_pages, start = torch.arange(len(seq_lens)), 0
             for run in self.runs if arguments["runs"] else ():
                 first_pages[start : start + len(run.token_ids)] = start
                 start += len(run.token_ids)
-            return {"seq_lens": torch.tensor(self.seq_lens), "page_table": first_pages[:, None]}
+            return {"seq_lens": torch.tensor(seq_lens), "page_table": first_pages[:, None]}
+        if isinstance(arguments.get("spans"), PaddedSpans):  # a graph's empty spans and chunks end at once
+            sizes = [(len(each.token_ids), each.prefix_len) for each in self.prefills] or [(0, 0)]
+            spans = PrefillMetadata(*zip(*sizes, strict=True), META)
+            rows = slice(sum(spans.lengths))
+            real = {"x": arguments["x"][rows]} if "x" in arguments else {"inputs": arguments["inputs"].rows(rows)}
+            return real | {"spans": spans, "slots": arguments["slots"][: len(sizes)]}
         if operator == "kda_verify":  # a graph's empty runs end at once
             return {"runs": replace(arguments["runs"], table=torch.empty(3, len(self.runs)))}
         if operator == "kda_replay":
@@ -206,6 +220,7 @@ def steps_of(settings):
     yield "prefill", plan_of(spans=[(chunk, 0)]), plan_of(spans=[(chunk // 3, 0)])
     mixed = plan_of([context], [(run, context)] * (run > 1), [(11, context), (chunk // 8, 0)])
     yield "mixed", mixed, idle
+    yield "short and mixed", plan_of([context], [(run, context)] * (run > 1), [(11, context)], ahead=True), idle
     if run > 1:
         yield "verify", plan_of([context], [(run, context), (2, context // 2)], replays=[Replay(2, 4, 4)]), plan_of([9])
     if run > 1 and settings.parallel_config.pp_size == 1:
@@ -215,6 +230,7 @@ def steps_of(settings):
     if settings.parallel_config.dp_size > 1:
         yield "idle", idle, plan_of([9, 9])
         yield "beside a prefill", plan_of([context]), plan_of(spans=[(chunk // 2, 0)])
+        yield "beside a short prefill", plan_of([context]), plan_of(spans=[(30, 0)])
 
 
 def assert_counts_are_real(model, only=None):
