@@ -6,7 +6,7 @@ from tests.kernels.tensors import assert_matches, randn, stale, strided
 
 
 @pytest.mark.parametrize("adds", [True, False])
-@pytest.mark.parametrize(("tokens", "hidden", "rows"), [(37, 72, 0), (37, 72, 3), (1, 33, 1), (3, 7168, 8)])
+@pytest.mark.parametrize(("tokens", "hidden", "rows"), [(37, 72, 0), (37, 72, 3), (1, 33, 5), (3, 7168, 8)])
 def test_add_mix_and_norm(kernels, dtype, tokens, hidden, rows, adds):
     running = randn(tokens, hidden, dtype=dtype)
     update = strided(randn(tokens, hidden, dtype=dtype)) if adds else None

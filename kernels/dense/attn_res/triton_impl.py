@@ -1,15 +1,19 @@
-"""In the Triton version of the mix, a token's row stays in registers and each block residual is read once."""
+"""In the Triton version of the mix, a token's row stays in registers and each block residual is read once.
+
+Several block residuals are scored together, so that the warps meet less often.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.triton_common import cdiv, inverse_rms, padded, widened
+from kimi_launch.kernels.common.triton_common import await_inputs, cdiv, inverse_rms, padded, widened
 from kimi_launch.kernels.dense.attn_res import Mix
 from kimi_launch.kernels.registry.tuning import launch_config
 
 MIN_TILE = 2048  # elements; narrow rows share a program
+RESIDUALS_AT_ONCE = 4
 
 
 def residual_mix(running: Tensor, update: Tensor | None, mix: Mix | None, norm: Tensor, eps: float) -> Tensor:
@@ -36,8 +40,10 @@ def residual_mix(running: Tensor, update: Tensor | None, mix: Mix | None, norm: 
         HIDDEN=hidden,
         BLOCK_T=block_t,
         BLOCK_D=block_d,
+        BLOCK_R=RESIDUALS_AT_ONCE,
         STAGES=config["stages"],
         num_warps=config["warps"],
+        launch_pdl=True,
     )
     return out
 
@@ -65,6 +71,7 @@ def _mix_kernel(
     HIDDEN: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_R: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
@@ -72,6 +79,7 @@ def _mix_kernel(
     in_row = column < HIDDEN
     mask = (token < tokens) & in_row
 
+    await_inputs()
     x = tl.load(running_ptr + token * HIDDEN + column, mask, 0.0)
     if update_ptr is not None:
         update = tl.load(update_ptr + token * update_stride + column, mask, 0.0)
@@ -84,14 +92,15 @@ def _mix_kernel(
         scorer *= tl.load(score_proj_ptr + column, in_row, 0.0).to(tl.float32)
         peak = _score(x, scorer, eps, HIDDEN)
         total = tl.full((BLOCK_T, 1), 1.0, tl.float32)
-        for row in tl.range(num_residuals, num_stages=STAGES):
-            row_ptr = residuals_ptr + tl.cast(row, tl.int64) * residual_stride
-            residual = tl.load(row_ptr + token * residual_token_stride + column, mask, 0.0).to(tl.float32)
-            score = _score(residual, scorer, eps, HIDDEN)
-            new_peak = tl.maximum(peak, score)
-            shrink, weight = tl.exp(peak - new_peak), tl.exp(score - new_peak)
-            x = x * shrink + residual * weight
-            total = total * shrink + weight
+        for first in tl.range(0, num_residuals, BLOCK_R, num_stages=STAGES):
+            row = first + tl.arange(0, BLOCK_R)[:, None, None]
+            ptrs = residuals_ptr + row.to(tl.int64) * residual_stride + (token * residual_token_stride + column)[None]
+            residuals = tl.load(ptrs, (row < num_residuals) & mask[None], 0.0).to(tl.float32)
+            scores = tl.where(row < num_residuals, _score(residuals, scorer[None], eps, HIDDEN), float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 0))
+            shrink, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[None])
+            x = x * shrink + tl.sum(residuals * weights, 0)
+            total = total * shrink + tl.sum(weights, 0)
             peak = new_peak
         x *= 1.0 / total
 
