@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.triton_common import (
     INTERPRETED,
+    await_inputs,
     cdiv,
     dot,
     finished,
@@ -65,12 +66,23 @@ def fp8_linear(
         BLOCK_K=tiling.inputs,
         OPERAND=operand_type(x.dtype),
         num_warps=tiling.warps,
+        launch_pdl=True,
         num_stages=tiling.stages,
     )
     if parts > 1:
         add_stride = 0 if add is None else add.stride(0)
         _sum_parts_kernel[(rows, cdiv(outputs, SUM_BLOCK))](
-            sums, add, out, parts, outputs, add_stride, out.stride(0), BLOCK_P=MAX_PARTS, BLOCK_N=SUM_BLOCK, num_warps=2
+            sums,
+            add,
+            out,
+            parts,
+            outputs,
+            add_stride,
+            out.stride(0),
+            BLOCK_P=MAX_PARTS,
+            BLOCK_N=SUM_BLOCK,
+            num_warps=2,
+            launch_pdl=True,
         )
     return out
 
@@ -96,6 +108,7 @@ def _fp8_gemm_kernel(
     BLOCK_K: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> None:
+    await_inputs()
     band_tiles = BAND * tl.cdiv(outputs, BLOCK_N)
     first_block, tile = tl.program_id(0) // band_tiles * BAND, tl.program_id(0) % band_tiles
     band_blocks = tl.minimum(tl.cdiv(rows, BLOCK_M) - first_block, BAND)
@@ -136,6 +149,7 @@ def _sum_parts_kernel(
     BLOCK_P: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     output = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     part = tl.arange(0, BLOCK_P)[:, None]

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
-from kimi_launch.kernels.common.triton_common import activate, cdiv, padded, widened
+from kimi_launch.kernels.common.triton_common import activate, await_inputs, cdiv, padded, widened
 
 TILE = 1024  # outputs
 
@@ -26,6 +26,7 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
         WIDTH=width,
         BLOCK_T=block_t,
         BLOCK_D=block_d,
+        launch_pdl=True,
     )
     return out
 
@@ -46,5 +47,6 @@ def _activation_kernel(
     column = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     mask = (token < tokens) & (column < WIDTH)
     gate_ptrs = gate_up_ptr + token * stride + column
+    await_inputs()
     gate, up = tl.load(gate_ptrs, mask, 0.0).to(tl.float32), tl.load(gate_ptrs + WIDTH, mask, 0.0).to(tl.float32)
     tl.store(out_ptr + token * WIDTH + column, activate(gate, up, GATE_CAP, UP_CAP), mask)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.triton_common import heads_per_program, inverse_rms, padded, program_heads
+from kimi_launch.kernels.common.triton_common import await_inputs, heads_per_program, inverse_rms, padded, program_heads
 from kimi_launch.kernels.kda.triton_delta_rule import inverse_length, kda_decay
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
 from kimi_launch.kernels.registry.tuning import launch_config
@@ -41,6 +41,7 @@ def kda_decode(
         BLOCK_D=padded(dim),
         BLOCK_TAPS=padded(taps, 1),
         num_warps=config["warps"],
+        launch_pdl=True,
     )
     return out
 
@@ -125,6 +126,7 @@ def _decode_kernel(
     WIDTH: tl.constexpr = HEADS * DIM
     token = tl.program_id(0).to(tl.int64)
     head = program_heads(1, BLOCK_H)
+    await_inputs()
     slot = tl.load(slots_ptr + token).to(tl.int64)
     row, column = tl.arange(0, BLOCK_D)[:, None], tl.arange(0, BLOCK_D)[None, :]
     in_head = column < DIM

@@ -12,6 +12,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.common.triton_common import (
     IS_INTERPRETED,
+    await_inputs,
     heads_per_program,
     inverse_rms,
     padded,
@@ -61,6 +62,7 @@ def kda_verify(
         BLOCK_D=padded(dim),
         BLOCK_T=TOKENS_AT_ONCE,
         num_warps=config["warps"],
+        launch_pdl=True,
     )
     return out
 
@@ -141,6 +143,7 @@ def _verify_kernel(
     WIDTH: tl.constexpr = HEADS * DIM
     run, count = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     head = program_heads(1, BLOCK_H)
+    await_inputs()
     slot = tl.load(runs_ptr + run).to(tl.int64)
     start = tl.load(runs_ptr + count + run).to(tl.int64)
     length = tl.load(runs_ptr + 2 * count + run)

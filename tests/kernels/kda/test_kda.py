@@ -5,7 +5,17 @@ import torch
 
 from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from tests.kernels import reference
-from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, kda_inputs, kda_weights, randn, stale
+from tests.kernels.tensors import (
+    DEVICE,
+    assert_matches,
+    assert_unchanged,
+    ints,
+    kda_inputs,
+    kda_weights,
+    randn,
+    stale,
+    strided,
+)
 
 
 def check_prefill(kernels, inputs, weights, spans):
@@ -69,6 +79,10 @@ def test_decode(kernels, dtype, heads, dim, taps, lower_bound):
     slots = [3, 1] if heads < 96 else [3]
     inputs, weights = kda_inputs(len(slots), heads, dim, dtype), kda_weights(heads, dim, lower_bound, taps)
     inputs.decay[0, ::5] = 300
+    given, decay_up = inputs, randn(heads * dim, dim, dtype=dtype, scale=dim**-0.5) if lower_bound else None
+    if decay_up is not None:
+        given = inputs._replace(decay=strided(randn(len(slots), dim, dtype=dtype)))
+        inputs = inputs._replace(decay=given.decay.double() @ decay_up.double().T)
     window, state = stale(4, taps - 1, 3 * heads * dim, dtype=dtype), stale(4, heads, dim, dim)
     window[slots] = randn(len(slots), *window.shape[1:], dtype=dtype)
     state[slots] = randn(len(slots), heads, dim, dim)
@@ -81,7 +95,7 @@ def test_decode(kernels, dtype, heads, dim, taps, lower_bound):
         expected.append(outputs)
         expected_states += states
 
-    out = kernels.kda_decode(inputs, weights, window, state, ints(slots))
+    out = kernels.kda_decode(given, weights, window, state, ints(slots), decay_up)
 
     assert out.dtype == dtype
     assert_matches(out, torch.cat(expected), dtype)
