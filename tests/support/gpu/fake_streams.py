@@ -1,7 +1,7 @@
 """The streams, events and graphs of `torch.cuda`, for the fake GPU. Work ends only when the host has waited for it."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 
 import torch
@@ -40,7 +40,7 @@ class Streams:
         """Queue an operation on the current stream, or add it to the graph that is being captured there."""
         with self.order.lock:
             if graph := self.current.capturing:
-                graph.accesses |= dict.fromkeys(accesses, name)
+                graph.add(name, self.current, accesses)
                 return None
             for access in accesses:
                 if (maker := access.memory.graph) and (last := maker.pool.replayed) is not maker:
@@ -83,8 +83,10 @@ class Streams:
         try:
             with self.on_stream(stream):
                 yield
+            cuda_graph.check_joined(stream)
         finally:
-            stream.capturing = None
+            for each in (stream, *cuda_graph.branches):
+                each.capturing = None
 
 
 class Stream:
@@ -134,20 +136,24 @@ class Event:
 
     def __init__(self, enable_timing=False, blocking=False, interprocess=False, external=False):
         self.clock, self._queries, self._timed = Counter(), 0, enable_timing
+        self._graph = None  # in whose capture it was recorded
 
     def record(self, stream=None):
         if stream is None:
             self.streams.check_device(None)
         stream = stream or self.streams.current
-        assert not stream.capturing, "the fake GPU captures graphs on one stream only"
         with self.streams.order.lock:
-            self.clock, self._queries = stream.clock.copy(), 0
+            self._graph = stream.capturing
+            self.clock, self._queries = (self._graph.branches[stream] if self._graph else stream).clock.copy(), 0
 
     def wait(self, stream=None):
         if stream is None:
             self.streams.check_device(None)
+        stream = stream or self.streams.current
+        assert stream.capturing in (None, self._graph), "a capture cannot wait for work outside it"
         with self.streams.order.lock:
-            (stream or self.streams.current).clock |= self.clock
+            stream.capturing = self._graph  # Waiting for a capture's event joins the capture.
+            (self._graph.branches[stream] if self._graph else stream).clock |= self.clock
 
     def synchronize(self):
         self.streams.wait("an event", self.clock)
@@ -172,15 +178,36 @@ class Pool:
         self.graphs, self.replayed = 0, None
 
 
+class Branch:
+    """One stream's part of a capture."""
+
+    def __init__(self):
+        self.clock = Counter()
+
+    def __repr__(self):
+        return "a branch of the graph"
+
+
 class CUDAGraph:
     streams: Streams
 
     def __init__(self, keep_graph=False):
         self.accesses = {}  # each with its operation's name
         self.pool, self.number = None, 0
+        self.branches, self._memories = defaultdict(Branch), defaultdict(Memory)
 
     def __repr__(self):
         return f"graph {self.number}"
+
+    def add(self, name, stream, accesses):
+        """Its branches may race with each other, whatever ran before the capture."""
+        self.accesses |= dict.fromkeys(accesses, name)
+        within = [access._replace(memory=self._memories[access.memory]) for access in accesses]
+        self.streams.order.enqueue(name, self.branches[stream], within)
+
+    def check_joined(self, origin):
+        seen = self.branches[origin].clock
+        assert all(seen[each] == each.clock[each] for each in self.branches.values()), "a stream was not joined"
 
     def replay(self):
         order, name = self.streams.order, located(f"the replay of {self}")
