@@ -7,17 +7,20 @@ nothing. Unless a count says otherwise, it is of TEP16 on GB300s, at batch 1 wit
 """
 
 import argparse
+import inspect
 import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
+from kimi_launch.kernels.suite import Kernels
 from kimi_launch.orchestrator.config.resolve import ranks_per_node
 from kimi_launch.orchestrator.preflight.reading import read_input
 from kimi_launch.orchestrator.recipe import read_recipe
@@ -32,7 +35,7 @@ from kimi_launch.workers.step import PLACEHOLDER, Prefill, SchedulerOutput, Veri
 from tests.kernels.compiler.compiling import compile_launch, name_of, sass_of
 from tests.kernels.compiler.sass_scan import Instruction, innermost_loops
 from tests.support.gpu.meta import meta_rank
-from tests.support.gpu.step_trace import StepTrace, trace_decode_step, traced
+from tests.support.gpu.step_trace import StepTrace, meta_symmetric_memory, trace_decode_step, traced
 from tests.support.gpu.triton_trace import Launch, recorded_launches
 
 CONTEXT, PREFILL_TOKENS = 8000, 8192
@@ -41,6 +44,12 @@ DSPARK = "speculative_config={decoding_type: DSpark, speculative_model: Inferact
 RUN, LONG_CONTEXT, SHORT_PREFILL_TOKENS = 8, 128_000, 512
 SM_100 = 100
 HALF_AN_ALL_REDUCE = ("allgather", "reduce_scatter")  # The names of torch's collectives begin with these.
+# These operators of ours read dense matrices too.
+MATRIX_BYTES: dict[str, Callable[..., int]] = {
+    "sliced_linear": lambda matrices, inputs, **_: sum(values[:, : len(inputs)].nbytes for values, _ in matrices),
+    "kda_decode": lambda decay_up, **_: 0 if decay_up is None else decay_up.nbytes,
+    "head_product": lambda matrices, **_: matrices.nbytes,
+}
 
 
 def settings_of(recipe: str, *overrides: str) -> EngineSettings:
@@ -117,19 +126,34 @@ def dep_prefill_launches() -> float:
 
 def decode_read_gb() -> float:
     """Counts what a decode step's dense products read, its caches, and its experts if the routing is even."""
-    settings = settings_of(*TEP16)
+    settings, in_kernels = settings_of(*TEP16), []
     model, moe = settings.model, settings.model.moe
     experts = rank_weights_by_part(model, settings.parallel_config, settings.dtype, False)["routed experts"]
     caches = unit_bytes(settings, "mamba") + settings.pages_for(CONTEXT) * unit_bytes(settings, "mla_attention")
-    with step_of(settings, decode()) as trace:
-        return float(trace.bytes["gemm"] + caches + experts * moe.num_experts_per_token / moe.num_experts) / 1e9
+
+    def listened(operator: str, kernel: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        given = inspect.signature(kernel).bind(*arguments, **options).arguments
+        in_kernels.append(MATRIX_BYTES[operator](**given))
+        return kernel(*arguments, **options)
+
+    def listen(kernels: Kernels) -> Kernels:
+        return replace(kernels, **{name: partial(listened, name, getattr(kernels, name)) for name in MATRIX_BYTES})
+
+    with (
+        meta_symmetric_memory(settings.parallel_config.tp_size) as symmetric,
+        meta_rank(settings, PoolSizes(1), 0, symmetric, listen) as (runner, _, _),
+        traced() as trace,
+    ):
+        runner.start(decode())
+    dense = trace.bytes["gemm"] + sum(in_kernels)
+    return float(dense + caches + experts * moe.num_experts_per_token / moe.num_experts) / 1e9
 
 
 def decode_launches_a_layer() -> float:
-    """Counts a decode step's launches besides its collectives, with the copies out of symmetric memory."""
+    """Counts a decode step's launches on the main stream besides its collectives. Copies are launches."""
     settings = settings_of(*TEP16)
     trace = trace_decode_step(settings, 1, SamplingParams(), symmetric=True)
-    return float(trace.launches.total() / len(settings.model.layer_types))
+    return float((trace.launches.total() - trace.aux_launches) / len(settings.model.layer_types))
 
 
 def verify_cache_reads() -> float:
@@ -141,7 +165,11 @@ def verify_cache_reads() -> float:
 
 def drafter_launches() -> float:
     """Counts the launches of DSpark's proposal of 7 drafts, besides its collectives."""
-    with meta_rank(settings_of(*TEP16, DSPARK), PoolSizes(1)) as (runner, _, _), traced() as trace:
+    with (
+        meta_symmetric_memory(16) as symmetric,
+        meta_rank(settings_of(*TEP16, DSPARK), PoolSizes(1), 0, symmetric) as (runner, _, _),
+        traced() as trace,
+    ):
         runner.proposer.propose([Anchor(RESERVED, CONTEXT, RUN - 1)])
     return float(trace.launches.total())
 
@@ -170,11 +198,16 @@ def short_prefill_host_launches() -> float:
         return float(trace.launches.total() + trace.collectives.total())
 
 
-def expert_instructions_a_byte() -> float:
+def expert_instructions_a_byte(*overrides: str) -> float:
     """Counts the warp instructions in the experts' inner loop on sm_100, for each byte of packed weights."""
-    launch = first_launch("experts._grouped_gemm_kernel", settings_of(*TEP16), decode())
+    launch = first_launch("experts._grouped_gemm_kernel", settings_of(*TEP16, *overrides), decode())
     (loop,) = (each for each in loops_of(launch) if any("MMA" in instruction.opcode for instruction in each))
     return float(len(loop) * launch.kwargs["num_warps"] / (launch.kwargs["BLOCK_N"] * launch.kwargs["BLOCK_K"] / 2))
+
+
+def expert_instructions_a_byte_fp8() -> float:
+    """Counts the same with `fp8_activations`."""
+    return expert_instructions_a_byte("fp8_activations=true")
 
 
 def kda_verify_instructions() -> float:
@@ -205,6 +238,7 @@ TARGETS = {
         Target(draft_step_host_waits, 0),
         Target(short_prefill_host_launches, 400),
         Target(expert_instructions_a_byte, 0.12),
+        Target(expert_instructions_a_byte_fp8, 0.06),
         Target(kda_verify_instructions, 500),
     )
 }

@@ -12,6 +12,9 @@ from kimi_launch.kernels.dense.attn_res import ResidualMix
 from kimi_launch.kernels.dense.fp8_linear import Fp8Linear
 from kimi_launch.kernels.dense.gated_activation import GatedActivation
 from kimi_launch.kernels.dense.rms_norm import RowNorm
+from kimi_launch.kernels.dense.sliced_linear import SlicedLinear
+from kimi_launch.kernels.draft.block_attention import BlockAttention
+from kimi_launch.kernels.draft.markov_draw import MarkovDraw
 from kimi_launch.kernels.kda.decode import KdaDecode
 from kimi_launch.kernels.kda.prefill import KdaPrefill
 from kimi_launch.kernels.kda.replay import KdaReplay
@@ -46,7 +49,10 @@ class Kernels:
     row_norm: RowNorm
     residual_mix: ResidualMix
     fp8_linear: Fp8Linear
+    sliced_linear: SlicedLinear
     draw: Draw
+    block_attention: BlockAttention
+    markov_draw: MarkovDraw
 
 
 def load_kernels(backends: Mapping[str, str], device: torch.device) -> Kernels:

@@ -8,12 +8,7 @@ from tests.kernels.compiler.test_compile import python
 
 pytestmark = [pytest.mark.slow, pytest.mark.triton]
 
-STILL_MISSED = {
-    "decode_read_gb": 19.6,
-    "decode_launches_a_layer": 17.5,
-    "drafter_launches": 312,
-    "short_prefill_host_launches": 2205,
-}
+STILL_MISSED = {"short_prefill_host_launches": 2205}
 
 
 def test_no_count_gets_worse():

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from benchmarks.gpu.calls import Call
+from kimi_launch.kernels.registry import mla_prefill_plan
 from kimi_launch.workers.startup.self_check.arguments import named_tensors
 
 
@@ -61,12 +62,13 @@ def _mla_store(query, rows, pages, **_) -> Cost:
 def _mla_prefill(query, kv_up, pages, spans, **_) -> Cost:
     _, heads, key = query.shape
     value = kv_up.shape[1] - (key - (pages.shape[2] - kv_up.shape[2]))
-    rows = sum(spans.prefix_lens) + sum(spans.lengths)
-    pairs = sum(
-        n * prefix_len + n * (n + 1) // 2 for n, prefix_len in zip(spans.lengths, spans.prefix_lens, strict=True)
-    )
-    flops = 2 * rows * kv_up.numel() + 2 * pairs * heads * (key + value)
-    return Cost(tensor_bytes(query, kv_up) + rows * pages[0, 0].nbytes, flops)
+    sizes, flops = list(zip(spans.lengths, spans.prefix_lens, strict=True)), 0
+    for which, in_latent_space in mla_prefill_plan.groups(sizes):
+        widths = pages.shape[2] + kv_up.shape[2] if in_latent_space else key + value
+        for n, prefix_len in sizes[which]:
+            flops += 2 * (n if in_latent_space else n + prefix_len) * kv_up.numel()
+            flops += 2 * (n * prefix_len + n * (n + 1) // 2) * heads * widths
+    return Cost(tensor_bytes(query, kv_up) + sum(map(sum, sizes)) * pages[0, 0].nbytes, flops)
 
 
 def _mla_decode(query, pages, page_table, seq_lens, latent, **_) -> Cost:
@@ -88,12 +90,32 @@ def _residual_mix(running, update, mix, norm, **_) -> Cost:
     return Cost(tensor_bytes(running, update, mix, norm) + (0 if update is None else running.nbytes))
 
 
-def _head_product(x, matrices, gate=None) -> Cost:
-    return Cost(tensor_bytes(x, matrices, gate), 2 * len(x) * matrices.numel())
+def _head_product(x, matrices, gate=None, rotations=None) -> Cost:
+    return Cost(tensor_bytes(x, matrices, gate, rotations), 2 * len(x) * matrices.numel())
 
 
 def _fp8_linear(x, values, scales, add=None, **_) -> Cost:
     return Cost(tensor_bytes(x, values, scales, add), 2 * len(x) * values.numel())
+
+
+def _route(logits, bias, cast=None, **_) -> Cost:
+    return Cost(tensor_bytes(logits, bias, cast))
+
+
+def _sliced_linear(x, matrices, inputs, norm=None, add=None, **_) -> Cost:
+    read = [x if norm else x[:, inputs.start : inputs.stop], add, norm and norm.weight[inputs.start : inputs.stop]]
+    read += [(values[:, inputs.start : inputs.stop], scales) for values, scales in matrices]
+    return Cost(tensor_bytes(read), 2 * len(x) * len(inputs) * sum(len(matrix.values) for matrix in matrices))
+
+
+def _block_attention(query, block, cached, cached_lse, **_) -> Cost:
+    flops = 2 * block.shape[1] * (query.numel() + cached.numel())
+    return Cost(tensor_bytes(query, block, cached, cached_lse), flops)
+
+
+def _markov_draw(scores, head, **_) -> Cost:
+    moved = tensor_bytes(scores, head.unembeddings, head.embeddings[: len(scores)])
+    return Cost(moved, 2 * len(scores) * head.unembeddings.numel())
 
 
 _RULES: dict[str, Callable[..., Cost]] = {
@@ -109,4 +131,8 @@ _RULES: dict[str, Callable[..., Cost]] = {
     "residual_mix": _residual_mix,
     "head_product": _head_product,
     "fp8_linear": _fp8_linear,
+    "route": _route,
+    "sliced_linear": _sliced_linear,
+    "block_attention": _block_attention,
+    "markov_draw": _markov_draw,
 }

@@ -164,6 +164,14 @@ def load_row_scale(row_scale_ptr: tl.tensor | None) -> tl.tensor | float:
 
 
 @triton.jit
+def load_rotated(x_ptrs: tl.tensor, rotation_ptrs: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Loads these columns of `x` as `rotary.rotate` leaves them. The pointers are to the rows' starts."""
+    x, partner = tl.load(x_ptrs + column, mask, 0.0), tl.load(x_ptrs + (column ^ 1), mask, 0.0).to(tl.float32)
+    cos, sin = tl.load(rotation_ptrs + column // 2 * 2, mask, 0.0), tl.load(rotation_ptrs + (column | 1), mask, 0.0)
+    return (x.to(tl.float32) * cos + tl.where(column % 2 == 1, partner, -partner) * sin).to(x.dtype)
+
+
+@triton.jit
 def softmax_step(
     scores: tl.tensor,
     values: tl.tensor,

@@ -20,8 +20,8 @@ _SHARED_VALUES = 2**16  # of a weight, from which threads save more than they co
 class Dense:
     """This object multiplies by an [out, in] weight. That must be loaded: a CPU may turn it into `panels`, in place."""
 
-    def __init__(self, weight: Tensor) -> None:
-        if weight.dim() == 2 and (width := panels.panel_width(weight)):
+    def __init__(self, weight: Tensor, *, keep_plain: bool = False) -> None:
+        if weight.dim() == 2 and not keep_plain and (width := panels.panel_width(weight)):
             panels.into_panels(weight, width)
         self._weight = weight
         self._in_panels = weight.dim() == 3

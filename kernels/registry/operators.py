@@ -19,6 +19,9 @@ OPERATOR_PACKAGES = {
     "row_norm": "dense.rms_norm",
     "residual_mix": "dense.attn_res",
     "fp8_linear": "dense.fp8_linear",
+    "sliced_linear": "dense.sliced_linear",
     "draw": "sampling",
+    "block_attention": "draft.block_attention",
+    "markov_draw": "draft.markov_draw",
 }
 OPERATORS = tuple(OPERATOR_PACKAGES)

@@ -12,6 +12,7 @@ from torch import Tensor
 FAILED_ARGMAX = 2**63 - 1
 MIN_TEMPERATURE = 1e-6  # where scores are divided by it
 _LOW_HALF = 2**32 - 1
+NO_ARGMAX = -(2**63) + _LOW_HALF  # below every packed argmax
 _MINUS_INFINITY = -0x7F800001  # as the high half of a packed argmax
 
 

@@ -11,13 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kimi_launch.kernels import sampling as contract
-from kimi_launch.kernels.common.triton_common import cdiv, padded, widened
+from kimi_launch.kernels.common.triton_common import await_inputs, cdiv, padded, widened
 from kimi_launch.kernels.registry.support import DRAW_TILE, DRAW_UNSPLIT_TILES
 from kimi_launch.kernels.sampling import Noise, TopKTopP
 from kimi_launch.kernels.sampling.noise import ROUNDS, STEP
 
 _FAILED_ARGMAX = tl.constexpr(contract.FAILED_ARGMAX)
-_NO_ARGMAX = tl.constexpr(-contract.FAILED_ARGMAX)
+NO_ARGMAX = tl.constexpr(contract.NO_ARGMAX)
 _LOW_HALF = tl.constexpr(2**32 - 1)
 _MIN_TEMPERATURE = tl.constexpr(contract.MIN_TEMPERATURE)
 _INFINITY = tl.constexpr(float("inf"))
@@ -38,7 +38,7 @@ def draw(scores: Tensor, first_id: int, noise: Noise | None = None, limits: TopK
     summaries = None if limits is None else scores.new_empty(rows, 2, tiles)  # each tile's peak and mass
     arguments = scores, temperature, keys, packed, summaries, scores.stride(0), width, first_id
     warps = min(16, max(4, tile // 256))
-    _argmax_kernel[(rows, shares)](*arguments, TILES=tiles // shares, TILE=tile, num_warps=warps)
+    _argmax_kernel[(rows, shares)](*arguments, TILES=tiles // shares, TILE=tile, num_warps=warps, launch_pdl=True)
     if shares == 1 and limits is None:
         return packed.view(rows)
     best = packed.new_empty(rows)
@@ -51,6 +51,7 @@ def draw(scores: Tensor, first_id: int, noise: Noise | None = None, limits: TopK
         BLOCK_TILES=padded(tiles),
         TILE=tile,
         num_warps=1 if limits is None else min(warps, 8),
+        launch_pdl=True,
     )
     return best
 
@@ -61,7 +62,7 @@ def _shift_right(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(key: tl.tensor, token_id: tl.tensor) -> tl.tensor:
+def gumbel(key: tl.tensor, token_id: tl.tensor) -> tl.tensor:
     """Computes what `noise.gumbel_noise` does."""
     x = key + (token_id.to(tl.int64) + 1) * _STEP
     x = (x ^ _shift_right(x, _SHIFT_1)) * _MULTIPLIER_1
@@ -98,18 +99,23 @@ def _load_tile(row_ptr: tl.tensor, tile: tl.tensor, width: int, TILE: tl.constex
 
 
 @triton.jit
-def _tile_argmax(
+def tile_argmax(scores: tl.tensor, first_id: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Returns the `packed_argmax` along the last axis of a tile whose ids start at `first_id`."""
+    scores = tl.where(scores < _INFINITY, scores, _INFINITY)  # `tl.max` passes over NaN
+    best = tl.max(scores, -1)
+    token_id = first_id + tl.min(tl.where(scores == tl.expand_dims(best, -1), tl.arange(0, TILE), TILE), -1)
+    return tl.where(best < _INFINITY, (_ordered(best) << 32) | (_LOW_HALF - token_id.to(tl.int64)), _FAILED_ARGMAX)
+
+
+@triton.jit
+def _noisy_argmax(
     scores: tl.tensor, first_id: tl.tensor, temperature: tl.tensor, key: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Returns the `packed_argmax` of a tile whose ids start at `first_id`. A greedy step has no `key`."""
-    column = tl.arange(0, TILE)
+    """A greedy step has no `key`."""
     if key is not None:  # noqa: SIM102 (this one is settled when compiling)
         if temperature != 0:
-            scores += temperature * _gumbel(key, first_id + column)
-    scores = tl.where(scores < _INFINITY, scores, _INFINITY)  # `tl.max` passes over NaN
-    best = tl.max(scores)
-    token_id = first_id + tl.min(tl.where(scores == best, column, TILE))
-    return tl.where(best < _INFINITY, (_ordered(best) << 32) | (_LOW_HALF - token_id.to(tl.int64)), _FAILED_ARGMAX)
+            scores += temperature * gumbel(key, first_id + tl.arange(0, TILE))
+    return tile_argmax(scores, first_id, TILE)
 
 
 @triton.jit
@@ -130,14 +136,15 @@ def _argmax_kernel(
     TILES: tl.constexpr,  # in a share; one where there are summaries
     TILE: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, share, shares = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     temperature = None if keys_ptr is None else tl.load(temperature_ptr + row)
     key = None if keys_ptr is None else tl.load(keys_ptr + row)
-    packed = tl.full((), _NO_ARGMAX, tl.int64)
+    packed = tl.full((), NO_ARGMAX, tl.int64)
     for step in tl.static_range(TILES):
         tile = share * TILES + step
         scores = _load_tile(scores_ptr + row * row_stride, tile, width, TILE)
-        packed = tl.maximum(packed, _tile_argmax(scores, first_id + tile * TILE, temperature, key, TILE))
+        packed = tl.maximum(packed, _noisy_argmax(scores, first_id + tile * TILE, temperature, key, TILE))
     tl.store(packed_ptr + row * shares + share, packed)
     if summaries_ptr is not None:
         scores = tl.where(scores < _INFINITY, scores, -_INFINITY)
@@ -207,12 +214,12 @@ def _argmax_above(
     key: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    packed = tl.full((), _NO_ARGMAX, tl.int64)
+    packed = tl.full((), NO_ARGMAX, tl.int64)
     tile = _next_tile(peaks, floor, 0)
     while tile < peaks.shape[0]:
         scores = _load_tile(row_ptr, tile, width, TILE)
         scores = tl.where(scores > floor, scores, -_INFINITY)
-        packed = tl.maximum(packed, _tile_argmax(scores, first_id + tile * TILE, temperature, key, TILE))
+        packed = tl.maximum(packed, _noisy_argmax(scores, first_id + tile * TILE, temperature, key, TILE))
         tile = _next_tile(peaks, floor, tile + 1)
     return packed
 
@@ -242,8 +249,9 @@ def _pick_kernel(
     BLOCK_TILES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, tile = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_TILES)
-    packed = tl.max(tl.load(packed_ptr + row * TILES + tile, tile < TILES, _NO_ARGMAX))
+    packed = tl.max(tl.load(packed_ptr + row * TILES + tile, tile < TILES, NO_ARGMAX))
     if summaries_ptr is not None:
         temperature, key = tl.load(temperature_ptr + row), tl.load(keys_ptr + row)
         top_k, top_p = tl.load(top_k_ptr + row), tl.load(top_p_ptr + row)

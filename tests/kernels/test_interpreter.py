@@ -13,6 +13,8 @@ import triton.language as tl
 from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
+from kimi_launch.kernels.dense.sliced_linear import Matrix
+from kimi_launch.kernels.draft.markov_draw import MarkovHead
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
 from kimi_launch.kernels.mla.decode.flashinfer_runs import fold_runs, unfold_runs
 from kimi_launch.kernels.mla.prefill.trtllm_gen_impl import carry_round
@@ -79,7 +81,7 @@ def replay_arguments():
 
 
 def route_arguments():
-    return randn(40, 896), randn(896), RoutingRule(2, True, 1.0), range(4)
+    return randn(40, 896), randn(896), RoutingRule(2, True, 1.0), range(200)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def route_arguments():
 )
 def test_a_barrier_taken_from_a_real_kernel_is_missed(planted, operator, arguments, phrases, store):
     with caught(*phrases) as fault:
-        planted(operator, "tl.debug_barrier()", "pass")(*arguments())
+        planted(operator, "tl.debug_barrier()" + "  # one thread" * (operator == "route"), "pass  #")(*arguments())
     assert store in quoted_lines(fault)
 
 
@@ -302,17 +304,23 @@ def test_every_kernel_runs_under_the_checks(monkeypatch):
     kernels.residual_mix(x.contiguous(), x, None, randn(32), 0.1)
     kernels.head_product(x[:, None], randn(1, 20, 8))
     kernels.fp8_linear(randn(1, 2048), randn(8, 2048).to(torch.float8_e4m3fn), randn(8))
+    kernels.sliced_linear(x, [Matrix(randn(8, 32))], range(16, 32), randn(2, 8))
+    kernels.block_attention(x[None], x[None], randn(1, 2, 16), randn(1, 1, 2), 0.2)
+    kernels.markov_draw(x, ints([[-1, -2]]).long(), MarkovHead(randn(2, 4), randn(32, 4), 0), None, ints([0, 0]).long())
     ids, shares, _ = kernels.route(randn(70, 3), randn(3), RoutingRule(2, True, 1.0))
     monkeypatch.setattr("kimi_launch.kernels.registry.support.MIN_EXPERT_ROWS", 128)
     matrices = ExpertMatrices(randn(3, 32, 32)), ExpertMatrices(randn(3, 32, 16))
     kernels.experts(randn(70, 32), ids, shares, *matrices, Activation(), num_experts=30)
+    packed = [ExpertMatrices(*(torch.full((3, n, k), 120, dtype=torch.uint8) for k in (16, 1))) for n in (64, 32)]
+    kernels.experts(x, ids[:2], shares[:2], *packed, Activation(), fp8_activations=True)
     kernels.short_conv(*conv_arguments())
     kernels.kda_prefill(inputs, weights, state, slots, spans)
     kernels.kda_decode(*decode_arguments([1]))
     kernels.kda_verify(inputs, weights, window, state, VerifyMetadata.of((1,), (2,), DEVICE), records)
     kernels.kda_replay(*replay_arguments())
     kernels.mla_store(x, x, InnerNorms(None, randn(16), 0.1), pages, torch.tensor([11, 12]))
-    kernels.mla_prefill(x[:, None], randn(1, 32, 16), pages, table, spans, 0.2)
+    long_context = PrefillMetadata((2,), (2050,), DEVICE)  # which is split
+    kernels.mla_prefill(x[:, None], randn(1, 32, 16), pages, table.repeat(1, 257), long_context, 0.2)
     out, lse = kernels.mla_decode(x[:1, None], pages, table, lengths, 16, 0.2)
     hide_stale_rows(pages.bfloat16(), table, lengths)
     one_run = VerifyMetadata.of((1,), (1,), DEVICE)

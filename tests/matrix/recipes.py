@@ -42,7 +42,7 @@ def random_recipe(chance, ranks, stages, folder, *, backend, longest):
         "max_mixed_prefill_tokens": Random(longest).choice([1, 5, 2048]),
         "max_prefill_wait_steps": longest % 4,
         "cuda_graph_config": graphs,
-        "moe_config": {"max_num_tokens": either(between(4, 30), None)},
+        "moe_config": {"max_num_tokens": either(between(4, 30), None), "split_projections": longest % 3 > 0},
         "kv_cache_config": {
             "dtype": "fp8" if chance.random() < 0.15 else "auto",
             "tokens_per_block": page,

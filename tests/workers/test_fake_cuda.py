@@ -37,6 +37,7 @@ from tests.support.workers.engines import complete, settings_for
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests use the real GPU")
 
 TEP4_DCP2, DEP2 = ParallelConfig(4, 4, dcp_size=2), ParallelConfig(2, 2, dp_size=2)
+TEP_AND_DRAFTS_ONLY = {"sliced_linear", "kda_verify", "kda_replay", "block_attention", "markov_draw"}
 SAMPLINGS = [
     SamplingParams(),
     SamplingParams(temperature=1.0, logprobs=2),
@@ -68,6 +69,7 @@ def gpu_settings(model, layout, *, dspark):
         max_batch_size=2,
         max_num_tokens=8,
         min_sequence_parallel_tokens=7,
+        moe_split_projections=True,
         max_seq_len=16,
         tokens_per_block=4,
         kv_cache_max_tokens=16,
@@ -126,7 +128,7 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
     assert bool(load.verifications) == dspark
     assert gpu.replays
     assert any(run.slack for plan in plans for run in plan.verifies) == dspark
-    assert set(OPERATORS) - set(gpu.launches) == (set() if dspark else {"kda_verify", "kda_replay"})
+    assert set(OPERATORS) - set(gpu.launches) == (set() if dspark else TEP_AND_DRAFTS_ONLY)
     kinds = {"allreduce", "allgather_base", "reduce_scatter_base"}
     kinds |= {"alltoall_base", "broadcast"} if dspark else {"allgather", "reduce_scatter"}
     assert {kind for kind, _ in gpu.collectives} == kinds
@@ -190,13 +192,13 @@ def serve_through_the_host_tier(miniature, monkeypatch):
             SideStream,
             "after_queued_work",
             lambda side: torch.cuda.stream(side._stream),
-            r"\(offload.py:\d+\) on stream 1 (reads|writes) what .* on the default stream (reads|writes)",
+            r"\(offload.py:\d+\) on stream \d (reads|writes) what .* on the default stream (reads|writes)",
         ),
         (
             SideStream,
             "mark",
             lambda side: None,
-            r"on the default stream (reads|writes) what .*\(offload.py:\d+\) on stream 1 (reads|writes)",
+            r"on the default stream (reads|writes) what .*\(offload.py:\d+\) on stream \d (reads|writes)",
         ),
     ],
     ids=["no wait_stream", "no event"],

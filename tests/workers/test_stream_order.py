@@ -4,6 +4,7 @@ Every scenario runs twice: with its wait, and without.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -16,6 +17,7 @@ import torch
 from kimi_launch.kernels.common.upload import Staged, upload
 from kimi_launch.kernels.registry.operators import OPERATOR_PACKAGES
 from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.model.aux_stream import AuxStream
 from kimi_launch.workers.runner.cuda_graphs import CudaGraphCapturer, Graph
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.offload import OffloadWorker
@@ -286,6 +288,27 @@ def test_a_graph_cannot_be_replayed_once_its_input_has_been_freed():
         replay()
 
     with pytest.raises(RaceError, match=r"replay of graph 1.* runs aten.add.* reads a tensor that has been freed"):
+        run(scenario)
+
+
+@pytest.mark.parametrize(
+    ("joins", "complaint"), [(True, None), (False, "reads what .* on a branch of the graph writes")]
+)
+def test_a_graphs_branches_are_ordered_only_by_their_join(joins, complaint):
+    def scenario():
+        aux_stream, x = AuxStream(GPU), settled(4)
+
+        def work():
+            with aux_stream.fork():
+                y = x + 1
+            if joins:
+                aux_stream.join()
+            return y * 2
+
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            work()
+
+    with pytest.raises(RaceError, match=complaint) if complaint else nullcontext():
         run(scenario)
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.registry.fusion import own_inputs
 from kimi_launch.workers.distributed.group import Group
 
 
@@ -47,12 +48,21 @@ class LayerCommunicator:
     def output_buffer(self) -> Tensor | None:
         """Returns the place in which the next partial sum needs no copy on its way to `reduce`, if there is one."""
         if not self.sequence_parallel:
-            return self.staging(self._like.shape[-1])
+            return self._group.staging((self.num_rows, self._like.shape[-1]), self._like.dtype)
         return None if self.num_rows % self._group.size == 0 else self._padded[: self.num_rows]
 
-    def staging(self, width: int) -> Tensor | None:
-        """Returns such a place for an `all_reduce` of rows of any width."""
-        return self._group.staging((self.num_rows, width), self._like.dtype)
+    def summand(self, width: int, dtype: torch.dtype | None = None, after_width: int = 0) -> Tensor:
+        """Returns such a place for an `all_reduce` of rows of any width, or else a new tensor.
+
+        It leaves room before it for rows of `after_width`, whose sum may still be needed.
+        """
+        shape, dtype = (self.num_rows, width), dtype or self._like.dtype
+        staged = self._group.staging(shape, dtype, self.num_rows * after_width)
+        return self._like.new_empty(shape, dtype=dtype) if staged is None else staged
+
+    def own_inputs(self, width: int) -> range:
+        """Returns this rank's slice of a matrix's inputs."""
+        return own_inputs(width, self._group.size, self._group.rank)
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         return self._group.all_reduce(partial_sum)

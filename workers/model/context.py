@@ -19,3 +19,6 @@ class ModelContext:
     @property
     def config(self) -> ModelConfig:
         return self.settings.model
+
+    def splits_projections(self, rows: int) -> bool:
+        return self.settings.splits_projections(rows, symmetric=self.parallel_state.attn_tp_group.symmetric is not None)

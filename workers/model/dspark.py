@@ -12,14 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
-from kimi_launch.kernels.dense.linear import linear, per_head_product
-from kimi_launch.kernels.mla.cache_rows import store_rows
-from kimi_launch.kernels.sampling import Noise
+from kimi_launch.kernels.dense.linear import linear_fp32
+from kimi_launch.kernels.draft.markov_draw import MarkovHead, as_packed, draft_tokens
+from kimi_launch.kernels.mla.store import InnerNorms
+from kimi_launch.kernels.sampling import NO_ARGMAX, Noise
+from kimi_launch.workers.distributed.communicator import LayerCommunicator
 from kimi_launch.workers.distributed.dcp import attend_at_owners
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.forward_batch import LayerArrays
 from kimi_launch.workers.model.kimi import KimiModel
-from kimi_launch.workers.model.layers.rope import Rope, rotate
+from kimi_launch.workers.model.layers.attn_res import BlockInput, ResidualStream
+from kimi_launch.workers.model.layers.linear import optional_projection, projection
+from kimi_launch.workers.model.layers.mlp import MLP
+from kimi_launch.workers.model.layers.rope import Rope
 from kimi_launch.workers.model.weights import Weights
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 
@@ -32,7 +37,14 @@ class DraftKV(NamedTuple):
     seq_lens: Tensor  # int32 [sequences]
 
 
-class BlockAttention:
+class Block(NamedTuple):
+    """These tensors have an entry for each token of the blocks that are being drafted."""
+
+    rotations: Tensor
+    slot_mapping: Tensor  # into a layer's scratch pages, of which each holds one block
+
+
+class DraftAttention:
     """This is MLA with rotary keys, in which a block's tokens all see the whole context and each other.
 
     Its output projection is row-parallel, so `forward` returns a partial sum.
@@ -40,81 +52,64 @@ class BlockAttention:
 
     def __init__(self, ctx: ModelContext, config: DrafterConfig, weights: Weights, rope: Rope, layer: int) -> None:
         self.layer = layer  # its index in the KV cache, where the drafter's layers follow the target's
-        self.kernels, self.mla, self.eps = ctx.kernels, config.mla, config.rms_norm_eps
+        self.kernels, self.mla = ctx.kernels, config.mla
         self.dcp_group = ctx.parallel_state.dcp_group
         self.heads = ctx.settings.parallel_config.own_heads(self.mla.num_attention_heads)
         self.scale = (self.mla.qk_nope_head_dim + self.mla.qk_rope_head_dim) ** -0.5 * rope.score_factor
-        self.in_proj = weights["in_proj"]
+        self.in_proj = projection(ctx, weights, "in_proj")
         self.sections = weights.sections("in_proj")
-        self.row_proj = self.in_proj[self.sections[0] :]
-        self.query_norm = weights.get("query_norm")
-        self.query_up = weights.get("query_up")
-        self.latent_norm = weights["latent_norm"]
+        self.norms = InnerNorms(weights.get("query_norm"), weights["latent_norm"], config.rms_norm_eps)
+        self.query_up = optional_projection(ctx, weights, "query_up")
         kv_up = weights["kv_up"].view(self.heads, -1, self.mla.kv_lora_rank)
-        self.key_up, self.value_up = kv_up.split([self.mla.qk_nope_head_dim, self.mla.v_head_dim], dim=1)
-        self.out_proj = weights["out_proj"]
+        key_up, value_up = kv_up.split([self.mla.qk_nope_head_dim, self.mla.v_head_dim], dim=1)
+        self.into_latent, self.out_of_latent = key_up, value_up.mT
+        self.out_proj = projection(ctx, weights, "out_proj")
 
     def write_context_kv(
-        self, hidden_states: Tensor, freqs_cis: Tensor, arrays: LayerArrays, slot_mapping: Tensor
+        self, hidden_states: Tensor, rotations: Tensor, arrays: LayerArrays, slot_mapping: Tensor
     ) -> None:
-        store_rows(arrays[self.layer][0], slot_mapping, self._row(linear(hidden_states, self.row_proj), freqs_cis))
+        rows, (pages,) = self.in_proj.part(hidden_states, slice(self.sections[0], None)), arrays[self.layer]
+        no_query, norms = rows[:, :0], self.norms._replace(query=None)
+        self.kernels.mla_store(no_query, rows, norms, pages, slot_mapping, None, rotations)
 
-    def forward(self, hidden_states: Tensor, freqs_cis: Tensor, draft_kv: DraftKV) -> Tensor:
-        mla, sequences = self.mla, len(draft_kv.seq_lens)
-        query, row = linear(hidden_states, self.in_proj).split(self.sections, dim=1)
-        if self.query_up is not None:
-            query = linear(F.rms_norm(query, query.shape[1:], self.query_norm, self.eps), self.query_up)
-        own, shared = query.unflatten(1, (self.heads, -1)).split([mla.qk_nope_head_dim, mla.qk_rope_head_dim], dim=2)
-        folded = torch.cat([per_head_product(own, self.key_up), rotate(shared, freqs_cis[:, None])], dim=2)
+    def forward(self, hidden_states: Tensor, block: Block, draft_kv: DraftKV, out: Tensor | None) -> Tensor:
+        mla, kernels, sequences = self.mla, self.kernels, len(draft_kv.seq_lens)
+        query, rows = self.in_proj(hidden_states).split(self.sections, dim=1)
+        own_rows = rows.new_empty(sequences, len(rows) // sequences, mla.row_width)
+        query = kernels.mla_store(query, rows, self.norms, own_rows, block.slot_mapping, None, block.rotations)
+        query = torch.unflatten(self.query_up(query) if self.query_up else query, 1, (self.heads, -1))
         # A block's tokens share one length, so they go to the kernel as further heads of one token.
-        folded = folded.view(sequences, -1, mla.row_width)
-        block = self._row(row, freqs_cis).view(sequences, -1, mla.row_width).float()
+        folded = kernels.head_product(query, self.into_latent, None, block.rotations).reshape(
+            sequences, -1, mla.row_width
+        )
 
         def attend(queries: Tensor) -> tuple[Tensor, Tensor]:
             (pages,) = draft_kv.arrays[self.layer]
-            return self.kernels.mla_decode(
-                queries, pages, draft_kv.table, draft_kv.seq_lens, mla.kv_lora_rank, self.scale
-            )
+            return kernels.mla_decode(queries, pages, draft_kv.table, draft_kv.seq_lens, mla.kv_lora_rank, self.scale)
 
         cached, owners_lse = attend_at_owners(self.dcp_group, attend, folded)
-        scores = torch.cat([owners_lse.permute(1, 2, 0), (folded.float() @ block.mT).mul_(self.scale)], dim=2)
-        of_context, of_block = scores.softmax(dim=2).split([len(owners_lse), block.shape[1]], dim=2)
-        mixed = torch.baddbmm(cached * of_context.sum(dim=2, keepdim=True), of_block, block[..., : mla.kv_lora_rank])
-        heads = per_head_product(
-            mixed.to(hidden_states.dtype).view(len(hidden_states), self.heads, -1), self.value_up.mT
-        )
-        return linear(heads.flatten(1), self.out_proj)
+        mixed = kernels.block_attention(folded, own_rows, cached, owners_lse, self.scale)
+        heads = kernels.head_product(mixed.view(len(rows), self.heads, -1), self.out_of_latent)
+        return self.out_proj(heads.flatten(1), out=out)
 
     __call__ = forward
-
-    def _row(self, projected: Tensor, freqs_cis: Tensor) -> Tensor:
-        latent, key = projected.split([self.mla.kv_lora_rank, self.mla.qk_rope_head_dim], dim=1)
-        return torch.cat(
-            [F.rms_norm(latent, latent.shape[1:], self.latent_norm, self.eps), rotate(key, freqs_cis)], dim=1
-        )
 
 
 class DraftLayer:
     """A drafter's layer has block attention and a gated MLP, each of which ends in a tensor-parallel all-reduce."""
 
     def __init__(self, ctx: ModelContext, config: DrafterConfig, weights: Weights, rope: Rope, layer: int) -> None:
-        self.attn_tp_group, self.eps = ctx.parallel_state.attn_tp_group, config.rms_norm_eps
-        self.attention_norm = weights["input_layernorm.weight"]
-        self.attention = BlockAttention(ctx, config, weights.under("attention"), rope, layer)
-        self.ffn_norm = weights["post_attention_layernorm.weight"]
-        self.activation = Activation(None)  # SiLU, whatever the target's is
-        self.gate_up, self.down = weights["ffn.gate_up"], weights["ffn.down"]
+        self.attention_input = BlockInput(weights["input_layernorm.weight"])
+        self.attention = DraftAttention(ctx, config, weights.under("attention"), rope, layer)
+        self.ffn_input = BlockInput(weights["post_attention_layernorm.weight"])
+        self.ffn = MLP(ctx, weights.under("ffn"), Activation())  # SiLU, whatever the target's is
 
-    def forward(self, hidden_states: Tensor, freqs_cis: Tensor, draft_kv: DraftKV) -> Tensor:
-        attended = self.attention(self._norm(hidden_states, self.attention_norm), freqs_cis, draft_kv)
-        hidden_states = hidden_states + self.attn_tp_group.all_reduce(attended)
-        gated = self.activation(linear(self._norm(hidden_states, self.ffn_norm), self.gate_up))
-        return hidden_states + self.attn_tp_group.all_reduce(linear(gated, self.down))
+    def forward(self, stream: ResidualStream, block: Block, draft_kv: DraftKV, comm: LayerCommunicator) -> None:
+        hidden_states = stream.read(self.attention_input)
+        stream.add(comm.reduce(self.attention(hidden_states, block, draft_kv, comm.output_buffer())))
+        stream.add(comm.reduce(self.ffn(stream.read(self.ffn_input), comm.output_buffer())))
 
     __call__ = forward
-
-    def _norm(self, hidden_states: Tensor, weight: Tensor) -> Tensor:
-        return F.rms_norm(hidden_states, weight.shape, weight, self.eps)
 
 
 class DSpark:
@@ -130,9 +125,9 @@ class DSpark:
             DraftLayer(ctx, config, weights.under(f"layers.{index}"), self.rope, len(ctx.config.layer_types) + index)
             for index in range(config.num_hidden_layers)
         ]
-        self.final_norm = weights["final_norm.weight"]
-        self.markov_in = weights["markov_head.markov_w1.weight"]
-        self.markov_out = weights["markov_head.markov_w2.weight"][self.lm_head.vocab_shard.ids]
+        self.output = BlockInput(weights["final_norm.weight"])
+        shard, unembeddings = self.lm_head.vocab_shard, weights["markov_head.markov_w2.weight"]
+        self.markov_head = MarkovHead(weights["markov_head.markov_w1.weight"], unembeddings[shard.ids], shard.first)
         self.confidence = weights.get("confidence_head.proj.weight")
         self.confidence_bias = weights.get("confidence_head.proj.bias")
 
@@ -140,34 +135,42 @@ class DSpark:
         self, aux_hidden_states: Tensor, positions: Tensor, slot_mapping: Tensor, arrays: LayerArrays
     ) -> None:
         """Caches the context rows of tokens that the target has processed."""
-        eps = self.config.rms_norm_eps
-        hidden_states = F.rms_norm(aux_hidden_states, aux_hidden_states.shape[1:], self.context_norm, eps)
-        freqs_cis = self.rope.freqs_cis(positions)
+        hidden_states = self.ctx.kernels.row_norm(aux_hidden_states, self.context_norm, self.config.rms_norm_eps)
+        rotations = self.rope.rotations(positions)
         for layer in self.layers:
-            layer.attention.write_context_kv(hidden_states, freqs_cis, arrays, slot_mapping)
+            layer.attention.write_context_kv(hidden_states, rotations, arrays, slot_mapping)
 
     def draft(
-        self, block: Tensor, positions: Tensor, draft_kv: DraftKV, noise: Sequence[Noise | None]
+        self, token_ids: Tensor, positions: Tensor, draft_kv: DraftKV, noise: Sequence[Noise | None]
     ) -> tuple[Tensor, Tensor]:
         """Returns the draft tokens, and the chance of each given its predecessors. All tensors are [sequences, K]."""
-        hidden_states = self.ctx.parallel_state.attn_tp_group.all_reduce(self.embedding.partial_sum(block.flatten()))
-        freqs_cis = self.rope.freqs_cis(positions.flatten())
+        embedded = self.embedding.partial_sum(token_ids.flatten())
+        comm = LayerCommunicator(
+            self.ctx.parallel_state.attn_tp_group, len(embedded), embedded, sequence_parallel=False
+        )
+        no_block_residuals, kernel = embedded[None][:0], self.ctx.kernels.residual_mix
+        stream = ResidualStream(comm.reduce(embedded), no_block_residuals, 0, kernel, self.config.rms_norm_eps)
+        block = Block(self.rope.rotations(positions.flatten()), torch.arange(len(embedded), device=embedded.device))
         for layer in self.layers:
-            hidden_states = layer(hidden_states, freqs_cis, draft_kv)
-        normed = F.rms_norm(hidden_states, hidden_states.shape[1:], self.final_norm, self.config.rms_norm_eps)
-        scores = self.lm_head.logits(normed).unflatten(0, block.shape)
+            layer(stream, block, draft_kv, comm)
+        normed = stream.read(self.output)
+        chain = self._draw_in_turn(token_ids[:, 0], self.lm_head.logits(normed).unflatten(0, token_ids.shape), noise)
+        return chain[1:].T, self._chances(normed.unflatten(0, token_ids.shape), chain[:-1])
 
-        vocab_shard, drafts, previous = self.lm_head.vocab_shard, [block[:, 0]], []
-        for row, row_noise in zip(scores.unbind(1), noise, strict=True):
-            previous.append(self.markov_in.index_select(0, drafts[-1]))
-            row[:, vocab_shard.columns].add_(F.linear(previous[-1], self.markov_out))
-            is_local = row_noise is None and vocab_shard.attn_tp_group.size == 1  # A draft need not detect a NaN.
-            drafts.append(row.argmax(dim=1) if is_local else vocab_shard.pick(row, row_noise, None, failed=0))
-        return torch.stack(drafts[1:], dim=1), self._chances(normed.unflatten(0, block.shape), previous)
+    def _draw_in_turn(self, anchors: Tensor, scores: Tensor, noise: Sequence[Noise | None]) -> Tensor:
+        """Returns the anchors and then the drafts, [1 + K, sequences]. Each token biases the draw of the next."""
+        shard, group = self.lm_head.vocab_shard, self.ctx.parallel_state.attn_tp_group
+        own_bests = anchors.new_full((len(noise), len(anchors)), NO_ARGMAX)
+        packed = [as_packed(anchors.expand(group.size, -1)).contiguous()]
+        for row, row_noise, best in zip(scores[..., shard.columns].unbind(1), noise, own_bests, strict=True):
+            self.ctx.kernels.markov_draw(row, packed[-1], self.markov_head, row_noise, best)
+            packed.append(group.all_gather(best))
+        return draft_tokens(torch.stack(packed))
 
-    def _chances(self, normed: Tensor, previous: list[Tensor]) -> Tensor:
+    def _chances(self, normed: Tensor, previous: Tensor) -> Tensor:
         if self.confidence is None or self.confidence_bias is None:
             return normed.new_ones(normed.shape[:2], dtype=torch.float32)
         if self.config.confidence == "with_markov":
-            normed = torch.cat([normed, torch.stack(previous, dim=1)], dim=2)
-        return F.linear(normed.float(), self.confidence.float(), self.confidence_bias.float()).squeeze(2).sigmoid_()
+            normed = torch.cat([normed, F.embedding(previous, self.markov_head.embeddings).transpose(0, 1)], dim=2)
+        logits = linear_fp32(normed.flatten(0, 1), self.confidence).add_(self.confidence_bias)
+        return logits.sigmoid_().view(normed.shape[:2])

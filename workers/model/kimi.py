@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.workers.distributed.communicator import LayerCommunicator
 from kimi_launch.workers.distributed.moe_dispatch import TokenDispatcher
 from kimi_launch.workers.model.aux_hidden_states import Taps
+from kimi_launch.workers.model.aux_stream import AuxStream
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.forward_batch import ForwardBatch
 from kimi_launch.workers.model.layers.attn_res import BlockInput, ResidualStream
@@ -25,16 +27,19 @@ from kimi_launch.workers.spec.memory.sizing import image_rows
 class KimiDecoderLayer:
     """A decoder layer has an attention block (KDA or MLA) and a feed-forward block (an MLP or an MoE)."""
 
-    def __init__(self, ctx: ModelContext, weights: Weights, index: int) -> None:
+    def __init__(self, ctx: ModelContext, weights: Weights, index: int, aux_stream: AuxStream) -> None:
         config = ctx.config
         attention = KimiDeltaAttention if config.layer_types[index] == "kda" else MLAAttention
         self.index = index
         self.starts_block = config.attn_res_block_size is not None and index % config.attn_res_block_size == 0
-        self.attention_input = BlockInput(weights.under("attention_input"))
+        self.attention_input = BlockInput.of(weights.under("attention_input"))
         self.attention = attention(ctx, weights.under("attention"), index)
-        self.ffn_input = BlockInput(weights.under("ffn_input"))
-        is_dense = index < config.first_k_dense_replace
-        self.ffn = MLP(ctx, weights.under("ffn")) if is_dense else KimiMoE(ctx, weights.under("ffn"))
+        self.ffn_input = BlockInput.of(weights.under("ffn_input"))
+        self.ffn: MLP | KimiMoE
+        if index < config.first_k_dense_replace:
+            self.ffn = MLP(ctx, weights.under("ffn"), Activation(config.situ_caps))
+        else:
+            self.ffn = KimiMoE(ctx, weights.under("ffn"), aux_stream)
 
     def forward(
         self, stream: ResidualStream, batch: ForwardBatch, comm: LayerCommunicator, dispatcher: TokenDispatcher | None
@@ -45,13 +50,11 @@ class KimiDecoderLayer:
             stream.start_block()
         stream.add(comm.reduce(self.attention(hidden_states, batch, out=comm.output_buffer())))
 
-        hidden_states = comm.gather(stream.read(self.ffn_input))
-        if not isinstance(self.ffn, KimiMoE):
-            stream.add(comm.reduce(self.ffn(hidden_states, out=comm.output_buffer())))
-        elif dispatcher:
-            stream.add(comm.reduce(self.ffn.forward_by_token(hidden_states, comm, dispatcher)))
+        hidden_states = stream.read(self.ffn_input)
+        if isinstance(self.ffn, KimiMoE):
+            stream.add(self.ffn(hidden_states, comm, dispatcher))
         else:
-            stream.add(self.ffn.forward_fused(hidden_states, comm))
+            stream.add(comm.reduce(self.ffn(comm.gather(hidden_states), out=comm.output_buffer())))
 
     __call__ = forward
 
@@ -75,12 +78,15 @@ class KimiModel:
     def __init__(self, ctx: ModelContext, weights: Weights, drafter_weights: Weights | None = None) -> None:
         config, settings, stage = ctx.config, ctx.settings, ctx.settings.stage
         self.ctx, self.stage = ctx, stage
-        self.layers = [KimiDecoderLayer(ctx, weights.under(f"layers.{index}"), index) for index in stage.layers]
-        self.taps = Taps(stage, drafter_weights)
+        aux_stream = AuxStream(ctx.parallel_state.device)
+        self.layers = [
+            KimiDecoderLayer(ctx, weights.under(f"layers.{index}"), index, aux_stream) for index in stage.layers
+        ]
+        self.taps = Taps(ctx, drafter_weights)
         if stage.has_embedding:
             self.embedding = VocabParallelEmbedding(ctx, weights)
         if stage.is_last:
-            self.output = BlockInput(weights.under("output"))
+            self.output = BlockInput.of(weights.under("output"))
             self.lm_head = LMHead(ctx, weights)
         self.tower = VisionTower(config.vision, weights) if config.vision and stage.is_first else None
         like = torch.empty(0, dtype=torch_dtype(settings.dtype), device=ctx.parallel_state.device)
@@ -96,16 +102,18 @@ class KimiModel:
         comm, dispatcher = self._collectives(batch)
         stream, aux_hidden_states = self._open_stream(batch, comm)
         for count, layer in enumerate(self.layers, 1):
-            aux_hidden_states = self.taps.add(aux_hidden_states, layer.index - 1, stream, layer.attention_input)
+            aux_hidden_states = self.taps.add(aux_hidden_states, layer.index - 1, stream, layer.attention_input, comm)
             layer(stream, batch, comm, dispatcher)
             if after_layer:
                 after_layer(count)
         if not self.stage.is_last:
             taps = [] if aux_hidden_states is None else [aux_hidden_states[None]]
             return StageOutput(torch.cat([*taps, stream.peek(None)[None], stream.block_residuals]))
-        aux_hidden_states = self.taps.add(aux_hidden_states, self.layers[-1].index, stream, self.output)
+        aux_hidden_states = self.taps.add(aux_hidden_states, self.layers[-1].index, stream, self.output, comm)
         hidden_states = comm.gather(stream.read(self.output))
-        return StageOutput(hidden_states, None if aux_hidden_states is None else comm.gather(aux_hidden_states))
+        return StageOutput(
+            hidden_states, None if aux_hidden_states is None else self.taps.whole(aux_hidden_states, comm)
+        )
 
     __call__ = forward
 

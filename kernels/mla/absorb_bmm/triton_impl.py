@@ -5,13 +5,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.triton_common import cdiv, dot, operand_type, padded, widened
+from kimi_launch.kernels.common.triton_common import (
+    await_inputs,
+    cdiv,
+    dot,
+    load_rotated,
+    operand_type,
+    padded,
+    widened,
+)
 from kimi_launch.kernels.registry.tuning import launch_config
 
 MANY_ROWS = 64  # where a size class starts; with fewer, narrow tiles spread the matrices over more multiprocessors
 
 
-def head_product(x: Tensor, matrices: Tensor, gate: Tensor | None = None) -> Tensor:
+def head_product(x: Tensor, matrices: Tensor, gate: Tensor | None = None, rotations: Tensor | None = None) -> Tensor:
     rows, (heads, inputs, outputs) = len(x), matrices.shape
     kept = x.shape[2] - inputs
     out = x.new_empty(rows, heads, outputs + kept)
@@ -23,6 +31,7 @@ def head_product(x: Tensor, matrices: Tensor, gate: Tensor | None = None) -> Ten
         x,
         matrices,
         gate,
+        rotations,
         out,
         rows,
         *x.stride()[:2],
@@ -37,6 +46,7 @@ def head_product(x: Tensor, matrices: Tensor, gate: Tensor | None = None) -> Ten
         BLOCK_K=block_k,
         BLOCK_KEPT=padded(kept),
         OPERAND=operand_type(x.dtype),
+        launch_pdl=True,
     )
     return out
 
@@ -54,6 +64,7 @@ def _head_product_kernel(
     x_ptr: tl.tensor,
     matrices_ptr: tl.tensor,
     gate_ptr: tl.tensor | None,
+    rotations_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
     rows: int,
     x_row_stride: int,
@@ -80,6 +91,7 @@ def _head_product_kernel(
     matrix_ptrs = matrices_ptr + head * matrix_stride + column * output_stride
     out_ptrs = out_ptr + (row * HEADS + head) * (OUTPUTS + KEPT)
 
+    await_inputs()
     acc = tl.full((BLOCK_M, BLOCK_N), 0.0, tl.float32)
     for first in range(0, INPUTS, BLOCK_K):
         k = first + tl.arange(0, BLOCK_K)
@@ -95,4 +107,8 @@ def _head_product_kernel(
         if tl.program_id(1) == 0:
             kept = tl.arange(0, BLOCK_KEPT)[None, :]
             is_kept = is_row & (kept < KEPT)
-            tl.store(out_ptrs + OUTPUTS + kept, tl.load(x_ptrs + INPUTS + kept, is_kept), is_kept)
+            if rotations_ptr is None:
+                values = tl.load(x_ptrs + INPUTS + kept, is_kept)
+            else:
+                values = load_rotated(x_ptrs + INPUTS, rotations_ptr + row * KEPT, kept, is_kept)
+            tl.store(out_ptrs + OUTPUTS + kept, values, is_kept)

@@ -24,12 +24,14 @@ class MlaStore(Protocol):
         pages: Tensor,
         slot_mapping: Tensor,
         row_scale: Tensor | None = None,
+        rotations: Tensor | None = None,
     ) -> Tensor:
         """Normalises each row's latent part, and stores the row as `cache_rows.store_rows` does.
 
         query:        [tokens, any width]; rows may be strided
         rows:         [tokens, latent + rope]; likewise
         slot_mapping: int64 [tokens], each `page * page size + offset`; only rows that are never read share one
+        rotations:    FP32 [tokens, rope], contiguous, by which `rotary.rotate` first turns the rope part
 
         Returns the normalised query, or `query` itself if it has no norm.
         """

@@ -5,17 +5,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kimi_launch.kernels.common.triton_common import cdiv, padded, widened
+from kimi_launch.kernels.common.triton_common import await_inputs, cdiv, load_rotated, padded, widened
+from kimi_launch.kernels.common.triton_fp8 import e4m3_bytes
 from kimi_launch.kernels.dense.rms_norm.triton_impl import normed_rows
 from kimi_launch.kernels.mla import cache_rows
 from kimi_launch.kernels.mla.store import InnerNorms
 
 MIN_TILE = 512  # latent values; narrow rows share a program
-FP8_MAX = tl.constexpr(cache_rows.FP8_MAX)
 
 
 def mla_store(
-    query: Tensor, rows: Tensor, norms: InnerNorms, pages: Tensor, slot_mapping: Tensor, row_scale: Tensor | None = None
+    query: Tensor,
+    rows: Tensor,
+    norms: InnerNorms,
+    pages: Tensor,
+    slot_mapping: Tensor,
+    row_scale: Tensor | None = None,
+    rotations: Tensor | None = None,
 ) -> Tensor:
     tokens, latent = len(rows), len(norms.latent)
     rope, rank = rows.shape[1] - latent, query.shape[1]
@@ -29,6 +35,7 @@ def mla_store(
         pages.view(torch.uint8) if pages.dtype == cache_rows.FP8 else pages,
         slot_mapping,
         row_scale,
+        rotations,
         out,
         tokens,
         query.stride(0),
@@ -43,19 +50,9 @@ def mla_store(
         BLOCK_Q=padded(rank),
         BLOCK_L=padded(latent),
         BLOCK_R=padded(rope),
+        launch_pdl=True,
     )
     return out
-
-
-@triton.jit
-def _fp8_bytes(x: tl.tensor) -> tl.tensor:
-    """Rounds FP32 to e4m3: to the nearest even, saturating, and keeping NaN. The interpreter's cast differs."""
-    size = tl.minimum(tl.abs(x), FP8_MAX)
-    bits = size.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
-    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # at 2^14, FP32 has e4m3's smallest step
-    code = tl.where(x != x, 0x7F, tl.where(size < 0.015625, subnormal, normal))
-    return (code | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)).to(tl.uint8)
 
 
 @triton.jit
@@ -64,7 +61,7 @@ def _put(ptrs: tl.tensor, values: tl.tensor, mask: tl.tensor, row_scale_ptr: tl.
     if row_scale_ptr is not None:
         values = tl.div_rn(values, tl.load(row_scale_ptr))
     if ptrs.dtype.element_ty == tl.uint8:
-        tl.store(ptrs, _fp8_bytes(values), mask)
+        tl.store(ptrs, e4m3_bytes(values), mask)
     else:
         tl.store(ptrs, values, mask)
 
@@ -78,6 +75,7 @@ def _store_kernel(
     pages_ptr: tl.tensor,
     slot_mapping_ptr: tl.tensor,
     row_scale_ptr: tl.tensor | None,
+    rotations_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
     tokens: int,
     query_stride: int,
@@ -96,12 +94,16 @@ def _store_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     is_token = token < tokens
+    await_inputs()
     index = tl.load(slot_mapping_ptr + token, is_token, 0)
     row_ptrs = rows_ptr + token * rows_stride
     cached_ptrs = pages_ptr + index // TOKENS_PER_BLOCK * page_stride + index % TOKENS_PER_BLOCK * cached_row_stride
 
     latent, rope = tl.arange(0, BLOCK_L)[None, :], tl.arange(0, BLOCK_R)[None, :]
-    key = tl.load(row_ptrs + LATENT + rope, is_token & (rope < ROPE), 0.0)
+    if rotations_ptr is None:
+        key = tl.load(row_ptrs + LATENT + rope, is_token & (rope < ROPE), 0.0)
+    else:
+        key = load_rotated(row_ptrs + LATENT, rotations_ptr + token * ROPE, rope, is_token & (rope < ROPE))
     normed = normed_rows(row_ptrs, latent_norm_ptr, is_token, eps, LATENT, BLOCK_L).to(key.dtype)
     if query_norm_ptr is not None:
         column = tl.arange(0, BLOCK_Q)[None, :]

@@ -23,13 +23,22 @@ class Routing(NamedTuple):
     order: SortedPairs | None = None
 
 
+class Cast(NamedTuple):
+    """A cast copies the experts' input out of the FP32 sum that also holds the logits, which spares it a launch."""
+
+    source: Tensor  # FP32 [tokens, width]; rows may be strided
+    target: Tensor  # [tokens, width], contiguous
+
+
 class Route(Protocol):
     """This operator turns the router's logits into each token's experts and their weights."""
 
-    def __call__(self, logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = None) -> Routing:
+    def __call__(
+        self, logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = None, cast: Cast | None = None
+    ) -> Routing:
         """Chooses by `sigmoid(logits) + bias`, and weighs by the sigmoid alone.
 
-        logits: FP32 [tokens, experts], contiguous; may be overwritten
+        logits: FP32 [tokens, experts]; rows may be strided, and may be overwritten
         bias:   FP32 [experts]
         held:   the experts that `experts` is about to run on this routing. Their pairs may then come sorted, which
                 spares it a launch.

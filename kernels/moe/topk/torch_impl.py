@@ -3,10 +3,14 @@
 import torch
 from torch import Tensor
 
-from kimi_launch.kernels.moe.topk import Routing, RoutingRule
+from kimi_launch.kernels.moe.topk import Cast, Routing, RoutingRule
 
 
-def route(logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = None) -> Routing:
+def route(
+    logits: Tensor, bias: Tensor, rule: RoutingRule, held: range | None = None, cast: Cast | None = None
+) -> Routing:
+    if cast:
+        cast.target.copy_(cast.source)
     scores = logits.sigmoid_()
     ids = (scores + bias).topk(rule.top_k, sorted=False).indices
     weights = scores.gather(1, ids)

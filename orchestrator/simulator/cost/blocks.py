@@ -53,7 +53,7 @@ def stage_input(rank: Rank, rows: int) -> Counts:
 
 def stage_output(rank: Rank, batch: Batch) -> Counts:
     if rank.stage.is_last:
-        yield from repeated(1 + bool(rank.settings.drafter), gather(rank, batch.rows))
+        yield from gather(rank, batch.rows)
         return
     copies, stream_bytes = 1 + batch.in_graph, rank.settings.stream_rows(batch.rows) * rank.hidden_bytes
     yield torch_kernels(1 + copies, (3 + 2 * copies * rank.stage.num_vectors_sent) * stream_bytes)

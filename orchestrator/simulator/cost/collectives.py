@@ -29,6 +29,9 @@ def all_reduce(rank: Rank, message_bytes: int, *, staged: bool = True) -> Counts
     if not rank.symmetric or message_bytes > SYMMETRIC_BUFFER_BYTES:
         yield Collective("all_reduce", ranks, message_bytes)
         return
+    if rank.one_shot:
+        yield Collective("one_shot_all_reduce", ranks, message_bytes)
+        return
     yield Collective("symmetric_all_reduce", ranks, message_bytes)
     if copies := (not staged) * (1 + (ranks not in UNROLLED_RANKS)):
         yield torch_kernels(copies, 2 * copies * message_bytes)

@@ -1,6 +1,9 @@
 """Prices turn counts into seconds: a time for each launch and peer, and then the bytes, the FLOPs and the serial steps.
 
 Those three overlap, though not perfectly, so their times are combined as the root of the sum of their squares.
+
+A kernel on the auxiliary stream shares the device, so it hides only its launch. A collective there takes no time for as
+long as the routed experts run.
 """
 
 import math
@@ -12,14 +15,15 @@ from kimi_launch.orchestrator.simulator.cost.work import Collective, Count, Work
 
 TERMS = ("launch_s", "bytes_per_s", "flops_per_s", "serial_s", "peer_s")  # in the order of the counts in `Work`
 _OPERATORS_BY_PART = {
-    "dense GEMMs": ("gemm", "fp8_linear"),
+    "dense GEMMs": ("gemm", "fp8_linear", "sliced_linear"),
     "routed experts": ("experts", "experts_workspace"),
     "KDA": ("short_conv", "kda_prefill", "kda_decode", "kda_verify", "kda_replay"),
     "MLA": ("mla_store", "head_product", "mla_prefill", "mla_prefill_workspace", "mla_decode"),
     "residual mix": ("residual_mix",),
-    "other kernels": ("route", "gated_activation", "row_norm", "draw", "torch"),
+    "other kernels": ("route", "gated_activation", "row_norm", "draw", "block_attention", "markov_draw", "torch"),
 }
 PARTS = {operator: part for part, operators in _OPERATORS_BY_PART.items() for operator in operators}
+_AUX_COLLECTIVES = "collectives on the auxiliary stream"
 
 
 class Price(NamedTuple):
@@ -35,7 +39,7 @@ def link_work(collective: Collective) -> Work:
 
     A message is pipelined in chunks, whose best number grows as the root of its size.
     """
-    kind, ranks, size, _, times = collective
+    kind, ranks, size, _, times, _ = collective
     from_one_rank = kind in ("broadcast", "receive")
     sent = size if from_one_rank else size * (ranks - 1) / ranks * (2 if kind.endswith("all_reduce") else 1)
     return Work(
@@ -61,6 +65,20 @@ def network_work(collective: Collective, domain: int) -> Work | None:
     return Work(collective.kind, "network", 1, sent, times=collective.times)
 
 
+def overlapped(parts: dict[str, float]) -> dict[str, float]:
+    """Returns a whole step's parts, less the time of the collectives that run beneath the routed experts."""
+    parts = dict(parts)
+    if (exposed_s := parts.pop(_AUX_COLLECTIVES, 0.0) - parts.get("routed experts", 0.0)) > 0:
+        parts["collectives"] += exposed_s
+    return parts
+
+
+def _part_of(count: Count) -> str:
+    if isinstance(count, Work):
+        return PARTS[count.operator]
+    return _AUX_COLLECTIVES if count.on_aux_stream else "collectives"
+
+
 class Prices:
     """These are one profile's prices, for ranks of which `domain` neighbours need no network."""
 
@@ -72,17 +90,17 @@ class Prices:
         if isinstance(count, Collective):
             within, across = self.seconds(link_work(count)), network_work(count, self._domain)
             return max(within, self.seconds(across)) if across else within
-        _, family, launches, moved, flops, serial, peers, times = count
+        _, family, launches, moved, flops, serial, peers, times, on_aux_stream = count
         launch_s, byte_s, flop_s, serial_s, peer_s = self._unit_s[family]
         overlapped_s = math.hypot(moved * byte_s, flops * flop_s, serial * serial_s)
-        return times * (launches * launch_s + peers * peer_s + overlapped_s)
+        return times * (launches * launch_s * (not on_aux_stream) + peers * peer_s + overlapped_s)
 
     def of(self, counts: Iterable[Count], part: str | None = None) -> Price:
         """Adds up counts, under their operators' parts or all under one."""
         parts: dict[str, float] = {}
         launches = 0.0
         for count in counts:
-            name = part or ("collectives" if isinstance(count, Collective) else PARTS[count.operator])
+            name = part or _part_of(count)
             parts[name] = parts.get(name, 0.0) + self.seconds(count)
             launches += count.times * (1 if isinstance(count, Collective) else count.launches)
         return Price(sum(parts.values()), launches, parts)

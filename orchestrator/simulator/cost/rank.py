@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kimi_launch.kernels.registry.support import MULTICAST_MAJORS
+from kimi_launch.workers.spec.collectives import ONE_SHOT_ALL_REDUCE
 from kimi_launch.workers.spec.memory.kv_cache import stage_cache_groups
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.drafter import drafter_weights
@@ -60,6 +61,7 @@ class Rank:
             settings.symmetric_all_reduce and major in MULTICAST_MAJORS and self.layout.attn_tp_size <= domain
         )
 
+        self.one_shot = self.symmetric and ONE_SHOT_ALL_REDUCE.is_tried(settings, domain)
         self.folds_runs = bool(settings.max_draft_len) and settings.choose_mla_decode() == "triton"
 
         weights = self._held(stage_weights(self.stage))
@@ -77,6 +79,9 @@ class Rank:
         drafter_layers = range(settings.drafter.num_hidden_layers if settings.drafter else 0)
         self.drafter_attention = _block(self.drafter, "attention", drafter_layers)
         self.drafter_mlp = _block(self.drafter, "ffn", drafter_layers)
+
+    def splits_projections(self, rows: int) -> bool:
+        return self.settings.splits_projections(rows, symmetric=self.symmetric)
 
     def _held(self, inventory: Iterable[Weight]) -> dict[str, Held]:
         dtype, fp8 = self.settings.dtype, self.settings.fp8_weights

@@ -15,6 +15,7 @@ class Work(NamedTuple):
     serial: float = 0  # steps in series, however idle the device is: one program's tokens, or a message's chunks
     peers: int = 0  # of a collective
     times: int = 1
+    on_aux_stream: bool = False
 
 
 class Collective(NamedTuple):
@@ -34,6 +35,7 @@ class Collective(NamedTuple):
     bytes: float  # of its largest tensor
     stride: int = 1  # between the numbers of the ranks that take part
     times: int = 1
+    on_aux_stream: bool = False
 
 
 Count = Work | Collective
@@ -45,6 +47,11 @@ def repeated(times: int, counts: Iterable[Count]) -> Counts:
     if times:
         for count in counts:
             yield count._replace(times=count.times * times)
+
+
+def on_aux_stream(counts: Iterable[Count]) -> Counts:
+    """Yields the counts of work that runs beside the routed experts."""
+    return (count._replace(on_aux_stream=True) for count in counts)
 
 
 def torch_kernels(launches: int, moved_bytes: float = 0) -> Work:

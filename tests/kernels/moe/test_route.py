@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kimi_launch.kernels.moe.topk import RoutingRule
+from kimi_launch.kernels.moe.topk import Cast, RoutingRule
 from tests.kernels import reference
 from tests.kernels.moe.test_experts import SITU, plain
 from tests.kernels.tensors import assert_matches, randn, strided
@@ -33,6 +33,16 @@ def test_the_bias_chooses_and_the_sigmoid_weighs(kernels, tokens, experts, rule)
     routing = kernels.route(logits.clone(), bias, rule)
     assert (routing.expert_ids.dtype, routing.weights.dtype, routing.order) == (torch.int32, FP32, None)
     assert_matches(spread(routing, experts), naive_route(logits, bias, rule), FP32)
+
+
+@pytest.mark.parametrize("best", [range(8, 24), range(0, 896, 56), range(880, 896)], ids=["together", "apart", "last"])
+def test_the_best_experts_are_found_in_any_groups_beside_a_cast(kernels, best):
+    both, narrow = randn(1, 896 + 37, scale=0.1), randn(1, 37, dtype=torch.bfloat16)
+    both[0, best] = 3.0  # and so they all tie
+    logits, wide = both.split([896, 37], dim=1)
+    routing = kernels.route(logits, torch.zeros_like(logits[0]), RoutingRule(16, True, 1.0), None, Cast(wide, narrow))
+    assert sorted(routing.expert_ids[0].tolist()) == list(best)
+    assert_matches(narrow, wide, torch.bfloat16)
 
 
 def test_rows_that_are_not_finite_or_tied_still_name_distinct_experts(kernels):

@@ -5,6 +5,7 @@ A library product counts once, although cuBLAS may split one in two.
 
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from kimi_launch.workers.distributed.symmetric import BUFFER_BYTES, SymmetricAllReduce
 from kimi_launch.workers.messages import Request
+from kimi_launch.workers.model.aux_stream import AuxStream
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.startup.step_time import torch_kernel_work
@@ -31,6 +33,7 @@ class StepTrace(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.launches, self.collectives = Counter(), Counter()
+        self.aux_launches = 0  # those of them that are on the auxiliary stream
         self.calls_by_group = Counter()
         self.collective_bytes = Counter()  # of each call's largest argument
         self.bytes, self.flops = Counter(), Counter()  # of torch's products, as "gemm", and its other kernels
@@ -69,7 +72,16 @@ def _copies_around_product(args, result):
 @contextmanager
 def traced():
     """Yields a `StepTrace`, which is complete at the end of the block."""
-    with recorded_launches() as launches, StepTrace() as trace:
+    fork = AuxStream.fork
+
+    @contextmanager
+    def counted_fork(stream):
+        before = len(launches) + trace.launches.total()
+        with fork(stream):
+            yield
+        trace.aux_launches += len(launches) + trace.launches.total() - before
+
+    with recorded_launches() as launches, StepTrace() as trace, patch.object(AuxStream, "fork", counted_fork):
         yield trace
     trace.launches.update(f"triton {launch.name.strip('_').removesuffix('_kernel')}" for launch in launches)
 

@@ -33,7 +33,7 @@ LAYOUTS = {
 def test_odd_shapes_in_every_layout(tmp_path, config, layout):
     write_random_checkpoint(config, tmp_path)
     sizes = {"max_num_tokens": 40, "tokens_per_block": 5, "moe_max_num_tokens": 50, "min_sequence_parallel_tokens": 4}
-    settings = settings_for(tmp_path, parallel_config=layout, **sizes)
+    settings = settings_for(tmp_path, parallel_config=layout, moe_split_projections=layout.tp_size == 3, **sizes)
     sampling = SamplingParams(temperature=1.0, top_k=50, seed=3, presence_penalty=0.5)
     seeded = Request(id=len(PROMPTS), prompt=PROMPTS[2], max_tokens=8, sampling=sampling)
     last = settings.model.vocab_size - 1

@@ -47,7 +47,7 @@ def test_golden_block_outputs(model):
     rank, golden, seen = loaded_rank(settings_for(model)), golden_tensors(model), {}
     for index, layer in enumerate(rank.model.layers):
         layer.attention = recording(layer.attention, seen.setdefault(f"layer{index}.attention_out", []))
-        owner, name = (layer.ffn, "forward_fused") if hasattr(layer.ffn, "experts") else (layer, "ffn")
+        owner, name = (layer.ffn, "_replicated") if hasattr(layer.ffn, "experts") else (layer, "ffn")
         setattr(owner, name, recording(getattr(owner, name), seen.setdefault(f"layer{index}.ffn_out", [])))
     complete(rank.engine(), [greedy(0, text_cases(model)["len17"]["prompt"], 1)])
     for name, (output,) in seen.items():

@@ -71,7 +71,9 @@ def test_a_tep_decode_step_has_at_most_20_launches_a_layer_with_its_2_collective
 
 @pytest.mark.parametrize(("ranks", "embedding_copies"), [(8, 1), (16, 2)])
 def test_symmetric_memory_costs_a_layer_no_copy(ranks, embedding_copies):
-    settings = k3_settings(ParallelConfig(ranks, ranks), max_layers=4)  # a dense block, experts, KDA and MLA
+    settings = k3_settings(
+        ParallelConfig(ranks, ranks), max_layers=4, moe_split_projections=True
+    )  # a dense block, experts, KDA and MLA
     nccl, symmetric = (trace_decode_step(settings, 2, SamplingParams(), symmetric) for symmetric in (False, True))
     assert "allreduce" not in symmetric.collectives
     assert symmetric.collectives.total() == nccl.collectives.total()

@@ -212,11 +212,20 @@ def test_tep2_with_dcp2(target, tmp_path, case):
         (ParallelConfig(1, 1, pp_size=3), (1, 2, 2), "prefix"),  # A tapped layer ends each stage.
         (ParallelConfig(1, 1, pp_size=4), (2, 1, 1, 1), "mixture at the ends of blocks"),
         (ParallelConfig(2, 2, dcp_size=2, pp_size=2), (3, 2), "mixture"),
+        (ParallelConfig(2, 2), (), "prefix"),  # In one stage, each rank reads a slice of the taps' matrix.
     ],
 )
 def test_taps_cross_the_stages(target, tmp_path, layout, partition, case):
     sizes = {"max_num_tokens": 19, "min_sequence_parallel_tokens": 7, "cuda_graph_batch_sizes": (1, 2)}
-    pair = Pair(target, tmp_path, parallel_config=layout, pp_partition=partition, **sizes, **CASES[case])
+    pair = Pair(
+        target,
+        tmp_path,
+        parallel_config=layout,
+        pp_partition=partition,
+        moe_split_projections=True,
+        **sizes,
+        **CASES[case],
+    )
     requests = [request(0, 2, 24), request(1, 37, 24, temperature=0.7)]
     with running_ranks(pair.settings, partial(watch_rank, pair.log, pair.texts(requests))) as ranks:
         outputs = ranks.complete(requests)

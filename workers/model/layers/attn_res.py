@@ -4,6 +4,8 @@ Every `attn_res_block_size` layers, the running sum is set aside as a block resi
 or feed-forward block then reads a learned mix of the running sum and all earlier block residuals.
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from kimi_launch.kernels.dense.attn_res import Mix, ResidualMix
@@ -11,13 +13,16 @@ from kimi_launch.kernels.dense.attn_res.torch_impl import mixture
 from kimi_launch.workers.model.weights import Weights
 
 
-class BlockInput:
+class BlockInput(NamedTuple):
     """These are the weights with which one block reads the stream: its RMSNorm, and the scoring of its mix."""
 
-    def __init__(self, weights: Weights) -> None:
-        self.norm = weights["norm"]
+    norm: Tensor
+    scoring: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def of(cls, weights: Weights) -> "BlockInput":
         proj = weights.get("mix_proj")
-        self.scoring = None if proj is None else (weights["mix_norm"], proj.squeeze(0))
+        return cls(weights["norm"], None if proj is None else (weights["mix_norm"], proj.squeeze(0)))
 
 
 class ResidualStream:

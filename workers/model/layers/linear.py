@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kimi_launch.kernels.dense.fp8_linear import Fp8Linear
 from kimi_launch.kernels.dense.linear import Dense
+from kimi_launch.kernels.dense.sliced_linear import Matrix
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import Weights
 
@@ -48,11 +49,18 @@ class Fp8Projection:
         return self.kernel(x, self.values[outputs], self.scales[outputs], None, None)
 
 
-def projection(ctx: ModelContext, weights: Weights, name: str) -> Projection:
+def projection(ctx: ModelContext, weights: Weights, name: str, *, keep_plain: bool = False) -> Projection:
+    """With `keep_plain`, a CPU leaves the matrix as `stored_matrix` returns it."""
     if (scales := weights.row_scales(name)) is not None:
         return Fp8Projection(ctx.kernels.fp8_linear, weights[name], scales)
-    return Dense(weights[name])
+    return Dense(weights[name], keep_plain=keep_plain)
 
 
-def optional_projection(ctx: ModelContext, weights: Weights, name: str) -> Projection | None:
-    return None if weights.get(name) is None else projection(ctx, weights, name)
+def optional_projection(
+    ctx: ModelContext, weights: Weights, name: str, *, keep_plain: bool = False
+) -> Projection | None:
+    return None if weights.get(name) is None else projection(ctx, weights, name, keep_plain=keep_plain)
+
+
+def stored_matrix(weights: Weights, name: str) -> Matrix:
+    return Matrix(weights[name], weights.row_scales(name))

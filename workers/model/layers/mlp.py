@@ -15,9 +15,9 @@ class MLP:
     sum.
     """
 
-    def __init__(self, ctx: ModelContext, weights: Weights) -> None:
+    def __init__(self, ctx: ModelContext, weights: Weights, activation: Activation) -> None:
         self.kernels = ctx.kernels
-        self.activation = Activation(ctx.config.situ_caps)
+        self.activation = activation
         self.gate_up = projection(ctx, weights, "gate_up")
         self.down = projection(ctx, weights, "down")
 

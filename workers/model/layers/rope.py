@@ -25,15 +25,10 @@ class Rope:
         self._magnitude = torch.full((), magnitude, device=device)
         self._last_position = config.max_position_embeddings - 1
 
-    def freqs_cis(self, positions: Tensor) -> Tensor:
-        """Returns each position's rotations, complex [tokens, pairs]."""
-        return torch.polar(self._magnitude, positions.clamp(max=self._last_position)[:, None] * self._frequencies)
-
-
-def rotate(x: Tensor, freqs_cis: Tensor) -> Tensor:
-    """Applies RoPE to adjacent pairs of the last axis, in FP32."""
-    pairs = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True).unflatten(-1, (-1, 2))
-    return torch.view_as_real(torch.view_as_complex(pairs) * freqs_cis).flatten(-2).to(x.dtype)
+    def rotations(self, positions: Tensor) -> Tensor:
+        """Returns each position's `freqs_cis` as FP32 [tokens, rope]: each pair's cosine and sine."""
+        angles = positions.clamp(max=self._last_position)[:, None] * self._frequencies
+        return torch.view_as_real(torch.polar(self._magnitude, angles)).flatten(1)
 
 
 def _pair_that_turns(times: float, yarn: Yarn, width: int) -> float:

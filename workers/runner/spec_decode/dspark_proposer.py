@@ -137,4 +137,6 @@ class DSparkProposer:
         table = self._tables.table(slots, longest, first_entries if self._window else None)
         noise = [Noise(temperatures, row) if noisy else None for row in keys]
         drafts, chances = self._model.draft(block, positions, DraftKV(self._arrays, table, seq_lens), noise)
-        return torch.stack([drafts.double(), chances.double()], dim=1)
+        values = chances.new_empty(len(block), 2, block.shape[1], dtype=torch.float64)
+        values[:, 0], values[:, 1] = drafts, chances
+        return values

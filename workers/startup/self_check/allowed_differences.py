@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.draft.markov_draw import MarkovHead, draft_tokens
 from kimi_launch.kernels.moe.fused_moe import SortedPairs
-from kimi_launch.kernels.sampling import FAILED_ARGMAX, unpack_argmax
+from kimi_launch.kernels.sampling import FAILED_ARGMAX, NO_ARGMAX, unpack_argmax
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 
 _TOP_P_SLACK = 1e-3  # sums over the vocabulary depend on their order
@@ -108,10 +109,30 @@ def _winning_values(call: ComparedCall) -> None:
     call.compare("the drawn token's score", values[:, None], _value_of(own)[:, None])
 
 
+def _winning_drafts(call: ComparedCall) -> None:
+    """Another token may win a near tie; but its score must be its own."""
+    packed, best = call.take("best")
+    scores, previous, head, noise = (call.given[name] for name in ("scores", "previous", "head", "noise"))
+    call.compare("the winning score", _value_of(packed)[:, None], _value_of(best)[:, None])
+    own = torch.full_like(packed, NO_ARGMAX)
+    for row, column in enumerate((draft_tokens(packed[None]) - head.first_id).tolist()):
+        rows, columns = slice(row, row + 1), slice(column, column + 1)
+        one_token = MarkovHead(head.embeddings, head.unembeddings[columns], head.first_id + column)
+        row_noise = noise and noise._make(part[rows] for part in noise)
+        call.torch_version(scores[rows, columns], previous[:, rows], one_token, row_noise, own[rows])
+    call.compare("the drawn token's score", _value_of(packed)[:, None], _value_of(own)[:, None])
+
+
 def _value_of(packed: Tensor) -> Tensor:
     """Returns the scores that `packed_argmax` has packed."""
     bits = (packed >> 32).int()
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)).view(torch.float32)
 
 
-_RULES = {"kda_decode": _real_decodes, "kda_verify": _filled_records, "route": _chosen_experts, "draw": _winning_values}
+_RULES = {
+    "kda_decode": _real_decodes,
+    "kda_verify": _filled_records,
+    "route": _chosen_experts,
+    "draw": _winning_values,
+    "markov_draw": _winning_drafts,
+}

@@ -1,0 +1,1 @@
+"""These kernels serve the DSpark draft model alone."""
