@@ -1,9 +1,9 @@
 """All ranks of a group try a collective at once. They agree after each stage, so that none is left waiting."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -22,6 +22,22 @@ class CollectiveUnavailable(Exception):
 
 class CollectiveUnsupported(CollectiveUnavailable):
     """The recipe or the hardware rules the collective out, so nothing has failed."""
+
+
+class Timing(NamedTuple):
+    """A timing gives what each method of a collective takes in one size class. It is the same on all ranks."""
+
+    collective: str
+    rows: int  # on each rank
+    seconds: dict[str, float]
+
+    @property
+    def fastest(self) -> str:
+        return min(self.seconds, key=self.seconds.__getitem__)
+
+    def __str__(self) -> str:
+        times = ", ".join(f"{method} {seconds * 1e6:.1f} µs" for method, seconds in self.seconds.items())
+        return f"{self.collective} of {self.rows} rows: {times}"
 
 
 def together(cpu_group: Group, step: Callable[[], T], error: type[CollectiveUnavailable] = CollectiveUnavailable) -> T:
@@ -48,12 +64,16 @@ def launch_together(cpu_group: Group, launch: Callable[[], T], way_out: str) -> 
     return results[0]
 
 
-def time_together(cpu_group: Group, collective: Callable[[], object], way_out: str) -> float:
-    """Returns the seconds that a call takes in a CUDA graph on the slowest rank, and so the same number on all."""
-    launch_together(cpu_group, collective, way_out)  # A first call may load or allocate, which no graph can record.
-    graph = together(cpu_group, partial(_capture, collective))
-    events = launch_together(cpu_group, partial(_replay, graph), way_out)
-    return max(cpu_group.gather_objects(together(cpu_group, partial(_shortest_gap, events)))) / TIMED_CALLS
+def time_together(cpu_group: Group, calls: Mapping[str, Callable[[], object]], way_out: str) -> dict[str, float]:
+    """Returns the seconds that each call takes in a CUDA graph on the slowest rank, and so the same numbers on all."""
+    seconds = {}
+    for method, call in calls.items():
+        launch_together(cpu_group, call, way_out)  # A first call may load or allocate, which no graph can record.
+        graph = together(cpu_group, partial(_capture, call))
+        events = launch_together(cpu_group, partial(_replay, graph), way_out)
+        own = together(cpu_group, partial(_shortest_gap, events)) / TIMED_CALLS
+        seconds[method] = max(cpu_group.gather_objects(own))
+    return seconds
 
 
 def summarize(error: Exception) -> str:

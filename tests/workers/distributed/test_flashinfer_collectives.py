@@ -65,6 +65,7 @@ class Rank:
         """Returns the two backends and the faults, or the launch's error."""
         self.attn_tp.symmetric, self.tp.routed_dispatch = SymmetricAllReduce(self.buffer, 2), None
         import_module("flashinfer.moe_ep").NVLinkOneSidedAlltoAll._WORKSPACES.clear()
+        self.timings = []
         self.record.fault = partial(fault, self) if fault else lambda *_: None
         place = nvlink.Place(f"node{self.state.rank * nodes // LAYOUT.world_size}", None)
         version = (lambda _: wheel().name.split("-")[1]) if installed or not self.is_last else metadata.version
@@ -75,7 +76,7 @@ class Rank:
             self._clock(microseconds or (lambda *_: 1)),
         ):
             try:
-                faults = choose_collectives(settings_with(**changes), self.state)
+                faults = choose_collectives(settings_with(**changes), self.state, self.timings.append)
             except LaunchError as error:
                 return str(error)
         return self.attn_tp.all_reduce_backend, self.tp.dispatch_backend, faults
@@ -192,6 +193,7 @@ def all_cases(record, index, port):
     with ExitStack() as stack, current_gpu(), patch.object(trials, "TIMED_CALLS", 1):
         pretend_operators(stack, torch_sum)
         seen["measured"] = rank.choose(microseconds=crossing)
+        seen["timings"] = list(map(str, rank.timings))
         seen["mapped"] = dict(record.mapped_bytes)
         seen["by size"] = [rank.sum_of((rows, HIDDEN), BF16) for rows in (1, 2, 3, 4)]
         seen["steps"] = [
@@ -259,6 +261,10 @@ def agreed(by_rank, case):
 
 def test_each_size_goes_to_the_method_that_is_fastest_on_its_slowest_rank(by_rank):
     assert agreed(by_rank, "measured") == ("flashinfer+symmetric-memory", "flashinfer+nccl", [])
+    assert agreed(by_rank, "timings")[::5] == [
+        "all_reduce of 1 rows: symmetric-memory 9.0 µs, one-shot 5.0 µs, two-shot 8.0 µs",
+        "moe_dispatch of 4 rows: nccl 20.0 µs, flashinfer 40.0 µs",
+    ]
     assert agreed(by_rank, "by size") == ["one-shot", "two-shot", "torch", "torch"]
 
 

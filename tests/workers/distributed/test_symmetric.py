@@ -6,6 +6,7 @@ import multiprocessing
 import subprocess
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
@@ -17,10 +18,13 @@ import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from kimi_launch.kernels.registry.flashinfer_install import missing_for
 from kimi_launch.workers.distributed import nvlink, parallel_state, symmetric
+from kimi_launch.workers.distributed.flashinfer.choice import choose_collectives
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.distributed.nvlink import Place
 from kimi_launch.workers.distributed.symmetric import SymmetricAllReduce
+from kimi_launch.workers.spec.collectives import ONE_SHOT_ALL_REDUCE
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.golden import LOGIT_TOLERANCE, text_cases
@@ -249,9 +253,12 @@ def test_the_ranks_agree_whatever_fails():
     assert "--set kernels.all_reduce=nccl" in first["launch"][1]
 
 
-def reduce_on_gpus(rank, ranks, port):
+def reduce_on_gpus(rank, ranks, port, with_flashinfer):
     torch.cuda.set_device(device := torch.device("cuda", rank))
     joined = parallel_state.connect(ParallelConfig(ranks, ranks), rank, device, "127.0.0.1", port)
+    if with_flashinfer and joined.world_group.symmetric:
+        settings = settings_for(parallel_config=joined.parallel_config, flashinfer_all_reduce=True)
+        choose_collectives(replace(settings, model=replace(settings.model, hidden_size=7168)), joined)
     world = joined.world_group
     for rows in (1, 16, 256, 1024):
         x = torch.ones(rows, 7168, dtype=BF16, device=device)
@@ -273,8 +280,11 @@ def reduce_on_gpus(rank, ranks, port):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_gpus_get_the_same_sums_from_a_graph():
+@pytest.mark.parametrize("with_flashinfer", [False, True])
+def test_gpus_get_the_same_sums_from_a_graph(with_flashinfer):
+    if with_flashinfer and (missing := missing_for(ONE_SHOT_ALL_REDUCE, torch.cuda.get_device_capability())):
+        pytest.skip(missing)
     ranks, store = torch.cuda.device_count(), parallel_state.open_rendezvous("127.0.0.1")
-    (backend,) = set(on_ranks(reduce_on_gpus, ranks, ranks, store.port))
+    (backend,) = set(on_ranks(reduce_on_gpus, ranks, ranks, store.port, with_flashinfer))
     if backend == "nccl":
         pytest.skip("NCCL passed, but these GPUs cannot use symmetric memory")

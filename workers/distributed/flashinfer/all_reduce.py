@@ -5,8 +5,7 @@ value as 0.0. So it needs no barrier, and reads a summand wherever it lies. Thre
 device, so a graph can replay it. Both methods add in rank order and in FP32, which leaves the same bits on every rank.
 """
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
@@ -19,11 +18,9 @@ from kimi_launch.kernels.registry.flashinfer_install import flashinfer_module
 from kimi_launch.workers.distributed.flashinfer.workspace import CommBackend, build_together
 from kimi_launch.workers.distributed.group import Group, SmallAllReduce
 from kimi_launch.workers.distributed.symmetric import BUFFER_BYTES, DTYPES, VECTOR_BYTES, trial_summand, try_all_reduce
-from kimi_launch.workers.distributed.trials import time_together, together
+from kimi_launch.workers.distributed.trials import Timing, time_together, together
 from kimi_launch.workers.spec.collectives import LAMPORT_BUFFER_BYTES, ONE_SHOT_ALL_REDUCE, size_classes
 from kimi_launch.workers.spec.settings import EngineSettings
-
-logger = logging.getLogger(__name__)
 
 STRATEGIES = {"one-shot": "ONESHOT", "two-shot": "TWOSHOT"}  # FlashInfer's names for its methods
 MAX_ROW_BYTES = 8 * 1024 * VECTOR_BYTES  # A row gets one cluster of 8 blocks, and a thread one vector.
@@ -83,12 +80,14 @@ class FastestAllReduce:
         return self._symmetric(x, group)
 
 
-def open_all_reduce(settings: EngineSettings, group: Group, cpu_group: Group) -> FastestAllReduce | None:
+def open_all_reduce(
+    settings: EngineSettings, group: Group, cpu_group: Group, report: Callable[[Timing], None]
+) -> FastestAllReduce | None:
     """Tries and times FlashInfer's methods, on a group that has torch's. Returns None if torch's is always faster."""
     lamport = build_together(cpu_group, LamportAllReduce)
     trial = _Trial(lamport, group, cpu_group, settings.model.hidden_size)
     trial.check()
-    methods = trial.fastest_methods(with_torch=not ONE_SHOT_ALL_REDUCE.is_named(settings))
+    methods = trial.fastest_methods(report, with_torch=not ONE_SHOT_ALL_REDUCE.is_named(settings))
     if STRATEGIES.keys().isdisjoint(methods.values()):
         together(cpu_group, lamport.close)
         return None
@@ -113,19 +112,15 @@ class _Trial:
             all_reduce = partial(self._lamport, method=method)
             try_all_reduce(all_reduce, x, self._handle, self._cpu_group, ONE_SHOT_ALL_REDUCE.way_out)
 
-    def fastest_methods(self, *, with_torch: bool) -> dict[int, str]:
+    def fastest_methods(self, report: Callable[[Timing], None], *, with_torch: bool) -> dict[int, str]:
         methods = {}
         for x in self._messages(torch.bfloat16):
             calls = {self.symmetric.name: partial(self.symmetric, x, self._handle)} if with_torch else {}
             calls |= {each: partial(self._lamport, x, each) for each in STRATEGIES if self._lamport.takes(x, each)}
             x.zero_()
-            seconds = {
-                method: time_together(self._cpu_group, call, ONE_SHOT_ALL_REDUCE.way_out)
-                for method, call in calls.items()
-            }
-            methods[x.nbytes] = min(seconds, key=seconds.__getitem__)
-            times = ", ".join(f"{method} {each * 1e6:.1f} µs" for method, each in seconds.items())
-            logger.info("all-reduces of up to %d bytes use %s: %s", x.nbytes, methods[x.nbytes], times)
+            seconds = time_together(self._cpu_group, calls, ONE_SHOT_ALL_REDUCE.way_out)
+            report(timing := Timing(ONE_SHOT_ALL_REDUCE.key, len(x), seconds))
+            methods[x.nbytes] = timing.fastest
         return methods
 
     def _messages(self, dtype: torch.dtype) -> list[Tensor]:

@@ -11,7 +11,7 @@ from kimi_launch.workers.distributed.flashinfer.dispatch import OneSidedDispatch
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.distributed.nvlink import require_one_domain
 from kimi_launch.workers.distributed.parallel_state import ParallelState
-from kimi_launch.workers.distributed.trials import CollectiveUnavailable, CollectiveUnsupported, together
+from kimi_launch.workers.distributed.trials import CollectiveUnavailable, CollectiveUnsupported, Timing, together
 from kimi_launch.workers.spec.collectives import ONE_SHOT_ALL_REDUCE, ROUTED_DISPATCH, FlashInferCollective
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -32,9 +32,11 @@ class CollectiveFault(NamedTuple):
     cost: str = "The replacement gives the same sums, and which of the two is faster here has not been measured."
 
 
-def choose_collectives(settings: EngineSettings, state: ParallelState) -> list[CollectiveFault]:
+def choose_collectives(
+    settings: EngineSettings, state: ParallelState, report: Callable[[Timing], None] = logger.info
+) -> list[CollectiveFault]:
     """Changes the state's groups. All ranks call this at once, and get the same faults or the same `LaunchError`."""
-    chooser = _Chooser(settings, state)
+    chooser = _Chooser(settings, state, report)
     if all_reduce := chooser.attempt(ONE_SHOT_ALL_REDUCE, chooser.all_reduce, state.attn_tp_group.all_reduce_backend):
         state.attn_tp_group.symmetric = all_reduce
     if dispatch := chooser.attempt(ROUTED_DISPATCH, chooser.dispatch, state.tp_group.dispatch_backend):
@@ -45,8 +47,8 @@ def choose_collectives(settings: EngineSettings, state: ParallelState) -> list[C
 class _Chooser:
     """Each group holds its own trial. A fault in any of them is then everyone's."""
 
-    def __init__(self, settings: EngineSettings, state: ParallelState) -> None:
-        self._settings, self._state = settings, state
+    def __init__(self, settings: EngineSettings, state: ParallelState, report: Callable[[Timing], None]) -> None:
+        self._settings, self._state, self._report = settings, state, report
         self.faults: list[CollectiveFault] = []
 
     def attempt(self, collective: FlashInferCollective, trial: Callable[[], T | None], replacement: str) -> T | None:
@@ -76,13 +78,13 @@ class _Chooser:
             require_one_domain(cpu_group, self._state.device)
             raise CollectiveUnsupported(self._state.symmetric_fault or "the GPUs have no NVLink multicast")
         self._require_installed(ONE_SHOT_ALL_REDUCE, cpu_group)
-        return open_all_reduce(self._settings, group, cpu_group)
+        return open_all_reduce(self._settings, group, cpu_group, self._report)
 
     def dispatch(self) -> OneSidedDispatch | None:
         state = self._state
         require_one_domain(state.tp_cpu_group, state.device)
         self._require_installed(ROUTED_DISPATCH, state.tp_cpu_group)
-        return open_dispatch(self._settings, state.tp_group, state.tp_cpu_group, state.device)
+        return open_dispatch(self._settings, state.tp_group, state.tp_cpu_group, state.device, self._report)
 
     def _require_installed(self, collective: FlashInferCollective, cpu_group: Group) -> None:
         together(cpu_group, partial(self._require_installed_here, collective))

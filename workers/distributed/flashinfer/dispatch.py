@@ -4,8 +4,7 @@ A rank writes each token into the buffers of the ranks that hold one of its expe
 longest rank's tokens from every rank, and marks the rows that got none, so the host needs no count.
 """
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -17,11 +16,15 @@ from kimi_launch.workers.distributed.flashinfer.workspace import CommBackend, bu
 from kimi_launch.workers.distributed.group import Group, RunLocalExperts
 from kimi_launch.workers.distributed.moe_dispatch import TokenDispatcher
 from kimi_launch.workers.distributed.symmetric import VECTOR_BYTES
-from kimi_launch.workers.distributed.trials import CollectiveUnavailable, launch_together, time_together, together
+from kimi_launch.workers.distributed.trials import (
+    CollectiveUnavailable,
+    Timing,
+    launch_together,
+    time_together,
+    together,
+)
 from kimi_launch.workers.spec.collectives import ROUTED_DISPATCH, size_classes
 from kimi_launch.workers.spec.settings import EngineSettings
-
-logger = logging.getLogger(__name__)
 
 # This is the longest wait for a peer that FlashInfer allows. Its kernels then trap, but deadlines are the controller's.
 PEER_DEADLINE_S = 24 * 60 * 60
@@ -45,7 +48,7 @@ class OneSidedDispatch:
             moe_ep.NVLinkOneSidedConfig(comm_backend=backend, timeout_sec=PEER_DEADLINE_S),
         )
         # Whether it takes the steps of a size class, by the class's most tokens on a rank, in ascending order.
-        self.is_chosen: Mapping[int, bool] = dict.fromkeys(size_classes(ROUTED_DISPATCH.max_tokens(settings)), True)
+        self.is_chosen = dict.fromkeys(size_classes(ROUTED_DISPATCH.max_tokens(settings)), True)
 
     @property
     def name(self) -> str:
@@ -74,7 +77,7 @@ def _packed(rows: Tensor) -> Tensor:
 
 
 def open_dispatch(
-    settings: EngineSettings, group: Group, cpu_group: Group, device: torch.device
+    settings: EngineSettings, group: Group, cpu_group: Group, device: torch.device, report: Callable[[Timing], None]
 ) -> OneSidedDispatch | None:
     """Tries and times the routed dispatch, on a group that has none. Returns None if NCCL is always faster."""
     routed = build_together(cpu_group, partial(OneSidedDispatch, settings))
@@ -84,7 +87,9 @@ def open_dispatch(
     for seed, sizes in enumerate(([most] * ranks, uneven, [1] * ranks)):  # The later ones meet the first's stale rows.
         trial.check(sizes, seed)
     if not ROUTED_DISPATCH.is_named(settings):
-        routed.is_chosen = {tokens: trial.is_faster(tokens) for tokens in routed.is_chosen}
+        for tokens in routed.is_chosen:
+            report(timing := trial.time(tokens))
+            routed.is_chosen[tokens] = timing.fastest == ROUTED_DISPATCH.name
     if not any(routed.is_chosen.values()):
         together(cpu_group, routed.close)
         return None
@@ -107,19 +112,16 @@ class _Trial:
         result = launch_together(self._cpu_group, partial(self._routed, *arguments, sizes), ROUTED_DISPATCH.way_out)
         together(self._cpu_group, partial(_require_equal, result, expected))
 
-    def is_faster(self, tokens: int) -> bool:
+    def time(self, tokens: int) -> Timing:
+        """The experts take no time here."""
         sizes, (x, routing) = [tokens] * self._group.size, self._tokens(tokens, seed=0)
         sums = x.new_zeros(sum(sizes), x.shape[1])
         arguments = lambda *_: sums, x, routing
-        calls = partial(self._routed, *arguments, sizes), partial(TokenDispatcher(self._group, [sizes]), *arguments)
-        routed_s, nccl_s = (time_together(self._cpu_group, call, ROUTED_DISPATCH.way_out) for call in calls)
-        logger.info(
-            "dispatching %d tokens a rank takes %.1f µs when routed, and %.1f µs by NCCL",
-            tokens,
-            routed_s * 1e6,
-            nccl_s * 1e6,
-        )
-        return routed_s < nccl_s
+        calls = {
+            ROUTED_DISPATCH.replacement: partial(TokenDispatcher(self._group, [sizes]), *arguments),
+            ROUTED_DISPATCH.name: partial(self._routed, *arguments, sizes),
+        }
+        return Timing(ROUTED_DISPATCH.key, tokens, time_together(self._cpu_group, calls, ROUTED_DISPATCH.way_out))
 
     def _tokens(self, count: int, seed: int) -> tuple[Tensor, Routing]:
         """Returns whole numbers so small that every sum is exact in BF16. As in a step, `x` is part of wider rows."""
