@@ -6,15 +6,18 @@ import subprocess
 import sysconfig
 import venv
 from dataclasses import replace
-from importlib import import_module, metadata
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from benchmarks.gpu import kernel_times
+from kimi_launch.workers.startup.stopwatch import Stopwatch
+from kimi_launch.kernels.moe.fused_moe import torch_impl as experts, w4a16_impl
 from packaging.requirements import Requirement
 
-from benchmarks.gpu import ROOT, peers
+from benchmarks.gpu import ROOT
 from benchmarks.gpu.__main__ import parse
 from benchmarks.gpu.calls import Call, Mismatch, Reference
 from benchmarks.gpu.costs import Cost, call_cost
@@ -25,12 +28,9 @@ from benchmarks.gpu.roofline import Peaks, Roofline
 from benchmarks.gpu.run_tests import FOLDERS, NO_USE_FOR_A_GPU
 from benchmarks.gpu.workload import Step, Workload
 from kimi_launch.kernels.dense.rms_norm import torch_impl as row_norm
-from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.tuning_file import CHOICES, Card, read_tuning
 from kimi_launch.orchestrator.simulator.cost.profile import read_profile, shipped_profile
-from tests.support.gpu.flashinfer import pretended_flashinfer
-from tests.support.gpu.flashinfer_mla import mla_decode_kernels
 
 BARE_BOX = ("torch", "triton", "numpy", "safetensors", "tiktoken", "PyYAML", "pytest")
 B200 = Card("NVIDIA B200", (10, 0), "3.6.0")
@@ -128,6 +128,8 @@ def test_the_target_is_judged_at_batch_64_by_the_published_bandwidth(tmp_path):
             "A decode 64 mla_decode": roofline.judge(Cost(69), 1) | {"peers": {"x": {"seconds": 1}}},
             "A decode 64 experts": {"error": "wrong"},
             "B decode 64 mla_decode": roofline.judge(Cost(90), 1) | {"peers": {"x": {"skipped": "absent"}}},
+            "C decode 64 experts": roofline.judge(Cost(40), 1)
+            | {"peers": {"x": {"seconds": 0.5, "eligible": True}, "y": {"seconds": 0.25, "eligible": False}}},
             "B decode 16 experts": {"error": "wrong"},
         }
     )
@@ -136,6 +138,7 @@ def test_the_target_is_judged_at_batch_64_by_the_published_bandwidth(tmp_path):
         "69%: missed; 1.00 times the time of x: met",
         "missed, since it failed",
         "90%: met; not compared with x (absent)",
+        "80% with x: met; 2.00 times the time of y: missed",
     ]
 
 
@@ -197,28 +200,18 @@ def test_bad_arguments_are_refused(argv, complaint, capsys):
     assert complaint in capsys.readouterr().err
 
 
-@pytest.mark.slow
-def test_the_experts_peer_passes_flashinfers_python_checks(tmp_path, monkeypatch):
-    def matrices(outputs, inputs):
-        return ExpertMatrices(*(torch.zeros(4, outputs, inputs // per, dtype=torch.uint8) for per in (2, 32)))
+def test_a_candidate_is_timed_only_if_it_agrees_with_torch_and_otherwise_fails_the_run(workload, tmp_path, monkeypatch):
+    results, device = Results(tmp_path, B200, float("inf"), rehearsal=False), torch.device("cpu")
+    session = SimpleNamespace(rehearsing=True, device=device, stopwatch=Stopwatch(device))
+    call = call_of(workload, "experts")
+    assert dict(kernel_times._candidates(session, "TEP16", call))["flashinfer w4a16"] == {
+        "skipped": "w4a16 runs only on sm_90"
+    }
 
-    ids = torch.tensor([[4, 9], [0, 7], [5, 6]], dtype=torch.int32)
-    tokens = {"x": torch.zeros(3, 1024, dtype=torch.bfloat16)[:, :512], "expert_ids": ids, "weights": torch.ones(3, 2)}
-    call = Call("experts", tokens | {"gate_up": matrices(256, 512), "down": matrices(512, 128), "first": 4})
-    (prepare,) = peers.PEERS["experts"].values()
-    with pytest.raises(peers.Unavailable, match="sm_100"):
-        prepare(call)
-
-    monkeypatch.setattr(peers, "_require_blackwell", lambda *_: None)
-    launches = []
-    with pretended_flashinfer(tmp_path, mla_decode_kernels):
-        launcher = SimpleNamespace(trtllm_fp4_block_scale_moe=lambda *given, **_: launches.append(given))
-        import_module("flashinfer.fused_moe.core").get_trtllm_moe_sm100_module = lambda: launcher
-        prepare(call)()
-    _, timed = launches
-    experts, chosen, _, _, _, width, first, held = timed[21:29]
-    assert (experts, chosen, width, first, held) == (12, 2, 128, 4, 4)
-    tensors = [each for each in timed if isinstance(each, torch.Tensor)]
-    assert all(each.is_contiguous() for each in tensors)
-    packed = [torch.uint8, torch.float8_e4m3fn]  # as the C++ launcher insists
-    assert [each.dtype for each in tensors] == [torch.int32, torch.float32, torch.bfloat16, *packed, *packed]
+    monkeypatch.setattr(kernel_times, "why_not", lambda kernel, *_: None if kernel.name == "w4a16" else "absent")
+    for name, factor in {"right": 1, "wrong": 2}.items():
+        monkeypatch.setattr(w4a16_impl, "experts", lambda by=factor, **arguments: by * experts.experts(**arguments))
+        results.rows("kernels")[name] = {"peers": dict(kernel_times._candidates(session, "TEP16", call))}
+    assert results.rows("kernels")["right"]["peers"]["flashinfer w4a16"].keys() == {"seconds", "eligible"}
+    (failure,) = results.failures()
+    assert failure.startswith("FAILED kernels: wrong: flashinfer w4a16: it failed with Mismatch")

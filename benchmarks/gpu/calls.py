@@ -46,11 +46,14 @@ class Reference:
         self._expected = self._outcome(self._torch)
 
     def check(self, kernels: Kernels) -> Any:
+        return self.check_kernel(getattr(kernels, self._operator), "triton")
+
+    def check_kernel(self, kernel: Callable[..., Any], backend: str) -> Any:
         """The kernel's result. Raises `Mismatch` by the self-check's measure."""
-        outcome = self._outcome(getattr(kernels, self._operator))
+        outcome = self._outcome(kernel)
         actual, expected = dict(named_tensors(outcome)), dict(named_tensors(self._expected))
         both = allowed_differences.ComparedCall(self._torch, self._given, actual, expected)
-        for each in differences(self._operator, "triton", both, self._dtype):
+        for each in differences(self._operator, backend, both, self._dtype):
             if not each.severity <= 1:
                 raise Mismatch(f"{each.where} is {each.error:.2g} from torch's, and may be {each.tolerance:g}")
         return outcome["result"]

@@ -1,4 +1,4 @@
-"""Each operator's time, beside its roofline and its peers."""
+"""Each operator's time, beside its roofline, FlashInfer's candidates and its other peers."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,12 +7,14 @@ from functools import partial
 import torch
 
 from benchmarks.gpu.calls import Call, Reference
+from benchmarks.gpu.candidates import fastest, time_candidate, why_not
 from benchmarks.gpu.costs import call_cost
 from benchmarks.gpu.peers import PEERS, Unavailable
 from benchmarks.gpu.results import Results, Row, raise_if_gpu_is_lost, summary
 from benchmarks.gpu.roofline import judged_text, shares_of
 from benchmarks.gpu.session import Session
-from benchmarks.gpu.workload import FULL, MINIATURE
+from benchmarks.gpu.workload import FULL, MINIATURE, rank_settings
+from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS
 from kimi_launch.kernels.registry.tuning import trying
 
 TARGET_OPERATORS, TARGET_BATCH, TARGET_BANDWIDTH = ("kda_decode", "mla_decode", "experts"), 64, 0.7
@@ -24,19 +26,32 @@ def time_kernels(session: Session) -> None:
         for deployment, step, call in session.calls():
             seen[name := f"{deployment} {step} {call.operator}"] += 1
             numbered = name if seen[name] == 1 else f"{name} ({seen[name]})"
-            session.results.measure("kernels", numbered, partial(_measure, session, call), _text)
+            session.results.measure("kernels", numbered, partial(_measure, session, deployment, call), _text)
 
 
 @torch.inference_mode()
-def _measure(session: Session, call: Call) -> Row:
+def _measure(session: Session, deployment: str, call: Call) -> Row:
     with trying({}) as configs:
         cost = call_cost(call, Reference(call).check(session.kernels))
     return {
         **session.roofline.judge(cost, session.stopwatch.device_seconds(call.on(session.kernels))),
-        "peers": dict(_peers(session, call)),
+        "peers": dict(_candidates(session, deployment, call)) | dict(_peers(session, call)),
         "shapes": call.shapes,
         "configs": {key.kernel: config for key, config in configs.items()},
     }
+
+
+def _candidates(session: Session, deployment: str, call: Call) -> Iterator[tuple[str, Row]]:
+    """A launch could serve with these, so one that raises or differs from torch fails the run."""
+    settings = rank_settings(deployment, MINIATURE if session.rehearsing else FULL, session.device, drafting=True)
+    for kernel in FLASHINFER_KERNELS[call.operator].values():
+        try:
+            reason = why_not(kernel, call.operator, settings)
+            row: Row = {"skipped": reason} if reason else time_candidate(kernel, call, session.stopwatch)
+        except Exception as error:
+            raise_if_gpu_is_lost()
+            row = {"skipped": f"it failed with {summary(error)}", "failed": True}
+        yield f"flashinfer {kernel.name}", row
 
 
 def _peers(session: Session, call: Call) -> Iterator[tuple[str, Row]]:
@@ -68,11 +83,15 @@ def target_lines(results: Results) -> list[str]:
 def _verdict(row: Row) -> str:
     if "error" in row:
         return "missed, since it failed"
-    share = shares_of(row)["bandwidth"]
-    parts = [f"{share:.0%}: {'met' if share >= TARGET_BANDWIDTH else 'missed'}"]
+    chosen, seconds = fastest(row)
+    share = shares_of(row)["bandwidth"] * row["seconds"] / seconds
+    whose = "" if chosen == "triton" else f" with {chosen}"
+    parts = [f"{share:.0%}{whose}: {'met' if share >= TARGET_BANDWIDTH else 'missed'}"]
     for name, peer in row["peers"].items():
+        if name == chosen:
+            continue
         if "seconds" in peer:
-            ratio = row["seconds"] / peer["seconds"]
+            ratio = seconds / peer["seconds"]
             parts.append(f"{ratio:.2f} times the time of {name}: {'met' if ratio <= 1 else 'missed'}")
         else:
             parts.append(f"not compared with {name} ({peer['skipped']})")

@@ -34,7 +34,7 @@ CALLS = {
     "short_conv": ("elementwise", 2),
     **dict.fromkeys(("mla_store", "route", "gated_activation", "row_norm", "residual_mix"), ("elementwise", 1)),
 }
-SERVING_PEER = "flashinfer cute-dsl"  # where it runs, the engine decodes with it, and not with Triton
+SERVING_PEER = "flashinfer cute-dsl"  # where it is the faster, the engine decodes with it
 
 
 def save_profile(results: Results, device: torch.device) -> str:
@@ -66,6 +66,8 @@ def _samples(rows: dict[str, Row], settings: dict[str, EngineSettings], scale: S
         # A verification's row counts a run's cached rows once, which is not what FlashInfer's kernels read.
         if "error" in row or operator not in CALLS or (kind, operator) == ("verify", "mla_decode"):
             continue
+        if settings[deployment].fp8_activations:  # its experts are another family
+            continue
         family, launches = CALLS[operator]
         serial = {"kda_prefill": int(size), "kda_verify": scale.run_length}.get(operator, 0)
         work = [Work(operator, family, launches, row["bytes"], row["flops"], serial)]
@@ -77,7 +79,8 @@ def _samples(rows: dict[str, Row], settings: dict[str, EngineSettings], scale: S
             )
         if operator == "mla_prefill":
             work = list(_mla_heads(settings[deployment]).prefill([Span(int(size), 0)]))
-        yield family, Sample(work, row["peers"].get(SERVING_PEER, {}).get("seconds", row["seconds"]))
+        peer = row["peers"].get(SERVING_PEER, {}) if operator == "mla_decode" else {}
+        yield family, Sample(work, min(row["seconds"], peer.get("seconds", row["seconds"])))
 
 
 def _mla_heads(settings: EngineSettings) -> MlaHeads:

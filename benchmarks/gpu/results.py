@@ -84,8 +84,14 @@ class Results:
         print(f"{name:<52} {'FAILED ' + row['error'] if 'error' in row else text(row)}", flush=True)
 
     def failures(self) -> list[str]:
-        rows = ((stage, *each) for stage, rows in self.document["stages"].items() for each in rows.items())
-        return [f"FAILED {stage}: {name}: {row['error']}" for stage, name, row in rows if "error" in row]
+        rows = [(stage, *each) for stage, rows in self.document["stages"].items() for each in rows.items()]
+        own = [f"FAILED {stage}: {name}: {row['error']}" for stage, name, row in rows if "error" in row]
+        return own + [
+            f"FAILED {stage}: {name}: {candidate}: {outcome['skipped']}"
+            for stage, name, row in rows
+            for candidate, outcome in row.get("peers", {}).items()
+            if outcome.get("failed")
+        ]
 
     def save(self) -> None:
         partial = self.file.with_suffix(".partial")

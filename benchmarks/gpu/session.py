@@ -9,7 +9,8 @@ import torch
 from benchmarks.gpu.calls import Call
 from benchmarks.gpu.results import Results
 from benchmarks.gpu.roofline import Roofline, measure_roofline
-from benchmarks.gpu.workload import Step, Workload
+from benchmarks.gpu.workload import DEPLOYMENTS, Step, Workload
+from kimi_launch.kernels.registry.candidate import BLACKWELL
 from kimi_launch.kernels.registry.tuning_file import Config, TuningKey, read_tuning
 from kimi_launch.kernels.suite import Kernels
 from kimi_launch.workers.startup.stopwatch import Stopwatch
@@ -53,6 +54,10 @@ class Session:
         """One at a time, since each takes gigabytes."""
         for deployment in self.deployments:
             self.results.seconds_left()
+            takes_mxfp8 = self.rehearsing or self.results.card.capability in BLACKWELL
+            if DEPLOYMENTS[deployment].fp8_activations and not takes_mxfp8:
+                print(f"skipping {deployment}, which needs sm_100 or sm_103", flush=True)
+                continue
             print(f"building a rank of {deployment}", flush=True)
             workload = Workload(deployment, self.device, drafting=drafting)
             yield workload

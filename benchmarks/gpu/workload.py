@@ -28,6 +28,7 @@ from kimi_launch.workers.step import NewRequestData, PageTableUpdate, Prefill, S
 class Deployment(NamedTuple):
     enable_attention_dp: bool
     fp8: bool = False  # both the cache and the weights
+    fp8_activations: bool = False  # which only Blackwell takes
 
 
 class Scale(NamedTuple):
@@ -47,7 +48,12 @@ class Step(NamedTuple):
         return f"{self.kind} {self.size}"
 
 
-DEPLOYMENTS = {"TEP16": Deployment(False), "DEP16": Deployment(True), "DEP16-FP8": Deployment(True, fp8=True)}
+DEPLOYMENTS = {
+    "TEP16": Deployment(False),
+    "DEP16": Deployment(True),
+    "DEP16-FP8": Deployment(True, fp8=True),
+    "TEP16-MXFP8": Deployment(False, fp8_activations=True),
+}
 FULL = Scale(16, (1, 16, 64, 256), verified_batches=(1, 16, 64), run_length=8, prompts=(1024, 8192), context=8192)
 MINIATURE = Scale(2, (2,), verified_batches=(1,), run_length=2, prompts=(9,), context=64)
 
@@ -75,6 +81,7 @@ def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bo
         else KernelPolicy("torch"),
         fp8_cache=deployment.fp8,
         fp8_weights=deployment.fp8,
+        fp8_activations=deployment.fp8_activations,
         max_batch_size=max(scale.batches),
         max_num_tokens=max(scale.prompts),
         max_seq_len=scale.context,
@@ -163,9 +170,11 @@ class Workload:
         return calls
 
     def distinct_calls(self, step: Step) -> list[Call]:
-        """Of a verifying step, only the operators that differ from a decode's."""
+        """Of a verifying step, only the operators that differ from a decode's; with MXFP8, only the experts."""
         distinct = {(call.operator, call.shapes): call for call in self.calls(step)}
         calls = [self._evenly_routed(call) if call.operator == "experts" else call for call in distinct.values()]
+        if self.settings.fp8_activations:
+            calls = [call for call in calls if call.operator == "experts"]
         return [call for call in calls if step.kind != "verify" or call.operator.startswith(("kda_", "mla_decode"))]
 
     def _evenly_routed(self, call: Call) -> Call:

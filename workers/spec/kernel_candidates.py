@@ -24,10 +24,15 @@ def experts_shape(settings: EngineSettings) -> ExpertsShape:
 _SHAPES = ATTENTION_SHAPES | {"experts": experts_shape}
 
 
+def operator_shape(settings: EngineSettings, operator: str) -> object:
+    """Returns what the `misfit` of that operator's candidates takes."""
+    return _SHAPES[operator](settings)
+
+
 def flashinfer_misfits(settings: EngineSettings, operator: str) -> dict[str, str | None]:
     """Returns each of FlashInfer's permitted kernels, with why it cannot take the recipe's shapes, or None."""
     kernels = settings.kernels.permitted_flashinfer(operator)
-    return {kernel.name: kernel.misfit(_SHAPES[operator](settings)) for kernel in kernels}
+    return {kernel.name: kernel.misfit(operator_shape(settings, operator)) for kernel in kernels}
 
 
 def fitting_flashinfer(settings: EngineSettings, operator: str) -> list[str]:

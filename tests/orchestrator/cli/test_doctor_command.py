@@ -3,6 +3,10 @@ import os
 import signal
 import subprocess
 import time
+from dataclasses import replace
+from kimi_launch.kernels.registry.support import KernelPolicy
+from tests.support.workers.planted_kernels import negated, planted
+from tests.support.workers.timed_kernels import Race
 from functools import partial
 
 import pytest
@@ -156,6 +160,30 @@ def test_a_recipe_with_stages_has_the_kernels_of_all_its_layers_tried(tmp_path, 
     assert doctor("tep8_pp2_b200", "-o", file) == 0
     assert [(len(each.stage.layers), each.parallel_config.name) for each in asked] == [(93, "TEP8")]
     assert '"stages": 2' in file.read_text()
+
+
+@pytest.mark.usefixtures("no_children")
+def test_each_candidate_is_checked_and_those_that_pass_are_timed(tmp_path, monkeypatch, capsys):
+    def as_a_small_hopper(settings):
+        return check_settings.on_gpu(replace(interpreted(settings), kernels=KernelPolicy(), max_num_tokens=16), (9, 0))
+
+    def report_with(**changes):
+        with planted(experts=race.experts() | changes):
+            doctor("mini", "-o", file := tmp_path / "report.json")
+        report = json.loads(file.read_text())
+        return report, {check["backend"]: check["status"] for check in report["checks"] if check["name"] == "experts"}
+
+    race, interpreted = Race(monkeypatch), check_settings.interpreted
+    monkeypatch.setattr(check_settings, "interpreted", as_a_small_hopper)
+    report, statuses = report_with()
+    assert statuses == {"w4a16": "ok", "triton": "ok"}
+    choices = report["kernel_choices"]["cpu"]
+    assert [(choice["min_tokens"], choice["backend"]) for choice in choices[:2]] == [(1, "w4a16"), (16, "triton")]
+    printed = " ".join("".join(capsys.readouterr()).split())
+    assert "experts from 16 tokens: triton (w4a16 9.0 us, triton 3.0 us)" in printed
+
+    report, statuses = report_with(w4a16=negated)
+    assert (statuses, report["kernel_choices"], report["ok"]) == ({"w4a16": "failed", "triton": "ok"}, {}, False)
 
 
 def _crashing_experts(skipped, send):
