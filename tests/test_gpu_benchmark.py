@@ -12,12 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from benchmarks.gpu import kernel_times
-from kimi_launch.workers.startup.stopwatch import Stopwatch
-from kimi_launch.kernels.moe.fused_moe import torch_impl as experts, w4a16_impl
 from packaging.requirements import Requirement
 
-from benchmarks.gpu import ROOT
+from benchmarks.gpu import ROOT, kernel_times
 from benchmarks.gpu.__main__ import parse
 from benchmarks.gpu.calls import Call, Mismatch, Reference
 from benchmarks.gpu.costs import Cost, call_cost
@@ -28,9 +25,12 @@ from benchmarks.gpu.roofline import Peaks, Roofline
 from benchmarks.gpu.run_tests import FOLDERS, NO_USE_FOR_A_GPU
 from benchmarks.gpu.workload import Step, Workload
 from kimi_launch.kernels.dense.rms_norm import torch_impl as row_norm
+from kimi_launch.kernels.moe.fused_moe import torch_impl as experts
+from kimi_launch.kernels.moe.fused_moe import w4a16_impl
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.tuning_file import CHOICES, Card, read_tuning
 from kimi_launch.orchestrator.simulator.cost.profile import read_profile, shipped_profile
+from kimi_launch.workers.startup.stopwatch import Stopwatch
 
 BARE_BOX = ("torch", "triton", "numpy", "safetensors", "tiktoken", "PyYAML", "pytest")
 B200 = Card("NVIDIA B200", (10, 0), "3.6.0")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kimi_launch.workers.distributed import parallel_state
+from kimi_launch.workers.distributed.flashinfer.choice import CollectiveFault, choose_collectives
 from kimi_launch.workers.engine.core import EngineCore
 from kimi_launch.workers.engine.pipeline import PipelinedEngineCore, PipelineRunner, StageReporter
 from kimi_launch.workers.engine.sync import PlanBroadcaster, follow, step_sync_for
@@ -53,6 +54,7 @@ class Worker:
         self._cache_dir = cache_dir
         self.parallel_state = parallel_state.ParallelState(settings.parallel_config, index, device)
         self._beside_torch_bytes = 0  # of the GPU: its context, NCCL and other processes
+        self._collective_faults: list[CollectiveFault] = []
         self._dspark: DSpark | None = None
         self._runner: ModelRunner | None = None
         self._pipeline: PipelineRunner[PendingStep] | None = None  # on a leader with later stages
@@ -85,8 +87,15 @@ class Worker:
         self.parallel_state = parallel_state.connect(
             settings.parallel_config, rank, self.device, address, port, settings.symmetric_all_reduce
         )
+        self._collective_faults = choose_collectives(settings, self.parallel_state)
+        if settings.moe_split_projections is None:  # Dummy ranks have no peers, and must take the same kernels.
+            symmetric = self.parallel_state.attn_tp_group.symmetric is not None
+            self.settings = replace(settings, moe_split_projections=symmetric)
         self._status = replace(
-            self._status, gpu=self._read_gpu(), all_reduce=self.parallel_state.attn_tp_group.all_reduce_backend
+            self._status,
+            gpu=self._read_gpu(),
+            all_reduce=self.parallel_state.attn_tp_group.all_reduce_backend,
+            moe_dispatch=self.parallel_state.tp_group.dispatch_backend,
         )
 
     def try_bandwidth(self) -> float:
@@ -160,6 +169,8 @@ class Worker:
         if fault := self.parallel_state.symmetric_fault:
             library = self.parallel_state.attn_tp_group.all_reduce_backend
             self._fallbacks.take(ALL_REDUCE, "symmetric-memory", library, fault, way_out="kernels.all_reduce=nccl")
+        for collective_fault in self._collective_faults:
+            self._fallbacks.take(*collective_fault)
         selector = KernelSelector(self.settings, self.parallel_state, self._fallbacks, self._cache_dir)
         ctx = selector.select()
         self._status = replace(

@@ -82,6 +82,7 @@ def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bo
         fp8_cache=deployment.fp8,
         fp8_weights=deployment.fp8,
         fp8_activations=deployment.fp8_activations,
+        moe_split_projections=True,  # as within one NVLink domain
         max_batch_size=max(scale.batches),
         max_num_tokens=max(scale.prompts),
         max_seq_len=scale.context,

@@ -22,6 +22,7 @@ def describe(deployment_config: DeploymentConfig, workers: Sequence[WorkerHandle
         "kernel_fallbacks": [asdict(fallback) for fallback in first.kernel_fallbacks],
         "self_check": first.self_check,
         "all_reduce": first.all_reduce,
+        "moe_dispatch": first.moe_dispatch,
         "graphs": first.graphs,
         "ranks": [_rank(deployment_config, worker) for worker in workers],
         "replicas": [

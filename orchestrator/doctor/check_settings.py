@@ -16,8 +16,16 @@ DEFAULT_CHANGES = ("speculative_config={decoding_type: SA, max_draft_len: 3}", "
 
 
 def as_one_stage(settings: EngineSettings) -> EngineSettings:
-    """Returns one stage with all the layers. Its ranks have the kernels and the shapes of every real stage's."""
-    return replace(settings, parallel_config=replace(settings.parallel_config, pp_size=1), pp_partition=())
+    """Returns one stage with all the layers. Its ranks have the kernels and the shapes of every real stage's.
+
+    No peer is here to show whether a launch would split the MoE's projections, so they are split unless it may not.
+    """
+    return replace(
+        settings,
+        parallel_config=replace(settings.parallel_config, pp_size=1),
+        pp_partition=(),
+        moe_split_projections=settings.moe_split_projections is not False,
+    )
 
 
 def on_gpu(settings: EngineSettings, capability: Capability) -> EngineSettings:

@@ -34,7 +34,7 @@ class GpuReading:
 class KernelFallback:
     """A fallback names something that failed at start-up, and what all ranks use in its place."""
 
-    operator: str  # or `cuda_graphs`, or `all_reduce`
+    operator: str  # or `cuda_graphs`, `all_reduce` or `moe_dispatch`
     failed: str  # a backend, with its tiling if only that failed
     replacement: str
     reason: str
@@ -81,4 +81,5 @@ class RankStatus:
     kernel_fallbacks: tuple[KernelFallback, ...] = ()  # the same on all ranks
     self_check: SelfCheck = "skipped"
     all_reduce: str = "none"  # what carries a step's small all-reduces; none: it has none
+    moe_dispatch: str = "none"  # what takes a small step's tokens to the experts; none: a stage has one rank
     graphs: int = 0  # the CUDA graphs that it has captured

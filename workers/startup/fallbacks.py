@@ -22,10 +22,7 @@ class Fallbacks:
     def __init__(self, settings: EngineSettings, parallel_state: ParallelState) -> None:
         self.taken: list[KernelFallback] = []
         self._settings = settings
-        self._symmetric = (
-            parallel_state.symmetric_fault is not None
-            or parallel_state.attn_tp_group.all_reduce_backend == "symmetric-memory"
-        )
+        self._symmetric = bool(parallel_state.symmetric_fault or parallel_state.attn_tp_group.symmetric)
         self._lost: set[str] = set()  # operators that now run in torch, GRAPHS and ALL_REDUCE
 
     def take(self, operator: str, failed: str, replacement: str, reason: str, way_out: str, cost: str = "") -> None:

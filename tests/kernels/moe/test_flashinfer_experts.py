@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices, torch_impl, trtllm_gen_impl, w4a16_impl
@@ -85,12 +86,18 @@ def test_a_large_call_goes_in_pieces_and_only_a_larger_piece_is_autotuned(launch
 
 
 def test_the_layout_is_made_in_place_with_room_for_one_matrix():
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if isinstance(result := function(*args, **kwargs or {}), torch.Tensor):
+                made[result.untyped_storage().data_ptr()] = result.untyped_storage()
+            return result
+
     (*_, gate_up, down, _), _ = call(1, SITU)
-    tensors = gate_up.values, gate_up.scales, down.values, down.scales
+    tensors, made = (gate_up.values, gate_up.scales, down.values, down.scales), {}
     before = [(each.data_ptr(), each.clone()) for each in tensors]
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with Watch():
         arrange("trtllm-gen", gate_up, down)
-    assert max(event.cpu_memory_usage for event in profile.events()) == gate_up.values[0].nbytes
+    assert max(made[address].nbytes() for address in made.keys() - dict(before)) == gate_up.values[0].nbytes
     assert gate_up.values[0].nbytes <= TRTLLM_GEN.workspace_bytes(SMALL._replace(top_k=1), 1)
     for tensor, (address, old) in zip(tensors, before, strict=True):
         assert tensor.data_ptr() == address

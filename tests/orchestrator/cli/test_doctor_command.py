@@ -4,13 +4,11 @@ import signal
 import subprocess
 import time
 from dataclasses import replace
-from kimi_launch.kernels.registry.support import KernelPolicy
-from tests.support.workers.planted_kernels import negated, planted
-from tests.support.workers.timed_kernels import Race
 from functools import partial
 
 import pytest
 
+from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
 from kimi_launch.orchestrator.cli import main
 from kimi_launch.orchestrator.doctor import check_settings, diagnose, jobs, machine
@@ -23,6 +21,8 @@ from kimi_launch.workers.spec import stack
 from tests.support.deployments.mounts import mounting
 from tests.support.deployments.packages import write_libcuda
 from tests.support.deployments.server import COMMAND
+from tests.support.workers.planted_kernels import negated, planted
+from tests.support.workers.timed_kernels import Race
 
 SECRET = "hf_0123456789abcdef"
 

@@ -7,6 +7,7 @@ from collections import namedtuple
 from contextlib import nullcontext
 from importlib import import_module
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import torch
 
@@ -34,7 +35,7 @@ def experts_kernels(record):
         return [arguments[len(Launch._fields) - 1]]
 
     core = import_module("flashinfer.fused_moe.core")
-    native = SimpleNamespace(trtllm_fp4_block_scale_moe=launch)
+    native = Mock(trtllm_fp4_block_scale_moe=launch)
     operators = core._build_trtllm_moe_namespace(SimpleNamespace(build_and_load=lambda: native, get_library_paths=list))
     core.get_trtllm_moe_sm100_module = lambda: operators
     import_module("flashinfer.autotuner").autotune = lambda: nullcontext(record.launches.append("autotune"))

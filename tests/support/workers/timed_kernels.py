@@ -41,5 +41,3 @@ class Race:
             "w4a16": self.kernel("w4a16", lambda tokens, _: 1e-6 if tokens < 16 else 9e-6),
             "triton": self.kernel("triton", lambda *_: 3e-6),
         }
-
-

@@ -12,6 +12,7 @@ import torch
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.registry.tuning import launch_config, use_tuning
 from kimi_launch.workers.distributed import parallel_state
+from kimi_launch.workers.distributed.flashinfer.choice import CollectiveFault
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner import cuda_graphs
@@ -333,6 +334,21 @@ def test_failed_symmetric_memory_is_listed_or_stops_the_launch(model):
 
     assert [(each.operator, each.reason) for each in start("fallback")] == [(ALL_REDUCE, "a trial sum differs")]
     with pytest.raises(LaunchError, match=r"(?s)a trial sum differs.*kernels\.all_reduce=nccl"):
+        start("stop")
+
+
+def test_a_failed_collective_of_flashinfer_is_listed_or_stops_the_launch(model, monkeypatch):
+    fault = CollectiveFault("moe_dispatch", "flashinfer", "nccl", "a trial differs", "kernels.moe_dispatch=nccl")
+    monkeypatch.setattr("kimi_launch.workers.worker.choose_collectives", lambda settings, state: [fault])
+
+    def start(on_mismatch):
+        rank = Worker(settings_for(model, **SMALL, kernels=KernelPolicy(on_mismatch=on_mismatch)), 0, CPU)
+        rank.connect("127.0.0.1", 0)
+        rank.load()
+        return rank.status().kernel_fallbacks
+
+    assert [(each.operator, each.reason) for each in start("fallback")] == [("moe_dispatch", "a trial differs")]
+    with pytest.raises(LaunchError, match=r"(?s)a trial differs.*kernels\.moe_dispatch=nccl"):
         start("stop")
 
 

@@ -11,13 +11,10 @@ import torch
 
 from kimi_launch.kernels.registry.dispatch import CallClass, SizeDispatch
 from kimi_launch.kernels.registry.support import KernelPolicy
-from kimi_launch.orchestrator.doctor import diagnose
-from kimi_launch.orchestrator.doctor.report import DoctorReport
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner.cuda_graphs import CaptureError
-from kimi_launch.workers.spec import kernel_candidates
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup import kernel_choice
@@ -25,7 +22,6 @@ from kimi_launch.workers.startup.measuring import times
 from kimi_launch.workers.startup.measuring.agreement import agreed_times
 from kimi_launch.workers.startup.measuring.choice import choose
 from kimi_launch.workers.startup.measuring.record import TimesRecord
-from kimi_launch.workers.startup.stopwatch import Stopwatch
 from kimi_launch.workers.worker import Worker
 from tests.support.configs import odd_k3
 from tests.support.workers.engines import complete, greedy, settings_for
