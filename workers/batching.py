@@ -4,15 +4,11 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
+from kimi_launch.workers.spec.graph_sizes import MAX_PREFILL_PADDING, prefill_graph_rows
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.step import SchedulerOutput
 
 NEARLY_DONE = 0.9  # Once the device has run this share of a prefill step's layers, the leader plans the next step.
-# With up to so many rows, KDA decode projects the decay itself. Each row reads the matrix again, from L2.
-MAX_FUSED_DECAY_ROWS = 15
-# A step with prefills runs eagerly if all replicas together would have more padding. The experts take every replica's.
-MAX_PREFILL_PADDING = 512
 
 
 class Bucket(NamedTuple):

@@ -121,8 +121,7 @@ class GraphDispatcher:
         return GraphOutput(hidden_states, self._sampler.draw(self._model.lm_head.logits(hidden_states), noise))
 
     def _forward(self, batch: ForwardBatch, *, is_long: bool) -> tuple[Tensor, DraftKVInputs | None]:
-        after_layer = self._after_layer if is_long and self._device.type == "cuda" else None
-        hidden_states, aux_hidden_states = self._model(batch, after_layer)
+        hidden_states, aux_hidden_states = self._model(batch, self._after_layer if is_long else None)
         if aux_hidden_states is None:
             return hidden_states, None
         assert batch.positions is not None
@@ -134,4 +133,5 @@ class GraphDispatcher:
             graph_break(self._note_nearly_done)
 
     def _note_nearly_done(self) -> None:
-        self._nearly_done = torch.cuda.current_stream().record_event()
+        if self._device.type == "cuda":
+            self._nearly_done = torch.cuda.current_stream().record_event()

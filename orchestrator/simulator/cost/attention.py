@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kimi_launch.kernels.registry.fusion import MAX_FUSED_ROWS
 from kimi_launch.orchestrator.simulator.cost.batch import Batch
 from kimi_launch.orchestrator.simulator.cost.collectives import gather, reduce
 from kimi_launch.orchestrator.simulator.cost.dense import projections
@@ -15,7 +16,7 @@ from kimi_launch.orchestrator.simulator.cost.operators import (
 )
 from kimi_launch.orchestrator.simulator.cost.rank import Rank
 from kimi_launch.orchestrator.simulator.cost.work import Collective, Counts, Work, repeated, torch_kernels
-from kimi_launch.workers.batching import MAX_FUSED_DECAY_ROWS, gathered_together
+from kimi_launch.workers.batching import gathered_together
 
 
 def kda(rank: Rank, batch: Batch) -> Counts:
@@ -23,7 +24,7 @@ def kda(rank: Rank, batch: Batch) -> Counts:
     yield from gather(rank, batch.rows)
     yield from projections(rank, rank.kda, batch.rows, "in_proj", "gate_up", "out_proj")
     decodes, decay_up = batch.kda_decodes - batch.verified, rank.kda.weights["decay_up"]
-    is_fused = decodes <= MAX_FUSED_DECAY_ROWS and not decay_up.fp8
+    is_fused = decodes <= MAX_FUSED_ROWS and not decay_up.fp8
     prefill_rows = batch.rows if batch.in_pieces else batch.rows - batch.kda_decodes
     for rows in filter(None, (batch.verified, 0 if is_fused else decodes, prefill_rows)):
         yield product(rows, decay_up, rank.value_bytes)

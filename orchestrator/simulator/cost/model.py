@@ -8,7 +8,7 @@ from typing import Any
 from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.simulator.cost import attention, blocks, cache, drafter, experts, runner
 from kimi_launch.orchestrator.simulator.cost.batch import Batch, batch_of, decode_context, shared_context, spans_of
-from kimi_launch.orchestrator.simulator.cost.pricing import Price, Prices
+from kimi_launch.orchestrator.simulator.cost.pricing import Price, Prices, overlapped
 from kimi_launch.orchestrator.simulator.cost.profile import Profile
 from kimi_launch.orchestrator.simulator.cost.rank import Rank
 from kimi_launch.orchestrator.simulator.cost.step_cost import Cost
@@ -144,6 +144,7 @@ class CostModel:
                 parts[name] = parts.get(name, 0.0) + seconds
         if not parts:
             return Cost(0.0, parts)
+        parts = overlapped(parts)
         return Cost(
             sum(parts.values()), parts, self.profile["host.prepare_s"], launches * self.profile["host.launch_s"]
         )

@@ -7,12 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.workers.batching import Bucket, bucket_for
 from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
@@ -136,14 +138,15 @@ def test_a_graph_draws_the_samplers_tokens_unless_a_request_needs_more(target, d
 
 
 def test_all_replicas_and_stages_agree_on_the_bucket_of_a_step_with_prefills(target):
-    sizes = {"max_num_tokens": 512, "cuda_graph_batch_sizes": (2,), "cuda_graph_prefill_tokens": (16, 512)}
+    sizes = {"max_num_tokens": 80, "cuda_graph_batch_sizes": (2,), "cuda_graph_prefill_tokens": (16, 80)}
     alone = settings_for(target, **sizes)
     replicas = replace(alone, parallel_config=ParallelConfig(4, 4, dp_size=4))
     image = SchedulerOutput(prefills=[Prefill(1, 0, [0], True, [], images=(ImagePart(0, 1, 0, None),))])
     snapshots = SchedulerOutput(prefills=[Prefill(1, 0, [0] * 17, True, [], tuple((n + 1, n + 9) for n in range(17)))])
     cases = [  # with the bucket's rows for one replica, and for four
         (plan_of([5], spans=[(15, 64)]), 16, 16),
-        (plan_of([5], spans=[(16, 64)]), 512, None),  # The others would be padded too far.
+        (plan_of([5], spans=[(16, 64)]), 80, None),  # The others would be padded too far.
+        (plan_of([5], spans=[(79, 64)]), 80, 80),
         (plan_of(spans=[(1, 0)] * 9), None, None),
         (snapshots, None, None),
         (image, None, None),
@@ -154,6 +157,14 @@ def test_all_replicas_and_stages_agree_on_the_bucket_of_a_step_with_prefills(tar
             plans = agreed(settings, [replace(plan), *peers])
             chosen = {bucket_for(settings, each) for own in plans for each in (own, own.without_images())}
             assert chosen == {rows and Bucket(rows, False, True)}
+
+
+def test_a_rank_has_no_prefill_graph_that_it_could_not_use(target):
+    settings = settings_for(target, max_batch_size=8, cuda_graph_batch_sizes=(2,), cuda_graph_prefill_tokens=(16, 512))
+    on_gpu = KernelPolicy(capability=(10, 0))
+    assert prefill_graph_rows(replace(settings, kernels=on_gpu)) == (16, 512)
+    assert prefill_graph_rows(replace(settings, kernels=replace(on_gpu, torch_operators=("kda_prefill",)))) == ()
+    assert prefill_graph_rows(replace(settings, parallel_config=ParallelConfig(4, 4, dp_size=4))) == (16,)
 
 
 def test_without_padding_only_the_listed_sizes_have_graphs(target):

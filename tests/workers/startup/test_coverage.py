@@ -30,6 +30,7 @@ RECIPES = {
     "TEP16 with DCP4 and DSpark": {
         "parallel_config": ParallelConfig(16, 16, dcp_size=4),
         "fp8_cache": True,
+        "fp8_activations": True,
         "dspark": True,
     },
     "DEP16 with FP8 weights": {
@@ -84,7 +85,7 @@ def unchecked_variants(settings):
         compiled = variants_of(warm_up)
     with patch.multiple(
         dummy_rank,
-        _fill_weights=lambda weights: None,
+        _fill_weights=lambda weights, ctx: None,
         _fill_with_noise=lambda pools, ctx: None,
     ):
         trial = ProbeSteps(

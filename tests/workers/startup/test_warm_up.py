@@ -31,6 +31,7 @@ RECIPES = {
     "TEP16 with DCP4 and DSpark": {
         "parallel_config": ParallelConfig(16, 16, dcp_size=4),
         "fp8_cache": True,
+        "fp8_activations": True,
         "dspark": True,
     },
     "DEP16 with FP8 weights": {

@@ -6,7 +6,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.runs import Records
 from kimi_launch.kernels.common.spans import KdaSpans
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights
-from kimi_launch.workers.batching import MAX_FUSED_DECAY_ROWS
+from kimi_launch.kernels.registry.fusion import MAX_FUSED_ROWS
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.forward_batch import ForwardBatch, KDAMetadata
 from kimi_launch.workers.model.layers.linear import optional_projection, projection
@@ -55,7 +55,7 @@ class KimiDeltaAttention:
         return inputs._replace(decay=self.decay_up(inputs.decay))
 
     def _decode(self, inputs: KdaInputs, window: Tensor, state: Tensor, slots: Tensor) -> Tensor:
-        decay_up = self.decay_up.matrix if len(slots) <= MAX_FUSED_DECAY_ROWS else None
+        decay_up = self.decay_up.matrix if len(slots) <= MAX_FUSED_ROWS else None
         inputs = self._with_decays(inputs) if decay_up is None else inputs
         return self.kernels.kda_decode(inputs, self.recurrence, window, state, slots, decay_up)
 

@@ -20,12 +20,14 @@ from kimi_launch.kernels.common.spans import PaddedSpans, PrefillMetadata
 from kimi_launch.kernels.mla.prefill.triton_rounds import plan_rounds
 from kimi_launch.kernels.suite import Kernels
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
+from kimi_launch.orchestrator.simulator.cost.model import LAUNCHES_AROUND_A_GRAPH
 from kimi_launch.orchestrator.simulator.cost.routing import busiest_load
 from kimi_launch.orchestrator.simulator.cost.work import Collective
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.step import CacheOps, NewRequestData, PageTableUpdate, Replay
+from tests.support.gpu.host_launches import host_launches
 from tests.support.gpu.meta import META, meta_rank
 from tests.support.gpu.step_trace import meta_symmetric_memory, traced
 from tests.support.step_costs import agreed, cost_model, plan_of
@@ -261,7 +263,15 @@ def test_the_counts_hold_at_full_depth(recipe):
 @pytest.mark.parametrize(
     ("recipe", "overrides"),
     [
-        ("tep16_gb200", ["moe_expert_parallel_size=4", "moe_config.max_num_tokens=3000", "fp8_weights=true"]),
+        (
+            "tep16_gb200",
+            [
+                "moe_expert_parallel_size=4",
+                "moe_config.max_num_tokens=3000",
+                "fp8_weights=true",
+                "fp8_activations=true",
+            ],
+        ),
         ("tep16_gb200", ["decode_context_parallel_size=2", "cuda_graph_config=null", "max_seq_len=40000"]),
         ("kimi_linear_48b", ["enable_attention_dp=true"]),
         ("kimi_linear_48b", ["enable_attention_dp=true", "tensor_parallel_size=4", "attention_dp_size=2"]),
@@ -277,6 +287,17 @@ def test_the_counts_hold_in_every_stage(pp_rank):
     layout = "tensor_parallel_size=8", "pipeline_parallel_size=3", "decode_context_parallel_size=8"
     change = partial(in_triton, layers=5, pp_rank=pp_rank)
     assert_counts_are_real(cost_model("tep16_dcp16_dspark_b200", *layout, change=change))
+
+
+def test_each_mla_layer_adds_the_host_launches_that_a_prefill_graph_is_priced_with():
+    """What lies around the graph is only estimated."""
+    plan, errors = plan_of([5000], spans=[(300, 8000)]), set()
+    for layers in (4, 8):
+        model = cost_model("tep16_gb200", change=partial(in_triton, layers=layers))
+        priced = model.step([plan]).launch_s / model.profile["host.launch_s"]
+        errors.add(round(priced) - host_launches(model.rank.settings, plan))
+    (error,) = errors
+    assert abs(error) <= LAUNCHES_AROUND_A_GRAPH
 
 
 def test_the_counts_of_cache_copies_are_those_of_the_real_ones():
