@@ -59,6 +59,7 @@ def check_graphs_now(rank):
 )
 def test_golden_answers_from_the_predicted_bytes(layout):
     sizes = {"max_num_tokens": 37, "min_sequence_parallel_tokens": 3, "cuda_graph_batch_sizes": (1, 3)}
+    sizes["cuda_graph_prefill_tokens"] = (8, 30)
     settings = staged((5, NUM_LAYERS - 5), **layout, **sizes)
     stages, tp_size = settings.for_each_stage(), settings.parallel_config.tp_size
     pools = PoolSizes.common(map(cpu_pool_sizes, stages))
@@ -120,6 +121,7 @@ def test_drafts_grammars_and_scores_are_those_of_one_stage(graphs):
     ]
     sizes = {"tokens_per_block": 4, "max_num_tokens": 24}
     expected = complete(loaded_rank(settings_for(**sizes)).engine(Rising), requests)
+    sizes["cuda_graph_prefill_tokens"] = (8, 20)
     settings = staged(LOPSIDED, **sizes, max_draft_len=3, draft_backoff=False, cuda_graph_batch_sizes=graphs)
     with running_ranks(settings, with_rising_grammars) as ranks:
         outputs = ranks.complete(requests)

@@ -199,6 +199,7 @@ def test_two_steps_in_one_bucket_run_the_same_operations_on_the_same_buffers(tar
     }
     for bucket, plans in steps.items():
         transcripts = []
+        forward.graphs[bucket].run_eagerly()  # as before a capture, for what is made only once
         for plan in plans:
             assert forward.bucket(plan) == bucket
             with forward.prepared(plan, bucket) as graph, Tape().recording() as tape:

@@ -165,7 +165,9 @@ def _sampling_bytes(settings: EngineSettings, rows: int) -> int:
 
 def _decode_bytes(settings: EngineSettings, mla: MlaConfig, rows: int, heads: int) -> int:
     # Split-context partial results: a few hundred programs' worth, or one for each row.
-    partial = (2**14 + 4 * rows * heads) * mla.row_width * 4
+    # FlashInfer's verification pads each run's queries to 128 heads.
+    padded_runs = 2 * 128 * min(rows, settings.max_batch_size) if settings.max_draft_len else 0
+    partial = (2**14 + max(4 * rows * heads, padded_runs)) * mla.row_width * 4
     tables = 2 * rows * settings.pages_for(settings.max_seq_len) * 4
     if "torch" not in settings.kernels.backends().values():
         return partial + tables

@@ -291,8 +291,9 @@ def test_the_counts_hold_in_every_stage(pp_rank):
 
 def test_each_mla_layer_adds_the_host_launches_that_a_prefill_graph_is_priced_with():
     """What lies around the graph is only estimated."""
-    plan, errors = plan_of([5000], spans=[(300, 8000)]), set()
+    errors = set()
     for layers in (4, 8):
+        plan = plan_of([5000], spans=[(300, 8000 + layers)])  # The kernels remember the tables of equal spans.
         model = cost_model("tep16_gb200", change=partial(in_triton, layers=layers))
         priced = model.step([plan]).launch_s / model.profile["host.launch_s"]
         errors.add(round(priced) - host_launches(model.rank.settings, plan))
