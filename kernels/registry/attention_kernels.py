@@ -113,10 +113,38 @@ class MlaPrefillKernel(FlashInferKernel[MlaPrefillShape]):
         return None if shape.dtype == "bfloat16" else f"{self.name} takes bfloat16, not {shape.dtype}"
 
 
+class KdaPrefillShape(NamedTuple):
+    """This shape is that of a rank's part of a KDA layer."""
+
+    heads: int
+    dim: int
+    dtype: str
+    gate_lower_bound: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KdaPrefillKernel(FlashInferKernel[KdaPrefillShape]):
+    """This entry says which models FlashInfer's chunked KDA takes."""
+
+    def misfit(self, shape: KdaPrefillShape) -> str | None:
+        if shape.dim != 128:
+            return f"{self.name} takes heads of 128, not {shape.dim}"
+        if shape.heads % 8 and shape.heads not in (*range(11), 12):
+            return f"{self.name} takes up to 10 heads, 12 or a multiple of 8, not {shape.heads}"
+        if shape.gate_lower_bound is None:
+            return f"{self.name} takes only a gate with a lower bound"
+        return None if shape.dtype == "bfloat16" else f"{self.name} takes bfloat16, not {shape.dtype}"
+
+
 # An operator's candidates stand in the order of preference, which holds wherever they have not been timed.
 ATTENTION_KERNELS: dict[str, Sequence[FlashInferKernel[Any]]] = {
     "mla_decode": tuple(MLA_DECODE_KERNELS.values()),
     "mla_prefill": [
         MlaPrefillKernel(name="trtllm-gen", capabilities=BLACKWELL, modules=("prefill",), packages=(CUBINS, JIT_CACHE))
+    ],
+    "kda_prefill": [
+        KdaPrefillKernel(
+            name="cute-dsl", capabilities=BLACKWELL, modules=("kda", "kda_kernels.kda_chunked_bt16"), cute_dsl=True
+        )
     ],
 }

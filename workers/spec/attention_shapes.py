@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kimi_launch.kernels.registry.attention_kernels import MlaDecodeShape, MlaPrefillShape
+from kimi_launch.kernels.registry.attention_kernels import KdaPrefillShape, MlaDecodeShape, MlaPrefillShape
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
@@ -19,7 +19,14 @@ def mla_prefill_shape(settings: EngineSettings) -> MlaPrefillShape:
     return MlaPrefillShape(mla.qk_nope_head_dim + mla.qk_rope_head_dim, mla.v_head_dim, settings.dtype)
 
 
+def kda_prefill_shape(settings: EngineSettings) -> KdaPrefillShape:
+    kda = settings.model.kda
+    heads = settings.parallel_config.own_heads(kda.num_heads)
+    return KdaPrefillShape(heads, kda.head_dim, settings.dtype, kda.gate_lower_bound)
+
+
 ATTENTION_SHAPES: dict[str, Callable[[EngineSettings], object]] = {
     "mla_decode": mla_decode_shape,
     "mla_prefill": mla_prefill_shape,
+    "kda_prefill": kda_prefill_shape,
 }
