@@ -19,7 +19,7 @@ from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.partition import balanced_partition
 
 CPU_MAX_SEQ_LEN = 32768  # unless the recipe asks for more
-GRAPH_PREFILL_TOKENS = (32, 64, 128, 256, 384, 512, 768)  # unless the recipe lists others
+GRAPH_PREFILL_TOKENS = (16, 32, *range(64, 577, 64))  # unless the recipe lists others
 
 
 def gpu_name(recipe: Recipe) -> str:

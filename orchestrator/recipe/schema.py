@@ -123,9 +123,10 @@ class CudaGraphs(Section):
     and records nothing. Torch's MLA decode would read `max_seq_len` rows in a graph, so with it a GPU too has graphs
     only if this is true. Default: on a GPU."""
     prefill_tokens: list[Count] | None = None
-    """The sizes of the graphs for steps with prefills, in tokens, with the decodes and drafts beside them. Those above
-    `max_num_tokens` are lowered to it. A larger step runs eagerly, and with `[]` every prefill does. Default: 32, 64,
-    128, 256, 384, 512 and 768."""
+    """The sizes of the [graphs](graphs.md) for steps with prefills, in tokens, with the decodes and drafts beside them.
+    Those above `max_num_tokens` are lowered to it. A larger step runs eagerly, and with `[]` every prefill does. With
+    several replicas, sizes to which the others would be padded too far are [left out](graphs.md#several-replicas).
+    Default: 16, 32, and the multiples of 64 up to 576."""
 
 
 class Moe(Section):
@@ -201,13 +202,14 @@ class KernelChoice(Section):
     backend: Annotated[Backend, spelled()] = KernelPolicy.backend
     """For every operator. `auto` is Triton on a GPU and torch on a CPU."""
     mla_decode: Annotated[MlaDecodeBackend, spelled()] = KernelPolicy.mla_decode
-    """The [MLA decode kernel](kernels.md#mla-decode)."""
+    """The [MLA decode kernel](attention.md#mla-decode)."""
     torch_operators: list[Annotated[Text, AfterValidator(_known_operator)]] = Field(default_factory=list)
     """[Operators](kernels.md#what-runs-where) that run in torch whatever `backend` is, to avoid a faulty kernel."""
     all_reduce: Annotated[Literal["auto", "flashinfer", "symmetric-memory", "nccl"], spelled()] = "auto"
-    """What carries [small all-reduces](kernels.md#the-all-reduce). `auto` times those that the GPUs allow."""
+    """What carries [small all-reduces](collectives.md#the-all-reduce). `auto` times those that the GPUs allow."""
     moe_dispatch: Annotated[Literal["auto", "flashinfer", "nccl"], spelled()] = "auto"
-    """What takes a small step's tokens to the experts under attention DP. `auto` times those that the GPUs allow."""
+    """What [dispatches](collectives.md#the-routed-dispatch) a small step's tokens under attention DP. `auto` times
+    those that the GPUs allow."""
     tuning: Annotated[Text, Field(min_length=1)] | None = None
     """A file of [launch configurations](kernels.md#tuning)."""
     self_check: bool = EngineSettings.self_check

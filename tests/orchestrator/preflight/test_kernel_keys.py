@@ -92,7 +92,7 @@ def test_another_all_reduce_is_refused():
 @pytest.mark.parametrize(("recorder", "count"), [(None, 0), (lambda work: work, 2)])
 def test_only_recorded_graphs_are_counted(monkeypatch, recorder, count):
     monkeypatch.setattr(cuda_graphs, "capturer_for", lambda device: recorder)
-    padded = "cuda_graph_config={enable_padding: true, batch_sizes: [1, 2]}"
+    padded = "cuda_graph_config={enable_padding: true, batch_sizes: [1, 2], prefill_tokens: []}"
     rank = Worker(blueprint_of("tensor_parallel_size=1", padded).settings, 0, CPU)
     rank.load()
     rank.allocate()
