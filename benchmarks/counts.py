@@ -3,7 +3,8 @@
     .venv/bin/python -m benchmarks.counts [--json] [NAME ...]
 
 The real step runs on `meta` tensors, with our own kernels and the real compiler, so this needs no GPU and times
-nothing. Unless a count says otherwise, it is of TEP16 on GB300s, at batch 1 with 8,000 tokens of context.
+nothing. Unless a count says otherwise, it is of TEP16 on GB300s, at batch 1 with 8,000 tokens of context. The
+exit status is 1 if a count misses its target.
 """
 
 import argparse
@@ -34,6 +35,7 @@ from kimi_launch.workers.startup.dummy_rank import few_layers
 from kimi_launch.workers.step import PLACEHOLDER, Prefill, SchedulerOutput, Verify
 from tests.kernels.compiler.compiling import compile_launch, name_of, sass_of
 from tests.kernels.compiler.sass_scan import Instruction, innermost_loops
+from tests.support.gpu.host_launches import host_launches
 from tests.support.gpu.meta import meta_rank
 from tests.support.gpu.step_trace import StepTrace, meta_symmetric_memory, trace_decode_step, traced
 from tests.support.gpu.triton_trace import Launch, recorded_launches
@@ -76,7 +78,7 @@ def prefill(tokens: int = PREFILL_TOKENS, prefix_len: int = 0) -> SchedulerOutpu
 
 
 def verification(context: int = CONTEXT) -> SchedulerOutput:
-    return SchedulerOutput(verifies=[Verify(RESERVED, context, [0] * RUN)], any_prefills=True)  # and so with no padding
+    return SchedulerOutput(verifies=[Verify(RESERVED, context, [0] * RUN)], eager=True)  # and so with no padding
 
 
 def first_launch(kernel: str, settings: EngineSettings, plan: SchedulerOutput) -> Launch:
@@ -193,9 +195,8 @@ def draft_step_host_waits() -> float:
 
 
 def short_prefill_host_launches() -> float:
-    """Counts the host's launches and collectives for 512 prompt tokens after a cached prefix."""
-    with step_of(settings_of(*TEP16), prefill(SHORT_PREFILL_TOKENS, CONTEXT)) as trace:
-        return float(trace.launches.total() + trace.collectives.total())
+    """Counts the host's launches, collectives and graph replays for 512 prompt tokens after a cached prefix."""
+    return float(host_launches(settings_of(*TEP16), prefill(SHORT_PREFILL_TOKENS, CONTEXT)))
 
 
 def expert_instructions_a_byte(*overrides: str) -> float:
@@ -244,7 +245,7 @@ TARGETS = {
 }
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.counts", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -261,7 +262,8 @@ def main() -> None:
         print(line, file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:
         print(json.dumps(counts))
+    return int(any(count > TARGETS[name].at_most for name, count in counts.items()))
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

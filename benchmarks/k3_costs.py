@@ -34,11 +34,12 @@ def decodes(count: int, replicas: int = 1) -> list[SchedulerOutput]:
     return [plan] * replicas
 
 
+PREFILL = [SchedulerOutput(prefills=[Prefill(1, 0, [0] * 8192, True, [])])]
 STEPS = {
     "TEP16, batch 1": (TEP16, decodes(1)),
     "with DSpark": ((*TEP16, DSPARK), [SchedulerOutput(verifies=[Verify(1, CONTEXT, [0] * 8)])]),
     "DEP16, 16 a rank": (("dep16_gb300",), decodes(16, replicas=16)),
-    "TEP16, prefill of 8,192": (TEP16, [SchedulerOutput(prefills=[Prefill(1, 0, [0] * 8192, True, [])])]),
+    "TEP16, prefill of 8,192": (TEP16, PREFILL),
     "batch 1 on B200": (("tep16_b200",), decodes(1)),
     "on H200": (("tep16_h200",), decodes(1)),
 }
@@ -53,31 +54,69 @@ RUNS = [
     (DCP8, 64, 8192, 1024, None),
     *((("tep16_h200",), users, 1000, 1000, None) for users in (1, 16)),
 ]
+# These are the same model's figures for the engine of commit f905861, and the least gain that is wanted on each.
+FIRST_MODELLED = {
+    "tokens/s, one user": ((), 78.2, 1.7),
+    "tokens/s, one user with DSpark": ((DSPARK,), 196.9, 1.7),
+    "ms, prefill of 8,192": ((), 377.0, 1.35),
+    "ms, prefill with fp8_activations": (("fp8_activations=true",), 377.0, 1.7),
+}
+# Each is tried alone, for one user.
+OTHER_SETTINGS = [
+    "kernels.all_reduce=symmetric-memory",
+    "moe_config.split_projections=false",
+    "moe_expert_parallel_size=1",
+    FP8,
+]
 
 
 def inputs_of(recipe: tuple[str, ...]) -> PreflightInput:
     return require_feasible(read_recipe(recipe[0], recipe[1:]))[0]
 
 
+def step_parts(recipe: tuple[str, ...], plans: list[SchedulerOutput]) -> Counter[str]:
+    inputs = inputs_of(recipe)
+    model = CostModel(inputs.settings, shipped_profile(gpu_name(inputs.recipe)), ranks_per_node(inputs.recipe))
+    return Counter(model.step(plans).parts) + Counter(model.draft([CONTEXT]).parts)
+
+
+def closed_loop(
+    recipe: tuple[str, ...], users: int = 1, prompt: int = 8192, answer: int = 1024, acceptance: float | None = None
+) -> tuple[float, float]:
+    """Returns the tokens a second for each GPU, and for the median user."""
+    sizes = {"system_tokens": 0, "own_tokens": 0, "tool_tokens": prompt, "answer_tokens": answer}
+    workload = Agents(users, **sizes, context_tokens=prompt + answer + 1, pause_s=0, sigma=0, duration_s=400)
+    figures = simulate(inputs_of(recipe), workload, acceptance=acceptance).figures
+    return figures.output_tokens_per_s_per_gpu, figures.tokens_per_s_per_user["p50"]
+
+
 def print_steps() -> None:
-    columns = []
-    for recipe, plans in STEPS.values():
-        inputs = inputs_of(recipe)
-        model = CostModel(inputs.settings, shipped_profile(gpu_name(inputs.recipe)), ranks_per_node(inputs.recipe))
-        parts = Counter(model.step(plans).parts) + Counter(model.draft([CONTEXT]).parts)
-        columns.append({**parts, "in all": sum(parts.values())})
+    columns = [step_parts(recipe, plans) for recipe, plans in STEPS.values()]
+    columns = [{**parts, "in all": parts.total()} for parts in columns]
     print(f"| simulated ms a step | {' | '.join(STEPS)} |\n|---|{'--:|' * len(STEPS)}")
     for part in columns[1]:
         print(f"| {part} | {' | '.join(f'{1e3 * column.get(part, 0):.2f}' for column in columns)} |")
 
 
+def print_gains() -> None:
+    print("\n| TEP16 on GB300s, simulated | first modelled | today | gain | target |\n|---|--:|--:|--:|--:|")
+    for name, (overrides, first, target) in FIRST_MODELLED.items():
+        if name.startswith("tokens/s"):
+            gain = (today := closed_loop((*TEP16, *overrides))[1]) / first
+        else:
+            gain = first / (today := 1e3 * step_parts((*TEP16, *overrides), PREFILL).total())
+        print(f"| {name} | {first} | {today:.1f} | {gain:.3f} | {target}{', missed' * (gain < target)} |", flush=True)
+    print("\n| with | simulated ms a step | with DSpark |\n|---|--:|--:|")
+    for setting in OTHER_SETTINGS:
+        steps = (STEPS[name] for name in ("TEP16, batch 1", "with DSpark"))
+        cells = (f"{1e3 * step_parts((*recipe, setting), plans).total():.2f}" for recipe, plans in steps)
+        print(f"| `{setting}` | {' | '.join(cells)} |")
+
+
 def print_runs() -> None:
     print("\n| recipe | in / out | users | simulated tokens/s a GPU | a user |\n|---|---|--:|--:|--:|")
     for recipe, users, prompt, answer, acceptance in RUNS:
-        sizes = {"system_tokens": 0, "own_tokens": 0, "tool_tokens": prompt, "answer_tokens": answer}
-        workload = Agents(users, **sizes, context_tokens=prompt + answer + 1, pause_s=0, sigma=0, duration_s=400)
-        figures = simulate(inputs_of(recipe), workload, acceptance=acceptance).figures
-        speeds = f"{figures.output_tokens_per_s_per_gpu:.1f} | {figures.tokens_per_s_per_user['p50']:.1f}"
+        speeds = " | ".join(f"{speed:.1f}" for speed in closed_loop(recipe, users, prompt, answer, acceptance))
         print(
             f"| {' '.join(recipe).replace(DSPARK, 'DSpark')} | {prompt} / {answer} | {users} | {speeds} |", flush=True
         )
@@ -86,4 +125,5 @@ def print_runs() -> None:
 if __name__ == "__main__":
     parser_for(__doc__).parse_args()
     print_steps()
+    print_gains()
     print_runs()

@@ -1,4 +1,4 @@
-"""No count of benchmarks/counts.py passes its target or, where that is still missed, gets worse. Nothing is timed."""
+"""No count of benchmarks/counts.py passes its target. Nothing is timed."""
 
 import json
 
@@ -8,8 +8,6 @@ from tests.kernels.compiler.test_compile import python
 
 pytestmark = [pytest.mark.slow, pytest.mark.triton]
 
-STILL_MISSED = {"short_prefill_host_launches": 2205}
-
 
 def test_no_count_gets_worse():
     """In a process of its own, since the interpreter takes other tiles and compiles nothing."""
@@ -17,7 +15,7 @@ def test_no_count_gets_worse():
 
     done = python("-m", "benchmarks.counts", "--json")
     assert done.returncode == 0, done.stderr
-    counts, limits = json.loads(done.stdout), {name: target.at_most for name, target in TARGETS.items()} | STILL_MISSED
+    counts, limits = json.loads(done.stdout), {name: target.at_most for name, target in TARGETS.items()}
     assert counts.keys() == limits.keys()
     assert {name: count for name, count in counts.items() if count > limits[name]} == {}
     assert [name for name, count in counts.items() if count <= 0] == ["draft_step_host_waits"]

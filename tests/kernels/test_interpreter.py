@@ -81,7 +81,7 @@ def replay_arguments():
 
 
 def route_arguments():
-    return randn(40, 896), randn(896), RoutingRule(2, True, 1.0), range(200)
+    return randn(40, 896), torch.zeros(896), RoutingRule(2, True, 1.0), range(200)
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,15 @@ from tests.support.noise import keyed_noise
 from tests.support.vision_reference import image_features
 
 TOLERANCE = 1e-3  # of a log-probability: FP32 against FP64
-# FP32's rounding carries a few cached values over to the next FP8 value, which is up to an eighth larger.
-FP8_CACHE_TOLERANCE = 3e-2
+# FP32's rounding carries a few rows or activations over to the next FP8 value, which is up to an eighth larger.
+FP8_TOLERANCE = 3e-2
 CLOSE_CALL = 1e-5  # between a router's last chosen expert and the next; FP32 may then choose the other
 
 
 class Judge:
     def __init__(self, folder, reference, settings):
         self.folder, self.reference, self.settings = folder, reference, settings
-        self.tolerance = FP8_CACHE_TOLERANCE if settings.fp8_cache else TOLERANCE
+        self.tolerance = FP8_TOLERANCE if settings.fp8_cache or settings.fp8_activations else TOLERANCE
 
     def check(self, request, output):
         """Raises `AssertionError`, or returns how many tokens it checked and how many it had to leave."""

@@ -20,7 +20,8 @@ def random_recipe(chance, ranks, stages, folder, *, backend, longest):
     context = chance.choice([size for size in divisors if neighbours % size == 0 or chance.random() < 0.1])
     layers = len(read_config(folder).layer_types)
     ends = [0, *sorted(chance.sample(range(1, layers), stages - 1)), layers]
-    graphs = either(None, {}, {"enable_padding": True}, {"enable_padding": True, "batch_sizes": [between(1, 8), 3]})
+    listed = {"enable_padding": True, "batch_sizes": [between(1, 8), 3], "prefill_tokens": [2 + longest % 13, 20]}
+    graphs = either(None, {}, {"enable_padding": True}, listed)
     return {
         "model": str(folder),
         "cluster": {"gpu": "cpu"},
@@ -34,6 +35,7 @@ def random_recipe(chance, ranks, stages, folder, *, backend, longest):
         "min_sequence_parallel_tokens": either(1, between(2, 20), 1024),
         "decode_context_parallel_size": context,
         "fp8_weights": chance.random() < 0.15,
+        "fp8_activations": longest % 7 == 0 and read_config(folder).moe.mxfp4,
         "max_batch_size": batch,
         "max_num_tokens": either(between(1, 8), between(9, 40), 256) if backend == "torch" else between(12, 40),
         "max_seq_len": longest,

@@ -43,6 +43,9 @@ FEATURES = {
     "Triton": lambda trial: trial.settings.kernels.backend == "triton",
     "FP8 cache": lambda trial: trial.settings.fp8_cache,
     "FP8 weights": lambda trial: trial.settings.fp8_weights,
+    "FP8 activations": lambda trial: trial.settings.fp8_activations,
+    "split projections": lambda trial: trial.settings.splits_projections(1, symmetric=False),
+    "prefill graphs' padding": lambda trial: trial.settings.cuda_graph_prefill_tokens,
     "images": lambda trial: any(request.images for request in trial.requests),
     "chunks": lambda trial: any(len(request.prompt) > trial.settings.max_num_tokens for request in trial.requests),
     "min_p": lambda trial: any(each.sampling.min_p and each.sampling.temperature for each in trial.requests),
@@ -82,11 +85,16 @@ def run_trial(seed, scratch):
         report = check(drawn)
         assert report.ok or report.fix is not None, "refused with no way out"
         settings = prepare(require_feasible(read_recipe(drawn, values=report.fix))[0]).settings
-        if settings.fp8_cache:  # its small differences must not flip a router's choice
+        if settings.fp8_cache or settings.fp8_activations:  # their small differences must not flip a router's choice
             write_random_checkpoint(config, folder, calm=True)
         traffic = Traffic(chance, settings, most_new_tokens=5 if triton else 24)
         answered, load = _serve(settings, traffic, waves=(2, 1) if triton else (4, 4, 4))
-        reference = Reference(folder, fp8_cache=settings.fp8_cache, fp8_weights=settings.fp8_weights)
+        reference = Reference(
+            folder,
+            fp8_cache=settings.fp8_cache,
+            fp8_weights=settings.fp8_weights,
+            fp8_activations=settings.fp8_activations,
+        )
         tally = _exercised(settings, answered, load) + Counter({"refused, and run with the fix": not report.ok})
         for request, output in answered:
             try:

@@ -21,7 +21,7 @@ _CRAMPED = [
 ]
 _BY_TOKEN = "min_sequence_parallel_tokens=32"
 PROFILES = {
-    "tep": ("demo_dspark", "decode_context_parallel_size=2"),
+    "tep": ("demo_dspark", "decode_context_parallel_size=2", "moe_config.split_projections=true"),
     "dep": ("demo", "enable_attention_dp=true"),
     "pp": ("demo_dspark", "pipeline_parallel_size=2", "decode_context_parallel_size=2", _BY_TOKEN),
     "dp_tp": ("demo", *LAYOUTS["DP2xTP2"], "decode_context_parallel_size=2", _BY_TOKEN),

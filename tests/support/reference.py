@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
+from tests.kernels.reference import mxfp8
+
 MXFP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 # Every e4m3 magnitude: the subnormals, then eight to each power of two. The last code is NaN.
 FP8_VALUES = torch.tensor(
@@ -35,8 +37,8 @@ def dequantised(matrix):
 
 
 class Reference:
-    def __init__(self, folder, layers=None, fp8_cache=False, fp8_weights=False):
-        self.fp8_cache = fp8_cache
+    def __init__(self, folder, layers=None, fp8_cache=False, fp8_weights=False, fp8_activations=False):
+        self.fp8_cache, self.fp8_activations = fp8_cache, fp8_activations
         config = json.loads((folder / "config.json").read_text())
         self.config = config.get("text_config", config)
         self.layers = layers or self.config["num_hidden_layers"]
@@ -145,11 +147,12 @@ class Reference:
         return self.linear(f"{at}.o_proj", out)
 
     def mlp(self, at, x, names=("gate_proj", "up_proj", "down_proj")):
-        g, u = self.linear(f"{at}.{names[0]}", x), self.linear(f"{at}.{names[1]}", x)
+        rounded = mxfp8 if self.fp8_activations and ".experts." in at else lambda values: values
+        g, u = self.linear(f"{at}.{names[0]}", rounded(x)), self.linear(f"{at}.{names[1]}", rounded(x))
         if self.config["hidden_act"] == "silu":
-            return self.linear(f"{at}.{names[2]}", F.silu(g) * u)
+            return self.linear(f"{at}.{names[2]}", rounded(F.silu(g) * u))
         b, c = self.config["activation_situ_beta"], self.config["activation_situ_linear_beta"]
-        return self.linear(f"{at}.{names[2]}", b * (g / b).tanh() * g.sigmoid() * c * (u / c).tanh())
+        return self.linear(f"{at}.{names[2]}", rounded(b * (g / b).tanh() * g.sigmoid() * c * (u / c).tanh()))
 
     def moe(self, at, x):
         config, latent = self.config, self.config.get("routed_expert_hidden_size")

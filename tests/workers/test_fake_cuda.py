@@ -75,6 +75,7 @@ def gpu_settings(model, layout, *, dspark):
         kv_cache_max_tokens=16,
         host_cache_size=2**22,
         cuda_graph_batch_sizes=(1,),
+        cuda_graph_prefill_tokens=(4,),
     )
     drafter = parse_drafter_config(drafter_config(settings.model, num_hidden_layers=1))
     return replace(settings, drafter=drafter, max_draft_len=2, draft_backoff=False) if dspark else settings
@@ -123,7 +124,7 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
         rank.runner.close()
 
     assert [len(output.token_ids) for output in outputs] == [4, 7, 7, 7, 4, 4, 4]
-    assert (status.images_encoded, status.graphs) == (1, 3 if dspark else 1)
+    assert (status.images_encoded, status.graphs) == (1, 4 if dspark else 2)
     assert load.host_hit_tokens == 8
     assert bool(load.verifications) == dspark
     assert gpu.replays

@@ -32,7 +32,7 @@ def forward(rank: Rank, batch: Batch) -> Counts:
     yield from stage_output(rank, batch)
     if batch.sampled:
         yield product(batch.sampled, rank.lm_head, rank.value_bytes, result_bytes=FP32)
-        yield torch_kernels(1 + 2 * batch.offsets)  # the upload of the noise
+        yield torch_kernels(1 + 2 * batch.offsets)  # the upload of the noise, or the copy of a graph's tokens
         yield from pick(rank, batch.sampled)
         yield from kept_tokens(rank, batch)
 

@@ -59,7 +59,7 @@ def _by_token(rank: Rank, rows: int) -> Counts:
 def _sequence_parallel(rank: Rank, rows: int) -> Counts:
     own, is_shared = rank.layout.own_rows(rows), "shared_down" in rank.moe.weights
     yield from _narrow(rank, own)
-    yield from _route(rank, own)
+    yield from on_aux_stream(_route(rank, own)) if _latent(rank) else _route(rank, own)
     if is_shared:
         shared = [*gather(rank, rows), *_gate_up(rank, rows), *_shared(rank, rows), *reduce(rank, rows)]
         yield from shared if rank.layout.dp_size > 1 else on_aux_stream(shared)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS
 from kimi_launch.kernels.registry.support import MULTICAST_MAJORS
 from kimi_launch.workers.spec.collectives import ONE_SHOT_ALL_REDUCE
 from kimi_launch.workers.spec.memory.kv_cache import stage_cache_groups
@@ -62,7 +63,7 @@ class Rank:
         )
 
         self.one_shot = self.symmetric and ONE_SHOT_ALL_REDUCE.is_tried(settings, domain)
-        self.folds_runs = bool(settings.max_draft_len) and settings.choose_mla_decode() == "triton"
+        self.folds_runs = bool(settings.max_draft_len) and self._folds_runs()
 
         weights = self._held(stage_weights(self.stage))
         layers = self.stage.layers
@@ -82,6 +83,13 @@ class Rank:
 
     def splits_projections(self, rows: int) -> bool:
         return self.settings.splits_projections(rows, symmetric=self.symmetric)
+
+    def _folds_runs(self) -> bool:
+        """Tells whether MLA decode reads the context once for a whole run of drafts."""
+        backend, heads = self.settings.choose_mla_decode(), self.layout.decode_heads(self.model.mla.num_attention_heads)
+        if library := MLA_DECODE_KERNELS.get(backend):
+            return bool(library.folded_heads(heads, 1 + self.settings.max_draft_len))
+        return backend == "triton"
 
     def _held(self, inventory: Iterable[Weight]) -> dict[str, Held]:
         dtype, fp8 = self.settings.dtype, self.settings.fp8_weights

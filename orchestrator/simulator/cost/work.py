@@ -50,7 +50,7 @@ def repeated(times: int, counts: Iterable[Count]) -> Counts:
 
 
 def on_aux_stream(counts: Iterable[Count]) -> Counts:
-    """Yields the counts of work that runs beside the routed experts."""
+    """Yields the counts of work that runs beside the main stream's."""
     return (count._replace(on_aux_stream=True) for count in counts)
 
 

@@ -143,7 +143,10 @@ class KimiMoE:
             return self.experts(tokens, routing)
 
         shared: list[Tensor] = []
-        narrow, routing = self._narrow(share), self.router(share)
+        with self.aux_stream.fork():  # With a share of the rows, neither product fills the GPU.
+            routing = self.router(share)
+        narrow = self._narrow(share)
+        self.aux_stream.join()
         if self.shared_down is None:
             routed = dispatcher(self.experts, narrow, routing)
             return self.latent_up(self._normed(routed)) if self.latent_up else routed
