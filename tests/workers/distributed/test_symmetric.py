@@ -99,31 +99,33 @@ def sum_in_symmetric_memory(as_ranks, rank):
     rank.stand_ins, world = ExitStack(), rank.parallel_state.world_group
     calls = pretend_operators(rank.stand_ins, lambda staged, _: sum_of(staged.clone()))
     world.symmetric, all_reduce = SymmetricAllReduce(buffer, as_ranks), world.all_reduce
+    layers = len(rank.settings.model.layer_types)
+    sliced_layers = layers - rank.settings.model.first_k_dense_replace if rank.settings.moe_split_projections else 0
 
     def checked(x):
-        # A step's first is the embedding's.
-        from_a_layer = len(calls) % (1 + 2 * len(rank.settings.model.layer_types)) > 0
-        assert (x.data_ptr() == buffer.data_ptr()) == from_a_layer
+        from_a_layer = len(calls) % (1 + 2 * layers + 2 * sliced_layers) > 0  # A step's first is the embedding's.
+        assert (x.untyped_storage() is buffer.untyped_storage()) == from_a_layer
         total = all_reduce(x)
-        assert (total.data_ptr() == buffer.data_ptr()) == (from_a_layer and as_ranks == 16)
+        assert (total.untyped_storage() is buffer.untyped_storage()) == (from_a_layer and as_ranks == 16)
         assert calls[-1] == (MULTIMEM if as_ranks == 16 else ONE_SHOT)
         return total
 
-    def spoiled_staging(shape, dtype):
-        buffer.view(FP32).fill_(torch.nan)  # so that an earlier sum that was still needed would show
-        return staging(shape, dtype)
+    def spoiled_staging(shape, dtype, offset=0):
+        buffer.view(dtype)[offset:].fill_(torch.nan)  # so that an earlier sum that was still needed would show
+        return staging(shape, dtype, offset)
 
     world.all_reduce, world.staging, staging = checked, spoiled_staging, world.staging
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins are for CPU ranks")
-@pytest.mark.parametrize(("model", "as_ranks"), [("mini-k3", 16), ("mini-linear", 2)])
-def test_layers_that_write_into_the_buffer_give_the_golden_answer(model, as_ranks):
+@pytest.mark.parametrize(
+    ("model", "as_ranks", "sliced"), [("mini-k3", 16, False), ("mini-k3", 16, True), ("mini-linear", 2, False)]
+)
+def test_layers_that_write_into_the_buffer_give_the_golden_answer(model, as_ranks, sliced):
     case = text_cases(model)["len17"]
-    with running_ranks(
-        settings_for(model, parallel_config=ParallelConfig(2, 2)), partial(sum_in_symmetric_memory, as_ranks)
-    ) as ranks:
+    settings = settings_for(model, parallel_config=ParallelConfig(2, 2), moe_split_projections=sliced)
+    with running_ranks(settings, partial(sum_in_symmetric_memory, as_ranks)) as ranks:
         (output,) = ranks.complete([greedy(0, case["prompt"])])
     assert output.token_ids == case["greedy"]
     assert [scores.chosen for scores in output.logprobs] == pytest.approx(case["logprobs"], abs=LOGIT_TOLERANCE)
