@@ -24,7 +24,7 @@ from benchmarks.gpu.results import OutOfTime, Results, ResultsError
 from benchmarks.gpu.roofline import Peaks, Roofline
 from benchmarks.gpu.run_tests import FOLDERS, NO_USE_FOR_A_GPU
 from benchmarks.gpu.workload import Step, Workload
-from kimi_launch.kernels.dense.rms_norm import torch_impl as row_norm
+from kimi_launch.kernels.dense.sliced_linear import torch_impl as sliced_linear
 from kimi_launch.kernels.moe.fused_moe import torch_impl as experts
 from kimi_launch.kernels.moe.fused_moe import w4a16_impl
 from kimi_launch.kernels.registry.operators import OPERATORS
@@ -90,7 +90,7 @@ def test_a_rehearsal_takes_every_stage_on_a_bare_box(bare_python, tmp_path):
     assert list(served)[-1] == "K3 step time"
     decode = stages["serve"]["K3 step time"]["decode 2"]
     assert decode["extrapolated_s"] == pytest.approx(decode["measured_s"] * 93 / 5)
-    assert {name.split()[3] for name in stages["kernels"]} == set(OPERATORS)
+    assert {name.split()[3] for name in stages["kernels"]} == set(OPERATORS) - {"sliced_linear"}  # which is TEP's
     assert {name.split()[3] for name in stages["layers"]} == {"eager", "graph"}
     assert ["passed" in row["summary"] for row in stages["tests"].values()] == [True]
     assert {row["kernel"] for row in stages["tune"].values()} == set(CHOICES)
@@ -173,9 +173,10 @@ def call_of(workload, operator):
 
 
 def test_a_wrong_kernel_is_not_timed(workload):
-    wrong = SimpleNamespace(row_norm=lambda **arguments: 1.1 * row_norm.row_norm(**arguments))
+    call = call_of(workload, "sliced_linear")
+    wrong = SimpleNamespace(sliced_linear=lambda **arguments: 1.1 * sliced_linear.sliced_linear(**arguments))
     with torch.inference_mode(), pytest.raises(Mismatch, match=r"result is 0\.1 from torch's"):
-        Reference(call_of(workload, "row_norm")).check(wrong)
+        Reference(call).check(wrong)
 
 
 def test_only_the_rows_and_experts_in_use_count_as_bytes(workload):

@@ -1,6 +1,7 @@
 """Tests, times and tunes the kernels on one GPU: `python -m benchmarks.gpu [STAGE ...]`, in a checkout's root.
 
   serve    the engine from end to end: right answers from one rank and from two, and the step time of a Kimi K3 rank
+  collectives  with two GPUs or more: the all-reduces and the dispatches, checked against NCCL and then timed
   kernels  each operator at Kimi K3's shapes: checked against torch, then timed beside its roofline and its peers
   layers   whole steps of one rank with a layer of each kind, eager and in CUDA graphs
   tests    tests/kernels and tests/workers, a file at a time
@@ -23,6 +24,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu import ROOT
+from benchmarks.gpu.collectives import time_collectives
 from benchmarks.gpu.kernel_times import target_lines, time_kernels
 from benchmarks.gpu.layer_times import time_layers
 from benchmarks.gpu.profile import save_profile
@@ -38,7 +40,9 @@ from kimi_launch.kernels.registry.tuning_file import TuningError
 from kimi_launch.kernels.suite import load_kernels
 
 SESSION_STAGES = {"kernels": time_kernels, "layers": time_layers, "tests": run_tests, "tune": tune}
-STAGES = ("serve", *SESSION_STAGES)
+# These need no session, which would use the GPU in this process.
+PROCESS_STAGES = {"serve": run_checks, "collectives": time_collectives}
+STAGES = (*PROCESS_STAGES, *SESSION_STAGES)
 OUT_OF_TIME = 3
 
 
@@ -67,8 +71,8 @@ def run_stage(stage: str, device: torch.device, results: Results, session: Calla
     """Why it stopped early, if it did: a rank that cannot be built should not keep the tests from running."""
     print(f"\n== {stage}", flush=True)
     try:
-        if stage == "serve":  # it needs no session, which would use the GPU in this process
-            run_checks(device, results)
+        if stage in PROCESS_STAGES:
+            PROCESS_STAGES[stage](device, results)
         else:
             SESSION_STAGES[stage](session())
     except (OutOfTime, TuningError):

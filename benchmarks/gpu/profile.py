@@ -95,6 +95,6 @@ def _host_launch(rows: dict[str, Row], settings: EngineSettings, profile: Profil
     if seconds is None or profile.gpu == "cpu":
         return {}
     ones = [1] * batch
-    plan = SchedulerOutput(decode_slots=ones, decode_positions=ones, decode_token_ids=ones, any_prefills=True)
+    plan = SchedulerOutput(decode_slots=ones, decode_positions=ones, decode_token_ids=ones, eager=True)
     counts = CostModel(few_layers(replace(settings, symmetric_all_reduce=False)), profile, 1).step_counts([plan])
     return {"host.launch_s": seconds / sum(each.times * each.launches for each in counts if isinstance(each, Work))}

@@ -15,8 +15,9 @@ from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.spec.drafter_config import parse_drafter_config, read_drafter_config
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
-from kimi_launch.workers.spec.miniature import miniature_config
+from kimi_launch.workers.spec.miniature import miniature_config, miniature_drafter_config
 from kimi_launch.workers.spec.model_config import parse_config, read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -54,6 +55,7 @@ DEPLOYMENTS = {
     "DEP16-FP8": Deployment(True, fp8=True),
     "TEP16-MXFP8": Deployment(False, fp8_activations=True),
 }
+DRAFTING_OPERATORS = ("kda_verify", "kda_replay", "mla_decode", "block_attention", "markov_draw")
 FULL = Scale(16, (1, 16, 64, 256), verified_batches=(1, 16, 64), run_length=8, prompts=(1024, 8192), context=8192)
 MINIATURE = Scale(2, (2,), verified_batches=(1,), run_length=2, prompts=(9,), context=64)
 
@@ -62,6 +64,7 @@ def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bo
     """Returns those of a deployment's rank, with all of its layers and no vision tower."""
     deployment = DEPLOYMENTS[name]
     model, on_gpu = read_config(ROOT / "recipes" / "models" / "kimi-k3-shapes"), device.type == "cuda"
+    drafter = read_drafter_config(ROOT / "recipes" / "models" / "kimi-k3-dspark-shapes")
     layout = ParallelConfig(scale.ranks, scale.ranks, dp_size=scale.ranks if deployment.enable_attention_dp else 1)
     if not on_gpu:
         model = replace(
@@ -69,6 +72,8 @@ def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bo
             kda=replace(model.kda, num_heads=scale.ranks),
             mla=replace(model.mla, num_attention_heads=scale.ranks),
         )
+        drafter = replace(drafter, mla=replace(drafter.mla, num_attention_heads=scale.ranks))
+        drafter = parse_drafter_config(miniature_drafter_config(drafter, model))
         model = parse_config(miniature_config(model, layout))
     return EngineSettings(
         model=replace(model, vision=None),
@@ -87,12 +92,13 @@ def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bo
         max_num_tokens=max(scale.prompts),
         max_seq_len=scale.context,
         max_draft_len=scale.run_length - 1 if drafting else 0,
+        drafter=drafter if drafting else None,
         cuda_graph_batch_sizes=() if drafting else scale.batches,
     )
 
 
 class Workload:
-    """With `drafting` it also takes verifying steps; without, it has graphs."""
+    """With `drafting` it also takes steps that verify, and draft with DSpark; without, it has graphs."""
 
     def __init__(
         self,
@@ -139,11 +145,13 @@ class Workload:
     def plan(self, step: Step, *, eager: bool = True) -> SchedulerOutput:
         """For slots that `first_plan` has admitted."""
         scale, ids, slots = self.scale, self.dummy_rank.token_ids, range(1, step.size + 1)
-        plan = SchedulerOutput(any_prefills=eager)
+        plan = SchedulerOutput(eager=eager)
         if step.kind == "prefill":
             plan.prefills = [Prefill(1, 0, ids(step.size), True, [])]
         elif step.kind == "verify":
-            plan.verifies = [Verify(s, scale.context - scale.run_length, ids(scale.run_length, s)) for s in slots]
+            prefix_len = scale.context - 2 * scale.run_length  # which leaves room for the next drafts
+            plan.verifies = [Verify(slot, prefix_len, ids(scale.run_length, slot)) for slot in slots]
+            plan.proposing = list(slots)
         else:
             plan.decode_slots, plan.decode_token_ids = list(slots), ids(step.size)
             plan.decode_positions = [scale.context - 1] * step.size
@@ -176,7 +184,7 @@ class Workload:
         calls = [self._evenly_routed(call) if call.operator == "experts" else call for call in distinct.values()]
         if self.settings.fp8_activations:
             calls = [call for call in calls if call.operator == "experts"]
-        return [call for call in calls if step.kind != "verify" or call.operator.startswith(("kda_", "mla_decode"))]
+        return [call for call in calls if step.kind != "verify" or call.operator in DRAFTING_OPERATORS]
 
     def _evenly_routed(self, call: Call) -> Call:
         """Where tokens are dispatched, the absent peers would all send this rank's own, which meet too few experts."""

@@ -10,9 +10,13 @@ from kimi_launch.workers.spec.miniature import miniature_config, miniature_draft
 from kimi_launch.workers.spec.model_config import parse_config
 from kimi_launch.workers.spec.settings import EngineSettings
 
-# K3 on 16 ranks, with the options that bring in the remaining kernels.
-DEFAULT_RECIPE = "tep16_b200"
-DEFAULT_CHANGES = ("speculative_config={decoding_type: SA, max_draft_len: 3}", "fp8_weights=true")
+DEFAULT_RECIPE = "tep16_b200"  # with `default_changes`, which bring in the remaining kernels
+
+
+def default_changes(*, of_k3: bool) -> list[str]:
+    """DSpark has kernels of its own, but its drafter suits no other model."""
+    drafting = "DSpark, speculative_model: Inferact/Kimi-K3-DSpark" if of_k3 else "SA"
+    return [f"speculative_config={{decoding_type: {drafting}, max_draft_len: 3}}", "fp8_weights=true"]
 
 
 def as_one_stage(settings: EngineSettings) -> EngineSettings:

@@ -28,10 +28,10 @@ def doctor(
 
     Needs no weights, network or cluster. Without a GPU, Triton's kernels are interpreted. Exits 1 if a check fails.
     """
-    from kimi_launch.orchestrator.doctor.check_settings import DEFAULT_CHANGES, DEFAULT_RECIPE
+    from kimi_launch.orchestrator.doctor.check_settings import DEFAULT_RECIPE, default_changes
     from kimi_launch.orchestrator.doctor.diagnose import diagnose
 
-    changes = [*(() if recipe else DEFAULT_CHANGES), *(overrides or ())]
+    changes = [*(() if recipe else default_changes(of_k3=model is None)), *(overrides or ())]
     read = recipe_from(recipe or DEFAULT_RECIPE, model, gpu, changes)
     if not output.parent.is_dir():
         raise typer.BadParameter(f"{output.parent} is not a folder", param_hint="--output")

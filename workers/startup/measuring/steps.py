@@ -55,12 +55,12 @@ class TimedSteps:
             yield SchedulerOutput(verifies=runs)
 
     def _prefills(self) -> Iterator[SchedulerOutput]:
-        """Yields a prompt's first chunk and a later one."""
+        """Yields a prompt's first chunk and a later one. They are eager, as only then may a kernel plan on the host."""
         longest = self._settings.max_seq_len
         for tokens in _doubling(min(self._settings.max_num_tokens, longest)):
             for prefix_len in sorted({0, min(MLA_PREFILL_ROWS, longest - tokens)}):
                 prefill = Prefill(1, prefix_len, self._token_ids(tokens), True, [])
-                yield SchedulerOutput(prefills=[prefill], any_prefills=True)
+                yield SchedulerOutput(prefills=[prefill], eager=True)
 
     def _prefix_len(self, sequences: int) -> int:
         """Under DCP a rank holds only its share of a context, and the dummy rank holds all of this one."""

@@ -17,7 +17,6 @@ from kimi_launch.workers.runner.cuda_graphs import CaptureError
 from kimi_launch.workers.startup.measuring.steps import TimedSteps
 from kimi_launch.workers.startup.rivals import Rivals, in_own_layout
 from kimi_launch.workers.startup.stopwatch import Stopwatch
-from kimi_launch.workers.step import SchedulerOutput
 
 logger = logging.getLogger(__name__)
 
@@ -50,15 +49,9 @@ class _Timer:
         steps = TimedSteps(replace(self._ctx, kernels=replace(self._ctx.kernels, **listening)))
         for number, plan in enumerate(steps.plans, 1):
             logger.info("timing kernels: step %d of %d, with %d tokens", number, len(steps.plans), plan.tokens)
-            self._in_graph = self._has_graph(plan)
+            self._in_graph = bool(self._ctx.settings.cuda_graph_batch_sizes) and not plan.eager
             self._timed.clear()
             steps.run(plan)
-
-    def _has_graph(self, plan: SchedulerOutput) -> bool:
-        settings = self._ctx.settings
-        if plan.prefills:
-            return plan.tokens <= max(settings.cuda_graph_prefill_tokens, default=0)
-        return bool(settings.cuda_graph_batch_sizes)
 
     def _call(self, operator: str, /, *args: Any, **kwargs: Any) -> Any:
         if (calls := CallClass.of(operator, args, kwargs)) not in self._timed:

@@ -36,6 +36,8 @@ def differences(operator: str, backend: str, call: ComparedCall, dtype: torch.dt
     """Yields the difference in each result and each argument, whether or not the operator should change it."""
     if operator == "mla_decode" and backend != "triton" and call.expected["pages"].dtype == FP8:
         dtype = FP8  # FlashInfer rounds the queries too
+    if operator == "experts" and call.given["fp8_activations"]:
+        dtype = FP8  # so are the activations between the two products, and one near a tie may round either way
     tolerance = _OPERATOR_TOLERANCES.get(operator, _TOLERANCES[dtype])
     for name, expected in call.expected.items():
         actual = call.actual.get(name)
