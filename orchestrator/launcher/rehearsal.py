@@ -51,13 +51,18 @@ def rehearse(inputs: PreflightInput, say: Callable[[str], None]) -> float:
         if settings.drafter:
             write_miniature_drafter(settings.drafter, model, Path(folder, DRAFTER_FOLDER))
         on_cpus = inputs.changed(_on_cpus(inputs, folder))
-        one_rank = on_cpus.changed(_ONE_RANK)
         longest = on_cpus.settings.max_prompt_tokens - NEW_TOKENS
         prompts = [[(7 * i + n) % VOCAB for i in range(max(1, min(n, longest)))] for n in PROMPT_LENGTHS]
         say(
             f"rehearsing {settings.parallel_config.name} on {settings.parallel_config.world_size} "
             "CPU ranks of this machine"
         )
+        if settings.fp8_activations:
+            with _served(on_cpus) as server:
+                _ask(server, prompts)
+            # Over K3's depth, values that round either way move the answers by ten times the tolerance.
+            say("it answered with fp8_activations; comparing without that key, whose rounding would hide a fault")
+            on_cpus = on_cpus.changed({"fp8_activations": False})
         repeated = prompts[-1:] if settings.enable_block_reuse else []
         echoes = [[ECHOED] * max(1, min(9, longest))] if settings.max_draft_len else []
         with _served(on_cpus) as server:
@@ -71,7 +76,7 @@ def rehearse(inputs: PreflightInput, say: Callable[[str], None]) -> float:
                 counts = server.get("/status")["speculation"]
                 say(f"drafted {counts['drafted_tokens']} tokens, of which {counts['accepted_tokens']} were accepted")
         say("asking one rank the same" + (", without drafting" if echoes else ""))
-        with _served(one_rank) as server:
+        with _served(on_cpus.changed(_ONE_RANK)) as server:
             expected, _ = _ask(server, prompts + repeated)
             if echoes:
                 expected += _ask(server, echoes, forced=ECHOED)[0]

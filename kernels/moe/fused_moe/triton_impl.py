@@ -1,5 +1,7 @@
 """The Triton version of the fused MoE sorts the pairs, runs two grouped GEMMs, and sums each token's rows.
 
+In a small step the second GEMM does that sum.
+
 Every pair could be this rank's, though few are. So the workspace has room for somewhat more than the rank's share, and
 one more launch takes whatever a lopsided routing brings beyond that.
 """

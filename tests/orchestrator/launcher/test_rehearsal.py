@@ -1,11 +1,14 @@
 """The rehearsal's miniature must forgive rounding and expose faults, at K3's depth and with an FP8 cache."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 
+from kimi_launch.orchestrator.launcher import rehearsal
 from kimi_launch.orchestrator.launcher.rehearsal import NEW_TOKENS, PROMPT_LENGTHS, TOLERANCE, write_miniature
+from kimi_launch.orchestrator.preflight.reading import read_input
+from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.model.layers.mla import MLAAttention
 from kimi_launch.workers.spec.miniature import VOCAB
 from kimi_launch.workers.spec.model_config import read_config
@@ -66,3 +69,12 @@ def test_a_lost_share_goes_far_above_it(miniature, lost):
             weight.zero_()
         difference = (answer(rank) - expected).abs().max()
     assert difference > 10 * TOLERANCE
+
+
+def test_fp8_activations_are_served_and_then_left_out_of_the_comparison(monkeypatch):
+    served = []
+    monkeypatch.setattr(rehearsal, "_served", lambda inputs: nullcontext(served.append(inputs.settings)))
+    monkeypatch.setattr(rehearsal, "_ask", lambda _, prompts: ([rehearsal.Answer([0], [0.0])] * len(prompts), 0))
+    rehearsal.rehearse(read_input(read_recipe("mini", ["tensor_parallel_size=2", "fp8_activations=true"]))[0], print)
+    launches = [(each.parallel_config.world_size, each.fp8_activations) for each in served]
+    assert launches == [(2, True), (2, False), (1, False)]
