@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.registry.mla_prefill_plan import MAX_LATENT_TOKENS
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
 from kimi_launch.kernels.registry.tuning_file import SIZE_CLASSES, size_class
@@ -166,8 +167,9 @@ class ProbeSteps:
             ProbeStep(self._with_real_sequences(mixed_plan(settings, rows)), ("short_conv", "kda_prefill"))
             for rows in prefill_graph_rows(settings)[:1]
         ]
-        long_prefix = self._eager_prefill(min(_CHUNK, settings.max_num_tokens), prefix_len=MLA_PREFILL_ROWS)
-        return [*steps, ProbeStep(long_prefix, ("mla_prefill",))]
+        # After a long prefix, a short span attends in the latent space, and a longer one in several rounds.
+        lengths = sorted({min(tokens, settings.max_num_tokens) for tokens in (_CHUNK, MAX_LATENT_TOKENS + 1)})
+        return steps + [ProbeStep(self._eager_prefill(each, MLA_PREFILL_ROWS), ("mla_prefill",)) for each in lengths]
 
     def _eager_prefill(self, tokens: int, prefix_len: int = 0) -> SchedulerOutput:
         return self._with_real_sequences(replace(prefill_plan(self._ctx.settings, tokens, prefix_len), eager=True))

@@ -44,8 +44,9 @@ def test_rows_of_padding_wake_few_experts():
 
 def test_a_short_prefill_waits_for_the_host_and_a_graph_does_not():
     model = cost_model("tep16_gb200")
-    eager, graph = model.step([plan_of(spans=[(11, 8000)])]), model.step([plan_of([8000])])
-    assert eager.launch_s > eager.device_s
+    eager, in_pieces = (model.step([plan_of(spans=[(11, 8000)], eager=each)]) for each in (True, False))
+    graph = model.step([plan_of([8000])])
+    assert eager.launch_s > in_pieces.device_s > eager.device_s > in_pieces.launch_s
     assert graph.launch_s < 0.1 * graph.device_s
 
 
