@@ -13,7 +13,7 @@ from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.simulator.cost.model import CostModel
-from kimi_launch.orchestrator.simulator.cost.profile import shipped_profile
+from kimi_launch.orchestrator.simulator.cost.profile import COEFFICIENTS, shipped_profile
 from kimi_launch.orchestrator.simulator.simulation import simulate
 from kimi_launch.orchestrator.workloads.agents import Agents
 from kimi_launch.workers.step import Prefill, SchedulerOutput, Verify
@@ -74,9 +74,12 @@ def inputs_of(recipe: tuple[str, ...]) -> PreflightInput:
     return require_feasible(read_recipe(recipe[0], recipe[1:]))[0]
 
 
-def step_parts(recipe: tuple[str, ...], plans: list[SchedulerOutput]) -> Counter[str]:
+def step_parts(recipe: tuple[str, ...], plans: list[SchedulerOutput], *, free_launches: bool = False) -> Counter[str]:
     inputs = inputs_of(recipe)
-    model = CostModel(inputs.settings, shipped_profile(gpu_name(inputs.recipe)), ranks_per_node(inputs.recipe))
+    profile = shipped_profile(gpu_name(inputs.recipe))
+    if free_launches:
+        profile = profile.with_fitted({name: 0.0 for name in COEFFICIENTS if name.endswith((".launch_s", ".peer_s"))})
+    model = CostModel(inputs.settings, profile, ranks_per_node(inputs.recipe))
     return Counter(model.step(plans).parts) + Counter(model.draft([CONTEXT]).parts)
 
 
@@ -113,6 +116,13 @@ def print_gains() -> None:
         print(f"| `{setting}` | {' | '.join(cells)} |")
 
 
+def print_fixed_times() -> None:
+    whole, rest = (step_parts(*STEPS["TEP16, batch 1"], free_launches=free) for free in (False, True))
+    print("\n| simulated ms at batch 1 | fixed for each launch | bytes and arithmetic |\n|---|--:|--:|")
+    for part, seconds in whole.most_common():
+        print(f"| {part} | {1e3 * (seconds - rest[part]):.2f} | {1e3 * rest[part]:.2f} |")
+
+
 def print_runs() -> None:
     print("\n| recipe | in / out | users | simulated tokens/s a GPU | a user |\n|---|---|--:|--:|--:|")
     for recipe, users, prompt, answer, acceptance in RUNS:
@@ -126,4 +136,5 @@ if __name__ == "__main__":
     parser_for(__doc__).parse_args()
     print_steps()
     print_gains()
+    print_fixed_times()
     print_runs()
