@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.orchestrator.simulator.cost.pricing import network_work
+from kimi_launch.orchestrator.simulator.cost.pricing import Prices, network_work, overlapped
+from kimi_launch.orchestrator.simulator.cost.profile import shipped_profile
 from kimi_launch.orchestrator.simulator.cost.routing import busiest_load
-from kimi_launch.orchestrator.simulator.cost.work import Collective
+from kimi_launch.orchestrator.simulator.cost.work import Collective, Work, on_aux_stream
 from kimi_launch.workers.step import CacheOps, KVTransfer
 from tests.support.step_costs import agreed, cost_model, plan_of
 
@@ -63,10 +64,21 @@ def test_only_collectives_that_leave_an_nvlink_domain_pay_for_the_network():
         kinds[recipe] = {each.kind for each in model.step_counts([plan_of([9])]) if isinstance(each, Collective)}
         at_least_s = 187 * model.profile["network.launch_s"]
         assert (model.step([plan_of([9])]).parts["collectives"] >= at_least_s) == (recipe == "tep16_b200")
-    assert ["symmetric_all_reduce" in each for each in kinds.values()] == [False, True, True]
+    assert ["one_shot_all_reduce" in each for each in kinds.values()] == [False, True, True]
+    torchs = cost_model("tep8_b300", "kernels.all_reduce=symmetric-memory").step_counts([plan_of([9])])
+    assert {each.kind for each in torchs if isinstance(each, Collective)} == {"symmetric_all_reduce", "all_gather"}
     assert network_work(Collective("all_gather", 8, 800), domain=8) is None
     assert network_work(Collective("all_gather", 8, 800, stride=2), domain=8).bytes == 700 / 4
     assert network_work(Collective("all_to_all", 16, 1600), domain=8).bytes == 800
+
+
+def test_the_auxiliary_streams_collectives_are_free_only_beneath_the_experts():
+    prices, gather = Prices(shipped_profile("gb300"), 72), Collective("all_gather", 16, 1e8)
+    alone = prices.seconds(gather)
+    for experts_bytes in (1e8, 1e11):
+        experts = Work("experts", "experts", 3, experts_bytes)
+        parts = overlapped(prices.of([gather, *on_aux_stream([gather]), experts]).parts)
+        assert sum(parts.values()) == pytest.approx(alone + max(alone, prices.seconds(experts)))
 
 
 def test_a_transfer_takes_about_its_share_of_the_bytes_over_the_host_link():
