@@ -47,13 +47,15 @@ def interpreted(settings: EngineSettings) -> EngineSettings:
     mla_decode: Backend = "torch" if asked.mla_decode == "torch" else "triton"
     if asked.mla_decode == "auto":
         mla_decode = backend
+    # Larger steps would take minutes, and no tile depends on a step's size in FP32.
+    tokens = min(settings.max_num_tokens, 32)
     return replace(
         settings,
         model=parse_config(miniature_config(model, settings.parallel_config)),
         drafter=drafter and parse_drafter_config(miniature_drafter_config(drafter, model)),
         dtype="float32",
-        # Larger steps would take minutes, and no tile depends on a step's size in FP32.
-        max_num_tokens=min(settings.max_num_tokens, 32),
+        max_num_tokens=tokens,
+        cuda_graph_prefill_tokens=tuple(rows for rows in settings.cuda_graph_prefill_tokens if rows <= tokens),
         max_seq_len=min(settings.max_seq_len, 1024),
         kernels=replace(asked, backend=backend, mla_decode=mla_decode, capability=None),
         tuning=None,

@@ -1,5 +1,6 @@
 """Each operator gets the fastest of its candidates that import, compile and agree with torch on every rank."""
 
+import gc
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -211,6 +212,9 @@ class KernelSelector:
             logger.info("%s", choice)
         if self.self_check == "remembered":  # or else the check has just done so
             meet_every_variant(ctx, self.choices)
+        gc.collect()  # The dummy ranks hold gigabytes, which the weights and the caches need.
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def _gather_faulty(self, own_findings: list[Finding]) -> dict[_Candidate, dict[int, Finding]]:
         """Returns every rank's findings that show a fault, by kernel and by rank."""

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 
@@ -24,7 +25,11 @@ class Stopwatch:
         self._rounds = 7 if self._on_gpu else 1
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size if self._on_gpu else 1024
         self._filler = torch.zeros(2 * l2_bytes // 4, device=device)
-        self._eviction_s = self._repeated(self._evict, REPEATS)
+
+    @cached_property
+    def _eviction_s(self) -> float:
+        """It is timed in a graph, and so only if needed: a recipe may have turned graphs off because they fail."""
+        return self._repeated(self._evict, REPEATS)
 
     def device_seconds(self, work: Work) -> float:
         """Returns its time in a graph in which it alternates with an eviction, less the evictions' own time.

@@ -19,7 +19,7 @@ from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.activations import step_bytes
-from kimi_launch.workers.spec.status import KernelFallback, RankStatus
+from kimi_launch.workers.spec.status import KernelChoice, KernelFallback, RankStatus
 from kimi_launch.workers.worker import Worker
 
 CPU = torch.device("cpu")
@@ -135,9 +135,13 @@ def test_on_mismatch_reaches_the_ranks_and_the_doctors_subjects(overrides, polic
 
 def test_the_status_lists_fallbacks_as_objects():
     fields = {"operator": "route", "failed": "triton", "replacement": "torch", "reason": "it differs", "cost": "None."}
-    rank = RankStatus(kernel_fallbacks=(KernelFallback(**fields),), self_check="remembered")
+    timed = {"operator": "experts", "verifying": False, "min_tokens": 16, "backend": "a", "microseconds": {"a": 1.5}}
+    rank = RankStatus(
+        kernel_fallbacks=(KernelFallback(**fields),), kernel_choices=(KernelChoice(**timed),), self_check="remembered"
+    )
     status = describe(blueprint_of(), [SimpleNamespace(index=0, location=None, phase="idle", status=rank)], [])
     assert (status["kernel_fallbacks"], status["self_check"]) == ([fields], "remembered")
+    assert status["kernel_choices"] == [timed]
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,11 @@ def rig_with(kernels, model="mini-k3", **changes):
     )
 
 
+def rig_with_every_operator(kernels):
+    drafter = parse_drafter_config(drafter_config(settings_for("mini-k3").model))
+    return rig_with(kernels, drafter=drafter, moe_split_projections=True)
+
+
 def disguised(**variants):
     """A variant is called with torch's version and its arguments by name."""
 
@@ -59,11 +64,11 @@ def faults(ctx):
 
 
 def spoiling(spoil):
-    """Spoils the first tensor of the result, or the state where there is none."""
+    """Spoils the first tensor of the result, or what is written in its place."""
 
     def variant(honest, **arguments):
         result = honest(**arguments)
-        spoil(next(named_tensors(arguments["state"] if result is None else result))[1])
+        spoil(next(named_tensors(arguments.get("best", arguments.get("state")) if result is None else result))[1])
         return result
 
     return variant
@@ -71,7 +76,7 @@ def spoiling(spoil):
 
 @pytest.mark.slow
 def test_every_triton_kernel_is_called_and_passes():
-    findings = examine_kernels(rig_with(load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE)))
+    findings = examine_kernels(rig_with_every_operator(load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE)))
     assert {finding.operator for finding in findings if finding.calls} == set(inspect.signature(Kernels).parameters)
     assert [finding for finding in findings if finding.any_fault] == []
 
@@ -138,7 +143,9 @@ def _lose_one_value(tensor):
 @pytest.mark.slow
 @pytest.mark.parametrize("spoil", [_scale, _move_rows, _lose_one_value])
 def test_each_spoiled_operator_is_named(spoil):
-    assert set(faults(rig_with(disguised(**dict.fromkeys(OPERATORS, spoiling(spoil)))))) == set(OPERATORS)
+    assert set(faults(rig_with_every_operator(disguised(**dict.fromkeys(OPERATORS, spoiling(spoil)))))) == set(
+        OPERATORS
+    )
 
 
 def on_a_copy_of(name):

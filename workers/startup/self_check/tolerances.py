@@ -47,7 +47,8 @@ def differences(operator: str, backend: str, call: ComparedCall, dtype: torch.dt
     keep_what_is_defined(operator, call)
     for name, expected in call.expected.items():
         error = relative_error(call.actual[name], expected)
-        yield Difference(name, error, _TOLERANCES[FP8] if expected.dtype == FP8 else tolerance)
+        is_rounded = expected.dtype == FP8 or expected.dtype == dtype == torch.bfloat16  # as is what `route` casts
+        yield Difference(name, error, _TOLERANCES[expected.dtype] if is_rounded else tolerance)
 
 
 def unrepeated(operator: str, first: ComparedCall, second: ComparedCall) -> str | None:
