@@ -16,7 +16,7 @@ from kimi_launch.kernels.moe.fused_moe.triton_gemm import BLOCK_N, Tiling, block
 from kimi_launch.kernels.moe.fused_moe.triton_mxfp8 import Rows, store_rows
 
 MAX_PROGRAMS = 128  # about one for each SM
-MAX_BLOCK_M = 64
+MAX_BLOCK_M, MAX_BLOCK_K = 64, 128  # With both GEMMs in one kernel, larger tiles would spill.
 
 
 def add_overflow(
@@ -62,8 +62,8 @@ def add_overflow(
         BLOCK_CHOICES=padded(expert_ids.shape[1], 1),
         BLOCK_M=block_m,
         BLOCK_N=BLOCK_N,
-        BLOCK_HIDDEN=block_k(hidden, tiling),
-        BLOCK_WIDTH=block_k(width, tiling),
+        BLOCK_HIDDEN=min(block_k(hidden, tiling), widened(MAX_BLOCK_K)),
+        BLOCK_WIDTH=min(block_k(width, tiling), widened(MAX_BLOCK_K)),
         OPERAND=operand_type(x.values.dtype),
         num_warps=8,
         num_stages=min(tiling.stages, 2),  # The tiling may have one, to avoid a fault of the compiler.
