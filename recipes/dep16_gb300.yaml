@@ -7,3 +7,5 @@ enable_attention_dp: true
 max_batch_size: 32  # on each rank
 max_num_tokens: 8192
 max_seq_len: 131072
+kv_cache_config:
+  mamba_state_config: {num_snapshots: 64}  # two for each request; the default share is just short of that
