@@ -22,8 +22,8 @@ from kimi_launch.workers.step import ImagePart, PageTableUpdate, Prefill, Schedu
 from tests.support.configs import odd_k3
 from tests.support.drafters import drafter_config, write_drafter
 from tests.support.gpu.tape import Tape, TapeRecorder
-from tests.support.step_costs import agreed, plan_of
 from tests.support.workers.engines import DEVICE, complete, loaded_rank, settings_for
+from tests.support.workers.plans import agreed, plan_of
 from tests.support.workers.ranks import running_ranks
 
 SMALL = {

@@ -30,7 +30,8 @@ from kimi_launch.workers.step import CacheOps, NewRequestData, PageTableUpdate, 
 from tests.support.gpu.host_launches import host_launches
 from tests.support.gpu.meta import META, meta_rank
 from tests.support.gpu.step_trace import meta_symmetric_memory, traced
-from tests.support.step_costs import agreed, cost_model, plan_of
+from tests.support.step_costs import cost_model
+from tests.support.workers.plans import agreed, plan_of
 
 pytestmark = pytest.mark.slow
 

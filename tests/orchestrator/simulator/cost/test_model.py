@@ -9,7 +9,8 @@ from kimi_launch.orchestrator.simulator.cost.profile import shipped_profile
 from kimi_launch.orchestrator.simulator.cost.routing import busiest_load
 from kimi_launch.orchestrator.simulator.cost.work import Collective, Work, on_aux_stream
 from kimi_launch.workers.step import CacheOps, KVTransfer
-from tests.support.step_costs import agreed, cost_model, plan_of
+from tests.support.step_costs import cost_model
+from tests.support.workers.plans import agreed, plan_of
 
 
 def dep_step(model, *busy):
