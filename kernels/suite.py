@@ -15,6 +15,11 @@ from kimi_launch.kernels.dense.rms_norm import RowNorm
 from kimi_launch.kernels.dense.sliced_linear import SlicedLinear
 from kimi_launch.kernels.draft.block_attention import BlockAttention
 from kimi_launch.kernels.draft.markov_draw import MarkovDraw
+from kimi_launch.kernels.dsa.attention import SparseMla
+from kimi_launch.kernels.dsa.decode import IndexerDecode
+from kimi_launch.kernels.dsa.merge import IndexerMerge
+from kimi_launch.kernels.dsa.prefill import IndexerPrefill
+from kimi_launch.kernels.dsa.store import IndexerStore
 from kimi_launch.kernels.kda.decode import KdaDecode
 from kimi_launch.kernels.kda.prefill import KdaPrefill
 from kimi_launch.kernels.kda.replay import KdaReplay
@@ -43,6 +48,11 @@ class Kernels:
     head_product: HeadProduct
     mla_prefill: MlaPrefill
     mla_decode: MlaDecode
+    indexer_store: IndexerStore
+    indexer_prefill: IndexerPrefill
+    indexer_decode: IndexerDecode
+    indexer_merge: IndexerMerge
+    sparse_mla: SparseMla
     route: Route
     experts: GroupedExperts
     gated_activation: GatedActivation

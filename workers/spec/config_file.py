@@ -34,7 +34,7 @@ class ConfigSection:
     def unsupported(self, key: str, feature: str) -> LaunchError:
         value = json.dumps(self.values.get(key))[:80]
         return LaunchError(
-            f"{self.path}{key} is {value}: {feature} is not supported; use a Kimi K3 or Kimi-Linear checkpoint"
+            f"{self.path}{key} is {value}: {feature} is not supported; use a Kimi K3, K3.1 or Kimi-Linear checkpoint"
         )
 
     def section(self, key: str) -> "ConfigSection":

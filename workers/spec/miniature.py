@@ -5,11 +5,12 @@ from typing import Any
 
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
 from kimi_launch.workers.spec.drafter_config import DSPARK, DrafterConfig
-from kimi_launch.workers.spec.model_config import K3, MXFP4_FORMAT, ModelConfig
+from kimi_launch.workers.spec.model_config import MXFP4_FORMAT, ModelConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 
 VOCAB = 250  # no power of two divides it beyond 2, so most layouts must pad it
 HEAD_DIM = 8
+INDEX_TOPK = 16  # so that a short prompt leaves positions out
 
 
 def miniature_config(model: ModelConfig, parallel_config: ParallelConfig) -> dict[str, Any]:
@@ -53,9 +54,19 @@ def miniature_config(model: ModelConfig, parallel_config: ParallelConfig) -> dic
         "latent_moe_use_norm": moe.latent_moe_use_norm,
         "quantization_config": {"format": MXFP4_FORMAT} if moe.mxfp4 else None,
     }
+    if model.dsa:
+        text["dsa_config"] = {
+            "dsa_layers": text["linear_attn_config"]["full_attn_layers"],
+            "index_topk": min(model.dsa.index_topk, INDEX_TOPK),
+            "index_num_heads": model.dsa.index_num_heads,
+            "index_head_dim": HEAD_DIM,
+            "index_rope_dim": 0,
+            "index_k_norm_type": "layernorm",
+            "index_topk_freq": 1,
+        }
     if model.situ_caps:
         text["activation_situ_beta"], text["activation_situ_linear_beta"] = model.situ_caps
-    return {"architectures": [model.architecture]} | ({"text_config": text} if model.architecture == K3 else text)
+    return {"architectures": [model.architecture]} | ({"text_config": text} if model.is_k3_family else text)
 
 
 def miniature_drafter_config(drafter: DrafterConfig, model: ModelConfig) -> dict[str, Any]:

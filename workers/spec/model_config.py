@@ -1,8 +1,9 @@
 """This module reads a checkpoint's `config.json` strictly: no shape is guessed, and other designs are refused."""
 
+import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from kimi_launch.workers.spec.config_file import ConfigSection, parse_config_fil
 from kimi_launch.workers.spec.errors import LaunchError
 
 K3 = "KimiK3ForConditionalGeneration"
+K31 = "KimiK31ForConditionalGeneration"
 KIMI_LINEAR = "KimiLinearForCausalLM"
 MXFP4_FORMAT = "mxfp4-pack-quantized"
 
@@ -34,6 +36,13 @@ _FIXED_VISION_SETTINGS = {
     "patch_embed_proj_bias": False,
     "pos_emb_interpolation_mode": "bilinear",
 }
+_FIXED_DSA_SETTINGS: dict[str, tuple[Any, str]] = {
+    "index_rope_dim": (0, "an indexer with rotary keys"),
+    "index_k_norm_type": ("layernorm", "another norm of the indexer's keys"),
+    "index_topk_freq": (1, "sharing one layer's choice with others"),
+}
+# The first has no effect while every layer chooses, and the recipe decides what the second would.
+_UNUSED_DSA_SETTINGS = ("index_skip_topk_offset", "indexer_use_fp8")
 _SPARSE_ATTENTION_WORDS = ("index_", "indexer", "sparse_att", "dsa_")
 
 
@@ -80,6 +89,15 @@ class MlaConfig:
             v_head_dim=text.size("v_head_dim"),
             mla_use_output_gate=text.flag("mla_use_output_gate"),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DsaConfig:
+    """This config gives the shapes of the indexer that each MLA layer has under sparse attention (DSA)."""
+
+    index_topk: int
+    index_num_heads: int
+    index_head_dim: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,10 +159,16 @@ class ModelConfig:
     mla: MlaConfig
     moe: MoeConfig
     vision: VisionConfig | None
+    dsa: DsaConfig | None = None
+
+    @property
+    def is_k3_family(self) -> bool:
+        """Tells whether the checkpoint is laid out as K3's and K3.1's are, and not as Kimi-Linear's."""
+        return self.architecture != KIMI_LINEAR
 
     @property
     def tensor_prefix(self) -> str:
-        return "language_model." if self.architecture == K3 else ""
+        return "language_model." if self.is_k3_family else ""
 
     @property
     def expert_hidden_size(self) -> int:
@@ -168,13 +192,13 @@ def read_config(folder: Path) -> ModelConfig:
 
 def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     top = ConfigSection(values)
-    if values.get("architectures") not in ([K3], [KIMI_LINEAR]):
-        raise top.unsupported("architectures", f"an architecture other than {K3} or {KIMI_LINEAR}")
+    if values.get("architectures") not in ([K3], [K31], [KIMI_LINEAR]):
+        raise top.unsupported("architectures", f"an architecture other than {K3}, {K31} or {KIMI_LINEAR}")
     architecture = values["architectures"][0]
-    text = top.section("text_config") if architecture == K3 else top
+    text = top if architecture == KIMI_LINEAR else top.section("text_config")
     linear = text.section("linear_attn_config")
     for section in (top, text, linear):
-        _refuse_other_designs(section)
+        _refuse_other_designs(section, known="dsa_config" if architecture == K31 and section is text else None)
     dtypes = (section.values.get(key) for section in (text, top) for key in ("dtype", "torch_dtype"))
     config = ModelConfig(
         architecture=architecture,
@@ -192,6 +216,7 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
         mla=_mla(text),
         moe=_moe(text, mxfp4=any([_is_mxfp4(text), _is_mxfp4(top)])),
         vision=_vision(top) if top.has("vision_config") else None,
+        dsa=_dsa(text) if architecture == K31 else None,
     )
     if config.moe.mxfp4 and (config.moe.moe_intermediate_size % MXFP4_GROUP or config.expert_hidden_size % MXFP4_GROUP):
         raise LaunchError(
@@ -201,12 +226,12 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
     return config
 
 
-def _refuse_other_designs(section: ConfigSection) -> None:
+def _refuse_other_designs(section: ConfigSection, known: str | None) -> None:
     for key, value in section.values.items():
         if key in _FIXED_SETTINGS and value not in _FIXED_SETTINGS[key][0]:
             raise section.unsupported(key, _FIXED_SETTINGS[key][1])
-        if value and any(word in key for word in _SPARSE_ATTENTION_WORDS):
-            raise section.unsupported(key, "sparse attention")
+        if value and key != known and any(word in key for word in _SPARSE_ATTENTION_WORDS):
+            raise section.unsupported(key, f"sparse attention other than by {K31}'s text_config.dsa_config")
 
 
 def _max_positions(text: ConfigSection) -> int:
@@ -248,6 +273,23 @@ def _mla(text: ConfigSection) -> MlaConfig:
     if not text.flag("mla_use_nope"):
         raise text.unsupported("mla_use_nope", "rotary MLA")
     return MlaConfig.read(text)
+
+
+def _dsa(text: ConfigSection) -> DsaConfig:
+    dsa = text.section("dsa_config")
+    for key, (ours, feature) in _FIXED_DSA_SETTINGS.items():
+        if key not in dsa.values:
+            raise dsa.wrong(key, json.dumps(ours))
+        if type(dsa.values[key]) is not type(ours) or dsa.values[key] != ours:
+            raise dsa.unsupported(key, feature)
+    sizes = [field.name for field in fields(DsaConfig)]
+    if unknown := dsa.values.keys() - {*sizes, *_FIXED_DSA_SETTINGS, *_UNUSED_DSA_SETTINGS, "dsa_layers"}:
+        raise dsa.unsupported(min(unknown), "an indexer with this setting")
+    if sorted(dsa.sizes("dsa_layers")) != sorted(text.section("linear_attn_config").sizes("full_attn_layers")):
+        raise dsa.unsupported("dsa_layers", "an indexer on other layers than all of full_attn_layers")
+    if not text.has("q_lora_rank"):
+        raise text.wrong("q_lora_rank", "a whole number, since the indexer's queries come from that projection")
+    return DsaConfig(**{key: dsa.size(key) for key in sizes})
 
 
 def _moe(text: ConfigSection, *, mxfp4: bool) -> MoeConfig:

@@ -64,6 +64,16 @@ def _rows_spec(settings: EngineSettings, mla: MlaConfig) -> CacheSpec:
     )
 
 
+def _mla_spec(settings: EngineSettings) -> CacheSpec:
+    """The indexer's keys are further arrays of the same page, and so go wherever it goes."""
+    spec, dsa, tokens = _rows_spec(settings, settings.model.mla), settings.model.dsa, settings.tokens_per_block
+    if dsa is None:
+        return spec
+    keys = CacheArray((tokens, dsa.index_head_dim), spec.arrays[0].dtype)
+    scales = (CacheArray((tokens, 1), "float32"),) if settings.fp8_cache else ()
+    return replace(spec, arrays=(*spec.arrays, keys, *scales))
+
+
 def _state_spec(settings: EngineSettings) -> CacheSpec:
     kda = settings.model.kda
     heads = settings.parallel_config.own_heads(kda.num_heads)
@@ -74,7 +84,7 @@ def _state_spec(settings: EngineSettings) -> CacheSpec:
 
 def layer_cache_specs(settings: EngineSettings) -> list[CacheSpec]:
     """Returns the specs of the target's layers, and then the drafter's."""
-    by_kind = {"mla": _rows_spec(settings, settings.model.mla), "kda": _state_spec(settings)}
+    by_kind = {"mla": _mla_spec(settings), "kda": _state_spec(settings)}
     specs = [by_kind[kind] for kind in settings.model.layer_types]
     if settings.drafter:
         specs += [_rows_spec(settings, settings.drafter.mla)] * settings.drafter.num_hidden_layers

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
-from kimi_launch.workers.spec.model_config import K3, MlaConfig, ModelConfig, VisionConfig
+from kimi_launch.workers.spec.model_config import DsaConfig, MlaConfig, ModelConfig, VisionConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.stage import Stage
 from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Dtype, Part, Scale, Weight
@@ -154,7 +154,7 @@ def _kda(config: ModelConfig) -> Iterator[Weight]:
         CheckpointTensor(f"{n}_conv1d.weight", (width, 1, kda.short_conv_kernel_size), "float32", axis=0) for n in "qkv"
     )
     yield _weight("conv", "kda", *convolutions)
-    published = (max(kda.num_heads, kda.head_dim),) if config.architecture == K3 else (1, 1, kda.num_heads, 1)
+    published = (max(kda.num_heads, kda.head_dim),) if config.is_k3_family else (1, 1, kda.num_heads, 1)
     yield _weight(
         "a_log", "kda", CheckpointTensor("A_log", (kda.num_heads,), "float32", axis=0, published_shape=published)
     )
@@ -166,6 +166,17 @@ def _kda(config: ModelConfig) -> Iterator[Weight]:
 def _mla(config: ModelConfig) -> Iterator[Weight]:
     yield from mla_weights(config.mla, config.hidden_size)
     yield _weight("row_scale", "mla", Scale(ROW_SCALE_NAMES[0], other_names=ROW_SCALE_NAMES[1:]))
+    if config.dsa:
+        yield from _under("indexer.", "indexer.", _indexer(config, config.dsa))
+
+
+def _indexer(config: ModelConfig, dsa: DsaConfig) -> Iterator[Weight]:
+    """Every rank holds these whole. `fp8_weights` leaves them alone, since a small error would change a choice."""
+    heads, dim, hidden = dsa.index_num_heads, dsa.index_head_dim, config.hidden_size
+    yield _weight("in_proj", "mla", _whole("wk", dim, hidden), _whole("weights_proj", heads, hidden))
+    yield _weight("query_up", "mla", _whole("wq_b", heads * dim, config.mla.q_lora_rank or 0))
+    yield _weight("key_norm", "mla", _whole("k_norm", dim))
+    yield _weight("key_bias", "mla", CheckpointTensor("k_norm.bias", (dim,)))
 
 
 def mla_weights(mla: MlaConfig, hidden: int) -> Iterator[Weight]:
