@@ -18,12 +18,14 @@ DSPARK_SHAPES = BUNDLED / "kimi-k3-dspark-shapes"
 # The package has these models' shapes, so checking them needs no download.
 PUBLISHED = {
     "moonshotai/kimi-k3": BUNDLED / "kimi-k3-shapes",
+    "moonshotai/kimi-k3.1-pro": BUNDLED / "kimi-k3.1-shapes",
     "moonshotai/kimi-linear-48b-a3b-instruct": BUNDLED / "kimi-linear-48b-shapes",
     "inferact/kimi-k3-dspark": DSPARK_SHAPES,
 }
 # All that is read besides the weights. A checkpoint's Python code is never fetched.
 SMALL_FILES = (
     "config.json",
+    "hf_quant_config.json",
     "generation_config.json",
     "tokenizer_config.json",
     "tiktoken.model",

@@ -17,11 +17,15 @@ from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary, read_vocab
 from kimi_launch.workers.kv_cache.hashing import hash_prompt
 from kimi_launch.workers.spec.config_file import read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.model_config import K3, KIMI_LINEAR
+from kimi_launch.workers.spec.model_config import K3, K31, KIMI_LINEAR
 from kimi_launch.workers.spec.settings import EngineSettings
 
 # A checkpoint in a folder does not say where it came from, so each answers to its family's hub id.
-HUB_IDS = {K3: "moonshotai/Kimi-K3", KIMI_LINEAR: "moonshotai/Kimi-Linear-48B-A3B-Instruct"}
+HUB_IDS = {
+    K3: "moonshotai/Kimi-K3",
+    K31: "moonshotai/Kimi-K3.1-Pro",
+    KIMI_LINEAR: "moonshotai/Kimi-Linear-48B-A3B-Instruct",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +115,7 @@ def load_served_model(
 def _dialect(folder: Path, settings: EngineSettings, vocabulary: Vocabulary, grammars: Grammars) -> Dialect | None:
     """K3's markup is not in any template, so one that lies in a K3 checkpoint is not read."""
     k3 = K3Dialect(vocabulary, grammars) if K3Dialect.fits(vocabulary) else None
-    if k3 and settings.model.architecture == K3:
+    if k3 and settings.model.is_k3_family:
         return k3
     return load_kimi_linear_dialect(folder, vocabulary, grammars) or k3
 
