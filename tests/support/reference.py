@@ -5,35 +5,12 @@ against the golden data. It stands in for golden data on checkpoints of other sh
 """
 
 import json
-import re
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
 
 from tests.kernels.reference import mxfp8
-
-MXFP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
-# Every e4m3 magnitude: the subnormals, then eight to each power of two. The last code is NaN.
-FP8_VALUES = torch.tensor(
-    [m * 2.0**-9 for m in range(8)] + [(8 + m) * 2.0 ** (e - 9) for e in range(15) for m in range(8)][:-1],
-    dtype=torch.float64,
-)
-# What `fp8_weights` rounds, stated apart from the inventory, by the checkpoint's names.
-ROUNDED = re.compile(r"layers\.\d+\.(self_attn\.(?!kv_b)|mlp\.|block_sparse_moe\.(shared|routed)_).*_proj\w*\.weight")
-
-
-def nearest_fp8(x):
-    """Saturates at 448."""
-    borders = ((FP8_VALUES[1:] + FP8_VALUES[:-1]) / 2).to(x.device)
-    magnitude = x.double().abs().contiguous()
-    below, above = torch.bucketize(magnitude, borders), torch.bucketize(magnitude, borders, right=True)
-    return x.sign() * FP8_VALUES.to(x.device)[torch.where(below % 2 == 0, below, above)]  # a tie goes to the even code
-
-
-def dequantised(matrix):
-    scales = matrix.float().abs().amax(1, keepdim=True) / 448
-    return (nearest_fp8(matrix.float() / scales) * scales).float()
+from tests.support.reference_weights import nearest_fp8, read_tensors, read_weight
 
 
 class Reference:
@@ -42,18 +19,10 @@ class Reference:
         config = json.loads((folder / "config.json").read_text())
         self.config = config.get("text_config", config)
         self.layers = layers or self.config["num_hidden_layers"]
-        self.tensors = {}
-        for path in folder.glob("*.safetensors"):
-            self.tensors |= {name.removeprefix("language_model."): t for name, t in load_file(path).items()}
-        if fp8_weights:
-            self.tensors |= {name: dequantised(t) for name, t in self.tensors.items() if ROUNDED.search(name)}
+        self.tensors = read_tensors(folder, fp8_weights)
 
     def weight(self, name):
-        if f"{name}.weight" in self.tensors:
-            return self.tensors[f"{name}.weight"].double()
-        packed, scales = self.tensors[f"{name}.weight_packed"].long(), self.tensors[f"{name}.weight_scale"].double()
-        values = torch.stack([MXFP4_VALUES[packed & 15], MXFP4_VALUES[packed >> 4]], dim=2).flatten(1)
-        return values * (2 ** (scales - 127)).repeat_interleave(32, dim=1)
+        return read_weight(self.tensors, name)
 
     def linear(self, name, x):
         return x @ self.weight(name).T

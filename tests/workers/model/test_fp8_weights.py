@@ -13,7 +13,8 @@ from kimi_launch.workers.spec.weights import tensors
 from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
 from tests.support.configs import odd_k3, odd_linear
 from tests.support.gpu.meta import MemoryTrace
-from tests.support.reference import ROUNDED, Reference, dequantised
+from tests.support.reference import Reference
+from tests.support.reference_weights import ROUNDED, dequantised
 from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
 from tests.support.workers.ranks import running_ranks
 
