@@ -13,8 +13,8 @@ from kimi_launch.orchestrator.chat.markup import Picture
 
 Json = Mapping[str, Any]
 
-# These are the protocols' words for how much to think, with the three levels that the model knows.
-EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
+# These are the protocols' words for how much to think, with the four levels that they stand for.
+EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "high": "high", "xhigh": "max", "max": "max"}
 DEFAULT_EFFORT = "max"
 
 
@@ -75,7 +75,7 @@ class Conversation:
     offered_tools: list[Tool] | None = None  # If some tools were withdrawn or replaced, these are the ones left.
     tool_choice: ToolChoice = "auto"
     parallel_calls: bool = True
-    effort: str | None = None  # It is low, high or max, or None if thinking is off.
+    effort: str | None = None  # It is low, medium, high or max, or None if thinking is off.
     thinking_budget: int | None = None  # The reasoning is closed once it has this many tokens.
     response_format: Literal["text", "json_object", "json_schema"] = "text"
     response_schema: Json | None = None

@@ -114,7 +114,8 @@ def load_served_model(
 
 def _dialect(folder: Path, settings: EngineSettings, vocabulary: Vocabulary, grammars: Grammars) -> Dialect | None:
     """K3's markup is not in any template, so one that lies in a K3 checkpoint is not read."""
-    k3 = K3Dialect(vocabulary, grammars) if K3Dialect.fits(vocabulary) else None
+    is_k31 = settings.model.architecture == K31
+    k3 = K3Dialect(vocabulary, grammars, has_medium_effort=is_k31) if K3Dialect.fits(vocabulary) else None
     if k3 and settings.model.is_k3_family:
         return k3
     return load_kimi_linear_dialect(folder, vocabulary, grammars) or k3

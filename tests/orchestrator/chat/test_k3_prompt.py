@@ -40,7 +40,7 @@ def test_a_prompt_is_the_one_that_moonshots_encoder_makes(model, name):
     ("fields", "effort"),
     [
         ({"reasoning_effort": "minimal"}, "low"),
-        ({"reasoning_effort": "medium"}, "high"),
+        ({"reasoning_effort": "medium"}, "medium"),
         ({"reasoning_effort": "xhigh"}, "max"),
         ({"thinking": {}}, "max"),
         ({"thinking": {"effort": "low"}, "reasoning_effort": "none"}, None),

@@ -3,6 +3,7 @@
 import json
 import random
 import tracemalloc
+from dataclasses import replace
 from itertools import pairwise
 
 import anthropic
@@ -10,6 +11,8 @@ import openai
 import pytest
 
 from kimi_launch.orchestrator.chat import prompt
+from kimi_launch.workers.spec.model_config import K31, read_config
+from tests.orchestrator.server.harness import MINI, served_model, serving
 from tests.support.chats import CHAT_CASES, WEATHER, called, closed, ids, opened, said, turn
 from tests.support.protocols import as_messages, as_responses, message_said, response_said
 
@@ -177,3 +180,23 @@ def test_streamed_and_whole_replies_agree_wherever_the_output_is_cut(api, output
             _, chat_text, chat_calls = said(chat["message"])
             assert (text, calls) == (chat_text, [[name, json.loads(arguments)] for name, arguments in chat_calls])
             assert (chat["finish_reason"] == "length") == (message["stop_reason"] == "max_tokens")
+
+
+def effort_prompts(api, effort):
+    return [
+        api.prompt(api.chat, reasoning_effort=effort),
+        api.prompt(api.message, output_config={"effort": effort}),
+        api.prompt(api.respond, reasoning={"effort": effort}),
+    ]
+
+
+def test_the_effort_medium_reaches_k31_and_is_high_for_k3(api):
+    model = served_model(model=replace(read_config(MINI), architecture=K31), **SETTINGS)
+    high = effort_prompts(api, "high")
+    assert effort_prompts(api, "medium") == high
+    with serving(model) as k31:
+        assert effort_prompts(k31, "high") == high
+        for prompts in zip(effort_prompts(k31, "medium"), high, strict=True):
+            medium_text, high_text = (bytes(token for token in each if token < 256) for each in prompts)
+            assert medium_text == high_text.replace(b"thinking_effort=high", b"thinking_effort=medium") != high_text
+    assert model.answers_to("moonshotai/Kimi-K3.1-Pro")
