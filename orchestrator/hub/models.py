@@ -21,6 +21,7 @@ PUBLISHED = {
     "moonshotai/kimi-k3.1-pro": BUNDLED / "kimi-k3.1-shapes",
     "moonshotai/kimi-linear-48b-a3b-instruct": BUNDLED / "kimi-linear-48b-shapes",
     "inferact/kimi-k3-dspark": DSPARK_SHAPES,
+    "inferact/kimi-k3.1-pro-dspark-preview": BUNDLED / "kimi-k3.1-dspark-shapes",
 }
 # All that is read besides the weights. A checkpoint's Python code is never fetched.
 SMALL_FILES = (
@@ -109,13 +110,11 @@ def weights_folder(model: str, layers: int, role: Role = "model") -> Path:
     return folder
 
 
-def unfetched(recipe: Recipe) -> list[str]:
+def unfetched(recipe: Recipe, drafter: str | None) -> list[str]:
     """Returns the recipe's models whose weights a launch would have to download. The hub is not asked."""
     if recipe.load_format == "dummy":
         return []
-    wanted, drafting = {recipe.model: recipe.max_layers}, recipe.speculative_config
-    if drafting and drafting.decoding_type == "DSpark" and drafting.speculative_model:
-        wanted[drafting.speculative_model] = None
+    wanted = {recipe.model: recipe.max_layers} | ({drafter: None} if drafter else {})
     return [name for name, layers in wanted.items() if _HUB_ID.fullmatch(name) and not _is_cached(name, layers)]
 
 

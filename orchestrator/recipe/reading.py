@@ -64,6 +64,8 @@ def with_defaults(recipe: Recipe) -> dict[str, Any]:
     values = recipe.model_dump(mode="json")
     if "max_num_tokens" not in recipe.moe_config.model_fields_set:
         values["moe_config"]["max_num_tokens"] = None  # written out, its default could no longer be raised
+    if recipe.speculative_config and "speculative_model" not in recipe.speculative_config.model_fields_set:
+        values["speculative_config"]["speculative_model"] = None  # its default follows the model
     return values
 
 

@@ -183,7 +183,8 @@ class Speculation(Section):
     max_matching_ngram_size: Annotated[Count | None, derived_if(-1)] = None
     """SA: the length of the suffix to look for. Default: the longest, which -1 also means."""
     speculative_model: Annotated[Text, Field(min_length=1)] = "Inferact/Kimi-K3-DSpark"
-    """DSpark: the [drafter](recipes.md#drafters), as a folder, a Hugging Face id or `nano-k3-dspark`."""
+    """DSpark: the [drafter](recipes.md#drafters), as a folder, a Hugging Face id or `nano-k3-dspark`. For K3.1
+    the default is `Inferact/Kimi-K3.1-Pro-DSpark-preview`."""
     sliding_window: Annotated[Whole, Field(ge=0, le=2**31 - 1)] | None = None
     """DSpark: the tokens of context that it reads; 0 for all. Default: as in the drafter's config."""
     taps: Annotated[Literal["prefix", "mixture"], spelled()] = DrafterConfig.taps

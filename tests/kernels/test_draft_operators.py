@@ -24,7 +24,8 @@ def test_rope_parts_are_turned_in_adjacent_pairs(kernels, dtype):
     assert_matches(pages[0, :, 16:], expected[:, 0], dtype)
 
 
-def test_a_block_attends_to_itself_and_to_every_owners_rows(kernels, dtype):
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_block_attends_to_itself_and_to_every_owners_rows(kernels, dtype, causal):
     query, block, context = (randn(2, rows, 27, dtype=dtype) for rows in (18, 3, 10))
 
     def scores(rows):
@@ -33,11 +34,14 @@ def test_a_block_attends_to_itself_and_to_every_owners_rows(kernels, dtype):
     cached = (scores(context).softmax(2) @ context[..., :21].double()).to(dtype)
     by_owner = torch.stack([scores(rows).logsumexp(2) for rows in context.split([0, 4, 6], dim=1)]).float()
     rows = torch.cat([context, block], dim=1)
+    seen = scores(rows)
+    if causal:  # Each token has 6 heads.
+        seen[:, :6, 11:] = seen[:, 6:12, 12:] = -torch.inf
 
-    out = kernels.block_attention(query, block, cached, by_owner, 0.3)
+    out = kernels.block_attention(query, block, cached, by_owner, 0.3, causal)
 
     assert out.dtype == dtype
-    assert_matches(out, scores(rows).softmax(2) @ rows[..., :21].double(), dtype)
+    assert_matches(out, seen.softmax(2) @ rows[..., :21].double(), dtype)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 3.0])

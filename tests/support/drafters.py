@@ -51,6 +51,14 @@ def drafter_config(target_config, **changes):
     } | changes
 
 
+def k31_design():
+    """The changes that give K3.1's design. This `attn_factor` does not cancel YaRN's, so that a test sees both."""
+    rope = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 8.0, "original_max_position_embeddings": 128}
+    rope |= {"beta_fast": 8, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 0.0, "attn_factor": 0.6}
+    causal = {"dflash_config": {"causal": True}, "full_attention_causal": True}
+    return causal | {"rope_parameters": rope, "rope_interleave": True, "block_size": 7, "num_attention_heads": 6}
+
+
 def write_drafter(config, folder):
     """Seeded random weights in the published format: those that `drafter_checkpoint=None` gives a CPU rank."""
     drafter, folder = parse_drafter_config(config), Path(folder)

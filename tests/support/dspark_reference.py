@@ -19,18 +19,18 @@ class Proposal(NamedTuple):
 
 
 def yarn(rope, dim):
-    """The frequency of each adjacent pair, and the factor on the softmax scale. Cosine and sine are unscaled."""
+    """The frequency of each adjacent pair, the factor on the softmax scale, and that on cosine and sine."""
     theta, factor, original = rope["rope_theta"], rope["factor"], rope["original_max_position_embeddings"]
 
     def pair_turning(times):
         return dim / 2 * math.log(original / (2 * math.pi * times), theta)
 
-    assert rope["mscale"] == rope["mscale_all_dim"]
     first, last = max(math.floor(pair_turning(rope["beta_fast"])), 0), math.ceil(pair_turning(rope["beta_slow"]))
     pair = torch.arange(dim // 2, dtype=torch.float64)
     stretched = ((pair - first) / (last - first)).clamp(0, 1)
     frequencies = theta ** (-2 * pair / dim) * (1 - stretched + stretched / factor)
-    return frequencies, (1 + 0.1 * rope["mscale_all_dim"] * math.log(factor)) ** 2
+    of_rope, of_all = (1 + 0.1 * rope[key] * math.log(factor) for key in ("mscale", "mscale_all_dim"))
+    return frequencies, of_all**2, of_rope / of_all * rope.get("attn_factor", 1)
 
 
 class DSparkReference:
@@ -38,7 +38,8 @@ class DSparkReference:
         self.config = json.loads((folder / "config.json").read_text())
         self.tensors = {name: tensor.double() for name, tensor in load_file(folder / "model.safetensors").items()}
         self.target, self.reading = target, reading
-        self.frequencies, self.sharpening = yarn(self.config["rope_parameters"], self.config["qk_rope_head_dim"])
+        rope = yarn(self.config["rope_parameters"], self.config["qk_rope_head_dim"])
+        self.frequencies, self.sharpening, self.amplitude = rope
 
     def linear(self, name, x):
         return x @ self.tensors[f"{name}.weight"].T
@@ -52,7 +53,7 @@ class DSparkReference:
         angles = positions.clamp(max=self.config["max_position_embeddings"] - 1)[:, None, None] * self.frequencies
         even, odd = x[..., 0::2], x[..., 1::2]
         turned = even * angles.cos() - odd * angles.sin(), even * angles.sin() + odd * angles.cos()
-        return torch.stack(turned, dim=-1).flatten(-2)
+        return self.amplitude * torch.stack(turned, dim=-1).flatten(-2)
 
     def context(self, token_ids):
         """A row for each token. None depends on a later token, so the rows of a text serve all its prefixes."""
@@ -61,7 +62,7 @@ class DSparkReference:
         return self.norm("context_norm", self.linear("context_proj", torch.cat(taps, dim=1)))
 
     def attention(self, at, block, context, positions):
-        """`positions` are the context's and then the block's. Every query sees all of both."""
+        """`positions` are the context's and then the block's. A query sees all of both, unless the block is causal."""
         heads, latent, nope = (self.config[key] for key in ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim"))
         q = self.linear(f"{at}.q_b_proj", self.norm(f"{at}.q_a_layernorm", self.linear(f"{at}.q_a_proj", block)))
         q = q.view(len(block), heads, -1)
@@ -71,6 +72,8 @@ class DSparkReference:
         kv = kv.view(len(rows), heads, -1)
         k = torch.cat([kv[..., :nope], self.rotate(rows[:, None, latent:], positions).expand(-1, heads, -1)], dim=2)
         scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5 * self.sharpening
+        if self.config.get("dflash_config", {}).get("causal"):
+            scores[:, positions[len(context) :, None] < positions] = -math.inf
         return self.linear(f"{at}.o_proj", torch.einsum("hqk,khd->qhd", scores.softmax(-1), kv[..., nope:]).flatten(1))
 
     def propose(self, token_ids, count, first_visible=0, noise=None, context=None):

@@ -45,14 +45,15 @@ class Block(NamedTuple):
 
 
 class DraftAttention:
-    """This is MLA with rotary keys, in which a block's tokens all see the whole context and each other.
+    """This is MLA with rotary keys, in which a block's tokens see the whole context and each other.
 
-    Its output projection is row-parallel, so `forward` returns a partial sum.
+    In a causal block they see no later token. The output projection is row-parallel: `forward` returns a partial sum.
     """
 
     def __init__(self, ctx: ModelContext, config: DrafterConfig, weights: Weights, rope: Rope, layer: int) -> None:
         self.layer = layer  # its index in the KV cache, where the drafter's layers follow the target's
         self.kernels, self.mla = ctx.kernels, config.mla
+        self.causal = not self.mla.non_causal_multi_token_decode
         self.dcp_group = ctx.parallel_state.dcp_group
         self.heads = ctx.settings.parallel_config.own_heads(self.mla.num_attention_heads)
         self.scale = (self.mla.qk_nope_head_dim + self.mla.qk_rope_head_dim) ** -0.5 * rope.score_factor
@@ -88,7 +89,7 @@ class DraftAttention:
             return kernels.mla_decode(queries, pages, draft_kv.table, draft_kv.seq_lens, mla.kv_lora_rank, self.scale)
 
         cached, owners_lse = attend_at_owners(self.dcp_group, attend, folded)
-        mixed = kernels.block_attention(folded, own_rows, cached, owners_lse, self.scale)
+        mixed = kernels.block_attention(folded, own_rows, cached, owners_lse, self.scale, self.causal)
         heads = kernels.head_product(mixed.view(len(rows), self.heads, -1), self.out_of_latent)
         return self.out_proj(heads.flatten(1), out=out)
 

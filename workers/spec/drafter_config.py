@@ -11,12 +11,15 @@ from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.model_config import MlaConfig, ModelConfig
 
 DSPARK = "K3DSparkModel"
+USE_DSPARK = "use a DSpark on MLA, such as the one that speculative_model names by default"
 
 # Settings that select another design, with the value that means ours. An absent key means ours too.
 _FIXED_SETTINGS: dict[str, tuple[Any, str]] = {
     "fc_norm": (False, "a norm on each tap"),
-    "causal": (False, "a causal block"),
-    "is_causal": (False, "a causal block"),
+    "rope_interleave": (True, "rotating the two halves of a head, and not adjacent pairs,"),
+    "sample_from_anchor": (True, "a block whose anchor drafts no token"),
+    "dspark_bonus_anchor": (False, "a block whose anchor drafts no token"),
+    "mla_use_qk_norm": (False, "a norm on each head's query and key"),
     "mla_use_output_gate": (False, "an output gate"),
     "mla_use_nope": (False, "attention without rotary positions"),
     "attention_bias": (False, "attention with biases"),
@@ -24,6 +27,7 @@ _FIXED_SETTINGS: dict[str, tuple[Any, str]] = {
     "markov_head_type": ("vanilla", "a Markov head other than vanilla"),
 }
 _NESTED_SETTINGS = ("dflash_config", "dspark_config")  # where other trainers put such keys
+_CAUSAL_KEYS = ("causal", "is_causal", "full_attention_causal")  # Trainers differ in which they write.
 
 # A draft is not worth verifying if the chance that it and all before it are accepted is below this.
 MIN_CONFIDENCE = 0.1
@@ -31,7 +35,7 @@ MIN_CONFIDENCE = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Yarn:
-    """These are the parameters of YaRN's RoPE. A `factor` of 1 is plain RoPE, which the later fields do not change."""
+    """These are the parameters of YaRN's RoPE. A `factor` of 1 is plain RoPE, which only `attn_factor` changes."""
 
     rope_theta: float
     factor: float = 1.0
@@ -40,6 +44,7 @@ class Yarn:
     beta_slow: float = 1.0
     mscale: float = 1.0
     mscale_all_dim: float = 0.0
+    attn_factor: float = 1.0  # a further factor on the cosines and sines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +62,7 @@ class DrafterConfig:
     mla: MlaConfig
     rms_norm_eps: float
     mask_token_id: int
+    block_size: int | None  # the drafts that it was trained to make in a step, if the config says
     max_position_embeddings: int
     rope: Yarn
     confidence: Literal["none", "hidden", "with_markov"]  # what the confidence head reads
@@ -82,9 +88,10 @@ def parse_drafter_config(values: Mapping[str, Any]) -> DrafterConfig:
         target_num_hidden_layers=top.size("target_num_hidden_layers"),
         vocab_size=top.size("vocab_size"),
         markov_rank=top.size("markov_rank"),
-        mla=replace(mla, sliding_window=_window(top), non_causal_multi_token_decode=True),
+        mla=replace(mla, sliding_window=_window(top), non_causal_multi_token_decode=not _is_causal(top)),
         rms_norm_eps=top.number("rms_norm_eps"),
         mask_token_id=top.size("mask_token_id", least=0),
+        block_size=top.optional_size("block_size"),
         max_position_embeddings=top.size("max_position_embeddings"),
         rope=_rope(top),
         confidence=_confidence(top),
@@ -96,15 +103,17 @@ def parse_drafter_config(values: Mapping[str, Any]) -> DrafterConfig:
 
 def _other_design(section: ConfigSection, key: str, feature: str) -> LaunchError:
     value = json.dumps(section.values.get(key))[:80]
-    return LaunchError(
-        f"{section.path}{key} is {value}: {feature} is not supported; use a drafter of Inferact/Kimi-K3-DSpark's design"
-    )
+    return LaunchError(f"{section.path}{key} is {value}: {feature} is not supported; {USE_DSPARK}")
+
+
+def _sections(top: ConfigSection) -> list[ConfigSection]:
+    return [top, *(top.section(key) for key in _NESTED_SETTINGS if top.has(key))]
 
 
 def _refuse_other_designs(top: ConfigSection) -> None:
     if top.values.get("architectures") != [DSPARK]:
         raise _other_design(top, "architectures", f"an architecture other than {DSPARK}")
-    for section in (top, *(top.section(key) for key in _NESTED_SETTINGS if top.has(key))):
+    for section in _sections(top):
         for key, (ours, feature) in _FIXED_SETTINGS.items():
             if section.has(key) and section.values[key] != ours:
                 raise _other_design(section, key, feature)
@@ -123,6 +132,14 @@ def _target_layer_ids(top: ConfigSection) -> tuple[int, ...]:
     return tuple(layer_ids)
 
 
+def _is_causal(top: ConfigSection) -> bool:
+    """Tells whether a block's tokens see no later one. Engines rank the keys differently, so they must agree."""
+    stated = {each.flag(key): each.path + key for each in _sections(top) for key in _CAUSAL_KEYS if each.has(key)}
+    if len(stated) > 1:
+        raise LaunchError(f"{stated[True]} is true and {stated[False]} is false; give both the value used in training")
+    return True in stated
+
+
 def _window(top: ConfigSection) -> int | None:
     return None if top.values.get("use_sliding_window") is False else top.optional_size("sliding_window")
 
@@ -138,13 +155,15 @@ def _rope(top: ConfigSection) -> Yarn:
         return Yarn(rope_theta=theta, original_max_position_embeddings=top.size("max_position_embeddings"))
     if rope.values[type_key] != "yarn":
         raise _other_design(rope, type_key, "position scaling other than yarn")
-    betas = {key: rope.number(key) for key in ("beta_fast", "beta_slow") if rope.has(key)}
+    if rope.has("attention_factor"):
+        raise _other_design(rope, "attention_factor", "a factor in place of those of mscale and mscale_all_dim")
+    factors = {key: rope.number(key) for key in ("beta_fast", "beta_slow", "attn_factor") if rope.has(key)}
     scales = {
         key: rope.number(key) if rope.values[key] else 0.0 for key in ("mscale", "mscale_all_dim") if rope.has(key)
     }
     original = rope.size("original_max_position_embeddings")
     return Yarn(
-        rope_theta=theta, factor=rope.number("factor"), original_max_position_embeddings=original, **betas, **scales
+        rope_theta=theta, factor=rope.number("factor"), original_max_position_embeddings=original, **factors, **scales
     )
 
 

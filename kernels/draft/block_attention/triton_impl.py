@@ -7,7 +7,9 @@ from torch import Tensor
 from kimi_launch.kernels.common.triton_common import MIN_DOT, await_inputs, cdiv, dot, operand_type, padded, widened
 
 
-def block_attention(query: Tensor, block: Tensor, cached: Tensor, cached_lse: Tensor, scale: float) -> Tensor:
+def block_attention(
+    query: Tensor, block: Tensor, cached: Tensor, cached_lse: Tensor, scale: float, causal: bool = False
+) -> Tensor:
     (sequences, queries, latent), (_, tokens, width) = cached.shape, block.shape
     out, block_q = cached.new_empty(cached.shape), min(padded(queries), widened(MIN_DOT))
     _block_kernel[sequences, cdiv(queries, block_q)](
@@ -17,6 +19,7 @@ def block_attention(query: Tensor, block: Tensor, cached: Tensor, cached_lse: Te
         OWNERS=len(cached_lse),
         QUERIES=queries,
         TOKENS=tokens,
+        CAUSAL=causal,
         LATENT=latent,
         WIDTH=width,
         BLOCK_Q=block_q,
@@ -41,6 +44,7 @@ def _block_kernel(
     OWNERS: tl.constexpr,
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
+    CAUSAL: tl.constexpr,
     LATENT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr,
@@ -62,7 +66,10 @@ def _block_kernel(
     scores = dot(tl.load(query_ptrs + latent, latent < LATENT, 0.0), tl.trans(values), None, OPERAND)
     keys = tl.load(row_ptrs + rope, rope < WIDTH, 0.0)
     scores = dot(tl.load(query_ptrs + rope, rope < WIDTH, 0.0), tl.trans(keys), scores, OPERAND)
-    scores = tl.where(token[None, :] < TOKENS, scores * scale, float("-inf"))
+    is_seen = token[None, :] < TOKENS
+    if CAUSAL:
+        is_seen &= token[None, :] <= own // (QUERIES // TOKENS)
+    scores = tl.where(is_seen, scores * scale, float("-inf"))
 
     peak = tl.max(scores, 1, keep_dims=True)
     of_cached = tl.full((BLOCK_Q, 1), 0.0, tl.float32)

@@ -50,6 +50,7 @@ def sbatch(
 
 def _checked_job(recipe: "Recipe", run_dir: Path | None, command: list[str]) -> "Job":
     from kimi_launch.orchestrator.hub.models import unfetched
+    from kimi_launch.orchestrator.preflight.reading import drafter_named, read_input
     from kimi_launch.orchestrator.preflight.terminal import describe
     from kimi_launch.orchestrator.preflight.verdict import check
     from kimi_launch.orchestrator.slurm.resources import job_options, segment_size
@@ -62,7 +63,7 @@ def _checked_job(recipe: "Recipe", run_dir: Path | None, command: list[str]) -> 
         raise typer.Exit(1)
     for warning in report.warnings:
         typer.echo(f"warning: {warning.message}", err=True)
-    for name in unfetched(recipe):
+    for name in unfetched(recipe, drafter_named(read_input(recipe)[0])):
         typer.echo(
             f"warning: this machine's Hugging Face cache lacks weights of {name}, so the job may hold its nodes while "
             "it downloads them; run `kimi-launch fetch` with the same recipe first",

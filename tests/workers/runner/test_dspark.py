@@ -7,15 +7,17 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 
 from kimi_launch.workers.messages import Request, SamplingParams
+from kimi_launch.workers.model.layers.rope import Rope
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner.spec_decode import dspark_proposer as drafter_module
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from tests.support.configs import odd_k3
-from tests.support.drafters import drafter_config, write_drafter
+from tests.support.drafters import drafter_config, k31_design, write_drafter
 from tests.support.dspark_reference import DSparkReference, yarn
 from tests.support.golden import K3_SHAPES
 from tests.support.noise import keyed_noise
@@ -134,10 +136,19 @@ class Pair:
 
 def test_the_naive_rotation_gives_the_published_drafters_figures():
     config = json.loads((K3_SHAPES.with_name("kimi-k3-dspark-shapes") / "config.json").read_text())
-    frequencies, sharpening = yarn(config["rope_parameters"], 64)
+    frequencies, sharpening, amplitude = yarn(config["rope_parameters"], 64)
     stretches = [min(max((pair - 15) / 11, 0), 1) for pair in range(32)]
     assert frequencies.tolist() == pytest.approx([5e4 ** (-i / 32) * (1 - t + t / 32) for i, t in enumerate(stretches)])
     assert 192**-0.5 * sharpening == pytest.approx(0.1308608, abs=1e-7)
+    assert amplitude == 1
+
+
+def test_k31s_drafter_has_unscaled_rotations_and_a_plain_softmax_scale():
+    rope = Rope(read_drafter_config(K3_SHAPES.with_name("kimi-k3.1-dspark-shapes")), torch.device("cpu"))
+    assert rope.score_factor == 1
+    assert rope.rotations(torch.tensor([1]))[0, 2:4].tolist() == pytest.approx(
+        [math.cos(1e6 ** (-1 / 32)), math.sin(1e6 ** (-1 / 32))]
+    )
 
 
 CASES = {
@@ -150,6 +161,7 @@ CASES = {
     "one draft": {"max_draft_len": 1},
     "no confidence head": {"config": {"enable_confidence_head": False, "confidence_head_with_markov": False}},
     "a large epsilon": {"config": {"rms_norm_eps": 0.3}},
+    "K3.1's design": {"config": k31_design()},
 }
 
 
@@ -182,7 +194,14 @@ def test_drafts_after_a_cached_prefix(target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", [{}, CASES["mixture"], CASES["a large epsilon"], {"config": {"confidence_head_with_markov": False}}]
+    "case",
+    [
+        {},
+        CASES["mixture"],
+        CASES["a large epsilon"],
+        CASES["K3.1's design"],
+        {"config": {"confidence_head_with_markov": False}},
+    ],
 )
 def test_drafts_are_cut_where_the_running_confidence_falls_short(target, tmp_path, monkeypatch, case):
     """Limits just either side of each product also pin the hidden states, far more finely than an argmax does."""
@@ -197,7 +216,7 @@ def test_drafts_are_cut_where_the_running_confidence_falls_short(target, tmp_pat
             assert pair.take_proposals()[0][1:3] == [len(asked.prompt), expected.drafts[:kept]]
 
 
-@pytest.mark.parametrize("case", ["prefix", "window"])
+@pytest.mark.parametrize("case", ["K3.1's design", "window"])
 def test_tep2_with_dcp2(target, tmp_path, case):
     pair = Pair(target, tmp_path, parallel_config=ParallelConfig(2, 2, dcp_size=2), max_num_tokens=19, **CASES[case])
     requests = [request(0, 2, 24), request(1, 37, 24, temperature=0.7)]

@@ -21,7 +21,7 @@ class Rope:
         frequencies = yarn.rope_theta ** (-2 * pairs / width) * (1 - stretch + stretch / yarn.factor)
         self.score_factor = _growth(yarn, yarn.mscale_all_dim) ** 2
         self._frequencies = frequencies.float().to(device)
-        magnitude = _growth(yarn, yarn.mscale) / _growth(yarn, yarn.mscale_all_dim)
+        magnitude = yarn.attn_factor * _growth(yarn, yarn.mscale) / _growth(yarn, yarn.mscale_all_dim)
         self._magnitude = torch.full((), magnitude, device=device)
         self._last_position = config.max_position_embeddings - 1
 
