@@ -14,6 +14,7 @@ from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.messages import Constraint, Request, SamplingParams
 from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.model.forward_batch import ForwardBatch
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner.cuda_graphs import CudaGraphCapturer
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
@@ -154,6 +155,20 @@ def test_a_stage_starts_and_takes_its_steps_without_waiting(miniature, index):
     assert gpu.replays >= 2
     assert ("recv" if index else "send") in {kind for kind, _ in gpu.collectives}
     assert gpu.collectives == gpu.measured_collectives
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dp_size", [1, 2], ids=["TEP4", "DP2xTP2"])
+def test_the_shared_experts_are_joined_where_the_projections_are_whole(miniature, dp_size):
+    layout = ParallelConfig(4, 4, dp_size=dp_size)
+    settings = replace(gpu_settings(miniature, layout, dspark=False), moe_split_projections=False, checkpoint=None)
+    with fake_mesh(layout, 1) as parallel_state, fake_gpu() as gpu:
+        rank = Worker(settings, 1, GPU)
+        rank.parallel_state = parallel_state
+        rank.load()
+        rank.model(ForwardBatch(token_ids=torch.zeros(2, dtype=torch.int32, device=GPU)))
+    assert "gated_activation" in gpu.launches
+    assert "sliced_linear" not in gpu.launches
 
 
 @pytest.mark.slow

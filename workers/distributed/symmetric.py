@@ -84,6 +84,8 @@ def open_symmetric(
     all_reduce = SymmetricAllReduce(buffer, cpu_group.size)
     for seed, (dtype, size_bytes) in enumerate(product(DTYPES, (64 * VECTOR_BYTES, BUFFER_BYTES))):
         x = trial_summand((size_bytes // dtype.itemsize,), cpu_group, seed).to(device, dtype)
+        if (staged := all_reduce.staging(x.shape, dtype, offset=len(x))) is not None:  # as a layer's summand may lie
+            x = staged.copy_(x)
         try_all_reduce(partial(all_reduce, group=handle), x, handle, cpu_group, "kernels.all_reduce=nccl")
     return all_reduce
 

@@ -102,7 +102,8 @@ class BatchBuilder:
         self, plan: SchedulerOutput, offsets: PositionOffsets | None, arrays: list[np.ndarray], tensors: list[Tensor]
     ) -> MLAMetadata:
         """Returns what MLA needs in a prefill graph's breaks, given `padded_arrays` and their completed copy."""
-        return self._mla_metadata(plan, tensors, _longest(arrays[4], offsets), plan.decodes, self._runs(plan))
+        _, _, _, _, seq_lens, *_ = arrays
+        return self._mla_metadata(plan, tensors, _longest(seq_lens, offsets), plan.decodes, self._runs(plan))
 
     def complete(self, plan: SchedulerOutput, offsets: PositionOffsets | None, tensors: list[Tensor]) -> None:
         """Writes into the device's copy of the arrays what only the device knows, from the step in flight."""

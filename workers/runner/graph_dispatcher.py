@@ -95,7 +95,7 @@ class GraphDispatcher:
         tensors = graph.inputs.tensors
         self.batches.complete(plan, offsets, tensors)
         if offsets and self._draws(bucket):
-            self._sampler.offset_keys(offsets, tensors[-1])
+            self._sampler.offset_keys(offsets, _split_noise(tensors)[1].keys)
         metadata = self.batches.unpadded_mla_metadata(plan, offsets, arrays, tensors) if bucket.prefilling else None
         with self._attention.step(metadata) if metadata else nullcontext():
             yield graph
@@ -109,7 +109,7 @@ class GraphDispatcher:
         return [*arrays, *self._sampler.noise(slots, positions)] if self._draws(bucket) else arrays
 
     def _padded_forward(self, bucket: Bucket, inputs: list[Tensor]) -> GraphOutput:
-        inputs, noise = (inputs[:-2], Noise(*inputs[-2:])) if self._draws(bucket) else (inputs, None)
+        inputs, noise = _split_noise(inputs) if self._draws(bucket) else (inputs, None)
         _, _, _, slot_mapping, *_ = inputs
         breaks = self._attention.graph_break(slot_mapping) if bucket.prefilling else None
         batch = self.batches.padded_batch(bucket, inputs, breaks)
@@ -135,3 +135,9 @@ class GraphDispatcher:
     def _note_nearly_done(self) -> None:
         if self._device.type == "cuda":
             self._nearly_done = torch.cuda.current_stream().record_event()
+
+
+def _split_noise(inputs: list[Tensor]) -> tuple[list[Tensor], Noise]:
+    """The inputs of a graph that draws are the batch's, and then the noise."""
+    *of_batch, temperature, keys = inputs
+    return of_batch, Noise(temperature, keys)

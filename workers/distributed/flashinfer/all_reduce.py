@@ -107,7 +107,9 @@ class _Trial:
         """The two methods alternate, as in a step. Each call clears the buffer that the one before has used."""
         for seed, (dtype, largest, method) in enumerate(product(DTYPES, (False, True), STRATEGIES)):
             fitting = [x for x in self._messages(dtype) if self._lamport.takes(x, method)]
-            x = fitting[-1 if largest else 0]
+            # The small one is narrower than the stream and lies further on in the buffer, as some of the MoE's do.
+            narrow = self.symmetric.staging((1, max(self._width // 16, 1) * 8), dtype, offset=self._width)
+            x = fitting[-1] if largest or narrow is None else narrow
             x.copy_(trial_summand(x.shape, self._cpu_group, seed))
             all_reduce = partial(self._lamport, method=method)
             try_all_reduce(all_reduce, x, self._handle, self._cpu_group, ONE_SHOT_ALL_REDUCE.way_out)
