@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import save_file
 
+from kimi_launch.orchestrator.config.hardware import GPUS
+from kimi_launch.orchestrator.config.resolve import gpu_name
 from kimi_launch.orchestrator.launcher.deployment import launch
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.report import Changes
@@ -127,6 +129,7 @@ _ONE_RANK: Changes = {
     "decode_context_parallel_size": 1,
     "max_num_tokens": 256,
     "speculative_config": None,
+    "cuda_graph_config": None,
     "kv_cache_config.enable_block_reuse": False,
     "kv_cache_config.host_cache_size": 0,
 }
@@ -139,7 +142,9 @@ def _on_cpus(inputs: PreflightInput, folder: str) -> Changes:
     if settings.drafter:
         drafting["speculative_config.speculative_model"] = str(Path(folder, DRAFTER_FOLDER))
     step_tokens = max(STEP_TOKENS, 1 + settings.max_draft_len) if recipe.enable_chunked_prefill else 256
-    return drafting | {
+    return {
+        **drafting,
+        **_as_on_gpus(inputs),
         "model": folder,
         "load_format": "auto",
         "dtype": "float32",
@@ -157,6 +162,15 @@ def _on_cpus(inputs: PreflightInput, folder: str) -> Changes:
         "kv_events": None,  # a real router must not hear of the miniature's blocks
         "supervision": {"step_timeout_s": _TIMEOUT_S},
     }
+
+
+def _as_on_gpus(inputs: PreflightInput) -> Changes:
+    """Turns on what the recipe's GPUs would do by default, and a CPU would not."""
+    settings, gpu = inputs.settings, GPUS.get(gpu_name(inputs.recipe))
+    in_one_domain = gpu is not None and settings.parallel_config.attn_tp_size <= gpu.nvlink_domain
+    splits = settings.splits_projections(1, symmetric=in_one_domain and settings.symmetric_all_reduce)
+    pads = settings.cuda_graph_batch_sizes and settings.cuda_graph_enable_padding
+    return {"moe_config.split_projections": splits} | ({"cuda_graph_config.enable_padding": True} if pads else {})
 
 
 def _sequence_parallel_tokens(inputs: PreflightInput) -> int:
