@@ -10,7 +10,7 @@ kv_cache_config:
   dtype: fp8
   host_cache_size: 2GiB  # on each rank: 32 GiB in all
 kernels:
-  mla_decode: triton  # DCP16 shows it all 96 heads, which no FlashInfer kernel takes with an FP8 cache
+  mla_decode: triton  # DCP16 shows it all 96 heads, which auto refuses with an FP8 cache
 speculative_config:
   decoding_type: DSpark
   speculative_model: Inferact/Kimi-K3-DSpark

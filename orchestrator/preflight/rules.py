@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
+from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS
 from kimi_launch.kernels.registry.candidate import BLACKWELL
 from kimi_launch.kernels.registry.support import HeadCountError, NoKernelError
 from kimi_launch.orchestrator.config.hardware import GPUS, size_text
@@ -21,6 +22,7 @@ from kimi_launch.orchestrator.recipe.endpoint import MAX_PORT, Endpoint
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, KvEvents
 from kimi_launch.orchestrator.recipe.tensorrt_llm import foreign_values, lacking_feature
 from kimi_launch.orchestrator.utils.text import counted
+from kimi_launch.workers.spec.attention_shapes import mla_decode_shape
 from kimi_launch.workers.spec.collectives import FLASHINFER_COLLECTIVES
 from kimi_launch.workers.spec.memory.kv_cache import cache_groups, event_block_size
 from kimi_launch.workers.spec.memory.sizing import state_pool_bytes
@@ -222,10 +224,15 @@ def _mla_heads(inputs: PreflightInput) -> Iterator[str]:
         heads = parallel_config.decode_heads(settings.model.mla.num_attention_heads)
         name = parallel_config.name + (f" with DCP{parallel_config.dcp_size}" if parallel_config.dcp_size > 1 else "")
         chosen = settings.kernels.mla_decode
-        refusing = "no FlashInfer kernel takes" if chosen == "auto" else f"{chosen} does not take"
+        refusing = "no kernel that auto may choose takes" if chosen == "auto" else f"{chosen} does not take"
         cache = " with an FP8 cache" if settings.fp8_cache else ""
+        if chosen == "cake":  # It takes any head count.
+            yield f"{objections}; set kv_cache_config.dtype=fp8, or choose another kernel"
+            return
         yield f"{name} gives the MLA decode kernel {heads} heads, and {refusing} {heads} heads{cache}"
         yield str(objections)
+        if MLA_DECODE_KERNELS["cake"].misfit(mla_decode_shape(settings)) is None:
+            yield "kernels.mla_decode=cake takes them, given nvcc; so does triton"
     except NoKernelError:
         pass
 
