@@ -28,6 +28,7 @@ class FlashInferKernel(Generic[Shape]):
     cute_dsl: bool = False  # nvidia-cutlass-dsl compiles it on the rank
     own_layout: bool = False  # it reads the weights in an order that no other kernel does
     only_by_name: bool = False  # `auto` never takes it
+    autotunes: bool = False  # each process picks its tiles anew, so no pass of the self-check is remembered for it
     repeatable: bool = True  # the same call gives the same bits, which sums by atomics do not
 
     def misfit(self, shape: Shape) -> str | None:

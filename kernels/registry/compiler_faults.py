@@ -7,10 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kimi_launch.kernels.registry.candidate import BLACKWELL, Capability
+from kimi_launch.kernels.registry.candidate import BLACKWELL, HOPPER, Capability
 from kimi_launch.kernels.registry.tuning_file import Config, TuningKey
-
-HOPPER = frozenset({(9, 0)})
 
 
 class Compiler(NamedTuple):

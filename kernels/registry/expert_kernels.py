@@ -80,6 +80,7 @@ TRTLLM_GEN = _TrtllmGen(
     modules=("fused_moe.core", "quantization.fp8_quantization"),
     packages=(CUBINS, JIT_CACHE),
     own_layout=True,
+    autotunes=True,
     most_tokens=8192,
 )
 W4A16 = _W4a16(

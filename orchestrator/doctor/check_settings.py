@@ -10,7 +10,7 @@ from kimi_launch.workers.spec.miniature import miniature_config, miniature_draft
 from kimi_launch.workers.spec.model_config import parse_config
 from kimi_launch.workers.spec.settings import EngineSettings
 
-DEFAULT_RECIPE = "tep16_b200"  # with `default_changes`, which bring in the remaining kernels
+DEFAULT_RECIPE = "tep16_b200"  # with `default_changes`, which bring in the remaining operators
 
 
 def default_changes(*, of_k3: bool) -> list[str]:

@@ -87,7 +87,12 @@ def choose_kernels(
 
     send(CheckInProgress(Check(name="timing", status="failed", way_out="kernels.backend=triton")))
     device = _select(device_name)
-    ctx = _trial_context(settings, rank, device, _importable_backends(settings, device)[0])
+    # The steps go on with our own kernels, since one of FlashInfer's that is not contested may have just failed.
+    own = {
+        operator: [backend for backend in backends if backend not in FLASHINFER_KERNELS.get(operator, ())]
+        for operator, backends in _importable_backends(settings, device)[0].items()
+    }
+    ctx = _trial_context(settings, rank, device, own)
     for choice in choice_table(time_kernels(ctx, load_rivals(contested, device))):
         send(choice)
 

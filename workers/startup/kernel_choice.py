@@ -101,6 +101,7 @@ class KernelSelector:
         self._retilings: dict[_Candidate, list[Retiling]] = defaultdict(list)
         self._retiling_rounds = Counter[_Candidate]()
         self.self_check: SelfCheck = "skipped"
+        self._skipped_first_round = False
         self.choices: tuple[KernelChoice, ...] = ()
 
     @property
@@ -176,12 +177,13 @@ class KernelSelector:
 
     def _first_round(self) -> set[str]:
         """Checks every kernel, unless this node remembers a pass. A fault on any rank is a failure on all."""
-        if self._cache_dir is None:
+        tried = (FLASHINFER_KERNELS.get(name, {}).get(each) for name, own in self._rivals().items() for each in own)
+        if self._cache_dir is None or any(kernel and kernel.autotunes for kernel in tried):
             return self._change(self._gather_faulty(self._examine(OPERATORS)))
         record = PassRecord(self._cache_dir, self._conditions(), self._parallel_state.rank)
         if record.has_passed():
             logger.info("self-check: these kernels passed on this node at an earlier start")
-            self.self_check, findings = "remembered", []
+            self.self_check, self._skipped_first_round, findings = "remembered", True, []
         else:
             findings = self._examine(OPERATORS)
         faulty = self._gather_faulty(findings)
@@ -210,7 +212,7 @@ class KernelSelector:
         self.choices = choice_table(agreed_times(self._parallel_state.cpu_group, record, measure))
         for choice in self.choices:
             logger.info("%s", choice)
-        if self.self_check == "remembered":  # or else the check has just done so
+        if self._skipped_first_round:  # or else the check has just done so
             meet_every_variant(ctx, self.choices)
         gc.collect()  # The dummy ranks hold gigabytes, which the weights and the caches need.
         if self._device.type == "cuda":

@@ -102,6 +102,7 @@ def _thresholds(settings: EngineSettings) -> list[int]:
     sizes = [by_token - 1, by_token] if settings.is_sequence_parallel(by_token) else []
     sizes.append(MIN_EXPERT_ROWS // (settings.model.moe.num_experts_per_token * settings.parallel_config.dp_size) + 1)
     sizes.append(MAX_SPLIT_ROWS + 1)
+    sizes.append(settings.max_expert_tokens // settings.parallel_config.dp_size)  # the experts' largest piece
     return [size for size in sizes if 0 < size < settings.max_num_tokens]
 
 

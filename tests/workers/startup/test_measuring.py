@@ -89,6 +89,17 @@ def test_drafts_are_timed_apart_in_graphs_and_what_no_graph_can_hold_loses(model
     assert "cute-dsl" not in rank.status().kernel_choices[0].microseconds
 
 
+def test_a_kernel_that_raises_in_one_graph_is_taken_at_no_size(model, race):
+    def refuses_few(tokens, _):
+        if tokens <= 2:
+            raise ValueError("not under capture")
+        return 1e-9
+
+    with planted(experts=race.experts() | {"w4a16": race.kernel("w4a16", refuses_few)}):
+        rank = loaded(model, cuda_graph_batch_sizes=(1, 2), cuda_graph_prefill_tokens=(16,))
+    assert {backend for *_, backend in chosen(rank)} == {"triton"}
+
+
 def test_a_fast_kernel_that_is_wrong_is_never_timed(model, race):
     with planted(experts=race.experts() | {"w4a16": negated}):
         status = loaded(model).status()

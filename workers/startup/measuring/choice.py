@@ -27,9 +27,12 @@ def choose(times: Times) -> dict[CallClass, str]:
     for operator in dict.fromkeys(calls.operator for calls in times):
         own = {calls: seconds for calls, seconds in times.items() if calls.operator == operator}
         layouts: dict[str | None, list[str]] = defaultdict(list)
-        for backend in next(iter(own.values())):
+        backends = list(next(iter(own.values())))
+        # Prefills are timed eagerly and may yet be captured, so what fails in one class is taken in none.
+        sound = [each for each in backends if all(seconds[each] < math.inf for seconds in own.values())]
+        for backend in sound or backends:
             layouts[weight_layout(operator, backend)].append(backend)
-        chosen |= min((_fastest(own, backends) for backends in layouts.values()), key=lambda each: _cost(own, each))
+        chosen |= min((_fastest(own, alike) for alike in layouts.values()), key=lambda each: _cost(own, each))
     return chosen
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
-from kimi_launch.kernels.registry.dispatch import CallClass, Kernel
+from kimi_launch.kernels.registry.dispatch import CallClass
+from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.runner.cuda_graphs import CaptureError
+from kimi_launch.workers.spec.errors import error_summary
 from kimi_launch.workers.startup.measuring.steps import TimedSteps
 from kimi_launch.workers.startup.rivals import Rivals, in_own_layout
 from kimi_launch.workers.startup.stopwatch import Stopwatch
@@ -59,15 +61,19 @@ class _Timer:
             timed = _evenly_routed(args, kwargs) if operator == "experts" else args
             for backend, kernel in self._rivals[operator].items():
                 own = in_own_layout(operator, backend, timed)
-                self.seconds[calls][backend].append(self._seconds(kernel, own, kwargs))
+                self.seconds[calls][backend].append(self._seconds(operator, backend, partial(kernel, *own, **kwargs)))
         return getattr(self._ctx.kernels, operator)(*args, **kwargs)
 
-    def _seconds(self, kernel: Kernel, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> float:
-        work = partial(kernel, *args, **kwargs)
+    def _seconds(self, operator: str, backend: str, work: Callable[[], object]) -> float:
+        """This is a kernel's first capture, which a library may refuse with an error of any kind."""
         try:
             return self._stopwatch.device_seconds(work) if self._in_graph else self._stopwatch.queued_seconds(work)
-        except CaptureError as error:
-            logger.warning("%s cannot be captured in a graph: %s", kernel.__module__, error)
+        except Exception as error:
+            if not isinstance(error, CaptureError) and backend not in FLASHINFER_KERNELS.get(operator, ()):
+                raise
+            logger.warning(
+                "%s's %s cannot be timed as a step would run it: %s", backend, operator, error_summary(error)
+            )
             return math.inf
 
 
