@@ -71,11 +71,42 @@ def _mla_prefill(query, kv_up, pages, spans, **_) -> Cost:
     return Cost(tensor_bytes(query, kv_up) + sum(map(sum, sizes)) * pages[0, 0].nbytes, flops)
 
 
+def _distinct_rows(page_table: Tensor, seq_lens: Tensor) -> int:
+    """The tokens of a verified run have the same pages."""
+    return sum(dict(sorted(zip(page_table[:, 0].tolist(), seq_lens.tolist(), strict=True))).values())
+
+
 def _mla_decode(query, pages, page_table, seq_lens, latent, **_) -> Cost:
-    # The tokens of a verified run have the same pages.
-    longest_by_first_page = dict(sorted(zip(page_table[:, 0].tolist(), seq_lens.tolist(), strict=True)))
     flops = 2 * int(seq_lens.sum()) * query.shape[1] * (query.shape[2] + latent)
-    return Cost(query.nbytes + sum(longest_by_first_page.values()) * pages[0, 0].nbytes, flops)
+    return Cost(query.nbytes + _distinct_rows(page_table, seq_lens) * pages[0, 0].nbytes, flops)
+
+
+def _key_bytes(keys) -> int:
+    return sum(array[0, 0].nbytes for array in keys if array is not None)
+
+
+def _indexer_store(keys, norm, cache, **_) -> Cost:
+    return Cost(tensor_bytes(keys, norm) + len(keys) * _key_bytes(cache))
+
+
+def _indexer_prefill(queries, keys, spans, top_k, **_) -> Cost:
+    """A token that chooses every position needs no scores."""
+    sizes = zip(spans.lengths, spans.prefix_lens, strict=True)
+    scored = [range(max(prefix_len, top_k) + 1, prefix_len + n + 1) for n, prefix_len in sizes]
+    moved = tensor_bytes(queries) + sum(lengths[-1] for lengths in scored if lengths) * _key_bytes(keys)
+    return Cost(moved, 2 * sum(map(sum, scored)) * queries.query[0].numel())
+
+
+def _indexer_decode(queries, keys, page_table, seq_lens, **_) -> Cost:
+    moved = tensor_bytes(queries) + _distinct_rows(page_table, seq_lens) * _key_bytes(keys)
+    return Cost(moved, 2 * int(seq_lens.sum()) * queries.query[0].numel())
+
+
+def _sparse_mla(query, pages, selection, latent, **_) -> Cost:
+    """Each token reads its own rows, though others may have chosen them too."""
+    chosen = int(selection.counts.sum())
+    moved = query.nbytes + chosen * (pages[0, 0].nbytes + selection.rows.element_size())
+    return Cost(moved, 2 * chosen * query.shape[1] * (query.shape[2] + latent))
 
 
 def _experts(x, expert_ids, weights, gate_up, down, first=0, **_) -> Cost:
@@ -127,6 +158,10 @@ _RULES: dict[str, Callable[..., Cost]] = {
     "mla_store": _mla_store,
     "mla_prefill": _mla_prefill,
     "mla_decode": _mla_decode,
+    "indexer_store": _indexer_store,
+    "indexer_prefill": _indexer_prefill,
+    "indexer_decode": _indexer_decode,
+    "sparse_mla": _sparse_mla,
     "experts": _experts,
     "residual_mix": _residual_mix,
     "head_product": _head_product,

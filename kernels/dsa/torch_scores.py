@@ -8,15 +8,13 @@ from kimi_launch.kernels.dsa.types import NO_CANDIDATE, IndexKeys, IndexQueries
 from kimi_launch.kernels.mla.cache_rows import gather_rows
 from kimi_launch.kernels.sampling import packed_argmax
 
-SLICE_PRODUCTS = 2**22  # of a head's query with a key, at a time
-
 
 def index_scores(queries: IndexQueries, keys: IndexKeys, pages: Tensor) -> Tensor:
     """Returns FP32 [sequences, tokens, positions]. `pages` is [sequences, width], and all have as many tokens."""
     sequences, (_, heads, dim) = len(pages), queries.query.shape
     cached = gather_rows(keys.pages, pages.flatten(), torch.float32).view(sequences, -1, dim)
     products = (queries.query.float().reshape(sequences, -1, dim) @ cached.mT).relu_().unflatten(1, (-1, heads))
-    scores = (queries.weights.float().reshape(sequences, -1, 1, heads) @ products).squeeze(2)
+    scores: Tensor = (queries.weights.float().reshape(sequences, -1, 1, heads) @ products).squeeze(2)
     if keys.scales is not None:
         scores *= gather_rows(keys.scales, pages.flatten(), torch.float32).view(sequences, 1, -1)
     return scores

@@ -6,8 +6,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.online_softmax import attend
 from kimi_launch.kernels.dsa.types import Selection
 from kimi_launch.kernels.mla.cache_rows import gather_rows, times_row_scale
-
-GATHERED_VALUES = 2**23
+from kimi_launch.kernels.registry.dsa_sizes import TORCH_GATHERED_VALUES
 
 
 def sparse_mla(
@@ -16,7 +15,7 @@ def sparse_mla(
     (tokens, heads, width), single_rows = query.shape, pages.flatten(0, 1)[:, None]
     most = max(int(selection.counts.max()), 1) if query.is_cpu else selection.rows.shape[1]
     out, lse = query.new_empty(tokens, heads, latent), query.new_empty(tokens, heads, dtype=torch.float32)
-    step = max(GATHERED_VALUES // (most * width), 1)
+    step = max(TORCH_GATHERED_VALUES // (most * width), 1)
     for first in range(0, tokens, step):
         own = slice(first, first + step)
         is_past = torch.arange(most, device=query.device) >= selection.counts[own, None]

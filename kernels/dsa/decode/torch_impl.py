@@ -5,8 +5,9 @@ from torch import Tensor
 
 from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.dsa.decode import Candidates
-from kimi_launch.kernels.dsa.torch_scores import SLICE_PRODUCTS, best, index_scores, rows_at
+from kimi_launch.kernels.dsa.torch_scores import best, index_scores, rows_at
 from kimi_launch.kernels.dsa.types import IndexKeys, IndexQueries, Selection
+from kimi_launch.kernels.registry.dsa_sizes import TORCH_SLICE_PRODUCTS
 
 
 def indexer_decode(
@@ -21,7 +22,7 @@ def indexer_decode(
     (_, page_size, dim), device = keys.pages.shape, page_table.device
     width = max(-(-int(seq_lens.max()) // page_size), 1) if seq_lens.is_cpu else page_table.shape[1]
     entries = torch.arange(width, device=device).expand(len(seq_lens), -1) if entries is None else entries[:, :width]
-    step = max(SLICE_PRODUCTS // (width * page_size * max(dim, queries.query.shape[1])), 1)
+    step = max(TORCH_SLICE_PRODUCTS // (width * page_size * max(dim, queries.query.shape[1])), 1)
     rows, packed = [], []
     for query, weights, pages, places, lengths in zip(
         *(each.split(step) for each in (*queries, page_table[:, :width], entries, seq_lens)), strict=True

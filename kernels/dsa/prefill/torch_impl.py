@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.spans import PrefillMetadata
-from kimi_launch.kernels.dsa.torch_scores import SLICE_PRODUCTS, best, index_scores, rows_at
+from kimi_launch.kernels.dsa.torch_scores import best, index_scores, rows_at
 from kimi_launch.kernels.dsa.types import IndexKeys, IndexQueries, Selection
+from kimi_launch.kernels.registry.dsa_sizes import TORCH_SLICE_PRODUCTS
 
 
 def indexer_prefill(
@@ -16,7 +17,7 @@ def indexer_prefill(
     for table, start, length, prefix_len in zip(
         page_table, spans.starts, spans.lengths, spans.prefix_lens, strict=True
     ):
-        step = max(SLICE_PRODUCTS // (heads * (prefix_len + length)), 1)
+        step = max(TORCH_SLICE_PRODUCTS // (heads * (prefix_len + length)), 1)
         for first in range(0, length, step):
             end = min(first + step, length)
             own, pages = slice(start + first, start + end), table[None, : -(-(prefix_len + end) // page_size)]

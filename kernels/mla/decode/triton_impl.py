@@ -146,7 +146,7 @@ def decode_config(query: Tensor, pages: Tensor, longest_run: int) -> Config:
 
 
 @triton.jit
-def _load_row_parts(
+def load_row_parts(
     row_ptrs: tl.tensor,
     mask: tl.tensor,
     LATENT: tl.constexpr,
@@ -217,7 +217,7 @@ def _attend_part_kernel(
         return
 
     query_ptrs = query_ptr + (first_row + head // HEADS) * query_stride + head % HEADS * head_stride
-    q_latent, q_rope = _load_row_parts(query_ptrs, is_head, LATENT, ROPE, BLOCK_L, BLOCK_R)
+    q_latent, q_rope = load_row_parts(query_ptrs, is_head, LATENT, ROPE, BLOCK_L, BLOCK_R)
     page_table_ptr += first_row * table_stride
     row_scale = load_row_scale(row_scale_ptr)
     scale *= row_scale
@@ -234,7 +234,7 @@ def _attend_part_kernel(
         else:
             page = tl.load(page_table_ptr + (first + n) // TOKENS_PER_BLOCK).to(tl.int64)
             row_ptrs = pages_ptr + page * page_stride + (first + n) % TOKENS_PER_BLOCK * ROW_STRIDE
-        k_latent, k_rope = _load_row_parts(row_ptrs[:, None], True, LATENT, ROPE, BLOCK_L, BLOCK_R)
+        k_latent, k_rope = load_row_parts(row_ptrs[:, None], True, LATENT, ROPE, BLOCK_L, BLOCK_R)
         scores = dot(q_latent, tl.trans(k_latent), dot(q_rope, tl.trans(k_rope), None, OPERAND), OPERAND)
         scores = tl.where(cached[None, :], scores * scale, float("-inf"))
         acc, peak, total = softmax_step(scores, k_latent, acc, peak, total, OPERAND)
@@ -293,26 +293,14 @@ def _merge_parts_kernel(
     await_inputs()
     token, head = tl.program_id(0).to(tl.int64), program_heads(1, BLOCK_H)
     row, part_stride = token * HEADS + head, tl.num_programs(0).to(tl.int64) * HEADS
-    latent = tl.arange(0, BLOCK_L)[None, :]
     written_parts = parts
     if runs_ptr is not None:
         first_row = tl.where(token < run_rows, _first_row_of_run(runs_ptr, num_runs, token), token)
         written_parts = tl.where(first_row < 0, 0, parts)
 
-    every_part = tl.arange(0, MAX_PARTS)[:, None]
-    every_lse = tl.load(part_lse_ptr + every_part * part_stride + row, every_part < written_parts, float("-inf"))
-    used_parts = tl.max(tl.where(every_lse == float("-inf"), 0, every_part + 1))
-    peak = tl.max(every_lse, -2, keep_dims=True)
-    total = tl.sum(tl.exp2(every_lse - tl.where(used_parts > 0, peak, 0.0)), -2, keep_dims=True)
-
-    acc = tl.full((BLOCK_P, BLOCK_L), 0.0, tl.float32)
-    for first in range(0, used_parts, BLOCK_P):
-        part = first + tl.arange(0, BLOCK_P)[:, None]
-        used = part < used_parts
-        part_row = part * part_stride + row
-        weight = tl.exp2(tl.load(part_lse_ptr + part_row, used, float("-inf")) - peak)
-        acc += weight * tl.load(part_out_ptr + part_row * LATENT + latent, used & (latent < LATENT), 0.0)
-
+    acc, peak, total = merge_parts(
+        part_out_ptr, part_lse_ptr, row, part_stride, written_parts, LATENT, BLOCK_L, MAX_PARTS, BLOCK_P
+    )
     if runs_ptr is not None:
         begin = tl.where(first_row < 0, 0, tl.load(seq_lens_ptr + tl.maximum(first_row, 0)))
         acc, peak, total = attend_to_few_rows(
@@ -339,6 +327,36 @@ def _merge_parts_kernel(
 
 
 @triton.jit
+def merge_parts(
+    part_out_ptr: tl.tensor,
+    part_lse_ptr: tl.tensor,
+    row: tl.tensor,
+    part_stride: tl.tensor,
+    parts: tl.tensor,
+    LATENT: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Returns one head's online softmax over its parts, whose output is the sum of the rows of `acc / total`."""
+    every_part = tl.arange(0, MAX_PARTS)[:, None]
+    every_lse = tl.load(part_lse_ptr + every_part * part_stride + row, every_part < parts, float("-inf"))
+    used_parts = tl.max(tl.where(every_lse == float("-inf"), 0, every_part + 1))
+    peak = tl.max(every_lse, -2, keep_dims=True)
+    total = tl.sum(tl.exp2(every_lse - tl.where(used_parts > 0, peak, 0.0)), -2, keep_dims=True)
+
+    latent = tl.arange(0, BLOCK_L)[None, :]
+    acc = tl.full((BLOCK_P, BLOCK_L), 0.0, tl.float32)
+    for first in range(0, used_parts, BLOCK_P):
+        part = first + tl.arange(0, BLOCK_P)[:, None]
+        used = part < used_parts
+        part_row = part * part_stride + row
+        weight = tl.exp2(tl.load(part_lse_ptr + part_row, used, float("-inf")) - peak)
+        acc += weight * tl.load(part_out_ptr + part_row * LATENT + latent, used & (latent < LATENT), 0.0)
+    return acc, peak, total
+
+
+@triton.jit
 def attend_to_few_rows(
     query_ptrs: tl.tensor,
     pages_ptr: tl.tensor,
@@ -360,14 +378,14 @@ def attend_to_few_rows(
     BLOCK_P: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Folds some cached rows into one head's online softmax, whose output is the sum of the rows of `acc / total`."""
-    q_latent, q_rope = _load_row_parts(query_ptrs, True, LATENT, ROPE, BLOCK_L, BLOCK_R)
+    q_latent, q_rope = load_row_parts(query_ptrs, True, LATENT, ROPE, BLOCK_L, BLOCK_R)
     row_scale = load_row_scale(row_scale_ptr)
     for first in range(begin, end, BLOCK_P):
         position = first + tl.arange(0, BLOCK_P)[:, None]
         cached = position < end
         page = tl.load(entries_ptr + position // TOKENS_PER_BLOCK, cached, 0)
         row_ptrs = pages_ptr + page.to(tl.int64) * page_stride + position % TOKENS_PER_BLOCK * ROW_STRIDE
-        k_latent, k_rope = _load_row_parts(row_ptrs, cached, LATENT, ROPE, BLOCK_L, BLOCK_R)
+        k_latent, k_rope = load_row_parts(row_ptrs, cached, LATENT, ROPE, BLOCK_L, BLOCK_R)
         values = k_latent.to(tl.float32) * row_scale
         scores = tl.sum(q_latent.to(tl.float32) * values, -1, keep_dims=True)
         scores += tl.sum(q_rope.to(tl.float32) * k_rope.to(tl.float32), -1, keep_dims=True) * row_scale

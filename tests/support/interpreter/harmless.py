@@ -5,6 +5,7 @@ from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 # Padding and warm-up all use the reserved slot and page, whose contents no answer depends on.
 # For each kernel, these are the pools that it writes, with the axis of their slots or pages.
 POOLS = {
+    "indexer_store._store_kernel": {"pages_ptr": 0, "scales_ptr": 0},
     "kda_decode._decode_kernel": {"window_ptr": 0, "state_ptr": 0},
     "kda_prefill._recurrence_kernel": {"state_ptr": 0},
     "kda_replay._replay_kernel": {"window_ptr": 1, "state_ptr": 1},
