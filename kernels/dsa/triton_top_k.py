@@ -38,7 +38,7 @@ def top_k_settings(top_k: int, tokens_per_block: int) -> dict[str, Any]:
 @triton.jit
 def radix_select(
     LOAD: tl.constexpr,
-    source: tuple[tl.tensor, ...],
+    source: tl.tuple,
     count: tl.tensor,
     KEY: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -76,9 +76,9 @@ def radix_select(
 @triton.jit
 def compact(
     LOAD: tl.constexpr,
-    source: tuple[tl.tensor, ...],
+    source: tl.tuple,
     count: tl.tensor,
-    bounds: tuple[tl.tensor, ...],
+    bounds: tl.tuple,
     out_ptrs: tl.tensor,
     BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
@@ -98,13 +98,13 @@ def compact(
 
 
 @triton.jit
-def _load_maxima(source: tuple[tl.tensor, ...], index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _load_maxima(source: tl.tuple, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     maxima_ptrs, groups = source
     return tl.load(maxima_ptrs + index, index < groups, 0).to(tl.uint32, bitcast=True), index
 
 
 @triton.jit
-def _load_chosen_groups(source: tuple[tl.tensor, ...], index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _load_chosen_groups(source: tl.tuple, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     scores_ptrs, groups_ptrs, groups = source
     is_chosen = index // GROUP < groups
     position = tl.load(groups_ptrs + index // GROUP, is_chosen, 0) * GROUP + index % GROUP

@@ -35,13 +35,13 @@ def _unsigned(ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_all(source: tuple[tl.tensor, ...], index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _load_all(source: tl.tuple, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     packed_ptrs, owner_stride, top_k, count = source
     return _unsigned(packed_ptrs + index // top_k * owner_stride + index % top_k, index < count), index
 
 
 @triton.jit
-def _load_own(source: tuple[tl.tensor, ...], index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _load_own(source: tl.tuple, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     packed_ptrs, rows_ptrs, count = source
     return _unsigned(packed_ptrs + index, index < count), tl.load(rows_ptrs + index, index < count, 0)
 
