@@ -74,6 +74,16 @@ def padded_size(settings: EngineSettings, sizes: Sequence[int], size: int) -> in
     return sizes[index] if index < len(sizes) and (settings.cuda_graph_enable_padding or sizes[index] == size) else None
 
 
+def share_of_spans(spans: Sequence[tuple[int, int]], first: int, end: int) -> dict[int, tuple[int, int]]:
+    """Returns, by index, the parts of these (tokens, prefix length) spans that lie from one row to another."""
+    parts, start = {}, 0
+    for index, (tokens, prefix_len) in enumerate(spans):
+        if (skipped := max(first - start, 0)) < (kept := min(end - start, tokens)):
+            parts[index] = kept - skipped, prefix_len + skipped
+        start += tokens
+    return parts
+
+
 def gathered_together(settings: EngineSettings, widths: Sequence[int]) -> Iterator[slice]:
     """Cuts a DCP step's prefills, given their pages, into runs with no more pages than the longest sequence has."""
     capacity, first, total = settings.pages_for(settings.max_seq_len), 0, 0

@@ -1,6 +1,8 @@
 """Configs in which any option may be on or off, and a width is a power of two only by chance."""
 
-from tests.support.configs import golden_config, layer_pattern
+from random import Random
+
+from tests.support.configs import golden_config, layer_pattern, with_indexer
 
 
 def random_config(chance, ranks, *, most_layers):
@@ -50,4 +52,8 @@ def random_config(chance, ranks, *, most_layers):
         "init_pos_emb_height": between(2, 7),
         "init_pos_emb_width": between(2, 7),
     }
+    apart = Random(text["hidden_size"])  # so that the other draws of a seed do not depend on these
+    if text["q_lora_rank"] and apart.random() < 0.6:
+        sizes = {"heads": apart.randint(1, 7), "dim": apart.randint(3, 20), "top_k": apart.randint(1, 21)}
+        return with_indexer(config, **sizes)
     return config

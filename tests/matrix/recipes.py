@@ -5,7 +5,7 @@ from random import Random
 
 from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.workers.spec.model_config import read_config
-from tests.support.drafters import drafter_config, write_drafter
+from tests.support.drafters import drafter_config, k31_design, write_drafter
 
 REPLACEABLE = [operator for operator in OPERATORS if operator != "mla_decode"]
 
@@ -18,7 +18,8 @@ def random_recipe(chance, ranks, stages, folder, *, backend, longest):
     replicas = either(None, chance.choice(divisors), min(divisors[1:], default=1)) if dep else None
     neighbours = ranks // (replicas or ranks) if dep else ranks
     context = chance.choice([size for size in divisors if neighbours % size == 0 or chance.random() < 0.1])
-    layers = len(read_config(folder).layer_types)
+    model = read_config(folder)
+    layers = len(model.layer_types)
     ends = [0, *sorted(chance.sample(range(1, layers), stages - 1)), layers]
     listed = {"enable_padding": True, "batch_sizes": [between(1, 8), 3], "prefill_tokens": [2 + longest % 13, 20]}
     graphs = either(None, {}, {"enable_padding": True}, listed)
@@ -35,7 +36,8 @@ def random_recipe(chance, ranks, stages, folder, *, backend, longest):
         "min_sequence_parallel_tokens": either(1, between(2, 20), 1024),
         "decode_context_parallel_size": context,
         "fp8_weights": chance.random() < 0.15,
-        "fp8_activations": longest % 7 == 0 and read_config(folder).moe.mxfp4,
+        # A rounding that goes the other way could change an indexer's choice, unknown to the judge.
+        "fp8_activations": longest % 7 == 0 and model.moe.mxfp4 and not model.dsa,
         "max_batch_size": batch,
         "max_num_tokens": either(between(1, 8), between(9, 40), 256) if backend == "torch" else between(12, 40),
         "max_seq_len": longest,
@@ -70,10 +72,13 @@ def _speculation(chance, ranks, folder, kind):
     if kind == "SA":
         return common | {"max_matching_ngram_size": chance.choice([None, 1, 2])}
     config = drafter_config(
-        read_config(folder),
-        num_attention_heads=ranks * chance.randint(1, 2),
-        num_hidden_layers=chance.randint(1, 2),
-        enable_confidence_head=chance.random() < 0.3,
+        model := read_config(folder),
+        **(k31_design() if model.dsa else {})
+        | {
+            "num_attention_heads": ranks * chance.randint(1, 2),
+            "num_hidden_layers": chance.randint(1, 2),
+            "enable_confidence_head": chance.random() < 0.3,
+        },
     )
     return common | {
         "speculative_model": str(write_drafter(config, folder.with_name("drafter"))),

@@ -9,7 +9,7 @@ from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from tests.support.configs import odd_k3
-from tests.support.golden import LAYOUTS, MODELS, text_cases
+from tests.support.golden import LAYOUTS, MINI_K31, MODELS, text_cases
 from tests.support.reference import Reference
 from tests.support.workers.engines import assert_golden, greedy
 from tests.support.workers.ranks import running_ranks
@@ -73,6 +73,13 @@ def test_through_the_triton_kernels():
     with running_ranks(settings) as ranks:
         assert {backend for status in ranks.take_statuses() for backend in status.kernels.values()} == {"triton"}
         check_at_once(ranks, [cases["len1"], cases["len65"]])
+
+
+@pytest.mark.triton
+def test_sparse_attention_through_the_triton_kernels():
+    changes = "kernels={backend: triton, self_check: false}", "decode_context_parallel_size=2", "max_num_tokens=48"
+    with running_ranks(deployment_of(MINI_K31, "TEP2", *changes).settings) as ranks:
+        check_at_once(ranks, [text_cases("mini-k31")["len65"]], max_tokens=3)
 
 
 def test_odd_shapes_and_dummy_weights(tmp_path):

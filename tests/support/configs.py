@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.golden import MODELS
+from tests.support.golden import MINI_K31, MODELS
 
 
 def golden_config(model, **text_changes):
@@ -59,3 +59,11 @@ def odd_linear(**changes):
     }
     pattern = layer_pattern("mkkm", num_heads=9, head_dim=12, short_conv_kernel_size=5)
     return golden_config("mini-linear", **pattern | odd | changes)
+
+
+def with_indexer(config, *, heads, dim, top_k):
+    """Turns a K3 config into K3.1's."""
+    text, golden = config["text_config"], json.loads((MINI_K31 / "config.json").read_text())
+    dsa = golden["text_config"]["dsa_config"] | {"index_num_heads": heads, "index_head_dim": dim, "index_topk": top_k}
+    dsa["dsa_layers"] = text["linear_attn_config"]["full_attn_layers"]
+    return config | {"architectures": golden["architectures"], "text_config": text | {"dsa_config": dsa}}

@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 MODELS = {"mini-k3": ROOT / "recipes" / "models" / "mini-k3", "mini-linear": FIXTURES / "mini-linear"}
+MINI_K31 = FIXTURES / "mini-k31"
 K3_SHAPES = ROOT / "recipes" / "models" / "kimi-k3-shapes"
 LOGIT_TOLERANCE = 5e-3
 LAYOUTS = {

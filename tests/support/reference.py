@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from tests.kernels.reference import mxfp8
 from tests.support.reference_weights import nearest_fp8, read_tensors, read_weight
 
+FP32_ERROR = 2e-6  # of a normalised value
+
 
 class Reference:
     def __init__(self, folder, layers=None, fp8_cache=False, fp8_weights=False, fp8_activations=False):
@@ -40,7 +42,7 @@ class Reference:
         """[tokens, vocabulary]. Leaves the final bank, a list grown by concatenation, in `self.bank`.
 
         Leaves both readings of each layer's output in `self.taps`: the running sum, and what its successor mixes.
-        Leaves each token's closest call between two experts in `self.router_margins`.
+        Leaves each token's closest call between two experts or two positions in `self.router_margins`.
 
         features: images' rows, by the position of their first token
         """
@@ -49,6 +51,7 @@ class Reference:
         for start, rows in (features or {}).items():
             running[start : start + len(rows)] = rows[: len(token_ids) - start]
         bank, self.router_margins = running[None][:0], torch.ones(len(token_ids))
+        self.chosen = {}
         self.taps = {"prefix": [], "mixture": []}
         for index in range(self.layers):
             at = f"model.layers.{index}"
@@ -98,22 +101,53 @@ class Reference:
     def mla(self, at, x):
         heads, latent, nope = (self.config[key] for key in ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim"))
         if self.config["q_lora_rank"]:
-            q = self.linear(f"{at}.q_b_proj", self.norm(f"{at}.q_a_layernorm", self.linear(f"{at}.q_a_proj", x), 1e-6))
+            low_rank = self.norm(f"{at}.q_a_layernorm", self.linear(f"{at}.q_a_proj", x), 1e-6)
+            q = self.linear(f"{at}.q_b_proj", low_rank)
         else:
             q = self.linear(f"{at}.q_proj", x)
         q, row = q.view(len(x), heads, -1), self.linear(f"{at}.kv_a_proj_with_mqa", x)
         row = torch.cat([self.norm(f"{at}.kv_a_layernorm", row[:, :latent], 1e-6), row[:, latent:]], dim=1)
         if self.fp8_cache:
             scale = float(self.tensors.get(f"{at}.k_scale", 1.0))
-            row = nearest_fp8(row / scale) * scale
+            row = self.in_fp8(row, scale)
         kv = self.linear(f"{at}.kv_b_proj", row[:, :latent]).view(len(x), heads, -1)
         k = torch.cat([kv[..., :nope], row[:, None, latent:].expand(-1, heads, -1)], dim=2)
         scores = torch.einsum("qhd,khd->hqk", q, k) * q.shape[2] ** -0.5
-        scores = scores.masked_fill(torch.ones(len(x), len(x)).triu(1).bool(), -torch.inf)
+        seen = torch.ones(len(x), len(x)).tril().bool()
+        if "dsa_config" in self.config:
+            seen = self.chosen[at] = self.indexer(f"{at}.indexer", x, low_rank, seen)
+        scores = scores.masked_fill(~seen, -torch.inf)
         out = torch.einsum("hqk,khd->qhd", scores.softmax(-1), kv[..., nope:]).flatten(1)
         if self.config.get("mla_use_output_gate"):
             out = out * self.linear(f"{at}.g_proj", x).sigmoid()
         return self.linear(f"{at}.o_proj", out)
+
+    def indexer(self, at, x, low_rank, seen):
+        """Returns which of the `seen` positions each token attends to."""
+        heads, dim, top_k = (self.config["dsa_config"][f"index_{key}"] for key in ("num_heads", "head_dim", "topk"))
+        k = self.linear(f"{at}.wk", x)
+        k = self.norm(f"{at}.k_norm", k - k.mean(1, keepdim=True)) + self.tensors[f"{at}.k_norm.bias"]
+        if self.fp8_cache:
+            k = self.in_fp8(k, 2 ** (k.abs().amax(1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil())
+        products = torch.einsum("qhd,kd->qhk", self.linear(f"{at}.wq_b", low_rank).view(-1, heads, dim), k)
+        scores = (
+            torch.einsum("qh,qhk->qk", self.linear(f"{at}.weights_proj", x), products.relu()) / (dim * heads) ** 0.5
+        )
+        ranked, order = scores.masked_fill(~seen, -torch.inf).sort(descending=True, stable=True)
+        if top_k < len(x):
+            # Scores of exactly 0 tie in any precision, unless a product is close to its kink.
+            kinks = products.abs().amin(1).masked_fill(~seen, 1).amin(1)
+            last, following = ranked[:, top_k - 1], ranked[:, top_k]
+            gaps = torch.where((last == 0) & (following == 0), kinks, last - following)
+            self.router_margins = self.router_margins.minimum(gaps.nan_to_num(1.0))
+        return torch.zeros_like(seen).scatter(1, order[:, :top_k], True) & seen
+
+    def in_fp8(self, rows, scale):
+        """A value that FP32 could round the other way is a close call, where an indexer's choice depends on it."""
+        if "dsa_config" in self.config:
+            below, above = (nearest_fp8((rows + error) / scale) for error in (-FP32_ERROR, FP32_ERROR))
+            self.router_margins = self.router_margins.where((below == above).all(1), 0)
+        return nearest_fp8(rows / scale) * scale
 
     def mlp(self, at, x, names=("gate_proj", "up_proj", "down_proj")):
         rounded = mxfp8 if self.fp8_activations and ".experts." in at else lambda values: values

@@ -31,6 +31,16 @@ class KDAMetadata:
 
 
 @dataclass(frozen=True)
+class IndexerShare:
+    """These are the tokens of a prefill for which this rank's indexer chooses. There may be none."""
+
+    rows: slice  # of the batch
+    spans: PrefillMetadata
+    table: Tensor  # int32 [those spans, width]
+    counts: Tensor  # int32: `Selection.counts` of all the prefill's tokens
+
+
+@dataclass(frozen=True)
 class MLAPrefillMetadata:
     """This metadata names the rows and the pages of one call of the MLA prefill kernel."""
 
@@ -38,6 +48,7 @@ class MLAPrefillMetadata:
     spans: PrefillMetadata
     table: Tensor  # int32 [spans, width]: the block table
     shares: PageShares | None = None  # under DCP: what to gather into the temporary pool that `table` refers to
+    indexer_share: IndexerShare | None = None  # None: an indexer chooses for all of its tokens
 
 
 @dataclass(frozen=True)
@@ -48,12 +59,13 @@ class MLAMetadata:
     new row that belongs to another rank goes to the reserved page.
     """
 
-    arrays: LayerArrays  # (pages,)
+    arrays: LayerArrays  # (pages,), and then any `IndexKeys`
     slot_mapping: Tensor  # int64 [tokens]: page * page size + offset
     decode_table: Tensor  # int32 [decodes, width]: the block table
     decode_seq_lens: Tensor  # int32 [decodes], the new token included
     prefills: Sequence[MLAPrefillMetadata]  # the batch's spans, in order
     runs: VerifyMetadata | None = None  # the first of the decodes
+    decode_entries: Tensor | None = None  # for an indexer under DCP: each page's place in the sequence's whole table
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,7 @@ class MLAGraphBreak:
     slot_mapping: Tensor
     query: Tensor  # [tokens, heads, nope + rope]
     gate: Tensor  # [tokens, heads * value]
+    indexer_inputs: Tensor  # [tokens, query rank + the indexer's heads]; no columns without an indexer
     heads: Tensor  # [tokens, heads * value]; zeros in the rows of padding
     # It has a function called at this point of every replay, with that step's own metadata.
     run: Callable[[Callable[[MLAMetadata], None]], None]

@@ -9,9 +9,16 @@ from torch import Tensor
 from kimi_launch.kernels.common.runs import VerifyMetadata, run_table
 from kimi_launch.kernels.common.spans import PaddedSpans, PrefillMetadata, StateSnapshot, kda_chunk_size
 from kimi_launch.kernels.common.upload import upload, upload_together
-from kimi_launch.workers.batching import Bucket, decode_rows, may_have_placeholders, num_rows
+from kimi_launch.workers.batching import Bucket, decode_rows, may_have_placeholders, num_rows, share_of_spans
 from kimi_launch.workers.distributed.parallel_state import ParallelState
-from kimi_launch.workers.model.forward_batch import ForwardBatch, KDAMetadata, MLAGraphBreak, MLAMetadata
+from kimi_launch.workers.model.forward_batch import (
+    ForwardBatch,
+    IndexerShare,
+    KDAMetadata,
+    MLAGraphBreak,
+    MLAMetadata,
+    MLAPrefillMetadata,
+)
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.page_tables import DCPPageTables, PageTables
 from kimi_launch.workers.runner.slot_states import PositionOffsets, SlotStates
@@ -29,6 +36,7 @@ class BatchBuilder:
         self._kv_tensors = kv_tensors
         self.slot_states = SlotStates(settings, parallel_state.device)
         self._dp_rank, self._device = parallel_state.dp_rank, parallel_state.device
+        self._attn_tp_rank = parallel_state.attn_tp_group.rank
         self._chunk_size = kda_chunk_size(settings.model.kda.head_dim, DTYPE_BYTES[settings.dtype])
         self.page_tables = (
             PageTables(settings, parallel_state.device)
@@ -93,7 +101,13 @@ class BatchBuilder:
             kda=kda,
             mla=graph_break
             or MLAMetadata(
-                arrays, slot_mapping, self.page_tables.table(slots, settings.max_seq_len), seq_lens, [], runs
+                arrays,
+                slot_mapping,
+                self.page_tables.table(slots, settings.max_seq_len),
+                seq_lens,
+                [],
+                runs,
+                self.page_tables.entries(slots, settings.max_seq_len),
             ),
             num_tokens_across_dp=(bucket.rows,) * replicas if replicas > 1 else (),
         )
@@ -122,9 +136,33 @@ class BatchBuilder:
         table, prefills = self.page_tables.table(slots[:decodes], longest), []
         if spans := self._spans(plan):
             prefills = self.page_tables.prefill_reads(spans, _prefill_slots(plan), len(slots) - sum(spans.lengths))
+            prefills = [replace(each, indexer_share=self._indexer_share(each)) for each in prefills]
         # MLA's tiles follow the longest run, so it is told the same in every step.
         runs = runs and VerifyMetadata(runs.table, runs.tokens, 1 + self._settings.max_draft_len)
-        return MLAMetadata(self._kv_tensors.arrays, slot_mapping, table, seq_lens[:decodes], prefills, runs)
+        return MLAMetadata(
+            self._kv_tensors.arrays,
+            slot_mapping,
+            table,
+            seq_lens[:decodes],
+            prefills,
+            runs,
+            self.page_tables.entries(slots[:decodes], longest),
+        )
+
+    def _indexer_share(self, prefill: MLAPrefillMetadata) -> IndexerShare | None:
+        spans, dsa = list(zip(prefill.spans.lengths, prefill.spans.prefix_lens, strict=True)), self._settings.model.dsa
+        if dsa is None or not self._settings.shares_indexer(spans):
+            return None
+        most = self._settings.parallel_config.own_rows(sum(prefill.spans.lengths))
+        parts = share_of_spans(spans, first := self._attn_tp_rank * most, first + most)
+        lengths, prefix_lens = (tuple(part[at] for part in parts.values()) for at in range(2))
+        seen = np.concatenate([prefix_len + 1 + np.arange(tokens) for tokens, prefix_len in spans])
+        return IndexerShare(
+            slice(prefill.rows.start + first, prefill.rows.start + first + sum(lengths)),
+            PrefillMetadata(lengths, prefix_lens, self._device),
+            prefill.table.narrow(0, min(parts, default=0), len(parts)),
+            upload(seen.clip(max=dsa.index_topk), torch.int32, self._device),
+        )
 
     def _runs(self, plan: SchedulerOutput) -> VerifyMetadata | None:
         return VerifyMetadata.of(*_run_columns(plan), self._device) if plan.verifies else None

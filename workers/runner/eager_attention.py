@@ -10,6 +10,7 @@ from kimi_launch.workers.model.forward_batch import LayerArrays, MLAGraphBreak, 
 from kimi_launch.workers.model.weights import torch_dtype
 from kimi_launch.workers.runner.cuda_graphs import graph_break
 from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
+from kimi_launch.workers.spec.memory.sparse_attention import indexer_input_width
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
@@ -21,12 +22,14 @@ class EagerAttention:
         heads, dtype = settings.parallel_config.own_heads(mla.num_attention_heads), torch_dtype(settings.dtype)
         self._query = torch.zeros(rows, heads, mla.qk_nope_head_dim + mla.qk_rope_head_dim, dtype=dtype, device=device)
         self._gate, self._heads = (self._query.new_zeros(rows, heads * mla.v_head_dim) for _ in range(2))
+        self._indexer_inputs = self._query.new_zeros(rows, indexer_input_width(settings.model))
         self._arrays = arrays
         self._metadata: MLAMetadata | None = None  # None between steps, when a graph has only padding
 
     def graph_break(self, slot_mapping: Tensor) -> MLAGraphBreak:
-        query, gate, heads = (buffer[: len(slot_mapping)] for buffer in (self._query, self._gate, self._heads))
-        return MLAGraphBreak(self._arrays, slot_mapping, query, gate, heads, self._run_in_break)
+        buffers = self._query, self._gate, self._indexer_inputs, self._heads
+        query, gate, indexer_inputs, heads = (buffer[: len(slot_mapping)] for buffer in buffers)
+        return MLAGraphBreak(self._arrays, slot_mapping, query, gate, indexer_inputs, heads, self._run_in_break)
 
     @contextmanager
     def step(self, metadata: MLAMetadata) -> Iterator[None]:

@@ -35,7 +35,7 @@ class PageTables:
     def update(self, updates: Sequence[PageTableUpdate]) -> None:
         for slot, first, pages in updates:
             self._pages[slot, first : first + len(pages)] = pages
-        self._send(updates)
+        self._send(self._tables, updates)
 
     def slot_mapping(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Returns, as int64, the row of this rank's KV cache to which each token is written."""
@@ -65,6 +65,10 @@ class PageTables:
         entries = first_entries[:, None] + torch.arange(width, device=slots.device)
         return self._tables[slots[:, None], entries.clamp_(max=self._tables.shape[1] - 1)]
 
+    def entries(self, slots: Tensor, longest: int) -> Tensor | None:
+        """Returns `MLAMetadata.decode_entries` for that table, where an indexer cannot tell them by itself."""
+        return None
+
     def prefill_reads(self, spans: PrefillMetadata, slots: list[int], first_row: int) -> list[MLAPrefillMetadata]:
         """Returns the metadata of each call of the MLA prefill kernel that these spans need."""
         longest = max(map(sum, zip(spans.prefix_lens, spans.lengths, strict=True)))
@@ -74,7 +78,7 @@ class PageTables:
         """Returns how many of each slot's first `entries` pages this rank holds."""
         return entries
 
-    def _send(self, updates: Sequence[PageTableUpdate]) -> None:
+    def _send(self, tables: Tensor, updates: Sequence[PageTableUpdate]) -> None:
         if not updates:
             return
         width = self._tables.shape[1]
@@ -85,7 +89,7 @@ class PageTables:
             places, latest = np.unique(places[::-1], return_index=True)
             entries = entries[::-1][latest]
         if len(places):
-            self._tables.view(-1).index_copy_(0, self._upload(places, torch.int64), self._upload(entries))
+            tables.view(-1).index_copy_(0, self._upload(places, torch.int64), self._upload(entries))
 
     def _upload(self, values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
         return upload(values, dtype, self._tables.device)
@@ -102,16 +106,24 @@ class DCPPageTables(PageTables):
         self._owner, self._owners = owner, settings.parallel_config.dcp_size
         slots, width = self._tables.shape
         self._owned_before = np.zeros((slots, width + 1), np.int32)  # this rank's pages, in the entries before each
+        self._entries = torch.zeros_like(self._tables) if settings.model.dsa else None
 
     def update(self, updates: Sequence[PageTableUpdate]) -> None:
-        own_updates = []
+        own_updates, own_entries = [], []
         for slot, first, new_pages in updates:
             pages, end = np.array(new_pages, np.int32), first + len(new_pages)
             owned, before = pages % self._owners == self._owner, int(self._owned_before[slot, first])
             self._pages[slot, first:end] = pages
             self._owned_before[slot, first + 1 : end + 1] = before + owned.cumsum()
             own_updates.append(PageTableUpdate(slot, before, (pages[owned] // self._owners).tolist()))
-        self._send(own_updates)
+            own_entries.append(PageTableUpdate(slot, before, (first + owned.nonzero()[0]).tolist()))
+        self._send(self._tables, own_updates)
+        if self._entries is not None:
+            self._send(self._entries, own_entries)
+
+    def entries(self, slots: Tensor, longest: int) -> Tensor | None:
+        width = self._settings.pages_for(longest)
+        return None if self._entries is None else self._entries[:, :width].index_select(0, slots)
 
     def slot_mapping(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
         entries, offsets = np.divmod(positions, self._settings.tokens_per_block)

@@ -1,12 +1,12 @@
 """The engine's settings are all that a rank needs to know, resolved from the recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.kernels.registry.support import HeadCountError, KernelPolicy
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
@@ -100,6 +100,12 @@ class EngineSettings:
         is_tep = self.parallel_config.dp_size == 1 and self.parallel_config.attn_tp_size > 1
         return wanted and is_small and is_tep and bool(self.model.moe.routed_expert_hidden_size)
 
+    def shares_indexer(self, spans: Iterable[tuple[int, int]]) -> bool:
+        """Tells whether each rank's indexer takes a share of a prefill's tokens, given their counts and prefixes."""
+        scores = sum(tokens * (prefix_len + tokens) for tokens, prefix_len in spans)
+        is_large = scores >= self.min_sequence_parallel_tokens**2
+        return self.model.dsa is not None and self.parallel_config.attn_tp_size > 1 and is_large
+
     def stream_rows(self, rows: int) -> int:
         """Returns the rows of the residual stream that a rank holds in a step of so many."""
         return self.parallel_config.own_rows(rows) if self.is_sequence_parallel(rows) else rows
@@ -150,6 +156,10 @@ class EngineSettings:
 
     def choose_mla_decode(self) -> str:
         """Raises `NoKernelError` for a pairing that no permitted kernel takes."""
-        return self.kernels.choose_mla_decode(
-            self.parallel_config.decode_heads(self.model.mla.num_attention_heads), fp8=self.fp8_cache
-        )
+        heads = self.parallel_config.decode_heads(self.model.mla.num_attention_heads)
+        try:
+            return self.kernels.choose_mla_decode(heads, fp8=self.fp8_cache)
+        except HeadCountError:
+            if self.model.dsa is None:
+                raise
+            return "triton"  # Under sparse attention only a drafter calls it, with other head counts.

@@ -70,11 +70,11 @@ def test_a_drafter_with_the_targets_rows_is_not_merged_with_it():
     assert [(group.role, group.unit_bytes // 64) for group in (target, draft)] == [("target", 13824), ("draft", 2880)]
 
 
-def test_the_layers_own_flag_decides_its_role():
+def test_a_role_does_not_follow_from_causality():
     model = replace(K3, mla=replace(K3.mla, non_causal_multi_token_decode=True))
     drafter = replace(DSPARK, mla=replace(DSPARK.mla, non_causal_multi_token_decode=False))
     groups = cache_groups(k3(model=model, drafter=drafter))
-    assert [(group.role, len(group.layers)) for group in groups] == [("draft", 24), ("target", 5), ("target", 69)]
+    assert [(group.role, len(group.layers)) for group in groups] == [("target", 24), ("draft", 5), ("target", 69)]
 
 
 def test_a_promoted_drafter_takes_whole_pages(tmp_path):

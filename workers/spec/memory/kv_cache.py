@@ -51,13 +51,13 @@ class CacheGroup(CacheSpec):
         return len(self.layers) * sum(math.prod(array.shape) * DTYPE_BYTES[array.dtype] for array in self.arrays)
 
 
-def _rows_spec(settings: EngineSettings, mla: MlaConfig) -> CacheSpec:
+def _rows_spec(settings: EngineSettings, mla: MlaConfig, role: CacheRole) -> CacheSpec:
     rows = CacheArray(
         (settings.tokens_per_block, mla.row_width), "float8_e4m3fn" if settings.fp8_cache else settings.dtype
     )
     return CacheSpec(
         kind="sliding_window_mla" if mla.sliding_window else "mla_attention",
-        role="draft" if mla.non_causal_multi_token_decode else "target",
+        role=role,
         block_size=settings.tokens_per_block,
         arrays=(rows,),
         window=mla.sliding_window,
@@ -66,7 +66,11 @@ def _rows_spec(settings: EngineSettings, mla: MlaConfig) -> CacheSpec:
 
 def _mla_spec(settings: EngineSettings) -> CacheSpec:
     """The indexer's keys are further arrays of the same page, and so go wherever it goes."""
-    spec, dsa, tokens = _rows_spec(settings, settings.model.mla), settings.model.dsa, settings.tokens_per_block
+    spec, dsa, tokens = (
+        _rows_spec(settings, settings.model.mla, "target"),
+        settings.model.dsa,
+        settings.tokens_per_block,
+    )
     if dsa is None:
         return spec
     keys = CacheArray((tokens, dsa.index_head_dim), spec.arrays[0].dtype)
@@ -87,7 +91,7 @@ def layer_cache_specs(settings: EngineSettings) -> list[CacheSpec]:
     by_kind = {"mla": _mla_spec(settings), "kda": _state_spec(settings)}
     specs = [by_kind[kind] for kind in settings.model.layer_types]
     if settings.drafter:
-        specs += [_rows_spec(settings, settings.drafter.mla)] * settings.drafter.num_hidden_layers
+        specs += [_rows_spec(settings, settings.drafter.mla, "draft")] * settings.drafter.num_hidden_layers
     return specs
 
 

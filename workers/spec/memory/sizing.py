@@ -60,7 +60,9 @@ def image_feature_bytes(settings: EngineSettings) -> int:
 
 
 def page_table_bytes(settings: EngineSettings) -> int:
-    return (1 + settings.max_batch_size) * settings.pages_for(settings.max_seq_len) * 4
+    """Under DCP an indexer needs a second table, of each page's place in its sequence."""
+    tables = 2 if settings.model.dsa and settings.parallel_config.dcp_size > 1 else 1
+    return tables * (1 + settings.max_batch_size) * settings.pages_for(settings.max_seq_len) * 4
 
 
 def slot_state_bytes(settings: EngineSettings) -> int:
