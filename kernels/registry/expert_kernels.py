@@ -1,9 +1,12 @@
 """These are FlashInfer's candidates for the `experts` operator, the shapes that each takes, and its workspace."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kimi_launch.kernels.registry.candidate import BLACKWELL, CUBINS, HOPPER, JIT_CACHE, FlashInferKernel
+
+ExpertsFormat = Literal["plain", "mxfp4", "nvfp4"]
+NVFP4_GROUP = 16  # inputs that share one scale
 
 
 class ExpertsShape(NamedTuple):

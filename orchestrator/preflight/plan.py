@@ -17,6 +17,7 @@ from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.inventory import distinct_weights
+from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
 
 BATCH_SIZES = (16, 8, 4, 2, 1)  # the first that fits is planned
 
@@ -90,7 +91,18 @@ def step_read_bytes(settings: EngineSettings, context: int) -> int:
         share = expert_share if weight.experts else 1
         total += count * share * weight.held_bytes(parallel_config, settings.dtype, settings.fp8_weights)
     pages, stages = settings.rank_pages_for(context), settings.for_each_stage()
-    return round(total) + sum(unit_bytes(each, "mamba") + pages * unit_bytes(each, "mla_attention") for each in stages)
+    cached = sum(unit_bytes(each, "mamba") + pages * unit_bytes(each, "mla_attention") for each in stages)
+    return round(total) + cached - _unchosen_row_bytes(settings, pages * settings.tokens_per_block)
+
+
+def _unchosen_row_bytes(settings: EngineSettings, rows: int) -> int:
+    """Sparse attention reads all the indexer's keys, but only the chosen rows. At best the ranks share those evenly."""
+    model = settings.model
+    if model.dsa is None:
+        return 0
+    unchosen = max(rows - math.ceil(model.dsa.index_topk / settings.parallel_config.dcp_size), 0)
+    value_bytes = 1 if settings.fp8_cache else DTYPE_BYTES[settings.dtype]
+    return model.layer_types.count("mla") * unchosen * model.mla.row_width * value_bytes
 
 
 def _layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kimi_launch.kernels.registry.tuning_file import TuningError, read_tuning
-from kimi_launch.orchestrator.hub import models
+from kimi_launch.orchestrator.hub import drafters, models
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.report import PreflightWarning
 from kimi_launch.orchestrator.recipe import Recipe
@@ -73,20 +73,20 @@ def with_model_headers(
 
 
 def drafter_named(inputs: PreflightInput) -> str | None:
-    speculation = inputs.recipe.speculative_config
-    return speculation.speculative_model if speculation and speculation.decoding_type == "DSpark" else None
+    return drafters.drafter_of(inputs.recipe, inputs.model)
 
 
 def _with_drafter(inputs: PreflightInput) -> tuple[PreflightInput, list[PreflightWarning]]:
     if (name := drafter_named(inputs)) is None:
         return inputs, []
+    if fault := drafters.known_fault(name, inputs.model):
+        return replace(inputs, drafter_fault=fault), []
     try:
         return with_drafter_from(inputs, models.config_folder(name, "drafter")), []
     except models.Absent:
         absent = f"drafter {name} is not on this machine; assuming the published DSpark's size"
-        return replace(inputs, drafter=read_drafter_config(models.DSPARK_SHAPES)), [
-            PreflightWarning("drafter_absent", absent)
-        ]
+        published = models.config_folder(drafters.default_drafter(inputs.model), "drafter")
+        return replace(inputs, drafter=read_drafter_config(published)), [PreflightWarning("drafter_absent", absent)]
     except LaunchError as error:
         return replace(inputs, drafter_fault=str(error)), []
 

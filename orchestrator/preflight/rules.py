@@ -70,8 +70,8 @@ def _fp8_activations_obstacle(inputs: PreflightInput) -> str | None:
     settings = inputs.settings
     if not settings.fp8_activations:
         return None
-    if not settings.model.moe.mxfp4:
-        return "is for MXFP4 experts, and this model's are not quantised"
+    if (name := settings.model.moe.expert_format.name) != "mxfp4":
+        return f"is for MXFP4 experts, and this model's are {'not quantised' if name == 'plain' else name.upper()}"
     if settings.kernels.capability not in (None, *BLACKWELL):
         able = ", ".join(gpu.name for gpu in GPUS.values() if gpu.capability in BLACKWELL)
         return f"needs the block-scaled MMA of {able}; on {inputs.recipe.cluster.gpu} it would only cost accuracy"

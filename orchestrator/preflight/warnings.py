@@ -11,6 +11,7 @@ from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values
 from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.memory.sizing import host_state_bytes, wanted_snapshots
+from kimi_launch.workers.spec.weights.inventory import distinct_weights
 
 
 def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
@@ -43,6 +44,12 @@ def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
             "max_seq_len",
             f"max_seq_len is past the {settings.model.max_position_embeddings:,} that the model is made for",
         )
+    if settings.drafter and (trained := settings.drafter.block_size) and settings.max_draft_len > trained:
+        yield PreflightWarning("max_draft_len", f"max_draft_len is past the {trained} that the drafter is made for")
+    if settings.dtype == "bfloat16" and (rounded := _rounded_modules(inputs)):
+        yield PreflightWarning(
+            "rounded_weights", f"held in BF16, which rounds their block-FP8 values: {', '.join(rounded)}"
+        )
     nodes, unused = node_count(recipe), gpus_per_node(recipe) - inputs.budget.ranks_per_node
     if gpu and nodes > 1 and unused > 0:
         yield PreflightWarning(
@@ -58,6 +65,11 @@ def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
         )
     if ignored := [".".join(path) for path, _ in foreign_values(recipe) if path in IGNORED]:
         yield PreflightWarning("ignored", f"ignored, as they only tune TensorRT-LLM: {', '.join(ignored)}")
+
+
+def _rounded_modules(inputs: PreflightInput) -> list[str]:
+    sources = (source for weight, _ in distinct_weights(inputs.settings.model) for source in weight.rounded_sources)
+    return sorted({source.name.removesuffix(".weight") for source in sources})
 
 
 def _leaves_nvlink_domain(inputs: PreflightInput) -> bool:

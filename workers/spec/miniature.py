@@ -5,8 +5,9 @@ from typing import Any
 
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
 from kimi_launch.workers.spec.drafter_config import DSPARK, DrafterConfig
-from kimi_launch.workers.spec.model_config import MXFP4_FORMAT, ModelConfig
+from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.spec.quantisation import declaration_of
 
 VOCAB = 250  # no power of two divides it beyond 2, so most layouts must pad it
 HEAD_DIM = 8
@@ -52,7 +53,7 @@ def miniature_config(model: ModelConfig, parallel_config: ParallelConfig) -> dic
         "routed_scaling_factor": moe.routed_scaling_factor,
         "routed_expert_hidden_size": moe.routed_expert_hidden_size and MXFP4_GROUP,
         "latent_moe_use_norm": moe.latent_moe_use_norm,
-        "quantization_config": {"format": MXFP4_FORMAT} if moe.mxfp4 else None,
+        "quantization_config": declaration_of(model.quantisation, model.layer_prefix),
     }
     if model.dsa:
         text["dsa_config"] = {
@@ -91,6 +92,7 @@ def miniature_drafter_config(drafter: DrafterConfig, model: ModelConfig) -> dict
         "target_layer_ids": sorted({min(layer, len(model.layer_types) - 1) for layer in drafter.target_layer_ids}),
         "target_hidden_size": MXFP4_GROUP,
         "target_num_hidden_layers": len(model.layer_types),
+        "is_causal": not drafter.mla.non_causal_multi_token_decode,
         "markov_rank": HEAD_DIM,
         "enable_confidence_head": False,  # a random one would cut the drafts short
     }

@@ -7,14 +7,14 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from kimi_launch.kernels.registry.support import MXFP4_GROUP
-from kimi_launch.workers.spec.config_file import ConfigSection, parse_config_file
+from kimi_launch.workers.spec.config_file import ConfigSection, parse_config_file, read_json_object
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.quantisation import QUANT_CONFIG_FILE, Layers, Quantisation, read_quantisation
+from kimi_launch.workers.spec.weight_formats import MXFP4, PLAIN, ExpertFormat, LayerFormats
 
 K3 = "KimiK3ForConditionalGeneration"
 K31 = "KimiK31ForConditionalGeneration"
 KIMI_LINEAR = "KimiLinearForCausalLM"
-MXFP4_FORMAT = "mxfp4-pack-quantized"
 
 LayerKind = Literal["kda", "mla"]
 
@@ -112,7 +112,11 @@ class MoeConfig:
     latent_moe_use_norm: bool
     moe_renormalize: bool
     routed_scaling_factor: float
-    mxfp4: bool
+    expert_format: ExpertFormat = PLAIN
+
+    @property
+    def mxfp4(self) -> bool:
+        return self.expert_format == MXFP4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +164,7 @@ class ModelConfig:
     moe: MoeConfig
     vision: VisionConfig | None
     dsa: DsaConfig | None = None
+    projection_formats: tuple[LayerFormats, ...] = ()  # of each layer; empty if no projection is quantised
 
     @property
     def is_k3_family(self) -> bool:
@@ -171,6 +176,15 @@ class ModelConfig:
         return "language_model." if self.is_k3_family else ""
 
     @property
+    def layer_prefix(self) -> str:
+        """Returns how the name of a layer's tensor starts, up to the layer's number."""
+        return f"{self.tensor_prefix}model.layers."
+
+    @property
+    def quantisation(self) -> Quantisation:
+        return Quantisation(self.moe.expert_format, self.projection_formats)
+
+    @property
     def expert_hidden_size(self) -> int:
         return self.moe.routed_expert_hidden_size or self.hidden_size
 
@@ -178,19 +192,24 @@ class ModelConfig:
     def num_block_residuals(self) -> int:
         return math.ceil(len(self.layer_types) / self.attn_res_block_size) if self.attn_res_block_size else 0
 
-    def layer_kind(self, index: int) -> tuple[str, bool]:
-        """Returns a layer's kind of attention, and whether its feed-forward block is dense."""
-        return self.layer_types[index], index < self.first_k_dense_replace
+    def layer_kind(self, index: int) -> tuple[LayerKind, bool, LayerFormats]:
+        """Returns a layer's kind of attention, whether its feed-forward block is dense, and its FP8 formats."""
+        formats = self.projection_formats[index] if self.projection_formats else frozenset()
+        return self.layer_types[index], index < self.first_k_dense_replace, formats
 
     def first_layers(self, count: int | None) -> "ModelConfig":
-        return replace(self, layer_types=self.layer_types[:count])
+        return replace(self, layer_types=self.layer_types[:count], projection_formats=self.projection_formats[:count])
 
 
 def read_config(folder: Path) -> ModelConfig:
-    return parse_config_file(folder, lambda top: parse_config(top.values))
+    path = folder / QUANT_CONFIG_FILE
+    return parse_config_file(
+        folder, lambda top: parse_config(top.values, read_json_object(path) if path.exists() else None)
+    )
 
 
-def parse_config(values: Mapping[str, Any]) -> ModelConfig:
+def parse_config(values: Mapping[str, Any], quant_config: Mapping[str, Any] | None = None) -> ModelConfig:
+    """Takes the contents of `config.json`, and of `hf_quant_config.json` if there is one."""
     top = ConfigSection(values)
     if values.get("architectures") not in ([K3], [K31], [KIMI_LINEAR]):
         raise top.unsupported("architectures", f"an architecture other than {K3}, {K31} or {KIMI_LINEAR}")
@@ -214,16 +233,26 @@ def parse_config(values: Mapping[str, Any]) -> ModelConfig:
         attn_res_block_size=text.optional_size("attn_res_block_size"),
         kda=_kda(linear),
         mla=_mla(text),
-        moe=_moe(text, mxfp4=any([_is_mxfp4(text), _is_mxfp4(top)])),
+        moe=_moe(text),
         vision=_vision(top) if top.has("vision_config") else None,
         dsa=_dsa(text) if architecture == K31 else None,
     )
-    if config.moe.mxfp4 and (config.moe.moe_intermediate_size % MXFP4_GROUP or config.expert_hidden_size % MXFP4_GROUP):
+    declarations = [each.section("quantization_config") for each in (top, text) if each.has("quantization_config")]
+    if quant_config is not None:
+        file = ConfigSection(quant_config, f"{QUANT_CONFIG_FILE}'s ")
+        declarations.insert(0, file.section("quantization") if file.has("quantization") else file)
+    return _quantised(config, declarations)
+
+
+def _quantised(config: ModelConfig, declarations: list[ConfigSection]) -> ModelConfig:
+    layers = Layers(config.layer_prefix, len(config.layer_types), config.first_k_dense_replace)
+    experts, projections = read_quantisation(declarations, layers)
+    if config.moe.moe_intermediate_size % experts.granule or config.expert_hidden_size % experts.granule:
         raise LaunchError(
-            f"MXFP4 experts are {config.expert_hidden_size} by {config.moe.moe_intermediate_size} "
-            f"(moe_intermediate_size); both must be multiples of {MXFP4_GROUP}"
+            f"{experts.name.upper()} experts are {config.expert_hidden_size} by {config.moe.moe_intermediate_size} "
+            f"(moe_intermediate_size); both must be multiples of {experts.granule}"
         )
-    return config
+    return replace(config, moe=replace(config.moe, expert_format=experts), projection_formats=projections)
 
 
 def _refuse_other_designs(section: ConfigSection, known: str | None) -> None:
@@ -292,7 +321,7 @@ def _dsa(text: ConfigSection) -> DsaConfig:
     return DsaConfig(**{key: dsa.size(key) for key in sizes})
 
 
-def _moe(text: ConfigSection, *, mxfp4: bool) -> MoeConfig:
+def _moe(text: ConfigSection) -> MoeConfig:
     experts, chosen = text.size("num_experts"), text.size("num_experts_per_token")
     if chosen > experts:
         raise text.wrong("num_experts_per_token", f"at most num_experts ({experts})")
@@ -306,25 +335,7 @@ def _moe(text: ConfigSection, *, mxfp4: bool) -> MoeConfig:
         latent_moe_use_norm=latent is not None and text.flag("latent_moe_use_norm"),
         moe_renormalize=text.flag("moe_renormalize", required=True),
         routed_scaling_factor=text.number("routed_scaling_factor"),
-        mxfp4=mxfp4,
     )
-
-
-def _is_mxfp4(parent: ConfigSection) -> bool:
-    if not parent.has("quantization_config"):
-        return False
-    quantization = parent.section("quantization_config")
-    if quantization.values.get("format") != MXFP4_FORMAT:
-        key = next((key for key in ("format", "quant_algo", "quant_method") if quantization.has(key)), "format")
-        raise quantization.unsupported(key, f"quantisation other than {MXFP4_FORMAT}")
-    if quantization.has("config_groups"):
-        groups = quantization.section("config_groups")
-        for name in groups.values:
-            weights = groups.section(name).section("weights")
-            for key, ours in (("group_size", MXFP4_GROUP), ("num_bits", 4)):
-                if weights.values.get(key, ours) != ours:
-                    raise weights.unsupported(key, f"MXFP4 with a {key} other than {ours}")
-    return True
 
 
 def _vision(top: ConfigSection) -> VisionConfig:

@@ -14,8 +14,7 @@ from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.build import build_models
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.layers.embedding import VocabShard
-from kimi_launch.workers.model.loader.quantising import fill_in_fp8
-from kimi_launch.workers.model.loader.random_weights import random_tensor
+from kimi_launch.workers.model.loader.random_weights import fill_share_randomly
 from kimi_launch.workers.model.weights import Weights, WeightShard
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.model_runner import ModelRunner
@@ -82,11 +81,16 @@ def fake_parallel_state(
 def few_layers(settings: EngineSettings) -> EngineSettings:
     """Keeps one stage with a layer of each kind and one of the drafter's, and no checkpoint, tower or host tier."""
     model, drafter = settings.model, settings.drafter
-    dense = tuple(dict.fromkeys(model.layer_types[: model.first_k_dense_replace]))
-    layers = (*dense, *dict.fromkeys(model.layer_types[model.first_k_dense_replace :]))
+    layers, are_dense, formats = zip(*dict.fromkeys(map(model.layer_kind, range(len(model.layer_types)))), strict=True)
     return replace(
         settings.as_one_stage(),
-        model=replace(model, layer_types=layers, first_k_dense_replace=len(dense), vision=None),
+        model=replace(
+            model,
+            layer_types=layers,
+            first_k_dense_replace=sum(are_dense),
+            projection_formats=formats if model.projection_formats else (),
+            vision=None,
+        ),
         checkpoint=None,
         drafter=drafter
         and replace(
@@ -148,24 +152,18 @@ def _fill_weights(weights: Weights, ctx: ModelContext) -> None:
 
 def _reach_the_caps(shard: WeightShard) -> None:
     gain = next((gain for matrix, gain in _SITU_GAINS.items() if matrix in shard.name), 0)
-    if gain and shard.name.endswith("weight_scale"):  # MXFP4's exponents
+    if gain and shard.stored.encoding == "mxfp4 exponents":
         shard.target.copy_((shard.target.int() + gain).clamp_(min=0))
-    elif gain and shard.target.is_floating_point():
+    elif gain and shard.stored.encoding in ("float", "global scale", "global divisor"):
         shard.target.mul_(2.0**gain)
 
 
 def _fill_randomly(shard: WeightShard) -> None:
-    shape, device = tuple(bound.stop - bound.start for bound in shard.bounds), shard.target.device
+    shape = tuple(bound.stop - bound.start for bound in shard.bounds)
     stored = replace(shard.stored, shape=shape, published_shape=None)
-    values = torch.zeros(shape, device=device) if 0 in shape else random_tensor(shard.name, stored, device)
-    if shard.row_scales is None:
-        shard.fill(values)
-    elif 0 in shape:
-        shard.target.zero_()
-        shard.row_scales.fill_(1.0)
-    else:
-        whole = shard._replace(stored=stored, bounds=tuple(slice(0, size) for size in shape))
-        fill_in_fp8(whole, shard.row_scales, lambda rows: values[rows])
+    fill_share_randomly(shard._replace(stored=stored, bounds=tuple(slice(0, size) for size in shape)))
+    if shard.block_scales is not None:  # A share that starts inside a block may touch one more than was drawn.
+        shard.block_scales[:, -1] = shard.block_scales[:, 0]
 
 
 def _fill_with_noise(kv_tensors: KVCacheTensors, ctx: ModelContext) -> None:

@@ -1,5 +1,7 @@
 """The Triton version of the FP8 product widens weights as it reads them, and scales each row's finished sum.
 
+In block FP8 it scales each step's sum instead, in FP32, so that no weight is rounded.
+
 Where a matrix has too few tiles to occupy a GPU, several programs share out each tile's inputs (split-K), and a
 second launch adds their sums in a fixed order. Shapes are arguments and not constants, so all matrices share a few
 kernels.
@@ -19,11 +21,13 @@ from kimi_launch.kernels.common.triton_common import (
     has_ample_shared_memory,
     operand_type,
 )
+from kimi_launch.kernels.dense.fp8_linear import InputBlocks
 from kimi_launch.kernels.registry.fp8_tiling import MAX_PARTS, Fp8Tiling, default_tiling, inputs_a_part
 from kimi_launch.kernels.registry.tuning import launch_config
 from kimi_launch.kernels.registry.tuning_file import size_class
 
 SUM_BLOCK = 256
+MAX_BLOCK_SCALED_ROWS = 128  # of a tile, whose registers then hold both a step's sum and the total
 BAND = tl.constexpr(8)  # blocks of rows that pass over the weights together, and so find them in L2
 
 
@@ -37,14 +41,23 @@ def choose_tiling(x: Tensor, values: Tensor) -> Fp8Tiling:
 
 
 def fp8_linear(
-    x: Tensor, values: Tensor, scales: Tensor, add: Tensor | None = None, out: Tensor | None = None
+    x: Tensor,
+    values: Tensor,
+    scales: Tensor,
+    add: Tensor | None = None,
+    out: Tensor | None = None,
+    blocks: InputBlocks | None = None,
 ) -> Tensor:
     rows, (outputs, inputs) = len(x), values.shape
     out = x.new_empty(rows, outputs) if out is None else out
     tiling = choose_tiling(x, values)
     output_blocks = cdiv(outputs, tiling.outputs)
-    part_inputs = inputs_a_part(tiling, rows, outputs, inputs, fp32=x.dtype == torch.float32)
-    parts = cdiv(inputs, part_inputs)
+    # Steps are counted from the start of the first block, so that none has two scales.
+    spanned = inputs + (blocks.offset if blocks else 0)
+    part_inputs = inputs_a_part(tiling, rows, outputs, spanned, fp32=x.dtype == torch.float32)
+    parts = cdiv(spanned, part_inputs)
+    if blocks:
+        tiling = tiling._replace(rows=min(tiling.rows, MAX_BLOCK_SCALED_ROWS), inputs=min(tiling.inputs, blocks.size))
     sums, addend = (out, add) if parts == 1 else (x.new_empty(parts * rows, outputs, dtype=torch.float32), None)
     _fp8_gemm_kernel[(cdiv(rows, tiling.rows) * output_blocks, parts)](
         x,
@@ -59,6 +72,9 @@ def fp8_linear(
         x.stride(0),
         0 if addend is None else addend.stride(0),
         sums.stride(0),
+        scales.stride(0) if blocks else None,
+        blocks.offset if blocks else None,
+        SCALED_INPUTS=blocks.size if blocks else None,
         IN_PARTS=parts > 1,
         WAIT=not (tiling.overlap or INTERPRETED),
         BLOCK_M=tiling.rows,
@@ -87,7 +103,7 @@ def fp8_linear(
     return out
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "scales_stride"])
 def _fp8_gemm_kernel(
     x_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -101,6 +117,9 @@ def _fp8_gemm_kernel(
     x_stride: int,
     add_stride: int,
     out_stride: int,
+    scales_stride: int,
+    block_offset: int,
+    SCALED_INPUTS: tl.constexpr,
     IN_PARTS: tl.constexpr,
     WAIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -116,6 +135,8 @@ def _fp8_gemm_kernel(
     output = (tile // band_blocks * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
     part = tl.program_id(1) if IN_PARTS else 0
     begin = part * part_inputs
+    if SCALED_INPUTS is not None:
+        begin -= block_offset
     length = tl.minimum(part_inputs, inputs - begin)
 
     # The weights are on the left: tensor cores take that side from registers, and want 64 rows or more of it.
@@ -123,14 +144,22 @@ def _fp8_gemm_kernel(
     weight_ptrs = values_ptr + tl.minimum(output, outputs - 1).to(tl.int64) * inputs + begin + k[None, :]
     x_ptrs = x_ptr + row.to(tl.int64) * x_stride + begin + k[:, None]
     acc = tl.full((BLOCK_N, BLOCK_M), 0.0, tl.float32)
-    for done in range(0, length, BLOCK_K):
-        weights = tl.load(weight_ptrs + done, k[None, :] < length - done, 0.0)
-        x = tl.load(x_ptrs + done, (k[:, None] < length - done) & (row < rows), 0.0)
-        acc = dot(weights, x, acc, OPERAND)
-        if WAIT:
-            acc = finished(acc)
+    if SCALED_INPUTS is None:
+        for done in range(0, length, BLOCK_K):
+            weights = tl.load(weight_ptrs + done, k[None, :] < length - done, 0.0)
+            x = tl.load(x_ptrs + done, (k[:, None] < length - done) & (row < rows), 0.0)
+            acc = dot(weights, x, acc, OPERAND)
+            if WAIT:
+                acc = finished(acc)
+        acc *= tl.load(scales_ptr + output, output < outputs, 0.0)
+    else:
+        scale_ptrs = scales_ptr + tl.minimum(output, outputs - 1) * scales_stride
+        for done in range(0, length, BLOCK_K):
+            is_input = (k >= -begin - done) & (k < length - done)
+            weights = tl.load(weight_ptrs + done, is_input[None, :], 0.0)
+            x = tl.load(x_ptrs + done, is_input[:, None] & (row < rows), 0.0)
+            acc += dot(weights, x, None, OPERAND) * tl.load(scale_ptrs + (part * part_inputs + done) // SCALED_INPUTS)
 
-    acc *= tl.load(scales_ptr + output, output < outputs, 0.0)
     inside = (row < rows) & (output < outputs)
     if add_ptr is not None:
         acc += tl.load(add_ptr + row.to(tl.int64) * add_stride + output, inside, 0.0).to(tl.float32)

@@ -6,18 +6,24 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
+from kimi_launch.kernels.registry.expert_kernels import ExpertsFormat
 
 
 @dataclass(frozen=True)
 class ExpertMatrices:
     """These tensors hold one [out, in] matrix for each of the rank's experts.
 
-    Without `scales`, `values` is [experts, out, in] in the activations' dtype. With them it is MXFP4:
-    uint8 [experts, out, in / 2], low nibble first, and a run of 32 inputs is multiplied by 2^(scale - 127).
+    plain: `values` is [experts, out, in] in the activations' dtype.
+    mxfp4: `values` is uint8 [experts, out, in / 2], low nibble first. `scales` is uint8 [experts, out, in / 32], and a
+           run of 32 inputs is multiplied by 2^(scale - 127).
+    nvfp4: `values` is the same, and `scales` is e4m3 [experts, out, in / 16]. A product is multiplied by its matrix's
+           global scale, of which gate and up have one each.
     """
 
     values: Tensor
-    scales: Tensor | None = None  # uint8 [experts, out, in / 32]
+    scales: Tensor | None = None
+    format: ExpertsFormat = "plain"
+    global_scales: Tensor | None = None  # FP32 [experts, 2] for gate and up, and [experts, 1] for down
 
 
 class SortedPairs(NamedTuple):

@@ -1,4 +1,4 @@
-"""The torch version of the fused MoE unpacks MXFP4 a few experts at a time, and never keeps the result."""
+"""The torch version of the fused MoE unpacks FP4 a few experts at a time, and never keeps the result."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,7 +13,6 @@ from kimi_launch.kernels.dense.linear import linear
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices, SortedPairs
 from kimi_launch.kernels.moe.fused_moe.cpu_panels import in_panels
 from kimi_launch.kernels.moe.fused_moe.mxfp8 import round_to_mxfp8
-from kimi_launch.kernels.registry.support import MXFP4_GROUP
 
 UNPACKED_VALUES = 2**18  # at a time on a CPU, or one expert's, so that they are used while in its cache
 UNROUTED_EXPERTS = 8  # at a time on other devices
@@ -74,12 +73,13 @@ def _routed_rows(
 
 def _grouped_linear(rows: Tensor, matrices: ExpertMatrices, active: list[int], runs: list[int]) -> Tensor:
     """Multiplies each run of rows by its `active` expert's matrix."""
-    if matrices.scales is None:
+    if matrices.format == "plain":
         chosen = (matrices.values[expert] for expert in active)
     else:
         batches = torch.tensor(active).split(max(1, UNPACKED_VALUES // (2 * matrices.values[0].numel())))
         chosen = (matrix for batch in batches for matrix in unpack(matrices, batch, rows.dtype))
-    return torch.cat([linear(run, matrix) for run, matrix in zip(rows.split_with_sizes(runs), chosen, strict=True)])
+    products = zip(rows.split_with_sizes(runs), chosen, active, strict=True)
+    return torch.cat([_scaled(linear(run, matrix), matrices, expert) for run, matrix, expert in products])
 
 
 def _every_expert_on_every_token(
@@ -94,19 +94,30 @@ def _every_expert_on_every_token(
     out = x.new_zeros(x.shape, dtype=torch.float32)
     for batch in torch.arange(len(down.values), device=x.device).split(UNROUTED_EXPERTS):
         shares = ((expert_ids == batch[:, None, None]) * weights).sum(dim=-1, keepdim=True)
-        hidden = activation(x @ unpack(gate_up, batch, x.dtype).mT)
-        out += (hidden @ unpack(down, batch, x.dtype).mT * shares).sum(dim=0)
+        hidden = activation(_scaled(x @ unpack(gate_up, batch, x.dtype).mT, gate_up, batch))
+        out += (_scaled(hidden @ unpack(down, batch, x.dtype).mT, down, batch) * shares).sum(dim=0)
     return out
 
 
 def unpack(matrices: ExpertMatrices, which: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns the matrices of some experts as plain [experts, out, in]."""
+    """Returns some experts' [experts, out, in], without any global scale, so that BF16 holds them exactly."""
     values = matrices.values.index_select(0, which)
-    if matrices.scales is None:
+    if matrices.format == "plain":
         return values
+    assert matrices.scales is not None
     pairs = _value_pairs(dtype, values.device).index_select(0, values.flatten().int())
-    scales = (matrices.scales.index_select(0, which).float() - 127).exp2_().to(dtype)
-    return pairs.view(dtype).view(*scales.shape, MXFP4_GROUP).mul_(scales[..., None]).flatten(-2)
+    codes = matrices.scales.view(torch.uint8).index_select(0, which)
+    scales = (codes.float() - 127).exp2_() if matrices.format == "mxfp4" else codes.view(torch.float8_e4m3fn)
+    return pairs.view(dtype).view(*scales.shape, -1).mul_(scales.to(dtype)[..., None]).flatten(-2)
+
+
+def _scaled(products: Tensor, matrices: ExpertMatrices, which: Tensor | int) -> Tensor:
+    """Applies NVFP4's global scales in place, to one expert's [rows, out] or to [experts, rows, out]."""
+    if matrices.format == "nvfp4":
+        assert matrices.global_scales is not None
+        scales = matrices.global_scales[which]
+        products.unflatten(-1, (scales.shape[-1], -1)).mul_(scales[..., None, :, None])
+    return products
 
 
 @cache

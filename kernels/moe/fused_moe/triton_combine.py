@@ -18,6 +18,7 @@ from kimi_launch.kernels.moe.fused_moe.triton_gemm import (
     Tiling,
     count_row_blocks,
     find_tile,
+    matrix_pointers,
     plain_tile,
     tile_launch,
 )
@@ -67,8 +68,7 @@ def combining_gemm(
     programs, options = tile_launch(x, down, len(results), tiling)
     _combining_gemm_kernel[(programs,)](
         *x,
-        down.values.contiguous(),
-        None if down.scales is None else down.scales.contiguous(),
+        *matrix_pointers(down),
         order.bounds,
         results,
         _finished_tiles(out.device, cdiv(hidden, BLOCK_N)),
@@ -161,6 +161,7 @@ def _combining_gemm_kernel(
     x_scales_ptr: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    global_scales_ptr: tl.tensor,
     bounds_ptr: tl.tensor,
     results_ptr: tl.tensor,
     finished_ptr: tl.tensor,
@@ -176,6 +177,7 @@ def _combining_gemm_kernel(
     out_stride: int,
     TOP_K: tl.constexpr,
     BLOCK_T: tl.constexpr,
+    FORMAT: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -199,8 +201,8 @@ def _combining_gemm_kernel(
         if tiles_a_column > 0:
             expert, row, end, column_block = find_tile(tile, row_blocks, bounds_ptr, rows, COLUMN_BLOCKS, BLOCK_M)
             x_row = tl.minimum(row, end - 1).to(tl.int64)
-            at = x_ptr + x_row * INPUTS, x_scales_ptr, x_row, values_ptr, scales_ptr, expert, column_block * BLOCK_N
-            result = plain_tile(*at, OUTPUTS, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND)
+            at = x_ptr + x_row * INPUTS, x_scales_ptr, x_row, values_ptr, scales_ptr, global_scales_ptr, expert
+            result = plain_tile(*at, column_block * BLOCK_N, FORMAT, OUTPUTS, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND)
             store_rows(results_ptr, None, row.to(tl.int64), row < end, column_block * BLOCK_N, result, OUTPUTS)
             tl.debug_barrier()  # one thread counts for the program, and must publish every thread's stores
             is_last = tl.atomic_add(finished_ptr + column_block, 1, sem="acq_rel", scope="gpu") == tiles_a_column - 1

@@ -1,4 +1,4 @@
-"""The grouped GEMM multiplies each sorted row by its expert's matrix, plain or MXFP4.
+"""The grouped GEMM multiplies each sorted row by its expert's matrix, plain, MXFP4 or NVFP4.
 
 Only the device knows how many rows are this rank's, so a fixed number of programs shares out the tiles
 that exist.
@@ -29,12 +29,14 @@ from kimi_launch.kernels.common.triton_common import (
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.fused_moe.triton_mxfp8 import GROUP, Rows, store_rows
 from kimi_launch.kernels.moe.fused_moe.triton_sort import SortedPairs
+from kimi_launch.kernels.registry.expert_kernels import NVFP4_GROUP
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
 from kimi_launch.kernels.registry.tuning import launch_config
 from kimi_launch.kernels.registry.tuning_file import size_class
 
 MAX_PROGRAMS = 1024
 BLOCK_N = 128  # rows of a weight matrix
+NV_GROUP = tl.constexpr(NVFP4_GROUP)
 LONG_STEP = tl.constexpr(256)  # inputs, with which a thread copies four bytes of scales or more
 
 
@@ -50,7 +52,9 @@ class Tiling(NamedTuple):
 
 def choose_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -> Tiling:
     default = _default_tiling(2 * size_class(tokens), matrices, dtype)  # the middle of the class
-    shape = *matrices.values.shape, matrices.values.element_size(), dtype.itemsize
+    shape: tuple[int, ...] = (*matrices.values.shape, matrices.values.element_size(), dtype.itemsize)
+    if matrices.format == "nvfp4":  # Its values have the shape of MXFP4's, but it is tuned apart.
+        shape = NVFP4_GROUP, *shape
     return Tiling(**launch_config("experts", shape, tokens, **default._asdict()))
 
 
@@ -63,15 +67,26 @@ def _default_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -
     if dtype == torch.uint8:  # MXFP8
         rows = 16 if rows_per_expert <= 12 else 64 if rows_per_expert <= 48 else 128
         return Tiling(rows, 256, warps=4 if rows < 128 else 8, stages=3)
+    if matrices.format == "nvfp4":  # It is unpacked by hand on every GPU.
+        return (
+            Tiling(16, 128, 8, 4) if rows_per_expert <= 12 else Tiling(64 if rows_per_expert <= 48 else 128, 64, 8, 3)
+        )
+    is_plain = matrices.format == "plain"
     if rows_per_expert <= 12:
-        if matrices.scales is None:
+        if is_plain:
             return Tiling(16, 128, warps=4, stages=3)
         # Long steps and few warps spend the fewest instructions on a byte. Unpacked by hand, so many would spill.
         return Tiling(16, 256, warps=4, stages=3) if unpacks_fp4(matrices.values.device) else Tiling(16, 128, 8, 4)
-    if rows_per_expert <= 48 and matrices.scales is not None and has_tensor_memory(matrices.values.device):
+    if rows_per_expert <= 48 and not is_plain and has_tensor_memory(matrices.values.device):
         return Tiling(64, 128, warps=4, stages=3)
-    inputs = 128 if matrices.scales is not None or has_ample_shared_memory(matrices.values.device) else 64
+    inputs = 64 if is_plain and not has_ample_shared_memory(matrices.values.device) else 128
     return Tiling(rows=64 if rows_per_expert <= 48 else 128, inputs=inputs, warps=8, stages=3)
+
+
+def matrix_pointers(matrices: ExpertMatrices) -> tuple[torch.Tensor | None, ...]:
+    """Returns a kernel's arguments for the values, the scales and the global scales. A format may lack the last two."""
+    tensors = matrices.values, matrices.scales, matrices.global_scales
+    return tuple(None if each is None else each.contiguous() for each in tensors)
 
 
 def block_k(inputs: int, tiling: Tiling) -> int:
@@ -84,6 +99,7 @@ def tile_launch(x: Rows, matrices: ExpertMatrices, rows: int, tiling: Tiling) ->
     block_m = min(widened(tiling.rows), padded(rows, tiling.rows))
     most_tiles = min(rows, rows // block_m + experts) * cdiv(outputs, BLOCK_N)
     return min(most_tiles, MAX_PROGRAMS), {
+        "FORMAT": matrices.format,
         "EXPERTS": experts,
         "OUTPUTS": outputs,
         "INPUTS": inputs,
@@ -117,8 +133,7 @@ def grouped_gemm(
     gate_cap, up_cap = (activation and activation.soft_caps) or (None, None)
     _grouped_gemm_kernel[(programs,)](
         *x,
-        matrices.values.contiguous(),
-        None if matrices.scales is None else matrices.scales.contiguous(),
+        *matrix_pointers(matrices),
         order.bounds,
         order.token_of_row,
         *out,
@@ -132,20 +147,23 @@ def grouped_gemm(
 
 
 @triton.jit
-def _unpack_mxfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Unpacks [rows, inputs / 2] bytes and [rows, inputs / 32] scales to FP32 [rows, inputs]."""
+def _unpack_fp4(packed: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Unpacks [rows, inputs / 2] bytes and [rows, groups] scales to FP32 [rows, inputs], which BF16 holds exactly."""
     codes = tl.join(packed & 15, packed >> 4).to(tl.uint16)
-    codes = tl.reshape(codes, (scales.shape[0], scales.shape[1], GROUP))
+    codes = tl.reshape(codes, (scales.shape[0], scales.shape[1], 2 * packed.shape[1] // scales.shape[1]))
     # Placed in an FP16, a code's sign, exponent and mantissa bits give its value divided by 2^14.
-    values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
-    factors = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    return tl.reshape(values * factors[:, :, None], (packed.shape[0], 2 * packed.shape[1]))
+    values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32)
+    if FORMAT == "nvfp4":
+        values *= (scales.to(tl.float32) * 16384.0)[:, :, None]
+    else:
+        values = values * 16384.0 * (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)[:, :, None]
+    return tl.reshape(values, (packed.shape[0], 2 * packed.shape[1]))
 
 
 @triton.jit
 def _load_before(row_ptrs: tl.tensor, column: tl.tensor, END: tl.constexpr, ALL_BEFORE: tl.constexpr) -> tl.tensor:
     """Loads these columns, with zeros from `END` on. The compiler does not drop a mask that is always true."""
-    return tl.load(row_ptrs + column) if ALL_BEFORE else tl.load(row_ptrs + column, column < END, 0)
+    return tl.load(row_ptrs + column) if ALL_BEFORE else tl.load(row_ptrs + column, column < END, 0.0)
 
 
 @triton.jit
@@ -154,6 +172,7 @@ def _multiply(
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     weight_row: tl.tensor,
+    FORMAT: tl.constexpr,
     INPUTS: tl.constexpr,
     WAIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -163,33 +182,36 @@ def _multiply(
     EVEN: tl.constexpr = INPUTS % BLOCK_K == 0
     # A short step's scales are too narrow for the compiler's asynchronous copies, so they are fetched a step ahead.
     AHEAD: tl.constexpr = BLOCK_K < LONG_STEP or not EVEN
-    if scales_ptr is not None:
-        group = tl.arange(0, BLOCK_K // GROUP)[None, :]
-        scale_ptrs = scales_ptr + weight_row * (INPUTS // GROUP)
+    SCALED: tl.constexpr = NV_GROUP if FORMAT == "nvfp4" else GROUP  # inputs that share a scale
+    if FORMAT != "plain":
+        group = tl.arange(0, BLOCK_K // SCALED)[None, :]
+        scale_ptrs = scales_ptr + weight_row * (INPUTS // SCALED)
         if AHEAD:
-            next_scales = _load_before(scale_ptrs, group, INPUTS // GROUP, EVEN)
+            next_scales = _load_before(scale_ptrs, group, INPUTS // SCALED, EVEN)
 
     acc = tl.full((x_ptrs.shape[0], weight_row.shape[0]), 0.0, tl.float32)
     for step in range((INPUTS + BLOCK_K - 1) // BLOCK_K):
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         x = _load_before(x_ptrs, k, INPUTS, EVEN)
-        if scales_ptr is None:
+        if FORMAT == "plain":
             acc = dot(x, tl.trans(_load_before(values_ptr + weight_row * INPUTS, k, INPUTS, EVEN)), acc, OPERAND)
         else:
             if AHEAD:
                 scales = next_scales
-                next_scales = _load_before(scale_ptrs, (step + 1) * (BLOCK_K // GROUP) + group, INPUTS // GROUP, False)
+                next_scales = _load_before(
+                    scale_ptrs, (step + 1) * (BLOCK_K // SCALED) + group, INPUTS // SCALED, False
+                )
             else:
-                scales = tl.load(scale_ptrs + step * (BLOCK_K // GROUP) + group)
+                scales = tl.load(scale_ptrs + step * (BLOCK_K // SCALED) + group)
             byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
             packed = _load_before(values_ptr + weight_row * (INPUTS // 2), byte, INPUTS // 2, EVEN)
-            if x.dtype == tl.bfloat16:
+            if FORMAT == "mxfp4" and x.dtype == tl.bfloat16:
                 # With the weights on the left instead, Triton stops pipelining the loads of `x`.
                 acc = tl.dot_scaled(x, None, "bf16", tl.trans(packed), scales, "e2m1", acc, fast_math=True)
-                if WAIT:
-                    acc = finished(acc)
             else:
-                acc = dot(x, tl.trans(_unpack_mxfp4(packed, scales)), acc, OPERAND)
+                acc = dot(x, tl.trans(_unpack_fp4(packed, scales, FORMAT)), acc, OPERAND)
+            if WAIT and x.dtype == tl.bfloat16:
+                acc = finished(acc)
     return acc
 
 
@@ -226,13 +248,14 @@ def _product(
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     weight_row: tl.tensor,
+    FORMAT: tl.constexpr,
     INPUTS: tl.constexpr,
     WAIT: tl.constexpr,
     BLOCK_K: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> tl.tensor:
     if x_scales_ptr is None:
-        product = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+        product = _multiply(x_ptrs, values_ptr, scales_ptr, weight_row, FORMAT, INPUTS, WAIT, BLOCK_K, OPERAND)
     else:
         x_scale_ptrs = x_scales_ptr + x_row * (INPUTS // GROUP)
         product = _multiply_mxfp8(x_ptrs, x_scale_ptrs, values_ptr, scales_ptr, weight_row, INPUTS, BLOCK_K)
@@ -246,8 +269,10 @@ def gated_tile(
     x_row: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    global_scales_ptr: tl.tensor,
     expert: tl.tensor,
     first_column: tl.tensor,
+    FORMAT: tl.constexpr,
     GATE_CAP: tl.constexpr,
     UP_CAP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -261,8 +286,13 @@ def gated_tile(
     n = tl.arange(0, BLOCK_N)
     n = tl.minimum(first_column + n // 2, WIDTH - 1) + n % 2 * WIDTH  # gate and up rows in turn
     weight_row = tl.cast(expert, tl.int64) * 2 * WIDTH + n[:, None]
-    both = _product(x_ptrs, x_scales_ptr, x_row, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+    both = _product(
+        x_ptrs, x_scales_ptr, x_row, values_ptr, scales_ptr, weight_row, FORMAT, INPUTS, WAIT, BLOCK_K, OPERAND
+    )
     gate, up = tl.split(tl.reshape(both, (x_ptrs.shape[0], BLOCK_N // 2, 2)))
+    if FORMAT == "nvfp4":
+        gate *= tl.load(global_scales_ptr + 2 * expert)
+        up *= tl.load(global_scales_ptr + 2 * expert + 1)
     return activate(gate, up, GATE_CAP, UP_CAP)
 
 
@@ -273,8 +303,10 @@ def plain_tile(
     x_row: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    global_scales_ptr: tl.tensor,
     expert: tl.tensor,
     first_column: tl.tensor,
+    FORMAT: tl.constexpr,
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
     WAIT: tl.constexpr,
@@ -285,7 +317,12 @@ def plain_tile(
     """Returns `BLOCK_N` columns of an expert's product. Those past the edge repeat the last."""
     n = tl.minimum(first_column + tl.arange(0, BLOCK_N), WIDTH - 1)
     weight_row = tl.cast(expert, tl.int64) * WIDTH + n[:, None]
-    return _product(x_ptrs, x_scales_ptr, x_row, values_ptr, scales_ptr, weight_row, INPUTS, WAIT, BLOCK_K, OPERAND)
+    product = _product(
+        x_ptrs, x_scales_ptr, x_row, values_ptr, scales_ptr, weight_row, FORMAT, INPUTS, WAIT, BLOCK_K, OPERAND
+    )
+    if FORMAT == "nvfp4":
+        product *= tl.load(global_scales_ptr + expert)
+    return product
 
 
 @triton.jit
@@ -326,6 +363,7 @@ def _grouped_gemm_kernel(
     x_scales_ptr: tl.tensor,
     values_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    global_scales_ptr: tl.tensor,
     bounds_ptr: tl.tensor,
     token_of_row_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -335,6 +373,7 @@ def _grouped_gemm_kernel(
     GATED: tl.constexpr,
     GATE_CAP: tl.constexpr,
     UP_CAP: tl.constexpr,
+    FORMAT: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -359,9 +398,11 @@ def _grouped_gemm_kernel(
         if GATED:
             x_row = tl.load(token_of_row_ptr + x_row)
         x_row = x_row.to(tl.int64)
-        at = x_ptr + x_row * x_stride, x_scales_ptr, x_row, values_ptr, scales_ptr, expert, first_column
+        at = x_ptr + x_row * x_stride, x_scales_ptr, x_row, values_ptr, scales_ptr, global_scales_ptr, expert
         if GATED:
-            out = gated_tile(*at, GATE_CAP, UP_CAP, WIDTH, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND)
+            out = gated_tile(
+                *at, first_column, FORMAT, GATE_CAP, UP_CAP, WIDTH, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND
+            )
         else:
-            out = plain_tile(*at, WIDTH, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND)
+            out = plain_tile(*at, first_column, FORMAT, WIDTH, INPUTS, WAIT, BLOCK_N, BLOCK_K, OPERAND)
         store_rows(out_ptr, out_scales_ptr, row.to(tl.int64), row < end, first_column, out, WIDTH)

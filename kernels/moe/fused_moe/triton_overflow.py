@@ -12,7 +12,14 @@ from torch import Tensor
 from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.common.triton_common import INTERPRETED, operand_type, padded, widened
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices, SortedPairs
-from kimi_launch.kernels.moe.fused_moe.triton_gemm import BLOCK_N, Tiling, block_k, gated_tile, plain_tile
+from kimi_launch.kernels.moe.fused_moe.triton_gemm import (
+    BLOCK_N,
+    Tiling,
+    block_k,
+    gated_tile,
+    matrix_pointers,
+    plain_tile,
+)
 from kimi_launch.kernels.moe.fused_moe.triton_mxfp8 import Rows, store_rows
 
 MAX_PROGRAMS = 128  # about one for each SM
@@ -40,10 +47,8 @@ def add_overflow(
         *x,
         expert_ids,
         weights,
-        gate_up.values,
-        gate_up.scales,
-        down.values,
-        down.scales,
+        *matrix_pointers(gate_up),
+        *matrix_pointers(down),
         order.bounds,
         order.token_of_row,
         *workspace,
@@ -54,6 +59,7 @@ def add_overflow(
         *(each.stride(0) for each in (x.values, expert_ids, weights, out)),
         GATE_CAP=gate_cap,
         UP_CAP=up_cap,
+        FORMAT=gate_up.format,
         EXPERTS=len(gate_up.values),
         TOP_K=expert_ids.shape[1],
         HIDDEN=hidden,
@@ -88,8 +94,10 @@ def _overflow_kernel(
     weights_ptr: tl.tensor,
     gate_up_ptr: tl.tensor,
     gate_up_scales_ptr: tl.tensor,
+    gate_up_global_scales_ptr: tl.tensor,
     down_ptr: tl.tensor,
     down_scales_ptr: tl.tensor,
+    down_global_scales_ptr: tl.tensor,
     bounds_ptr: tl.tensor,
     token_of_row_ptr: tl.tensor,
     workspace_ptr: tl.tensor,
@@ -104,6 +112,7 @@ def _overflow_kernel(
     out_stride: int,
     GATE_CAP: tl.constexpr,
     UP_CAP: tl.constexpr,
+    FORMAT: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -137,8 +146,10 @@ def _overflow_kernel(
                     token,
                     gate_up_ptr,
                     gate_up_scales_ptr,
+                    gate_up_global_scales_ptr,
                     expert,
                     first_column,
+                    FORMAT,
                     GATE_CAP,
                     UP_CAP,
                     WIDTH,
@@ -160,8 +171,10 @@ def _overflow_kernel(
                     own_row,
                     down_ptr,
                     down_scales_ptr,
+                    down_global_scales_ptr,
                     expert,
                     first_column,
+                    FORMAT,
                     HIDDEN,
                     WIDTH,
                     WAIT,

@@ -43,7 +43,8 @@ def experts(
     out: Tensor | None = None,
     fp8_activations: bool = False,
 ) -> Tensor:
-    assert gate_up.scales is not None, "trtllm-gen is offered only for MXFP4"
+    assert gate_up.format == "mxfp4", "trtllm-gen is offered only for MXFP4"
+    assert gate_up.scales is not None
     assert down.scales is not None
     enums, held = flashinfer_module("tllm_enums"), len(down.values)
     gate_cap, up_cap = _caps(activation, held, x.device)

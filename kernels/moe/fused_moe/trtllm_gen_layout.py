@@ -15,7 +15,8 @@ def arrange(gate_up: ExpertMatrices, down: ExpertMatrices) -> None:
 
 
 def _reorder(matrices: ExpertMatrices, rows: Tensor) -> None:
-    assert matrices.scales is not None, "trtllm-gen is offered only for MXFP4"
+    assert matrices.format == "mxfp4", "trtllm-gen is offered only for MXFP4"
+    assert matrices.scales is not None
     rows = rows.view(-1, 8, 4).mT.flatten()  # Each 32 rows are transposed, as the kernel's epilogue wants them.
     for values, scales in zip(matrices.values, matrices.scales, strict=True):
         values.copy_(values.index_select(0, rows))

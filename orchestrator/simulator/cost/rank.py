@@ -95,7 +95,9 @@ class Rank:
         dtype, fp8 = self.settings.dtype, self.settings.fp8_weights
         return {
             weight.name: Held(
-                weight.held_shape(self.layout), weight.held_bytes(self.layout, dtype, fp8), fp8 and weight.fp8_capable
+                weight.held_shape(self.layout),
+                weight.held_bytes(self.layout, dtype, fp8),
+                weight.is_fp8_projection(fp8),
             )
             for weight in inventory
         }

@@ -4,20 +4,29 @@ import torch
 from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.fused_moe.mxfp8 import round_to_mxfp8
+from kimi_launch.kernels.moe.fused_moe.torch_impl import _every_expert_on_every_token
 from tests.kernels import reference
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, randn, stale, strided
 
 SILU, SITU = Activation(), Activation(soft_caps=(4.0, 25.0))
 
 
-def plain(experts, outputs, inputs, dtype):
+def plain(experts, outputs, inputs, dtype, matrices=1):
     return ExpertMatrices(randn(experts, outputs, inputs, dtype=dtype, scale=3 * inputs**-0.5))
 
 
-def mxfp4(experts, outputs, inputs, dtype):
+def mxfp4(experts, outputs, inputs, dtype, matrices=1):
     values = torch.randint(256, (experts, outputs, inputs // 2), dtype=torch.uint8)
     scales = torch.randint(121, 126, (experts, outputs, inputs // 32), dtype=torch.uint8)
-    return ExpertMatrices(values.to(DEVICE), scales.to(DEVICE))
+    return ExpertMatrices(values.to(DEVICE), scales.to(DEVICE), "mxfp4")
+
+
+def nvfp4(experts, outputs, inputs, dtype, matrices):
+    """The scales take every finite e4m3 value from 0 up, and gate and up differ in their global ones."""
+    values = torch.randint(256, (experts, outputs, inputs // 2), dtype=torch.uint8)
+    scales = torch.randint(127, (experts, outputs, inputs // 16), dtype=torch.uint8).view(torch.float8_e4m3fn)
+    global_scales = (0.2 + torch.rand(experts, matrices)) * 0.01 * inputs**-0.5
+    return ExpertMatrices(values.to(DEVICE), scales.to(DEVICE), "nvfp4", global_scales.to(DEVICE))
 
 
 def route(tokens, chosen, held, elsewhere):
@@ -28,7 +37,7 @@ def route(tokens, chosen, held, elsewhere):
 def check(kernels, dtype, expert_ids, held, hidden=32, width=32, make=plain, activation=SITU, **options):
     x = strided(randn(len(expert_ids), hidden, dtype=dtype))
     weights = randn(*expert_ids.shape).sigmoid()
-    matrices = make(held, 2 * width, hidden, dtype), make(held, hidden, width, dtype)
+    matrices = make(held, 2 * width, hidden, dtype, 2), make(held, hidden, width, dtype, 1)
     arguments = (x, expert_ids, weights, *matrices, activation)
     out = kernels.experts(*arguments, **options)
     assert out.dtype == dtype
@@ -43,6 +52,7 @@ def check(kernels, dtype, expert_ids, held, hidden=32, width=32, make=plain, act
         (mxfp4, 160, 96, SITU),
         (mxfp4, 32, 32, SILU),
         (mxfp4, 512, 256, SITU),
+        (nvfp4, 144, 80, SITU),
     ],
 )
 def test_any_width(kernels, dtype, make, hidden, width, activation):
@@ -81,7 +91,9 @@ def test_a_small_step_has_the_bits_of_a_larger_one_that_begins_with_it(kernels, 
         assert_unchanged(small, large[:11])
 
 
-@pytest.mark.parametrize(("make", "hidden", "width", "elsewhere"), [(plain, 150, 70, 0), (mxfp4, 32, 96, 1)])
+@pytest.mark.parametrize(
+    ("make", "hidden", "width", "elsewhere"), [(plain, 150, 70, 0), (mxfp4, 32, 96, 1), (nvfp4, 48, 16, 1)]
+)
 def test_more_rows_than_the_workspace_holds(kernels, dtype, make, hidden, width, elsewhere, monkeypatch):
     monkeypatch.setattr("kimi_launch.kernels.registry.support.MIN_EXPERT_ROWS", 130)
     monkeypatch.setattr("kimi_launch.kernels.moe.fused_moe.triton_gemm.MAX_PROGRAMS", 2)
@@ -126,3 +138,14 @@ def test_fp8_activations(kernels, tokens, hidden, width, dtype):
 def test_fp8_activations_beyond_the_workspace(kernels, monkeypatch):
     monkeypatch.setattr("kimi_launch.kernels.registry.support.MIN_EXPERT_ROWS", 64)
     check(kernels, torch.float32, route(40, 2, 2, 0), 2, 64, 96, mxfp4, num_experts=400, fp8_activations=True)
+
+
+def test_nvfp4_in_a_step_that_is_summed_in_the_gemm(kernels):
+    check(kernels, torch.bfloat16, route(2, 2, held=3, elsewhere=0), 3, 144, 48, nvfp4)
+
+
+def test_nvfp4_without_reading_the_routing_back():
+    """This is the way of torch's version on a GPU, where the self-check trusts it."""
+    x, ids, weights = randn(5, 48), route(5, 2, held=3, elsewhere=1), randn(5, 2)
+    arguments = x, ids, weights, nvfp4(3, 64, 48, x.dtype, 2), nvfp4(3, 48, 32, x.dtype, 1), SITU
+    assert_matches(_every_expert_on_every_token(*arguments), reference.experts(*arguments), x.dtype)

@@ -36,7 +36,7 @@ def call(tokens, activation, shape=SMALL, device=CPU):
     def matrices(outputs, inputs, exponent):
         values = torch.randint(256, (shape.held, outputs, inputs // 2), dtype=torch.uint8, device=device)
         scales = torch.randint(exponent - 1, exponent + 2, (shape.held, outputs, inputs // 32), device=device)
-        return ExpertMatrices(values, scales.byte())
+        return ExpertMatrices(values, scales.byte(), "mxfp4")
 
     x = torch.randn(tokens, 2 * shape.hidden, device=device).bfloat16()[:, : shape.hidden]
     scores, ids = torch.rand(tokens, shape.num_experts, device=device).topk(shape.top_k + 1)
@@ -162,7 +162,7 @@ def test_w4a16_gets_local_ids_and_contiguous_pieces(monkeypatch):
         assert (backend, topk_ids.dtype, topk_weights.dtype) == ("specialized", torch.int32, torch.float32)
         assert all(each.is_contiguous() for each in (x, topk_ids, topk_weights, out))
         assert 0 < len(x) <= 4
-        matrices = ExpertMatrices(w13_packed, w13_scale), ExpertMatrices(w2_packed, w2_scale)
+        matrices = ExpertMatrices(w13_packed, w13_scale, "mxfp4"), ExpertMatrices(w2_packed, w2_scale, "mxfp4")
         return torch_impl.experts(x, topk_ids, topk_weights, *matrices, SITU, out=out)
 
     monkeypatch.setattr(w4a16_impl, "flashinfer_module", lambda _: SimpleNamespace(w4a16_mxfp4_latent_routed_moe=moe))

@@ -83,5 +83,5 @@ def _plain(values, scales, row_order):
     row, column = torch.arange(len(scales))[:, None], torch.arange(scales.shape[1])
     place = column % 4 + column // 4 * 512 + row % 32 * 16 + row % 128 // 32 * 4 + row // 128 * 128 * len(column)
     back = row_order({}, values, EPILOGUE_ROWS).argsort()
-    matrices = ExpertMatrices(values[back][None], scales.view(torch.uint8).flatten()[place][back][None])
+    matrices = ExpertMatrices(values[back][None], scales.view(torch.uint8).flatten()[place][back][None], "mxfp4")
     return unpack(matrices, torch.tensor([0]), torch.float32)[0]

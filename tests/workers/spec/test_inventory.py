@@ -1,4 +1,3 @@
-import math
 from collections import Counter
 
 import pytest
@@ -8,7 +7,7 @@ from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights.checkpoint import read_header, shard_paths
 from kimi_launch.workers.spec.weights.inventory import checkpoint_weights, rank_weights_bytes
-from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES, CheckpointTensor
+from kimi_launch.workers.spec.weights.tensors import CheckpointTensor
 from tests.support.golden import K3_SHAPES, MODELS
 from tests.support.workers.engines import settings_for
 
@@ -17,8 +16,7 @@ def test_k3_comes_to_its_published_size():
     weights = checkpoint_weights(read_config(K3_SHAPES))
     parts = Counter()
     for weight in weights:
-        each = sum(math.prod(source.stored_shape) * DTYPE_BYTES[source.dtype] for source in weight.required_sources)
-        parts[weight.part] += each * max(weight.experts, 1)
+        parts[weight.part] += weight.stored_bytes
     assert parts == {
         "routed experts": 1_446_456_066_048,
         "kda": 61_258_257_408,
@@ -29,6 +27,11 @@ def test_k3_comes_to_its_published_size():
     }
     assert parts.total() == 1_560_860_324_864
     assert sum(1 for weight in weights for _ in weight.stored_tensors()) == 497_220
+
+
+def test_k31_comes_to_its_published_size():
+    weights = checkpoint_weights(read_config(K3_SHAPES.with_name("kimi-k3.1-shapes")))
+    assert sum(weight.stored_bytes for weight in weights) == 1_561_217_377_280
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,15 @@ class LocalExperts:
         self.held = parallel_config.experts_of(rank, self.num_experts)
         self.fp8_activations = ctx.settings.fp8_activations
         self.max_tokens = ctx.settings.max_expert_tokens
-        self.gate_up = ExpertMatrices(weights["gate_up"], weights.get("gate_up_scales"))
-        self.down = ExpertMatrices(weights["down"], weights.get("down_scales"))
+        self.gate_up, self.down = (
+            ExpertMatrices(
+                weights[name],
+                weights.get(f"{name}_scales"),
+                ctx.config.moe.expert_format.name,
+                weights.get(f"{name}_global_scales"),
+            )
+            for name in ("gate_up", "down")
+        )
         if layout := ctx.settings.kernels.experts_layout:
             arrange(layout, self.gate_up, self.down)
         elif ctx.settings.kernels.backends()["experts"] == "torch":

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kimi_launch.kernels.dense.fp8_linear import Fp8Linear
+from kimi_launch.kernels.dense.fp8_linear import Fp8Linear, InputBlocks
 from kimi_launch.kernels.dense.linear import Dense
 from kimi_launch.kernels.dense.sliced_linear import Matrix
 from kimi_launch.workers.model.context import ModelContext
@@ -35,22 +35,25 @@ class Projection(Protocol):
 
 @dataclass(frozen=True)
 class Fp8Projection:
-    """This projection holds its matrix in FP8, with a scale for each output row."""
+    """This projection holds its matrix in FP8, with a scale for each output row, or for each of a row's `blocks`."""
 
     kernel: Fp8Linear
     values: Tensor
     scales: Tensor
+    blocks: InputBlocks | None = None
     matrix: None = None
 
     def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        return self.kernel(x, self.values, self.scales, add, out)
+        return self.kernel(x, self.values, self.scales, add, out, self.blocks)
 
     def part(self, x: Tensor, outputs: slice) -> Tensor:
-        return self.kernel(x, self.values[outputs], self.scales[outputs], None, None)
+        return self.kernel(x, self.values[outputs], self.scales[outputs], None, None, self.blocks)
 
 
 def projection(ctx: ModelContext, weights: Weights, name: str, *, keep_plain: bool = False) -> Projection:
     """With `keep_plain`, a CPU leaves the matrix as `stored_matrix` returns it."""
+    if blocks := weights.input_blocks(name):
+        return Fp8Projection(ctx.kernels.fp8_linear, weights[name], weights.block_scales(name), blocks)
     if (scales := weights.row_scales(name)) is not None:
         return Fp8Projection(ctx.kernels.fp8_linear, weights[name], scales)
     return Dense(weights[name], keep_plain=keep_plain)

@@ -26,6 +26,7 @@ from kimi_launch.workers.spec.weights.checkpoint import (
     shard_paths,
     tensor_fault,
 )
+from kimi_launch.workers.spec.weights.tensors import CheckpointTensor
 
 ProgressCallback = Callable[[int], None]  # it is told of each further number of bytes that are in place
 
@@ -43,6 +44,7 @@ def load_checkpoint(
         with node.step():
             paths, shares = shard_paths(folder, layers), list(weights.shares())
             scale_names = {name for scale, _ in weights.scales() for name in (scale.name, *scale.other_names)}
+            scale_names |= {scales.name for share in shares if (scales := share.stored.tile_scales)}
             entries = _find_entries(paths, scale_names | {share.name for share in shares})
             fillers = make_fillers(shares, entries)
             _fill_scales(weights, entries, progress)
@@ -60,11 +62,15 @@ def load_checkpoint(
 
 
 def make_fillers(shares: Iterable[WeightShard], entries: Mapping[str, Entry]) -> list[Filler]:
+    def checked(name: str, stored: CheckpointTensor) -> Entry:
+        if fault := tensor_fault(name, stored, entries.get(name)):
+            raise LaunchError(f"{fault}; do all nodes see the same checkpoint?")
+        return entries[name]
+
     fillers = []
     for share in shares:
-        if fault := tensor_fault(share.name, share.stored, entries.get(share.name)):
-            raise LaunchError(f"{fault}; do all nodes see the same checkpoint?")
-        fillers.append(Filler(share, entries[share.name]))
+        entry, scales = checked(share.name, share.stored), share.stored.tile_scales
+        fillers.append(Filler(share, entry, checked(scales.name, scales) if scales else None))
     return fillers
 
 

@@ -2,9 +2,10 @@
 
 import errno
 import fcntl
+import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from kimi_launch.workers.model.loader.plan import whole_pages
@@ -60,6 +61,15 @@ class ShardFile:
             raise LaunchError(
                 f"shard {self._path} cannot be read: {error.strerror}; check the file system on that node"
             ) from None
+
+
+def read_range(path: Path, offset: int, size: int) -> bytearray:
+    """Reads a few bytes that are needed apart from the node's stream."""
+    skipped = offset % mmap.PAGESIZE
+    pages = memoryview(mmap.mmap(-1, whole_pages(skipped + size)))
+    with closing(ShardFile(path)) as shard:
+        shard.read_into(pages, offset - skipped, skipped + size)
+    return bytearray(pages[skipped : skipped + size])
 
 
 def drop_from_page_cache(path: Path) -> None:

@@ -29,6 +29,7 @@ LONE_FILE = "model.safetensors"
 MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 MAX_INDEX_BYTES = 2**29  # K3's takes about 60 MB
 FLOAT_DTYPES = {"BF16": 2, "F16": 2, "F32": 4}  # with their bytes
+_BYTE_DTYPES = {"uint8": {"U8": 1}, "float8_e4m3fn": {"F8_E4M3": 1}}
 SCALE_DTYPES = FLOAT_DTYPES | {"F64": 8}
 SCALE_RANGE = (2.0**-126, 2.0**127)  # FP32, in which it is held, rounds none of these to 0 or infinity
 FAULTS_SHOWN = 5
@@ -36,6 +37,8 @@ FAULTS_SHOWN = 5
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 # Allowed in every layer, since quantisers need not tell KDA, which caches no rows, from MLA.
 _SCALE_ENDINGS = tuple(f".self_attn.{name}" for name in (*ROW_SCALE_NAMES, *UNUSED_SCALE_NAMES))
+# These are for kernels that quantise their activations, which ours do not.
+_INPUT_SCALE_ENDINGS = (".input_scale", ".input_global_scale")
 
 
 class NoWeights(LaunchError):
@@ -147,7 +150,7 @@ def verify_tensors(entries: Mapping[str, Entry], config: ModelConfig, where: str
     faults += [fault for name in _stored_scales(entries, config) if (fault := _scale_fault(name, entries[name]))]
     # A tensor that nothing reads means a part of the model that the config leaves out, and so wrong answers.
     unread = (name for name in entries if name not in wanted and name.startswith(f"{config.tensor_prefix}model."))
-    unread = (name for name in unread if not name.endswith(_SCALE_ENDINGS))
+    unread = (name for name in unread if not name.endswith(_SCALE_ENDINGS + _INPUT_SCALE_ENDINGS))
     faults += [f"tensor {name} has no place in the model" for name in unread if _within(name, len(config.layer_types))]
     _refuse(faults, f"the weights in {where} do not match its config.json; take both from one revision")
 
@@ -165,13 +168,17 @@ def tensor_fault(name: str, stored: CheckpointTensor, entry: Entry | None) -> st
     if entry is None:
         return f"tensor {name} is missing"
     where = f"tensor {name} in {entry.path.name}"
-    dtypes = {"U8": 1} if stored.dtype == "uint8" else FLOAT_DTYPES
+    dtypes = _BYTE_DTYPES.get(stored.dtype, FLOAT_DTYPES)
+    if stored.encoding == "mxfp8 exponents":
+        dtypes = dtypes | {"F8_E8M0": 1}
     if entry.dtype not in dtypes:
         return f"{where} is {entry.dtype}, not {' or '.join(dtypes)}"
-    if stored.published_shape is None:
-        fits = entry.shape == stored.shape
-    else:
+    if stored.published_shape is None or len(stored.shape) > 1:
+        fits = entry.shape in (stored.shape, stored.stored_shape)
+    elif stored.published_shape:
         fits = math.prod(entry.shape) == max(entry.shape, default=1) >= stored.shape[0]
+    else:
+        fits = math.prod(entry.shape) == 1
     if not fits:
         return f"{where} has shape {list(entry.shape)}, not {list(stored.shape)}"
     if entry.size != math.prod(entry.shape) * dtypes[entry.dtype]:

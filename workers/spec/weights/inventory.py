@@ -8,12 +8,13 @@ all-reduces.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 
-from kimi_launch.kernels.registry.support import MXFP4_GROUP
 from kimi_launch.workers.spec.model_config import DsaConfig, MlaConfig, ModelConfig, VisionConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.stage import Stage
+from kimi_launch.workers.spec.weight_formats import ExpertArray, LayerFormats
 from kimi_launch.workers.spec.weights.tensors import CheckpointTensor, Dtype, Part, Scale, Weight
 
 # These name an FP8 cache's scale under `self_attn.`, as llm-compressor, ModelOpt, vLLM and its older releases do.
@@ -76,7 +77,7 @@ def _text_weights(stage: Stage) -> Iterator[Weight]:
     config = stage.model
     yield from _under("", config.tensor_prefix, _outside_layers(stage))
     for index in stage.layers:
-        stored_prefix = f"{config.tensor_prefix}model.layers.{index}."
+        stored_prefix = f"{config.layer_prefix}{index}."
         yield from _under(f"layers.{index}.", stored_prefix, _layer(config, *config.layer_kind(index)))
 
 
@@ -97,9 +98,9 @@ def _weight(name: str, part: Part, *sources: CheckpointTensor) -> Weight:
     return Weight(name, part, sources)
 
 
-def _projection(name: str, part: Part, *sources: CheckpointTensor) -> Weight:
+def _projection(name: str, part: Part, *sources: CheckpointTensor, is_sliced: bool = False) -> Weight:
     """Returns a matrix that a layer only ever multiplies by, and whose product may be a little off."""
-    return Weight(name, part, sources, fp8_capable=True)
+    return Weight(name, part, sources, fp8_capable=True, is_sliced=is_sliced)
 
 
 def _under(held_prefix: str, stored_prefix: str, weights: Iterable[Weight]) -> list[Weight]:
@@ -118,7 +119,14 @@ def _by_columns(module: str, rows: int, columns: int) -> CheckpointTensor:
     return CheckpointTensor(f"{module}.weight", (rows, columns), axis=1)
 
 
-def _layer(config: ModelConfig, attention: str, is_dense: bool) -> Iterator[Weight]:
+def _layer(config: ModelConfig, attention: str, is_dense: bool, formats: LayerFormats) -> Iterator[Weight]:
+    by_name = {f"{module}.weight": fp8_format for module, fp8_format in formats}
+    for weight in _layer_weights(config, attention, is_dense):
+        sources = (each.stored_in(by_name[each.name]) if each.name in by_name else each for each in weight.sources)
+        yield replace(weight, sources=tuple(sources)) if by_name else weight
+
+
+def _layer_weights(config: ModelConfig, attention: str, is_dense: bool) -> Iterator[Weight]:
     yield from _block_input(config, "attention_input.", norm="input_layernorm", mix="self_attention_res")
     yield from _under("attention.", "self_attn.", _kda(config) if attention == "kda" else _mla(config))
     yield from _block_input(config, "ffn_input.", norm="post_attention_layernorm", mix="mlp_res")
@@ -220,33 +228,35 @@ def _moe(config: ModelConfig) -> Iterator[Weight]:
         joined += [_by_rows(f"shared_experts.{name}_proj", width, hidden) for name in ("gate", "up")]
         yield _projection("shared_down", "moe", _by_columns("shared_experts.down_proj", hidden, width))
     if joined:
-        yield _projection("in_proj", "moe", *joined)
+        yield _projection("in_proj", "moe", *joined, is_sliced=bool(moe.routed_expert_hidden_size))
     if moe.routed_expert_hidden_size:
         if moe.latent_moe_use_norm:
             yield _weight("latent_norm", "moe", _whole("routed_expert_norm", moe.routed_expert_hidden_size))
-        yield _projection("latent_up", "moe", _whole("routed_expert_up_proj", hidden, moe.routed_expert_hidden_size))
+        up = _whole("routed_expert_up_proj", hidden, moe.routed_expert_hidden_size)
+        yield _projection("latent_up", "moe", up, is_sliced=True)
     yield from _under("experts.", "experts.{expert}.", _routed_experts(config))
 
 
 def _routed_experts(config: ModelConfig) -> Iterator[Weight]:
     moe, hidden = config.moe, config.expert_hidden_size
-    # (suffix of our name, the checkpoint's name, dtype, inputs that one entry covers)
-    arrays: list[tuple[str, str, Dtype, int]] = (
-        [("", "weight_packed", "uint8", 2), ("_scales", "weight_scale", "uint8", MXFP4_GROUP)]
-        if moe.mxfp4
-        else [("", "weight", "bfloat16", 1)]
-    )
-    granule = MXFP4_GROUP if moe.mxfp4 else 1  # a share of the width keeps its scales to itself
-    for suffix, stored, dtype, inputs in arrays:
-        gate, up = (
-            CheckpointTensor(f"{w}.{stored}", (moe.moe_intermediate_size, hidden // inputs), dtype, 0, granule)
-            for w in ("w1", "w3")
-        )
-        down = CheckpointTensor(
-            f"w2.{stored}", (hidden, moe.moe_intermediate_size // inputs), dtype, 1, granule // inputs
-        )
-        yield Weight(f"gate_up{suffix}", "routed experts", (gate, up), moe.num_experts)
-        yield Weight(f"down{suffix}", "routed experts", (down,), moe.num_experts)
+    width, granule = moe.moe_intermediate_size, moe.expert_format.granule
+    for array in moe.expert_format.arrays:
+        gate, up = (_expert_tensor(array, matrix, (width, hidden), 0, granule) for matrix in ("w1", "w3"))
+        down = _expert_tensor(array, "w2", (hidden, width), 1, granule)
+        yield Weight(f"gate_up{array.held_suffix}", "routed experts", (gate, up), moe.num_experts)
+        yield Weight(f"down{array.held_suffix}", "routed experts", (down,), moe.num_experts)
+
+
+def _expert_tensor(
+    array: ExpertArray, matrix: str, shape: tuple[int, int], axis: int, granule: int
+) -> CheckpointTensor:
+    """Ranks split the matrix's `axis` in whole granules, so that a share of the width keeps its scales to itself."""
+    name = f"{matrix}.{array.stored_name}"
+    if array.inputs is None:
+        return CheckpointTensor(name, (1,), array.dtype, published_shape=(), encoding=array.encoding)
+    entries = shape[0], shape[1] // array.inputs
+    granule = granule // array.inputs if axis else granule
+    return CheckpointTensor(name, entries, array.dtype, axis, granule, encoding=array.encoding)
 
 
 def _vision(vision: VisionConfig | None, text_hidden: int) -> Iterator[Weight]:
