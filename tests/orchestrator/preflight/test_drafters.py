@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from kimi_launch import LaunchError, check
 from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import RecipeError, read_recipe
+from kimi_launch.orchestrator.recipe.reading import with_defaults
+from kimi_launch.workers.spec.memory.kv_cache import cache_groups
 from kimi_launch.workers.spec.model_config import read_config
 from tests.support.deployments.hub import hub
 from tests.support.drafters import drafter_config, write_drafter
@@ -97,6 +99,38 @@ def test_a_wrong_tensor_is_refused_by_name(drafter, name, tensor, fault):
     save_file({key: each.clone() for key, each in tensors.items() if each is not None}, drafter / "model.safetensors")
     assert_refused([dspark(drafter)], "checkpoint", f"tensor {name} {fault}")
     assert launched(dspark(drafter), "load_format=dummy").drafter_checkpoint is None
+
+
+K3, K31 = "moonshotai/Kimi-K3", "moonshotai/Kimi-K3.1-Pro"
+OWN_DSPARK = "speculative_config={decoding_type: DSpark, max_draft_len: 7}"
+
+
+@pytest.mark.parametrize(("model", "heads"), [(K3, 64), (K31, 96)])
+def test_the_default_drafter_is_the_models_own_even_from_a_run_folder(model, heads):
+    recipe = read_recipe("tep16_b200", [OWN_DSPARK, f"model={model}"])
+    for each in (recipe, read_recipe(with_defaults(recipe))):
+        settings = require_feasible(each)[0].settings
+        assert settings.drafter.mla.num_attention_heads == heads
+        assert [group.role for group in cache_groups(settings)] == ["target", "draft", "target"]
+
+
+@pytest.mark.parametrize(
+    ("model", "drafter", "named"),
+    [
+        (K31, "Inferact/Kimi-K3-DSpark", "set speculative_model to Inferact/Kimi-K3.1-Pro-DSpark-preview"),
+        (K3, "inferact/kimi-k3.1-pro-dspark-preview", "was made for Kimi K3.1"),
+        (K31, "RadixArk/Kimi-K3.1-Dflash2-Preview", "is a DFlash2"),
+    ],
+)
+def test_a_published_drafter_is_refused_by_its_hub_id(model, drafter, named):
+    (problem,) = check("tep16_b200", [dspark(drafter)], model=model).problems
+    assert named in problem.message
+
+
+@pytest.mark.parametrize(("drafts", "warned"), [(7, False), (8, True)])
+def test_more_drafts_than_the_trained_block_are_warned_of(drafts, warned):
+    report = check("tep16_b200", [OWN_DSPARK, f"speculative_config.max_draft_len={drafts}"], model=K31)
+    assert ("max_draft_len" in [warning.code for warning in report.warnings]) == warned
 
 
 def test_taps_must_be_among_the_loaded_layers(tmp_path):
