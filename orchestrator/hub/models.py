@@ -11,22 +11,25 @@ from typing import Literal
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.recipe.reading import SHIPPED
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.quantisation import QUANT_CONFIG_FILE
 from kimi_launch.workers.spec.weights.checkpoint import INDEX_FILE, LONE_FILE, Entry, shard_paths
 
 BUNDLED = SHIPPED / "models"
-DSPARK_SHAPES = BUNDLED / "kimi-k3-dspark-shapes"
 # The package has these models' shapes, so checking them needs no download.
 PUBLISHED = {
     "moonshotai/kimi-k3": BUNDLED / "kimi-k3-shapes",
     "moonshotai/kimi-k3.1-pro": BUNDLED / "kimi-k3.1-shapes",
+    "nvidia/kimi-k3-nvfp4": BUNDLED / "kimi-k3-nvfp4-shapes",
+    "nvidia/kimi-k3.1-pro-nvfp4": BUNDLED / "kimi-k3.1-nvfp4-shapes",
+    "redhatai/kimi-k3-nvfp4": BUNDLED / "kimi-k3-compressed-nvfp4-shapes",
     "moonshotai/kimi-linear-48b-a3b-instruct": BUNDLED / "kimi-linear-48b-shapes",
-    "inferact/kimi-k3-dspark": DSPARK_SHAPES,
+    "inferact/kimi-k3-dspark": BUNDLED / "kimi-k3-dspark-shapes",
     "inferact/kimi-k3.1-pro-dspark-preview": BUNDLED / "kimi-k3.1-dspark-shapes",
 }
+CONFIG_FILES = ("config.json", QUANT_CONFIG_FILE)
 # All that is read besides the weights. A checkpoint's Python code is never fetched.
 SMALL_FILES = (
-    "config.json",
-    "hf_quant_config.json",
+    *CONFIG_FILES,
     "generation_config.json",
     "tokenizer_config.json",
     "tiktoken.model",
@@ -67,10 +70,10 @@ def local_folder(model: str, role: Role = "model") -> Path | None:
 
 
 def config_folder(model: str, role: Role = "model") -> Path:
-    """Returns a folder with the model's config, at the cost of one small download at most."""
+    """Returns a folder with the model's config, for which no weights are downloaded."""
     known = local_folder(model, role) or PUBLISHED.get(model.lower())
     # A mere check must not turn offline nodes to a newer snapshot, which has no weights.
-    return known or _download(model, role, ["config.json"], becomes_current=False)
+    return known or _download(model, role, CONFIG_FILES, becomes_current=False)
 
 
 def hub_headers(model: str, role: Role = "model") -> dict[str, Entry]:

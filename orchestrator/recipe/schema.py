@@ -335,8 +335,8 @@ class Recipe(Section):
     pp_partition: Annotated[list[Layers] | None, BeforeValidator(comma_separated), derived_if(1)] = None
     """The number of layers in each stage, as `[47, 46]` or `47,46`. Default: balanced by the bytes of their weights."""
     moe_expert_parallel_size: Annotated[Ranks | None, derived_if(-1)] = None
-    """Groups of experts. With fewer groups than ranks, a group's ranks split its experts' width, in whole MXFP4 groups.
-    Default: a stage's ranks over `moe_tensor_parallel_size`."""
+    """Groups of experts. With fewer groups than ranks, a group's ranks split its experts' width, in whole groups of
+    scales. Default: a stage's ranks over `moe_tensor_parallel_size`."""
     moe_tensor_parallel_size: Annotated[Ranks | None, derived_if(-1)] = None
     """The ranks in such a group. Default: a stage's ranks over `moe_expert_parallel_size`, or 1."""
     enable_attention_dp: bool = False
@@ -347,12 +347,12 @@ class Recipe(Section):
     decode_context_parallel_size: Ranks = ParallelConfig.dcp_size
     """DCP: ranks that [share out MLA pages](caching.md#decode-context-parallelism). Must divide a replica's ranks."""
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], spelled(bf16="bfloat16", fp32="float32")] = "auto"
-    """Of weights and activations. `auto` is the checkpoint's. MXFP4 experts stay packed."""
+    """Of weights and activations. `auto` is the checkpoint's. Quantised experts stay packed."""
     fp8_weights: bool = EngineSettings.fp8_weights
-    """Hold the dense matrices in [8 bits](kernels.md#fp8-weights). Lossy."""
+    """Hold the dense matrices in [8 bits](kernels.md#fp8-weights). Lossy. Block FP8 in a checkpoint stays as it is."""
     fp8_activations: bool = EngineSettings.fp8_activations
     """Round the MXFP4 experts' inputs to [8 bits](experts.md#fp8-activations), so that Blackwell multiplies the weights
-    as they are stored. Lossy."""
+    as they are stored. Lossy. Refused for NVFP4 experts."""
     load_format: Annotated[Literal["auto", "dummy"], spelled()] = "auto"
     """`dummy` gives seeded random weights, the same in every layout."""
     max_layers: Count | None = None

@@ -1,5 +1,6 @@
 import hashlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -54,6 +55,16 @@ def test_a_launch_without_a_network_uses_what_was_fetched(tmp_path):
         assert run("check", *FETCH[1:], env=env).returncode == 0
     assert as_a_launch(env).stdout == done.stdout  # the hub has gone
     assert as_a_launch(env | {"HF_HUB_OFFLINE": "1"}).stdout == done.stdout
+
+
+@pytest.mark.slow
+def test_a_quantisation_that_is_declared_beside_the_config_is_seen_before_any_weights(tmp_path):
+    folder = shutil.copytree(MODELS["mini-linear"], tmp_path / "model")
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with hub("someone/mini", folder, tmp_path / "cache") as (env, fetched):
+        done = run(*FETCH, env=env)
+    assert (done.returncode, "W4A8_AWQ" in done.stderr) == (1, True)
+    assert sorted(fetched) == ["config.json", "hf_quant_config.json"]
 
 
 @pytest.mark.slow
