@@ -137,6 +137,7 @@ class BatchBuilder:
         if spans := self._spans(plan):
             prefills = self.page_tables.prefill_reads(spans, _prefill_slots(plan), len(slots) - sum(spans.lengths))
             prefills = [replace(each, indexer_share=self._indexer_share(each)) for each in prefills]
+        entries = self.page_tables.entries(slots[:decodes], longest)
         # MLA's tiles follow the longest run, so it is told the same in every step.
         runs = runs and VerifyMetadata(runs.table, runs.tokens, 1 + self._settings.max_draft_len)
         return MLAMetadata(
@@ -146,7 +147,7 @@ class BatchBuilder:
             seq_lens[:decodes],
             prefills,
             runs,
-            self.page_tables.entries(slots[:decodes], longest),
+            entries
         )
 
     def _indexer_share(self, prefill: MLAPrefillMetadata) -> IndexerShare | None:

@@ -1,5 +1,6 @@
 """A batch reduces a plan to the few numbers on which its work depends, so that like steps are priced once."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kimi_launch.orchestrator.simulator.cost.operators import Span
@@ -61,19 +62,39 @@ def batch_of(settings: EngineSettings, plan: SchedulerOutput, replica: int) -> B
     )
 
 
-def decode_context(plan: SchedulerOutput) -> int:
-    """Adds up the cached rows that each decoded or verified token attends to, its own included."""
-    context = sum(plan.decode_positions) + len(plan.decode_positions)
+class DecodeContext(NamedTuple):
+    """These are sums over a batch's decoded and verified tokens, and over the owners of their pages."""
+
+    rows: int  # the cached rows that each sees, its own included
+    shared: int = 0  # those of them that a run's last token sees too
+    chosen: int = 0  # those of them that an indexer chooses
+    table_positions: int = 1  # for which an indexer's block table has room
+
+
+def decode_context(settings: EngineSettings, plan: SchedulerOutput, batch: Batch) -> DecodeContext:
+    """A row of padding attends to one row of the reserved page, which the first owner has."""
+    padding, shared = batch.padding * settings.parallel_config.dcp_size, 0
+    rows = padding + sum(plan.decode_positions) + len(plan.decode_positions)
     for run in plan.verifies:
         tokens = len(run.token_ids)
-        context += tokens * run.prefix_len + tokens * (tokens + 1) // 2
-    return context
+        rows += tokens * run.prefix_len + tokens * (tokens + 1) // 2
+        shared += (tokens - 1) * run.prefix_len + (tokens - 1) * tokens // 2
+    if (dsa := settings.model.dsa) is None:
+        return DecodeContext(rows, shared)
+    spans = [Span(1, at) for at in plan.decode_positions] + [Span(len(each.token_ids), each.prefix_len) for each in plan.verifies]
+    longest = settings.max_seq_len if batch.in_graph and not batch.in_pieces else max(map(sum, spans), default=1)
+    table_positions = settings.pages_for(longest) * settings.tokens_per_block
+    return DecodeContext(rows, shared, padding + chosen_rows(spans, dsa.index_topk), table_positions)
 
 
-def shared_context(plan: SchedulerOutput) -> int:
-    """Adds up the part of that which is of a run's earlier tokens. Its last token attends to those rows too."""
-    earlier = ((len(run.token_ids) - 1, run.prefix_len) for run in plan.verifies)
-    return sum([tokens * prefix_len + tokens * (tokens + 1) // 2 for tokens, prefix_len in earlier])
+def chosen_rows(spans: Iterable[tuple[int, int]], top_k: int) -> int:
+    """Adds up the rows that an indexer chooses for so many tokens after each prefix."""
+
+    def up_to(length: int) -> int:
+        dense = min(length, top_k)
+        return dense * (dense + 1) // 2 + (length - dense) * top_k
+
+    return sum([up_to(prefix_len + tokens) - up_to(prefix_len) for tokens, prefix_len in spans])
 
 
 def spans_of(plan: SchedulerOutput) -> tuple[Span, ...]:

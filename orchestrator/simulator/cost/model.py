@@ -7,7 +7,7 @@ from typing import Any
 
 from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.simulator.cost import attention, blocks, cache, drafter, experts, runner
-from kimi_launch.orchestrator.simulator.cost.batch import Batch, batch_of, decode_context, shared_context, spans_of
+from kimi_launch.orchestrator.simulator.cost.batch import Batch, batch_of, decode_context, spans_of
 from kimi_launch.orchestrator.simulator.cost.pricing import Price, Prices, overlapped
 from kimi_launch.orchestrator.simulator.cost.profile import Profile
 from kimi_launch.orchestrator.simulator.cost.rank import Rank
@@ -87,7 +87,7 @@ class CostModel:
             pieces.append(self._experts(plan, batch, sum(each.tokens for each in plans), busiest=False))
         counts = [count for _, function, *sizes in pieces for count in function(self.rank, *sizes)]
         if batch.decodes:
-            counts.append(self._mla_decode(plan, batch))
+            counts += self._mla_decode(plan, batch)
         return counts
 
     def draft_counts(self, contexts: Sequence[int]) -> list[Count]:
@@ -126,13 +126,11 @@ class CostModel:
         batch = batch_of(self._settings, plan, replica)
         prices = [self._price(*piece) for piece in self._own_pieces(plan, batch)]
         if batch.decodes:  # its context is new in every step, so there is nothing to remember
-            prices.append(self.prices.of([self._mla_decode(plan, batch)]))
+            prices.append(self.prices.of(self._mla_decode(plan, batch)))
         return batch, prices
 
-    def _mla_decode(self, plan: SchedulerOutput, batch: Batch) -> Count:
-        """A row of padding attends to one row of the reserved page, which the first owner has."""
-        padding = batch.padding * self._settings.parallel_config.dcp_size
-        return attention.mla_decode(self.rank, batch.decodes, decode_context(plan) + padding, shared_context(plan))
+    def _mla_decode(self, plan: SchedulerOutput, batch: Batch) -> Counts:
+        return attention.mla_decode(self.rank, batch.decodes, decode_context(self._settings, plan, batch))
 
     def _price_piece(self, part: str | None, function: Callable[..., Counts], *sizes: Any) -> Price:
         return self.prices.of(function(self.rank, *sizes), part)

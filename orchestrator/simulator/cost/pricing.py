@@ -18,7 +18,11 @@ _OPERATORS_BY_PART = {
     "dense GEMMs": ("gemm", "fp8_linear", "sliced_linear"),
     "routed experts": ("experts", "experts_workspace"),
     "KDA": ("short_conv", "kda_prefill", "kda_decode", "kda_verify", "kda_replay"),
-    "MLA": ("mla_store", "head_product", "mla_prefill", "mla_prefill_workspace", "mla_decode"),
+    "MLA": ("mla_store", "head_product", "mla_prefill", "mla_prefill_workspace", "mla_decode", "sparse_mla"),
+    "indexer": (
+        *("indexer_store", "indexer_merge"),
+        *("indexer_prefill", "indexer_prefill_workspace", "indexer_decode", "indexer_decode_workspace"),
+    ),
     "residual mix": ("residual_mix",),
     "other kernels": ("route", "gated_activation", "row_norm", "draw", "block_attention", "markov_draw", "torch"),
 }

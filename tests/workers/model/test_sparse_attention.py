@@ -47,7 +47,7 @@ def test_golden_answers(changes):
 
 
 def test_one_head_ties_at_zero_and_a_prefill_attends_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("kimi_launch.workers.spec.memory.sparse_attention.MAX_SPARSE_QUERIES", 1)
+    monkeypatch.setattr("kimi_launch.kernels.registry.dsa_sizes.MAX_SPARSE_QUERIES", 1)
     write_random_checkpoint(with_indexer(odd_k3("km"), heads=1, dim=7, top_k=9), tmp_path)
     check_against_reference(tmp_path, max_num_tokens=50, tokens_per_block=3)
 

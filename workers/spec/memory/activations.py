@@ -8,6 +8,8 @@ from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, TORCH_PREFILL
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
 from kimi_launch.workers.spec.memory.feed_forward import feed_forward_bytes, moe_bytes
+from kimi_launch.workers.spec.memory.kv_cache import mla_page_arrays
+from kimi_launch.workers.spec.memory.sparse_attention import indexer_input_width, sparse_decode_bytes, sparse_prefill_bytes
 from kimi_launch.workers.spec.memory.sizing import MAX_DEFERRED_ROWS, SCORED_ROWS, TOWER_PIECE_PATCHES, image_rows
 from kimi_launch.workers.spec.model_config import MlaConfig
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -84,7 +86,7 @@ def graph_pool_bytes(settings: EngineSettings) -> int:
     mla, item, prefill_rows = settings.model.mla, DTYPE_BYTES[settings.dtype], prefill_graph_rows(settings)
     decode_rows = settings.cuda_graph_batch_sizes + settings.verify_graph_rows
     rows, tokens = max(decode_rows), max(prefill_rows, default=0)
-    decode = _decode_bytes(settings, mla, rows, settings.parallel_config.decode_heads(mla.num_attention_heads))
+    decode = _target_decode_bytes(settings, rows)
     blocks = [
         _attention_bytes(settings, rows) + decode + _exchanged_bytes(settings, rows) + moe_bytes(settings, rows),
         _attention_bytes(settings, tokens) + _recurrence_bytes(settings, tokens),
@@ -106,29 +108,39 @@ def graph_pool_bytes(settings: EngineSettings) -> int:
         results = settings.stage.num_vectors_sent * kept_rows * settings.model.hidden_size * item
     head_width = mla.qk_nope_head_dim + mla.qk_rope_head_dim + 2 * mla.v_head_dim
     buffers = tokens * settings.parallel_config.own_heads(mla.num_attention_heads) * head_width * item
+    buffers += tokens * indexer_input_width(settings.model) * item
     return buffers + int(FRAGMENTATION * (stream + results + max(blocks)))
 
 
 def attention_workspace_bytes(settings: EngineSettings, tokens: int | None = None) -> int:
     """Returns the attention kernels' scratch memory, which a step with no cache metadata never asks for."""
-    mla, parallel_config = settings.model.mla, settings.parallel_config
-    item, tokens = DTYPE_BYTES[settings.dtype], tokens or settings.max_num_tokens
-    sequences, in_torch = min(tokens, settings.max_batch_size), "torch" in settings.kernels.backends().values()
+    tokens = tokens or settings.max_num_tokens
+    decodes, dsa = _decode_rows(settings, tokens), settings.model.dsa
+    prefill = sparse_prefill_bytes(settings, dsa, tokens) if dsa else _dense_prefill_bytes(settings, tokens)
+    mla = prefill + _target_decode_bytes(settings, decodes) + _dcp_bytes(settings, decodes)
+    return max(_recurrence_bytes(settings, tokens), mla)
 
+
+def _dense_prefill_bytes(settings: EngineSettings, tokens: int) -> int:
+    mla, item = settings.model.mla, DTYPE_BYTES[settings.dtype]
     rows = min(
         TORCH_PREFILL_ROWS if settings.kernels.backends()["mla_prefill"] == "torch" else MLA_PREFILL_ROWS,
-        sequences * settings.max_seq_len,
+        min(tokens, settings.max_batch_size) * settings.max_seq_len,
     )
-    heads = parallel_config.own_heads(mla.num_attention_heads)
+    heads = settings.parallel_config.own_heads(mla.num_attention_heads)
     prefill = rows * (heads * (mla.qk_nope_head_dim + mla.v_head_dim) + 2 * mla.row_width) * item
     prefill += tokens * heads * (mla.v_head_dim + 1) * (4 + item)
+    if "torch" in settings.kernels.backends().values():
+        return prefill + 4 * (prefill + tokens * heads * mla.qk_nope_head_dim)
     split_tiles = min(rows // MIN_PART_ROWS * tokens * heads, PARTS_PER_SM * MOST_SMS * QUERY_TILE)
-    prefill += 0 if in_torch else split_tiles * (mla.v_head_dim + 1) * 4
-    decodes = _decode_rows(settings, tokens)
-    decode = _decode_bytes(settings, mla, decodes, parallel_config.decode_heads(mla.num_attention_heads))
-    if in_torch:
-        prefill += 4 * (prefill + tokens * heads * mla.qk_nope_head_dim)
-    return max(_recurrence_bytes(settings, tokens), prefill + decode + _dcp_bytes(settings, decodes))
+    return prefill + split_tiles * (mla.v_head_dim + 1) * 4
+
+
+def _target_decode_bytes(settings: EngineSettings, rows: int) -> int:
+    mla, dsa = settings.model.mla, settings.model.dsa
+    if dsa:
+        return sparse_decode_bytes(settings, dsa, rows)
+    return _decode_bytes(settings, mla, rows, settings.parallel_config.decode_heads(mla.num_attention_heads))
 
 
 def _recurrence_bytes(settings: EngineSettings, tokens: int) -> int:
@@ -195,11 +207,9 @@ def _drafting_bytes(settings: EngineSettings, drafter: DrafterConfig, sequences:
 
 def _dcp_bytes(settings: EngineSettings, decodes: int) -> int:
     """Returns what DCP adds: a prefill's gathered pages or, before them, the neighbours' decode queries and outputs."""
-    mla, parallel_config, item = settings.model.mla, settings.parallel_config, DTYPE_BYTES[settings.dtype]
-    if parallel_config.dcp_size == 1:
+    if settings.parallel_config.dcp_size == 1:
         return 0
-    rows = settings.pages_for(settings.max_seq_len) * settings.tokens_per_block
-    gathered = rows * mla.row_width * (1 if settings.fp8_cache else item)
+    gathered = settings.pages_for(settings.max_seq_len) * sum(array.nbytes for array in mla_page_arrays(settings))
     return max(gathered, _exchanged_bytes(settings, decodes))
 
 
@@ -217,4 +227,6 @@ def _attention_bytes(settings: EngineSettings, tokens: int) -> int:
         mla.qk_nope_head_dim + mla.qk_rope_head_dim + 4 * mla.v_head_dim
     )
     latent += 2 * (mla.q_lora_rank or 0) + 3 * mla.row_width
+    if dsa := settings.model.dsa:  # The keys' norm may work in FP32.
+        latent += dsa.index_num_heads + 9 * dsa.index_head_dim
     return tokens * max(recurrent, latent) * DTYPE_BYTES[settings.dtype]

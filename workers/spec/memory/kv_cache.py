@@ -24,6 +24,10 @@ class CacheArray:
     shape: tuple[int, ...]
     dtype: Dtype
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
+
 
 @dataclass(frozen=True, kw_only=True)
 class CacheSpec:
@@ -48,7 +52,7 @@ class CacheGroup(CacheSpec):
 
     @property
     def unit_bytes(self) -> int:
-        return len(self.layers) * sum(math.prod(array.shape) * DTYPE_BYTES[array.dtype] for array in self.arrays)
+        return len(self.layers) * sum(array.nbytes for array in self.arrays)
 
 
 def _rows_spec(settings: EngineSettings, mla: MlaConfig, role: CacheRole) -> CacheSpec:
@@ -76,6 +80,11 @@ def _mla_spec(settings: EngineSettings) -> CacheSpec:
     keys = CacheArray((tokens, dsa.index_head_dim), spec.arrays[0].dtype)
     scales = (CacheArray((tokens, 1), "float32"),) if settings.fp8_cache else ()
     return replace(spec, arrays=(*spec.arrays, keys, *scales))
+
+
+def mla_page_arrays(settings: EngineSettings) -> tuple[CacheArray, ...]:
+    """Returns the arrays of a page in one of the target's MLA layers."""
+    return _mla_spec(settings).arrays
 
 
 def _state_spec(settings: EngineSettings) -> CacheSpec:

@@ -9,6 +9,7 @@ from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from benchmarks.gpu.calls import Call
 from benchmarks.gpu.costs import call_cost
 from kimi_launch.kernels.common.spans import PaddedSpans, PrefillMetadata
 from kimi_launch.kernels.mla.prefill.triton_rounds import plan_rounds
+from kimi_launch.kernels.dsa.types import Selection
+from kimi_launch.workers.batching import num_rows
 from kimi_launch.kernels.suite import Kernels
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
 from kimi_launch.orchestrator.simulator.cost.model import LAUNCHES_AROUND_A_GRAPH
@@ -36,6 +39,7 @@ from tests.support.workers.plans import agreed, plan_of
 pytestmark = pytest.mark.slow
 
 SLOTS = 8
+K31 = "model=moonshotai/Kimi-K3.1-Pro"
 KINDS = {
     "allreduce": "all_reduce",
     "allgather_base": "all_gather",
@@ -93,6 +97,7 @@ class TracedRank:
 
     def step(self, plans):
         from kimi_launch.kernels.common.triton_common import chunk_table  # late, as it imports Triton
+        from kimi_launch.kernels.dsa.prefill.triton_impl import _tile_table
         from kimi_launch.kernels.mla.prefill.triton_latent import span_as_run
 
         plan, runner = agreed(self.settings, plans)[0], self.runner
@@ -101,7 +106,14 @@ class TracedRank:
         plan_rounds.cache_clear()
         self.tokens = sum(each.tokens for each in plans)
         bucket = runner.dispatcher.bucket(plan)
+        _tile_table.cache_clear()
         self.prefills = plan.prefills
+        if dsa := self.settings.model.dsa:
+            padding = 0 if bucket and bucket.prefilling else num_rows(plan, bucket, 0) - plan.tokens
+            owners, top_k = self.settings.parallel_config.dcp_size, dsa.index_topk
+            chosen = [min(at + 1, top_k) / owners for at in plan.decode_rows()[1]] + [1] * padding
+            chosen += [min(each.prefix_len + at + 1, top_k) for each in plan.prefills for at in range(len(each.token_ids))]
+            self.chosen = cycle(chosen)
         self.runs = (plan.as_runs() if bucket and bucket.verifying else plan).verifies
         if self.settings.stage.is_last:
             self.replayed = [[len(run.token_ids) for run in self.runs]] * 2
@@ -160,13 +172,16 @@ class TracedRank:
 
     def _values(self, operator, arguments):
         """Returns, on the CPU, the arguments on whose values an operator's cost depends."""
-        if operator == "mla_decode":  # A run's tokens have its first row's pages.
-            seq_lens = self.seq_lens[: len(arguments["query"])]
+        if operator in ("mla_decode", "indexer_decode"):  # A run's tokens have its first row's pages.
+            seq_lens = self.seq_lens[: len(arguments["seq_lens"])]
             first_pages, start = torch.arange(len(seq_lens)), 0
             for run in self.runs if arguments["runs"] else ():
                 first_pages[start : start + len(run.token_ids)] = start
                 start += len(run.token_ids)
             return {"seq_lens": torch.tensor(seq_lens), "page_table": first_pages[:, None]}
+        if operator == "sparse_mla":  # The calls take the decodes and then the prefills' tokens, in turn.
+            rows, counts = arguments["selection"]
+            return {"selection": Selection(rows, torch.tensor([next(self.chosen) for _ in range(len(counts))]))}
         if isinstance(arguments.get("spans"), PaddedSpans):  # a graph's empty spans and chunks end at once
             sizes = [(len(each.token_ids), each.prefix_len) for each in self.prefills] or [(0, 0)]
             spans = PrefillMetadata(*zip(*sizes, strict=True), META)
@@ -208,7 +223,7 @@ def differences(counts, real, settings):
         allowed = 1e-9 * real[name]
         if name == "torch bytes":
             allowed = 0.02 * all_bytes
-        elif name.startswith("mla_decode") and settings.parallel_config.dcp_size > 1:
+        elif name.startswith(("mla_decode", "indexer_decode", "sparse_mla")) and settings.parallel_config.dcp_size > 1:
             allowed = 0.05 * real[name]  # an owner has whole pages, and not quite an even share
         if abs(counted[name] - real[name]) > allowed:
             found[name] = f"counted {counted[name]:,.0f}, real {real[name]:,}"
@@ -276,6 +291,8 @@ def test_the_counts_hold_at_full_depth(recipe):
         ("tep16_gb200", ["decode_context_parallel_size=2", "cuda_graph_config=null", "max_seq_len=40000"]),
         ("kimi_linear_48b", ["enable_attention_dp=true"]),
         ("kimi_linear_48b", ["enable_attention_dp=true", "tensor_parallel_size=4", "attention_dp_size=2"]),
+        ("tep16_gb200", [K31, "decode_context_parallel_size=2", "kv_cache_config.dtype=fp8"]),
+        ("dep16_gb300", [K31]),
         ("demo_dspark", ["enable_attention_dp=true", "speculative_config.sliding_window=100"]),
     ],
 )
