@@ -49,7 +49,8 @@ class TwoLayerJudge(Judge):
     """Only the last layer has a router, so a close call leaves its own position in doubt, and no later one."""
 
     def __init__(self, folder, reference, dtype):
-        super().__init__(folder, reference, SimpleNamespace(fp8_cache=False, max_seq_len=MAX_SEQ_LEN))
+        settings = SimpleNamespace(fp8_cache=False, fp8_activations=False, max_seq_len=MAX_SEQ_LEN)
+        super().__init__(folder, reference, settings)
         self.tolerance, self._close_call = TOLERANCES[dtype], CLOSE_CALLS[dtype]
         self.errors = []  # of each judged position's worst log-probability
 

@@ -14,6 +14,5 @@ def prefill_graph_rows(settings: EngineSettings) -> tuple[int, ...]:
     if reads_spans or not settings.cuda_graph_batch_sizes:
         return ()
     others, decodes = settings.parallel_config.dp_size - 1, settings.max_batch_size * (1 + settings.max_draft_len)
-    return tuple(
-        rows for rows in settings.cuda_graph_prefill_tokens if others * (rows - decodes) <= MAX_PREFILL_PADDING
-    )
+    sizes = (rows for rows in settings.cuda_graph_prefill_tokens if rows <= settings.max_num_tokens)
+    return tuple(rows for rows in sizes if others * (rows - decodes) <= MAX_PREFILL_PADDING)
