@@ -140,15 +140,7 @@ class BatchBuilder:
         entries = self.page_tables.entries(slots[:decodes], longest)
         # MLA's tiles follow the longest run, so it is told the same in every step.
         runs = runs and VerifyMetadata(runs.table, runs.tokens, 1 + self._settings.max_draft_len)
-        return MLAMetadata(
-            self._kv_tensors.arrays,
-            slot_mapping,
-            table,
-            seq_lens[:decodes],
-            prefills,
-            runs,
-            entries
-        )
+        return MLAMetadata(self._kv_tensors.arrays, slot_mapping, table, seq_lens[:decodes], prefills, runs, entries)
 
     def _indexer_share(self, prefill: MLAPrefillMetadata) -> IndexerShare | None:
         spans, dsa = list(zip(prefill.spans.lengths, prefill.spans.prefix_lens, strict=True)), self._settings.model.dsa

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from itertools import chain
 
 from kimi_launch.kernels.registry.fusion import MAX_FUSED_ROWS
-from kimi_launch.orchestrator.simulator.cost.batch import Batch, DecodeContext, chosen_rows
 from kimi_launch.orchestrator.simulator.cost import sparse_attention
-from kimi_launch.orchestrator.simulator.cost.dsa_operators import sparse_mla
-from kimi_launch.workers.spec.memory.sparse_attention import indexer_input_width, sparse_pieces
-from kimi_launch.workers.spec.memory.kv_cache import mla_page_arrays
+from kimi_launch.orchestrator.simulator.cost.batch import Batch, DecodeContext, chosen_rows
 from kimi_launch.orchestrator.simulator.cost.collectives import gather, reduce
 from kimi_launch.orchestrator.simulator.cost.dense import projections
+from kimi_launch.orchestrator.simulator.cost.dsa_operators import sparse_mla
 from kimi_launch.orchestrator.simulator.cost.operators import (
     FP32,
     KdaHeads,
@@ -22,6 +20,8 @@ from kimi_launch.orchestrator.simulator.cost.operators import (
 from kimi_launch.orchestrator.simulator.cost.rank import Rank
 from kimi_launch.orchestrator.simulator.cost.work import Collective, Counts, Work, repeated, torch_kernels
 from kimi_launch.workers.batching import gathered_together, share_of_spans
+from kimi_launch.workers.spec.memory.kv_cache import mla_page_arrays
+from kimi_launch.workers.spec.memory.sparse_attention import indexer_input_width, sparse_pieces
 
 
 def kda(rank: Rank, batch: Batch) -> Counts:
@@ -103,7 +103,9 @@ def mla_decode(rank: Rank, rows: int, context: DecodeContext) -> Counts:
         return repeated(rank.mla.layers, [heads.decode(rows, context.rows / owners, shared / owners)])
     attention = sparse_mla(heads, dsa.index_topk, rows, context.chosen / owners)
     entries = torch_kernels(owners > 1)  # the second table, which all layers share
-    return chain([entries], repeated(rank.mla.layers, [*sparse_attention.choose_for_decodes(rank, rows, context), attention]))
+    return chain(
+        [entries], repeated(rank.mla.layers, [*sparse_attention.choose_for_decodes(rank, rows, context), attention])
+    )
 
 
 def prefills(rank: Rank, spans: Sequence[Span], decodes: int, graph_rows: int | None) -> Counts:

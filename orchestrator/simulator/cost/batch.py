@@ -81,7 +81,9 @@ def decode_context(settings: EngineSettings, plan: SchedulerOutput, batch: Batch
         shared += (tokens - 1) * run.prefix_len + (tokens - 1) * tokens // 2
     if (dsa := settings.model.dsa) is None:
         return DecodeContext(rows, shared)
-    spans = [Span(1, at) for at in plan.decode_positions] + [Span(len(each.token_ids), each.prefix_len) for each in plan.verifies]
+    spans = [Span(1, at) for at in plan.decode_positions] + [
+        Span(len(each.token_ids), each.prefix_len) for each in plan.verifies
+    ]
     longest = settings.max_seq_len if batch.in_graph and not batch.in_pieces else max(map(sum, spans), default=1)
     table_positions = settings.pages_for(longest) * settings.tokens_per_block
     return DecodeContext(rows, shared, padding + chosen_rows(spans, dsa.index_topk), table_positions)

@@ -9,8 +9,12 @@ from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
 from kimi_launch.workers.spec.memory.feed_forward import feed_forward_bytes, moe_bytes
 from kimi_launch.workers.spec.memory.kv_cache import mla_page_arrays
-from kimi_launch.workers.spec.memory.sparse_attention import indexer_input_width, sparse_decode_bytes, sparse_prefill_bytes
 from kimi_launch.workers.spec.memory.sizing import MAX_DEFERRED_ROWS, SCORED_ROWS, TOWER_PIECE_PATCHES, image_rows
+from kimi_launch.workers.spec.memory.sparse_attention import (
+    indexer_input_width,
+    sparse_decode_bytes,
+    sparse_prefill_bytes,
+)
 from kimi_launch.workers.spec.model_config import MlaConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES

@@ -1,9 +1,9 @@
 """These allowances bound the activation memory of sparse attention."""
 
 from kimi_launch.kernels.registry import dsa_sizes
+from kimi_launch.workers.spec.model_config import DsaConfig, ModelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
-from kimi_launch.workers.spec.model_config import DsaConfig, ModelConfig
 
 
 def sparse_pieces(tokens: int, heads: int) -> list[slice]:

@@ -18,14 +18,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from benchmarks.gpu.calls import Call
 from benchmarks.gpu.costs import call_cost
 from kimi_launch.kernels.common.spans import PaddedSpans, PrefillMetadata
-from kimi_launch.kernels.mla.prefill.triton_rounds import plan_rounds
 from kimi_launch.kernels.dsa.types import Selection
-from kimi_launch.workers.batching import num_rows
+from kimi_launch.kernels.mla.prefill.triton_rounds import plan_rounds
 from kimi_launch.kernels.suite import Kernels
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
 from kimi_launch.orchestrator.simulator.cost.model import LAUNCHES_AROUND_A_GRAPH
 from kimi_launch.orchestrator.simulator.cost.routing import busiest_load
 from kimi_launch.orchestrator.simulator.cost.work import Collective
+from kimi_launch.workers.batching import num_rows
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
@@ -112,7 +112,9 @@ class TracedRank:
             padding = 0 if bucket and bucket.prefilling else num_rows(plan, bucket, 0) - plan.tokens
             owners, top_k = self.settings.parallel_config.dcp_size, dsa.index_topk
             chosen = [min(at + 1, top_k) / owners for at in plan.decode_rows()[1]] + [1] * padding
-            chosen += [min(each.prefix_len + at + 1, top_k) for each in plan.prefills for at in range(len(each.token_ids))]
+            chosen += [
+                min(each.prefix_len + at + 1, top_k) for each in plan.prefills for at in range(len(each.token_ids))
+            ]
             self.chosen = cycle(chosen)
         self.runs = (plan.as_runs() if bucket and bucket.verifying else plan).verifies
         if self.settings.stage.is_last:
