@@ -27,8 +27,9 @@ from benchmarks.gpu.workload import Step, Workload
 from kimi_launch.kernels.dense.sliced_linear import torch_impl as sliced_linear
 from kimi_launch.kernels.moe.fused_moe import torch_impl as experts
 from kimi_launch.kernels.moe.fused_moe import w4a16_impl
-from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.operators import OPERATORS, SPARSE_OPERATORS
 from kimi_launch.kernels.registry.tuning_file import CHOICES, Card, read_tuning
+from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.orchestrator.simulator.cost.profile import read_profile, shipped_profile
 from kimi_launch.workers.startup.stopwatch import Stopwatch
 
@@ -90,7 +91,8 @@ def test_a_rehearsal_takes_every_stage_on_a_bare_box(bare_python, tmp_path):
     assert list(served)[-1] == "K3 step time"
     decode = stages["serve"]["K3 step time"]["decode 2"]
     assert decode["extrapolated_s"] == pytest.approx(decode["measured_s"] * 93 / 5)
-    assert {name.split()[3] for name in stages["kernels"]} == set(OPERATORS) - {"sliced_linear"}  # which is TEP's
+    others = {"sliced_linear", *SPARSE_OPERATORS}  # which are TEP's and K3.1's
+    assert {name.split()[3] for name in stages["kernels"]} == set(OPERATORS) - others
     assert {name.split()[3] for name in stages["layers"]} == {"eager", "graph"}
     assert ["passed" in row["summary"] for row in stages["tests"].values()] == [True]
     assert {row["kernel"] for row in stages["tune"].values()} == set(CHOICES)
@@ -100,6 +102,22 @@ def test_a_rehearsal_takes_every_stage_on_a_bare_box(bare_python, tmp_path):
     assert all(operator in target for operator in TARGET_OPERATORS)
     assert "meaningless" in target
     assert "meaningless" in read_profile(tmp_path / "profile.json", "cpu").source
+
+
+@pytest.mark.triton
+@pytest.mark.slow
+def test_k31_adds_only_its_own_operators_and_counts_only_the_chosen_rows():
+    """The merge needs DCP, and so a second rank."""
+    workload = Workload("DEP16-FP8-K3.1", torch.device("cpu"), drafting=True)
+    steps = (Step("prefill", 9), Step("verify", 1))
+    calls = {call.operator: call for step in steps for call in workload.distinct_calls(step)}
+    assert set(calls) == set(SPARSE_OPERATORS) - {"indexer_merge"}
+    kernels = load_kernels(dict.fromkeys(OPERATORS, "triton"), torch.device("cpu"))
+    costs = {name: call_cost(call, Reference(call).check(kernels)) for name, call in calls.items()}
+    # A run of two sees 61 and 62 keys of 8 bytes and a scale, and each token chooses 16 rows of 20 bytes.
+    assert costs["indexer_decode"] == Cost(2 * 32 * 9 * 4 + 62 * 12 + 2 * (16 * 12 + 4), 2 * (61 + 62) * 32 * 8)
+    assert costs["sparse_mla"] == Cost(2 * 2 * (20 + 16 + 1) * 4 + 2 * 16 * (20 + 4), 2 * 2 * 16 * 2 * (20 + 16))
+    assert costs["indexer_prefill"].flops == 0
 
 
 def test_saved_times_become_a_profile_that_prices_them(tmp_path):

@@ -11,11 +11,12 @@ from benchmarks.gpu.results import Row
 from benchmarks.gpu.roofline import judged_text
 from benchmarks.gpu.session import Session
 from benchmarks.gpu.workload import Step, Workload
+from kimi_launch.kernels.registry.operators import SPARSE_OPERATORS
 from kimi_launch.kernels.registry.tuning import trying
 from kimi_launch.workers.model.weights import torch_dtype
 
 # These read a part of something large, which depends on the step.
-SPARSE_READERS = {"kda_prefill", "kda_decode", "mla_prefill", "mla_decode", "experts"}
+SPARSE_READERS = {"kda_prefill", "kda_decode", "mla_prefill", "mla_decode", "experts", *SPARSE_OPERATORS}
 
 
 def time_layers(session: Session) -> None:

@@ -11,6 +11,7 @@ import torch
 from benchmarks.gpu import ROOT
 from benchmarks.gpu.calls import Call, torch_version
 from benchmarks.gpu.results import raise_if_gpu_is_lost
+from kimi_launch.kernels.registry.operators import SPARSE_OPERATORS
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.messages import SamplingParams
@@ -30,6 +31,7 @@ class Deployment(NamedTuple):
     enable_attention_dp: bool
     fp8: bool = False  # both the cache and the weights
     fp8_activations: bool = False  # which only Blackwell takes
+    sparse: bool = False  # K3.1 in place of K3
 
 
 class Scale(NamedTuple):
@@ -54,8 +56,18 @@ DEPLOYMENTS = {
     "DEP16": Deployment(True),
     "DEP16-FP8": Deployment(True, fp8=True),
     "TEP16-MXFP8": Deployment(False, fp8_activations=True),
+    "TEP16-K3.1": Deployment(False, sparse=True),
+    "DEP16-FP8-K3.1": Deployment(True, fp8=True, sparse=True),
 }
-DRAFTING_OPERATORS = ("kda_verify", "kda_replay", "mla_decode", "block_attention", "markov_draw")
+DRAFTING_OPERATORS = (
+    "kda_verify",
+    "kda_replay",
+    "mla_decode",
+    "indexer_decode",
+    "sparse_mla",
+    "block_attention",
+    "markov_draw",
+)
 FULL = Scale(16, (1, 16, 64, 256), verified_batches=(1, 16, 64), run_length=8, prompts=(1024, 8192), context=8192)
 MINIATURE = Scale(2, (2,), verified_batches=(1,), run_length=2, prompts=(9,), context=64)
 
@@ -63,8 +75,9 @@ MINIATURE = Scale(2, (2,), verified_batches=(1,), run_length=2, prompts=(9,), co
 def rank_settings(name: str, scale: Scale, device: torch.device, *, drafting: bool) -> EngineSettings:
     """Returns those of a deployment's rank, with all of its layers and no vision tower."""
     deployment = DEPLOYMENTS[name]
-    model, on_gpu = read_config(ROOT / "recipes" / "models" / "kimi-k3-shapes"), device.type == "cuda"
-    drafter = read_drafter_config(ROOT / "recipes" / "models" / "kimi-k3-dspark-shapes")
+    models, family = ROOT / "recipes" / "models", "kimi-k3.1" if deployment.sparse else "kimi-k3"
+    model, on_gpu = read_config(models / f"{family}-shapes"), device.type == "cuda"
+    drafter = read_drafter_config(models / f"{family}-dspark-shapes")
     layout = ParallelConfig(scale.ranks, scale.ranks, dp_size=scale.ranks if deployment.enable_attention_dp else 1)
     if not on_gpu:
         model = replace(
@@ -179,11 +192,13 @@ class Workload:
         return calls
 
     def distinct_calls(self, step: Step) -> list[Call]:
-        """Of a verifying step, only the operators that differ from a decode's; with MXFP8, only the experts."""
+        """Of a verifying step, only the operators that differ from a decode's. Of MXFP8 and K3.1, only their own."""
         distinct = {(call.operator, call.shapes): call for call in self.calls(step)}
         calls = [self._evenly_routed(call) if call.operator == "experts" else call for call in distinct.values()]
         if self.settings.fp8_activations:
             calls = [call for call in calls if call.operator == "experts"]
+        if self.settings.model.dsa:
+            calls = [call for call in calls if call.operator in SPARSE_OPERATORS]
         return [call for call in calls if step.kind != "verify" or call.operator in DRAFTING_OPERATORS]
 
     def _evenly_routed(self, call: Call) -> Call:

@@ -101,7 +101,7 @@ def score_tile(
     token, head = column // BLOCK_H, column % BLOCK_H
     is_head = (token < tokens) & (head < HEADS)
     query = tl.load(query_ptr + (token * HEADS + head)[:, None] * DIM + dim, is_head[:, None] & (dim < DIM), 0.0)
-    weights = tl.load(weights_ptr + token * weights_stride + head, is_head, 0.0).to(tl.float32)[None, :]
+    weights = tl.load(weights_ptr + token.to(tl.int64) * weights_stride + head, is_head, 0.0).to(tl.float32)[None, :]
     token = tl.arange(0, BLOCK_T)[None, :]
     for first in range(begin, end, BLOCK_N):
         position = first + tl.arange(0, BLOCK_N)

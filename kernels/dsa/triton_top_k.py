@@ -20,7 +20,7 @@ from kimi_launch.kernels.registry.dsa_sizes import SCORE_GROUP
 DIGIT_BITS = tl.constexpr(8)
 DIGITS = tl.constexpr(2**DIGIT_BITS.value)
 NO_CANDIDATE = tl.constexpr(types.NO_CANDIDATE)
-MAX_BLOCK = 8192  # keys in a tile; two counts of them must fit in an int32
+MAX_BLOCK = 8192  # keys in a tile of the select. The compaction needs more registers, and takes half as many.
 WARPS = 16
 
 
@@ -143,11 +143,11 @@ def choose_rows(
         maxima = maxima_ptr + (token - first_token) * (positions // GROUP), tl.cdiv(lengths, GROUP)
         count = tl.cdiv(longest, GROUP)
         bounds = radix_select(_load_maxima, maxima, count, tl.uint32, TOP_K, BLOCK_T, BLOCK_N)
-        groups = compact(_load_maxima, maxima, count, bounds, groups_ptrs, BLOCK_N)
+        groups = compact(_load_maxima, maxima, count, bounds, groups_ptrs, BLOCK_N // 2)
         tl.debug_barrier()
         scores, count = (scores_ptrs, groups_ptrs, groups), tl.minimum(count, TOP_K) * GROUP
         bounds = radix_select(_load_chosen_groups, scores, count, tl.uint32, TOP_K, BLOCK_T, BLOCK_N)
-        compact(_load_chosen_groups, scores, count, bounds, rows_ptrs, BLOCK_N)
+        compact(_load_chosen_groups, scores, count, bounds, rows_ptrs, BLOCK_N // 2)
         tl.debug_barrier()
 
     counts = tl.minimum(lengths, TOP_K)

@@ -10,6 +10,8 @@ MlaDecodeBackend = Literal["auto", "triton", "torch", "trtllm-gen", "cute-dsl", 
 
 FLASHINFER_ROW = (512, 64)  # latent and rope entries
 FLASHINFER_HEADS = 128  # at most
+SPLIT_BYTES = 32 << 20  # for the parts of split contexts, of which each backend makes at most one wave
+LSE_BYTES = 256 * 8  # of trtllm-gen's scratch for a sequence's head: a peak and a sum, for a query padded to 256 tokens
 
 
 class MlaDecodeShape(NamedTuple):
@@ -113,6 +115,44 @@ class MlaPrefillKernel(FlashInferKernel[MlaPrefillShape]):
         return None if shape.dtype == "bfloat16" else f"{self.name} takes bfloat16, not {shape.dtype}"
 
 
+class SparseMlaShape(NamedTuple):
+    """This shape is that of a decode. A prefill's differs only under DCP, where it has fewer heads."""
+
+    decode: MlaDecodeShape
+    top_k: int | None  # None: the model's attention is dense
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseMlaKernel(FlashInferKernel[SparseMlaShape]):
+    """This entry says which calls trtllm-gen's MLA decode takes with `sparse_mla_top_k`."""
+
+    def padded_heads(self, heads: int) -> int:
+        """Returns the heads that it is given, of which those past a token's own are zeros."""
+        rejected = MLA_DECODE_KERNELS[self.name].rejected_heads
+        return rejected.stop if heads in rejected else heads
+
+    def misfit(self, shape: SparseMlaShape) -> str | None:
+        if shape.top_k is None:
+            return "the model has no sparse attention"
+        if shape.top_k % 4:
+            return f"{self.name} takes an index_topk that is a multiple of 4, not {shape.top_k}"
+        return MLA_DECODE_KERNELS[self.name].misfit(shape.decode._replace(heads=self.padded_heads(shape.decode.heads)))
+
+    def scratch_bytes(self, tokens: int, heads: int) -> int:
+        return SPLIT_BYTES + tokens * self.padded_heads(heads) * LSE_BYTES
+
+    def workspace_bytes(self, tokens: int, heads: int, top_k: int) -> int:
+        """Counts the scratch, the copies of the queries and of the rows' numbers, and the padded results."""
+        latent, rope = FLASHINFER_ROW
+        per_head = 2 * (2 * latent + rope) + 8  # with a log-sum-exp, and a semaphore
+        return self.scratch_bytes(tokens, heads) + tokens * (self.padded_heads(heads) * per_head + 4 * (top_k + 1))
+
+
+SPARSE_MLA_KERNEL = SparseMlaKernel(
+    name="trtllm-gen", capabilities=BLACKWELL, modules=("mla",), packages=(CUBINS, JIT_CACHE)
+)
+
+
 class KdaPrefillShape(NamedTuple):
     """This shape is that of a rank's part of a KDA layer."""
 
@@ -142,6 +182,7 @@ ATTENTION_KERNELS: dict[str, Sequence[FlashInferKernel[Any]]] = {
     "mla_prefill": [
         MlaPrefillKernel(name="trtllm-gen", capabilities=BLACKWELL, modules=("prefill",), packages=(CUBINS, JIT_CACHE))
     ],
+    "sparse_mla": [SPARSE_MLA_KERNEL],
     "kda_prefill": [
         KdaPrefillKernel(
             name="cute-dsl", capabilities=BLACKWELL, modules=("kda", "kda_kernels.kda_chunked_bt16"), cute_dsl=True

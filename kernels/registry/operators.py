@@ -30,3 +30,4 @@ OPERATOR_PACKAGES = {
     "markov_draw": "draft.markov_draw",
 }
 OPERATORS = tuple(OPERATOR_PACKAGES)
+SPARSE_OPERATORS = tuple(name for name, package in OPERATOR_PACKAGES.items() if package.startswith("dsa."))

@@ -10,7 +10,7 @@ from kimi_launch.workers.spec.miniature import miniature_config, miniature_draft
 from kimi_launch.workers.spec.model_config import parse_config
 from kimi_launch.workers.spec.settings import EngineSettings
 
-DEFAULT_RECIPE = "tep16_b200"  # with `default_changes`, which bring in the remaining operators
+DEFAULT_RECIPE = "tep16_b200"  # with `default_changes`, which bring in the remaining operators of K3
 
 
 def default_changes(*, of_k3: bool) -> list[str]:
@@ -76,6 +76,7 @@ def summary(settings: EngineSettings) -> dict[str, Any]:
             "replicas": parallel_config.dp_size,
             "context_ranks": parallel_config.dcp_size,
         },
+        "sparse_attention": settings.model.dsa is not None,
         "dtype": settings.dtype,
         "fp8_cache": settings.fp8_cache,
         "fp8_weights": settings.fp8_weights,

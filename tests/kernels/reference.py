@@ -62,11 +62,15 @@ def mla_decode(query, rows, latent, scale):
 
 def expert_matrix(matrices, expert):
     values = matrices.values[expert]
-    if matrices.scales is None:
+    if matrices.format == "plain":
         return values.double()
     codes = torch.stack([values % 16, values // 16], dim=-1).flatten(1).long()
-    factors = 2 ** (matrices.scales[expert].double() - 127)
-    return factors.new_tensor(FP4_VALUES)[codes] * factors.repeat_interleave(32, dim=1)
+    scales = matrices.scales[expert].double()
+    if matrices.format == "mxfp4":
+        return scales.new_tensor(FP4_VALUES)[codes] * (2 ** (scales - 127)).repeat_interleave(32, dim=1)
+    whole = matrices.global_scales[expert].double()
+    by_row = whole.repeat_interleave(len(values) // len(whole))[:, None]
+    return scales.new_tensor(FP4_VALUES)[codes] * scales.repeat_interleave(16, dim=1) * by_row
 
 
 def activate(gate, up, soft_caps):

@@ -67,6 +67,8 @@ def test_emulated_bf16_does_not_count_as_instructions(monkeypatch, avx512, instr
 
 
 def test_packed_experts_stay_as_they_are():
-    packed = ExpertMatrices(torch.zeros(2, 512, 256, dtype=torch.uint8), torch.zeros(2, 512, 16, dtype=torch.uint8))
+    packed = ExpertMatrices(
+        torch.zeros(2, 512, 256, dtype=torch.uint8), torch.zeros(2, 512, 16, dtype=torch.uint8), "mxfp4"
+    )
     arrange_in_panels(packed, packed)
     assert packed.values.shape == (2, 512, 256)

@@ -15,6 +15,9 @@ from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from kimi_launch.kernels.dense.sliced_linear import Matrix
 from kimi_launch.kernels.draft.markov_draw import MarkovHead
+from kimi_launch.kernels.dsa.attention.trtllm_gen_impl import prepare_inputs
+from kimi_launch.kernels.dsa.store import KeyNorm
+from kimi_launch.kernels.dsa.types import IndexKeys, IndexQueries
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
 from kimi_launch.kernels.mla.decode.flashinfer_runs import fold_runs, unfold_runs
 from kimi_launch.kernels.mla.prefill.trtllm_gen_impl import carry_round
@@ -311,7 +314,9 @@ def test_every_kernel_runs_under_the_checks(monkeypatch):
     monkeypatch.setattr("kimi_launch.kernels.registry.support.MIN_EXPERT_ROWS", 128)
     matrices = ExpertMatrices(randn(3, 32, 32)), ExpertMatrices(randn(3, 32, 16))
     kernels.experts(randn(70, 32), ids, shares, *matrices, Activation(), num_experts=30)
-    packed = [ExpertMatrices(*(torch.full((3, n, k), 120, dtype=torch.uint8) for k in (16, 1))) for n in (64, 32)]
+    packed = [
+        ExpertMatrices(*(torch.full((3, n, k), 120, dtype=torch.uint8) for k in (16, 1)), "mxfp4") for n in (64, 32)
+    ]
     kernels.experts(x, ids[:2], shares[:2], *packed, Activation(), fp8_activations=True)
     kernels.short_conv(*conv_arguments())
     kernels.kda_prefill(inputs, weights, state, slots, spans)
@@ -328,6 +333,13 @@ def test_every_kernel_runs_under_the_checks(monkeypatch):
     unfold_runs(out, lse, x[:1, None], pages, table, lengths, 0.2, None, one_run)
     carry_round(out, lse, out.clone(), lse.clone(), is_first=False, is_last=False)
     clear_empty_sequences(out, lse, ints([0]))
+    keys, queries = IndexKeys(pages), IndexQueries(randn(2, 1, 32), x[:, :1])
+    kernels.indexer_store(x, KeyNorm(randn(32), randn(32), 0.1), keys, torch.tensor([11, 12]))
+    kernels.indexer_prefill(queries, keys, table, spans, 4)
+    selection, candidates = kernels.indexer_decode(queries, keys, table.repeat(2, 1), ints([4, 5]), 256)  # in parts
+    kernels.indexer_merge(candidates[None], 0, selection.rows)
+    kernels.sparse_mla(x[:, None], pages, selection, 16, 0.2)
+    prepare_inputs(x[:, None], selection, torch.float8_e4m3fn)
     kernels.draw(x[:1], 0, Noise(torch.ones(1), torch.tensor([5])), TopKTopP(ints([3]), torch.ones(1)))
 
     assert set(checked_launches - before) == launched_kernels(KERNELS)

@@ -8,6 +8,8 @@ from kimi_launch.kernels.common.activation import Activation
 from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.common.spans import PrefillMetadata, StateSnapshot
 from kimi_launch.kernels.dense.attn_res import Mix
+from kimi_launch.kernels.dsa.store import KeyNorm
+from kimi_launch.kernels.dsa.types import IndexKeys, IndexQueries
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from tests.kernels import reference
 from tests.kernels.tensors import DEVICE, assert_matches, assert_unchanged, ints, kda_inputs, kda_weights, randn
@@ -107,3 +109,22 @@ def test_residual_mix(kernels):
     mix = Mix(far_apart(randn(3, 2, 64, dtype=BF16)), norm, proj)
     out = kernels.residual_mix(running, None, mix, norm, 1e-5)
     assert_matches(out, reference.residual_mix(running, mix, norm, 1e-5), BF16)
+
+
+def test_sparse_attention(kernels):
+    keys, (pages, page) = far_apart(randn(5, 32, dtype=BF16)), pool_ending_in(randn(16, 32, dtype=BF16))
+    cache, table, norm = IndexKeys(pages), ints([[page]]), KeyNorm(randn(32), randn(32), 1e-5)
+    kernels.indexer_store(keys, norm, cache, page * 16 + torch.arange(11, 16, device=DEVICE))
+    assert_matches(pages[page, 11:], torch.layer_norm(keys.float(), (32,), *norm), BF16)
+
+    queries = IndexQueries(randn(5, 8, 32, dtype=BF16), far_apart(randn(5, 8, dtype=BF16)))
+    scores = queries.weights[-1].double() @ (queries.query[-1].double() @ pages[page].double().T).relu()
+    best = scores.topk(3).indices.sort().values
+    prefilled = kernels.indexer_prefill(queries, cache, table, PrefillMetadata((5,), (11,), DEVICE), 3)
+    runs = VerifyMetadata.of((1,), (5,), DEVICE)
+    verified, _ = kernels.indexer_decode(queries, cache, table.repeat(5, 1), ints(range(12, 17)), 3, None, runs)
+    assert prefilled.rows[-1].tolist() == verified.rows[-1].tolist() == (page * 16 + best).tolist()
+
+    query, chosen = far_apart(randn(5, 2, 32, dtype=BF16)), pages[page, best].double()
+    out, _ = kernels.sparse_mla(query, pages, verified, 16, 0.2)
+    assert_matches(out[-1], (query[-1].double() @ chosen.T * 0.2).softmax(1) @ chosen[:, :16], BF16)

@@ -2,7 +2,12 @@
 
 from collections.abc import Callable
 
-from kimi_launch.kernels.registry.attention_kernels import KdaPrefillShape, MlaDecodeShape, MlaPrefillShape
+from kimi_launch.kernels.registry.attention_kernels import (
+    KdaPrefillShape,
+    MlaDecodeShape,
+    MlaPrefillShape,
+    SparseMlaShape,
+)
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
@@ -19,6 +24,11 @@ def mla_prefill_shape(settings: EngineSettings) -> MlaPrefillShape:
     return MlaPrefillShape(mla.qk_nope_head_dim + mla.qk_rope_head_dim, mla.v_head_dim, settings.dtype)
 
 
+def sparse_mla_shape(settings: EngineSettings) -> SparseMlaShape:
+    dsa = settings.model.dsa
+    return SparseMlaShape(mla_decode_shape(settings), dsa.index_topk if dsa else None)
+
+
 def kda_prefill_shape(settings: EngineSettings) -> KdaPrefillShape:
     kda = settings.model.kda
     heads = settings.parallel_config.own_heads(kda.num_heads)
@@ -28,5 +38,6 @@ def kda_prefill_shape(settings: EngineSettings) -> KdaPrefillShape:
 ATTENTION_SHAPES: dict[str, Callable[[EngineSettings], object]] = {
     "mla_decode": mla_decode_shape,
     "mla_prefill": mla_prefill_shape,
+    "sparse_mla": sparse_mla_shape,
     "kda_prefill": kda_prefill_shape,
 }

@@ -1,5 +1,6 @@
 """A recipe's shapes and GPU decide which kernels may run each operator, whatever a node has installed."""
 
+from kimi_launch.kernels.registry.attention_kernels import SPARSE_MLA_KERNEL
 from kimi_launch.kernels.registry.expert_kernels import EXPERT_KERNELS, ExpertsShape
 from kimi_launch.workers.spec.attention_shapes import ATTENTION_SHAPES
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -55,3 +56,9 @@ def flashinfer_experts_bytes(settings: EngineSettings, tokens: int) -> int:
     """Returns the most that FlashInfer's experts may borrow for a call. Preflight cannot know which kernel will win."""
     kernels = (EXPERT_KERNELS[name] for name in fitting_flashinfer(settings, "experts"))
     return max((kernel.workspace_bytes(experts_shape(settings), tokens) for kernel in kernels), default=0)
+
+
+def flashinfer_sparse_mla_bytes(settings: EngineSettings, tokens: int, heads: int) -> int:
+    """Returns what FlashInfer's sparse MLA may borrow for a call, if it could win."""
+    dsa, fits = settings.model.dsa, fitting_flashinfer(settings, "sparse_mla")
+    return SPARSE_MLA_KERNEL.workspace_bytes(tokens, heads, dsa.index_topk) if dsa and fits else 0

@@ -45,7 +45,7 @@ _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_st
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 _GATHERS = {"index", "index_select", "gather", "embedding"}
 _SCATTERS = {"index_put_", "index_copy_", "index_add_", "scatter_"}
-_CACHES = {"pages", "state", "window", "records"}  # arguments of which a kernel touches only a part
+_CACHES = {"pages", "state", "window", "records", "keys", "cache"}  # arguments of which a kernel touches only a part
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,8 @@ def count_steps(settings: EngineSettings) -> list[StepCount]:
             runner.start(plan)
         step.between_operators = counter.rest.take()
         if step.in_graph:  # torch reads the whole width of a page table, and a graph's is that of max_seq_len
-            step.in_torch["mla_decode"] *= settings.max_seq_len / max(context, 1)
+            for operator in ("mla_decode", "indexer_decode"):
+                step.in_torch[operator] *= settings.max_seq_len / max(context, 1)
         steps.append(step)
     return steps
 

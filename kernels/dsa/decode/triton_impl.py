@@ -19,7 +19,8 @@ from kimi_launch.kernels.registry.dsa_sizes import decode_slices
 
 PROGRAMS_PER_SM = 2
 MIN_SHARE = 256  # positions of the table, for each program
-RUN_COLUMNS = 256  # of a tile, which hold the heads of a run of eight
+# Of a tile. They hold the heads of a run of eight, or of four where FP8 keys need registers to be widened in.
+RUN_COLUMNS, FP8_RUN_COLUMNS = 256, 128
 BLOCK_TILES = tl.constexpr(256)  # that are shared out at a time
 
 
@@ -38,7 +39,8 @@ def indexer_decode(
     selection = Selection(page_table.new_empty(tokens, top_k), page_table.new_empty(tokens))
     packed = page_table.new_empty(tokens, top_k, dtype=torch.int64)
     run_table, num_runs, longest = (runs.table, runs.table.shape[1], runs.longest) if runs else (None, 0, 1)
-    block_t = min(tokens_per_tile(queries.query, RUN_COLUMNS), padded(longest, 8)) if runs else 1
+    columns = RUN_COLUMNS if keys.scales is None else FP8_RUN_COLUMNS
+    block_t = min(tokens_per_tile(queries.query, columns), padded(longest, 8)) if runs else 1
     scoring, choosing = score_settings(queries, keys, block_t), top_k_settings(top_k, tokens_per_block)
     for first, count, positions in slices:
         programs = min(PROGRAMS_PER_SM * multiprocessors(device), cdiv(count * positions, widened(MIN_SHARE)))

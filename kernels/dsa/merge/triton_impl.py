@@ -21,7 +21,7 @@ def indexer_merge(packed: Tensor, owner: int, rows: Tensor) -> Selection:
         OWNERS=owners,
         TOP_K=top_k,
         BLOCK_T=block_t,
-        BLOCK_N=min(padded(owners * top_k), 4096),
+        BLOCK_N=min(padded(owners * top_k), 2048),
         BLOCK_K=min(padded(top_k), 2048),
         num_warps=WARPS,
         launch_pdl=True,

@@ -12,12 +12,11 @@ from kimi_launch.kernels.mla.cache_rows import FP8, FP8_MAX
 from kimi_launch.kernels.mla.decode import triton_impl
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
 from kimi_launch.kernels.mla.decode.flashinfer_runs import fold_runs, unfold_runs
-from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS, MlaDecodeShape
+from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS, SPLIT_BYTES, MlaDecodeShape
 from kimi_launch.kernels.registry.flashinfer_install import flashinfer_module
 
 logger = logging.getLogger(__name__)
 
-SPLIT_BYTES = 32 << 20  # for the parts of split contexts, of which each backend makes at most one wave
 NOPE_DIM = 128  # a key's width before folding, which FlashInfer asks for and no backend computes with
 
 # A launch takes a contiguous query of the pages' dtype, and a guarded table and lengths. It returns as `mla_decode`.
@@ -70,8 +69,12 @@ def attend(
     out_scale: float | Tensor = 1.0,
     longest: int,
     workspace_bytes: int = SPLIT_BYTES,
+    sparse: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Calls trtllm-gen or cute-dsl, as a `Launch`. `longest` bounds `seq_lens`, and decides the splits."""
+    """Calls trtllm-gen or cute-dsl, as a `Launch`. `longest` bounds `seq_lens`, and decides the splits.
+
+    If `sparse`, the table has the numbers of single rows.
+    """
     out, lse = flashinfer_module("mla").trtllm_batch_decode_with_kv_cache_mla(
         query=query[:, None],
         kv_cache=pages,
@@ -80,9 +83,10 @@ def attend(
         qk_nope_head_dim=NOPE_DIM,
         kv_lora_rank=latent,
         qk_rope_head_dim=query.shape[2] - latent,
-        block_tables=page_table,
+        block_tables=page_table[:, None] if sparse else page_table,
         seq_lens=seq_lens,
         max_seq_len=longest,
+        sparse_mla_top_k=page_table.shape[1] if sparse else 0,
         bmm1_scale=score_scale,
         bmm2_scale=out_scale,
         backend=backend,

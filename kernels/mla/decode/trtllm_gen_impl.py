@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from kimi_launch.kernels.common.runs import VerifyMetadata
-from kimi_launch.kernels.mla.decode.flashinfer_call import SPLIT_BYTES, attend, decode
+from kimi_launch.kernels.mla.decode.flashinfer_call import attend, decode
+from kimi_launch.kernels.registry.attention_kernels import LSE_BYTES, SPLIT_BYTES
 
 BACKEND = "trtllm-gen"
-LSE_BYTES = 256 * 8  # of workspace for each head of each sequence: a peak and a sum, for a query padded to 256 tokens
 
 
 def mla_decode(

@@ -11,6 +11,7 @@ import torch
 import triton
 
 from kimi_launch.kernels.common.runs import VerifyMetadata
+from kimi_launch.kernels.dsa.types import Selection
 from kimi_launch.kernels.registry.compiler_faults import FAULTS, Compiler
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.registry.tuning import trying
@@ -19,6 +20,7 @@ from kimi_launch.kernels.sampling import Noise, TopKTopP
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
+from kimi_launch.workers.spec.weight_formats import PLAIN
 from kimi_launch.workers.startup.dummy_rank import few_layers
 from kimi_launch.workers.startup.warm_up import warm_up_plans
 from kimi_launch.workers.step import Prefill, SchedulerOutput, Verify
@@ -33,6 +35,7 @@ MOST_TOKENS = 8192
 
 TEP16, DEP16 = ParallelConfig(16, 16), ParallelConfig(16, 16, dp_size=16)
 DRAFTER = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes"))
+K31 = {"shapes": "kimi-k3.1-shapes"}
 DEPLOYMENTS = {
     "TEP16": {"parallel_config": TEP16, "max_draft_len": 7, "drafter": DRAFTER, "moe_split_projections": True},
     "DEP16": {"parallel_config": DEP16, "max_draft_len": 7},
@@ -42,9 +45,13 @@ DEPLOYMENTS = {
     "TEP8 FP8": {"parallel_config": ParallelConfig(8, 8), "fp8_weights": True, "moe_split_projections": True},
     "DP4xTP4 DCP4": {"parallel_config": ParallelConfig(16, 16, dp_size=4, dcp_size=4)},
     "TEP32": {"parallel_config": ParallelConfig(32, 32)},
-    "TEP16 plain experts": {"parallel_config": TEP16, "mxfp4": False},
+    "TEP16 plain experts": {"parallel_config": TEP16, "expert_format": PLAIN},
+    "TEP16 NVFP4": {"parallel_config": TEP16, "shapes": "kimi-k3-nvfp4-shapes"},
+    "K3.1 TEP16 DCP2": {**K31, "parallel_config": ParallelConfig(16, 16, dcp_size=2), "max_draft_len": 7},
+    "K3.1 DEP16": {**K31, "parallel_config": DEP16},
+    "K3.1 DEP16 FP8 cache": {**K31, "parallel_config": DEP16, "fp8_cache": True, "max_draft_len": 7},
 }
-SAMPLED_DEPLOYMENTS = ("TEP16", "DEP16 FP8")  # between them they launch every kernel
+SAMPLED_DEPLOYMENTS = ("TEP16", "DEP16 FP8", "K3.1 TEP16 DCP2")  # between them they launch every kernel
 
 
 class Step(NamedTuple):
@@ -83,11 +90,14 @@ def empty(dtype, *shape):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
-def k3_settings(mxfp4=True, **changes):
+def k3_settings(expert_format=None, shapes=K3_SHAPES.name, **changes):
     sizes = {"max_batch_size": 256, "max_num_tokens": MOST_TOKENS, "max_seq_len": 131072}
     policy = KernelPolicy("triton", capability=(10, 0))
-    settings = few_layers(settings_for(K3_SHAPES, dtype="bfloat16", kernels=policy, **sizes, **changes))
-    return replace(settings, model=replace(settings.model, moe=replace(settings.model.moe, mxfp4=mxfp4)))
+    settings = few_layers(
+        settings_for(K3_SHAPES.with_name(shapes), dtype="bfloat16", kernels=policy, **sizes, **changes)
+    )
+    moe = replace(settings.model.moe, expert_format=expert_format or settings.model.moe.expert_format)
+    return replace(settings, model=replace(settings.model, moe=moe))
 
 
 def _settings_on(deployment, gpu):
@@ -173,6 +183,7 @@ def draw_launches():
 
 def guard_launches():
     """A step makes these only where FlashInfer is installed."""
+    from kimi_launch.kernels.dsa.attention.trtllm_gen_impl import prepare_inputs
     from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
     from kimi_launch.kernels.mla.decode.flashinfer_runs import fold_runs, unfold_runs
     from kimi_launch.kernels.mla.prefill.trtllm_gen_impl import carry_round
@@ -189,6 +200,7 @@ def guard_launches():
             pages = empty(dtype, 65536, 64, 576)
             fold_runs(query.to(dtype), pages, table, lengths, runs, 48)
             unfold_runs(out, lse, query, pages, table, lengths, 0.1, row_scale, runs)
+            prepare_inputs(query, Selection(empty(torch.int32, 16, 2048), lengths), dtype)
         carry_round(out[..., :128], lse, out.float(), lse, is_first=False, is_last=False)
     return launches
 

@@ -14,6 +14,8 @@ from packaging.version import Version
 
 from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.common.spans import PrefillMetadata
+from kimi_launch.kernels.dsa.attention import trtllm_gen_impl as sparse_impl
+from kimi_launch.kernels.dsa.types import Selection
 from kimi_launch.kernels.mla.cache_rows import FP8
 from kimi_launch.kernels.mla.decode import cake_impl, cute_dsl_impl, flashinfer_call, torch_impl
 from kimi_launch.kernels.mla.decode.flashinfer_guards import clear_empty_sequences, hide_stale_rows
@@ -102,6 +104,16 @@ class Contract:
         query = randn(heads, len(seq_lens), 576).to(FP8).to(BF16).transpose(0, 1)
         arguments = query, pages, table[list(of_row)], ints(seq_lens), *rest, runs
         assert_as_torch(load(backend)(*arguments), arguments)
+
+    @pytest.mark.parametrize(("heads", "row_scale"), [(6, None), (96, 0.3)])
+    def test_sparse_mla_equals_torch(self, load, heads, row_scale):
+        """Row 0 is NaN, and a selection names it past its counts."""
+        load("trtllm-gen")
+        query, pages, table, _, *rest = call(heads, (200, 1, 1), 64, bool(row_scale), row_scale)
+        counts, positions = ints([132, 0, 5]), torch.randperm(200, device=DEVICE)[:132]
+        rows = (table[0, positions // 64] * 64 + positions % 64).int() * (ints(range(132)) < counts[:, None])
+        result = sparse_impl.sparse_mla(query, pages, Selection(rows, counts), *rest)
+        assert_as_torch(result, (query, pages.flatten(0, 1)[:, None], rows, counts, *rest))
 
     @pytest.mark.parametrize("backend", BACKENDS)
     def test_a_verified_run_keeps_its_later_rows(self, load, backend):

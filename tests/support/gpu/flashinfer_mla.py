@@ -118,6 +118,12 @@ def _trtllm_gen(out, _, query, keys, values, workspace, counters, table, lengths
     assert workspace.nbytes >= statistics + guard + split_parts
     if isinstance(score_scale, torch.Tensor):
         score_scale = score_scale * math.log(2)  # a tensor comes in base 2
+    if top_k := rest[7]:  # The table names single rows, and one outside the cache reads as zeros.
+        assert table.shape == (len(lengths), 1, top_k)
+        assert top_k % 4 == 0
+        assert keys.is_contiguous()
+        keys = torch.cat([keys.float().flatten(0, 2), torch.zeros(1, keys.shape[3])])[:, None, None]
+        table = table[:, 0]
     _attend(query, keys[:, 0], table, lengths, score_scale, out_scale, lse_scale, out[:, 0], lse)
 
 

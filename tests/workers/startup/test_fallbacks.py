@@ -154,7 +154,7 @@ def test_named_kernels_stop_the_launch_with_their_shapes_errors_and_ways_out(mod
         "query float32[1, ",
         "--set kernels.mla_decode=torch",
         "fp8_linear raised RuntimeError: out of shared memory",
-        "--set fp8_weights=false",
+        "--set kernels.torch_operators=[fp8_linear]",
         "--set kernels.torch_operators=[experts]",
         "one that the recipe names",
     ):

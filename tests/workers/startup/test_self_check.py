@@ -10,10 +10,15 @@ from itertools import count
 import pytest
 import torch
 
+from kimi_launch.kernels.common.spans import PrefillMetadata
+from kimi_launch.kernels.dsa.torch_scores import index_scores
+from kimi_launch.kernels.dsa.types import IndexKeys, IndexQueries
+from kimi_launch.kernels.mla.cache_rows import FP8
 from kimi_launch.kernels.moe.fused_moe import SortedPairs
 from kimi_launch.kernels.moe.topk import Routing
-from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.operators import OPERATORS, SPARSE_OPERATORS
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, KernelPolicy
+from kimi_launch.kernels.sampling import packed_argmax
 from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
@@ -23,8 +28,10 @@ from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup.self_check import check, probe_steps
 from kimi_launch.workers.startup.self_check.arguments import named_tensors, twin_of
 from kimi_launch.workers.startup.self_check.check import examine_kernels
+from kimi_launch.workers.startup.self_check.comparison import Comparison
 from kimi_launch.workers.startup.self_check.tolerances import relative_error
 from tests.support.drafters import drafter_config
+from tests.support.golden import MINI_K31
 from tests.support.workers.engines import CAPABILITY, DEVICE, settings_for
 from tests.support.workers.planted_kernels import honestly
 
@@ -49,6 +56,10 @@ def rig_with_every_operator(kernels):
     return rig_with(kernels, drafter=drafter, moe_split_projections=True)
 
 
+def sparse_faults(variants):
+    return faults(rig_with(disguised(**dict.fromkeys(SPARSE_OPERATORS, honestly) | variants), MINI_K31))
+
+
 def disguised(**variants):
     """A variant is called with torch's version and its arguments by name."""
 
@@ -68,7 +79,10 @@ def spoiling(spoil):
 
     def variant(honest, **arguments):
         result = honest(**arguments)
-        spoil(next(named_tensors(arguments.get("best", arguments.get("state")) if result is None else result))[1])
+        written = [arguments.get(name) for name in ("best", "state", "cache")]
+        tensor = next(named_tensors(written if result is None else result))[1]
+        spoil(spoiled := tensor.float() if tensor.dtype == FP8 else tensor)
+        tensor.copy_(spoiled)
         return result
 
     return variant
@@ -76,7 +90,9 @@ def spoiling(spoil):
 
 @pytest.mark.slow
 def test_every_triton_kernel_is_called_and_passes():
-    findings = examine_kernels(rig_with_every_operator(load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE)))
+    triton = load_kernels(dict.fromkeys(OPERATORS, "triton"), DEVICE)
+    sparse = replace(TORCH, **{operator: getattr(triton, operator) for operator in SPARSE_OPERATORS})
+    findings = [*examine_kernels(rig_with_every_operator(triton)), *examine_kernels(rig_with(sparse, MINI_K31))]
     assert {finding.operator for finding in findings if finding.calls} == set(inspect.signature(Kernels).parameters)
     assert [finding for finding in findings if finding.any_fault] == []
 
@@ -143,9 +159,8 @@ def _lose_one_value(tensor):
 @pytest.mark.slow
 @pytest.mark.parametrize("spoil", [_scale, _move_rows, _lose_one_value])
 def test_each_spoiled_operator_is_named(spoil):
-    assert set(faults(rig_with_every_operator(disguised(**dict.fromkeys(OPERATORS, spoiling(spoil)))))) == set(
-        OPERATORS
-    )
+    dense = faults(rig_with_every_operator(disguised(**dict.fromkeys(OPERATORS, spoiling(spoil)))))
+    assert {*dense, *sparse_faults(dict.fromkeys(SPARSE_OPERATORS, spoiling(spoil)))} == set(OPERATORS)
 
 
 def on_a_copy_of(name):
@@ -198,6 +213,53 @@ SUBTLE_FAULTS = [
 @pytest.mark.parametrize("variants", SUBTLE_FAULTS)
 def test_subtle_faults_are_named_and_blame_no_other_kernel(variants):
     assert set(faults(rig_with(disguised(**dict.fromkeys(OPERATORS, honestly) | variants)))) == set(variants)
+
+
+def test_subtle_faults_of_sparse_attention_are_named():
+    variants = {
+        "indexer_store": changing("norm", lambda norm: norm._replace(weight=norm.weight * 2)),
+        "indexer_prefill": changing("keys", lambda keys: keys._replace(scales=None)),
+        "indexer_decode": changing("entries", lambda entries: entries + 1),
+        "indexer_merge": changing("packed", lambda packed: packed[:1].repeat(2, 1, 1) + 1),
+        "sparse_mla": changing("selection", lambda chosen: chosen._replace(counts=(chosen.counts - 1).clamp(min=0))),
+    }
+    assert set(sparse_faults(variants)) == set(variants)
+
+
+@pytest.mark.parametrize(
+    ("scores", "chosen", "count", "passes"),
+    [
+        ([3, 1, 1 - 1e-6, 0, 2], [0, 2, 4], 3, True),
+        ([3, 1, 1 - 1e-2, 0, 2], [0, 2, 4], 3, False),
+        ([3, 1, 1 - 1e-6, 0, 2], [0, 1, 2], 3, False),
+        ([3, 0, 0, 0, 2], [0, 2, 4], 3, False),
+        ([3, 1, 0, 0, 2], [1, 0, 4], 3, False),
+        ([3, 1, 0, 0, 2], [0, 0, 4], 3, False),
+        ([3, 1, 0, 0, 2], [0, 4, 5], 3, False),
+        ([3, 1, 0, 0, 2], [0, 1, 4], 2, False),
+    ],
+    ids=["near tie", "no tie", "best left out", "higher of a tie", "order", "twice", "past the end", "count"],
+)
+@pytest.mark.parametrize("operator", ["indexer_prefill", "indexer_decode"])
+def test_only_a_near_tie_excuses_another_choice_of_positions(operator, scores, chosen, count, passes):
+    """Positions 0 to 2 lie in page 1, and the others in page 0."""
+    keys = IndexKeys(torch.tensor([*scores, 9.0], device=DEVICE).view(2, 3, 1).flip(0))
+    one, table = torch.ones(1, 1, 1, device=DEVICE), torch.tensor([[1, 0]], dtype=torch.int32, device=DEVICE)
+    queries, positions, honest = IndexQueries(one, one[0]), table.new_tensor(chosen), getattr(TORCH, operator)
+    lengths = PrefillMetadata((1,), (4,), DEVICE) if operator == "indexer_prefill" else table.new_tensor([5])
+
+    def kernel(*args):
+        selection = result = honest(*args)
+        if operator == "indexer_decode":
+            selection, packed = result
+            packed[0] = packed_argmax(index_scores(queries, keys, table).flatten()[positions], positions.long())
+        selection.rows[0], selection.counts[0] = (positions + 3) % 6, count
+        return result
+
+    arguments = inspect.signature(honest).bind(queries, keys, table, lengths, 3)
+    outcome = Comparison(operator, honest, arguments, torch.bfloat16, DEVICE).try_kernel(kernel, "triton")
+    assert outcome.worst
+    assert (outcome.fault is None) == passes
 
 
 def _route_and_sort(honest, **arguments):

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.draft.markov_draw import MarkovHead, draft_tokens
+from kimi_launch.kernels.mla.cache_rows import FP8, FP8_MAX
 from kimi_launch.kernels.moe.fused_moe import SortedPairs
 from kimi_launch.kernels.sampling import FAILED_ARGMAX, NO_ARGMAX, unpack_argmax
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
+from kimi_launch.workers.startup.self_check.selections import judge_choice
 
 _TOP_P_SLACK = 1e-3  # sums over the vocabulary depend on their order
 
@@ -54,6 +56,39 @@ def _real_decodes(call: ComparedCall) -> None:
     call.compare("result", *(result[real] for result in call.take("result")))
     for name in ("window", "state"):
         call.compare(name, *(array[RESERVED + 1 :] for array in call.take(name)))
+
+
+def _stored_keys(call: ComparedCall) -> None:
+    """Many keys go to the reserved page. One whose largest value nearly fills its scale may take the next scale."""
+    pages, expected = (each[RESERVED + 1 :] for each in call.take("cache.pages"))
+    if "cache.scales" in call.expected:
+        scales, expected_scales = (each[RESERVED + 1 :] for each in call.take("cache.scales"))
+        ratios = (scales / expected_scales).where(scales != expected_scales, 1.0)
+        largest = expected.float().abs().amax(dim=2, keepdim=True)
+        at_an_edge = ((ratios == 2) & (largest == FP8_MAX)) | ((ratios == 0.5) & (largest == FP8_MAX / 2))
+        call.compare("cache.scales", scales, scales.where(at_an_edge, expected_scales))
+        pages = (pages.float() * ratios).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+    call.compare("cache.pages", pages, expected)
+
+
+def _chosen_positions(call: ComparedCall) -> None:
+    """Either of two positions that nearly tie will do; but they must be in order, and packed with their own scores."""
+    is_packed = "result.packed" in call.expected
+    name = "result.selection.rows" if is_packed else "result.rows"
+    rows, best = call.take(name)
+    call.compare(name, rows, rows)  # which a repeated call must give again
+    (differing,) = (rows != best).any(dim=1).nonzero(as_tuple=True)
+    choices = {token: judge_choice(call.given, token, rows[token]) for token in differing.tolist()}
+    loss = max((choice.loss for choice in choices.values()), default=0.0)
+    call.compare("the chosen positions", torch.tensor([1 + loss]), torch.ones(1))
+    if is_packed:
+        packed, expected = call.take("result.packed")
+        expected = expected.clone()
+        for token, choice in choices.items():
+            if choice.packed is not None:
+                expected[token, : len(choice.packed)] = choice.packed
+        call.compare("the packed positions", packed.int(), expected.int())
+        call.compare("the packed scores", _value_of(packed), _value_of(expected))
 
 
 def _chosen_experts(call: ComparedCall) -> None:
@@ -132,6 +167,9 @@ def _value_of(packed: Tensor) -> Tensor:
 _RULES = {
     "kda_decode": _real_decodes,
     "kda_verify": _filled_records,
+    "indexer_store": _stored_keys,
+    "indexer_prefill": _chosen_positions,
+    "indexer_decode": _chosen_positions,
     "route": _chosen_experts,
     "draw": _winning_values,
     "markov_draw": _winning_drafts,

@@ -54,8 +54,6 @@ class Finding:
     @property
     def way_out(self) -> str:
         """Returns the setting with which a recipe avoids this kernel."""
-        if self.operator == "fp8_linear":
-            return "fp8_weights=false"
         if self.operator == "mla_decode":
             return f"kernels.mla_decode={'torch' if self.backend == 'triton' else 'triton'}"
         if self.backend in FLASHINFER_KERNELS[self.operator]:
@@ -127,8 +125,7 @@ class _Checker:
 
     def _checked_kernels(self) -> Kernels:
         checked: dict[str, Any] = {each.operator: partial(self._call, each.operator) for each in self.findings}
-        if "mla_decode" not in checked:
-            checked["mla_decode"] = lambda *args, **kwargs: _finite(self._torch.mla_decode(*args, **kwargs))
+        checked |= {operator: partial(self._call, operator) for operator in ("mla_decode", "sparse_mla")}  # `_finite`
         return replace(self._torch, **checked)
 
     def _call(self, operator: str, /, *args: Any, **kwargs: Any) -> Any:

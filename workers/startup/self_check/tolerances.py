@@ -17,7 +17,7 @@ _TOLERANCES = {
     FP8: 0.15,  # 4 bits: two roundings of nearly one value may differ by an eighth
 }
 # These work in FP32 whatever the model's dtype is. A GPU's quick logarithm blurs the greatest noise.
-_OPERATOR_TOLERANCES = {"route": 1e-4, "draw": 1e-2}
+_OPERATOR_TOLERANCES = {"route": 1e-4, "draw": 1e-2, "indexer_prefill": 1e-4, "indexer_decode": 1e-4}
 
 
 class Difference(NamedTuple):
@@ -34,7 +34,7 @@ class Difference(NamedTuple):
 
 def differences(operator: str, backend: str, call: ComparedCall, dtype: torch.dtype) -> Iterator[Difference]:
     """Yields the difference in each result and each argument, whether or not the operator should change it."""
-    if operator == "mla_decode" and backend != "triton" and call.expected["pages"].dtype == FP8:
+    if operator in ("mla_decode", "sparse_mla") and backend != "triton" and call.expected["pages"].dtype == FP8:
         dtype = FP8  # FlashInfer rounds the queries too
     if operator == "experts" and call.given["fp8_activations"]:
         dtype = FP8  # so are the activations between the two products, and one near a tie may round either way
