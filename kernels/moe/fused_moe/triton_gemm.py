@@ -28,6 +28,7 @@ from kimi_launch.kernels.common.triton_common import (
 )
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.fused_moe.triton_mxfp8 import GROUP, Rows, store_rows
+from kimi_launch.kernels.moe.fused_moe.triton_nvfp4 import NV_GROUP, SHORTFALL, unpack_nvfp4
 from kimi_launch.kernels.moe.fused_moe.triton_sort import SortedPairs
 from kimi_launch.kernels.registry.expert_kernels import NVFP4_GROUP
 from kimi_launch.kernels.registry.support import MXFP4_GROUP
@@ -36,7 +37,6 @@ from kimi_launch.kernels.registry.tuning_file import size_class
 
 MAX_PROGRAMS = 1024
 BLOCK_N = 128  # rows of a weight matrix
-NV_GROUP = tl.constexpr(NVFP4_GROUP)
 LONG_STEP = tl.constexpr(256)  # inputs, with which a thread copies four bytes of scales or more
 
 
@@ -67,19 +67,15 @@ def _default_tiling(tokens: int, matrices: ExpertMatrices, dtype: torch.dtype) -
     if dtype == torch.uint8:  # MXFP8
         rows = 16 if rows_per_expert <= 12 else 64 if rows_per_expert <= 48 else 128
         return Tiling(rows, 256, warps=4 if rows < 128 else 8, stages=3)
-    if matrices.format == "nvfp4":  # It is unpacked by hand on every GPU.
-        return (
-            Tiling(16, 128, 8, 4) if rows_per_expert <= 12 else Tiling(64 if rows_per_expert <= 48 else 128, 64, 8, 3)
-        )
-    is_plain = matrices.format == "plain"
+    is_mxfp4, device = matrices.format == "mxfp4", matrices.values.device
     if rows_per_expert <= 12:
-        if is_plain:
+        if not is_mxfp4:
             return Tiling(16, 128, warps=4, stages=3)
         # Long steps and few warps spend the fewest instructions on a byte. Unpacked by hand, so many would spill.
-        return Tiling(16, 256, warps=4, stages=3) if unpacks_fp4(matrices.values.device) else Tiling(16, 128, 8, 4)
-    if rows_per_expert <= 48 and not is_plain and has_tensor_memory(matrices.values.device):
+        return Tiling(16, 256, warps=4, stages=3) if unpacks_fp4(device) else Tiling(16, 128, 8, 4)
+    if rows_per_expert <= 48 and is_mxfp4 and has_tensor_memory(device):
         return Tiling(64, 128, warps=4, stages=3)
-    inputs = 64 if is_plain and not has_ample_shared_memory(matrices.values.device) else 128
+    inputs = 128 if is_mxfp4 or has_ample_shared_memory(device) else 64
     return Tiling(rows=64 if rows_per_expert <= 48 else 128, inputs=inputs, warps=8, stages=3)
 
 
@@ -147,17 +143,14 @@ def grouped_gemm(
 
 
 @triton.jit
-def _unpack_fp4(packed: tl.tensor, scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Unpacks [rows, inputs / 2] bytes and [rows, groups] scales to FP32 [rows, inputs], which BF16 holds exactly."""
+def _unpack_mxfp4(packed: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Unpacks [rows, inputs / 2] bytes and [rows, inputs / 32] scales to FP32 [rows, inputs]."""
     codes = tl.join(packed & 15, packed >> 4).to(tl.uint16)
-    codes = tl.reshape(codes, (scales.shape[0], scales.shape[1], 2 * packed.shape[1] // scales.shape[1]))
+    codes = tl.reshape(codes, (scales.shape[0], scales.shape[1], GROUP))
     # Placed in an FP16, a code's sign, exponent and mantissa bits give its value divided by 2^14.
-    values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32)
-    if FORMAT == "nvfp4":
-        values *= (scales.to(tl.float32) * 16384.0)[:, :, None]
-    else:
-        values = values * 16384.0 * (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)[:, :, None]
-    return tl.reshape(values, (packed.shape[0], 2 * packed.shape[1]))
+    values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    factors = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return tl.reshape(values * factors[:, :, None], (packed.shape[0], 2 * packed.shape[1]))
 
 
 @triton.jit
@@ -203,13 +196,19 @@ def _multiply(
                 )
             else:
                 scales = tl.load(scale_ptrs + step * (BLOCK_K // SCALED) + group)
-            byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
-            packed = _load_before(values_ptr + weight_row * (INPUTS // 2), byte, INPUTS // 2, EVEN)
-            if FORMAT == "mxfp4" and x.dtype == tl.bfloat16:
-                # With the weights on the left instead, Triton stops pipelining the loads of `x`.
-                acc = tl.dot_scaled(x, None, "bf16", tl.trans(packed), scales, "e2m1", acc, fast_math=True)
+            if FORMAT == "nvfp4":
+                word = step * (BLOCK_K // 8) + tl.arange(0, BLOCK_K // 8)[None, :]
+                word_ptrs = values_ptr.to(tl.pointer_type(tl.uint32)) + weight_row * (INPUTS // 8)
+                words = _load_before(word_ptrs, word, INPUTS // 8, EVEN)
+                acc = dot(x, tl.trans(unpack_nvfp4(words, scales, OPERAND)), acc, OPERAND)
             else:
-                acc = dot(x, tl.trans(_unpack_fp4(packed, scales, FORMAT)), acc, OPERAND)
+                byte = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
+                packed = _load_before(values_ptr + weight_row * (INPUTS // 2), byte, INPUTS // 2, EVEN)
+                if x.dtype == tl.bfloat16:
+                    # With the weights on the left instead, Triton stops pipelining the loads of `x`.
+                    acc = tl.dot_scaled(x, None, "bf16", tl.trans(packed), scales, "e2m1", acc, fast_math=True)
+                else:
+                    acc = dot(x, tl.trans(_unpack_mxfp4(packed, scales)), acc, OPERAND)
             if WAIT and x.dtype == tl.bfloat16:
                 acc = finished(acc)
     return acc
@@ -291,8 +290,8 @@ def gated_tile(
     )
     gate, up = tl.split(tl.reshape(both, (x_ptrs.shape[0], BLOCK_N // 2, 2)))
     if FORMAT == "nvfp4":
-        gate *= tl.load(global_scales_ptr + 2 * expert)
-        up *= tl.load(global_scales_ptr + 2 * expert + 1)
+        gate *= SHORTFALL * tl.load(global_scales_ptr + 2 * expert)
+        up *= SHORTFALL * tl.load(global_scales_ptr + 2 * expert + 1)
     return activate(gate, up, GATE_CAP, UP_CAP)
 
 
@@ -321,7 +320,7 @@ def plain_tile(
         x_ptrs, x_scales_ptr, x_row, values_ptr, scales_ptr, weight_row, FORMAT, INPUTS, WAIT, BLOCK_K, OPERAND
     )
     if FORMAT == "nvfp4":
-        product *= tl.load(global_scales_ptr + expert)
+        product *= SHORTFALL * tl.load(global_scales_ptr + expert)
     return product
 
 
