@@ -31,7 +31,7 @@ class ScoreBuffers(NamedTuple):
     @classmethod
     def of(cls, slices: list[ScoreSlice], top_k: int, device: torch.device) -> "ScoreBuffers":
         scores = max(each.tokens * each.positions for each in slices)
-        groups = max(each.tokens * min(top_k, each.positions // SCORE_GROUP) for each in slices)
+        groups = min(sum(each.tokens for each in slices) * top_k, scores // SCORE_GROUP)
         sizes = scores, scores // SCORE_GROUP, groups
         return cls(*(torch.empty(size, dtype=torch.int32, device=device) for size in sizes))
 

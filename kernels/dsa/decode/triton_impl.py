@@ -1,7 +1,10 @@
 """The Triton version of the indexer's decode has two launches for each slice: the scores, and the top-k.
 
-The first has a fixed number of programs, which share out the real lengths evenly on the device. So the table's width
-costs no time, and a long context is spread over the GPU whatever else the batch holds. A run's tokens share a tile.
+The table's width fixes only the number of slices. Their bounds follow from the longest real context, on the device, so
+with short contexts the first has every token and the others end at once.
+
+The scores' programs share out the real lengths evenly, so a long context is spread over the GPU whatever else the batch
+holds. A run's tokens share a tile.
 """
 
 import torch
@@ -22,6 +25,7 @@ MIN_SHARE = 256  # positions of the table, for each program
 # Of a tile. They hold the heads of a run of eight, or of four where FP8 keys need registers to be widened in.
 RUN_COLUMNS, FP8_RUN_COLUMNS = 256, 128
 BLOCK_TILES = tl.constexpr(256)  # that are shared out at a time
+BLOCK_LENGTHS = tl.constexpr(2048)
 
 
 def indexer_decode(
@@ -42,9 +46,9 @@ def indexer_decode(
     columns = RUN_COLUMNS if keys.scales is None else FP8_RUN_COLUMNS
     block_t = min(tokens_per_tile(queries.query, columns), padded(longest, 8)) if runs else 1
     scoring, choosing = score_settings(queries, keys, block_t), top_k_settings(top_k, tokens_per_block)
-    for first, count, positions in slices:
-        programs = min(PROGRAMS_PER_SM * multiprocessors(device), cdiv(count * positions, widened(MIN_SHARE)))
-        _score_kernel[(programs,)](
+    programs, capacity = PROGRAMS_PER_SM * multiprocessors(device), len(buffers.scores)
+    for number in range(len(slices)):
+        _score_kernel[(min(programs, cdiv(capacity, widened(MIN_SHARE))),)](
             *queries,
             *keys,
             page_table,
@@ -54,15 +58,15 @@ def indexer_decode(
             buffers.maxima,
             queries.weights.stride(0),
             page_table.stride(0),
-            positions,
-            first,
-            first + count,
+            tokens,
+            capacity,
+            number,
             num_runs,
             cdiv(longest, block_t),
             **scoring,
             launch_pdl=True,
         )
-        _choose_kernel[(cdiv(count, choosing["BLOCK_T"]),)](
+        _choose_kernel[(min(programs, cdiv(tokens, choosing["BLOCK_T"])),)](
             *buffers,
             page_table,
             entries,
@@ -71,13 +75,25 @@ def indexer_decode(
             packed,
             page_table.stride(0),
             0 if entries is None else entries.stride(0),
-            positions,
-            first,
-            first + count,
+            tokens,
+            capacity,
+            number,
             **choosing,
             launch_pdl=True,
         )
     return Candidates(selection, packed)
+
+
+@triton.jit
+def _slice(seq_lens_ptr: tl.tensor, tokens: int, capacity: int, number: int) -> tuple[tl.tensor, ...]:
+    """Returns a slice's first token, its end, and the positions that each token has room for among the scores."""
+    longest = 1
+    for first in range(0, tokens, BLOCK_LENGTHS):
+        token = first + tl.arange(0, BLOCK_LENGTHS)
+        longest = tl.maximum(longest, tl.max(tl.load(seq_lens_ptr + token, token < tokens, 0)))
+    positions = tl.cdiv(longest, GROUP) * GROUP
+    size = tl.minimum(capacity // positions, tokens)
+    return number * size, tl.minimum((number + 1) * size, tokens), positions
 
 
 @triton.jit
@@ -89,7 +105,7 @@ def _rows_in_runs(runs_ptr: tl.tensor, num_runs: int) -> tl.tensor:
     return rows
 
 
-_UNSPECIALISED = ["page_table_ptr", "seq_lens_ptr", "table_stride", "first_token", "end_token"]
+_UNSPECIALISED = ["page_table_ptr", "seq_lens_ptr", "table_stride", "tokens", "capacity", "number"]
 
 
 @triton.jit(do_not_specialize=[*_UNSPECIALISED, "weights_ptr", "runs_ptr", "num_runs", "tiles_per_run"])
@@ -105,9 +121,9 @@ def _score_kernel(
     maxima_ptr: tl.tensor,
     weights_stride: int,
     table_stride: int,
-    positions: int,
-    first_token: int,
-    end_token: int,
+    tokens: int,
+    capacity: int,
+    number: int,
     num_runs: int,
     tiles_per_run: int,
     HEADS: tl.constexpr,
@@ -121,6 +137,9 @@ def _score_kernel(
 ) -> None:
     """The runs' tiles come first, cut to the slice, and then one for each token that belongs to no run."""
     await_inputs()
+    first_token, end_token, positions = _slice(seq_lens_ptr, tokens, capacity, number)
+    if first_token >= end_token:
+        return
     run_tiles, first_single = num_runs * tiles_per_run, first_token
     if runs_ptr is not None:
         first_single = tl.maximum(first_token, _rows_in_runs(runs_ptr, num_runs))
@@ -186,9 +205,9 @@ def _choose_kernel(
     packed_ptr: tl.tensor,
     table_stride: int,
     entries_stride: int,
-    positions: int,
-    first_token: int,
-    end_token: int,
+    tokens: int,
+    capacity: int,
+    number: int,
     TOP_K: tl.constexpr,
     TOKENS_PER_BLOCK: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -196,25 +215,27 @@ def _choose_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     await_inputs()
-    token = first_token + tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
-    is_token = token < end_token
-    choose_rows(
-        scores_ptr,
-        maxima_ptr,
-        groups_ptr,
-        page_table_ptr + token.to(tl.int64) * table_stride,
-        None if entries_ptr is None else entries_ptr + token.to(tl.int64) * entries_stride,
-        rows_ptr,
-        counts_ptr,
-        packed_ptr,
-        positions,
-        first_token,
-        token,
-        is_token,
-        tl.load(seq_lens_ptr + token, is_token, 0),
-        TOP_K,
-        TOKENS_PER_BLOCK,
-        BLOCK_T,
-        BLOCK_N,
-        BLOCK_K,
-    )
+    first_token, end_token, positions = _slice(seq_lens_ptr, tokens, capacity, number)
+    for first in range(first_token + tl.program_id(0) * BLOCK_T, end_token, tl.num_programs(0) * BLOCK_T):
+        token = first + tl.arange(0, BLOCK_T)[:, None]
+        is_token = token < end_token
+        choose_rows(
+            scores_ptr,
+            maxima_ptr,
+            groups_ptr,
+            page_table_ptr + token.to(tl.int64) * table_stride,
+            None if entries_ptr is None else entries_ptr + token.to(tl.int64) * entries_stride,
+            rows_ptr,
+            counts_ptr,
+            packed_ptr,
+            positions,
+            first_token,
+            token,
+            is_token,
+            tl.load(seq_lens_ptr + token, is_token, 0),
+            TOP_K,
+            TOKENS_PER_BLOCK,
+            BLOCK_T,
+            BLOCK_N,
+            BLOCK_K,
+        )

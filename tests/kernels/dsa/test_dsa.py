@@ -84,7 +84,7 @@ def test_a_prefill_chooses_the_best_positions(kernels, dtype, cache_dtype, page_
 @caches
 def test_decodes_and_runs_choose_the_best_positions(kernels, dtype, cache_dtype, page_size, monkeypatch):
     """The BF16 steps have two runs, an empty one, a row in none and two decodes. A slice ends inside a run."""
-    monkeypatch.setattr(dsa_sizes, "MAX_INDEX_SCORES", 2000)
+    monkeypatch.setattr(dsa_sizes, "MAX_INDEX_SCORES", 1700)
     sequences, lengths, top_k = [0, 0, 0, 1, 1, 1, 2, 2, 3], [5, 6, 7, 271, 272, 273, 1, 0, 130], 6
     runs = VerifyMetadata(ints([[1, 2, 0], [0, 3, 0], [3, 3, 0]]), 7, 3) if dtype == torch.bfloat16 else None
     contexts = [whole(length, DIM) for length in (7, 273, 1, 130)]
@@ -96,6 +96,16 @@ def test_decodes_and_runs_choose_the_best_positions(kernels, dtype, cache_dtype,
         assert_chose(selection, token, positions, table[sequence].tolist(), page_size)
         assert (~packed[token, : len(positions)] & 0xFFFFFFFF).tolist() == positions
         assert (packed[token, len(positions) :] == NO_CANDIDATE).all()
+
+
+def test_a_wide_table_changes_no_choice(kernels, monkeypatch):
+    """Its width makes three slices, of which the first has room for these lengths."""
+    monkeypatch.setattr(dsa_sizes, "MAX_INDEX_SCORES", 2 * 4096)
+    context, queries, lengths = whole(40, DIM), index_queries(5, torch.float32), [40, 3, 17, 0, 33]
+    keys, table = cached([context], torch.float32, 64)
+    selection, _ = kernels.indexer_decode(queries, keys, table[:, :1].repeat(5, 64), ints(lengths), 4)
+    for token, length in enumerate(lengths):
+        assert_chose(selection, token, best_positions(queries, token, context[:length], 4), table[0].tolist(), 64)
 
 
 def test_the_real_top_k_tells_neighbouring_floats_apart(kernels):
