@@ -93,6 +93,7 @@ class Attention:
 
     heads: int  # the heads that the MLA decode kernel sees
     mla_decode: str | None  # None: no kernel will do
+    index_topk: int | None = None  # Under sparse attention, `mla_decode` serves only a drafter.
 
 
 @dataclass(frozen=True, kw_only=True)

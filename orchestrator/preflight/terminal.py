@@ -79,7 +79,10 @@ def _outlook(host: HostMemory, capacity: Capacity, attention: Attention) -> Iter
     sequences = f"{capacity.sequences_at_max_len:,} x max_seq_len ({capacity.max_seq_len:,})"
     yield f"cache   {capacity.kv_tokens:,} tokens a replica: {sequences}"
     yield f"        {capacity.checkpoint_slots:,} state snapshots, of which a conversation needs one"
-    yield f"MLA     {attention.heads} heads on {attention.mla_decode}"
+    if attention.index_topk:
+        yield f"MLA     {attention.heads} heads, over the {attention.index_topk:,} positions that the indexer chooses"
+    else:
+        yield f"MLA     {attention.heads} heads on {attention.mla_decode}"
 
 
 def _items(memory: Memory) -> Iterator[str]:

@@ -85,6 +85,7 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
     kernel = None
     with suppress(NoKernelError):
         kernel = settings.choose_mla_decode()
+    dsa = settings.model.dsa
     heads = settings.parallel_config.decode_heads(settings.model.mla.num_attention_heads)
     return replace(
         _bare_report(inputs.recipe),
@@ -94,7 +95,7 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
         stages=tuple(_stage_reports(inputs)),
         host_memory=budget.host_memory,
         capacity=budget.capacity,
-        attention=Attention(heads=heads, mla_decode=kernel),
+        attention=Attention(heads=heads, mla_decode=kernel, index_topk=dsa.index_topk if dsa else None),
         problems=problems,
         warnings=(*warnings, *find_warnings(inputs)),
         fix=fix,

@@ -31,7 +31,7 @@ def _widen_two(words: tl.tensor, CODE: tl.constexpr, OPERAND: tl.constexpr) -> t
     """Returns each word's codes number `CODE` and `CODE + 4` on a new last axis, divided by 2^126."""
     on_top = words << (12 - 4 * CODE)
     both = on_top & 0x80008000 | on_top >> 6 & 0x01C001C0
-    if OPERAND == tl.bfloat16:
+    if tl.bfloat16 == OPERAND:
         bits = tl.join(both.to(tl.uint16), (both >> 16).to(tl.uint16))
     else:
         bits = tl.join(both << 16, both & 0xFFFF0000)

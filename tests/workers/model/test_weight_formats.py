@@ -2,6 +2,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.support import KernelPolicy
+from kimi_launch.kernels.suite import load_kernels
+from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.loader import loader
 from kimi_launch.workers.model.loader.random_weights import fill_randomly, write_random_checkpoint
 from kimi_launch.workers.model.weights import Weights
@@ -11,11 +16,12 @@ from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.weights import tensors
 from kimi_launch.workers.spec.weights.checkpoint import verify_checkpoint
 from kimi_launch.workers.spec.weights.inventory import rank_weights_bytes
+from kimi_launch.workers.startup.self_check.check import examine_kernels
 from tests.support.configs import odd_k3
 from tests.support.formats import FORMATS, LAYERS, in_format, recode_to_nvfp4
 from tests.support.golden import MODELS, text_cases
 from tests.support.reference import Reference
-from tests.support.workers.engines import assert_golden, complete, greedy, loaded_rank, settings_for
+from tests.support.workers.engines import CAPABILITY, DEVICE, assert_golden, complete, greedy, loaded_rank, settings_for
 from tests.support.workers.ranks import running_ranks
 from tests.workers.model.test_fp8_weights import CPU, PROMPTS, HostTrace, chosen, loaded, requests
 
@@ -156,3 +162,15 @@ def test_a_global_scale_that_would_divide_by_zero_stops_the_load(tmp_path):
     change(write(tmp_path, "compressed-tensors"), f"{EXPERT}w1.weight_global_scale", torch.zeros(1))
     with pytest.raises(LaunchError, match=f"{EXPERT}w1.weight_global_scale in model.safetensors is 0"):
         loaded(settings_for(tmp_path), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_the_self_check_compares_the_triton_kernels_of_these_formats(tmp_path):
+    """The rank's share starts inside a tile."""
+    layout, ours = ParallelConfig(3, 1), ("experts", "fp8_linear")
+    policy = KernelPolicy("triton", capability=CAPABILITY, torch_operators=tuple({*OPERATORS} - {*ours}))
+    sizes = {"max_batch_size": 1, "max_num_tokens": 4, "max_seq_len": 16}
+    settings = settings_for(write(tmp_path, "block FP8"), parallel_config=layout, kernels=policy, **sizes)
+    ctx = ModelContext(settings, ParallelState(layout, 2, DEVICE), load_kernels(policy.backends(), DEVICE))
+    assert {finding.operator: finding.fault for finding in examine_kernels(ctx)} == dict.fromkeys(ours)
