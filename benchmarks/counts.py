@@ -43,6 +43,7 @@ from tests.support.gpu.triton_trace import Launch, recorded_launches
 CONTEXT, PREFILL_TOKENS = 8000, 8192
 TEP16 = "tep16_gb200", "cluster.gpu=gb300"
 DSPARK = "speculative_config={decoding_type: DSpark, speculative_model: Inferact/Kimi-K3-DSpark, max_draft_len: 7}"
+K31 = "model=moonshotai/Kimi-K3.1-Pro"
 RUN, LONG_CONTEXT, SHORT_PREFILL_TOKENS = 8, 128_000, 512
 SM_100 = 100
 HALF_AN_ALL_REDUCE = ("allgather", "reduce_scatter")  # The names of torch's collectives begin with these.
@@ -69,8 +70,18 @@ def step_of(settings: EngineSettings, plan: SchedulerOutput, rank: int = 0) -> I
         yield trace
 
 
-def decode() -> SchedulerOutput:
-    return SchedulerOutput(decode_slots=[RESERVED], decode_positions=[CONTEXT], decode_token_ids=[0])
+def listener(rules: dict[str, Callable[..., int]], figures: list[int]) -> Callable[[Kernels], Kernels]:
+    """Returns a wrapper of kernels that appends to `figures` what an operator's rule makes of each call's arguments."""
+
+    def listened(operator: str, kernel: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        figures.append(rules[operator](**inspect.signature(kernel).bind(*arguments, **options).arguments))
+        return kernel(*arguments, **options)
+
+    return lambda kernels: replace(kernels, **{name: partial(listened, name, getattr(kernels, name)) for name in rules})
+
+
+def decode(context: int = CONTEXT) -> SchedulerOutput:
+    return SchedulerOutput(decode_slots=[RESERVED], decode_positions=[context], decode_token_ids=[0])
 
 
 def prefill(tokens: int = PREFILL_TOKENS, prefix_len: int = 0) -> SchedulerOutput:
@@ -128,22 +139,14 @@ def dep_prefill_launches() -> float:
 
 def decode_read_gb() -> float:
     """Counts what a decode step's dense products read, its caches, and its experts if the routing is even."""
-    settings, in_kernels = settings_of(*TEP16), []
+    settings = settings_of(*TEP16)
+    in_kernels: list[int] = []
     model, moe = settings.model, settings.model.moe
     experts = rank_weights_by_part(model, settings.parallel_config, settings.dtype, False)["routed experts"]
     caches = unit_bytes(settings, "mamba") + settings.pages_for(CONTEXT) * unit_bytes(settings, "mla_attention")
-
-    def listened(operator: str, kernel: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        given = inspect.signature(kernel).bind(*arguments, **options).arguments
-        in_kernels.append(MATRIX_BYTES[operator](**given))
-        return kernel(*arguments, **options)
-
-    def listen(kernels: Kernels) -> Kernels:
-        return replace(kernels, **{name: partial(listened, name, getattr(kernels, name)) for name in MATRIX_BYTES})
-
     with (
         meta_symmetric_memory(settings.parallel_config.tp_size) as symmetric,
-        meta_rank(settings, PoolSizes(1), 0, symmetric, listen) as (runner, _, _),
+        meta_rank(settings, PoolSizes(1), 0, symmetric, listener(MATRIX_BYTES, in_kernels)) as (runner, _, _),
         traced() as trace,
     ):
         runner.start(decode())
@@ -163,6 +166,27 @@ def verify_cache_reads() -> float:
     launch = first_launch("mla_decode._attend_part_kernel", settings_of(*TEP16, DSPARK), verification(LONG_CONTEXT))
     head_blocks, _, sequences = launch.grid  # Along the second axis, programs share the context out.
     return float(head_blocks * sequences + launch.kwargs["HEADS"] * sum(range(RUN)) / LONG_CONTEXT)
+
+
+def decode_cache_bytes(settings: EngineSettings, context: int) -> int:
+    """Returns the bytes of the KDA states, and of the cached rows and keys that a decode's kernels are pointed at."""
+    reads = [unit_bytes(settings, "mamba")]
+    rules: dict[str, Callable[..., int]] = {
+        "mla_decode": lambda pages, page_table, **_: page_table.numel() * pages[0].nbytes,
+        "indexer_decode": lambda keys, page_table, **_: sum(
+            page_table.numel() * array[0].nbytes for array in keys if array is not None
+        ),
+        "sparse_mla": lambda pages, selection, **_: selection.rows.numel() * pages[0, 0].nbytes,
+    }
+    with meta_rank(settings, PoolSizes(1), wrap=listener(rules, reads)) as (runner, _, _), traced():
+        runner.start(replace(decode(context), eager=True))  # whose block table is no wider than its context
+    return sum(reads)
+
+
+def sparse_cache_share() -> float:
+    """Counts the cache bytes that K3.1's decode addresses at 128,000 tokens, as a share of K3's."""
+    k31, k3 = (decode_cache_bytes(settings_of(*TEP16, *model), LONG_CONTEXT) for model in ([K31], []))
+    return k31 / k3
 
 
 def drafter_launches() -> float:
@@ -235,6 +259,7 @@ TARGETS = {
         Target(decode_read_gb, 11),
         Target(decode_launches_a_layer, 12),
         Target(verify_cache_reads, 1.1),
+        Target(sparse_cache_share, 0.3),
         Target(drafter_launches, 120),
         Target(draft_step_host_waits, 0),
         Target(short_prefill_host_launches, 400),

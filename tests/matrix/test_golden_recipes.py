@@ -79,7 +79,8 @@ def test_through_the_triton_kernels():
 def test_sparse_attention_through_the_triton_kernels():
     changes = "kernels={backend: triton, self_check: false}", "decode_context_parallel_size=2", "max_num_tokens=48"
     with running_ranks(deployment_of(MINI_K31, "TEP2", *changes).settings) as ranks:
-        check_at_once(ranks, [text_cases("mini-k31")["len65"]], max_tokens=3)
+        case = text_cases("mini-k31")["len65"]
+        check_at_once(ranks, [case | {key: case[key][:3] for key in ("greedy", "logprobs")}], max_tokens=3)
 
 
 def test_odd_shapes_and_dummy_weights(tmp_path):

@@ -14,6 +14,7 @@ from tests.matrix.judge import Judge
 from tests.matrix.miniatures import random_config
 from tests.matrix.recipes import random_recipe
 from tests.matrix.traffic import Traffic
+from tests.support.formats import in_random_format
 from tests.support.reference import Reference
 from tests.support.workers.ranks import running_ranks
 
@@ -49,6 +50,8 @@ FEATURES = {
     "sparse attention": lambda trial: trial.settings.model.dsa,
     "sparse attention under DCP": lambda trial: trial.settings.model.dsa and trial.layout.dcp_size > 1,
     "sparse attention with drafts accepted": lambda trial: trial.settings.model.dsa and trial.load.accepted_tokens,
+    "NVFP4 experts": lambda trial: trial.settings.model.moe.expert_format.name == "nvfp4",
+    "FP8 in the checkpoint": lambda trial: trial.settings.model.projection_formats,
     "images": lambda trial: any(request.images for request in trial.requests),
     "chunks": lambda trial: any(len(request.prompt) > trial.settings.max_num_tokens for request in trial.requests),
     "min_p": lambda trial: any(each.sampling.min_p and each.sampling.temperature for each in trial.requests),
@@ -79,6 +82,7 @@ def run_trial(seed, scratch):
     chance, folder, triton = random.Random(seed), scratch / "model", seed % TRITON_EVERY == TRITON_EVERY - 1
     ranks = chance.choice([1, 2] if triton else [1, 1, 2, 2, 2, 3, 4, 4])
     config = random_config(chance, ranks, most_layers=2 if triton else 5)
+    config = in_random_format(random.Random(-seed), config)
     write_random_checkpoint(config, folder)
     longest = chance.randint(20, 30) if triton else chance.randint(24, 110)
     most_stages = min(len(parse_config(config).layer_types), MOST_RANKS // ranks)

@@ -27,7 +27,7 @@ from kimi_launch.workers.startup.self_check import probe_steps
 from kimi_launch.workers.startup.warm_up import graph_plans, prefill_plan
 from kimi_launch.workers.step import Replay
 from kimi_launch.workers.worker import Worker
-from tests.support.configs import golden_config, layer_pattern
+from tests.support.configs import golden_config, layer_pattern, with_indexer
 from tests.support.drafters import drafter_config
 from tests.support.gpu.cache_use import declare_cache_use
 from tests.support.gpu.fake_cuda import CAPABILITY, FIRST_GPU, GPU, fake_gpu, fake_mesh
@@ -39,6 +39,8 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tes
 
 TEP4_DCP2, DEP2 = ParallelConfig(4, 4, dcp_size=2), ParallelConfig(2, 2, dp_size=2)
 TEP_AND_DRAFTS_ONLY = {"sliced_linear", "kda_verify", "kda_replay", "block_attention", "markov_draw"}
+DENSE_ONLY = {"mla_prefill"}  # The drafter decodes densely.
+SPARSE_ONLY = {"indexer_store", "indexer_prefill", "indexer_decode", "indexer_merge", "sparse_mla"}
 SAMPLINGS = [
     SamplingParams(),
     SamplingParams(temperature=1.0, logprobs=2),
@@ -48,13 +50,17 @@ SAMPLINGS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def miniature(tmp_path_factory):
+def two_layers():
     """A fake tensor's operator is slow, so there is one layer of each kind."""
     linear = golden_config("mini-k3")["text_config"]["linear_attn_config"]
     config = golden_config("mini-k3", **layer_pattern("km", **linear), num_experts=8, attn_res_block_size=1)
     config["vision_config"]["vt_num_hidden_layers"] = 1
-    write_random_checkpoint(config, folder := tmp_path_factory.mktemp("miniature"))
+    return config
+
+
+@pytest.fixture(scope="module")
+def miniature(tmp_path_factory):
+    write_random_checkpoint(two_layers(), folder := tmp_path_factory.mktemp("miniature"))
     return folder
 
 
@@ -93,8 +99,14 @@ def without_waiting(gpu, function):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("layout", "dspark"), [(TEP4_DCP2, True), (DEP2, False)], ids=["TEP4 DCP2 DSpark", "DEP2"])
-def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
+@pytest.mark.parametrize(
+    ("layout", "dspark", "sparse"),
+    [(TEP4_DCP2, True, True), (DEP2, False, False)],
+    ids=["K3.1 TEP4 DCP2 DSpark", "DEP2"],
+)
+def test_a_rank_loads_profiles_warms_up_and_serves(miniature, tmp_path, layout, dspark, sparse):
+    if sparse:
+        write_random_checkpoint(with_indexer(two_layers(), heads=3, dim=16, top_k=6), miniature := tmp_path)
     settings = gpu_settings(miniature, layout, dspark=dspark)
     anything = SimpleNamespace(
         allowed=lambda: b"\xff" * settings.model.vocab_size, accept=bool, take_back=int, free_tokens=int
@@ -130,7 +142,7 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, layout, dspark):
     assert bool(load.verifications) == dspark
     assert gpu.replays
     assert any(run.slack for plan in plans for run in plan.verifies) == dspark
-    assert set(OPERATORS) - set(gpu.launches) == (set() if dspark else TEP_AND_DRAFTS_ONLY)
+    assert set(OPERATORS) - set(gpu.launches) == (DENSE_ONLY if sparse else SPARSE_ONLY | TEP_AND_DRAFTS_ONLY)
     kinds = {"allreduce", "allgather_base", "reduce_scatter_base"}
     kinds |= {"alltoall_base", "broadcast"} if dspark else {"allgather", "reduce_scatter"}
     assert {kind for kind, _ in gpu.collectives} == kinds

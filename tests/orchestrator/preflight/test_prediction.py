@@ -31,6 +31,7 @@ COSTLIEST = SamplingParams(temperature=1.0, top_p=0.9, presence_penalty=1.0, log
 OUTSIDE_TORCH = ("CUDA context", "NCCL buffers", "symmetric memory", "FlashInfer's collectives")
 DCP16, DCP8 = "decode_context_parallel_size=16", "decode_context_parallel_size=8"
 FP8_CACHE = ["kv_cache_config.dtype=fp8", "kernels.mla_decode=triton"]
+K31 = "model=moonshotai/Kimi-K3.1-Pro"
 SA = "speculative_config={decoding_type: SA, max_draft_len: 7}"
 DSPARK = "speculative_config={decoding_type: DSpark, max_draft_len: 7}"
 
@@ -119,6 +120,9 @@ def step(runner, plan):
         ["tep16_b200", DSPARK, "speculative_config.taps=mixture", "speculative_config.sliding_window=4096"],
         ["tep16_b200", DSPARK, "kernels.backend=torch", "max_num_tokens=512", "max_seq_len=8192"],
         ["dep16_gb300", DSPARK, "max_num_tokens=512"],
+        ["tep16_b200", K31, DCP16, *FP8_CACHE, "max_seq_len=1048576"],
+        ["dep16_gb300", K31, "max_seq_len=1048576"],
+        ["tep16_b200", K31, DSPARK, "kernels.backend=torch", "max_num_tokens=64", "max_seq_len=8192"],
     ],
     ids=" ".join,
 )

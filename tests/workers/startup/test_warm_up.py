@@ -40,14 +40,18 @@ RECIPES = {
         "moe_max_num_tokens": 16384,
     },
     "DP2xTP2 with FP8 weights": {"parallel_config": ParallelConfig(4, 4, dp_size=2), "fp8_weights": True},
+    "K3.1 in NVFP4, with DCP2 and drafts": {
+        "parallel_config": ParallelConfig(8, 8, dcp_size=2),
+        "shapes": K3_SHAPES.with_name("kimi-k3.1-nvfp4-shapes"),
+    },
 }
 
 
-def k3_settings(dspark=False, **changes):
+def k3_settings(dspark=False, shapes=K3_SHAPES, **changes):
     limits = {"max_batch_size": 24, "max_num_tokens": 3000, "max_seq_len": 50_000, "cuda_graph_batch_sizes": (3, 16)}
     limits["cuda_graph_prefill_tokens"] = (32, 384)
     drafter = read_drafter_config(K3_SHAPES.with_name("kimi-k3-dspark-shapes")) if dspark else None
-    settings = settings_for(K3_SHAPES, dtype="bfloat16", max_draft_len=5, drafter=drafter, **limits | changes)
+    settings = settings_for(shapes, dtype="bfloat16", max_draft_len=5, drafter=drafter, **limits | changes)
     settings = few_layers(replace(settings, kernels=KernelPolicy(capability=(10, 0))))
     return replace(settings, model=replace(settings.model, attn_res_block_size=2))
 
