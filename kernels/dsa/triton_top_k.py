@@ -54,7 +54,7 @@ def radix_select(
     wanted = tl.full((BLOCK_T, 1), TOP_K, tl.int32)
     digit, first_bin = tl.arange(0, DIGITS)[None, :], tl.arange(0, BLOCK_T)[:, None] * DIGITS
     shift, surplus = tl.full((), KEY.primitive_bitwidth, tl.int32), count - TOP_K
-    high = ~low
+    high = low - 1  # which wraps around
     while (shift > 0) & (surplus > 0):
         shift -= DIGIT_BITS
         bins = tl.full((BLOCK_T * DIGITS,), 0, tl.int32)

@@ -63,7 +63,8 @@ def triton_indexer_bytes(tokens: int, positions: int, top_k: int) -> int:
     """Bounds `indexer_prefill` and `indexer_decode`, for contexts or a block table of up to so many positions."""
     positions = _in_whole_groups(positions)
     scores = min(tokens * positions, max(MAX_INDEX_SCORES, positions))
-    return 4 * (scores + scores // SCORE_GROUP + min(tokens * top_k, scores // SCORE_GROUP))
+    groups, tile_table = scores // SCORE_GROUP, 4 * tokens
+    return 4 * (scores + groups + min(tokens * top_k, groups) + tile_table)
 
 
 def triton_attention_bytes(tokens: int, heads: int, latent: int, top_k: int) -> int:
