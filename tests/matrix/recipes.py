@@ -37,7 +37,7 @@ def random_recipe(chance, ranks, stages, folder, *, backend, longest):
         "decode_context_parallel_size": context,
         "fp8_weights": chance.random() < 0.15,
         # A rounding that goes the other way could change an indexer's choice, unknown to the judge.
-        "fp8_activations": longest % 7 == 0 and model.moe.mxfp4 and not model.dsa,
+        "fp8_activations": longest % 5 < 2 and model.moe.mxfp4 and not model.dsa,
         "max_batch_size": batch,
         "max_num_tokens": either(between(1, 8), between(9, 40), 256) if backend == "torch" else between(12, 40),
         "max_seq_len": longest,

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kimi_launch.kernels.common.upload import upload
-from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.operators import OPERATORS, SPARSE_OPERATORS
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.suite import load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
@@ -40,7 +40,6 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the other tes
 TEP4_DCP2, DEP2 = ParallelConfig(4, 4, dcp_size=2), ParallelConfig(2, 2, dp_size=2)
 TEP_AND_DRAFTS_ONLY = {"sliced_linear", "kda_verify", "kda_replay", "block_attention", "markov_draw"}
 DENSE_ONLY = {"mla_prefill"}  # The drafter decodes densely.
-SPARSE_ONLY = {"indexer_store", "indexer_prefill", "indexer_decode", "indexer_merge", "sparse_mla"}
 SAMPLINGS = [
     SamplingParams(),
     SamplingParams(temperature=1.0, logprobs=2),
@@ -142,7 +141,7 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, tmp_path, layout, 
     assert bool(load.verifications) == dspark
     assert gpu.replays
     assert any(run.slack for plan in plans for run in plan.verifies) == dspark
-    assert set(OPERATORS) - set(gpu.launches) == (DENSE_ONLY if sparse else SPARSE_ONLY | TEP_AND_DRAFTS_ONLY)
+    assert set(OPERATORS) - set(gpu.launches) == (DENSE_ONLY if sparse else {*SPARSE_OPERATORS, *TEP_AND_DRAFTS_ONLY})
     kinds = {"allreduce", "allgather_base", "reduce_scatter_base"}
     kinds |= {"alltoall_base", "broadcast"} if dspark else {"allgather", "reduce_scatter"}
     assert {kind for kind, _ in gpu.collectives} == kinds

@@ -1,6 +1,7 @@
 """These allowances bound the activation memory of sparse attention."""
 
 from kimi_launch.kernels.registry import dsa_sizes
+from kimi_launch.workers.spec.kernel_candidates import flashinfer_sparse_mla_bytes
 from kimi_launch.workers.spec.model_config import DsaConfig, ModelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
@@ -51,4 +52,5 @@ def _attention_bytes(settings: EngineSettings, dsa: DsaConfig, tokens: int, head
     in_latent_space = tokens * heads * ((mla.row_width + mla.kv_lora_rank) * DTYPE_BYTES[settings.dtype] + 4)
     if settings.kernels.backends()["sparse_mla"] == "torch":
         return 2 * in_latent_space + dsa_sizes.torch_attention_bytes(tokens, heads, mla.row_width, dsa.index_topk)
-    return in_latent_space + dsa_sizes.triton_attention_bytes(tokens, heads, mla.kv_lora_rank, dsa.index_topk)
+    ours = dsa_sizes.triton_attention_bytes(tokens, heads, mla.kv_lora_rank, dsa.index_topk)
+    return in_latent_space + max(ours, flashinfer_sparse_mla_bytes(settings, tokens, heads))
