@@ -141,13 +141,19 @@ def steps_missed_by_a_stream() -> int:
 
 
 def steps_behind_a_prompt_without_room() -> int:
-    """Returns a short request's wait, behind a prompt that cannot be admitted until a long answer has ended."""
+    """Returns a short request's wait, behind a prompt that cannot be admitted until a long answer has ended.
+
+    It is sent as a step begins. One that is still on its way to the leader when a step ends waits a step more.
+    """
 
     async def scenario(client: Client) -> int:
         client.start(200_000, 2000)
         await asyncio.sleep(25)
         blocked = client.start(900_000, 1)
         await asyncio.sleep(2)
+        steps = (replica := client.deployment.replicas[0]).finished_steps
+        while replica.finished_steps == steps:
+            await asyncio.sleep(0.001)
         short = await client.ask(20, 1)
         await blocked
         return short.steps_to_first_token

@@ -65,7 +65,8 @@ def test_a_tep_decode_step_has_at_most_20_launches_a_layer_with_its_2_collective
     # One token for each rank and row, and no logits.
     assert trace.collective_bytes["allgather_base"] == 16 * 16 * 8
     assert trace.launches["triton route"] == 92
-    assert trace.launches.keys().isdisjoint({"triton sort", "torch cat", "torch clone", "torch copy for a product"})
+    assert trace.launches.keys().isdisjoint({"triton sort", "torch cat", "torch copy for a product"})
+    assert trace.launches["torch clone"] == 1  # of the tokens that the graph drew, which its next replay overwrites
     assert trace.launches.total() + trace.collectives.total() <= 20 * 93
 
 
