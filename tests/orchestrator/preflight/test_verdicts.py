@@ -167,7 +167,7 @@ def test_cake_is_no_remedy_for_pages_that_it_does_not_take():
 )
 def test_heads_against_kernel_and_cache(name, overrides, heads, kernel):
     report = check(name, overrides)
-    assert tuple(vars(report.attention).values()) == (heads, kernel)
+    assert (report.attention.heads, report.attention.mla_decode) == (heads, kernel)
     assert codes(report.problems) == ([] if kernel else ["mla_heads"])
 
 
