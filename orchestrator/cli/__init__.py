@@ -71,7 +71,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Serve a sharded Kimi K3 from a recipe.
+    """Serve a sharded Kimi K3 or K3.1 from a recipe.
 
     `kimi-launch RECIPE` is short for `kimi-launch serve RECIPE`.
 
