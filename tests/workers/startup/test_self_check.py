@@ -56,8 +56,8 @@ def rig_with_every_operator(kernels):
     return rig_with(kernels, drafter=drafter, moe_split_projections=True)
 
 
-def sparse_faults(variants):
-    return faults(rig_with(disguised(**dict.fromkeys(SPARSE_OPERATORS, honestly) | variants), MINI_K31))
+def sparse_faults(variants, **changes):
+    return faults(rig_with(disguised(**dict.fromkeys(SPARSE_OPERATORS, honestly) | variants), MINI_K31, **changes))
 
 
 def disguised(**variants):
@@ -129,6 +129,16 @@ def test_a_gpus_steps_run_in_every_layout_with_the_ranks_own_heads(monkeypatch, 
         layout.decode_heads(config.mla.num_attention_heads),
         3 * layout.decode_heads(drafter.mla.num_attention_heads),
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [ParallelConfig(4, 4, dp_size=4), ParallelConfig(4, 2, dcp_size=2)])
+def test_a_gpus_steps_make_the_indexer_choose(monkeypatch, layout):
+    monkeypatch.setattr(probe_steps.ProbeSteps, "_interpreted_steps", probe_steps.ProbeSteps._compiled_steps)
+    unscored = changing("queries", lambda queries: queries._replace(weights=queries.weights * 0))
+    variants = dict.fromkeys(("indexer_prefill", "indexer_decode"), unscored)
+    sizes = {"cuda_graph_batch_sizes": (1, 3), "max_num_tokens": 8}
+    assert set(sparse_faults(variants, parallel_config=layout, **sizes)) == set(variants)
 
 
 def test_a_gpus_last_step_gives_the_rank_every_choice_so_that_the_experts_overflow(monkeypatch):
