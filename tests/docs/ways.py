@@ -96,7 +96,7 @@ WAYS = [
     Way(r"kimi-launch (bench|simulate) .*--trace ", in_full),
     Way(r"kimi-launch (bench|simulate) .*--agents ", for_a_moment, "it would warm up, and then measure for minutes"),
     Way(r"kimi-launch bench ", with_few_requests, "the whole sweep would take most of a minute"),
-    Way(r"kimi-launch [dt]ep\d+_", until_it_needs_gpus, "it needs GPUs"),
+    Way(r"kimi-launch (k31_)?[dt]ep\d+_", until_it_needs_gpus, "it needs GPUs"),
     Way(r"sbatch ", until_it_needs_gpus, "it needs a cluster, so bash runs the script; see test_real_jobs.py"),
     Way(r"kimi-launch sbatch .*--submit", printed_as_a_job, "it needs a cluster; see test_real_jobs.py"),
     Way(r"kimi-launch sbatch ", printed_as_a_job),
