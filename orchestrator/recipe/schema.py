@@ -370,7 +370,8 @@ class Recipe(Section):
     """Prompt tokens in a step [while streams are running](scheduling.md#a-step). Fewer keep the streams smoother, and
     more bring first tokens sooner."""
     min_sequence_parallel_tokens: Count = EngineSettings.min_sequence_parallel_tokens
-    """A step with at least so many tokens is [run by token](layouts.md#prefill-by-token) between the blocks."""
+    """A step with at least so many tokens is [run by token](layouts.md#prefill-by-token) between the blocks. It
+    also decides when ranks [share K3.1's indexer's work](sparse-attention.md#how-positions-are-chosen)."""
     max_prefill_wait_steps: Annotated[Whole, Field(ge=0, le=4096)] = EngineSettings.max_prefill_wait_steps
     """The most steps for which a prefill [waits for other replicas'](scheduling.md#replicas-in-step)."""
     disable_overlap_scheduler: bool = EngineSettings.disable_overlap_scheduler
