@@ -12,6 +12,5 @@ kv_cache_config:
 kernels:
   mla_decode: triton  # DCP16 shows it all 96 heads, which auto refuses with an FP8 cache
 speculative_config:
-  decoding_type: DSpark
-  speculative_model: Inferact/Kimi-K3-DSpark
+  decoding_type: DSpark  # the model's own
   max_draft_len: 7

@@ -100,8 +100,8 @@ def without_waiting(gpu, function):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "dspark", "sparse"),
-    [(TEP4_DCP2, True, True), (DEP2, False, False)],
-    ids=["K3.1 TEP4 DCP2 DSpark", "DEP2"],
+    [(TEP4_DCP2, True, False), (TEP4_DCP2, True, True), (DEP2, False, False)],
+    ids=["TEP4 DCP2 DSpark", "the same of K3.1", "DEP2"],
 )
 def test_a_rank_loads_profiles_warms_up_and_serves(miniature, tmp_path, layout, dspark, sparse):
     if sparse:
@@ -141,7 +141,8 @@ def test_a_rank_loads_profiles_warms_up_and_serves(miniature, tmp_path, layout, 
     assert bool(load.verifications) == dspark
     assert gpu.replays
     assert any(run.slack for plan in plans for run in plan.verifies) == dspark
-    assert set(OPERATORS) - set(gpu.launches) == (DENSE_ONLY if sparse else {*SPARSE_OPERATORS, *TEP_AND_DRAFTS_ONLY})
+    unused = DENSE_ONLY if sparse else set(SPARSE_OPERATORS)
+    assert set(OPERATORS) - set(gpu.launches) == unused | (set() if dspark else TEP_AND_DRAFTS_ONLY)
     kinds = {"allreduce", "allgather_base", "reduce_scatter_base"}
     kinds |= {"alltoall_base", "broadcast"} if dspark else {"allgather", "reduce_scatter"}
     assert {kind for kind, _ in gpu.collectives} == kinds

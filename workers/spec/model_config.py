@@ -194,7 +194,7 @@ class ModelConfig:
 
     def layer_kind(self, index: int) -> tuple[LayerKind, bool, LayerFormats]:
         """Returns a layer's kind of attention, whether its feed-forward block is dense, and its FP8 formats."""
-        formats = self.projection_formats[index] if self.projection_formats else frozenset()
+        formats = self.projection_formats[index] if self.projection_formats else ()
         return self.layer_types[index], index < self.first_k_dense_replace, formats
 
     def first_layers(self, count: int | None) -> "ModelConfig":
@@ -318,6 +318,8 @@ def _dsa(text: ConfigSection) -> DsaConfig:
         raise dsa.unsupported("dsa_layers", "an indexer on other layers than all of full_attn_layers")
     if not text.has("q_lora_rank"):
         raise text.wrong("q_lora_rank", "a whole number, since the indexer's queries come from that projection")
+    if dsa.size("index_topk") > (positions := _max_positions(text)):
+        raise dsa.wrong("index_topk", f"at most the model's {positions:,} positions")
     return DsaConfig(**{key: dsa.size(key) for key in sizes})
 
 

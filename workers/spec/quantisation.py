@@ -118,7 +118,7 @@ def _modelopt(declared: ConfigSection, layers: Layers) -> Quantisation:
         raise declared.wrong("quantized_layers", f"an object that names modules under {layers.prefix}")
     return Quantisation(
         next(iter(experts.values()), PLAIN),
-        tuple(frozenset(each.items()) for each in projections) if any(projections) else (),
+        tuple(tuple(sorted(each.items())) for each in projections) if any(projections) else (),
     )
 
 

@@ -87,4 +87,5 @@ BLOCK_FP8 = Fp8Format("FP8_PB_WO", (128, 128), "float32", "fp8 scales", fits_bfl
 MXFP8 = Fp8Format("MXFP8", (1, 32), "uint8", "mxfp8 exponents", fits_bfloat16=True)
 
 # These give the format of each of a layer's quantised projections, by its module's name within the layer.
-LayerFormats = frozenset[tuple[str, Fp8Format]]
+# They are sorted, since a self-check is remembered by the settings' `repr`.
+LayerFormats = tuple[tuple[str, Fp8Format], ...]

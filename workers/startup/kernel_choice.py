@@ -163,7 +163,8 @@ class KernelSelector:
 
     def _unpromised(self, absent: Collection[_Candidate]) -> list[_Candidate]:
         """FlashInfer is optional, and its absence is a fallback only for the MLA decode that preflight names."""
-        in_order = (_Candidate("mla_decode", backend) for backend in self._candidates["mla_decode"])
+        is_named = self._settings.model.dsa is None or self._settings.kernels.names("mla_decode")
+        in_order = (_Candidate("mla_decode", backend) for backend in self._candidates["mla_decode"] if is_named)
         promised = takewhile(lambda candidate: candidate in absent, in_order)
         optional = [each for each in absent if each.backend in FLASHINFER_KERNELS[each.operator]]
         return sorted(set(optional).difference(promised))
@@ -297,7 +298,7 @@ def _warn_of_misfits(settings: EngineSettings) -> None:
     """The other operators' kernels are never named by a recipe, which thus loses nothing that it asked for."""
     preferred = settings.choose_mla_decode()
     misfits = flashinfer_misfits(settings, "mla_decode")
-    if misfits and all(misfits.values()):
+    if preferred in misfits and all(misfits.values()):
         logger.warning("MLA decode runs on Triton: %s", misfits[preferred])
 
 

@@ -20,10 +20,11 @@ from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.suite import Kernels, load_kernels
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.kimi import KimiModel
-from kimi_launch.workers.model.weights import Weights
+from kimi_launch.workers.model.weights import Weights, torch_dtype
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.sampling.sampler import Sampler
+from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -113,8 +114,23 @@ def count_steps(settings: EngineSettings) -> list[StepCount]:
         if step.in_graph:  # torch reads the whole width of a page table, and a graph's is that of max_seq_len
             for operator in ("mla_decode", "indexer_decode"):
                 step.in_torch[operator] *= settings.max_seq_len / max(context, 1)
+        if settings.drafter and not plan.prefills:
+            _attend_as_drafter(counter.kernels(), settings, settings.drafter, plan)
         steps.append(step)
     return steps
+
+
+def _attend_as_drafter(
+    kernels: Kernels, settings: EngineSettings, drafter: DrafterConfig, plan: SchedulerOutput
+) -> None:
+    """Of a draft pass only the attention is counted, over a graph's table. Under DSA nothing else calls that kernel."""
+    mla, requests = drafter.mla, len(plan.decode_slots) + len(plan.verifies)
+    heads = settings.parallel_config.decode_heads(mla.num_attention_heads) * settings.max_draft_len
+    query = torch.empty(requests, heads, mla.row_width, dtype=torch_dtype(settings.dtype), device=_META)
+    pages = query.new_empty(1, settings.tokens_per_block, mla.row_width)
+    table = query.new_empty(requests, settings.pages_for(mla.sliding_window or settings.max_seq_len), dtype=torch.int32)
+    for _ in range(drafter.num_hidden_layers):
+        kernels.mla_decode(query, pages, table, table[:, 0], mla.kv_lora_rank, 1.0)
 
 
 def _typical_plans(settings: EngineSettings, context: int) -> Iterator[tuple[str, SchedulerOutput]]:

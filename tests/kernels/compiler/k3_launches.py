@@ -47,7 +47,12 @@ DEPLOYMENTS = {
     "TEP32": {"parallel_config": ParallelConfig(32, 32)},
     "TEP16 plain experts": {"parallel_config": TEP16, "expert_format": PLAIN},
     "TEP16 NVFP4": {"parallel_config": TEP16, "shapes": "kimi-k3-nvfp4-shapes"},
-    "K3.1 TEP16 DCP2": {**K31, "parallel_config": ParallelConfig(16, 16, dcp_size=2), "max_draft_len": 7},
+    "K3.1 TEP16 DCP2": {
+        **K31,
+        "parallel_config": ParallelConfig(16, 16, dcp_size=2),
+        "max_draft_len": 7,
+        "drafter": read_drafter_config(K3_SHAPES.with_name("kimi-k3.1-dspark-shapes")),
+    },
     "K3.1 DEP16": {**K31, "parallel_config": DEP16},
     "K3.1 DEP16 FP8 cache": {**K31, "parallel_config": DEP16, "fp8_cache": True, "max_draft_len": 7},
 }

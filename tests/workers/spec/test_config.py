@@ -101,6 +101,7 @@ def k31_config(dsa=DSA, **changes):
         (k31_config(DSA | {"index_topk_freq": 4}), "index_topk_freq is 4"),
         (k31_config(DSA | {"dsa_layers": [4, 8]}), r"dsa_layers is \[4, 8\]"),
         (k31_config(DSA | {"index_topk": 0}), "index_topk is 0"),
+        (k31_config(DSA | {"index_topk": 10**9}), "index_topk is 1000000000"),
         (k31_config(DSA | {"index_hadamard": True}), "index_hadamard is true"),
         (k31_config({key: DSA[key] for key in DSA if key != "index_num_heads"}), "index_num_heads is missing"),
         (k31_config(None), "dsa_config is null"),

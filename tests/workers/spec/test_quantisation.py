@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from kimi_launch.workers.spec.errors import LaunchError
@@ -78,3 +82,11 @@ def test_a_miniature_keeps_the_formats(name):
 def test_the_shipped_shapes_come_to_the_published_sizes(shapes, gigabytes):
     weights = checkpoint_weights(read_config(K3_SHAPES.with_name(f"{shapes}-shapes")))
     assert sum(weight.stored_bytes for weight in weights) / 1e9 == pytest.approx(gigabytes, abs=1)
+
+
+def test_a_configs_repr_is_the_same_in_every_process():
+    """A node remembers its self-checks by it."""
+    script = "import sys, pathlib; from kimi_launch.workers.spec.model_config import read_config as read"
+    script += "; print(read(pathlib.Path(sys.argv[1])))"
+    command = [sys.executable, "-c", script, K3_SHAPES.with_name("kimi-k3-nvfp4-shapes")]
+    assert len({subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"}) == 1

@@ -11,6 +11,8 @@ import torch
 
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.registry.tuning import launch_config, use_tuning
+from kimi_launch.orchestrator.preflight.verdict import require_feasible
+from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.distributed.flashinfer.choice import CollectiveFault
 from kimi_launch.workers.distributed.group import Group
@@ -21,6 +23,7 @@ from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.activations import attention_workspace_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.startup import fallbacks, kernel_choice
+from kimi_launch.workers.startup.dummy_rank import few_layers
 from kimi_launch.workers.startup.fallbacks import ALL_REDUCE, GRAPHS, Fallbacks
 from kimi_launch.workers.startup.self_check import check, passes
 from kimi_launch.workers.worker import Worker
@@ -410,3 +413,10 @@ def test_at_k3s_size_small_fallbacks_are_priced_and_torchs_experts_are_refused(m
         slowdown("residual_mix", GRAPHS)
     with pytest.raises(LaunchError, match=r"(?s)experts cannot run on triton: it differs.*too slow.*backend=torch"):
         slowdown("experts")
+
+
+def test_torchs_attention_is_too_slow_for_k31s_drafter_at_a_million_tokens():
+    settings = few_layers(require_feasible(read_recipe("k31_tep16_gb300"))[0].settings)
+    ledger = Fallbacks(settings, parallel_state.ParallelState(settings.parallel_config, 0, CPU))
+    with pytest.raises(LaunchError, match="Falling back for mla_decode would be too slow"):
+        ledger.take("mla_decode", "triton", "torch", "it differs", "kernels.mla_decode=torch")

@@ -106,6 +106,16 @@ def test_a_rank_names_triton_when_its_shapes_would_all_go_there(install, caplog)
     assert caplog.messages == ["MLA decode runs on Triton: trtllm-gen takes pages of 32 or 64 tokens, not 128"]
 
 
+@pytest.mark.parametrize("machine", [WHOLE, {}], ids=["with FlashInfer", "without"])
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_k31_starts_with_96_heads_and_loses_nothing_without_flashinfer(install, caplog, machine, fp8_cache):
+    install(machine)
+    model, layout = read_config(K3_SHAPES.with_name("kimi-k3.1-shapes")), ParallelConfig(16, 16, dp_size=16)
+    backends = rank_backends(tep16(model=model, parallel_config=layout, fp8_cache=fp8_cache))
+    assert backends["mla_decode"] == ("cute-dsl" if machine and not fp8_cache else "triton")
+    assert not caplog.messages
+
+
 def test_downloads_are_off_before_flashinfer_is_imported(install):
     seen = set()
     install(WHOLE, lambda _: seen.add(os.environ["FLASHINFER_NO_DOWNLOAD"]) or Mock())
