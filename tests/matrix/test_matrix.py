@@ -13,7 +13,7 @@ from tests.support.reference import Reference
 from tests.support.vision_reference import image_features
 from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
 
-SEEDS = (0, 1, 25, 29, 30, 43, 56, 62)  # a few that have every feature between them
+SEEDS = (1, 3, 18, 25, 29, 30, 56, 62, 63)  # a few that have every feature between them
 K3 = MODELS["mini-k3"]
 
 
