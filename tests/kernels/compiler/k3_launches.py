@@ -56,7 +56,8 @@ DEPLOYMENTS = {
     "K3.1 DEP16": {**K31, "parallel_config": DEP16},
     "K3.1 DEP16 FP8 cache": {**K31, "parallel_config": DEP16, "fp8_cache": True, "max_draft_len": 7},
 }
-SAMPLED_DEPLOYMENTS = ("TEP16", "DEP16 FP8", "K3.1 TEP16 DCP2")  # between them they launch every kernel
+# Between them these launch every kernel. A sample takes the last variant, so FP8 comes last.
+SAMPLED_DEPLOYMENTS = ("TEP16", "K3.1 TEP16 DCP2", "DEP16 FP8")
 
 
 class Step(NamedTuple):
