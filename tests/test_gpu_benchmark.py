@@ -204,7 +204,7 @@ def test_only_the_rows_and_experts_in_use_count_as_bytes(workload):
     assert call_cost(shorter, None).bytes == query.nbytes + 7 * pages.shape[2] * pages.element_size()
 
     arguments = call_of(workload, "experts").arguments
-    one = sum(part[0].nbytes for name in ("gate_up", "down") for part in vars(arguments[name]).values())
+    one = sum(arguments[name].values[0].nbytes + arguments[name].scales[0].nbytes for name in ("gate_up", "down"))
     same, distinct = (
         call_cost(Call("experts", arguments | {"expert_ids": torch.tensor(ids)}), None).bytes
         for ids in ([[0, 999], [0, 999]], [[0, 999], [1, 998]])

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 # Steps of 37 tokens, and a pool that holds `len700` and nothing beside it.
 CRAMPED = ["max_num_tokens=37", "max_seq_len=720", "kv_cache_config={max_tokens: 720, tokens_per_block: 4}"]
+IN_TRITON = "kernels={backend: triton, self_check: false}"  # The interpreted self-check is slow, and has its own tests.
 WITHOUT_RAY = [("mini-k3", "one rank"), ("mini-k3", "TEP4"), ("mini-linear", "one rank"), ("mini-linear", "TEP2")]
 
 
@@ -69,7 +70,7 @@ def test_the_suffix_automaton_keeps_the_golden_answers(layout):
 @pytest.mark.triton
 def test_through_the_triton_kernels():
     cases = text_cases("mini-k3")
-    settings = deployment_of("mini-k3", "TEP2", "kernels.backend=triton", "max_num_tokens=48").settings
+    settings = deployment_of("mini-k3", "TEP2", IN_TRITON, "max_num_tokens=48").settings
     with running_ranks(settings) as ranks:
         assert {backend for status in ranks.take_statuses() for backend in status.kernels.values()} == {"triton"}
         check_at_once(ranks, [cases["len1"], cases["len65"]])
@@ -77,7 +78,7 @@ def test_through_the_triton_kernels():
 
 @pytest.mark.triton
 def test_sparse_attention_through_the_triton_kernels():
-    changes = "kernels={backend: triton, self_check: false}", "decode_context_parallel_size=2", "max_num_tokens=48"
+    changes = IN_TRITON, "decode_context_parallel_size=2", "max_num_tokens=48"
     with running_ranks(deployment_of(MINI_K31, "TEP2", *changes).settings) as ranks:
         case = text_cases("mini-k31")["len65"]
         check_at_once(ranks, [case | {key: case[key][:3] for key in ("greedy", "logprobs")}], max_tokens=3)

@@ -47,6 +47,7 @@ def head_product(x: Tensor, matrices: Tensor, gate: Tensor | None = None, rotati
         BLOCK_KEPT=padded(kept),
         OPERAND=operand_type(x.dtype),
         launch_pdl=True,
+        maxnreg=128 if block_m == 16 else None,  # Without it, ptxas aims at 80 registers for such a tile, and spills.
     )
     return out
 

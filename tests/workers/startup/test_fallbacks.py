@@ -11,14 +11,13 @@ import torch
 
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.kernels.registry.tuning import launch_config, use_tuning
-from kimi_launch.orchestrator.preflight.verdict import require_feasible
-from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.distributed.flashinfer.choice import CollectiveFault
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.runner import cuda_graphs
 from kimi_launch.workers.spec import kernel_candidates
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.activations import attention_workspace_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
@@ -416,7 +415,10 @@ def test_at_k3s_size_small_fallbacks_are_priced_and_torchs_experts_are_refused(m
 
 
 def test_torchs_attention_is_too_slow_for_k31s_drafter_at_a_million_tokens():
-    settings = few_layers(require_feasible(read_recipe("k31_tep16_gb300"))[0].settings)
+    drafting = {"drafter": read_drafter_config(K3_SHAPES.with_name("kimi-k3.1-dspark-shapes")), "max_draft_len": 7}
+    sizes = {"max_num_tokens": 512, "max_seq_len": 2**20, "cuda_graph_batch_sizes": (32,), **drafting}
+    shapes, layout = K3_SHAPES.with_name("kimi-k3.1-shapes"), ParallelConfig(16, 16)
+    settings = few_layers(settings_for(shapes, parallel_config=layout, dtype="bfloat16", kernels=AUTO, **sizes))
     ledger = Fallbacks(settings, parallel_state.ParallelState(settings.parallel_config, 0, CPU))
     with pytest.raises(LaunchError, match="Falling back for mla_decode would be too slow"):
         ledger.take("mla_decode", "triton", "torch", "it differs", "kernels.mla_decode=torch")
