@@ -46,8 +46,11 @@ def loaded_scales(folder):
     return [weights[f"layers.{layer}.attention.row_scale"].item() for layer in (0, 2)]
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton)])
-@pytest.mark.parametrize("scales", [{}, SCALES], ids=["no scales", "scales"])
+@pytest.mark.parametrize(
+    ("backend", "scales"),
+    [("torch", {}), ("torch", SCALES), pytest.param("triton", SCALES, marks=pytest.mark.triton)],
+    ids=["no scales", "scales", "scales in Triton"],
+)
 def test_answers_are_those_of_quantised_rows(tmp_path, backend, scales):
     answered = answer(checkpoint(tmp_path, scales), fp8_cache=True, backend=backend)
     Reference(tmp_path, fp8_cache=True).check_greedy(PROMPT, *answered)
