@@ -52,7 +52,7 @@ def start(model, package, monkeypatch):
 
     monkeypatch.setattr(trtllm_gen_impl, "_tuned_tokens", Counter())
     monkeypatch.setattr(kernel_choice, "missing_for", lambda kernel, _: None if kernel.own_layout else "absent")
-    monkeypatch.setattr(times._Timer, "_seconds", lambda _, kernel, *__: 1 if "trtllm" in kernel.__module__ else 2)
+    monkeypatch.setattr(times._Timer, "_seconds", lambda _, __, backend, ___: 1 if backend == "trtllm-gen" else 2)
     return start
 
 

@@ -9,6 +9,7 @@ import torch
 from kimi_launch.kernels.registry import flashinfer_install
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.workers.distributed.parallel_state import ParallelState
+from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
@@ -111,7 +112,8 @@ def test_a_rank_names_triton_when_its_shapes_would_all_go_there(install, caplog)
 def test_k31_starts_with_96_heads_and_loses_nothing_without_flashinfer(install, caplog, machine, fp8_cache):
     install(machine)
     model, layout = read_config(K3_SHAPES.with_name("kimi-k3.1-shapes")), ParallelConfig(16, 16, dp_size=16)
-    backends = rank_backends(tep16(model=model, parallel_config=layout, fp8_cache=fp8_cache))
+    drafting = {"drafter": read_drafter_config(K3_SHAPES.with_name("kimi-k3.1-dspark-shapes")), "max_draft_len": 7}
+    backends = rank_backends(tep16(model=model, parallel_config=layout, fp8_cache=fp8_cache, **drafting))
     assert backends["mla_decode"] == ("cute-dsl" if machine and not fp8_cache else "triton")
     assert not caplog.messages
 
