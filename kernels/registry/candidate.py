@@ -1,5 +1,6 @@
 """A candidate is a version of an operator that may run in place of our Triton one. Declaring one needs no torch."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -14,7 +15,7 @@ CUBINS, JIT_CACHE = "flashinfer-cubin", "flashinfer-jit-cache"  # trtllm-gen's k
 
 
 @dataclass(frozen=True, kw_only=True)
-class FlashInferKernel(Generic[Shape]):
+class FlashInferKernel(ABC, Generic[Shape]):
     """This entry says where one of FlashInfer's kernels runs, what it needs there, and which calls it takes.
 
     Its code is the operator's function in the module `<name>_impl` of the operator's package.
@@ -31,6 +32,6 @@ class FlashInferKernel(Generic[Shape]):
     autotunes: bool = False  # each process picks its tiles anew, so no pass of the self-check is remembered for it
     repeatable: bool = True  # the same call gives the same bits, which sums by atomics do not
 
+    @abstractmethod
     def misfit(self, shape: Shape) -> str | None:
         """Returns why it cannot take calls of this shape, or None. That refuses no recipe: another kernel runs."""
-        raise NotImplementedError

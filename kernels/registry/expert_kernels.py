@@ -1,5 +1,6 @@
 """These are FlashInfer's candidates for the `experts` operator, the shapes that each takes, and its workspace."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -40,8 +41,9 @@ class ExpertsKernel(FlashInferKernel[ExpertsShape]):
         tokens = min(tokens, self.most_tokens)
         return self._own_bytes(shape, tokens) + tokens * (4 * shape.hidden + 12 * shape.top_k)
 
+    @abstractmethod
     def _own_bytes(self, shape: ExpertsShape, tokens: int) -> int:
-        raise NotImplementedError
+        """Returns what FlashInfer itself borrows for one piece."""
 
 
 class _TrtllmGen(ExpertsKernel):

@@ -1,6 +1,7 @@
 """This module says where FlashInfer's collectives are tried, and what memory they take. It needs no torch."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass
 
 from kimi_launch.kernels.registry.candidate import BLACKWELL, HOPPER, JIT_CACHE, FlashInferKernel
@@ -48,14 +49,17 @@ class FlashInferCollective(FlashInferKernel[EngineSettings]):
             return f"its {ranks} ranks must be in one NVLink domain, which has {nvlink_domain} of these GPUs"
         return self.misfit(settings)
 
+    @abstractmethod
     def workspace_bytes(self, settings: EngineSettings) -> int:
-        raise NotImplementedError
+        """Returns the memory that it holds on each rank."""
 
+    @abstractmethod
     def _wanted(self, settings: EngineSettings) -> bool | None:
-        raise NotImplementedError
+        """Returns whether the recipe asks for it, or None if the recipe leaves that open."""
 
+    @abstractmethod
     def _ranks(self, settings: EngineSettings) -> int:
-        raise NotImplementedError
+        """Returns how many ranks take part."""
 
 
 class OneShotAllReduce(FlashInferCollective):
