@@ -89,8 +89,3 @@ def engine_settings(folder: Path, dtype: Literal["bfloat16", "float32"], layout:
         max_num_tokens=2048,
         max_seq_len=2048,
     )
-
-
-def token_texts() -> list[str]:
-    """A made-up ASCII word for each id, so that every streamed token is valid text."""
-    return [f"w{token}" for token in range(CONFIG["vocab_size"])]

@@ -9,28 +9,28 @@ from typing import Any
 from common.model_181m import CONFIG as LINEAR_181M
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 
-# Its widths are odd multiples of 32, below which llama.cpp would leave its fast products.
+# Its widths are odd multiples of 64. With any other, llama.cpp would end each BF16 dot product in scalar code.
 LINEAR_UNEVEN: dict[str, Any] = LINEAR_181M | {
     "vocab_size": 12000,
-    "hidden_size": 1120,
+    "hidden_size": 1088,
     "num_hidden_layers": 6,
     "linear_attn_config": {
         "full_attn_layers": [3, 6],
         "kda_layers": [1, 2, 4, 5],
-        "num_heads": 11,
+        "num_heads": 10,
         "head_dim": 96,
         "short_conv_kernel_size": 4,
     },
-    "num_attention_heads": 11,
-    "num_key_value_heads": 11,
-    "kv_lora_rank": 352,
+    "num_attention_heads": 10,
+    "num_key_value_heads": 10,
+    "kv_lora_rank": 320,
     "qk_nope_head_dim": 96,
-    "qk_rope_head_dim": 32,
+    "qk_rope_head_dim": 64,
     "v_head_dim": 96,
-    "intermediate_size": 2976,
+    "intermediate_size": 2880,
     "num_experts": 21,
     "num_experts_per_token": 3,
-    "moe_intermediate_size": 416,
+    "moe_intermediate_size": 448,
 }
 
 # It has an eighth of K3's widths, heads and experts. Each head keeps its size, and each token its 16 experts.
@@ -61,6 +61,7 @@ K3_MXFP4: dict[str, Any] = {
             "use_full_rank_gate": True,
         },
         "num_attention_heads": 12,
+        "num_key_value_heads": 12,
         "q_lora_rank": 192,
         "kv_lora_rank": 512,
         "qk_nope_head_dim": 128,

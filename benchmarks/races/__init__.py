@@ -1,0 +1,1 @@
+"""These modules race a deployment against llama.cpp's server. `beside_llama_cpp.py` is their command."""
