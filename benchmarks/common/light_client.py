@@ -44,7 +44,8 @@ class Stream:
         text = response.read().decode()
         if response.status != 200:
             raise RuntimeError(f"the server answered {response.status}: {text}")
-        events = [json.loads(each.removeprefix("data: ")) for each in text.split("\n\n")[:-2]]
+        # A server that has been silent for long sends a comment, which starts with a colon.
+        events = [json.loads(each.removeprefix("data: ")) for each in text.split("\n\n")[:-2] if each[0] != ":"]
         if not text.endswith("data: [DONE]\n\n") or any("error" in event for event in events):
             raise RuntimeError(f"a stream failed: {text[-500:]}")
         return events
