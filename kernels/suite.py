@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kimi_launch.kernels.dense.attn_res import ResidualMix
+from kimi_launch.kernels.dense.dense_linear import DenseLinear
 from kimi_launch.kernels.dense.fp8_linear import Fp8Linear
 from kimi_launch.kernels.dense.gated_activation import GatedActivation
 from kimi_launch.kernels.dense.rms_norm import RowNorm
@@ -31,7 +32,7 @@ from kimi_launch.kernels.mla.prefill import MlaPrefill
 from kimi_launch.kernels.mla.store import MlaStore
 from kimi_launch.kernels.moe.fused_moe import GroupedExperts
 from kimi_launch.kernels.moe.topk import Route
-from kimi_launch.kernels.registry.operators import OPERATOR_PACKAGES
+from kimi_launch.kernels.registry.operators import ALL_PACKAGES, DENSE_LINEAR
 from kimi_launch.kernels.sampling import Draw
 
 
@@ -65,14 +66,22 @@ class Kernels:
     markov_draw: MarkovDraw
 
 
+@dataclass(frozen=True)
+class CpuKernels(Kernels):
+    """On a CPU with Numba, the suite also has the product with plain matrices. No weight is then re-ordered."""
+
+    dense_linear: DenseLinear
+
+
 def load_kernels(backends: Mapping[str, str], device: torch.device) -> Kernels:
-    return Kernels(**{operator: load_kernel(operator, backend, device) for operator, backend in backends.items()})
+    suite = CpuKernels if DENSE_LINEAR in backends else Kernels
+    return suite(**{operator: load_kernel(operator, backend, device) for operator, backend in backends.items()})
 
 
 def load_kernel(operator: str, backend: str, device: torch.device) -> Callable[..., Any]:
     """Imports one version of an operator: the function of its own name in `<backend>_impl`."""
     if device.type == "cpu" and backend == "triton":
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported
-    module = import_module(f"kimi_launch.kernels.{OPERATOR_PACKAGES[operator]}.{backend.replace('-', '_')}_impl")
+    module = import_module(f"kimi_launch.kernels.{ALL_PACKAGES[operator]}.{backend.replace('-', '_')}_impl")
     kernel: Callable[..., Any] = getattr(module, operator)
     return kernel

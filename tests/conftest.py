@@ -19,6 +19,10 @@ _LEAN_RAY = Path(__file__).parent / "support" / "lean_ray"
 _IMPLIED_MARKERS = {"whole_ray": "ray", "ray": "slow", "slurm": "slow", "browser": "slow"}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--numba", action="store_true", help="let every test's CPU ranks use Numba")
+
+
 def pytest_configure(config):
     if config.getoption("dist", "no") not in ("no", "loadgroup"):
         raise pytest.UsageError("several workers need --dist loadgroup, or they would start deployments all at once")
@@ -74,4 +78,7 @@ def pytest_runtest_protocol(item):
             patch.setenv("RAY_RUNTIME_ENV_HOOK", "this_test_needs_the_ray_marker.hook")
         elif not item.get_closest_marker("whole_ray"):
             patch.setenv("PYTHONPATH", str(_LEAN_RAY), prepend=os.pathsep)
+        # Else each of hundreds of ranks would compile and check the kernels.
+        uses_numba = item.get_closest_marker("numba") or item.config.getoption("numba", False)
+        patch.setenv("NUMBA_DISABLE_JIT", "0" if uses_numba else "1")
         return (yield)

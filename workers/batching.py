@@ -23,6 +23,10 @@ class Bucket(NamedTuple):
         kind = "prefill" if self.prefilling else "verification" if self.verifying else "decode"
         return f"{kind} graph of {self.rows} rows"
 
+    def sequences(self, settings: EngineSettings) -> int:
+        """Returns how many sequences fill it, if each verifies all its drafts or else has one row."""
+        return -(-self.rows // (1 + settings.max_draft_len)) if self.verifying else self.rows
+
 
 def buckets(settings: EngineSettings) -> list[Bucket]:
     """Returns the target's buckets, from the largest down."""

@@ -32,7 +32,7 @@ class KdaWeights:
     @cached_property
     def rates(self) -> Tensor:
         """Returns the decay rates, [heads * dim]. They are negated where they multiply the softplus."""
-        rates = self.a_log.exp()[:, None].expand(-1, len(self.norm)).flatten()
+        rates = self.a_log.exp()[:, None].repeat(1, len(self.norm)).flatten()
         return -rates if self.gate_lower_bound is None else rates
 
     @cached_property

@@ -30,4 +30,11 @@ OPERATOR_PACKAGES = {
     "markov_draw": "draft.markov_draw",
 }
 OPERATORS = tuple(OPERATOR_PACKAGES)
+# Only a CPU with Numba has this one, and it has no Triton version. Elsewhere the layers call torch's product.
+DENSE_LINEAR = "dense_linear"
+ALL_PACKAGES = OPERATOR_PACKAGES | {DENSE_LINEAR: "dense.dense_linear"}
+NUMBA_OPERATORS = (
+    *(name for name, package in OPERATOR_PACKAGES.items() if package.startswith(("kda.", "mla.", "moe."))),
+    *("gated_activation", "row_norm", "residual_mix", "draw", DENSE_LINEAR),
+)
 SPARSE_OPERATORS = tuple(name for name, package in OPERATOR_PACKAGES.items() if package.startswith("dsa."))

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from kimi_launch.kernels.registry.attention_kernels import ATTENTION_KERNELS, MLA_DECODE_KERNELS, MlaDecodeBackend
 from kimi_launch.kernels.registry.candidate import Capability, FlashInferKernel
 from kimi_launch.kernels.registry.expert_kernels import EXPERT_KERNELS
-from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.operators import ALL_PACKAGES, NUMBA_OPERATORS, OPERATORS
 
-Backend = Literal["auto", "triton", "torch"]
+Backend = Literal["auto", "triton", "numba", "torch"]
 
 FLASHINFER_KERNELS: dict[str, Mapping[str, FlashInferKernel[Any]]] = {
-    operator: {kernel.name: kernel for kernel in ATTENTION_KERNELS.get(operator, ())} for operator in OPERATORS
+    operator: {kernel.name: kernel for kernel in ATTENTION_KERNELS.get(operator, ())} for operator in ALL_PACKAGES
 } | {"experts": EXPERT_KERNELS}
 
 MXFP4_GROUP = 32  # inputs that share one scale
@@ -54,7 +54,7 @@ class KernelPolicy:
 
     @property
     def default_backend(self) -> str:
-        if self.backend != "auto":
+        if self.backend in ("triton", "torch"):
             return self.backend
         return "triton" if self.capability else "torch"
 
@@ -73,7 +73,7 @@ class KernelPolicy:
         return able[0]
 
     def backends(self) -> dict[str, str]:
-        """Returns each operator's version on a machine without FlashInfer, where Triton stands in for its kernels."""
+        """Returns each operator's version where Triton stands in for FlashInfer, and torch for Numba."""
         backends = dict.fromkeys(OPERATORS, self.default_backend)
         if self.mla_decode != "auto":
             backends["mla_decode"] = "triton" if self.mla_decode in MLA_DECODE_KERNELS else self.mla_decode
@@ -82,6 +82,10 @@ class KernelPolicy:
     def names(self, operator: str) -> bool:
         """Returns whether the recipe names this operator's backend, so that no other may stand in for it."""
         return self.backend != "auto" or (operator == "mla_decode" and self.mla_decode != "auto")
+
+    def permits_numba(self, operator: str) -> bool:
+        is_free = operator not in self.torch_operators and (operator != "mla_decode" or self.mla_decode == "auto")
+        return not self.capability and self.backend in ("auto", "numba") and operator in NUMBA_OPERATORS and is_free
 
     def permitted_flashinfer(self, operator: str) -> list[FlashInferKernel[Any]]:
         """Returns those of FlashInfer's kernels that the operator may use, in order of preference."""

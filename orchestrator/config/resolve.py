@@ -119,6 +119,7 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
         cuda_graph_batch_sizes=_cuda_graph_batch_sizes(recipe),
         cuda_graph_enable_padding=graphs is None or graphs.enable_padding is not False,
         cuda_graph_prefill_tokens=_cuda_graph_prefill_tokens(recipe),
+        cpu_graphs=graphs is not None,
         disable_overlap_scheduler=recipe.disable_overlap_scheduler,
         self_check=kernels.self_check,
         tuning=Path(kernels.tuning) if kernels.tuning else None,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from kimi_launch.kernels.registry.attention_kernels import MlaDecodeBackend
 from kimi_launch.kernels.registry.candidate import Capability
 from kimi_launch.kernels.registry.support import Backend
 from kimi_launch.workers.spec.drafter_config import parse_drafter_config
@@ -44,9 +45,9 @@ def interpreted(settings: EngineSettings) -> EngineSettings:
     """
     model, drafter, asked = settings.model, settings.drafter, settings.kernels
     backend: Backend = "torch" if asked.backend == "torch" else "triton"
-    mla_decode: Backend = "torch" if asked.mla_decode == "torch" else "triton"
+    mla_decode: MlaDecodeBackend = "torch" if asked.mla_decode == "torch" else "triton"
     if asked.mla_decode == "auto":
-        mla_decode = backend
+        mla_decode = "torch" if backend == "torch" else "triton"
     # Larger steps would take minutes, and no tile depends on a step's size in FP32.
     tokens = min(settings.max_num_tokens, 32)
     return replace(

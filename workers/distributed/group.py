@@ -1,12 +1,14 @@
 """A group runs collectives over a set of ranks. With one rank they cost nothing."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kimi_launch.kernels.common.cpu.tape import on_host
 from kimi_launch.kernels.moe.topk import Routing
 from kimi_launch.workers.distributed.frames import from_frames, to_frames
 
@@ -143,6 +145,9 @@ class Group:
         return x
 
     def _enter(self, collective: Callable[..., T], *arguments: object, **options: object) -> T:
+        return on_host(partial(self._run, collective), *arguments, **options)
+
+    def _run(self, collective: Callable[..., T], *arguments: object, **options: object) -> T:
         self.entered += 1
         self.waiting = True
         result = collective(*arguments, group=self.handle, **options)

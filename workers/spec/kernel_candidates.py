@@ -2,6 +2,7 @@
 
 from kimi_launch.kernels.registry.attention_kernels import SPARSE_MLA_KERNEL
 from kimi_launch.kernels.registry.expert_kernels import EXPERT_KERNELS, ExpertsShape
+from kimi_launch.kernels.registry.operators import DENSE_LINEAR, OPERATORS
 from kimi_launch.workers.spec.attention_shapes import ATTENTION_SHAPES
 from kimi_launch.workers.spec.settings import EngineSettings
 
@@ -45,10 +46,15 @@ def fitting_flashinfer(settings: EngineSettings, operator: str) -> list[str]:
     return [name for name, misfit in flashinfer_misfits(settings, operator).items() if misfit is None]
 
 
+def operators_of(settings: EngineSettings) -> tuple[str, ...]:
+    return (*OPERATORS, DENSE_LINEAR) if any(map(settings.kernels.permits_numba, OPERATORS)) else OPERATORS
+
+
 def candidates(settings: EngineSettings, operator: str) -> list[str]:
     """Returns the backends that may run an operator, best first. A backend that the recipe names is the only one."""
     policy = settings.kernels
-    backends = [*fitting_flashinfer(settings, operator), policy.backends()[operator]]
+    optional = ["numba"] if policy.permits_numba(operator) else fitting_flashinfer(settings, operator)
+    backends = [*optional, policy.backends()[operator]] if operator in OPERATORS else [*optional, "torch"]
     if policy.names(operator):
         return backends[:1]
     return backends if "torch" in backends else [*backends, "torch"]

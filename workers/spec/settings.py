@@ -55,9 +55,10 @@ class EngineSettings:
     num_snapshots: int | None = None  # `mamba_state_config.num_snapshots`; None: a share of the memory
     cache_events: Literal["none", "hashes", "full"] = "none"  # full with `kv_events`; the router needs hashes
     host_cache_size: int = 0  # bytes, on each rank
-    cuda_graph_batch_sizes: tuple[int, ...] = ()  # ascending; a CPU pads to them too, and captures nothing
+    cuda_graph_batch_sizes: tuple[int, ...] = ()  # ascending; a CPU pads to them too
     cuda_graph_enable_padding: bool = True  # else a batch of any other size runs eagerly
     cuda_graph_prefill_tokens: tuple[int, ...] = ()  # ascending: the rows of the graphs for steps with prefills
+    cpu_graphs: bool = True  # `cuda_graph_config` is not null, so a CPU with Numba replays its small steps
     disable_overlap_scheduler: bool = False
     max_draft_len: int = 0  # 0: no speculative decoding
     drafter: DrafterConfig | None = None  # that of `speculative_model`; None for the suffix automaton

@@ -1,5 +1,6 @@
 """Each CUDA graph is compared with an eager step, on inputs other than those that it was captured with."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -27,17 +28,17 @@ HIGH_TEMPERATURE = 1e4  # at which rounding cannot change a draft; the chances t
 
 
 @torch.inference_mode()
-def check_graphs(runner: ModelRunner) -> None:
-    """Raises `GraphError`, on all ranks, if any rank's replay differs."""
+def check_graphs(runner: ModelRunner, most_sequences: float = math.inf) -> None:
+    """Raises `GraphError`, on all ranks, if any rank's replay differs. It leaves out graphs for more sequences."""
     faults = [
         f"the {name} differs from an eager step by {difference:.0%}"
-        for name, difference in _differences(runner)
+        for name, difference in _differences(runner, most_sequences)
         if not difference <= MOST_DIFFERENCE  # NaN too
     ]
     raise_any_fault(runner.parallel_state.cpu_group, faults[0] if faults else None)
 
 
-def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
+def _differences(runner: ModelRunner, most_sequences: float) -> Iterator[tuple[str, float]]:
     """Runs each graph in the first slots and pages, which no request holds yet."""
     settings, stage = runner.settings, runner.settings.stage
     longest = min(2 + settings.max_draft_len, settings.max_seq_len)
@@ -78,6 +79,8 @@ def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
     for slot in slots:
         runner.sampler.add_request(NewRequestData(slot, SamplingParams(temperature=1.0, seed=slot), [], []))
     for bucket in runner.dispatcher.graphs:
+        if bucket.sequences(settings) > most_sequences:
+            continue
         plan = _probe_plan(bucket, slots[: bucket.rows], longest - 1, settings.model.vocab_size)
         observe = early_rows if chaotic else partial(real_rows, plan, bucket.rows)
         with runner.dispatcher.prepared(plan, bucket) as graph:
@@ -85,6 +88,8 @@ def _differences(runner: ModelRunner) -> Iterator[tuple[str, float]]:
         yield bucket.name, max(_difference(replayed, eager), _other_tokens(runner, plan, output))
     if drafter := runner.proposer:
         for size, draft_graph in drafter.graphs.items():
+            if size > most_sequences:
+                continue
             anchors = [Anchor(slot, 1) for slot in slots[:size]]
             *arrays, temperatures, keys = drafter.padded_arrays(anchors, size)
             arrays[0][: len(anchors), 0] = np.array(slots[:size]) % settings.model.vocab_size

@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 import torch
 
 from kimi_launch.kernels.registry.flashinfer_install import HOW_TO_INSTALL, missing_for
-from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.numba_install import numba_absence
+from kimi_launch.kernels.registry.operators import DENSE_LINEAR
 from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS, weight_layout
 from kimi_launch.kernels.registry.tuning import override_tuning, use_tuning
 from kimi_launch.kernels.registry.tuning_file import TuningError
 from kimi_launch.kernels.suite import load_kernel, load_kernels
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.runner.cpu_graphs import replays_steps, with_graphs
 from kimi_launch.workers.spec.errors import LaunchError, error_summary
-from kimi_launch.workers.spec.kernel_candidates import candidates, flashinfer_misfits
+from kimi_launch.workers.spec.kernel_candidates import candidates, flashinfer_misfits, operators_of
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import KernelChoice, SelfCheck
 from kimi_launch.workers.startup.fallbacks import Fallbacks
@@ -39,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 MAX_RETILING_ROUNDS = 4  # after which a kernel counts as broken in every tiling
 
+_MISSING = "is missing, as"
 _SAME_WORK = "The replacement does the same work, and which of the two is faster has not been measured."
 _REPORT_ADVICE = "`kimi-launch doctor RECIPE` writes a report to attach to a bug"
 
@@ -48,7 +51,9 @@ def import_fault(settings: EngineSettings, operator: str, backend: str, device: 
     if kernel := FLASHINFER_KERNELS[operator].get(backend):
         assert settings.kernels.capability, "the table offers FlashInfer only on a GPU"
         if missing := missing_for(kernel, settings.kernels.capability):
-            return f"is missing, as {missing}; on every node, run: {HOW_TO_INSTALL}"
+            return f"{_MISSING} {missing}; on every node, run: {HOW_TO_INSTALL}"
+    if backend == "numba" and (absence := numba_absence()):
+        return f"{_MISSING} {absence}"
     try:
         load_kernel(operator, backend, device)
     except Exception as error:  # a broken install fails in many ways
@@ -96,7 +101,7 @@ class KernelSelector:
         self._device = parallel_state.device
         self._fallbacks = fallbacks
         self._cache_dir = cache_dir
-        self._candidates = {operator: candidates(settings, operator) for operator in OPERATORS}
+        self._candidates = {operator: candidates(settings, operator) for operator in operators_of(settings)}
         self._failures: dict[str, list[_Failure]] = defaultdict(list)  # of the candidates that were given up
         self._retilings: dict[_Candidate, list[Retiling]] = defaultdict(list)
         self._retiling_rounds = Counter[_Candidate]()
@@ -108,6 +113,8 @@ class KernelSelector:
     def backends(self) -> dict[str, str]:
         """Returns each operator's backend. Where it has one for each size class, this is the smallest's."""
         preferred = {operator: backends[0] for operator, backends in self._candidates.items()}
+        if "numba" not in preferred.values():
+            preferred.pop(DENSE_LINEAR, None)
         return preferred | {choice.operator: choice.backend for choice in reversed(self.choices)}
 
     def select(self) -> ModelContext:
@@ -123,19 +130,21 @@ class KernelSelector:
             self._measure()
         self._report()
         ctx = self._context(self.backends)
-        return replace(ctx, kernels=dispatching(ctx.kernels, self.choices, self._device))
+        ctx = replace(ctx, kernels=dispatching(ctx.kernels, self.choices, self._device))
+        return with_graphs(ctx, self.backends) if replays_steps(ctx) else ctx
 
-    def _rivals(self, operators: Iterable[str] = OPERATORS) -> dict[str, list[str]]:
+    def _rivals(self, operators: Collection[str] | None = None) -> dict[str, list[str]]:
         """Returns each operator's remaining candidates. torch's is among them only when it is the last."""
         return {
             operator: [backend for backend in self._candidates[operator] if backend != "torch"] or ["torch"]
-            for operator in operators
+            for operator in self._candidates
+            if operators is None or operator in operators
         }
 
     def _context(self, backends: Mapping[str, str]) -> ModelContext:
         """The settings list what now runs in torch, since that takes more memory in a step."""
         policy = self._settings.kernels
-        fallen_back = [operator for operator in self._failures if backends[operator] == "torch"]
+        fallen_back = [operator for operator in self._failures if backends.get(operator, "torch") == "torch"]
         policy = replace(
             policy,
             torch_operators=(*policy.torch_operators, *fallen_back),
@@ -159,7 +168,23 @@ class KernelSelector:
             failure = _Failure.of(faulty.pop(candidate), self._parallel_state.cpu_group.size)
             logger.info("%s has one kernel fewer to choose from: %s", candidate.operator, failure.reason)
             self._candidates[candidate.operator].remove(candidate.backend)
+        self._do_without_numba(faulty)
         self._change(faulty)
+
+    def _do_without_numba(self, faulty: dict[_Candidate, dict[int, Finding]]) -> None:
+        """Numba is optional too, so unless the recipe names it, a node that lacks it takes no fallback."""
+        ours = {each: by_rank for each, by_rank in faulty.items() if each.backend == "numba"}
+        findings = [finding for by_rank in ours.values() for finding in by_rank.values()]
+        if not findings or not all(str(finding.fault).startswith(_MISSING) for finding in findings):
+            return
+        failure = _Failure.of(next(iter(ours.values())), self._parallel_state.cpu_group.size)
+        absence = f"{failure.ranks}: {str(failure.finding.fault).removeprefix(_MISSING).strip()}"
+        if self._settings.kernels.backend == "numba":
+            raise LaunchError(f"kernels.backend=numba cannot run{absence}\n  or use --set kernels.backend=auto")
+        logger.info("all kernels are torch's%s", absence)
+        for candidate in ours:
+            del faulty[candidate]
+            self._candidates[candidate.operator].remove("numba")
 
     def _unpromised(self, absent: Collection[_Candidate]) -> list[_Candidate]:
         """FlashInfer is optional, and its absence is a fallback only for the MLA decode that preflight names."""
@@ -180,13 +205,13 @@ class KernelSelector:
         """Checks every kernel, unless this node remembers a pass. A fault on any rank is a failure on all."""
         tried = (FLASHINFER_KERNELS.get(name, {}).get(each) for name, own in self._rivals().items() for each in own)
         if self._cache_dir is None or any(kernel and kernel.autotunes for kernel in tried):
-            return self._change(self._gather_faulty(self._examine(OPERATORS)))
+            return self._change(self._gather_faulty(self._examine(self._candidates)))
         record = PassRecord(self._cache_dir, self._conditions(), self._parallel_state.rank)
         if record.has_passed():
             logger.info("self-check: these kernels passed on this node at an earlier start")
             self.self_check, self._skipped_first_round, findings = "remembered", True, []
         else:
-            findings = self._examine(OPERATORS)
+            findings = self._examine(self._candidates)
         faulty = self._gather_faulty(findings)
         if faulty:
             record.note_failure()
@@ -200,7 +225,7 @@ class KernelSelector:
     def _examine(self, operators: Collection[str]) -> list[Finding]:
         self.self_check = "passed"
         rejected = [retiling for retilings in self._retilings.values() for retiling in retilings]
-        rivals = load_rivals(self._rivals(sorted(operators, key=OPERATORS.index)), self._device)
+        rivals = load_rivals(self._rivals(operators), self._device)
         return examine_kernels(self._trial_context(), rivals, rejected=rejected)
 
     def _measure(self) -> None:
@@ -277,7 +302,7 @@ class KernelSelector:
 
     def _report(self) -> None:
         for operator, failures in self._failures.items():
-            failed, replacement = failures[0].finding.backend, self.backends[operator]
+            failed, replacement = failures[0].finding.backend, self.backends.get(operator, "torch")
             reason = "; ".join(failure.reason for failure in failures)
             cost = "" if replacement == "torch" else _SAME_WORK
             self._fallbacks.take(operator, failed, replacement, reason, failures[-1].finding.way_out, cost)

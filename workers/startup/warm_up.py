@@ -10,6 +10,7 @@ import torch
 from kimi_launch.kernels.registry.support import MIN_EXPERT_ROWS, MLA_PREFILL_ROWS
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.runner import cuda_graphs
+from kimi_launch.workers.runner.cpu_graphs import TapeCapturer, replays_steps
 from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
@@ -27,7 +28,7 @@ _SAMPLINGS = (
 
 
 def warm_up(runner: ModelRunner) -> None:
-    """Runs in the reserved slot and page. A CPU compiles nothing, and only shows that each kind of step runs.
+    """Runs in the reserved slot and page. A CPU's kernels take every size, so it runs one step of each kind.
 
     After a `GraphError` the runner still works, with no graphs.
     """
@@ -44,15 +45,17 @@ def warm_up(runner: ModelRunner) -> None:
         runner.execute_model(plan)
     parallel_state.pp_group.wait_for_sends()
     runner.steps = 0
-    if capturer := cuda_graphs.capturer_for(device):
-        try:
+    try:
+        if capturer := cuda_graphs.capturer_for(device):
             _capture_graphs(runner, capturer)
             if settings.self_check:
                 check_graphs(runner)
-        except cuda_graphs.GraphError:
-            for graph in runner.graphs():
-                graph.discard()
-            raise
+        elif replays_steps(runner.model.ctx):
+            _prepare_tapes(runner)
+    except cuda_graphs.GraphError:
+        for graph in runner.graphs():
+            graph.discard()
+        raise
 
 
 def warm_up_plans(settings: EngineSettings) -> list[SchedulerOutput]:
@@ -161,6 +164,30 @@ def _on_all_ranks(settings: EngineSettings, plan: SchedulerOutput) -> SchedulerO
 
 def _doubling(largest: int) -> list[int]:
     return sorted({largest, *(2**power for power in range(largest.bit_length()))})
+
+
+def _prepare_tapes(runner: ModelRunner) -> None:
+    """A step with prefills gains little from a tape. Tapes differ only in their sizes, so the smallest are checked."""
+    capturer = TapeCapturer()
+    for graph in runner.graphs():
+        graph.capture(capturer)
+    for bucket, graph in runner.dispatcher.graphs.items():
+        if bucket.prefilling:
+            graph.discard()
+    if runner.settings.self_check:
+        fewest = runner.settings.cuda_graph_batch_sizes[0]
+        _record_tapes(runner, fewest)
+        check_graphs(runner, most_sequences=fewest)
+
+
+@torch.inference_mode()
+def _record_tapes(runner: ModelRunner, sequences: int) -> None:
+    """Records them on padding, so that the check replays them on other inputs."""
+    for bucket, graph in runner.dispatcher.graphs.items():
+        if graph.captured and bucket.sequences(runner.settings) <= sequences:
+            graph.run()
+    if runner.proposer:
+        runner.proposer.graphs[sequences].run()
 
 
 @torch.inference_mode()

@@ -16,6 +16,7 @@ DEFAULT_PARENT = Path("/var/tmp")
 _SUBFOLDERS = {
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "torchinductor",
+    "NUMBA_CACHE_DIR": "numba",
     "CUDA_CACHE_PATH": "cuda",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
 }

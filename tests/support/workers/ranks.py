@@ -49,7 +49,8 @@ def check_interpreted_kernels(settings):
         check_every_launch()
 
 
-def _run_rank(settings, index, port, channel, prepare, ready):
+def _run_rank(settings, index, port, channel, prepare, ready, numba_off):
+    os.environ["NUMBA_DISABLE_JIT"] = numba_off  # a fork has the environment of the first test that made one
     gc.freeze()  # a collection would copy each page that this fork shares with its parent
     torch.set_num_threads(1)
     on_gpus = settings.kernels.capability is not None
@@ -130,12 +131,12 @@ class Ranks:
 def running_ranks(settings, prepare=None):
     """`prepare` is called with each rank, in its own process, before it serves."""
     layout, store = settings.parallel_config, open_rendezvous("127.0.0.1")
-    ranks = Ranks(layout.dp_size)
+    ranks, numba_off = Ranks(layout.dp_size), os.environ.get("NUMBA_DISABLE_JIT", "0")
     channels = [
         ranks.channels[i // layout.attn_tp_size] if layout.is_leader(i) else None for i in range(layout.world_size)
     ]
     processes = ranks.processes = [
-        _context.Process(target=_run_rank, args=(settings, index, store.port, channel, prepare, ranks.ready))
+        _context.Process(target=_run_rank, args=(settings, index, store.port, channel, prepare, ranks.ready, numba_off))
         for index, channel in enumerate(channels)
     ]
     for process in processes:

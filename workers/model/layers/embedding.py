@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_launch.kernels.dense.linear import Dense
 from kimi_launch.kernels.sampling import Noise, TopKTopP, unpack_argmax
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.forward_batch import ImageRows
+from kimi_launch.workers.model.layers.linear import plain_projection
 from kimi_launch.workers.model.weights import Weights
 
 
@@ -68,7 +68,7 @@ class LMHead:
 
     def __init__(self, ctx: ModelContext, weights: Weights) -> None:
         self.vocab_shard = VocabShard(ctx)
-        self.matrix = Dense(weights["lm_head"])
+        self.matrix = plain_projection(ctx, weights["lm_head"])
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """Returns [rows, the shard's width], with -inf for its padding. It is FP32, since BF16 would make ties."""

@@ -7,6 +7,7 @@ from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.fused_moe.cpu_panels import arrange_in_panels
 from kimi_launch.kernels.moe.fused_moe.layouts import arrange
 from kimi_launch.kernels.moe.topk import Routing
+from kimi_launch.kernels.suite import CpuKernels
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import Weights
 
@@ -33,7 +34,7 @@ class LocalExperts:
         )
         if layout := ctx.settings.kernels.experts_layout:
             arrange(layout, self.gate_up, self.down)
-        elif ctx.settings.kernels.backends()["experts"] == "torch":
+        elif ctx.settings.kernels.backends()["experts"] == "torch" and not isinstance(ctx.kernels, CpuKernels):
             arrange_in_panels(self.gate_up, self.down)
 
     def forward(self, hidden_states: Tensor, routing: Routing, out: Tensor | None = None) -> Tensor:

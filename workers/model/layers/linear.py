@@ -9,9 +9,11 @@ from typing import Protocol
 
 from torch import Tensor
 
+from kimi_launch.kernels.dense.dense_linear import DenseLinear
 from kimi_launch.kernels.dense.fp8_linear import Fp8Linear, InputBlocks
 from kimi_launch.kernels.dense.linear import Dense
 from kimi_launch.kernels.dense.sliced_linear import Matrix
+from kimi_launch.kernels.suite import CpuKernels
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.weights import Weights
 
@@ -50,13 +52,36 @@ class Fp8Projection:
         return self.kernel(x, self.values[outputs], self.scales[outputs], None, None, self.blocks)
 
 
+@dataclass(frozen=True)
+class CpuProjection:
+    """This projection hands its plain matrix to the `dense_linear` operator."""
+
+    kernel: DenseLinear
+    matrix: Tensor
+
+    def __call__(self, x: Tensor, add: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        return self.kernel(x, self.matrix, add, out)
+
+    def part(self, x: Tensor, outputs: slice) -> Tensor:
+        return self.kernel(x, self.matrix[outputs])
+
+    def fp32(self, x: Tensor) -> Tensor:
+        return self.kernel(x, self.matrix, fp32=True)
+
+
+def plain_projection(ctx: ModelContext, weight: Tensor, *, keep_plain: bool = False) -> Dense | CpuProjection:
+    if isinstance(ctx.kernels, CpuKernels):
+        return CpuProjection(ctx.kernels.dense_linear, weight)
+    return Dense(weight, keep_plain=keep_plain)
+
+
 def projection(ctx: ModelContext, weights: Weights, name: str, *, keep_plain: bool = False) -> Projection:
     """With `keep_plain`, a CPU leaves the matrix as `stored_matrix` returns it."""
     if blocks := weights.input_blocks(name):
         return Fp8Projection(ctx.kernels.fp8_linear, weights[name], weights.block_scales(name), blocks)
     if (scales := weights.row_scales(name)) is not None:
         return Fp8Projection(ctx.kernels.fp8_linear, weights[name], scales)
-    return Dense(weights[name], keep_plain=keep_plain)
+    return plain_projection(ctx, weights[name], keep_plain=keep_plain)
 
 
 def optional_projection(

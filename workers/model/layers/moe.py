@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from kimi_launch.kernels.dense.linear import Dense
 from kimi_launch.kernels.dense.sliced_linear import InputNorm
 from kimi_launch.kernels.moe.topk import Cast, Routing, RoutingRule
 from kimi_launch.workers.distributed.communicator import LayerCommunicator
@@ -11,7 +10,7 @@ from kimi_launch.workers.distributed.moe_dispatch import TokenDispatcher
 from kimi_launch.workers.model.aux_stream import AuxStream
 from kimi_launch.workers.model.context import ModelContext
 from kimi_launch.workers.model.layers.experts import LocalExperts
-from kimi_launch.workers.model.layers.linear import optional_projection, stored_matrix
+from kimi_launch.workers.model.layers.linear import optional_projection, plain_projection, stored_matrix
 from kimi_launch.workers.model.weights import Weights
 
 
@@ -25,7 +24,7 @@ class MoEGate:
         moe = ctx.config.moe
         self.kernel = ctx.kernels.route
         self.rule = RoutingRule(moe.num_experts_per_token, moe.moe_renormalize, moe.routed_scaling_factor)
-        self.matrix = Dense(weights["router"], keep_plain=ctx.splits_projections(1))
+        self.matrix = plain_projection(ctx, weights["router"], keep_plain=ctx.splits_projections(1))
         self.bias = weights["router_bias"]
 
     def forward(self, hidden_states: Tensor, held: range | None = None) -> Routing:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS
 from kimi_launch.kernels.registry.tuning import trying
 from kimi_launch.kernels.registry.tuning_file import Config, TuningKey
@@ -55,7 +54,7 @@ class Finding:
     def way_out(self) -> str:
         """Returns the setting with which a recipe avoids this kernel."""
         if self.operator == "mla_decode":
-            return f"kernels.mla_decode={'torch' if self.backend == 'triton' else 'triton'}"
+            return f"kernels.mla_decode={'torch' if self.backend in ('triton', 'numba') else 'triton'}"
         if self.backend in FLASHINFER_KERNELS[self.operator]:
             return "kernels.backend=triton"
         return f"kernels.torch_operators=[{self.operator}]"
@@ -105,7 +104,7 @@ class _Checker:
         rejected: Sequence[Retiling],
     ) -> None:
         self._ctx, self._rivals, self._running, self._rejected = ctx, rivals, running, rejected
-        self._torch = load_kernels(dict.fromkeys(OPERATORS, "torch"), ctx.parallel_state.device)
+        self._torch = load_kernels(dict.fromkeys({*vars(ctx.kernels), *rivals}, "torch"), ctx.parallel_state.device)
         self._compared: Collection[str] = ()  # the operators of the current step
         self._agreed: dict[TuningKey, Config] = {}
         self.findings = [
@@ -116,7 +115,8 @@ class _Checker:
         ]
 
     def run(self) -> None:
-        probes = ProbeSteps(replace(self._ctx, kernels=self._checked_kernels()))
+        only_numba = all(finding.backend == "numba" for finding in self.findings)
+        probes = ProbeSteps(replace(self._ctx, kernels=self._checked_kernels()), only_numba=only_numba)
         for number, step in enumerate(probes.steps, 1):
             self._compared = step.operators
             if any(finding.operator in self._compared and not finding.fault for finding in self.findings):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.registry.mla_prefill_plan import MAX_LATENT_TOKENS
-from kimi_launch.kernels.registry.operators import OPERATORS
-from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS
+from kimi_launch.kernels.registry.operators import ALL_PACKAGES
+from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS
 from kimi_launch.kernels.registry.tuning_file import SIZE_CLASSES, size_class
 from kimi_launch.workers.messages import SamplingParams
 from kimi_launch.workers.model.context import ModelContext
@@ -25,7 +25,7 @@ class ProbeStep(NamedTuple):
     """A probe step is a plan, with the operators that are compared in it. The others run in torch."""
 
     plan: SchedulerOutput
-    operators: Collection[str] = OPERATORS
+    operators: Collection[str] = tuple(ALL_PACKAGES)
     own_experts_only: bool = False  # every token chooses among this rank's experts
 
 
@@ -39,6 +39,7 @@ _ON_GPU = _Scale(prompt=301, context=40_000, decodes=13)
 _INTERPRETED = _Scale(prompt=19, context=300, decodes=2)
 
 _DECISIVE_BIAS = 2.0  # a router's scores lie between 0 and 1
+_NUMBA_PREFILL = 150  # tokens: several chunks of KDA, and two blocks of queries
 _CHUNK = 5  # tokens that continue a prefix
 
 
@@ -55,7 +56,7 @@ class _UnlikePeers(FakeGroup):
 class ProbeSteps:
     """This is a dummy rank with the steps that probe it. Each step gets slots and pages, which hold noise."""
 
-    def __init__(self, ctx: ModelContext) -> None:
+    def __init__(self, ctx: ModelContext, *, only_numba: bool = False) -> None:
         settings, parallel_state = few_layers(ctx.settings), ctx.parallel_state
         self._ctx = ModelContext(
             settings,
@@ -70,7 +71,10 @@ class ProbeSteps:
         self._snapshot_slot = slots + 1
 
         self.steps = [ProbeStep(plan) for plan in (self._prefills(), self._lone_decode(), self._mixed_decodes())]
-        self.steps += self._interpreted_steps() if interpreted else self._compiled_steps()
+        if only_numba:
+            self.steps += self._numba_steps()
+        else:
+            self.steps += self._interpreted_steps() if interpreted else self._compiled_steps()
 
         pages = [self._pages_by_slot(step.plan).values() for step in self.steps]
         roomy = replace(
@@ -170,6 +174,11 @@ class ProbeSteps:
         # After a long prefix, a short span attends in the latent space, and a longer one in several rounds.
         lengths = sorted({min(tokens, settings.max_num_tokens) for tokens in (_CHUNK, MAX_LATENT_TOKENS + 1)})
         return steps + [ProbeStep(self._eager_prefill(each, MLA_PREFILL_ROWS), ("mla_prefill",)) for each in lengths]
+
+    def _numba_steps(self) -> list[ProbeStep]:
+        """Many rows take another way through a product, and a long context through the attention."""
+        tokens = min(_NUMBA_PREFILL, self._ctx.settings.max_num_tokens)
+        return [ProbeStep(self._eager_prefill(tokens, TORCH_PREFILL_ROWS), ("experts", "kda_prefill", "mla_prefill"))]
 
     def _eager_prefill(self, tokens: int, prefix_len: int = 0) -> SchedulerOutput:
         return self._with_real_sequences(replace(prefill_plan(self._ctx.settings, tokens, prefix_len), eager=True))

@@ -34,7 +34,11 @@ class Difference(NamedTuple):
 
 def differences(operator: str, backend: str, call: ComparedCall, dtype: torch.dtype) -> Iterator[Difference]:
     """Yields the difference in each result and each argument, whether or not the operator should change it."""
-    if operator in ("mla_decode", "sparse_mla") and backend != "triton" and call.expected["pages"].dtype == FP8:
+    if (
+        operator in ("mla_decode", "sparse_mla")
+        and backend not in ("triton", "numba")
+        and call.expected["pages"].dtype == FP8
+    ):
         dtype = FP8  # FlashInfer rounds the queries too
     if operator == "experts" and call.given["fp8_activations"]:
         dtype = FP8  # so are the activations between the two products, and one near a tie may round either way
