@@ -17,6 +17,7 @@ from common.model_181m import CONFIG
 from kimi_launch.orchestrator.workloads.conversations import Shape, turns
 from kimi_launch.orchestrator.workloads.service import Exchange
 from kimi_launch.orchestrator.workloads.tokens import Blocks
+from races import agreement
 from races.rounds import Result, take_turns
 from races.servers import BATCH, LlamaCpp, Server, deployment
 
@@ -33,10 +34,11 @@ SHAPE = Shape(
 SNAPSHOTS_AN_AGENT = 4
 _OUR_CACHE = {
     "max_tokens": AGENTS * SHAPE.context_tokens,
+    "tokens_per_block": 16,  # A turn computes its last page again, so pages shrink with the turns.
     "mamba_state_config": {"num_snapshots": AGENTS * SNAPSHOTS_AN_AGENT},
 }
 _LLAMA_CACHE = f"--ctx-checkpoints {SNAPSHOTS_AN_AGENT} --cache-ram 0"
-_LLAMA_OPTIONS = "--flash-attn on"
+_LLAMA_OPTIONS = "--flash-attn on"  # It is no faster with that off, and slower with --kv-unified.
 _LLAMA_CHECKPOINT_OFFSET = 4  # llama.cpp copies the state this many tokens before a prompt's end.
 
 
@@ -119,6 +121,7 @@ def race(checkpoint: Path, llama: LlamaCpp, rounds: int) -> Result:
         llama.serve(SHAPE.context_tokens, f"{_LLAMA_CACHE} {_LLAMA_OPTIONS}") as their_server,
         deployment(checkpoint, SHAPE.context_tokens, _OUR_CACHE) as our_server,
     ):
+        agreement.check(our_server, [their_server])
         ours, theirs = Conversations(our_server), Conversations(their_server)
         for name, each in (("kimi-launch", ours), ("llama.cpp", theirs)):
             progress(f"{NAME}: warming up {name}")
