@@ -16,16 +16,16 @@ import socket
 import statistics
 import sys
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import aclosing, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from common.harness import median_and_range, parser_for, positive, processor_name
 from common.light_client import Stream, read_to_end
-from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.backend import Abort, OutputListener, Unavailable
 from kimi_launch.orchestrator.chat.grammars.engine import Grammars
 from kimi_launch.orchestrator.chat.k3.dialect import K3Dialect
 from kimi_launch.orchestrator.chat.markup import Control, Piece, close_tag, open_tag
@@ -94,10 +94,8 @@ class Relay:
             self.cpu_s.append(time.process_time())
             self._router.deliver(replica, report)
 
-    async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        async with aclosing(self._router.generate(request)) as outputs:
-            async for output in outputs:
-                yield output
+    def submit(self, request: Request, listener: OutputListener) -> Abort:
+        return self._router.submit(request, listener)
 
     def unhealthy_reason(self) -> None:
         return None
@@ -183,7 +181,7 @@ async def measure(names: list[str], clients: int, steps: int, rounds: int) -> bo
     ):
         relay = Relay(engine_client)
         relaying, app = asyncio.create_task(relay.run()), create_app(relay, model, None)
-        heap.freeze_start_up_objects()
+        heap.tune_garbage_collector()
         async with serving_http(app, listener):
             print("| case | microseconds a token | in the steps alone |\n|---|--:|--:|")
             for name in names:

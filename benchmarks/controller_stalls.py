@@ -18,7 +18,7 @@ import random
 import socket
 import sys
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -26,7 +26,7 @@ from typing import Any
 
 from benchmarks.common.harness import parser_for, positive, processor_name
 from benchmarks.scheduling import TEP16_DCP16, inputs_of
-from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.backend import Abort, OutputListener, Unavailable
 from kimi_launch.orchestrator.cluster.encoding import decode_input, decode_outputs, encode_input, encode_outputs
 from kimi_launch.orchestrator.controller import heap
 from kimi_launch.orchestrator.controller.http_server import serving_http
@@ -153,9 +153,9 @@ class InstantReplicas:
         for replica in range(len(self.router.replicas)):
             self.router.deliver(replica, stored(INDEXED_BLOCKS // len(self.router.replicas)))
 
-    def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
+    def submit(self, request: Request, listener: OutputListener) -> Abort:
         self.prompt_tokens = len(request.prompt)
-        return self.router.generate(request)
+        return self.router.submit(request, listener)
 
     def unhealthy_reason(self) -> None:
         return None
@@ -212,7 +212,7 @@ def intake_s(payload: bytes) -> float:
 
 async def measure(names: list[str], crowds: list[int]) -> bool:
     model, loop, met = served_model(), asyncio.get_running_loop(), True
-    heap.freeze_start_up_objects()
+    heap.tune_garbage_collector()
     backend = InstantReplicas()
     answering = asyncio.create_task(backend.answer())
     print("| case | at once | tokens | longest stall, ms | in CPU time, ms |\n|---|--:|--:|--:|--:|")

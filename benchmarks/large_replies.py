@@ -20,23 +20,22 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.synchronize import Event
 from typing import Any
 
 import psutil
-from controller_cost import Relay
+from controller_cost import VOCAB_SIZE, Relay, served_model
 
 from common.harness import parser_for, processor_name
 from common.light_client import Stream
+from kimi_launch.orchestrator.backend import Abort, OutputListener
 from kimi_launch.orchestrator.cluster.transport import EngineAddress, EngineClient, ZmqEngineChannel
 from kimi_launch.orchestrator.controller import heap
 from kimi_launch.orchestrator.controller.http_server import serving_http
-from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
-from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.fields import (
     MAX_SCORING_PROMPT_TOKENS,
@@ -45,8 +44,6 @@ from kimi_launch.orchestrator.server.fields import (
     max_scored_tokens,
 )
 from kimi_launch.orchestrator.server.openai.tokens import MAX_TOKENS
-from kimi_launch.orchestrator.server.served import ServedModel, load_served_model
-from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.workers.messages import (
     EngineCoreOutputs,
     Logprobs,
@@ -57,7 +54,6 @@ from kimi_launch.workers.messages import (
 )
 
 TARGET_BYTES, TARGET_GAP_S = 2**30, 0.1
-VOCAB_SIZE, MAX_SEQ_LEN = 163_840, 2**20
 PREFILL_TOKENS, BATCH, TOKENS_A_STEP = 8192, 256, 4
 TURNS_OF_A_TOKEN = 4  # the socket, the link, the choice and the stream
 NEIGHBOUR = "neighbour"
@@ -121,8 +117,9 @@ class TwoLinks(Relay):
         self._neighbour = neighbour
         self.most_cpu_s = 0.0
 
-    def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:  # type: ignore[override]
-        return self._neighbour.generate(request) if request.cache_salt == NEIGHBOUR else super().generate(request)
+    def submit(self, request: Request, listener: OutputListener) -> Abort:
+        relay = self._neighbour if request.cache_salt == NEIGHBOUR else super()
+        return relay.submit(request, listener)
 
     async def watch(self) -> None:
         while True:
@@ -131,15 +128,6 @@ class TwoLinks(Relay):
             for _ in range(TURNS_OF_A_TOKEN):
                 await asyncio.sleep(0)
             self.most_cpu_s = max(self.most_cpu_s, time.process_time() - began)
-
-
-def served_model() -> ServedModel:
-    plan = prepare(require_feasible(read_recipe("demo"))[0])
-    model = load_served_model(plan.model_folder, plan.settings, "nano-k3", max_queued=2 * MAX_SEQUENCES)
-    known, special = model.vocabulary.ordinary, list(model.vocabulary.special_ids)
-    ordinary = [*known, *(b" %x" % token for token in range(len(known), VOCAB_SIZE - len(special)))]
-    limits = {"vocab_size": VOCAB_SIZE, "max_seq_len": MAX_SEQ_LEN, "max_prompt_tokens": MAX_SEQ_LEN}
-    return replace(model, vocabulary=Vocabulary(ordinary, special), **limits)
 
 
 def stream_beside(engine_address: EngineAddress, address: Address, token: int, began: Event, done: Event) -> float:
@@ -233,7 +221,7 @@ def ask(name: str, engine_address: EngineAddress, address: Address, token: int, 
 
 
 async def serve(name: str) -> tuple[int, float, float, int]:
-    model, loop = served_model(), asyncio.get_running_loop()
+    model, loop = served_model(2 * MAX_SEQUENCES), asyncio.get_running_loop()
     token = next(token for token, data in enumerate(model.vocabulary.ordinary) if len(data) == 4 and data.isalpha())
     with (
         closing(EngineClient("127.0.0.1", 1)) as link,
@@ -245,7 +233,7 @@ async def serve(name: str) -> tuple[int, float, float, int]:
         neighbour = Relay(neighbours_link)
         relay = TwoLinks(link, neighbour)
         app, shared = create_app(relay, model, None), (listener.getsockname(), token, manager.Event(), manager.Event())
-        heap.freeze_start_up_objects()
+        heap.tune_garbage_collector()
         relaying = asyncio.gather(relay.run(), neighbour.run(), relay.watch())
         async with serving_http(app, listener):
             before = psutil.Process().memory_info().rss

@@ -1,6 +1,6 @@
 """This module defines what the HTTP server needs from a running deployment."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from kimi_launch.workers.messages import Request, RequestOutput
@@ -10,14 +10,24 @@ class Unavailable(Exception):
     """The deployment cannot answer now; the message says why."""
 
 
+class OutputListener(Protocol):
+    """A listener takes one request's outputs as they arrive, so that a token wakes no task. It never raises."""
+
+    def add(self, output: RequestOutput) -> bool:
+        """Returns whether it wants more. The last output has a finish reason, and False before that aborts."""
+
+    def fail(self, error: Exception) -> None:
+        """Ends the request, at first or part-way. The error is `Unavailable` if the ranks are not serving."""
+
+
+Abort = Callable[[], None]  # It does nothing once its request has ended.
+
+
 class Backend(Protocol):
     """A backend generates tokens for the HTTP server, as an engine client does in vLLM."""
 
-    def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        """Yields the request's outputs, the last with a finish reason. Closing it early aborts the request.
-
-        Raises `Unavailable`, at first or part-way, if the ranks are not serving.
-        """
+    def submit(self, request: Request, listener: OutputListener) -> Abort:
+        """Starts the request, and returns the function that aborts it."""
 
     async def reset_prefix_cache(self) -> None:
         """Returns once every replica has forgotten all cached prefixes. Running requests go on.

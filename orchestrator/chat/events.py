@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple, Protocol
 
+FRAGMENTS = ("reasoning", "content", "arguments")  # Consecutive events of one such kind are parts of one text.
+
 
 class Event(NamedTuple):
     """An event is the next piece of reasoning, content or a tool call in the model's output.
@@ -19,7 +21,7 @@ class Event(NamedTuple):
 def joined(events: Iterable[Event]) -> Iterator[Event]:
     """Makes one event of each run of fragments of the same text."""
     for kind, run in groupby(events, lambda event: event.kind):
-        if kind in ("reasoning", "content", "arguments"):
+        if kind in FRAGMENTS:
             yield Event(kind, "".join(event.text for event in run))
         else:
             yield from run

@@ -5,6 +5,9 @@ import gc
 
 _M_ARENA_MAX = -8
 _ARENAS = 2
+# A step's outputs are freed before they reach the first threshold. At Python's 700 they would outlive several young
+# collections, and so bring on full ones. Those come as often as with Python's thresholds, for objects that stay.
+_GC_THRESHOLDS = (20_000, 1, 1)
 
 
 def share_heaps_between_threads() -> None:
@@ -17,7 +20,8 @@ def share_heaps_between_threads() -> None:
         mallopt(_M_ARENA_MAX, _ARENAS)
 
 
-def freeze_start_up_objects() -> None:
+def tune_garbage_collector() -> None:
     """Call it before serving. A full collection holds every stream, and would else visit all that was imported."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(*_GC_THRESHOLDS)

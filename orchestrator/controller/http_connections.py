@@ -12,8 +12,10 @@ from typing import Any, cast
 
 import h11
 from starlette.types import Scope
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from kimi_launch.orchestrator.server import direct_writes
 from kimi_launch.orchestrator.server.body import MAX_BODY_BYTES
 from kimi_launch.orchestrator.server.error_responses import error_response
 from kimi_launch.orchestrator.server.errors import ApiError
@@ -74,6 +76,20 @@ class Connections:
         self._partial_bytes -= self._waiting.pop(connection, 0)
 
 
+class _ChunkWriter:
+    """This `BodyWriter` writes HTTP/1.1's chunks. h11 need not see them, since a chunk does not change its state."""
+
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
+        self._transport = transport
+        self._flow = flow
+
+    def is_ready(self) -> bool:
+        return not (self._flow.write_paused or self._transport.is_closing())
+
+    def write(self, data: bytes) -> None:
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+
 class Connection(H11Protocol):
     """A connection is dropped if its client sends a request, or reads a reply, too slowly.
 
@@ -103,6 +119,13 @@ class Connection(H11Protocol):
         super().data_received(data)
         self._top_up(len(data))
         self._report(len(data))
+
+    def handle_events(self) -> None:
+        earlier_scope = self.scope
+        super().handle_events()
+        if self.scope is not earlier_scope and self.scope["http_version"] == "1.1":  # Its task has not started yet.
+            writer = _ChunkWriter(self.transport, self.flow)
+            cast(Scope, self.scope).setdefault("extensions", {})[direct_writes.EXTENSION] = writer
 
     def on_response_complete(self) -> None:
         super().on_response_complete()

@@ -85,7 +85,7 @@ class Controller:
             app = create_app(
                 supervisor, model, controller_args.api_key, RayExporter(), cors_origins=server.cors_origins
             )
-            heap.freeze_start_up_objects()
+            heap.tune_garbage_collector()
             async with serving_http(app, open_port(controller_args.listener_fd)):
                 try:
                     await supervisor.run()

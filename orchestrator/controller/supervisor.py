@@ -11,14 +11,14 @@ The deployment ends instead if the first start fails, if a lost node does not co
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing, closing
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, Literal
 
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.backend import Abort, OutputListener, Unavailable
 from kimi_launch.orchestrator.cluster import placement
 from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Notice, Ready
 from kimi_launch.orchestrator.cluster.transport import EngineClient
@@ -32,7 +32,7 @@ from kimi_launch.orchestrator.controller.status import describe
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.utils.racing import race
-from kimi_launch.workers.messages import NOT_FINITE_ERROR, EngineCoreInput, Request, RequestOutput
+from kimi_launch.workers.messages import NOT_FINITE_ERROR, EngineCoreInput, Request
 from kimi_launch.workers.spec.errors import LaunchError
 
 logger = logging.getLogger("supervisor")
@@ -107,12 +107,11 @@ class Supervisor:
             self._refuse("stopping", "the server is shutting down")
         await self._group.end()
 
-    async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
+    def submit(self, request: Request, listener: OutputListener) -> Abort:
         if self._refusal is not None:
-            raise Unavailable(self._refusal)
-        async with aclosing(self._router.generate(request)) as outputs:
-            async for output in outputs:
-                yield output
+            listener.fail(Unavailable(self._refusal))
+            return lambda: None
+        return self._router.submit(request, listener)
 
     async def reset_prefix_cache(self) -> None:
         if self._refusal is not None:

@@ -3,15 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from kimi_launch.orchestrator.backend import Backend, Unavailable
+from kimi_launch.orchestrator.backend import Abort, Backend, OutputListener, Unavailable
 from kimi_launch.orchestrator.monitoring.history import History
 from kimi_launch.orchestrator.monitoring.metrics import Reading, read_metrics
-from kimi_launch.orchestrator.monitoring.traffic import Traffic
-from kimi_launch.workers.messages import Request, RequestOutput
+from kimi_launch.orchestrator.monitoring.traffic import SequenceMeter, Traffic
+from kimi_launch.workers.messages import Request
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +36,15 @@ class Monitor:
         self._sample: dict[str, Any] | None = None
         self._first_sample_tried = asyncio.Event()
 
-    def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        return self._traffic.metered(request, self._backend.generate(request))
+    def submit(self, request: Request, listener: OutputListener) -> Abort:
+        meter = SequenceMeter(self._traffic, request, listener)
+        abort = self._backend.submit(request, meter)
+
+        def count_and_abort() -> None:
+            meter.end("abort")
+            abort()
+
+        return count_and_abort
 
     async def reset_prefix_cache(self) -> None:
         await self._backend.reset_prefix_cache()

@@ -1,11 +1,9 @@
 """This module times and counts sequences as their outputs pass."""
 
-import asyncio
 from bisect import bisect_left
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from time import perf_counter
 
+from kimi_launch.orchestrator.backend import OutputListener
 from kimi_launch.workers.messages import Request, RequestOutput
 
 # The buckets' upper bounds, in seconds, run from a GPU's decode step to the prefill of a million tokens.
@@ -42,52 +40,59 @@ class Traffic:
         self.per_token = Durations()
         self.end_to_end = Durations()
 
-    async def metered(
-        self, request: Request, outputs: AsyncGenerator[RequestOutput, None]
-    ) -> AsyncGenerator[RequestOutput, None]:
-        began = first = latest = perf_counter()
-        tokens = later_tokens = 0
-        prefilled = False
-        reason = "abort"
-        try:
-            async with aclosing(outputs):
-                async for output in outputs:
-                    if not prefilled and output.finish_reason != "error" and (output.token_ids or output.finish_reason):
-                        prefilled = True
-                        self._count_prompt(request, output)
-                    if count := len(output.token_ids):
-                        now = perf_counter()
-                        if tokens:
-                            self.between_outputs.add(now - latest)
-                            self.later_tokens += count
-                            later_tokens += count
-                        else:
-                            self.first_token.add(now - began)
-                            first = now
-                        latest = now
-                        tokens += count
-                        self.generated_tokens += count
-                    if output.finish_reason:
-                        reason = output.finish_reason
-                    yield output
-        except GeneratorExit:
-            # A reader that has met a stop string closes us too, but only a client's leaving cancels its task.
-            task = asyncio.current_task()
-            if reason == "abort" and task is not None and not task.cancelling():
-                reason = "stop"
-            raise
-        except Exception:
-            reason = "error"
-            raise
-        finally:
-            self.finished[reason] += 1
-            if reason in ("stop", "length"):
-                self.end_to_end.add(perf_counter() - began)
-                if later_tokens:
-                    self.per_token.add((latest - first) / later_tokens)
 
-    def _count_prompt(self, request: Request, first: RequestOutput) -> None:
-        self.prompt_tokens += len(request.prompt)
-        self.cached_tokens += first.cached_tokens
-        if not request.score_prompt:
-            self.queried_tokens += len(request.prompt)
+class SequenceMeter:
+    """A meter adds one sequence's outputs to the traffic, and passes them on to their listener."""
+
+    def __init__(self, traffic: Traffic, request: Request, listener: OutputListener) -> None:
+        self._traffic = traffic
+        self._request = request
+        self._listener = listener
+        self._began = self._first = self._latest = perf_counter()
+        self._later_tokens = 0
+        self._prefilled = self._ended = False
+
+    def add(self, output: RequestOutput) -> bool:
+        if not self._prefilled:
+            self._count_first(output)
+        elif count := len(output.token_ids):
+            traffic, now = self._traffic, perf_counter()
+            traffic.between_outputs.add(now - self._latest)
+            traffic.generated_tokens += count
+            traffic.later_tokens += count
+            self._later_tokens += count
+            self._latest = now
+        wants_more = self._listener.add(output)
+        if output.finish_reason or not wants_more:
+            self.end(output.finish_reason or "stop")  # The listener has met a stop string.
+        return wants_more
+
+    def fail(self, error: Exception) -> None:
+        self.end("error")
+        self._listener.fail(error)
+
+    def end(self, reason: str) -> None:
+        """Counts the sequence as finished, unless it has been already."""
+        if self._ended:
+            return
+        self._ended = True
+        self._traffic.finished[reason] += 1
+        if reason in ("stop", "length"):
+            self._traffic.end_to_end.add(perf_counter() - self._began)
+            if self._later_tokens:
+                self._traffic.per_token.add((self._latest - self._first) / self._later_tokens)
+
+    def _count_first(self, output: RequestOutput) -> None:
+        """Counts the prompt and the first tokens, if this output ends the prefill."""
+        if output.finish_reason == "error" or not (output.token_ids or output.finish_reason):
+            return
+        traffic, prompt_tokens = self._traffic, len(self._request.prompt)
+        self._prefilled = True
+        traffic.prompt_tokens += prompt_tokens
+        traffic.cached_tokens += output.cached_tokens
+        if not self._request.score_prompt:
+            traffic.queried_tokens += prompt_tokens
+        if output.token_ids:
+            self._first = self._latest = perf_counter()
+            traffic.first_token.add(self._first - self._began)
+            traffic.generated_tokens += len(output.token_ids)

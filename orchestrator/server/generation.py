@@ -2,11 +2,11 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Protocol, Self
 
-from kimi_launch.orchestrator.backend import Backend, Unavailable
+from kimi_launch.orchestrator.backend import Abort, Backend, Unavailable
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.utils.wakeup import Wakeup
 from kimi_launch.workers.messages import Request, RequestOutput
@@ -22,79 +22,103 @@ class Choice(Protocol):
     request: Request
     finish_reason: str | None  # Setting it before the engine has finished aborts the request.
 
-    async def add(self, output: RequestOutput) -> None: ...
+    def add(self, output: RequestOutput) -> None: ...
 
 
 class Generation:
-    """A generation feeds each choice from its own task, so a slow reader delays neither a stop nor another choice.
+    """A generation feeds each choice as its outputs arrive, so a slow reader delays neither a stop nor another choice.
 
+    The reader is woken when a choice finishes or fails. Any other output only calls `on_advance`, which may `wake` it.
     Leaving the context aborts whatever is still in the engine.
     """
 
-    def __init__(self, backend: Backend, choices: Sequence[Choice]) -> None:
+    def __init__(self, backend: Backend, choices: Sequence[Choice], on_advance: Callable[[], None]) -> None:
+        self.advanced: set[int] = set()  # the choices that have had outputs since they were last taken
         self._backend = backend
         self._choices = choices
+        self._on_advance = on_advance
         self._unfinished = len(choices)
-        self._advanced: set[int] = set()
         self._failure: Exception | None = None
-        self._news = Wakeup()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._reader = Wakeup()
+        self._aborts: list[Abort] = []
 
     async def __aenter__(self) -> Self:
         try:
-            for index in range(len(self._choices)):
+            for index, choice in enumerate(self._choices):
                 if index and index % _STARTED_AT_ONCE == 0:
                     await asyncio.sleep(0)
-                self._tasks.append(asyncio.create_task(self._feed(index)))
-        except asyncio.CancelledError:
+                self._aborts.append(self._backend.submit(choice.request, _ChoiceListener(self, index)))
+        except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.wait(self._tasks)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Iterator[int]:
-        """Returns the indices of the choices that have advanced, by however many outputs, since each was last given."""
-        while not self._advanced:
-            if self._failure:
-                raise self._failure
-            if not self._unfinished:
-                raise StopAsyncIteration
-            await self._news.wait()
-        advanced, self._advanced = self._advanced, set()
-        return self._in_order(advanced)
+        for abort in self._aborts:
+            abort()
+        self._aborts.clear()  # These two would keep the prompts in a cycle until the next garbage collection.
+        del self._on_advance
 
     async def admitted(self, within_s: float) -> None:
         """Raises `Unavailable` if the backend does so within this time, and before any output."""
-        if not (self._advanced or self._failure):
-            await asyncio.wait([self._news.wait()], timeout=within_s)
-        if isinstance(self._failure, Unavailable) and not self._advanced:
+        if not (self.advanced or self._failure):
+            await asyncio.wait([self.wait()], timeout=within_s)
+        if isinstance(self._failure, Unavailable) and not self.advanced:
             raise self._failure
 
-    def _in_order(self, indices: set[int]) -> Iterator[int]:
-        for index in sorted(indices):
-            self._advanced.discard(index)  # It may have advanced again while those before it were being sent.
+    async def finished(self) -> None:
+        """Returns when every choice has finished, or raises the failure."""
+        while self._unfinished and not self._failure:
+            await self.wait()
+        if self._failure:
+            raise self._failure
+
+    def has_more(self) -> bool:
+        """Returns whether a choice is running or has yet to be taken. Raises the failure once none is to be taken."""
+        if self._failure and not self.advanced:
+            raise self._failure
+        return bool(self.advanced or self._unfinished)
+
+    def take(self) -> Iterator[int]:
+        """Yields the choices that have advanced, in order. One that advances after its turn is left for next time."""
+        for index in sorted(self.advanced):
+            self.advanced.remove(index)
             yield index
 
-    async def _feed(self, index: int) -> None:
+    def wait(self) -> asyncio.Future[None]:
+        return self._reader.wait()
+
+    def wake(self) -> None:
+        self._reader.wake()
+
+    def feed(self, index: int, output: RequestOutput) -> bool:
+        """Returns whether that choice wants more outputs."""
+        if self._failure:
+            return False
         choice = self._choices[index]
         try:
-            async with aclosing(self._backend.generate(choice.request)) as outputs:
-                while not (choice.finish_reason or self._failure):
-                    output = await anext(outputs)
-                    if output.finish_reason == "error":
-                        raise ApiError(output.error or "the engine failed this request", status=500)
-                    await choice.add(output)
-                    self._advanced.add(index)
-                    if choice.finish_reason:
-                        self._unfinished -= 1
-                    self._news.wake()
+            if output.finish_reason == "error":
+                raise ApiError(output.error or "the engine failed this request", status=500)
+            choice.add(output)
         except Exception as error:
-            self._failure = self._failure or error
-            self._news.wake()
+            self.fail(error)
+            return False
+        self.advanced.add(index)
+        if choice.finish_reason:
+            self._unfinished -= 1
+            self.wake()
+            return False
+        self._on_advance()
+        return True
+
+    def fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        self.wake()
+
+
+class _ChoiceListener:
+    """This `OutputListener` tells a generation which of its choices an output is for."""
+
+    def __init__(self, generation: Generation, index: int) -> None:
+        self.add = partial(generation.feed, index)
+        self.fail = generation.fail

@@ -11,6 +11,8 @@ _PIECE_COST_BYTES = 2**11  # An empty piece has taken time too.
 
 _GAP = b"\0"  # JSON escapes it, so it stands nowhere else.
 
+SLOT = "\0"  # This string stands for a value that `template` leaves open.
+
 
 class LongValue:
     """A long value is an array or a string that is made only as it is encoded, which can be done once."""
@@ -63,6 +65,11 @@ def encode_pieces(value: Any, form: bytes = b"%b") -> Iterable[bytes]:
     except TypeError:
         encoded, long_values = _encode_with_gaps(value)
         return _fill_gaps(form % encoded, long_values)
+
+
+def template(event: bytes) -> bytes:
+    """Returns an encoded event as a format with a `%b` for each `SLOT`, so that a token need not encode it again."""
+    return event.replace(b"%", b"%%").replace(msgspec.json.encode(SLOT), b"%b")
 
 
 def batches(pieces: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:

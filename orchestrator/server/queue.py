@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from anyio import CapacityLimiter, to_thread
 
+from kimi_launch.orchestrator.server.direct_writes import WriteBatch
 from kimi_launch.orchestrator.server.errors import ApiError
 
 RETRY_AFTER_S = 1
@@ -32,6 +33,7 @@ class RequestQueue:
     """
 
     def __init__(self, limit: int, *, allow_priority: bool = False) -> None:
+        self.writes = WriteBatch()
         self._limit = limit
         self._first_priority = -math.inf if allow_priority else 0  # that a request may turn out to have
         self._taken = Counter[int]()  # sequences, by priority

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Protocol
 
 import msgspec
@@ -14,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from kimi_launch.orchestrator.backend import Backend, Unavailable
 from kimi_launch.orchestrator.server.affinity import session_in_headers
 from kimi_launch.orchestrator.server.body import read_body
+from kimi_launch.orchestrator.server.direct_writes import BodyWriter, body_writer_of
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.generation import Choice, Generation
 from kimi_launch.orchestrator.server.json_pieces import batches, encode_pieces
@@ -123,35 +125,43 @@ class GeneratedResponse(Response):
                 for choice in reply.choices:
                     choice.request = replace(choice.request, session=session)
             if reply.streamed:
-                answer = _EventStream(reply, send, self._queue).run(self._backend)
+                answer = _EventStream(self._backend, reply, self._queue, send, body_writer_of(scope)).run()
             else:
                 answer = self._send_whole(reply, send)
             await race(answer, _client_gone(receive))
 
     async def _send_whole(self, reply: Reply, send: Send) -> None:
-        async with Generation(self._backend, reply.choices) as generation:
-            async for _ in generation:
-                pass
+        async with Generation(self._backend, reply.choices, on_advance=lambda: None) as generation:
+            await generation.finished()
         await LongJsonResponse(reply.whole(), self._queue).send_with(send)
 
 
 class _EventStream:
-    """An event stream sends one streamed reply, from its headers to its last event."""
+    """An event stream sends one streamed reply, from its headers to its last event.
 
-    def __init__(self, reply: Reply, send: Send, queue: RequestQueue) -> None:
+    While its task is idle and its client keeps up, a lone choice's tokens are written directly, and the task sleeps on.
+    """
+
+    def __init__(
+        self, backend: Backend, reply: Reply, queue: RequestQueue, send: Send, writer: BodyWriter | None
+    ) -> None:
+        self._generation = Generation(backend, reply.choices, self._on_advance)
         self._reply = reply
-        self._send = send
         self._queue = queue
+        self._send = send
+        self._writer = writer if len(reply.choices) == 1 else None  # Several share one wake-up and one write.
+        self._unsent: Iterator[tuple[bytes, bool]] = iter(())  # the batches that a direct write has left to the task
+        self._idle = False
         self._silent = False
         self._mid_event = False
 
-    async def run(self, backend: Backend) -> None:
-        async with Generation(backend, self._reply.choices) as generation:
-            await generation.admitted(ADMISSION_WAIT_S)
+    async def run(self) -> None:
+        async with self._generation:
+            await self._generation.admitted(ADMISSION_WAIT_S)
             await self._send({"type": "http.response.start", "status": 200, "headers": [*_RAW_STREAM_HEADERS]})
             try:
                 await self._write(self._reply.opening())
-                await race(self._relay(generation), self._keep_alive())
+                await race(self._relay(), self._keep_alive())
                 ending = self._reply.closing()
             except Exception as error:
                 if not isinstance(error, ApiError | Unavailable):
@@ -159,14 +169,55 @@ class _EventStream:
                 ending = self._reply.failure(error)
         await self._send({"type": "http.response.body", "body": ending, "more_body": False})
 
-    async def _relay(self, generation: Generation) -> None:
-        async for advanced in generation:
-            for events, more in batches(self._pieces(advanced)):
+    async def _relay(self) -> None:
+        while self._generation.has_more():
+            if not self._generation.advanced:
+                await self._sleep()
+            for events, more in chain(self._unsent, batches(self._pieces(self._generation.take()))):
                 self._mid_event |= more
                 await self._write(events)
                 if more:
                     await self._queue.take_turn()
             self._mid_event = False
+
+    async def _sleep(self) -> None:
+        self._idle = True
+        try:
+            await self._generation.wait()
+        finally:
+            self._idle = False
+
+    def _on_advance(self) -> None:
+        if self._idle and self._writer:
+            self._queue.writes.add(self._write_directly)
+        else:
+            self._generation.wake()
+
+    def _write_directly(self) -> None:
+        generation, writer = self._generation, self._writer
+        if not generation.advanced:
+            return
+        if not (self._idle and writer and writer.is_ready()):
+            generation.wake()
+            return
+        try:
+            events = self._reply.advance(generation.advanced.pop())
+            if not isinstance(events, bytes):
+                events = self._first_batch(events)
+            if events:
+                self._silent = False
+                writer.write(events)
+        except Exception as error:
+            generation.fail(error)
+
+    def _first_batch(self, pieces: Iterator[bytes]) -> bytes:
+        """Leaves any further batches to the task, which waits for the client and lets other streams run."""
+        self._unsent = batches(pieces)
+        events, more = next(self._unsent)
+        if more:
+            self._idle, self._mid_event = False, True
+            self._generation.wake()
+        return events
 
     def _pieces(self, advanced: Iterable[int]) -> Iterator[bytes]:
         for events in map(self._reply.advance, advanced):

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections import Counter
-from contextlib import aclosing
 
 from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.controller.routing.policy import routing_policy_for
@@ -20,7 +19,7 @@ from kimi_launch.orchestrator.simulator.replica import Rendezvous, Shared, Simul
 from kimi_launch.orchestrator.simulator.usage import Usage
 from kimi_launch.orchestrator.workloads.service import Exchange
 from kimi_launch.workers.kv_cache.hashing import hash_prompt
-from kimi_launch.workers.messages import EngineCoreOutputs, Request, TokenIds
+from kimi_launch.workers.messages import EngineCoreOutputs, Request, RequestOutput, TokenIds
 
 _SCHEDULER_COUNTERS = (
     "device_hit_tokens",
@@ -30,6 +29,22 @@ _SCHEDULER_COUNTERS = (
     "verifications",
     "accepted_tokens",
 )
+
+
+class _Ending:
+    """This `OutputListener` only waits for a request's end."""
+
+    def __init__(self) -> None:
+        self.reached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def add(self, output: RequestOutput) -> bool:
+        if output.finish_reason and not self.reached.cancelled():
+            self.reached.set_result(None)
+        return True
+
+    def fail(self, error: Exception) -> None:
+        if not self.reached.cancelled():
+            self.reached.set_exception(error)
 
 
 class SimulatedDeployment:
@@ -104,11 +119,12 @@ class SimulatedDeployment:
 
     async def _generate(self, request: Request, exchange: Exchange) -> None:
         self._exchanges[request.id] = exchange
+        ending = _Ending()
+        abort = self._router.submit(request, ending)
         try:
-            async with aclosing(self._router.generate(request)) as outputs:
-                async for _ in outputs:
-                    pass
+            await ending.reached
         finally:
+            abort()
             del self._exchanges[request.id]
 
     def _deliver(self, index: int, report: EngineCoreOutputs) -> None:

@@ -14,14 +14,18 @@ class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, *, skip_special: bool = True) -> None:
         self._vocabulary = vocabulary
         self._skip_special = skip_special
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = b""
 
     def add(self, token: int) -> str:
-        return self._utf8.decode(self._vocabulary.bytes_of(token, skip_special=self._skip_special))
+        data = self._held + self._vocabulary.bytes_of(token, skip_special=self._skip_special)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
 
     def flush(self) -> str:
         """Ends the text: an unfinished character becomes U+FFFD."""
-        return self._utf8.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
 
 
 def text_parts(token_ids: Sequence[int], vocabulary: Vocabulary, *, skip_special: bool) -> Iterator[str]:

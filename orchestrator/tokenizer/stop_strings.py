@@ -9,15 +9,16 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched: str | None = None  # This is the stop string that ended the text.
         self._stops = stops
+        self._first_characters = frozenset(stop[0] for stop in stops)
         self._held = ""
 
     def add(self, text: str) -> str:
         """Returns the text that is now certain to come before any stop string."""
-        if not self._stops:
-            return text
         if self.matched:
             return ""
         text = self._held + text
+        if self._first_characters.isdisjoint(text):
+            return text
         if matches := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
             (start, self.matched), self._held = min(matches), ""
             return text[:start]

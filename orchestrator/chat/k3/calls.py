@@ -2,6 +2,8 @@
 
 import json
 
+import msgspec
+
 from kimi_launch.orchestrator.chat.events import Event
 
 
@@ -59,7 +61,7 @@ def _fragment(text: str) -> list[Event]:
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return msgspec.json.encode(text).decode()
 
 
 def _is_json(text: str) -> bool:

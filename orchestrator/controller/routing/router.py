@@ -1,36 +1,24 @@
-"""The router balances requests over the data-parallel replicas, and hands each output to its request's stream."""
+"""The router balances requests over the data-parallel replicas, and hands each output to its request's listener."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.backend import Abort, OutputListener, Unavailable
 from kimi_launch.orchestrator.controller.routing.policy import RoutingPolicy
-from kimi_launch.orchestrator.utils.wakeup import Wakeup
-from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Request, RequestOutput, SchedulerStats
+from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Request, SchedulerStats
 
 _IDS_AT_ONCE = 2**19  # are encoded in one turn of the loop, in a few milliseconds
-
-
-@dataclass(frozen=True, slots=True)
-class _Stream:
-    """A stream holds the outputs of one request until its reader takes them."""
-
-    outputs: deque[RequestOutput | Unavailable] = field(default_factory=deque)
-    reader: Wakeup = field(default_factory=Wakeup)
-
-    def put(self, output: RequestOutput | Unavailable) -> None:
-        self.outputs.append(output)
-        self.reader.wake()
 
 
 @dataclass
 class Replica:
     """This is the controller's view of one replica: an attention-TP group of ranks, with its own scheduler."""
 
-    streams: dict[int, _Stream] = field(default_factory=dict)  # in flight, by request id
+    listeners: dict[int, OutputListener] = field(default_factory=dict)  # in flight, by request id
     resets: deque[asyncio.Future[Unavailable | None]] = field(default_factory=deque)  # unconfirmed, oldest first
     unsent: EngineCoreInput = field(default_factory=EngineCoreInput)
     stats: SchedulerStats = field(default_factory=SchedulerStats)
@@ -49,7 +37,7 @@ class Replica:
 
 
 class Router:
-    """The router sends each request to one replica, and aborts it there if its reader leaves early."""
+    """The router sends each request to one replica, and aborts it there if its listener leaves early."""
 
     def __init__(self, send: Callable[[int, EngineCoreInput], None], policy: RoutingPolicy | None = None) -> None:
         """Without a policy there is one replica."""
@@ -60,26 +48,15 @@ class Router:
 
     @property
     def in_flight(self) -> int:
-        return sum(len(replica.streams) for replica in self.replicas)
+        return sum(len(replica.listeners) for replica in self.replicas)
 
-    async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
+    def submit(self, request: Request, listener: OutputListener) -> Abort:
         index = self._policy.choose(request, asyncio.get_running_loop().time()) if self._policy else 0
         replica = self.replicas[index]
-        stream = replica.streams[request.id] = _Stream()
+        replica.listeners[request.id] = listener
         replica.unsent.new_requests.append(request)
         self._flush_soon()
-        try:
-            while True:
-                if not stream.outputs:
-                    await stream.reader.wait()
-                output = stream.outputs.popleft()
-                if isinstance(output, Unavailable):
-                    raise output
-                yield output
-                if output.finish_reason is not None:
-                    return
-        finally:
-            self._abort(index, request.id)
+        return partial(self._abort, index, request.id)
 
     async def reset_prefix_cache(self) -> None:
         """Has every replica reset its prefix cache, and waits until each has confirmed it."""
@@ -99,21 +76,24 @@ class Router:
         if self._policy:
             self._policy.note_outputs(index, engine_outputs)
         for output in engine_outputs.outputs:
-            if stream := replica.streams.get(output.request_id):  # else it was aborted while this was under way
-                stream.put(output)
-                if output.finish_reason is not None:
-                    self._forget(index, output.request_id)
-                    replica.served += 1
+            if (listener := replica.listeners.get(output.request_id)) is None:
+                continue  # It was aborted while this was under way.
+            wants_more = listener.add(output)
+            if output.finish_reason is not None:
+                self._forget(index, output.request_id)
+                replica.served += 1
+            elif not wants_more:
+                self._abort(index, output.request_id)
         if engine_outputs.prefix_cache_reset:
             replica.end_reset()
         # A request that is still unsent is owed nothing yet, and may never be sent.
-        owed = len(replica.streams) > len(replica.unsent.new_requests) or replica.resets
+        owed = len(replica.listeners) > len(replica.unsent.new_requests) or replica.resets
         replica.awaited_since = time.monotonic() if owed else None
 
     def fail_all(self, reason: str) -> None:
         for index, replica in enumerate(self.replicas):
-            for request_id, stream in list(replica.streams.items()):
-                stream.put(Unavailable(reason))
+            for request_id, listener in list(replica.listeners.items()):
+                listener.fail(Unavailable(reason))
                 self._abort(index, request_id)
             while replica.resets:
                 replica.end_reset(Unavailable(reason))
@@ -137,12 +117,12 @@ class Router:
         return max(waits, default=0.0)
 
     def _forget(self, index: int, request_id: int) -> None:
-        del self.replicas[index].streams[request_id]
+        del self.replicas[index].listeners[request_id]
         if self._policy:
             self._policy.note_ended(index, request_id)
 
     def _abort(self, index: int, request_id: int) -> None:
-        if request_id not in self.replicas[index].streams:
+        if request_id not in self.replicas[index].listeners:
             return
         self._forget(index, request_id)
         unsent = self.replicas[index].unsent

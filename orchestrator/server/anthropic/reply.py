@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from kimi_launch.orchestrator.server.anthropic.errors import error_body
 from kimi_launch.orchestrator.server.anthropic.request import read_request
+from kimi_launch.orchestrator.server.json_pieces import SLOT, template
 from kimi_launch.orchestrator.server.pipeline.blocks import Block, BlockBuilder, Change
 from kimi_launch.orchestrator.server.pipeline.choice import ChatChoice
 from kimi_launch.orchestrator.server.served import ServedModel
@@ -22,6 +23,7 @@ class MessagesReply:
         self._builder = BlockBuilder(self._choice)
         self._heading = {"id": _new_id("msg"), "type": "message", "role": "assistant", "model": model.name}
         self._started = False
+        self._template: bytes | None = None  # of the event that would continue the open block
         self.choices = [self._choice]
         self.streamed = chat.options.stream
 
@@ -35,8 +37,16 @@ class MessagesReply:
         return b""
 
     def advance(self, index: int) -> bytes:
-        events = (event for change in self._builder.take() for event in _block_events(change))
-        return self._start() + b"".join(map(named_event, events))
+        if (text := self._builder.take_continuation()) is None:
+            self._template = None
+            events = (event for change in self._builder.take() for event in _block_events(change))
+            return self._start() + b"".join(map(named_event, events))
+        if not text:
+            return b""
+        if self._template is None:
+            (event,) = _block_events(self._builder.delta(SLOT))
+            self._template = template(named_event(event))
+        return self._template % encode_json(text)
 
     def keep_alive(self) -> bytes:
         return self._start() + named_event({"type": "ping"})

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
 from kimi_launch.orchestrator.server.errors import as_api_error
-from kimi_launch.orchestrator.server.json_pieces import encode_pieces
+from kimi_launch.orchestrator.server.json_pieces import encode_pieces, template
 from kimi_launch.orchestrator.server.streaming import Json, encode_json
 
 _EVENT = b"data: %b\n\n"
@@ -26,7 +26,7 @@ class ChunkStream(ABC):
     def opening(self) -> bytes:
         return b""
 
-    def advance(self, index: int) -> Iterator[bytes]:
+    def pieces(self, index: int) -> Iterator[bytes]:
         for chunk in self.chunks(index):
             yield from encode_pieces(chunk, _EVENT)
 
@@ -38,6 +38,10 @@ class ChunkStream(ABC):
 
     def failure(self, error: Exception) -> bytes:
         return _events([as_api_error(error).body()]) + _DONE
+
+
+def chunk_template(chunk: Json) -> bytes:
+    return template(_events([chunk]))
 
 
 def heading(prefix: str, kind: str, model: str) -> Json:

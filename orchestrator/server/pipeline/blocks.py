@@ -73,7 +73,7 @@ class BlockBuilder:
                 case "call_end":
                     changes += self._stop()
                     self._call.parts = [self._call.text or "{}"]
-                    changes += [self._start(self._call), self._change("delta", self._call.text), *self._stop()]
+                    changes += [self._start(self._call), self.delta(self._call.text), *self._stop()]
         if self._choice.finish_reason:
             if not self.blocks:
                 changes.append(self._start(Block("content")))
@@ -82,6 +82,19 @@ class BlockBuilder:
             changes += self._stop()
         return changes
 
+    def take_continuation(self) -> str | None:
+        """Returns the text that the open block has gained, unless more has happened. Then only `take` will do."""
+        if not (text := self._choice.take_continuation()):
+            return text
+        if self._open is None:
+            self._call.parts.append(text)
+            return ""
+        self._open.parts.append(text)
+        return text
+
+    def delta(self, text: str) -> Change:
+        return self._change("delta", text)
+
     def _extend(self, kind: BlockKind, text: str) -> Iterator[Change]:
         if not text:
             return
@@ -89,7 +102,7 @@ class BlockBuilder:
             yield from self._stop()
             yield self._start(Block(kind))
         self.blocks[-1].parts.append(text)
-        yield self._change("delta", text)
+        yield self.delta(text)
 
     def _start(self, block: Block) -> Change:
         self.blocks.append(block)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from kimi_launch.orchestrator.chat.events import Event, joined
+from kimi_launch.orchestrator.chat.events import FRAGMENTS, Event, joined
 from kimi_launch.orchestrator.server.pipeline.request import Chat
 from kimi_launch.orchestrator.tokenizer.stop_strings import StopFilter
 from kimi_launch.workers.messages import LogprobTable, Request, RequestOutput
@@ -29,10 +29,12 @@ class ChatChoice:
         self._on_tokens = on_tokens
         self._parser = chat.model.require_dialect().parser(chat.conversation)
         self._stops = StopFilter(chat.options.stop_strings)
+        self._has_stops = bool(chat.options.stop_strings)
         self._returns_calls = chat.conversation.tool_choice != "none"
         self._counts: Counter[str] = Counter()  # of events, by kind
         self._events: list[Event] = []
         self._num_joined = 0  # the first of `_events`
+        self._last_kind: str | None = None  # of the last event taken, if more of its text may follow
 
     @property
     def reasoning_tokens(self) -> int:
@@ -43,7 +45,7 @@ class ChatChoice:
         """Returns the stop string that ended the answer, if one did."""
         return self._stops.matched
 
-    async def add(self, output: RequestOutput) -> None:
+    def add(self, output: RequestOutput) -> None:
         if output.cached_tokens and not self.cached_tokens:
             self.cached_tokens = min(output.cached_tokens, self._prompt_tokens)
         before = self.completion_tokens
@@ -72,17 +74,36 @@ class ChatChoice:
     def take(self) -> list[Event]:
         """Returns the events that have come since the last call."""
         events, self._events, self._num_joined = self._events, [], 0
+        if events:
+            kind, text = events[-1]
+            self._last_kind = kind if text and kind in FRAGMENTS else None
         return events
+
+    def take_continuation(self) -> str | None:
+        """Takes the new events as text, if they only continue the last one that was taken. Nearly every token does."""
+        if self.finish_reason or self._last_kind is None:
+            return None
+        text = ""
+        for event in self._events:
+            if event.kind != self._last_kind:
+                return None
+            text += event.text
+        self._events.clear()
+        self._num_joined = 0
+        return text
 
     def _note(self, events: Iterable[Event]) -> None:
         for event in events:
-            if self._stops.matched or (event.kind in _TOOL_CALL_EVENTS and not self._returns_calls):
-                continue
-            if event.kind in _TOOL_CALL_EVENTS:
+            if self._stops.matched:
+                return
+            kind = event.kind
+            if kind in _TOOL_CALL_EVENTS:
+                if not self._returns_calls:
+                    continue
                 self._release_held_content()
-                self._counts[event.kind] += 1
-            elif event.kind != "reasoning" and self.completion_tokens >= self.request.min_tokens:
-                event = Event(event.kind, self._stops.add(event.text))
+                self._counts[kind] += 1
+            elif self._has_stops and kind != "reasoning" and self.completion_tokens >= self.request.min_tokens:
+                event = Event(kind, self._stops.add(event.text))
             self._events.append(event)
 
     def _release_held_content(self) -> None:

@@ -1,4 +1,3 @@
-import asyncio
 import json
 
 import pytest
@@ -22,18 +21,16 @@ def reply_to(groups, **fields):
     """The whole choice, or with `stream` its parts, for an engine that sends these groups of ids."""
     reply = ChatReply(json.dumps({"messages": [{"role": "user", "content": "Hi"}], **fields}).encode(), MODEL)
     (choice,), parts = reply.choices, []
-
-    async def feed():
-        for number, group in enumerate(groups, 1):
-            ends = [at for at, token in enumerate(group) if token in choice.request.stop_ids]
-            reason = "stop" if ends else "length" if number == len(groups) else None
-            await choice.add(RequestOutput(0, group[: ends[0] + 1] if ends else group, finish_reason=reason))
-            if reply.streamed:
-                parts.extend(chunk["choices"][0] for chunk in reply.chunks(0))
-            if choice.finish_reason:
-                return
-
-    asyncio.run(feed())
+    for number, group in enumerate(groups, 1):
+        ends = [at for at, token in enumerate(group) if token in choice.request.stop_ids]
+        reason = "stop" if ends else "length" if number == len(groups) else None
+        choice.add(RequestOutput(0, group[: ends[0] + 1] if ends else group, finish_reason=reason))
+        if reply.streamed:
+            events = reply.advance(0)
+            events = (events if isinstance(events, bytes) else b"".join(events)).split(b"\n\n")[:-1]
+            parts += [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
+        if choice.finish_reason:
+            break
     return parts if reply.streamed else reply.whole()["choices"][0]
 
 

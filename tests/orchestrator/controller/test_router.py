@@ -9,6 +9,20 @@ from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Req
 from tests.orchestrator.cluster.settings import dep_settings
 
 
+class Listener:
+    """Gathers an answer's tokens, and wants none after a 0."""
+
+    def __init__(self):
+        self.tokens, self.answer = [], asyncio.get_running_loop().create_future()
+        self.fail = self.answer.set_exception
+
+    def add(self, output):
+        self.tokens += output.token_ids
+        if output.finish_reason or 0 in self.tokens:
+            self.answer.set_result(self.tokens)
+        return not self.answer.done()
+
+
 class Bench:
     """A router, and the commands that each replica has had from it."""
 
@@ -20,8 +34,12 @@ class Bench:
     def ask(self, request_id, tokens=1, prompt=None):
         async def collect():
             request = Request(id=request_id, prompt=prompt or [1] * tokens, max_tokens=4)
-            outputs = self.router.generate(request)
-            return [token async for output in outputs for token in output.token_ids]
+            listener = Listener()
+            abort = self.router.submit(request, listener)
+            try:
+                return await listener.answer
+            finally:
+                abort()
 
         return asyncio.create_task(collect())
 
@@ -114,6 +132,18 @@ async def test_outputs_reach_their_request_and_a_finished_one_is_not_cancelled()
     assert len(bench.sent[0]) == 1
     assert bench.router.replicas[0].served == 2
     assert bench.router.silence_s() == 0
+
+
+@in_a_loop
+async def test_a_listener_that_has_had_enough_gets_no_more_and_aborts_its_request_once():
+    bench = Bench(1)
+    task = bench.ask(3)
+    await settle()
+    for token in (5, 0, 6):
+        bench.answer(0, 3, token)
+    assert (bench.router.in_flight, await task) == (0, [5, 0])
+    await settle()
+    assert bench.sent[0][1:] == [EngineCoreInput(aborted_ids=[3])]
 
 
 @in_a_loop

@@ -5,7 +5,7 @@ import json
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 
 import httpx
@@ -111,6 +111,18 @@ class ScriptedBackend:
     def play(self, *script, pause_s=0.0, cached_tokens=0):
         self.script, self.pause_s, self.cached_tokens = script, pause_s, cached_tokens
         self.requests, self.cancelled, self.reason = [], [], None
+
+    def submit(self, request, listener):
+        async def feed():
+            try:
+                async with aclosing(self.generate(request)) as outputs:
+                    async for output in outputs:
+                        if not listener.add(output) or output.finish_reason:
+                            return
+            except Exception as error:
+                listener.fail(error)
+
+        return asyncio.create_task(feed()).cancel
 
     async def generate(self, request):
         encode_input(EngineCoreInput([request]))

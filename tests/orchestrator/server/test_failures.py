@@ -54,7 +54,7 @@ def test_many_choices_start_over_several_turns_and_a_client_may_leave_meanwhile(
     backend.play(HANG)
 
     async def leave_early():
-        starting = asyncio.create_task(Generation(backend, reply.choices).__aenter__())
+        starting = asyncio.create_task(Generation(backend, reply.choices, lambda: None).__aenter__())
         while not backend.requests:
             await asyncio.sleep(0)
         starting.cancel()

@@ -35,21 +35,24 @@ class DeltaBuilder:
     def __init__(self) -> None:
         self._due: list[Json] = [{"role": "assistant", "content": ""}]
         self._call_index = -1
+        self._last_kind = ""
 
     def build(self, events: Sequence[Event]) -> list[Json]:
         deltas, self._due = self._due, []
         for kind, text in joined(events) if len(events) > 1 else events:
-            match kind:
-                case "reasoning":
-                    deltas.append({"reasoning_content": text})
-                case "content" | "answer" if text:
-                    deltas.append({"content": text})
-                case "call":
-                    self._call_index += 1
-                    deltas.append({"tool_calls": [{"index": self._call_index, **_call(text, "")}]})
-                case "arguments":
-                    deltas.append({"tool_calls": [{"index": self._call_index, "function": {"arguments": text}}]})
+            self._last_kind = kind
+            if kind == "call":
+                self._call_index += 1
+                deltas.append({"tool_calls": [{"index": self._call_index, **_call(text, "")}]})
+            elif text:
+                deltas.append(self.continuation(text))
         return deltas
+
+    def continuation(self, text: str) -> Json:
+        """Returns the delta that adds this text to the last event's reasoning, content or arguments."""
+        if self._last_kind == "arguments":
+            return {"tool_calls": [{"index": self._call_index, "function": {"arguments": text}}]}
+        return {"reasoning_content" if self._last_kind == "reasoning" else "content": text}
 
 
 def _call(name: str, arguments: str) -> Json:

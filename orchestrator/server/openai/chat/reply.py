@@ -1,18 +1,18 @@
 """This module writes a chat's reply, whole or in chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kimi_launch.orchestrator.server.body import parse_object
-from kimi_launch.orchestrator.server.json_pieces import id_array, json_array
+from kimi_launch.orchestrator.server.json_pieces import SLOT, id_array, json_array
 from kimi_launch.orchestrator.server.openai.chat.conversation import read_conversation
 from kimi_launch.orchestrator.server.openai.chat.message import DeltaBuilder, whole_message
 from kimi_launch.orchestrator.server.openai.chat.request import read_fields
 from kimi_launch.orchestrator.server.openai.chat.token_details import TokenDetails
-from kimi_launch.orchestrator.server.openai.chunks import ChunkStream, heading, usage
+from kimi_launch.orchestrator.server.openai.chunks import ChunkStream, chunk_template, heading, usage
 from kimi_launch.orchestrator.server.pipeline.choice import ChatChoice
 from kimi_launch.orchestrator.server.pipeline.request import prepare_chat
 from kimi_launch.orchestrator.server.served import ServedModel
-from kimi_launch.orchestrator.server.streaming import Json
+from kimi_launch.orchestrator.server.streaming import Json, encode_json
 
 
 class ChatReply(ChunkStream):
@@ -24,8 +24,11 @@ class ChatReply(ChunkStream):
         self._chat = chat = prepare_chat(read_conversation(values), fields, model)
         self._details = [TokenDetails(fields, each.sampling.logprobs or 0, model.vocabulary) for each in chat.requests]
         self._deltas = [DeltaBuilder() for _ in chat.requests]
+        has_details = fields.logprobs or fields.return_token_ids
+        self._only_text = not (has_details or fields.stream_options.continuous_usage_stats)
+        self._templates: dict[int, bytes] = {}  # of the chunk that would continue each choice's text
         self.choices = [
-            ChatChoice(chat, request, details.add)
+            ChatChoice(chat, request, details.add if has_details else None)
             for request, details in zip(chat.requests, self._details, strict=True)
         ]
         self.streamed = fields.stream
@@ -39,6 +42,14 @@ class ChatReply(ChunkStream):
         choices = json_array(len(self.choices), lambda span: [self._whole_choice(span.start)], at_once=1)
         return {**self._heading, "choices": choices, "usage": self._usage(self.choices), **self._prompt_ids_due}
 
+    def advance(self, index: int) -> bytes | Iterator[bytes]:
+        if not self._only_text or (text := self.choices[index].take_continuation()) is None:
+            self._templates.pop(index, None)
+            return self.pieces(index)
+        if index not in self._templates:
+            self._templates[index] = chunk_template(self._chunk(index, self._deltas[index].continuation(SLOT)))
+        return self._templates[index] % encode_json(text) if text else b""
+
     def chunks(self, index: int) -> list[Json]:
         choice = self.choices[index]
         deltas, by_token = self._deltas[index].build(choice.take()), self._details[index].take()
@@ -47,10 +58,8 @@ class ChatReply(ChunkStream):
         if not deltas:
             return []
         counts = {"usage": self._usage([choice])} if self._stream_options.continuous_usage_stats else {}
-        chunks = []
-        for delta in deltas:
-            part: Json = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-            chunks.append({**self._heading, "choices": [part], **counts})
+        chunks = [self._chunk(index, delta) | counts for delta in deltas]
+        (part,) = chunks[-1]["choices"]
         part |= by_token  # Only the last chunk carries the logprobs and token ids.
         if choice.finish_reason:
             part |= {"finish_reason": choice.finish_reason, "usage": self._usage([choice])}
@@ -62,6 +71,9 @@ class ChatReply(ChunkStream):
         if not self._stream_options.include_usage:
             return []
         return [{**self._heading, "choices": [], "usage": self._usage(self.choices)}]
+
+    def _chunk(self, index: int, delta: Json) -> Json:
+        return {**self._heading, "choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]}
 
     def _whole_choice(self, index: int) -> Json:
         choice = self.choices[index]

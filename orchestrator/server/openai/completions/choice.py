@@ -20,6 +20,10 @@ from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.workers.messages import LogprobTable, Request, RequestOutput
 
 
+def text_choice(index: int, text: str | LongValue, finish_reason: str | None = None) -> Json:
+    return {"index": index, "text": text, "logprobs": None, "finish_reason": finish_reason}
+
+
 class CompletionChoice:
     """A completion choice detokenises one sequence, and cuts it at a stop string.
 
@@ -45,7 +49,7 @@ class CompletionChoice:
         self._scores = LogprobTable(request.sampling.logprobs or 0)
         self._offsets = array("q")
 
-    async def add(self, output: RequestOutput) -> None:
+    def add(self, output: RequestOutput) -> None:
         self.has_news = True
         if output.cached_tokens:
             self.cached_tokens = min(output.cached_tokens, len(self.request.prompt))
@@ -74,7 +78,7 @@ class CompletionChoice:
         """Returns an element of `choices` that holds what has come since the last call. Encode them in order."""
         echo = self.echo if self._prompt_due else None
         text = self._take_text(echo)
-        taken: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": self.finish_reason}
+        taken = text_choice(index, text, self.finish_reason)
         if self._fields.logprobs is not None:
             taken["logprobs"] = self._take_logprobs(echo)
         if self._fields.return_token_ids:
@@ -83,6 +87,14 @@ class CompletionChoice:
         self._token_ids = array("i")
         self.has_news = self._prompt_due = False
         return taken
+
+    def take_continuation(self) -> str | None:
+        """Takes the new text alone, unless it is long or the last. It suits a request that asks for nothing else."""
+        if self.finish_reason or len(self._text) > BATCH_BYTES:
+            return None
+        text = self._text.decode()
+        del self._text[:], self._token_ids[:]
+        return text
 
     def _take_text(self, echo: Echo | None) -> str | LongValue:
         text, self._text = self._text, bytearray()

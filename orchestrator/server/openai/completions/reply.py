@@ -1,15 +1,15 @@
 """This module writes a completion's reply, whole or in chunks."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from kimi_launch.orchestrator.server.json_pieces import json_array
-from kimi_launch.orchestrator.server.openai.chunks import ChunkStream, heading, usage
-from kimi_launch.orchestrator.server.openai.completions.choice import CompletionChoice
+from kimi_launch.orchestrator.server.json_pieces import SLOT, json_array
+from kimi_launch.orchestrator.server.openai.chunks import ChunkStream, chunk_template, heading, usage
+from kimi_launch.orchestrator.server.openai.completions.choice import CompletionChoice, text_choice
 from kimi_launch.orchestrator.server.openai.completions.logprobs import Echo
 from kimi_launch.orchestrator.server.openai.completions.request import engine_requests, parse_completion
 from kimi_launch.orchestrator.server.served import ServedModel
-from kimi_launch.orchestrator.server.streaming import Json
+from kimi_launch.orchestrator.server.streaming import Json, encode_json
 
 
 class CompletionReply(ChunkStream):
@@ -29,10 +29,21 @@ class CompletionReply(ChunkStream):
         self._stream_options = fields.stream_options
         self._first_choices = self.choices[:: fields.n]  # a prompt counts once, however many answers it has
         self._heading = heading("cmpl", "text_completion", model.name)
+        has_details = fields.echo or fields.logprobs is not None or fields.return_token_ids
+        self._only_text = not (has_details or fields.stream_options.continuous_usage_stats)
+        self._templates: dict[int, bytes] = {}  # of each choice's chunk
 
     def whole(self) -> Json:
         choices = json_array(len(self.choices), lambda span: [self.choices[span.start].take(span.start)], at_once=1)
         return {**self._heading, "choices": choices, "usage": self._usage()}
+
+    def advance(self, index: int) -> bytes | Iterator[bytes]:
+        if not self._only_text or (text := self.choices[index].take_continuation()) is None:
+            return self.pieces(index)
+        if index not in self._templates:
+            chunk = {**self._heading, "choices": [text_choice(index, SLOT)], "usage": None}
+            self._templates[index] = chunk_template(chunk)
+        return self._templates[index] % encode_json(text)
 
     def chunks(self, index: int) -> Iterable[Json]:
         if (echo := self.choices[index].echo) is None:

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from kimi_launch.orchestrator.chat.errors import ContextOverflow
 from kimi_launch.orchestrator.server.body import parse_object
 from kimi_launch.orchestrator.server.errors import as_api_error
+from kimi_launch.orchestrator.server.json_pieces import SLOT, template
 from kimi_launch.orchestrator.server.openai.responses.conversation import read_conversation
 from kimi_launch.orchestrator.server.openai.responses.items import OutputItem, output_item
 from kimi_launch.orchestrator.server.openai.responses.request import ResponsesFields, read_fields
@@ -34,6 +35,10 @@ def prepare_response(body: bytes, model: ServedModel) -> "ResponsesReply | Respo
         if not fields.stream:
             raise
         return Response(writer.opening() + writer.failure(overflow), headers=STREAM_HEADERS)
+
+
+def _numbered(event: Json, number: int | str) -> bytes:
+    return named_event(event | {"type": f"response.{event['type']}", "sequence_number": number})
 
 
 class ResponseWriter:
@@ -65,11 +70,11 @@ class ResponseWriter:
         return {**self._heading, "status": status, **fields}
 
     def events(self, events: Iterable[Json]) -> bytes:
-        numbered = zip(events, self._numbers, strict=False)
-        return b"".join(
-            named_event(event | {"type": f"response.{event['type']}", "sequence_number": number})
-            for event, number in numbered
-        )
+        return b"".join([_numbered(event, next(self._numbers)) for event in events])
+
+    def event_from(self, text_template: bytes, text: str) -> bytes:
+        """Fills a template whose slots are the text and the event's number."""
+        return text_template % (encode_json(text), b"%d" % next(self._numbers))
 
     def opening(self) -> bytes:
         return self.events([{"type": "created", "response": self.response("in_progress")}]) + self.in_progress()
@@ -94,6 +99,7 @@ class ResponsesReply:
         self._choice = ChatChoice(chat, chat.requests[0])
         self._builder = BlockBuilder(self._choice)
         self._items: list[OutputItem] = []
+        self._template: bytes | None = None  # of the event that would continue the open item
         self.choices = [self._choice]
         self.streamed = chat.options.stream
 
@@ -106,7 +112,15 @@ class ResponsesReply:
         return self._writer.opening()
 
     def advance(self, index: int) -> bytes:
-        return self._writer.events([event for change in self._builder.take() for event in self._item_events(change)])
+        if (text := self._builder.take_continuation()) is None:
+            self._template = None
+            return self._writer.events(event for change in self._builder.take() for event in self._item_events(change))
+        if not text:
+            return b""
+        if self._template is None:
+            (event,) = self._item_events(self._builder.delta(SLOT))
+            self._template = template(_numbered(event, SLOT))
+        return self._writer.event_from(self._template, text)
 
     def keep_alive(self) -> bytes:
         """Sends an event, since Codex's idle timer does not see comments."""
