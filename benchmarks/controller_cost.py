@@ -2,26 +2,31 @@
 
 The real link, router, metrics, routes, K3 parser, detokenizer and HTTP server run in this process, without Ray or a
 model, and with a made-up vocabulary of K3's size. Its user and system time count, in all threads. A second process is
-the replica and the clients, and does not count. It reports one random token for each stream, and reads each one from
-its socket before it reports again, so every token takes a write of its own.
+the replicas and the clients, and does not count. It reports one random token for each stream, and reads each one from
+its socket before it reports again, so every token takes a write of its own. The kernel charges the writer for
+loopback's delivery and for waking the reader, which remote clients would not cost it.
 
 The first figure runs from the first connection to the last byte, so it includes each request's preparation and end.
-Exits 1 if that is over the target in any case but the one with logprobs.
+Exits 1 if that is over the target in any case but the one with logprobs. The tokens a second are the steps' alone.
 """
 
+import argparse
 import asyncio
 import multiprocessing
 import random
 import socket
-import statistics
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
+from statistics import median
 from typing import Any
+
+import psutil
 
 from common.harness import median_and_range, parser_for, positive, processor_name
 from common.light_client import Stream, read_to_end
@@ -32,6 +37,7 @@ from kimi_launch.orchestrator.chat.markup import Control, Piece, close_tag, open
 from kimi_launch.orchestrator.cluster.transport import EngineAddress, EngineClient, ZmqEngineChannel
 from kimi_launch.orchestrator.controller import heap
 from kimi_launch.orchestrator.controller.http_server import serving_http
+from kimi_launch.orchestrator.controller.routing.policy import RoutingPolicy, routing_policy_for
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
@@ -47,6 +53,7 @@ from kimi_launch.workers.messages import (
     RequestOutput,
     SchedulerStats,
 )
+from kimi_launch.workers.spec.parallel_config import ParallelConfig
 
 TARGET_US = 30  # in the busiest process. There is only one, so this also keeps the sum of all under its target of 60.
 VOCAB_SIZE, MAX_SEQ_LEN = 163_840, 2**20
@@ -82,16 +89,14 @@ CASES = {
 class Relay:
     """This backend is the part of the supervisor that a token passes."""
 
-    def __init__(self, engine_client: EngineClient) -> None:
+    def __init__(self, engine_client: EngineClient, policy: RoutingPolicy | None = None) -> None:
         self._engine_client = engine_client
-        self._router = Router(engine_client.send)
-        self.cpu_s: list[float] = []  # this process's, as each report came
+        self._router = Router(engine_client.send, policy)
 
     async def run(self) -> None:
         await self._engine_client.wait_for_engines()
         while True:
             replica, report = await self._engine_client.receive()
-            self.cpu_s.append(time.process_time())
             self._router.deliver(replica, report)
 
     def submit(self, request: Request, listener: OutputListener) -> Abort:
@@ -117,6 +122,12 @@ def served_model(max_queued: int) -> ServedModel:
     dialect = K3Dialect(vocabulary, Grammars(vocabulary, tokenizer, VOCAB_SIZE, model.end_ids), has_medium_effort=False)
     limits = {"vocab_size": VOCAB_SIZE, "max_seq_len": MAX_SEQ_LEN, "max_prompt_tokens": MAX_SEQ_LEN}
     return replace(model, vocabulary=vocabulary, tokenizer=tokenizer, dialect=dialect, **limits)
+
+
+def policy_for(replicas: int) -> RoutingPolicy | None:
+    inputs = require_feasible(read_recipe("dep16_gb300"))[0]
+    layout = ParallelConfig(replicas, replicas, dp_size=replicas)
+    return routing_policy_for(replace(inputs.settings, parallel_config=layout), inputs.budget.sizes.pages)
 
 
 def ids_of(markup: Sequence[Piece], vocabulary: Vocabulary) -> list[int]:
@@ -150,53 +161,69 @@ channel_to = cache(ZmqEngineChannel)
 
 
 def play(
-    engine_address: EngineAddress, address: tuple[str, int], case: Case, markup: list[int], clients: int, steps: int
-) -> None:
-    channel, streams, requests = channel_to(engine_address), [], []
-    time.sleep(0.1)  # for the greeting
-    while len(streams) < clients:  # They come one at a time, which tells whose request is whose.
-        streams.append(Stream(address, case.route, case.body))
-        streams[-1].send()
-        (inputs,) = channel.receive(wait=True)
-        requests += inputs.new_requests
+    engines: list[EngineAddress], address: tuple[str, int], case: Case, markup: list[int], clients: int, steps: int
+) -> tuple[float, float]:
+    """Returns the seconds that the steps took: of the server's processor time, and by the clock."""
+    channels, server = list(map(channel_to, engines)), psutil.Process().parent()
+    served = {channel: dict[Stream, Request]() for channel in channels}
+    time.sleep(0.1)  # for the greetings
+    for _ in range(clients):  # They come one at a time, which tells whose request is whose.
+        stream = Stream(address, case.route, case.body)
+        stream.send()
+        for channel in channels:
+            served[channel] |= {stream: request for request in channel.receive(wait=True)[0].new_requests}
+    began = sum(server.cpu_times()[:2]), time.perf_counter()
     for step in range(steps):
-        tokens = random.choices(WORDS, k=clients)
-        ids = [[token] if step else [*markup, token] for token in tokens]
-        channel.send(EngineCoreOutputs(list(map(output_for, requests, ids)), SchedulerStats(running=clients)))
-        for stream, token in zip(streams, tokens, strict=True):
+        words = {}
+        for channel, requests in served.items():
+            words |= {stream: random.choice(WORDS) for stream in requests}
+            outputs = [output_for(each, [*([] if step else markup), words[stream]]) for stream, each in requests.items()]
+            channel.send(EngineCoreOutputs(outputs, SchedulerStats(running=len(requests))))
+        for stream, token in words.items():
             await_word(stream, token)
-    ends = [replace(output_for(request, []), finish_reason="length") for request in requests]
-    channel.send(EngineCoreOutputs(ends, SchedulerStats()))
-    read_to_end(streams)
-    for stream in streams:
+    taken_s = sum(server.cpu_times()[:2]) - began[0], time.perf_counter() - began[1]
+    for channel, requests in served.items():
+        ends = [replace(output_for(request, []), finish_reason="length") for request in requests.values()]
+        channel.send(EngineCoreOutputs(ends, SchedulerStats()))
+    read_to_end(list(words))
+    for stream in words:
         stream.socket.close()
+    return taken_s
 
 
-async def measure(names: list[str], clients: int, steps: int, rounds: int) -> bool:
-    model, loop, met = served_model(clients), asyncio.get_running_loop(), True
+def hold_the_gil() -> None:
+    while True:
+        pass
+
+
+async def measure(options: argparse.Namespace) -> bool:
+    model, loop, met = served_model(options.clients), asyncio.get_running_loop(), True
+    tokens = options.clients * options.steps
     with (
-        closing(EngineClient("127.0.0.1", 1)) as engine_client,
+        closing(EngineClient("127.0.0.1", options.replicas)) as engine_client,
         socket.create_server(("127.0.0.1", 0)) as listener,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
-        relay = Relay(engine_client)
+        relay = Relay(engine_client, policy_for(options.replicas))
         relaying, app = asyncio.create_task(relay.run()), create_app(relay, model, None)
+        addresses = engine_client.engine_addresses, listener.getsockname()
         heap.tune_garbage_collector()
         async with serving_http(app, listener):
-            print("| case | microseconds a token | in the steps alone |\n|---|--:|--:|")
-            for name in names:
-                case, in_all, in_steps = CASES[name], [], []
-                script = case, ids_of(case.markup, model.vocabulary), clients, steps
-                for _ in range(rounds):
-                    relay.cpu_s.clear()
+            if options.busy_thread:
+                threading.Thread(target=hold_the_gil, daemon=True).start()
+            print("| case | microseconds a token | in the steps alone | tokens a second |\n|---|--:|--:|--:|")
+            for name in options.cases:
+                case, in_all, in_steps, rates = CASES[name], [], [], []
+                script = case, ids_of(case.markup, model.vocabulary), options.clients, options.steps
+                for _ in range(options.rounds):
                     began_s = time.process_time()
-                    await loop.run_in_executor(
-                        pool, play, engine_client.engine_addresses[0], listener.getsockname(), *script
-                    )
-                    in_all.append((time.process_time() - began_s) / steps / clients * 1e6)
-                    in_steps.append((relay.cpu_s[-1] - relay.cpu_s[0]) / steps / clients * 1e6)
-                print(f"| {name} | {median_and_range(in_all, 1)} | {statistics.median(in_steps):.1f} |", flush=True)
-                met &= statistics.median(in_all) <= TARGET_US or not case.has_target
+                    steps_cpu_s, steps_s = await loop.run_in_executor(pool, play, *addresses, *script)
+                    in_all.append((time.process_time() - began_s) / tokens * 1e6)
+                    in_steps.append(steps_cpu_s / tokens * 1e6)
+                    rates.append(tokens / steps_s)
+                figures = f"{median_and_range(in_all, 1)} | {median(in_steps):.1f} | {median(rates):,.0f}"
+                print(f"| {name} | {figures} |", flush=True)
+                met &= median(in_all) <= TARGET_US or not case.has_target
         relaying.cancel()
     return met
 
@@ -205,12 +232,20 @@ def main() -> int:
     parser = parser_for(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--clients", type=positive, default=1000)
-    parser.add_argument("--steps", type=positive, default=200, help="The tokens of each answer.")
+    parser.add_argument("--replicas", type=positive, default=1, help="Each sends its own report in each step.")
+    parser.add_argument("--steps", type=positive, default=444, help="The default is an agent's median answer.")
     parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument(
+        "--busy-thread",
+        action="store_true",
+        help="Runs Python in a thread, as preparing long prompts does. Its time counts, so the target does not apply.",
+    )
     options = parser.parse_args()
     print(f"{processor_name()}; {options.clients:,} streams of {options.steps:,} tokens\n")
     heap.share_heaps_between_threads()
-    met = asyncio.run(measure(options.cases, options.clients, options.steps, options.rounds))
+    met = asyncio.run(measure(options))
+    if options.busy_thread:
+        return 0
     print(f"\nThe target of {TARGET_US} microseconds is {'met' if met else 'missed'}.")
     return 0 if met else 1
 

@@ -5,6 +5,7 @@ Queues have no limit in either direction, so nothing is dropped and a step never
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from kimi_launch.orchestrator.utils.addresses import host_and_port
 from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs
 
 _GREETING = b"hello"
+_OUTPUTS_AT_ONCE = 2048  # are delivered in one turn of the event loop, in a few milliseconds
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class EngineClient:
         self._replica_of = {
             engine_address.secret: replica for replica, engine_address in enumerate(self.engine_addresses)
         }
+        self._outputs_since_yield = 0
 
     async def wait_for_engines(self) -> None:
         """Waits for every leader's greeting. ZeroMQ would discard a message to one that it has not met."""
@@ -54,8 +57,14 @@ class EngineClient:
         self._socket.send_multipart([self.engine_addresses[replica].secret, encode_input(inputs)])
 
     async def receive(self) -> tuple[int, EngineCoreOutputs]:
+        """Returns a waiting report without yielding, so that a backlog's tokens share writes, but only so many."""
+        if self._outputs_since_yield >= _OUTPUTS_AT_ONCE:
+            self._outputs_since_yield = 0
+            await asyncio.sleep(0)
         replica, payload = await self._next_message()
-        return replica, decode_outputs(payload)
+        report = decode_outputs(payload)
+        self._outputs_since_yield += len(report.outputs)
+        return replica, report
 
     def close(self) -> None:
         self._socket.close()

@@ -4,7 +4,9 @@ uvicorn limits only the wait between two requests. The rest is added here, aroun
 """
 
 import asyncio
+import ctypes
 import logging
+import socket
 from collections import OrderedDict
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -24,6 +26,12 @@ from kimi_launch.orchestrator.server.queue import RETRY_AFTER_S
 logger = logging.getLogger(__name__)
 
 _CHECKS_PER_TIMEOUT = 12
+
+# `socket.send` gives up the GIL. While a thread prepares a request, each token would then wait a switch interval for it.
+_send_with_gil = ctypes.PyDLL(None).send
+_send_with_gil.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
+_send_with_gil.restype = ctypes.c_ssize_t
+_SEND_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,17 +85,21 @@ class Connections:
 
 
 class _ChunkWriter:
-    """This `BodyWriter` writes HTTP/1.1's chunks. h11 need not see them, since a chunk does not change its state."""
+    """This `BodyWriter` writes chunks to a plain socket. h11 need not see them, since a chunk does not change its state."""
 
     def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
         self._transport = transport
         self._flow = flow
+        self._fd: int = transport.get_extra_info("socket").fileno()
 
     def is_ready(self) -> bool:
         return not (self._flow.write_paused or self._transport.is_closing())
 
     def write(self, data: bytes) -> None:
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        chunk = b"%x\r\n%b\r\n" % (len(data), data)
+        sent = 0 if self._transport.get_write_buffer_size() else _send_with_gil(self._fd, chunk, len(chunk), _SEND_FLAGS)
+        if sent < len(chunk):
+            self._transport.write(chunk[max(sent, 0) :])  # It waits for room, or meets the error itself.
 
 
 class Connection(H11Protocol):
@@ -123,7 +135,8 @@ class Connection(H11Protocol):
     def handle_events(self) -> None:
         earlier_scope = self.scope
         super().handle_events()
-        if self.scope is not earlier_scope and self.scope["http_version"] == "1.1":  # Its task has not started yet.
+        is_new = self.scope is not earlier_scope  # The request's task has not started yet.
+        if is_new and self.scope["http_version"] == "1.1" and self.scheme == "http":
             writer = _ChunkWriter(self.transport, self.flow)
             cast(Scope, self.scope).setdefault("extensions", {})[direct_writes.EXTENSION] = writer
 

@@ -24,11 +24,10 @@ class ChatReply(ChunkStream):
         self._chat = chat = prepare_chat(read_conversation(values), fields, model)
         self._details = [TokenDetails(fields, each.sampling.logprobs or 0, model.vocabulary) for each in chat.requests]
         self._deltas = [DeltaBuilder() for _ in chat.requests]
-        has_details = fields.logprobs or fields.return_token_ids
-        self._only_text = not (has_details or fields.stream_options.continuous_usage_stats)
+        self._has_details = fields.logprobs or fields.return_token_ids
         self._templates: dict[int, bytes] = {}  # of the chunk that would continue each choice's text
         self.choices = [
-            ChatChoice(chat, request, details.add if has_details else None)
+            ChatChoice(chat, request, details.add if self._has_details else None)
             for request, details in zip(chat.requests, self._details, strict=True)
         ]
         self.streamed = fields.stream
@@ -43,12 +42,17 @@ class ChatReply(ChunkStream):
         return {**self._heading, "choices": choices, "usage": self._usage(self.choices), **self._prompt_ids_due}
 
     def advance(self, index: int) -> bytes | Iterator[bytes]:
-        if not self._only_text or (text := self.choices[index].take_continuation()) is None:
+        choice = self.choices[index]
+        if self._has_details or (text := choice.take_continuation()) is None:
             self._templates.pop(index, None)
             return self.pieces(index)
+        if not text:
+            return b""
         if index not in self._templates:
-            self._templates[index] = chunk_template(self._chunk(index, self._deltas[index].continuation(SLOT)))
-        return self._templates[index] % encode_json(text) if text else b""
+            self._templates[index] = chunk_template(self._chunk(index, self._deltas[index].continuation(SLOT), SLOT))
+        if self._stream_options.continuous_usage_stats:
+            return self._templates[index] % (encode_json(text), encode_json(self._usage([choice])))
+        return self._templates[index] % encode_json(text)
 
     def chunks(self, index: int) -> list[Json]:
         choice = self.choices[index]
@@ -57,9 +61,9 @@ class ChatReply(ChunkStream):
             deltas.append({})
         if not deltas:
             return []
-        counts = {"usage": self._usage([choice])} if self._stream_options.continuous_usage_stats else {}
-        chunks = [self._chunk(index, delta) | counts for delta in deltas]
-        (part,) = chunks[-1]["choices"]
+        counts = self._usage([choice]) if self._stream_options.continuous_usage_stats else None
+        chunks = [self._chunk(index, delta, counts) for delta in deltas]
+        part: Json = chunks[-1]["choices"][0]
         part |= by_token  # Only the last chunk carries the logprobs and token ids.
         if choice.finish_reason:
             part |= {"finish_reason": choice.finish_reason, "usage": self._usage([choice])}
@@ -72,8 +76,10 @@ class ChatReply(ChunkStream):
             return []
         return [{**self._heading, "choices": [], "usage": self._usage(self.choices)}]
 
-    def _chunk(self, index: int, delta: Json) -> Json:
-        return {**self._heading, "choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]}
+    def _chunk(self, index: int, delta: Json, counts: object) -> Json:
+        part = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        chunk = {**self._heading, "choices": [part]}
+        return chunk | {"usage": counts} if self._stream_options.continuous_usage_stats else chunk
 
     def _whole_choice(self, index: int) -> Json:
         choice = self.choices[index]
@@ -81,7 +87,9 @@ class ChatReply(ChunkStream):
         return {"index": index, "message": message, **by_token, "finish_reason": choice.finish_reason}
 
     def _usage(self, choices: Sequence[ChatChoice]) -> Json:
-        completion_tokens = sum(choice.completion_tokens for choice in choices)
+        completion_tokens = reasoning_tokens = 0
+        for choice in choices:
+            completion_tokens += choice.completion_tokens
+            reasoning_tokens += choice.reasoning_tokens
         counts = usage(self._chat.prompt_tokens, choices[0].cached_tokens, completion_tokens)
-        reasoning_tokens = sum(choice.reasoning_tokens for choice in choices)
         return counts | {"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}}
