@@ -171,13 +171,14 @@ def play(
         stream = Stream(address, case.route, case.body)
         stream.send()
         for channel in channels:
-            served[channel] |= {stream: request for request in channel.receive(wait=True)[0].new_requests}
+            for request in channel.receive(wait=True)[0].new_requests:
+                served[channel][stream] = request
     began = sum(server.cpu_times()[:2]), time.perf_counter()
     for step in range(steps):
-        words = {}
+        words, before = {}, [] if step else markup
         for channel, requests in served.items():
             words |= {stream: random.choice(WORDS) for stream in requests}
-            outputs = [output_for(each, [*([] if step else markup), words[stream]]) for stream, each in requests.items()]
+            outputs = [output_for(request, [*before, words[stream]]) for stream, request in requests.items()]
             channel.send(EngineCoreOutputs(outputs, SchedulerStats(running=len(requests))))
         for stream, token in words.items():
             await_word(stream, token)

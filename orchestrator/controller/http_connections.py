@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _CHECKS_PER_TIMEOUT = 12
 
-# `socket.send` gives up the GIL. While a thread prepares a request, each token would then wait a switch interval for it.
+# `socket.send` gives up the GIL. While a thread prepares a request, each token would wait a switch interval for it.
 _send_with_gil = ctypes.PyDLL(None).send
 _send_with_gil.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
 _send_with_gil.restype = ctypes.c_ssize_t
@@ -85,7 +85,9 @@ class Connections:
 
 
 class _ChunkWriter:
-    """This `BodyWriter` writes chunks to a plain socket. h11 need not see them, since a chunk does not change its state."""
+    """This `BodyWriter` writes chunks to a plain socket. h11 need not see them, since none changes its state."""
+
+    __slots__ = ("_fd", "_flow", "_transport")
 
     def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
         self._transport = transport
@@ -97,9 +99,11 @@ class _ChunkWriter:
 
     def write(self, data: bytes) -> None:
         chunk = b"%x\r\n%b\r\n" % (len(data), data)
-        sent = 0 if self._transport.get_write_buffer_size() else _send_with_gil(self._fd, chunk, len(chunk), _SEND_FLAGS)
+        sent = 0
+        if not self._transport.get_write_buffer_size():
+            sent = max(_send_with_gil(self._fd, chunk, len(chunk), _SEND_FLAGS), 0)
         if sent < len(chunk):
-            self._transport.write(chunk[max(sent, 0) :])  # It waits for room, or meets the error itself.
+            self._transport.write(chunk[sent:])  # It waits for room, or meets the error itself.
 
 
 class Connection(H11Protocol):

@@ -44,6 +44,18 @@ class Traffic:
 class SequenceMeter:
     """A meter adds one sequence's outputs to the traffic, and passes them on to their listener."""
 
+    __slots__ = (
+        "_began",
+        "_ended",
+        "_first",
+        "_later_tokens",
+        "_latest",
+        "_listener",
+        "_prefilled",
+        "_request",
+        "_traffic",
+    )
+
     def __init__(self, traffic: Traffic, request: Request, listener: OutputListener) -> None:
         self._traffic = traffic
         self._request = request

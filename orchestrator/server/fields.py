@@ -143,7 +143,9 @@ class GenerationFields(Struct, frozen=True, kw_only=True):
 
     def stop_ids(self, model: ServedModel) -> frozenset[int]:
         asked = frozenset(self.stop_token_ids)
-        return asked if self.ignore_eos else asked | model.end_ids
+        if self.ignore_eos:
+            return asked
+        return asked | model.end_ids if asked else model.end_ids  # Each token is looked up, so sharing pays.
 
     def sampling(self, model: ServedModel, *, logprobs: int | None) -> SamplingParams:
         return SamplingParams(

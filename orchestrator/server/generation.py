@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Protocol, Self
 
 from kimi_launch.orchestrator.backend import Abort, Backend, Unavailable
@@ -31,6 +30,8 @@ class Generation:
     The reader is woken when a choice finishes or fails. Any other output only calls `on_advance`, which may `wake` it.
     Leaving the context aborts whatever is still in the engine.
     """
+
+    __slots__ = ("_aborts", "_backend", "_choices", "_failure", "_on_advance", "_reader", "_unfinished", "advanced")
 
     def __init__(self, backend: Backend, choices: Sequence[Choice], on_advance: Callable[[], None]) -> None:
         self.advanced: set[int] = set()  # the choices that have had outputs since they were last taken
@@ -119,6 +120,14 @@ class Generation:
 class _ChoiceListener:
     """This `OutputListener` tells a generation which of its choices an output is for."""
 
+    __slots__ = ("_generation", "_index")
+
     def __init__(self, generation: Generation, index: int) -> None:
-        self.add = partial(generation.feed, index)
-        self.fail = generation.fail
+        self._generation = generation
+        self._index = index
+
+    def add(self, output: RequestOutput) -> bool:
+        return self._generation.feed(self._index, output)
+
+    def fail(self, error: Exception) -> None:
+        self._generation.fail(error)

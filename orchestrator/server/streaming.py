@@ -59,7 +59,7 @@ class Reply(Protocol):
         """Returns the events that go out with the headers, when the request may still be waiting in the queue."""
 
     def advance(self, index: int) -> bytes | Iterator[bytes]:
-        """Returns the events for what that choice has gathered since the last call."""
+        """Returns the events for what that choice has gathered since the last call. It runs for every token."""
 
     def keep_alive(self) -> bytes:
         """Returns an event that adds nothing to the answer, and keeps clients and proxies from giving up."""
@@ -142,6 +142,8 @@ class _EventStream:
     While its task is idle and its client keeps up, a lone choice's tokens are written directly, and the task sleeps on.
     """
 
+    __slots__ = ("_generation", "_idle", "_ping_due", "_queue", "_reply", "_send", "_silent", "_unsent", "_writer")
+
     def __init__(
         self, backend: Backend, reply: Reply, queue: RequestQueue, send: Send, writer: BodyWriter | None
     ) -> None:
@@ -152,8 +154,8 @@ class _EventStream:
         self._writer = writer if len(reply.choices) == 1 else None  # Several share one wake-up and one write.
         self._unsent: Iterator[tuple[bytes, bool]] = iter(())  # the batches that a direct write has left to the task
         self._idle = False
-        self._silent = False
-        self._mid_event = False
+        self._silent = False  # in this period of `KEEP_ALIVE_S`
+        self._ping_due = False
 
     async def run(self) -> None:
         async with self._generation:
@@ -161,7 +163,7 @@ class _EventStream:
             await self._send({"type": "http.response.start", "status": 200, "headers": [*_RAW_STREAM_HEADERS]})
             try:
                 await self._write(self._reply.opening())
-                await race(self._relay(), self._keep_alive())
+                await race(self._relay(), self._watch_silence())
                 ending = self._reply.closing()
             except Exception as error:
                 if not isinstance(error, ApiError | Unavailable):
@@ -174,11 +176,11 @@ class _EventStream:
             if not self._generation.advanced:
                 await self._sleep()
             for events, more in chain(self._unsent, batches(self._pieces(self._generation.take()))):
-                self._mid_event |= more
                 await self._write(events)
                 if more:
                     await self._queue.take_turn()
-            self._mid_event = False
+            if self._ping_due:
+                await self._write(self._reply.keep_alive())
 
     async def _sleep(self) -> None:
         self._idle = True
@@ -205,7 +207,7 @@ class _EventStream:
             if not isinstance(events, bytes):
                 events = self._first_batch(events)
             if events:
-                self._silent = False
+                self._silent = self._ping_due = False
                 writer.write(events)
         except Exception as error:
             generation.fail(error)
@@ -215,7 +217,7 @@ class _EventStream:
         self._unsent = batches(pieces)
         events, more = next(self._unsent)
         if more:
-            self._idle, self._mid_event = False, True
+            self._idle = False
             self._generation.wake()
         return events
 
@@ -223,16 +225,17 @@ class _EventStream:
         for events in map(self._reply.advance, advanced):
             yield from (events,) if isinstance(events, bytes) else events
 
-    async def _keep_alive(self) -> None:
+    async def _watch_silence(self) -> None:
         while True:
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_S)
-            if self._silent and not self._mid_event:
-                await self._write(self._reply.keep_alive())
+            if self._silent:
+                self._ping_due = True  # `_relay` sends it, so that it cannot come in the middle of a long event.
+                self._generation.wake()
 
     async def _write(self, events: bytes) -> None:
         if events:
-            self._silent = False
+            self._silent = self._ping_due = False
             await self._send({"type": "http.response.body", "body": events, "more_body": True})
 
 

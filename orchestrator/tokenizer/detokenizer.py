@@ -11,6 +11,8 @@ _IDS_AT_ONCE = 1024
 class Detokenizer:
     """A detokenizer holds back an unfinished character's bytes, so its pieces add up to the text decoded whole."""
 
+    __slots__ = ("_held", "_skip_special", "_vocabulary")
+
     def __init__(self, vocabulary: Vocabulary, *, skip_special: bool = True) -> None:
         self._vocabulary = vocabulary
         self._skip_special = skip_special

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 class StopFilter:
     """A stop filter passes text on, but holds back an ending for as long as it could grow into a stop string."""
 
+    __slots__ = ("_first_characters", "_held", "_stops", "matched")
+
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched: str | None = None  # This is the stop string that ended the text.
         self._stops = stops

@@ -21,6 +21,20 @@ Place = Literal["think", "response", "tools", "between"]
 class K3Parser:
     """This is K3's reasoning parser and tool parser, for one sequence."""
 
+    __slots__ = (
+        "_answered",
+        "_call",
+        "_inside_tag",
+        "_openers",
+        "_place",
+        "_reasoning",
+        "_separator",
+        "_space",
+        "_tag",
+        "_text",
+        "reasoning_tokens",
+    )
+
     def __init__(self, vocabulary: Vocabulary, opened: Literal["think", "response"] | None) -> None:
         ids = vocabulary.special_ids
         self.reasoning_tokens = 0

@@ -16,6 +16,8 @@ _DONE = _EVENT % b"[DONE]"
 class ChunkStream(ABC):
     """A chunk stream is a `Reply`'s stream in OpenAI's first form, whose events have no names and end in `[DONE]`."""
 
+    __slots__ = ()
+
     @abstractmethod
     def chunks(self, index: int) -> Iterable[Json]:
         """Returns the chunks for what that choice has gathered since the last call."""

@@ -18,6 +18,23 @@ class ChatChoice:
     It works a token at a time, so the result cannot depend on how the engine groups them.
     """
 
+    __slots__ = (
+        "_counts",
+        "_events",
+        "_has_stops",
+        "_last_kind",
+        "_num_joined",
+        "_on_tokens",
+        "_parser",
+        "_prompt_tokens",
+        "_returns_calls",
+        "_stops",
+        "cached_tokens",
+        "completion_tokens",
+        "finish_reason",
+        "request",
+    )
+
     def __init__(
         self, chat: Chat, request: Request, on_tokens: Callable[[list[int], LogprobTable | None], None] | None = None
     ) -> None:

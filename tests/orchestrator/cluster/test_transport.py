@@ -54,6 +54,18 @@ async def test_messages_arrive_as_they_were_sent(engine_client, channel):
     assert await engine_client.receive() == (0, report)
 
 
+@connected
+async def test_a_backlog_of_outputs_lets_other_tasks_run(engine_client, channel):
+    report = EngineCoreOutputs([RequestOutput(each, [8]) for each in range(1000)], SchedulerStats())
+    for _ in range(10):
+        channel.send(report)
+    await asyncio.sleep(0.2)
+    other = asyncio.create_task(asyncio.sleep(0))
+    for _ in range(10):
+        await engine_client.receive()
+    assert other.done()
+
+
 @pytest.mark.slow
 @connected
 async def test_a_backlog_neither_blocks_the_sender_nor_loses_anything(engine_client, channel):

@@ -18,6 +18,19 @@ from kimi_launch.orchestrator.server.streaming import Json, encode_json
 class ChatReply(ChunkStream):
     """A chat reply parses one request, owns its choices, and writes their JSON."""
 
+    __slots__ = (
+        "_chat",
+        "_deltas",
+        "_details",
+        "_has_details",
+        "_heading",
+        "_prompt_ids_due",
+        "_stream_options",
+        "_templates",
+        "choices",
+        "streamed",
+    )
+
     def __init__(self, body: bytes, model: ServedModel) -> None:
         values = parse_object(body)
         fields = read_fields(values, model)
