@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
+import psutil
 import yaml
 
 from common.light_client import PATIENCE_S
@@ -28,6 +29,20 @@ class Server(NamedTuple):
 
     address: tuple[str, int]
     api_key: str | None = None
+    processes: Sequence[psutil.Process] = ()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops the processes for some seconds. Even an idle Ray takes about 5% from another server's speed."""
+        try:
+            for process in self.processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            yield
+        finally:
+            for process in self.processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
 
     def client(self) -> closing[ServerClient]:
         host, port = self.address
@@ -45,11 +60,13 @@ def deployment(checkpoint: Path, context_tokens: int, kv_cache_config: Mapping[s
         "max_seq_len": context_tokens,
         "kv_cache_config": kv_cache_config,
     }
+    others = set(psutil.Process().children(recursive=True))
     with TemporaryDirectory() as folder:
         (path := Path(folder) / "recipe.yaml").write_text(yaml.safe_dump(recipe))
         with launch(path, port=0, quiet=True) as launched:
             url = urlsplit(launched.local_url)
-            yield Server((url.hostname or "", url.port or 0), launched.api_key)
+            processes = [each for each in psutil.Process().children(recursive=True) if each not in others]
+            yield Server((url.hostname or "", url.port or 0), launched.api_key, processes)
 
 
 class LlamaCpp(NamedTuple):

@@ -22,7 +22,7 @@ _TRIALS = 2  # The first also warms a server up.
 
 @contextmanager
 def servers(checkpoint: Path, llama: LlamaCpp) -> Iterator[tuple[Server, dict[str, Server]]]:
-    """Gives our server, and one of llama.cpp's for each choice of its options. An idle one takes no processor time."""
+    """Gives our server, and one of llama.cpp's for each choice of its options. Those take no time while idle."""
     with ExitStack() as stack:
         theirs = {
             each: stack.enter_context(llama.serve(CONTEXT_TOKENS, f"{_NO_CACHE} {each}")) for each in _LLAMA_CHOICES
@@ -32,11 +32,16 @@ def servers(checkpoint: Path, llama: LlamaCpp) -> Iterator[tuple[Server, dict[st
 
 def race(workload: Workload, ours: Server, theirs: Mapping[str, Server], rounds: int) -> Result:
     """llama.cpp runs with the options that were its fastest in a trial."""
+
+    def their_speed(options: str, seed: int) -> float:
+        with ours.paused():
+            return speed(theirs[options], workload, seed)
+
     progress(f"{workload.name}: warming up, and trying llama.cpp's options")
     speed(ours, workload, 0)
-    trials = [(speed(server, workload, 0), options) for _ in range(_TRIALS) for options, server in theirs.items()]
+    trials = [(their_speed(options, 0), options) for _ in range(_TRIALS) for options in theirs]
     _, fastest = max(trials)
-    entrants = partial(speed, ours, workload), partial(speed, theirs[fastest], workload)
+    entrants = partial(speed, ours, workload), partial(their_speed, fastest)
     return Result(workload.name, *take_turns(workload.name, *entrants, rounds), fastest)
 
 
