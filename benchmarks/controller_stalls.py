@@ -49,7 +49,7 @@ from kimi_launch.workers.scheduler.scheduler import Scheduler
 TARGET_S = 0.05
 TOKENS, CHOICES, BIASES, INDEXED_BLOCKS = 990_000, 16, 50_000, 777_000  # A million would pass the limit on ids.
 VOCAB_SIZE, MAX_SEQ_LEN, BLOCK = 163_840, 2**20, 64
-TURNS_OF_A_TOKEN = 4  # the socket, the link, the choice and the stream
+TURNS_OF_A_TOKEN = 4  # at most: the socket, the link, the batch of writes and the task of a stream
 ROUNDS = 2000  # of a tool call and its result
 SPAWN = multiprocessing.get_context("spawn")
 

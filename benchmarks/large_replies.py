@@ -55,7 +55,7 @@ from kimi_launch.workers.messages import (
 
 TARGET_BYTES, TARGET_GAP_S = 2**30, 0.1
 PREFILL_TOKENS, BATCH, TOKENS_A_STEP = 8192, 256, 4
-TURNS_OF_A_TOKEN = 4  # the socket, the link, the choice and the stream
+TURNS_OF_A_TOKEN = 4  # at most: the socket, the link, the batch of writes and the task of a stream
 NEIGHBOUR = "neighbour"
 SPAWN = multiprocessing.get_context("spawn")
 
