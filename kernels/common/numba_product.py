@@ -6,6 +6,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.jit.language import Pointer, cdiv, given, load, row, scratch, store
 from kimi_launch.kernels.common.jit.launch import Kernel, optional
 from kimi_launch.kernels.common.jit.matmul import (
+    DOT_COLUMNS,
     OPERAND_PADDING,
     PANEL,
     copy_operands,
@@ -17,7 +18,7 @@ from kimi_launch.kernels.common.jit.matmul import (
 from kimi_launch.kernels.common.jit.target import HAS_BF16_DOT, LANES
 
 GROUP_ROWS = 264  # at most, so that a group's sums stay in the L2 cache
-FEW_ROWS = 16  # up to which transposing the weights costs more than it saves
+FEW_ROWS = 24  # up to which transposing the weights costs more than it saves
 _PANEL_DEPTH = 1024  # inputs
 _TASK_BYTES = 2**16  # of weights, below which a task spends too much of its time in starting
 
@@ -95,7 +96,8 @@ def _product(
         matrix, first, rows = row(groups, group)[0], row(groups, group)[1], row(groups, group)[2]
     if rows == 0:
         return
-    sums, panel, own = scratch(rows, PANEL), scratch(_PANEL_DEPTH, PANEL), row(x, first)
+    packing = 2 if given(scales) else 1
+    sums, panel, own = scratch(rows, PANEL + DOT_COLUMNS), scratch(_PANEL_DEPTH, PANEL), row(x, first)
     for column in range(first_column, min(first_column + block, outputs), PANEL):
         columns = min(PANEL, outputs - column)
         strip, strip_scales = row(weights, matrix * outputs + column), row(scales, matrix * outputs + column)
@@ -104,8 +106,9 @@ def _product(
         else:
             for start in range(0, inputs, _PANEL_DEPTH):
                 stop = min(start + _PANEL_DEPTH, inputs)
+                upcoming, count = row(strip, PANEL) + start * PANEL // packing, (stop - start) * PANEL // packing
                 pack_transposed(own, strip, strip_scales, columns, start, stop, panel)
-                panel_products(own + start, rows, panel, stop - start, sums, start > 0)
+                panel_products(own + start, rows, panel, stop - start, sums, start > 0, upcoming, count)
         for index in range(first, first + rows):
             for at in range(0, columns, LANES):
                 values, left = load(row(sums, index - first) + at, LANES), columns - at

@@ -59,15 +59,15 @@ def span_tables(spans: KdaSpans) -> tuple[Tensor, Tensor, Tensor]:
 @subroutine
 def convolve(x: Pointer, window: Pointer, taps: Pointer, out: Pointer, history: int, width: int) -> None:
     """Convolves some channels of one token, applies SiLU, and moves their window on."""
-    for at in range(0, width, LANES):
-        left, sums = width - at, full(0.0)
-        newer = load(x + at, left)
+    for at in range(0, width, WIDE):
+        left, sums = width - at, full_wide(0.0)
+        newer = load_wide(x + at, left)
         for tap in range(history, 0, -1):
-            sums = sums + newer * load(row(taps, tap) + at, left)
-            older = load(row(window, tap - 1) + at, left)
+            sums = sums + newer * load_wide(row(taps, tap) + at, left)
+            older = load_wide(row(window, tap - 1) + at, left)
             store(row(window, tap - 1) + at, newer, left)
             newer = older
-        sums = sums + newer * load(taps + at, left)
+        sums = sums + newer * load_wide(taps + at, left)
         store(out + at, sums * sigmoid(sums), left)
 
 

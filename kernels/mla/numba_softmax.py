@@ -71,4 +71,4 @@ def add_block(
         numbers[WEIGHT_SUM] += total(sums)
     for column in range(0, value_dim, PANEL):
         pack(shares, values + column, keys, value_dim - column, panel)
-        panel_products(shares, queries, panel, keys, tallies + column, True)
+        panel_products(shares, queries, panel, keys, tallies + column, True, values, 0)

@@ -1,4 +1,4 @@
-"""Compiled kernels are kept as object files, each with a checksum. A damaged or unwritable cache costs only a recompile.
+"""Compiled kernels are kept as object files with checksums. A damaged or unwritable cache costs only a recompile.
 
 Numba's own cache would not do: reading it imports Numba, it misses a change to a subroutine, and it trusts its files.
 """
@@ -40,7 +40,7 @@ def entry_address(function: Callable[..., Any], kinds: Sequence[str]) -> int:
 
 
 def cache_folder() -> Path:
-    """A launch points Numba's variable into the kernel cache. Without it the code lies beside its source, as Numba's."""
+    """A launch points Numba's variable into the kernel cache. Without it, the code lies beside its source."""
     return Path(os.environ.get("NUMBA_CACHE_DIR") or Path(__file__).with_name("__pycache__"))
 
 

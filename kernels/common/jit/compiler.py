@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import register_jitable
 
 from kimi_launch.kernels.common.jit import language, lower_matmul, record  # noqa: F401 (it registers primitives)
-from kimi_launch.kernels.common.jit.lower_vectors import ADDRESS, I32, I64, POINTER, PointerType, call, primitive
+from kimi_launch.kernels.common.jit.lower_vectors import ADDRESS, I32, I64, POINTER, PointerType, call, least, primitive
 from kimi_launch.kernels.common.jit.target import has, target_machine
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # so nothing raises or allocates
@@ -48,7 +48,11 @@ def _word(builder: ir.IRBuilder, words: ir.Value, index: int) -> ir.Value:
 
 
 def _entry(name: str, kernel_name: str, kinds: Sequence[ir.Type]) -> ir.Module:
-    """Returns the function that each thread calls with a launch's record. It runs tasks until all are claimed."""
+    """Returns the function that each thread calls with a launch's record.
+
+    As in OpenMP's guided schedule, it claims ever shorter runs of tasks: long ones read memory in order, and short ones
+    let the threads end together.
+    """
     module = ir.Module()
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), name)
     builder, (words,) = ir.IRBuilder(entry.append_basic_block()), entry.args
@@ -56,16 +60,20 @@ def _entry(name: str, kernel_name: str, kinds: Sequence[ir.Type]) -> ir.Module:
     for kind in kinds:
         arguments.append(builder.load(builder.bitcast(_word(builder, words, at), kind.as_pointer())))
         at += 2 if kind is POINTER else 1
-    tasks, ended = builder.load(_word(builder, words, record.TASKS)), cgutils.alloca_once_value(builder, I64(0))
-    claim, run, leave = (entry.append_basic_block() for _ in range(3))
-    builder.branch(claim)
+    tasks, shares = (builder.load(_word(builder, words, each)) for each in (record.TASKS, record.SHARES))
+    claimed, ended = _word(builder, words, record.CLAIMED), cgutils.alloca_once_value(builder, I64(0))
+    look, claim, leave = (entry.append_basic_block() for _ in range(3))
+    builder.branch(look)
+    with builder.goto_block(look):
+        left = builder.sub(tasks, builder.load_atomic(claimed, "monotonic", align=8))
+        builder.cbranch(builder.icmp_signed(">", left, I64(0)), claim, leave)
     with builder.goto_block(claim):
-        task = builder.atomic_rmw("add", _word(builder, words, record.CLAIMED), I64(1), "monotonic")
-        builder.cbranch(builder.icmp_signed("<", task, tasks), run, leave)
-    with builder.goto_block(run):
-        call(builder, kernel_name, ADDRESS, task, *arguments)
-        builder.store(builder.add(builder.load(ended), I64(1)), ended)
-        builder.branch(claim)
+        count = builder.udiv(builder.add(left, builder.sub(shares, I64(1))), shares)
+        first = builder.atomic_rmw("add", claimed, count, "monotonic")
+        with cgutils.for_range(builder, least(builder, builder.add(first, count), tasks), start=first) as loop:
+            call(builder, kernel_name, ADDRESS, loop.index, *arguments)
+            builder.store(builder.add(builder.load(ended), I64(1)), ended)
+        builder.branch(look)
     with builder.goto_block(leave):
         builder.atomic_rmw("add", _word(builder, words, record.ENDED), builder.load(ended), "release")
         builder.ret_void()

@@ -53,6 +53,10 @@ def scratch(rows: int, width: int) -> Pointer:
     """Returns FP32 rows on the thread's stack, which last until the caller returns. Each is padded to `WIDE`."""
 
 
+def scratch_like(like: Pointer, rows: int, width: int) -> Pointer:
+    """Does what `scratch` does, in another pointer's dtype."""
+
+
 def load(pointer: Pointer, count: int) -> Vector:
     """Reads up to `count` values, and widens them. The other lanes are zero, and their memory is not touched."""
 
@@ -65,8 +69,8 @@ def store(pointer: Pointer, values: Vector, count: int) -> None:
     """Rounds up to `count` values to the pointer's dtype, and writes them."""
 
 
-def prefetch(pointer: Pointer) -> None:
-    """Asks for a cache line. The address need not be valid."""
+def move(source: Pointer, target: Pointer, count: int) -> bool:
+    """Copies values if the two have one dtype, and returns whether they do."""
 
 
 def full(value: float) -> Vector:
@@ -97,6 +101,10 @@ def peak(values: Vector) -> float:
     """Returns the greatest lane. It may pass over a NaN."""
 
 
+def reciprocal(values: Vector) -> Vector:
+    """Returns 1 / x."""
+
+
 def exp(values: Vector) -> Vector:
     """Returns e^x, which is 0 from -87.7 down and infinite from 88.4 up."""
 
@@ -124,8 +132,9 @@ def cdiv(count: int, size: int) -> int:
 
 @subroutine
 def copy(source: Pointer, target: Pointer, count: int) -> None:
-    for at in range(0, count, LANES):
-        store(target + at, load(source + at, count - at), count - at)
+    if not move(source, target, count):
+        for at in range(0, count, LANES):
+            store(target + at, load(source + at, count - at), count - at)
 
 
 @subroutine
@@ -145,7 +154,7 @@ def sum_of_squares(values: Pointer, count: int) -> float:
 
 @subroutine
 def sigmoid(x: Vector) -> Vector:
-    return full(1.0) / (exp(x * -1.0) + 1.0)
+    return reciprocal(exp(x * -1.0) + 1.0)
 
 
 @subroutine

@@ -16,6 +16,7 @@ from kimi_launch.kernels.common.jit.code_cache import entry_address
 from kimi_launch.kernels.common.jit.language import Pointer, run_launch
 
 _WORDS_IN_LINE = 8
+_SHARES_A_THREAD = 2
 
 # Threads of our own would spin against torch's. Intel's and LLVM's OpenMP have this entry point of GCC's too.
 _parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -55,7 +56,7 @@ class Kernel:
                 kinds.append(each.dtype)
                 words += each.data_ptr(), strides[0]
         entry, layout = self._variants.get(tuple(kinds)) or self._load(tuple(kinds))
-        return entry, layout.pack(entry, tasks, 0, 0, *words)
+        return entry, layout.pack(entry, tasks, _SHARES_A_THREAD * torch.get_num_threads(), 0, 0, *words)
 
     def _load(self, kinds: tuple[Any, ...]) -> tuple[int, struct.Struct]:
         names = [{bool: "int", int: "int", float: "float"}.get(each) or str(each).split(".")[1] for each in kinds]

@@ -1,6 +1,6 @@
 """This module generates the register tiles of `matmul`. Only here does the IR name x86 instructions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -37,7 +37,7 @@ from kimi_launch.kernels.registry.support import MXFP4_GROUP
 
 WORDS, INTEGERS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 CACHE_LINE = 64
-PREFETCH_BYTES = 2048  # how far beyond the next tile's start the prefetches run
+PREFETCH_BYTES = 4096  # how far beyond the next tile's start the prefetches run
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -136,73 +136,82 @@ def _mxfp4_tables(builder: ir.IRBuilder, dtype: str) -> Place:
     return Place(builder, dtype, address, I64(CACHE_LINE // ITEM_BYTES[dtype]))
 
 
-def _rows(place: Place, count: int, valid: ir.Value) -> list[Place]:
-    """A tile that has too few rows repeats its last."""
-    last = place.builder.sub(valid, I64(1))
-    return [place.row(least(place.builder, I64(index), last) if index else I64(0)) for index in range(count)]
+def _rows(place: Place, count: int) -> list[Place]:
+    return [place.row(I64(index)) for index in range(count)]
 
 
-def _by_rows(builder: ir.IRBuilder, rows: ir.Value, sizes: Sequence[int], generate: Callable[[int], None]) -> None:
-    """Generates a tile of each size, and runs the least that holds the rows, or else the largest."""
-    if len(sizes) == 1:
-        generate(sizes[0])
+def _outlined(builder: ir.IRBuilder, generate: Callable[..., None], size: int, *arguments: Place | ir.Value) -> None:
+    """Calls a tile as a function of its own. Inlined, its addresses would be hoisted out of all loops, and spilled."""
+    values = [
+        part for each in arguments for part in ((each.address, each.stride) if isinstance(each, Place) else (each,))
+    ]
+    name = "_".join([generate.__name__, str(size), *(each.dtype for each in arguments if isinstance(each, Place))])
+    if name not in builder.module.globals:
+        function = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [each.type for each in values]), name)
+        function.linkage = "linkonce_odr"
+        function.attributes.add("noinline")
+        inner, given = ir.IRBuilder(function.append_basic_block()), iter(function.args)
+        own = [
+            Place(inner, each.dtype, next(given), next(given)) if isinstance(each, Place) else next(given)
+            for each in arguments
+        ]
+        generate(inner, size, *own)
+        inner.ret_void()
+    builder.call(builder.module.globals[name], values)
+
+
+def _by_rows(
+    builder: ir.IRBuilder, rows: ir.Value, most: int, generate: Callable[..., None], *arguments: Place | ir.Value
+) -> None:
+    """Calls the tile for so many rows, or for the `most`."""
+    if most == 1:
+        _outlined(builder, generate, most, *arguments)
         return
-    with builder.if_else(builder.icmp_signed("<=", rows, I64(sizes[0]))) as (fits, larger):
-        with fits:
-            generate(sizes[0])
-        with larger:
-            _by_rows(builder, rows, sizes[1:], generate)
+    with builder.if_else(builder.icmp_signed(">=", rows, I64(most))) as (enough, fewer):
+        with enough:
+            _outlined(builder, generate, most, *arguments)
+        with fewer:
+            _by_rows(builder, rows, most - 1, generate, *arguments)
 
 
-@primitive(matmul.dot_tile, types.none)
 def _dot_tile(
     builder: ir.IRBuilder,
+    rows: int,
     x: Place,
-    rows: ir.Value,
     weights: Place,
     scales: Place,
-    columns: ir.Value,
     depth: ir.Value,
     sums: Place,
-    ahead: ir.Value,
+    part: ir.Value,
     parts: ir.Value,
 ) -> None:
     step, is_packed = LANES * _per_word(x), weights.dtype == "uint8"
-    sources = list(zip(_rows(weights, DOT_COLUMNS, columns), _rows(scales, DOT_COLUMNS, columns), strict=True))
     steps, rest = builder.udiv(depth, I64(step)), builder.urem(depth, I64(step))
     step_bytes = DOT_COLUMNS * (step // 2 if is_packed else step * ITEM_BYTES[weights.dtype])
     lines = -(-step_bytes // CACHE_LINE)
-    gap = builder.udiv(I64(step_bytes // lines), parts)
-    upcoming = weights.row(I64(DOT_COLUMNS))._replace(dtype="uint8").plus(PREFETCH_BYTES)
-    upcoming = upcoming.plus(builder.mul(builder.mul(ahead, steps), builder.mul(gap, I64(lines))))
+    pace = builder.udiv(I64(step_bytes), parts)
+    upcoming = weights.row(I64(DOT_COLUMNS))._replace(dtype="uint8", stride=pace).plus(PREFETCH_BYTES)
+    upcoming = upcoming.row(builder.mul(part, steps))
+    cells = [[cgutils.alloca_once_value(builder, WORDS(None)) for _ in range(DOT_COLUMNS)] for _ in range(rows)]
 
-    def generate(size: int) -> None:
-        own = _rows(x, size, rows)
-        cells = [[cgutils.alloca_once_value(builder, WORDS(None)) for _ in sources] for _ in own]
+    def advance(at: ir.Value, count: ir.Value | None) -> None:
+        left = [_words(x, each, each, at) for each in _rows(x, rows)]
+        for column in range(DOT_COLUMNS):
+            right = _words(x, weights.row(I64(column)), scales.row(I64(column)), at, count)
+            for words, of_row in zip(left, cells, strict=True):
+                _accumulate(x, words, right, of_row[column])
 
-        def advance(at: ir.Value, count: ir.Value | None) -> None:
-            left = [_words(x, each, each, at) for each in own]
-            for column, source in enumerate(sources):
-                right = _words(x, *source, at, count)
-                for words, of_row in zip(left, cells, strict=True):
-                    _accumulate(x, words, right, of_row[column])
-
-        with cgutils.for_range(builder, steps) as loop:
-            for line in range(lines):
-                prefetch(
-                    builder,
-                    upcoming.plus(builder.mul(builder.add(builder.mul(loop.index, I64(lines)), I64(line)), gap)),
-                )
-            advance(builder.mul(loop.index, I64(step)), None)
-        if not is_packed:
-            with builder.if_then(builder.icmp_signed(">", rest, I64(0))):
-                advance(builder.sub(depth, rest), rest)
-        totals = _totals(builder, [builder.load(cell) for of_row in cells for cell in of_row])
-        for index, place in enumerate(_rows(sums, size, rows)):
-            vector, first = divmod(index * DOT_COLUMNS, LANES)
-            place.write(shuffle(builder, totals[vector], totals[vector], range(first, first + DOT_COLUMNS)))
-
-    _by_rows(builder, rows, (1, 2, DOT_ROWS), generate)
+    with cgutils.for_range(builder, steps) as loop:
+        for line in range(lines):
+            prefetch(builder, upcoming.row(loop.index).plus(line * CACHE_LINE))
+        advance(builder.mul(loop.index, I64(step)), None)
+    if not is_packed:
+        with builder.if_then(builder.icmp_signed(">", rest, I64(0))):
+            advance(builder.sub(depth, rest), rest)
+    totals = _totals(builder, [builder.load(cell) for of_row in cells for cell in of_row])
+    for index, place in enumerate(_rows(sums, rows)):
+        vector, first = divmod(index * DOT_COLUMNS, LANES)
+        place.write(shuffle(builder, totals[vector], totals[vector], range(first, first + DOT_COLUMNS)))
 
 
 def _totals(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
@@ -215,9 +224,9 @@ def _totals(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
     return vectors
 
 
-@primitive(matmul.transpose_tile, types.none)
 def _transpose_tile(
     builder: ir.IRBuilder,
+    size: int,
     like: Place,
     weights: Place,
     scales: Place,
@@ -226,37 +235,47 @@ def _transpose_tile(
     depth: ir.Value,
     panel: Place,
 ) -> None:
-    sources = list(zip(_rows(weights, LANES, columns), _rows(scales, LANES, columns), strict=True))
-    vectors = [_words(like, *source, start, builder.sub(depth, start)) for source in sources]
-    for bit in (1 << power for power in range(LANES.bit_length() - 1)):  # Each round swaps blocks of that size.
-        for low in (index for index in range(LANES) if not index & bit):
+    """A tile that has too few rows repeats its last."""
+    rows = [least(builder, I64(index), builder.sub(columns, I64(1))) for index in range(size)]
+    vectors = [_words(like, weights.row(each), scales.row(each), start, builder.sub(depth, start)) for each in rows]
+    for bit in (1 << power for power in range(size.bit_length() - 1)):  # Each round swaps blocks of that size.
+        for low in (index for index in range(size) if not index & bit):
             mix = partial(shuffle, builder, vectors[low], vectors[low + bit])
-            vectors[low] = mix([LANES + lane - bit if lane & bit else lane for lane in range(LANES)])
-            vectors[low + bit] = mix([LANES + lane if lane & bit else lane + bit for lane in range(LANES)])
-    for index, words in enumerate(vectors):
-        panel.row(I64(index)).write(words)
+            vectors[low] = mix([size + lane - bit if lane & bit else lane for lane in range(size)])
+            vectors[low + bit] = mix([size + lane if lane & bit else lane + bit for lane in range(size)])
+    for place, words in zip(_rows(panel, size), vectors, strict=True):
+        place.write(words)
 
 
-@primitive(matmul.panel_tile, types.none)
 def _panel_tile(
-    builder: ir.IRBuilder, x: Place, rows: ir.Value, panel: Place, words: ir.Value, sums: Place, accumulate: ir.Value
+    builder: ir.IRBuilder,
+    rows: int,
+    x: Place,
+    panel: Place,
+    words: ir.Value,
+    sums: Place,
+    accumulate: ir.Value,
+    upcoming: Place,
 ) -> None:
     columns = range(0, PANEL, LANES)
-
-    def generate(size: int) -> None:
-        own = _rows(x, size, rows)
-        places = [each.plus(column) for each in _rows(sums, size, rows) for column in columns]
-        cells = [cgutils.alloca_once_value(builder, WORDS(None)) for _ in places]
-        with builder.if_then(accumulate):
-            for place, cell in zip(places, cells, strict=True):
-                builder.store(place.read(WORDS), cell)
-        with cgutils.for_range(builder, words) as loop:
-            right = [panel.row(loop.index).plus(column).read(WORDS) for column in columns]
-            for index, each in enumerate(own):
-                left = splat(builder, each._replace(dtype="float32").plus(loop.index).read(F32), LANES)
-                for column, other in enumerate(right):
-                    _accumulate(x, left, other, cells[index * len(right) + column])
+    places = [each.plus(column) for each in _rows(sums, rows) for column in columns]
+    cells = [cgutils.alloca_once_value(builder, WORDS(None)) for _ in places]
+    with builder.if_then(accumulate):
         for place, cell in zip(places, cells, strict=True):
-            place.write(builder.load(cell))
+            builder.store(place.read(WORDS), cell)
+    with cgutils.for_range(builder, words) as loop:
+        prefetch(builder, upcoming.row(loop.index), level=2)
+        right = [panel.row(loop.index).plus(column).read(WORDS) for column in columns]
+        for index, each in enumerate(_rows(x, rows)):
+            left = splat(builder, each._replace(dtype="float32").plus(loop.index).read(F32), LANES)
+            for column, other in enumerate(right):
+                _accumulate(x, left, other, cells[index * len(right) + column])
+    for place, cell in zip(places, cells, strict=True):
+        place.write(builder.load(cell))
 
-    _by_rows(builder, rows, (2, 4, PANEL_ROWS), generate)
+
+primitive(matmul.dot_tile, types.none)(lambda builder, rows, *rest: _by_rows(builder, rows, DOT_ROWS, _dot_tile, *rest))
+primitive(matmul.transpose_tile, types.none)(lambda builder, *rest: _outlined(builder, _transpose_tile, LANES, *rest))
+primitive(matmul.panel_tile, types.none)(
+    lambda builder, rows, *rest: _by_rows(builder, rows, PANEL_ROWS, _panel_tile, *rest)
+)

@@ -225,6 +225,7 @@ def allocate(builder: ir.IRBuilder, dtype: str, rows: ir.Value, width: ir.Value)
     return Place(builder, dtype, address, stride)
 
 
+primitive(language.scratch_like, like_first)(lambda builder, like, *shape: allocate(builder, like.dtype, *shape))
 primitive(language.scratch, PointerType("float32"))(lambda builder, *shape: allocate(builder, "float32", *shape))
 
 for _load, _full, _lanes in ((language.load, language.full, LANES), (language.load_wide, language.full_wide, WIDE)):
@@ -239,9 +240,17 @@ def _store(builder: ir.IRBuilder, place: Place, values: ir.Value, count: ir.Valu
     _write_some(place, _rounded(builder, values, place.dtype), count)
 
 
-@primitive(language.prefetch, types.none)
-def prefetch(builder: ir.IRBuilder, place: Place) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), place.address, I32(0), I32(3), I32(1))
+def prefetch(builder: ir.IRBuilder, place: Place, level: int = 1) -> None:
+    """Asks for a line in that level of cache. The address need not be valid."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), place.address, I32(0), I32(4 - level), I32(1))
+
+
+@primitive(language.move, types.boolean)
+def _move(builder: ir.IRBuilder, source: Place, target: Place, count: ir.Value) -> ir.Value:
+    if source.dtype == target.dtype:
+        size = builder.mul(count, I64(ITEM_BYTES[source.dtype]))
+        call(builder, "llvm.memmove.p0.p0.i64", ir.VoidType(), target.address, source.address, size, I1(0))
+    return I1(source.dtype == target.dtype)
 
 
 for _operator, _name in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):
@@ -314,5 +323,6 @@ def _expm1(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return multiply_add(builder, scale, growth, builder.fsub(scale, constant(F32, [1.0] * x.type.count)))
 
 
+primitive(language.reciprocal, like_first)(lambda builder, x: builder.fdiv(constant(F32, [1.0] * x.type.count), x))
 primitive(language.float_bits, types.int64)(lambda builder, value: builder.sext(builder.bitcast(value, I32), I64))
 primitive(language.leading_zeros, types.int64)(lambda builder, value: builder.ctlz(value, I1(0)))

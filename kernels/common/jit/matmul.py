@@ -20,6 +20,7 @@ from kimi_launch.kernels.common.jit.language import (
     row,
     store,
     subroutine,
+    with_stride,
 )
 from kimi_launch.kernels.common.jit.target import HAS_AVX512, LANES
 
@@ -42,20 +43,12 @@ def pair(first: Vector, second: Vector) -> Vector:
 
 
 def dot_tile(
-    x: Pointer,
-    rows: int,
-    weights: Pointer,
-    scales: Pointer,
-    columns: int,
-    depth: int,
-    sums: Pointer,
-    ahead: int,
-    of: int,
+    rows: int, x: Pointer, weights: Pointer, scales: Pointer, depth: int, sums: Pointer, part: int, parts: int
 ) -> None:
-    """Writes the dot products of up to `DOT_ROWS` rows with up to `DOT_COLUMNS` rows of weights.
+    """Writes the dot products of up to `DOT_ROWS` rows with `DOT_COLUMNS` rows of weights.
 
-    Weights of uint8 are MXFP4, and no others have a use for `scales`. Meanwhile it prefetches part number `ahead`,
-    of so many, of the weights that follow.
+    Weights of uint8 are MXFP4, and no others have a use for `scales`. Meanwhile it prefetches one of so many `parts`
+    of the weights that follow.
     """
 
 
@@ -65,8 +58,13 @@ def transpose_tile(
     """Transposes `LANES` words of up to `LANES` rows of weights, from input `start` on. Those past `depth` are zero."""
 
 
-def panel_tile(x: Pointer, rows: int, panel: Pointer, words: int, sums: Pointer, accumulate: bool) -> None:
-    """Multiplies up to `PANEL_ROWS` rows by a panel of so many `words`, and writes or adds to `PANEL` sums of each."""
+def panel_tile(
+    rows: int, x: Pointer, panel: Pointer, words: int, sums: Pointer, accumulate: bool, upcoming: Pointer
+) -> None:
+    """Multiplies up to `PANEL_ROWS` rows by a panel of so many `words`, and writes or adds to `PANEL` sums of each.
+
+    For each word it prefetches the start of one row of `upcoming`.
+    """
 
 
 @subroutine
@@ -84,14 +82,16 @@ def copy_operands(source: Pointer, target: Pointer, width: int) -> None:
 def dot_products(
     x: Pointer, rows: int, weights: Pointer, scales: Pointer, columns: int, depth: int, sums: Pointer
 ) -> None:
-    """Writes `x @ weights.T`. The rows of `sums` need room for a multiple of `DOT_COLUMNS`."""
-    passes = cdiv(rows, DOT_ROWS)
-    for column in range(0, columns, DOT_COLUMNS):
-        own, own_scales = row(weights, column), row(scales, column)
+    """Writes `x @ weights.T`. The rows of `sums` need room for `DOT_COLUMNS` more."""
+    passes, column = cdiv(rows, DOT_ROWS), 0
+    while column < columns:
+        own, own_scales, step = row(weights, column), row(scales, column), DOT_COLUMNS
+        if column + step > columns:  # The last few go one at a time.
+            own, own_scales, step = with_stride(own, 0), with_stride(own_scales, 0), 1
         for index in range(passes):
             first = index * DOT_ROWS
-            place = row(sums, first) + column
-            dot_tile(row(x, first), rows - first, own, own_scales, columns - column, depth, place, index, passes)
+            dot_tile(rows - first, row(x, first), own, own_scales, depth, row(sums, first) + column, index, passes)
+        column += step
 
 
 @subroutine
@@ -121,7 +121,12 @@ def pack(like: Pointer, matrix: Pointer, depth: int, columns: int, panel: Pointe
 
 
 @subroutine
-def panel_products(x: Pointer, rows: int, panel: Pointer, depth: int, sums: Pointer, accumulate: bool) -> None:
-    words = cdiv(depth, operands_per_word(x))
-    for first in range(0, rows, PANEL_ROWS):
-        panel_tile(row(x, first), rows - first, panel, words, row(sums, first), accumulate)
+def panel_products(
+    x: Pointer, rows: int, panel: Pointer, depth: int, sums: Pointer, accumulate: bool, upcoming: Pointer, count: int
+) -> None:
+    """Writes or adds the product with a panel. Meanwhile it prefetches `count` elements from `upcoming` on."""
+    words, tiles = cdiv(depth, operands_per_word(x)), cdiv(rows, PANEL_ROWS)
+    paced = with_stride(upcoming, cdiv(count, max(words * tiles, 1)))
+    for tile in range(tiles):
+        first = tile * PANEL_ROWS
+        panel_tile(rows - first, row(x, first), panel, words, row(sums, first), accumulate, row(paced, tile * words))

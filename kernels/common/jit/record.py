@@ -5,6 +5,7 @@ The header's words are named here. The arguments follow: an integer, a double, o
 
 ENTRY = 0  # the address of the kernel's code, which takes that of the record
 TASKS = 1
-CLAIMED = 2  # the tasks that threads have taken
-ENDED = 3
-HEADER_WORDS = 4
+SHARES = 2  # a thread claims one of so many equal shares of the tasks that are left
+CLAIMED = 3  # the tasks that threads have taken
+ENDED = 4
+HEADER_WORDS = 5

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
-from kimi_launch.kernels.common.jit.language import Pointer, given, load, row, sigmoid, store, tanh
+from kimi_launch.kernels.common.jit.language import WIDE, Pointer, given, load_wide, row, sigmoid, store, tanh
 from kimi_launch.kernels.common.jit.launch import Kernel, optional
-from kimi_launch.kernels.common.jit.target import LANES
 
 
 def gated_activation(gate_up: Tensor, activation: Activation, sources: Tensor | None = None) -> Tensor:
@@ -23,8 +22,9 @@ def _gated_activation(
 ) -> None:
     if given(sources) and sources[token] < 0:
         return
-    for at in range(0, width, LANES):
-        gate, up = load(row(gate_up, token) + at, width - at), load(row(gate_up, token) + width + at, width - at)
+    both = row(gate_up, token)
+    for at in range(0, width, WIDE):
+        gate, up = load_wide(both + at, width - at), load_wide(both + width + at, width - at)
         share = sigmoid(gate)
         if gate_cap:
             gate, up = tanh(gate * (1 / gate_cap)) * gate_cap, tanh(up * (1 / up_cap)) * up_cap

@@ -17,6 +17,7 @@ from kimi_launch.kernels.common.jit.language import (
 )
 from kimi_launch.kernels.common.jit.launch import Kernel, optional
 from kimi_launch.kernels.common.jit.matmul import (
+    DOT_COLUMNS,
     PANEL,
     copy_operands,
     dot_products,
@@ -60,7 +61,11 @@ def _head_product(
     head, first = task % heads, task // heads * _ROWS
     rows, matrix = min(_ROWS, all_rows - first), row(matrices, head)
     own, results = row(x, first) + head * head_stride, row(out, first) + head * (outputs + kept)
-    operands, sums, panel = operand_scratch(x, rows, inputs), scratch(rows, outputs), scratch(inputs, PANEL)
+    operands, sums, panel = (
+        operand_scratch(x, rows, inputs),
+        scratch(rows, outputs + DOT_COLUMNS),
+        scratch(inputs, PANEL),
+    )
     for index in range(rows):
         copy_operands(row(own, index), row(operands, index), inputs)
     if input_stride == 1:
@@ -68,7 +73,7 @@ def _head_product(
     else:
         for column in range(0, outputs, PANEL):
             pack(operands, with_stride(matrix, input_stride) + column, inputs, outputs - column, panel)
-            panel_products(operands, rows, panel, inputs, sums + column, False)
+            panel_products(operands, rows, panel, inputs, sums + column, False, matrix, 0)
     for index in range(rows):
         for at in range(0, outputs, LANES):
             values = load(row(sums, index) + at, LANES)

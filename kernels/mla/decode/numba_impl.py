@@ -6,15 +6,26 @@ import torch
 from torch import Tensor
 
 from kimi_launch.kernels.common.cpu.tape import on_host
-from kimi_launch.kernels.common.jit.language import Pointer, cdiv, full, load, row, scratch, store, with_stride
+from kimi_launch.kernels.common.jit.language import (
+    Pointer,
+    cdiv,
+    copy,
+    full,
+    load,
+    row,
+    scratch,
+    scratch_like,
+    store,
+    with_stride,
+)
 from kimi_launch.kernels.common.jit.launch import Kernel
-from kimi_launch.kernels.common.jit.matmul import copy_operands, dot_products, operand_scratch
+from kimi_launch.kernels.common.jit.matmul import DOT_COLUMNS, copy_operands, dot_products, operand_scratch
 from kimi_launch.kernels.common.jit.target import LANES
 from kimi_launch.kernels.common.runs import VerifyMetadata
 from kimi_launch.kernels.mla.decode import torch_impl
 from kimi_launch.kernels.mla.numba_softmax import TOP, WEIGHT_SUM, add_block, start_tallies, statistics, tally_width
 
-_KEYS = 64  # in a block, at most
+_KEYS = 64  # in a block
 _TASKS_A_THREAD = 4  # so that contexts of unequal lengths even out
 
 
@@ -61,18 +72,17 @@ def _mla_decode(
     share = cdiv(length, splits * _KEYS) * _KEYS
     position, end = task % splits * share, min(length, (task % splits + 1) * share)
     start_tallies(tallies, heads, latent)
-    queries, scores = operand_scratch(query, heads, width), scratch(heads, _KEYS)
+    queries, scores = operand_scratch(query, heads, width), scratch(heads, _KEYS + DOT_COLUMNS)
+    rows = scratch_like(pages, _KEYS, width)
     for head in range(heads if position < end else 0):
         copy_operands(row(query, sequence) + head * head_stride, row(queries, head), width)
-    while position < end:
-        page, offset = row(page_table, sequence)[position // page_size], position % page_size
-        rows, keys = (
-            with_stride(row(pages, page) + offset * width, width),
-            min(_KEYS, page_size - offset, end - position),
-        )
+    for first in range(position, end, _KEYS):
+        keys = min(_KEYS, end - first)
+        for key in range(keys):
+            page, offset = row(page_table, sequence)[(first + key) // page_size], (first + key) % page_size
+            copy(row(pages, page) + offset * width, row(rows, key), width)
         dot_products(queries, heads, rows, rows, keys, width, scores)
         add_block(tallies, heads, scores, scale, rows, keys, latent, keys)
-        position += keys
 
 
 @Kernel

@@ -114,7 +114,7 @@ def _mla_prefill(
             own, shared, columns = row(block, key), row(shared_keys, start + key), min(PANEL, keys - key)
             pack_transposed(queries, own, own, columns, 0, nope, panel)
             pack_transposed(queries, shared, shared, columns, 0, rope, rope_panel)
-            panel_products(queries, count, panel, depth, scores + key, False)
+            panel_products(queries, count, panel, depth, scores + key, False, own, 0)
         add_block(tallies, count, scores, scale, block + nope, keys, value_dim, position + first - start + 1)
     for index in range(count if is_last else 0):
         tally, result = row(tallies, index), row(out, first + index) + head * value_dim

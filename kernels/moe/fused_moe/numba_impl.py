@@ -30,7 +30,7 @@ def experts(
         inputs = x, expert_ids, weights, gate_up, down, activation
         return on_host(torch_impl.experts, *inputs, first=first, out=out, fp8_activations=fp8_activations)
     (tokens, top_k), held = expert_ids.shape, down.values.shape[0]
-    rows = tokens * min(top_k, held)
+    rows = tokens * min(top_k, held)  # at most, since a token has each expert once
     groups = expert_ids.new_empty(min(rows, held) + rows // GROUP_ROWS, 3)
     token_of_row, row_of_pair = expert_ids.new_empty(rows), expert_ids.new_empty(tokens, top_k)
     tables = expert_ids.new_empty(held), groups, token_of_row, row_of_pair
