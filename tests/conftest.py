@@ -3,6 +3,7 @@
 import gc
 import os
 from collections import defaultdict
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 _LEAN_RAY = Path(__file__).parent / "support" / "lean_ray"
-_IMPLIED_MARKERS = {"whole_ray": "ray", "ray": "slow", "slurm": "slow", "browser": "slow"}
+_IMPLIED_MARKERS = {"whole_ray": "ray", "ray": "slow", "slurm": "slow", "browser": "slow", "numba": "slow"}
 
 
 def pytest_addoption(parser):
@@ -59,6 +60,11 @@ def _turn(lane):
     markers = {marker.name for item in lane for marker in item.iter_markers()}
     longest_first = [{"ray"}, {"slow", "triton"}, {"slow"}, set()]
     return next(turn for turn, wanted in enumerate(longest_first) if wanted <= markers)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("numba") and (torch.cuda.is_available() or not find_spec("numba")):
+        pytest.skip("it is for a CPU with Numba")
 
 
 def pytest_collection_finish():

@@ -12,18 +12,22 @@ from typing import Any
 
 import torch
 
-from kimi_launch.kernels.suite import Kernels, load_kernels
+from kimi_launch.kernels.suite import Kernels
 from kimi_launch.orchestrator.calibration import steps
 from kimi_launch.workers.distributed import parallel_state
 from kimi_launch.workers.distributed.group import Group
 from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.model.context import ModelContext
+from kimi_launch.workers.runner.cpu_graphs import replays_steps
 from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import Anchor
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.startup.dummy_rank import DummyRank
+from kimi_launch.workers.startup.fallbacks import Fallbacks
+from kimi_launch.workers.startup.kernel_choice import KernelSelector
+from kimi_launch.workers.startup.warm_up import prepare_tapes
 from kimi_launch.workers.step import ModelRunnerOutput, NewRequestData, PageTableUpdate, SchedulerOutput
 
 ADDRESS = "127.0.0.1"
@@ -42,7 +46,7 @@ class _Clock:
 
     def listening(self, kernels: Kernels) -> Kernels:
         timed: dict[str, Any] = {f.name: partial(self._call, f.name, getattr(kernels, f.name)) for f in fields(kernels)}
-        return Kernels(**timed)
+        return replace(kernels, **timed)
 
     def time(self, name: str, index: int, work: Callable[[], object]) -> None:
         self._operators.clear()
@@ -67,7 +71,8 @@ def time_rank(
     torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     device, clock, layout = torch.device("cpu"), _Clock(), settings.parallel_config
     state = parallel_state.connect(layout, rank, device, ADDRESS, port)
-    runner = _runner(ModelContext(settings, state, load_kernels(settings.kernels.backends(), device)), clock)
+    unchecked = replace(settings, self_check=False)
+    runner = _runner(KernelSelector(unchecked, state, Fallbacks(unchecked, state), None).select(), clock)
     deadline, rounds = time.monotonic() + seconds, 0
     while not rounds or all(state.cpu_group.gather_numbers(time.monotonic() < deadline)[0]):
         if rounds == 1:
@@ -87,6 +92,8 @@ def _runner(ctx: ModelContext, clock: _Clock) -> ModelRunner:
     settings, owners = ctx.settings, ctx.settings.parallel_config.dcp_size
     slots, width = range(1, 1 + steps.sequences(settings)), settings.pages_for(steps.longest_context(settings))
     runner = DummyRank.build(ctx, PoolSizes(-(-len(slots) * width // owners)), clock.listening).runner
+    if replays_steps(ctx):  # The clock then hears no operator of a decode.
+        prepare_tapes(runner)
     runner.page_tables.update(
         [PageTableUpdate(slot, 0, [owners + (slot - 1) * width + page for page in range(width)]) for slot in slots]
     )

@@ -13,6 +13,7 @@ from kimi_launch.orchestrator.doctor.report import Check, DoctorReport
 from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.kernel_candidates import runs_numba
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.status import KernelChoice
 
@@ -66,6 +67,9 @@ def _checks(recipe: Recipe, report: DoctorReport, say: Say, progress: Say) -> li
     if report.gpus and recipe.cluster.gpu != "cpu":
         devices = {f"cuda:{gpu['index']}": check_settings.on_gpu(settings, gpu["capability"]) for gpu in report.gpus}
         how = f"on each GPU, at the shapes of a {parallel_config.name} rank"
+    elif runs_numba(settings):
+        devices = {"cpu": settings}
+        how = f"as Numba compiles it for this CPU, at the shapes of a {parallel_config.name} rank"
     else:
         settings = check_settings.interpreted(settings)
         devices = {"cpu": settings}
@@ -95,7 +99,7 @@ def _examine(settings: EngineSettings, rank: int, device: str, progress: Say) ->
         job = partial(jobs.choose_kernels, settings, rank, device, contested)
         checks += _attempt(job, tell, stage="timing", on_choice=choices.append)
     if device == "cpu":
-        reason = "they need a GPU"
+        reason = "a launch checks its tapes" if runs_numba(settings) else "they need a GPU"
     elif not settings.cuda_graph_batch_sizes:
         reason = "the recipe turns them off"
     elif any(check.status == "failed" for check in checks):

@@ -4,12 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kimi_launch.kernels.registry.operators import OPERATORS
 from kimi_launch.kernels.registry.support import FLASHINFER_KERNELS, NoKernelError
 from kimi_launch.orchestrator.doctor.child import Send
 from kimi_launch.orchestrator.doctor.report import Check
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.kernel_candidates import candidates
+from kimi_launch.workers.spec.kernel_candidates import candidates, operators_of
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.startup.self_check.tilings import tiling_text
@@ -122,7 +121,7 @@ def _importable_backends(
     from kimi_launch.workers.startup.self_check.check import Finding
 
     backends, findings = {}, []
-    for operator in OPERATORS:
+    for operator in operators_of(settings):
         own = [backend for backend in candidates(settings, operator) if backend != "torch"]
         faults = {backend: import_fault(settings, operator, backend, device) for backend in own}
         backends[operator] = [backend for backend in own if faults[backend] is None]

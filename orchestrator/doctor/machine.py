@@ -16,7 +16,14 @@ from kimi_launch.orchestrator.config.hardware import GIB, size_text
 from kimi_launch.orchestrator.doctor.report import DoctorReport
 from kimi_launch.workers.spec.stack import driver_version, package_version
 
-_PACKAGES = {"torch": "torch", "triton": "triton", "numpy": "numpy", "ray": "ray", "flashinfer": "flashinfer-python"}
+_PACKAGES = {
+    "torch": "torch",
+    "triton": "triton",
+    "numpy": "numpy",
+    "ray": "ray",
+    "flashinfer": "flashinfer-python",
+    "numba": "numba",
+}
 # The only variables whose values are reported.
 _KNOWN_VARIABLES = (
     "CUDA_LAUNCH_BLOCKING",
@@ -30,6 +37,9 @@ _KNOWN_VARIABLES = (
     "NCCL_NVLS_ENABLE",
     "NCCL_P2P_DISABLE",
     "NCCL_SOCKET_IFNAME",
+    "NUMBA_CPU_FEATURES",
+    "NUMBA_CPU_NAME",
+    "NUMBA_DISABLE_JIT",
     "OMP_NUM_THREADS",
     "PYTORCH_CUDA_ALLOC_CONF",
     "TRITON_INTERPRET",

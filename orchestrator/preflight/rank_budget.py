@@ -8,6 +8,7 @@ from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.preflight.report import Item, Memory
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.workers.spec.collectives import flashinfer_workspace_bytes
+from kimi_launch.workers.spec.kernel_candidates import runs_numba
 from kimi_launch.workers.spec.memory import activations, sizing
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
@@ -22,6 +23,7 @@ from kimi_launch.workers.spec.weights.tensors import Dtype, Part, Weight
 CUDA_CONTEXT_BYTES = 1 * GIB
 COMMUNICATION_BYTES = 4 * GIB
 CPU_RANK_RUNTIME_BYTES = 400 * 2**20
+NUMBA_BYTES = 200 * 2**20
 NODE_SERVICES_BYTES = 1 * GIB
 
 _PART_NAMES: dict[Part, str] = {
@@ -153,7 +155,11 @@ class RankBudget:
     @cached_property
     def _runtime(self) -> list[Item]:
         if not self.gpu:
-            return [Item("Python, torch and Ray", CPU_RANK_RUNTIME_BYTES, False, "a CPU rank's resident size")]
+            numba = NUMBA_BYTES + activations.tape_bytes(self.settings) if runs_numba(self.settings) else 0
+            return [
+                Item("Python, torch and Ray", CPU_RANK_RUNTIME_BYTES, False, "a CPU rank's resident size"),
+                Item("Numba and its tapes", numba, False, "what a first start's compiling leaves, and their pool"),
+            ]
         source = "an estimate, above what a published vLLM log of K3 leaves for it"
         communication = COMMUNICATION_BYTES if self.settings.parallel_config.world_size > 1 else 0
         workspaces = flashinfer_workspace_bytes(self.settings, self.gpu.nvlink_domain)

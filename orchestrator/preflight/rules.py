@@ -52,6 +52,8 @@ def unsupported_settings(inputs: PreflightInput) -> Iterator[tuple[str, Changes]
         yield f"fp8_activations {cause}", {"fp8_activations": False}
     for message, _ in event_obstacles(inputs):
         yield message, {"kv_events": None}
+    if recipe.kernels.backend == "numba" and inputs.settings.kernels.capability:
+        yield f"kernels.backend=numba is for CPUs, and this is {recipe.cluster.gpu}", {"kernels.backend": "auto"}
     try:
         inputs.settings.choose_mla_decode()
     except HeadCountError:

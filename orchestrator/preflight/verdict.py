@@ -19,6 +19,7 @@ from kimi_launch.orchestrator.preflight.warnings import find_warnings
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
 from kimi_launch.workers.spec.config_file import UnsupportedConfig
 from kimi_launch.workers.spec.errors import LaunchError
+from kimi_launch.workers.spec.kernel_candidates import runs_numba
 from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.weights.checkpoint import verify_checkpoint
 
@@ -85,6 +86,8 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
     kernel = None
     with suppress(NoKernelError):
         kernel = settings.choose_mla_decode()
+    if runs_numba(settings, "mla_decode") and not settings.fp8_cache:
+        kernel = "numba"
     dsa = settings.model.dsa
     heads = settings.parallel_config.decode_heads(settings.model.mla.num_attention_heads)
     return replace(

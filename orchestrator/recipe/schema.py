@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from kimi_launch.kernels.registry.attention_kernels import MlaDecodeBackend
-from kimi_launch.kernels.registry.operators import OPERATORS
+from kimi_launch.kernels.registry.operators import ALL_PACKAGES
 from kimi_launch.kernels.registry.support import Backend, KernelPolicy
 from kimi_launch.orchestrator.recipe.endpoint import Endpoint
 from kimi_launch.orchestrator.recipe.fields import (
@@ -60,8 +60,8 @@ def drafter_name(value: Any) -> Any:
 def _known_operator(name: str) -> str:
     if name == "mla_decode":
         raise ValueError("Input should leave out mla_decode, for which there is kernels.mla_decode=torch")
-    if name not in OPERATORS:
-        raise ValueError(f"Input should be one of {', '.join(each for each in OPERATORS if each != 'mla_decode')}")
+    if name not in ALL_PACKAGES:
+        raise ValueError(f"Input should be one of {', '.join(each for each in ALL_PACKAGES if each != 'mla_decode')}")
     return name
 
 
@@ -120,8 +120,8 @@ class CudaGraphs(Section):
     2, 4 and so on."""
     enable_padding: bool | None = None
     """Pad a batch up to the next size. If false, only those exact sizes use a graph. A CPU pads only if this is true,
-    and records nothing. Torch's MLA decode would read `max_seq_len` rows in a graph, so with it a GPU too has graphs
-    only if this is true. Default: on a GPU."""
+    and else has [a tape](cpu.md#tapes) for each size. Torch's MLA decode would read `max_seq_len` rows in a graph, so
+    with it a GPU has graphs only if this is true. Default: on a GPU."""
     prefill_tokens: list[Count] | None = None
     """The sizes of the [graphs](graphs.md) for steps with prefills, in tokens, with the decodes and drafts beside them.
     Those above `max_num_tokens` are lowered to it. A larger step runs eagerly, and with `[]` every prefill does. With
@@ -201,7 +201,8 @@ class KernelChoice(Section):
     """The `kernels` section chooses the kernels' backends, and how they are checked."""
 
     backend: Annotated[Backend, spelled()] = KernelPolicy.backend
-    """For every operator. `auto` is Triton on a GPU and torch on a CPU."""
+    """For every operator. `auto` is Triton on a GPU. On a CPU it is [Numba](cpu.md) if that is installed, and else
+    torch."""
     mla_decode: Annotated[MlaDecodeBackend, spelled()] = KernelPolicy.mla_decode
     """The [MLA decode kernel](attention.md#mla-decode)."""
     torch_operators: list[Annotated[Text, AfterValidator(_known_operator)]] = Field(default_factory=list)

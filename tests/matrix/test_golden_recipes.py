@@ -5,6 +5,7 @@ import json
 import pytest
 
 import kimi_launch
+from kimi_launch.kernels.registry.operators import NUMBA_OPERATORS
 from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
@@ -65,6 +66,23 @@ def test_the_suffix_automaton_keeps_the_golden_answers(layout):
     with running_ranks(deployment_of("mini-k3", layout, drafting).settings) as ranks:
         check_at_once(ranks, list(text_cases("mini-k3").values()))
     assert any(load.drafted_tokens for load in ranks.loads)
+
+
+@pytest.mark.numba
+@pytest.mark.parametrize(
+    ("model", "layout", "changes"),
+    [
+        ("mini-linear", "one rank", CRAMPED),
+        ("mini-k3", "TEP2", ["speculative_config={decoding_type: SA, max_draft_len: 3, backoff: false}"]),
+    ],
+)
+def test_through_the_numba_kernels_and_their_tapes(model, layout, changes):
+    with running_ranks(deployment_of(model, layout, *changes).settings) as ranks:
+        for status in ranks.take_statuses():
+            assert {name for name, backend in status.kernels.items() if backend == "numba"} == set(NUMBA_OPERATORS)
+            assert (status.self_check, status.kernel_fallbacks) == ("passed", ())
+            assert status.graphs
+        check_at_once(ranks, list(text_cases(model).values()))
 
 
 @pytest.mark.triton

@@ -25,6 +25,13 @@ def test_an_answer_does_not_depend_on_how_it_was_served(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.numba
+def test_nor_does_it_through_the_numba_kernels(tmp_path):
+    tally = sum((run_trial(seed, tmp_path / str(seed)) for seed in SEEDS[:3]), Counter())
+    assert tally["tokens checked"] > 10 * tally["tokens after a router's close call"]
+
+
+@pytest.mark.slow
 def test_the_naive_model_gives_the_golden_answer_about_images():
     request = with_images(0, TWO_IMAGES["prompt"], golden_pixels())
     features = {image.start: image_features(K3, image.pixels) for image in request.images}

@@ -8,8 +8,7 @@ from typing import Any
 from kimi_launch.kernels.common.cpu.tape import Pool, Tape, Work, on_host
 from kimi_launch.kernels.suite import CpuKernels
 from kimi_launch.workers.model.context import ModelContext
-
-MAX_BATCH_SIZE = 32  # Beyond it, Python is a small part of a step.
+from kimi_launch.workers.spec.graph_sizes import with_tapes
 
 
 def replays_steps(ctx: ModelContext) -> bool:
@@ -17,18 +16,14 @@ def replays_steps(ctx: ModelContext) -> bool:
 
 
 def with_graphs(ctx: ModelContext, backends: Mapping[str, str]) -> ModelContext:
-    """Returns a context whose steps a tape can record. Padding costs a CPU dearly, so each batch size has a graph."""
-    settings = ctx.settings
-    if not settings.cuda_graph_batch_sizes:
-        sizes = range(1, 1 + min(MAX_BATCH_SIZE, settings.max_batch_size, settings.max_num_tokens))
-        settings = replace(settings, cuda_graph_batch_sizes=tuple(sizes), cuda_graph_enable_padding=False)
+    """Returns a context whose steps a tape can record."""
     # Only Numba's kernels leave all values unread on the host.
     others: dict[str, Any] = {
         operator: partial(on_host, getattr(ctx.kernels, operator))
         for operator, backend in backends.items()
         if backend != "numba"
     }
-    return replace(ctx, settings=settings, kernels=replace(ctx.kernels, **others))
+    return replace(ctx, settings=with_tapes(ctx.settings), kernels=replace(ctx.kernels, **others))
 
 
 class TapeCapturer:

@@ -2,6 +2,7 @@
 
 from kimi_launch.kernels.registry.attention_kernels import SPARSE_MLA_KERNEL
 from kimi_launch.kernels.registry.expert_kernels import EXPERT_KERNELS, ExpertsShape
+from kimi_launch.kernels.registry.numba_install import numba_absence
 from kimi_launch.kernels.registry.operators import DENSE_LINEAR, OPERATORS
 from kimi_launch.workers.spec.attention_shapes import ATTENTION_SHAPES
 from kimi_launch.workers.spec.settings import EngineSettings
@@ -48,6 +49,13 @@ def fitting_flashinfer(settings: EngineSettings, operator: str) -> list[str]:
 
 def operators_of(settings: EngineSettings) -> tuple[str, ...]:
     return (*OPERATORS, DENSE_LINEAR) if any(map(settings.kernels.permits_numba, OPERATORS)) else OPERATORS
+
+
+def runs_numba(settings: EngineSettings, operator: str | None = None) -> bool:
+    """Tells whether a rank on this machine would run that operator on Numba, or any operator."""
+    policy = settings.kernels
+    is_permitted = any(map(policy.permits_numba, [operator] if operator else OPERATORS))
+    return is_permitted and (policy.backend == "numba" or numba_absence() is None)
 
 
 def candidates(settings: EngineSettings, operator: str) -> list[str]:

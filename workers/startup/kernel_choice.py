@@ -56,6 +56,10 @@ def import_fault(settings: EngineSettings, operator: str, backend: str, device: 
         return f"{_MISSING} {absence}"
     try:
         load_kernel(operator, backend, device)
+        if backend == "numba":
+            from kimi_launch.kernels.common.jit.launch import try_compiler  # late: Numba is optional
+
+            try_compiler()
     except Exception as error:  # a broken install fails in many ways
         return f"cannot be imported ({error_summary(error)})"
     return None
@@ -220,7 +224,8 @@ class KernelSelector:
         return self._change(faulty)
 
     def _conditions(self) -> dict[str, Any]:
-        return conditions_of(self._settings, _gpu_model(self._device), self._rivals())
+        is_compiled = "numba" in self.backends.values()
+        return conditions_of(self._settings, _cpu_model() if is_compiled else _gpu_model(self._device), self._rivals())
 
     def _examine(self, operators: Collection[str]) -> list[Finding]:
         self.self_check = "passed"
@@ -325,6 +330,12 @@ def _warn_of_misfits(settings: EngineSettings) -> None:
     misfits = flashinfer_misfits(settings, "mla_decode")
     if preferred in misfits and all(misfits.values()):
         logger.warning("MLA decode runs on Triton: %s", misfits[preferred])
+
+
+def _cpu_model() -> str:
+    from kimi_launch.kernels.common.jit.target import DESCRIPTION  # late: Numba is optional
+
+    return DESCRIPTION
 
 
 def _gpu_model(device: torch.device) -> str:

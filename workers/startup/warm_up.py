@@ -51,7 +51,7 @@ def warm_up(runner: ModelRunner) -> None:
             if settings.self_check:
                 check_graphs(runner)
         elif replays_steps(runner.model.ctx):
-            _prepare_tapes(runner)
+            prepare_tapes(runner)
     except cuda_graphs.GraphError:
         for graph in runner.graphs():
             graph.discard()
@@ -166,7 +166,7 @@ def _doubling(largest: int) -> list[int]:
     return sorted({largest, *(2**power for power in range(largest.bit_length()))})
 
 
-def _prepare_tapes(runner: ModelRunner) -> None:
+def prepare_tapes(runner: ModelRunner) -> None:
     """A step with prefills gains little from a tape. Tapes differ only in their sizes, so the smallest are checked."""
     capturer = TapeCapturer()
     for graph in runner.graphs():

@@ -4,6 +4,7 @@ Consecutive launches of compiled kernels become one native call. Torch's operati
 so is each `on_host` function, whose work depends on more than shapes.
 """
 
+import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 Work = Callable[[], Any]
@@ -69,6 +72,10 @@ class Tape:
                 self._result = self._work()
             recorder.end_launches()
             self._recorder = recorder
+            if recorder.host_read:
+                logger.warning("a step runs eagerly, since %s reads a tensor's values on the host", recorder.host_read)
+        elif self._recorder.host_read:
+            return self._work()
         else:
             for step in self._recorder.steps:
                 step()
@@ -82,6 +89,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         pool.start_tape()
         self.steps: list[Work] = []
+        self.host_read: str | None = None  # an operation after which a replay might have to go another way
         self._pool = pool
         self._launches: list[bytes] = []
         self._join: Callable[[Sequence[bytes]], Work] | None = None
@@ -117,7 +125,7 @@ class _Recorder(TorchDispatchMode):
         if func in _ALLOCATIONS:
             return self._pool.empty_like(call())
         if torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags:
-            raise RuntimeError(f"{func} reads a tensor's values on the host, which a replay would not do again")
+            self.host_read = str(func)
         return self.add_call(call, (args, kwargs), has_effects=func._schema.is_mutable)
 
     def end_launches(self) -> None:

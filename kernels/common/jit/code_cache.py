@@ -15,10 +15,9 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
-import llvmlite
 from llvmlite import binding as llvm
 
-from kimi_launch.kernels.common.jit.target import CPU_NAME, FEATURES, target_machine
+from kimi_launch.kernels.common.jit.target import DESCRIPTION, target_machine
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +99,7 @@ def _in_turn(path: Path) -> Iterator[None]:
 @cache
 def _conditions() -> str:
     """Any source of `kernels/` counts, since a kernel's code holds the constants and subroutines that it imports."""
-    digest = hashlib.sha256(repr((llvmlite.__version__, llvm.get_process_triple(), CPU_NAME, FEATURES)).encode())
+    digest = hashlib.sha256(DESCRIPTION.encode())
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -87,6 +87,11 @@ def _replay(task: int, addresses: Pointer, count: int) -> None:
         run_launch(addresses[index])
 
 
+def try_compiler() -> None:
+    """Loads the smallest kernel, which raises if it is not in the cache and Numba cannot compile it."""
+    _replay.describe(0, (_null(torch.int64), 0))
+
+
 class Program:
     """A program runs recorded launches again, one after another, with no Python between them."""
 

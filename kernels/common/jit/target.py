@@ -2,6 +2,7 @@
 
 import os
 
+import llvmlite
 from llvmlite import binding as llvm
 
 llvm.initialize_native_target()
@@ -11,6 +12,7 @@ CPU_NAME: str = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
 FEATURES: str = os.environ.get(
     "NUMBA_CPU_FEATURES", "" if CPU_NAME == "generic" else llvm.get_host_cpu_features().flatten()
 )
+DESCRIPTION = f"llvmlite {llvmlite.__version__} for {llvm.get_process_triple()}, {CPU_NAME}: {FEATURES}"
 
 
 def has(feature: str) -> bool:

@@ -3,10 +3,12 @@
 Sizes follow the layers' own temporaries; `item` is the model dtype's bytes, and 4 is FP32's.
 """
 
+from dataclasses import replace
+
 from kimi_launch.kernels.registry.mla_prefill_plan import MIN_PART_ROWS, PARTS_PER_SM, QUERY_TILE
 from kimi_launch.kernels.registry.support import MLA_PREFILL_ROWS, TORCH_PREFILL_ROWS
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
-from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows
+from kimi_launch.workers.spec.graph_sizes import prefill_graph_rows, with_tapes
 from kimi_launch.workers.spec.memory.feed_forward import feed_forward_bytes, moe_bytes
 from kimi_launch.workers.spec.memory.kv_cache import mla_page_arrays
 from kimi_launch.workers.spec.memory.sizing import MAX_DEFERRED_ROWS, SCORED_ROWS, TOWER_PIECE_PATCHES, image_rows
@@ -83,6 +85,16 @@ def graph_bytes(settings: EngineSettings) -> int:
     count = len(batches) * (2 if settings.drafter else 1) + len(settings.verify_graph_rows)
     count += len(prefill_graph_rows(settings))  # The pieces of one have about as many kernels as a decode graph.
     return count * GRAPH_BYTES + CUBLAS_WORKSPACE_BYTES + graph_pool_bytes(settings)
+
+
+def tape_bytes(settings: EngineSettings) -> int:
+    """Returns the size of the pool that a CPU's tapes share. It rounds blocks up, and keeps collectives' buffers."""
+    if not settings.cpu_graphs:
+        return 0
+    largest = replace(settings, cuda_graph_batch_sizes=with_tapes(settings).cuda_graph_batch_sizes[-1:])
+    rows, ranks = max(largest.cuda_graph_batch_sizes + largest.verify_graph_rows), settings.parallel_config.tp_size
+    a_layer = 4 * (1 + ranks) * rows * settings.model.hidden_size * DTYPE_BYTES[settings.dtype]
+    return 2 * (graph_pool_bytes(replace(largest, max_seq_len=1)) + len(settings.stage.layers) * a_layer)
 
 
 def graph_pool_bytes(settings: EngineSettings) -> int:
