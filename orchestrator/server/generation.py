@@ -24,6 +24,10 @@ class Choice(Protocol):
     def add(self, output: RequestOutput) -> None: ...
 
 
+def _do_nothing() -> None:
+    pass
+
+
 class Generation:
     """A generation feeds each choice as its outputs arrive, so a slow reader delays neither a stop nor another choice.
 
@@ -33,7 +37,9 @@ class Generation:
 
     __slots__ = ("_aborts", "_backend", "_choices", "_failure", "_on_advance", "_reader", "_unfinished", "advanced")
 
-    def __init__(self, backend: Backend, choices: Sequence[Choice], on_advance: Callable[[], None]) -> None:
+    def __init__(
+        self, backend: Backend, choices: Sequence[Choice], on_advance: Callable[[], None] = _do_nothing
+    ) -> None:
         self.advanced: set[int] = set()  # the choices that have had outputs since they were last taken
         self._backend = backend
         self._choices = choices
@@ -57,8 +63,10 @@ class Generation:
     async def __aexit__(self, *_: object) -> None:
         for abort in self._aborts:
             abort()
-        self._aborts.clear()  # These two would keep the prompts in a cycle until the next garbage collection.
-        del self._on_advance
+        # Each of these would keep the prompts in a cycle until the next garbage collection.
+        self._aborts.clear()
+        self._on_advance = _do_nothing
+        self._failure = None
 
     async def admitted(self, within_s: float) -> None:
         """Raises `Unavailable` if the backend does so within this time, and before any output."""

@@ -131,7 +131,7 @@ class GeneratedResponse(Response):
             await race(answer, _client_gone(receive))
 
     async def _send_whole(self, reply: Reply, send: Send) -> None:
-        async with Generation(self._backend, reply.choices, on_advance=lambda: None) as generation:
+        async with Generation(self._backend, reply.choices) as generation:
             await generation.finished()
         await LongJsonResponse(reply.whole(), self._queue).send_with(send)
 
@@ -169,6 +169,7 @@ class _EventStream:
                 if not isinstance(error, ApiError | Unavailable):
                     logger.exception("a stream failed")
                 ending = self._reply.failure(error)
+                error.__traceback__ = None  # Its frames would keep the prompts in a cycle.
         await self._send({"type": "http.response.body", "body": ending, "more_body": False})
 
     async def _relay(self) -> None:

@@ -179,13 +179,27 @@ def test_a_bug_in_a_direct_write_ends_only_its_stream_and_is_logged(monkeypatch,
     assert (client.router.in_flight, "private detail" in caplog.text) == (0, True)
 
 
-@pytest.mark.parametrize("leaves", [False, True])
-def test_a_prompt_is_freed_without_the_garbage_collector(leaves):
+ENDINGS = {
+    "finished": lambda client: client.report(b"c", "length"),
+    "client left": lambda client: client.gone.set(),
+    "ranks restarted": lambda client: client.router.fail_all("rank 1 died"),
+    "engine failed": lambda client: client.report(b"", "error"),
+    "engine failed as the client left": lambda client: (
+        client.reading.clear(),
+        client.report(b"c"),
+        client.report(b"", "error"),
+        client.gone.set(),
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_prompt_is_freed_without_the_garbage_collector(ending):
     async def scenario():
         async with streaming_client() as client:
             client.report(b"b")
             await settle()
-            client.gone.set() if leaves else client.report(b"c", "length")
+            ENDINGS[ending](client)
         return client.prompt
 
     gc.disable()
