@@ -84,26 +84,31 @@ class Connections:
         self._partial_bytes -= self._waiting.pop(connection, 0)
 
 
-class _ChunkWriter:
-    """This `BodyWriter` writes chunks to a plain socket. h11 need not see them, since none changes its state."""
+class _SocketWriter:
+    """This `BodyWriter` writes to a socket without TLS. h11 need not see the data, which cannot change its state.
 
-    __slots__ = ("_fd", "_flow", "_transport")
+    The descriptor is valid while the writer is ready, since the transport marks itself as closing before it closes.
+    """
 
-    def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
+    __slots__ = ("_chunked", "_fd", "_flow", "_transport")
+
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl, *, chunked: bool) -> None:
         self._transport = transport
         self._flow = flow
+        self._chunked = chunked
         self._fd: int = transport.get_extra_info("socket").fileno()
 
     def is_ready(self) -> bool:
         return not (self._flow.write_paused or self._transport.is_closing())
 
     def write(self, data: bytes) -> None:
-        chunk = b"%x\r\n%b\r\n" % (len(data), data)
+        if self._chunked:
+            data = b"%x\r\n%b\r\n" % (len(data), data)
         sent = 0
         if not self._transport.get_write_buffer_size():
-            sent = max(_send_with_gil(self._fd, chunk, len(chunk), _SEND_FLAGS), 0)
-        if sent < len(chunk):
-            self._transport.write(chunk[sent:])  # It waits for room, or meets the error itself.
+            sent = max(_send_with_gil(self._fd, data, len(data), _SEND_FLAGS), 0)
+        if sent < len(data):
+            self._transport.write(data[sent:])  # It waits for room, or meets the error itself.
 
 
 class Connection(H11Protocol):
@@ -140,8 +145,9 @@ class Connection(H11Protocol):
         earlier_scope = self.scope
         super().handle_events()
         is_new = self.scope is not earlier_scope  # The request's task has not started yet.
-        if is_new and self.scope["http_version"] == "1.1" and self.scheme == "http":
-            writer = _ChunkWriter(self.transport, self.flow)
+        if is_new and self.scheme == "http":
+            chunked = self.scope["http_version"] >= "1.1"  # This is h11's rule. Some proxies still speak HTTP/1.0.
+            writer = _SocketWriter(self.transport, self.flow, chunked=chunked)
             cast(Scope, self.scope).setdefault("extensions", {})[direct_writes.EXTENSION] = writer
 
     def on_response_complete(self) -> None:

@@ -76,7 +76,7 @@ class SequenceMeter:
             self._latest = now
         wants_more = self._listener.add(output)
         if output.finish_reason or not wants_more:
-            self.end(output.finish_reason or "stop")  # The listener has met a stop string.
+            self.end(output.finish_reason or "stop")  # Only the listener sees a stop string.
         return wants_more
 
     def fail(self, error: Exception) -> None:

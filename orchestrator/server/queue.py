@@ -33,7 +33,7 @@ class RequestQueue:
     """
 
     def __init__(self, limit: int, *, allow_priority: bool = False) -> None:
-        self.writes = WriteBatch()
+        self.writes = WriteBatch()  # All of the server's streams share it.
         self._limit = limit
         self._first_priority = -math.inf if allow_priority else 0  # that a request may turn out to have
         self._taken = Counter[int]()  # sequences, by priority

@@ -12,9 +12,11 @@ from http.client import HTTPResponse
 
 import pytest
 
+from kimi_launch.orchestrator.controller import http_connections
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.server import direct_writes, streaming
 from kimi_launch.orchestrator.server.anthropic.reply import MessagesReply
+from kimi_launch.orchestrator.server.generation import Generation
 from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
 from kimi_launch.orchestrator.server.openai.completions.choice import CompletionChoice
 from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
@@ -179,6 +181,26 @@ def test_a_bug_in_a_direct_write_ends_only_its_stream_and_is_logged(monkeypatch,
     assert (client.router.in_flight, "private detail" in caplog.text) == (0, True)
 
 
+def test_a_bug_in_parsing_a_token_ends_only_its_own_request(monkeypatch):
+    async def scenario():
+        router = Router(lambda *_: None)
+        broken, sound = (CompletionReply(b'{"prompt": "Hi"}', MODEL).choices[0] for _ in range(2))
+        monkeypatch.setattr(broken, "add", lambda _: 1 / 0)
+        async with Generation(router, [broken]) as first, Generation(router, [sound]) as second:
+            outputs = [
+                RequestOutput(broken.request.id, [65]),
+                RequestOutput(sound.request.id, [66], finish_reason="length"),
+            ]
+            router.deliver(0, EngineCoreOutputs(outputs, SchedulerStats()))
+            assert router.in_flight == 0
+            await second.finished()
+            with pytest.raises(ZeroDivisionError):
+                await first.finished()
+        return sound.take(0)["text"]
+
+    assert asyncio.run(scenario()) == "B"
+
+
 ENDINGS = {
     "finished": lambda client: client.report(b"c", "length"),
     "client left": lambda client: client.gone.set(),
@@ -211,7 +233,15 @@ def test_a_prompt_is_freed_without_the_garbage_collector(ending):
 
 
 @pytest.mark.parametrize("version", [b"1.0", b"1.1"])
-def test_a_client_that_falls_behind_gets_every_byte_in_order(api, version):
+def test_a_client_that_falls_behind_gets_every_byte_in_order(api, monkeypatch, version):
+    send, sent = http_connections._send_with_gil, []
+
+    def send_or_fall_short(fd, data, length, flags):
+        room = (length, length // 2, 0)[len(sent) % 3]
+        sent.append(send(fd, data, room, flags) if room else -1)
+        return sent[-1]
+
+    monkeypatch.setattr(http_connections, "_send_with_gil", send_or_fall_short)
     steps = [b"%05d" % number * 400 for number in range(300)]  # more than the buffers hold
     api.backend.play(*steps, pause_s=1e-6)
     body = json.dumps({"prompt": "Hi", "max_tokens": 10**6, "stream": True}).encode()
@@ -226,5 +256,6 @@ def test_a_client_that_falls_behind_gets_every_byte_in_order(api, version):
         with HTTPResponse(connection) as response:
             response.begin()
             *events, done, _ = response.read().split(b"\n\n")
+    assert len(sent) >= 3
     assert done == b"data: [DONE]"
     assert "".join(json.loads(event[6:])["choices"][0]["text"] for event in events).encode() == b"".join(steps)
