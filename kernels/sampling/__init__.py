@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.common.cpu.tape import on_host
+
 FAILED_ARGMAX = 2**63 - 1
 MIN_TEMPERATURE = 1e-6  # where scores are divided by it
 _LOW_HALF = 2**32 - 1
@@ -60,5 +62,14 @@ def packed_argmax(values: Tensor, token_ids: Tensor) -> Tensor:
 
 def unpack_argmax(packed: Tensor, failed: int) -> Tensor:
     """Returns the token ids of the best of [ranks, rows], or `failed` where one failed or no token was allowed."""
+    if packed.is_cpu:
+        return on_host(_unpack_on_cpu, packed, failed)
     best = packed[0] if len(packed) == 1 else packed.amax(dim=0)
     return (~best & _LOW_HALF).where((best != FAILED_ARGMAX) & (best >> 32 != _MINUS_INFINITY), failed)
+
+
+def _unpack_on_cpu(packed: Tensor, failed: int) -> Tensor:
+    """Python's integers are quicker than seven of torch's calls."""
+    bests = map(max, zip(*packed.tolist(), strict=True))
+    ids = [failed if best == FAILED_ARGMAX or best >> 32 == _MINUS_INFINITY else ~best & _LOW_HALF for best in bests]
+    return torch.tensor(ids, dtype=torch.int64)

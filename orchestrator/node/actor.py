@@ -86,9 +86,10 @@ class RankActor:
                 rank_env.allow_locked_memory()
                 cores = rank_env.bind_near(local_placement)
                 logger.info("cores near the GPU: %s", sorted(cores) or "too few are known, so the rank is not bound")
-            import torch
+            with rank_env.importing_for_good():
+                import torch
 
-            from kimi_launch.workers.worker import Worker
+                from kimi_launch.workers.worker import Worker
 
             device = torch.device("cuda", local_placement.local_rank) if local_placement.gpus else torch.device("cpu")
             logger.info("device %s, %d threads", device, torch.get_num_threads())

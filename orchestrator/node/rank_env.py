@@ -1,10 +1,11 @@
 """These functions fit a rank's process to its node, before torch is imported."""
 
+import gc
 import os
 import resource
 import subprocess
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -37,6 +38,17 @@ def rank_environment(
         # All of this deployment's GPUs on the node: NCCL needs to see a peer to reach it over NVLink.
         "CUDA_VISIBLE_DEVICES": ",".join(local_placement.gpus),
     }
+
+
+@contextmanager
+def importing_for_good() -> Iterator[None]:
+    """Keeps the garbage collector from what is imported within, on which it would spend a fifth of that time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def allow_locked_memory() -> None:

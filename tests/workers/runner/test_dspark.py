@@ -9,9 +9,11 @@ from functools import partial
 import pytest
 import torch
 
+from kimi_launch.kernels.common.cpu.tape import on_host
 from kimi_launch.workers.messages import Request, SamplingParams
 from kimi_launch.workers.model.layers.rope import Rope
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
+from kimi_launch.workers.runner.cpu_graphs import TapeCapturer, replays_steps
 from kimi_launch.workers.runner.spec_decode import dspark_proposer as drafter_module
 from kimi_launch.workers.spec.drafter_config import read_drafter_config
 from kimi_launch.workers.spec.model_config import read_config
@@ -61,6 +63,10 @@ def watch(log, texts, rank):
 
     def watched(longest, noisy, inputs):
         values, (_, positions, slots, *_) = draft(longest, noisy, inputs), inputs
+        on_host(note, values, positions, slots)
+        return values
+
+    def note(values, positions, slots):
         drafts, lengths = drafter_module.Proposals(slots.tolist(), values.cpu()).read()
         for slot, position in zip(slots.tolist(), positions[:, 0].tolist(), strict=True):
             owner = owners[slot]
@@ -68,13 +74,16 @@ def watch(log, texts, rank):
             if rank.parallel_state.attn_tp_group.rank == 0:
                 with log.open("a") as file:
                     print(json.dumps([owner, position, drafts[slot][: lengths[slot]], kept]), file=file)
-        return values
 
     proposer._draft = watched
     if texts:
         draft_from(texts, rank.runner)
     for graph in proposer.graphs.values():
         graph._function = partial(proposer._draft, *graph._function.args)
+    if replays_steps(rank.model.ctx):
+        capturer = TapeCapturer()
+        for graph in proposer.graphs.values():
+            graph.capture(capturer)
 
 
 def watch_rank(log, texts, rank):
@@ -165,7 +174,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, pytest.param("window", marks=pytest.mark.numba, id="numba")])
 def test_drafts_are_the_naive_ones(target, tmp_path, case):
     pair, requests = Pair(target, tmp_path, **CASES[case]), [request(0, 1), request(1, 14), request(2, 53)]
     pair.check(requests, complete(pair.engine(), requests))
