@@ -17,6 +17,7 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.matrix", description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int, help="one past the last seed")
+    parser.add_argument("--backend", choices=("torch", "numba"), default="torch", help="of the trials without Triton")
     arguments, tally, failed = parser.parse_args(), Counter(), []
     os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)
@@ -24,7 +25,7 @@ def main():
         print(f"seed {seed}, {len(failed)} failed", file=sys.stderr, flush=True)
         try:
             with TemporaryDirectory() as scratch:
-                tally += run_trial(seed, Path(scratch))
+                tally += run_trial(seed, Path(scratch), arguments.backend)
         except Exception:
             traceback.print_exc()
             failed.append(seed)

@@ -39,7 +39,7 @@ def random_recipe(chance, ranks, stages, folder, *, backend, longest):
         # A rounding that goes the other way could change an indexer's choice, unknown to the judge.
         "fp8_activations": longest % 5 < 2 and model.moe.mxfp4 and not model.dsa,
         "max_batch_size": batch,
-        "max_num_tokens": either(between(1, 8), between(9, 40), 256) if backend == "torch" else between(12, 40),
+        "max_num_tokens": either(between(1, 8), between(9, 40), 256) if backend != "triton" else between(12, 40),
         "max_seq_len": longest,
         "enable_chunked_prefill": chance.random() < 0.85,
         "disable_overlap_scheduler": chance.random() < 0.3,

@@ -27,7 +27,8 @@ def test_an_answer_does_not_depend_on_how_it_was_served(tmp_path):
 @pytest.mark.slow
 @pytest.mark.numba
 def test_nor_does_it_through_the_numba_kernels(tmp_path):
-    tally = sum((run_trial(seed, tmp_path / str(seed)) for seed in SEEDS[:3]), Counter())
+    tally = sum((run_trial(seed, tmp_path / str(seed), "numba") for seed in SEEDS[:3]), Counter())
+    assert tally["Numba with tapes"]
     assert tally["tokens checked"] > 10 * tally["tokens after a router's close call"]
 
 

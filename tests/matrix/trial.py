@@ -77,8 +77,8 @@ def _a_stage_lacks(settings, kind):
     return any(kind not in each.stage.layer_types for each in settings.for_each_stage())
 
 
-def run_trial(seed, scratch):
-    """Raises unless every answer is right. Returns a count of what it exercised."""
+def run_trial(seed, scratch, backend="torch"):
+    """Raises unless every answer is right. Returns a count of what it exercised. Some seeds use Triton instead."""
     chance, folder, triton = random.Random(seed), scratch / "model", seed % TRITON_EVERY == TRITON_EVERY - 1
     ranks = chance.choice([1, 2] if triton else [1, 1, 2, 2, 2, 3, 4, 4])
     config = random_config(chance, ranks, most_layers=2 if triton else 5)
@@ -87,7 +87,7 @@ def run_trial(seed, scratch):
     longest = chance.randint(20, 30) if triton else chance.randint(24, 110)
     most_stages = min(len(parse_config(config).layer_types), MOST_RANKS // ranks)
     stages = min(chance.choice([1, 1, 2, 2, 3]), most_stages)
-    drawn = random_recipe(chance, ranks, stages, folder, backend="triton" if triton else "torch", longest=longest)
+    drawn = random_recipe(chance, ranks, stages, folder, backend="triton" if triton else backend, longest=longest)
     try:
         report = check(drawn)
         assert report.ok or report.fix is not None, "refused with no way out"
@@ -95,7 +95,7 @@ def run_trial(seed, scratch):
         if settings.fp8_cache or settings.fp8_activations:  # their small differences must not flip a router's choice
             write_random_checkpoint(config, folder, calm=True)
         traffic = Traffic(chance, settings, most_new_tokens=5 if triton else 24)
-        answered, load = _serve(settings, traffic, waves=(2, 1) if triton else (4, 4, 4))
+        answered, load, statuses = _serve(settings, traffic, waves=(2, 1) if triton else (4, 4, 4))
         reference = Reference(
             folder,
             fp8_cache=settings.fp8_cache,
@@ -103,6 +103,7 @@ def run_trial(seed, scratch):
             fp8_activations=settings.fp8_activations,
         )
         tally = _exercised(settings, answered, load) + Counter({"refused, and run with the fix": not report.ok})
+        tally["Numba with tapes"] += all("numba" in each.kernels.values() and each.graphs > 0 for each in statuses)
         for request, output in answered:
             try:
                 tally += Judge(folder, reference, settings).check(request, output)
@@ -127,7 +128,7 @@ def _serve(settings, traffic, waves):
         for number in range(len(waves)):
             request = traffic.turn(answered[-1] if number else None)
             answered.append((request, *ranks.complete([request], replica_of=lambda _: 0)))
-        return answered, ranks.load
+        return answered, ranks.load, ranks.take_statuses()
 
 
 def _exercised(settings, answered, load):

@@ -1,7 +1,5 @@
 """The torch version of KDA verification takes a run as one small chunk, so a longer run needs no more operations."""
 
-from functools import lru_cache
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,7 +8,6 @@ from kimi_launch.kernels.common.runs import Records, VerifyMetadata
 from kimi_launch.kernels.kda.types import KdaInputs, KdaWeights, delta_rule_inputs, gated_norm
 
 
-@lru_cache(maxsize=1)
 def _padding(runs: VerifyMetadata) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the rows that pad all runs to the longest, each real row's place among those, and the rows of no run.
 
@@ -28,7 +25,8 @@ def kda_verify(
     inputs: KdaInputs, weights: KdaWeights, window: Tensor, state: Tensor, runs: VerifyMetadata, records: Records
 ) -> Tensor:
     count, longest, slots = runs.table.shape[1], runs.longest, runs.table[0]
-    even = inputs if runs.even else KdaInputs(*(x.index_select(0, _padding(runs)[0]) for x in inputs))
+    padding = None if runs.even else _padding(runs)
+    even = KdaInputs(*(x.index_select(0, padding[0]) for x in inputs)) if padding else inputs
 
     raw = records.qkv[slots, :longest] = even.qkv.unflatten(0, (count, longest))
     recent = torch.cat([window.index_select(0, slots), raw], dim=1).unfold(1, longest, 1)  # [runs, taps, channels, run]
@@ -51,7 +49,7 @@ def kda_verify(
     # A draft's NaN would survive its weight of 0 in earlier tokens, so it goes only to its own.
     finite = written.nan_to_num(0.0, 0.0, 0.0)
     readout = (attend.tril() @ finite).add_(read).add_(written - finite).transpose(1, 2).flatten(0, 1)
-    if runs.even:
+    if padding is None:
         return gated_norm(readout.contiguous(), inputs.gate, weights)
-    _, real, spare = _padding(runs)
+    _, real, spare = padding
     return gated_norm(readout.index_select(0, real), inputs.gate, weights).masked_fill_(spare, 0.0)

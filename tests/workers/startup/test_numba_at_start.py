@@ -79,3 +79,13 @@ def test_a_start_with_compiled_code_imports_no_compiler():
     )
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code], env=env, check=True, timeout=300)
+
+
+@pytest.mark.numba
+def test_a_tape_gives_torch_s_verification_each_step_s_own_runs():
+    plain = settings_for(max_layers=2)
+    graphs = {"cuda_graph_batch_sizes": (4,), "cuda_graph_enable_padding": True, "draft_backoff": False}
+    drafting = replace(plain, max_draft_len=3, kernels=KernelPolicy(torch_operators=("kda_verify",)), **graphs)
+    requests = [greedy(index, list(range(index, 500)), 24) for index in range(3)]
+    expected, drafted = (complete(loaded_rank(each).engine(), requests) for each in (plain, drafting))
+    assert [each.token_ids for each in drafted] == [each.token_ids for each in expected]
