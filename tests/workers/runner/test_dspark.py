@@ -180,6 +180,23 @@ def test_drafts_are_the_naive_ones(target, tmp_path, case):
     pair.check(requests, complete(pair.engine(), requests))
 
 
+@pytest.mark.numba
+def test_drafts_outlast_the_next_steps_tapes(target, tmp_path):
+    """A pipeline's last stage reads a step's results in a thread, while it runs the next."""
+    rank, steps = loaded_rank(Pair(target, tmp_path).settings), []
+    start = rank.runner.start
+
+    def start_and_read(plan):
+        step = start(plan)
+        steps.append((step, step.read().drafts))
+        return step
+
+    rank.runner.start = start_and_read
+    complete(rank.engine(), [request(0, 14)])
+    assert sum(bool(drafts) for _, drafts in steps) > 2
+    assert [step.read().drafts for step, _ in steps] == [drafts for _, drafts in steps]
+
+
 def test_drafts_are_sampled_with_the_targets_noise(target, tmp_path):
     pair = Pair(target, tmp_path)
     requests = [request(7, 9, temperature=1.0), request(8, 20), request(9, 5, temperature=0.4, choice=2)]

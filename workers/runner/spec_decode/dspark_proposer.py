@@ -106,6 +106,8 @@ class DSparkProposer:
         self._complete(anchors, noisy, inputs)
         values = (self.graphs[size].run() if size else self._draft(longest, noisy, inputs))[: len(anchors)]
         self._states.store_drafts(inputs[2][: len(anchors)], values[:, 0])
+        if values.is_cpu:  # A GPU copies them to the host at once. Here the next tape might run before they are read.
+            values = values.clone()
         return Proposals([anchor.slot for anchor in anchors], values)
 
     def padded_arrays(self, anchors: Sequence[Anchor], size: int) -> list[np.ndarray]:
