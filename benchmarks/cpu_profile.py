@@ -2,7 +2,8 @@
 
     .venv/bin/python benchmarks/cpu_profile.py
 
-Each part's time excludes the parts that it calls. The rest is the engine and the layers' own Python.
+Each part's time excludes the parts that it calls. The rest is the engine and the layers' own Python, which a
+tape leaves out: these steps run eagerly, since a tape's parts cannot be timed.
 """
 
 import random
@@ -10,7 +11,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -19,7 +20,6 @@ import torch
 from common.harness import parser_for, positive, processor_name
 from common.model_181m import CONFIG, WORKLOADS, Workload, engine_settings, random_checkpoint
 from common.one_rank import ready_rank
-from kimi_launch.kernels.dense.linear import Dense
 from kimi_launch.workers.engine.core import EngineCore
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.model.kimi import KimiModel
@@ -65,7 +65,7 @@ def main() -> None:
         torch.set_num_threads(1)
     stopwatch = Stopwatch(time.thread_time if arguments.busy else time.perf_counter)
     with random_checkpoint() as folder:
-        rank = ready_rank(engine_settings(folder, "bfloat16", ParallelConfig(1, 1)))
+        rank = ready_rank(replace(engine_settings(folder, "bfloat16", ParallelConfig(1, 1)), cpu_graphs=False))
     profile(rank, stopwatch, arguments.rounds)
 
 
@@ -75,9 +75,10 @@ def profile(rank: Worker, stopwatch: Stopwatch, rounds: int) -> None:
         object.__setattr__(kernels, name, stopwatch.timed(name, getattr(kernels, name)))
     for layer in rank.model.layers[CONFIG["first_k_dense_replace"] :]:
         layer.ffn.experts.kernel, layer.ffn.router.kernel = kernels.experts, kernels.route
+    dense = type(rank.model.lm_head.matrix)
     with (
-        patch.object(Dense, "__call__", stopwatch.timed("dense matrices", Dense.__call__)),
-        patch.object(Dense, "fp32", stopwatch.timed("LM head and routers", Dense.fp32)),
+        patch.object(dense, "__call__", stopwatch.timed("dense matrices", dense.__call__)),
+        patch.object(dense, "fp32", stopwatch.timed("LM head and routers", dense.fp32)),
         patch.object(KimiModel, "__call__", stopwatch.timed("the rest: layers", KimiModel.__call__)),
     ):
         runs = [[steps_of(each, engine, stopwatch, rng) for _ in range(1 + rounds)][1:] for each in WORKLOADS]

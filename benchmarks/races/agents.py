@@ -126,7 +126,12 @@ def race(checkpoint: Path, llama: LlamaCpp, rounds: int) -> Result:
         for name, each in (("kimi-launch", ours), ("llama.cpp", theirs)):
             progress(f"{NAME}: warming up {name}")
             each.warm_up()
-        speeds = take_turns(NAME, ours.turns_a_minute, theirs.turns_a_minute, rounds)
+
+        def their_speed(number: int) -> float:
+            with our_server.paused():
+                return theirs.turns_a_minute(number)
+
+        speeds = take_turns(NAME, ours.turns_a_minute, their_speed, rounds)
     note = (
         f"for each new token of an agent, kimi-launch prefilled {ours.prefilled_over_new_tokens():.2f} "
         f"and llama.cpp {theirs.prefilled_over_new_tokens():.2f}"

@@ -26,7 +26,7 @@ def check(ours: Server, theirs: Iterable[Server]) -> str:
             f"The servers' log-probabilities differ by {gap:.2f}, over the {TOLERANCE} that rounding explains, so they "
             "do not compute the same model. Delete the kept models, and try without --llama-options."
         )
-    return f"the servers' first log-probabilities differ by {gap:.3f}"
+    return f"in the closest tenth of the prompts, the servers' first log-probabilities differ by up to {gap:.3f}"
 
 
 def logprob_gap(ours: Server, theirs: Server) -> float:
