@@ -7,6 +7,7 @@ from functools import cache
 
 from torch import Tensor
 
+HUGE_PAGE_BYTES = 2**21
 _MADV_COLLAPSE = 25  # since Linux 6.1; before it, huge pages arrive in the background
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT_BYTES = 32 * 2**20  # the most that glibc allows
@@ -15,7 +16,7 @@ _KEPT_BYTES = 256 * 2**20
 
 def use_huge_pages(tensor: Tensor) -> None:
     """Asks for huge pages, since the processor's prefetcher stops at the end of each page."""
-    if sys.platform == "linux":
+    if sys.platform == "linux" and tensor.nbytes >= HUGE_PAGE_BYTES:
         lead = tensor.data_ptr() % mmap.PAGESIZE
         for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):
             ctypes.CDLL(None).madvise(

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from kimi_launch.kernels.common.activation import Activation
+from kimi_launch.kernels.common.cpu.memory import use_huge_pages
 from kimi_launch.kernels.moe.fused_moe import ExpertMatrices
 from kimi_launch.kernels.moe.fused_moe.cpu_panels import arrange_in_panels
 from kimi_launch.kernels.moe.fused_moe.layouts import arrange
@@ -34,7 +35,10 @@ class LocalExperts:
         )
         if layout := ctx.settings.kernels.experts_layout:
             arrange(layout, self.gate_up, self.down)
-        elif ctx.settings.kernels.backends()["experts"] == "torch" and not isinstance(ctx.kernels, CpuKernels):
+        elif isinstance(ctx.kernels, CpuKernels):
+            use_huge_pages(self.gate_up.values)
+            use_huge_pages(self.down.values)
+        elif ctx.settings.kernels.backends()["experts"] == "torch":
             arrange_in_panels(self.gate_up, self.down)
 
     def forward(self, hidden_states: Tensor, routing: Routing, out: Tensor | None = None) -> Tensor:

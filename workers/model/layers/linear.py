@@ -9,6 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from kimi_launch.kernels.common.cpu.memory import use_huge_pages
 from kimi_launch.kernels.dense.dense_linear import DenseLinear
 from kimi_launch.kernels.dense.fp8_linear import Fp8Linear, InputBlocks
 from kimi_launch.kernels.dense.linear import Dense
@@ -71,6 +72,7 @@ class CpuProjection:
 
 def plain_projection(ctx: ModelContext, weight: Tensor, *, keep_plain: bool = False) -> Dense | CpuProjection:
     if isinstance(ctx.kernels, CpuKernels):
+        use_huge_pages(weight)
         return CpuProjection(ctx.kernels.dense_linear, weight)
     return Dense(weight, keep_plain=keep_plain)
 
