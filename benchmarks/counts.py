@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from kimi_launch.kernels.suite import Kernels
-from kimi_launch.orchestrator.config.resolve import ranks_per_node
+from kimi_launch.orchestrator.config.topology import ranks_per_node
 from kimi_launch.orchestrator.preflight.reading import read_input
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.messages import SamplingParams

@@ -8,7 +8,7 @@ These are the simulated figures of docs/cost-model.md. Nothing is measured, so i
 from collections import Counter
 
 from common.harness import parser_for
-from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
+from kimi_launch.orchestrator.config.topology import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe

@@ -91,6 +91,37 @@ class Constraint:
     prefix: list[int] = field(default_factory=list)  # ids that the grammar has met already, in the prompt
 
 
+@dataclass(frozen=True, slots=True)
+class KVSource:
+    """A source is a replica of a prefill instance, in one of that instance's starts."""
+
+    instance: int
+    start: int  # A later start has other memory, so nothing that an earlier one offered may be read from it.
+    dp_rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class KVTransferParams:
+    """These say that a request's first tokens are prefilled on one replica, and decoded on another.
+
+    The prefill replica *exports* them: it offers its pages and its KDA state, and holds both until the request is
+    aborted there. The decode replica *imports* them, and computes the remaining tokens, of which there is at least one.
+    """
+
+    num_tokens: int
+    source: KVSource | None = None  # None on the replica that exports
+
+
+@dataclass(frozen=True, slots=True)
+class KVOffer:
+    """An offer names more of an export's memory, which all of the source's ranks have finished writing."""
+
+    request_id: int
+    pages: list[int]  # They follow those of the earlier offers.
+    slot: int | None  # The last offer has the KDA state's.
+    cached_tokens: int  # that the source did not have to compute
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """A request asks for one sequence. The sender has checked it against the vocabulary and the limits."""
@@ -108,13 +139,17 @@ class Request:
     session: int | None = None  # a hash of the client's affinity hint, which only the router reads
     images: tuple[Image, ...] = ()
     constraint: Constraint | None = None
+    # A resumed request goes on after the tokens and the prompt's scores that another replica has reported.
+    output_ids: list[int] = field(default_factory=list)
+    num_prompt_scores: int = 0
+    kv_transfer_params: KVTransferParams | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class EngineCoreInput:
     """The controller sends this to a replica, to add or abort requests, to reset its prefix cache or to stop it.
 
-    Every replica gets an input whenever any does: an empty one wakes a leader that must take
+    Every replica of an instance gets an input whenever any does: an empty one wakes a leader that must take
     part in the others' steps, and the ranks compare how many they have seen before they sleep.
     """
 
@@ -122,6 +157,12 @@ class EngineCoreInput:
     aborted_ids: list[int] = field(default_factory=list)  # request ids; an unknown or finished one is ignored
     stop: bool = False
     reset_prefix_cache: bool = False
+    kv_offers: list[KVOffer] = field(default_factory=list)  # for its imports
+    offload_cache: bool = False  # Before a planned restart, this moves the cached prefixes to the host tier.
+
+    @property
+    def concerns_requests(self) -> bool:
+        return bool(self.new_requests or self.aborted_ids or self.kv_offers)
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +248,8 @@ class SchedulerStats:
     verifications: int = 0  # these three since the start
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    imported_tokens: int = 0  # whose pages came from a prefill replica, since the start
+    blocked: bool = False  # It can do nothing for its requests until an export is released or an import gets an offer.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -231,13 +274,17 @@ class CacheEvent:
 class EngineCoreOutputs:
     """A replica sends this after each step in which it had requests or anything changed, even with no outputs.
 
-    It also sends one as soon as it has reset its prefix cache.
+    It also sends one as soon as it has reset its prefix cache, and one to acknowledge inputs before it acts on them.
     """
 
     outputs: list[RequestOutput]
     scheduler_stats: SchedulerStats
     events: list[CacheEvent] = field(default_factory=list)  # in order; they precede the outputs
     prefix_cache_reset: bool = False  # this confirms one reset, which voids all earlier events
+    num_inputs: int = 0  # in an acknowledgement: the inputs that it has received since the start
+    kv_offers: list[KVOffer] = field(default_factory=list)  # of its exports
+    # Their sources may free them now: nothing that is read later will be used. By id, with whether each succeeded.
+    ended_imports: dict[int, bool] = field(default_factory=dict)
 
 
 class EngineChannel(Protocol):

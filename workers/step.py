@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
-from kimi_launch.workers.messages import Logprobs, LogprobTable, Pixels, SamplingParams
+from kimi_launch.workers.messages import KVSource, Logprobs, LogprobTable, Pixels, SamplingParams
 
 Extents = tuple[tuple[int, int], ...]  # (offset, size) runs in a rank's host buffer
 HostCopy = tuple[Extents, ...]  # for the ranks of each owner; every rank has its own part of a state snapshot
@@ -22,6 +22,17 @@ class KVTransfer(NamedTuple):
     host_states: HostCopy
 
 
+class KVLoad(NamedTuple):
+    """A load is a transfer from a prefill replica: some of an import's pages, and in the end its KDA state."""
+
+    id: int
+    source: KVSource
+    remote_pages: list[int]
+    pages: list[int]
+    remote_slot: int | None
+    slot: int
+
+
 @dataclass(slots=True)
 class CacheOps:
     """The ranks make these copies for the KV cache before the forward pass, in the order of the fields."""
@@ -29,7 +40,8 @@ class CacheOps:
     gathers: list[int] = field(default_factory=list)  # restored pages, of which each holder has only its share
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) state slots, one after another
     transfers: list[KVTransfer] = field(default_factory=list)
-    awaited: list[int] = field(default_factory=list)  # the transfers to report on, these included
+    loads: list[KVLoad] = field(default_factory=list)
+    awaited: list[int] = field(default_factory=list)  # the transfers and loads to report on, these included
 
     def __bool__(self) -> bool:
         return bool(self.gathers or self.copies or self.awaited)

@@ -19,6 +19,7 @@ from kimi_launch.orchestrator.cli.commands import (
     join,
     plan,
     rehearse,
+    restart,
     sbatch,
     serve,
     simulate,
@@ -52,6 +53,7 @@ app.command("sbatch", cls=CommandWithClient)(sbatch.sbatch)
 app.command("join")(join.join)
 app.command("chat")(chat.chat)
 app.command("status")(status.status)
+app.command("restart")(restart.restart)
 app.command("fetch", cls=CommandWithRecipe)(fetch.fetch)
 app.command("bench")(bench.bench)
 app.command("doctor", cls=CommandWithRecipe)(doctor.doctor)

@@ -45,7 +45,7 @@ def encode_outputs(report: EngineCoreOutputs) -> Iterator[bytes]:
     events, num_blocks = list[CacheEvent](), 0
     for event in (part for whole in report.events for part in _split(whole)):
         if num_blocks + len(event.hashes) > EVENT_BLOCKS_AT_ONCE:
-            yield _OUTPUTS_ENCODER.encode(replace(report, outputs=[], events=events))
+            yield _OUTPUTS_ENCODER.encode(replace(report, outputs=[], events=events, kv_offers=[], ended_imports={}))
             report, events, num_blocks = replace(report, prefix_cache_reset=False), [], 0
         events.append(event)
         num_blocks += len(event.hashes)

@@ -28,11 +28,19 @@ class ActorLocation:
 
 @dataclass(frozen=True)
 class LocalPlacement:
-    """This is a rank's position among the ranks of its node, with the GPUs that they use."""
+    """This is a rank's position among its instance's ranks on its node, with the GPUs that they use."""
 
     local_rank: int
-    local_world_size: int  # ranks on the node, this one included
-    gpus: tuple[str, ...]  # the GPUs of all those ranks, by local rank
+    local_world_size: int  # ranks of any instance on the node, this one included
+    gpus: tuple[str, ...]  # the GPUs of its instance's ranks there, by local rank
+
+
+@dataclass(frozen=True)
+class BookedNode:
+    """This is a node that has one of the reservation's bundles."""
+
+    id: str  # Ray's
+    address: str
 
 
 def reserve(resources: ResourceRequest) -> PlacementGroup:
@@ -51,16 +59,11 @@ def reserve(resources: ResourceRequest) -> PlacementGroup:
     return group
 
 
-def is_whole(reservation: PlacementGroup) -> bool:
-    """Returns False while the bundle of a lost node waits for another node."""
-    return bool(ray.util.placement_group_table(reservation)["state"] == "CREATED")
-
-
-def booked_nodes(reservation: PlacementGroup) -> dict[int, str]:
-    """Returns the address of each bundle's node, where it has one."""
-    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+def booked_nodes(reservation: PlacementGroup) -> dict[int, BookedNode]:
+    """Returns each bundle's node. The bundle of a lost node has none while it waits for another."""
+    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
     bundles = ray.util.placement_group_table(reservation)["bundles_to_node_id"]
-    return {bundle: addresses[node_id] for bundle, node_id in bundles.items() if node_id in addresses}
+    return {bundle: BookedNode(node, addresses[node]) for bundle, node in bundles.items() if node in addresses}
 
 
 def lost_nodes() -> list[str]:

@@ -43,8 +43,8 @@ class RunFolder:
     def ray_token(self) -> Path:
         return self.path / "ray_token"
 
-    def stacks(self, number: int) -> Path:
-        return self.path / f"stacks-{number}.txt"
+    def stacks(self, number: int, instance: int | None = None) -> Path:
+        return self.path / (f"stacks-{number}.txt" if instance is None else f"stacks-{number}-instance-{instance}.txt")
 
     def node_log(self, node: str) -> Path:
         return self.path / f"node-{node}.log"

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+from collections import deque
 from dataclasses import dataclass
 
 import zmq
@@ -44,13 +45,17 @@ class EngineClient:
             engine_address.secret: replica for replica, engine_address in enumerate(self.engine_addresses)
         }
         self._outputs_since_yield = 0
+        self._early: deque[tuple[int, bytes]] = deque()  # reports that came before the last greeting
 
     async def wait_for_engines(self) -> None:
         """Waits for every leader's greeting. ZeroMQ would discard a message to one that it has not met."""
         absent = set(self._replica_of.values())
         while absent:
-            replica, _ = await self._next_message()
-            absent.discard(replica)
+            replica, payload = await self._next_message()
+            if replica in absent:
+                absent.remove(replica)
+            else:  # A leader that has taken over a host tier announces it at once.
+                self._early.append((replica, payload))
 
     def send(self, replica: int, inputs: EngineCoreInput) -> None:
         # A ROUTER never blocks, so the future that this returns is already done.
@@ -61,7 +66,7 @@ class EngineClient:
         if self._outputs_since_yield >= _OUTPUTS_AT_ONCE:
             self._outputs_since_yield = 0
             await asyncio.sleep(0)
-        replica, payload = await self._next_message()
+        replica, payload = self._early.popleft() if self._early else await self._next_message()
         report = decode_outputs(payload)
         self._outputs_since_yield += len(report.outputs)
         return replica, report

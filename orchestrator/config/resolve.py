@@ -1,6 +1,5 @@
 """This module fills in what a recipe leaves to be derived, and turns the recipe into `EngineSettings`."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,51 +8,19 @@ from typing import Literal
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.config.node_requirements import NodeRequirements
-from kimi_launch.orchestrator.recipe import Recipe, RecipeError
+from kimi_launch.orchestrator.config.topology import gpu_name, nodes_per_instance
+from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_BATCH_SIZE, Speculation
+from kimi_launch.orchestrator.recipe.sides import sides_of
 from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.model_config import ModelConfig
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
-from kimi_launch.workers.spec.settings import EngineSettings
+from kimi_launch.workers.spec.settings import EngineSettings, Role
 from kimi_launch.workers.spec.weights.partition import balanced_partition
 
 CPU_MAX_SEQ_LEN = 32768  # unless the recipe asks for more
 GRAPH_PREFILL_TOKENS = (16, 32, *range(64, 577, 64))  # unless the recipe lists others
-
-
-def gpu_name(recipe: Recipe) -> str:
-    if recipe.cluster.gpu is None:
-        raise RecipeError(f"the recipe names no GPU; set cluster.gpu or pass --gpu, to one of: {', '.join(GPUS)}, cpu")
-    return recipe.cluster.gpu
-
-
-def world_size(recipe: Recipe) -> int:
-    return recipe.pipeline_parallel_size * recipe.tensor_parallel_size
-
-
-def gpus_per_node(recipe: Recipe) -> int:
-    """Returns as many as the recipe says, or as that GPU's usual node has. A CPU node takes any number of ranks."""
-    usual = GPUS[name].per_node if (name := gpu_name(recipe)) in GPUS else world_size(recipe)
-    return recipe.cluster.gpus_per_node or usual
-
-
-def node_count(recipe: Recipe) -> int:
-    """Returns as many nodes as the recipe says, or the fewest that share the ranks evenly and split no stage."""
-    ranks = world_size(recipe)
-    even = (nodes for nodes in range(math.ceil(ranks / gpus_per_node(recipe)), ranks + 1) if ranks % nodes == 0)
-    return recipe.cluster.nodes or next(nodes for nodes in even if not splits_a_stage(recipe, ranks // nodes))
-
-
-def splits_a_stage(recipe: Recipe, node_ranks: int) -> bool:
-    """Tells whether nodes of so many ranks would cut a stage unevenly, although it fits one node."""
-    ranks = recipe.tensor_parallel_size
-    return ranks <= gpus_per_node(recipe) and node_ranks % ranks > 0 and ranks % node_ranks > 0
-
-
-def ranks_per_node(recipe: Recipe) -> int:
-    """Returns the ranks on the fullest node. Preflight refuses ranks that the nodes do not share evenly."""
-    return math.ceil(world_size(recipe) / node_count(recipe))
 
 
 def parallel_config_of(recipe: Recipe) -> ParallelConfig:
@@ -70,13 +37,26 @@ def parallel_config_of(recipe: Recipe) -> ParallelConfig:
     )
 
 
+def layout_name(recipe: Recipe) -> str:
+    """Returns a name such as TEP16, 4 x TEP16, or TEP8xPP2 prefill + 2 x DEP16 decode."""
+    return " + ".join(
+        f"{side.instances} x " * (side.instances > 1) + parallel_config_of(side).name + f" {role}" * (role != "both")
+        for role, side in sides_of(recipe).items()
+    )
+
+
+def num_replicas(recipe: Recipe) -> int:
+    """Counts the replicas of all instances."""
+    return sum(side.instances * parallel_config_of(side).dp_size for side in sides_of(recipe).values())
+
+
 def node_requirements_of(recipe: Recipe) -> NodeRequirements:
     kernels = recipe.kernels
     return NodeRequirements(
         on_gpu=gpu_name(recipe) != "cpu",
         # FlashInfer's kernels run between Triton kernels of ours.
         uses_triton=kernels.backend != "torch" or kernels.mla_decode not in ("auto", "torch"),
-        graphs_across_nodes=node_count(recipe) > 1 and bool(_cuda_graph_batch_sizes(recipe)),
+        graphs_across_nodes=nodes_per_instance(recipe) > 1 and bool(_cuda_graph_batch_sizes(recipe)),
         cache_dir=kernels.cache_dir,
         cluster_env=recipe.cluster.env,
     )
@@ -134,6 +114,18 @@ def engine_settings(recipe: Recipe, model: ModelConfig, drafter: DrafterConfig |
     return _with_stages(settings, recipe)
 
 
+def as_side(settings: EngineSettings, role: Role, whole: Recipe) -> EngineSettings:
+    """Returns the settings for one side of the whole recipe's `disaggregation`."""
+    assert whole.disaggregation is not None
+    return replace(
+        settings,
+        role=role,
+        kv_transport=whole.disaggregation.transport,
+        kv_transfer_timeout_s=whole.disaggregation.transfer_timeout_s,
+        cache_events=_cache_events(whole),
+    )
+
+
 def partition_faults(recipe: Recipe, num_layers: int) -> Iterator[str]:
     """Yields the reasons why the layers cannot be cut into stages as the recipe asks."""
     stages, partition = recipe.pipeline_parallel_size, recipe.pp_partition
@@ -176,7 +168,7 @@ def _cache_events(recipe: Recipe) -> Literal["none", "hashes", "full"]:
     """Outside subscribers need whole events. Our own router needs only hashes, and only if it has a choice."""
     if recipe.kv_events:
         return "full"
-    return "hashes" if parallel_config_of(recipe).dp_size > 1 else "none"
+    return "hashes" if num_replicas(recipe) > 1 else "none"
 
 
 def _as_asked(drafter: DrafterConfig, speculation: Speculation) -> DrafterConfig:

@@ -17,6 +17,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from kimi_launch.orchestrator.cluster import placement, ray_driver
 from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Failed, Reserved, Stop
 from kimi_launch.orchestrator.controller import heap
+from kimi_launch.orchestrator.controller.group.domains import make_sites
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.controller.kv_events.publisher import publishing
 from kimi_launch.orchestrator.controller.supervisor import Supervisor
@@ -68,19 +69,21 @@ class Controller:
 
         deployment_config = await self._deployment_configs.get()
         settings, server = deployment_config.settings, deployment_config.recipe.server
+        instances = deployment_config.instances
         model = load_served_model(
             deployment_config.model_folder,
             settings,
             server.served_model_name,
             aliases=[deployment_config.recipe.model, *server.model_aliases],
             image_hosts=server.image_hosts,
+            instances=instances[-1].recipe.instances,
             max_queued=server.max_queued_requests,
             allow_priority=server.allow_priority,
         )
-        with publishing(deployment_config.recipe.kv_events, settings) as publishers:
-            supervisor = Supervisor(
-                controller_args, deployment_config, model, self._reservation, publishers, dashboard_url, self._tell
-            )
+        sites = await make_sites(controller_args, instances, self._reservation, self._tell)
+        replicas = [each.settings for each in instances for _ in each.replicas]
+        with publishing(deployment_config.recipe.kv_events, replicas) as publishers:
+            supervisor = Supervisor(deployment_config.recipe, sites, model, publishers, dashboard_url, self._tell)
             self._supervisor = supervisor
             app = create_app(
                 supervisor, model, controller_args.api_key, RayExporter(), cors_origins=server.cors_origins

@@ -1,35 +1,25 @@
-"""The supervisor runs the ranks for the HTTP routes, and restarts them when one fails.
+"""The supervisor is what the HTTP routes see of a deployment's instances.
 
-A rank is never restarted alone: its peers are blocked in collectives with it. So when a rank dies, raises or hangs,
-`Supervisor._restart_ranks` fails the requests in flight, kills the whole `EngineGroup` and makes a new one on the same
-reservation, which loads the weights again. Meanwhile new requests are refused.
-
-The deployment ends instead if the first start fails, if a lost node does not come back, or if there have been
-`supervision.max_restarts` restarts within the hour.
+Requests are served while any instance is up, and the deployment ends only when all have failed for good.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
-import ray
-from ray.util.placement_group import PlacementGroup
-
-from kimi_launch.orchestrator.backend import Abort, OutputListener, Unavailable
-from kimi_launch.orchestrator.cluster import placement
-from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Notice, Ready
-from kimi_launch.orchestrator.cluster.transport import EngineClient
-from kimi_launch.orchestrator.controller.group.engine_group import EngineGroup
-from kimi_launch.orchestrator.controller.group.node_watch import watch_nodes
+from kimi_launch.orchestrator.backend import Abort, OutputListener, RestartRefused, Unavailable
+from kimi_launch.orchestrator.cluster.protocol import ControllerEvent, Notice, Progress, Ready
+from kimi_launch.orchestrator.controller.group.site import Site
+from kimi_launch.orchestrator.controller.instance import Instance, State
 from kimi_launch.orchestrator.controller.kv_events.publisher import Publisher
+from kimi_launch.orchestrator.controller.kv_links import KVLinks
 from kimi_launch.orchestrator.controller.rolling_counter import RollingCounter
-from kimi_launch.orchestrator.controller.routing.policy import routing_policy_for
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.controller.status import describe
-from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
+from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.utils.racing import race
 from kimi_launch.workers.messages import NOT_FINITE_ERROR, EngineCoreInput, Request
@@ -37,78 +27,63 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 logger = logging.getLogger("supervisor")
 
-State = Literal["starting", "serving", "restarting", "failed", "stopping"]
-
-RESTART_WINDOW_S = 3600
 NON_FINITE_STEPS, NON_FINITE_WINDOW_S = 3, 300  # this many within the window make /health fail
 
-_WATCH_S = 0.5
-_STOP_TIMEOUT_S = 2.0
-
-
-class _NodeGone(LaunchError):
-    """A node has not come back in time, which no restart can mend."""
+_POLL_S = 0.05
 
 
 class Supervisor:
-    """The supervisor is the `Backend` of a deployment: it routes requests to the ranks and keeps them running."""
+    """The supervisor is the `Backend` of a deployment, and the `Fleet` of its instances."""
 
     def __init__(
         self,
-        controller_args: ControllerArgs,
-        deployment_config: DeploymentConfig,
+        recipe: Recipe,
+        sites: Sequence[Site],
         model: ServedModel,
-        reservation: PlacementGroup,
         publishers: Sequence[Publisher],
         dashboard_url: str | None,
         tell: Callable[[ControllerEvent], None],
     ) -> None:
-        self._controller_args, self._deployment_config, self._model = controller_args, deployment_config, model
-        self._limits = deployment_config.recipe.supervision
-        self._reservation = reservation
-        self._publishers = publishers
-        self._dashboard_url = dashboard_url
-        self._tell = tell
-        self._group = EngineGroup(controller_args, deployment_config, reservation, tell)
-        self._engine_client: EngineClient | None = None  # set while every leader is connected
-        policy = routing_policy_for(deployment_config.settings, deployment_config.budget.sizes.pages)
-        self._router = Router(self._send, policy)
-        self._restarts, self._non_finite = RollingCounter(RESTART_WINDOW_S), RollingCounter(NON_FINITE_WINDOW_S)
-        self._state: State = "starting"
-        self._refusal: str | None = "the ranks are still starting"  # None while requests are taken
+        self._recipe, self._dashboard_url, self._tell = recipe, dashboard_url, tell
+        self._router = Router.of(recipe, [site.config for site in sites], self._send)
+        self._instances = [Instance(site, model, self._router, publishers, self) for site in sites]
+        self._instance_of = [instance for instance in self._instances for _ in instance.config.replicas]
+        self._links = KVLinks(self._notify)
+        self._non_finite = RollingCounter(NON_FINITE_WINDOW_S)
+        self._progress: dict[Instance, Progress] = {}  # of those that are starting
+        self._has_served = False
+        self._all_failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._ending: tuple[State, str] | None = None  # Once it is set, requests are refused with its reason.
+        self._rolling_restart: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        """Starts the ranks and serves. It ends only by cancellation, or by raising the reason for giving up."""
-        try:
-            while True:
-                try:
-                    await race(self._run_ranks(), self._watch_nodes())
-                except LaunchError as failure:
-                    await self._restart_ranks(failure)
-        except LaunchError as failure:
-            self._refuse("failed", str(failure))
-            raise
+        """Starts the instances and serves. It ends only by cancellation, or by raising the reason for giving up."""
+
+        async def until_all_have_failed() -> None:
+            raise LaunchError(await self._all_failed)
+
+        await race(until_all_have_failed(), *(instance.run() for instance in self._instances))
 
     async def drain(self) -> None:
         """Takes no more requests, and gives those in flight some time to end."""
         if self._state != "serving":
             return
-        self._state, self._refusal = "stopping", "the server is shutting down"
-        deadline = time.monotonic() + self._limits.drain_timeout_s
+        self._end("stopping", "the server is shutting down")
+        timeout_s = self._recipe.supervision.drain_timeout_s
+        deadline = time.monotonic() + timeout_s
         if waiting := self._router.in_flight:
-            self._tell(
-                Notice(f"waiting up to {self._limits.drain_timeout_s:g} s for {waiting} request(s)", warning=False)
-            )
+            self._tell(Notice(f"waiting up to {timeout_s:g} s for {waiting} request(s)", warning=False))
         while self._router.in_flight and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_POLL_S)
 
     async def stop(self) -> None:
-        if self._state != "failed":
-            self._refuse("stopping", "the server is shutting down")
-        await self._group.end()
+        self._router.fail_all(self._end("stopping", "the server is shutting down"))
+        await asyncio.gather(*(instance.stop() for instance in self._instances))
+
+    # The backend
 
     def submit(self, request: Request, listener: OutputListener) -> Abort:
-        if self._refusal is not None:
+        if self._ending or not self._has_served:
             listener.fail(Unavailable(self._refusal))
             return lambda: None
         return self._router.submit(request, listener)
@@ -117,6 +92,22 @@ class Supervisor:
         if self._refusal is not None:
             raise Unavailable(self._refusal)
         await self._router.reset_prefix_cache()
+
+    async def restart(self, instance: int | None) -> list[int]:
+        count = len(self._instances)
+        if instance is not None and not 0 <= instance < count:
+            raise RestartRefused(
+                f"there is no instance {instance}; they are numbered from 0 to {count - 1}", status=400
+            )
+        if self._ending or not self._has_served:
+            raise Unavailable(self._refusal)
+        if self._rolling_restart and not self._rolling_restart.done():
+            raise RestartRefused("a restart is under way; /status shows how far it has got", status=409)
+        chosen = self._instances if instance is None else [self._instances[instance]]
+        chosen = [each for each in chosen if each.state != "failed" or instance is not None]
+        self._rolling_restart = asyncio.create_task(self._restart_in_turn(chosen))
+        await asyncio.shield(self._rolling_restart)  # It goes on if the client leaves.
+        return [each.index for each in chosen]
 
     def unhealthy_reason(self) -> str | None:
         """Returns why /health fails, or None.
@@ -128,120 +119,100 @@ class Supervisor:
         return self._refusal
 
     async def status(self) -> dict[str, Any]:
-        await self._group.refresh()
+        await asyncio.gather(*(instance.group.refresh() for instance in self._instances))
         return {
             "state": self._state,
             "trouble": self.unhealthy_reason(),
             "dashboard_url": self._dashboard_url,
-            "restarts": self._restarts.total,
+            "restarts": sum(instance.restarts for instance in self._instances),
             "non_finite_failures": self._non_finite.total,
-            **describe(self._deployment_config, self._group.workers, self._router.replicas),
+            **describe(self._recipe, self._instances, self._router),
         }
 
-    async def _run_ranks(self) -> None:
-        """Starts the group and serves with it, until a failure is raised or this is cancelled."""
-        await self._group.start(self._model)
-        with closing(EngineClient(ray.util.get_node_ip_address(), len(self._router.replicas))) as engine_client:
-            try:
-                await race(self._group.serve(engine_client.engine_addresses), self._serve_requests(engine_client))
-            except asyncio.CancelledError:
-                self._router.stop_replicas()
-                await self._group.wait_stopped(_STOP_TIMEOUT_S)
-                raise
-            finally:
-                self._engine_client = None
+    # The fleet
 
-    async def _restart_ranks(self, failure: LaunchError) -> None:
-        """Replaces the failed group with a new one, which `run` then starts. Raises if no restart is allowed."""
-        if self._state not in ("serving", "restarting") or isinstance(failure, _NodeGone):
-            raise failure
-        used, allowed = self._restarts.count, self._limits.max_restarts
-        if used >= allowed:
-            raise LaunchError(
-                f"{failure}\n  not restarted: there have been {used} restarts in an hour, and "
-                f"supervision.max_restarts is {allowed}"
-            )
-        self._refuse("restarting", f"{failure}; the ranks are restarting")
-        self._restarts.add()
-        self._notify(f"{failure}\n  restarting the ranks ({used + 1} of {allowed} in an hour)")
-        await self._group.end()
-        self._router.note_restart()
-        for publisher in self._publishers:
-            publisher.publish_cleared()
-        self._group = EngineGroup(self._controller_args, self._deployment_config, self._reservation, self._tell)
+    def report(self, instance: Instance, event: Progress | Notice) -> None:
+        if isinstance(event, Notice):
+            self._notify(replace(event, text=self._about(instance, event.text)))
+            return
+        self._progress[instance] = event
+        starting = self._progress.values()
+        if instance is next(iter(self._progress)):  # The stage is one instance's, or the display would flicker.
+            loaded, total = sum(each.loaded_bytes for each in starting), sum(each.total_bytes for each in starting)
+            self._tell(Progress(event.stage, loaded, total))
 
-    async def _serve_requests(self, engine_client: EngineClient) -> None:
-        """Takes requests once every leader has connected. Raises if a step hangs or a node falls silent."""
-        try:
-            await asyncio.wait_for(engine_client.wait_for_engines(), self._limits.startup_timeout_s)
-        except TimeoutError:
-            raise LaunchError(
-                f"not every rank can reach the controller at {engine_client.engine_addresses[0].endpoint}"
-            ) from None
-        self._engine_client, self._state, self._refusal = engine_client, "serving", None
-        self._tell(Ready())
-        if self._restarts.total:
-            self._tell(Notice("the ranks are serving again", warning=False))
-        watches = [self._deliver_outputs(engine_client), self._watch_steps()]
-        if self._controller_args.ray_address is None:  # the user's own Ray has its own health checks
-            watches.append(watch_nodes(self._group.workers))
-        await race(*watches)
+    def note_state(self, instance: Instance) -> None:
+        self._progress.pop(instance, None)
+        states = {each.state for each in self._instances}
+        self._has_served |= instance.state == "serving"
+        if states == {"failed"} or (instance.state == "failed" and self._ending):
+            reason = self._about(instance, instance.trouble or "")
+            if states == {"failed"} and not self._all_failed.done():
+                self._ending = "failed", reason
+                self._router.fail_all(reason)
+                self._all_failed.set_result(reason)
+            return
+        if instance.state == "failed":
+            remedy = f"the others go on, and `kimi-launch restart --instance {instance.index}` tries it again"
+            self.report(instance, Notice(f"{instance.trouble}\n  it has ended; {remedy}"))
+        if instance.state in ("serving", "failed") and "serving" in states and "starting" not in states:
+            self._tell(Ready())
 
-    async def _deliver_outputs(self, engine_client: EngineClient) -> None:
-        while True:
-            replica, engine_outputs = await engine_client.receive()
-            if engine_outputs.prefix_cache_reset and self._publishers:
-                self._publishers[replica].publish_cleared()
-            if engine_outputs.events and self._publishers:
-                self._publishers[replica].publish(engine_outputs.events)
-            if any(output.error == NOT_FINITE_ERROR for output in engine_outputs.outputs):
-                self._non_finite.add()
-                self._notify(f"a request on replica {replica} failed: {NOT_FINITE_ERROR}")
-            self._router.deliver(replica, engine_outputs)
-            if engine_outputs.events:  # They may have taken milliseconds, and a socket that is ready does not yield.
-                await asyncio.sleep(0)
+    def note_non_finite(self, replica: int) -> None:
+        self._non_finite.add()
+        self._notify(Notice(f"a request on replica {replica} failed: {NOT_FINITE_ERROR}"))
 
-    async def _watch_steps(self) -> None:
-        """Raises once a replica with requests has finished no step for too long, after saving the ranks' stacks."""
-        timeout_s = self._limits.step_timeout_s
-        while self._router.silence_s() <= timeout_s:
-            await asyncio.sleep(_WATCH_S)
-        reason = (
-            f"no step has finished for {timeout_s:g} s (supervision.step_timeout_s): {await self._group.stragglers()}"
-        )
-        self._refuse(self._state, reason)  # the requests need not wait for the stacks
-        path = self._controller_args.run_folder.stacks(self._restarts.total + 1)
-        if await self._group.save_stacks(path, reason):
-            reason += f"; the stacks are in {path.name}"
-        raise LaunchError(reason)
+    async def connect_sides(self, instance: Instance) -> None:
+        if self._recipe.disaggregation:
+            await self._links.connect(instance)
 
-    async def _watch_nodes(self) -> None:
-        """Raises if a node stays away during a start or a restart, as Ray would wait for it without end.
+    @property
+    def _state(self) -> State:
+        if self._ending:
+            return self._ending[0]
+        if any(instance.state == "serving" for instance in self._instances):
+            return "serving"
+        return "restarting" if self._has_served else "starting"
 
-        While the ranks serve, their own deaths tell of a lost node.
-        """
-        whole_at = time.monotonic()
-        while self._state in ("starting", "restarting"):
-            if await asyncio.to_thread(placement.is_whole, self._reservation):
-                whole_at = time.monotonic()
-            elif time.monotonic() - whole_at > self._limits.node_timeout_s:
-                lost = ", ".join(await asyncio.to_thread(placement.lost_nodes))
-                raise _NodeGone(
-                    f"node {lost} is gone, and has not come back in {self._limits.node_timeout_s:g} s "
-                    "(supervision.node_timeout_s)"
-                )
-            await asyncio.sleep(_WATCH_S)
-        await asyncio.Event().wait()
+    @property
+    def _refusal(self) -> str | None:
+        """Returns why no request can be served now, or None."""
+        if self._ending:
+            return self._ending[1]
+        if any(instance.trouble is None for instance in self._instances):
+            return None
+        instance = min(self._instances, key=lambda each: each.state == "failed")
+        return self._about(instance, instance.trouble or "")
+
+    async def _restart_in_turn(self, instances: Sequence[Instance]) -> None:
+        """Stops at an instance that does not come back, so that one fault cannot take them all."""
+        for instance in instances:
+            await _until_settled(self._instances)  # or two would be down at once
+            if instance.state != "stopping":
+                self.report(instance, Notice("draining the ranks, to restart them on request", warning=False))
+                instance.begin_restart()
+            await _until_settled([instance])
+            if instance.state != "serving":
+                raise Unavailable(f"instance {instance.index} did not come back: {self._refusal or instance.trouble}")
+
+    def _end(self, state: State, reason: str) -> str:
+        """Refuses new requests, and returns the reason in force. The first one stands."""
+        self._ending = self._ending or (state, reason)
+        for instance in self._instances:
+            instance.begin_stop()
+        return self._ending[1]
+
+    def _about(self, instance: Instance, text: str) -> str:
+        return text if len(self._instances) == 1 else f"instance {instance.index}: {text}"
 
     def _send(self, replica: int, inputs: EngineCoreInput) -> None:
-        if self._engine_client:
-            self._engine_client.send(replica, inputs)
+        self._instance_of[replica].send(replica, inputs)
 
-    def _notify(self, text: str) -> None:
-        logger.warning("%s", text)
-        self._tell(Notice(text))
+    def _notify(self, notice: Notice) -> None:
+        logger.log(logging.WARNING if notice.warning else logging.INFO, "%s", notice.text)
+        self._tell(notice)
 
-    def _refuse(self, state: State, reason: str) -> None:
-        """Fails every request in flight, and refuses new ones, with `reason`."""
-        self._state, self._refusal = state, reason
-        self._router.fail_all(reason)
+
+async def _until_settled(instances: Sequence[Instance]) -> None:
+    while any(instance.state in ("starting", "draining", "restarting") for instance in instances):
+        await asyncio.sleep(_POLL_S)

@@ -14,6 +14,8 @@ from kimi_launch.orchestrator.cluster.ray_env import make_scratch, token_file
 from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, open_run_folder, publish
 from kimi_launch.orchestrator.cluster.slurm_allocation import job_id
 from kimi_launch.orchestrator.config.hardware import GPUS
+from kimi_launch.orchestrator.config.resolve import num_replicas
+from kimi_launch.orchestrator.config.topology import ranks_per_node
 from kimi_launch.orchestrator.controller.kv_events.ports import require_ports
 from kimi_launch.orchestrator.launcher.controller_process import ControllerProcess
 from kimi_launch.orchestrator.launcher.display import Display
@@ -78,7 +80,7 @@ def launch(
         inputs, report = require_feasible(recipe)
         for warning in report.warnings:
             display.warn(warning.message)
-        resources = ResourceRequest(report.gpu, report.nodes, inputs.budget.ranks_per_node)
+        resources = ResourceRequest(report.gpu, report.nodes, ranks_per_node(recipe))
         if ray_address is None:
             require_machine(resources, GPUS)
         expected = (
@@ -97,7 +99,7 @@ def launch(
                 "--set server.api_key_file=FILE, or stay on 127.0.0.1 and use `ssh -L`"
             )
         if recipe.kv_events:
-            require_ports(recipe.kv_events, inputs.settings.parallel_config.dp_size)
+            require_ports(recipe.kv_events, num_replicas(recipe))
         run_path = None if run_dir is None else Path(run_dir)
         run_folder = stack.enter_context(open_run_folder(run_path, with_defaults(recipe), report.to_json()))
         if expected.others:

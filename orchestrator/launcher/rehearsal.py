@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.orchestrator.config.resolve import gpu_name
+from kimi_launch.orchestrator.config.topology import gpu_name
 from kimi_launch.orchestrator.launcher.deployment import launch
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.report import Changes

@@ -49,6 +49,9 @@ class Monitor:
     async def reset_prefix_cache(self) -> None:
         await self._backend.reset_prefix_cache()
 
+    async def restart(self, instance: int | None) -> list[int]:
+        return await self._backend.restart(instance)
+
     def unhealthy_reason(self) -> str | None:
         return self._backend.unhealthy_reason()
 

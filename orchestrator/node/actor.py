@@ -28,17 +28,20 @@ from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache
 from kimi_launch.orchestrator.node.needs.survey import NodeSurvey, survey_node
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.orchestrator.utils import processes
+from kimi_launch.workers.holder.server import HolderClient
+from kimi_launch.workers.kv_cache.host_index import HostIndex
+from kimi_launch.workers.kv_connector.addresses import KVServerInfo
 from kimi_launch.workers.scheduler.grammar import MatcherFactory
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.status import RankStatus
+from kimi_launch.workers.spec.status import RankStatus, TrialTransfer
 
 if TYPE_CHECKING:
     from kimi_launch.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-# `status` and `stacks` have a thread of their own. The other methods share one, and so run in the order of their calls.
-CONCURRENCY_GROUPS = {"status": 1}
+# The methods of these groups may be called while the rank serves. The others share a thread, and so run in order.
+CONCURRENCY_GROUPS = {"status": 1, "kv": 1}
 
 
 class RankActor:
@@ -48,9 +51,11 @@ class RankActor:
     _matchers: MatcherFactory | None = None
     _flashinfer_folder: Path | None = None  # set only on the rank that looks after it for the node
 
-    def __init__(self, settings: EngineSettings, index: int, log: Path) -> None:
+    def __init__(self, settings: EngineSettings, index: int, log: Path, name: str) -> None:
+        """`index` is its rank within its instance."""
         self._settings = settings
         self._index = index
+        self._name = name
         self._address: str = ray.util.get_node_ip_address()
         self._activity = Activity()
         logging.getLogger("kimi_launch").addHandler(self._activity)
@@ -64,7 +69,7 @@ class RankActor:
         role = "leader" if parallel_config.is_leader(self._index) else "follower"
         if parallel_config.pp_size > 1:
             role = f"stage {parallel_config.coordinates(self._index).pp_rank}, {role}"
-        return f"{parallel_config.name} rank {self._index} ({role}) on {self._address}"
+        return f"{self._name} ({role}) on {self._address}"
 
     def locate(self) -> ActorLocation:
         gpus = ray.get_gpu_ids()
@@ -76,7 +81,13 @@ class RankActor:
         with _logged("checking the node"):
             return survey_node(f"{node_name()} ({self._address})", requirements, Path(tempfile.gettempdir()))
 
-    def build(self, local_placement: LocalPlacement, cluster_env: Mapping[str, str], cache: KernelCache) -> None:
+    def build(
+        self,
+        local_placement: LocalPlacement,
+        cluster_env: Mapping[str, str],
+        cache: KernelCache,
+        holder: HolderClient | None,
+    ) -> None:
         with _logged("starting"):
             os.environ.update(rank_env.rank_environment(local_placement, self._address, os.environ, cluster_env))
             os.environ.update(cache.environment)
@@ -93,7 +104,7 @@ class RankActor:
 
             device = torch.device("cuda", local_placement.local_rank) if local_placement.gpus else torch.device("cpu")
             logger.info("device %s, %d threads", device, torch.get_num_threads())
-            self._worker = Worker(self._settings, self._index, device, cache.folder)
+            self._worker = Worker(self._settings, self._index, device, cache.folder, holder)
 
     def check_files(self, sizes: Mapping[Path, int]) -> None:
         with _logged("checking the weights' files"):
@@ -127,13 +138,26 @@ class RankActor:
             if self._flashinfer_folder:
                 record_checksums(self._flashinfer_folder)
 
-    def serve(self, engine_address: EngineAddress | None) -> None:
+    def open_kv_server(self) -> KVServerInfo:
+        with _logged("opening its cache to the decode side"):
+            return self._worker.open_kv_server(self._address)
+
+    @ray.method(concurrency_group="kv")
+    def connect_kv_source(self, instance: int, start: int, servers: list[KVServerInfo]) -> TrialTransfer:
+        with _logged(f"trying a transfer from instance {instance}"):
+            return self._worker.connect_kv_source(instance, start, servers)
+
+    @ray.method(concurrency_group="status")
+    def take_host_index(self) -> HostIndex | None:
+        return self._worker.take_host_index()
+
+    def serve(self, engine_address: EngineAddress | None, host_index: HostIndex | None) -> None:
         with _logged("serving"):
             if engine_address is None:
                 self._worker.serve(None)
             else:
                 with closing(ZmqEngineChannel(engine_address)) as channel:
-                    self._worker.serve(channel, self._matchers)
+                    self._worker.serve(channel, self._matchers, host_index)
 
     # This is polled, and Ray's GCS would keep about 3 KiB for each call.
     @ray.method(concurrency_group="status", enable_task_events=False)

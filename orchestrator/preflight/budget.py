@@ -1,9 +1,11 @@
 """This module puts the stages' budgets together: the cache that all have room for, and a node's memory."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from kimi_launch.orchestrator.config.hardware import GIB, GPUS
-from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
+from kimi_launch.orchestrator.config.topology import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.preflight.rank_budget import NODE_SERVICES_BYTES, RankBudget, host_capacity, total
 from kimi_launch.orchestrator.preflight.report import Capacity, HostMemory, Item, Memory
 from kimi_launch.orchestrator.recipe import Recipe
@@ -11,7 +13,21 @@ from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
 
 GPU_RANK_HOST_BYTES = 8 * GIB
+HOLDER_BYTES = 100 * 2**20
 AUTOMATON_BYTES = 340  # for a token: the most that was measured on a million
+_SERVICES = Item("Ray and the controller", NODE_SERVICES_BYTES, False, "an estimate")
+
+
+def fullest_node(budgets: Sequence["Budget"], *, share_a_node: bool) -> HostMemory:
+    """Returns the memory of the fullest node, given each side's budget."""
+    nodes = [budget.host_memory for budget in budgets]
+    if len(nodes) == 1 or not share_a_node:
+        return max(nodes, key=lambda node: node.needed_bytes)
+    joined: dict[str, Item] = {}
+    for item in (item for node in nodes for item in node.items):
+        earlier = joined[item.name].bytes if item.name in joined and item != _SERVICES else 0
+        joined[item.name] = replace(item, bytes=earlier + item.bytes)
+    return replace(nodes[0], needed_bytes=total([*joined.values()]), items=tuple(joined.values()))
 
 
 class Budget:
@@ -67,7 +83,7 @@ class Budget:
 
     @property
     def all_weights_bytes(self) -> int:
-        """Returns the weights of all ranks together."""
+        """Returns the weights of all of an instance's ranks together."""
         return self.settings.parallel_config.tp_size * sum(stage.weights_bytes for stage in self.stages)
 
     @property
@@ -85,9 +101,9 @@ class Budget:
     @cached_property
     def _nodes(self) -> list[tuple[int, ...]]:
         """Returns each kind of node, as the stage of each of its ranks."""
-        stages = [
-            rank // self.settings.parallel_config.tp_size for rank in range(self.settings.parallel_config.world_size)
-        ]
+        layout = self.settings.parallel_config
+        stages = [rank // layout.tp_size for rank in range(layout.world_size)]
+        stages *= max(self.ranks_per_node // layout.world_size, 1)  # Small instances share a node.
         firsts = range(0, len(stages), self.ranks_per_node)
         return sorted({tuple(stages[first : first + self.ranks_per_node]) for first in firsts})
 
@@ -103,8 +119,10 @@ class Budget:
         items: tuple[Item, ...] = (
             Item("host cache", len(ranks) * settings.host_cache_size, True, "host_cache_size, for each rank"),
             processes,
-            Item("Ray and the controller", NODE_SERVICES_BYTES, False, "an estimate"),
+            _SERVICES,
         )
+        if self._recipe.supervision.keep_weights:
+            items += (Item("holders", len(ranks) * HOLDER_BYTES, False, "a small process for each rank"),)
         if self.gpu and (ring := sum(rank.load_staging_bytes for rank in ranks)):  # a CPU rank's budget has its own
             items += (Item("load staging", ring, True, "the loader's pinned ring"),)
         leaders = -(-stages.count(0) // settings.parallel_config.attn_tp_size)

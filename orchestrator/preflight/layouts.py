@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from kimi_launch.orchestrator.config.resolve import gpus_per_node, world_size
+from kimi_launch.orchestrator.config.topology import gpus_per_node, world_size
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.report import Changes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig

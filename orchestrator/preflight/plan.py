@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from kimi_launch.orchestrator.config.resolve import node_count
+from kimi_launch.orchestrator.config.topology import node_count
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.layouts import name_after, pipelines, rank_counts, replica_counts
 from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_WEIGHTS

@@ -4,7 +4,7 @@ import os
 from functools import cached_property, lru_cache
 
 from kimi_launch.orchestrator.config.hardware import GIB, GPUS
-from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
+from kimi_launch.orchestrator.config.topology import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.preflight.report import Item, Memory
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.workers.spec.collectives import flashinfer_workspace_bytes
@@ -205,6 +205,7 @@ class RankBudget:
             Item("image encoding", step - text, False, "what the tower adds to that peak, for the largest image"),
             Item("CUDA graphs", self._graph_bytes, False, "an estimate for each, and their pool"),
             Item("offload staging", self._offload_staging_bytes, False, "the pieces that are copied at a time"),
+            Item("KV transfers", sizing.kv_connector_bytes(self.settings), False, "the pieces of a handover"),
         ]
 
 

@@ -32,7 +32,7 @@ def read_input(recipe: Recipe) -> tuple[PreflightInput, list[PreflightWarning]]:
 
 
 def _with_tuning(inputs: PreflightInput) -> PreflightInput:
-    if (name := inputs.recipe.kernels.tuning) is None:
+    if (name := next(filter(None, (side.recipe.kernels.tuning for side in inputs.sides)), None)) is None:
         return inputs
     if os.path.exists(name) and not (os.path.isfile(name) and os.path.getsize(name) <= MAX_TUNING_BYTES):
         wanted = "the tuning.json that `python -m benchmarks.gpu tune` writes"
@@ -73,7 +73,9 @@ def with_model_headers(
 
 
 def drafter_named(inputs: PreflightInput) -> str | None:
-    return drafters.drafter_of(inputs.recipe, inputs.model)
+    """With `disaggregation`, the decode side's drafter comes first."""
+    names = (drafters.drafter_of(side.recipe, inputs.model) for side in reversed(inputs.sides))
+    return next(filter(None, names), None)
 
 
 def _with_drafter(inputs: PreflightInput) -> tuple[PreflightInput, list[PreflightWarning]]:

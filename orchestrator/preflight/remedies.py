@@ -19,16 +19,18 @@ def with_remedies(inputs: PreflightInput, problems: Mapping[str, str]) -> tuple[
     for found in remedies.values():
         if fix and not any(map(_fit_for_fix, found)):
             found.insert(0, Remedy("clears every problem", fix, _is_lossy(fix)))
-    return tuple(Problem(code, problems[code], tuple(remedies[code])) for code in problems), fix
+    return tuple(Problem(code.rpartition(".")[2], problems[code], tuple(remedies[code])) for code in problems), fix
 
 
 def _working(inputs: PreflightInput, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:
     """Yields the first of each idea's candidates that clears this problem and adds no other."""
     others = problems.keys() - {code}
     offered: list[Changes] = []
-    for candidates in CANDIDATES[code](inputs):
+    role, _, kind = code.rpartition(".")
+    side = next((side for side in inputs.sides if side.role == role), inputs)
+    for candidates in CANDIDATES[kind](side):
         for proposed in candidates:
-            changes = inputs.without_no_ops(proposed.set)
+            changes = side.as_written(side.without_no_ops(proposed.set))
             if changes and find_problems(inputs.changed(changes)).keys() <= others:
                 if not any(earlier.items() <= changes.items() for earlier in offered):  # else it only adds to one
                     offered.append(changes)
@@ -37,7 +39,8 @@ def _working(inputs: PreflightInput, code: str, problems: Mapping[str, str]) -> 
 
 
 def _is_lossy(changes: Changes) -> bool:
-    return any(changes.get(key) == value for key, value in (FP8_WEIGHTS | FP8_CACHE).items())
+    lossy = (FP8_WEIGHTS | FP8_CACHE).items()
+    return any(key.endswith(name) and value == on for key, value in changes.items() for name, on in lossy)
 
 
 def _shortlist(remedies: list[Remedy]) -> list[Remedy]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS
 from kimi_launch.orchestrator.config.hardware import GIB, GPUS, size_text
-from kimi_launch.orchestrator.config.resolve import gpus_per_node, world_size
+from kimi_launch.orchestrator.config.topology import gpus_per_node, total_ranks, world_size
+from kimi_launch.orchestrator.preflight.handover import handover_obstacles
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.layouts import (
     MOST_RANKS,
@@ -35,6 +36,10 @@ Candidates = Iterable[Remedy]
 
 def fresh_starts(inputs: PreflightInput) -> Iterator[Changes]:
     """Yields plain TEP recipes: the nearest rank count first, and for each, smaller and smaller limits."""
+    if inputs.recipe.disaggregation:
+        together: Changes = {"disaggregation": None, "cluster.nodes": None}
+        yield from (together | start for start in fresh_starts(inputs.changed(together)))
+        return
     settings, ranks = inputs.settings, world_size(inputs.recipe)
     plain = _withdrawn(inputs) | {
         "kernels.mla_decode": "auto",
@@ -45,9 +50,11 @@ def fresh_starts(inputs: PreflightInput) -> Iterator[Changes]:
     if inputs.tuning_fault:
         plain |= NO_TUNING
     for count in sorted(rank_counts(inputs), key=lambda count: (count < ranks, abs(count - ranks))):
+        fewer: Changes = {"instances": 1} if count * inputs.recipe.instances > MAX_RANKS else {}
         for context, batch, tokens in ((2**31, 2**31, 2**31), (131072, 16, 8192), (8192, 4, 2048), (1024, 1, 256)):
             yield (
                 plain
+                | fewer
                 | resized(inputs, count, stages=1)
                 | {
                     "pp_partition": None,
@@ -225,14 +232,30 @@ def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
     yield [Remedy("no drafting", {"speculative_config": None})]
 
 
+def _for_topology(inputs: PreflightInput) -> Iterator[Candidates]:
+    nodes: Changes = {"cluster.nodes": None}
+    yield [Remedy("as many nodes as the ranks need", nodes)]
+    yield [Remedy("fewer instances", nodes | _one_instance(inputs))]
+
+
+def _one_instance(inputs: PreflightInput) -> Changes:
+    return {key: value for side in inputs.sides for key, value in side.as_written({"instances": 1}).items()}
+
+
+def _for_disaggregation(inputs: PreflightInput) -> Iterator[Candidates]:
+    agreed = {key: value for _, way_out in handover_obstacles(inputs) for key, value in way_out.items()}
+    yield [Remedy("the sides then agree", agreed)]
+    yield [Remedy("prefill and decode together", {"disaggregation": None, "cluster.nodes": None})]
+
+
 def _for_host_memory(inputs: PreflightInput) -> Iterator[Candidates]:
-    budget, host = inputs.budget, inputs.budget.host_memory
+    budget, host = inputs.budget, inputs.host_memory
     room = inputs.settings.host_cache_size - math.ceil(
         (host.needed_bytes - host.capacity_bytes) / budget.ranks_per_node
     )
     sizes: list[str | int] = [f"{room >> bits}{unit}" for bits, unit in ((30, "GiB"), (20, "MiB")) if room >> bits > 0]
     yield (Remedy("the most that fits", {"kv_cache_config.host_cache_size": size}) for size in [*sizes, 0])
-    ranks = world_size(inputs.recipe)
+    ranks = total_ranks(inputs.whole or inputs.recipe)
     more = (nodes for nodes in range(ranks // budget.ranks_per_node + 1, ranks + 1) if ranks % nodes == 0)
     yield (Remedy(f"{ranks // nodes} ranks a node", {"cluster.nodes": nodes}) for nodes in more)
     yield [Remedy("if the nodes have that much", {"cluster.host_memory": f"{math.ceil(host.needed_bytes / GIB)}GiB"})]
@@ -247,7 +270,8 @@ CANDIDATES: dict[str, Callable[[PreflightInput], Iterable[Candidates]]] = {
     "tuning": lambda _: [[Remedy("the kernels' own configurations", NO_TUNING)]],
     "partition": _for_partition,
     "divisibility": _for_divisibility,
-    "topology": lambda _: [[Remedy("as many nodes as the ranks need", {"cluster.nodes": None})]],
+    "topology": _for_topology,
+    "disaggregation": _for_disaggregation,
     "memory": _for_memory,
     "mla_heads": _for_mla_heads,
     "host_memory": _for_host_memory,

@@ -97,6 +97,17 @@ class Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SideReport:
+    """This gives the instances of one side of `disaggregation`, and the figures of each."""
+
+    role: str
+    instances: int
+    layout: str
+    memory: Memory  # of its fullest rank
+    capacity: Capacity
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """A report is preflight's verdict on a recipe, with the figures behind it.
 
@@ -106,12 +117,14 @@ class Report:
     ok: bool
     model: str
     layout: str
-    ranks: int  # of all stages
+    ranks: int  # of all stages and instances
+    instances: int = 1
     nodes: int
     gpu: str
     memory: Memory | None = None  # of the fullest rank
     fullest_stage: int | None = None
     stages: tuple[StageReport, ...] = ()
+    sides: tuple[SideReport, ...] = ()  # With these, `capacity` and `attention` are the decode side's.
     host_memory: HostMemory | None = None
     capacity: Capacity | None = None
     attention: Attention | None = None

@@ -1,6 +1,6 @@
 """These rules find the reasons for which a recipe cannot work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import combinations
 
@@ -8,18 +8,21 @@ from kimi_launch.kernels.registry.attention_kernels import MLA_DECODE_KERNELS
 from kimi_launch.kernels.registry.candidate import BLACKWELL
 from kimi_launch.kernels.registry.support import HeadCountError, NoKernelError
 from kimi_launch.orchestrator.config.hardware import GPUS, size_text
-from kimi_launch.orchestrator.config.resolve import (
+from kimi_launch.orchestrator.config.resolve import num_replicas, partition_faults
+from kimi_launch.orchestrator.config.topology import (
     gpus_per_node,
     node_count,
-    partition_faults,
-    splits_a_stage,
-    world_size,
+    ranks_per_node,
+    split_stage,
+    splits_an_instance,
+    total_ranks,
 )
+from kimi_launch.orchestrator.preflight.handover import handover_obstacles
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.rank_budget import RankBudget
 from kimi_launch.orchestrator.preflight.report import Changes
 from kimi_launch.orchestrator.recipe.endpoint import MAX_PORT, Endpoint
-from kimi_launch.orchestrator.recipe.schema import DRAFTERS, KvEvents
+from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_RANKS, KvEvents
 from kimi_launch.orchestrator.recipe.tensorrt_llm import foreign_values, lacking_feature
 from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.attention_shapes import mla_decode_shape
@@ -29,10 +32,27 @@ from kimi_launch.workers.spec.memory.sizing import state_pool_bytes
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 
+_Rule = Callable[[PreflightInput], Iterator[str]]
+
 
 def find_problems(inputs: PreflightInput) -> dict[str, str]:
-    """Returns one message for each kind of problem that the recipe has, by its code."""
-    found = {code: "\n".join(rule(inputs)) for code, rule in _RULES.items()}
+    """Returns one message for each kind of problem that the recipe has, by its code.
+
+    The code of one side's problem has that role and a dot before it.
+    """
+    if inputs.recipe.disaggregation is None:
+        return _apply(_RULES, inputs)
+    found = _apply({code: _RULES[code] for code in _OF_THE_WHOLE}, inputs)
+    if "host_memory" in found and any(next(_host_memory(side), None) for side in inputs.sides):
+        del found["host_memory"]  # The side's own problem has better remedies.
+    for side in inputs.sides:
+        own = _apply({code: rule for code, rule in _RULES.items() if code not in ("topology", "checkpoint")}, side)
+        found |= {f"{side.role}.{code}": f"on the {side.role} side, {message}" for code, message in own.items()}
+    return found
+
+
+def _apply(rules: Mapping[str, _Rule], inputs: PreflightInput) -> dict[str, str]:
+    found = {code: "\n".join(rule(inputs)) for code, rule in rules.items()}
     return {code: message for code, message in found.items() if message}
 
 
@@ -118,7 +138,7 @@ def event_obstacles(inputs: PreflightInput) -> Iterator[tuple[str, Changes]]:
 
 
 def _port_faults(inputs: PreflightInput, config: KvEvents) -> Iterator[str]:
-    replicas, server = inputs.settings.parallel_config.dp_size, inputs.recipe.server
+    replicas, server = num_replicas(inputs.whole or inputs.recipe), inputs.recipe.server
     rule = f" (each of {replicas} replicas adds its number)" if replicas > 1 else ""
     for key, endpoint in config.endpoints().items():
         if (last := endpoint.port + replicas - 1) > MAX_PORT:
@@ -133,7 +153,7 @@ def _port_faults(inputs: PreflightInput, config: KvEvents) -> Iterator[str]:
 
 def _other_ports(inputs: PreflightInput, config: KvEvents) -> Changes:
     """Returns one run of ports, the publishers' and then the replays', from where it starts now if that will do."""
-    replicas, endpoints = inputs.settings.parallel_config.dp_size, config.endpoints()
+    replicas, endpoints = num_replicas(inputs.whole or inputs.recipe), config.endpoints()
     needed, http = len(endpoints) * replicas, inputs.recipe.server.port
     starts = endpoints["endpoint"].port, Endpoint.parse(KvEvents().endpoint).port, http + 1
     start = next(port for port in starts if port + needed - 1 <= MAX_PORT and not port <= http < port + needed)
@@ -161,16 +181,27 @@ def _tuning(inputs: PreflightInput) -> Iterator[str]:
 
 def _topology(inputs: PreflightInput) -> Iterator[str]:
     recipe = inputs.recipe
-    ranks, nodes, per_node = world_size(recipe), node_count(recipe), gpus_per_node(recipe)
-    if nodes * per_node < ranks:
+    ranks, nodes, per_node = total_ranks(recipe), node_count(recipe), gpus_per_node(recipe)
+    if ranks > MAX_RANKS:
+        yield f"the instances have {ranks:,} ranks together, and a recipe may have {MAX_RANKS:,}"
+    elif nodes * per_node < ranks:
         yield f"{ranks} ranks need {ranks} GPUs, and cluster.nodes={nodes} at {per_node} each has {nodes * per_node}"
     elif ranks % nodes:
         yield f"{ranks} ranks cannot be spread evenly over {nodes} nodes"
-    elif splits_a_stage(recipe, ranks // nodes):
+    elif stage := split_stage(recipe, ranks // nodes):
         yield (
             f"cluster.nodes={nodes} puts {ranks // nodes} ranks on a node, which splits a stage of "
-            f"{recipe.tensor_parallel_size} and sends its collectives over the network"
+            f"{stage} and sends its collectives over the network"
         )
+    elif splits_an_instance(recipe, ranks // nodes):
+        yield (
+            f"cluster.nodes={nodes} puts {ranks // nodes} ranks on a node, and an instance must have whole nodes or "
+            "lie within one"
+        )
+
+
+def _disaggregation(inputs: PreflightInput) -> Iterator[str]:
+    return (message for message, _ in handover_obstacles(inputs))
 
 
 def _partition(inputs: PreflightInput) -> Iterator[str]:
@@ -278,25 +309,27 @@ def _rank_memory(budget: RankBudget, short: int) -> Iterator[str]:
 
 
 def _host_memory(inputs: PreflightInput) -> Iterator[str]:
-    budget, host = inputs.budget, inputs.budget.host_memory
-    cache = inputs.settings.host_cache_size * budget.ranks_per_node
+    budget, host, node_ranks = inputs.budget, inputs.host_memory, ranks_per_node(inputs.recipe)
+    cache = next(item.bytes for item in host.items if item.name == "host cache")
     # A CPU rank's own memory is the host's, and has its own rule.
     if host.needed_bytes > host.capacity_bytes and (budget.gpu or 0 < host.needed_bytes - host.capacity_bytes <= cache):
         yield (
-            f"a node of {budget.ranks_per_node} ranks needs {size_text(host.needed_bytes)} of host memory, "
+            f"a node of {node_ranks} ranks needs {size_text(host.needed_bytes)} of host memory, "
             f"and has {size_text(host.capacity_bytes)} ({host.capacity_source})"
         )
         if cache:
             yield f"host_cache_size is for each rank, all kinds of cache together: {size_text(cache)} on a node"
 
 
-_RULES: dict[str, Callable[[PreflightInput], Iterator[str]]] = {
+_OF_THE_WHOLE = ("checkpoint", "topology", "disaggregation", "host_memory")
+_RULES: dict[str, _Rule] = {
     "unsupported": _unsupported,
     "checkpoint": _checkpoint,
     "tuning": _tuning,
     "partition": _partition,
     "divisibility": _divisibility,
     "topology": _topology,
+    "disaggregation": _disaggregation,
     "memory": _memory,
     "mla_heads": _mla_heads,
     "host_memory": _host_memory,

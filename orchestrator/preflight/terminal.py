@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from kimi_launch.orchestrator.config.hardware import size_text
-from kimi_launch.orchestrator.preflight.report import Attention, Capacity, HostMemory, Item, Memory, Report, as_flags
+from kimi_launch.orchestrator.preflight.report import (
+    Attention,
+    Capacity,
+    HostMemory,
+    Item,
+    Memory,
+    Report,
+    SideReport,
+    as_flags,
+)
 from kimi_launch.orchestrator.utils.text import counted
 
 WIDTH, HEIGHT = 80, 24
@@ -25,9 +34,11 @@ def describe(report: Report) -> list[str]:
 
 def _lines(report: Report, *, items: bool, warnings: bool) -> Iterator[str]:
     hardware = "CPU ranks" if report.gpu == "cpu" else f"x {report.gpu}"
-    yield f"{report.model}: {report.layout} on {report.ranks} {hardware}, {counted(report.nodes, 'node')}"
+    layout = counted(report.instances, "instance") if report.sides else report.layout  # Each side has a line.
+    yield f"{report.model}: {layout} on {report.ranks} {hardware}, {counted(report.nodes, 'node')}"
     as_asked = all(problem.code != "partition" for problem in report.problems)  # else the figures are another's
     if as_asked and (memory := report.memory):
+        yield from map(_side, report.sides)
         if len(report.stages) > 1:
             yield _stages(report)
         yield f"a rank  {_bar(memory)} {size_text(memory.steady_bytes)} of {size_text(memory.capacity_bytes)}"
@@ -65,6 +76,11 @@ def refusal(report: Report) -> Iterator[str]:
             yield from [line] if len(line) <= WIDTH else [f"  {word:<7} {flags}", f"{'':12}{text}"]
     if len(report.problems) > 1 and report.fix:
         yield f"to fix everything: {as_flags(report.fix)}"
+
+
+def _side(side: SideReport) -> str:
+    rank, cache = size_text(side.memory.steady_bytes), f"{side.capacity.kv_tokens:,} tokens a replica"
+    return f"{side.role:<8}{side.instances} x {side.layout}: {rank} a rank, {cache}"
 
 
 def _stages(report: Report) -> str:

@@ -6,21 +6,31 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kimi_launch.kernels.registry.support import NoKernelError
-from kimi_launch.orchestrator.config.resolve import gpu_name, node_count, parallel_config_of
+from kimi_launch.orchestrator.config.resolve import layout_name
+from kimi_launch.orchestrator.config.topology import gpu_name, instance_sizes, node_count, total_ranks
 from kimi_launch.orchestrator.hub import models
 from kimi_launch.orchestrator.preflight import reading
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.remedies import with_remedies
-from kimi_launch.orchestrator.preflight.report import Attention, PreflightWarning, Problem, Report, StageReport
+from kimi_launch.orchestrator.preflight.report import (
+    Attention,
+    PreflightWarning,
+    Problem,
+    Report,
+    SideReport,
+    StageReport,
+)
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.preflight.terminal import refusal
 from kimi_launch.orchestrator.preflight.warnings import find_warnings
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
+from kimi_launch.orchestrator.recipe.sides import sides_of
 from kimi_launch.workers.spec.config_file import UnsupportedConfig
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.kernel_candidates import runs_numba
 from kimi_launch.workers.spec.model_config import read_config
+from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.checkpoint import verify_checkpoint
 
 
@@ -63,10 +73,16 @@ def prepare(inputs: PreflightInput) -> DeploymentConfig:
     if (found := read_config(folder)) != inputs.model:  # a published model's own config outranks our copy
         inputs = _with_real_drafter(replace(inputs, model=found))
         _accepted(report_on(inputs, []))
-    settings = replace(inputs.settings, checkpoint=None if dummy else folder, drafter_checkpoint=drafter_checkpoint)
+
+    def on_disk(settings: EngineSettings) -> EngineSettings:
+        drafter_folder = drafter_checkpoint if settings.drafter else None
+        return replace(settings, checkpoint=None if dummy else folder, drafter_checkpoint=drafter_folder)
+
+    settings = on_disk(inputs.settings)
     if not dummy:
         verify_checkpoint(folder, settings.model)
-    return DeploymentConfig(recipe=recipe, settings=settings, model_folder=folder)
+    prefill = on_disk(inputs.sides[0].settings) if recipe.disaggregation else None
+    return DeploymentConfig(recipe=recipe, settings=settings, prefill_settings=prefill, model_folder=folder)
 
 
 def _with_real_drafter(inputs: PreflightInput) -> PreflightInput:
@@ -83,6 +99,7 @@ def _with_real_drafter(inputs: PreflightInput) -> PreflightInput:
 def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Report:
     settings, budget = inputs.settings, inputs.budget
     problems, fix = with_remedies(inputs, find_problems(inputs))
+    fullest = max(inputs.sides, key=lambda side: side.budget.memory.steady_bytes)
     kernel = None
     with suppress(NoKernelError):
         kernel = settings.choose_mla_decode()
@@ -93,15 +110,23 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
     return replace(
         _bare_report(inputs.recipe),
         ok=not problems,
-        memory=budget.memory if _replicas_divide(inputs.recipe) else None,
-        fullest_stage=budget.fullest_stage,
-        stages=tuple(_stage_reports(inputs)),
-        host_memory=budget.host_memory,
+        memory=fullest.budget.memory if _replicas_divide(inputs.recipe) else None,
+        fullest_stage=fullest.budget.fullest_stage,
+        stages=tuple(_stage_reports(fullest)),
+        sides=tuple(map(_side_report, inputs.sides)) if inputs.recipe.disaggregation else (),
+        host_memory=inputs.host_memory,
         capacity=budget.capacity,
         attention=Attention(heads=heads, mla_decode=kernel, index_topk=dsa.index_topk if dsa else None),
         problems=problems,
         warnings=(*warnings, *find_warnings(inputs)),
         fix=fix,
+    )
+
+
+def _side_report(side: PreflightInput) -> SideReport:
+    layout, budget = side.settings.parallel_config.name, side.budget
+    return SideReport(
+        role=side.role, instances=side.recipe.instances, layout=layout, memory=budget.memory, capacity=budget.capacity
     )
 
 
@@ -113,16 +138,18 @@ def _stage_reports(inputs: PreflightInput) -> Iterator[StageReport]:
 
 def _replicas_divide(recipe: Recipe) -> bool:
     """If they do not, the settings are those of a nearby layout, which the report must not pass off as the recipe's."""
-    return not recipe.enable_attention_dp or recipe.tensor_parallel_size % (recipe.attention_dp_size or 1) == 0
+    sides = (side for side in sides_of(recipe).values() if side.enable_attention_dp)
+    return all(side.tensor_parallel_size % (side.attention_dp_size or 1) == 0 for side in sides)
 
 
 def _bare_report(recipe: Recipe) -> Report:
-    gpu, parallel_config = gpu_name(recipe), parallel_config_of(recipe)
+    gpu, is_named = gpu_name(recipe), recipe.disaggregation or _replicas_divide(recipe)
     return Report(
         ok=False,
         model=recipe.model,
-        layout=parallel_config.name if _replicas_divide(recipe) else f"DP{recipe.attention_dp_size}",
-        ranks=parallel_config.world_size,
+        layout=layout_name(recipe) if is_named else f"DP{recipe.attention_dp_size}",
+        ranks=total_ranks(recipe),
+        instances=len(instance_sizes(recipe)),
         nodes=node_count(recipe),
         gpu=gpu,
         lossy=_lossy_keys(recipe),
@@ -130,10 +157,11 @@ def _bare_report(recipe: Recipe) -> Report:
 
 
 def _lossy_keys(recipe: Recipe) -> tuple[str, ...]:
+    sides = sides_of(recipe).values()
     keys = {
-        "fp8_weights": recipe.fp8_weights,
-        "fp8_activations": recipe.fp8_activations,
-        "kv_cache_config.dtype": recipe.kv_cache_config.dtype == "fp8",
+        "fp8_weights": any(side.fp8_weights for side in sides),
+        "fp8_activations": any(side.fp8_activations for side in sides),
+        "kv_cache_config.dtype": any(side.kv_cache_config.dtype == "fp8" for side in sides),
     }
     return tuple(key for key, is_on in keys.items() if is_on)
 

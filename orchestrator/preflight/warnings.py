@@ -1,9 +1,10 @@
 """This module finds the things worth knowing about a recipe that do not stop it from working."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kimi_launch.orchestrator.config.hardware import size_text
-from kimi_launch.orchestrator.config.resolve import gpus_per_node, node_count, world_size
+from kimi_launch.orchestrator.config.topology import gpus_per_node, node_count, nodes_per_instance, world_size
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.layouts import name_after, pipelines, replica_counts, replicated
 from kimi_launch.orchestrator.preflight.report import PreflightWarning, as_flags
@@ -15,6 +16,17 @@ from kimi_launch.workers.spec.weights.inventory import distinct_weights
 
 
 def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
+    """A warning that holds for only one side of `disaggregation` names that side."""
+    by_role = {side.role: list(_of_one_role(side)) for side in inputs.sides}
+    common = [each for each in by_role[inputs.sides[0].role] if all(each in found for found in by_role.values())]
+    yield from common
+    for role, found in by_role.items():
+        yield from (
+            replace(each, message=f"on the {role} side, {each.message}") for each in found if each not in common
+        )
+
+
+def _of_one_role(inputs: PreflightInput) -> Iterator[PreflightWarning]:
     recipe, settings, gpu = inputs.recipe, inputs.settings, inputs.budget.gpu
     if settings.max_prompt_tokens < settings.max_seq_len:
         limit = f"max_num_tokens ({settings.max_num_tokens:,})"
@@ -75,7 +87,7 @@ def _rounded_modules(inputs: PreflightInput) -> list[str]:
 def _leaves_nvlink_domain(inputs: PreflightInput) -> bool:
     """Tells whether some all-reduce may cross the network. Placement knows of nodes, but not of racks."""
     gpu, node = inputs.budget.gpu, inputs.budget.ranks_per_node
-    if gpu is None or gpu.nvlink_domain == 1 or node_count(inputs.recipe) <= gpu.nvlink_domain // gpu.per_node:
+    if gpu is None or gpu.nvlink_domain == 1 or nodes_per_instance(inputs.recipe) <= gpu.nvlink_domain // gpu.per_node:
         return False
     return node % inputs.settings.parallel_config.attn_tp_size > 0
 
@@ -91,6 +103,7 @@ def _nvlink_domain_message(inputs: PreflightInput) -> str:
         changes = inputs.without_no_ops(layout)
         other = inputs.changed(changes)
         if not _leaves_nvlink_domain(other) and not find_problems(other):
-            nodes = counted(node_count(other.recipe), "node")
-            return f"{finding}; {name_after(inputs, changes)} on {nodes} keeps them inside:\n  {as_flags(changes)}"
+            nodes = counted(node_count(other.whole or other.recipe), "node")
+            flags = as_flags(inputs.as_written(changes))
+            return f"{finding}; {name_after(inputs, changes)} on {nodes} keeps them inside:\n  {flags}"
     return finding

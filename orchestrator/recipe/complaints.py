@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from kimi_launch.orchestrator.recipe.document import KeyPath
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, Recipe, drafter_name
+from kimi_launch.orchestrator.recipe.sides import SIDES
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, LACKING
 
 _SIZE = "a size in bytes or with a unit, such as 32GiB"
@@ -60,20 +61,28 @@ def unknown_keys(tree: Mapping[Any, Any], path: KeyPath = ()) -> Iterator[KeyPat
     """Yields the keys that are neither ours nor TensorRT-LLM's."""
     if path == ("speculative_config",) and drafter_name(tree.get("decoding_type", "SA")) not in DRAFTERS:
         return  # another drafter has keys of its own, and is refused as a whole
+    if _is_in_a_side(path):
+        yield from ((*path, *key) for key in unknown_keys(tree))
+        return
     ours = _our_keys()
     for name, value in tree.items():
         key = (*path, str(name))
         if key not in ours and key not in IGNORED and key not in LACKING:
             yield key
-        elif isinstance(value, Mapping) and any(known[:-1] == key for known in ours):
+        elif isinstance(value, Mapping) and (_is_in_a_side(key) or any(known[:-1] == key for known in ours)):
             yield from unknown_keys(value, key)
 
 
+def _is_in_a_side(path: KeyPath) -> bool:
+    return len(path) > 1 and path[0] == "disaggregation" and path[1] in SIDES
+
+
 def unknown_key_complaint(path: KeyPath) -> str:
-    if tuple(".".join(path).split(".")) in _our_keys():
+    inner = path[2:] if _is_in_a_side(path) else path
+    if tuple(".".join(inner).split(".")) in _our_keys():
         section, _, name = path[-1].partition(".")
         return f"{path[-1]} is dotted, as only --set takes it; write `{section}:` with `{name}:` indented below"
-    nearest = _ABBREVIATIONS.get(path[-1].replace("-", "_")) or _nearest_key(path)
+    nearest = _ABBREVIATIONS.get(path[-1].replace("-", "_")) or _nearest_key(inner)
     return f"unknown key {'.'.join(path)[:80]}" + (f"; did you mean {nearest}?" if nearest else "; remove it")
 
 

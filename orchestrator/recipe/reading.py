@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from kimi_launch.orchestrator.recipe.complaints import complaint, unknown_key_co
 from kimi_launch.orchestrator.recipe.document import MAX_BYTES, KeyPath, decode, parse
 from kimi_launch.orchestrator.recipe.errors import RecipeError
 from kimi_launch.orchestrator.recipe.schema import Recipe
+from kimi_launch.orchestrator.recipe.sides import SIDES, side_values
 from kimi_launch.orchestrator.recipe.tensorrt_llm import RENAMED
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
@@ -75,12 +76,24 @@ def _validate(tree: dict[str, Any], origins: Mapping[KeyPath, str]) -> Recipe:
     try:
         recipe = Recipe.model_validate(tree)
     except ValidationError as invalid:
-        lines += [_origin(origins, tuple(map(str, error["loc"]))) + complaint(error) for error in invalid.errors()]
+        lines += _complaints(invalid, origins)
+    else:
+        for role in SIDES if recipe.disaggregation else ():
+            try:
+                Recipe.model_validate(side_values(recipe, role))
+            except ValidationError as invalid:
+                lines += _complaints(invalid, origins, ("disaggregation", role))
     if len(lines) > COMPLAINTS_SHOWN:
         lines = [*lines[:COMPLAINTS_SHOWN], "and more"]
     if lines:
         raise RecipeError("\n".join(lines))
     return recipe
+
+
+def _complaints(invalid: ValidationError, origins: Mapping[KeyPath, str], section: KeyPath = ()) -> Iterator[str]:
+    for error in invalid.errors():
+        error["loc"] = (*section, *error["loc"])
+        yield _origin(origins, tuple(map(str, error["loc"]))) + complaint(error)
 
 
 def _read_source(source: RecipeSource) -> tuple[dict[str, Any], dict[KeyPath, str]]:
@@ -141,6 +154,9 @@ def _section_of(tree: dict[str, Any], path: KeyPath) -> dict[str, Any]:
 
 def _normalise(tree: dict[str, Any], origins: dict[KeyPath, str], folder: Path) -> None:
     """Give keys our names, and make paths absolute so that they mean the same on every node."""
+    for role in SIDES:
+        if isinstance(overlay := _section_of(tree, ("disaggregation", role)).get(role), dict):
+            _normalise(overlay, {}, folder)
     for theirs, ours in RENAMED.items():
         if (value := _section_of(tree, theirs).pop(theirs[-1], None)) is not None:
             if origins.get(ours, "").partition(", line")[0] == origins.get(theirs, "-").partition(", line")[0]:

@@ -99,8 +99,8 @@ class Cluster(Section):
     gpu: Annotated[GpuName, spelled()] | None = None
     """The kind of GPU, which `--gpu` can give instead. Required."""
     nodes: Ranks | None = None
-    """The number of nodes. Default: the fewest that hold the ranks evenly and split no stage that would fit one; 1 on
-    `cpu`."""
+    """The number of nodes, for all instances together. Default: the fewest that hold the ranks evenly, and split no
+    stage or instance that would fit one; 1 on `cpu`."""
     gpus_per_node: Ranks | None = None
     """The GPUs in a node. Default: 4 for `gb200` and `gb300`, else 8."""
     host_memory: Size | None = None
@@ -253,6 +253,22 @@ class KvEvents(Section):
         return {key: endpoint for key, endpoint in self.endpoints().items() if self.bind or key != "endpoint"}
 
 
+class Disaggregation(Section):
+    """The `disaggregation` section gives prefill and decode instances of their own."""
+
+    prefill: dict[str, Any] = Field(default_factory=dict)
+    """[Top-level keys](instances.md#prefill-and-decode-apart) that differ on the prefill side, such as `instances` and
+    the layout's."""
+    decode: dict[str, Any] = Field(default_factory=dict)
+    """The same for the decode side."""
+    min_remote_tokens: Count = 512
+    """A prompt of which its decode replica lacks fewer tokens is prefilled there."""
+    transport: Annotated[Literal["auto", "nixl", "torch"], spelled()] = EngineSettings.kv_transport
+    """What [moves the cache](instances.md#transports). `auto` is NIXL where it works, and else torch.distributed."""
+    transfer_timeout_s: Seconds = EngineSettings.kv_transfer_timeout_s
+    """Seconds for one transfer. After that, the decode replica prefills the prompt itself."""
+
+
 class Server(Section):
     """The `server` section configures the HTTP server."""
 
@@ -277,17 +293,24 @@ class Server(Section):
 
 
 class Supervision(Section):
-    """The `supervision` section sets the timeouts, and the limit on restarts."""
+    """The `supervision` section sets the timeouts, and says what survives a fault."""
 
     startup_timeout_s: Seconds = 900
     """Seconds without progress before a start counts as stuck."""
     step_timeout_s: Seconds = 120
     """Seconds without a finished step, while requests wait, before the ranks count as stuck."""
     max_restarts: Annotated[Whole, Field(ge=0)] = 3
-    """Restarts of the ranks in an hour. One more failure ends the launch."""
+    """An instance's restarts after faults, in an hour. One more fault ends it, and the launch ends with the last."""
+    resume_requests: bool = True
+    """Requests [go on elsewhere](instances.md#requests-resume) when their instance fails, and wait while none serves.
+    If false, they fail at once."""
+    resume_timeout_s: Seconds = 600
+    """Seconds for which a request waits while no instance serves."""
+    keep_weights: bool = True
+    """A [holder](instances.md#weights-outlive-their-rank) keeps each rank's weights and host tier across restarts."""
     drain_timeout_s: Annotated[Number, Field(ge=0, le=10**7)] = 20
-    """Seconds for which requests in flight may finish after a stop signal. Keep it below Slurm's `KillWait`, which is
-    usually 30."""
+    """Seconds for which requests in flight may finish after a stop signal, or before a planned restart. Keep it below
+    Slurm's `KillWait`, which is usually 30."""
     node_timeout_s: Seconds = 30
     """Seconds for which a lost node may come back."""
 
@@ -329,8 +352,12 @@ class Recipe(Section):
     """The [model](recipes.md#models): a folder, a Hugging Face id, `nano-k3` or `mini-k3`."""
     cluster: Cluster = Field(default_factory=Cluster)
     """The machines."""
+    instances: Ranks = 1
+    """[Whole copies](instances.md) of the model behind one address, each of which starts, fails and restarts alone."""
+    disaggregation: Disaggregation | None = None
+    """[Prefill and decode](instances.md#prefill-and-decode-apart) share their instances without this section."""
     tensor_parallel_size: Ranks = 1
-    """The ranks of one pipeline stage, and so all ranks if there is one stage."""
+    """The ranks of one pipeline stage, and so all of an instance's if there is one stage."""
     pipeline_parallel_size: Ranks = ParallelConfig.pp_size
     """[Pipeline stages](layouts.md#pipeline-stages), each with `tensor_parallel_size` ranks and its own layers."""
     pp_partition: Annotated[list[Layers] | None, BeforeValidator(comma_separated), derived_if(1)] = None

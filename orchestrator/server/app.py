@@ -28,6 +28,7 @@ from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
 from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
 from kimi_launch.orchestrator.server.openai.responses.reply import prepare_response
 from kimi_launch.orchestrator.server.queue import RequestQueue
+from kimi_launch.orchestrator.server.restart import restart_instances
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import GeneratedResponse, Json, LongJsonResponse, json_response
 
@@ -103,6 +104,10 @@ def create_app(
     async def reset_prefix_cache() -> Response:
         await backend.reset_prefix_cache()
         return JSONResponse({"success": True})
+
+    @app.post("/restart")
+    async def restart(request: Request) -> Response:
+        return JSONResponse(await restart_instances(backend, request))
 
     @app.get("/version")
     async def server_version() -> Response:

@@ -81,6 +81,7 @@ def load_served_model(
     *,
     aliases: Iterable[str] = (),
     image_hosts: Sequence[str] = (),
+    instances: int = 1,
     max_queued: int = 0,
     allow_priority: bool = False,
 ) -> ServedModel:
@@ -104,7 +105,7 @@ def load_served_model(
         end_ids=ends,
         max_seq_len=settings.max_seq_len,
         max_prompt_tokens=settings.max_prompt_tokens,
-        max_sequences=settings.parallel_config.dp_size * settings.max_batch_size + max_queued,
+        max_sequences=instances * settings.parallel_config.dp_size * settings.max_batch_size + max_queued,
         allow_priority=allow_priority,
         tokens_per_block=settings.tokens_per_block if settings.enable_block_reuse else None,
         dialect=dialect,

@@ -3,23 +3,24 @@
 import asyncio
 import itertools
 from collections import Counter
+from dataclasses import replace
 
-from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
-from kimi_launch.orchestrator.controller.routing.policy import routing_policy_for
+from kimi_launch.orchestrator.config.topology import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.controller.routing.router import Router
+from kimi_launch.orchestrator.preflight.deployment_config import instance_configs
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.server.affinity import session_of
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.simulator.cost.model import CostModel
 from kimi_launch.orchestrator.simulator.cost.profile import Profile, shipped_profile
-from kimi_launch.orchestrator.simulator.devices import Devices
 from kimi_launch.orchestrator.simulator.drafts import SimulatedText, default_acceptance
-from kimi_launch.orchestrator.simulator.replica import Rendezvous, Shared, SimulatedReplica
-from kimi_launch.orchestrator.simulator.usage import Usage
+from kimi_launch.orchestrator.simulator.replica import SimulatedReplica, shared_parts
+from kimi_launch.orchestrator.simulator.usage import PREFILL_SIDE, Usage
 from kimi_launch.orchestrator.workloads.service import Exchange
 from kimi_launch.workers.kv_cache.hashing import hash_prompt
 from kimi_launch.workers.messages import EngineCoreOutputs, Request, RequestOutput, TokenIds
+from kimi_launch.workers.spec.settings import Role
 
 _SCHEDULER_COUNTERS = (
     "device_hit_tokens",
@@ -53,33 +54,34 @@ class SimulatedDeployment:
     def __init__(
         self, inputs: PreflightInput, *, profile: Profile | None = None, acceptance: float | None = None, seed: int = 0
     ) -> None:
-        settings = self._settings = inputs.settings
-        self.profile = profile or shipped_profile(gpu_name(inputs.recipe))
+        recipe, settings = inputs.recipe, inputs.settings
+        self._settings = settings
+        self.profile = profile or shipped_profile(gpu_name(recipe))
         self.acceptance = default_acceptance(settings) if acceptance is None else acceptance
-        costs = [CostModel(stage, self.profile, ranks_per_node(inputs.recipe)) for stage in settings.for_each_stage()]
-        self.costs = costs[0]
-        num_replicas = settings.parallel_config.dp_size
         self.max_seq_len = settings.max_seq_len
         self.id_bound = settings.model.vocab_size
         self._time = asyncio.get_running_loop().time
-        self._usage = Usage(settings)
-        self._queue = RequestQueue(num_replicas * settings.max_batch_size + inputs.recipe.server.max_queued_requests)
-        policy = routing_policy_for(settings, inputs.budget.sizes.pages)
-        self._router = Router(lambda index, engine_input: self.replicas[index].put(engine_input), policy)
         self._request_ids = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}  # in flight, by request id
         self._output_tokens = 0
-        shared = Shared(
-            settings=settings,
-            sizes=inputs.budget.sizes,
-            costs=costs,
-            text=SimulatedText(settings, self.acceptance, seed),
-            usage=self._usage,
-            devices=Devices(num_replicas, costs, self._usage),
-            rendezvous=Rendezvous(num_replicas),
-            deliver=self._deliver,
-        )
-        self.replicas = [SimulatedReplica(index, shared) for index in range(num_replicas)]
+        self._usages: dict[Role, Usage] = {}
+        self.replicas: list[SimulatedReplica] = []
+        instances = instance_configs(recipe, [side.budget for side in inputs.sides])
+        text = SimulatedText(settings, self.acceptance, seed)
+        for side in inputs.sides:
+            stages = side.settings.for_each_stage()
+            costs = [CostModel(stage, self.profile, ranks_per_node(recipe)) for stage in stages]
+            usage = self._usages[side.role] = Usage(side.settings, side.recipe.instances)
+            for config in (each for each in instances if each.settings.role == side.role):
+                shared = shared_parts(config, costs, text, usage, self._deliver)
+                self.replicas += [SimulatedReplica(index, shared) for index in range(len(config.replicas))]
+        self.costs = costs[0]
+        num_decoding = instances[-1].recipe.instances * settings.parallel_config.dp_size
+        self._queue = RequestQueue(num_decoding * settings.max_batch_size + recipe.server.max_queued_requests)
+        self._router = Router.of(recipe, instances, lambda index, engine_input: self.replicas[index].put(engine_input))
+        sources = {each.index for each in instances if each.settings.role == "prefill"}
+        for link in self._router.instances[len(sources) :]:
+            link.sources |= sources
 
     async def send(self, exchange: Exchange, prompt: list[int], max_tokens: int, session: str | None = None) -> None:
         try:
@@ -93,7 +95,11 @@ class SimulatedDeployment:
 
     async def counters(self) -> Counter[str]:
         scheduled = {name: sum(each.total(name) for each in self._router.replicas) for name in _SCHEDULER_COUNTERS}
-        return Counter({"output_tokens": self._output_tokens, **scheduled, **self._usage.totals()})
+        *prefill, decode = (usage.totals() for usage in self._usages.values())
+        apart = {PREFILL_SIDE + name: total for totals in prefill for name, total in totals.items()}
+        if handovers := self._router.handovers:
+            apart["handed_over_requests"] = handovers.num_succeeded
+        return Counter({"output_tokens": self._output_tokens, **scheduled, **decode, **apart})
 
     def close(self) -> None:
         for replica in self.replicas:
@@ -139,4 +145,4 @@ class SimulatedDeployment:
                 routed.append(output)
             exchange.add_chunk(now_s, output.token_ids)
             self._output_tokens += len(output.token_ids)
-        self._router.deliver(index, EngineCoreOutputs(routed, report.scheduler_stats, report.events))
+        self._router.deliver(index, replace(report, outputs=routed))

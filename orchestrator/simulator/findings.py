@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kimi_launch.orchestrator.simulator.usage import LACKS, PART, STAGE
+from kimi_launch.orchestrator.simulator.usage import LACKS, PART, PREFILL_SIDE, STAGE
 from kimi_launch.orchestrator.workloads.figures import Figures
 from kimi_launch.workers.spec.settings import EngineSettings
 
@@ -28,10 +28,25 @@ def prefill_balance(totals: Mapping[str, float]) -> float | None:
     return totals["prefill_step_tokens"] / most if most else None
 
 
+def prefill_side_note(totals: Mapping[str, float]) -> str:
+    took = (
+        f"took {totals['handed_over_requests']:,.0f} prompts, and was busy {_prefill_side_busy(totals):.0%} of the time"
+    )
+    return f"The prefill side {took}. The parts of a step are the decode side's."
+
+
+def _prefill_side_busy(totals: Mapping[str, float]) -> float:
+    elapsed_s = totals[f"{PREFILL_SIDE}elapsed_s"]
+    return 1 - totals[f"{PREFILL_SIDE}idle_s"] / elapsed_s if elapsed_s else 0.0
+
+
 def bottleneck(totals: Mapping[str, float], figures: Figures, settings: EngineSettings) -> str:
     """Returns the sentence. Ranks that mostly sleep still have a bottleneck if a queue forms whenever they work."""
     if not (shares := step_time(totals, settings)) or not totals["steps"]:
         return "no request was served, so there is none."
+    if (busy := _prefill_side_busy(totals)) > 0.9:
+        advice = "add instances there, or raise disaggregation.min_remote_tokens"
+        return f"the prefill side, which is busy {busy:.0%} of the time; {advice}."
     part = max(shares, key=shares.__getitem__)
     largest = f"{part} ({shares[part]:.0%})"
     if (idle := totals["idle_s"] / totals["elapsed_s"]) <= 0.5:

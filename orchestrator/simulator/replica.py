@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from kimi_launch.orchestrator.preflight.deployment_config import InstanceConfig
 from kimi_launch.orchestrator.simulator.clock import Process
 from kimi_launch.orchestrator.simulator.cost.step_cost import StepCosts
 from kimi_launch.orchestrator.simulator.devices import Devices, SharedStep
@@ -21,7 +22,7 @@ from kimi_launch.workers.step import ModelRunnerOutput, SchedulerOutput
 
 
 class Rendezvous:
-    """The leaders of a deployment meet here to gather numbers, as they would over their CPU group."""
+    """The leaders of an instance meet here to gather numbers, as they would over their CPU group."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -43,7 +44,7 @@ class Rendezvous:
 
 @dataclass(frozen=True, kw_only=True)
 class Shared:
-    """These are the parts of a simulation that all its replicas use."""
+    """These are the parts of a simulation that all replicas of an instance use."""
 
     settings: EngineSettings
     sizes: PoolSizes
@@ -53,6 +54,27 @@ class Shared:
     devices: Devices
     rendezvous: Rendezvous
     deliver: Callable[[int, EngineCoreOutputs], None]
+
+
+def shared_parts(
+    config: InstanceConfig,
+    costs: Sequence[StepCosts],
+    text: SimulatedText,
+    usage: Usage,
+    deliver: Callable[[int, EngineCoreOutputs], None],
+) -> Shared:
+    """Returns what an instance's replicas share. `deliver` takes a replica's number in the whole deployment."""
+    num_replicas = len(config.replicas)
+    return Shared(
+        settings=config.settings,
+        sizes=config.budget.sizes,
+        costs=costs,
+        text=text,
+        usage=usage,
+        devices=Devices(num_replicas, costs, usage),
+        rendezvous=Rendezvous(num_replicas),
+        deliver=lambda index, report: deliver(config.first_replica + index, report),
+    )
 
 
 @dataclass(slots=True)
@@ -71,7 +93,7 @@ class SimulatedReplica:
         self._index, self._shared = index, shared
         self._time = asyncio.get_running_loop().time
         self._transfers: dict[int, float] = {}  # when each that is under way ends
-        self._side_stream_free_s = 0.0
+        self._side_stream_free_s = self._loader_free_s = 0.0
         self._channel = _Channel(index, shared)
         parallel_config = shared.settings.parallel_config
         self._is_pipelined = parallel_config.pp_size > 1
@@ -94,6 +116,10 @@ class SimulatedReplica:
             begins_s = max(step.shared.last_stage_begins_s, self._side_stream_free_s)
             seconds = max(stage.transfer_s(transfer) for stage in self._shared.costs)
             self._transfers[transfer.id] = self._side_stream_free_s = begins_s + seconds
+        for load in plan.cache.loads:
+            begins_s = max(step.shared.last_stage_begins_s, self._loader_free_s)
+            seconds = max(stage.load_s(load) for stage in self._shared.costs)
+            self._transfers[load.id] = self._loader_free_s = begins_s + seconds
         if plan.runs_model:
             self.steps += 1
         step.transfers = self._ended_transfers(plan, wait=not (plan.runs_model or plan.ahead))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+from kimi_launch.orchestrator.config.resolve import layout_name
+from kimi_launch.orchestrator.config.topology import total_ranks
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.simulator import findings
 from kimi_launch.orchestrator.simulator.clock import run_simulated
@@ -55,13 +57,17 @@ async def _until_signalled(running: asyncio.Task[Run], signals: Sequence[int]) -
 
 
 def _report(run: Run, inputs: PreflightInput, deployment: SimulatedDeployment) -> WorkloadReport:
-    settings, layout = inputs.settings, inputs.settings.parallel_config
+    recipe, settings = inputs.recipe, inputs.settings
     notes = [f"Step costs: {deployment.profile.source}."]
     if settings.max_draft_len:
         notes.append(
             f"A draft's chance, if those before it were accepted, is {deployment.acceptance:g} (--acceptance)."
         )
-    served = Served(model=inputs.recipe.model, layout=layout.name, gpus=layout.world_size, gpu=deployment.profile.gpu)
+    if recipe.disaggregation:
+        notes.append(findings.prefill_side_note(run.counters))
+    served = Served(
+        model=recipe.model, layout=layout_name(recipe), gpus=total_ranks(recipe), gpu=deployment.profile.gpu
+    )
     report = WorkloadReport(
         run,
         served,

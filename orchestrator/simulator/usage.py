@@ -11,15 +11,19 @@ from kimi_launch.workers.step import SchedulerOutput
 
 PART = "part: "  # This begins the key of a mean device's seconds in each part of a step.
 STAGE = "stage: "  # This begins the key of the seconds in which each stage's devices worked.
+PREFILL_SIDE = "prefill side: "  # With `disaggregation`, this begins that side's keys.
 LACKS = ("slots", "pages", "tokens")  # what a queue may wait for
 
 
 class Usage:
-    """The usage holds totals since the start. The queue's seconds are summed over its requests."""
+    """The usage holds one role's totals since the start.
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self._settings = settings
-        self._num_replicas = settings.parallel_config.dp_size
+    The devices' seconds are those of a mean instance, and the queue's are summed over all requests.
+    """
+
+    def __init__(self, settings: EngineSettings, num_instances: int = 1) -> None:
+        self._settings, self._num_instances = settings, num_instances
+        self._num_replicas = num_instances * settings.parallel_config.dp_size
         self._time = asyncio.get_running_loop().time
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._parts: defaultdict[str, float] = defaultdict(float)
@@ -34,22 +38,23 @@ class Usage:
         totals["steps"] += 1
         if any(plan.prefills for plan in plans):
             tokens = [plan.tokens for plan in plans]
-            totals["prefill_s"] += seconds
+            totals["prefill_s"] += seconds / self._num_instances
             totals["prefill_step_tokens"] += sum(tokens) / len(tokens)
             totals["prefill_step_most_tokens"] += max(tokens)
 
     def add_stage(self, index: int, costs: Sequence[Cost], seconds: float) -> None:
         """Books a stage's part of a step. For what its devices did not use of `seconds`, they waited for a host."""
-        share = 1 / self._settings.parallel_config.pp_size
+        share = 1 / (self._settings.parallel_config.pp_size * self._num_instances)
         for cost in costs:
-            self._totals[f"{STAGE}{index}"] += cost.device_s
+            self._totals[f"{STAGE}{index}"] += cost.device_s / self._num_instances
             seconds -= cost.device_s
             for name, part_s in cost.parts.items():
                 self._parts[name] += part_s * share
         self._parts["host"] += max(seconds, 0.0) * share
 
     def add_transfer_wait(self, seconds: float) -> None:
-        self._parts["waiting for the host tier"] += seconds / self._num_replicas
+        awaited = "the host tier" if self._settings.role == "both" else "transfers"
+        self._parts[f"waiting for {awaited}"] += seconds / self._num_replicas
 
     def add_queue(self, scheduler: Scheduler, seconds: float) -> None:
         """Books one replica's requests for the length of a step, and the waiting ones under what they lack."""

@@ -3,7 +3,7 @@
 import math
 
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.orchestrator.config.resolve import gpus_per_node, ranks_per_node
+from kimi_launch.orchestrator.config.topology import gpus_per_node, ranks_per_node
 from kimi_launch.orchestrator.preflight.report import HostMemory, Report
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.recipe.slurm_fields import parse_directive

@@ -1,6 +1,6 @@
 """Cost models of the shipped recipes."""
 
-from kimi_launch.orchestrator.config.resolve import gpu_name, ranks_per_node
+from kimi_launch.orchestrator.config.topology import gpu_name, ranks_per_node
 from kimi_launch.orchestrator.preflight.reading import read_input
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.simulator.cost.model import CostModel

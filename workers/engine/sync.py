@@ -81,17 +81,18 @@ class StepSync:
         self.may_sleep = True  # whether the rank may block until its next input
         self.stopped = False
         self._publish = publish
-        self._num_inputs = 0
+        self.num_inputs = 0
         self._stop_requested = False
 
     def note_input(self, engine_input: EngineCoreInput) -> None:
-        self._num_inputs += 1
+        self.num_inputs += 1
         if engine_input.stop:
             self._stop_requested = True
 
     def sync(self, plan: SchedulerOutput, scheduler: Scheduler) -> SchedulerOutput:
         """Returns the plan that this rank is to run, which is empty once the ranks have agreed to stop."""
-        busy = scheduler.has_requests or plan.has_work or plan.ahead or scheduler.kv_cache_manager.has_events
+        can_go_on = scheduler.has_requests and not scheduler.is_blocked
+        busy = can_go_on or plan.has_work or plan.ahead or scheduler.kv_cache_manager.has_events
         self._agree(plan, scheduler, busy=busy)
         if self.stopped or plan.reaches_ranks:
             self._publish(None if self.stopped else plan)
@@ -119,9 +120,7 @@ class DPSync(StepSync):
 
     def _agree(self, plan: SchedulerOutput, scheduler: Scheduler, *, busy: bool) -> None:
         own = plan.tokens, len(plan.prefills), len(plan.verifies), len(plan.decode_slots), plan.fits_graph
-        shared = self._leaders.gather_numbers(
-            *own, busy, self._num_inputs, self._stop_requested, *scheduler.take_load()
-        )
+        shared = self._leaders.gather_numbers(*own, busy, self.num_inputs, self._stop_requested, *scheduler.take_load())
         tokens, prefills, verifies, decodes, fits_graph, busy_ranks, inputs, stop_requested, *loads = shared
         self.stopped, plan.any_prefills, plan.eager = any(stop_requested), any(prefills), not all(fits_graph)
         plan.num_verifies_across_dp, plan.num_decodes_across_dp = sum(verifies), sum(decodes)
@@ -132,7 +131,7 @@ class DPSync(StepSync):
         scheduler.note_loads(plan, Load(*loads))
         # This rank may already have consumed the input that is about to wake its peers, perhaps with work.
         # It must then wait for them in the next exchange, and not on its own channel.
-        ahead_of_peers = min(inputs) < max(inputs) == self._num_inputs
+        ahead_of_peers = min(inputs) < max(inputs) == self.num_inputs
         self.may_sleep = not any(busy_ranks) and not ahead_of_peers
 
 

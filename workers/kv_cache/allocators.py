@@ -153,6 +153,15 @@ class Arena:
                 self._add(start + taken, end)
         return tuple(runs)
 
+    def reserve(self, runs: Iterable[tuple[int, int]]) -> None:
+        """Takes exactly these runs of a new arena."""
+        self._end_of, self._start_of, free_from = {}, {}, 0
+        for start, size in [*sorted(runs), (self.size, 0)]:
+            if free_from < start:
+                self._add(free_from, start)
+            free_from = start + size
+            self.free_bytes -= size
+
     def free(self, extents: Extents) -> None:
         for start, size in extents:
             self.free_bytes += size
@@ -217,6 +226,11 @@ class HostPool:
         if any(size > arena.free_bytes for arena, size in zip(self._arenas, sizes, strict=True)):
             return None
         return tuple(arena.allocate(size) for arena, size in zip(self._arenas, sizes, strict=True))
+
+    def reserve(self, copies: list[HostCopy]) -> None:
+        """Takes exactly the room of these copies, in a new pool."""
+        for owner, arena in enumerate(self._arenas):
+            arena.reserve(run for copy in copies for run in copy[owner])
 
     def free(self, copy: HostCopy) -> None:
         for arena, extents in zip(self._arenas, copy, strict=True):

@@ -20,11 +20,12 @@ from typing import NamedTuple
 from kimi_launch.workers.kv_cache.allocators import FreeList, HostPages, HostPool, PagePool, Units, packed
 from kimi_launch.workers.kv_cache.eviction_order import SnapshotEvictionOrder
 from kimi_launch.workers.kv_cache.extents import joined_copies
+from kimi_launch.workers.kv_cache.host_index import HostIndex, index_of
 from kimi_launch.workers.kv_cache.prefix_tree import Node, PrefixTree, Priority
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer
+from kimi_launch.workers.step import CacheOps, HostCopy, KVLoad, KVTransfer
 
 TransferCallback = Callable[[bool], None]  # is told whether the transfer succeeded on every rank
 
@@ -270,6 +271,11 @@ class TieredBlockPool:
         self._ops.transfers.append(transfer)
         self._transfers[transfer.id] = on_finish
 
+    def start_load(self, load: KVLoad, on_finish: TransferCallback) -> None:
+        """Gives the load its id."""
+        self._ops.loads.append(load := load._replace(id=next(self._transfer_ids)))
+        self._transfers[load.id] = on_finish
+
     def finish_transfer(self, transfer_id: int, succeeded: bool) -> None:
         self._transfers.pop(transfer_id)(succeeded)
 
@@ -312,6 +318,24 @@ class TieredBlockPool:
             self.unpin_state(node)
         for node in reversed(nodes):
             self._finish_eviction(node)
+
+    # Across a restart
+
+    def host_index(self) -> HostIndex:
+        """Returns the prefixes that can be resumed from the host alone."""
+        return index_of(self.tree.nodes(), list(self._host_snapshots))
+
+    def adopt_host_index(self, index: HostIndex) -> None:
+        """Takes over the prefixes that an earlier start left in the ranks' host buffers. The pool must be new."""
+        assert self.host is not None
+        nodes = index.nodes()
+        self.host.reserve(index.copies())
+        for node in nodes:
+            self.tree.attach(node)
+            self.tree.emit_event(node, "mla_attention", "CPU", stored=True)
+        for node in (nodes[place] for place in index.snapshots):
+            self._host_snapshots.touch(node)
+            self.tree.emit_event(node, "mamba", "CPU", stored=True)
 
     # Freeing
 

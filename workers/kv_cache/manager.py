@@ -1,6 +1,6 @@
 """The KV cache as the scheduler sees it: allocation from the longest cached prefix, growth, and freeing."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from kimi_launch.workers.kv_cache.prefix_tree import Match, Node, Priority
 from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
 from kimi_launch.workers.kv_cache.snapshots import StateSnapshots
 from kimi_launch.workers.kv_cache.turns import Turn
-from kimi_launch.workers.messages import CacheEvent, TokenIds
+from kimi_launch.workers.messages import CacheEvent, KVSource, TokenIds
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED, unit_bytes
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.step import CacheOps
+from kimi_launch.workers.step import CacheOps, KVLoad
 
 EVICTION_LEAD_STEPS = 8  # that an evicted page may take to reach the host, before a decode has to wait for it
 
@@ -40,7 +40,7 @@ class KVCacheManager:
 
     def __init__(self, settings: EngineSettings, sizes: PoolSizes) -> None:
         self.block_pool = TieredBlockPool(settings, sizes)
-        self.device_hit_tokens = self.host_hit_tokens = 0
+        self.device_hit_tokens = self.host_hit_tokens = self.imported_tokens = 0
         self._snapshots = StateSnapshots(settings, self.block_pool)
         self._slots = FreeList(range(RESERVED + 1, RESERVED + 1 + settings.max_batch_size))
         self._settings = settings
@@ -93,17 +93,24 @@ class KVCacheManager:
         return path[-1].end * self._tokens_per_block if path else 0
 
     def allocate_slots(
-        self, token_ids: TokenIds, hasher: BlockHasher, *, reuse: bool, prefilling: Iterable[RequestBlocks] = ()
+        self,
+        token_ids: TokenIds,
+        hasher: BlockHasher,
+        *,
+        reuse: bool,
+        prefilling: Iterable[RequestBlocks] = (),
+        importing: bool = False,
     ) -> RequestBlocks | None:
         """Returns a state slot and pages for all of `token_ids`, or None if they cannot be had in this step.
 
         With `reuse`, they begin with the longest cached prefix that ends at a state snapshot. The request also
-        waits if one of `prefilling` is about to compute more of its prefix.
+        waits if one of `prefilling` is about to compute more of its prefix. One that is `importing` gets its state
+        from elsewhere, and so takes every cached page of its prefix.
         """
         if not self._slots.num_free:
             return None
         pool, match = self.block_pool, self._match(token_ids, hasher, reuse=reuse)
-        path = self._resumable_path(match)
+        path = self._restorable(self._paged_path(match) if importing else match.resumable_path())
         num_hits = path[-1].end if path else 0
         if any(node.ref_count and not node.pages for node in path):
             return None  # Another request is restoring these pages.
@@ -119,7 +126,9 @@ class KVCacheManager:
             for node in reversed(path):
                 pool.unpin(node)
             return None
-        blocks = self._allocate(token_ids, hasher, path, num_pages)
+        blocks, absent = self._allocate(token_ids, hasher, path, num_pages)
+        if path:
+            self._resume(blocks, path[-1], absent, with_state=not importing)
         if self._snapshots.enabled:
             self._snapshots.begin(blocks, match)
         return blocks
@@ -150,7 +159,7 @@ class KVCacheManager:
         if invalidate and blocks.last:
             pool.invalidate(list(blocks.last.upwards())[-1])
         self._snapshots.release(blocks, invalidate=invalidate)
-        pool.pages.free(blocks.pages[blocks.num_shared_pages :])
+        pool.pages.free(blocks.pages[blocks.num_shared_pages :] + blocks.duplicates)
         for node in blocks.last.upwards() if blocks.last else ():  # Tails are thus evicted before what they share.
             pool.unpin(node)
         self._slots.free([blocks.slot])
@@ -186,6 +195,30 @@ class KVCacheManager:
     def discard_rolling_snapshot(self, blocks: RequestBlocks) -> None:
         self._snapshots.stop_rolling(blocks)
 
+    # A handover between replicas, which `KVConnectorScheduler` explains
+
+    def after_planned_steps(self, on_finish: Callable[[], None]) -> None:
+        """Calls back once every rank has run all that is planned so far, which an empty transfer shows."""
+        self.block_pool.start_transfer([], [], lambda _: on_finish(), to_host=True)
+
+    def load(
+        self, blocks: RequestBlocks, end: int, source: KVSource, remote_pages: list[int], remote_slot: int | None
+    ) -> None:
+        """Loads the request's pages up to `end` tokens. `remote_pages` has all of the source's, from the first on."""
+        lacking = slice(blocks.num_computed_tokens // self._tokens_per_block, self._settings.pages_for(end))
+        load = KVLoad(0, source, remote_pages[lacking], blocks.pages[lacking].tolist(), remote_slot, blocks.slot)
+        blocks.restoring = True
+        self.block_pool.start_load(load, partial(self._finish_load, blocks, end))
+
+    def publish_imported(self, blocks: RequestBlocks) -> None:
+        self._snapshots.publish_imported(blocks)
+
+    # Before a planned restart
+
+    def offload_all(self) -> None:
+        if self.block_pool.host:
+            self.block_pool.evict(self.num_pages)
+
     # Once a step
 
     def take_ops(self, num_pages_wanted_soon: int) -> CacheOps:
@@ -216,8 +249,11 @@ class KVCacheManager:
         max_hit_blocks = (len(token_ids) - 1) // self._tokens_per_block  # One token must run, to give logits.
         return self.block_pool.tree.match(token_ids, hasher, max_hit_blocks if reuse else 0)
 
-    def _resumable_path(self, match: Match) -> list[Node]:
-        path, pages = match.resumable_path(), self.block_pool.pages
+    def _paged_path(self, match: Match) -> list[Node]:
+        return [*match.path[:-1], self.block_pool.split(match.path[-1], match.num_blocks)] if match.path else []
+
+    def _restorable(self, path: list[Node]) -> list[Node]:
+        pages = self.block_pool.pages
         # A page comes back to its recorded owner, so a prefix that is too lopsided could never be whole again.
         if path and path[-1].end > pages.owner_capacity and any(absent := self._absent_by_owner(path)):
             present = pages.count_by_owner(packed(b"".join(node.pages for node in path)))
@@ -258,7 +294,10 @@ class KVCacheManager:
             pool.unpin_state(path[-1])
         return ready
 
-    def _allocate(self, token_ids: TokenIds, hasher: BlockHasher, path: list[Node], num_pages: int) -> RequestBlocks:
+    def _allocate(
+        self, token_ids: TokenIds, hasher: BlockHasher, path: list[Node], num_pages: int
+    ) -> tuple[RequestBlocks, list[PageMove]]:
+        """Also returns the moves that would restore the pages which only the host has."""
         page_pool, pages, absent = self.block_pool.pages, packed(), []
         for node in path:
             if node.pages:
@@ -280,39 +319,49 @@ class KVCacheManager:
             turn=Turn.of_prompt(len(token_ids), self._tokens_per_block),
         )
         pages += page_pool.allocate(num_pages - len(pages), blocks.pages_per_owner)
-        if path:
-            self._resume(blocks, path[-1], absent)
-        return blocks
+        return blocks, absent
 
     def _append_free_page(self, blocks: RequestBlocks) -> None:
         blocks.pages += self.block_pool.pages.allocate(1, blocks.pages_per_owner)
 
-    def _resume(self, blocks: RequestBlocks, last: Node, absent: list[PageMove]) -> None:
+    def _resume(self, blocks: RequestBlocks, last: Node, absent: list[PageMove], *, with_state: bool) -> None:
         """Fills the request's slot from the prefix's snapshot, and restores whatever is only on the host."""
         pool, states = self.block_pool, []
-        if last.slot is not None:
+        if with_state and last.slot is not None:
             pool.copy_state(last.slot, blocks.slot)
-        elif last.host_state is not None:
+        elif with_state and last.host_state is not None:
             states.append(StateMove(last, blocks.slot, last.host_state))
         if absent or states:
             blocks.restoring = True
             pool.pin_state(last)
-            pool.start_transfer(absent, states, partial(self._finish_restore, blocks, last, absent), to_host=False)
-        else:
+            on_finish = partial(self._finish_restore, blocks, last, absent, with_state)
+            pool.start_transfer(absent, states, on_finish, to_host=False)
+        elif with_state:  # An import's hit is counted by its source.
             self.device_hit_tokens += blocks.num_computed_tokens
 
-    def _finish_restore(self, blocks: RequestBlocks, last: Node, absent: list[PageMove], succeeded: bool) -> None:
+    def _finish_load(self, blocks: RequestBlocks, end: int, succeeded: bool) -> None:
+        blocks.restoring, blocks.restore_failed = False, not succeeded
+        if succeeded:
+            self.imported_tokens += end - blocks.num_computed_tokens
+            blocks.num_computed_tokens = end
+        if blocks.free_after_restore:
+            self.free(blocks)
+
+    def _finish_restore(
+        self, blocks: RequestBlocks, last: Node, absent: list[PageMove], with_state: bool, succeeded: bool
+    ) -> None:
         pool = self.block_pool
         blocks.restoring, blocks.restore_failed = False, not succeeded
         nodes = [node for move in absent for node in reversed(list(move.node.upwards(move.start)))]
         if succeeded:
-            self.host_hit_tokens += blocks.num_computed_tokens
+            self.host_hit_tokens += blocks.num_computed_tokens * with_state
             for node in nodes:
                 blocks.use_pages(node.start, pool.cache_restored_pages(node, blocks.pages[node.start : node.end]))
             blocks.pages_per_owner = pool.pages.count_by_owner(blocks.pages)
             # One that is not shared is about to be superseded, and should displace little.
             priority = Priority.HIGH if last.shared else Priority.LOW
-            if last.in_tree and last.slot is None and (slot := pool.allocate_snapshot_slot(priority)) is not None:
+            wanted = with_state and last.in_tree and last.slot is None
+            if wanted and (slot := pool.allocate_snapshot_slot(priority)) is not None:
                 pool.copy_state(blocks.slot, slot)
                 pool.cache_snapshot(last, slot, last.priority)
         else:

@@ -157,8 +157,11 @@ class PrefixTree:
         digests = b"".join(hasher.digests(token_ids, end, start))
         kept = memoryview(token_ids).cast("B")[start * size : end * size].tobytes()
         node = Node(parent, start, end, digests, kept, hasher.extras if size else {})
-        self._children(parent)[node.digest(start)] = node
+        self.attach(node)
         return node
+
+    def attach(self, node: Node) -> None:
+        self._children(node.parent)[node.digest(node.start)] = node
 
     def split(self, node: Node, at: int) -> Node:
         """Moves the blocks before `at` to a new parent, which has the same pins, and returns that."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from kimi_launch.workers.kv_cache.allocators import Units
+from kimi_launch.workers.kv_cache.allocators import Units, packed
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
 from kimi_launch.workers.kv_cache.prefix_tree import Node
 from kimi_launch.workers.kv_cache.turns import Turn
@@ -45,9 +45,11 @@ class RequestBlocks:
     num_computed_tokens: int  # tokens that the pages and the slot have seen
     turn: Turn
     num_synced_pages: int = 0  # entries of `pages` that the ranks' page tables have
-    restoring: bool = False  # a transfer from the host is writing its pages or its slot
+    restoring: bool = False  # a transfer from the host or from a prefill replica is writing its pages or its slot
     free_after_restore: bool = False  # the request was aborted while it was restoring
     restore_failed: bool = False
+    offered: bool = False  # another replica may be reading its pages
+    duplicates: Units = field(default_factory=packed)  # offered pages in whose place it has taken the tree's
     cacheable: bool = True  # False once the prefix cache has been reset under it
     wanted: dict[int, Purpose] = field(default_factory=dict)  # its prefill's snapshots by block, but for periodic ones
     saved: list[PendingSnapshot] = field(default_factory=list)  # by the prefill of the step under way

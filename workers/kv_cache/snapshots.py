@@ -128,6 +128,18 @@ class StateSnapshots:
         for snapshot in saved:
             self._publish(blocks, snapshot)
 
+    def publish_imported(self, blocks: RequestBlocks) -> None:
+        """Publishes the state that an import has brought, if that lies at a page boundary."""
+        num_blocks, rest = divmod(blocks.num_computed_tokens, self._tokens_per_block)
+        if rest or not (self.enabled and blocks.cacheable):
+            return
+        purpose = blocks.wanted.get(num_blocks, Purpose.FALLBACK)
+        if purpose is Purpose.NEXT_TURN:
+            self._move_on(blocks)
+        if (slot := self._pool.allocate_snapshot_slot(_priority(purpose))) is not None:
+            self._pool.copy_state(blocks.slot, slot)
+            self._publish(blocks, PendingSnapshot(num_blocks, slot, purpose))
+
     def release(self, blocks: RequestBlocks, *, invalidate: bool) -> None:
         """Publishes what a departing request has saved, or with `invalidate` frees it."""
         pending = list(blocks.saved)
@@ -216,7 +228,12 @@ class StateSnapshots:
         for node in nodes:
             pool.pin(node)
             blocks.last = node
-            switched |= blocks.use_pages(node.start, pool.cache_pages(node, blocks.pages[node.start : node.end]))
+            own = blocks.pages[node.start : node.end]
+            if blocks.offered and node.pages:
+                blocks.duplicates += own
+            else:
+                pool.cache_pages(node, own)
+            switched |= blocks.use_pages(node.start, node.pages)
         if switched:
             blocks.pages_per_owner = pool.pages.count_by_owner(blocks.pages)
         assert blocks.last is not None

@@ -70,6 +70,7 @@ class Weights:
     specs: dict[str, Weight]
     tensors: dict[str, Tensor]
     prefix: str = ""
+    arranged: bool = False  # They come from a holder: an earlier rank has filled them, and built its layers on them.
 
     @classmethod
     def allocate(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kimi_launch.workers.model.weights import torch_dtype
 from kimi_launch.workers.spec.memory.kv_cache import RESERVED, CacheGroup, CacheKind, stage_cache_groups
-from kimi_launch.workers.spec.memory.sizing import PoolSizes
+from kimi_launch.workers.spec.memory.sizing import PoolSizes, num_units
 from kimi_launch.workers.spec.settings import EngineSettings
 
 
@@ -23,8 +23,7 @@ class KVCacheTensors:
         self.all_records: list[Tensor] = []  # for rolling those forward after a verification
         self.records: dict[int, tuple[Tensor, ...]] = {}  # by layer
         for group in stage_cache_groups(settings):
-            units = sizes.pages if group.kind == "mla_attention" else settings.max_batch_size + sizes.snapshots
-            arrays = _allocate(group, 1 + units, device)
+            arrays = _allocate(group, num_units(settings, sizes, group.kind), device)
             self.arrays |= _by_layer(group, arrays)
             self._whole += [(group.kind, array) for array in arrays]
             if group.kind == "mamba" and settings.max_draft_len:
@@ -34,6 +33,10 @@ class KVCacheTensors:
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for _, array in self._whole)
+
+    def flat_views(self) -> list[Tensor]:
+        """Returns the bytes of each array of each of the stage's cache groups, in their order."""
+        return [array.view(-1).view(torch.uint8) for _, array in self._whole]
 
     def byte_views(self, kind: CacheKind) -> list[Tensor]:
         """Returns the pools of one kind, viewed as uint8 [units, layers, bytes]."""

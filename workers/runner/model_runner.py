@@ -37,13 +37,18 @@ class ModelRunner:
     """
 
     def __init__(
-        self, model: KimiModel, kv_tensors: KVCacheTensors, sampler: Sampler, dspark: DSpark | None = None
+        self,
+        model: KimiModel,
+        kv_tensors: KVCacheTensors,
+        sampler: Sampler,
+        dspark: DSpark | None = None,
+        host_tier: Tensor | None = None,
     ) -> None:
         self.model = model
         self.settings, self.parallel_state = model.ctx.settings, model.ctx.parallel_state
         self._device = self.parallel_state.device
         self.kv_tensors = kv_tensors
-        self.offload_worker = OffloadWorker(kv_tensors, self.parallel_state, self.settings)
+        self.offload_worker = OffloadWorker(kv_tensors, self.parallel_state, self.settings, host_tier)
         self.dispatcher = GraphDispatcher(model, kv_tensors, sampler, dspark)
         self.batch_builder = self.dispatcher.batches
         self.page_tables, self._states = self.batch_builder.page_tables, self.batch_builder.slot_states

@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from kimi_launch.kernels.common.upload import upload
 from kimi_launch.workers.distributed.parallel_state import ParallelState
 from kimi_launch.workers.kv_cache.extents import cut
+from kimi_launch.workers.kv_connector.loader import KVLoader
 from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.memory.sizing import TRANSFER_PIECE_BYTES, host_page_bytes, host_state_bytes
@@ -20,6 +22,7 @@ from kimi_launch.workers.step import CacheOps, HostCopy, KVTransfer
 logger = logging.getLogger(__name__)
 
 _RUNNING, _DONE, _FAILED = range(3)
+_LOAD_WAIT_S = 0.005  # A load may be slow, and an idle leader must still look at its inputs.
 
 
 class SideStream:
@@ -42,13 +45,25 @@ class OffloadWorker:
     """The offload worker copies KDA states, and moves pages and state snapshots between the device and the host tier.
 
     Ranks that hold the same page each keep only a share of it on the host, and gather it again after a restore.
+    On a decode rank it also starts the loads from prefill ranks, and reports on them as on its own transfers.
     """
 
-    def __init__(self, kv_tensors: KVCacheTensors, parallel_state: ParallelState, settings: EngineSettings) -> None:
-        host_cache_size = settings.host_cache_size
-        self.host = torch.empty(
-            host_cache_size, dtype=torch.uint8, device="meta" if parallel_state.device.type == "meta" else "cpu"
+    def __init__(
+        self,
+        kv_tensors: KVCacheTensors,
+        parallel_state: ParallelState,
+        settings: EngineSettings,
+        host: Tensor | None = None,
+    ) -> None:
+        """`host` is the host tier's buffer, if a holder keeps that."""
+        host_cache_size, host_device = (
+            settings.host_cache_size,
+            "meta" if parallel_state.device.type == "meta" else "cpu",
         )
+        self.host = torch.empty(host_cache_size, dtype=torch.uint8, device=host_device) if host is None else host
+        self.loader: KVLoader | None = None
+        if settings.role == "decode":
+            self.loader = KVLoader(settings, kv_tensors.sizes, kv_tensors.flat_views(), parallel_state.rank)
         if host_cache_size and parallel_state.device.type == "cuda":
             _pin(self.host, owner=self)
         self._parallel_state = parallel_state
@@ -60,6 +75,7 @@ class OffloadWorker:
         self._host_page_bytes, self._host_state_bytes = host_page_bytes(settings), host_state_bytes(settings)
         self._stream = SideStream(parallel_state.device)
         self._under_way: dict[int, tuple[torch.cuda.Event | None, bool]] = {}  # with whether it was queued whole
+        self._loads: dict[int, futures.Future[bool]] = {}  # under way
 
     def before_step(self, ops: CacheOps) -> None:
         """Queues the gathers and copies, and starts the transfers, which then run beside the steps."""
@@ -68,21 +84,30 @@ class OffloadWorker:
         self._copy_states(ops.copies)
         for transfer in ops.transfers:
             self._start(transfer)
+        for load in ops.loads:
+            assert self.loader is not None
+            self._loads[load.id] = self.loader.start(load)
 
     def ended(self, awaited: Sequence[int], *, wait: bool) -> dict[int, bool]:
         """Returns the transfers that have ended on every rank of the attention-TP group, with whether all succeeded."""
-        awaited = [each for each in awaited if each in self._under_way]  # a plan made ahead lacks the last verdicts
+        # A plan that was made ahead lacks the last verdicts.
+        awaited = [each for each in awaited if each in self._under_way or each in self._loads]
         if not awaited:
             return {}
-        if wait and (event := self._under_way[awaited[0]][0]):
+        if wait and awaited[0] in self._loads:
+            futures.wait([self._loads[awaited[0]]], _LOAD_WAIT_S)
+        elif wait and (event := self._under_way[awaited[0]][0]):
             event.synchronize()
         verdicts = self._parallel_state.attn_tp_cpu_group.gather_numbers(*map(self._verdict, awaited))
         ended = {i: _FAILED not in ranks for i, ranks in zip(awaited, verdicts, strict=True) if _RUNNING not in ranks}
         for transfer_id in ended:
-            del self._under_way[transfer_id]
+            self._under_way.pop(transfer_id, None)
+            self._loads.pop(transfer_id, None)
         return ended
 
     def _verdict(self, transfer_id: int) -> int:
+        if load := self._loads.get(transfer_id):
+            return (_DONE if load.result() else _FAILED) if load.done() else _RUNNING
         event, fully_queued = self._under_way[transfer_id]
         if event and not event.query():
             return _RUNNING

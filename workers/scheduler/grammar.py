@@ -35,9 +35,17 @@ class GrammarCompiler:
         self._matchers = matchers
         self._thread = ThreadPoolExecutor(1, "grammar")
 
-    def submit(self, constraint: Constraint) -> Future[Matcher]:
+    def submit(self, constraint: Constraint, output_ids: list[int]) -> Future[Matcher]:
+        """The matcher will have accepted the output that a resumed request has already."""
         assert self._matchers, "this engine was made without grammars"
-        return self._thread.submit(self._matchers, constraint)
+        return self._thread.submit(_compile, self._matchers, constraint, output_ids)
+
+
+def _compile(matchers: MatcherFactory, constraint: Constraint, output_ids: list[int]) -> Matcher:
+    matcher = matchers(constraint)
+    for token_id in output_ids:
+        matcher.accept(token_id)
+    return matcher
 
 
 def is_allowed(mask: bytes, token_id: int) -> bool:

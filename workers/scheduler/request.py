@@ -24,11 +24,11 @@ from kimi_launch.workers.step import NOT_FINITE, PLACEHOLDER, Verify
 class PromptScoring:
     """This passes on a prompt's scores with each chunk of its prefill, so that no message grows with the prompt."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_known: int) -> None:
         self.finite = True
         self.unreported: LogprobTable | None = None
         self.num_scored = 0  # since the request was last admitted
-        self._num_known = 0  # A preempted request scores these again.
+        self._num_known = num_known  # A preempted or resumed request scores these again.
 
     def add(self, scores: LogprobTable) -> None:
         new = scores.cut(slice(self._num_known - self.num_scored, None))
@@ -52,6 +52,7 @@ class RequestState:
         "num_cached_tokens",
         "num_drafts_in_flight",
         "num_expected_hits",
+        "num_left_to_importer",
         "num_snapshots_in_flight",
         "num_tokens_when_preempted",
         "overdue_at",
@@ -72,16 +73,23 @@ class RequestState:
         self.request = request
         # These are the prompt, and then the output that has been committed. Until admission they may be shared.
         self.token_ids = request.prompt if isinstance(request.prompt, TokenIds) else TokenIds(request.prompt)
+        if request.output_ids:
+            self.token_ids = TokenIds(self.token_ids)
+            self.token_ids.extend(request.output_ids)
+        params = request.kv_transfer_params
+        # These are an export's last tokens, which it does not compute. No other request has any.
+        self.num_left_to_importer = len(self.token_ids) - params.num_tokens if params and not params.source else 0
         self.length_limit = min(len(request.prompt) + request.max_tokens, settings.max_seq_len)
         self.hasher = BlockHasher(settings.tokens_per_block, request.cache_salt, request.images, request.block_hashes)
         self.urgency = request.priority, arrival  # The least is the most urgent.
         self.overdue_at = 0.0  # on the clock of the `PrefillPolicy`
-        self.num_cached_tokens: int | None = None  # the prefix hit with which it first ran; 0 once reported
+        # This is the prefix hit with which it first ran, and 0 once that has been reported.
+        self.num_cached_tokens: int | None = 0 if request.output_ids else None
         self.num_tokens_when_preempted = 0
         self.compiling: Future[Matcher] | None = None
         self.matcher: Matcher | None = None  # once it has been compiled, if the request has a constraint
         self.spec: RequestSpecState | None = None  # from the first step on, if the engine drafts
-        self.scoring = PromptScoring() if request.score_prompt else None  # until the first token
+        self.scoring = PromptScoring(request.num_prompt_scores) if request.score_prompt else None  # until a token
         self._begin_waiting()
 
     def _begin_waiting(self) -> None:
@@ -99,7 +107,7 @@ class RequestState:
     def num_tokens_left(self) -> int:
         """Counts the tokens that it has yet to prefill, or while it waits those that it is expected to."""
         known = self.num_expected_hits if self.admitted_at is None else self.blocks.num_computed_tokens
-        return len(self.token_ids) - known
+        return len(self.token_ids) - self.num_left_to_importer - known
 
     @property
     def output_ids(self) -> list[int]:

@@ -19,6 +19,7 @@ from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
 from kimi_launch.workers.messages import CacheEvent, Request, RequestOutput, SchedulerStats
 from kimi_launch.workers.scheduler.encoder_cache import EncoderCache
 from kimi_launch.workers.scheduler.grammar import GrammarCompiler, MatcherFactory
+from kimi_launch.workers.scheduler.kv_connector import KVConnectorScheduler
 from kimi_launch.workers.scheduler.prefill_policy import PrefillPolicy
 from kimi_launch.workers.scheduler.request import RequestState
 from kimi_launch.workers.scheduler.spec_decode import AutomatonFactory, DraftPlanner, RequestSpecState
@@ -68,9 +69,12 @@ class Scheduler:
         self.kv_cache_manager = KVCacheManager(settings, sizes)
         self.draft_planner = DraftPlanner(settings, automata)
         self.grammar_compiler = GrammarCompiler(matchers)
+        self.kv_connector = KVConnectorScheduler(settings, self.kv_cache_manager)
+        self.is_blocked = False  # as `SchedulerStats.blocked`, after the step that was planned last
         self._policy = PrefillPolicy(settings)
         self._encoder_cache = EncoderCache(image_rows(settings))
-        # A running request is in one of these two, unless the step in flight gives it its last token.
+        # A running request is in one of these two, unless the step in flight gives it its last token, or it is being
+        # handed over.
         self._prefilling: dict[int, RequestState] = {}
         self._decoding: dict[int, RequestState] = {}
         self._is_pipelined = settings.parallel_config.pp_size > 1
@@ -112,6 +116,8 @@ class Scheduler:
             verifications=drafts.verifications,
             drafted_tokens=drafts.drafted_tokens,
             accepted_tokens=drafts.accepted_tokens,
+            imported_tokens=cache.imported_tokens,
+            blocked=self.is_blocked,
         )
 
     def take_events(self) -> list[CacheEvent]:
@@ -120,11 +126,14 @@ class Scheduler:
     def add_request(self, request: Request) -> None:
         state = RequestState(request, self.settings, next(self._arrivals))
         if request.constraint:
-            state.compiling = self.grammar_compiler.submit(request.constraint)
+            state.compiling = self.grammar_compiler.submit(request.constraint, request.output_ids)
+        if request.kv_transfer_params:
+            self.kv_connector.add_request(state, request.kv_transfer_params)
         self._policy.note_queued(state)
         self.waiting.add(state)
 
     def abort_request(self, request_id: int) -> None:
+        self.kv_connector.drop(request_id)
         if waiting := self.waiting.get(request_id):
             self.waiting.remove(waiting)
             if waiting.compiling:
@@ -153,7 +162,7 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         """Plans a step, and advances its requests as if it had run with every draft accepted."""
         plan, cache = SchedulerOutput(ahead=self._num_planned > self._num_committed), self.kv_cache_manager
-        num_preemptions, num_streams = self._num_preemptions, len(self._decoding)
+        num_preemptions, num_streams, version = self._num_preemptions, len(self._decoding), cache.version
         self._num_starved = self._num_pages_wanted_soon = 0
         plan.replays, self._replays = self._replays, []
         streams = self._take_turn() if self._is_pipelined else list(self._decoding.values())
@@ -163,6 +172,7 @@ class Scheduler:
         short_of_pages = self._num_starved or (self._num_pages_wanted_soon and cache.num_expected_pages)
         if self.waiting and not short_of_pages and self._num_preemptions == num_preemptions:
             self._admit_waiting()
+        self.kv_connector.plan_transfers()
         allowance = self._policy.allowance(num_streams, len(self.waiting), self._prefilling.values())
         if self.settings.max_draft_len:
             backlog = sum(state.num_tokens_left for state in self._prefilling.values())
@@ -178,6 +188,9 @@ class Scheduler:
             if prefill.snapshots:
                 cache.publish_prefill_snapshots(self.running[prefill.slot].blocks)
         self._num_planned += 1
+        self.is_blocked = bool(self.running) and not (
+            self._prefilling or self._decoding or plan.has_work or plan.ahead or self._may_admit_soon(version)
+        )
         return plan
 
     def grammar_masks(self, plan: SchedulerOutput) -> dict[int, bytes]:
@@ -277,10 +290,13 @@ class Scheduler:
         images = self._encoder_cache.parts(state.request, start, end) if state.request.images else ()
         scored_ids = [] if state.scoring is None else token_ids[start + 1 : end + 1]
         snapshots = self.kv_cache_manager.plan_prefill_snapshots(blocks, end)
-        plan.prefills.append(Prefill(blocks.slot, start, token_ids[start:end], is_last, scored_ids, snapshots, images))
+        samples = end == len(token_ids)
+        plan.prefills.append(Prefill(blocks.slot, start, token_ids[start:end], samples, scored_ids, snapshots, images))
         if is_last:
-            self._decoding[blocks.slot] = self._prefilling.pop(blocks.slot)
-        self._advance(state, num_tokens, plan, num_sampled=int(is_last))
+            del self._prefilling[blocks.slot]
+        if samples:
+            self._decoding[blocks.slot] = state
+        self._advance(state, num_tokens, plan, num_sampled=int(samples))
 
     def _advance(self, state: RequestState, num_tokens: int, plan: SchedulerOutput, *, num_sampled: int) -> None:
         """Books a request's tokens in the plan, of which the last `num_sampled` each give a token."""
@@ -309,7 +325,8 @@ class Scheduler:
         if state.num_cached_tokens is None:
             state.num_cached_tokens = state.blocks.num_computed_tokens
         self._num_recomputed_tokens += max(state.num_tokens_when_preempted - state.blocks.num_computed_tokens, 0)
-        if self.settings.max_draft_len and state.spec is None and len(request.stop_ids) <= MAX_DRAFT_STOP_IDS:
+        may_draft = len(request.stop_ids) <= MAX_DRAFT_STOP_IDS and not state.num_left_to_importer
+        if self.settings.max_draft_len and state.spec is None and may_draft:
             state.spec = self.draft_planner.new_request(state.token_ids)
         state.started = True
 
@@ -343,6 +360,9 @@ class Scheduler:
                 num_refusals += 1
             room = self._room_beside(first)
 
+    def _may_admit_soon(self, earlier_version: int) -> bool:
+        return self.waiting.is_compiling or self.kv_cache_manager.version != earlier_version
+
     def _look_up_prefixes(self) -> None:
         """Renews the expected hits of the requests that were looked up longest ago, and so first those of new ones."""
         cache, num_pages = self.kv_cache_manager, 0
@@ -350,7 +370,7 @@ class Scheduler:
             if num_pages >= MAX_ADMITTED_PAGES:
                 return
             num_hits = 0 if state.scoring else cache.num_cached_tokens(state.token_ids, state.hasher)
-            self.waiting.note_lookup(state, num_hits, cache.version)
+            self.waiting.note_lookup(state, max(num_hits, self.kv_connector.num_imported(state)), cache.version)
             num_pages += self.settings.pages_for(len(state.token_ids))
 
     def _room_beside(self, first: RequestState) -> int:
@@ -363,21 +383,26 @@ class Scheduler:
 
     def _admit(self, state: RequestState) -> bool:
         """Moves a waiting request to the running ones, if the cache has pages for all its tokens."""
-        cache = self.kv_cache_manager
+        cache, connector = self.kv_cache_manager, self.kv_connector
         version, priority = cache.version, state.request.priority
+        # A prefill of a later priority may starve, so it is not worth waiting for.
+        prefilling = [other.blocks for other in self._prefilling.values() if other.request.priority <= priority]
+        importing = connector.still_imports(state)
         blocks = cache.allocate_slots(
             state.token_ids,
             state.hasher,
             reuse=state.scoring is None,  # A prompt that is to be scored must be computed whole.
-            # A prefill of a later priority may starve, so it is not worth waiting for.
-            prefilling=[other.blocks for other in self._prefilling.values() if other.request.priority <= priority],
+            prefilling=connector.imports_of_same_prompt(state) if importing else prefilling,
+            importing=importing,
         )
         if blocks is None:
             state.refused_at = version
             return False
         self.waiting.remove(state)
         state.admit(blocks, self._num_planned)
-        self.running[blocks.slot] = self._prefilling[blocks.slot] = state
+        self.running[blocks.slot] = state
+        if state.num_tokens_left and not importing:
+            self._prefilling[blocks.slot] = state
         self._policy.note_admitted()
         return True
 
@@ -391,10 +416,12 @@ class Scheduler:
             return True
         while not cache.append_page(blocks, self._num_starved):
             victim = max(self.running.values(), key=_BY_URGENCY)
+            num_staying = len(self._prefilling) + len(self._decoding) + self.kv_connector.num_running_imports
             if (
                 cache.num_expected_pages > self._num_starved
                 or victim.blocks.restoring  # Its pages cannot be freed in mid-transfer.
-                or cache.num_used_slots > len(self._prefilling) + len(self._decoding)  # A request is about to leave.
+                or victim.blocks.offered  # Nor can they while another replica may read them.
+                or cache.num_used_slots > num_staying  # A request is about to leave.
                 or state.num_drafts_in_flight  # Its commit may show that it needs no page yet.
             ):
                 self._num_starved += 1
@@ -429,8 +456,11 @@ class Scheduler:
 
     def finish_transfers(self, succeeded_by_id: dict[int, bool]) -> None:
         self.kv_cache_manager.finish_transfers(succeeded_by_id)
-        for state in [state for state in self._prefilling.values() if state.blocks.restore_failed]:
+        for state in [state for state in self.running.values() if state.blocks.restore_failed]:
+            self.kv_connector.drop_import(state.request.id)
             self._requeue(state)
+        for state in self.kv_connector.take_imported():
+            self._prefilling[state.blocks.slot] = state
 
     def update_from_output(self, plan: SchedulerOutput, sampled: ModelRunnerOutput) -> list[RequestOutput]:
         """Commits the oldest step that was planned, and returns what it added to each request."""

@@ -59,6 +59,10 @@ class WaitingQueue:
             for order in self._orders:
                 order.remove(state)
 
+    @property
+    def is_compiling(self) -> bool:
+        return bool(self._compiling)
+
     def take_compiled_grammars(self) -> None:
         for state in list(takewhile(RequestState.has_grammar_ready, self._compiling.values())):
             self.remove(state)

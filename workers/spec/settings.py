@@ -14,10 +14,12 @@ from kimi_launch.workers.spec.stage import Stage
 
 MAX_SPLIT_ROWS = 64  # With more, the two further all-reduces take longer than reading the matrices whole.
 
+Role = Literal["both", "prefill", "decode"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    """These settings are one deployment's, as a rank of stage `pp_rank` sees them. vLLM's counterpart is `VllmConfig`.
+    """These settings are one instance's, as a rank of stage `pp_rank` sees them. vLLM's counterpart is `VllmConfig`.
 
     A field has its recipe key's name, with the section's in front where the key alone would be unclear. A field that is
     derived from a key names that key in its comment.
@@ -65,6 +67,9 @@ class EngineSettings:
     drafter_checkpoint: Path | None = None  # the folder of its weights; None for seeded random ones
     max_matching_ngram_size: int | None = None  # the suffix that the automaton looks for; None: the longest
     draft_backoff: bool = True  # `speculative_config.backoff`
+    role: Role = "both"  # the side of `disaggregation` that the instance is on
+    kv_transport: Literal["auto", "nixl", "torch"] = "auto"  # `disaggregation.transport`
+    kv_transfer_timeout_s: float = 30.0  # `disaggregation.transfer_timeout_s`
 
     @cached_property
     def stage(self) -> Stage:

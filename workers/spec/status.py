@@ -60,6 +60,14 @@ class KernelChoice:
         return f"{calls:<21}from {self.min_tokens:>5,} tokens: {self.backend:<11} ({times})"
 
 
+@dataclass(frozen=True)
+class TrialTransfer:
+    """This is how a decode rank reads from a prefill instance, and how fast a trial was."""
+
+    transport: str
+    bytes_per_s: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class RankStatus:
     """A rank's status is what the controller polls, to show progress and to find a rank that is stuck."""
@@ -73,6 +81,9 @@ class RankStatus:
     images_encoded: int = 0
     loaded_bytes: int = 0  # reaches `weights_bytes` as the load ends
     weights_bytes: int = 0  # as allocated
+    mapped_weights: bool = False  # They came from its holder, and it loaded none.
+    mapped_host_tier: bool = False  # Its host buffer is that of the rank before it.
+    holder_fault: str | None = None  # why it does without its holder
     gpu: GpuReading | None = None  # taken after connecting, and again after the load
     cache_tokens: int = 0
     cache_bytes: int = 0

@@ -28,6 +28,7 @@ from kimi_launch.workers.spec.memory.sizing import (
     cpu_pool_sizes,
     gpu_pool_sizes,
     image_rows,
+    kv_connector_bytes,
     page_table_bytes,
     pool_bytes,
     rollback_bytes,
@@ -54,7 +55,7 @@ def size_pools(model: KimiModel, sampler: Sampler) -> PoolSizes:
         sizes = gpu_pool_sizes(
             settings,
             free - page_table_bytes(settings) - rollback_bytes(settings),
-            step + graph_bytes(settings) + staging_bytes(settings),
+            step + graph_bytes(settings) + staging_bytes(settings) + kv_connector_bytes(settings),
         )
     counts, snapshots = parallel_state.cpu_group.gather_numbers(*sizes)
     fewest, needed = min(counts), settings.rank_pages_for(settings.max_seq_len)

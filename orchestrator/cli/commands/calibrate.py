@@ -27,7 +27,7 @@ def calibrate(
 
     It runs the recipe's ranks with random weights, and wants the machine to itself.
     """
-    from kimi_launch.orchestrator.config.resolve import gpu_name
+    from kimi_launch.orchestrator.config.topology import gpu_name
     from kimi_launch.orchestrator.preflight.verdict import require_feasible
     from kimi_launch.orchestrator.simulator.cost.profile import write_profile
     from kimi_launch.orchestrator.workloads.files import check_writable

@@ -57,6 +57,12 @@ def audit_load(budget: Budget, before: Statuses, after: Statuses) -> Iterator[st
                 yield f"the load took {size_text(taken)} of {rank}'s GPU, not the predicted {size_text(predicted)}"
 
 
+def audit_holders(statuses: Statuses) -> Iterator[str]:
+    for rank, status in statuses.items():
+        if status.holder_fault:
+            yield f"{rank} {status.holder_fault}, so it owns its weights, and a restart will read them again"
+
+
 def summary(budget: Budget, statuses: Sequence[RankStatus]) -> str:
     """Sets the fullest stage's weights and a replica's cache beside their predictions."""
 

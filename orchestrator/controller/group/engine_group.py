@@ -8,16 +8,14 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayTaskError
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from kimi_launch.orchestrator.cluster.placement import assign_local_placements, booked_nodes
-from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Notice, Progress
+from kimi_launch.orchestrator.cluster.protocol import Notice, Progress
 from kimi_launch.orchestrator.cluster.ray_driver import headline
-from kimi_launch.orchestrator.cluster.ray_env import NO_DNS
 from kimi_launch.orchestrator.cluster.transport import EngineAddress
 from kimi_launch.orchestrator.config.resolve import node_requirements_of
 from kimi_launch.orchestrator.controller.group import audit, node_ops
+from kimi_launch.orchestrator.controller.group.holders import Holders
+from kimi_launch.orchestrator.controller.group.site import Site
 from kimi_launch.orchestrator.controller.group.worker_handle import (
     Call,
     WorkerHandle,
@@ -26,76 +24,76 @@ from kimi_launch.orchestrator.controller.group.worker_handle import (
     error_of,
     join_findings,
 )
-from kimi_launch.orchestrator.node.actor import CONCURRENCY_GROUPS, RankActor
 from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache
 from kimi_launch.orchestrator.node.needs.survey import node_warnings, require_needs
-from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.workers.kv_cache.host_index import HostIndex
+from kimi_launch.workers.kv_connector.addresses import KVServerInfo
 from kimi_launch.workers.spec.errors import LaunchError
-from kimi_launch.workers.spec.status import KernelFallback, RankStatus
+from kimi_launch.workers.spec.status import KernelFallback, RankStatus, TrialTransfer
 from kimi_launch.workers.spec.weights.checkpoint import shard_paths
 
 _POLL_S = 0.25
 _ANSWER_TIMEOUT_S = 1.0
 _DEATH_NOTICE_S = 0.5  # Ray reports a death within about 0.2 s
 _END_TIMEOUT_S = 10.0
+_INDEX_TIMEOUT_S = 3.0
+_LINK_TIMEOUT_S = 180.0
 TCP_BYTES_PER_S = 5e9  # an all-reduce over InfiniBand or NVLink is several times quicker than this
+
+HostIndexes = dict[int, HostIndex | None]  # by the leader's rank in its instance
 
 
 class EngineGroup:
-    """An engine group is the actors of all ranks, from one start to its end.
+    """An engine group is the actors of one instance's ranks, from one start to its end.
 
-    It cannot be started again after `end`: to restart the ranks, the `Supervisor` makes a new group.
+    It cannot be started again after `end`: to restart the ranks, the `Instance` makes a new group.
     """
 
-    def __init__(
-        self,
-        controller_args: ControllerArgs,
-        deployment_config: DeploymentConfig,
-        placement: PlacementGroup,
-        report: Callable[[ControllerEvent], None],
-    ) -> None:
-        self._recipe = deployment_config.recipe
-        self._settings = deployment_config.settings
-        self._budget = deployment_config.budget
-        self._resources = controller_args.resources
-        self._report = report
-        self._placement = placement
+    def __init__(self, site: Site, holders: Holders, report: Callable[[Progress | Notice], None]) -> None:
+        self._site, self._holders, self._report = site, holders, report
+        self._recipe, self._settings, self._budget = site.config.recipe, site.config.settings, site.config.budget
         self._serving: list[Call] = []
         self._phase = "starting"
+        self._has_earlier_host_tier = False
         self._reported_fallbacks: set[KernelFallback] = set()
+        self.kv_servers: list[KVServerInfo] = []  # a prefill instance's, by rank
         layout = self._settings.parallel_config
         self.workers = [
             WorkerHandle(
-                index,
-                _create_actor(controller_args, deployment_config, placement, index),
-                stage=layout.coordinates(index).pp_rank if layout.pp_size > 1 else None,
+                rank, site.create_rank(index), stage=layout.coordinates(index).pp_rank if layout.pp_size > 1 else None
             )
-            for index in range(layout.world_size)
+            for index, rank in enumerate(site.config.ranks)
         ]
 
     async def start(self, model: ServedModel) -> None:
         """Bring every rank to the point of serving. None allocates until all have connected."""
-        actors = [worker.actor for worker in self.workers]
-        booked = await asyncio.to_thread(booked_nodes, self._placement)
-        for worker in self.workers:
-            worker.booked_on = booked.get(worker.index // self._resources.ranks_per_node)
+        actors, holders = [worker.actor for worker in self.workers], self._holders
+        for worker, address in zip(self.workers, await self._site.booked_addresses(), strict=True):
+            worker.booked_on = address
+        lost = await holders.renew()
+        self._warn(
+            f"rank {self.workers[index].index} has lost its holder, and reads its weights again" for index in lost
+        )
         locations = await self._run_phase("starting", [call(actor.locate) for actor in actors])
         for worker, location in zip(self.workers, locations, strict=True):
             worker.location = location
-        per_node, env = self._resources.ranks_per_node, self._recipe.cluster.env
-        local_placements = assign_local_placements(locations, per_node)
-        caches = await self._check_nodes(actors[::per_node])
+        per_node, env = self._site.ranks_per_node, self._recipe.cluster.env
+        placements, caches = self._site.local_placements(locations), await self._check_nodes(actors[::per_node])
         await self._run_phase(
             "starting",
-            [call(actor.build, local_placements[i], env, caches[i // per_node]) for i, actor in enumerate(actors)],
+            [
+                call(actor.build, placements[i], env, caches[i // per_node], holders.client(i))
+                for i, actor in enumerate(actors)
+            ],
         )
         if model.tokenizer:
             leaders = [actors[rank] for rank in self._settings.parallel_config.leaders]
             await self._run_phase(
                 "starting", [call(each.learn_vocabulary, model.vocabulary, model.end_ids) for each in leaders], leaders
             )
-        await self._check_files(actors[::per_node])
+        if not holders.have_all_weights:
+            await self._check_files(actors[::per_node])
         [port] = await self._run_phase("connecting", [call(actors[0].open_rendezvous)])
         await self._run_phase("connecting", [call(actor.connect, locations[0].address, port) for actor in actors])
         if len(actors) > 1:
@@ -107,21 +105,49 @@ class EngineGroup:
         await self._run_phase("loading", [call(actor.load) for actor in actors])
         self._warn(audit.audit_load(budget, connected, await self._statuses()))
         await self._run_phase("allocating", [call(actor.allocate) for actor in actors])
-        ready = list((await self._statuses()).values())
+        if self._settings.role == "prefill":
+            self.kv_servers = await self._run_phase("allocating", [call(actor.open_kv_server) for actor in actors])
+        statuses = await self._statuses()
+        ready = list(statuses.values())
+        self._warn(audit.audit_holders(statuses))
+        self._has_earlier_host_tier = all(status.mapped_host_tier for status in ready)
+        if mapped := sum(status.mapped_weights for status in ready):
+            self._report(Notice(f"{mapped} of {len(ready)} ranks mapped their weights from their holders", False))
         self._report_fallbacks(ready[0])
         if all(status.self_check == "remembered" for status in ready):
             self._report(Notice("the self-check was remembered: these kernels passed it at an earlier start", False))
         self._report(Notice(audit.summary(budget, ready), warning=False))
 
-    async def serve(self, engine_addresses: Iterable[EngineAddress]) -> None:
+    async def serve(self, engine_addresses: Iterable[EngineAddress], host_indexes: HostIndexes) -> None:
         """Runs the engines, with one address for each leader. Raises as soon as any rank leaves its loop."""
-        layout, unused = self._settings.parallel_config, iter(engine_addresses)
+        addresses = dict(zip(self._settings.parallel_config.leaders, engine_addresses, strict=True))
+        host_indexes = host_indexes if self._has_earlier_host_tier else {}
         self._serving = [
-            call(worker.actor.serve, next(unused) if layout.is_leader(worker.index) else None)
-            for worker in self.workers
+            call(worker.actor.serve, addresses.get(index), host_indexes.get(index))
+            for index, worker in enumerate(self.workers)
         ]
         await asyncio.wait(self._serving, return_when=asyncio.FIRST_COMPLETED)
         raise LaunchError(await self._explain("serving", self._serving, self.workers))
+
+    async def connect_kv_source(self, instance: int, start: int, servers: list[KVServerInfo]) -> TrialTransfer:
+        """Lets these decode ranks load from a prefill instance, and returns the slowest one's trial."""
+        calls = [call(worker.actor.connect_kv_source, instance, start, servers) for worker in self.workers]
+        await asyncio.wait(calls, timeout=_LINK_TIMEOUT_S)
+        for worker, each in zip(self.workers, calls, strict=True):
+            if not each.done():
+                raise LaunchError(f"{worker} has not ended it in {_LINK_TIMEOUT_S:g} s")
+            if error := error_of(each):
+                raise LaunchError(f"{worker}: {_reason(error)}")
+        trials: list[TrialTransfer] = [each.result() for each in calls]
+        return min(trials, key=lambda trial: trial.bytes_per_s)
+
+    async def take_host_indexes(self) -> HostIndexes:
+        """Returns the index of each leader that is alive and trusts it. Call this just before `end`."""
+        calls = {
+            rank: call(self.workers[rank].actor.take_host_index) for rank in self._settings.parallel_config.leaders
+        }
+        await asyncio.wait(calls.values(), timeout=_INDEX_TIMEOUT_S)
+        return {rank: each.result() for rank, each in calls.items() if each.done() and not error_of(each)}
 
     async def refresh(self, timeout_s: float = _ANSWER_TIMEOUT_S) -> None:
         """Ask every rank for its status, without waiting long for any."""
@@ -179,10 +205,11 @@ class EngineGroup:
 
     def _report_bandwidth(self, bytes_per_s: float) -> None:
         text = f"a trial all-reduce over {len(self.workers)} ranks ran at {bytes_per_s / 1e9:.2f} GB/s"
-        slow = bytes_per_s < TCP_BYTES_PER_S and (self._resources.on_gpu or self._resources.nodes > 1)
+        on_gpu = self._budget.gpu is not None
+        slow = bytes_per_s < TCP_BYTES_PER_S and (on_gpu or self._site.ranks_per_node < len(self.workers))
         if slow:
             advice = "see that NCCL finds the fast links (NCCL_DEBUG: INFO in cluster.env)"
-            text += f", which is TCP's speed; {advice if self._resources.on_gpu else 'CPU ranks have nothing faster'}"
+            text += f", which is TCP's speed; {advice if on_gpu else 'CPU ranks have nothing faster'}"
         self._report(Notice(text, warning=slow))
 
     def _report_fallbacks(self, status: RankStatus) -> None:
@@ -244,8 +271,7 @@ class EngineGroup:
         if raised:
             index, error = next(iter(raised.items()))
             cause = error.cause if isinstance(error, RayTaskError) else error
-            reason = str(cause) if isinstance(cause, LaunchError) else headline(cause)
-            failure = f"{called[index]} failed while {phase}: {reason}"
+            failure = f"{called[index]} failed while {phase}: {_reason(error)}"
             if isinstance(cause, LaunchError) or all(worker.answering for worker in self.workers):
                 return failure
             return (
@@ -254,31 +280,14 @@ class EngineGroup:
         return join_findings([f"{called[i]} stopped {phase}" for i, each in enumerate(calls) if each.done()])
 
 
+def _reason(error: BaseException) -> str:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return str(cause) if isinstance(cause, LaunchError) else headline(cause)
+
+
 async def _stacks_of(worker: WorkerHandle) -> str:
     if worker.answering:
         await asyncio.wait([asked := call(worker.actor.stacks)], timeout=_ANSWER_TIMEOUT_S)
         if asked.done() and not error_of(asked):
             return str(asked.result())
     return await node_ops.dump_stacks(worker.location) if worker.location else ""
-
-
-def _create_actor(
-    controller_args: ControllerArgs, deployment_config: DeploymentConfig, placement: PlacementGroup, index: int
-) -> Any:
-    on_private_ray = {"HOME": controller_args.home, **NO_DNS}  # such a Ray has a home of its own
-    environment = {
-        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # or Ray would hide the node's other GPUs
-        **(on_private_ray if controller_args.ray_address is None else {}),
-        **deployment_config.recipe.cluster.env,
-    }
-    remote: Any = ray.remote  # its overloads leave out concurrency groups
-    actor_class = remote(concurrency_groups=CONCURRENCY_GROUPS)(RankActor)
-    return actor_class.options(
-        name=f"rank-{index}",
-        num_cpus=0,
-        num_gpus=1 if controller_args.resources.on_gpu else 0,
-        runtime_env={"env_vars": environment},
-        scheduling_strategy=PlacementGroupSchedulingStrategy(
-            placement, index // controller_args.resources.ranks_per_node
-        ),
-    ).remote(deployment_config.settings, index, controller_args.run_folder.rank_log(index))

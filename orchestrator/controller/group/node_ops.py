@@ -23,22 +23,22 @@ async def end_processes(locations: Sequence[ActorLocation]) -> None:
     """Kills the processes. Returns once they have gone, and their memory with them, or their node has."""
     nodes = {location.node_id for location in locations}
     each = (
-        _on_node(node, KILL_TIMEOUT_S, _kill, [location for location in locations if location.node_id == node])
+        on_node(node, KILL_TIMEOUT_S, _kill, [location for location in locations if location.node_id == node])
         for node in nodes
     )
     await asyncio.gather(*each)
 
 
 async def dump_stacks(location: ActorLocation) -> str:
-    return await _on_node(location.node_id, 2 * _DUMP_TIMEOUT_S, _py_spy, location) or "its node does not answer\n"
+    return await on_node(location.node_id, 2 * _DUMP_TIMEOUT_S, _py_spy, location) or "its node does not answer\n"
 
 
-async def _on_node(node_id: str, timeout_s: float, work: Callable[[Any], Any], argument: object) -> Any:
+async def on_node(node_id: str, timeout_s: float, work: Callable[..., Any], *arguments: object) -> Any:
     """Runs `work` on the node. Returns None if the node fails or takes too long."""
     if node_id == ray.get_runtime_context().get_node_id():
-        return await asyncio.to_thread(work, argument)
+        return await asyncio.to_thread(work, *arguments)
     there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    task = call(ray.remote(work).options(num_cpus=0, max_retries=0, scheduling_strategy=there), argument)
+    task = call(ray.remote(work).options(num_cpus=0, max_retries=0, scheduling_strategy=there), *arguments)
     await asyncio.wait([task], timeout=timeout_s)
     return task.result() if task.done() and not error_of(task) else None
 

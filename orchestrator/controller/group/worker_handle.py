@@ -18,7 +18,7 @@ _INDEPENDENT_PHASES = ("checking", "loading")  # the phases in which a rank wait
 class WorkerHandle:
     """This is the controller's handle on one rank's actor, with the latest that is known of that rank."""
 
-    index: int
+    index: int  # in the whole deployment
     actor: Any
     stage: int | None = None  # its pipeline stage, if there are several
     booked_on: str | None = None  # its node's address, which is known before its process is

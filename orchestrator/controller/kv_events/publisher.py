@@ -61,14 +61,13 @@ class Publisher:
 
 
 @contextmanager
-def publishing(config: KvEvents | None, settings: EngineSettings) -> Iterator[list[Publisher]]:
+def publishing(config: KvEvents | None, replicas: Sequence[EngineSettings]) -> Iterator[list[Publisher]]:
     """Gives a publisher for each replica, or none if events are off. Raises `LaunchError` if a port is taken.
 
     It needs a running event loop.
     """
     with ExitStack() as stack:
-        replicas = range(settings.parallel_config.dp_size)
-        yield [_start(config, settings, replica, stack) for replica in replicas] if config else []
+        yield [_start(config, settings, replica, stack) for replica, settings in enumerate(replicas)] if config else []
 
 
 def _start(config: KvEvents, settings: EngineSettings, replica: int, stack: ExitStack) -> Publisher:

@@ -4,6 +4,7 @@ The weights are rough ratios for K3 on GPUs. `benchmarks/routing.py` shows what 
 """
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -48,11 +49,14 @@ class _Lookup:
 
 
 class RoutingPolicy:
-    """The policy weighs the prefill that a replica would need, the wait that it would add, and what it would evict."""
+    """The policy weighs the prefill that a replica would need, the wait that it would add, and what it would evict.
 
-    def __init__(self, settings: EngineSettings, num_pages: int) -> None:
-        self.num_replicas = settings.parallel_config.dp_size
-        self._settings = settings
+    It chooses among the replicas of one role's instances, which it numbers from 0.
+    """
+
+    def __init__(self, settings: EngineSettings, num_pages: int, num_instances: int = 1) -> None:
+        self.num_replicas = num_instances * settings.parallel_config.dp_size
+        self.settings = settings
         self._capacity = num_pages * settings.parallel_config.dcp_size * settings.tokens_per_block
         self._index = PrefixIndex(self.num_replicas, settings.tokens_per_block)
         self._conversations = Conversations(self.num_replicas)
@@ -60,16 +64,17 @@ class RoutingPolicy:
         self._lookup: _Lookup | None = None
         self._num_chosen = 0
 
-    def choose(self, request: Request, now_s: float) -> int:
-        """Returns the request's replica, whose load it is part of until `note_ended`."""
+    def choose(self, request: Request, now_s: float, candidates: Sequence[int] | None = None) -> int:
+        """Returns the request's replica, by default of all. It is part of that one's load until `note_ended`."""
         lookup, tokens = self._lookup, len(request.prompt)
+        candidates = candidates or range(self.num_replicas)
         if request.sampling.choice and lookup and lookup.prompt is request.prompt:
-            replica = self._cheapest(request, lookup)
+            replica = self._cheapest(request, lookup, candidates)
         else:
             blocks = event_hashes(request.block_hashes)
             previous = self._conversations.take_previous(request.session, blocks, now_s)
             lookup = self._lookup = self._look_up(request, blocks, previous)
-            replica = lookup.home = self._cheapest(request, lookup)
+            replica = lookup.home = self._cheapest(request, lookup, candidates)
             turn = Turn(replica, blocks[-1] if blocks else None)
             self._conversations.add(turn, request.session, tokens, now_s, follows=previous is not None)
         load, uncached = self._loads[replica], tokens - (0 if request.score_prompt else lookup.resumable[replica])
@@ -90,25 +95,35 @@ class RoutingPolicy:
             for output in report.outputs:
                 if output.token_ids:
                     load.end_prefill(output.request_id)
+            for offer in report.kv_offers:
+                if offer.slot is not None:
+                    load.end_prefill(offer.request_id)
 
     def note_ended(self, replica: int, request_id: int) -> None:
         load = self._loads[replica]
         load.end_prefill(request_id)
         load.context_tokens -= load.contexts.pop(request_id)
 
-    def note_restart(self) -> None:
-        for replica, load in enumerate(self._loads):
-            self._index.clear(replica)
-            load.used_pages = 0
+    def cached_tokens(self, replica: int, request: Request) -> int:
+        """Returns the prompt's tokens from which the replica could resume now."""
+        usable = self._reusable_tokens(request) // self.settings.tokens_per_block
+        return self._index.match(replica, event_hashes(request.block_hashes)[:usable]).resumable
+
+    def note_prefilled_elsewhere(self, replica: int, request_id: int) -> None:
+        self._loads[replica].end_prefill(request_id)
+
+    def note_restart(self, replica: int) -> None:
+        self._index.clear(replica)
+        self._loads[replica].used_pages = 0
 
     def _reusable_tokens(self, request: Request) -> int:
         """The last token has to run, for its logits."""
-        size = self._settings.tokens_per_block
+        size = self.settings.tokens_per_block
         return min((len(request.prompt) - 1) // size, len(request.block_hashes) // DIGEST_BYTES) * size
 
     def _look_up(self, request: Request, blocks: list[int], previous: Turn | None) -> _Lookup:
         """A scheduler has a request wait for a prefill that shares its prefix, so that counts as cached."""
-        size = self._settings.tokens_per_block
+        size = self.settings.tokens_per_block
         usable = self._reusable_tokens(request) // size
         lookup = _Lookup(request.prompt, [], [], previous.replica if previous else None)
         for load, match in zip(self._loads, self._index.matches(blocks[:usable]), strict=True):
@@ -119,11 +134,11 @@ class RoutingPolicy:
             lookup.paged.append(max(match.paged, shared * size))
         return lookup
 
-    def _cheapest(self, request: Request, lookup: _Lookup) -> int:
+    def _cheapest(self, request: Request, lookup: _Lookup, candidates: Sequence[int]) -> int:
         def rank(replica: int) -> tuple[float, int]:
             return self._cost(request, lookup, replica), self._loads[replica].last_chosen
 
-        return min(range(self.num_replicas), key=rank)
+        return min(candidates, key=rank)
 
     def _cost(self, request: Request, lookup: _Lookup, replica: int) -> float:
         tokens, load = len(request.prompt), self._loads[replica]
@@ -136,7 +151,7 @@ class RoutingPolicy:
 
     def _wait(self, load: _Load, uncached: int) -> float:
         """Counts what the request would wait, and what it would make the others wait."""
-        settings = self._settings
+        settings = self.settings
         # Of two prompts the shorter is prefilled first, and the other waits for it.
         behind_prefills = min(load.prefill_tokens, uncached * len(load.prefills))
         wanted_tokens = load.used_pages * settings.tokens_per_block + load.prefill_tokens + uncached
@@ -152,8 +167,10 @@ class RoutingPolicy:
         return evicted * min(max(active_share, IDLE_PAGES_WEIGHT), 1)
 
 
-def routing_policy_for(settings: EngineSettings, num_pages: int) -> RoutingPolicy | None:
-    return RoutingPolicy(settings, num_pages) if settings.parallel_config.dp_size > 1 else None
+def routing_policy_for(settings: EngineSettings, num_pages: int, num_instances: int = 1) -> RoutingPolicy | None:
+    """Returns None if the deployment has one replica, and so nothing to decide."""
+    has_choice = num_instances * settings.parallel_config.dp_size > 1 or settings.role != "both"
+    return RoutingPolicy(settings, num_pages, num_instances) if has_choice else None
 
 
 def _shared_blocks(ours: bytes, theirs: bytes, least: int, most: int) -> int:

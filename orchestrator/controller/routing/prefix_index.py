@@ -67,6 +67,9 @@ class PrefixIndex:
 
     def matches(self, blocks: list[int]) -> Iterator[Match]:
         """Yields each replica's match for a prompt with these block hashes."""
-        for held in self._replicas:
-            paged = held.num_paged(blocks)
-            yield Match(held.num_resumable(blocks[:paged]) * self._block_size, paged * self._block_size)
+        return (self.match(replica, blocks) for replica in range(len(self._replicas)))
+
+    def match(self, replica: int, blocks: list[int]) -> Match:
+        held = self._replicas[replica]
+        paged = held.num_paged(blocks)
+        return Match(held.num_resumable(blocks[:paged]) * self._block_size, paged * self._block_size)

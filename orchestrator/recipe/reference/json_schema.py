@@ -79,6 +79,8 @@ def _value(kind: Kind) -> Schema:
         as_text = {"type": ["array", "string", "integer"], "pattern": r"^[-\d, ]*$"}
         forms: Schema = as_text if comma_separated in kind.rules else {"type": ["array"]}
         return forms | {"items": _value(Kind.of(get_args(kind.base)[0]))}
+    if kind.base == dict[str, Any]:  # A side of `disaggregation` has the recipe's own keys.
+        return {"type": ["object"], "allOf": [{"anyOf": [{"type": "null"}, {"$ref": "#"}]}]}
     if get_origin(kind.base) is dict:
         return {"type": ["object"], "additionalProperties": _value(Kind.of(get_args(kind.base)[1]))}
     bounds = {word: getattr(rule, name) for rule in kind.rules for name, word in _BOUNDS.items() if hasattr(rule, name)}

@@ -6,7 +6,7 @@ from collections import Counter
 from kimi_launch.orchestrator.simulator.cost.rank import Rank
 from kimi_launch.orchestrator.simulator.cost.work import Collective, Counts, Work, repeated, torch_kernels
 from kimi_launch.workers.spec.memory.sizing import TRANSFER_PIECE_BYTES
-from kimi_launch.workers.step import KVTransfer
+from kimi_launch.workers.step import KVLoad, KVTransfer
 
 
 def state_copies(rank: Rank, copies: int) -> Counts:
@@ -42,3 +42,14 @@ def transfer(rank: Rank, copies: KVTransfer) -> Counts:
             pieces = math.ceil(moved / TRANSFER_PIECE_BYTES)
             yield torch_kernels(pieces * (2 + len(group.arrays)), (4 if copies.to_host else 2) * moved)
             yield Work("torch", "host_link", pieces, moved)
+
+
+def load(rank: Rank, pages: KVLoad) -> Counts:
+    """Counts a load on the rank that has the most to read. It is priced as over the network, even within a rack."""
+    by_owner = Counter(page % rank.layout.dcp_size for page in pages.pages)
+    shares = {"mla_attention": max(by_owner.values(), default=0), "mamba": int(pages.remote_slot is not None)}
+    for group in rank.cache_groups:
+        if moved := shares[group.kind] * group.unit_bytes:
+            pieces = max(math.ceil(moved / TRANSFER_PIECE_BYTES), len(group.arrays))
+            yield Work("torch", "network", pieces, moved)
+            yield torch_kernels(pieces, 2 * moved)

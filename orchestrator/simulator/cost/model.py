@@ -15,7 +15,7 @@ from kimi_launch.orchestrator.simulator.cost.step_cost import Cost
 from kimi_launch.orchestrator.simulator.cost.work import Count, Counts
 from kimi_launch.workers.batching import padded_size
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.step import KVTransfer, SchedulerOutput
+from kimi_launch.workers.step import KVLoad, KVTransfer, SchedulerOutput
 
 REMEMBERED_PRICES = 2**15
 LAUNCHES_AROUND_A_GRAPH = 16  # the upload, the graph itself, what keeps the tokens, and the copy back
@@ -74,6 +74,9 @@ class CostModel:
 
     def transfer_s(self, transfer: KVTransfer) -> float:
         return self.prices.of(cache.transfer(self.rank, transfer)).seconds
+
+    def load_s(self, load: KVLoad) -> float:
+        return self.prices.of(cache.load(self.rank, load)).seconds
 
     def request_s(self, prompt_tokens: int) -> float:
         return self.profile["server.request_s"] + prompt_tokens * self.profile["server.token_s"]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from kimi_launch.workers.step import KVTransfer, SchedulerOutput
+from kimi_launch.workers.step import KVLoad, KVTransfer, SchedulerOutput
 
 
 class Cost(NamedTuple):
@@ -32,6 +32,9 @@ class StepCosts(Protocol):
         """Returns the time in which a plan or a report goes from one stage's host to another's."""
 
     def transfer_s(self, transfer: KVTransfer) -> float: ...
+
+    def load_s(self, load: KVLoad) -> float:
+        """Returns the time in which a decode replica's ranks read a load from the prefill side."""
 
     def request_s(self, prompt_tokens: int) -> float:
         """Returns the time from a client's sending a prompt to a leader's having it."""

@@ -33,6 +33,8 @@ class LocalExperts:
             )
             for name in ("gate_up", "down")
         )
+        if weights.arranged:
+            return
         if layout := ctx.settings.kernels.experts_layout:
             arrange(layout, self.gate_up, self.down)
         elif isinstance(ctx.kernels, CpuKernels):

@@ -23,6 +23,8 @@ class CacheArray:
 
     shape: tuple[int, ...]
     dtype: Dtype
+    # An array that is split by head lists the rank's heads so many times over. With 0, every holder has all of it.
+    head_sections: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -90,8 +92,9 @@ def mla_page_arrays(settings: EngineSettings) -> tuple[CacheArray, ...]:
 def _state_spec(settings: EngineSettings) -> CacheSpec:
     kda = settings.model.kda
     heads = settings.parallel_config.own_heads(kda.num_heads)
-    window = CacheArray((kda.short_conv_kernel_size - 1, 3 * heads * kda.head_dim), settings.dtype)
-    state = CacheArray((heads, kda.head_dim, kda.head_dim), "float32")
+    history = kda.short_conv_kernel_size - 1
+    window = CacheArray((history, 3 * heads * kda.head_dim), settings.dtype, head_sections=3 * history)  # q, k and v
+    state = CacheArray((heads, kda.head_dim, kda.head_dim), "float32", head_sections=1)
     return CacheSpec(kind="mamba", role="target", block_size=settings.tokens_per_block, arrays=(window, state))
 
 

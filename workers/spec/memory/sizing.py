@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from kimi_launch.workers.spec.memory.kv_cache import stage_cache_groups, unit_bytes
+from kimi_launch.workers.spec.memory.kv_cache import CacheKind, cache_groups, stage_cache_groups, unit_bytes
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
 
@@ -15,6 +15,7 @@ MAX_IMAGE_TOKENS = 17 * 1024  # K3's limit of 65,536 patches makes 16,384, and p
 MAX_DEFERRED_ROWS = 256  # so many rows of the drafter's KV may wait, to be written together
 CPU_POOL_BYTES = 2**30  # of each pool, over all CPU ranks, unless the recipe needs or allows otherwise
 TRANSFER_PIECE_BYTES = 64 * 2**20  # packed at a time, or one unit
+CPU_KV_PIECE_BYTES = 4 * 2**20
 SYMMETRIC_BUFFER_BYTES = 4 * 2**20  # and so the largest all-reduce that can go through symmetric memory
 LOAD_WINDOWS = 8  # in the loader's ring: one is copied from while the others are read into
 SHORT_CONVERSATION_TOKENS = 8192  # Each needs a state snapshot, and more slots than such conversations would be idle.
@@ -116,6 +117,22 @@ def _page_share_bytes(settings: EngineSettings) -> int:
     return sum(
         count * -(-math.prod(array.shape) * DTYPE_BYTES[array.dtype] // num_kv_replicas) for count, array in layers
     )
+
+
+def num_units(settings: EngineSettings, sizes: PoolSizes, kind: CacheKind) -> int:
+    """Returns the pages or the state slots in a rank's pool, the reserved one included."""
+    return 1 + (sizes.pages if kind == "mla_attention" else settings.max_batch_size + sizes.snapshots)
+
+
+def kv_piece_bytes(settings: EngineSettings) -> int:
+    """Returns the most that a decode rank reads from a prefill rank at a time. It is at least one layer's unit."""
+    largest = max(array.nbytes for group in cache_groups(settings) for array in group.arrays)
+    return max(TRANSFER_PIECE_BYTES if settings.kernels.capability else CPU_KV_PIECE_BYTES, largest)
+
+
+def kv_connector_bytes(settings: EngineSettings) -> int:
+    """Returns the room for the pieces of a handover. A late read may keep one while the next uses another."""
+    return 0 if settings.role == "both" else 2 * kv_piece_bytes(settings)
 
 
 def staging_bytes(settings: EngineSettings) -> int:

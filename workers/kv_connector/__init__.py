@@ -1,0 +1,1 @@
+"""This is the ranks' half of the KV connector: a decode rank reads its share of a cache from prefill ranks."""
