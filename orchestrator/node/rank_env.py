@@ -12,7 +12,7 @@ import psutil
 
 from kimi_launch.orchestrator.cluster.machine import usable_cores
 from kimi_launch.orchestrator.cluster.placement import LocalPlacement
-from kimi_launch.orchestrator.utils.addresses import interface_of
+from kimi_launch.orchestrator.utils.addresses import interface_of, is_loopback
 from kimi_launch.workers.spec.errors import LaunchError
 
 _BUSY_THREADS = 2  # a rank has two: its step loop and NCCL's proxy
@@ -28,6 +28,8 @@ def rank_environment(
     if interface := interface_of(address):
         # Left alone, gloo goes by the host's name, which often resolves to loopback. "=": not a prefix.
         defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    if is_loopback(address):  # UCX, which NIXL uses, would listen on every interface.
+        defaults["UCX_NET_DEVICES"] = "lo"
     if "OMP_WAIT_POLICY" not in inherited:
         defaults["GOMP_SPINCOUNT"] = SPIN_COUNT
     threads = cluster_env.get("OMP_NUM_THREADS", str(max(1, usable_cores() // local_placement.local_world_size)))

@@ -46,7 +46,7 @@ def check_one_rank(device: torch.device) -> Iterator[Finding]:
         settings = replace(settings, kernels=KernelPolicy("triton"), self_check=False)
         case = text_cases(MODEL)[INTERPRETED_CASE]
         cases = [case | {key: case[key][:INTERPRETED_TOKENS] for key in ("greedy", "logprobs")}]
-    channel = yield from serve(Worker(settings, 0, device), [_requests(cases)])
+    channel = yield from serve(Worker(settings, 0, device), [requests_for(cases)])
     yield from judge(cases, channel)
 
 
@@ -54,12 +54,12 @@ def check_pair(layout: ParallelConfig, index: int, device: torch.device, port: i
     """Runs on each of two ranks. Under DEP they get prompts of different lengths, so their steps differ."""
     rank = connected_rank(golden_settings(layout, device), index, device, port)
     cases = [text_cases(MODEL)[name] for name in PAIR_CASES[index :: layout.dp_size]]
-    channel = yield from serve(rank, [_requests(cases)])
+    channel = yield from serve(rank, [requests_for(cases)])
     if layout.is_leader(index):
         yield from judge(cases, channel)
 
 
-def _requests(cases: Sequence[Row]) -> list[Request]:
+def requests_for(cases: Sequence[Row]) -> list[Request]:
     return [
         Request(id=number, prompt=case["prompt"], max_tokens=len(case["greedy"]), sampling=SamplingParams(logprobs=0))
         for number, case in enumerate(cases)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks.gpu.results import OutOfTime, Results, Row
-from benchmarks.gpu.serve import golden, k3, nano
+from benchmarks.gpu.serve import fleet, golden, k3, nano
 from benchmarks.gpu.serve.processes import Check, Work, as_they_end, context
 from benchmarks.gpu.serve.ranks import LOOPBACK
 from kimi_launch.workers.distributed.parallel_state import open_rendezvous
@@ -22,6 +22,7 @@ PAIRS = (ParallelConfig(2, 2), ParallelConfig(2, 2, dp_size=2))
 
 def run_checks(device: torch.device, results: Results) -> None:
     alone, stores = context.Semaphore(0), {layout: open_rendezvous(LOOPBACK) for layout in PAIRS}
+    queues = context.Queue(), context.Queue()
     ranks: dict[str, Sequence[Work]] = {
         "golden": [partial(golden.check_one_rank, device)],
         "nano-k3": [partial(nano.check_nano, device)],
@@ -29,6 +30,8 @@ def run_checks(device: torch.device, results: Results) -> None:
             layout.name: [partial(golden.check_pair, layout, index, device, store.port) for index in range(2)]
             for layout, store in stores.items()
         },
+        "restart": [partial(each, device, *queues) for each in (fleet.load_and_exit, fleet.check_restart)],
+        "handover": [partial(fleet.check_handover, device)],
         "K3 start": [partial(k3.check_start, device)],
         TIMED: [partial(k3.time_steps, device, alone)],
     }
