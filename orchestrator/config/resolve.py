@@ -8,7 +8,7 @@ from typing import Literal
 from kimi_launch.kernels.registry.support import KernelPolicy
 from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.config.node_requirements import NodeRequirements
-from kimi_launch.orchestrator.config.topology import gpu_name, nodes_per_instance
+from kimi_launch.orchestrator.config.topology import gpu_name, nodes_per_instance, placed_sides
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, MAX_BATCH_SIZE, Speculation
 from kimi_launch.orchestrator.recipe.sides import sides_of
@@ -51,13 +51,14 @@ def num_replicas(recipe: Recipe) -> int:
 
 
 def node_requirements_of(recipe: Recipe) -> NodeRequirements:
-    kernels = recipe.kernels
+    sides = placed_sides(recipe).values()
+    kernels = [side.kernels for side in sides]
     return NodeRequirements(
         on_gpu=gpu_name(recipe) != "cpu",
         # FlashInfer's kernels run between Triton kernels of ours.
-        uses_triton=kernels.backend != "torch" or kernels.mla_decode not in ("auto", "torch"),
-        graphs_across_nodes=nodes_per_instance(recipe) > 1 and bool(_cuda_graph_batch_sizes(recipe)),
-        cache_dir=kernels.cache_dir,
+        uses_triton=any(each.backend != "torch" or each.mla_decode not in ("auto", "torch") for each in kernels),
+        graphs_across_nodes=any(nodes_per_instance(side) > 1 and _cuda_graph_batch_sizes(side) for side in sides),
+        cache_dir=recipe.kernels.cache_dir,
         cluster_env=recipe.cluster.env,
     )
 

@@ -10,7 +10,7 @@ from kimi_launch.orchestrator.config.topology import placed_sides, ranks_per_nod
 from kimi_launch.orchestrator.preflight.budget import Budget, fullest_node
 from kimi_launch.orchestrator.preflight.report import Changes, HostMemory
 from kimi_launch.orchestrator.recipe import Recipe, read_recipe
-from kimi_launch.orchestrator.recipe.sides import SHARED_KEYS, SIDES
+from kimi_launch.orchestrator.recipe.sides import SIDES, is_shared, overlay_of
 from kimi_launch.workers.spec.drafter_config import DrafterConfig
 from kimi_launch.workers.spec.memory.sizing import wanted_snapshots
 from kimi_launch.workers.spec.model_config import ModelConfig
@@ -35,6 +35,7 @@ class PreflightInput:
     drafter_checkpoint_fault: str | None = None
     tuned_on: Card | None = None
     tuning_fault: str | None = None
+    faulty_tuning: str | None = None  # the file with that fault
     # These are set in a side, whose `recipe` is its own.
     role: Role = "both"
     whole: Recipe | None = None
@@ -82,21 +83,35 @@ class PreflightInput:
         """Returns a side's changes with the keys that they have in the whole recipe."""
         written: Changes = {}
         for key, value in changes.items():
-            if self.whole is None or key.partition(".")[0] in SHARED_KEYS:
+            if self.whole is None or is_shared(key):
                 written[key] = value
             else:
                 roles = SIDES if key in _KEYS_FOR_BOTH_SIDES else (self.role,)
                 written |= {f"disaggregation.{role}.{key}": value for role in roles}
-        return written
+        return self.hoisted(written)
+
+    def hoisted(self, changes: Changes) -> Changes:
+        """Writes a change that is made to both sides as one to the top level, if neither side would override that."""
+        whole, hoisted = self.whole or self.recipe, dict[str, Any]()
+        for key, value in changes.items():
+            inner = key.split(".", 2)[-1]
+            on_both = all((f"disaggregation.{role}.{inner}", value) in changes.items() for role in SIDES)
+            inherited = on_both and not any(inner.partition(".")[0] in overlay_of(whole, role) for role in SIDES)
+            hoisted[inner if inherited else key] = value
+        return hoisted
 
     def without_no_ops(self, changes: Changes) -> Changes:
-        """Returns those of `changes` that differ from what the recipe has."""
-        return {key: value for key, value in changes.items() if self._value(key) != value}
+        """Returns those of `changes` that differ from what the recipe has. Any that names its side is kept."""
+        return {
+            key: value
+            for key, value in changes.items()
+            if key.startswith("disaggregation.") or self._value(key) != value
+        }
 
     def _value(self, key: str) -> Any:
         if key == "moe_config.max_num_tokens":  # its default is only the least that is derived
             return self.settings.max_expert_tokens
-        value: Any = self.recipe
+        value: Any = self.whole if self.whole and is_shared(key) else self.recipe
         for name in key.split("."):
             value = getattr(value, name, None)
         return value

@@ -35,7 +35,7 @@ def staged(inputs: PreflightInput, stages: int, ranks: int | None = None) -> Cha
     return {
         "pipeline_parallel_size": stages,
         "pp_partition": recipe.pp_partition if stages == recipe.pipeline_parallel_size else None,
-        "cluster.nodes": recipe.cluster.nodes if same_total else None,
+        "cluster.nodes": (inputs.whole or recipe).cluster.nodes if same_total else None,
     }
 
 

@@ -32,8 +32,13 @@ def read_input(recipe: Recipe) -> tuple[PreflightInput, list[PreflightWarning]]:
 
 
 def _with_tuning(inputs: PreflightInput) -> PreflightInput:
-    if (name := next(filter(None, (side.recipe.kernels.tuning for side in inputs.sides)), None)) is None:
-        return inputs
+    for name in dict.fromkeys(filter(None, (side.recipe.kernels.tuning for side in inputs.sides))):
+        if (inputs := _with_tuning_from(inputs, name)).tuning_fault:
+            return replace(inputs, faulty_tuning=name)
+    return inputs
+
+
+def _with_tuning_from(inputs: PreflightInput, name: str) -> PreflightInput:
     if os.path.exists(name) and not (os.path.isfile(name) and os.path.getsize(name) <= MAX_TUNING_BYTES):
         wanted = "the tuning.json that `python -m benchmarks.gpu tune` writes"
         return replace(

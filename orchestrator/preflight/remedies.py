@@ -1,7 +1,7 @@
 """This module finds the ways out of a refusal. A candidate is offered only once it has been run through the rules."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 from kimi_launch.orchestrator.preflight.input import PreflightInput
@@ -14,12 +14,46 @@ MOST_REMEDIES = 6
 
 def with_remedies(inputs: PreflightInput, problems: Mapping[str, str]) -> tuple[tuple[Problem, ...], Changes | None]:
     """Returns the problems with their remedies, and one set of changes that clears them all on the same GPUs."""
-    remedies = {code: _shortlist(list(_working(inputs, code, problems))) for code in problems}
+    kinds: dict[str, list[str]] = {}  # Both sides of `disaggregation` may have a problem of one kind.
+    for code in problems:
+        kinds.setdefault(code.rpartition(".")[2], []).append(code)
+    remedies = {kind: _shortlist(list(_for_all(inputs, codes, problems))) for kind, codes in kinds.items()}
     fix = (_fix(inputs, remedies, lossy=False) or _fix(inputs, remedies, lossy=True)) if problems else None
     for found in remedies.values():
         if fix and not any(map(_fit_for_fix, found)):
             found.insert(0, Remedy("clears every problem", fix, _is_lossy(fix)))
-    return tuple(Problem(code.rpartition(".")[2], problems[code], tuple(remedies[code])) for code in problems), fix
+    return tuple(Problem(kind, _message(codes, problems), tuple(remedies[kind])) for kind, codes in kinds.items()), fix
+
+
+def _message(codes: Sequence[str], problems: Mapping[str, str]) -> str:
+    """Names the sides, unless both have the very same problem."""
+    by_role = {code.rpartition(".")[0]: problems[code] for code in codes}
+    if "" in by_role or len(set(by_role.values())) < len(by_role):
+        return problems[codes[0]]
+    return "\n".join(f"on the {role} side, {message}" for role, message in by_role.items())
+
+
+def _for_all(inputs: PreflightInput, codes: Sequence[str], problems: Mapping[str, str]) -> Iterator[Remedy]:
+    """If both sides have the problem, each remedy of one is joined to the most similar of the other's that works."""
+    if len(codes) == 1:
+        yield from _working(inputs, codes[0], problems)
+        return
+    prefill, decode = (list(_working(inputs, code, problems)) for code in codes)
+    offered: list[Changes] = []
+    for ours in decode:
+        for theirs in sorted(prefill, key=lambda each: _idea(each) != _idea(ours)):
+            changes = inputs.hoisted(theirs.set | ours.set)
+            if find_problems(inputs.changed(changes)).keys() <= problems.keys() - set(codes):
+                if not any(earlier.items() <= changes.items() for earlier in offered):
+                    offered.append(changes)
+                    text = ours.text if ours.text == theirs.text else f"prefill: {theirs.text}; decode: {ours.text}"
+                    yield Remedy(text, changes, _is_lossy(changes))
+                break
+
+
+def _idea(remedy: Remedy) -> str:
+    """Returns the last name of the remedy's first key."""
+    return next(iter(remedy.set)).rpartition(".")[2]
 
 
 def _working(inputs: PreflightInput, code: str, problems: Mapping[str, str]) -> Iterator[Remedy]:

@@ -21,6 +21,7 @@ from kimi_launch.orchestrator.preflight.layouts import (
 from kimi_launch.orchestrator.preflight.report import Changes, Remedy
 from kimi_launch.orchestrator.preflight.rules import event_obstacles, unsupported_settings
 from kimi_launch.orchestrator.recipe.schema import MAX_RANKS
+from kimi_launch.orchestrator.recipe.sides import SIDES, is_shared, overlay_of
 from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.attention_shapes import mla_decode_shape
 
@@ -37,7 +38,7 @@ Candidates = Iterable[Remedy]
 def fresh_starts(inputs: PreflightInput) -> Iterator[Changes]:
     """Yields plain TEP recipes: the nearest rank count first, and for each, smaller and smaller limits."""
     if inputs.recipe.disaggregation:
-        together: Changes = {"disaggregation": None, "cluster.nodes": None}
+        together = _together(inputs)
         yield from (together | start for start in fresh_starts(inputs.changed(together)))
         return
     settings, ranks = inputs.settings, world_size(inputs.recipe)
@@ -64,6 +65,13 @@ def fresh_starts(inputs: PreflightInput) -> Iterator[Changes]:
                     "max_num_tokens": min(tokens, settings.max_num_tokens),
                 }
             )
+
+
+def _together(inputs: PreflightInput) -> Changes:
+    """Returns the changes that leave only the decode side, to do the prefills too."""
+    values = inputs.sides[-1].recipe.model_dump(mode="json", exclude_unset=True)
+    own = {key: values.get(key) for key in overlay_of(inputs.recipe, "decode") if not is_shared(key)}
+    return {"disaggregation": None, "cluster.nodes": None} | own
 
 
 def _withdrawn(inputs: PreflightInput) -> Changes:
@@ -235,7 +243,7 @@ def _for_divisibility(inputs: PreflightInput) -> Iterator[Candidates]:
 def _for_topology(inputs: PreflightInput) -> Iterator[Candidates]:
     nodes: Changes = {"cluster.nodes": None}
     yield [Remedy("as many nodes as the ranks need", nodes)]
-    yield [Remedy("fewer instances", nodes | _one_instance(inputs))]
+    yield [Remedy("fewer instances", nodes | inputs.hoisted(_one_instance(inputs)))]
 
 
 def _one_instance(inputs: PreflightInput) -> Changes:
@@ -243,9 +251,10 @@ def _one_instance(inputs: PreflightInput) -> Changes:
 
 
 def _for_disaggregation(inputs: PreflightInput) -> Iterator[Candidates]:
-    agreed = {key: value for _, way_out in handover_obstacles(inputs) for key, value in way_out.items()}
-    yield [Remedy("the sides then agree", agreed)]
-    yield [Remedy("prefill and decode together", {"disaggregation": None, "cluster.nodes": None})]
+    for role in SIDES:
+        agreed = {key: value for _, way_out in handover_obstacles(inputs, role) for key, value in way_out.items()}
+        yield [Remedy("the sides then agree", agreed)]
+    yield [Remedy("prefill and decode together", _together(inputs))]
 
 
 def _for_host_memory(inputs: PreflightInput) -> Iterator[Candidates]:
@@ -257,7 +266,7 @@ def _for_host_memory(inputs: PreflightInput) -> Iterator[Candidates]:
     yield (Remedy("the most that fits", {"kv_cache_config.host_cache_size": size}) for size in [*sizes, 0])
     ranks = total_ranks(inputs.whole or inputs.recipe)
     more = (nodes for nodes in range(ranks // budget.ranks_per_node + 1, ranks + 1) if ranks % nodes == 0)
-    yield (Remedy(f"{ranks // nodes} ranks a node", {"cluster.nodes": nodes}) for nodes in more)
+    yield (Remedy(f"{counted(ranks // nodes, 'rank')} a node", {"cluster.nodes": nodes}) for nodes in more)
     yield [Remedy("if the nodes have that much", {"cluster.host_memory": f"{math.ceil(host.needed_bytes / GIB)}GiB"})]
 
 

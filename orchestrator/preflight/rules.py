@@ -47,7 +47,7 @@ def find_problems(inputs: PreflightInput) -> dict[str, str]:
         del found["host_memory"]  # The side's own problem has better remedies.
     for side in inputs.sides:
         own = _apply({code: rule for code, rule in _RULES.items() if code not in ("topology", "checkpoint")}, side)
-        found |= {f"{side.role}.{code}": f"on the {side.role} side, {message}" for code, message in own.items()}
+        found |= {f"{side.role}.{code}": message for code, message in own.items()}
     return found
 
 
@@ -175,7 +175,7 @@ def _checkpoint(inputs: PreflightInput) -> Iterator[str]:
 
 
 def _tuning(inputs: PreflightInput) -> Iterator[str]:
-    if inputs.settings.tuning and inputs.tuning_fault:
+    if inputs.tuning_fault and inputs.recipe.kernels.tuning == inputs.faulty_tuning:
         yield f"kernels.tuning: {inputs.tuning_fault}"
 
 

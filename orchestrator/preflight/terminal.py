@@ -24,28 +24,32 @@ REMEDIES_SHOWN = 3
 
 
 def describe(report: Report) -> list[str]:
-    """Returns the report's lines. A refusal that would not fit drops the memory's items, then the warnings' texts."""
-    for items, warnings in ((True, True), (False, True), (False, False)):
-        lines = list(_lines(report, items=items, warnings=warnings))
+    """Returns the report's lines. A refusal that would not fit drops the memory's items, then the warnings' texts.
+
+    With two sides, whose remedies are long, it then keeps only the first remedy of each problem.
+    """
+    forms = [(True, True, REMEDIES_SHOWN), (False, True, REMEDIES_SHOWN), (False, False, REMEDIES_SHOWN)]
+    for items, warnings, remedies in [*forms, (False, False, 1)] if report.sides else forms:
+        lines = list(_lines(report, items=items, warnings=warnings, remedies=remedies))
         if report.ok or sum(math.ceil(len(line) / WIDTH) for line in lines) <= HEIGHT:
             break
     return lines
 
 
-def _lines(report: Report, *, items: bool, warnings: bool) -> Iterator[str]:
+def _lines(report: Report, *, items: bool, warnings: bool, remedies: int) -> Iterator[str]:
     hardware = "CPU ranks" if report.gpu == "cpu" else f"x {report.gpu}"
     layout = counted(report.instances, "instance") if report.sides else report.layout  # Each side has a line.
     yield f"{report.model}: {layout} on {report.ranks} {hardware}, {counted(report.nodes, 'node')}"
     as_asked = all(problem.code != "partition" for problem in report.problems)  # else the figures are another's
     if as_asked and (memory := report.memory):
-        yield from map(_side, report.sides)
+        yield from (_side(side, is_shown=side.memory == memory) for side in report.sides)
         if len(report.stages) > 1:
             yield _stages(report)
         yield f"a rank  {_bar(memory)} {size_text(memory.steady_bytes)} of {size_text(memory.capacity_bytes)}"
         if report.ok or (items and any(problem.code == "memory" for problem in report.problems)):
             yield from _items(memory)
     if report.ok and report.host_memory and report.capacity and report.attention:
-        yield from _outlook(report.host_memory, report.capacity, report.attention)
+        yield from _outlook(report.host_memory, report.capacity, report.attention, "decode " * bool(report.sides))
     if report.ok and report.lossy:
         yield f"lossy   {', '.join(report.lossy)}"
     if warnings:
@@ -55,17 +59,18 @@ def _lines(report: Report, *, items: bool, warnings: bool) -> Iterator[str]:
             yield from _continued(found.lstrip() + flags) if found else ()
     elif report.warnings:
         yield from _wrapped(f"warning: see --json for {', '.join(warning.code for warning in report.warnings)}")
-    yield from refusal(report) if report.problems else ["ok: this recipe can work"]
+    yield from refusal(report, remedies) if report.problems else ["ok: this recipe can work"]
 
 
-def refusal(report: Report) -> Iterator[str]:
+def refusal(report: Report, most_remedies: int = REMEDIES_SHOWN) -> Iterator[str]:
     for problem in report.problems:
         first, *details = problem.message.splitlines()
         yield from _wrapped(f"refused: {first}")
         for detail in details:
             yield from _wrapped(f"  {detail.strip()}")
         lossy = [remedy for remedy in problem.remedies if remedy.lossy][:1]
-        shown = [remedy for remedy in problem.remedies if not remedy.lossy][: REMEDIES_SHOWN - len(lossy)] + lossy
+        exact = [remedy for remedy in problem.remedies if not remedy.lossy][: REMEDIES_SHOWN - len(lossy)]
+        shown = (exact + lossy)[:most_remedies]
         remedies = [(as_flags(remedy.set), remedy.text) for remedy in shown]
         width = max((len(flags) for flags, _ in remedies if len(flags) <= WIDTH // 2), default=0)
         first_word = "either" if len(remedies) > 1 else "use"
@@ -73,14 +78,18 @@ def refusal(report: Report) -> Iterator[str]:
             word = first_word if index == 0 else "or"
             line = f"  {word:<7} {flags:<{width}}   {text}"
             # Flags stay on one line, however long, so that they can be copied.
-            yield from [line] if len(line) <= WIDTH else [f"  {word:<7} {flags}", f"{'':12}{text}"]
+            yield from [line] if len(line) <= WIDTH else [f"  {word:<7} {flags}", *_indented(text)]
     if len(report.problems) > 1 and report.fix:
         yield f"to fix everything: {as_flags(report.fix)}"
 
 
-def _side(side: SideReport) -> str:
+def _indented(text: str) -> list[str]:
+    return textwrap.wrap(text, WIDTH, initial_indent=' ' * 12, subsequent_indent=' ' * 12)
+
+
+def _side(side: SideReport, *, is_shown: bool) -> str:
     rank, cache = size_text(side.memory.steady_bytes), f"{side.capacity.kv_tokens:,} tokens a replica"
-    return f"{side.role:<8}{side.instances} x {side.layout}: {rank} a rank, {cache}"
+    return f"{side.role:<8}{side.instances} x {side.layout}: {rank} a rank{' (below)' * is_shown}, {cache}"
 
 
 def _stages(report: Report) -> str:
@@ -90,10 +99,10 @@ def _stages(report: Report) -> str:
     return f"stages  {layers} layers; the fullest, shown here, is stage {report.fullest_stage}"
 
 
-def _outlook(host: HostMemory, capacity: Capacity, attention: Attention) -> Iterator[str]:
+def _outlook(host: HostMemory, capacity: Capacity, attention: Attention, role: str) -> Iterator[str]:
     yield f"a node  ~{size_text(host.needed_bytes)} of {size_text(host.capacity_bytes)} ({host.capacity_source})"
     sequences = f"{capacity.sequences_at_max_len:,} x max_seq_len ({capacity.max_seq_len:,})"
-    yield f"cache   {capacity.kv_tokens:,} tokens a replica: {sequences}"
+    yield f"cache   {capacity.kv_tokens:,} tokens a {role}replica: {sequences}"
     yield f"        {capacity.checkpoint_slots:,} state snapshots, of which a conversation needs one"
     if attention.index_topk:
         yield f"MLA     {attention.heads} heads, over the {attention.index_topk:,} positions that the indexer chooses"

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kimi_launch.orchestrator.config.hardware import size_text
-from kimi_launch.orchestrator.config.topology import gpus_per_node, node_count, nodes_per_instance, world_size
+from kimi_launch.orchestrator.config.topology import gpus_per_node, node_count, nodes_per_instance, ranks_per_node, world_size
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.layouts import name_after, pipelines, replica_counts, replicated
 from kimi_launch.orchestrator.preflight.report import PreflightWarning, as_flags
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values
+from kimi_launch.orchestrator.recipe.sides import overridden_keys
 from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.memory.sizing import host_state_bytes, wanted_snapshots
 from kimi_launch.workers.spec.weights.inventory import distinct_weights
@@ -20,10 +21,22 @@ def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
     by_role = {side.role: list(_of_one_role(side)) for side in inputs.sides}
     common = [each for each in by_role[inputs.sides[0].role] if all(each in found for found in by_role.values())]
     yield from common
+    yield from _of_the_whole(inputs)
     for role, found in by_role.items():
         yield from (
             replace(each, message=f"on the {role} side, {each.message}") for each in found if each not in common
         )
+
+
+def _of_the_whole(inputs: PreflightInput) -> Iterator[PreflightWarning]:
+    recipe = inputs.recipe
+    nodes, unused = node_count(recipe), gpus_per_node(recipe) - ranks_per_node(recipe)
+    if inputs.budget.gpu and nodes > 1 and unused > 0:
+        yield PreflightWarning(
+            "idle_gpus", f"spread evenly, the ranks take {nodes} nodes and leave {unused * nodes} GPUs idle"
+        )
+    if keys := overridden_keys(recipe):
+        yield PreflightWarning("overridden", f"ignored at the top level, as both sides set them: {', '.join(keys)}")
 
 
 def _of_one_role(inputs: PreflightInput) -> Iterator[PreflightWarning]:
@@ -61,11 +74,6 @@ def _of_one_role(inputs: PreflightInput) -> Iterator[PreflightWarning]:
     if settings.dtype == "bfloat16" and (rounded := _rounded_modules(inputs)):
         yield PreflightWarning(
             "rounded_weights", f"held in BF16, which rounds their block-FP8 values: {', '.join(rounded)}"
-        )
-    nodes, unused = node_count(recipe), gpus_per_node(recipe) - inputs.budget.ranks_per_node
-    if gpu and nodes > 1 and unused > 0:
-        yield PreflightWarning(
-            "idle_gpus", f"spread evenly, the ranks take {nodes} nodes and leave {unused * nodes} GPUs idle"
         )
     if gpu and settings.parallel_config.tp_size > 1 and gpu.nvlink_domain == 1:
         yield PreflightWarning("interconnect", f"a {gpu.name} has no NVLink, so every layer's collectives cross PCIe")

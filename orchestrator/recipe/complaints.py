@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from kimi_launch.orchestrator.recipe.document import KeyPath
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, Recipe, drafter_name
-from kimi_launch.orchestrator.recipe.sides import SIDES
+from kimi_launch.orchestrator.recipe.sides import SIDES, is_shared
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, LACKING
 
 _SIZE = "a size in bytes or with a unit, such as 32GiB"
@@ -41,6 +41,8 @@ _ABBREVIATIONS = {
     "ep_size": "moe_expert_parallel_size",
     "dcp_size": "decode_context_parallel_size",
     "max_model_len": "max_seq_len",
+    "context_servers": "disaggregation.prefill",
+    "generation_servers": "disaggregation.decode",
 }
 
 
@@ -83,6 +85,9 @@ def unknown_key_complaint(path: KeyPath) -> str:
         section, _, name = path[-1].partition(".")
         return f"{path[-1]} is dotted, as only --set takes it; write `{section}:` with `{name}:` indented below"
     nearest = _ABBREVIATIONS.get(path[-1].replace("-", "_")) or _nearest_key(inner)
+    if nearest and path[0] == "disaggregation" and not is_shared(nearest):
+        sides = path[1:2] if _is_in_a_side(path) else SIDES
+        nearest = " or ".join(f"disaggregation.{side}.{nearest}" for side in sides)
     return f"unknown key {'.'.join(path)[:80]}" + (f"; did you mean {nearest}?" if nearest else "; remove it")
 
 

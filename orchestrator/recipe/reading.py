@@ -156,7 +156,9 @@ def _normalise(tree: dict[str, Any], origins: dict[KeyPath, str], folder: Path) 
     """Give keys our names, and make paths absolute so that they mean the same on every node."""
     for role in SIDES:
         if isinstance(overlay := _section_of(tree, ("disaggregation", role)).get(role), dict):
-            _normalise(overlay, {}, folder)
+            side = ("disaggregation", role)
+            inside = {key[2:]: where for key, where in origins.items() if key[:2] == side and key != side}
+            _normalise(overlay, inside, folder)
     for theirs, ours in RENAMED.items():
         if (value := _section_of(tree, theirs).pop(theirs[-1], None)) is not None:
             if origins.get(ours, "").partition(", line")[0] == origins.get(theirs, "-").partition(", line")[0]:

@@ -13,6 +13,11 @@ SHARED_KEYS = frozenset(
 )
 
 
+def is_shared(key: str) -> bool:
+    """Tells whether a dotted key belongs to the whole deployment. The ranks of a node share its kernel cache."""
+    return key.partition(".")[0] in SHARED_KEYS or key == "kernels.cache_dir"
+
+
 def overlay_of(recipe: Recipe, role: Role) -> dict[str, Any]:
     overlay: dict[str, Any] = getattr(recipe.disaggregation, role)
     return overlay
@@ -34,9 +39,20 @@ def sides_of(recipe: Recipe) -> dict[Role, Recipe]:
 def misplaced_keys(recipe: Recipe) -> Iterator[str]:
     """Yields the dotted name of each shared key that a side has."""
     for role in SIDES if recipe.disaggregation else ():
-        for key, value in overlay_of(recipe, role).items():
-            if key in SHARED_KEYS and value is not None:
+        overlay = overlay_of(recipe, role)
+        kernels = {f"kernels.{name}": value for name, value in (overlay.get("kernels") or {}).items()}
+        for key, value in (overlay | kernels).items():
+            if is_shared(key) and value is not None:
                 yield f"disaggregation.{role}.{key}"
+
+
+def overridden_keys(recipe: Recipe) -> list[str]:
+    """Returns the top-level values that have no effect, since both sides have their own."""
+    if recipe.disaggregation is None:
+        return []
+    prefill, decode = (overlay_of(recipe, role) for role in SIDES)
+    values = recipe.model_dump(exclude_defaults=True).items()
+    return [key for key, value in values if key in prefill and key in decode and not isinstance(value, dict)]
 
 
 def _overlaid(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, Any]:

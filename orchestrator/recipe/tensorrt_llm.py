@@ -79,7 +79,7 @@ _CACHE, _DRAFTER = ("kv_cache_config",), ("speculative_config",)
 LACKING = (
     _feature("context_parallel_size", "context parallelism on extra GPUs", "1")
     | _feature("moe_cluster_parallel_size", "expert cluster parallelism", "1", "-1")
-    | _feature("cache_transceiver_config", "disaggregated serving")
+    | _feature("cache_transceiver_config", "its own cache transfer in place of our disaggregation section")
     | _feature("dwdp_config", "distributed-weight data parallelism")
     | _feature("enable_lora lora_config", "LoRA adapters")
     | _feature("max_beam_width", "beam search", "1")

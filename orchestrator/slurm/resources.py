@@ -1,11 +1,13 @@
 """This module works out what a job asks Slurm for."""
 
 import math
+from itertools import accumulate
 
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.orchestrator.config.topology import gpus_per_node, ranks_per_node
+from kimi_launch.orchestrator.config.topology import gpu_name, gpus_per_node, instance_sizes, node_count, ranks_per_node
 from kimi_launch.orchestrator.preflight.report import HostMemory, Report
 from kimi_launch.orchestrator.recipe import Recipe
+from kimi_launch.orchestrator.recipe.sides import sides_of
 from kimi_launch.orchestrator.recipe.slurm_fields import parse_directive
 
 Options = dict[str, str | None]  # sbatch's long options, without their dashes; None for a bare flag
@@ -47,14 +49,31 @@ def named_options(recipe: Recipe) -> Options:
     return recipe.slurm.model_dump(include={"account", "partition", "qos", "time"}, exclude_none=True)
 
 
-def segment_size(report: Report) -> int | None:
-    """Returns how many nodes to keep within one rack's NVLink domain, or None where NVLink ends at the node."""
-    gpu = GPUS.get(report.gpu)
-    if gpu is None or gpu.nvlink_domain <= gpu.per_node or report.nodes == 1:
+def segment_size(recipe: Recipe) -> int | None:
+    """Returns how many nodes to keep within one rack's NVLink domain, or None where NVLink ends at the node.
+
+    It is the most that keeps every instance whole, or else every stage.
+    """
+    gpu, nodes = GPUS.get(gpu_name(recipe)), node_count(recipe)
+    if gpu is None or gpu.nvlink_domain <= gpu.per_node or nodes == 1:
         return None
-    sizes = [size for size in range(1, gpu.nvlink_domain // gpu.per_node + 1) if report.nodes % size == 0]
-    whole_stages = [size for size in sizes if size * len(report.stages) % report.nodes == 0]
-    return max(whole_stages or sizes)
+    instances = instance_sizes(recipe)
+    stages = [
+        side.tensor_parallel_size
+        for side in sides_of(recipe).values()
+        for _ in range(side.instances * side.pipeline_parallel_size)
+    ]
+
+    def merit(size: int) -> tuple[bool, bool, int]:
+        ranks = size * ranks_per_node(recipe)
+        return _fill_segments(instances, ranks), _fill_segments(stages, ranks), size
+
+    return max((size for size in range(1, gpu.nvlink_domain // gpu.per_node + 1) if nodes % size == 0), key=merit)
+
+
+def _fill_segments(groups: list[int], segment_ranks: int) -> bool:
+    """Tells whether groups of so many ranks, one after another, end wherever a segment does."""
+    return set(range(0, sum(groups), segment_ranks)) <= set(accumulate(groups, initial=0))
 
 
 def _derived(recipe: Recipe, report: Report) -> Options:

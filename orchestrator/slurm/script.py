@@ -12,6 +12,7 @@ from kimi_launch.orchestrator.cluster.slurm_allocation import NOT_FOR_STEPS, WHO
 from kimi_launch.orchestrator.node.kernel_cache.opening import DEFAULT_PARENT
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.recipe.schema import Container
+from kimi_launch.orchestrator.recipe.sides import sides_of
 from kimi_launch.orchestrator.slurm.quoting import directive_line, shell_word, shell_words
 from kimi_launch.orchestrator.slurm.resources import Options
 from kimi_launch.workers.spec.errors import LaunchError
@@ -97,9 +98,9 @@ def _with_blobs(path: str) -> list[str]:
 
 def _mounts(job: Job, container: Container) -> list[str]:
     """Returns the paths that the job is known to use, and then the recipe's mounts. The script adds the run folder."""
-    recipe, drafting = job.recipe, job.recipe.speculative_config
-    drafter = drafting.speculative_model if drafting else None
-    inputs = [recipe.model, drafter, recipe.server.api_key_file, recipe.kernels.tuning]
+    recipe, sides = job.recipe, sides_of(job.recipe).values()
+    drafters = [side.speculative_config.speculative_model for side in sides if side.speculative_config]
+    inputs = [recipe.model, *drafters, recipe.server.api_key_file, *(side.kernels.tuning for side in sides)]
     read = [each for path in inputs if path and os.path.isabs(path) for each in _with_blobs(path)]
     paths = dict.fromkeys(read, ":ro") | {str(job.folder): ""}
     for path in (*paths, str(job.run_dir or "")):

@@ -24,10 +24,11 @@ def fetch(
 
     with until_signalled():
         preflight_input, _ = require_feasible(recipe_from(recipe, model, gpu, overrides))
-        settings = prepare(preflight_input).settings
-        _report("model", preflight_input.recipe.model, settings.checkpoint)
+        config = prepare(preflight_input)
+        _report("model", preflight_input.recipe.model, config.settings.checkpoint)
         if drafter := drafter_named(preflight_input):
-            _report("drafter", drafter, settings.drafter_checkpoint)
+            folders = (instance.settings.drafter_checkpoint for instance in config.instances)
+            _report("drafter", drafter, next(filter(None, folders), None))
         return
     typer.echo("the download was interrupted; run the same command to resume it", err=True)
     raise typer.Exit(1)

@@ -69,7 +69,7 @@ def _checked_job(recipe: "Recipe", run_dir: Path | None, command: list[str]) -> 
             "it downloads them; run `kimi-launch fetch` with the same recipe first",
             err=True,
         )
-    if (segment := segment_size(report)) and not has_segments():
+    if (segment := segment_size(recipe)) and not has_segments():
         typer.echo("warning: no sbatch here takes --segment, so the job's nodes may be in several racks", err=True)
         segment = None
     return Job(
