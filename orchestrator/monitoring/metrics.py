@@ -8,6 +8,8 @@ from kimi_launch.orchestrator.monitoring.traffic import Durations, Traffic
 
 Kind = Literal["counter", "gauge", "histogram"]
 
+INSTANCE_STATES = ("starting", "serving", "draining", "restarting", "failed", "stopping")
+
 
 @dataclass(frozen=True, slots=True)
 class Reading:
@@ -24,7 +26,7 @@ class Reading:
 def read_metrics(model_name: str, traffic: Traffic, status: dict[str, Any] | None) -> list[Reading]:
     readings = [*_of_traffic(traffic)]
     if status is not None:
-        readings += [*_of_engines(status), *_of_cache(status["cache"]), *_of_ranks(status["ranks"])]
+        readings += [*_of_engines(status), *_of_fleet(status), *_of_cache(status["cache"]), *_of_ranks(status["ranks"])]
     for reading in readings:
         reading.labels["model_name"] = model_name
     return readings
@@ -68,6 +70,26 @@ def _of_engines(status: dict[str, Any]) -> Iterator[Reading]:
     yield _counter("vllm:spec_decode_num_drafts", "Drafts verified.", drafting["verifications"])
     yield _counter("vllm:spec_decode_num_draft_tokens", "Tokens drafted.", drafting["drafted_tokens"])
     yield _counter("vllm:spec_decode_num_accepted_tokens", "Drafted tokens accepted.", drafting["accepted_tokens"])
+
+
+def _of_fleet(status: dict[str, Any]) -> Iterator[Reading]:
+    """An instance's label is `instance_index`, because Prometheus puts the scraped address in `instance`."""
+    yield _counter("kimi:resumed_requests", "Sequences sent on after losing an instance.", status["resumed_requests"])
+    yield _gauge("kimi:paused_requests", "Sequences that wait for an instance to serve.", status["paused_requests"])
+    yield _counter("kimi:handed_over_requests", "Prompts prefilled apart.", status["handed_over_requests"])
+    yield _counter("kimi:failed_handovers", "Handovers that cost a recompute.", status["failed_handovers"])
+    yield _counter("kimi:transferred_tokens", "Tokens read from the prefill side.", status["transferred_tokens"])
+    labels = [{"instance_index": each["instance"], "instance_role": each["role"]} for each in status["instances"]]
+    for instance, own in zip(status["instances"], labels, strict=True):
+        for state in INSTANCE_STATES:
+            yield _gauge("kimi:instance_state", "1 for its state.", instance["state"] == state, **own, state=state)
+        yield _counter("kimi:instance_restarts", "An instance's restarts.", instance["restarts"], **own)
+        yield _counter("kimi:instance_served_requests", "Sequences that it served.", instance["served"], **own)
+    for replica in status["replicas"]:
+        own = labels[replica["instance"]]
+        yield _gauge("kimi:engine_info", "Names a replica's instance.", 1, engine=replica["replica"], **own)
+    for rank in status["ranks"]:
+        yield _gauge("kimi:rank_info", "Names a rank's instance.", 1, rank=rank["rank"], **labels[rank["instance"]])
 
 
 def _of_cache(cache: dict[str, Any]) -> Iterator[Reading]:

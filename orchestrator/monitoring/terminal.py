@@ -9,7 +9,7 @@ from rich.text import Text
 from kimi_launch.orchestrator.utils.http_client import printable
 from kimi_launch.workers.spec.status import KernelFallback
 
-_STATE_STYLES = {"serving": "green", "starting": "yellow", "restarting": "yellow", "stopping": "yellow"}
+_STATE_STYLES = {"serving": "green"} | dict.fromkeys(("starting", "draining", "restarting", "stopping"), "yellow")
 _LEVELS = "▁▂▃▄▅▆▇█"
 _PLOTTED_POINTS = 30
 # Each row has a key of the history's points, its label, and the factor and unit with which it is shown.
@@ -26,9 +26,10 @@ _PLOTS = (
 
 
 def draw(overview: dict[str, Any]) -> RenderableType:
-    return Group(
-        _heading(overview), "", _ranks(overview["ranks"]), "", _plots(overview["history"]), "", _sums(overview)
-    )
+    is_fleet = len(overview.get("instances", [])) > 1  # an older server has no such key
+    instances = [_instances(overview), ""] if is_fleet else []
+    ranks, plots = _ranks(overview["ranks"]), _plots(overview["history"])
+    return Group(_heading(overview), "", *instances, ranks, "", plots, "", _sums(overview))
 
 
 def _heading(overview: dict[str, Any]) -> Text:
@@ -42,9 +43,25 @@ def _heading(overview: dict[str, Any]) -> Text:
     return Text("\n").join([*lines, *(_text(KernelFallback(**fallback), "yellow") for fallback in fallbacks)])
 
 
+def _instances(overview: dict[str, Any]) -> Group:
+    table, troubles = Table("instance", "role", "layout", "state", box=None, pad_edge=False), []
+    for heading in ("running", "waiting", "served", "restarts"):
+        table.add_column(heading, justify="right")
+    for instance in overview["instances"]:
+        index, state = instance["instance"], instance["state"]
+        replicas = [replica for replica in overview["replicas"] if replica["instance"] == index]
+        load = (sum(replica[key] for replica in replicas) for key in ("running", "waiting"))
+        counts = (f"{count:,}" for count in (*load, instance["served"], instance["restarts"]))
+        names = map(_text, (index, instance["role"], instance["layout"]))
+        table.add_row(*names, _text(state, _STATE_STYLES.get(state, "red")), *counts)
+        if instance["trouble"]:
+            troubles.append(_text(f"instance {index}: {instance['trouble']}", "red"))
+    return Group(table, *troubles)
+
+
 def _ranks(ranks: list[dict[str, Any]]) -> Table:
-    staged = any(rank.get("stage") for rank in ranks)  # an older server has no such key
-    keys = ("rank", "stage", "role", "phase") if staged else ("rank", "role", "phase")
+    groups = [key for key in ("instance", "stage") if any(rank.get(key) for rank in ranks)]  # an older server has neither
+    keys = ("rank", *groups, "role", "phase")
     table = Table("node", *keys, box=None, pad_edge=False)
     for heading in ("steps", "memory", "predicted"):
         table.add_column(heading, justify="right")
@@ -84,6 +101,7 @@ def _sums(overview: dict[str, Any]) -> Table:
         "drafts": f"{drafting['accepted_tokens']:,} of {drafting['drafted_tokens']:,} tokens accepted",
         "preemptions": f"{preemptions:,}",
         "restarts": f"{overview['restarts']:,}",
+        **_moved_requests(overview),
         "non-finite": f"{overview['non_finite_failures']:,}",
         "Ray dashboard": overview["dashboard_url"] or "none",
     }
@@ -91,6 +109,15 @@ def _sums(overview: dict[str, Any]) -> Table:
     for label, value in rows.items():
         table.add_row(label, _text(value))
     return table
+
+
+def _moved_requests(overview: dict[str, Any]) -> dict[str, str]:
+    if "instances" not in overview:  # an older server
+        return {}
+    rows = {"resumed": "{resumed_requests:,}, and {paused_requests:,} paused now"}
+    if any(instance["role"] == "prefill" for instance in overview["instances"]):
+        rows["handed over"] = "{handed_over_requests:,}, and {failed_handovers:,} failed; {transferred_tokens:,} tokens"
+    return {label: row.format(**overview) for label, row in rows.items()}
 
 
 def _tier(tier: dict[str, int]) -> str:

@@ -3,7 +3,7 @@
 const POLL_MS = 2000;
 const TIMEOUT_MS = 10000;
 const KEY_ITEM = "kimi-launch-key";
-const TONES = { serving: "good", starting: "wary", restarting: "wary", stopping: "wary" };
+const TONES = { serving: "good", starting: "wary", draining: "wary", restarting: "wary", stopping: "wary" };
 
 const count = (value) => Math.round(value).toLocaleString("en");
 const short = (value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
@@ -48,7 +48,9 @@ const html = (tag, attributes, ...children) => fill(document.createElement(tag),
 const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-function figures({ totals, speculation, replicas, cache, restarts, non_finite_failures }) {
+function figures({ totals, speculation, replicas, cache, restarts, non_finite_failures, ...fleet }) {
+  const handovers = ["handed-over", "Handed over", count(fleet.handed_over_requests),
+    `${count(fleet.failed_handovers)} failed, ${short(fleet.transferred_tokens)} tokens moved`];
   const { stop, length, abort, error } = totals.finished;
   const preemptions = replicas.reduce((sum, replica) => sum + replica.preemptions, 0);
   const { accepted_tokens: accepted, drafted_tokens: drafted } = speculation;
@@ -60,6 +62,8 @@ function figures({ totals, speculation, replicas, cache, restarts, non_finite_fa
     ["drafts", "Draft acceptance", ratio(accepted, drafted), `${short(accepted)} of ${short(drafted)} tokens`],
     ["preemptions", "Preemptions", count(preemptions), "since the start"],
     ["restarts", "Restarts", count(restarts), `${count(non_finite_failures)} non-finite failures`],
+    ["resumed", "Resumed", count(fleet.resumed_requests), `${count(fleet.paused_requests)} paused now`],
+    ...(fleet.instances.some((instance) => instance.role === "prefill") ? [handovers] : []),
   ].map(([id, title, value, note]) =>
     html("div", { class: "card" }, html("h2", {}, title), html("strong", { id }, value),
       html("span", { class: "quiet" }, note)));
@@ -121,9 +125,24 @@ function memoryBar(rank, scale) {
   return html("div", { class: "bar", title: "The bar is real memory, the mark the prediction" }, real, predicted);
 }
 
+function instanceTable({ instances, replicas }) {
+  const headings = ["instance", "role", "layout", "state", "running", "waiting", "served", "restarts", ""];
+  const row = ({ instance, role, layout, state, served, restarts, trouble }) => {
+    const own = replicas.filter((replica) => replica.instance === instance);
+    const load = ["running", "waiting"].map((key) => own.reduce((sum, replica) => sum + replica[key], 0));
+    return html("tr", { "data-instance": instance }, ...[
+      instance, role, layout, html("span", { class: "pill", "data-tone": TONES[state] ?? "bad" }, state),
+      ...[...load, served, restarts].map(count), trouble ?? "",
+    ].map((cell) => html("td", {}, cell)));
+  };
+  return html("div", { class: "card" }, html("h2", {}, "Instances"),
+    html("table", {}, html("tr", {}, ...headings.map((heading) => html("th", {}, heading))), ...instances.map(row)));
+}
+
 function nodes(ranks) {
   const scale = 1.08 * Math.max(1, ...ranks.flatMap((rank) => [rank.memory_bytes, rank.predicted_memory_bytes]));
-  const names = ["rank", ...(ranks.some((rank) => rank.stage) ? ["stage"] : []), "role", "phase"];
+  const groups = ["instance", "stage"].filter((key) => ranks.some((rank) => rank[key]));
+  const names = ["rank", ...groups, "role", "phase"];
   const headings = [...names, "steps", "weights", "memory", "predicted", ""];
   const row = (rank) =>
     html("tr", { "data-rank": rank.rank }, ...[
@@ -163,6 +182,8 @@ function show(overview) {
   byId("fallbacks").hidden = !overview.kernel_fallbacks.length;
   byId("fallbacks").replaceChildren(...overview.kernel_fallbacks.map(fallback));
   byId("figures").replaceChildren(...figures(overview));
+  byId("instances").hidden = overview.instances.length < 2;
+  byId("instances").replaceChildren(instanceTable(overview));
   byId("plots").replaceChildren(...PLOTS.map((each) => plot(each, history)));
   byId("nodes").replaceChildren(...nodes(ranks));
 }

@@ -1,9 +1,10 @@
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
 
 from kimi_launch.orchestrator.monitoring import monitor
-from tests.orchestrator.server.harness import served_model, serving
+from tests.orchestrator.server.harness import served_model, serving, wait_until
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +25,19 @@ def api(request, model):
         if key:
             api.headers["Authorization"] = f"Bearer {key}"
         yield api
+
+
+@pytest.fixture
+def fleet(api):
+    """The server's two nodes become a prefill instance, and a decode instance that is restarting."""
+    report = deepcopy(api.backend.report)
+    (instance,), (replica,) = report["instances"], report["replicas"]
+    instance |= {"role": "prefill", "layout": "TEP2"}
+    down = {"state": "restarting", "trouble": "rank 3 <b>[died]", "served": 12, "restarts": 1}
+    report["instances"].append(instance | {"instance": 1, "role": "decode"} | down)
+    report["replicas"].append(replica | {"replica": 1, "instance": 1, "running": 0, "waiting": 9})
+    for rank in report["ranks"]:
+        rank["instance"] = rank["rank"] // 2
+    api.backend.report = report | {"handed_over_requests": 10, "failed_handovers": 8, "transferred_tokens": 5000}
+    wait_until(lambda: len(api.get("/overview").json()["instances"]) == 2)
+    return api

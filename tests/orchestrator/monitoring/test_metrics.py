@@ -2,11 +2,13 @@ import json
 import re
 from importlib.resources import files
 from pathlib import Path
+from typing import get_args
 
 import httpx
 import pytest
 
 from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.controller.instance import State
 from kimi_launch.orchestrator.monitoring import monitor
 from kimi_launch.orchestrator.monitoring.history import SPAN_S, History
 from kimi_launch.orchestrator.monitoring.traffic import Traffic
@@ -106,6 +108,29 @@ def test_the_status_becomes_gauges_and_counters(api):
     assert metrics.value("kimi:rank_memory_bytes", rank="3", node="node-1", role="follower") == 153 << 30
     api.backend.reason = "rank 1 died"
     assert scrape(api).value("kimi:healthy") == 0
+
+
+def test_instances_and_roles_are_named_without_a_new_label_on_older_series(fleet):
+    metrics, decode = scrape(fleet), {"instance_index": "1", "instance_role": "decode"}
+    states = {state: metrics.value("kimi:instance_state", **decode, state=state) for state in get_args(State)}
+    assert states == dict.fromkeys(get_args(State), 0) | {"restarting": 1}
+    assert metrics.value("kimi:instance_state", instance_role="prefill", state="serving") == 1
+    assert metrics.value("kimi:instance_restarts_total", **decode) == 1
+    assert metrics.value("kimi:instance_served_requests_total", **decode) == 12
+    assert metrics.value("kimi:engine_info", engine="1", **decode) == 1
+    assert metrics.value("kimi:rank_info", rank="2", **decode) == 1
+    expected = {
+        "kimi:resumed_requests_total": 4,
+        "kimi:paused_requests": 6,
+        "kimi:handed_over_requests_total": 10,
+        "kimi:failed_handovers_total": 8,
+        "kimi:transferred_tokens_total": 5000,
+    }
+    assert {name: metrics.value(name) for name in expected} == expected
+    labels = {each.name: set(each.labels) - {"model_name"} for each in metrics.samples}
+    assert labels["vllm:num_requests_running"] == {"engine"}
+    assert labels["kimi:rank_memory_bytes"] == {"rank", "node", "role"}
+    assert not any("instance" in names for names in labels.values())
 
 
 def test_the_key_guards_all_but_health_and_the_empty_shell(api):

@@ -40,6 +40,7 @@ def test_it_asks_for_the_key_and_keeps_it_out_of_urls(api, page):
         *("3", "follower", "idle", "17", "100.0 GiB", "153.0 GiB", "160.0 GiB")
     ]
     assert page.inner_text("#drafts") == "75%"
+    assert page.is_hidden("#instances")
     assert page.inner_text("#fallbacks") == "route falls back from triton to torch: it differs. Slower."
 
 
@@ -51,6 +52,16 @@ def test_stages_get_a_column(api, page):
     sign_in(page, KEY)
     page.locator("[data-rank='3']").wait_for()
     assert page.locator("[data-rank='3'] td").all_inner_texts()[:3] == ["3", "1", "follower"]
+
+
+def test_instances_get_a_table_and_a_column(fleet, page):
+    page.goto(str(fleet.base_url))
+    sign_in(page, KEY)
+    page.locator("[data-instance='1']").wait_for()
+    cells = page.locator("[data-instance='1'] td").all_inner_texts()
+    assert cells == ["1", "decode", "TEP2", "restarting", "0", "9", "12", "1", "rank 3 <b>[died]"]
+    assert page.locator("[data-rank='3'] td").all_inner_texts()[:3] == ["3", "1", "follower"]
+    assert (page.inner_text("#resumed"), page.inner_text("#handed-over")) == ("4", "10")
 
 
 def test_users_text_is_shown_as_text(api, page):

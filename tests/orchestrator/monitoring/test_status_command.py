@@ -40,6 +40,32 @@ def test_it_shows_ranks_load_and_caches(api, status):
     assert any(line.startswith("waiting 5 sequences █") for line in lines)
 
 
+def test_it_shows_instances_and_their_roles(fleet, status):
+    code, out, _ = status()
+    assert code == 0
+    assert {
+        "0 prefill TEP2 serving 3 5 11 2",
+        "1 decode TEP2 restarting 0 9 12 1",
+        "instance 1: rank 3 <b>[died]",
+        "node-1 3 1 follower idle 17 153.0 GiB 160.0 GiB",
+        "resumed 4, and 6 paused now",
+        "handed over 10, and 8 failed; 5,000 tokens",
+    } <= {" ".join(line.split()) for line in out.splitlines()}
+
+
+def test_it_reads_a_server_from_before_instances(api, status, monkeypatch):
+    overview = api.get("/overview").json()
+    added = "instances resumed_requests paused_requests handed_over_requests failed_handovers transferred_tokens"
+    for key in added.split():
+        del overview[key]
+    for each in overview["ranks"] + overview["replicas"]:
+        del each["instance"]
+    monkeypatch.setattr(ServerClient, "get", lambda *_: overview)
+    code, out, _ = status()
+    assert code == 0
+    assert "node-1 3 follower idle 17" in " ".join(out.split())
+
+
 def test_trouble_is_shown_as_text_and_fails_the_command(api, status):
     api.backend.reason = "rank 1 [/died]\x1b]0;title\x07"
     code, out, _ = status()

@@ -73,9 +73,19 @@ def status_report():
         "kernel_fallbacks": [
             {"operator": "route", "failed": "triton", "replacement": "torch", "reason": "it differs", "cost": "Slower."}
         ],
+        "instances": [
+            {"instance": 0, "state": "serving", "trouble": None, "role": "both", "layout": "TEP4"}
+            | {"served": 11, "restarts": 2}
+        ],
+        "resumed_requests": 4,
+        "paused_requests": 6,
+        "handed_over_requests": 0,
+        "failed_handovers": 0,
+        "transferred_tokens": 0,
         "ranks": [
             {
                 "rank": rank,
+                "instance": 0,
                 "node": f"node-{rank // 2}",
                 "role": "follower" if rank else "leader",
                 "phase": "idle",
@@ -87,7 +97,7 @@ def status_report():
             }
             for rank in range(4)
         ],
-        "replicas": [{"replica": 0, "running": 3, "waiting": 5, "preemptions": 7, "recomputed_tokens": 900}],
+        "replicas": [{"replica": 0, "instance": 0, "running": 3, "waiting": 5, "preemptions": 7, "recomputed_tokens": 900}],
         "cache": {
             "device": {
                 "hit_tokens": 640,
