@@ -36,7 +36,7 @@ class Calibration(NamedTuple):
 
 
 def calibrate(settings: EngineSettings, cluster_env: dict[str, str], name: str, seconds: float) -> Calibration:
-    settings = replace(settings, model=replace(settings.model, vision=None), host_cache_size=0)
+    settings = replace(settings, model=replace(settings.model, vision=None), host_cache_size=0, role="both")
     ranks = settings.parallel_config.world_size
     env = rank_environment(LocalPlacement(0, ranks, ()), ADDRESS, {}, cluster_env) | cluster_env
     store, results = open_rendezvous(ADDRESS), torch.multiprocessing.get_context("spawn").SimpleQueue()

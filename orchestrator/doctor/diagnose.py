@@ -10,6 +10,7 @@ from kimi_launch.orchestrator.doctor import check_settings, jobs, machine
 from kimi_launch.orchestrator.doctor.child import ChildJob, run_in_child
 from kimi_launch.orchestrator.doctor.needs import environment, node_surveyed
 from kimi_launch.orchestrator.doctor.report import Check, DoctorReport
+from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import Recipe, RecipeError
 from kimi_launch.workers.spec.errors import LaunchError
@@ -63,17 +64,23 @@ def _checks(recipe: Recipe, report: DoctorReport, say: Say, progress: Say) -> li
     for warning in machine.tuning_warnings(report, inputs.tuned_on):
         report.warnings.append(warning)
         say(f"warning: {warning}")
-    settings, parallel_config = inputs.settings, inputs.settings.parallel_config
-    if report.gpus and recipe.cluster.gpu != "cpu":
+    return [check for side in inputs.sides for check in _side_checks(side, report, say, progress)]
+
+
+def _side_checks(side: PreflightInput, report: DoctorReport, say: Say, progress: Say) -> list[Check]:
+    """With `disaggregation`, the decode side comes last, so the report keeps its `subject` and its choices."""
+    settings, parallel_config = replace(side.settings, role="both"), side.settings.parallel_config
+    rank = f"{parallel_config.name} {side.role} rank" if side.whole else f"{parallel_config.name} rank"
+    if report.gpus and side.recipe.cluster.gpu != "cpu":
         devices = {f"cuda:{gpu['index']}": check_settings.on_gpu(settings, gpu["capability"]) for gpu in report.gpus}
-        how = f"on each GPU, at the shapes of a {parallel_config.name} rank"
+        how = f"on each GPU, at the shapes of a {rank}"
     elif runs_numba(settings):
         devices = {"cpu": settings}
-        how = f"as Numba compiles it for this CPU, at the shapes of a {parallel_config.name} rank"
+        how = f"as Numba compiles it for this CPU, at the shapes of a {rank}"
     else:
         settings = check_settings.interpreted(settings)
         devices = {"cpu": settings}
-        how = f"in Triton's interpreter, for a miniature of a {parallel_config.name} rank"
+        how = f"in Triton's interpreter, for a miniature of a {rank}"
         how += "; this says nothing about any GPU"
     report.subject = {"checked": how, **check_settings.summary(settings)}
     say(f"comparing each kernel with its torch version, {how}")
@@ -84,7 +91,14 @@ def _checks(recipe: Recipe, report: DoctorReport, say: Say, progress: Say) -> li
     with ThreadPool(len(work)) as pool:  # its threads do not hold up an interrupted doctor
         outcomes = dict(zip(devices, pool.starmap(_examine, work), strict=True))
     report.kernel_choices = {device: choices for device, (_, choices) in outcomes.items() if choices}
-    return [check for checks, _ in outcomes.values() for check in checks]
+    return [_on_side(check, side) for checks, _ in outcomes.values() for check in checks]
+
+
+def _on_side(check: Check, side: PreflightInput) -> Check:
+    if side.whole is None:
+        return check
+    way_out = check.way_out and f"disaggregation.{side.role}.{check.way_out}"
+    return replace(check, detail=f"{side.role} side: {check.detail}".removesuffix(": "), way_out=way_out)
 
 
 def _examine(settings: EngineSettings, rank: int, device: str, progress: Say) -> tuple[list[Check], list[KernelChoice]]:

@@ -1,9 +1,11 @@
 """A rehearsal runs a recipe's layout on CPU ranks with a miniature of its model, and compares it with one rank."""
 
 import json
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +13,14 @@ import torch
 from safetensors.torch import save_file
 
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.orchestrator.config.topology import gpu_name
+from kimi_launch.orchestrator.config.resolve import layout_name
+from kimi_launch.orchestrator.config.topology import gpu_name, total_ranks
 from kimi_launch.orchestrator.launcher.deployment import launch
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.report import Changes
+from kimi_launch.orchestrator.recipe.sides import is_shared
 from kimi_launch.orchestrator.utils.http_client import ServerClient, server_url
+from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.model.loader.random_weights import random_tensor, write_random_checkpoint
 from kimi_launch.workers.spec.drafter_config import DrafterConfig, parse_drafter_config
 from kimi_launch.workers.spec.errors import LaunchError
@@ -33,6 +38,7 @@ PROMPT_LENGTHS = (1, 9, 70)
 ECHOED = 5
 DRAFTER_FOLDER = "drafter"
 HOST_CACHE_BYTES = 16 * 2**20  # at most, on each rank
+MOST_RANKS = 16  # A fleet with more is cut down to two instances.
 _TIMEOUT_S = 3600
 
 
@@ -49,22 +55,19 @@ def rehearse(inputs: PreflightInput, say: Callable[[str], None]) -> float:
     with tempfile.TemporaryDirectory(prefix="kimi-rehearsal-") as folder:
         model = settings.model
         say(f"writing a miniature with {len(model.layer_types)} layers and {model.mla.num_attention_heads} heads")
-        write_miniature(model, settings.parallel_config, Path(folder))
-        if settings.drafter:
-            write_miniature_drafter(settings.drafter, model, Path(folder, DRAFTER_FOLDER))
-        on_cpus = inputs.changed(_on_cpus(inputs, folder))
+        write_miniature(model, _dividing_all(inputs), Path(folder))
+        if drafter := next(filter(None, (side.settings.drafter for side in inputs.sides)), None):
+            write_miniature_drafter(drafter, model, Path(folder, DRAFTER_FOLDER))
+        on_cpus = _changed_on_each_side(inputs, lambda side: _on_cpus(side, folder)).changed({"kernels": None})
         longest = on_cpus.settings.max_prompt_tokens - NEW_TOKENS
         prompts = [[(7 * i + n) % VOCAB for i in range(max(1, min(n, longest)))] for n in PROMPT_LENGTHS]
-        say(
-            f"rehearsing {settings.parallel_config.name} on {settings.parallel_config.world_size} "
-            "CPU ranks of this machine"
-        )
-        if settings.fp8_activations:
+        say(f"rehearsing {layout_name(on_cpus.recipe)} on {total_ranks(on_cpus.recipe)} CPU ranks of this machine")
+        if any(side.settings.fp8_activations for side in inputs.sides):
             with _served(on_cpus) as server:
                 _ask(server, prompts)
             # Over K3's depth, values that round either way move the answers by ten times the tolerance.
             say("it answered with fp8_activations; comparing without that key, whose rounding would hide a fault")
-            on_cpus = on_cpus.changed({"fp8_activations": False})
+            on_cpus = _changed_on_each_side(on_cpus, lambda _: {"fp8_activations": False})
         repeated = prompts[-1:] if settings.enable_block_reuse else []
         echoes = [[ECHOED] * max(1, min(9, longest))] if settings.max_draft_len else []
         with _served(on_cpus) as server:
@@ -77,12 +80,40 @@ def rehearse(inputs: PreflightInput, say: Callable[[str], None]) -> float:
                 answers += _ask(server, echoes, forced=ECHOED)[0]
                 counts = server.get("/status")["speculation"]
                 say(f"drafted {counts['drafted_tokens']} tokens, of which {counts['accepted_tokens']} were accepted")
+            if inputs.recipe.disaggregation:
+                say(f"the prefill side handed over {counted(_handed_over(server), 'prompt')}")
         say("asking one rank the same" + (", without drafting" if echoes else ""))
-        with _served(on_cpus.changed(_ONE_RANK)) as server:
+        with _served(replace(on_cpus, recipe=on_cpus.sides[-1].recipe).changed(_ONE_RANK)) as server:
             expected, _ = _ask(server, prompts + repeated)
             if echoes:
                 expected += _ask(server, echoes, forced=ECHOED)[0]
         return compare(answers, expected)
+
+
+def _handed_over(server: ServerClient) -> int:
+    """A failed handover costs only a recompute, so the answers cannot show it."""
+    status = server.get("/status")
+    if status["failed_handovers"] or not status["handed_over_requests"]:
+        raise LaunchError(
+            f"the rehearsal failed: {status['handed_over_requests']} handovers succeeded and "
+            f"{status['failed_handovers']} failed; try another disaggregation.transport"
+        )
+    return int(status["handed_over_requests"])
+
+
+def _dividing_all(inputs: PreflightInput) -> ParallelConfig:
+    """Returns a layout whose experts, and their width, every side can share out."""
+    layouts = [side.settings.parallel_config for side in inputs.sides]
+    groups = math.lcm(*(layout.ep_size for layout in layouts))
+    return ParallelConfig(groups * math.lcm(*(layout.moe_tp_size for layout in layouts)), groups)
+
+
+def _changed_on_each_side(inputs: PreflightInput, changes_for: Callable[[PreflightInput], Changes]) -> PreflightInput:
+    changes: Changes = {}
+    for side in inputs.sides:
+        for key, value in changes_for(side).items():
+            changes[f"disaggregation.{side.role}.{key}" if side.whole and not is_shared(key) else key] = value
+    return inputs.changed(changes)
 
 
 def write_miniature(model: ModelConfig, parallel_config: ParallelConfig, folder: Path) -> None:
@@ -119,6 +150,7 @@ def _differences(ours: Answer, theirs: Answer) -> Iterator[float]:
 
 
 _ONE_RANK: Changes = {
+    "instances": 1,
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "pp_partition": None,
@@ -141,15 +173,19 @@ def _on_cpus(inputs: PreflightInput, folder: str) -> Changes:
     drafting: Changes = {"speculative_config.backoff": False} if settings.max_draft_len else {}
     if settings.drafter:
         drafting["speculative_config.speculative_model"] = str(Path(folder, DRAFTER_FOLDER))
+    # Even the short prompts are handed over, and a slow machine must not make a transfer late.
+    apart = {"disaggregation.min_remote_tokens": 1, "disaggregation.transfer_timeout_s": _TIMEOUT_S}
     step_tokens = max(STEP_TOKENS, 1 + settings.max_draft_len) if recipe.enable_chunked_prefill else 256
     return {
         **drafting,
+        **(apart if inputs.whole else {}),
         **_as_on_gpus(inputs),
         "model": folder,
         "load_format": "auto",
         "dtype": "float32",
         "cluster": {"gpu": "cpu"},
-        "kernels": {},
+        "instances": _instances(inputs),
+        "kernels": None,
         "server": {"port": 0},
         "pp_partition": list(settings.pp_partition) or None,  # the miniature's own bytes would move the boundaries
         "min_sequence_parallel_tokens": _sequence_parallel_tokens(inputs),
@@ -162,6 +198,12 @@ def _on_cpus(inputs: PreflightInput, folder: str) -> Changes:
         "kv_events": None,  # a real router must not hear of the miniature's blocks
         "supervision": {"step_timeout_s": _TIMEOUT_S},
     }
+
+
+def _instances(side: PreflightInput) -> int:
+    if total_ranks(side.whole or side.recipe) <= MOST_RANKS:
+        return side.recipe.instances
+    return 1 if side.whole else min(side.recipe.instances, 2)
 
 
 def _as_on_gpus(inputs: PreflightInput) -> Changes:

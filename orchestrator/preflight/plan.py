@@ -1,7 +1,7 @@
 """`kimi-launch plan` compares the layouts that a number of GPUs allows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -32,7 +32,7 @@ class LayoutOption:
     warnings: dict[str, str]
     nodes: int
     weights_bytes: int  # on the fullest rank
-    replicas: int
+    replicas: int  # of all instances
     capacity: Capacity
     step_read_bytes: int  # by one rank of each stage, to give one user a token, with an empty cache
     # The GPU's bandwidth over the bytes read: limits that no engine can pass, not forecasts.
@@ -54,17 +54,18 @@ class Plan:
 
 
 def make_plan(inputs: PreflightInput) -> Plan:
-    """Makes the plan for the recipe's GPU and `max_seq_len`, with `tensor_parallel_size` GPUs in all."""
-    ranks = inputs.recipe.tensor_parallel_size
+    """Makes the plan for the recipe's GPU and `max_seq_len`, with `tensor_parallel_size` GPUs in each instance."""
+    ranks, instances = inputs.recipe.tensor_parallel_size, inputs.recipe.instances
     options = list(_layouts(inputs, ranks))
+    if "divisibility" in options[0].problems and "instances" not in inputs.recipe.model_fields_set:
+        options += _in_instances(inputs, ranks)
     if not any(option.fits for option in options) and "fp8_weights" not in inputs.recipe.model_fields_set:
         options += _lossy_layouts(inputs, ranks)
-    # `min` keeps the first of equals, which has the fewest collectives.
-    best = min((option for option in options if option.fits), key=_slowness, default=None)
-    fitting = (n for n in rank_counts(inputs) if _option(inputs, "", _tep(n)).fits)
+    best = _best(options)
+    fitting = (n * instances for n in rank_counts(inputs) if _option(inputs, "", _tep(n)).fits)
     return Plan(
         gpu=inputs.recipe.cluster.gpu or "",
-        gpus=ranks,
+        gpus=ranks * instances,
         context=inputs.settings.max_seq_len,
         layouts=options,
         best=best.layout if best else None,
@@ -72,9 +73,14 @@ def make_plan(inputs: PreflightInput) -> Plan:
     )
 
 
-def _slowness(option: LayoutOption) -> tuple[bool, int]:
-    """All-reduces over the network cost more than any layout's extra reads."""
-    return "nvlink_domain" in option.warnings, option.step_read_bytes
+def _best(options: Iterable[LayoutOption]) -> LayoutOption | None:
+    """`min` keeps the first of equals, which has the fewest collectives."""
+    return min((option for option in options if option.fits), key=_slowness, default=None)
+
+
+def _slowness(option: LayoutOption) -> tuple[bool, int, int]:
+    """All-reduces over the network cost more than any layout's extra reads. Instances beat as many more stages."""
+    return "nvlink_domain" in option.warnings, option.step_read_bytes, -option.recipe.get("instances", 1)
 
 
 def step_read_bytes(settings: EngineSettings, context: int) -> int:
@@ -122,6 +128,14 @@ def _layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:
     yield _option(inputs, f"DEP{ranks}{suffix}", dep)
 
 
+def _in_instances(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:
+    """Yields the best layout for each number of instances over whose ranks the heads divide, while any fits."""
+    for size in (size for size in reversed(rank_counts(inputs)) if size < ranks and ranks % size == 0):
+        if (best := _best(_layouts(inputs.changed({"instances": ranks // size}), size))) is None:
+            return
+        yield best
+
+
 def _with_and_without_dcp(inputs: PreflightInput, name: str, tep: Changes) -> Iterator[LayoutOption]:
     yield _option(inputs, name, tep)
     if sizes := ParallelConfig(tep["tensor_parallel_size"], 1).valid_dcp_sizes[:0:-1]:
@@ -156,16 +170,17 @@ def _option(inputs: PreflightInput, name: str, changes: Changes) -> LayoutOption
     tried = [inputs.changed(inputs.without_no_ops(changes) | batch) for batch in batches]
     inputs = next((each for each in tried if not find_problems(each)), tried[0])
     settings, gpu, problems = inputs.settings, inputs.budget.gpu, find_problems(inputs)
+    instances = inputs.recipe.instances
     reads = [step_read_bytes(settings, context) for context in (0, settings.max_seq_len)]
     short, long = (round(gpu.bandwidth_tb_s * 1e12 / read, 1) if gpu else None for read in reads)
     return LayoutOption(
-        layout=name,
+        layout=f"{instances} x {name}" if instances > 1 else name,
         fits=not problems,
         problems=problems,
         warnings={each.code: each.message for each in find_warnings(inputs)},
         nodes=node_count(inputs.recipe),
         weights_bytes=inputs.budget.weights_bytes,
-        replicas=settings.parallel_config.dp_size,
+        replicas=instances * settings.parallel_config.dp_size,
         capacity=inputs.budget.capacity,
         step_read_bytes=reads[0],
         bound_tokens_per_s=short,

@@ -25,10 +25,11 @@ def calibrate(
 ) -> None:
     """Time a CPU recipe's steps, and write a profile for `simulate`.
 
-    It runs the recipe's ranks with random weights, and wants the machine to itself.
+    It runs one instance, of the decode side if there are two, with random weights, and wants the machine to itself.
     """
     from kimi_launch.orchestrator.config.topology import gpu_name
     from kimi_launch.orchestrator.preflight.verdict import require_feasible
+    from kimi_launch.orchestrator.recipe.sides import sides_of
     from kimi_launch.orchestrator.simulator.cost.profile import write_profile
     from kimi_launch.orchestrator.workloads.files import check_writable
 
@@ -41,10 +42,13 @@ def calibrate(
             f"calibrate times CPU ranks, and this recipe runs on {name}; "
             "for a GPU, `python -m benchmarks.gpu kernels layers` writes a profile"
         )
-    if read.pipeline_parallel_size > 1:
+    role, timed = [*sides_of(read).items()][-1]
+    if timed.pipeline_parallel_size > 1:
+        section = "disaggregation.decode." * (role == "decode")
         raise LaunchError(
-            f"calibrate times one pipeline stage, and this recipe has {read.pipeline_parallel_size}; "
-            "add --set pipeline_parallel_size=1 --set pp_partition=null, and pass that profile to simulate with stages"
+            f"calibrate times one pipeline stage, and this recipe has {timed.pipeline_parallel_size}; "
+            f"add --set {section}pipeline_parallel_size=1 --set {section}pp_partition=null, "
+            "and pass that profile to simulate with stages"
         )
     settings = require_feasible(read)[0].settings
     with until_signalled():

@@ -38,7 +38,13 @@ def plan(
     from kimi_launch.orchestrator.recipe import given, read_recipe
 
     flags = {"model": model, "cluster.gpu": gpu, "tensor_parallel_size": gpus, "max_seq_len": context}
-    preflight_input, _ = read_input(read_recipe({}, overrides or (), values=given(flags)))
+    recipe = read_recipe({}, overrides or (), values=given(flags))
+    if recipe.disaggregation:
+        advice = "plan each side's GPUs without it, and then compare whole recipes with `kimi-launch simulate`"
+        raise typer.BadParameter(f"plan does not divide GPUs for disaggregation; {advice}", param_hint="--set")
+    if gpus % recipe.instances:
+        raise typer.BadParameter(f"give a multiple of instances={recipe.instances}", param_hint="--gpus")
+    preflight_input, _ = read_input(read_recipe(recipe, values={"tensor_parallel_size": gpus // recipe.instances}))
     if preflight_input.recipe.max_seq_len is None:
         preflight_input = preflight_input.changed(
             {"max_seq_len": min(DEFAULT_CONTEXT, preflight_input.settings.max_seq_len)}

@@ -1,4 +1,5 @@
 import json
+import operator
 
 import pytest
 from hypothesis import assume, given, settings
@@ -6,9 +7,11 @@ from hypothesis import strategies as st
 
 from kimi_launch import check
 from kimi_launch.orchestrator.config.hardware import GPUS
+from kimi_launch.orchestrator.preflight.reading import read_input
 from kimi_launch.orchestrator.preflight.terminal import describe
 from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.orchestrator.recipe.reading import with_defaults
 from kimi_launch.workers.messages import Request
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes, page_table_bytes
@@ -18,6 +21,8 @@ from tests.support.gpu.meta import meta_rank
 from tests.support.gpu.triton_trace import recorded_launches
 
 one_of = st.sampled_from
+PUBLISHED = ["moonshotai/Kimi-K3", "moonshotai/Kimi-Linear-48B-A3B-Instruct"]
+RANKS = [1, 2, 7, 8, 12, 16, 16, 24, 32, 64]
 DRAFTERS = [{"decoding_type": kind, "max_draft_len": 7} for kind in ("SA", "DSpark", "Eagle3")]
 
 
@@ -68,6 +73,20 @@ def recipes(models, ranks):
     )
 
 
+def fleets(models, ranks):
+    """A side takes its keys from another random recipe, mostly those of the layout."""
+    layout = {"tensor_parallel_size", "pipeline_parallel_size", "enable_attention_dp", "decode_context_parallel_size"}
+    others = st.sets(one_of(["dtype", "max_seq_len", "speculative_config", "kv_cache_config", "max_layers"]))
+    side = st.builds(
+        lambda recipe, kept, count: {key: recipe[key] for key in recipe if key in layout | kept} | count,
+        recipes(models, ranks),
+        others,
+        section(instances=one_of([1, 2, 3, None])),
+    )
+    fleet = section(instances=one_of([1, 2, 3, 100]), disaggregation=section(prefill=side, decode=side))
+    return st.builds(operator.or_, recipes(models, ranks), fleet.filter(bool))
+
+
 def codes_after(recipe, changes):
     """With the changes typed as a user would type them."""
     pairs = [f"{key}={json.dumps(value)}" for key, value in changes.items()]
@@ -75,13 +94,28 @@ def codes_after(recipe, changes):
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
-@given(recipes(["moonshotai/Kimi-K3", "moonshotai/Kimi-Linear-48B-A3B-Instruct"], [1, 2, 7, 8, 12, 16, 16, 24, 32, 64]))
+@given(recipes(PUBLISHED, RANKS))
 @pytest.mark.slow
 def test_no_crash_and_no_remedy_that_fails(recipe):
+    assert_remedies_work(recipe)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(fleets(PUBLISHED, RANKS))
+@pytest.mark.slow
+def test_the_same_for_fleets_whose_run_folder_reads_back(recipe):
+    assert_remedies_work(recipe)
+    read = read_recipe(recipe)
+    sides = [[side.settings for side in read_input(each)[0].sides] for each in (read, read_recipe(with_defaults(read)))]
+    assert sides[0] == sides[1]
+
+
+def assert_remedies_work(recipe):
     report = check(recipe)
     assert json.loads(report.to_json())["ok"] == (not report.problems)
     assert list(describe(report))
     codes = {problem.code for problem in report.problems}
+    assert len(codes) == len(report.problems)
     for problem in report.problems:
         assert len({json.dumps(remedy.set, sort_keys=True) for remedy in problem.remedies}) == len(problem.remedies)
         for remedy in problem.remedies:
