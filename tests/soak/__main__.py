@@ -31,7 +31,7 @@ def main():
 def _options():
     parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--profile", choices=deployments.PROFILES, default="tep", help="the layout; tep and pp draft")
+    parser.add_argument("--profile", choices=deployments.PROFILES, default="tep", help="the layout")
     parser.add_argument("--users", type=int, default=8, help="clients at once")
     parser.add_argument("--conversations", type=int, default=144, help="in the catalogue, of up to 3 turns each")
     parser.add_argument("--output", type=Path, help="a folder for logs and samples; by default a temporary one")

@@ -8,6 +8,7 @@ from tests.support.golden import LAYOUTS, ROOT
 
 MAX_SEQ_LEN = 768
 STEP_TOKENS = 96
+MOST_REPLICAS = 3
 
 _ONE_THREAD = "cluster.env={OMP_NUM_THREADS: '1'}"  # a toy gains nothing from more, and on a busy machine they spin
 _LATE_STEPS = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support/late_steps"), os.getenv("PYTHONPATH", "")])}
@@ -25,6 +26,12 @@ PROFILES = {
     "dep": ("demo", "enable_attention_dp=true"),
     "pp": ("demo_dspark", "pipeline_parallel_size=2", "decode_context_parallel_size=2", _BY_TOKEN),
     "dp_tp": ("demo", *LAYOUTS["DP2xTP2"], "decode_context_parallel_size=2", _BY_TOKEN),
+    "fleet": (
+        "demo_dspark",
+        "disaggregation={transport: nixl, min_remote_tokens: 24}",
+        "disaggregation.prefill={tensor_parallel_size: 1, pipeline_parallel_size: 2}",
+        "disaggregation.decode={instances: 2, decode_context_parallel_size: 2}",
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""Whether a reply is right, and whether a failure has an excuse."""
+"""Whether a reply is right, and whether a restart touched only what it had to."""
 
 import json
 import math
@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from tests.soak.answers import read_answer, read_blocks
 
 TOLERANCE = 1e-3  # of a log-probability, and of the margin by which a token won
-PROMPTLY_S = 15
 
 
 class Fault(Exception):
@@ -21,6 +20,7 @@ class Outage:
     pid: int
     began: float
     ended: float = math.inf
+    whole: bool = True  # no other instance serves meanwhile
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,14 @@ class Divergence:
         return tuple(token_ids[: len(self.token_ids)]) == self.token_ids
 
 
-def judge(turn, reply, outages):
+def judge(turn, reply):
     """Raises `Fault`, or returns the answer and its divergences. What arrived of a cut reply must be right too."""
     _require(not reply.broken, reply.broken)
     answer = read_answer(reply)
     _require(reply.left or answer.closed, "the stream ended without [DONE]")
-    whole = answer.closed and not answer.error
-    if answer.error:
-        excuse(reply, answer.error["message"], outages)
-        _require(answer.error["code"] == "unavailable", f"the error is not a clean one: {answer.error}")
-    _require(reply.status in (200, 503, None) and (reply.status == 200 or not whole), f"status {reply.status}")
+    _require(not answer.error, f"it failed: {answer.error}")
+    _require(reply.status in (200, None), f"status {reply.status}")
+    whole = answer.closed
     expected, divergences = turn.expected, []
     _require(not whole or answer.choices.keys() == expected.choices.keys(), "it has other choices than were asked for")
     for index, choice in answer.choices.items():
@@ -66,26 +64,33 @@ def judge(turn, reply, outages):
     return answer, divergences
 
 
-def judge_blocks(turn, reply, outages):
-    """Judges a reply of the Messages or Responses API by its words, and returns whether it was an answer."""
+def judge_blocks(turn, reply):
+    """Judges a reply of the Messages or Responses API by its words."""
     _require(not reply.broken, reply.broken)
     failure, words = read_blocks(reply)
-    if failure:
-        excuse(reply, failure, outages)
-        return False
+    _require(not failure, f"it failed: {failure}")
     right = turn.expected.choices[0]
     calls = [[name, json.loads(arguments)] for name, arguments in right.calls]
     _require_same("words", words, (right.reasoning, right.text, calls))
-    return True
 
 
-def excuse(reply, message, outages):
-    """A failure must overlap an outage, name the rank that was killed, and come soon after the kill."""
-    met = [each for each in outages if each.began <= reply.ended and reply.began <= each.ended]
-    _require(met, f"it failed while no rank had been killed: {message}")
+def judge_ill_health(reply, outages):
+    """`/health` may fail only while a kill has left no instance, and must name the rank that was killed."""
+    message = reply.body.decode()
+    met = [each for each in outages if each.whole and each.began <= reply.ended and reply.began <= each.ended]
+    _require(met, f"it failed while an instance should have served: {message}")
     _require(any(f"pid {each.pid} " in message for each in met), f"the error names no killed rank: {message}")
-    waited_s = reply.ended - max(reply.began, met[0].began) - reply.paused_s
-    _require(waited_s <= PROMPTLY_S, f"it failed only {waited_s:.0f} s after the kill")
+
+
+def judge_restart(before, after, instances, killed_holder):
+    """Compares `/status` around a restart of those instances. Returns how many of their ranks mapped their weights."""
+    for old, new in zip(before["ranks"], after["ranks"], strict=True):
+        name, restarted, kept = f"rank {new['rank']}", new["instance"] in instances, old["holder_pid"] != killed_holder
+        _require_same(f"{name} is a new process", new["pid"] != old["pid"], restarted)
+        _require_same(f"{name} has the same holder", new["holder_pid"] == old["holder_pid"], kept)
+        if restarted:
+            _require_same(f"{name} mapped its weights", new["mapped_weights"], kept)
+    return sum(rank["mapped_weights"] for rank in after["ranks"] if rank["instance"] in instances)
 
 
 def judge_refusal(reply, status):

@@ -14,6 +14,7 @@ _FAULTS_SHOWN = 20
 class Ledger:
     def __init__(self):
         self.counts, self.faults, self.outages, self.divergences = Counter(), [], [], set()
+        self.restarts = Counter()  # that were caused, by instance
         self._lock = threading.Lock()
 
     def count(self, name, amount=1):

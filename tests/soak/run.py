@@ -12,31 +12,34 @@ from tests.soak import deployments
 from tests.soak.client import Client
 from tests.soak.footprints import Footprints, growths
 from tests.soak.judge import Fault
-from tests.soak.killer import kill_ranks, kill_times
-from tests.soak.subscriber import Subscriber
+from tests.soak.killer import Killer, schedule
+from tests.soak.subscriber import ANNOUNCED_AGAIN, Subscriber
 from tests.soak.users import COUNTED, Users
 from tests.support.deployments.ports import free_ports
 from tests.support.deployments.server import wait_until
 
 _PROGRESS_S = 30
+_COUNTED = [*COUNTED, "kills", "ranks that mapped their weights", "events: BlockStored", "events: BlockRemoved"]
+_COUNTED_IN_A_FLEET = ["holders killed", "rolling restarts", ANNOUNCED_AGAIN]
 
 
 def soak(options, catalogue, ledger):
     """Returns each process's trend. Everything else goes into the ledger."""
-    key, key_file, port = secrets.token_hex(16), options.output / "key", free_ports(4)
+    key, key_file, port = secrets.token_hex(16), options.output / "key", free_ports(2 * deployments.MOST_REPLICAS)
+    replay_port, fleet = port + deployments.MOST_REPLICAS, options.profile == "fleet"
     key_file.touch(0o600)
     key_file.write_text(key)
-    times_s = kill_times(options.minutes * 60)
-    ledger.counts.update(dict.fromkeys([*COUNTED, "kills", "events: BlockStored", "events: BlockRemoved"], 0))
-    with deployments.under_test(options.profile, key_file, port, port + 2, restarts=len(times_s)) as launch:
+    faults, subscriber = schedule(options.minutes * 60, fleet=fleet), Subscriber(ledger)
+    ledger.counts.update(dict.fromkeys(_COUNTED + _COUNTED_IN_A_FLEET * fleet, 0))
+    with deployments.under_test(options.profile, key_file, port, replay_port, restarts=len(faults)) as launch:
         client, footprints = Client(launch.wait_ready().url, key), Footprints(launch)
         replicas = len(client.ask("/status").json()["replicas"])
         stop, hush = threading.Event(), threading.Event()
         users, start = Users(client, catalogue, ledger, stop), partial(_start, ledger)
-        listener = start(Subscriber(ledger).follow, replicas, port, port + 2, hush)
+        listener = start(subscriber.follow, replicas, port, replay_port, hush)
         threads = [start(users.be_a_user, secrets.randbits(64)) for _ in range(options.users)]
         threads += [start(users.be_an_operator), start(footprints.watch, stop)]
-        threads += [start(kill_ranks, client, times_s, ledger, stop)]
+        threads += [start(Killer(client.url, key, ledger).cause_faults, faults, stop)]
         try:
             _show_progress(launch, options.minutes * 60, ledger)
         finally:
@@ -46,7 +49,7 @@ def soak(options, catalogue, ledger):
         hush.set()
         listener.join()
         with ledger.watching("at the end"):
-            _settle(client, ledger, drafting=deployments.drafts(options.profile))
+            _settle(client, ledger, subscriber, drafting=deployments.drafts(options.profile))
         with ledger.watching("the stop"):
             if status := launch.finish(signal.SIGTERM):
                 raise Fault(f"the launcher's exit status is {status}")
@@ -83,14 +86,20 @@ def _show_progress(launch, duration_s, ledger):
         )
 
 
-def _settle(client, ledger, drafting):
+def _settle(client, ledger, subscriber, drafting):
     def empty():
         status = client.ask("/status").json()
         busy = any(replica["running"] or replica["waiting"] for replica in status["replicas"])
-        return not busy and not status["cache"]["device"]["running_bytes"]
+        return not busy and not status["paused_requests"] and not status["cache"]["device"]["running_bytes"]
 
     status = client.ask("/status").json()
-    replicas, kills = status["replicas"], ledger.counts["kills"]
+    replicas = status["replicas"]
+    ledger.count("requests resumed", status["resumed_requests"])
+    if len(status["instances"]) > 1:
+        ledger.count("requests handed over", status["handed_over_requests"])
+        ledger.count("tokens transferred", status["transferred_tokens"])
+        if failed := status["failed_handovers"]:
+            ledger.count("handovers given up", failed)
     ledger.count("preemptions", sum(replica["preemptions"] for replica in replicas))
     ledger.count("sequences on the least used replica", min(replica["served"] for replica in replicas))
     for tier in ("device", "host"):
@@ -100,6 +109,10 @@ def _settle(client, ledger, drafting):
         ledger.count("drafts accepted", accepted)
         ledger.count("drafts rejected", drafted - accepted)
     wait_until(empty)
-    cleared = ledger.counts["events: AllBlocksCleared"]
-    if (status["restarts"], cleared) != (kills, kills * len(replicas)):
-        raise Fault(f"{kills} kills led to {status['restarts']} restarts and {cleared} AllBlocksCleared events")
+    for replica in replicas:
+        caused, cleared = ledger.restarts[replica["instance"]], subscriber.times_cleared[replica["replica"]]
+        if not caused == cleared == (restarts := status["instances"][replica["instance"]]["restarts"]):
+            raise Fault(
+                f"replica {replica['replica']} was to restart {caused} times, and had {restarts} restarts "
+                f"and {cleared} AllBlocksCleared events"
+            )

@@ -8,11 +8,15 @@ import zmq
 from tests.soak.judge import Fault
 from tests.support.deployments.ports import tcp
 
+ANNOUNCED_AGAIN = "host blocks announced again after a restart"
+
 
 class Subscriber:
     def __init__(self, ledger):
         self._ledger = ledger
         self._heard, self._held = Counter(), defaultdict(set)  # by replica
+        self.times_cleared = Counter()  # likewise
+        self._just_cleared = {}  # what a replica held, until it next stores a block on its device
 
     def follow(self, replicas, port, replay_port, stop):
         with zmq.Context() as context, context.socket(zmq.SUB) as socket:
@@ -37,9 +41,15 @@ class Subscriber:
             self._ledger.count(f"events: {event['type']}")
             blocks = {(event["group_idx"], event["medium"], block) for block in event.get("block_hashes", [])}
             if event["type"] == "AllBlocksCleared":
+                self.times_cleared[replica] += 1
+                self._just_cleared[replica] = held.copy()
                 held.clear()
             elif held & blocks if event["type"] == "BlockStored" else blocks - held:
                 raise Fault(f"replica {replica} stored a block twice, or removed one that it lacked: {event}")
+            elif event["medium"] == "GPU":
+                self._just_cleared.pop(replica, None)
+            elif event["type"] == "BlockStored" and (again := blocks & self._just_cleared.get(replica, set())):
+                self._ledger.count(ANNOUNCED_AGAIN, len(again))
             held ^= blocks
 
 

@@ -11,10 +11,10 @@ from tests.soak.answers import read_answer
 from tests.soak.catalogue import COMPLETION, Turn
 from tests.soak.client import Client, Manner, Reply
 from tests.soak.footprints import Footprint, growths, trend_of
-from tests.soak.judge import Fault, Outage, judge, judge_refusal
-from tests.soak.killer import kill_times
+from tests.soak.judge import Fault, Outage, judge, judge_ill_health, judge_refusal, judge_restart
+from tests.soak.killer import HOLDER, RANK, ROLLING, schedule
 from tests.soak.ledger import Ledger
-from tests.soak.subscriber import Subscriber
+from tests.soak.subscriber import ANNOUNCED_AGAIN, Subscriber
 
 USAGE = {"prompt_tokens": 5, "completion_tokens": 3}
 DIED = {"error": {"message": "rank 1 (pid 77 on 127.0.0.1) died", "code": "unavailable"}}
@@ -45,12 +45,10 @@ OPENING = document([1], "a", finish_reason=None)
         whole(document(score=-0.5005)),
         stream(OPENING, document([2, 3], "bc")),
         stream(OPENING, end='data: {"cho', left=True),
-        stream(OPENING, DIED),
-        whole(DIED, 503),
     ],
 )
-def test_right_answers_and_prompt_failures_after_a_kill_pass(reply):
-    assert judge(TURN, reply, [Outage(77, 10.5)])[1] == []
+def test_right_answers_pass(reply):
+    assert judge(TURN, reply)[1] == []
 
 
 @pytest.mark.parametrize(
@@ -65,16 +63,14 @@ def test_right_answers_and_prompt_failures_after_a_kill_pass(reply):
         (whole({"choices": [], "usage": USAGE}), "other choices"),
         (stream(document(), end=""), "without"),
         (stream(document([1], score=-2), end="", left=True), "log-probabilities"),
-        (whole(DIED, 503, began=1, ended=2), "no rank had been killed"),
-        (whole(DIED, 503, began=51, ended=52), "no rank had been killed"),
-        (whole(DIED, 503, ended=40), "30 s after the kill"),
-        (whole(DIED, 500), "status 500"),
-        (whole({"error": {"message": "the server failed"}}, 500), "names no killed rank"),
+        (stream(OPENING, DIED), "it failed"),
+        (whole(DIED, 503), "it failed"),
+        (whole(document(), 500), "status 500"),
     ],
 )
 def test_each_kind_of_wrong_reply_is_a_fault(reply, fault):
     with pytest.raises(Fault, match=fault):
-        judge(TURN, reply, [Outage(77, 10, 50)])
+        judge(TURN, reply)
 
 
 @pytest.mark.parametrize(("margin", "tie"), [(0.0009, True), (0.0011, False)])
@@ -83,8 +79,28 @@ def test_another_token_passes_only_within_the_plain_runs_margin(margin, tie):
         bias = body["logit_bias"]
         return read_answer(whole(document([1, 9 if bias[9] - bias[2] > margin else 2, 3])))
 
-    _, (divergence,) = judge(TURN, whole(document([1, 9, 4], "axy")), [])
+    _, (divergence,) = judge(TURN, whole(document([1, 9, 4], "axy")))
     assert (divergence.token_ids, divergence.is_a_tie(ask_plain)) == ((1, 9), tie)
+
+
+@pytest.mark.parametrize("outage", [Outage(77, 1, 9), Outage(77, 12), Outage(78, 10), Outage(77, 10, whole=False)])
+def test_health_may_fail_only_while_a_kill_has_left_no_instance(outage):
+    judge_ill_health(whole(DIED, 503), [Outage(77, 10.5)])
+    with pytest.raises(Fault):
+        judge_ill_health(whole(DIED, 503), [outage])
+
+
+def test_a_restart_replaces_only_its_own_ranks_and_they_map_what_their_holders_kept():
+    def status(*ranks):
+        names = "instance", "pid", "holder_pid", "mapped_weights"
+        return {"ranks": [dict(zip(names, rank, strict=True), rank=index) for index, rank in enumerate(ranks)]}
+
+    before = status((0, 10, 20, False), (1, 11, 21, False), (1, 12, 22, False))
+    right = [(0, 10, 20, False), (1, 31, 21, True), (1, 32, 42, False)]
+    assert judge_restart(before, status(*right), [1], killed_holder=22) == 1
+    for index, wrong in [(0, (0, 30, 20, True)), (1, (1, 31, 21, False)), (1, (1, 31, 41, True))]:
+        with pytest.raises(Fault, match=f"rank {index}"):
+            judge_restart(before, status(*right[:index], wrong, *right[index + 1 :]), [1], killed_holder=22)
 
 
 def test_a_bad_request_must_get_its_own_status():
@@ -120,7 +136,7 @@ def test_a_request_that_hangs_is_a_fault(sent, manner):
     with endless_server(*sent) as url:
         reply = Client(url, deadline_s=0.1).ask(COMPLETION, {}, manner)
     with pytest.raises(Fault, match="it hung"):
-        judge(TURN, reply, [Outage(77, 0)])
+        judge(TURN, reply)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +155,13 @@ def test_growth_after_warm_up_is_a_fault(footprint_at, grown):
 
 
 def test_the_ranks_last_life_is_long_enough_to_judge():
-    assert kill_times(1800) == pytest.approx([180, 360, 540, 720, 900, 1080])
+    assert schedule(1800, fleet=False) == [(time_s, RANK) for time_s in (180, 360, 540, 720, 900, 1080)]
+    assert schedule(1800, fleet=True)[-1][0] == 1080
+
+
+@pytest.mark.parametrize("minutes", [1, 8, 10, 12, 15, 30])
+def test_a_fleet_meets_every_fault_however_short_the_run(minutes):
+    assert {fault for _, fault in schedule(60 * minutes, fleet=True)} == {RANK, HOLDER, ROLLING}
 
 
 def test_events_must_be_consecutive_and_consistent():
@@ -151,3 +173,13 @@ def test_events_must_be_consecutive_and_consistent():
     for number, events in [(1, [removed]), (2, [stored, stored]), (4, [])]:
         with pytest.raises(Fault):
             subscriber.apply(number, events, 0)
+
+
+def test_a_host_block_that_is_computed_anew_does_not_count_as_having_survived():
+    def stored(medium, block):
+        return {"type": "BlockStored", "group_idx": 0, "medium": medium, "block_hashes": [block]}
+
+    subscriber = Subscriber(ledger := Ledger())
+    subscriber.apply(0, [stored("CPU", 1), stored("CPU", 2), {"type": "AllBlocksCleared"}], 1)
+    subscriber.apply(1, [stored("CPU", 1), stored("GPU", 2), stored("CPU", 2)], 1)
+    assert (ledger.counts[ANNOUNCED_AGAIN], subscriber.times_cleared) == (1, {1: 1})

@@ -9,7 +9,7 @@ from kimi_launch.orchestrator.server import affinity
 from tests.soak.catalogue import CHAT, COMPLETION, KINDS
 from tests.soak.client import PROMPT, Client, Manner
 from tests.soak.deployments import MAX_SEQ_LEN, STEP_TOKENS
-from tests.soak.judge import Fault, excuse, judge, judge_blocks, judge_refusal
+from tests.soak.judge import Fault, judge, judge_blocks, judge_ill_health, judge_refusal
 from tests.support.protocols import as_messages, as_responses
 
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -41,6 +41,7 @@ COUNTED = [
     "of them with a priority",
     "of them with an affinity header",
     "of them later turns",
+    "of them under way at a kill",
     "of them after a restart",
     "of them prefilled in chunks",
     "of them with a tool call",
@@ -50,7 +51,6 @@ COUNTED = [
     "dropped while waiting",
     "dropped while reading",
     "bad requests refused",
-    "failed cleanly after a kill",
     "polls",
 ]
 
@@ -80,7 +80,7 @@ class Users:
                 with self._ledger.watching(path):
                     reply = self._client.ask(path)
                     if (path, reply.status) == ("/health", 503):
-                        excuse(reply, reply.body.decode(), self._ledger.outages)
+                        judge_ill_health(reply, self._ledger.outages)
                     elif reply.broken or reply.status != 200:
                         raise Fault(reply.broken or f"status {reply.status}: {reply.body}")
                     self._ledger.count("polls")
@@ -100,12 +100,10 @@ class Users:
         with ledger.watching(f"{turn.name} ({turn.kind}, streamed: {streamed}, {manner})"):
             fields, headers = _routing(chance, salt)
             reply = self._client.ask(turn.path, turn.body | streaming | fields, manner, headers)
-            answer, divergences = judge(turn, reply, ledger.outages)
+            answer, divergences = judge(turn, reply)
             ledger.divergences.update(divergences)
             ledger.count("tokens checked", sum(len(choice.token_ids) for choice in answer.choices.values()))
-            if answer.error:
-                ledger.count("failed cleanly after a kill")
-            elif not answer.closed:
+            if not answer.closed:
                 ledger.count(
                     f"dropped while {'sending' if manner.share_sent < 1 else 'reading' if reply.body else 'waiting'}"
                 )
@@ -119,6 +117,8 @@ class Users:
                 ledger.count("of them with a priority", fields["priority"] is not None)
                 ledger.count("of them with an affinity header", bool(headers))
                 ledger.count("of them later turns", later)
+                kills = (each.began for each in ledger.outages)
+                ledger.count("of them under way at a kill", any(reply.began < kill < reply.ended for kill in kills))
                 ledger.count("of them after a restart", any(each.ended < reply.began for each in ledger.outages))
                 ledger.count("of them prefilled in chunks", computed > 2 * STEP_TOKENS)  # 2 prompts at most
                 ledger.count("of them with a tool call", bool(answer.choices[0].calls))
@@ -130,8 +130,8 @@ class Users:
             with self._ledger.watching(f"{turn.name} ({turn.kind}, on {path})"):
                 fields, headers = _routing(chance, salt)
                 body = convert(turn.body) | {"stream": chance.random() < 0.6} | fields
-                reply = self._client.ask(path, body, headers=headers)
-                self._ledger.count(f"of them repeated on {path}", judge_blocks(turn, reply, self._ledger.outages))
+                judge_blocks(turn, self._client.ask(path, body, headers=headers))
+                self._ledger.count(f"of them repeated on {path}")
 
     def _misbehave(self, chance):
         status, path, body = chance.choice([*BAD_REQUESTS, (401, CHAT, _HELLO), (401, "/metrics", None)])
