@@ -8,9 +8,11 @@ from kimi_launch.workers.spec.model_config import read_config
 from tests.support.drafters import drafter_config, k31_design, write_drafter
 
 REPLACEABLE = [operator for operator in OPERATORS if operator != "mla_decode"]
+# These decide the answers or the cache's contents, or belong to the whole deployment.
+_SAME_ON_BOTH_SIDES = {"model", "cluster", "fp8_weights", "enable_chunked_prefill", "speculative_config", "kernels"}
 
 
-def random_recipe(chance, ranks, stages, folder, *, backend, longest):
+def random_recipe(chance, ranks, stages, folder, *, backend, longest, drafts=True):
     """For the model in `folder`, with `ranks` in each stage. A drafter is written beside it."""
     between, either = chance.randint, lambda *options: chance.choice(options)
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
@@ -55,13 +57,28 @@ def random_recipe(chance, ranks, stages, folder, *, backend, longest):
             "host_cache_size": either(0, f"{between(60, 600)}KiB", "8MiB"),
             "mamba_state_config": {"periodic_snapshot_interval": either(0, between(1, 40), 32768)},
         },
-        "speculative_config": _speculation(chance, ranks, folder, either(None, None, "SA", "DSpark")),
+        "speculative_config": _speculation(chance, ranks, folder, either(None, None, "SA", "DSpark") if drafts else None),
         "kernels": {
             "backend": backend,
             "self_check": chance.random() < 0.1,
             # As after fallbacks. It is drawn apart, so that the other draws of a seed do not depend on it.
             "torch_operators": Random(longest).sample(REPLACEABLE, 5 if longest % 2 else 0),
         },
+    }
+
+
+def random_disaggregation(chance, recipe, folder):
+    """`recipe` becomes the decode side, and the prefill side draws its own layout, steps and pools."""
+    decode_ranks, layers = recipe["tensor_parallel_size"], len(read_config(folder).layer_types)
+    ranks = chance.choice([size for size in range(1, decode_ranks + 1) if decode_ranks % size == 0])
+    stages = min(chance.choice([1, 2, 3]), layers, 4 // ranks)
+    drawn = random_recipe(chance, ranks, stages, folder, backend="torch", longest=recipe["max_seq_len"], drafts=False)
+    prefill = {key: value for key, value in drawn.items() if key not in _SAME_ON_BOTH_SIDES}
+    prefill["kv_cache_config"] |= {key: recipe["kv_cache_config"][key] for key in ("dtype", "tokens_per_block")}
+    return {
+        "prefill": prefill,
+        "min_remote_tokens": chance.choice([1, 1, chance.randint(2, 12)]),
+        "transport": chance.choice(["auto", "torch"]),
     }
 
 

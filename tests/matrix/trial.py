@@ -10,18 +10,21 @@ from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.model.loader.random_weights import write_random_checkpoint
 from kimi_launch.workers.spec.model_config import parse_config
+from tests.matrix.fleet import running_fleet
 from tests.matrix.judge import Judge
 from tests.matrix.miniatures import random_config
-from tests.matrix.recipes import random_recipe
+from tests.matrix.recipes import random_disaggregation, random_recipe
 from tests.matrix.traffic import Traffic
 from tests.support.formats import in_random_format
 from tests.support.reference import Reference
 from tests.support.workers.ranks import running_ranks
 
 TRITON_EVERY = 10  # its interpreter takes seconds a step, so those trials are few and short
-MOST_RANKS = 8
+FLEET_EVERY = 3  # these have a prefill side too
+MOST_RANKS = 8  # of an instance
 
 Served = namedtuple("Served", "settings layout requests outputs load")
+Handed = namedtuple("Handed", "settings prefill decode fleet")  # with both sides' layouts
 FEATURES = {
     "one rank": lambda trial: trial.layout.world_size == 1,
     "TEP": lambda trial: trial.layout.attn_tp_size == trial.layout.tp_size > 1,
@@ -66,6 +69,19 @@ FEATURES = {
         trial.load.accepted_tokens and trial.settings.drafter and not trial.settings.disable_overlap_scheduler
     ),
 }
+# These count only in a trial in which a handover succeeded.
+FLEET_FEATURES = {
+    "handovers over NIXL": lambda trial: trial.fleet.transport == "NIXL",
+    "handovers over torch.distributed": lambda trial: trial.fleet.transport == "torch.distributed",
+    "handovers between other stages": lambda trial: trial.prefill.pp_size != trial.decode.pp_size,
+    "handovers that share out heads anew": lambda trial: trial.prefill.attn_tp_size != trial.decode.attn_tp_size,
+    "handovers that share out pages anew": lambda trial: trial.prefill.dcp_size != trial.decode.dcp_size,
+    "handovers with replicas": lambda trial: trial.prefill.dp_size > 1 or trial.decode.dp_size > 1,
+    "handovers with DSpark": lambda trial: trial.settings.drafter,
+    "handovers with sparse attention": lambda trial: trial.settings.model.dsa,
+    "resuming inside an answer": lambda trial: trial.fleet.resumed_inside_answers,
+    "resuming by a handover": lambda trial: trial.fleet.resumed_by_handovers,
+}
 
 
 def _places_in_blocks(settings):
@@ -88,14 +104,20 @@ def run_trial(seed, scratch, backend="torch"):
     most_stages = min(len(parse_config(config).layer_types), MOST_RANKS // ranks)
     stages = min(chance.choice([1, 1, 2, 2, 3]), most_stages)
     drawn = random_recipe(chance, ranks, stages, folder, backend="triton" if triton else backend, longest=longest)
+    apart = random.Random(f"fleet {seed}")  # so that the other draws of a seed do not depend on these
+    if seed % FLEET_EVERY == FLEET_EVERY - 1 and not triton:
+        drawn["disaggregation"] = random_disaggregation(apart, drawn, folder)
     try:
         report = check(drawn)
         assert report.ok or report.fix is not None, "refused with no way out"
-        settings = prepare(require_feasible(read_recipe(drawn, values=report.fix))[0]).settings
+        deployment = prepare(require_feasible(read_recipe(drawn, values=report.fix))[0])
+        settings = deployment.settings
         if settings.fp8_cache or settings.fp8_activations:  # their small differences must not flip a router's choice
             write_random_checkpoint(config, folder, calm=True)
         traffic = Traffic(chance, settings, most_new_tokens=5 if triton else 24)
-        answered, load, statuses = _serve(settings, traffic, waves=(2, 1) if triton else (4, 4, 4))
+        with running_fleet(deployment, apart) if deployment.prefill_settings else running_ranks(settings) as ranks:
+            answered = _serve(ranks, traffic, waves=(2, 1) if triton else (4, 4, 4))
+            load, statuses = ranks.load, ranks.take_statuses()
         reference = Reference(
             folder,
             fp8_cache=settings.fp8_cache,
@@ -103,6 +125,8 @@ def run_trial(seed, scratch, backend="torch"):
             fp8_activations=settings.fp8_activations,
         )
         tally = _exercised(settings, answered, load) + Counter({"refused, and run with the fix": not report.ok})
+        if deployment.prefill_settings:
+            tally += _exercised_by_a_fleet(deployment, ranks)
         tally["Numba with tapes"] += all("numba" in each.kernels.values() and each.graphs > 0 for each in statuses)
         for request, output in answered:
             try:
@@ -116,22 +140,29 @@ def run_trial(seed, scratch, backend="torch"):
     return tally
 
 
-def _serve(settings, traffic, waves):
+def _serve(ranks, traffic, waves):
     answered, chance = [], traffic.chance
-    with running_ranks(settings) as ranks:
-        for size in waves:
-            *requests, dropped = traffic.wave(size + 1, answered)
-            requests = [replace(each, priority=-(each.id % 3 == 0)) for each in requests]
-            replicas = {request.id: chance.choice([0, request.id]) for request in [*requests, dropped]}
-            ranks.submit([dropped, *requests], lambda request, replicas=replicas: replicas[request.id])
-            answered += zip(requests, ranks.collect(requests, cancel_once_begun=dropped.id), strict=True)
-        for number in range(len(waves)):
-            request = traffic.turn(answered[-1] if number else None)
-            answered.append((request, *ranks.complete([request], replica_of=lambda _: 0)))
-        return answered, ranks.load, ranks.take_statuses()
+    for size in waves:
+        *requests, dropped = traffic.wave(size + 1, answered)
+        requests = [replace(each, priority=-(each.id % 3 == 0)) for each in requests]
+        replicas = {request.id: chance.choice([0, request.id]) for request in [*requests, dropped]}
+        ranks.submit([dropped, *requests], lambda request, replicas=replicas: replicas[request.id])
+        answered += zip(requests, ranks.collect(requests, cancel_once_begun=dropped.id), strict=True)
+    for number in range(len(waves)):
+        request = traffic.turn(answered[-1] if number else None)
+        answered.append((request, *ranks.complete([request], replica_of=lambda _: 0)))
+    return answered
 
 
 def _exercised(settings, answered, load):
     trial = Served(settings, settings.parallel_config, *zip(*answered, strict=True), load)
     counts = {name: int(bool(shows(trial))) for name, shows in FEATURES.items()}
     return Counter({"trials": 1, "answers": len(answered)} | counts)
+
+
+def _exercised_by_a_fleet(deployment, fleet):
+    settings, handovers = deployment.settings, fleet.router.handovers
+    trial = Handed(settings, deployment.prefill_settings.parallel_config, settings.parallel_config, fleet)
+    counts = {name: int(bool(handovers.num_succeeded and shows(trial))) for name, shows in FLEET_FEATURES.items()}
+    counts |= {"handovers": handovers.num_succeeded, "handovers given up": handovers.num_failed}
+    return Counter({"trials with a prefill side": 1, "requests resumed": fleet.router.num_resumed} | counts)

@@ -7,6 +7,7 @@ import itertools
 import logging
 import threading
 import time
+from concurrent.futures import Future, wait
 from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
@@ -62,9 +63,10 @@ class GlooConnection:
     def __init__(self, address: GlooAddress, device: torch.device) -> None:
         self._address, self._device = address, device
         self._group: Any = None
+        self._joining: Future[Any] | None = None
 
     def read(self, array: int, rows: np.ndarray, row_bytes: int, deadline: float) -> Tensor:
-        group, self._group = self._group or self._join(_until(deadline)), None
+        group, self._group = self._group or self._join(deadline), None
         for message in (torch.tensor([array, len(rows), row_bytes]), torch.from_numpy(rows)):
             group.send([message], _SERVER, _TAG).wait(_until(deadline))
         values = torch.empty(len(rows), row_bytes, dtype=torch.uint8)
@@ -73,13 +75,27 @@ class GlooConnection:
         return values.to(self._device)
 
     def close(self) -> None:
-        self._group = None
+        self._group = self._joining = None
 
-    def _join(self, timeout: timedelta) -> Any:
-        store = _open_store(self._address, timeout)
-        number = store.add("readers", 1)
-        store.set(f"reader {number}", "")
-        return _pair(store, number, _READER, timeout)
+    def _join(self, deadline: float) -> Any:
+        """A store's client ignores its timeout while the server is stopped, so a thread of its own waits for that."""
+        if self._joining is None:
+            self._joining = Future()
+            threading.Thread(target=self._meet, args=(self._joining, deadline), name="kv-join", daemon=True).start()
+        if not wait([self._joining], _until(deadline).total_seconds()).done:
+            raise TimeoutError("that rank does not answer")
+        joined, self._joining = self._joining, None
+        return joined.result()
+
+    def _meet(self, joining: Future[Any], deadline: float) -> None:
+        timeout = _until(deadline)
+        try:
+            store = _open_store(self._address, timeout)
+            number = store.add("readers", 1)
+            store.set(f"reader {number}", "")
+            joining.set_result(_pair(store, number, _READER, timeout))
+        except Exception as error:
+            joining.set_exception(error)
 
 
 def _open_store(address: GlooAddress, timeout: timedelta) -> dist.TCPStore:

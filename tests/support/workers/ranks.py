@@ -6,7 +6,7 @@ import os
 import queue
 import random
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -25,8 +25,8 @@ _context.set_forkserver_preload(["kimi_launch.workers.worker"])  # torch is impo
 
 
 class QueueChannel:
-    def __init__(self, reports):
-        self.commands, self.reports = _context.Queue(), reports
+    def __init__(self, replica, reports):
+        self.replica, self.commands, self.reports = replica, _context.Queue(), reports
 
     def receive(self, *, wait):
         commands = [self.commands.get()] if wait else []
@@ -37,7 +37,7 @@ class QueueChannel:
                 return commands
 
     def send(self, report):
-        self.reports.put(report)
+        self.reports.put((self.replica, report))
 
 
 def check_interpreted_kernels(settings):
@@ -49,7 +49,7 @@ def check_interpreted_kernels(settings):
         check_every_launch()
 
 
-def _run_rank(settings, index, port, channel, prepare, ready, numba_off):
+def _run_rank(settings, index, port, channel, prepare, ready, links, sources, numba_off):
     os.environ["NUMBA_DISABLE_JIT"] = numba_off  # a fork has the environment of the first test that made one
     gc.freeze()  # a collection would copy each page that this fork shares with its parent
     torch.set_num_threads(1)
@@ -66,6 +66,10 @@ def _run_rank(settings, index, port, channel, prepare, ready, numba_off):
     # A CPU's steps always are, and would never overlap.
     rank.runner.is_done = PipelineRunner.is_done = lambda *_: chance.random() < 0.2
     ready.put(rank.status())
+    if settings.role == "prefill":
+        links.put((index, rank.open_kv_server("127.0.0.1")))
+    elif sources:
+        links.put((index, rank.connect_kv_source(0, 0, sources)))
     if prepare:
         prepare(rank)
     rank.serve(channel)
@@ -74,7 +78,9 @@ def _run_rank(settings, index, port, channel, prepare, ready, numba_off):
 class Ranks:
     def __init__(self, replicas):
         self.reports, self.ready = _context.Queue(), _context.Queue()
-        self.channels = [QueueChannel(self.reports) for _ in range(replicas)]
+        self.links = _context.Queue()  # a prefill rank's `KVServerInfo`, or a decode rank's trial transfer
+        self.transport = None  # over which decode ranks load
+        self.channels = [QueueChannel(replica, self.reports) for replica in range(replicas)]
         self.loads = []  # one from each report, of whichever replica
         self.processes = []
 
@@ -85,6 +91,16 @@ class Ranks:
     def take_statuses(self):
         """Returns each rank's status from just before it began to serve, in any order."""
         return [self.ready.get(timeout=DEADLINE_S) for _ in self.processes]
+
+    def take_links(self):
+        links = {}
+        while len(links) < len(self.processes):
+            links.update([self._next(self.links)])
+        return [links[index] for index in sorted(links)]
+
+    def poll(self, timeout_s):
+        """Returns a replica and its next report, or None."""
+        return self._poll(self.reports, timeout_s)
 
     def complete(self, requests, replica_of=lambda request: request.id):
         self.submit(requests, replica_of)
@@ -119,24 +135,36 @@ class Ranks:
                 pass
 
     def _next_report(self):
+        return self._next(self.reports)[1]
+
+    def _next(self, source):
         deadline = time.monotonic() + DEADLINE_S
-        while True:
-            with suppress(queue.Empty):
-                return self.reports.get(timeout=0.5)
+        while (found := self._poll(source, 0.5)) is None:
+            assert time.monotonic() < deadline, f"no word from the ranks for {DEADLINE_S} s"
+        return found
+
+    def _poll(self, source, timeout_s):
+        try:
+            return source.get(timeout=timeout_s)
+        except queue.Empty:
             assert all(process.is_alive() for process in self.processes), "a rank has died"
-            assert time.monotonic() < deadline, f"no report for {DEADLINE_S} s"
+            return None
 
 
 @contextmanager
-def running_ranks(settings, prepare=None):
-    """`prepare` is called with each rank, in its own process, before it serves."""
+def running_ranks(settings, prepare=None, sources=()):
+    """`prepare` is called with each rank, in its own process, before it serves.
+
+    `sources` are the links of the prefill ranks that these load from, as instance 0 in its start 0.
+    """
     layout, store = settings.parallel_config, open_rendezvous("127.0.0.1")
     ranks, numba_off = Ranks(layout.dp_size), os.environ.get("NUMBA_DISABLE_JIT", "0")
     channels = [
         ranks.channels[i // layout.attn_tp_size] if layout.is_leader(i) else None for i in range(layout.world_size)
     ]
+    shared = prepare, ranks.ready, ranks.links, sources, numba_off
     processes = ranks.processes = [
-        _context.Process(target=_run_rank, args=(settings, index, store.port, channel, prepare, ranks.ready, numba_off))
+        _context.Process(target=_run_rank, args=(settings, index, store.port, channel, *shared))
         for index, channel in enumerate(channels)
     ]
     for process in processes:
@@ -151,3 +179,14 @@ def running_ranks(settings, prepare=None):
     finally:
         for process in processes:
             process.kill()
+
+
+@contextmanager
+def running_sides(prefill_settings, decode_settings, prepare=None):
+    """A prefill instance, and a decode instance that is connected to it. `prepare` is for the decode ranks."""
+    with (
+        running_ranks(prefill_settings) as prefill,
+        running_ranks(decode_settings, prepare, prefill.take_links()) as decode,
+    ):
+        (decode.transport,) = {trial.transport for trial in decode.take_links()}
+        yield prefill, decode

@@ -1,0 +1,40 @@
+"""A prefill rank's KV server with no model, in a process of its own."""
+
+import multiprocessing
+import os
+import signal
+from contextlib import contextmanager
+
+import torch
+
+from kimi_launch.workers.kv_connector.server import KVServer
+from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
+from tests.support.workers.ranks import DEADLINE_S
+
+
+def filled_cache(settings, sizes, seed):
+    cache, generator = KVCacheTensors(settings, sizes, torch.device("cpu")), torch.Generator().manual_seed(seed)
+    for array in cache.flat_views():
+        array.random_(256, generator=generator)
+    return cache
+
+
+def _serve(settings, sizes, seed, environment, infos):
+    os.environ.update(environment)  # a fork has the environment of the first test that made one
+    server = KVServer(settings, sizes, filled_cache(settings, sizes, seed).flat_views(), "127.0.0.1")
+    infos.put(server.info)
+    while True:
+        signal.pause()
+
+
+@contextmanager
+def running_source(settings, sizes, seed):
+    """Yields its pid and its `KVServerInfo`. It serves `filled_cache`."""
+    context = multiprocessing.get_context("forkserver")
+    process = context.Process(target=_serve, args=(settings, sizes, seed, dict(os.environ), infos := context.Queue()))
+    process.start()
+    try:
+        yield process.pid, infos.get(timeout=DEADLINE_S)
+    finally:
+        process.kill()
+        process.join()
