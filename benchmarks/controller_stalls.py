@@ -229,7 +229,7 @@ async def measure(names: list[str], crowds: list[int]) -> bool:
     answering.cancel()
     others = {
         "a full garbage collection": cpu_s_of(gc.collect),
-        "emptying the index": cpu_s_of(backend.router.note_restart),
+        "emptying the index": cpu_s_of(lambda: backend.router.note_ended(0)),
         "a leader's decoding and queueing of the last request": intake_s(backend.payload),
     }
     for label, seconds in others.items():

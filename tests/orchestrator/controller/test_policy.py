@@ -107,7 +107,7 @@ def test_a_reset_and_a_restart_empty_the_index():
         replicas.cache(replica, text(0, 100 * replica))
     replicas.policy.note_outputs(2, EngineCoreOutputs([], SchedulerStats(), prefix_cache_reset=True))
     assert replicas.send(text(0) + text(1, 8), until="ended") == 1
-    replicas.policy.note_restart()
+    replicas.policy.note_restart(1)
     assert replicas.send(text(0) + text(2, 8)) == 0
 
 

@@ -5,6 +5,7 @@ import pytest
 from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.controller.routing.policy import routing_policy_for
 from kimi_launch.orchestrator.controller.routing.router import Router
+from kimi_launch.orchestrator.simulator.clock import run_simulated
 from kimi_launch.workers.messages import EngineCoreInput, EngineCoreOutputs, Request, RequestOutput, SchedulerStats
 from tests.orchestrator.cluster.settings import dep_settings
 
@@ -26,10 +27,10 @@ class Listener:
 class Bench:
     """A router, and the commands that each replica has had from it."""
 
-    def __init__(self, replicas):
-        self.sent = [[] for _ in range(replicas)]
-        policy = routing_policy_for(dep_settings(replicas), num_pages=2**20)
-        self.router = Router(lambda replica, command: self.sent[replica].append(command), policy)
+    def __init__(self, replicas, instances=1, **options):
+        self.sent = [[] for _ in range(replicas * instances)]
+        policy = routing_policy_for(dep_settings(replicas), 2**20, instances)
+        self.router = Router(lambda replica, command: self.sent[replica].append(command), policy, **options)
 
     def ask(self, request_id, tokens=1, prompt=None):
         async def collect():
@@ -51,6 +52,12 @@ class Bench:
     def confirm_reset(self, replica):
         self.router.deliver(replica, EngineCoreOutputs([], SchedulerStats(), prefix_cache_reset=True))
 
+    def acknowledge(self, replica):
+        self.router.deliver(replica, EngineCoreOutputs([], SchedulerStats(), num_inputs=len(self.sent[replica])))
+
+    def last_request(self, replica):
+        return [request for command in self.sent[replica] for request in command.new_requests][-1]
+
     def given(self):
         return [[request.id for command in sent for request in command.new_requests] for sent in self.sent]
 
@@ -61,7 +68,7 @@ async def settle():
 
 
 def in_a_loop(test):
-    return lambda: asyncio.run(test())
+    return lambda: run_simulated(test())
 
 
 @in_a_loop
@@ -131,7 +138,7 @@ async def test_outputs_reach_their_request_and_a_finished_one_is_not_cancelled()
     await settle()
     assert len(bench.sent[0]) == 1
     assert bench.router.replicas[0].served == 2
-    assert bench.router.silence_s() == 0
+    assert bench.router.instances[0].silence_s() == 0
 
 
 @in_a_loop
@@ -155,7 +162,7 @@ async def test_a_request_that_ends_before_it_is_sent_never_reaches_a_rank():
     with pytest.raises(Unavailable, match="rank 1 died"):
         await task
     assert bench.sent == [[EngineCoreInput()]]
-    assert bench.router.silence_s() == 0
+    assert bench.router.instances[0].silence_s() == 0
 
 
 @in_a_loop
@@ -172,10 +179,11 @@ async def test_each_reset_waits_for_its_own_confirmation_from_every_replica():
     bench.confirm_reset(1)
     await first
     assert not second.done()
-    assert bench.router.silence_s() > 0  # so a hung replica is noticed, though it has no requests
+    await asyncio.sleep(1)
+    assert bench.router.instances[0].silence_s() > 0  # so a hung replica is noticed, though it has no requests
     bench.confirm_reset(1)
     await second
-    assert bench.router.silence_s() == 0
+    assert bench.router.instances[0].silence_s() == 0
 
 
 @in_a_loop
@@ -197,6 +205,88 @@ async def test_silence_outlasts_a_client_that_gives_up_and_ends_with_a_report():
     await asyncio.sleep(0.05)
     task.cancel()
     await settle()
-    assert bench.router.silence_s() > 0.02
+    assert bench.router.instances[0].silence_s() > 0.02
     bench.router.deliver(0, EngineCoreOutputs([], SchedulerStats()))
-    assert bench.router.silence_s() == 0
+    assert bench.router.instances[0].silence_s() == 0
+
+
+@in_a_loop
+async def test_a_request_resumes_after_the_tokens_that_it_has_had_and_hears_no_more_of_its_first_attempt():
+    bench = Bench(1, instances=2, resume_timeout_s=60)
+    task = bench.ask(0)
+    await settle()
+    bench.answer(0, 0, token=5)
+    bench.router.evacuate(0, "rank 0 died", failed=True)
+    await settle()
+    resumed = bench.last_request(1)
+    assert (resumed.prompt, resumed.output_ids) == ([1], [5])
+    bench.answer(0, 0, token=9)
+    bench.answer(1, resumed.id, token=6, finish="stop")
+    assert await task == [5, 6]
+
+
+@in_a_loop
+async def test_a_request_that_two_failed_instances_had_acknowledged_is_failed_and_no_other():
+    bench = Bench(1, instances=3, resume_timeout_s=60)
+    for instance in (1, 2):
+        bench.router.close(instance, "it is starting")
+    suspect = bench.ask(0)
+    await settle()
+    bench.acknowledge(0)
+    bystander = bench.ask(1)  # The first instance never hears of it.
+    for instance in (0, 1):
+        await settle()
+        bench.router.open(instance + 1)
+        bench.router.evacuate(instance, "rank 0 died", failed=True)
+        await settle()
+        bench.acknowledge(instance + 1)
+    with pytest.raises(Unavailable, match=r"rank 0 died.*two instances that failed"):
+        await suspect
+    [[request_id]] = bench.given()[2:]
+    bench.answer(2, request_id, token=7, finish="stop")
+    assert await bystander == [7]
+
+
+@in_a_loop
+async def test_planned_restarts_do_not_count_against_a_request():
+    bench = Bench(1, resume_timeout_s=60)
+    task = bench.ask(0)
+    for _ in range(3):
+        await settle()
+        bench.acknowledge(0)
+        bench.router.evacuate(0, "it is being restarted", failed=False)
+        bench.router.note_ended(0)
+        bench.router.open(0)
+    await settle()
+    bench.answer(0, bench.last_request(0).id, token=7, finish="stop")
+    assert await task == [7]
+
+
+@in_a_loop
+async def test_each_request_waits_for_an_instance_for_a_bounded_time():
+    bench = Bench(1, resume_timeout_s=60)
+    early = bench.ask(0)
+    await settle()
+    bench.router.evacuate(0, "rank 0 died", failed=True)
+    bench.router.note_ended(0)
+    await asyncio.sleep(59)
+    late = bench.ask(1)
+    assert not early.done()
+    await asyncio.sleep(2)
+    with pytest.raises(Unavailable, match=r"60 s \(supervision.resume_timeout_s\): rank 0 died"):
+        early.result()
+    bench.router.open(0)
+    await asyncio.sleep(100)
+    bench.answer(0, bench.last_request(0).id, token=7, finish="stop")
+    assert (await late, bench.router.in_flight) == ([7], 0)
+
+
+@in_a_loop
+async def test_without_resuming_a_request_fails_with_its_instance_and_none_waits():
+    bench = Bench(1)
+    task = bench.ask(0)
+    await settle()
+    bench.router.evacuate(0, "rank 0 died", failed=True)
+    for each in (task, bench.ask(1)):
+        with pytest.raises(Unavailable, match="rank 0 died"):
+            await each

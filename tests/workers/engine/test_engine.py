@@ -90,7 +90,7 @@ def test_a_prompts_scores_leave_with_each_chunk():
 
 
 def test_scores_that_are_not_finite_never_leave():
-    scoring, reported = PromptScoring(), []
+    scoring, reported = PromptScoring(0), []
     for chosen in (-1.0, math.nan, -2.0):
         table = LogprobTable(0)
         table.append(Logprobs(chosen, []))

@@ -81,6 +81,13 @@ def test_a_grammar_keeps_its_place_across_chunks_and_preemptions(outputs):
     assert cramped.scheduler.stats.preemptions
 
 
+def test_a_resumed_request_keeps_its_place_in_its_grammar(engine, outputs):
+    halves = [output.token_ids[: len(output.token_ids) // 2] for output in outputs]
+    rests = complete(engine, [replace(each, output_ids=half) for each, half in zip(REQUESTS, halves, strict=True)])
+    for half, rest, whole in zip(halves, rests, outputs, strict=True):
+        assert (half + rest.token_ids, rest.finish_reason) == (whole.token_ids, whole.finish_reason)
+
+
 def test_with_no_stop_ids_a_finished_answer_goes_on_ending(engine, outputs):
     whole = outputs[1].token_ids
     [output] = complete(engine, [replace(REQUESTS[1], stop_ids=frozenset(), max_tokens=len(whole) + 3)])
