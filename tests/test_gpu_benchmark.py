@@ -84,7 +84,7 @@ def test_a_rehearsal_takes_every_stage_on_a_bare_box(bare_python, tmp_path):
     stages = json.loads((tmp_path / "results.json").read_text())["stages"]
     served = {name: "\n".join(row["findings"]) for name, row in stages["serve"].items() if "skipped" not in row}
     assert next(iter(stages)) == "serve"
-    assert served.keys() == {"golden", "nano-k3", "TEP2", "DEP2", "K3 start", "K3 step time"}
+    assert served.keys() == {"golden", "nano-k3", "TEP2", "DEP2", "restart", "handover", "K3 start", "K3 step time"}
     assert set(stages["serve"]["golden"]["kernels"].values()) == {"triton"}
     assert [served[name].count("golden tokens") for name in ("golden", "TEP2", "DEP2")] == [1, 1, 2]
     assert "8 of 8 answers are right" in served["nano-k3"]

@@ -53,7 +53,7 @@ def test_a_crash_a_hang_and_an_error_each_fail_only_their_own_check(tmp_path):
 @pytest.mark.slow
 def test_a_run_takes_only_the_checks_that_have_no_result_and_saves_none_that_it_cut_short(tmp_path, monkeypatch):
     results = Results(tmp_path, CARD, float("inf"), rehearsal=True)
-    done = {name: {} for name in ("golden", "nano-k3", "TEP2", "DEP2", "K3 start")}
+    done = {name: {} for name in ("golden", "nano-k3", "TEP2", "DEP2", "restart", "handover", "K3 start")}
     results.rows("serve").update(done)
     with monkeypatch.context() as patch:
         patch.setattr(results, "seconds_left", lambda: 0.01)

@@ -48,6 +48,7 @@ def test_nothing_outlives_a_killed_launcher():
     with launched("mini", "--set", ONE_RANK, "--", "sleep", "600") as launch:
         scratch = launch.wait_ready().scratch()
         wait_until(lambda: "sleep" in launch.process_names())
+        assert launch.status()["ranks"][0]["holder_pid"] in [process.pid for process in launch.processes()]
         launch.process.kill()
         wait_until(lambda: not launch.processes())
         assert not scratch.exists()

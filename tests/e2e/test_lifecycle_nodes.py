@@ -45,7 +45,8 @@ def assert_kept_secret(secret, *launches):
 def test_two_nodes_serve_one_model_until_one_is_killed(machines, proxy, tmp_path):
     first, second = machines
     (tmp_path / "key").write_text(KEY)
-    settings = "cluster.nodes=2", "supervision.node_timeout_s=1", f"server.api_key_file={tmp_path / 'key'}"
+    supervision = "supervision={node_timeout_s: 1, resume_requests: false}"
+    settings = "cluster.nodes=2", supervision, f"server.api_key_file={tmp_path / 'key'}"
     arguments = ["--host", "0.0.0.0", *(word for pair in settings for word in ("--set", pair))]
     with launched("mini", *arguments, env=proxy.env, wrapper=first.wrapper) as head:
         line = shlex.split(head.wait_for(r"kimi-launch (join .*)\n")[1])
@@ -103,7 +104,8 @@ def test_a_node_that_is_lost_in_any_phase_can_be_joined_again(machines, tmp_path
 
 def test_a_node_may_stall_but_a_cut_cable_fails_the_requests(machines):
     first, second = machines
-    with launched("mini", "--set", "cluster.nodes=2", wrapper=first.wrapper) as head, first.network():
+    settings = "--set", "cluster.nodes=2", "--set", "supervision.resume_requests=false"
+    with launched("mini", *settings, wrapper=first.wrapper) as head, first.network():
         line = shlex.split(head.wait_for(r"kimi-launch (join .*)\n")[1])
         with launched(*line, wrapper=second.wrapper) as join:
             head.wait_ready()

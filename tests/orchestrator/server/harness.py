@@ -172,6 +172,11 @@ class ScriptedBackend:
             if not finish:
                 self.cancelled.append(request.id)
 
+    async def restart(self, instance):
+        if instance not in (None, 0):
+            raise RestartRefused(f"there is no instance {instance}", status=400)
+        return [0]
+
     async def reset_prefix_cache(self):
         self.resets += 1
 

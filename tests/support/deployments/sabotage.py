@@ -11,7 +11,8 @@ CASE = text_cases("mini-k3")["len200"]
 GOLDEN = {"prompt": CASE["prompt"], "max_tokens": 4, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 
 
-def sabotaged(orders, *settings, arguments=(), wrapper=()):
+def sabotaged(orders, *settings, arguments=(), wrapper=(), resuming=False):
+    """Unless it is `resuming`, a fault fails the requests, whose errors name it."""
     path = os.pathsep.join(filter(None, [str(ROOT / "tests/support/saboteur"), os.getenv("PYTHONPATH")]))
     recipe = [
         f"cluster.env={{PYTHONPATH: '{path}', SABOTAGE: {orders}}}",
@@ -19,6 +20,7 @@ def sabotaged(orders, *settings, arguments=(), wrapper=()):
         "max_num_tokens=64",
         "kv_cache_config={max_tokens: 320, tokens_per_block: 16, host_cache_size: 64MiB}",
         *settings,
+        f"supervision.resume_requests={resuming}",
     ]
     return launched("mini", *arguments, *(word for setting in recipe for word in ("--set", setting)), wrapper=wrapper)
 
@@ -40,7 +42,11 @@ def arm(server, orders, fault, phase, rank=-1):
     if phase == "transfer":
         assert_golden(server, cache_salt=salt)
         complete(server, prompt=[1] * 300, cache_salt=salt).raise_for_status()  # pushes it to the host
-    draft = orders.with_suffix(".tmp")
-    draft.write_text(json.dumps([fault, phase, rank]))
-    draft.rename(orders)
+    give_order(orders, fault, phase, rank)
     return salt
+
+
+def give_order(orders, fault, phase, rank=-1, passes=0):
+    draft = orders.with_suffix(".tmp")
+    draft.write_text(json.dumps([fault, phase, rank, passes]))
+    draft.rename(orders)
