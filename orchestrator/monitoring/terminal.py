@@ -60,7 +60,9 @@ def _instances(overview: dict[str, Any]) -> Group:
 
 
 def _ranks(ranks: list[dict[str, Any]]) -> Table:
-    groups = [key for key in ("instance", "stage") if any(rank.get(key) for rank in ranks)]  # an older server has neither
+    groups = [
+        key for key in ("instance", "stage") if any(rank.get(key) for rank in ranks)
+    ]  # an older server has neither
     keys = ("rank", *groups, "role", "phase")
     table = Table("node", *keys, box=None, pad_edge=False)
     for heading in ("steps", "memory", "predicted"):

@@ -84,7 +84,7 @@ def refusal(report: Report, most_remedies: int = REMEDIES_SHOWN) -> Iterator[str
 
 
 def _indented(text: str) -> list[str]:
-    return textwrap.wrap(text, WIDTH, initial_indent=' ' * 12, subsequent_indent=' ' * 12)
+    return textwrap.wrap(text, WIDTH, initial_indent=" " * 12, subsequent_indent=" " * 12)
 
 
 def _side(side: SideReport, *, is_shown: bool) -> str:

@@ -4,13 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kimi_launch.orchestrator.config.hardware import size_text
-from kimi_launch.orchestrator.config.topology import gpus_per_node, node_count, nodes_per_instance, ranks_per_node, world_size
+from kimi_launch.orchestrator.config.topology import (
+    gpus_per_node,
+    node_count,
+    nodes_per_instance,
+    ranks_per_node,
+    world_size,
+)
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.layouts import name_after, pipelines, replica_counts, replicated
 from kimi_launch.orchestrator.preflight.report import PreflightWarning, as_flags
 from kimi_launch.orchestrator.preflight.rules import find_problems
-from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values
 from kimi_launch.orchestrator.recipe.sides import overridden_keys
+from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, foreign_values
 from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.memory.sizing import host_state_bytes, wanted_snapshots
 from kimi_launch.workers.spec.weights.inventory import distinct_weights

@@ -105,7 +105,9 @@ class Fleet:
         router.evacuate(instance, "it is draining", failed=False)
         router.instances[PREFILL].takes_requests = True
         router.open(instance)
-        moved = [routed for routed, attempt in self._attempts().items() if routed.output_ids and before[routed] != attempt]
+        moved = [
+            routed for routed, attempt in self._attempts().items() if routed.output_ids and before[routed] != attempt
+        ]
         self.resumed_inside_answers += len(moved)
         self.resumed_by_handovers += sum(routed.prefilled_on is not None for routed in moved)
 

@@ -57,7 +57,9 @@ def random_recipe(chance, ranks, stages, folder, *, backend, longest, drafts=Tru
             "host_cache_size": either(0, f"{between(60, 600)}KiB", "8MiB"),
             "mamba_state_config": {"periodic_snapshot_interval": either(0, between(1, 40), 32768)},
         },
-        "speculative_config": _speculation(chance, ranks, folder, either(None, None, "SA", "DSpark") if drafts else None),
+        "speculative_config": _speculation(
+            chance, ranks, folder, either(None, None, "SA", "DSpark") if drafts else None
+        ),
         "kernels": {
             "backend": backend,
             "self_check": chance.random() < 0.1,

@@ -79,7 +79,7 @@ class GlooConnection:
 
     def _join(self, deadline: float) -> Any:
         """A store's client ignores its timeout while the server is stopped, so a thread of its own waits for that."""
-        if self._joining is None:
+        if self._joining is None or (self._joining.done() and self._joining.exception()):
             self._joining = Future()
             threading.Thread(target=self._meet, args=(self._joining, deadline), name="kv-join", daemon=True).start()
         if not wait([self._joining], _until(deadline).total_seconds()).done:

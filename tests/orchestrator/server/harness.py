@@ -97,7 +97,9 @@ def status_report():
             }
             for rank in range(4)
         ],
-        "replicas": [{"replica": 0, "instance": 0, "running": 3, "waiting": 5, "preemptions": 7, "recomputed_tokens": 900}],
+        "replicas": [
+            {"replica": 0, "instance": 0, "running": 3, "waiting": 5, "preemptions": 7, "recomputed_tokens": 900}
+        ],
         "cache": {
             "device": {
                 "hit_tokens": 640,

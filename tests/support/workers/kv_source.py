@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import signal
+import time
 from contextlib import contextmanager
 
+import psutil
 import torch
 
 from kimi_launch.workers.kv_connector.server import KVServer
@@ -29,12 +31,23 @@ def _serve(settings, sizes, seed, environment, infos):
 
 @contextmanager
 def running_source(settings, sizes, seed):
-    """Yields its pid and its `KVServerInfo`. It serves `filled_cache`."""
+    """Yields its process and its `KVServerInfo`. It serves `filled_cache`."""
     context = multiprocessing.get_context("forkserver")
     process = context.Process(target=_serve, args=(settings, sizes, seed, dict(os.environ), infos := context.Queue()))
     process.start()
     try:
-        yield process.pid, infos.get(timeout=DEADLINE_S)
+        yield process, infos.get(timeout=DEADLINE_S)
     finally:
-        process.kill()
-        process.join()
+        kill(process)
+
+
+def kill(process):
+    process.kill()
+    process.join()
+
+
+def suspend(process):
+    """Returns once all of its threads have stopped."""
+    (whole := psutil.Process(process.pid)).suspend()
+    while any(psutil.Process(thread.id).status() != psutil.STATUS_STOPPED for thread in whole.threads()):
+        time.sleep(0.01)

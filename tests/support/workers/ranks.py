@@ -82,11 +82,16 @@ class Ranks:
         self.transport = None  # over which decode ranks load
         self.channels = [QueueChannel(replica, self.reports) for replica in range(replicas)]
         self.loads = []  # one from each report, of whichever replica
-        self.processes = []
+        self.processes, self.killed = [], False
 
     @property
     def load(self):
         return self.loads[-1]
+
+    def kill(self):
+        self.killed = True
+        for process in self.processes:
+            process.kill()
 
     def take_statuses(self):
         """Returns each rank's status from just before it began to serve, in any order."""
@@ -175,10 +180,9 @@ def running_ranks(settings, prepare=None, sources=()):
             channel.commands.put(EngineCoreInput(stop=True))
         for process in processes:
             process.join(DEADLINE_S)
-        assert [process.exitcode for process in processes] == [0] * layout.world_size
+        assert ranks.killed or [process.exitcode for process in processes] == [0] * layout.world_size
     finally:
-        for process in processes:
-            process.kill()
+        ranks.kill()
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from tests.support.workers.engines import (
     merge_outputs,
     settings_for,
 )
+from tests.support.workers.kv_source import kill, suspend
 from tests.support.workers.ranks import DEADLINE_S, running_sides
 from tests.workers.runner.test_dspark import watch_rank
 
@@ -37,13 +38,18 @@ TEP2_DCP2 = {"parallel_config": ParallelConfig(2, 2, dcp_size=2)}
 
 
 def sides(settings, prefill, decode, prepare=None):
+    if settings.kv_transport == "nixl":
+        need_nixl()
     return running_sides(
         replace(settings, role="prefill", **prefill), replace(settings, role="decode", **decode), prepare
     )
 
 
-def hand_over(prefill, decode, requests):
-    """Relays as the controller does. Returns the outputs, having required that each prompt but its last token moved."""
+def hand_over(prefill, decode, requests, fault=None):
+    """Relays as the controller does. Returns the outputs, having required that each prompt but its last token moved.
+
+    `fault` is called before the last offer of the only request is relayed, whose import must then fail.
+    """
 
     def send_to_decode(request_id, inputs):
         for replica, channel in enumerate(decode.channels):
@@ -56,23 +62,27 @@ def hand_over(prefill, decode, requests):
         imported = replace(request, kv_transfer_params=replace(export, source=KVSource(0, 0, 0)))
         send_to_decode(request.id, EngineCoreInput([imported]))
     outputs, ended_imports, deadline = [], {}, time.monotonic() + DEADLINE_S
+    is_source_up = True
     while sum(output.finish_reason is not None for output in outputs) < len(requests):
         assert time.monotonic() < deadline, f"the requests have not ended after {DEADLINE_S} s"
-        while found := prefill.poll(0):
+        while is_source_up and (found := prefill.poll(0)):
             for offer in found[1].kv_offers:
+                if fault and offer.slot is not None:
+                    is_source_up = False
+                    fault()
                 send_to_decode(offer.request_id, EngineCoreInput(kv_offers=[offer]))
         if found := decode.poll(0.005):
             outputs += found[1].outputs
+            decode.loads.append(found[1].scheduler_stats)
             ended_imports |= found[1].ended_imports
             if found[1].ended_imports:
                 exporter.commands.put(EngineCoreInput(aborted_ids=list(found[1].ended_imports)))
-    assert ended_imports == {request.id: True for request in requests}
+    assert ended_imports == {request.id: not fault for request in requests}
     merged = merge_outputs(outputs)
     return [merged[request.id] for request in requests]
 
 
 def test_golden_answers_when_replicas_gather_the_heads_over_nixl():
-    need_nixl()
     cases = [CASES[name] for name in ("len3", "len64", "len65", "len200")]
     requests = [greedy(index, case["prompt"]) for index, case in enumerate(cases)]
     requests.append(with_images(len(cases), TWO_IMAGES["prompt"], golden_pixels()))
@@ -83,22 +93,44 @@ def test_golden_answers_when_replicas_gather_the_heads_over_nixl():
         assert_golden(output, case)
 
 
-def test_golden_answers_and_the_same_drafts_when_stages_share_out_heads_and_pages(tmp_path):
+@pytest.mark.parametrize("transport", ["nixl", "torch"])
+def test_golden_answers_and_the_same_drafts_when_stages_share_out_heads_and_pages(tmp_path, transport):
     folder, log = write_drafter(drafter_config(read_config(MODELS["mini-k3"])), tmp_path), tmp_path / "proposals"
     drafting = {"drafter": read_drafter_config(folder), "drafter_checkpoint": folder, "max_draft_len": 3}
-    settings = settings_for(kv_transport="torch", tokens_per_block=16, max_num_tokens=40, **drafting)
+    settings = settings_for(kv_transport=transport, tokens_per_block=16, max_num_tokens=40, **drafting)
     moved = greedy(0, CASES["len63"]["prompt"])
     in_place = replace(moved, id=1, cache_salt="apart", sampling=replace(moved.sampling, seed=1))
     with sides(settings, PP2, TEP2_DCP2, partial(watch_rank, log, None)) as (prefill, decode):
         outputs = hand_over(prefill, decode, [moved]) + decode.complete([in_place])
+        proposals = log.read_text().splitlines()
+        assert_golden(*hand_over(prefill, decode, [with_images(2, TWO_IMAGES["prompt"], golden_pixels())]), TWO_IMAGES)
     for output in outputs:
         assert_golden(output, CASES["len63"])
     drafts = {}, {}  # by seed, and then by position
-    for seed, position, drafted, _ in map(json.loads, log.read_text().splitlines()):
+    for seed, position, drafted, _ in map(json.loads, proposals):
         drafts[seed][position] = drafted
     shared = sorted(drafts[0].keys() & drafts[1].keys())
     assert len(shared) >= 4
     assert [drafts[0][position] for position in shared] == [drafts[1][position] for position in shared]
+
+
+def test_golden_answers_of_sparse_attention_when_only_what_the_receiver_lacks_is_sent():
+    settings, case = settings_for(MINI_K31, kv_transport="nixl", tokens_per_block=16), text_cases("mini-k31")["len330"]
+    with sides(settings, TEP2, TEP2_DCP2) as (prefill, decode):
+        hand_over(prefill, decode, [greedy(0, case["prompt"][: 13 * 16 + 1], 1)])
+        assert decode.load.imported_tokens == 13 * 16
+        assert_golden(*hand_over(prefill, decode, [greedy(1, case["prompt"])]), case)
+        assert decode.load.imported_tokens == len(case["prompt"]) - 1  # No token has come twice.
+
+
+@pytest.mark.parametrize(("transport", "fault"), [("nixl", kill), ("torch", suspend)])
+def test_a_source_that_fails_one_of_two_readers_costs_a_recompute(transport, fault):
+    settings = settings_for(kv_transport=transport, kv_transfer_timeout_s=2, tokens_per_block=16, max_num_tokens=40)
+    with sides(settings, TEP2, TEP2_DCP2) as (prefill, decode):
+        request, victim = greedy(0, CASES["len65"]["prompt"]), prefill.processes[1]
+        assert_golden(*hand_over(prefill, decode, [request], partial(fault, victim)), CASES["len65"])
+        assert_golden(*decode.complete([replace(request, id=1)]), CASES["len65"])  # It has cached nothing wrong.
+        prefill.kill()
 
 
 def test_the_indexers_keys_and_scales_move_with_an_fp8_cache():

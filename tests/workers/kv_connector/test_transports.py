@@ -1,6 +1,6 @@
 """A real loader reads from a real server in another process, which is stopped or killed."""
 
-
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +16,7 @@ from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.step import KVLoad
 from tests.support.needs import need_nixl
 from tests.support.workers.engines import settings_for
-from tests.support.workers.kv_source import filled_cache, running_source
+from tests.support.workers.kv_source import filled_cache, kill, running_source, suspend
 
 pytestmark = pytest.mark.slow
 
@@ -36,9 +36,9 @@ class Reader:
 
     @contextmanager
     def source(self, start):
-        with running_source(self.settings, SIZES, seed=start) as (pid, info):
+        with running_source(self.settings, SIZES, seed=start) as (process, info):
             self.loader.connect(0, start, [info])
-            yield psutil.Process(pid)
+            yield process
 
     def loads(self, unit, start=0):
         return self.loader.start(KVLoad(unit, KVSource(0, start, 0), [unit], [unit], unit, unit)).result(DEADLINE_S)
@@ -65,18 +65,30 @@ def reader(request, monkeypatch):
     if request.param == "nixl":
         need_nixl()
         monkeypatch.setenv("UCX_TLS", "tcp")  # or it could read a stopped process's memory through the kernel
-    return Reader(replace(settings_for(max_layers=4), kv_transport=request.param, kv_transfer_timeout_s=0.5))
+    yield Reader(replace(settings_for(max_layers=4), kv_transport=request.param, kv_transfer_timeout_s=0.5))
+    for thread in threading.enumerate():
+        if thread.name == "kv-join":
+            thread.join(DEADLINE_S)
+
+
+def test_an_idle_source_sleeps(reader):
+    """NIXL's progress thread spins by default. One that spins is always ready to run, however busy the machine is."""
+    with reader.source(0) as source:
+        assert reader.loads_in_the_end(1)
+        threads, awake = [psutil.Process(each.id) for each in psutil.Process(source.pid).threads()], 0
+        for _ in range(50):
+            time.sleep(0.01)
+            awake += any(thread.status() == psutil.STATUS_RUNNING for thread in threads)
+        assert awake < 40
 
 
 def test_loads_from_a_stopped_source_fail_write_nothing_late_and_work_once_it_goes_on(reader):
     with reader.source(0) as source:
         assert reader.loads_in_the_end(1)
-        source.suspend()
-        while any(psutil.Process(each.id).status() != psutil.STATUS_STOPPED for each in source.threads()):
-            time.sleep(0.01)
+        suspend(source)
         assert not reader.loads(2)
         assert not reader.loads(3)  # This one finds the connection broken.
-        source.resume()
+        psutil.Process(source.pid).resume()
         assert reader.loads_in_the_end(4)
         assert reader.holds_only({1: 0, 4: 0})
 
@@ -84,8 +96,7 @@ def test_loads_from_a_stopped_source_fail_write_nothing_late_and_work_once_it_go
 def test_loads_from_a_killed_source_fail_and_its_next_start_serves_only_its_own(reader):
     with reader.source(0) as source:
         assert reader.loads_in_the_end(1)
-        source.kill()
-        source.wait(DEADLINE_S)
+        kill(source)
         assert not reader.loads(2)
         assert not reader.loads(3)
     with reader.source(1):
