@@ -15,6 +15,7 @@ def main():
     for seed in range(options.first, options.end):
         try:
             seen.update(run_seed(seed))
+            print(f"seed {seed} passed; {seen['requests']:,} requests and {seen['kills']:,} kills so far", flush=True)
         except Exception:
             failed.append(seed)
             print(f"seed {seed} failed:\n{traceback.format_exc(limit=-3)}", flush=True)

@@ -20,8 +20,10 @@ class Client:
         """It wants no more once it has `enough` tokens, as at a stop string."""
         self.fleet, self.request, self.enough, self.expected = fleet, request, enough, undisturbed(request)
         self.token_ids, self.scores, self.submitted_at = [], [], now()
-        self.num_failures = self.num_evacuations = 0  # of instances that may have had it
+        self.num_evacuations = 0  # of any instance
+        self.num_failures = 0  # of instances whose ranks had read it
         fleet.clients[request.id] = self
+        fleet.seen["requests"] += 1
         self.abort = fleet.router.submit(request, self)
 
     def add(self, output):

@@ -30,6 +30,18 @@ class Deployment:
     resume_timeout_s: float | None
     drain_timeout_s: float
 
+    def traits(self):
+        is_apart, layouts = len(self.sides) > 1, [side.settings.parallel_config for side in self.sides]
+        traits = {
+            "one instance": not is_apart and self.sides[0].instances == 1,
+            "several instances of one role": any(side.instances > 1 for side in self.sides),
+            "prefill apart": is_apart,
+            "DEP": any(layout.dp_size > 1 for layout in layouts),
+            "pipeline stages": any(layout.pp_size > 1 for layout in layouts),
+            "resuming off": self.resume_timeout_s is None,
+        }
+        return [name for name, holds in traits.items() if holds]
+
 
 def draw_deployment(random):
     max_draft_len, drafter = random.choice(DRAFTING)

@@ -18,7 +18,7 @@ from tests.chaos.client import Client
 from tests.chaos.draws import MAX_SEQ_LEN, draw_deployment
 from tests.chaos.instance import Instance
 from tests.chaos.leaks import assert_at_rest, assert_empty
-from tests.chaos.ranks import now
+from tests.chaos.ranks import client_key, now
 
 NUM_EVENTS = 250
 MAX_CLIENTS = 24
@@ -56,7 +56,8 @@ class Fleet:
             for ranks in (ranks for instance in self.instances for ranks in instance.replicas):
                 ranks.end()
                 self.count(ranks.scheduler.stats)
-        self.seen["requests resumed"] += self.router.num_resumed
+        self.seen.update(f"seeds with {trait}" for trait in self.deployment.traits())
+        self.seen["resumptions"] += self.router.num_resumed
         self.seen["handovers"] += self.router.handovers.num_succeeded if self.router.handovers else 0
         return self.seen
 
@@ -165,8 +166,9 @@ class Fleet:
 
     def note_evacuation(self, instance, *, failed):
         for client in self.clients.values():
+            key = client_key(client.request)
             client.num_evacuations += 1
-            client.num_failures += failed and instance.link.is_up
+            client.num_failures += failed and instance.link.is_up and any(key in each.had for each in instance.replicas)
 
     def count(self, stats):
         self.seen["preemptions"] += stats.preemptions

@@ -25,6 +25,11 @@ def now():
     return asyncio.get_running_loop().time()
 
 
+def client_key(request):
+    """All attempts and exports of one client's request have the same key, while the router has them."""
+    return id(request.prompt), request.sampling.choice
+
+
 class Wire:
     """It delivers in order, after a random delay."""
 
@@ -52,6 +57,7 @@ class Ranks:
         self.steps, self.device_free_at, self.stalled_until = 0, 0.0, 0.0
         self.is_connected, self.is_alive, self.is_asleep = True, True, False
         self.inputs, self.unread = [], {}  # The second has when each request that it has not read was sent.
+        self.sent, self.had = {}, set()  # It has been sent these requests, by id, and has read those with these keys.
         self.ends_at, self.loads = {}, {}  # by transfer
         self.being_written = []  # (until when, pages, slots)
         self.inbound = Wire(self.random, self.arrive)
@@ -196,6 +202,7 @@ class Ranks:
 
     def put(self, inputs):
         self.unread |= {request.id: now() for request in inputs.new_requests}
+        self.sent |= {request.id: request for request in inputs.new_requests}
         self.inbound.put(encoding.encode_input(inputs))
 
     def arrive(self, payload):
@@ -210,6 +217,7 @@ class Ranks:
             self.process.suspend()
         self.sleep_until(0)
         inputs, self.inputs, self.unread = self.inputs, [], {}
+        self.had |= {client_key(self.sent[request.id]) for each in inputs for request in each.new_requests}
         return inputs
 
     def send(self, report):

@@ -126,7 +126,7 @@ def test_published_and_replayed_frames_are_vllms(peer, monkeypatch):
     port = free_ports(2)
 
     async def run():
-        with publishing(config_at(port, topic=FRAMES["topic"]), dep_settings(1)) as (source,):
+        with publishing(config_at(port, topic=FRAMES["topic"]), [dep_settings(1)]) as (source,):
             source.publish(ROOT)
             source.publish(ROOT)
             dealer = peer(zmq.DEALER, port + 1)
@@ -147,7 +147,7 @@ def test_each_replica_adds_its_number_to_both_ports(peer, bind):
 
     async def run():
         subscribers = [peer(zmq.SUB, port + replica, bind=not bind, subscribe=b"") for replica in range(2)]
-        with publishing(config_at(port, 2, bind=bind), dep_settings(2)) as sources:
+        with publishing(config_at(port, 2, bind=bind), [dep_settings(2)] * 2) as sources:
             for replica, source in enumerate(sources):
                 *_, payload = await first_heard(subscribers[replica], source)
                 kept, *_ = await replay(peer(zmq.DEALER, port + 2 + replica), 0)
@@ -163,7 +163,7 @@ def test_peers_that_never_read_or_talk_nonsense_cost_the_others_nothing(peer, ke
     port, extra = free_ports(2), 50
 
     async def run():
-        with publishing(config_at(port, **keys), dep_settings(1)) as (source,):
+        with publishing(config_at(port, **keys), [dep_settings(1)]) as (source,):
             deaf = peer(zmq.SUB, port, subscribe=b"", rcvhwm=1, rcvbuf=1024)
             await first_heard(deaf, source)
             for _ in range(kept + extra):
@@ -184,7 +184,7 @@ def test_a_port_that_was_taken_during_start_up_is_named():
     port = free_ports(4)
 
     async def run():
-        with publishing(config_at(port, 2, endpoint=f"tcp://localhost:{port}"), dep_settings(2)):
+        with publishing(config_at(port, 2, endpoint=f"tcp://localhost:{port}"), [dep_settings(2)] * 2):
             pass
 
     message = f"^port {port + 3} on 127.0.0.1 is already in use; change kv_events.replay_endpoint$"

@@ -31,6 +31,20 @@ def test_noise_and_penalties_carry_over(engine):
     assert {(each.finish_reason, each.cached_tokens) for each in rests} == {("length", 0)}
 
 
+def test_each_choice_keeps_its_own_noise_and_reports_the_logprobs_of_its_new_tokens_only(engine):
+    choices = [
+        Request(id=n, prompt=PROMPT, max_tokens=7, sampling=SamplingParams(temperature=1.5, seed=3, choice=n, logprobs=2))
+        for n in range(2)
+    ]
+    wholes = complete(engine, choices)
+    assert wholes[0].token_ids[4:] != wholes[1].token_ids[4:]
+    resumed = [replace(each, output_ids=whole.token_ids[:4]) for each, whole in zip(choices, wholes, strict=True)]
+    for rest, whole in zip(complete(engine, resumed), wholes, strict=True):
+        assert rest.token_ids == whole.token_ids[4:]
+        expected = [each.chosen for each in whole.logprobs[4:]]
+        assert [each.chosen for each in rest.logprobs] == pytest.approx(expected, abs=LOGIT_TOLERANCE)
+
+
 def test_min_tokens_counts_the_tokens_before(engine):
     sampling = SamplingParams(logit_bias={40: 100.0})
     request = Request(id=0, prompt=PROMPT, max_tokens=12, min_tokens=5, sampling=sampling, stop_ids=frozenset({40}))

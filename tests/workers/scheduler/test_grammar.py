@@ -122,6 +122,15 @@ def test_a_thinking_budget_changes_nothing_until_it_is_spent(engine):
     assert spent.token_ids[: 5 + len(ENDING)] == free.token_ids[:5] + ENDING
 
 
+def test_a_thinking_budget_counts_the_tokens_before_a_resumption(engine):
+    request = budgeted(0, 5, 8 + len(ENDING))
+    whole = complete(engine, [request])[0].token_ids
+    assert whole[5 : 5 + len(ENDING)] == ENDING
+    cuts = (3, 5, 6, 5 + len(ENDING))  # before the ending, at its start, inside it and after it
+    rests = complete(engine, [replace(request, id=cut, output_ids=whole[:cut]) for cut in cuts])
+    assert [each.token_ids for each in rests] == [whole[cut:] for cut in cuts]
+
+
 @pytest.mark.parametrize("budget", [0, 1, 2, 3, 8, 1000])
 def test_a_thinking_budget_sends_masks_only_for_its_ending_and_keeps_the_overlap(budget):
     engine, length = engine_with(max_layers=2), 14 + len(ENDING)
