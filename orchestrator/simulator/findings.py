@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from kimi_launch.orchestrator.simulator.usage import LACKS, PART, PREFILL_SIDE, STAGE
+from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.orchestrator.workloads.figures import Figures
 from kimi_launch.workers.spec.settings import EngineSettings
 
@@ -29,9 +30,8 @@ def prefill_balance(totals: Mapping[str, float]) -> float | None:
 
 
 def prefill_side_note(totals: Mapping[str, float]) -> str:
-    took = (
-        f"took {totals['handed_over_requests']:,.0f} prompts, and was busy {_prefill_side_busy(totals):.0%} of the time"
-    )
+    prompts = counted(round(totals["handed_over_requests"]), "prompt")
+    took = f"took {prompts}, and was busy {_prefill_side_busy(totals):.0%} of the time"
     return f"The prefill side {took}. The parts of a step are the decode side's."
 
 

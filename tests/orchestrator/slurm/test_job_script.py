@@ -124,6 +124,21 @@ def test_a_segment_needs_racks_and_a_slurm_that_has_the_option(site):
     assert "segment" not in site.directives("tep16_b200")
 
 
+@pytest.mark.parametrize(
+    ("overrides", "nodes", "segment"),
+    [
+        (["instances=4"], "16", "16"),
+        (["instances=6"], "24", "12"),
+        (["instances=9"], "36", "12"),  # 18 would cut an instance in two
+        (["disaggregation={prefill: {pipeline_parallel_size: 2}, decode: {instances: 4}}"], "24", "12"),
+    ],
+)
+def test_a_job_has_all_instances_and_a_segment_cuts_none(site, overrides, nodes, segment):
+    site.provide("sbatch", "echo '  --segment=SIZE'")
+    directives = site.directives("tep16_gb200", *(f"--set={each}" for each in overrides))
+    assert (directives["nodes"], directives["segment"]) == (nodes, segment)
+
+
 def test_weights_that_are_not_all_in_the_cache_get_a_warning(site, monkeypatch):
     def warned(*words):
         return "kimi-launch fetch" in site.sbatch("tep16_b200", *words)[2]
