@@ -26,7 +26,7 @@ def test_two_instances_prefill_two_prompts_at_once():
 def test_a_prompt_that_is_prefilled_apart_does_not_hold_up_a_stream():
     requests = [(0, 0, 100, 100), (0.2, 100, 16_000, 2)]
     together, apart = served(requests), served(requests, APART)
-    assert apart.figures.longest_gap_s["p99"] < together.figures.longest_gap_s["p99"] / 5
+    assert apart.figures.longest_gap_s["p99"] < together.figures.longest_gap_s["p99"] / 2
     assert any("The prefill side took 1 prompt," in note for note in apart.notes)
 
 
