@@ -45,7 +45,7 @@ def test_help_is_also_a_word(run):
         ("chek demo", "Did you mean 'check'"),
         ("docter", "Did you mean 'doctor'"),
         ("run demo", "No such command 'run'"),
-        ("demoo", "one of: demo,"),
+        ("demoo", "one of: 4x_tep16_gb300, demo,"),
         ("demo max_batch_size=4", "--set KEY=VALUE"),
         ("check demo --set max_batch_size 4", "--set KEY=VALUE"),
         ("sbatch demo python client.py", "goes after `--`"),

@@ -9,6 +9,7 @@ import torch
 
 from kimi_launch import RecipeError, check
 from kimi_launch.kernels.registry.tuning_file import Card, Tuning, write_tuning
+from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.controller.status import describe
 from kimi_launch.orchestrator.doctor import check_settings
 from kimi_launch.orchestrator.preflight.reading import MAX_TUNING_BYTES, read_input
@@ -27,6 +28,18 @@ CPU = torch.device("cpu")
 
 def blueprint_of(*overrides):
     return prepare(require_feasible(read_recipe("mini", overrides))[0])
+
+
+def status_with(deployment_config, rank_status):
+    """Returns `/status` for a deployment whose ranks all report the same."""
+    (config,) = deployment_config.instances
+    workers = [SimpleNamespace(index=rank, location=None, phase="idle", status=rank_status) for rank in config.ranks]
+    router = Router.of(deployment_config.recipe, [config], lambda *_: None)
+    parts = {"group": SimpleNamespace(workers=workers), "holders": SimpleNamespace(handles={})}
+    instance = SimpleNamespace(
+        index=0, config=config, link=router.instances[0], state="serving", trouble=None, restarts=0, **parts
+    )
+    return describe(deployment_config.recipe, [instance], router)
 
 
 @pytest.fixture
@@ -79,8 +92,7 @@ def test_the_all_reduce_goes_from_the_recipe_to_the_status(monkeypatch, value, b
     deployment_config = blueprint_of(f"kernels.all_reduce={value}")
     rank = Worker(deployment_config.settings, 0, CPU)
     rank.connect("127.0.0.1", 0)
-    member = SimpleNamespace(index=0, location=None, phase="idle", status=replace(rank.status(), graphs=5))
-    status = describe(deployment_config, [member], [])
+    status = status_with(deployment_config, replace(rank.status(), graphs=5))
     assert (status["all_reduce"], status["graphs"]) == (backend, 5)
 
 
@@ -139,7 +151,7 @@ def test_the_status_lists_fallbacks_as_objects():
     rank = RankStatus(
         kernel_fallbacks=(KernelFallback(**fields),), kernel_choices=(KernelChoice(**timed),), self_check="remembered"
     )
-    status = describe(blueprint_of(), [SimpleNamespace(index=0, location=None, phase="idle", status=rank)], [])
+    status = status_with(blueprint_of(), rank)
     assert (status["kernel_fallbacks"], status["self_check"]) == ([fields], "remembered")
     assert status["kernel_choices"] == [timed]
 

@@ -301,7 +301,7 @@ def test_a_tensorrt_llm_recipe():
     ("keys", "named"),
     [
         ({"max_beam_width": 2}, "max_beam_width asks for beam search"),
-        ({"cache_transceiver_config": {"backend": "UCX"}}, "cache_transceiver_config asks for disaggregated serving"),
+        ({"cache_transceiver_config": {"backend": "UCX"}}, "in place of our disaggregation section"),
         ({"speculative_config": {"decoding_type": "MTP", "num_nextn_predict_layers": 3}}, "MTP is not supported"),
     ],
 )

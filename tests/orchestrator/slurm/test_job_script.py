@@ -78,7 +78,7 @@ def test_a_job_holds_what_was_checked_and_asks_for_room_for_it(site, name):
     assert (asked["mem"] == "0") == ("exclusive" in asked)
     shared = site.directives(name, directives=["--oversubscribe"])
     assert report.host_memory.needed_bytes <= int(shared["mem"][:-1]) * 2**20 <= report.host_memory.capacity_bytes
-    assert ("exclusive" in asked) == (name.removeprefix("k31_").startswith(("tep", "dep", "dp")))
+    assert ("exclusive" in asked) == (name.removeprefix("k31_").startswith(("tep", "dep", "dp", "4x", "pd")))
 
     assert site.run(site.script(name, setup="exit")).returncode == 0
     submitted = read_recipe(site.folder / "runs" / "7" / "submitted.yaml")

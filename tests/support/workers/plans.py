@@ -31,6 +31,6 @@ def agreed(settings, plans):
         group = SimpleNamespace(gather_numbers=lambda *_: list(zip(*sizes, strict=True)))
         for plan in plans:
             DPSync(lambda _: None, group).sync(
-                plan, SimpleNamespace(has_requests=True, take_load=tuple, note_loads=lambda *_: None)
+                plan, SimpleNamespace(has_requests=True, is_blocked=False, take_load=tuple, note_loads=lambda *_: None)
             )
     return plans
