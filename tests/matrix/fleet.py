@@ -1,6 +1,7 @@
 """A prefill and a decode instance behind the real router, which now and then moves their requests."""
 
 import asyncio
+import itertools
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +12,7 @@ from tests.support.workers.engines import merge_outputs
 from tests.support.workers.ranks import DEADLINE_S, running_sides
 
 PREFILL, DECODE = 0, 1
+OFF_PREFILL, OFF_DECODE, BACK_TO_DECODE = MOVES = "off prefill", "off decode", "back to decode"
 
 
 class Listener:
@@ -40,7 +42,7 @@ class Fleet:
         self.router = Router.of(deployment.recipe, self._instances, lambda at, sent: channels[at].commands.put(sent))
         self.router.instances[DECODE].sources.add(PREFILL)
         self._listeners, self._aborts = {}, {}  # by request id
-        self._moves_left = 0
+        self._moves_inside_answers = itertools.cycle([BACK_TO_DECODE, OFF_DECODE, None])
         self.resumed_inside_answers = self.resumed_by_handovers = 0
 
     @property
@@ -66,7 +68,6 @@ class Fleet:
                 listener = self._listeners[request.id] = Listener(request.id)
                 self._aborts[request.id] = self.router.submit(replace(request, block_hashes=hashes), listener)
 
-        self._moves_left = self._chance.choice([0, 1, 2])
         self._runner.run(submit_all())
 
     def collect(self, requests, cancel_once_begun=None):
@@ -85,23 +86,27 @@ class Fleet:
         self._runner.run(until_free())
 
     async def _serve(self, listeners, cancelled_id):
-        reports_until_cancel = self._chance.randint(1, 12)
+        """One move may come at any moment. Another waits for an answer to begin, so that few trials have none there."""
+        reports_until_cancel, reports_until_move = self._chance.randint(1, 12), self._chance.randint(1, 30)
+        move_inside_answer = next(self._moves_inside_answers)
         while not all(each.has_ended for each in listeners):
             await self._deliver_a_report()
             reports_until_cancel -= 1
+            reports_until_move -= 1
             if cancelled_id is not None and not reports_until_cancel:
                 self._aborts[cancelled_id]()
-            if self._moves_left and self._chance.random() < 0.05:
-                self._moves_left -= 1
-                self._move_requests()
+            if not reports_until_move:
+                self._move_requests(self._chance.choice(MOVES))
+            elif move_inside_answer and any(routed.output_ids for routed in self._attempts()):
+                self._move_requests(move_inside_answer)
+                move_inside_answer = None
         if cancelled_id is not None:
             self._aborts[cancelled_id]()
 
-    def _move_requests(self):
+    def _move_requests(self, kind):
         """An instance gives up its requests, as at the end of a drain. They resume on the other, or back on it."""
-        router, kind = self.router, self._chance.choice(["off prefill", "off decode", "back to decode"])
-        instance, before = PREFILL if kind == "off prefill" else DECODE, self._attempts()
-        router.instances[PREFILL].takes_requests = kind != "back to decode"
+        router, instance, before = self.router, PREFILL if kind == OFF_PREFILL else DECODE, self._attempts()
+        router.instances[PREFILL].takes_requests = kind != BACK_TO_DECODE
         router.evacuate(instance, "it is draining", failed=False)
         router.instances[PREFILL].takes_requests = True
         router.open(instance)

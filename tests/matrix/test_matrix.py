@@ -6,21 +6,21 @@ import torch
 
 from kimi_launch.workers.messages import Logprobs
 from tests.matrix.judge import Judge
-from tests.matrix.trial import FEATURES, run_trial
+from tests.matrix.trial import FEATURES, FLEET_FEATURES, run_trial
 from tests.support.golden import MODELS, golden_tensors
 from tests.support.images import TWO_IMAGES, golden_pixels, with_images
 from tests.support.reference import Reference
 from tests.support.vision_reference import image_features
 from tests.support.workers.engines import complete, greedy, loaded_rank, settings_for
 
-SEEDS = (1, 3, 18, 25, 29, 30, 56, 62, 63)  # a few that have every feature between them
+SEEDS = (1, 3, 18, 25, 29, 30, 56, 62, 63, 86)  # a few that have every feature between them
 K3 = MODELS["mini-k3"]
 
 
 @pytest.mark.slow
 def test_an_answer_does_not_depend_on_how_it_was_served(tmp_path):
     tally = sum((run_trial(seed, tmp_path / str(seed)) for seed in SEEDS), Counter())
-    assert [feature for feature in FEATURES if not tally[feature]] == []
+    assert [feature for feature in FEATURES | FLEET_FEATURES if not tally[feature]] == []
     assert tally["tokens checked"] > 10 * tally["tokens after a router's close call"]
 
 

@@ -17,11 +17,11 @@ from tests.soak.run import soak
 def main():
     options, ledger = _options(), Ledger()
     print(f"asking the plain deployment; logs and samples go to {options.output}", file=sys.stderr, flush=True)
-    with deployments.plain() as plain:
+    with deployments.plain(options.kernel_cache) as plain:
         catalogue = write_catalogue(Client(plain.url), options.conversations)
     print(f"it answered {sum(map(len, catalogue))} requests; starting the soak", file=sys.stderr, flush=True)
     trends = soak(options, catalogue, ledger)
-    _hear_divergences(ledger)
+    _hear_divergences(ledger, options.kernel_cache)
     for name in [name for name, count in ledger.counts.items() if not count]:
         ledger.fault(f"never exercised: {name}")
     _print_summary(ledger, trends)
@@ -35,16 +35,19 @@ def _options():
     parser.add_argument("--users", type=int, default=8, help="clients at once")
     parser.add_argument("--conversations", type=int, default=144, help="in the catalogue, of up to 3 turns each")
     parser.add_argument("--output", type=Path, help="a folder for logs and samples; by default a temporary one")
+    parser.add_argument("--kernel-cache", type=Path, help="a folder that runs can share; by default one in the output")
     options = parser.parse_args()
     options.output = (options.output or Path(tempfile.mkdtemp(prefix="soak-"))).resolve()
     options.output.mkdir(parents=True, exist_ok=True)
+    options.kernel_cache = (options.kernel_cache or options.output / "kernels").resolve()
+    options.kernel_cache.mkdir(parents=True, exist_ok=True)
     return options
 
 
-def _hear_divergences(ledger):
+def _hear_divergences(ledger, kernel_cache):
     if not ledger.divergences:
         return
-    with deployments.plain() as plain:
+    with deployments.plain(kernel_cache) as plain:
         for each in ledger.divergences:
             if each.is_a_tie(partial(answer_of, Client(plain.url))):
                 ledger.count("distinct divergences that were ties")

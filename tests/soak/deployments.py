@@ -39,7 +39,7 @@ def drafts(profile):
     return PROFILES[profile][0] == "demo_dspark"
 
 
-def under_test(profile, key_file, events_port, replay_port, restarts):
+def under_test(profile, key_file, events_port, replay_port, restarts, kernel_cache):
     recipe, *layout = PROFILES[profile]
     settings = [
         *layout,
@@ -51,11 +51,12 @@ def under_test(profile, key_file, events_port, replay_port, restarts):
         f"kv_events.replay_endpoint={tcp(replay_port)}",
         "kv_events.buffer_steps=256",  # by default it would still be filling long after the warm-up
         f"supervision.max_restarts={restarts}",
+        f"kernels.cache_dir={kernel_cache}",
     ]
     return launched(recipe, *(word for setting in settings for word in ("--set", setting)), env=_LATE_STEPS)
 
 
-def plain():
+def plain(kernel_cache):
     return served(
         "demo",
         "tensor_parallel_size=1",
@@ -63,5 +64,6 @@ def plain():
         "kv_cache_config.enable_block_reuse=false",
         "cuda_graph_config=null",
         "disable_overlap_scheduler=true",
+        f"kernels.cache_dir={kernel_cache}",
         _ONE_THREAD,
     )

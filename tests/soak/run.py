@@ -31,7 +31,9 @@ def soak(options, catalogue, ledger):
     key_file.write_text(key)
     faults, subscriber = schedule(options.minutes * 60, fleet=fleet), Subscriber(ledger)
     ledger.counts.update(dict.fromkeys(_COUNTED + _COUNTED_IN_A_FLEET * fleet, 0))
-    with deployments.under_test(options.profile, key_file, port, replay_port, restarts=len(faults)) as launch:
+    with deployments.under_test(
+        options.profile, key_file, port, replay_port, len(faults), options.kernel_cache
+    ) as launch:
         client, footprints = Client(launch.wait_ready().url, key), Footprints(launch)
         replicas = len(client.ask("/status").json()["replicas"])
         stop, hush = threading.Event(), threading.Event()
