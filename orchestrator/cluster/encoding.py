@@ -9,25 +9,31 @@ from kimi_launch.workers.messages import CacheEvent, EngineCoreInput, EngineCore
 
 EVENT_BLOCKS_AT_ONCE = 512  # in one message; with their tokens, they take the controller about a millisecond
 
+_Own = tuple[int, int, bool]  # a request's `id`, `sampling.choice` and `score_prompt`
+_Resumed = dict[int, tuple[list[int], int]]  # `output_ids` and `num_prompt_scores` by id, for those that have any
+
 
 class _Choices(msgspec.Struct, array_like=True):
     """These requests are answers to one prompt. What they share travels once, and is one object in the leader."""
 
     shared: Request  # without its prompt
     prompt: memoryview  # of `TokenIds`
-    own: list[tuple[int, int, bool]]  # each one's `id`, `sampling.choice` and `score_prompt`
+    own: list[_Own]
+    resumed: _Resumed
 
 
 def encode_input(inputs: EngineCoreInput) -> bytes:
     groups: list[_Choices] = []
     last_prompt = None
     for request in inputs.new_requests:
-        shared = _as_choice(request, (), 0, 0, False)
+        shared = _as_choice(request, (), (0, 0, False), {})
         if request.prompt is not last_prompt or shared != groups[-1].shared:
             last_prompt = request.prompt
             packed = last_prompt if isinstance(last_prompt, TokenIds) else TokenIds(last_prompt)
-            groups.append(_Choices(shared, memoryview(packed), []))
+            groups.append(_Choices(shared, memoryview(packed), [], {}))
         groups[-1].own.append((request.id, request.sampling.choice, request.score_prompt))
+        if request.output_ids or request.num_prompt_scores:
+            groups[-1].resumed[request.id] = request.output_ids, request.num_prompt_scores
     return msgspec.msgpack.encode((replace(inputs, new_requests=[]) if groups else inputs, groups))
 
 
@@ -36,7 +42,7 @@ def decode_input(payload: bytes) -> EngineCoreInput:
     for group in groups:
         prompt = TokenIds()
         prompt.frombytes(group.prompt)
-        inputs.new_requests.extend(_as_choice(group.shared, prompt, *own) for own in group.own)
+        inputs.new_requests.extend(_as_choice(group.shared, prompt, own, group.resumed) for own in group.own)
     return inputs
 
 
@@ -72,9 +78,18 @@ def _split(event: CacheEvent) -> Iterator[CacheEvent]:
         )
 
 
-def _as_choice(request: Request, prompt: Sequence[int], request_id: int, choice: int, score_prompt: bool) -> Request:
-    sampling = replace(request.sampling, choice=choice)
-    return replace(request, id=request_id, prompt=prompt, sampling=sampling, score_prompt=score_prompt)
+def _as_choice(request: Request, prompt: Sequence[int], own: _Own, resumed: _Resumed) -> Request:
+    request_id, choice, score_prompt = own
+    output_ids, num_prompt_scores = resumed.get(request_id, ([], 0))
+    return replace(
+        request,
+        id=request_id,
+        prompt=prompt,
+        sampling=replace(request.sampling, choice=choice),
+        score_prompt=score_prompt,
+        output_ids=output_ids,
+        num_prompt_scores=num_prompt_scores,
+    )
 
 
 _INPUT_DECODER = msgspec.msgpack.Decoder(tuple[EngineCoreInput, list[_Choices]])

@@ -126,6 +126,7 @@ class Replica:
                 if room <= 0:
                     break
                 room -= len(request.prompt) + len(request.sampling.logit_bias) + len(request.stop_ids)
+            room -= len(request.output_ids)
         else:
             count = len(requests)
         later = {request.id for request in requests[count:]}

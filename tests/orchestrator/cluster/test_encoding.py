@@ -42,6 +42,13 @@ def test_the_choices_of_a_prompt_share_it_on_the_wire_and_while_they_wait():
     assert all(RequestState(each, dep_settings(1), 0).token_ids is received[0].prompt for each in received)
 
 
+def test_resumed_choices_still_share_their_prompt():
+    choices = [replace(FIRST, id=-n, output_ids=[7] * (n - 1), num_prompt_scores=n % 2) for n in range(1, 5)]
+    payload = encode_input(EngineCoreInput(choices))
+    assert len(payload) < len(encode_input(EngineCoreInput([FIRST]))) + 100
+    assert decode_input(payload).new_requests == choices
+
+
 def test_requests_that_share_only_their_prompt_stay_apart():
     inputs = EngineCoreInput([FIRST, replace(FIRST, id=1, max_tokens=6), replace(FIRST, id=2, prompt=[7])], [9])
     assert decode_input(encode_input(inputs)) == inputs
