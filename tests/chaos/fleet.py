@@ -62,7 +62,7 @@ class Fleet:
         return self.seen
 
     async def play(self):
-        faults, pause_s = self.random.choice([0.3, 1, 2]), self.random.choice([0.05, 0.15, 0.4])
+        faults, pause_s = self.random.choice([0.5, 2, 5]), self.random.choice([0.05, 0.15, 0.4])
         events = {self.arrive: 70, self.cancel: 10, self.reset: 0.7}
         events |= {self.kill: 3 * faults, self.stall: 3 * faults, self.hang: faults / 2, self.restart: 2 * faults}
         for event in self.random.choices(list(events), list(events.values()), k=NUM_EVENTS):

@@ -15,7 +15,12 @@ OFFLOAD_TIMEOUT_S = 2.0
 class Instance:
     def __init__(self, fleet, index, side):
         self.fleet, self.index, self.side = fleet, index, side
-        self.router, self.link, self.random, self.seen = fleet.router, fleet.router.instances[index], fleet.random, fleet.seen
+        self.router, self.link, self.random, self.seen = (
+            fleet.router,
+            fleet.router.instances[index],
+            fleet.random,
+            fleet.seen,
+        )
         self.state, self.replicas, self.noticed_at = "starting", [], math.inf
         self.hosts, self.host_indexes = {}, {}  # by replica
         self.router.evacuate(index, "the ranks are still starting", failed=True)

@@ -8,15 +8,15 @@ def assert_at_rest(router, instances):
     for instance in instances:
         assert instance.link.silence_s() == 0, "it still owes outputs"
         for replica, ranks in zip(instance.link.replicas, instance.replicas, strict=True):
-            assert not (replica.exports or replica.imports or replica.carried_by or replica.resets), "a router's table"
+            assert not any((replica.exports, replica.imports, replica.carried_by, replica.resets)), "a router's table"
             scheduler, connector = ranks.scheduler, ranks.scheduler.kv_connector
-            assert not (scheduler.has_requests or connector._exports or connector._imports), "a scheduler's table"
+            assert not any((scheduler.has_requests, connector._exports, connector._imports)), "a scheduler's table"
             assert (scheduler.stats.used_pages, scheduler.stats.used_bytes) == (0, 0), "pages or slots"
             assert replica.stats == scheduler.stats
             assert ranks.is_asleep
             if replica.policy:
                 load = replica.policy._loads[replica.place]
-                assert not (load.contexts or load.prefills or load.context_tokens or load.prefill_tokens), "a load"
+                assert not any((load.contexts, load.prefills, load.context_tokens, load.prefill_tokens)), "a load"
                 assert indexed(replica) == cached(scheduler), "the prefix index is out of step"
 
 

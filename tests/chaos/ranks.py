@@ -1,6 +1,7 @@
 """A replica is the real engine core and scheduler, on ranks whose memory holds the tokens that made it.
 
-What a step writes can be read by another replica only once that step has ended. A load copies whatever is there.
+What a step writes can be read by another replica only once all its ranks have ended it.
+A load copies whatever is there.
 """
 
 import asyncio
@@ -54,7 +55,7 @@ class Ranks:
         self.stages = [self.rank, self.rank.earlier] if self.is_pipelined else [self.rank]
         for stage, host in zip(self.stages, hosts or (), strict=False):
             stage.host = host
-        self.steps, self.device_free_at, self.stalled_until = 0, 0.0, 0.0
+        self.steps, self.device_free_at, self.written_at, self.stalled_until = 0, 0.0, 0.0, 0.0
         self.is_connected, self.is_alive, self.is_asleep = True, True, False
         self.inputs, self.unread = [], {}  # The second has when each request that it has not read was sent.
         self.sent, self.had = {}, set()  # It has been sent these requests, by id, and has read those with these keys.
@@ -109,7 +110,10 @@ class Ranks:
         self.steps += plan.runs_model
         self.device_free_at = begins_s + plan.runs_model * self.random.uniform(0.005, 0.03)
         for transfer in ops.transfers:
-            self.ends_at[transfer.id] = begins_s + self.random.choice([0, 0, 0.01, 0.05, 0.4]) * self.random.random()
+            takes_s = self.random.choice([0, 0, 0.01, 0.05, 0.4]) * self.random.random()
+            self.ends_at[transfer.id] = max(begins_s, self.written_at) + takes_s
+        if plan.prefills:  # Another rank may be behind the leader.
+            self.written_at = max(self.written_at, self.device_free_at + self.random.choice([0, 0, 0, 0.1]))
         for load in ops.loads:
             self.ends_at[load.id] = self.begin_load(load, begins_s)
         if ops.awaited and not (plan.runs_model or plan.ahead):
@@ -160,7 +164,7 @@ class Ranks:
         slots = {prefill.slot for prefill in step.plan.prefills}
         written = {page for slot in slots for page in self.rank.tables[slot] if page in self.rank.pages}
         written = {page for page in written if self.rank.pages[page] != pages.get(page)}
-        self.being_written.append((self.device_free_at, written, slots))
+        self.being_written.append((self.written_at, written, slots))
 
     def read(self, load):
         """Returns what another replica would find now in the pages and the slot of a load."""

@@ -33,7 +33,9 @@ def test_noise_and_penalties_carry_over(engine):
 
 def test_each_choice_keeps_its_own_noise_and_reports_the_logprobs_of_its_new_tokens_only(engine):
     choices = [
-        Request(id=n, prompt=PROMPT, max_tokens=7, sampling=SamplingParams(temperature=1.5, seed=3, choice=n, logprobs=2))
+        Request(
+            id=n, prompt=PROMPT, max_tokens=7, sampling=SamplingParams(temperature=1.5, seed=3, choice=n, logprobs=2)
+        )
         for n in range(2)
     ]
     wholes = complete(engine, choices)
