@@ -1,5 +1,6 @@
 """A rank gets memory that its holder can keep: a memfd on the host, or a shareable allocation on a GPU."""
 
+import ctypes
 import logging
 import mmap
 import os
@@ -9,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kimi_launch.kernels.common.cpu.memory import HUGE_PAGE_BYTES
 from kimi_launch.workers.holder import cuda_memory
 from kimi_launch.workers.holder.server import Held, HolderClient
 
 logger = logging.getLogger(__name__)
+
+_MAP_FIXED = 0x10
 
 
 class SharedMemory:
@@ -24,7 +28,7 @@ class SharedMemory:
         self._mapping = (
             cuda_memory.CudaMapping(descriptor, nbytes, device)
             if device.type == "cuda"
-            else mmap.mmap(descriptor, nbytes)
+            else _map_aligned(descriptor, nbytes)
         )
 
     @classmethod
@@ -36,7 +40,7 @@ class SharedMemory:
 
     def bytes_at(self, offset: int, nbytes: int) -> Tensor:
         """Returns a tensor with a storage of its own, which keeps the mapping alive."""
-        if isinstance(self._mapping, mmap.mmap):
+        if isinstance(self._mapping, memoryview):
             return torch.frombuffer(self._mapping, dtype=torch.uint8, offset=offset, count=nbytes)
         return self._mapping.bytes_at(offset, nbytes)
 
@@ -95,3 +99,18 @@ class HeldMemory:
         for name in list(self.contents):
             self.drop(name)
         self._client = None
+
+
+def _map_aligned(descriptor: int, nbytes: int) -> memoryview:
+    """Maps a file at the start of a huge page, since Linux gives shared memory huge pages nowhere else."""
+    room = mmap.mmap(-1, nbytes + HUGE_PAGE_BYTES)  # It is never touched, and unmaps the file when it is freed.
+    start = ctypes.addressof(ctypes.c_char.from_buffer(room))
+    lead, libc = -start % HUGE_PAGE_BYTES, ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if (
+        libc.mmap(ctypes.c_void_p(start + lead), ctypes.c_size_t(nbytes), access, flags, descriptor, ctypes.c_long())
+        < 0
+    ):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return memoryview(room)[lead : lead + nbytes]
