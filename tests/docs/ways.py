@@ -102,6 +102,7 @@ WAYS = [
     Way(r"kimi-launch sbatch ", printed_as_a_job),
     Way(r"kimi-launch fetch ", with_dummy_weights, "it downloads K3; see test_fetch_command.py"),
     Way(r"kimi-launch join ", arguments_parsed, "it needs a launch on another node; see test_lifecycle_nodes.py"),
+    Way(r"kimi-launch restart ", arguments_parsed, "it needs several instances; see test_fleet.py"),
     Way(r"kimi-launch rehearse ", recipe_checked, "it starts eight ranks; see test_rehearsal.py"),
     Way(r"kimi-launch doctor\b", recipe_checked, "it interprets every kernel; see test_doctor_command.py"),
     Way(r"kimi-launch calibrate ", recipe_checked, "it takes a minute; see test_calibrate_command.py"),
