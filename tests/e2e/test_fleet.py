@@ -100,11 +100,13 @@ def orders(tmp_path_factory):
 
 class TestOneInstance:
     @pytest.fixture(scope="class")
-    def checkpoint(self, tmp_path_factory):
+    @staticmethod
+    def checkpoint(tmp_path_factory):
         return shutil.copytree(local_folder("nano-k3"), tmp_path_factory.mktemp("model") / "nano")
 
     @pytest.fixture(scope="class")
-    def server(self, orders, checkpoint):
+    @staticmethod
+    def server(orders, checkpoint):
         with sabotaged(orders, f"model={checkpoint}", *NANO, resuming=True) as launch:
             launch.expected = answers(launch.wait_ready(), "undisturbed")
             checkpoint.rename(checkpoint.with_name("away"))
@@ -146,7 +148,8 @@ class TestOneInstance:
 
 class TestTwoInstances:
     @pytest.fixture(scope="class")
-    def server(self, orders):
+    @staticmethod
+    def server(orders):
         settings = "model=nano-k3", "instances=2", "tensor_parallel_size=1", *NANO, "supervision.max_restarts=3"
         with sabotaged(orders, *settings, resuming=True) as launch:
             launch.expected = answers(launch.wait_ready(), "undisturbed")
@@ -203,7 +206,8 @@ class TestPrefillApart:
     """The prefill side is on the second of two machines, or on the first, as Ray chooses."""
 
     @pytest.fixture(scope="class")
-    def server(self, orders, tmp_path_factory):
+    @staticmethod
+    def server(orders, tmp_path_factory):
         drafter = tmp_path_factory.mktemp("drafter")
         write_drafter(drafter_config(read_config(MODELS["mini-k3"])), drafter)
         sides = "prefill: {tensor_parallel_size: 1, pipeline_parallel_size: 2}, decode: {enable_attention_dp: true}"
@@ -237,7 +241,10 @@ class TestPrefillApart:
 
     def test_golden_answers_cross_the_cable(self, server):
         cases, status = text_cases("mini-k3"), server.status()
-        assert [(each["role"], each["layout"]) for each in status["instances"]] == [("prefill", "PP2"), ("decode", "DEP2")]
+        assert [(each["role"], each["layout"]) for each in status["instances"]] == [
+            ("prefill", "PP2"),
+            ("decode", "DEP2"),
+        ]
         assert len({(rank["instance"], rank["node"]) for rank in status["ranks"]}) == 2
         assert len({rank["node"] for rank in status["ranks"]}) == 2
         assert "over NIXL" in server.stderr

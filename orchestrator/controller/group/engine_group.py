@@ -1,6 +1,7 @@
 """The engine group takes the ranks' actors through start-up together, and explains a failure of any of them."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -33,11 +34,13 @@ from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.status import KernelFallback, RankStatus, TrialTransfer
 from kimi_launch.workers.spec.weights.checkpoint import shard_paths
 
+logger = logging.getLogger("supervisor")
+
 _POLL_S = 0.25
 _ANSWER_TIMEOUT_S = 1.0
 _DEATH_NOTICE_S = 0.5  # Ray reports a death within about 0.2 s
 _END_TIMEOUT_S = 10.0
-_INDEX_TIMEOUT_S = 3.0
+_INDEX_TIMEOUT_S = 8.0
 _LINK_TIMEOUT_S = 180.0
 TCP_BYTES_PER_S = 5e9  # an all-reduce over InfiniBand or NVLink is several times quicker than this
 
@@ -147,6 +150,9 @@ class EngineGroup:
             rank: call(self.workers[rank].actor.take_host_index) for rank in self._settings.parallel_config.leaders
         }
         await asyncio.wait(calls.values(), timeout=_INDEX_TIMEOUT_S)
+        for rank, each in calls.items():
+            if reason := error_of(each) if each.done() else f"it has not answered in {_INDEX_TIMEOUT_S:g} s":
+                logger.info("the host tier's index is lost with %s: %s", self.workers[rank], reason)
         return {rank: each.result() for rank, each in calls.items() if each.done() and not error_of(each)}
 
     async def refresh(self, timeout_s: float = _ANSWER_TIMEOUT_S) -> None:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import httpx
 
+from kimi_launch.orchestrator.backend import RestartRefused
 from kimi_launch.orchestrator.cluster.encoding import encode_input
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.server.app import create_app
