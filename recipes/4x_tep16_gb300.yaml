@@ -9,3 +9,6 @@ max_batch_size: 128  # in each instance
 max_num_tokens: 8192
 kv_cache_config:
   host_cache_size: 64GiB  # on each rank: 256 GiB of a node's memory
+speculative_config:
+  decoding_type: DSpark  # the model's own
+  max_draft_len: 7

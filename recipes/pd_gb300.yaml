@@ -8,3 +8,6 @@ kv_cache_config:
 disaggregation:
   prefill: {instances: 1, tensor_parallel_size: 8, pipeline_parallel_size: 2, decode_context_parallel_size: 8}
   decode: {instances: 3, tensor_parallel_size: 16, decode_context_parallel_size: 16, max_batch_size: 128}
+speculative_config:
+  decoding_type: DSpark  # the model's own
+  max_draft_len: 7

@@ -1,15 +1,19 @@
 """The rehearsal's miniature must forgive rounding and expose faults, at K3's depth and with an FP8 cache."""
 
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from kimi_launch.orchestrator.config.topology import instance_sizes
 from kimi_launch.orchestrator.launcher import rehearsal
 from kimi_launch.orchestrator.launcher.rehearsal import NEW_TOKENS, PROMPT_LENGTHS, TOLERANCE, write_miniature
 from kimi_launch.orchestrator.preflight.reading import read_input
+from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.workers.model.layers.mla import MLAAttention
+from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.miniature import VOCAB
 from kimi_launch.workers.spec.model_config import read_config
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
@@ -78,3 +82,26 @@ def test_fp8_activations_are_served_and_then_left_out_of_the_comparison(monkeypa
     rehearsal.rehearse(read_input(read_recipe("mini", ["tensor_parallel_size=2", "fp8_activations=true"]))[0], print)
     launches = [(each.parallel_config.world_size, each.fp8_activations) for each in served]
     assert launches == [(2, True), (2, False), (1, False)]
+
+
+@pytest.mark.parametrize("name", ["4x_tep16_gb300", "pd_gb300"])
+def test_a_large_fleet_is_cut_down_and_compared_with_one_rank(monkeypatch, name):
+    served, status = [], {"failed_handovers": 0, "handed_over_requests": 3}
+
+    def serve(inputs):
+        served.append(inputs)
+        assert find_problems(inputs).keys() <= {"memory", "host_memory"}  # Those depend on this machine.
+        return nullcontext(SimpleNamespace(get=lambda _: status))
+
+    monkeypatch.setattr(rehearsal, "_served", serve)
+    monkeypatch.setattr(rehearsal, "_ask", lambda _, prompts, **__: ([rehearsal.Answer([0], [0.0])] * len(prompts), 64))
+    rehearsal.rehearse(read_input(read_recipe(name, ["speculative_config=null", "max_layers=8"]))[0], print)
+    assert [instance_sizes(each.recipe) for each in served] == [[16, 16], [1]]
+    assert [bool(each.recipe.disaggregation) for each in served] == [name == "pd_gb300", False]
+
+
+@pytest.mark.parametrize(("succeeded", "failed"), [(0, 0), (2, 1)])
+def test_a_handover_that_fails_or_never_happens_fails_the_rehearsal(succeeded, failed):
+    server = SimpleNamespace(get=lambda _: {"handed_over_requests": succeeded, "failed_handovers": failed})
+    with pytest.raises(LaunchError, match=f"{succeeded} handovers succeeded and {failed} failed"):
+        rehearsal._handed_over(server)
