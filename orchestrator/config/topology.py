@@ -4,6 +4,7 @@ The instances lie one after another, the prefill side's first, and every node ha
 """
 
 import math
+from collections.abc import Iterator
 from itertools import accumulate
 
 from kimi_launch.orchestrator.config.hardware import GPUS
@@ -28,6 +29,12 @@ def instance_sizes(recipe: Recipe) -> list[int]:
     return [world_size(side) for side in sides_of(recipe).values() for _ in range(side.instances)]
 
 
+def stage_sizes(recipe: Recipe) -> list[int]:
+    """Returns the ranks of each stage of each instance."""
+    sides = sides_of(recipe).values()
+    return [side.tensor_parallel_size for side in sides for _ in range(side.instances * side.pipeline_parallel_size)]
+
+
 def total_ranks(recipe: Recipe) -> int:
     return sum(side.instances * world_size(side) for side in sides_of(recipe).values())
 
@@ -49,19 +56,21 @@ def node_count(recipe: Recipe) -> int:
 
 def split_stage(recipe: Recipe, node_ranks: int) -> int | None:
     """Returns the size of a stage that nodes of so many ranks would cut unevenly, although it fits one node."""
-    sizes = (side.tensor_parallel_size for side in sides_of(recipe).values())
     return next(
-        (size for size in sizes if size <= gpus_per_node(recipe) and node_ranks % size and size % node_ranks), None
+        (size for size in _cut_unevenly(stage_sizes(recipe), node_ranks) if size <= gpus_per_node(recipe)), None
     )
 
 
 def splits_an_instance(recipe: Recipe, node_ranks: int) -> bool:
     """Tells whether, on nodes of so many ranks, some instance would have neither whole nodes nor a part of one."""
-    sizes = instance_sizes(recipe)
-    places = (first % node_ranks for first in accumulate(sizes, initial=0))
-    return any(
-        place + size > node_ranks and (place or size % node_ranks) for place, size in zip(places, sizes, strict=False)
-    )
+    return any(_cut_unevenly(instance_sizes(recipe), node_ranks))
+
+
+def _cut_unevenly(sizes: list[int], node_ranks: int) -> Iterator[int]:
+    """Yields those of the groups, laid one after another, that have neither whole nodes nor a part of one."""
+    for first, size in zip(accumulate(sizes, initial=0), sizes, strict=False):
+        if (place := first % node_ranks) + size > node_ranks and (place or size % node_ranks):
+            yield size
 
 
 def ranks_per_node(recipe: Recipe) -> int:

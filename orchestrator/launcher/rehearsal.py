@@ -18,7 +18,7 @@ from kimi_launch.orchestrator.config.topology import gpu_name, total_ranks
 from kimi_launch.orchestrator.launcher.deployment import launch
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.preflight.report import Changes
-from kimi_launch.orchestrator.recipe.sides import is_shared
+from kimi_launch.orchestrator.recipe.sides import is_shared, overridden_keys
 from kimi_launch.orchestrator.utils.http_client import ServerClient, server_url
 from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.model.loader.random_weights import random_tensor, write_random_checkpoint
@@ -113,7 +113,8 @@ def _changed_on_each_side(inputs: PreflightInput, changes_for: Callable[[Preflig
     for side in inputs.sides:
         for key, value in changes_for(side).items():
             changes[f"disaggregation.{side.role}.{key}" if side.whole and not is_shared(key) else key] = value
-    return inputs.changed(changes)
+    changed = inputs.changed(changes)
+    return changed.changed(dict.fromkeys(overridden_keys(changed.recipe)))  # They would only earn a warning.
 
 
 def write_miniature(model: ModelConfig, parallel_config: ParallelConfig, folder: Path) -> None:

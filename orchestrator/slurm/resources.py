@@ -4,10 +4,16 @@ import math
 from itertools import accumulate
 
 from kimi_launch.orchestrator.config.hardware import GPUS
-from kimi_launch.orchestrator.config.topology import gpu_name, gpus_per_node, instance_sizes, node_count, ranks_per_node
+from kimi_launch.orchestrator.config.topology import (
+    gpu_name,
+    gpus_per_node,
+    instance_sizes,
+    node_count,
+    ranks_per_node,
+    stage_sizes,
+)
 from kimi_launch.orchestrator.preflight.report import HostMemory, Report
 from kimi_launch.orchestrator.recipe import Recipe
-from kimi_launch.orchestrator.recipe.sides import sides_of
 from kimi_launch.orchestrator.recipe.slurm_fields import parse_directive
 
 Options = dict[str, str | None]  # sbatch's long options, without their dashes; None for a bare flag
@@ -57,12 +63,7 @@ def segment_size(recipe: Recipe) -> int | None:
     gpu, nodes = GPUS.get(gpu_name(recipe)), node_count(recipe)
     if gpu is None or gpu.nvlink_domain <= gpu.per_node or nodes == 1:
         return None
-    instances = instance_sizes(recipe)
-    stages = [
-        side.tensor_parallel_size
-        for side in sides_of(recipe).values()
-        for _ in range(side.instances * side.pipeline_parallel_size)
-    ]
+    instances, stages = instance_sizes(recipe), stage_sizes(recipe)
 
     def merit(size: int) -> tuple[bool, bool, int]:
         ranks = size * ranks_per_node(recipe)

@@ -84,6 +84,16 @@ def test_what_cannot_be_read(override, complaint):
         read_recipe(APART, [override])
 
 
+@pytest.mark.parametrize(
+    ("gpu", "prefill", "decode", "nodes"),
+    [("cpu", 1, 2, 1), ("cpu", 4, 2, 1), ("b200", 2, 4, 1), ("b200", 4, 8, 3), ("gb300", 2, 4, 3)],
+)
+def test_sides_of_different_sizes_share_a_node_if_no_stage_is_cut(gpu, prefill, decode, nodes):
+    sizes = [f"{PREFILL}tensor_parallel_size={prefill}", f"{DECODE}tensor_parallel_size={decode}"]
+    report = check("mini", sizes, gpu=gpu)
+    assert (report.nodes, [each for each in report.problems if each.code == "topology"]) == (nodes, [])
+
+
 def test_too_many_ranks_in_all_are_refused():
     (problem,) = check(TEP16, ["instances=1000"]).problems
     assert (problem.code, "16,000 ranks" in problem.message) == ("topology", True)
