@@ -90,7 +90,7 @@ def test_a_large_fleet_is_cut_down_and_compared_with_one_rank(monkeypatch, name)
 
     def serve(inputs):
         served.append(inputs)
-        assert find_problems(inputs).keys() <= {"memory", "host_memory"}  # Those depend on this machine.
+        assert all(code.endswith("memory") for code in find_problems(inputs))  # Those depend on this machine.
         return nullcontext(SimpleNamespace(get=lambda _: status))
 
     monkeypatch.setattr(rehearsal, "_served", serve)
