@@ -283,8 +283,9 @@ class EngineCoreOutputs:
     prefix_cache_reset: bool = False  # this confirms one reset, which voids all earlier events
     num_inputs: int = 0  # in an acknowledgement: the inputs that it has received since the start
     kv_offers: list[KVOffer] = field(default_factory=list)  # of its exports
-    # Their sources may free them now: nothing that is read later will be used. By id, with whether each succeeded.
-    ended_imports: dict[int, bool] = field(default_factory=dict)
+    # Their sources may free them now: nothing that is read later will be used. By id, with whether each succeeded,
+    # or None if the cache came to have all that it would have loaded.
+    ended_imports: dict[int, bool | None] = field(default_factory=dict)
 
 
 class EngineChannel(Protocol):

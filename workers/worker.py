@@ -239,7 +239,7 @@ class Worker:
             weights = replace(weights, specs={}, tensors={})  # It still joins the other ranks' load, with no needs.
         if checkpoint is None:
             fill_randomly(weights, self._note_loaded)
-        elif not self._has_holder or any(*self.parallel_state.cpu_group.gather_numbers(len(weights.tensors))):
+        elif any(*self.parallel_state.cpu_group.gather_numbers(len(weights.tensors))):
             load_checkpoint(
                 weights, checkpoint, len(self.settings.model.layer_types), self._note_loaded, self.parallel_state
             )

@@ -122,7 +122,8 @@ def as_side(settings: EngineSettings, role: Role, whole: Recipe) -> EngineSettin
         settings,
         role=role,
         kv_transport=whole.disaggregation.transport,
-        kv_transfer_timeout_s=whole.disaggregation.transfer_timeout_s,
+        # A replica that waits for a load takes no step, and must not count as hung.
+        kv_transfer_timeout_s=min(whole.disaggregation.transfer_timeout_s, whole.supervision.step_timeout_s / 2),
         cache_events=_cache_events(whole),
     )
 

@@ -59,6 +59,9 @@ class Fleet(Protocol):
     async def connect_sides(self, instance: "Instance") -> None:
         """Lets an instance that has just started exchange caches with those of the other side."""
 
+    def disconnect_sides(self, instance: "Instance") -> None:
+        """Keeps instances that start later from trying one that has failed."""
+
 
 class Instance:
     """This object keeps one instance's ranks running, and carries its inputs and outputs."""
@@ -86,15 +89,20 @@ class Instance:
         """Starts the ranks and serves, again and again. It ends only by cancellation."""
         while True:
             try:
+                if self.group.has_ended:
+                    self.group = self._new_group()
                 await race(self._run_ranks(), self._watch_nodes(), self._drain_when_asked())
             except LaunchError as failure:
                 self._note_fault(failure)
+            except Exception as error:  # It must not take the other instances with it.
+                logger.exception("instance %d has met an unexpected error", self.index)
+                self._note_fault(LaunchError(f"{type(error).__name__}: {error}"))
+            self._restart_wanted.clear()
             await self._end_group()
-            if self.state == "failed":
+            if self.state in ("failed", "stopping"):
                 self.holders.end()
                 await self._restart_wanted.wait()
             self._restart_wanted.clear()
-            self.group = self._new_group()
 
     def begin_restart(self) -> None:
         """Begins a planned restart of an instance that is serving or has failed. It first lets its requests end."""
@@ -176,9 +184,11 @@ class Instance:
         await _until(lambda: not self.link.in_flight, self._limits.drain_timeout_s)
         self._router.evacuate(self.index, self.trouble or "", failed=False)
         if self.config.settings.host_cache_size and self.holders.handles:
+            replicas = self.link.replicas  # They first free the requests that were just taken from them.
+            await _until(lambda: not any(each.stats.used_bytes for each in replicas), _OFFLOAD_TIMEOUT_S)
             self.link.broadcast(EngineCoreInput(offload_cache=True))
             await _until(
-                lambda: not any(each.stats.used_bytes + each.stats.cached_bytes for each in self.link.replicas),
+                lambda: not any(each.stats.used_bytes + each.stats.cached_bytes for each in replicas),
                 _OFFLOAD_TIMEOUT_S,
             )
         if self.state == "draining":
@@ -197,7 +207,7 @@ class Instance:
             self.restarts += self.state != "draining"  # A planned restart has been counted.
             self._set_state("restarting", reason := f"{failure}; the ranks are restarting")
             self._fleet.report(self, Notice(f"{failure}\n  restarting the ranks ({used + 1} of {allowed} in an hour)"))
-        self._restart_wanted.clear()
+        self._fleet.disconnect_sides(self)
         self._router.evacuate(self.index, reason, failed=True)
 
     async def _end_group(self) -> None:

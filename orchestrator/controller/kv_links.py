@@ -27,6 +27,10 @@ class KVLinks:
         pairs = [(instance, other) if role == "prefill" else (other, instance) for other in others]
         await asyncio.gather(*(self._link(*pair) for pair in pairs))
 
+    def disconnect(self, instance: Instance) -> None:
+        """Makes no more links with an instance that has failed, whose trials would only time out."""
+        self._started.pop(instance, None)
+
     async def _link(self, prefill: Instance, decode: Instance) -> None:
         starts, pair = (
             (prefill.link.start, decode.link.start),

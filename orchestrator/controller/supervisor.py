@@ -66,7 +66,7 @@ class Supervisor:
 
     async def drain(self) -> None:
         """Takes no more requests, and gives those in flight some time to end."""
-        if self._state != "serving":
+        if self._ending or not any(instance.state in ("serving", "draining") for instance in self._instances):
             return
         self._end("stopping", "the server is shutting down")
         timeout_s = self._recipe.supervision.drain_timeout_s
@@ -165,6 +165,9 @@ class Supervisor:
     async def connect_sides(self, instance: Instance) -> None:
         if self._recipe.disaggregation:
             await self._links.connect(instance)
+
+    def disconnect_sides(self, instance: Instance) -> None:
+        self._links.disconnect(instance)
 
     @property
     def _state(self) -> State:

@@ -266,7 +266,8 @@ class Disaggregation(Section):
     transport: Annotated[Literal["auto", "nixl", "torch"], spelled()] = EngineSettings.kv_transport
     """What [moves the cache](instances.md#transports). `auto` is NIXL where it works, and else torch.distributed."""
     transfer_timeout_s: Seconds = EngineSettings.kv_transfer_timeout_s
-    """Seconds for one transfer. After that, the decode replica prefills the prompt itself."""
+    """Seconds for one transfer, and at most half of `supervision.step_timeout_s`. After that, the decode replica
+    prefills the prompt itself."""
 
 
 class Server(Section):

@@ -25,7 +25,8 @@ from kimi_launch.workers.step import KVLoad
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_TIMEOUT_S = 60.0  # It includes connecting, which a transfer's own timeout need not allow for.
+# It includes connecting. Loads wait behind a trial on each transport, and both must end well within a step's timeout.
+_TRIAL_TIMEOUT_S = 30.0
 
 
 class _Source(NamedTuple):

@@ -12,6 +12,7 @@ from torch import Tensor
 from kimi_launch.workers.kv_connector.addresses import NixlAddress
 
 _POLL_S = 1e-4
+_MAX_BUFFERS = 2  # as `kv_connector_bytes` allows
 _PROGRESS_DELAY_US = 100_000  # The progress thread sleeps so long, unless UCX wakes it.
 
 
@@ -42,6 +43,8 @@ class NixlReader:
         self._collect_late_reads()
         if remote in self._late:
             raise TimeoutError("an earlier read from that rank has still not ended")
+        if len(self._late) >= _MAX_BUFFERS:
+            raise TimeoutError("reads that have still not ended hold all the buffers")
         if self._buffer is None:
             self._buffer = torch.empty(self._piece_bytes, dtype=torch.uint8, device=self._device)
             self.agent.register_memory(self._buffer)

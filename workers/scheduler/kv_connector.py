@@ -45,7 +45,7 @@ class KVConnectorScheduler:
         self._exports: dict[int, _Export] = {}  # by request id, as are the imports
         self._imports: dict[int, _Import] = {}
         self._offers: list[KVOffer] = []
-        self._ended_imports: dict[int, bool] = {}
+        self._ended_imports: dict[int, bool | None] = {}
 
     @property
     def num_running_imports(self) -> int:
@@ -82,7 +82,8 @@ class KVConnectorScheduler:
         if (wanted := self.num_imported(state)) and self._cache.num_cached_tokens(
             state.token_ids, state.hasher
         ) >= wanted:
-            self.drop_import(state.request.id)
+            del self._imports[state.request.id]
+            self._ended_imports[state.request.id] = None
         return state.request.id in self._imports
 
     def imports_of_same_prompt(self, state: RequestState) -> list[RequestBlocks]:
@@ -118,7 +119,7 @@ class KVConnectorScheduler:
                 state.num_cached_tokens = each.last_offer.cached_tokens
         return [each.state for each in done]
 
-    def take_news(self) -> tuple[list[KVOffer], dict[int, bool]]:
+    def take_news(self) -> tuple[list[KVOffer], dict[int, bool | None]]:
         """Returns the offers and the ended imports that the controller has not been told of."""
         news, self._offers, self._ended_imports = (self._offers, self._ended_imports), [], {}
         return news

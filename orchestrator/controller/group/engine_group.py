@@ -58,6 +58,7 @@ class EngineGroup:
         self._recipe, self._settings, self._budget = site.config.recipe, site.config.settings, site.config.budget
         self._serving: list[Call] = []
         self._phase = "starting"
+        self.has_ended = False
         self._has_earlier_host_tier = False
         self._reported_fallbacks: set[KernelFallback] = set()
         self.kv_servers: list[KVServerInfo] = []  # a prefill instance's, by rank
@@ -74,10 +75,7 @@ class EngineGroup:
         actors, holders = [worker.actor for worker in self.workers], self._holders
         for worker, address in zip(self.workers, await self._site.booked_addresses(), strict=True):
             worker.booked_on = address
-        lost = await holders.renew()
-        self._warn(
-            f"rank {self.workers[index].index} has lost its holder, and reads its weights again" for index in lost
-        )
+        self._warn(await holders.renew())
         locations = await self._run_phase("starting", [call(actor.locate) for actor in actors])
         for worker, location in zip(self.workers, locations, strict=True):
             worker.location = location
@@ -146,6 +144,8 @@ class EngineGroup:
 
     async def take_host_indexes(self) -> HostIndexes:
         """Returns the index of each leader that is alive and trusts it. Call this just before `end`."""
+        if any(worker.status and worker.status.holder_fault for worker in self.workers):
+            return {}  # That rank's tier is its own, and its holder may still have an older one.
         calls = {
             rank: call(self.workers[rank].actor.take_host_index) for rank in self._settings.parallel_config.leaders
         }
@@ -178,6 +178,7 @@ class EngineGroup:
 
     async def end(self) -> None:
         """Kill the actors: a rank whose peer has died stays blocked in its collective."""
+        self.has_ended = True
         for worker in self.workers:
             ray.kill(worker.actor)
         if not (self._serving and all(each.done() and not error_of(each) for each in self._serving)):

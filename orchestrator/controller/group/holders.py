@@ -38,14 +38,17 @@ class Holders:
     def client(self, index: int) -> HolderClient | None:
         return self.handles[index].client if index in self.handles else None
 
-    async def renew(self) -> list[int]:
-        """Replaces the holders that do not answer, starts any that are missing, and returns the ranks that lost one."""
-        lost = await self._drop_silent(_ANSWER_TIMEOUT_S)
-        for index in range(len(self._site.config.ranks)) if self._wanted else ():
+    async def renew(self) -> list[str]:
+        """Replaces the holders that do not answer, starts any that are missing, and returns the warnings."""
+        ranks, lost = self._site.config.ranks, await self._drop_silent(_ANSWER_TIMEOUT_S)
+        for index in range(len(ranks)) if self._wanted else ():
             if index not in self.handles:
                 self.handles[index] = HolderHandle(self._site.create_holder(index))
-        await self._drop_silent(self._site.config.recipe.supervision.startup_timeout_s)
-        return lost
+        unstarted = await self._drop_silent(self._site.config.recipe.supervision.startup_timeout_s)
+        return [
+            *(f"rank {ranks[index]} has lost its holder, and reads its weights again" for index in lost),
+            *(f"rank {ranks[index]} owns its weights, since its holder did not start" for index in unstarted),
+        ]
 
     def end(self) -> None:
         while self.handles:

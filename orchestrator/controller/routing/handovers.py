@@ -55,9 +55,11 @@ class Handovers:
                 handover.decode.instance.flush_soon()
         for request_id, succeeded in report.ended_imports.items():
             if handover := replica.imports.get(request_id):
-                handover.prefill.served += succeeded
-                self.num_succeeded += succeeded
-                self.num_failed += not succeeded and request_id in replica.requests
+                if succeeded:
+                    handover.prefill.served += 1
+                    self.num_succeeded += 1
+                elif succeeded is not None and request_id in replica.requests:
+                    self.num_failed += 1
                 self.release(replica, request_id)
 
     def release(self, decode: Replica, request_id: int) -> None:

@@ -67,7 +67,7 @@ def test_nothing_is_loaded_if_the_cache_has_it_all():
     scheduler.kv_connector.note_offer(KVOffer(1, REMOTE_PAGES, REMOTE_SLOT, 0))
     plan = step(scheduler)
     assert (plan.cache.loads, plan.tokens) == ([], 1)
-    assert list(scheduler.kv_connector.take_news()[1]) == [1]
+    assert scheduler.kv_connector.take_news()[1] == {1: None}
 
 
 def test_after_a_failed_load_the_prompt_is_prefilled_in_place():
