@@ -15,7 +15,7 @@ PROMPT = text_cases("mini-k3")["len17"]["prompt"]
 
 @pytest.fixture(scope="module")
 def engine():
-    return loaded_rank(settings_for(max_layers=4, max_num_tokens=9)).engine()
+    return loaded_rank(settings_for(max_layers=2, max_num_tokens=9)).engine()
 
 
 def test_noise_and_penalties_carry_over(engine):

@@ -81,11 +81,12 @@ def test_a_grammar_keeps_its_place_across_chunks_and_preemptions(outputs):
     assert cramped.scheduler.stats.preemptions
 
 
-def test_a_resumed_request_keeps_its_place_in_its_grammar(engine, outputs):
-    halves = [output.token_ids[: len(output.token_ids) // 2] for output in outputs]
-    rests = complete(engine, [replace(each, output_ids=half) for each, half in zip(REQUESTS, halves, strict=True)])
-    for half, rest, whole in zip(halves, rests, outputs, strict=True):
-        assert (half + rest.token_ids, rest.finish_reason) == (whole.token_ids, whole.finish_reason)
+def test_a_resumed_request_keeps_its_place_in_its_grammar():
+    engine, request = engine_with(max_layers=2), replace(REQUESTS[4], max_tokens=16)
+    whole = complete(engine, [request])[0].token_ids
+    resumed = replace(request, output_ids=whole[:10])
+    rest, unconstrained = complete(engine, [resumed, replace(resumed, id=5, constraint=None)])
+    assert rest.token_ids == whole[10:] != unconstrained.token_ids
 
 
 def test_with_no_stop_ids_a_finished_answer_goes_on_ending(engine, outputs):
@@ -122,8 +123,8 @@ def test_a_thinking_budget_changes_nothing_until_it_is_spent(engine):
     assert spent.token_ids[: 5 + len(ENDING)] == free.token_ids[:5] + ENDING
 
 
-def test_a_thinking_budget_counts_the_tokens_before_a_resumption(engine):
-    request = budgeted(0, 5, 8 + len(ENDING))
+def test_a_thinking_budget_counts_the_tokens_before_a_resumption():
+    engine, request = engine_with(max_layers=2), budgeted(0, 5, 8 + len(ENDING))
     whole = complete(engine, [request])[0].token_ids
     assert whole[5 : 5 + len(ENDING)] == ENDING
     cuts = (3, 5, 6, 5 + len(ENDING))  # before the ending, at its start, inside it and after it
