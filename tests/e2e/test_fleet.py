@@ -225,9 +225,9 @@ class TestPrefillApart:
             first.network(),
         ):
             patch.delenv("SLURM_JOB_ID", raising=False)
-            with sabotaged(orders, *settings, wrapper=first.wrapper, resuming=True) as head:
+            with sabotaged(orders, *settings, wrapper=first.wrapper_for_ucx, resuming=True) as head:
                 line = shlex.split(head.wait_for(r"kimi-launch (join .*)\n")[1])
-                with launched(*line, wrapper=second.wrapper) as head.join:
+                with launched(*line, wrapper=second.wrapper_for_ucx) as head.join:
                     head.far_address = second.address
                     yield head.wait_ready()
 
@@ -247,7 +247,7 @@ class TestPrefillApart:
         ]
         assert len({(rank["instance"], rank["node"]) for rank in status["ranks"]}) == 2
         assert len({rank["node"] for rank in status["ranks"]}) == 2
-        assert "over NIXL" in server.stderr
+        assert "over NIXL" in server.stderr, server.logs()
         self.assert_golden(server, [cases[name] for name in ("len3", "len17", "len63", "len200")])
         images = [data_url((FOLDER / name).read_bytes()) for name in TWO_IMAGES["images"]]
         self.assert_golden(server, [TWO_IMAGES], image_data=images)

@@ -10,12 +10,15 @@ from tests.support.needs import skip_or_fail
 
 _IP = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
 _CLONE_NEWNET = 0x40000000
+_WITH_OWN_SYSFS = 'mount -t sysfs sysfs /sys && exec "$@"'
 
 
 class Machine:
     def __init__(self, holder, address):
         self.pid, self.address = holder.pid, address
         self.wrapper = ("nsenter", f"--target={self.pid}", "--net", "--")
+        # UCX lists interfaces in /sys, which shows those of the namespace in which it was mounted.
+        self.wrapper_for_ucx = (*self.wrapper, "unshare", "--mount", "sh", "-c", _WITH_OWN_SYSFS, "sh")
 
     def ip(self, words):
         subprocess.run([*self.wrapper, _IP, *words.split()], check=True)
