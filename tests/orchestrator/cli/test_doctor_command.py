@@ -209,3 +209,18 @@ def test_a_kernel_that_crashes_its_process_is_named_and_the_rest_still_run():
 
 def test_a_silent_child_is_ended():
     assert run_in_child(_hanging, print, silence_s=0.1) == "hung for 0.1 s"
+
+
+@pytest.mark.usefixtures("no_children")
+def test_each_side_is_checked_and_a_way_out_names_its_side(tmp_path, monkeypatch, capsys):
+    def fail(settings, rank, device, skipped, send):
+        if not skipped:
+            send(Check(name="experts", status="failed", detail="it differs", way_out="kernels.backend=torch"))
+
+    monkeypatch.setattr(jobs, "check_kernels", fail)
+    monkeypatch.chdir(tmp_path)
+    assert doctor("pd_gb300", "--json") == 1
+    failed = [each for each in json.loads(capsys.readouterr().out)["checks"] if each["name"] == "experts"]
+    assert [(each["detail"], each["way_out"]) for each in failed] == [
+        (f"{role} side: it differs", f"disaggregation.{role}.kernels.backend=torch") for role in ("prefill", "decode")
+    ]
