@@ -27,7 +27,7 @@ _PLOTS = (
 
 def draw(overview: dict[str, Any]) -> RenderableType:
     is_fleet = len(overview.get("instances", [])) > 1  # an older server has no such key
-    instances = [_instances(overview), ""] if is_fleet else []
+    instances: list[RenderableType] = [_instances(overview), ""] if is_fleet else []
     ranks, plots = _ranks(overview["ranks"]), _plots(overview["history"])
     return Group(_heading(overview), "", *instances, ranks, "", plots, "", _sums(overview))
 

@@ -123,7 +123,8 @@ class TestOneInstance:
     def test_the_host_tier_outlives_a_follower_but_not_its_leader(self, server):
         def cached_after_killing(rank):
             first = complete(server, prompt=[5] * 600, cache_salt=str(rank), logprobs=0)
-            complete(server, prompt=[6] * 1000, cache_salt=str(rank)).raise_for_status()  # pushes it to the host
+            for token in (6, 7):  # The first may leave a page of it on the device.
+                complete(server, prompt=[token] * 1000, cache_salt=str(rank)).raise_for_status()
             restarts = server.status()["restarts"]
             os.kill(server.status()["ranks"][rank]["pid"], signal.SIGKILL)
             wait_until(lambda: server.status()["restarts"] > restarts)
