@@ -4,10 +4,11 @@ The launcher sends `ControllerArgs`, then the `DeploymentConfig`, then `Stop`. C
 controller answers with `ControllerEvent`s. `kimi-launch join` and its daemon use some of the same messages.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kimi_launch.orchestrator.cluster.run_folder import RunFolder
+from kimi_launch.orchestrator.recipe.keys_file import ApiKey
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class ControllerArgs:
     scratch: Path  # a short path, removed at the end
     run_folder: RunFolder
     listener_fd: int  # the HTTP port's socket, bound but not yet listening
-    api_key: str | None
+    api_key: str | None = field(repr=False)
+    named_keys: tuple[ApiKey, ...] = ()  # those of `server.api_keys_file`, when the launcher checked it
     home: str  # the user's home folder: a private Ray is given another
     node_address: str = "127.0.0.1"  # the address of a private Ray's head
     looks_up_names: bool = False  # the recipe names hosts for the controller to contact

@@ -15,7 +15,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from kimi_launch.orchestrator.cluster import placement, ray_driver
-from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Failed, Reserved, Stop
+from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Failed, Notice, Reserved, Stop
 from kimi_launch.orchestrator.controller import heap
 from kimi_launch.orchestrator.controller.group.domains import make_sites
 from kimi_launch.orchestrator.controller.http_server import serving_http
@@ -24,6 +24,7 @@ from kimi_launch.orchestrator.controller.supervisor import Supervisor
 from kimi_launch.orchestrator.monitoring.ray_export import RayExporter
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.server.app import create_app
+from kimi_launch.orchestrator.server.key_ring import KeyRing
 from kimi_launch.orchestrator.server.served import load_served_model
 from kimi_launch.orchestrator.utils import processes
 from kimi_launch.orchestrator.utils.listener import open_port
@@ -86,7 +87,7 @@ class Controller:
             supervisor = Supervisor(deployment_config.recipe, sites, model, publishers, dashboard_url, self._tell)
             self._supervisor = supervisor
             app = create_app(
-                supervisor, model, controller_args.api_key, RayExporter(), cors_origins=server.cors_origins
+                supervisor, model, self._key_ring(server.api_keys_file), RayExporter(), cors_origins=server.cors_origins
             )
             heap.tune_garbage_collector()
             async with serving_http(app, open_port(controller_args.listener_fd)):
@@ -97,6 +98,10 @@ class Controller:
                     await asyncio.gather(supervisor.stop(), asyncio.sleep(_LINGER_S))
                 finally:
                     await supervisor.stop()
+
+    def _key_ring(self, keys_file: str | None) -> KeyRing | None:
+        own_key, named_keys = self._controller_args.api_key, self._controller_args.named_keys
+        return KeyRing(own_key, named_keys, keys_file, lambda text: self._tell(Notice(text))) if own_key else None
 
     async def _until_stopped(self) -> None:
         await self._stop.wait()

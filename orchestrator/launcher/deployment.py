@@ -23,6 +23,7 @@ from kimi_launch.orchestrator.launcher.srun import JoinSteps
 from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, find_expected_nodes, wait_for_nodes
 from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
+from kimi_launch.orchestrator.recipe.keys_file import read_keys_file
 from kimi_launch.orchestrator.recipe.reading import with_defaults
 from kimi_launch.orchestrator.utils.addresses import default_address, is_loopback, own_address
 from kimi_launch.orchestrator.utils.api_key import read_api_key
@@ -91,9 +92,11 @@ def launch(
         reachable_at = _reachable_address(expected, node_address)
         key_file = None if recipe.server.api_key_file is None else Path(recipe.server.api_key_file)
         api_key = None if key_file is None else read_api_key(key_file, "server.api_key_file")
+        named_keys = read_keys_file(recipe.server.api_keys_file) if recipe.server.api_keys_file is not None else ()
         listener = stack.enter_context(claim_port(recipe.server.host, recipe.server.port))
-        lacks_key = api_key is None and not is_loopback(listener.getsockname()[0])
-        if lacks_key and job_id() is None:
+        # Beside named keys, which may be withdrawn at any time, the launcher's own clients need one that lasts.
+        lacks_key = api_key is None and (bool(named_keys) or not is_loopback(listener.getsockname()[0]))
+        if lacks_key and not named_keys and job_id() is None:
             raise LaunchError(
                 f"listening on {recipe.server.host} needs an API key: put one in a file and pass "
                 "--set server.api_key_file=FILE, or stay on 127.0.0.1 and use `ssh -L`"
@@ -117,6 +120,7 @@ def launch(
             run_folder=run_folder,
             listener_fd=listener.fileno(),
             api_key=api_key,
+            named_keys=named_keys,
             home=str(Path.home()),
             node_address=expected.address,
             looks_up_names=bool(recipe.server.image_hosts or recipe.kv_events),

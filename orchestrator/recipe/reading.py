@@ -29,6 +29,7 @@ _PATH_KEYS = {
     ("kernels", "tuning"): True,
     ("kernels", "cache_dir"): True,
     ("server", "api_key_file"): True,
+    ("server", "api_keys_file"): True,
 }
 
 

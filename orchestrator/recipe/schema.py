@@ -274,11 +274,13 @@ class Server(Section):
     """The `server` section configures the HTTP server."""
 
     host: Annotated[Text, Field(min_length=1)] = "127.0.0.1"
-    """The address to listen on. Any but loopback [needs a key](launching.md#access)."""
+    """The address to listen on. Any but loopback [needs a key](access.md)."""
     port: Annotated[Whole, Field(ge=0, le=65535)] = 8000
     """The port to listen on; 0 for any free one."""
     api_key_file: Text | None = None
-    """A file with the key that clients must send."""
+    """A file with one key, which is an admin's."""
+    api_keys_file: Text | None = None
+    """A YAML list of [named keys](access.md#named-keys), which is read again when it changes."""
     served_model_name: Annotated[Text, Field(min_length=1)] = "kimi-k3"
     """The model's name in the API."""
     model_aliases: list[Annotated[Text, Field(min_length=1)]] = Field(default_factory=list)

@@ -22,6 +22,7 @@ from kimi_launch.orchestrator.server.body import read_body
 from kimi_launch.orchestrator.server.error_responses import error_response, speaks_anthropic
 from kimi_launch.orchestrator.server.errors import ApiError, as_api_error
 from kimi_launch.orchestrator.server.fields import check_model
+from kimi_launch.orchestrator.server.key_ring import KeyRing
 from kimi_launch.orchestrator.server.model_cards import model_card, model_list
 from kimi_launch.orchestrator.server.openai import tokens
 from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
@@ -36,7 +37,7 @@ from kimi_launch.orchestrator.server.streaming import GeneratedResponse, Json, L
 def create_app(
     backend: Backend,
     model: ServedModel,
-    api_key: str | None,
+    keys: KeyRing | None,
     exporter: Exporter | None = None,
     *,
     cors_origins: Sequence[str] = (),
@@ -52,8 +53,8 @@ def create_app(
         app.add_exception_handler(failure, _error_response)
     for unrouted in (404, 405):
         app.add_exception_handler(unrouted, _no_route_response)
-    if api_key is not None:
-        app.add_middleware(RequireKey, key=api_key)
+    if keys is not None:
+        app.add_middleware(RequireKey, keys=keys, routes=app.routes)
     created = int(time.time())
     queue = RequestQueue(model.max_sequences, allow_priority=model.allow_priority)
     conversions = RequestQueue(model.max_sequences)

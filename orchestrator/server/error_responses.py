@@ -8,10 +8,11 @@ from kimi_launch.orchestrator.server.errors import as_api_error
 
 
 def speaks_anthropic(scope: Scope) -> bool:
-    """The list of models is the one route that both APIs have, and Anthropic's clients tell themselves by a header."""
-    if scope["path"].startswith("/v1/models"):
-        return b"anthropic-version" in dict(scope["headers"])
-    return "/v1/messages" in scope["path"]
+    """On the list of models and on routes of neither API, Anthropic's clients tell themselves by a header."""
+    path = scope["path"]
+    if path.startswith("/v1/models") or "/v1/" not in path:
+        return b"anthropic-version" in dict(scope.get("headers", ()))
+    return "/v1/messages" in path
 
 
 def error_response(scope: Scope, error: Exception) -> JSONResponse:

@@ -7,6 +7,7 @@ from kimi_launch.orchestrator.server.streaming import Json
 _TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

@@ -14,6 +14,7 @@ from kimi_launch.orchestrator.backend import RestartRefused
 from kimi_launch.orchestrator.cluster.encoding import encode_input
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.server.app import create_app
+from kimi_launch.orchestrator.server.key_ring import KeyRing
 from kimi_launch.orchestrator.server.served import load_served_model
 from kimi_launch.workers.messages import EngineCoreInput, Logprobs, LogprobTable, RequestOutput
 from kimi_launch.workers.spec.model_config import read_config
@@ -247,7 +248,8 @@ def wait_until(condition):
 @contextmanager
 def serving(model, api_key=None, exporter=None, limits=None, cors_origins=()):
     backend, stop = ScriptedBackend(), threading.Event()
-    app = create_app(backend, model, api_key, exporter, cors_origins=cors_origins)
+    keys = KeyRing(api_key) if isinstance(api_key, str) else api_key
+    app = create_app(backend, model, keys, exporter, cors_origins=cors_origins)
 
     async def serve(listener):
         async with serving_http(app, listener, limits):
