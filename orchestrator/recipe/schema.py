@@ -235,6 +235,8 @@ class KvEvents(Section):
     """A ROUTER socket, always bound, from which subscribers [catch up](caching.md#catching-up)."""
     buffer_steps: Annotated[Whole, Field(ge=1, le=1_000_000)] = 10_000
     """The batches that the controller keeps for `replay_endpoint`, for each replica."""
+    buffer_size: Size = ByteSize(64 * 2**20)
+    """The most that those batches may take, for each replica. The oldest make room."""
     topic: Annotated[Text, Field(max_length=1024)] = ""
     """The first frame of each message. llm-d expects the form `kv@pod-0@kimi-k3`."""
 

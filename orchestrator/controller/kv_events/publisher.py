@@ -32,8 +32,9 @@ class Publisher:
         self._encoder = encoder
         self._replica = replica
         self._published = 0
-        kept = config.buffer_steps if config.replay_endpoint else 0
-        self._kept: deque[tuple[bytes, bytes, bytes]] = deque(maxlen=kept)
+        self._max_batches, self._max_bytes = config.buffer_steps if config.replay_endpoint else 0, config.buffer_size
+        self._kept: deque[tuple[bytes, bytes, bytes]] = deque()
+        self._kept_bytes = 0  # of their payloads
 
     def publish(self, events: Sequence[CacheEvent]) -> None:
         self._send(self._encoder.encode(events, self._replica, time.time()))
@@ -46,6 +47,9 @@ class Publisher:
         frames = self._topic, self._published.to_bytes(_SEQUENCE_BYTES, "big"), payload
         self._published += 1
         self._kept.append(frames)
+        self._kept_bytes += len(payload)
+        while len(self._kept) > self._max_batches or self._kept_bytes > self._max_bytes:
+            self._kept_bytes -= len(self._kept.popleft()[2])
         self._socket.send_multipart(frames)  # the future that this returns is already done
 
     async def serve_replays(self, socket: zmq.asyncio.Socket) -> None:

@@ -180,6 +180,19 @@ def test_peers_that_never_read_or_talk_nonsense_cost_the_others_nothing(peer, ke
     asyncio.run(run())
 
 
+@pytest.mark.parametrize(("room", "numbers"), [(0.5, []), (1, [9]), (3.5, [7, 8, 9])])
+def test_the_replay_buffer_keeps_only_the_latest_batches_that_fit_its_size(peer, room, numbers):
+    port, size = free_ports(2), len(BatchEncoder(dep_settings(1)).encode(ROOT, 0, 0.5))
+
+    async def run():
+        with publishing(config_at(port, buffer_size=int(room * size)), [dep_settings(1)]) as (source,):
+            for _ in range(10):
+                source.publish(ROOT)
+            assert sequence_numbers(await replay(peer(zmq.DEALER, port + 1), 0)) == numbers
+
+    asyncio.run(run())
+
+
 def test_a_port_that_was_taken_during_start_up_is_named():
     port = free_ports(4)
 
