@@ -10,7 +10,6 @@ The instance stays down if its first start fails, if a lost node does not come b
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import Literal, Protocol
@@ -28,6 +27,7 @@ from kimi_launch.orchestrator.controller.kv_events.publisher import Publisher
 from kimi_launch.orchestrator.controller.rolling_counter import RollingCounter
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.orchestrator.utils.clock import loop_time
 from kimi_launch.orchestrator.utils.racing import race
 from kimi_launch.workers.messages import NOT_FINITE_ERROR, EngineCoreInput
 from kimi_launch.workers.spec.errors import LaunchError
@@ -242,11 +242,11 @@ class Instance:
 
         While the ranks serve, their own deaths tell of a lost node.
         """
-        whole_at = time.monotonic()
+        whole_at = loop_time()
         while self.state in ("starting", "restarting"):
             if all(await self._site.booked_addresses()):
-                whole_at = time.monotonic()
-            elif time.monotonic() - whole_at > self._limits.node_timeout_s:
+                whole_at = loop_time()
+            elif loop_time() - whole_at > self._limits.node_timeout_s:
                 lost = ", ".join(await asyncio.to_thread(placement.lost_nodes))
                 raise _NodeGone(
                     f"node {lost} is gone, and has not come back in {self._limits.node_timeout_s:g} s "

@@ -27,6 +27,7 @@ from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.key_ring import KeyRing
 from kimi_launch.orchestrator.server.served import load_served_model
 from kimi_launch.orchestrator.utils import processes
+from kimi_launch.orchestrator.utils.clock import AwakeLoop
 from kimi_launch.orchestrator.utils.listener import open_port
 from kimi_launch.orchestrator.utils.racing import race
 from kimi_launch.workers.spec.errors import LaunchError
@@ -155,7 +156,8 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     heap.share_heaps_between_threads()
     processes.adopt_orphans()
-    asyncio.run(Controller(Connection(int(sys.argv[1]))).run())
+    with asyncio.Runner(loop_factory=AwakeLoop) as runner:
+        runner.run(Controller(Connection(int(sys.argv[1]))).run())
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Requests are served while any instance is up, and the deployment ends only when 
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +20,7 @@ from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.controller.status import describe
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.orchestrator.utils.clock import loop_time
 from kimi_launch.orchestrator.utils.racing import race
 from kimi_launch.workers.messages import NOT_FINITE_ERROR, EngineCoreInput, Request
 from kimi_launch.workers.spec.errors import LaunchError
@@ -70,10 +70,10 @@ class Supervisor:
             return
         self._end("stopping", "the server is shutting down")
         timeout_s = self._recipe.supervision.drain_timeout_s
-        deadline = time.monotonic() + timeout_s
+        deadline = loop_time() + timeout_s
         if waiting := self._router.in_flight:
             self._tell(Notice(f"waiting up to {timeout_s:g} s for {waiting} request(s)", warning=False))
-        while self._router.in_flight and time.monotonic() < deadline:
+        while self._router.in_flight and loop_time() < deadline:
             await asyncio.sleep(_POLL_S)
 
     async def stop(self) -> None:

@@ -1,7 +1,6 @@
 """The launcher brings the other nodes into a private Ray, and waits until they have all joined."""
 
 import shlex
-import time
 from dataclasses import dataclass
 
 from kimi_launch.orchestrator.cluster import slurm_allocation
@@ -11,6 +10,7 @@ from kimi_launch.orchestrator.launcher.controller_process import ControllerProce
 from kimi_launch.orchestrator.launcher.display import Display
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
 from kimi_launch.orchestrator.utils.addresses import LOOPBACK, default_address, own_address
+from kimi_launch.orchestrator.utils.clock import AwakeClock
 from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -73,18 +73,19 @@ def wait_for_nodes(
         display.say(f"waiting for {counted(expected.others, 'more node')} to join {head}")
 
     present: tuple[tuple[str, str], ...] = ()
-    deadline = time.monotonic() + timeout_s
+    clock = AwakeClock()
+    deadline = clock.now() + timeout_s
     while len(present) < expected.others:
         controller.watch(_POLL_S)
         if (joined := controller.latest(Joined)) and joined.nodes != present:
             for name, address in joined.nodes:
                 if (name, address) not in present:
                     display.say(f"node {name} ({address}) has joined")
-            present, deadline = joined.nodes, time.monotonic() + timeout_s
+            present, deadline = joined.nodes, clock.now() + timeout_s
         # Someone who types the line sees a failure there, and can try again.
         if not expected.by_hand and (failures := steps.failures() or run_folder.join_failures()):
             raise DeploymentFailed("\n".join(f"node {name} could not join: {why}" for name, why in failures.items()))
-        if time.monotonic() > deadline:
+        if clock.now() > deadline:
             raise DeploymentFailed(_absence(expected, present, head, timeout_s))
 
 

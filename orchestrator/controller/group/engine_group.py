@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,7 @@ from kimi_launch.orchestrator.controller.group.worker_handle import (
 from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache
 from kimi_launch.orchestrator.node.needs.survey import node_warnings, require_needs
 from kimi_launch.orchestrator.server.served import ServedModel
+from kimi_launch.orchestrator.utils.clock import loop_time
 from kimi_launch.workers.kv_cache.host_index import HostIndex
 from kimi_launch.workers.kv_connector.addresses import KVServerInfo
 from kimi_launch.workers.spec.errors import LaunchError
@@ -183,8 +183,8 @@ class EngineGroup:
             ray.kill(worker.actor)
         if not (self._serving and all(each.done() and not error_of(each) for each in self._serving)):
             await node_ops.end_processes([worker.location for worker in self.workers if worker.location])
-        deadline = time.monotonic() + _END_TIMEOUT_S
-        while not all(worker.dead for worker in self.workers) and time.monotonic() < deadline:
+        deadline = loop_time() + _END_TIMEOUT_S
+        while not all(worker.dead for worker in self.workers) and loop_time() < deadline:
             await self.refresh()
             await asyncio.sleep(0.02)
 
@@ -244,7 +244,7 @@ class EngineGroup:
         called = [worker for worker in self.workers if not actors or any(worker.actor is each for each in actors)]
         self._phase = phase
         timeout_s = self._recipe.supervision.startup_timeout_s
-        seen, seen_at = None, time.monotonic()
+        seen, seen_at = None, loop_time()
         while True:
             _, pending = await asyncio.wait(calls, timeout=_POLL_S, return_when=asyncio.FIRST_EXCEPTION)
             await self.refresh(_POLL_S)
@@ -259,8 +259,8 @@ class EngineGroup:
             if not pending:
                 return [each.result() for each in calls]
             if (state := ([worker.startup_progress for worker in self.workers], len(pending))) != seen:
-                seen, seen_at = state, time.monotonic()
-            elif time.monotonic() - seen_at > timeout_s:
+                seen, seen_at = state, loop_time()
+            elif loop_time() - seen_at > timeout_s:
                 late = [worker for worker, each in zip(called, calls, strict=False) if each in pending]
                 raise LaunchError(
                     f"no progress for {timeout_s:g} s while {phase}: {describe_stragglers(self.workers, late)}\n"
