@@ -1,10 +1,15 @@
 """This module stops a command in good order when a signal arrives."""
 
 import signal
+import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 from kimi_launch.workers.spec.errors import LaunchError
+
+_RETRY_S = 0.01
 
 
 class _Signalled(BaseException):
@@ -27,7 +32,12 @@ def until_signalled() -> Iterator[list[int]]:
     caught: list[int] = []
     signals = stop_signals()
 
-    def unwind(first: int, _: object) -> None:
+    def unwind(first: int, frame: FrameType | None) -> None:
+        if _is_importing(frame):  # An import might swallow the exception, or turn it into an error of its own.
+            retry = threading.Timer(_RETRY_S, signal.pthread_kill, (threading.get_ident(), first))
+            retry.daemon = True
+            retry.start()
+            return
         caught.append(first)
         for number in signals:
             signal.signal(number, signal.SIG_IGN)
@@ -43,6 +53,10 @@ def until_signalled() -> Iterator[list[int]]:
         for number, handler in previous.items():
             if signal.getsignal(number) is unwind:
                 signal.signal(number, handler)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    return any(each.f_code.co_filename == "<frozen importlib._bootstrap>" for each, _ in traceback.walk_stack(frame))
 
 
 def _interrupted_failure(error: BaseException | None) -> LaunchError | None:

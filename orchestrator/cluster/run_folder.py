@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import quote, unquote
 
 import yaml
@@ -86,7 +86,7 @@ class RunFolder:
         return None
 
     def report_join_failure(self, node: str, reason: str) -> None:
-        with suppress(OSError):
+        with suppress(LaunchError):
             publish(self.path / f"node-{quote(node, safe='')}.failed", reason)
 
     def join_failures(self) -> dict[str, str]:
@@ -94,13 +94,30 @@ class RunFolder:
         return {unquote(note.stem.removeprefix("node-")): note.read_text(errors="replace") for note in notes}
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Gives a failure to write this file of a run folder as one line."""
+    try:
+        yield
+    except OSError as error:
+        raise LaunchError(
+            f"cannot write {path}: {error.strerror}; make room there, or choose another folder with --run-dir"
+        ) from None
+
+
+def open_log(path: Path) -> BinaryIO:
+    with writing(path):
+        return path.open("ab")
+
+
 def publish(path: Path, text: str, mode: int = 0o666) -> None:
     """Writes a file so that it appears whole, and never has wider permissions than `mode`. Scripts wait for it."""
     temporary = path.with_name(f"{path.name}.tmp")
-    temporary.unlink(missing_ok=True)
-    with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
-        file.write(text)
-    temporary.replace(path)
+    with writing(path):
+        temporary.unlink(missing_ok=True)
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+            file.write(text)
+        temporary.replace(path)
 
 
 @contextmanager

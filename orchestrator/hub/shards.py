@@ -22,6 +22,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from kimi_launch.orchestrator.config.hardware import size_text
 from kimi_launch.orchestrator.hub.download import Download
+from kimi_launch.orchestrator.utils.streams import lossy_stderr
 from kimi_launch.workers.spec.errors import LaunchError
 
 STREAMS = 8
@@ -101,7 +102,7 @@ def _run(model: str, downloads: Sequence[Download]) -> None:
 @contextmanager
 def _progress(model: str, downloads: Sequence[Download]) -> Iterator[Callable[[], None]]:
     """Gives a function that shows progress: as a bar on a terminal, and as a line now and then in a log."""
-    console, total, next_line = Console(stderr=True), sum(each.size for each in downloads), 0.0
+    console, total, next_line = Console(file=lossy_stderr()), sum(each.size for each in downloads), 0.0
     columns = (BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn(), TimeRemainingColumn())
     bar = Progress(f"downloading {model}", *columns, console=console)
     task = bar.add_task(model, total=total, completed=sum(each.bytes_here() for each in downloads))

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Failed, Stop
 from kimi_launch.orchestrator.cluster.ray_env import importable, joining_environment, private_environment
-from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed
+from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, open_log
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.utils.pipes import readable
 from kimi_launch.orchestrator.utils.processes import end_session
@@ -39,7 +39,7 @@ class ControllerProcess:
         self._failure: str | None = None  # the reason for a failure that came before `stop`
         self._stop_timeout_s = drain_timeout_s + _STOP_TIMEOUT_S
         self._pipe, far_end = multiprocessing.Pipe()
-        with far_end, controller_args.run_folder.controller_log.open("ab") as log:
+        with far_end, open_log(controller_args.run_folder.controller_log) as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", _MODULE, str(far_end.fileno())],
                 env=_environment(controller_args),

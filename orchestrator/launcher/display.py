@@ -8,6 +8,7 @@ from rich.progress import BarColumn, DownloadColumn, TextColumn, TimeElapsedColu
 from rich.progress import Progress as ProgressBar
 
 from kimi_launch.orchestrator.cluster.protocol import ControllerEvent, Failed, Notice, Progress, Ready
+from kimi_launch.orchestrator.utils.streams import lossy_stderr
 
 _PLAIN_INTERVAL_S = 10.0
 
@@ -16,7 +17,9 @@ class Display:
     """The display prints the controller's events, with a progress bar on a terminal and plain lines in a log."""
 
     def __init__(self, *, quiet: bool = False) -> None:
-        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(
+            file=lossy_stderr(), quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         self._bar: ProgressBar | None = None
         self._stage = ""
         self._began_at = self._printed_at = time.monotonic()

@@ -28,6 +28,7 @@ from kimi_launch.orchestrator.cluster.ray_driver import headline
 from kimi_launch.orchestrator.cluster.ray_env import OBJECT_STORE_BYTES
 from kimi_launch.orchestrator.utils import processes
 from kimi_launch.orchestrator.utils.addresses import host_and_port
+from kimi_launch.orchestrator.utils.streams import protect_standard_streams
 from kimi_launch.workers.spec.errors import LaunchError
 
 _POLL_S = 0.5
@@ -97,6 +98,7 @@ def _exit(scratch: Path) -> NoReturn:
 def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # as `ray_driver` does, and for the same reason
     processes.adopt_orphans()
+    protect_standard_streams()
     pipe = Connection(int(sys.argv[1]))
     join_args: JoinArgs = pipe.recv()
     threading.Thread(target=_exit_when_closed, args=(pipe, join_args.scratch), daemon=True).start()

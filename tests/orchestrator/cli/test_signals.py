@@ -1,4 +1,6 @@
+import importlib
 import signal
+import time
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -34,5 +36,16 @@ def test_a_failure_that_was_dealt_with_does_not_come_back():
         with suppress(LaunchError):
             raise LaunchError("the first try")
         signal.raise_signal(signal.SIGINT)
+        pytest.fail("the block went on")
+    assert caught == [signal.SIGINT]
+
+
+def test_a_signal_during_an_import_takes_effect_after_it(tmp_path, monkeypatch):
+    source = "import signal\ntry:\n    signal.raise_signal(signal.SIGINT)\nexcept BaseException:\n    pass\n"
+    (tmp_path / "swallows_everything.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with until_signalled() as caught:
+        importlib.import_module("swallows_everything")
+        time.sleep(10)
         pytest.fail("the block went on")
     assert caught == [signal.SIGINT]
