@@ -62,9 +62,19 @@ class CudaMapping:
         access = _Access(_Location(_ON_DEVICE, device.index), _READ_WRITE)
         _call("cuMemSetAccess", pointer, size, byref(access), c_size_t(1))
         self._pointer = pointer.value
+        self._require_no_copy()
 
     def bytes_at(self, offset: int, nbytes: int) -> Tensor:
         return torch.as_tensor(_Run(self, self._pointer + offset, nbytes), device=self._device)
+
+    def _require_no_copy(self) -> None:
+        """Weights that were loaded into a copy would work, and leave the next rank with memory that is not filled."""
+        try:
+            fault = None if self.bytes_at(0, 1).data_ptr() == self._pointer else "it makes a copy"
+        except (RuntimeError, TypeError, ValueError) as error:
+            fault = str(error)
+        if fault:
+            raise OSError(f"torch cannot use the mapped memory: {fault}")
 
 
 class _Run:
