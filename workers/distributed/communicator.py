@@ -25,10 +25,6 @@ class LayerCommunicator:
         self._share = -(-num_rows // attn_tp_group.size)
 
     @property
-    def num_stream_rows(self) -> int:
-        return self._share if self.sequence_parallel else self.num_rows
-
-    @property
     def own_rows(self) -> slice:
         """Returns this rank's share of the rows. The last shares may be shorter than the others, or empty."""
         first = self._group.rank * self._share
