@@ -42,8 +42,8 @@ def fitting_flashinfer(settings: EngineSettings, operator: str) -> list[str]:
     """With no self-check nothing is compared or timed, and only MLA decode, which preflight names, leaves Triton."""
     if not settings.self_check and operator != "mla_decode":
         return []
-    if settings.model.dsa and (operator == "mla_prefill" or (operator == "mla_decode" and not settings.drafter)):
-        return []  # It is never called, so a node that lacks FlashInfer has no fallback to warn of.
+    if settings.skips(operator):
+        return []  # A node that lacks FlashInfer then has no fallback to warn of.
     return [name for name, misfit in flashinfer_misfits(settings, operator).items() if misfit is None]
 
 

@@ -160,12 +160,18 @@ class EngineSettings:
         """Returns the most of a sequence's pages that one rank holds."""
         return -(-self.pages_for(tokens) // self.parallel_config.dcp_size)
 
+    def skips(self, operator: str, *, with_drafter: bool = True) -> bool:
+        """Tells whether sparse attention leaves that operator uncalled. A drafter still decodes with dense MLA."""
+        if operator == "mla_decode" and with_drafter and self.drafter:
+            return False
+        return self.model.dsa is not None and operator in ("mla_prefill", "mla_decode")
+
     def choose_mla_decode(self) -> str:
         """Raises `NoKernelError` for a pairing that no permitted kernel takes."""
         heads = self.parallel_config.decode_heads(self.model.mla.num_attention_heads)
         try:
             return self.kernels.choose_mla_decode(heads, fp8=self.fp8_cache)
         except HeadCountError:
-            if self.model.dsa is None:
+            if not self.skips("mla_decode", with_drafter=False):
                 raise
-            return "triton"  # Under sparse attention only a drafter calls it, with other head counts.
+            return "triton"  # These are the target's heads, and a drafter has others.

@@ -168,7 +168,7 @@ class KernelSelector:
             for backend in backends
         ]
         faulty = self._gather_faulty(findings)
-        for candidate in self._unpromised(faulty):
+        for candidate in self._optional(faulty):
             failure = _Failure.of(faulty.pop(candidate), self._parallel_state.cpu_group.size)
             logger.info("%s has one kernel fewer to choose from: %s", candidate.operator, failure.reason)
             self._candidates[candidate.operator].remove(candidate.backend)
@@ -190,13 +190,14 @@ class KernelSelector:
             del faulty[candidate]
             self._candidates[candidate.operator].remove("numba")
 
-    def _unpromised(self, absent: Collection[_Candidate]) -> list[_Candidate]:
+    def _optional(self, absent: Collection[_Candidate]) -> list[_Candidate]:
         """FlashInfer is optional, and its absence is a fallback only for the MLA decode that preflight names."""
-        is_named = self._settings.model.dsa is None or self._settings.kernels.names("mla_decode")
+        settings = self._settings
+        is_named = settings.kernels.names("mla_decode") or not settings.skips("mla_decode", with_drafter=False)
         in_order = (_Candidate("mla_decode", backend) for backend in self._candidates["mla_decode"] if is_named)
-        promised = takewhile(lambda candidate: candidate in absent, in_order)
+        expected = takewhile(lambda candidate: candidate in absent, in_order)
         optional = [each for each in absent if each.backend in FLASHINFER_KERNELS[each.operator]]
-        return sorted(set(optional).difference(promised))
+        return sorted(set(optional).difference(expected))
 
     def _check(self) -> None:
         if set(self.backends.values()) == {"torch"}:
