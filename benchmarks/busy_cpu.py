@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
 from benchmarks.common.harness import parser_for, processor_name
-from benchmarks.scheduling import inputs_of
+from benchmarks.common.simulated import inputs_of
 from kimi_launch.orchestrator.cluster.machine import usable_cores
 from kimi_launch.orchestrator.node.rank_env import SPIN_COUNT
 from kimi_launch.orchestrator.preflight.verdict import prepare

@@ -28,22 +28,17 @@ from typing import Any
 
 import psutil
 
+from common.front_end import VOCAB_SIZE, Relay, served_model
 from common.harness import median_and_range, parser_for, positive, processor_name
 from common.light_client import Stream, read_to_end
-from kimi_launch.orchestrator.backend import Abort, OutputListener, Unavailable
-from kimi_launch.orchestrator.chat.grammars.engine import Grammars
-from kimi_launch.orchestrator.chat.k3.dialect import K3Dialect
 from kimi_launch.orchestrator.chat.markup import Control, Piece, close_tag, open_tag
 from kimi_launch.orchestrator.cluster.transport import EngineAddress, EngineClient, ZmqEngineChannel
 from kimi_launch.orchestrator.controller import heap
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.controller.routing.policy import RoutingPolicy, routing_policy_for
-from kimi_launch.orchestrator.controller.routing.router import Router
-from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
+from kimi_launch.orchestrator.preflight.verdict import require_feasible
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.server.app import create_app
-from kimi_launch.orchestrator.server.served import ServedModel, load_served_model
-from kimi_launch.orchestrator.tokenizer.tokenizer import Tokenizer
 from kimi_launch.orchestrator.tokenizer.vocabulary import Vocabulary
 from kimi_launch.workers.messages import (
     EngineCoreOutputs,
@@ -56,7 +51,6 @@ from kimi_launch.workers.messages import (
 from kimi_launch.workers.spec.parallel_config import ParallelConfig
 
 TARGET_US = 30  # in the busiest process. There is only one, so this also keeps the sum of all under its target of 60.
-VOCAB_SIZE, MAX_SEQ_LEN = 163_840, 2**20
 WORDS = range(10_000, VOCAB_SIZE - 1000)  # ids that are made up
 
 
@@ -84,44 +78,6 @@ CASES = {
     "messages": Case("/v1/messages", _HELLO | {"max_tokens": 32_000}, _ANSWER),
     "responses": Case("/v1/responses", {"input": "Hello"}, _ANSWER),
 }
-
-
-class Relay:
-    """This backend is the part of the supervisor that a token passes."""
-
-    def __init__(self, engine_client: EngineClient, policy: RoutingPolicy | None = None) -> None:
-        self._engine_client = engine_client
-        self._router = Router(engine_client.send, policy)
-
-    async def run(self) -> None:
-        await self._engine_client.wait_for_engines()
-        while True:
-            replica, report = await self._engine_client.receive()
-            self._router.deliver(replica, report)
-
-    def submit(self, request: Request, listener: OutputListener) -> Abort:
-        return self._router.submit(request, listener)
-
-    def unhealthy_reason(self) -> None:
-        return None
-
-    async def status(self) -> dict[str, Any]:
-        await asyncio.Event().wait()  # There are no ranks to ask.
-        raise Unavailable
-
-
-@cache
-def served_model(max_queued: int) -> ServedModel:
-    """Returns the demo's model, with K3's limits and its vocabulary filled up to K3's size."""
-    plan = prepare(require_feasible(read_recipe("demo"))[0])
-    model = load_served_model(plan.model_folder, plan.settings, "nano-k3", max_queued=max_queued)
-    known, special = model.vocabulary.ordinary, list(model.vocabulary.special_ids)
-    ordinary = [*known, *(b" %x" % token for token in range(len(known), VOCAB_SIZE - len(special)))]
-    vocabulary = Vocabulary(ordinary, special)
-    tokenizer = Tokenizer(vocabulary)
-    dialect = K3Dialect(vocabulary, Grammars(vocabulary, tokenizer, VOCAB_SIZE, model.end_ids), has_medium_effort=False)
-    limits = {"vocab_size": VOCAB_SIZE, "max_seq_len": MAX_SEQ_LEN, "max_prompt_tokens": MAX_SEQ_LEN}
-    return replace(model, vocabulary=vocabulary, tokenizer=tokenizer, dialect=dialect, **limits)
 
 
 def policy_for(replicas: int) -> RoutingPolicy | None:

@@ -25,7 +25,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.common.harness import parser_for, positive, processor_name
-from benchmarks.scheduling import TEP16_DCP16, inputs_of
+from benchmarks.common.simulated import TEP16_DCP16, inputs_of
 from kimi_launch.orchestrator.backend import Abort, OutputListener, Unavailable
 from kimi_launch.orchestrator.cluster.encoding import decode_input, decode_outputs, encode_input, encode_outputs
 from kimi_launch.orchestrator.controller import heap

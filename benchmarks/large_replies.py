@@ -28,8 +28,8 @@ from multiprocessing.synchronize import Event
 from typing import Any
 
 import psutil
-from controller_cost import VOCAB_SIZE, Relay, served_model
 
+from common.front_end import VOCAB_SIZE, Relay, served_model
 from common.harness import parser_for, processor_name
 from common.light_client import Stream
 from kimi_launch.orchestrator.backend import Abort, OutputListener

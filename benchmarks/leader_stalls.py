@@ -15,7 +15,7 @@ from time import thread_time
 import numpy as np
 
 from benchmarks.common.harness import parser_for, processor_name, progress
-from benchmarks.scheduling import MILLION, SMALL_POOL, TEP16_DCP16, inputs_of
+from benchmarks.common.simulated import MILLION, SMALL_POOL, TEP16_DCP16, inputs_of
 from kimi_launch.orchestrator.cluster.encoding import encode_outputs
 from kimi_launch.workers.engine.core import keep_collector_out_of_steps
 from kimi_launch.workers.kv_cache.hashing import hash_prompt

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.common.harness import parser_for
-from benchmarks.scheduling import Client, on
+from benchmarks.common.simulated import Client, on
 from kimi_launch.orchestrator.simulator.deployment import SimulatedDeployment
 from kimi_launch.orchestrator.workloads.agents import Agents
 from kimi_launch.orchestrator.workloads.figures import Figures, summarise

@@ -1,6 +1,6 @@
 """Simulations of several instances, and of prefill and decode apart."""
 
-from benchmarks.scheduling import inputs_of
+from benchmarks.common.simulated import inputs_of
 from kimi_launch.orchestrator.simulator.simulation import simulate
 from kimi_launch.orchestrator.workloads.trace import Trace, TraceReplay, TraceRequest
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from benchmarks.scheduling import inputs_of, on
+from benchmarks.common.simulated import inputs_of, on
 from kimi_launch.orchestrator.simulator import findings
 from kimi_launch.orchestrator.simulator.clock import Process, run_simulated
 from kimi_launch.orchestrator.simulator.simulation import simulate

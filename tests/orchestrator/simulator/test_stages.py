@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from benchmarks.common.simulated import inputs_of
 from benchmarks.layouts import MIN_BUSY, lone_prompt
-from benchmarks.scheduling import inputs_of
 from kimi_launch.orchestrator.simulator.simulation import simulate
 from kimi_launch.orchestrator.workloads.agents import Agents
 
