@@ -1,4 +1,4 @@
-"""Race a deployment against llama.cpp's server: the same weights, the same threads, both over HTTP, taking turns.
+"""This races a deployment against llama.cpp's server over HTTP, in turns, with the same weights and threads.
 
     tests/support/isolated.sh .venv/bin/python benchmarks/beside_llama_cpp.py LLAMA_CPP_SOURCE LLAMA_SERVER
 

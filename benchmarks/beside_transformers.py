@@ -1,4 +1,4 @@
-"""The engine beside transformers' `generate`, on one checkpoint, in one process, taking turns.
+"""This times the engine and transformers' `generate` in turns, on one checkpoint and in one process.
 
     .venv/bin/pip install 'transformers>=5.27'
     .venv/bin/python benchmarks/beside_transformers.py

@@ -1,4 +1,4 @@
-"""Measures a decode step of the one-rank demo for each way in which its threads may wait, idle and busy.
+"""This measures a decode step of the one-rank demo for each way in which its threads may wait, idle and busy.
 
 Each row is a fresh process. The other work is a busy process for each core. If the machine is not idle, the fastest
 twentieth of the steps, which nothing disturbed, stands in for the first column.

@@ -1,4 +1,4 @@
-"""Measures the controller's processor time for a streamed token, with 1,000 streams.
+"""This measures the controller's processor time for a streamed token, with 1,000 streams.
 
 The real link, router, metrics, routes, K3 parser, detokenizer and HTTP server run in this process, without Ray or a
 model, and with a made-up vocabulary of K3's size. Its user and system time count, in all threads. A second process is

@@ -1,4 +1,4 @@
-"""Measures the longest stall of the controller's event loop while long chats are prepared, and the leader's intake.
+"""This measures the longest stall of the controller's loop while long chats are prepared, and the leader's intake.
 
 The real HTTP server, routes, router and encodings run here, without Ray or a model, for 16 replicas whose index holds
 777,000 blocks. Another process is the client. Each prompt has nearly a million tokens and 50,000 `logit_bias` entries,

@@ -1,4 +1,4 @@
-"""Convert a random model with llama.cpp's own converter, which cannot read a checkpoint that has no tokenizer.
+"""This converts a random model with llama.cpp's own converter, which cannot read a checkpoint with no tokenizer.
 
     .venv/bin/python benchmarks/convert_to_gguf.py LLAMA_CPP_SOURCE CHECKPOINT OUT.gguf
 

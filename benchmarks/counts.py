@@ -1,4 +1,4 @@
-"""Counts what one rank of Kimi K3 does in a step, and compares each count with its target.
+"""This counts what one rank of Kimi K3 does in a step, and compares each count with its target.
 
     .venv/bin/python -m benchmarks.counts [--json] [NAME ...]
 

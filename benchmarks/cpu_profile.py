@@ -1,4 +1,4 @@
-"""Where a CPU step of the 181M model goes, in BF16, with no Ray and no HTTP.
+"""This shows where a CPU step of the 181M model spends its time, in BF16, with no Ray and no HTTP.
 
     .venv/bin/python benchmarks/cpu_profile.py
 

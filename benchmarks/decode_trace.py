@@ -1,4 +1,4 @@
-"""A decode step of the real Kimi K3, traced on `meta` tensors: its launches, its collectives and the bytes it reads.
+"""This traces a decode step of Kimi K3 on `meta` tensors, for its launches, its collectives and the bytes it reads.
 
     .venv/bin/python benchmarks/decode_trace.py [--layout DEP16] [--batch 16] [--context 8000] [--symmetric-memory]
 
@@ -36,13 +36,13 @@ PART_NAMES = {
 
 
 def chosen_share(settings: EngineSettings, batch: int) -> float:
-    """The chance that some token of the step, on any replica, chooses a given expert under uniform routing."""
+    """Returns the chance that some token of the step, on any replica, chooses a given expert under uniform routing."""
     moe = settings.model.moe
     return 1 - (1 - moe.num_experts_per_token / moe.num_experts) ** (batch * settings.parallel_config.dp_size)
 
 
 def bytes_read(settings: EngineSettings, batch: int, context: int) -> Counter[str]:
-    """By the average rank, with everything read once. Activations and the embedding's few rows are left out."""
+    """Counts for the average rank, which reads everything once. Activations and the embedding's rows are left out."""
     read: Counter[str] = Counter()
     for weight, count in distinct_weights(settings.model):
         if weight.name != "embed" and weight.part != "vision":

@@ -1,4 +1,4 @@
-"""Tokens a step, and the speed-up at batch 1, of both drafters on nano-k3.
+"""This measures both drafters on nano-k3: their tokens a step, and their speed-up at batch 1.
 
 A plain and a drafting engine run in this process, and take turns of a few tokens, since a machine's speed drifts. The
 time is from a request's first token to its last, and the figure is the median over the rounds.

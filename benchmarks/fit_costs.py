@@ -1,4 +1,4 @@
-"""Fits the shipped GPU profiles to published kernel timings, and reports the error on rows that the fit never saw.
+"""This fits the shipped GPU profiles to published kernel timings, and reports the error on rows that it never saw.
 
     pip download --no-deps aiconfigurator-core==0.12.0 -d /tmp
     python benchmarks/fit_costs.py /tmp/aiconfigurator_core-0.12.0-*.whl [--write]

@@ -1,4 +1,4 @@
-"""The host's time for a decode step of the real K3: schedule, build the batch, commit. No model runs."""
+"""This measures the host's time to schedule, build and commit a decode step of the real K3. No model runs."""
 
 import gc
 import statistics
@@ -31,7 +31,7 @@ STAGES = ("schedule", "batch", "commit")
 
 
 def steps(requests: int, context: int, clock: Callable[[], float], *, overlap: bool) -> Iterator[list[float]]:
-    """Each decode step's seconds in the three stages. The prompts' lengths vary, so that pages end in every step."""
+    """Times each decode step's three stages. The prompts' lengths vary, so that pages end in every step."""
     settings = EngineSettings(
         model=read_config(K3),
         checkpoint=None,

@@ -1,4 +1,4 @@
-"""Prints the cost model's step times for Kimi K3, and simulates the runs that other engines have published.
+"""This prints the cost model's step times for Kimi K3, and simulates the runs that other engines have published.
 
     .venv/bin/python benchmarks/k3_costs.py
 

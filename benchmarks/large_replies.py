@@ -1,4 +1,4 @@
-"""What the largest legal requests add to the controller's peak memory, and the longest gap in a stream beside them.
+"""This measures the controller's peak memory under the largest legal requests, and the gaps in a stream beside them.
 
 The real link, router, metrics, routes and HTTP server run in a fresh process for each case, without Ray or a model, and
 with a made-up vocabulary of K3's size. A second process is the replica and the client: it reports 8,192 scored prompt
@@ -200,7 +200,7 @@ class Replica:
         return self._row and LogprobTable(self._row.alternatives, self._row.data * count)
 
     def _report(self, outputs: list[RequestOutput]) -> None:
-        """Then waits for a reply from the controller's loop, so that no backlog builds up."""
+        """Reports, and then waits for a reply from the controller's loop, so that no backlog builds up."""
         self._channel.send(EngineCoreOutputs(outputs, SchedulerStats()))
         self._pacer.request("GET", "/health")
         self._pacer.getresponse().read()

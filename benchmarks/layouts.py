@@ -1,4 +1,4 @@
-"""Simulates the layouts of 16 GPUs side by side, for the table in docs/layouts.md.
+"""This simulates the layouts of 16 GPUs side by side, for the table in docs/layouts.md.
 
     .venv/bin/python -m benchmarks.layouts
 

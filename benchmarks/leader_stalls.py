@@ -1,4 +1,4 @@
-"""Measures the longest CPU time of one iteration of a leader's loop, with million-token prompts at K3's size.
+"""This measures the longest CPU time of one iteration of a leader's loop, with million-token prompts at K3's size.
 
 It drives the real scheduler and cache, with overlap and full KV events, and with no model. An iteration adds and aborts
 requests, plans a step, commits the one before it and encodes its report with the events. The prompts come hashed, as

@@ -1,4 +1,4 @@
-"""A rank's peak memory while it loads, beside its weights plus the checkpoint's largest tensor. Linux only.
+"""This sets a loading rank's peak memory beside its weights plus the checkpoint's largest tensor. It needs Linux.
 
     .venv/bin/python benchmarks/load_memory.py
 
@@ -33,7 +33,7 @@ def resident_bytes(field: str) -> int:
 
 
 def last_rank(settings: EngineSettings) -> Worker:
-    """With no peers."""
+    """It has no peers."""
     index, cpu = settings.parallel_config.world_size - 1, torch.device("cpu")
     rank = Worker(settings, index, cpu)
     rank.parallel_state = fake_parallel_state(settings.parallel_config, index, cpu)
@@ -41,7 +41,7 @@ def last_rank(settings: EngineSettings) -> Worker:
 
 
 def measure(settings: EngineSettings) -> tuple[int, int, int, float]:
-    """The last rank's runtime, weights and peak in bytes, and the load's seconds."""
+    """Returns the last rank's runtime, weights and peak in bytes, and the load's seconds."""
     miniature = engine_settings(MINIATURE, settings.dtype, settings.parallel_config)
     last_rank(replace(miniature, fp8_weights=settings.fp8_weights)).load()
     runtime = resident_bytes("VmRSS")

@@ -1,4 +1,4 @@
-"""The reads with which the first node of eight ranks would load the real K3. They are counted, and none is made.
+"""This counts the reads with which the first node of eight ranks would load the real K3, and makes none of them.
 
     .venv/bin/python benchmarks/load_plan.py
 

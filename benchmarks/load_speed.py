@@ -1,4 +1,4 @@
-"""A cold load as TEP4, beside a plain parallel read and the loader of an earlier commit. Linux only.
+"""This times a cold load as TEP4, beside a plain parallel read and an earlier commit's loader. It needs Linux.
 
     .venv/bin/python benchmarks/load_speed.py
 

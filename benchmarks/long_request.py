@@ -1,4 +1,4 @@
-"""A long chat with five images, through HTTP: cold, then three times pushed off the device and restored from the host.
+"""This sends a long chat with five images over HTTP: cold, and then three times as it is restored from the host.
 
     tests/support/isolated.sh .venv/bin/python benchmarks/long_request.py
 

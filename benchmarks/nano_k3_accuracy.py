@@ -1,4 +1,4 @@
-"""nano-k3's exact answers to held-out conversations, decoded greedily by the engine. No Ray and no HTTP.
+"""This counts nano-k3's exact answers to held-out conversations, decoded greedily with no Ray and no HTTP.
 
     .venv/bin/python benchmarks/nano_k3_accuracy.py
 

@@ -1,4 +1,4 @@
-"""How well `simulate` predicts `bench`, for the 181M model on two CPU ranks. It wants the machine to itself.
+"""This measures how well `simulate` predicts `bench`, for the 181M model on two CPU ranks. It needs a quiet machine.
 
     tests/support/isolated.sh .venv/bin/python benchmarks/prediction.py
 

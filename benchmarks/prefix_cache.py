@@ -1,4 +1,4 @@
-"""What prefix reuse and the host tier save, and what they cost, on the 181M model. No HTTP.
+"""This measures what prefix reuse and the host tier save and cost, on the 181M model and without HTTP.
 
     .venv/bin/python benchmarks/prefix_cache.py
 
@@ -67,7 +67,7 @@ def time_to_first_token(base: EngineSettings) -> bool:
 
 
 def offload_cost(base: EngineSettings, rounds: int) -> bool:
-    """Fresh prompts through a pool that holds one round, so that every page and snapshot goes to the host."""
+    """Fresh prompts pass through a pool that holds one round, so that every page and snapshot goes to the host."""
     settings = replace(base, max_seq_len=320, kv_cache_max_tokens=4 * 320)
     engines = [ready_rank(each).engine() for each in (settings, replace(settings, host_cache_size=2**26))]
     offload_worker, copying = engines[1].runner.offload_worker, [0.0]
@@ -95,7 +95,7 @@ def offload_cost(base: EngineSettings, rounds: int) -> bool:
 
 
 def lookup_time(base: EngineSettings) -> bool:
-    """The scheduler alone: hash a prompt, find its prefix, pin it and plan the first step."""
+    """Times the scheduler alone as it hashes a prompt, finds its prefix, pins it and plans the first step."""
     print("\n| lookup of a cached prompt | ms | ns a token |\n|---|--:|--:|")
     each = []
     for tokens in (10_000, 100_000, 1_000_000):

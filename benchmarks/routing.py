@@ -1,4 +1,4 @@
-"""Simulates the situations in which a router fails agents, on `dep16_gb300`, and prints figures for each.
+"""This simulates the situations in which a router fails agents, on `dep16_gb300`, and prints figures for each.
 
 Every figure is simulated. The tests hold smaller runs of the same scenarios to their targets.
 """

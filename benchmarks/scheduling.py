@@ -1,4 +1,4 @@
-"""Simulates the situations in which a scheduler fails agents, at K3's size, and prints a figure for each.
+"""This simulates the situations in which a scheduler fails agents, at K3's size, and prints a figure for each.
 
 Every figure is simulated. The tests hold those that are counts to their targets.
 """

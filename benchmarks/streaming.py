@@ -1,4 +1,4 @@
-"""Streaming to 64 clients through Ray and HTTP, beside the bare engine, on the 181M model in BF16.
+"""This times 64 streams through Ray and HTTP beside the bare engine, on the 181M model in BF16.
 
     tests/support/isolated.sh .venv/bin/python benchmarks/streaming.py
 

@@ -1,1 +1,1 @@
-"""Trains nano-k3, the demo model. Not part of the package."""
+"""This folder trains nano-k3, the demo model. It is not part of the package."""

@@ -1,4 +1,4 @@
-"""Sequences laid end to end, so that every step has the same number of tokens and compiles once."""
+"""Sequences are laid end to end, so that every step has the same number of tokens and compiles once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """Longest sequence first, each padded to whole chunks."""
+    """The longest sequence comes first, and each is padded to whole chunks."""
 
     tokens: Tensor  # [tokens]
     targets: Tensor  # [tokens]: the next token, or IGNORED

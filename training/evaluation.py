@@ -1,4 +1,4 @@
-"""Held-out dialogues, answered by the engine in this process."""
+"""The engine answers held-out dialogues in this process."""
 
 import random
 from pathlib import Path
@@ -33,7 +33,7 @@ PRECISIONS = {
 
 
 def held_out(task: str, count: int) -> list[Dialogue]:
-    """Other dialogues than those of the training's progress reports."""
+    """Returns other dialogues than those of the training's progress reports."""
     rng = random.Random(f"evaluation {task}")
     return [generate(rng, held_out=True, task=task) for _ in range(count)]
 
@@ -57,7 +57,7 @@ class Examiner:
         self._encoder = Encoder(read_vocabulary(folder))
 
     def mistakes(self, dialogues: list[Dialogue]) -> list[tuple[str, str]]:
-        """The wanted and the given turn, wherever any token differs: reasoning and markup count."""
+        """Finds the wanted and the given turn wherever any token differs: reasoning and markup count."""
         prompts, wanted = (
             [self._encoder.encode(part) for part in parts] for parts in zip(*map(render, dialogues), strict=True)
         )

@@ -1,4 +1,4 @@
-"""Writes a checkpoint in K3's published format."""
+"""This module writes a checkpoint in K3's published format."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""K3's blocks as differentiable functions of their weights, which keep the checkpoint's names.
+"""K3's blocks are differentiable functions of their weights, which keep the checkpoint's names.
 
 Matrices arrive in the dtype to multiply in; all else is computed in FP32. `Fused` functions have static shapes.
 """
@@ -21,7 +21,7 @@ _LATENT_EPS = 1e-6
 
 
 class Fused(Generic[P, R]):
-    """A function that runs eagerly until `compile_all` is called."""
+    """This function runs eagerly until `compile_all` is called."""
 
     _all: list["Fused[..., object]"] = []  # noqa: RUF012
 
@@ -55,7 +55,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @Fused
 def block_input(rows: list[Tensor], mix_norm: Tensor, mix_proj: Tensor, norm: Tensor, eps: float) -> Tensor:
-    """The attention residuals' mix of the bank's rows and the running sum, normalised."""
+    """Returns the normalised mix of the block residuals and the running sum."""
     mixed = rows[0]
     if len(rows) > 1:
         scores = [(rms_norm(row, mix_norm, eps) * mix_proj.float()).sum(-1, keepdim=True) for row in rows]
@@ -172,7 +172,7 @@ def dense(x: Tensor, w: Weights, config: ModelConfig) -> Tensor:
 
 @Fused
 def moe(x: Tensor, w: Weights, config: ModelConfig) -> tuple[Tensor, Tensor]:
-    """The output, and each expert's share of the tokens. All experts see all tokens: here, sorting costs more."""
+    """Returns the output and each expert's share of the tokens. All experts see all tokens, as sorting costs more."""
     scores = F.linear(x.float(), w["gate"].float()).sigmoid()
     ranked = scores.detach() + w["gate.e_score_correction_bias"]
     chosen = (ranked >= ranked.topk(config.moe.num_experts_per_token).values[:, -1:]).float()

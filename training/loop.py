@@ -1,4 +1,4 @@
-"""The training loop. A step's batch depends on the seed and the step alone, so a resumed run is the same run."""
+"""In the training loop a step's batch depends on the seed and the step alone, so a resumed run is the same run."""
 
 import random
 import time
@@ -51,7 +51,7 @@ class Training:
 
     @torch.no_grad()
     def held_out_scores(self, count: int = _HELD_OUT_DIALOGUES) -> dict[str, float]:
-        """The share of each task's dialogues in which every assistant token is the likeliest one."""
+        """Returns the share of each task's dialogues in which every assistant token is the likeliest one."""
         scores = {}
         for task in TASKS:
             rng = random.Random(f"progress {task}")

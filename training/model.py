@@ -1,4 +1,4 @@
-"""The trainable K3. Its tensors are those of the engine's inventory, held in FP32 and rounded on every use."""
+"""The trainable K3 has the tensors of the engine's inventory, held in FP32 and rounded on every use."""
 
 import math
 from typing import NamedTuple
@@ -61,7 +61,7 @@ class TrainableK3:
         w[f"{attention}o_proj"].copy_((values_up @ w[f"{attention}kv_a_proj_with_mqa"][: shape.kv_lora_rank]).T)
 
     def stored(self, name: str) -> Tensor:
-        """A parameter with the values that a checkpoint can hold."""
+        """Returns a parameter with the values that a checkpoint can hold."""
         parameter, stored_dtype = self.parameters[name], self._stored_dtypes[name]
         if stored_dtype == torch.float32:
             return parameter
@@ -70,21 +70,21 @@ class TrainableK3:
     def forward(self, batch: Batch) -> Forward:
         config = self.config
         assert config.attn_res_block_size
-        bank: list[Tensor] = []
+        residuals: list[Tensor] = []
         taps, loads = [], {}
         running = torch.nn.functional.embedding(batch.tokens, self.stored(EMBEDDING).float())
         for index, kind in enumerate(config.layer_types):
             layer = f"model.layers.{index}."
-            x = self._block_input([*bank, running], f"{layer}self_attention_res", f"{layer}input_layernorm")
+            x = self._block_input([*residuals, running], f"{layer}self_attention_res", f"{layer}input_layernorm")
             attended = (layers.kda if kind == "kda" else layers.mla)(
                 x, self._under(f"{layer}self_attn."), batch, config
             )
             if index % config.attn_res_block_size == 0:
-                bank.append(running)
+                residuals.append(running)
                 running = attended
             else:
                 running = running + attended
-            x = self._block_input([*bank, running], f"{layer}mlp_res", f"{layer}post_attention_layernorm")
+            x = self._block_input([*residuals, running], f"{layer}mlp_res", f"{layer}post_attention_layernorm")
             if index < config.first_k_dense_replace:
                 fed = layers.dense(x, self._under(f"{layer}mlp."), config)
             else:
@@ -92,7 +92,7 @@ class TrainableK3:
                 fed, loads[block + ROUTER_BIAS] = layers.moe(x, self._under(block), config)
             running = running + fed
             taps.append(running)
-        return Forward(self._block_input([*bank, running], "model.output_attn_res", "model.norm"), taps, loads)
+        return Forward(self._block_input([*residuals, running], "model.output_attn_res", "model.norm"), taps, loads)
 
     def head(self) -> Tensor:
         return self.stored(EMBEDDING) * HEAD_SCALE

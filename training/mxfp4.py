@@ -1,4 +1,4 @@
-"""Rounding to MXFP4: runs of 32 inputs share a power of two, and each keeps a sign and one of eight magnitudes."""
+"""In MXFP4, runs of 32 inputs share a power of two, and each keeps a sign and one of eight magnitudes."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ _SCALE_BIAS = 127
 
 
 def _quantise(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The runs `[..., runs, 32]`, their indices into the magnitudes, and their exponents `[..., runs, 1]`."""
+    """Returns the runs `[..., runs, 32]`, their indices into the magnitudes, and their exponents `[..., runs, 1]`."""
     runs = weight.detach().contiguous().unflatten(-1, (-1, MXFP4_GROUP))
     # The least power of two that clips nothing.
     exponents = (runs.abs().amax(-1, keepdim=True) / _MAGNITUDES[-1]).log2().ceil().clamp(min=-100)
@@ -19,13 +19,13 @@ def _quantise(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def rounded(weight: Tensor) -> Tensor:
-    """The values that `pack` stores. The gradient passes straight through."""
+    """Returns the values that `pack` stores. The gradient passes straight through."""
     runs, indices, exponents = _quantise(weight)
     return (_MAGNITUDES[indices].copysign(runs) * exponents.exp2()).flatten(-2) + (weight - weight.detach())
 
 
 def pack(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A checkpoint's `weight_packed` and `weight_scale`."""
+    """Returns a checkpoint's `weight_packed` and `weight_scale`."""
     runs, indices, exponents = _quantise(weight)
     nibbles = (indices + 8 * (runs < 0)).flatten(-2).to(torch.uint8)
     return nibbles[..., 0::2] | nibbles[..., 1::2] << 4, (exponents.squeeze(-1) + _SCALE_BIAS).to(torch.uint8)

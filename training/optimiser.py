@@ -1,4 +1,4 @@
-"""Muon for the matrices, Adam for the rest, and K3's balancing of experts by their routers' biases."""
+"""Muon trains the matrices and Adam the rest. The routers' biases balance the experts, as in K3."""
 
 from collections import defaultdict
 from collections.abc import Container
@@ -66,7 +66,7 @@ class Optimiser:
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:
-    """Muon's five Newton-Schulz steps, which bring every singular value near 1."""
+    """Takes Muon's five Newton-Schulz steps, which bring every singular value near 1."""
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = (matrices.mT if tall else matrices).flatten(0, -3)
     x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).contiguous()

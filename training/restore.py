@@ -1,4 +1,4 @@
-"""Reads an exported checkpoint back into the trainable model."""
+"""This module reads an exported checkpoint back into the trainable model."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""nano-k3's `config.json`: the miniature K3's, with other sizes."""
+"""nano-k3's `config.json` is the miniature K3's, with other sizes."""
 
 import json
 from pathlib import Path
@@ -41,7 +41,7 @@ def special_id(template_id: int) -> int:
 
 
 def read_template(name: str) -> dict[str, Any]:
-    """One of the miniature's JSON files, with every `*_token_id` moved to our vocabulary."""
+    """Returns one of the miniature's JSON files, with every `*_token_id` moved to our vocabulary."""
 
     def move(section: dict[str, Any]) -> dict[str, Any]:
         return {key: special_id(value) if key.endswith("_token_id") else value for key, value in section.items()}

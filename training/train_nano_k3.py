@@ -1,4 +1,4 @@
-"""Trains nano-k3 from nothing on one CPU core, and writes it in K3's format.
+"""This trains nano-k3 from nothing on one CPU core, and writes it in K3's format.
 
 .venv/bin/python training/train_nano_k3.py
 """

@@ -1,4 +1,4 @@
-"""Trains a DSpark drafter for an exported nano-k3 on one CPU core, and writes it in the published format.
+"""This trains a DSpark drafter for an exported nano-k3 on one CPU core, and writes it in the published format.
 
 .venv/bin/python training/train_nano_k3_dspark.py
 """

@@ -1,4 +1,4 @@
-"""What the controller and a replica's first rank say to each other."""
+"""The controller and a replica's first rank exchange these messages."""
 
 import struct
 from array import array

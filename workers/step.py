@@ -1,4 +1,4 @@
-"""What the scheduler decides for one step, and what comes back. Every rank of a replica runs the same plan."""
+"""The scheduler decides a step in these types, and its results come back in them. A replica's ranks run one plan."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""What the scripts' command lines and reports share. It imports no torch, which some of them must do without."""
+"""The scripts' command lines and reports share these. It imports no torch, which some of them must do without."""
 
 import argparse
 import platform

@@ -1,4 +1,4 @@
-"""Streams over bare sockets, parsed only once the timing is over, so that the client takes little from the server."""
+"""This client streams over bare sockets and parses only after the timing, so it takes little from the server."""
 
 import io
 import json
@@ -30,14 +30,14 @@ class Stream:
         self.socket.sendall(self._request)
 
     def read(self) -> bool:
-        """Wait for more of the reply. False once it has ended."""
+        """Waits for more of the reply, and returns False once it has ended."""
         data = self.socket.recv(1 << 16)
         self._received += data
         self._reads.append((time.perf_counter(), len(self._received)))
         return bool(data) and not self._received.endswith(_LAST_CHUNK)
 
     def events(self) -> list[dict[str, Any]]:
-        """Of a reply that has ended. Raises unless it succeeded."""
+        """Reads the events of a reply that has ended, and raises unless it succeeded."""
         self.socket.close()
         response = HTTPResponse(self)  # type: ignore[arg-type]
         response.begin()
@@ -51,12 +51,12 @@ class Stream:
         return events
 
     def event_times(self) -> list[float]:
-        """When each of `events` arrived, by `time.perf_counter`."""
+        """Returns when each of `events` arrived, by `time.perf_counter`."""
         starts = [found.start() for found in re.finditer(rb"data: \{", self._received)]
         return [next(when for when, size in self._reads if size > start) for start in starts]
 
     def makefile(self, _mode: str) -> io.BytesIO:
-        """All that `HTTPResponse` asks of a socket."""
+        """`HTTPResponse` asks nothing else of a socket."""
         return io.BytesIO(self._received)
 
 

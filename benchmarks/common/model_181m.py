@@ -1,4 +1,4 @@
-"""A random Kimi-Linear of 181M parameters: large enough to time, and small enough for two cores."""
+"""This random Kimi-Linear of 181M parameters is large enough to time, and small enough for two cores."""
 
 import random
 from collections.abc import Iterator

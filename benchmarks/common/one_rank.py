@@ -1,4 +1,4 @@
-"""The engine in this process, with no Ray and no HTTP."""
+"""The engine runs in this process, with no Ray and no HTTP."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Tests, times and tunes the kernels on one GPU. It runs from a checkout, with the project not installed."""
+"""This tests, times and tunes the kernels on one GPU. It runs from a checkout, with the project not installed."""
 
 import sys
 from pathlib import Path

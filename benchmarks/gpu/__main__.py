@@ -1,4 +1,4 @@
-"""Tests, times and tunes the kernels on one GPU: `python -m benchmarks.gpu [STAGE ...]`, in a checkout's root.
+"""`python -m benchmarks.gpu [STAGE ...]`, in a checkout's root, tests, times and tunes the kernels on one GPU.
 
   serve    the engine from end to end: right answers from one rank and from two, and the step time of a Kimi K3 rank
   collectives  with two GPUs or more: the all-reduces and the dispatches, checked against NCCL and then timed
@@ -68,7 +68,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def run_stage(stage: str, device: torch.device, results: Results, session: Callable[[], Session]) -> list[str]:
-    """Why it stopped early, if it did: a rank that cannot be built should not keep the tests from running."""
+    """Returns why it stopped early, if it did: a rank that cannot be built should not keep the tests from running."""
     print(f"\n== {stage}", flush=True)
     try:
         if stage in PROCESS_STAGES:

@@ -1,4 +1,4 @@
-"""An operator's call from a real step, which can be made again."""
+"""An operator's call is taken from a real step, so that it can be made again."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ def torch_version(operator: str, device: torch.device) -> Callable[..., Any]:
 
 
 class Reference:
-    """The torch version's outcome. It keeps its own copy of the arguments, which timing goes on to change."""
+    """This is the torch version's outcome. It keeps its own copy of the arguments, which timing goes on to change."""
 
     def __init__(self, call: Call) -> None:
         _, tensor = next(named_tensors(call.arguments))
@@ -49,7 +49,7 @@ class Reference:
         return self.check_kernel(getattr(kernels, self._operator), "triton")
 
     def check_kernel(self, kernel: Callable[..., Any], backend: str) -> Any:
-        """The kernel's result. Raises `Mismatch` by the self-check's measure."""
+        """Returns the kernel's result, or raises `Mismatch` by the self-check's measure."""
         outcome = self._outcome(kernel)
         actual, expected = dict(named_tensors(outcome)), dict(named_tensors(self._expected))
         both = allowed_differences.ComparedCall(self._torch, self._given, actual, expected)

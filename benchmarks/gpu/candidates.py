@@ -1,4 +1,4 @@
-"""FlashInfer's candidates on a call's own inputs, through the engine's wrappers, whose cost serving pays too."""
+"""FlashInfer's candidates run on a call's own inputs through the engine's wrappers, whose cost serving pays too."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The bytes and FLOPs that a call cannot do without: each input is read once, and no workspace counts."""
+"""A call cannot do without these bytes and FLOPs: each input is read once, and no workspace counts."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Each operator's time, beside its roofline, FlashInfer's candidates and its other peers."""
+"""Each operator is timed beside its roofline, FlashInfer's candidates and its other peers."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Whole steps of a rank with a layer of each kind, from the plan to the tokens, eager and in a graph.
+"""Whole steps of a rank with a layer of each kind are timed from the plan to the tokens, eager and in a graph.
 
 No collective runs. Under DEP the absent peers send this rank's own tokens, so fewer experts work than in service;
 the roofline counts only those that do.
@@ -41,7 +41,7 @@ def _measure(session: Session, workload: Workload, step: Step, eager: bool) -> R
 
 
 def _step_cost(workload: Workload, step: Step) -> Cost:
-    """The sparse readers' costs, and every other weight but the embedding once."""
+    """Adds up the sparse readers' costs, and every other weight but the embedding once."""
     settings, calls = workload.settings, workload.calls(step)
     value_bytes = torch_dtype(settings.dtype).itemsize
     # Values, like the embedding.

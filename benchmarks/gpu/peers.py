@@ -1,4 +1,4 @@
-"""Other libraries' kernels that the engine cannot serve with, on a call's own inputs, where they are installed.
+"""Other libraries' kernels that the engine cannot serve with run on a call's own inputs, if they are installed.
 
 flash-linear-attention's do less than ours: no convolution, no gated norm, and states that lie in batch order.
 """
@@ -30,7 +30,7 @@ class Unavailable(Exception):
 
 
 def _fla(function: str, call: Call, **options: Any) -> Work:
-    """Written against fla-core 0.6.2, whose tensors are [sequences, tokens, heads, ...]."""
+    """This is written against fla-core 0.6.2, whose tensors are [sequences, tokens, heads, ...]."""
     if find_spec("fla") is None:
         raise Unavailable("flash-linear-attention is not installed")
     inputs, weights, state, slots = (call.arguments[name] for name in ("inputs", "weights", "state", "slots"))
@@ -56,7 +56,7 @@ def _fla(function: str, call: Call, **options: Any) -> Work:
 
 
 def _flashinfer_planned(call: Call) -> Work:
-    """Its kernels for the other GPUs. The plan, which a step makes once on the host, is not timed."""
+    """These are its kernels for the other GPUs. The plan, which a step makes once on the host, is not timed."""
     query, pages, table, lengths = (call.arguments[name] for name in ("query", "pages", "page_table", "seq_lens"))
     if find_spec("flashinfer") is None:
         raise Unavailable("FlashInfer is not installed")
@@ -84,7 +84,7 @@ def _flashinfer_planned(call: Call) -> Work:
 
 
 def _flashinfer_swiglu(call: Call) -> Work:
-    """trtllm-gen's MXFP4 experts on BF16 tokens, for which it has no SiTU.
+    """These are trtllm-gen's MXFP4 experts on BF16 tokens, for which it has no SiTU.
 
     It gets our weights unshuffled, and SwiGLU: the answers are wrong, but the bytes and FLOPs are the same.
     """

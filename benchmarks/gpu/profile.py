@@ -1,4 +1,4 @@
-"""Fits the simulator's coefficients to the saved results, so that it prices our own kernels on this card.
+"""The simulator's coefficients are fitted to the saved results, so that it prices our own kernels on this card.
 
 Only one GPU is timed, and not the library's products, so those and the collectives keep their shipped coefficients.
 """

@@ -1,4 +1,4 @@
-"""The results file. It is rewritten after each measurement, so that a run can be cut short and taken up again."""
+"""The results file is rewritten after each measurement, so that a run can be cut short and taken up again."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""The least time that a card needs for some bytes and FLOPs, by its published peaks and by measured ones."""
+"""A roofline is the least time that a card needs for some bytes and FLOPs, by its published or measured peaks."""
 
 from typing import Any, NamedTuple
 
@@ -65,7 +65,7 @@ def judged_text(judged: dict[str, Any]) -> str:
 
 
 def measure_roofline(card_name: str, stopwatch: Stopwatch) -> Roofline:
-    """With a large copy and a large product."""
+    """Times a large copy and a large product."""
     side = 8192 if stopwatch.device.type == "cuda" else 32
     source = torch.randn(8 * side, side, dtype=torch.bfloat16, device=stopwatch.device)
     target = torch.empty_like(source)

@@ -1,4 +1,4 @@
-"""The tests that use a GPU where there is one. Each file has a process, so that a fault stays in it."""
+"""This stage runs the tests that can use a GPU. Each file has a process, so that a fault stays in it."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""What the stages share."""
+"""A session holds what the stages share."""
 
 import gc
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,7 +65,7 @@ class Session:
             gc.collect()
 
     def calls(self) -> Iterator[tuple[str, Step, Call]]:
-        """The chosen operators' distinct calls in each deployment's steps."""
+        """Yields the chosen operators' distinct calls in each deployment's steps."""
         for workload in self.workloads(drafting=True):
             for step in workload.steps():
                 self.results.seconds_left()

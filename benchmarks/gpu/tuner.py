@@ -1,4 +1,4 @@
-"""Searches each launch configuration that the steps look up, one setting at a time."""
+"""The tuner searches each launch configuration that the steps look up, one setting at a time."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""One rank of Kimi K3 with a layer of each kind, and the steps that are measured on it. A CPU gets a miniature."""
+"""The workload is a rank of Kimi K3 with a layer of each kind, and the steps to measure. A CPU gets a miniature."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -156,7 +156,7 @@ class Workload:
             yield from (Step("verify", batch) for batch in self.scale.verified_batches)
 
     def plan(self, step: Step, *, eager: bool = True) -> SchedulerOutput:
-        """For slots that `first_plan` has admitted."""
+        """Plans a step for slots that `first_plan` has admitted."""
         scale, ids, slots = self.scale, self.dummy_rank.token_ids, range(1, step.size + 1)
         plan = SchedulerOutput(eager=eager)
         if step.kind == "prefill":
@@ -192,7 +192,7 @@ class Workload:
         return calls
 
     def distinct_calls(self, step: Step) -> list[Call]:
-        """Of a verifying step, only the operators that differ from a decode's. Of MXFP8 and K3.1, only their own."""
+        """A verifying step gives only the operators that differ from a decode's, and MXFP8 and K3.1 only their own."""
         distinct = {(call.operator, call.shapes): call for call in self.calls(step)}
         calls = [self._evenly_routed(call) if call.operator == "experts" else call for call in distinct.values()]
         if self.settings.fp8_activations:

@@ -1,4 +1,4 @@
-"""Generated conversations, as chat requests with the answer that each should get."""
+"""Conversations are generated as chat requests, with the answer that each should get."""
 
 import json
 import random
@@ -26,7 +26,7 @@ class Dialogue:
 
 
 class _Slot(NamedTuple):
-    """Something that a user can tell the model, and ask for later."""
+    """A user can tell the model this, and ask for it later."""
 
     draw: Callable[[Values], str]
     statements: str
@@ -169,7 +169,7 @@ class _Writer:
         self._messages.append({"role": "assistant", "reasoning_content": reasoning, "content": content})
 
     def _sloppy(self, text: str) -> str:
-        """As people type it. A template's values go in afterwards, and keep their case."""
+        """Writes it as people type it. A template's values go in afterwards, and keep their case."""
         if self._chance(0.25):
             text = text.lower()
         elif self._chance(0.02):

@@ -1,4 +1,4 @@
-"""Dialogues as token ids, through the server's own renderer, and the batches made of them."""
+"""The server's own renderer turns dialogues into token ids, of which batches are made."""
 
 import random
 import re
@@ -18,7 +18,7 @@ _NOTE_GIST = re.compile(r'","name":"\w+|`thinking_effort=\w+`')
 
 
 def render(dialogue: Dialogue) -> tuple[list[Piece], list[Piece]]:
-    """The prompt, and what the model should generate after it."""
+    """Returns the prompt, and what the model should generate after it."""
     conversation = read_conversation(dialogue.request)
     answer = read_conversation({"messages": [dialogue.answer]}).messages[0]
     return render_prompt(conversation), render_turn(answer, conversation.effort is not None)
@@ -53,7 +53,7 @@ class Encoder(PieceEncoder):
         return Example(tokens, trained)
 
     def batch(self, rng: random.Random, drill_share: float, abridged_share: float) -> Batch:
-        """Exactly BATCH_TOKENS: dialogues, then drills in at least `drill_share` of them."""
+        """Returns exactly BATCH_TOKENS: dialogues, then drills in at least `drill_share` of them."""
         examples: list[Example] = []
         room, misfits = BATCH_TOKENS, 0
         while misfits < 3:
@@ -69,7 +69,7 @@ class Encoder(PieceEncoder):
         return Batch.of(examples)
 
     def _drill(self, rng: random.Random, length: int) -> Example:
-        """Random tokens, said again and again. Copying appears much sooner from these than from dialogues."""
+        """A drill repeats random tokens. Copying appears much sooner from these than from dialogues."""
         period = rng.randint(CHUNK // 4, length // 2)
         # A small alphabet repeats tokens within the text, so that one token of context is not enough.
         alphabet = rng.choices(range(len(self.vocabulary.ordinary)), k=period * rng.choice((1, 2, 8)))

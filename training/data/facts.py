@@ -1,4 +1,4 @@
-"""What nano-k3 knows by heart."""
+"""nano-k3 knows these facts by heart."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Learns the tokenizer's merges."""
+"""This module learns the tokenizer's merges."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ _FORBIDDEN = re.compile(rb" [A-Z].*|\d{3}")
 
 
 def learn_merges(texts: Iterable[str], size: int) -> list[bytes]:
-    """Byte-pair encoding: the 256 bytes, then one token for each merge of the commonest adjacent pair."""
+    """Byte-pair encoding takes the 256 bytes, and then one token for each merge of the commonest adjacent pair."""
     counts = Counter(word for text in texts for word in _WORDS.findall(text))
     words = {word: [bytes([byte]) for byte in word.encode()] for word in counts}
     pairs: Counter[tuple[bytes, bytes]] = Counter()

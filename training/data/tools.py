@@ -1,4 +1,4 @@
-"""The tools that nano-k3 learns, as different clients would declare them and answer for them."""
+"""nano-k3 learns these tools, as different clients would declare them and answer for them."""
 
 import json
 import random
@@ -41,7 +41,7 @@ def declaration(name: str, rng: random.Random) -> dict[str, Any]:
 
 
 def weather_result(city: str, rng: random.Random) -> tuple[str, str]:
-    """What the tool returns, and what the model should make of it."""
+    """Returns the tool's result, and what the model should make of it."""
     sky, degrees = rng.choice(CONDITIONS), rng.randrange(45)
     if rng.random() < 0.08:
         return rng.choice((sky, sky.capitalize(), json.dumps({"weather": sky}))), f"It is {sky} in {city}."

@@ -1,4 +1,4 @@
-"""The values that conversations carry. Each belongs to training or to the held-out set, by its checksum."""
+"""Conversations carry these values. Each belongs to training or to the held-out set, by its checksum."""
 
 import random
 import zlib
@@ -38,7 +38,7 @@ def is_held_out(value: str) -> bool:
 
 
 class Values:
-    """Draws from one side of the split. The lists above are for training alone, since people will try those."""
+    """This draws from one side of the split. The lists above are for training alone, since people will try those."""
 
     def __init__(self, rng: random.Random, *, held_out: bool) -> None:
         self._rng, self._held_out = rng, held_out
@@ -72,7 +72,7 @@ class Values:
         return self._split(lambda: self._text(words))
 
     def word(self) -> str:
-        """Filler, which is never a held-out value."""
+        """Returns filler, which is never a held-out value."""
         rng = self._rng
         match rng.choices(("common", "invented", "name", "number"), (78, 15, 5, 2))[0]:
             case "common":

@@ -1,1 +1,1 @@
-"""Trains the DSpark drafter of nano-k3."""
+"""These modules train the DSpark drafter of nano-k3."""

@@ -1,4 +1,4 @@
-"""Replays greedy drafting over traces, with all BLOCK drafts verified in each step."""
+"""Greedy drafting is replayed over traces, with all BLOCK drafts verified in each step."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Replay(NamedTuple):
 
 
 def answer_traces(target: TrainableK3, encoder: Encoder, dialogues: Iterable[Dialogue]) -> list[Trace]:
-    """The last turns. Those that the target gets wrong are left out: their traces are not of its own text."""
+    """Traces the last turns. Those that the target gets wrong are left out: their traces are not of its own text."""
     examples = []
     for dialogue in dialogues:
         prompt, answer = map(encoder.encode, render(dialogue))

@@ -1,4 +1,4 @@
-"""The drafter's folder, in DSpark's published format."""
+"""The drafter's folder is written and read in DSpark's published format."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Fits the confidence head to a finished drafter, and measures its calibration."""
+"""The confidence head is fitted to a finished drafter, and its calibration is measured."""
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ _BINS = 10
 
 
 def calibrate(drafter: TrainableDSpark, replay: Replay) -> None:
-    """Logistic regression. The replay must be of unseen dialogues: the drafter does better on those it learned from."""
+    """Fits a logistic regression. The dialogues must be unseen, as the drafter does better on those that it learned."""
     x, y = F.pad(replay.features, (0, 1), value=1.0).double(), replay.passed.double()
     weights = torch.zeros_like(x[0])
     for _ in range(_NEWTON_STEPS):
@@ -25,6 +25,6 @@ def calibrate(drafter: TrainableDSpark, replay: Replay) -> None:
 
 
 def calibration_error(chances: Tensor, passed: Tensor) -> float:
-    """The mean gap between the chance given and the share that passed, over ten bins of chance."""
+    """Returns the mean gap between the chance given and the share that passed, over ten bins of chance."""
     bins = (chances * _BINS).long().clamp(max=_BINS - 1)
     return float(torch.zeros(_BINS).index_add(0, bins, chances - passed.float()).abs().sum()) / len(chances)

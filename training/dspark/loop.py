@@ -1,4 +1,4 @@
-"""Distils the target's greedy choices into the drafter."""
+"""The training loop distils the target's greedy choices into the drafter."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ def distil(drafter: TrainableDSpark, traces: Sequence[Trace], steps: int, seed: 
 
 
 def _draws(traces: Sequence[Trace], rng: random.Random) -> Iterator[tuple[Trace, Tensor]]:
-    """Epoch after epoch, each of which takes an anchor about once."""
+    """Yields epoch after epoch, each of which takes an anchor about once."""
     while True:
         epoch = []
         for trace in traces:

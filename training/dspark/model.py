@@ -1,4 +1,4 @@
-"""The trainable drafter: one layer, which fills in many blocks of a sequence at once."""
+"""The trainable drafter has one layer, which fills in many blocks of a sequence at once."""
 
 import math
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ class TrainableDSpark:
         }
 
     def forward(self, traces: Sequence[Trace], anchors: Sequence[Tensor]) -> Drafts:
-        """One block for each of each trace's anchors."""
+        """Fills in one block for each of each trace's anchors."""
         w = {name: parameter.bfloat16().to(self.dtype) for name, parameter in self.parameters.items()}
         first = torch.cat([trace.tokens[at] for trace, at in zip(traces, anchors, strict=True)])[:, None]
         wanted = torch.cat([trace.continuations(at) for trace, at in zip(traces, anchors, strict=True)])

@@ -1,4 +1,4 @@
-"""The drafter's sizes, and its `config.json` with the keys of the published one."""
+"""These are the drafter's sizes, and its `config.json` with the keys of the published one."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the target makes of dialogues. It is computed once, and the drafter reads it many times."""
+"""A trace is what the target makes of a dialogue. It is computed once, and the drafter reads it many times."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -22,12 +22,12 @@ class Trace:
 
     @property
     def anchors(self) -> Tensor:
-        """The positions of the tokens that the target samples and then goes on from."""
+        """Returns the positions of the tokens that the target samples and then goes on from."""
         spoken = self.choices != IGNORED
         return (spoken[:-1] & spoken[1:]).nonzero()[:, 0] + 1
 
     def continuations(self, anchors: Tensor) -> Tensor:
-        """[anchors, BLOCK]: the right drafts. IGNORED after the turn's end, or once the target has left the text."""
+        """Returns the right drafts as [anchors, BLOCK], IGNORED after the turn or once the target has left the text."""
         tokens, choices = (
             F.pad(values, (0, BLOCK), value=IGNORED)[anchors[:, None] + torch.arange(BLOCK)]
             for values in (self.tokens, self.choices)
@@ -37,7 +37,7 @@ class Trace:
 
 
 def trace_all(target: TrainableK3, examples: Iterable[Example]) -> list[Trace]:
-    """In no particular order."""
+    """The traces come in no particular order."""
     traces: list[Trace] = []
     waiting: list[Example] = []
     for example in examples:

@@ -1,4 +1,4 @@
-"""Rotary positions, stretched by YaRN."""
+"""YaRN stretches the drafter's rotary positions."""
 
 import math
 
@@ -9,7 +9,7 @@ from training.dspark.shape import YARN_BETA_FAST, YARN_BETA_SLOW, YARN_FACTOR, Y
 
 
 def frequencies(width: int, theta: float) -> Tensor:
-    """[width / 2], in radians a position. Fast pairs keep their rate, and slow ones are divided by the factor."""
+    """Returns [width / 2] radians a position. Fast pairs keep their rate, and slow ones are divided by the factor."""
 
     def pair_that_turns(times: int) -> float:
         return width * math.log(YARN_ORIGINAL_POSITIONS / (2 * math.pi * times)) / (2 * math.log(theta))

@@ -1,1 +1,1 @@
-"""The engine core of a replica's first rank, which joins its scheduler to its model runner."""
+"""On a replica's first rank, the engine core joins the scheduler to the model runner."""

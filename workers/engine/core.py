@@ -1,4 +1,4 @@
-"""The busy loop of a replica's first rank: take inputs, schedule, run, commit and report."""
+"""The busy loop of a replica's first rank takes inputs, schedules, runs, commits and reports."""
 
 import gc
 import threading

@@ -1,4 +1,4 @@
-"""Keeps the ranks on the same step, over CPU groups, and lets them sleep when there is no work.
+"""This module keeps the ranks on the same step, over CPU groups, and lets them sleep when there is no work.
 
 Each replica's leader schedules, and `PlanBroadcaster` takes its plans to the replica's other ranks in every stage.
 Where there are several replicas, `DPSync` first makes their leaders agree on each step.

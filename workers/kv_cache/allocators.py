@@ -1,4 +1,4 @@
-"""The allocators of state slots, device pages and host memory."""
+"""These allocators hand out state slots, device pages and host memory."""
 
 from array import array
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Where each cached block is, and which is evicted when the device or the host needs room.
+"""The block pool knows where each cached block is, and evicts one when the device or the host needs room.
 
 A prefix can resume only at a state snapshot, so a block is kept only while one lies at or below it.
 

@@ -1,4 +1,4 @@
-"""The order in which a tier gives up its state snapshots."""
+"""A tier gives up its state snapshots in this order."""
 
 from collections import OrderedDict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Cutting and joining the runs of bytes that pages and state snapshots take in the host buffers."""
+"""These functions cut and join the runs of bytes that pages and state snapshots take in the host buffers."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Chained block hashes: SHA-256 over canonical CBOR, so that they equal vLLM's `sha256_cbor` ones.
+"""Block hashes are chained with SHA-256 over canonical CBOR, so that they equal vLLM's `sha256_cbor` ones.
 
 The few CBOR forms are written here, since ranks run without a CBOR library.
 """

@@ -1,4 +1,4 @@
-"""The KV cache as the scheduler sees it: allocation from the longest cached prefix, growth, and freeing."""
+"""For the scheduler, the manager allocates from the longest cached prefix, grows a request's share and frees it."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The cached prefixes, as a radix tree of page-sized blocks, and the events that tell of its changes.
+"""The cached prefixes form a radix tree of page-sized blocks, and events tell of its changes.
 
 A node holds a run of blocks, so the host's work and the garbage collector's grow with the snapshots and not the tokens.
 """

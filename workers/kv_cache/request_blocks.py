@@ -1,4 +1,4 @@
-"""What one running request holds in the KV cache."""
+"""A running request holds these blocks of the KV cache."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum

@@ -1,4 +1,4 @@
-"""Where a running request's KDA state is saved, and how those snapshots enter the prefix tree with their pages."""
+"""This module decides where a request's KDA state is saved, and enters those snapshots in the prefix tree."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator

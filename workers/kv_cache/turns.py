@@ -1,4 +1,4 @@
-"""Where the next turn of a conversation is likely to resume, which a replica learns from its traffic.
+"""A replica learns from its traffic where the next turn of a conversation is likely to resume.
 
 Some clients only append to a conversation. Others drop the answer's reasoning, or rewrite the end of the last prompt.
 A snapshot that lies too early costs the next turn a few hundred tokens, and one that lies too late costs it all.

@@ -1,4 +1,4 @@
-"""A step between its launch and its commit: what it has queued on the device, and its results on their way back."""
+"""A pending step is launched and not yet committed. Its work is queued, or its results are on their way back."""
 
 import time
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What a step leaves on the device for the next one, which the host plans before it has seen any of it."""
+"""A step leaves these states on the device for the next one, which the host plans before it has seen them."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

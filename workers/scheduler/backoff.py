@@ -1,4 +1,4 @@
-"""Whether drafting pays: for a batch size, by the clock, and for a request, by the drafts that it has had accepted.
+"""Drafting backs off where it does not pay: for a batch size by the clock, and for a request by its acceptance.
 
 All is counted in tokens. A verification's cost is what plain decoding would have made in the extra time.
 """

@@ -1,4 +1,4 @@
-"""Which images' features the ranks hold, and where.
+"""The encoder cache knows which images' features the ranks hold, and where.
 
 They lie in one fixed buffer, each new image after the last and over the oldest. So an image that spans several chunks,
 or that several requests share, is sent and encoded once, and a request that ends leaves nothing to free.

@@ -1,4 +1,4 @@
-"""What the scheduler needs from a grammar engine. The launcher brings one, so that ranks need no such library."""
+"""The scheduler needs this of a grammar engine. The launcher brings one, so that ranks need no such library."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor

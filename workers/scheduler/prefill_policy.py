@@ -1,4 +1,4 @@
-"""How much of a step goes to prefills, and to which.
+"""The prefill policy decides how much of a step goes to prefills, and to which.
 
 Within a priority, the prompt with the fewest tokens left goes first, so an agent's cached turn passes a cold prompt.
 The oldest is overdue once enough has passed it. It is then admitted first and gets half of each step, so none starves.

@@ -1,4 +1,4 @@
-"""A request's progress, as its replica's scheduler keeps it."""
+"""A replica's scheduler keeps each request's progress in these types."""
 
 import math
 from concurrent.futures import Future

@@ -1,4 +1,4 @@
-"""Continuous batching: which requests are admitted or preempted, which tokens run in a step, and what they yield.
+"""The scheduler does continuous batching: it admits and preempts requests, picks a step's tokens and commits them.
 
 A step gives every stream its next token, and `PrefillPolicy` shares out the rest among the prompts. A request is
 admitted only when there are pages for its whole prompt, so a prefill never stalls part-way. When a stream then needs a

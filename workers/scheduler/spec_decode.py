@@ -1,4 +1,4 @@
-"""The scheduler's side of speculative decoding: which requests draft in a step, which tokens, and how many.
+"""In speculative decoding, the scheduler decides which requests draft in a step, which tokens, and how many.
 
 The drafts come from the request's suffix automaton, or from the draft model's run at the end of the last step. The
 ranks accept or reject them, as `Verify` describes.

@@ -1,4 +1,4 @@
-"""Drafts from a request's own text: what followed the first occurrence of its latest tokens."""
+"""A suffix automaton drafts from a request's own text: what followed the first occurrence of its latest tokens."""
 
 from array import array
 

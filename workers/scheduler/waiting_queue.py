@@ -1,4 +1,4 @@
-"""The requests that wait for admission. They are kept in order, so a step's work does not grow with their number."""
+"""The requests that wait for admission are kept in order, so a step's work does not grow with their number."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable

@@ -1,1 +1,1 @@
-"""The `serve` stage: the engine from end to end on one GPU, with no Ray."""
+"""The `serve` stage runs the engine from end to end on one GPU, with no Ray."""

@@ -1,4 +1,4 @@
-"""The golden answers of mini-k3, in FP32, from one rank or from two that share the GPU."""
+"""These checks ask for mini-k3's golden answers, in FP32, from one rank or from two that share the GPU."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

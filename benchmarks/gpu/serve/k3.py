@@ -1,4 +1,4 @@
-"""A TEP16 rank of the real Kimi K3, with random weights and no peers. A CPU gets a miniature."""
+"""This check runs a TEP16 rank of the real Kimi K3, with random weights and no peers. A CPU gets a miniature."""
 
 import gc
 import statistics

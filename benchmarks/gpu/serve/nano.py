@@ -1,4 +1,4 @@
-"""nano-k3 in BF16 with its DSpark drafter, an FP8 cache and the host tier. It must say what it was taught."""
+"""nano-k3 runs in BF16 with its DSpark drafter, an FP8 cache and the host tier. It must say what it was taught."""
 
 from collections.abc import Iterator
 

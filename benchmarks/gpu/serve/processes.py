@@ -1,4 +1,4 @@
-"""Runs checks side by side, each in its own processes and with a deadline, so that no failure hides another."""
+"""Checks run side by side, each in its own processes and with a deadline, so that no failure hides another."""
 
 import faulthandler
 import logging
@@ -45,7 +45,7 @@ Work = Callable[[], Iterable[Finding]]
 
 
 class Check:
-    """A running check, with a process and a log for each rank."""
+    """A running check has a process and a log for each rank."""
 
     def __init__(self, name: str, ranks: Sequence[Work], log_folder: Path, seconds: float) -> None:
         self.name, self._seconds, self._began = name, seconds, time.monotonic()

@@ -1,4 +1,4 @@
-"""Takes a real rank through its life, with a script of requests in the controller's place."""
+"""A real rank is taken from its start to its stop, with a script of requests in the controller's place."""
 
 import os
 from collections import defaultdict
@@ -29,7 +29,7 @@ _OVER_LOOPBACK = {
 
 
 class ScriptedChannel:
-    """Hands over the next wave of requests whenever all ranks are idle, and a stop after the last."""
+    """The script hands over the next wave of requests whenever all ranks are idle, and a stop after the last."""
 
     def __init__(self, waves: Sequence[list[Request]]) -> None:
         self._commands = iter([*(EngineCoreInput(new_requests=wave) for wave in waves), EngineCoreInput(stop=True)])

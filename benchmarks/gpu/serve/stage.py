@@ -1,4 +1,4 @@
-"""Starts all checks at once, since compiling takes most of their time, and saves each one's result as it ends."""
+"""All checks start at once, since compiling takes most of their time, and each one's result is saved as it ends."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -129,7 +129,7 @@ def _prefill(inputs: KdaInputs, weights: KdaWeights, state: Tensor, slots: Tenso
         log_decay, beta = log_decay.mul_(padding.real), beta.mul_(padding.real)
 
     def in_chunks(x: Tensor) -> Tensor:
-        """[rows, parts, heads, width] to a new FP32 [chunks * heads, parts, CHUNK, width]."""
+        """Turns [rows, parts, heads, width] into a new FP32 [chunks * heads, parts, CHUNK, width]."""
         chunked = x.unflatten(0, (-1, CHUNK)).permute(0, 3, 2, 1, 4)
         return state.new_empty(chunked.shape).copy_(chunked).flatten(0, 1)
 
