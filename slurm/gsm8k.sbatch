@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --open-mode=append
 command -v lm_eval >/dev/null || { echo "lm_eval is not on PATH; pip install 'lm-eval[api]'" >&2; exit 1; }
 
 serve=()

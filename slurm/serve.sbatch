@@ -5,4 +5,5 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --open-mode=append
 exec kimi-launch serve --run-dir "runs/$SLURM_JOB_ID" "$@"

@@ -6,6 +6,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --mem=0
+#SBATCH --open-mode=append
 serve=()
 while (($#)) && word=$1 && shift && [[ $word != -- ]]; do serve+=("$word"); done
 

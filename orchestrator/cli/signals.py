@@ -17,7 +17,7 @@ class _Signalled(BaseException):
 
 
 def stop_signals() -> list[signal.Signals]:
-    signals = [signal.SIGINT, signal.SIGTERM]
+    signals = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signals.append(signal.SIGHUP)
     return signals

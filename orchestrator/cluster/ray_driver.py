@@ -20,7 +20,7 @@ from kimi_launch.orchestrator.cluster.protocol import (
     ResourceRequest,
 )
 from kimi_launch.orchestrator.cluster.ray_env import OBJECT_STORE_BYTES
-from kimi_launch.orchestrator.cluster.slurm_allocation import node_name
+from kimi_launch.orchestrator.cluster.slurm_allocation import DRAIN_SIGNALS, node_name
 from kimi_launch.orchestrator.utils.addresses import silence_at, split_address
 from kimi_launch.workers.spec.errors import LaunchError
 
@@ -46,9 +46,9 @@ def save_logs(controller_args: ControllerArgs) -> None:
 
 
 def _start(controller_args: ControllerArgs) -> Any:
-    # Slurm sends SIGTERM to every process of a job, and Ray must outlast it while requests drain. All that Ray
+    # Slurm sends these to every process of a job, and Ray must outlast them while requests drain. All that Ray
     # starts inherits this thread's mask, which holds even where a handler is installed.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_BLOCK, DRAIN_SIGNALS)
     try:
         return ray.init(
             address="local",

@@ -6,19 +6,28 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote, unquote
 
 import yaml
 
-from kimi_launch.orchestrator.cluster.slurm_allocation import job_id
+from kimi_launch.orchestrator.cluster.slurm_allocation import job_id, restart_count
 from kimi_launch.workers.spec.errors import LaunchError
 
 
 class DeploymentFailed(LaunchError):
     """The controller or a rank has failed, and the logs have more to say about it."""
+
+
+@dataclass(frozen=True)
+class JobRun:
+    """This is one run of a Slurm job, which has another each time that it is requeued."""
+
+    job_id: str
+    restart_count: int
+    port: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,10 @@ class RunFolder:
     @property
     def ray_logs(self) -> Path:
         return self.path / "ray-logs"
+
+    @property
+    def endpoint(self) -> Path:
+        return self.path / "endpoint.json"
 
     @property
     def api_key(self) -> Path:
@@ -61,7 +74,26 @@ class RunFolder:
         (self.path / "recipe.yaml").write_text(yaml.safe_dump(dict(recipe), sort_keys=False))
 
     def write_endpoint(self, **fields: object) -> None:
-        publish(self.path / "endpoint.json", json.dumps(fields, indent=2) + "\n")
+        publish(self.endpoint, json.dumps(fields, indent=2) + "\n")
+
+    def withdraw_endpoint(self, launcher_pid: int) -> None:
+        """Removes the endpoint, unless a later launch has taken the folder over and written its own."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if json.loads(self.endpoint.read_bytes())["pid"] == launcher_pid:
+                self.endpoint.unlink()
+
+    def record_run(self, port: int) -> None:
+        """Leaves what this Slurm job's next run needs. Outside a job it does nothing."""
+        if job := job_id():
+            publish(self.path / "job.json", json.dumps(asdict(JobRun(job, restart_count(), port))) + "\n")
+
+    def earlier_run(self) -> JobRun | None:
+        """Returns the run that last used the folder, if that was this Slurm job before it was requeued."""
+        with suppress(OSError, ValueError, TypeError):
+            run = JobRun(**json.loads((self.path / "job.json").read_bytes()))
+            if run.job_id == job_id() and run.restart_count < restart_count() and run.port in range(1, 2**16):
+                return run
+        return None
 
     def invite(self, head: str, token: str) -> None:
         """Leave what `kimi-launch join RUN_FOLDER` waits for."""
@@ -77,7 +109,8 @@ class RunFolder:
     def head_address(self) -> str | None:
         with suppress(OSError):
             os.listdir(self.path)  # or NFS may go on remembering that the file was absent
-            return (self.path / "head").read_text(errors="replace")
+            if self.earlier_run() is None:  # that run's head may still answer, from a node that Slurm has lost
+                return (self.path / "head").read_text(errors="replace")
         return None
 
     def ended_at(self) -> int | None:
@@ -120,13 +153,19 @@ def publish(path: Path, text: str, mode: int = 0o666) -> None:
         temporary.replace(path)
 
 
-@contextmanager
-def open_run_folder(path: Path | None, recipe: Mapping[str, Any], report: str) -> Iterator[RunFolder]:
-    """Opens the folder at `path`, or the Slurm job's, or else a temporary one that is kept only after a failure."""
+def lasting_run_folder(path: str | os.PathLike[str] | None) -> RunFolder | None:
+    """Returns the folder at `path`, or else the Slurm job's, if there is either."""
     if path is None and (job := job_id()):
         path = Path("runs", job)
+    return None if path is None else RunFolder(Path(path).absolute())
+
+
+@contextmanager
+def open_run_folder(lasting: RunFolder | None, recipe: Mapping[str, Any], report: str) -> Iterator[RunFolder]:
+    """Opens that folder, or else a temporary one that is kept only after a failure."""
+    path = lasting.path if lasting else None
     try:
-        folder = RunFolder(Path(path or tempfile.mkdtemp(prefix="kimi-launch-")).absolute())
+        folder = lasting or RunFolder(Path(tempfile.mkdtemp(prefix="kimi-launch-")).absolute())
         folder.begin(recipe, report)
     except OSError as error:
         raise LaunchError(

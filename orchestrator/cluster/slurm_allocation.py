@@ -1,6 +1,7 @@
 """These functions describe the Slurm job that this process is in, if any."""
 
 import os
+import signal
 import socket
 import subprocess
 
@@ -19,11 +20,20 @@ NOT_FOR_STEPS = (
     "SRUN_CPUS_PER_TASK",
 )
 
+# Slurm may send these to every process of a job. They start a drain, which all but the launcher must outlast.
+DRAIN_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
 _ANSWER_TIMEOUT_S = 60
 
 
 def job_id() -> str | None:
     return os.environ.get("SLURM_JOB_ID") or None
+
+
+def restart_count() -> int:
+    """Returns how many times the job has been requeued."""
+    count = os.environ.get("SLURM_RESTART_COUNT", "")
+    return int(count) if count.isdecimal() else 0
 
 
 def node_name() -> str:

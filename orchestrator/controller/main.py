@@ -16,6 +16,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from kimi_launch.orchestrator.cluster import placement, ray_driver
 from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Failed, Notice, Reserved, Stop
+from kimi_launch.orchestrator.cluster.slurm_allocation import DRAIN_SIGNALS
 from kimi_launch.orchestrator.controller import heap
 from kimi_launch.orchestrator.controller.group.domains import make_sites
 from kimi_launch.orchestrator.controller.http_server import serving_http
@@ -41,7 +42,7 @@ class Controller:
     """The controller connects to Ray, serves HTTP over a `Supervisor`, and reports its progress to the launcher."""
 
     def __init__(self, launcher: Connection) -> None:
-        self._launcher = launcher
+        self._launcher, self._launcher_pid = launcher, os.getppid()
         self._controller_args: ControllerArgs = launcher.recv()
         self._deployment_configs: asyncio.Queue[DeploymentConfig] = asyncio.Queue()
         self._stop = asyncio.Event()
@@ -53,7 +54,8 @@ class Controller:
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
         loop.add_reader(self._launcher.fileno(), self._read_launcher)
-        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        for number in DRAIN_SIGNALS:
+            loop.add_signal_handler(number, self._stop.set)
         try:
             await race(self._deploy(), self._until_stopped())
         except Exception as error:
@@ -106,6 +108,7 @@ class Controller:
 
     async def _until_stopped(self) -> None:
         await self._stop.wait()
+        self._withdraw_endpoint()
         if self._supervisor and not self._orphaned:
             await self._supervisor.drain()
 
@@ -136,7 +139,12 @@ class Controller:
         reason = str(error) if foreseen else f"the controller failed: {ray_driver.headline(error)}"
         logger.error("%s", reason, exc_info=None if foreseen else error)
         self._failed = True
+        self._withdraw_endpoint()
         self._tell(Failed(reason))
+
+    def _withdraw_endpoint(self) -> None:
+        """The launcher does this too, but it may have been killed, or be a `with` block that is not watching."""
+        self._controller_args.run_folder.withdraw_endpoint(self._launcher_pid)
 
     def _exit(self) -> NoReturn:
         """Leaves nothing behind. The exit is abrupt, because a thread may still be inside `ray.init`."""

@@ -115,10 +115,15 @@ def weights_folder(model: str, layers: int, role: Role = "model") -> Path:
 
 def unfetched(recipe: Recipe, drafter: str | None) -> list[str]:
     """Returns the recipe's models whose weights a launch would have to download. The hub is not asked."""
+    layers = {recipe.model: recipe.max_layers}
+    return [name for name in from_the_hub(recipe, drafter) if not _is_cached(name, layers.get(name))]
+
+
+def from_the_hub(recipe: Recipe, drafter: str | None) -> list[str]:
+    """Returns the recipe's models whose weights a launch reads from the hub's cache."""
     if recipe.load_format == "dummy":
         return []
-    wanted = {recipe.model: recipe.max_layers} | ({drafter: None} if drafter else {})
-    return [name for name, layers in wanted.items() if _HUB_ID.fullmatch(name) and not _is_cached(name, layers)]
+    return [name for name in (recipe.model, drafter) if name and _HUB_ID.fullmatch(name)]
 
 
 def _is_cached(model: str, layers: int | None) -> bool:

@@ -4,14 +4,14 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kimi_launch.orchestrator.cluster.machine import require_machine
 from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, Ready, Reserved, ResourceRequest
 from kimi_launch.orchestrator.cluster.ray_env import make_scratch, token_file
-from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, open_run_folder, publish
+from kimi_launch.orchestrator.cluster.run_folder import DeploymentFailed, lasting_run_folder, open_run_folder, publish
 from kimi_launch.orchestrator.cluster.slurm_allocation import job_id
 from kimi_launch.orchestrator.config.hardware import GPUS
 from kimi_launch.orchestrator.config.resolve import num_replicas
@@ -19,6 +19,7 @@ from kimi_launch.orchestrator.config.topology import ranks_per_node
 from kimi_launch.orchestrator.controller.kv_events.ports import require_ports
 from kimi_launch.orchestrator.launcher.controller_process import ControllerProcess
 from kimi_launch.orchestrator.launcher.display import Display
+from kimi_launch.orchestrator.launcher.requeued import claim_kept_port, kept_key
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
 from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, find_expected_nodes, wait_for_nodes
 from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
@@ -27,7 +28,7 @@ from kimi_launch.orchestrator.recipe.keys_file import read_keys_file
 from kimi_launch.orchestrator.recipe.reading import with_defaults
 from kimi_launch.orchestrator.utils.addresses import default_address, is_loopback, own_address
 from kimi_launch.orchestrator.utils.api_key import read_api_key
-from kimi_launch.orchestrator.utils.listener import claim_port, url_of
+from kimi_launch.orchestrator.utils.listener import url_of
 from kimi_launch.workers.spec.errors import LaunchError
 
 
@@ -76,6 +77,11 @@ def launch(
     recipe = read_recipe(recipe, overrides, values=given(flags))
     with ExitStack() as stack:
         display = stack.enter_context(closing(Display(quiet=quiet)))
+        lasting = lasting_run_folder(run_dir)
+        earlier = lasting.earlier_run() if lasting else None
+        if lasting and earlier:  # that run may have been killed, and this one may yet be refused
+            with suppress(OSError):
+                lasting.endpoint.unlink()
 
         # Whatever can be refused at once comes before anything slow.
         inputs, report = require_feasible(recipe)
@@ -93,7 +99,7 @@ def launch(
         key_file = None if recipe.server.api_key_file is None else Path(recipe.server.api_key_file)
         api_key = None if key_file is None else read_api_key(key_file, "server.api_key_file")
         named_keys = read_keys_file(recipe.server.api_keys_file) if recipe.server.api_keys_file is not None else ()
-        listener = stack.enter_context(claim_port(recipe.server.host, recipe.server.port))
+        listener = stack.enter_context(claim_kept_port(recipe.server, earlier, display.warn))
         # Beside named keys, which may be withdrawn at any time, the launcher's own clients need one that lasts.
         lacks_key = api_key is None and (bool(named_keys) or not is_loopback(listener.getsockname()[0]))
         if lacks_key and not named_keys and job_id() is None:
@@ -103,13 +109,13 @@ def launch(
             )
         if recipe.kv_events:
             require_ports(recipe.kv_events, num_replicas(recipe))
-        run_path = None if run_dir is None else Path(run_dir)
-        run_folder = stack.enter_context(open_run_folder(run_path, with_defaults(recipe), report.to_json()))
+        run_folder = stack.enter_context(open_run_folder(lasting, with_defaults(recipe), report.to_json()))
         if expected.others:
             stack.callback(run_folder.withdraw_invitation)
         if lacks_key:
-            key_file, api_key = run_folder.api_key, secrets.token_hex(32)
+            key_file, api_key = run_folder.api_key, kept_key(run_folder, earlier) or secrets.token_hex(32)
             publish(key_file, f"{api_key}\n", mode=0o600)
+        run_folder.record_run(listener.getsockname()[1])
 
         scratch = make_scratch()
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -147,6 +153,7 @@ def launch(
         controller.expect(Ready)
 
         dashboard_token_file = token_file(scratch) if ray_address is None else None
+        stack.callback(run_folder.withdraw_endpoint, os.getpid())  # before the drain, which takes no new requests
         run_folder.write_endpoint(
             url=url,
             api_key_file=key_file and str(key_file.absolute()),

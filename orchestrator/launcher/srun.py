@@ -30,23 +30,23 @@ class JoinSteps:
         self._run_folder = run_folder
         self._sessions: dict[str, int] = {}  # each node's srun session, until it is seen to have ended
         self._ended: list[str] = []
+        self._earlier_bytes: dict[str, int] = {}  # what earlier runs had left in each node's log
 
     def start(self, nodes: Sequence[str], head: str, token: str) -> None:
         join = [sys.executable, "-P", "-m", "kimi_launch", "join", head]
         environment = {name: value for name, value in os.environ.items() if name not in NOT_FOR_STEPS}
         environment["RAY_AUTH_TOKEN"] = token
         for node in nodes:
-            with (
-                self._run_folder.node_log(node).open("wb") as log,
-                subprocess.Popen(
+            with self._run_folder.node_log(node).open("ab") as log:
+                self._earlier_bytes[node] = log.tell()
+                with subprocess.Popen(
                     [*_ORPHANED, *_SRUN, f"--nodelist={node}", *join],
                     env=importable(environment),
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
-                ) as shell,
-            ):
-                self._sessions[node] = shell.pid
+                ) as shell:
+                    self._sessions[node] = shell.pid
 
     def failures(self) -> dict[str, str]:
         """Returns the last message in the log of each node whose step has ended."""
@@ -78,6 +78,7 @@ class JoinSteps:
                 self._ended.append(node)
 
     def _last_message(self, node: str) -> str:
-        lines = self._run_folder.node_log(node).read_text(errors="replace").strip().splitlines()
+        written = self._run_folder.node_log(node).read_bytes()[self._earlier_bytes[node] :]
+        lines = written.decode(errors="replace").strip().splitlines()
         ours = [line.removeprefix("kimi-launch: ") for line in lines if line.startswith("kimi-launch: ")]
         return (ours or lines or ["srun ended without a word"])[-1]

@@ -26,6 +26,7 @@ from kimi_launch.orchestrator.cluster.machine import usable_cores, visible_gpus
 from kimi_launch.orchestrator.cluster.protocol import Failed, JoinArgs, Ready, Stop
 from kimi_launch.orchestrator.cluster.ray_driver import headline
 from kimi_launch.orchestrator.cluster.ray_env import OBJECT_STORE_BYTES
+from kimi_launch.orchestrator.cluster.slurm_allocation import DRAIN_SIGNALS
 from kimi_launch.orchestrator.utils import processes
 from kimi_launch.orchestrator.utils.addresses import host_and_port
 from kimi_launch.orchestrator.utils.streams import protect_standard_streams
@@ -96,7 +97,7 @@ def _exit(scratch: Path) -> NoReturn:
 
 
 def main() -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})  # as `ray_driver` does, and for the same reason
+    signal.pthread_sigmask(signal.SIG_BLOCK, DRAIN_SIGNALS)  # as `ray_driver` does, and for the same reason
     processes.adopt_orphans()
     protect_standard_streams()
     pipe = Connection(int(sys.argv[1]))

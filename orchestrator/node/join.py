@@ -97,7 +97,8 @@ def _serve_as_node(head: Head, token: str, node_address: str | None, say: Say) -
             pipe.send(JoinArgs(head=head, address=address, name=name, scratch=scratch))
             while readable(pipe) and isinstance(event := pipe.recv(), Ready):
                 if slurm_allocation.job_id():  # Slurm signals every process, and the head has requests to finish
-                    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+                    for number in slurm_allocation.DRAIN_SIGNALS:
+                        signal.signal(number, signal.SIG_IGN)
                 say(f"joined {host_and_port(*head)} as {name} ({address})")
         except (EOFError, OSError):
             event = Failed(f"the process that held this node's Ray (pid {child.pid}) has died")

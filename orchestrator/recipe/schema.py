@@ -340,6 +340,8 @@ class Slurm(Section):
     """The quality of service. Default: the cluster's."""
     time: TimeLimit | None = None
     """The time limit, such as `90`, `4:00:00` or `2-12`. Default: the cluster's."""
+    requeue: bool = False
+    """Near its time limit the job drains and [requeues itself](slurm.md#last-beyond-one-job), until it is cancelled."""
     setup: Shell | None = None
     """Bash to run first, inside the container if there is one. A failing command fails the job. The job then calls the
     `kimi-launch` on its `PATH`."""

@@ -15,6 +15,7 @@ from kimi_launch.orchestrator.config.topology import (
 from kimi_launch.orchestrator.preflight.report import HostMemory, Report
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.recipe.slurm_fields import parse_directive
+from kimi_launch.orchestrator.slurm.requeueing import signal_option
 
 Options = dict[str, str | None]  # sbatch's long options, without their dashes; None for a bare flag
 
@@ -37,6 +38,8 @@ def job_options(recipe: Recipe, report: Report, segment: int | None) -> Options:
     options = _derived(recipe, report)
     if segment:
         options["segment"] = str(segment)
+    if recipe.slurm.requeue:
+        options |= {"requeue": None, "signal": signal_option(recipe)}
     extra = dict(map(parse_directive, recipe.slurm.directives))
     for name in extra.keys() & _REPLACES.keys():
         options.pop(_REPLACES[name], None)
@@ -83,6 +86,7 @@ def _derived(recipe: Recipe, report: Report) -> Options:
     memory = _with_margin(report.host_memory) if on_gpu else report.host_memory.needed_bytes
     options: Options = {
         "job-name": "kimi-launch",
+        "open-mode": "append",  # or a requeued job would erase the log of its earlier run
         "nodes": str(report.nodes),
         "ntasks-per-node": "1",
         "cpus-per-task": str(ranks * CPUS_PER_GPU_RANK + SERVICE_CPUS if on_gpu else max(ranks, 2)),

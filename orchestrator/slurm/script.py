@@ -1,6 +1,5 @@
 """A job script holds the recipe as it was checked, so later edits and the submitting folder change nothing."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,13 +8,13 @@ from pathlib import Path
 import yaml
 
 from kimi_launch.orchestrator.cluster.slurm_allocation import NOT_FOR_STEPS, WHOLE_NODE_STEP
-from kimi_launch.orchestrator.node.kernel_cache.opening import DEFAULT_PARENT
 from kimi_launch.orchestrator.recipe import Recipe
 from kimi_launch.orchestrator.recipe.schema import Container
-from kimi_launch.orchestrator.recipe.sides import sides_of
+from kimi_launch.orchestrator.slurm.mounts import container_mounts
 from kimi_launch.orchestrator.slurm.quoting import directive_line, shell_word, shell_words
 from kimi_launch.orchestrator.slurm.resources import Options
-from kimi_launch.workers.spec.errors import LaunchError
+
+_ENDPOINT = '"$run_folder/endpoint.json"'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +48,7 @@ def job_script(job: Job) -> str:
         f"cd {shell_word(str(job.folder))}",
         f"run_folder={run_folder}",
         'mkdir -p "$run_folder"',
+        f"rm -f {_ENDPOINT}  # an earlier run may have been killed",
         f"cat >\"$run_folder/submitted.yaml\" <<'RECIPE'\n{recipe}RECIPE",
         *(_in_container(job, container) if container else _on_host(job)),
     ]
@@ -63,16 +63,20 @@ def _serve(job: Job, *flags: str) -> str:
 def _on_host(job: Job) -> Iterator[str]:
     if setup := job.recipe.slurm.setup:
         yield f"eval {shell_word(setup)}"
-        yield f"exec kimi-launch {_serve(job)}"
+        server = f"kimi-launch {_serve(job)}"
     else:  # -P keeps the working folder's files from standing in for modules
-        yield f"exec {shell_word(sys.executable)} -P -m kimi_launch {_serve(job)}"
+        server = f"{shell_word(sys.executable)} -P -m kimi_launch {_serve(job)}"
+    if job.recipe.slurm.requeue:
+        yield from _supervised(job, server, on_term="pass_on TERM")
+    else:
+        yield f"exec {server}"
 
 
 def _in_container(job: Job, container: Container) -> Iterator[str]:
     """A container has no srun, so the script starts the other nodes."""
     setup = job.recipe.slurm.setup
     program = ["bash", "-ec", f'{setup}\nexec kimi-launch "$@"', "bash"] if setup else ["kimi-launch"]
-    mounts = ",".join(_mounts(job, container))
+    mounts = ",".join(container_mounts(job.recipe, job.folder, job.run_dir))
     yield f"unset {shell_words(NOT_FOR_STEPS)}  # or srun would read them as a step's own request"
     yield "inside=("
     yield f"    {shell_words([*WHOLE_NODE_STEP, f'--container-image={container.image}'])}"
@@ -83,29 +87,28 @@ def _in_container(job: Job, container: Container) -> Iterator[str]:
         place = f'--nodes={others} --ntasks={others} --exclude="$SLURMD_NODENAME"'
         yield f'srun {place} "${{inside[@]}}" join "$run_folder" &'
     serve = _serve(job, "--nodes-started") if others else _serve(job)
-    yield "trap : TERM  # the server gets its own, and drains; srun would answer one by killing it"
-    yield f'srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{inside[@]}}" {serve}'
+    server = f'srun --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${{inside[@]}}" {serve}'
+    # The server gets a SIGTERM of its own, and drains. srun would answer one by killing it, but passes SIGUSR1 on.
+    yield from _supervised(job, server, on_term=":")
 
 
-def _with_blobs(path: str) -> list[str]:
-    """A snapshot in the hub's cache holds only links to its repository's blobs, which may link on to shared ones."""
-    if Path(path).parent.name != "snapshots":
-        return [path]
-    repository = Path(path).parents[1]
-    shared = repository.parent / "blobs"
-    return [str(repository), str(shared)] if shared.is_dir() else [str(repository)]
+def _supervised(job: Job, server: str, *, on_term: str) -> Iterator[str]:
+    """The shell outlives the server, to pass signals on and to call scontrol, which a container seldom has.
 
-
-def _mounts(job: Job, container: Container) -> list[str]:
-    """Returns the paths that the job is known to use, and then the recipe's mounts. The script adds the run folder."""
-    recipe, sides = job.recipe, sides_of(job.recipe).values()
-    drafters = [side.speculative_config.speculative_model for side in sides if side.speculative_config]
-    inputs = [recipe.model, *drafters, recipe.server.api_key_file, *(side.kernels.tuning for side in sides)]
-    read = [each for path in inputs if path and os.path.isabs(path) for each in _with_blobs(path)]
-    paths = dict.fromkeys(read, ":ro") | {str(job.folder): ""}
-    for path in (*paths, str(job.run_dir or "")):
-        if path == "/" or "," in path or ":" in path:
-            raise LaunchError(f"a container cannot mount {path!r}; use a path other than /, with no comma or colon")
-    if recipe.kernels.cache_dir is None:  # a container's own would end with the job
-        paths[str(DEFAULT_PARENT)] = ""
-    return [*(f"{path}:{path}{flags}" for path, flags in paths.items()), *container.mounts]
+    Only a job that was serving when the signal came is requeued, so one that cannot start does not try for ever.
+    """
+    requeues = job.recipe.slurm.requeue
+    if requeues:
+        yield "requeue="
+    yield 'pass_on() { kill -"$1" $server 2>/dev/null || :; }'
+    yield f"{server} &"
+    yield "server=$!"
+    yield f"trap {shell_word(f'requeue=; {on_term}' if requeues else on_term)} TERM"
+    yield f"trap '[[ ! -e {_ENDPOINT} ]] || requeue=1; pass_on USR1' USR1" if requeues else "trap 'pass_on USR1' USR1"
+    yield "while kill -0 $server 2>/dev/null; do wait $server || :; done  # a signal cuts a wait short"
+    yield "status=0"
+    yield "wait $server || status=$?"
+    yield f"((status < 128)) || rm -f {_ENDPOINT}  # a server that was killed could not"
+    if requeues:
+        yield '[[ -z $requeue ]] || scontrol requeue Incomplete "$SLURM_JOB_ID"  # which leaves a cancelled job alone'
+    yield "exit $status"

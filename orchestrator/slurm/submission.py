@@ -27,6 +27,12 @@ def has_segments() -> bool:
     return "--segment" in _query("sbatch", "--help") or _query("sbatch", "--segment=1", "--version").startswith("slurm")
 
 
+def kill_wait_s() -> int | None:
+    """Returns the seconds that this cluster leaves between SIGTERM and SIGKILL, if it can be asked."""
+    match = re.search(r"^KillWait\s*= ([0-9]+) sec", _query("scontrol", "show", "config"), re.MULTILINE)
+    return int(match[1]) if match else None
+
+
 def submit(script: str, insisted: Options) -> tuple[str, list[str]]:
     """Returns the job's id and sbatch's warnings. `insisted` outranks SBATCH_* variables, as directives do not."""
     command = ["sbatch", "--parsable", *(f"--{name}={value}" for name, value in insisted.items())]

@@ -22,15 +22,15 @@ ONE_RANK = "tensor_parallel_size=1"
 
 
 @pytest.mark.parametrize(
-    "moment",
-    [pytest.param("gcs_server", marks=pytest.mark.whole_ray), "tee"],
+    ("moment", "number"),
+    [pytest.param("gcs_server", signal.SIGINT, marks=pytest.mark.whole_ray), ("tee", signal.SIGUSR1)],
     ids=["while Ray starts", "while ranks start"],
 )
-def test_an_interrupted_start_leaves_nothing(moment):
+def test_an_interrupted_start_leaves_nothing(moment, number):
     with launched("mini", "--set", ONE_RANK) as launch:
         scratch = launch.scratch()
         wait_until(lambda: moment in launch.process_names(), 120)
-        assert launch.finish(signal.SIGINT) == 0
+        assert launch.finish(number) == 0
         assert not scratch.exists()
 
 
@@ -52,6 +52,7 @@ def test_nothing_outlives_a_killed_launcher():
         launch.process.kill()
         wait_until(lambda: not launch.processes())
         assert not scratch.exists()
+        assert not (launch.run_dir / "endpoint.json").exists()
 
 
 def test_a_client_that_a_signal_cuts_short_does_not_look_like_a_success():

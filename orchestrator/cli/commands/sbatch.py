@@ -34,7 +34,6 @@ def sbatch(
     With `-- COMMAND`, the job runs that once the server is ready, and ends with its status.
     """
     from kimi_launch.orchestrator.recipe import given, read_recipe
-    from kimi_launch.orchestrator.slurm.script import job_script
 
     flags = {"model": model, "cluster.gpu": gpu, "server.host": host, "server.port": port}
     flags |= {"slurm.account": account, "slurm.partition": partition, "slurm.qos": qos, "slurm.time": time}
@@ -45,7 +44,7 @@ def sbatch(
     if submit:
         _submit(job)
     else:
-        typer.echo(job_script(job).encode(), nl=False)
+        _print(job)
 
 
 def _checked_job(recipe: "Recipe", run_dir: Path | None, command: list[str]) -> "Job":
@@ -53,6 +52,8 @@ def _checked_job(recipe: "Recipe", run_dir: Path | None, command: list[str]) -> 
     from kimi_launch.orchestrator.preflight.reading import drafter_named, read_input
     from kimi_launch.orchestrator.preflight.terminal import describe
     from kimi_launch.orchestrator.preflight.verdict import check
+    from kimi_launch.orchestrator.slurm.checks import job_warnings
+    from kimi_launch.orchestrator.slurm.requeueing import require_requeueable
     from kimi_launch.orchestrator.slurm.resources import job_options, segment_size
     from kimi_launch.orchestrator.slurm.script import Job
     from kimi_launch.orchestrator.slurm.submission import has_segments
@@ -63,7 +64,8 @@ def _checked_job(recipe: "Recipe", run_dir: Path | None, command: list[str]) -> 
         raise typer.Exit(1)
     for warning in report.warnings:
         typer.echo(f"warning: {warning.message}", err=True)
-    for name in unfetched(recipe, drafter_named(read_input(recipe)[0])):
+    drafter = drafter_named(read_input(recipe)[0])
+    for name in unfetched(recipe, drafter):
         typer.echo(
             f"warning: this machine's Hugging Face cache lacks weights of {name}, so the job may hold its nodes while "
             "it downloads them; run `kimi-launch fetch` with the same recipe first",
@@ -72,7 +74,7 @@ def _checked_job(recipe: "Recipe", run_dir: Path | None, command: list[str]) -> 
     if (segment := segment_size(recipe)) and not has_segments():
         typer.echo("warning: no sbatch here takes --segment, so the job's nodes may be in several racks", err=True)
         segment = None
-    return Job(
+    job = Job(
         recipe=recipe,
         options=job_options(recipe, report, segment),
         nodes=report.nodes,
@@ -80,17 +82,33 @@ def _checked_job(recipe: "Recipe", run_dir: Path | None, command: list[str]) -> 
         run_dir=run_dir.absolute() if run_dir else None,
         command=command,
     )
+    if recipe.slurm.requeue:
+        require_requeueable(recipe, job.options, command)
+    for text in job_warnings(job, drafter):
+        typer.echo(f"warning: {text}", err=True)
+    return job
+
+
+def _print(job: "Job") -> None:
+    from kimi_launch.orchestrator.slurm.checks import require_secrets
+    from kimi_launch.orchestrator.slurm.script import job_script
+    from kimi_launch.workers.spec.errors import LaunchError
+
+    try:
+        require_secrets(job.recipe)
+    except LaunchError as error:  # there is still time to mend it before the script is submitted
+        typer.echo(f"warning: the job would fail as things stand: {error}", err=True)
+    typer.echo(job_script(job).encode(), nl=False)
 
 
 def _submit(job: "Job") -> None:
+    from kimi_launch.orchestrator.slurm.checks import require_secrets
     from kimi_launch.orchestrator.slurm.resources import named_options
     from kimi_launch.orchestrator.slurm.script import job_script
     from kimi_launch.orchestrator.slurm.submission import look_up, require_writable, submit
-    from kimi_launch.orchestrator.utils.api_key import read_api_key
 
     require_writable(job.run_dir or job.runs)
-    if key_file := job.recipe.server.api_key_file:
-        read_api_key(key_file, "server.api_key_file")
+    require_secrets(job.recipe)
     job_id, remarks = submit(job_script(job), named_options(job.recipe))
     for remark in remarks:
         typer.echo(remark, err=True)

@@ -167,7 +167,8 @@ class EngineGroup:
         stacks = await asyncio.gather(*map(_stacks_of, self.workers))
         parts = [f"== {worker}, {worker.phase}\n{text}" for worker, text in zip(self.workers, stacks, strict=True)]
         try:
-            path.write_text("\n\n".join([heading, *parts]))
+            with path.open("a") as file:  # a requeued job's earlier run may have used this number
+                print(heading, *parts, sep="\n\n", file=file)
         except OSError:
             return False
         return True

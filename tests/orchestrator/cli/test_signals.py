@@ -5,13 +5,13 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from kimi_launch.orchestrator.cli.signals import until_signalled
+from kimi_launch.orchestrator.cli.signals import stop_signals, until_signalled
 from kimi_launch.workers.spec.errors import LaunchError
 
 
 @pytest.fixture(autouse=True)
 def restored_handlers():
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    handlers = {number: signal.getsignal(number) for number in stop_signals()}
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)

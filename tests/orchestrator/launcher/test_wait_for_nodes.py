@@ -48,8 +48,10 @@ def test_a_step_that_fails_is_quoted(tmp_path, monkeypatch):
     srun.write_text("#!/bin/sh\necho 'srun: error: Unable to create step' >&2\nexit 1\n")
     srun.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "node-n3.log").write_text("kimi-launch: an earlier run's failure\n")
     message = failure(RunFolder(tmp_path), 30, names=("n3",), by_srun=True)
     assert message == "node n3 could not join: srun: error: Unable to create step"
+    assert "an earlier run's" in (tmp_path / "node-n3.log").read_text()
 
 
 def test_a_step_is_not_held_to_the_jobs_count_of_cpus_or_gpus(tmp_path, monkeypatch):

@@ -18,6 +18,16 @@ from tests.support.golden import MODELS, ROOT
 AWKWARD = ["", "two words", "it's", '"$(touch made)"', "`touch made`; *", "a\n#PBS -l x\r\\n'", "é\u2028", "\udcff"]
 RECORD = 'printf "%s\\0" "$PWD" "$GREETING" "$@" >"$CALLS/$(basename "$0").$$"'
 
+# A server's stand-in. It has the job's script signalled, as Slurm would, once the script is waiting for it.
+SERVER = """\
+serve() { : >runs/7/endpoint.json; }
+receive() {
+    trap 'rm -f runs/7/endpoint.json; echo drained; exit 0' $1
+    until [[ $(</proc/$PPID/stat) == *") S "* ]]; do :; done
+    kill -$1 $PPID
+    while ((SECONDS < 60)); do :; done
+}"""
+
 
 class Site:
     """A working folder, and a PATH that has no Slurm."""
@@ -27,7 +37,7 @@ class Site:
         self.bin, self.folder, self.records = root / "bin", root / "it's a $(folder) #1", root / "calls"
         for folder in (self.bin, self.folder, self.records):
             folder.mkdir()
-        for name in ("bash", "cat", "mkdir", "basename"):
+        for name in ("bash", "cat", "mkdir", "rm", "basename"):
             (self.bin / name).symlink_to(shutil.which(name))
 
     def provide(self, name, body=RECORD):
@@ -254,6 +264,128 @@ def test_a_refusal_submits_nothing(site):
         status, output, message = site.sbatch(*words, "--submit")
         assert (status, output, site.calls("sbatch")) == (1, "", [])
         assert reason in message
+
+
+@pytest.mark.parametrize("container", [None, {"image": "a"}])
+@pytest.mark.parametrize(
+    ("server", "status", "requeued"),
+    [
+        ("serve; receive USR1", 0, True),
+        ("receive USR1", 0, False),  # its time ran out while it loaded
+        ("serve; kill -KILL $$", 137, False),
+        ("exit 1", 1, False),
+    ],
+)
+def test_a_job_requeues_itself_only_if_it_was_serving_when_its_time_ran_out(site, container, server, status, requeued):
+    endpoint = site.folder / "runs" / "7" / "endpoint.json"
+    endpoint.parent.mkdir(parents=True)
+    endpoint.touch()  # as a run that was killed leaves it
+    site.provide("scontrol")
+    site.provide("srun", 'while [[ $1 == --* ]]; do shift; done; exec "$@"')
+    site.provide("kimi-launch", f"{SERVER}\n{server}")
+    script = site.script("demo", requeue=True, setup=":", container=container)
+    assert {"#SBATCH --requeue", "#SBATCH --signal=B:USR1@110", "#SBATCH --open-mode=append"} <= {*script.split("\n")}
+    assert site.run(script).returncode == status
+    assert (["requeue", "Incomplete", "7"] in [call[2:] for call in site.calls("scontrol")]) == requeued
+    assert not endpoint.exists()
+
+
+@pytest.mark.parametrize(("keys", "name"), [({"requeue": True}, "TERM"), ({"container": {"image": "a"}}, "USR1")])
+def test_the_script_passes_on_a_signal_that_only_it_gets(site, keys, name):
+    site.provide("srun", 'while [[ $1 == --* ]]; do shift; done; exec "$@"')
+    site.provide("kimi-launch", f"{SERVER}\nserve; receive {name}")
+    done = site.run(site.script("demo", setup=":", **keys))
+    assert (done.returncode, done.stdout) == (0, "drained\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "directives", "reason"),
+    [
+        (["--", "true"], [], "afresh in every run"),
+        ([], ["--no-requeue"], "--no-requeue"),
+        ([], ["--signal=USR1@600"], "needs --signal=B:USR1@110"),
+        ([], ["--signal=B:USR1@20"], "not 20 s"),
+        (["--set=supervision.drain_timeout_s=70000"], [], "at most 65535 s"),
+        (["--time=2:50"], [], "longer --time"),
+        ([], ["--signal=B:10@3600", "--time=0-1"], "longer --time"),
+    ],
+)
+def test_a_job_that_could_not_requeue_itself_is_refused(site, words, directives, reason):
+    status, script, message = site.sbatch("demo", *words, requeue=True, directives=directives)
+    assert (status, script, message.count("\n")) == (1, "", 1)
+    assert reason in message
+
+
+@pytest.mark.parametrize("limit", ["3", "2:51", "1:00:00", "1-0", "0-0:3", "0", "UNLIMITED"])
+def test_a_time_limit_that_leaves_time_to_serve_is_taken(site, limit):
+    assert site.directives("demo", f"--time={limit}", requeue=True)["signal"] == "B:USR1@110"
+
+
+def test_a_signal_that_would_start_no_drain_gets_a_warning(site):
+    for option, warned in [("B:USR1@600", False), ("RB:sigusr1", False), ("USR1@600", True), ("B:USR2", True)]:
+        assert ("without a drain" in site.sbatch("demo", directives=[f"--signal={option}"])[2]) == warned
+
+
+def test_a_drain_that_slurm_would_cut_short_gets_a_warning(site):
+    def messages(drain_s):
+        return site.sbatch("demo", f"--set=supervision.drain_timeout_s={drain_s}")[2]
+
+    assert "KillWait" not in messages(29)
+    assert "30 s (Slurm's usual KillWait)" in messages(120)
+    site.provide("scontrol", "echo 'KillWait                = 300 sec'")
+    assert "KillWait" not in messages(120)
+    assert "300 s (this cluster's KillWait)" in messages(300)
+
+
+@pytest.mark.parametrize("setting", ["api_key_file=absent", "api_keys_file=absent"])
+def test_a_key_file_that_is_not_there_gets_a_warning_and_is_not_submitted(site, setting):
+    site.provide("sbatch")
+    words = "demo", f"--set=server.{setting}"
+    status, script, message = site.sbatch(*words)
+    assert (status, bool(script), "would fail" in message) == (0, True, True)
+    status, _, message = site.sbatch(*words, "--submit")
+    assert (status, site.calls("sbatch")) == (1, [])
+    assert f"{site.folder}/absent" in message
+
+
+def test_a_key_file_is_looked_for_through_the_containers_mounts(site):
+    (site.root / "key").write_text("secret")
+
+    def job(path, *mounts):
+        return site.sbatch("demo", f"--set=server.api_key_file={path}", container={"image": "a", "mounts": mounts})[1:]
+
+    script, messages = job(site.root / "key")
+    assert (f"{site.root}/key:{site.root}/key:ro" in script, messages) == (True, "")
+    script, messages = job("/secrets/key", f"{site.root}:/secrets:ro")
+    assert ("/secrets/key:" in script, messages) == (False, "")
+    assert f"{site.bin}/key" in job(site.root / "key", f"{site.bin}:{site.root}")[1]  # this mount hides it
+    assert "absent, which this machine lacks" in job(site.root / "key", f"{site.root}/absent:/data")[1]
+
+
+def test_named_keys_are_mounted_by_themselves_only_with_a_warning(site):
+    def job(path, *mounts):
+        path.write_text("- {name: a, key: b}")
+        _, script, text = site.sbatch(
+            "demo", f"--set=server.api_keys_file={path}", container={"image": "a", "mounts": mounts}
+        )
+        return "/keys:ro" in script, "keep the old keys" in text
+
+    assert job(site.root / "keys") == (True, True)
+    assert job(site.root / "keys", str(site.root)) == job(site.folder / "keys") == (False, False)
+    (site.folder / "link").mkdir()
+    (site.folder / "link" / "keys").symlink_to(site.root / "keys")
+    assert job(site.folder / "link" / "keys") == (True, True)
+
+
+def test_a_container_without_the_hubs_cache_gets_a_warning(site, monkeypatch):
+    def warned(name, *mounts):
+        return "does not mount the Hugging Face" in site.sbatch(name, container={"image": "a", "mounts": mounts})[2]
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(site.root / "home" / "hub"))
+    assert warned("tep16_b200", "/data")
+    assert not warned("tep16_b200", f"{site.root}/home:/hf")
+    assert not warned("tep16_b200", "/shared/models:/root/.cache/huggingface")
+    assert not warned("demo")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Jobs on a real two-node Slurm. Four of them run, two at a time."""
+"""Jobs on a real two-node Slurm. Four of them serve a model, two at a time."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,15 @@ SRUN_WITHOUT_PYXIS = """\
 for word; do shift; [[ $word == --container-* ]] || set -- "$@" "$word"; done
 PATH=${PATH#*:} exec srun "$@"
 """
+# A server's stand-in, which drains when it is told to.
+SERVER = """\
+#!/bin/bash
+[[ $1 == serve ]] || exit
+trap 'rm "$4/endpoint.json"; until [[ -e go-$SLURM_RESTART_COUNT ]]; do sleep 0.2; done; echo drained; exit' USR1 TERM
+echo "run ${SLURM_RESTART_COUNT:-0}"
+touch "$4/endpoint.json"
+while :; do sleep 0.2; done
+"""
 
 
 @pytest.fixture
@@ -44,11 +54,27 @@ def submit(slurm, *words, **options):
     return slurm.run("kimi-launch", "sbatch", "--submit", *words, **options).stdout.split()[-1]
 
 
-def client_of(slurm, job):
-    endpoint = slurm.folder / "runs" / job / "endpoint.json"
+def provide(folder, name, text):
+    (folder / name).write_text(text)
+    (folder / name).chmod(0o755)
+
+
+def endpoint_of(slurm, job):
+    return slurm.folder / "runs" / job / "endpoint.json"
+
+
+def wait_until_served(slurm, job):
+    endpoint = endpoint_of(slurm, job)
     until(lambda: endpoint.exists() or slurm.finished(job), 600, lambda: log(slurm, job))
     assert endpoint.exists(), log(slurm, job)
-    return httpx.Client(base_url=json.loads(endpoint.read_text())["url"], timeout=120, trust_env=False)
+    return endpoint
+
+
+def client_of(slurm, job):
+    endpoint = json.loads(wait_until_served(slurm, job).read_text())
+    key = endpoint["api_key_file"] and Path(endpoint["api_key_file"]).read_text().strip()
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return httpx.Client(base_url=endpoint["url"], headers=headers, timeout=120, trust_env=False)
 
 
 def answers_correctly(client):
@@ -70,16 +96,34 @@ def step_of(process):
     return re.search(r"\[(.+)\]", " ".join(daemon.cmdline()))[1]
 
 
+def assert_drained_by(slurm, job, client, *scancel):
+    """A request that is in flight when `scancel` signals the job gets its whole answer."""
+    rank = on_host(slurm, client.get("/status").json()["ranks"][0]["pid"])
+    request = GOLDEN | {"max_tokens": len(CASE["greedy"]), "ignore_eos": True, "stream": True}
+    with client.stream("POST", "/v1/completions", json=request) as stream:
+        events = (line.removeprefix("data: ") for line in stream.iter_lines() if line.startswith("data: "))
+        begun = next(events)
+        rank.suspend()  # so that the answer cannot end first
+        slurm.run("scancel", *scancel, job)
+        until(lambda: not endpoint_of(slurm, job).exists(), 30, lambda: log(slurm, job))
+        with suppress(psutil.NoSuchProcess):  # Slurm sends a SIGCONT of its own with a SIGTERM
+            rank.resume()
+        *chunks, last = begun, *events
+    assert last == "[DONE]"
+    assert not [chunk for chunk in chunks if "error" in json.loads(chunk)], log(slurm, job)
+    assert [token for chunk in chunks for token in json.loads(chunk)["choices"][0]["token_ids"]] == CASE["greedy"]
+
+
 def assert_nothing_is_left(slurm):
     until(lambda: not slurm.processes(), 10, slurm.processes)
 
 
 @pytest.mark.whole_ray
-def test_two_jobs_share_the_nodes_and_end_one_at_a_time(slurm, tmp_path):
-    (tmp_path / "srun").write_text(SRUN_WITHOUT_PYXIS)
-    (tmp_path / "srun").chmod(0o755)
+def test_two_jobs_share_the_nodes_and_one_outlasts_its_run(slurm, tmp_path):
+    provide(tmp_path, "srun", SRUN_WITHOUT_PYXIS)
     spread = ["mini", "--set=cluster.nodes=2"]
-    staged = submit(slurm, *spread, "--set=pipeline_parallel_size=2", "--account=lab", "--partition=batch", "--time=20")
+    lasting = ["--set=slurm.requeue=true", "--host=0.0.0.0", "--account=lab", "--partition=batch", "--time=20"]
+    staged = submit(slurm, *spread, "--set=pipeline_parallel_size=2", *lasting)
     failing_client = ["--", "bash", "-c", "until [[ -e go ]]; do sleep 0.2; done\nexit 7"]
     path = {"PATH": f"{tmp_path}:{slurm.env['PATH']}"}
     contained = submit(slurm, *spread, "--set=slurm.container.image=none", *failing_client, env=path)
@@ -95,27 +139,54 @@ def test_two_jobs_share_the_nodes_and_end_one_at_a_time(slurm, tmp_path):
         assert by_stage == [[f"{staged}.0"] * 2, [f"{staged}.batch"] * 2]
         assert answers_correctly(first)
 
-        request = GOLDEN | {"max_tokens": len(CASE["greedy"]), "ignore_eos": True, "stream": True}
-        with first.stream("POST", "/v1/completions", json=request) as stream:
-            events = (line.removeprefix("data: ") for line in stream.iter_lines() if line.startswith("data: "))
-            begun = next(events)
-            ranks[0].suspend()  # until the SIGCONT that Slurm sends with its SIGTERM, so the answer cannot end first
-            slurm.run("scancel", staged)
-            *chunks, last = begun, *events
-        assert last == "[DONE]"
-        assert not [chunk for chunk in chunks if "error" in json.loads(chunk)], log(slurm, staged)
-        tokens = [token for chunk in chunks for token in json.loads(chunk)["choices"][0]["token_ids"]]
-        assert tokens == CASE["greedy"]
-        ended = slurm.wait(staged)
-        assert (ended["JobState"], ended["ExitCode"]) == ("CANCELLED", "0:0"), log(slurm, staged)
+        assert_drained_by(slurm, staged, first, "--batch", "--signal=USR1")  # as Slurm does near the time limit
+        slurm.start_again(staged)
         assert answers_correctly(second)
+        (slurm.folder / "go").touch()
+        ended = slurm.wait(contained)
+        assert (ended["JobState"], ended["ExitCode"]) == ("FAILED", "7:0"), log(slurm, contained)
 
-    (slurm.folder / "go").touch()
-    ended = slurm.wait(contained)
-    assert (ended["JobState"], ended["ExitCode"]) == ("FAILED", "7:0"), log(slurm, contained)
+        wait_until_served(slurm, staged)
+        assert answers_correctly(first)  # with the first run's URL and key
+        assert first.get("/v1/models", headers={"Authorization": "Bearer another"}).status_code == 401
+        assert_drained_by(slurm, staged, first)
+        ended = slurm.wait(staged)
+        assert (ended["JobState"], ended["ExitCode"], ended["Restarts"]) == ("CANCELLED", "0:0", "1"), log(
+            slurm, staged
+        )
+
     assert_nothing_is_left(slurm)
-    kept = {path.name for path in (slurm.folder / "runs" / staged).iterdir()}
-    assert {"recipe.yaml", "controller.log", *(f"rank-{rank}.log" for rank in range(4))} <= kept
+    assert not endpoint_of(slurm, contained).exists()
+    run = slurm.folder / "runs" / staged
+    assert {"recipe.yaml", "controller.log", *(f"rank-{rank}.log" for rank in range(4))} <= {*os.listdir(run)}
+    assert log(slurm, staged).count("starting Ray") == 2
+    assert (run / "node-n2.log").read_text().count(" as n2 ") == 2
+    assert (run / "rank-3.log").read_text().count("is process") == 2
+
+
+def test_the_time_limit_requeues_a_job_but_not_one_that_is_cancelled_as_it_drains(slurm, tmp_path):
+    provide(tmp_path, "srun", SRUN_WITHOUT_PYXIS)
+    provide(slurm.folder, "kimi-launch", SERVER)
+    words = ["mini", "--time=20", "--set=slurm.requeue=true", f"--set=slurm.setup=PATH={slurm.folder}:$PATH"]
+    container = ["--set=cluster.nodes=2", "--set=slurm.container.image=none"]
+    path = {"PATH": f"{tmp_path}:{slurm.env['PATH']}"}
+    jobs = [submit(slurm, *words), submit(slurm, *words, *container, env=path)]
+    (slurm.folder / "go-").touch()
+    for job in jobs:
+        wait_until_served(slurm, job)
+        slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # Slurm looks at the limits every 30 s
+    for job in jobs:
+        slurm.start_again(job, "TimeLimit=20")
+    for job in jobs:
+        endpoint = wait_until_served(slurm, job)
+        slurm.run("scancel", "--batch", "--signal=USR1", job)
+        until(lambda: not endpoint.exists(), 30, lambda: log(slurm, job))  # noqa: B023
+        slurm.run("scancel", job)
+    (slurm.folder / "go-1").touch()
+    for job in jobs:
+        ended = slurm.wait(job, 60)
+        assert (ended["JobState"], ended["Restarts"]) == ("CANCELLED", "1"), log(slurm, job)
+        assert re.search(r"run 0\n.*drained\n.*run 1\n", log(slurm, job), re.DOTALL)
 
 
 def write_task(folder):

@@ -142,6 +142,7 @@ class Launch:
             self.process.send_signal(signal_number)
         status = self.process.wait(STOP_TIMEOUT_S if signal_number else START_TIMEOUT_S)
         assert not self.processes()
+        assert status < 0 or not (self.run_dir / "endpoint.json").exists()
         assert "Traceback" not in self.stderr, self.stderr
         return status
 

@@ -99,6 +99,12 @@ class Slurm:
         """`job(job_id)`, once it has ended."""
         return until(lambda: self.finished(job_id), timeout, lambda: f"still going: {self.job(job_id)}")
 
+    def start_again(self, job_id, *changes, timeout=120):
+        """Waits for the job to be requeued, and spares it the two minutes for which Slurm would hold it back."""
+        until(lambda: self.job(job_id)["JobState"] == "PENDING", timeout, lambda: f"not requeued: {self.job(job_id)}")
+        time.sleep(1)  # a node refuses a run whose credential is of the second in which it revoked the last one's
+        self.run("scontrol", "update", f"JobId={job_id}", "StartTime=now", *changes)
+
     def processes(self):
         """The command lines of all that jobs have started or left behind, by their process ids on the host."""
         found = {}
