@@ -112,6 +112,6 @@ def test_a_client_that_leaves_frees_its_cache(mini):
 @pytest.mark.parametrize("layout", ["TEP16", "DEP16"])
 def test_sixteen_ranks(layout):
     cases = text_cases("mini-k3")
-    with served("mini", *LAYOUTS[layout]) as server:
+    with served("mini", *LAYOUTS[layout], f"supervision.keep_weights={layout == 'TEP16'}") as server:
         assert len({rank["pid"] for rank in server.status()["ranks"]}) == 16
         check_at_once(server, [cases["len3"], cases["len17"]])

@@ -51,13 +51,24 @@ class Site:
 
     def create_rank(self, index: int) -> Any:
         rank, remote = self.config.ranks[index], _remote(concurrency_groups=CONCURRENCY_GROUPS)
-        options = self._options(f"rank-{rank}", index) | {"num_gpus": int(self.controller_args.resources.on_gpu)}
+        on_private_ray = {"HOME": self.controller_args.home, **NO_DNS}  # Such a Ray has a home of its own.
+        environment = {
+            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # or Ray would hide the node's other GPUs
+            **(on_private_ray if self.controller_args.ray_address is None else {}),
+            **self.config.recipe.cluster.env,
+        }
+        num_gpus = int(self.controller_args.resources.on_gpu)
+        options = self._options(index, environment) | {"name": f"rank-{rank}", "num_gpus": num_gpus}
         log = self.controller_args.run_folder.rank_log(rank)
         return remote(RankActor).options(**options).remote(self.config.settings, index, log, self._rank_name(index))
 
     def create_holder(self, index: int) -> Any:
-        options = self._options(None, index)  # Ray frees a dead actor's name only some time later.
-        return _remote(HolderActor).options(**options).remote(self._rank_name(index))
+        """A holder has no name, since Ray frees a dead actor's only some time later.
+
+        It gets only the variable that may be needed to import it, as a worker with any of its own imports Ray twice.
+        """
+        environment = {name: value for name, value in self.config.recipe.cluster.env.items() if name == "PYTHONPATH"}
+        return _remote(HolderActor).options(**self._options(index, environment)).remote(self._rank_name(index))
 
     def _rank_name(self, index: int) -> str:
         settings = self.config.settings
@@ -65,16 +76,10 @@ class Site:
         role = "" if settings.role == "both" else f"{settings.role} "
         return name if self.is_alone else f"{role}instance {self.config.index}, {name}"
 
-    def _options(self, name: str | None, index: int) -> dict[str, Any]:
-        controller_args = self.controller_args
-        on_private_ray = {"HOME": controller_args.home, **NO_DNS}  # such a Ray has a home of its own
-        environment = {
-            "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # or Ray would hide the node's other GPUs
-            **(on_private_ray if controller_args.ray_address is None else {}),
-            **self.config.recipe.cluster.env,
-        }
+    def _options(self, index: int, environment: dict[str, str]) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(self._reservation, self._bundles[index // self.ranks_per_node])
-        return {"name": name, "num_cpus": 0, "runtime_env": {"env_vars": environment}, "scheduling_strategy": strategy}
+        runtime_env = {"env_vars": environment} if environment else None
+        return {"num_cpus": 0, "runtime_env": runtime_env, "scheduling_strategy": strategy}
 
 
 _remote: Any = ray.remote  # Its overloads leave out concurrency groups.
