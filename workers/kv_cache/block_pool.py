@@ -4,6 +4,8 @@ A prefix can resume only at a state snapshot, so a block is kept only while one 
 
 - The device evicts the least recently used pages that no request pins, and so a prefix's tail first. They are
   offloaded if the host can take them, and otherwise their node is dropped with all below it.
+- A prefix that several prompts share is offloaded with the first of them, even while it is in use. It stays on the
+  device too, and the host's prefixes are then whole when a restart empties the device.
 - The host makes room by dropping its copies of restored pages, and then snapshots, with the pages that led only there.
 - A snapshot slot must be free the moment that a request wants it, so the coldest snapshots are copied to the host
   beforehand, and evicting one from the device waits for nothing.
@@ -14,7 +16,7 @@ A prefix can resume only at a state snapshot, so a block is kept only while one 
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, count, dropwhile, islice
 from typing import NamedTuple
 
 from kimi_launch.workers.kv_cache.allocators import FreeList, HostPages, HostPool, PagePool, Units, packed
@@ -41,6 +43,7 @@ class PageMove(NamedTuple):
     start: int
     pages: Units
     host_pages: HostPages
+    evicts: bool = True  # Otherwise an offload leaves the pages on the device too.
 
 
 class StateMove(NamedTuple):
@@ -68,6 +71,7 @@ class TieredBlockPool:
         self._device_snapshots = SnapshotEvictionOrder(sizes.snapshots)
         self._host_snapshots = SnapshotEvictionOrder(self.host.max_snapshots if self.host else 0)
         self._restored: dict[Node, None] = {}  # These are in both tiers, so their host copies are the first to go.
+        self._offloading: set[Node] = set()  # Their pages are on their way to the host.
         self._num_ready_slots = min(settings.max_batch_size, -(-sizes.snapshots // 2))  # kept free or backed up
         self._unsent_pages: list[PageMove] = []
         self._unsent_states: list[StateMove] = []
@@ -107,6 +111,8 @@ class TieredBlockPool:
             self.evictable[head] = None
         if node in self._restored:
             self._restored[head] = None
+        if node in self._offloading:
+            self._offloading.add(head)
         return head
 
     def cache_pages(self, node: Node, pages: Units) -> Units:
@@ -209,14 +215,32 @@ class TieredBlockPool:
         self._offload_state(node)
         if node.host_state is None and not node.state_ref_count:
             self._drop_slot(node)
-        if self.host and node.host_pages is None:
-            counts = self.pages.count_by_owner(node.pages)
-            if (copy := self._allocate_on_host(node, counts, Priority.HIGH)) is not None:
-                self.num_offloading = [sum(pair) for pair in zip(self.num_offloading, counts, strict=True)]
-                host_pages = HostPages(self.pages.owners_of(node.pages), copy, self.host.page_bytes)
-                self._unsent_pages.append(PageMove(node, node.start, node.pages, host_pages))
-                return
-        self._finish_eviction(node)
+        if node.host_pages is None and self._offload_pages(node, evicts=True):
+            self._offload_shared_prefix(node)
+        else:
+            self._finish_eviction(node)
+
+    def _offload_pages(self, node: Node, *, evicts: bool) -> bool:
+        """Returns whether the host has room for a pinned node's pages. If so, their transfer takes over the pin."""
+        if not self.host:
+            return False
+        counts = self.pages.count_by_owner(node.pages)
+        if (copy := self._allocate_on_host(node, counts, Priority.HIGH)) is None:
+            return False
+        if evicts:
+            self.num_offloading = [sum(pair) for pair in zip(self.num_offloading, counts, strict=True)]
+        host_pages = HostPages(self.pages.owners_of(node.pages), copy, self.host.page_bytes)
+        self._unsent_pages.append(PageMove(node, node.start, node.pages, host_pages, evicts))
+        self._offloading.add(node)
+        return True
+
+    def _offload_shared_prefix(self, node: Node) -> None:
+        """Offloads those of its ancestors that requests are using, up from the nearest branch point."""
+        for shared in list(dropwhile(lambda each: len(each.children) < 2, node.upwards())):
+            if shared.ref_count and shared.pages and shared.host_pages is None and shared not in self._offloading:
+                self.pin(shared)
+                if not self._offload_pages(shared, evicts=False):
+                    self.unpin(shared)
 
     def _finish_eviction(self, node: Node) -> None:
         """Ends the eviction's own pin, and frees the pages unless a request has pinned them meanwhile."""
@@ -299,7 +323,8 @@ class TieredBlockPool:
         nodes = []
         for move in pages:
             counts, rest = self.pages.count_by_owner(move.pages), move.host_pages
-            self.num_offloading = [total - ended for total, ended in zip(self.num_offloading, counts, strict=True)]
+            if move.evicts:
+                self.num_offloading = [total - ended for total, ended in zip(self.num_offloading, counts, strict=True)]
             for node in reversed(list(move.node.upwards(move.start))):
                 own, rest = (rest, rest) if node is move.node else rest.cut(node.size)
                 if succeeded and node.in_tree:
@@ -307,7 +332,8 @@ class TieredBlockPool:
                     self.tree.emit_event(node, "mla_attention", "CPU", stored=True)
                 else:
                     self.host.free(own.copy)
-                nodes.append(node)
+                self._offloading.remove(node)
+                nodes.append((node, move.evicts))
         for node, _, copy in states:
             if succeeded and node.in_tree:
                 node.host_state = copy
@@ -316,8 +342,11 @@ class TieredBlockPool:
             else:
                 self.host.free(copy)
             self.unpin_state(node)
-        for node in reversed(nodes):
-            self._finish_eviction(node)
+        for node, evicts in reversed(nodes):
+            if evicts:
+                self._finish_eviction(node)
+            else:
+                self.unpin(node)
 
     # Across a restart
 

@@ -47,7 +47,7 @@ class Node:
                      `pages`   `host_pages`   `ref_count`
         IN USE       set       either         its requests
         EVICTABLE    set       either         0
-        OFFLOADING   set       None           the transfer, and any request that has hit it since
+        OFFLOADING   set       None           the transfer, and any request that uses it meanwhile
         ON HOST      empty     set            0
         RESTORING    empty     set            the request, which holds the new pages until the copy has ended
 

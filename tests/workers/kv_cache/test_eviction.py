@@ -127,3 +127,12 @@ def test_rolling_checkpoints_leave_room_for_a_shared_prefix():
         step(scheduler)
     scheduler.add_request(Request(id=9, prompt=[0] * 9, max_tokens=1))
     assert [prefill.prefix_len for prefill in scheduler.schedule().prefills] == [8]
+
+
+def test_conversations_on_the_host_outlive_a_restart_although_their_system_prompt_never_left_the_device():
+    before, after = (small(pages=12, checkpoints=10, host_cache_size=2**30) for _ in range(2))
+    prompts = [[0] * 12 + [token] * 13 for token in range(1, 7)]
+    assert [ask(before, prompt) for prompt in prompts][2:] == [12] * 4
+    assert before.stats.host_hit_tokens == 0
+    after.kv_cache_manager.block_pool.adopt_host_index(before.kv_cache_manager.block_pool.host_index())
+    assert ask(after, prompts[1]) == 24
