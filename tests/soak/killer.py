@@ -8,13 +8,13 @@ import time
 
 import psutil
 
-from tests.soak.client import Client
+from tests.soak.client import DEADLINE_S, Client
 from tests.soak.judge import Fault, Outage, judge_restart
 from tests.support.deployments.server import is_alive, wait_until
 
 RANK, HOLDER, ROLLING = "a rank", "a rank and its holder", "a rolling restart"
 
-_INTERVAL_S, _FLEET_INTERVAL_S = 180, 90
+_INTERVAL_S, _FLEET_INTERVAL_S = 180, 135
 _SHARE_WITH_KILLS = 0.6
 _RESTART_DEADLINE_S = 240
 
@@ -37,7 +37,9 @@ class Killer:
         began, count = time.monotonic(), len(self._status()["instances"])
         turns = itertools.chain.from_iterable(random.sample(range(count), count) for _ in itertools.count())
         for time_s, fault in faults:
-            if stop.wait(max(began + time_s - time.monotonic(), 0)):
+            # A request that two kills have met is failed by design, so none that keeps its deadline may meet two.
+            earliest = max((each.began + DEADLINE_S for each in self._ledger.outages), default=0)
+            if stop.wait(max(max(began + time_s, earliest) - time.monotonic(), 0)):
                 return
             with self._ledger.watching(fault):
                 if fault == ROLLING:
