@@ -366,7 +366,7 @@ def test_named_keys_are_mounted_by_themselves_only_with_a_warning(site):
     def job(path, *mounts):
         path.write_text("- {name: a, key: b}")
         _, script, text = site.sbatch(
-            "demo", f"--set=server.api_keys_file={path}", container={"image": "a", "mounts": mounts}
+            "demo", f"--set=server.api_keys_file={os.path.relpath(path)}", container={"image": "a", "mounts": mounts}
         )
         return "/keys:ro" in script, "keep the old keys" in text
 
