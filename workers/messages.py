@@ -229,6 +229,7 @@ class RequestOutput:
     finish_reason: FinishReason | None = None
     error: str | None = None
     cached_tokens: int = 0  # in the first output: prompt tokens that were not computed
+    prefill_s: float | None = field(default=None, compare=False)  # in the first output: since its first step's plan
 
 
 @dataclass(frozen=True, slots=True)

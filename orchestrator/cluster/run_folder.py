@@ -41,6 +41,10 @@ class RunFolder:
         return self.path / "controller.log"
 
     @property
+    def request_log(self) -> Path:
+        return self.path / "requests.jsonl"
+
+    @property
     def ray_logs(self) -> Path:
         return self.path / "ray-logs"
 

@@ -19,9 +19,10 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kimi_launch.orchestrator.server import direct_writes
 from kimi_launch.orchestrator.server.body import MAX_BODY_BYTES
-from kimi_launch.orchestrator.server.error_responses import error_response
+from kimi_launch.orchestrator.server.error_responses import error_response, id_headers
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.server.queue import RETRY_AFTER_S
+from kimi_launch.orchestrator.server.records import record_of
 
 logger = logging.getLogger(__name__)
 
@@ -204,7 +205,9 @@ class Connection(H11Protocol):
 
 def _refusal(scope: Scope, status: int, reason: str) -> bytes:
     body = error_response(scope, ApiError(reason, status=status)).body
+    record_of(scope).status = status
+    ids = "".join(f"{name.decode()}: {value.decode()}\r\n" for name, value in id_headers(scope))
     return (
-        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n"
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ncontent-type: application/json\r\n{ids}"
         f"content-length: {len(body)}\r\nretry-after: {RETRY_AFTER_S}\r\nconnection: close\r\n\r\n"
     ).encode() + body

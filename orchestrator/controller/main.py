@@ -23,6 +23,7 @@ from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.controller.kv_events.publisher import publishing
 from kimi_launch.orchestrator.controller.supervisor import Supervisor
 from kimi_launch.orchestrator.monitoring.ray_export import RayExporter
+from kimi_launch.orchestrator.monitoring.recorders import open_recorders
 from kimi_launch.orchestrator.preflight.deployment_config import DeploymentConfig
 from kimi_launch.orchestrator.server.app import create_app
 from kimi_launch.orchestrator.server.key_ring import KeyRing
@@ -86,11 +87,19 @@ class Controller:
         )
         sites = await make_sites(controller_args, instances, self._reservation, self._tell)
         replicas = [each.settings for each in instances for _ in each.replicas]
-        with publishing(deployment_config.recipe.kv_events, replicas) as publishers:
+        with (
+            publishing(deployment_config.recipe.kv_events, replicas) as publishers,
+            open_recorders(server, controller_args.run_folder.request_log) as recorders,
+        ):
             supervisor = Supervisor(deployment_config.recipe, sites, model, publishers, dashboard_url, self._tell)
             self._supervisor = supervisor
             app = create_app(
-                supervisor, model, self._key_ring(server.api_keys_file), RayExporter(), cors_origins=server.cors_origins
+                supervisor,
+                model,
+                self._key_ring(server.api_keys_file),
+                RayExporter(),
+                cors_origins=server.cors_origins,
+                recorders=recorders,
             )
             heap.tune_garbage_collector()
             async with serving_http(app, open_port(controller_args.listener_fd)):

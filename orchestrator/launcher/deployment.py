@@ -22,6 +22,7 @@ from kimi_launch.orchestrator.launcher.display import Display
 from kimi_launch.orchestrator.launcher.requeued import claim_kept_port, kept_key
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
 from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, find_expected_nodes, wait_for_nodes
+from kimi_launch.orchestrator.monitoring.recorders import require_tracing_extra
 from kimi_launch.orchestrator.preflight.verdict import prepare, require_feasible
 from kimi_launch.orchestrator.recipe import Recipe, RecipeSource, given, read_recipe
 from kimi_launch.orchestrator.recipe.keys_file import read_keys_file
@@ -87,6 +88,7 @@ def launch(
         inputs, report = require_feasible(recipe)
         for warning in report.warnings:
             display.warn(warning.message)
+        require_tracing_extra(recipe.server)
         resources = ResourceRequest(report.gpu, report.nodes, ranks_per_node(recipe))
         if ray_address is None:
             require_machine(resources, GPUS)
@@ -129,7 +131,7 @@ def launch(
             named_keys=named_keys,
             home=str(Path.home()),
             node_address=expected.address,
-            looks_up_names=bool(recipe.server.image_hosts or recipe.kv_events),
+            looks_up_names=bool(recipe.server.image_hosts or recipe.server.otlp_traces_endpoint or recipe.kv_events),
         )
         controller = ControllerProcess(controller_args, display.show, recipe.supervision.drain_timeout_s)
         stack.enter_context(controller.keeping_failure())

@@ -187,7 +187,7 @@ def _on_cpus(inputs: PreflightInput, folder: str) -> Changes:
         "cluster": {"gpu": "cpu"},
         "instances": _instances(inputs),
         "kernels": None,
-        "server": {"port": 0},
+        "server": {"port": 0},  # a real collector must not get the miniature's traces
         "pp_partition": list(settings.pp_partition) or None,  # the miniature's own bytes would move the boundaries
         "min_sequence_parallel_tokens": _sequence_parallel_tokens(inputs),
         "max_batch_size": min(recipe.max_batch_size, len(PROMPT_LENGTHS)),

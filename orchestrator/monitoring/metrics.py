@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from kimi_launch.orchestrator.monitoring.request_counts import RequestCounts
 from kimi_launch.orchestrator.monitoring.traffic import Durations, Traffic
 
 Kind = Literal["counter", "gauge", "histogram"]
@@ -23,8 +24,10 @@ class Reading:
     counts: tuple[int, ...] = ()  # Only a histogram has these, as in `Durations`.
 
 
-def read_metrics(model_name: str, traffic: Traffic, status: dict[str, Any] | None) -> list[Reading]:
-    readings = [*_of_traffic(traffic)]
+def read_metrics(
+    model_name: str, traffic: Traffic, requests: RequestCounts, unlogged: int, status: dict[str, Any] | None
+) -> list[Reading]:
+    readings = [*_of_traffic(traffic), *_of_requests(requests, unlogged)]
     if status is not None:
         readings += [*_of_engines(status), *_of_fleet(status), *_of_cache(status["cache"]), *_of_ranks(status["ranks"])]
     for reading in readings:
@@ -43,12 +46,24 @@ def _of_traffic(traffic: Traffic) -> Iterator[Reading]:
     yield _counter("vllm:generation_tokens", "Generated tokens.", traffic.generated_tokens)
     for reason, count in traffic.finished.items():
         yield _counter("vllm:request_success", "Finished sequences.", count, finished_reason=reason)
+    yield _histogram("vllm:request_queue_time_seconds", "From submission to the first step.", traffic.queue)
     yield _histogram("vllm:time_to_first_token_seconds", "From submission to the first token.", traffic.first_token)
     yield _histogram("vllm:inter_token_latency_seconds", "Between a sequence's outputs.", traffic.between_outputs)
     yield _histogram(
         "vllm:request_time_per_output_token_seconds", "A sequence's mean wait for a later token.", traffic.per_token
     )
     yield _histogram("vllm:e2e_request_latency_seconds", "From submission to the last token.", traffic.end_to_end)
+
+
+def _of_requests(requests: RequestCounts, unlogged: int) -> Iterator[Reading]:
+    """As in vLLM, `status` is a class such as `4xx`. The status itself is in `code`."""
+    for (route, method, code), count in requests.by_status.items():
+        labels = {"handler": route, "method": method, "status": f"{str(code)[0]}xx", "code": code}
+        yield _counter("http_requests", "Finished HTTP requests, but for polling.", count, **labels)
+    for name, tokens in requests.tokens.items():
+        for kind, count in tokens.items():
+            yield _counter("kimi:key_tokens", "Tokens of finished requests, by key.", count, key_name=name, kind=kind)
+    yield _counter("kimi:unlogged_requests", "Requests whose line could not be written.", unlogged)
 
 
 def _of_engines(status: dict[str, Any]) -> Iterator[Reading]:

@@ -10,6 +10,9 @@ from typing import Any
 from kimi_launch.orchestrator.backend import Abort, Backend, OutputListener, Unavailable
 from kimi_launch.orchestrator.monitoring.history import History
 from kimi_launch.orchestrator.monitoring.metrics import Reading, read_metrics
+from kimi_launch.orchestrator.monitoring.recorders import Recorders
+from kimi_launch.orchestrator.monitoring.request_counts import RequestCounts
+from kimi_launch.orchestrator.monitoring.request_record import RequestRecord
 from kimi_launch.orchestrator.monitoring.traffic import SequenceMeter, Traffic
 from kimi_launch.workers.messages import Request
 
@@ -21,23 +24,27 @@ Exporter = Callable[[Sequence[Reading]], None]  # called in a thread, after each
 
 
 class Monitor:
-    """The monitor is a `Backend` that wraps another and measures it, as a stat logger does in vLLM.
+    """The monitor measures the requests that it submits to a backend, as a stat logger does in vLLM.
 
     It asks for the status on its own clock, so that the ranks are asked no more often for being watched.
     """
 
-    def __init__(self, backend: Backend, model_name: str, exporter: Exporter | None = None) -> None:
+    def __init__(
+        self, backend: Backend, model_name: str, exporter: Exporter | None = None, recorders: Recorders | None = None
+    ) -> None:
         self._backend = backend
         self._model_name = model_name
         self._exporter = exporter
+        self._recorders = recorders or Recorders()
+        self._requests = RequestCounts()
         self._began = time.monotonic()
         self._traffic = Traffic()
         self._history = History()
         self._sample: dict[str, Any] | None = None
         self._first_sample_tried = asyncio.Event()
 
-    def submit(self, request: Request, listener: OutputListener) -> Abort:
-        meter = SequenceMeter(self._traffic, request, listener)
+    def submit(self, record: RequestRecord, request: Request, listener: OutputListener) -> Abort:
+        meter = SequenceMeter(self._traffic, record, request, listener)
         abort = self._backend.submit(request, meter)
 
         def count_and_abort() -> None:
@@ -46,26 +53,20 @@ class Monitor:
 
         return count_and_abort
 
-    async def reset_prefix_cache(self) -> None:
-        await self._backend.reset_prefix_cache()
-
-    async def restart(self, instance: int | None) -> list[int]:
-        return await self._backend.restart(instance)
-
-    def unhealthy_reason(self) -> str | None:
-        return self._backend.unhealthy_reason()
-
-    async def status(self) -> dict[str, Any]:
-        return await self._backend.status()
+    def add_request(self, record: RequestRecord) -> None:
+        """Counts, traces and logs an HTTP request that has ended."""
+        self._requests.add(record)
+        self._recorders.add(record)
 
     def readings(self) -> list[Reading]:
-        return read_metrics(self._model_name, self._traffic, self._latest())
+        unlogged = self._recorders.log.num_dropped if self._recorders.log else 0
+        return read_metrics(self._model_name, self._traffic, self._requests, unlogged, self._latest())
 
     async def overview(self) -> dict[str, Any]:
         """Returns the body of `GET /overview`."""
         await self._first_sample_tried.wait()
         if (status := self._latest()) is None:
-            raise Unavailable(self.unhealthy_reason() or "the deployment has not told its status yet")
+            raise Unavailable(self._backend.unhealthy_reason() or "the deployment has not told its status yet")
         traffic = self._traffic
         return status | {
             "model": self._model_name,
@@ -75,6 +76,7 @@ class Monitor:
                 "cached_tokens": traffic.cached_tokens,
                 "generated_tokens": traffic.generated_tokens,
                 "finished": dict(traffic.finished),
+                "failed_requests": {str(code): count for code, count in sorted(self._requests.failed.items())},
             },
             "history": self._history.points(),
         }
@@ -109,7 +111,7 @@ class Monitor:
             await asyncio.to_thread(self._exporter, self.readings())
 
     def _latest(self) -> dict[str, Any] | None:
-        return None if self._sample is None else self._sample | {"trouble": self.unhealthy_reason()}
+        return None if self._sample is None else self._sample | {"trouble": self._backend.unhealthy_reason()}
 
     def _uptime_s(self) -> float:
         return time.monotonic() - self._began

@@ -95,6 +95,7 @@ def _sums(overview: dict[str, Any]) -> Table:
     preemptions = sum(replica["preemptions"] for replica in overview["replicas"])
     rows = {
         "finished": ", ".join(f"{count:,} {reason}" for reason, count in totals["finished"].items()),
+        **_failed_requests(totals),
         "tokens": "{generated_tokens:,} generated, {prompt_tokens:,} in prompts, {cached_tokens:,} cached".format(
             **totals
         ),
@@ -111,6 +112,12 @@ def _sums(overview: dict[str, Any]) -> Table:
     for label, value in rows.items():
         table.add_row(label, _text(value))
     return table
+
+
+def _failed_requests(totals: dict[str, Any]) -> dict[str, str]:
+    if (failed := totals.get("failed_requests")) is None:  # an older server
+        return {}
+    return {"failed requests": ", ".join(f"{count:,} with {status}" for status, count in failed.items()) or "0"}
 
 
 def _moved_requests(overview: dict[str, Any]) -> dict[str, str]:

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from time import perf_counter
 
 from kimi_launch.orchestrator.backend import OutputListener
+from kimi_launch.orchestrator.monitoring.request_record import RequestRecord
 from kimi_launch.workers.messages import Request, RequestOutput
 
 # The buckets' upper bounds, in seconds, run from a GPU's decode step to the prefill of a million tokens.
@@ -35,6 +36,7 @@ class Traffic:
         self.generated_tokens = 0
         self.later_tokens = 0  # those whose waits make up `between_outputs`
         self.finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
+        self.queue = Durations()
         self.first_token = Durations()
         self.between_outputs = Durations()
         self.per_token = Durations()
@@ -52,12 +54,14 @@ class SequenceMeter:
         "_latest",
         "_listener",
         "_prefilled",
+        "_record",
         "_request",
         "_traffic",
     )
 
-    def __init__(self, traffic: Traffic, request: Request, listener: OutputListener) -> None:
+    def __init__(self, traffic: Traffic, record: RequestRecord, request: Request, listener: OutputListener) -> None:
         self._traffic = traffic
+        self._record = record
         self._request = request
         self._listener = listener
         self._began = self._first = self._latest = perf_counter()
@@ -104,7 +108,14 @@ class SequenceMeter:
         traffic.cached_tokens += output.cached_tokens
         if not self._request.score_prompt:
             traffic.queried_tokens += prompt_tokens
+        now, record = perf_counter(), self._record
+        # The leader times only the prefill, so that the rest takes in every wait, here and there, by one clock.
+        queue_s = max(now - self._began - (output.prefill_s or 0.0), 0.0)
+        traffic.queue.add(queue_s)
+        if record.queue_s is None:
+            record.queue_s = queue_s
         if output.token_ids:
-            self._first = self._latest = perf_counter()
+            self._first = self._latest = now
+            record.first_token_s = record.first_token_s or record.elapsed_s()
             traffic.first_token.add(self._first - self._began)
             traffic.generated_tokens += len(output.token_ids)

@@ -73,6 +73,14 @@ def _origin(text: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
+def _traces_url(text: str) -> str:
+    """Returns the URL with OTLP's usual path, if it has none."""
+    url = re.fullmatch(r"(https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?)(/[!-~]*)?", text, re.ASCII)
+    if url is None or int(url[2] or 0) > 65535:
+        raise ValueError("Input should be the URL of a collector's HTTP port (not gRPC), such as http://collector:4318")
+    return f"{url[1]}/v1/traces" if url[3] in (None, "/") else text
+
+
 class Section(BaseModel):
     """This is the base of a recipe and its sections, which are frozen and treat an empty key as an absent one."""
 
@@ -295,6 +303,10 @@ class Server(Section):
     """Lets a request go ahead of others with a [`priority`](api.md#priority) below 0. Any may give way to them."""
     image_hosts: list[Annotated[Text, Field(min_length=1)]] = Field(default_factory=list)
     """The hosts from which images may be [fetched](images.md#fetching)."""
+    request_log: bool = True
+    """Writes [a line for each request](monitoring.md#the-request-log) to the run folder, with none of its text."""
+    otlp_traces_endpoint: Annotated[Text, AfterValidator(_traces_url)] | None = None
+    """The OTLP/HTTP collector for [traces](monitoring.md#traces), such as `http://collector:4318`."""
 
 
 class Supervision(Section):

@@ -15,6 +15,7 @@ from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.monitoring.exposition import CONTENT_TYPE, prometheus_text
 from kimi_launch.orchestrator.monitoring.monitor import Exporter, Monitor
 from kimi_launch.orchestrator.monitoring.page import page_response
+from kimi_launch.orchestrator.monitoring.recorders import Recorders
 from kimi_launch.orchestrator.server.anthropic.reply import MessagesReply
 from kimi_launch.orchestrator.server.anthropic.request import count_tokens
 from kimi_launch.orchestrator.server.auth import RequireKey
@@ -29,6 +30,8 @@ from kimi_launch.orchestrator.server.openai.chat.reply import ChatReply
 from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
 from kimi_launch.orchestrator.server.openai.responses.reply import prepare_response
 from kimi_launch.orchestrator.server.queue import RequestQueue
+from kimi_launch.orchestrator.server.recording import RecordRequests
+from kimi_launch.orchestrator.server.records import record_of
 from kimi_launch.orchestrator.server.restart import restart_instances
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import GeneratedResponse, Json, LongJsonResponse, json_response
@@ -41,8 +44,9 @@ def create_app(
     exporter: Exporter | None = None,
     *,
     cors_origins: Sequence[str] = (),
+    recorders: Recorders | None = None,
 ) -> ASGIApp:
-    monitor = Monitor(backend, model.name, exporter)
+    monitor = Monitor(backend, model.name, exporter, recorders)
     app = FastAPI(
         lifespan=lambda _: monitor.sampling(),
         openapi_url=None,  # and so no docs pages, which load scripts from a CDN
@@ -68,8 +72,9 @@ def create_app(
         return GeneratedResponse(monitor, queue, lambda body: ChatReply(body, model))
 
     @app.post("/v1/responses")
-    async def responses() -> Response:
-        return GeneratedResponse(monitor, queue, lambda body: prepare_response(body, model))
+    async def responses(request: Request) -> Response:
+        record = record_of(request.scope)
+        return GeneratedResponse(monitor, queue, lambda body: prepare_response(body, model, record))
 
     @app.post("/v1/messages")
     async def messages() -> Response:
@@ -136,10 +141,12 @@ def create_app(
     async def page() -> Response:
         return page_response()
 
+    recorded = RecordRequests(app, app.routes, monitor.add_request)
     if not cors_origins:
-        return app
+        return recorded
     # It stands outermost, since a browser's preflight has no key and a page must be able to read every error.
-    return CORSMiddleware(app, cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"])
+    exposed = ["Retry-After", "X-Request-Id", "Request-Id"]
+    return CORSMiddleware(recorded, cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

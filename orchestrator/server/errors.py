@@ -27,11 +27,12 @@ class ApiError(Exception):
         self.code = code
         self.headers = headers
 
-    def body(self) -> dict[str, Any]:
+    def body(self, request_id: str) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         if self.status == 429:
             kind = "rate_limit_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": fields | {"request_id": request_id}}
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, Self
 
-from kimi_launch.orchestrator.backend import Abort, Backend, Unavailable
+from kimi_launch.orchestrator.backend import Abort, OutputListener, Unavailable
 from kimi_launch.orchestrator.server.errors import ApiError
 from kimi_launch.orchestrator.utils.wakeup import Wakeup
 from kimi_launch.workers.messages import Request, RequestOutput
@@ -14,12 +14,18 @@ request_ids = itertools.count(1)
 
 _STARTED_AT_ONCE = 32  # choices in one turn of the event loop, since routing each takes a fraction of a millisecond
 
+Submit = Callable[[Request, OutputListener], Abort]  # as `Backend.submit`
+
 
 class Choice(Protocol):
     """A choice is one sequence of a request. It gathers the engine's outputs until the reply takes them."""
 
     request: Request
     finish_reason: str | None  # Setting it before the engine has finished aborts the request.
+    cached_tokens: int
+
+    @property
+    def completion_tokens(self) -> int: ...
 
     def add(self, output: RequestOutput) -> None: ...
 
@@ -35,13 +41,11 @@ class Generation:
     Leaving the context aborts whatever is still in the engine.
     """
 
-    __slots__ = ("_aborts", "_backend", "_choices", "_failure", "_on_advance", "_reader", "_unfinished", "advanced")
+    __slots__ = ("_aborts", "_choices", "_failure", "_on_advance", "_reader", "_submit", "_unfinished", "advanced")
 
-    def __init__(
-        self, backend: Backend, choices: Sequence[Choice], on_advance: Callable[[], None] = _do_nothing
-    ) -> None:
+    def __init__(self, submit: Submit, choices: Sequence[Choice], on_advance: Callable[[], None] = _do_nothing) -> None:
         self.advanced: set[int] = set()  # the choices that have had outputs since they were last taken
-        self._backend = backend
+        self._submit = submit
         self._choices = choices
         self._on_advance = on_advance
         self._unfinished = len(choices)
@@ -54,7 +58,7 @@ class Generation:
             for index, choice in enumerate(self._choices):
                 if index and index % _STARTED_AT_ONCE == 0:
                     await asyncio.sleep(0)
-                self._aborts.append(self._backend.submit(choice.request, _ChoiceListener(self, index)))
+                self._aborts.append(self._submit(choice.request, _ChoiceListener(self, index)))
         except BaseException:
             await self.__aexit__()
             raise

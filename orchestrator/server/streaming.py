@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, Protocol
 
@@ -12,14 +13,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kimi_launch.orchestrator.backend import Backend, Unavailable
+from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.monitoring.monitor import Monitor
+from kimi_launch.orchestrator.monitoring.request_record import RequestRecord
 from kimi_launch.orchestrator.server.affinity import session_in_headers
 from kimi_launch.orchestrator.server.body import read_body
 from kimi_launch.orchestrator.server.direct_writes import BodyWriter, body_writer_of
 from kimi_launch.orchestrator.server.errors import ApiError
-from kimi_launch.orchestrator.server.generation import Choice, Generation
+from kimi_launch.orchestrator.server.generation import Choice, Generation, Submit
 from kimi_launch.orchestrator.server.json_pieces import batches, encode_pieces
 from kimi_launch.orchestrator.server.queue import RequestQueue
+from kimi_launch.orchestrator.server.records import note_choices, note_failure, record_of
 from kimi_launch.orchestrator.utils.racing import race
 
 logger = logging.getLogger(__name__)
@@ -66,7 +70,7 @@ class Reply(Protocol):
 
     def closing(self) -> bytes: ...
 
-    def failure(self, error: Exception) -> bytes:
+    def failure(self, error: Exception, request_id: str) -> bytes:
         """Returns the events that end the stream in place of `closing`."""
 
 
@@ -108,9 +112,9 @@ class GeneratedResponse(Response):
     may return a finished response, which is then sent as it is.
     """
 
-    def __init__(self, backend: Backend, queue: RequestQueue, prepare: Callable[[bytes], Reply | Response]) -> None:
+    def __init__(self, monitor: Monitor, queue: RequestQueue, prepare: Callable[[bytes], Reply | Response]) -> None:
         super().__init__()
-        self._backend = backend
+        self._monitor = monitor
         self._queue = queue
         self._prepare = prepare
 
@@ -124,14 +128,20 @@ class GeneratedResponse(Response):
             if (session := session_in_headers(scope)) is not None:
                 for choice in reply.choices:
                     choice.request = replace(choice.request, session=session)
+            record = record_of(scope)
+            record.stream, record.prepare_s = reply.streamed, record.elapsed_s()
+            submit = partial(self._monitor.submit, record)
             if reply.streamed:
-                answer = _EventStream(self._backend, reply, self._queue, send, body_writer_of(scope)).run()
+                answer = _EventStream(submit, reply, self._queue, send, body_writer_of(scope)).run(record)
             else:
-                answer = self._send_whole(reply, send)
-            await race(answer, _client_gone(receive))
+                answer = self._send_whole(submit, reply, send)
+            try:
+                await race(answer, _client_gone(receive))
+            finally:
+                note_choices(record, reply.choices)
 
-    async def _send_whole(self, reply: Reply, send: Send) -> None:
-        async with Generation(self._backend, reply.choices) as generation:
+    async def _send_whole(self, submit: Submit, reply: Reply, send: Send) -> None:
+        async with Generation(submit, reply.choices) as generation:
             await generation.finished()
         await LongJsonResponse(reply.whole(), self._queue).send_with(send)
 
@@ -145,9 +155,9 @@ class _EventStream:
     __slots__ = ("_generation", "_idle", "_ping_due", "_queue", "_reply", "_send", "_silent", "_unsent", "_writer")
 
     def __init__(
-        self, backend: Backend, reply: Reply, queue: RequestQueue, send: Send, writer: BodyWriter | None
+        self, submit: Submit, reply: Reply, queue: RequestQueue, send: Send, writer: BodyWriter | None
     ) -> None:
-        self._generation = Generation(backend, reply.choices, self._on_advance)
+        self._generation = Generation(submit, reply.choices, self._on_advance)
         self._reply = reply
         self._queue = queue
         self._send = send
@@ -157,7 +167,7 @@ class _EventStream:
         self._silent = False  # in this period of `KEEP_ALIVE_S`
         self._ping_due = False
 
-    async def run(self) -> None:
+    async def run(self, record: RequestRecord) -> None:
         async with self._generation:
             await self._generation.admitted(ADMISSION_WAIT_S)
             await self._send({"type": "http.response.start", "status": 200, "headers": [*_RAW_STREAM_HEADERS]})
@@ -167,8 +177,9 @@ class _EventStream:
                 ending = self._reply.closing()
             except Exception as error:
                 if not isinstance(error, ApiError | Unavailable):
-                    logger.exception("a stream failed")
-                ending = self._reply.failure(error)
+                    logger.exception("the stream of request %s failed", record.request_id)
+                note_failure(record, error)
+                ending = self._reply.failure(error, record.request_id)
                 error.__traceback__ = None  # Its frames would keep the prompts in a cycle.
         await self._send({"type": "http.response.body", "body": ending, "more_body": False})
 

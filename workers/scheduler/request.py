@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import Future
 from itertools import takewhile
+from time import perf_counter
 
 from kimi_launch.workers.kv_cache.hashing import BlockHasher
 from kimi_launch.workers.kv_cache.request_blocks import RequestBlocks
@@ -58,6 +59,7 @@ class RequestState:
         "overdue_at",
         "page_due_at",
         "plain_until",
+        "prefill_began",
         "refused_at",
         "request",
         "scoring",
@@ -85,6 +87,7 @@ class RequestState:
         self.overdue_at = 0.0  # on the clock of the `PrefillPolicy`
         # This is the prefix hit with which it first ran, and 0 once that has been reported.
         self.num_cached_tokens: int | None = 0 if request.output_ids else None
+        self.prefill_began: float | None = None  # from its first step until its first output
         self.num_tokens_when_preempted = 0
         self.compiling: Future[Matcher] | None = None
         self.matcher: Matcher | None = None  # once it has been compiled, if the request has a constraint
@@ -124,6 +127,12 @@ class RequestState:
         if self.token_ids is self.request.prompt:
             self.token_ids = blocks.token_ids = TokenIds()
             self.token_ids.extend(self.request.prompt)  # This leaves room to grow, so the first token copies nothing.
+
+    def start(self) -> None:
+        """Notes that a step has been planned for it, for the first time since it was admitted."""
+        self.started = True
+        if self.prefill_began is None and len(self.token_ids) == len(self.request.prompt):
+            self.prefill_began = perf_counter()
 
     def reset_for_readmission(self) -> None:
         """Forgets what lasts only while the request runs. Its tokens, grammar and drafting record stay."""
@@ -169,11 +178,14 @@ class RequestState:
         scoring, self.scoring = self.scoring, None
         scores = scoring.unreported if scoring else None
         cached, self.num_cached_tokens = self.num_cached_tokens or 0, 0
+        prefill_s = None
+        if self.prefill_began is not None:
+            prefill_s, self.prefill_began = perf_counter() - self.prefill_began, None
         if token_id == NOT_FINITE or (scoring and not scoring.finite):
             return RequestOutput(self.request.id, [], finish_reason="error", error=NOT_FINITE_ERROR)
         table = None if logprobs is None else LogprobTable(len(logprobs.top))
         if len(self.token_ids) >= self.length_limit:  # The prompt left no room for an output.
-            return RequestOutput(self.request.id, [], table, scores, "length", None, cached)
+            return RequestOutput(self.request.id, [], table, scores, "length", None, cached, prefill_s)
         if self.matcher and not self.matcher.accept(token_id):
             return RequestOutput(self.request.id, [], finish_reason="error", error=self.matcher.failure())
         self.token_ids.append(token_id)
@@ -184,7 +196,7 @@ class RequestState:
             reason = "stop"
         elif len(self.token_ids) == self.length_limit:
             reason = "length"
-        return RequestOutput(self.request.id, [token_id], table, scores, reason, None, cached)
+        return RequestOutput(self.request.id, [token_id], table, scores, reason, None, cached, prefill_s)
 
     def extend_output(self, output: RequestOutput, token_id: int, logprobs: Logprobs | None) -> None:
         """Takes a further token of the same step into `output`, unless the request has finished."""

@@ -328,7 +328,7 @@ class Scheduler:
         may_draft = len(request.stop_ids) <= MAX_DRAFT_STOP_IDS and not state.num_left_to_importer
         if self.settings.max_draft_len and state.spec is None and may_draft:
             state.spec = self.draft_planner.new_request(state.token_ids)
-        state.started = True
+        state.start()
 
     # Admission and preemption
 

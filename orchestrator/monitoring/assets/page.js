@@ -51,11 +51,14 @@ const svg = (tag, attributes, ...children) =>
 function figures({ totals, speculation, replicas, cache, restarts, non_finite_failures, ...fleet }) {
   const handovers = ["handed-over", "Handed over", count(fleet.handed_over_requests),
     `${count(fleet.failed_handovers)} failed, ${short(fleet.transferred_tokens)} tokens moved`];
-  const { stop, length, abort, error } = totals.finished;
+  const { stop, length, abort } = totals.finished;
+  const failed = Object.entries(totals.failed_requests);
   const preemptions = replicas.reduce((sum, replica) => sum + replica.preemptions, 0);
   const { accepted_tokens: accepted, drafted_tokens: drafted } = speculation;
   return [
-    ["answered", "Answered", count(stop + length), `${count(error)} failed, ${count(abort)} cancelled`],
+    ["answered", "Answered", count(stop + length), `${count(abort)} cancelled`],
+    ["failed", "Failed requests", count(failed.reduce((sum, [, number]) => sum + number, 0)),
+      failed.map(([status, number]) => `${count(number)} with ${status}`).join(", ") || "since the start"],
     ["generated", "Generated tokens", count(totals.generated_tokens), `${count(totals.prompt_tokens)} in prompts`],
     ["cached", "Prompts from cache", ratio(totals.cached_tokens, totals.prompt_tokens),
       `${short(cache.device.hit_tokens)} device, ${short(cache.host.hit_tokens)} host`],

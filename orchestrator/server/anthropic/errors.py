@@ -22,7 +22,7 @@ class ThreadUnsupported(InvalidRequest):
         super().__init__("thread", "this server stores no conversations; leave it out, and send all of `messages`")
 
 
-def error_body(error: Exception) -> Json:
+def error_body(error: Exception, request_id: str) -> Json:
     failure = as_api_error(error)
     fields: Json = {"type": _TYPES.get(failure.status, "api_error"), "message": str(failure)}
     if isinstance(error, ContextOverflow):
@@ -31,4 +31,4 @@ def error_body(error: Exception) -> Json:
     elif isinstance(error, ThreadUnsupported):
         # On this code, the SDK's tool runner repeats the request without a thread.
         fields["details"] = {"error_code": "thread_unsupported_request"}
-    return {"type": "error", "error": fields}
+    return {"type": "error", "error": fields, "request_id": request_id}

@@ -55,8 +55,8 @@ class MessagesReply:
         ending = named_event({"type": "message_delta", "delta": self._stop(), "usage": self._usage()})
         return ending + named_event({"type": "message_stop"})
 
-    def failure(self, error: Exception) -> bytes:
-        return named_event(error_body(error))
+    def failure(self, error: Exception, request_id: str) -> bytes:
+        return named_event(error_body(error, request_id))
 
     def _start(self) -> bytes:
         if self._started:

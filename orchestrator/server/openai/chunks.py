@@ -38,8 +38,8 @@ class ChunkStream(ABC):
     def closing(self) -> bytes:
         return _events(self.closing_chunks()) + _DONE
 
-    def failure(self, error: Exception) -> bytes:
-        return _events([as_api_error(error).body()]) + _DONE
+    def failure(self, error: Exception, request_id: str) -> bytes:
+        return _events([as_api_error(error).body(request_id)]) + _DONE
 
 
 def chunk_template(chunk: Json) -> bytes:

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 from importlib.resources import files
@@ -9,15 +10,17 @@ import pytest
 
 from kimi_launch.orchestrator.backend import Unavailable
 from kimi_launch.orchestrator.controller.instance import State
-from kimi_launch.orchestrator.monitoring import monitor
+from kimi_launch.orchestrator.monitoring import monitor, request_counts
 from kimi_launch.orchestrator.monitoring.history import SPAN_S, History
+from kimi_launch.orchestrator.monitoring.request_record import RequestRecord
 from kimi_launch.orchestrator.monitoring.traffic import Traffic
+from kimi_launch.workers.messages import RequestOutput
 from tests.orchestrator.server.harness import EOS, HANG, serving, status_report, wait_until
 from tests.support.deployments.metrics import Scrape
 
 NAME = 'a "model"\\ with\nbreaks'
 KEY = "sesame"
-METRIC = re.compile(r"\b(?:vllm|kimi):\w+")
+METRIC = re.compile(r"\b(?:(?:vllm|kimi):|http_requests)\w+")
 
 
 def scrape(api):
@@ -82,6 +85,57 @@ def test_a_client_that_leaves_aborts_each_of_its_sequences(api):
         next(response.iter_lines())
     wait_until(lambda: finished(api) == {"abort": 2})
     assert len(api.backend.cancelled) == 2
+
+
+def test_http_statuses_are_counted_under_labels_that_no_client_chooses(api):
+    api.backend.play(b"a", "no good")
+    api.complete(stream=True)
+    for number in range(3):
+        api.complete(n=0)
+        api.get(f"/v1/models/name-{number}")
+        api.request(f"METHOD{number}", f"/path-{number}")
+    api.post("/v1/messages", headers={"Authorization": "Bearer wrong"})
+    samples = [each for each in scrape(api).samples if each.name == "http_requests_total"]
+    assert {tuple(map(each.labels.get, ("method", "handler", "status", "code"))): each.value for each in samples} == {
+        ("POST", "/v1/completions", "2xx", "200"): 1,
+        ("POST", "/v1/completions", "4xx", "400"): 3,
+        ("GET", "/v1/models/{name}", "4xx", "404"): 3,
+        ("other", "none", "4xx", "404"): 3,
+        ("POST", "/v1/messages", "4xx", "401"): 1,
+    }
+    assert api.get("/overview").json()["totals"]["failed_requests"] == {"400": 3, "401": 1, "404": 6, "500": 1}
+
+
+def test_tokens_by_key_are_those_of_the_usage(api):
+    api.backend.play(b"ab", b"cde", cached_tokens=2)
+    usage = api.complete(prompt="Hello", n=2, stop="d").json()["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (5, 8)
+    assert [scrape(api).value("kimi:key_tokens_total", kind=kind) for kind in ("prompt", "cached", "output")] == [
+        5,
+        2,
+        8,
+    ]
+
+
+def test_the_names_of_keys_are_bounded(monkeypatch):
+    monkeypatch.setattr(request_counts, "MAX_KEY_NAMES", 2)
+    counts = request_counts.RequestCounts()
+    for name in "abcda":
+        counts.add(RequestRecord(request_id="id", key_name=name, queue_s=0.0, output_tokens=1))
+    assert {name: tokens["output"] for name, tokens in counts.tokens.items()} == {"a": 2, "b": 1, "(other)": 2}
+
+
+def test_queue_time_is_the_wait_for_the_first_token_less_the_prefill(api, logged):
+    def answer_late(request, listener):
+        output = RequestOutput(request.id, [65], finish_reason="length", prefill_s=0.02)
+        return asyncio.get_running_loop().call_later(0.05, listener.add, output).cancel
+
+    api.backend.submit = answer_late
+    api.choice()
+    metrics = scrape(api)
+    queue_s = metrics.value("vllm:request_queue_time_seconds_sum")
+    assert queue_s == pytest.approx(metrics.value("vllm:time_to_first_token_seconds_sum") - 0.02)
+    assert logged(1)[0]["queue_s"] == pytest.approx(queue_s, abs=1e-6)
 
 
 def test_the_status_becomes_gauges_and_counters(api):
@@ -182,6 +236,7 @@ def test_grafana_queries_only_metrics_that_exist(api):
     text = (files("kimi_launch.orchestrator.monitoring") / "assets/grafana.json").read_text()
     queries = [target["expr"] for panel in json.loads(text)["panels"] for target in panel["targets"]]
     assert all(METRIC.search(query) for query in queries)
+    api.choice()
     metrics = scrape(api)
     assert set(METRIC.findall(text)) <= metrics.names
     assert set(re.findall(r"{{(\w+)}}", text)) - {"instance"} <= {
@@ -190,5 +245,6 @@ def test_grafana_queries_only_metrics_that_exist(api):
 
 
 def test_the_docs_list_every_metric(api):
+    api.choice()
     documented = set(METRIC.findall((Path(__file__).parents[3] / "docs/monitoring.md").read_text()))
     assert documented == {re.sub("_(bucket|count|sum)$", "", name) for name in scrape(api).names}

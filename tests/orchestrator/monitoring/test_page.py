@@ -24,6 +24,7 @@ def page(browser):
 
 def test_it_asks_for_the_key_and_keeps_it_out_of_urls(api, page):
     urls = []
+    assert [api.complete(n=0).status_code for _ in range(3)] == [400] * 3
     page.on("request", lambda request: urls.append(request.url))
     page.goto(str(api.base_url))
     for wrong in ("wrong", "钥匙"):
@@ -39,6 +40,7 @@ def test_it_asks_for_the_key_and_keeps_it_out_of_urls(api, page):
     assert node.locator("[data-rank='3'] td").all_inner_texts()[:7] == [
         *("3", "follower", "idle", "17", "100.0 GiB", "153.0 GiB", "160.0 GiB")
     ]
+    assert (page.inner_text("#failed"), page.inner_text("#failed + span")) == ("3", "3 with 400")
     assert page.inner_text("#drafts") == "75%"
     assert page.is_hidden("#instances")
     assert page.inner_text("#fallbacks") == "route falls back from triton to torch: it differs. Slower."

@@ -28,6 +28,8 @@ def status(api, capsys, monkeypatch):
 
 def test_it_shows_ranks_load_and_caches(api, status):
     api.choice(max_tokens=5)
+    for fields in ({"n": 0}, {"top_p": 2}, {"model": "other"}):
+        api.complete(**fields)
     wait_until(lambda: api.get("/overview").json()["history"])
     code, out, _ = status()
     lines = [" ".join(line.split()) for line in out.splitlines()]
@@ -36,6 +38,7 @@ def test_it_shows_ranks_load_and_caches(api, status):
     assert lines[1] == "route falls back from triton to torch: it differs. Slower."
     assert "node-1 3 follower idle 17 153.0 GiB 160.0 GiB" in lines
     assert "tokens 5 generated, 2 in prompts, 0 cached" in lines
+    assert "failed requests 2 with 400, 1 with 404" in lines
     assert "host cache 8.0 GiB of 64.0 GiB, 128 tokens hit" in lines
     assert any(line.startswith("waiting 5 sequences █") for line in lines)
 
@@ -60,6 +63,7 @@ def test_it_reads_a_server_from_before_instances(api, status, monkeypatch):
         del overview[key]
     for each in overview["ranks"] + overview["replicas"]:
         del each["instance"]
+    del overview["totals"]["failed_requests"]
     monkeypatch.setattr(ServerClient, "get", lambda *_: overview)
     code, out, _ = status()
     assert code == 0

@@ -246,10 +246,10 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(model, api_key=None, exporter=None, limits=None, cors_origins=()):
+def serving(model, api_key=None, exporter=None, limits=None, cors_origins=(), recorders=None):
     backend, stop = ScriptedBackend(), threading.Event()
     keys = KeyRing(api_key) if isinstance(api_key, str) else api_key
-    app = create_app(backend, model, keys, exporter, cors_origins=cors_origins)
+    app = create_app(backend, model, keys, exporter, cors_origins=cors_origins, recorders=recorders)
 
     async def serve(listener):
         async with serving_http(app, listener, limits):

@@ -14,6 +14,8 @@ import pytest
 
 from kimi_launch.orchestrator.controller import http_connections
 from kimi_launch.orchestrator.controller.routing.router import Router
+from kimi_launch.orchestrator.monitoring.monitor import Monitor
+from kimi_launch.orchestrator.monitoring.request_record import RequestRecord
 from kimi_launch.orchestrator.server import direct_writes, streaming
 from kimi_launch.orchestrator.server.anthropic.reply import MessagesReply
 from kimi_launch.orchestrator.server.generation import Generation
@@ -60,7 +62,7 @@ def stream_of(prepare, fields, answer, group):
         (ChatReply, HI | USAGE | {"stop": ["STOP", "a%x"]}),
         (CompletionReply, {"prompt": "Hi", "n": 2, "stop": "STOP"}),
         (MessagesReply, HI | {"stop_sequences": ["STOP", "a%x"]}),
-        (prepare_response, {"input": "Hi"}),
+        (lambda body, model: prepare_response(body, model, RequestRecord(request_id="id")), {"input": "Hi"}),
     ],
 )
 def test_templates_give_the_bytes_of_events_that_are_built_whole(monkeypatch, prepare, fields, answer, group):
@@ -117,7 +119,9 @@ async def streaming_client(**fields):
     """Yields the client once its first token has gone, and then waits for the response to end."""
     client = Client({"prompt": "Hi", "max_tokens": 10**4} | fields)
     scope = {"type": "http", "headers": [], "extensions": {direct_writes.EXTENSION: client}}
-    response = GeneratedResponse(client.router, RequestQueue(1), lambda body: CompletionReply(body, MODEL))
+    response = GeneratedResponse(
+        Monitor(client.router, "mini"), RequestQueue(1), lambda body: CompletionReply(body, MODEL)
+    )
     async with asyncio.timeout(20), asyncio.TaskGroup() as tasks:
         tasks.create_task(response(scope, client.receive, client.send))
         while client.request is None:
@@ -186,7 +190,7 @@ def test_a_bug_in_parsing_a_token_ends_only_its_own_request(monkeypatch):
         router = Router(lambda *_: None)
         broken, sound = (CompletionReply(b'{"prompt": "Hi"}', MODEL).choices[0] for _ in range(2))
         monkeypatch.setattr(broken, "add", lambda _: 1 / 0)
-        async with Generation(router, [broken]) as first, Generation(router, [sound]) as second:
+        async with Generation(router.submit, [broken]) as first, Generation(router.submit, [sound]) as second:
             outputs = [
                 RequestOutput(broken.request.id, [65]),
                 RequestOutput(sound.request.id, [66], finish_reason="length"),

@@ -5,6 +5,7 @@ import socket
 import pytest
 
 from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.monitoring.monitor import Monitor
 from kimi_launch.orchestrator.server.generation import Generation
 from kimi_launch.orchestrator.server.openai.completions.reply import CompletionReply
 from kimi_launch.orchestrator.server.queue import RequestQueue
@@ -43,7 +44,7 @@ def test_a_reader_that_stalls_delays_no_stop_and_loses_nothing():
             await asyncio.sleep(0.001)
         sent.append(message.get("body", b""))
 
-    response = GeneratedResponse(backend, RequestQueue(1), lambda body: CompletionReply(body, model))
+    response = GeneratedResponse(Monitor(backend, "mini"), RequestQueue(1), lambda body: CompletionReply(body, model))
     asyncio.run(asyncio.wait_for(response({"type": "http", "headers": []}, receive, send), 10))
     texts = [json.loads(each.removeprefix(b"data: "))["choices"][0]["text"] for each in sent[1:-1]]
     assert ("".join(texts), len(texts), sent[-1]) == ("abcde", 2, b"data: [DONE]\n\n")
@@ -54,7 +55,7 @@ def test_many_choices_start_over_several_turns_and_a_client_may_leave_meanwhile(
     backend.play(HANG)
 
     async def leave_early():
-        starting = asyncio.create_task(Generation(backend, reply.choices, lambda: None).__aenter__())
+        starting = asyncio.create_task(Generation(backend.submit, reply.choices, lambda: None).__aenter__())
         while not backend.requests:
             await asyncio.sleep(0)
         starting.cancel()
@@ -78,7 +79,8 @@ def test_an_unavailable_deployment_gives_503(api, stream):
 
 
 @pytest.mark.parametrize(("failure", "status"), [(Unavailable("rank 1 died"), 503), ("NaN logits", 500)])
-def test_a_failure_part_way_is_reported(api, failure, status):
+def test_a_failure_part_way_is_reported(api, failure, status, monkeypatch):
+    monkeypatch.setitem(api.headers, "X-Request-Id", "same")
     api.backend.play(b"a", failure)
     response = api.complete(n=2)
     assert (response.status_code, response.json()["error"]["message"]) == (status, str(failure))
@@ -86,7 +88,8 @@ def test_a_failure_part_way_is_reported(api, failure, status):
     assert (first["choices"][0]["text"], last) == ("a", response.json())
 
 
-def test_a_bug_ends_a_stream_properly_and_is_logged(server, caplog):
+def test_a_bug_ends_a_stream_properly_and_is_logged(server, caplog, monkeypatch):
+    monkeypatch.setitem(server.headers, "X-Request-Id", "same")
     server.backend.play(b"a", KeyError("private detail"))
     error = server.events()[-1]
     assert "private detail" not in error["error"]["message"]

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kimi_launch.orchestrator.monitoring.monitor import Monitor
 from kimi_launch.orchestrator.server import body, json_pieces, streaming
 from kimi_launch.orchestrator.server.fields import MAX_SCORING_PROMPT_TOKENS, max_scored_tokens
 from kimi_launch.orchestrator.server.json_pieces import batches, encode_pieces, long_array, long_string
@@ -115,7 +116,8 @@ def test_a_long_reply_leaves_in_small_writes_with_other_work_and_no_keep_alive_b
         sent.extend(message.get("body", b""))
 
     sent = bytearray()
-    response = GeneratedResponse(ScriptedBackend(), RequestQueue(2), lambda body: CompletionReply(body, MODEL))
+    monitor = Monitor(ScriptedBackend(), "mini")
+    response = GeneratedResponse(monitor, RequestQueue(2), lambda body: CompletionReply(body, MODEL))
     asyncio.run(response({"type": "http", "headers": []}, receive, send))
     assert max(len(data) for _, data in writes) < 2 * json_pieces.BATCH_BYTES < len(sent) / 10
     assert len({turn for turn, _ in writes}) >= len(writes) - 2

@@ -113,7 +113,9 @@ def test_arguments_that_are_no_object_reach_the_client_inside_one(api):
 )
 def test_a_failed_stream_ends_with_an_error_event(api, failure, kind):
     api.backend.play(ids("a"), failure, pause_s=0.01)
-    assert api.named_events(api.message)[-1] == {"type": "error", "error": {"type": kind, "message": str(failure)}}
+    event = api.named_events(api.message)[-1]
+    assert event.pop("request_id")
+    assert event == {"type": "error", "error": {"type": kind, "message": str(failure)}}
 
 
 def test_an_overflow_has_anthropics_words_and_can_be_counted(api):

@@ -9,6 +9,7 @@ from msgspec import Raw
 from starlette.responses import Response
 
 from kimi_launch.orchestrator.chat.errors import ContextOverflow
+from kimi_launch.orchestrator.monitoring.request_record import RequestRecord
 from kimi_launch.orchestrator.server.body import parse_object
 from kimi_launch.orchestrator.server.errors import as_api_error
 from kimi_launch.orchestrator.server.json_pieces import SLOT, template
@@ -19,11 +20,12 @@ from kimi_launch.orchestrator.server.openai.responses.tools import Toolbox
 from kimi_launch.orchestrator.server.pipeline.blocks import BlockBuilder, Change
 from kimi_launch.orchestrator.server.pipeline.choice import ChatChoice
 from kimi_launch.orchestrator.server.pipeline.request import Chat, prepare_chat
+from kimi_launch.orchestrator.server.records import note_failure
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import STREAM_HEADERS, Json, encode_json, named_event
 
 
-def prepare_response(body: bytes, model: ServedModel) -> "ResponsesReply | Response":
+def prepare_response(body: bytes, model: ServedModel, record: RequestRecord) -> "ResponsesReply | Response":
     """Codex learns of a full context only from a stream's `response.failed`, so a stream gets that and not a 400."""
     values, toolbox = parse_object(body), Toolbox()
     fields = read_fields(values, model)
@@ -34,7 +36,9 @@ def prepare_response(body: bytes, model: ServedModel) -> "ResponsesReply | Respo
     except ContextOverflow as overflow:
         if not fields.stream:
             raise
-        return Response(writer.opening() + writer.failure(overflow), headers=STREAM_HEADERS)
+        record.stream = True
+        note_failure(record, overflow)
+        return Response(writer.opening() + writer.failure(overflow, record.request_id), headers=STREAM_HEADERS)
 
 
 def _numbered(event: Json, number: int | str) -> bytes:
@@ -82,11 +86,11 @@ class ResponseWriter:
     def in_progress(self) -> bytes:
         return self.events([{"type": "in_progress", "response": self.response("in_progress")}])
 
-    def failure(self, error: Exception) -> bytes:
+    def failure(self, error: Exception, request_id: str) -> bytes:
         """Codex retries every code but those of a full context and a bad prompt."""
         code = "context_length_exceeded" if isinstance(error, ContextOverflow) else "server_error"
-        response = self.response("failed", error={"code": code, "message": str(as_api_error(error))})
-        return self.events([{"type": "failed", "response": response}])
+        fields = {"code": code, "message": str(as_api_error(error)), "request_id": request_id}
+        return self.events([{"type": "failed", "response": self.response("failed", error=fields)}])
 
 
 class ResponsesReply:
@@ -130,8 +134,8 @@ class ResponsesReply:
         response = self._finished()
         return self._writer.events([{"type": response["status"], "response": response}])
 
-    def failure(self, error: Exception) -> bytes:
-        return self._writer.failure(error)
+    def failure(self, error: Exception, request_id: str) -> bytes:
+        return self._writer.failure(error, request_id)
 
     def _item_events(self, change: Change) -> Iterator[Json]:
         if change.step == "start":
