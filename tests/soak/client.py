@@ -41,6 +41,7 @@ _PAUSES = 8
 class Client:
     def __init__(self, url, key=None, deadline_s=DEADLINE_S):
         self.url, self._deadline_s = url, deadline_s
+        self.answered = []  # the path, id and status of each reply that began
         self._address = urlsplit(url).hostname, urlsplit(url).port
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
@@ -82,6 +83,7 @@ class Client:
         keep_the_deadline()
         with connection.getresponse() as response:
             reply.status = response.status
+            self.answered.append((path, response.getheader("X-Request-Id"), response.status))
             while piece := response.read1(1024 if pauses else 65536):
                 reply.body += piece
                 if pauses:

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass, field
 
+from kimi_launch.orchestrator.server.recording import POLLED_PATHS
 from tests.soak.answers import read_answer, read_blocks
 
 TOLERANCE = 1e-3  # of a log-probability, and of the margin by which a token won
@@ -97,6 +98,17 @@ def judge_refusal(reply, status):
     _require(not reply.broken, reply.broken)
     _require_same("status", reply.status, status)
     _require(reply.json()["error"]["message"], "the refusal gives no reason")
+
+
+def judge_request_log(run_dir, answered):
+    """No request has two lines, and each that was answered has one with its status, unless it polled. Counts them."""
+    lines = [json.loads(line) for path in run_dir.glob("requests.jsonl*") for line in path.read_text().splitlines()]
+    statuses = {line["request_id"]: line["status"] for line in lines}
+    _require_same("lines in the request log", len(lines), len(statuses))
+    for path, request_id, status in answered:
+        right = None if path in POLLED_PATHS else status
+        _require_same(f"the logged status of {request_id} to {path}", statuses.get(request_id), right)
+    return len(lines)
 
 
 def _check_tokens(choice, expected):

@@ -11,7 +11,7 @@ from functools import partial
 from tests.soak import deployments
 from tests.soak.client import Client
 from tests.soak.footprints import Footprints, growths
-from tests.soak.judge import Fault
+from tests.soak.judge import Fault, judge_request_log
 from tests.soak.killer import Killer, schedule
 from tests.soak.subscriber import ANNOUNCED_AGAIN, Subscriber
 from tests.soak.users import COUNTED, Users
@@ -55,6 +55,8 @@ def soak(options, catalogue, ledger):
         with ledger.watching("the stop"):
             if status := launch.finish(signal.SIGTERM):
                 raise Fault(f"the launcher's exit status is {status}")
+        with ledger.watching("the request log"):
+            ledger.count("requests logged", judge_request_log(launch.run_dir, client.answered))
         shutil.copytree(launch.run_dir, options.output / "run", dirs_exist_ok=True)
         (options.output / "launcher.log").write_text(launch.stderr)
     key_file.unlink()

@@ -11,7 +11,7 @@ from tests.soak.answers import read_answer
 from tests.soak.catalogue import COMPLETION, Turn
 from tests.soak.client import Client, Manner, Reply
 from tests.soak.footprints import Footprint, growths, trend_of
-from tests.soak.judge import Fault, Outage, judge, judge_ill_health, judge_refusal, judge_restart
+from tests.soak.judge import Fault, Outage, judge, judge_ill_health, judge_refusal, judge_request_log, judge_restart
 from tests.soak.killer import HOLDER, RANK, ROLLING, schedule
 from tests.soak.ledger import Ledger
 from tests.soak.subscriber import ANNOUNCED_AGAIN, Subscriber
@@ -183,3 +183,15 @@ def test_a_host_block_that_is_computed_anew_does_not_count_as_having_survived():
     subscriber.apply(0, [stored("CPU", 1), stored("CPU", 2), {"type": "AllBlocksCleared"}], 1)
     subscriber.apply(1, [stored("CPU", 1), stored("GPU", 2), stored("CPU", 2)], 1)
     assert (ledger.counts[ANNOUNCED_AGAIN], subscriber.times_cleared) == (1, {1: 1})
+
+
+@pytest.mark.parametrize("wrong", [[], [("a", 500)], [("a", 200), ("a", 200)], [("a", 200), ("poll", 200)]])
+def test_a_line_that_is_missing_wrong_doubled_or_of_a_poll_is_a_fault(tmp_path, wrong):
+    def judge_lines(lines):
+        text = "".join(json.dumps({"request_id": name, "status": status}) + "\n" for name, status in lines)
+        (tmp_path / "requests.jsonl").write_text(text)
+        return judge_request_log(tmp_path, [("/v1/completions", "a", 200), ("/health", "poll", 200)])
+
+    assert judge_lines([("a", 200), ("of a client that left", 499)]) == 2
+    with pytest.raises(Fault):
+        judge_lines(wrong)

@@ -84,6 +84,14 @@ def test_fp8_activations_are_served_and_then_left_out_of_the_comparison(monkeypa
     assert launches == [(2, True), (2, False), (1, False)]
 
 
+def test_the_recipes_collector_gets_none_of_its_traces(monkeypatch):
+    servers = []
+    monkeypatch.setattr(rehearsal, "_served", lambda inputs: nullcontext(servers.append(inputs.recipe.server)))
+    monkeypatch.setattr(rehearsal, "_ask", lambda _, prompts: ([rehearsal.Answer([0], [0.0])] * len(prompts), 0))
+    rehearsal.rehearse(read_input(read_recipe("mini", ["server.otlp_traces_endpoint=http://collector"]))[0], print)
+    assert [server.otlp_traces_endpoint for server in servers] == [None, None]
+
+
 @pytest.mark.parametrize("name", ["4x_tep16_gb300", "pd_gb300"])
 def test_a_large_fleet_is_cut_down_and_compared_with_one_rank(monkeypatch, name):
     served, status = [], {"failed_handovers": 0, "handed_over_requests": 3}

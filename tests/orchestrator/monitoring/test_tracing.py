@@ -1,4 +1,3 @@
-import socket
 from contextlib import contextmanager
 
 import pytest
@@ -7,7 +6,7 @@ import kimi_launch
 from kimi_launch.orchestrator.monitoring import recorders, tracing
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.recipe.schema import Server
-from tests.orchestrator.server.harness import serving
+from tests.orchestrator.server.harness import serving, wait_until
 from tests.support.deployments.collector import attributes, collecting
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -78,21 +77,18 @@ def test_only_the_servers_own_failures_are_errors(traced, collector):
     assert found == [("400", False), ("500", True)]
 
 
-def test_a_collector_that_never_answers_holds_up_neither_a_request_nor_the_stop(traced, logged, monkeypatch):
+def test_a_collector_that_hangs_holds_up_neither_a_request_nor_the_stop(traced, collector, logged, monkeypatch):
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "1")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "3600")
     monkeypatch.setattr(tracing, "CLOSE_TIMEOUT_S", 0.01)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        silent.settimeout(20)
-        with traced(f"http://127.0.0.1:{silent.getsockname()[1]}") as api:
+    with collector.hanging, traced(collector.url) as api:
+        api.choice()
+        assert collector.asked.wait(20)
+        for _ in range(5):
             api.choice()
-            export, _ = silent.accept()
-            for _ in range(5):
-                api.choice()
-        with export:
-            assert export.recv(4096).startswith(b"POST /v1/traces ")
-            export.sendall(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n")
-    logged(6)
+        logged(6)
+        assert not collector.spans
+    wait_until(lambda: sum(not span.parent_span_id for span in collector.spans) == 6)
 
 
 @pytest.mark.parametrize("url", ["grpc://collector:4317", "collector:4318", "http://", "http://a b", "http://a:99999"])

@@ -45,7 +45,7 @@ BAD_VALUES = {
 def refusal(response, status=400):
     assert response.status_code == status, response.request.content[:100]
     error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
+    assert error.keys() == {"message", "type", "param", "code", "request_id"}
     return error
 
 

@@ -11,6 +11,7 @@ class Collector(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.batches = f"http://127.0.0.1:{self.server_port}", []
+        self.asked, self.hanging = threading.Event(), threading.Lock()  # It answers nothing while a test holds this.
 
     @property
     def spans(self):
@@ -20,6 +21,9 @@ class Collector(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.asked.set()
+        with self.server.hanging:
+            pass
         if is_right := self.path == "/v1/traces":
             self.server.batches += ExportTraceServiceRequest.FromString(body).resource_spans
         self.send_response(200 if is_right else 404)
