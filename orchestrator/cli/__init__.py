@@ -14,6 +14,7 @@ from kimi_launch.orchestrator.cli.commands import (
     calibrate,
     chat,
     check,
+    convert,
     doctor,
     fetch,
     join,
@@ -46,6 +47,7 @@ app = typer.Typer(
 app.command("serve", cls=CommandWithClient)(serve.serve)
 app.command("check", cls=CommandWithRecipe)(check.check)
 app.command("plan", cls=CommandWithRecipe)(plan.plan)
+app.command("convert", cls=convert.CommandWithForeignWords)(convert.convert)
 app.command("simulate", cls=CommandWithRecipe)(simulate.simulate)
 app.command("calibrate", cls=CommandWithRecipe)(calibrate.calibrate)
 app.command("rehearse", cls=CommandWithRecipe)(rehearse.rehearse)

@@ -1,8 +1,7 @@
 """This module puts the schema's errors in a recipe author's terms: the key, the value, and what would do."""
 
-import difflib
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, get_args
 
@@ -10,6 +9,7 @@ from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
 from kimi_launch.orchestrator.recipe.document import KeyPath
+from kimi_launch.orchestrator.recipe.hints import hint_for
 from kimi_launch.orchestrator.recipe.schema import DRAFTERS, Recipe, drafter_name
 from kimi_launch.orchestrator.recipe.sides import SIDES, is_shared
 from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, LACKING
@@ -29,20 +29,6 @@ _EXPECTED = {
     "dict_type": "a section of keys and values",
     "byte_size": _SIZE,
     "byte_size_unit": _SIZE,
-}
-_ABBREVIATIONS = {
-    "tp_size": "tensor_parallel_size",
-    "pp_size": "pipeline_parallel_size",
-    "pp_layer_partition": "pp_partition",
-    "dp_size": "attention_dp_size",
-    "attn_dp_size": "attention_dp_size",
-    "data_parallel_size": "attention_dp_size",
-    "enable_dp_attention": "enable_attention_dp",
-    "ep_size": "moe_expert_parallel_size",
-    "dcp_size": "decode_context_parallel_size",
-    "max_model_len": "max_seq_len",
-    "context_servers": "disaggregation.prefill",
-    "generation_servers": "disaggregation.decode",
 }
 
 
@@ -84,11 +70,21 @@ def unknown_key_complaint(path: KeyPath) -> str:
     if tuple(".".join(inner).split(".")) in _our_keys():
         section, _, name = path[-1].partition(".")
         return f"{path[-1]} is dotted, as only --set takes it; write `{section}:` with `{name}:` indented below"
-    nearest = _ABBREVIATIONS.get(path[-1].replace("-", "_")) or _nearest_key(inner)
+    nearest, remark, _ = hint_for(inner, _our_keys())
     if nearest and path[0] == "disaggregation" and not is_shared(nearest):
         sides = path[1:2] if _is_in_a_side(path) else SIDES
         nearest = " or ".join(f"disaggregation.{side}.{nearest}" for side in sides)
-    return f"unknown key {'.'.join(path)[:80]}" + (f"; did you mean {nearest}?" if nearest else "; remove it")
+    unknown = f"unknown key {'.'.join(path)[:80]}"
+    if nearest:
+        return f"{unknown}; did you mean {nearest}? {remark}".rstrip()
+    return f"{unknown}; remove it" + (f": {remark}" if remark else "")
+
+
+def advice_to_convert(unknown: Sequence[KeyPath]) -> list[str]:
+    """Returns a line about `convert` if the unknown keys are another engine's, or those of an srt-slurm file."""
+    if any(path == ("resources",) or hint_for(path, _our_keys()).is_foreign for path in unknown):
+        return ["`kimi-launch convert FILE` makes a recipe from a file of vLLM's, SGLang's or srt-slurm's"]
+    return []
 
 
 def complaint(error: ErrorDetails) -> str:
@@ -99,15 +95,3 @@ def complaint(error: ErrorDetails) -> str:
     if error["type"] in _EXPECTED:
         message = f"Input should be {_EXPECTED[error['type']]}"
     return f"{key} is {reprlib.repr(error['input'])}; {message.replace('Input should', 'it must', 1)}"
-
-
-def _nearest_key(path: KeyPath) -> str | None:
-    """Matches by the last name alone, so that a key in the wrong section is found. The same section wins a tie."""
-    name = path[-1].lower().replace("-", "_")[:80]
-
-    def likeness(known: KeyPath) -> tuple[float, bool]:
-        spellings = (known[-1], "_".join(known).replace("_config", ""))
-        return max(difflib.SequenceMatcher(None, name, s).ratio() for s in spellings), known[:-1] == path[:-1]
-
-    nearest = max([*_our_keys(), *sorted(IGNORED), *LACKING], key=likeness)
-    return ".".join(nearest) if likeness(nearest)[0] >= 0.6 else None

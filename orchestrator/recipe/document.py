@@ -28,6 +28,7 @@ class Document:
 
     value: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
+    repeats: list[KeyPath] | None = None  # keys written twice, of which the last counts; None if they are refused
 
 
 class _Refused(yaml.MarkedYAMLError):
@@ -80,8 +81,8 @@ def decode(data: bytes, name: str) -> str:
     raise RecipeError(f"{name} is not text; save the recipe as UTF-8")
 
 
-def parse(text: str, name: str) -> Document:
-    document = Document()
+def parse(text: str, name: str, *, allow_repeats: bool = False) -> Document:
+    document = Document(repeats=[] if allow_repeats else None)
     try:
         # Text pasted from a web page is often indented with no-break spaces.
         nodes = yaml.compose_all(text.replace("\u00a0", " "), _BoundedLoader)
@@ -123,7 +124,9 @@ def _plain(node: yaml.Node, path: KeyPath, document: Document, counter: _ValueCo
     for key, child in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise _Refused("a key must be a plain name", key.start_mark)
-        if key.value in lines:
+        if key.value in lines and document.repeats is not None:
+            document.repeats.append((*path, key.value))
+        elif key.value in lines:
             dotted = ".".join((*path, key.value))
             raise _Refused(f"{dotted} is repeated from line {lines[key.value]}; keep one", key.start_mark)
         lines[key.value] = key.start_mark.line + 1

@@ -10,9 +10,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from kimi_launch import recipes
-from kimi_launch.orchestrator.recipe.complaints import complaint, unknown_key_complaint, unknown_keys
+from kimi_launch.orchestrator.recipe.complaints import advice_to_convert, complaint, unknown_key_complaint, unknown_keys
 from kimi_launch.orchestrator.recipe.document import MAX_BYTES, KeyPath, decode, parse
 from kimi_launch.orchestrator.recipe.errors import RecipeError
+from kimi_launch.orchestrator.recipe.ranks import fill_in_ranks
 from kimi_launch.orchestrator.recipe.schema import Recipe
 from kimi_launch.orchestrator.recipe.sides import SIDES, side_values
 from kimi_launch.orchestrator.recipe.tensorrt_llm import RENAMED
@@ -51,6 +52,7 @@ def read_recipe(
     file are relative to that file; all others are relative to the working folder.
     """
     tree, origins = _read_source(source)
+    fill_in_ranks(tree)  # before the overrides too, so that one which regroups the experts keeps the ranks
     changes = [(*_parse_override(text), f"--set {text[:80]}") for text in overrides]
     changes += [(tuple(key.split(".")), value, key) for key, value in (values or {}).items()]
     for path, value, origin in changes:
@@ -58,6 +60,7 @@ def read_recipe(
         origins = {key: where for key, where in origins.items() if key[: len(path)] != path[: len(key)]}
         origins[path] = origin
     _normalise(tree, origins, Path.cwd())
+    fill_in_ranks(tree)
     return _validate(tree, origins)
 
 
@@ -72,7 +75,7 @@ def with_defaults(recipe: Recipe) -> dict[str, Any]:
 
 
 def _validate(tree: dict[str, Any], origins: Mapping[KeyPath, str]) -> Recipe:
-    unknown = islice(unknown_keys(tree), COMPLAINTS_SHOWN + 1)
+    unknown = list(islice(unknown_keys(tree), COMPLAINTS_SHOWN + 1))
     lines = [_origin(origins, path) + unknown_key_complaint(path) for path in unknown]
     try:
         recipe = Recipe.model_validate(tree)
@@ -87,7 +90,7 @@ def _validate(tree: dict[str, Any], origins: Mapping[KeyPath, str]) -> Recipe:
     if len(lines) > COMPLAINTS_SHOWN:
         lines = [*lines[:COMPLAINTS_SHOWN], "and more"]
     if lines:
-        raise RecipeError("\n".join(lines))
+        raise RecipeError("\n".join([*lines, *advice_to_convert(unknown)]))
     return recipe
 
 

@@ -376,7 +376,8 @@ class Recipe(Section):
     disaggregation: Disaggregation | None = None
     """[Prefill and decode](instances.md#prefill-and-decode-apart) share their instances without this section."""
     tensor_parallel_size: Ranks = 1
-    """The ranks of one pipeline stage, and so all of an instance's if there is one stage."""
+    """The ranks of one pipeline stage, and so all of an instance's if there is one stage. Default: the fewest that
+    the sizes of experts, attention DP and DCP need, or 1."""
     pipeline_parallel_size: Ranks = ParallelConfig.pp_size
     """[Pipeline stages](layouts.md#pipeline-stages), each with `tensor_parallel_size` ranks and its own layers."""
     pp_partition: Annotated[list[Layers] | None, BeforeValidator(comma_separated), derived_if(1)] = None

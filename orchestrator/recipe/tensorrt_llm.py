@@ -54,7 +54,9 @@ IGNORED = (
     | _keys(
         """
         acceptance_rate_threshold acceptance_rate_window_size advanced_sampling_mode allow_advanced_sampling
-        attention_backend draft_len_schedule enable_penalty global_pool_size max_concurrency
+        ancestral_draft_sampling attention_backend confidence_calibration_path confidence_cost_table_path
+        confidence_min_predicted_gain confidence_sps_table_path confidence_sts_path draft_len_schedule
+        enable_confidence_scheduling enable_fused_confidence_scheduler enable_penalty global_pool_size max_concurrency
         max_total_draft_tokens moe_backend use_rejection_sampling
         """,
         "speculative_config",
