@@ -53,6 +53,8 @@ def convert(
         recipe = read_recipe(tree, overrides, values=given({"cluster.gpu": gpu}))
     except RecipeError as error:
         raise RecipeError(f"these options give no valid recipe:\n{error}") from None
+    if recipe.server.host not in ("127.0.0.1", "localhost", "::1") and not recipe.server.api_key_file:
+        notes.remark("outside a Slurm job, this server.host needs server.api_key_file or server.api_keys_file")
     values = _with_units(recipe.model_dump(mode="json", exclude_unset=True))
     text = yaml.dump(values, Dumper=_Dumper, sort_keys=False, width=120)
     return Conversion(recipe, text, list(notes.lines()))
@@ -119,10 +121,10 @@ def _with_units(values: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Dumper(yaml.SafeDumper):
-    """This dumper writes sections as blocks, and each list on one line."""
+    """This dumper writes sections as blocks, and a list of numbers on one line."""
 
     def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
-        return super().represent_sequence(tag, sequence, flow_style=True)
+        return super().represent_sequence(tag, sequence, flow_style=all(isinstance(each, int) for each in sequence))
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

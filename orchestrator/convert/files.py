@@ -18,6 +18,8 @@ def read_text(name: str) -> str:
             return decode(file.read(MAX_BYTES + 1), name)
     except OSError as error:
         raise RecipeError(f"cannot read {name[:200]}: {error.strerror}") from None
+    except ValueError:
+        raise RecipeError("a file's name has a NUL character; remove it") from None
 
 
 def read_yaml(text: str, name: str, notes: Notes) -> dict[str, Any]:

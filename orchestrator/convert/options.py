@@ -16,6 +16,9 @@ _SHORT_NAMES = {
     "ac": "attention_config",
     "cc": "compilation_config",
     "dpa": "data_parallel_address",
+    "dpb": "data_parallel_backend",
+    "dpe": "data_parallel_external_lb",
+    "dph": "data_parallel_hybrid_lb",
     "dpl": "data_parallel_size_local",
     "dpn": "data_parallel_rank",
     "dpp": "data_parallel_rpc_port",
@@ -26,7 +29,7 @@ _SHORT_NAMES = {
     "sc": "speculative_config",
 }
 _JSON = ("speculative_config", "compilation_config", "kv_transfer_config", "kv_events_config")  # read field by field
-_SWITCH = re.compile(r"(no|enable|disable|enforce|trust)_.*|headless|language_model_only|async_scheduling")
+_SWITCH = re.compile(r"(no|enable|disable|enforce|trust)_.*|.*_lb|headless|language_model_only|async_scheduling")
 _LIST = re.compile(r"served_model_name|api_key|allowed_media_domains|cudagraph_capture_sizes|cuda_graph_bs.*|lora_.*")
 _FLAG = re.compile(r"--?[A-Za-z]")
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
@@ -176,7 +179,9 @@ class Options:
 def spelled(name: str) -> str:
     """Returns an option's name as a user types it."""
     head, dot, fields = printable(name[:100]).partition(".")
-    return head if head.isupper() and "_" in head else f"--{head.replace('_', '-')}{dot}{fields}"
+    if head[:1].isupper():  # an environment variable, or a flag such as -O3
+        return head if "_" in head else f"-{head}"
+    return f"--{head.replace('_', '-')}{dot}{fields}"
 
 
 def bad_value(name: str, value: Any, expected: str) -> RecipeError:

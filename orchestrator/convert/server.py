@@ -159,8 +159,7 @@ def _event_keys(options: Options) -> Keys:
     fields = {name: options.text(f"kv_events_config.{name}") for name in ("endpoint", "replay_endpoint", "topic")}
     endpoint = fields["endpoint"] = fields["endpoint"] or "tcp://*:5557"
     keys = {f"kv_events.{name}": value for name, value in fields.items()}
-    # Both engines bind a wildcard, and connect to any other address.
-    binds = "*" in endpoint or "::" in endpoint
+    binds = any(wildcard in endpoint for wildcard in ("*", "::", "0.0.0.0"))  # Both connect to any other address.
     steps = options.count("kv_events_config.buffer_steps")
     return present(keys | {"kv_events.bind": None if binds else False, "kv_events.buffer_steps": steps})
 

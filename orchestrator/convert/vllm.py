@@ -41,7 +41,9 @@ def translate(options: Options) -> Server:
         options.notes.remark(f"vLLM's TP {replica_ranks} x DP {replicas} is tensor_parallel_size: {ranks} here")
     keys |= common_keys(options) | _batch_keys(options) | _drafting_keys(options)
     keys |= _graph_keys(options, 1 + max(0, keys.get("speculative_config.max_draft_len", 0)))
-    server = Server(keys, role_of(options, f"{_TRANSFER}.kv_role"))
+    # Dynamo's workers name their side with a flag of their own.
+    roles = role_of(options, "disaggregation_mode"), role_of(options, f"{_TRANSFER}.kv_role")
+    server = Server(keys, roles[1] if roles[0] == "both" else roles[0])
     _read_connectors(options, server, replica_ranks * stages)
     read_place(options, server, "node_rank", "data_parallel_start_rank", "data_parallel_rank")
     if options.switch("headless"):

@@ -129,7 +129,7 @@ FLAGS = (
     Flag(f"{_SPEC}.max_draft_len", "", "speculative_num_draft_tokens", caveat="Ours is one less"),
     Flag(
         "disaggregation",
-        f"{_TRANSFER}.kv_role disaggregation_mode",
+        f"{_TRANSFER}.kv_role",
         "disaggregation_mode",
         caveat="One recipe holds both sides",
     ),

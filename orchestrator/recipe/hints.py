@@ -29,25 +29,25 @@ def hint_for(path: KeyPath, ours: Sequence[KeyPath]) -> Hint:
         return Hint(flag.key, flag.caveat, is_foreign=flag.key.rpartition(".")[2] != path[-1])
     if name in NO_EQUIVALENT:
         return Hint(remark=NO_EQUIVALENT[name], is_foreign=True)
-    # TensorRT-LLM's keys do nothing here, so one in another section cannot be what was meant.
-    theirs = [key for key in (*sorted(IGNORED), *LACKING) if key[:-1] == path[:-1]]
-    return Hint(_OTHER_NAMES.get(name) or _misspelt_key(name.lower(), path[:-1], [*ours, *theirs]))
+    if (*path[:-1], name) in IGNORED or (*path[:-1], name) in LACKING:
+        return Hint(".".join((*path[:-1], name)))
+    return Hint(_OTHER_NAMES.get(name) or _misplaced_key(name.lower(), path[:-1], ours))
 
 
-def _misspelt_key(name: str, section: KeyPath, keys: Sequence[KeyPath]) -> str | None:
-    """Matches by the last name alone, so that a key in the wrong section is found. The same section wins a tie.
+def _misplaced_key(name: str, section: KeyPath, keys: Sequence[KeyPath]) -> str | None:
+    """Returns a key of this section that is a slip away, or else a key of another section with the same name.
 
-    Only a slip of one letter counts, or of two in a long name. A key that merely looks alike means something else.
+    A slip is one letter, or two in a long name. A key that merely looks alike means something else.
     """
 
-    def distance(key: KeyPath) -> tuple[int, bool]:
-        spellings = {key[-1], "_".join(key).replace("_config", "")}
-        if key[:-1] == section:
-            spellings.add(key[-1].removeprefix("enable_").removesuffix("_size").removesuffix("_s"))
-        return min(_letters_apart(name, spelling) for spelling in spellings), key[:-1] != section
+    def distance(key: KeyPath) -> int:
+        stem = key[-1].removeprefix("enable_").removesuffix("_size").removesuffix("_s")
+        return 0 if name == stem else _letters_apart(name, key[-1])
 
-    nearest = min(keys, key=distance)
-    return ".".join(nearest) if distance(nearest)[0] <= (len(name) > 3) + (len(name) > 11) else None
+    slip = (len(name) > 3) + (len(name) > 11)
+    near = sorted((key for key in keys if key[:-1] == section and distance(key) <= slip), key=distance)
+    elsewhere = [key for key in keys if name in (key[-1], "_".join(key).replace("_config", ""))]
+    return next(map(".".join, near + elsewhere), None)
 
 
 def _letters_apart(one: str, other: str) -> int:
