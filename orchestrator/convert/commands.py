@@ -35,7 +35,7 @@ _VLLM_IMAGE = re.compile(r"([\w.:-]+/)*vllm[-_]openai[\w.:@-]*")  # whose entry 
 
 def servers_in(text: str, folder: Path, notes: Notes, engine: Engine | None) -> list[Server]:
     """Returns a server for each command that starts one. A `--config` file is looked for here, and then in `folder`."""
-    servers = []
+    servers: list[Server] = []
     for command in _unwrapped(Shell(notes), text, 0):
         if not (found := _server_command(command.words, engine)):
             notes.leave_out([os.path.basename(command.words[0]).replace(UNKNOWN, "$")], "it starts no server")

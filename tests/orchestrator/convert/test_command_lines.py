@@ -116,9 +116,18 @@ def test_whatever_is_left_out_is_named(converted):
         "VLLM_X=1 vllm serve $MODEL -O3 --no-such-thing --new-flag 3 --port $PORT --spec-method eagle3 --seed 1 $MORE"
     )
     notes = converted(f"ray start\n{line} --gpu-memory-utilization 0.9 -cc.mode=3").notes
-    for (
-        name
-    ) in ["ray", "VLLM_X", "--model", "-O3", "--no-such-thing", "--new-flag", "--port", "eagle3", "$MORE", "--compilation-config.mode"]:
+    for name in [
+        "ray",
+        "VLLM_X",
+        "--model",
+        "-O3",
+        "--no-such-thing",
+        "--new-flag",
+        "--port",
+        "eagle3",
+        "$MORE",
+        "--compilation-config.mode",
+    ]:
         assert name in notes
     assert "--gpu-memory-utilization (it is a share of the whole GPU" in notes
 
