@@ -38,7 +38,8 @@ def servers_in(text: str, folder: Path, notes: Notes, engine: Engine | None) -> 
     servers: list[Server] = []
     for command in _unwrapped(Shell(notes), text, 0):
         if not (found := _server_command(command.words, engine)):
-            notes.leave_out([os.path.basename(command.words[0]).replace(UNKNOWN, "$")], "it starts no server")
+            program = command.words[:3] if command.words[1:2] == ["-m"] else [os.path.basename(command.words[0])]
+            notes.leave_out([" ".join(program).replace(UNKNOWN, "$")], "other commands than a server's")
             continue
         if len(servers) == MAX_COMMANDS:
             raise RecipeError(f"there are over {MAX_COMMANDS} servers' commands; give one of each kind")

@@ -85,6 +85,7 @@ def _texts(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _servers(name: str, text: str, notes: Notes, engine: Engine | None) -> list[Server]:
+    text = re.sub(r"(?m)^[ \t]*```.*", "", text)  # a code fence that was copied along
     first = next((line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")), "")
     if not _YAML_START.match(text.lstrip() if first.startswith("{") else f"{first}\n"):
         if servers := servers_in(text, Path(name).parent, notes, engine):

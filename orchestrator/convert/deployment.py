@@ -14,9 +14,10 @@ _PER_MACHINE = ("server.", "cluster.env.", "kv_events.")  # Copies of a server m
 
 def recipe_of(servers: Sequence[Server], notes: Notes) -> dict[str, Any]:
     roles = {server.role for server in servers}
-    if len(roles) > 1 and roles != set(SIDES):
+    heads_without_a_side = sum(server.role is None and bool(server.is_head) for server in servers)
+    if heads_without_a_side > 1 or (len(roles) > 1 and roles != set(SIDES)):
         raise RecipeError(
-            "only some of these servers say that they prefill or decode; give each a --disaggregation-mode, or the "
+            "not all of these servers say whether they prefill or decode; give each a --disaggregation-mode, or the "
             "kv_role kv_producer or kv_consumer"
         )
     groups = {role: _joined([server for server in servers if server.role == role], notes) for role in roles}

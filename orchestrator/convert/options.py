@@ -74,7 +74,10 @@ class Options:
         """Reads a config file's keys, which yield to the flags that have been read."""
         flags, self._values = self._values, {}
         for name, value in values.items():
-            self._put(self._main_name(name), value)
+            if value is None:
+                self.notes.leave_out([spelled(self._main_name(name))], "it has no value")
+            else:
+                self._put(self._main_name(name), value)
         self._values |= flags
 
     def read_env(self, variables: Mapping[str, Any]) -> None:

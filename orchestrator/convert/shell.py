@@ -18,14 +18,15 @@ ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 
 _TYPOGRAPHY = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u200b\ufeff")
 _EXPANSION = r"\$\{(?:[^{}\n]|\{[^{}\n]*\})*+\}|\$\((?:[^()]|\([^()]*\))*+\)|\$\w+|\$[@*?!#$]|`[^`]*`"
+_PLACEHOLDER = r"<[^\s<>]+>|<[A-Za-z]+(?:[ ][A-Za-z]+)+>|\{\{\w+\}\}"  # as a guide writes what its reader must fill in
 _PIECE = re.compile(
-    rf"""(?P<unknown><[^\s<>]+>)|'(?P<single>[^']*)'|"(?P<double>(?:\\.|{_EXPANSION}|[^"\\])*+)"
-    |(?P<expansion>{_EXPANSION})|\\(?P<escaped>.)|(?P<plain>[^\s'"\\$`;&|()<>]+|\$)""",
+    rf"""(?P<unknown>{_PLACEHOLDER})|'(?P<single>[^']*)'|"(?P<double>(?:\\.|{_EXPANSION}|[^"\\])*+)"
+    |(?P<expansion>{_EXPANSION})|\\(?P<escaped>.)|(?P<plain>[^\s'"\\$`;&|()<>{{]+|[${{])""",
     re.DOTALL | re.VERBOSE,
 )
 _BETWEEN_WORDS = re.compile(
-    r"""(?P<space>[^\S\n]+|\\[^\S\n]*(?:\#[^\n]*)?(?:\n|\Z)|\\[ ])|(?P<comment>\#[^\n]*)
-    |<<-?[ ]*['"\\]?(?P<heredoc>\w+)['"]?|(?P<redirect>(?!<[^\s<>]+>)[\d&]?[<>]+&?)|(?P<end>&&|\|\||[\n;&|()])""",
+    rf"""(?P<space>[^\S\n]+|\\[^\S\n]*(?:\#[^\n]*)?(?:\n|\Z)|\\[ ])|(?P<comment>\#[^\n]*)
+    |<<-?[ ]*['"\\]?(?P<heredoc>\w+)['"]?|(?P<redirect>(?!{_PLACEHOLDER})[\d&]?[<>]+&?)|(?P<end>&&|\|\||[\n;&|()])""",
     re.VERBOSE,
 )
 _IN_DOUBLE_QUOTES = re.compile(rf'\\([$`"\\\n])|({_EXPANSION})')
@@ -60,7 +61,7 @@ class Shell:
     def commands(self, text: str) -> list[Command]:
         found: list[Command] = []
         text = re.sub(r"\r\n?", "\n", text).translate(_TYPOGRAPHY)
-        text = re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", re.sub(r"(?m)^[ \t]*```.*", "", text))
+        text = re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", text)
         for words, comment, stdin, is_conditional in self._statements(text):
             self._follow_blocks(words)
             if words and words[0].startswith("-") and found:  # A comment or a lost backslash has cut a command.
@@ -149,7 +150,7 @@ class Shell:
             elif piece["double"]:
                 parts.append(self._expand_within(piece["double"]))
             elif piece["unknown"]:
-                parts.append(UNKNOWN + piece["unknown"][1:-1])
+                parts.append(UNKNOWN + piece["unknown"].strip("<>{}"))
             else:
                 parts.append(piece["single"] or piece["plain"] or (piece["escaped"] or "").strip("\n"))
         if at == start:

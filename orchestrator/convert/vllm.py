@@ -87,9 +87,9 @@ def _read_connectors(options: Options, server: Server, replica_ranks: int) -> No
         connectors = [str(each.get("kv_connector")) for each in inner or () if isinstance(each, dict)]
         for each in (each for each in inner or () if isinstance(each, dict)):
             if each.get("kv_connector") in _HOST_CONNECTORS:
-                options.read_mapping({_EXTRA: each.get("kv_connector_extra_config")})
+                options.read_mapping({_EXTRA: each.get("kv_connector_extra_config") or {}})
             elif server.role == "both" and str(each.get("kv_connector")).startswith(_HANDOVER_CONNECTORS):
-                options.read_mapping({f"{_TRANSFER}.kv_role": each.get("kv_role")})
+                options.read_mapping({f"{_TRANSFER}.kv_role": each.get("kv_role") or "kv_both"})
                 server.role = role_of(options, f"{_TRANSFER}.kv_role")
     if host_bytes := _host_bytes(options, replica_ranks):
         server.keys["kv_cache_config.host_cache_size"] = f"{host_bytes / 2**30:g}GiB"

@@ -155,6 +155,7 @@ _REASONS = {
         "leave free"
     ),
     "quantization": "the checkpoint's config gives its format, and nothing is quantised unless a recipe asks",
+    "otlp_traces_endpoint": "theirs is gRPC by default; put the collector's HTTP address in server.otlp_traces_endpoint",
     "hicache_ratio": "give the host tier a size in kv_cache_config.host_cache_size",
     "mamba_ssm_dtype mamba_ssm_cache_dtype mamba_cache_dtype": "the KDA state is always float32",
     "revision tokenizer tokenizer_path chat_template hf_overrides json_model_override_args": (
