@@ -1,7 +1,8 @@
 """This module defines what the HTTP server needs from a running deployment."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from kimi_launch.workers.messages import Request, RequestOutput
 
@@ -10,12 +11,19 @@ class Unavailable(Exception):
     """The deployment cannot answer now; the message says why."""
 
 
-class RestartRefused(Exception):
-    """A planned restart cannot begin; the message says why."""
+class Refused(Exception):
+    """A planned restart or a profile cannot begin; the message says why."""
 
     def __init__(self, message: str, *, status: int) -> None:
         super().__init__(message)
         self.status = status  # of the HTTP response
+
+
+class ProfileResult(NamedTuple):
+    """A profile leaves a trace for each rank that took a step, or else the reason why that rank has none."""
+
+    files: list[Path]
+    failures: list[str]
 
 
 class OutputListener(Protocol):
@@ -46,8 +54,17 @@ class Backend(Protocol):
     async def restart(self, instance: int | None) -> list[int]:
         """Drains and restarts that instance, or each in turn, and returns their numbers once they serve again.
 
-        Raises `RestartRefused`, or `Unavailable` if one does not come back.
+        Raises `Refused`, or `Unavailable` if one does not come back.
         """
+
+    async def start_profile(self, instance: int | None, num_steps: int) -> list[Path]:
+        """Has the ranks of that instance, or of all that serve, record their next steps. Returns their files' paths.
+
+        Raises `Refused` or `Unavailable`.
+        """
+
+    async def stop_profile(self) -> ProfileResult:
+        """Ends the latest profile, unless it has ended by itself, and returns once its traces are saved."""
 
     def unhealthy_reason(self) -> str | None:
         """Returns why the deployment is not healthy, or None if it is."""

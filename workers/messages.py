@@ -159,6 +159,7 @@ class EngineCoreInput:
     reset_prefix_cache: bool = False
     kv_offers: list[KVOffer] = field(default_factory=list)  # for its imports
     offload_cache: bool = False  # Before a planned restart, this moves the cached prefixes to the host tier.
+    wake_ranks: bool = False  # Every rank gets the next plan even if it is empty, and so can end a profile.
 
     @property
     def concerns_requests(self) -> bool:

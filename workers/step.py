@@ -138,6 +138,7 @@ class SchedulerOutput:
     masked: bool = False  # The grammars' bitmasks follow the plan, and sampling waits for them.
     ahead: bool = False  # It was planned before the last step was committed.
     eager: bool = False  # No graph may run it, as when a prefill of another replica or stage fits none.
+    wakes_ranks: bool = False  # The ranks get it even if it is empty.
     # With several replicas, `DPSync` fills in the rows of each in this step, padding included, and what any does.
     num_tokens_across_dp: tuple[int, ...] = ()
     any_prefills: bool = False
@@ -168,7 +169,7 @@ class SchedulerOutput:
     @property
     def reaches_ranks(self) -> bool:
         """Tells whether the ranks have anything to do, if only for another replica."""
-        return self.has_work or self.runs_model
+        return self.has_work or self.runs_model or self.wakes_ranks
 
     @property
     def fits_graph(self) -> bool:

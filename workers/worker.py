@@ -32,10 +32,11 @@ from kimi_launch.workers.runner.kv_tensors import KVCacheTensors
 from kimi_launch.workers.runner.model_runner import ModelRunner
 from kimi_launch.workers.runner.pending_step import PendingStep
 from kimi_launch.workers.runner.sampling.sampler import Sampler
+from kimi_launch.workers.runner.step_profiler import StepProfiler
 from kimi_launch.workers.scheduler.grammar import MatcherFactory
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.status import GpuReading, RankStatus, TrialTransfer
+from kimi_launch.workers.spec.status import GpuReading, ProfileStatus, RankStatus, TrialTransfer
 from kimi_launch.workers.startup.fallbacks import ALL_REDUCE, GRAPHS, Fallbacks
 from kimi_launch.workers.startup.kernel_choice import KernelSelector
 from kimi_launch.workers.startup.profiling import size_pools
@@ -53,6 +54,7 @@ class Worker:
     model: KimiModel  # after `load`
     _fallbacks: Fallbacks  # after `load`
     kv_tensors: KVCacheTensors  # after `allocate`
+    _profiler: StepProfiler  # after `start_profile`
 
     def __init__(
         self,
@@ -173,6 +175,18 @@ class Worker:
         if self._engine is None or not self._engine.freeze(_FREEZE_TIMEOUT_S):
             return None
         return self._engine.scheduler.kv_cache_manager.block_pool.host_index()
+
+    def start_profile(self, num_steps: int, path: Path) -> ProfileStatus:
+        """Has the runner record its next steps, and save their trace. The rank may be serving meanwhile."""
+        if self.runner.profiler:
+            return ProfileStatus(ended=True, failure="its profile before this one has not ended")
+        self._profiler = self.runner.profiler = StepProfiler(num_steps, path, self.device)
+        return self._profiler.status()
+
+    def poll_profile(self, *, stop: bool) -> ProfileStatus:
+        if stop:
+            self._profiler.stop_soon()
+        return self._profiler.status()
 
     def engine(self, matchers: MatcherFactory | None = None) -> EngineCore[Any]:
         """Returns an engine core, with a new scheduler. Only a leader has one."""

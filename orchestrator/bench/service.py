@@ -165,8 +165,7 @@ class HttpService:
 async def http_service(server: ServerClient, max_seq_len: int, id_bound: int) -> AsyncIterator[HttpService]:
     """Gives a service with the address, key, proxy and certificates of `server`."""
     # Each request has a connection of its own. One that was kept through a pause might close just as it is reused.
-    certificates = httpx.create_ssl_context() if server.url.scheme == "https" else True
-    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=certificates)
+    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=server.tls)
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S)
     async with aiohttp.ClientSession(connector=connector, headers=server.key_headers, timeout=timeout) as http:
         yield HttpService(http, server.url, max_seq_len, id_bound)

@@ -24,6 +24,7 @@ def run_client(command: list[str], deployment: Deployment) -> int:
         "OPENAI_BASE_URL": f"{deployment.local_url}/v1",
         "OPENAI_API_KEY": deployment.api_key or "none",  # OpenAI's clients insist on one
         **_anthropic_variables(deployment),
+        **_trust_variables(deployment),
     }
     try:
         client = subprocess.Popen(command, env=environment, preexec_fn=die_with_parent)
@@ -47,6 +48,14 @@ def _anthropic_variables(deployment: Deployment) -> dict[str, str]:
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(deployment.max_seq_len),
         **dict.fromkeys(models, deployment.recipe.server.served_model_name),
     }
+
+
+def _trust_variables(deployment: Deployment) -> dict[str, str]:
+    """Returns what makes Python, curl and Node trust the server. The file includes the user's own SSL_CERT_FILE."""
+    if deployment.ca_file is None:
+        return {}
+    others = {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"} - os.environ.keys()
+    return dict.fromkeys(["SSL_CERT_FILE", *others], str(deployment.ca_file))
 
 
 def _end_tree(root: psutil.Process) -> None:

@@ -40,7 +40,8 @@ def welcome(deployment: "Deployment") -> Iterator[str]:
         yield _row("tunnel", f"{tunnel}  (from your own machine)")
     yield _row("logs", str(deployment.run_dir))
     try:
-        with closing(ServerClient(server_url(deployment.local_url), deployment.api_key, TIMEOUT_S)) as server:
+        url = server_url(deployment.local_url)
+        with closing(ServerClient(url, deployment.api_key, TIMEOUT_S, deployment.ca_file)) as server:
             yield from _things_to_try(deployment, server)
             if deployment.recipe.model == TOY:
                 yield f"\n{TOY} is a toy with K3's architecture. It knows a few dozen answers, and nothing else."
@@ -73,12 +74,16 @@ def _things_to_try(deployment: "Deployment", server: ServerClient) -> Iterator[s
         prompt = "Hello" if _tokenizes(server, prompt="Hello") else [1, 2, 3]
         route, body = "completions", json.dumps({"prompt": prompt, "max_tokens": 16})
     curl = f"curl {shlex.quote(f'{deployment.url}/v1/{route}')} -H 'Content-Type: application/json'"
+    ca_file = deployment.ca_file and shlex.quote(str(deployment.ca_file))
+    if ca_file:
+        curl += f" --cacert {ca_file}"
     if quoted:
         curl += f' -H @<(echo "Authorization: Bearer $(cat {quoted})")'  # so that `ps` never shows it
     yield _row("try", f"{curl} -d '{body}'")
     if chats:
         key = f" --api-key-file {quoted}" if quoted else ""
-        yield _row("or", f"{_program()} chat {shlex.quote(deployment.url)}{key}")
+        trust = f"SSL_CERT_FILE={ca_file} " if ca_file else ""
+        yield _row("or", f"{trust}{_program()} chat {shlex.quote(deployment.url)}{key}")
         yield _row("agents", f"{_page('agents.md')}  (Claude Code, Codex, opencode and the SDKs)")
 
 

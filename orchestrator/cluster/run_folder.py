@@ -57,6 +57,14 @@ class RunFolder:
         return self.path / "api_key"
 
     @property
+    def ca_file(self) -> Path:
+        return self.path / "ca.pem"
+
+    @property
+    def profiles(self) -> Path:
+        return self.path / "profiles"
+
+    @property
     def ray_token(self) -> Path:
         return self.path / "ray_token"
 

@@ -10,7 +10,7 @@ import socket
 from collections import OrderedDict
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import h11
 from starlette.types import Scope
@@ -45,6 +45,12 @@ class ConnectionLimits:
     max_partial_bytes: int = 2 * 2**30  # of requests that are still arriving
 
 
+class Droppable(Protocol):
+    """This is a `Connection`, or a socket whose TLS handshake has not ended."""
+
+    def drop(self, status: int, reason: str) -> None: ...
+
+
 class Connections:
     """This class counts a server's connections. Past a limit, it drops the waiting one that has been silent longest.
 
@@ -54,21 +60,21 @@ class Connections:
     def __init__(self, limits: ConnectionLimits, max_open: int) -> None:
         self.limits = limits
         self._max_open = max_open
-        self._open: set[Connection] = set()
-        self._waiting: OrderedDict[Connection, int] = OrderedDict()  # with the bytes received; longest silent first
+        self._open: set[Droppable] = set()
+        self._waiting: OrderedDict[Droppable, int] = OrderedDict()  # with the bytes received; longest silent first
         self._partial_bytes = 0
 
-    def add(self, connection: "Connection") -> None:
+    def add(self, connection: Droppable) -> None:
         self._open.add(connection)
         self.mark_waiting(connection)
         if len(self._open) > self._max_open:
             next(iter(self._waiting)).drop(503, f"the limit on open files allows {self._max_open:,} connections")
 
-    def remove(self, connection: "Connection") -> None:
+    def remove(self, connection: Droppable) -> None:
         self._open.discard(connection)
         self.unmark_waiting(connection)
 
-    def mark_waiting(self, connection: "Connection", new_bytes: int = 0) -> None:
+    def mark_waiting(self, connection: Droppable, new_bytes: int = 0) -> None:
         if connection not in self._open:
             return
         received = self._waiting.pop(connection, 0)
@@ -81,7 +87,7 @@ class Connections:
             silent_longest = next(each for each, held in self._waiting.items() if held)
             silent_longest.drop(503, "too many large requests are arriving at once")
 
-    def unmark_waiting(self, connection: "Connection") -> None:
+    def unmark_waiting(self, connection: Droppable) -> None:
         self._partial_bytes -= self._waiting.pop(connection, 0)
 
 
@@ -112,6 +118,23 @@ class _SocketWriter:
             self._transport.write(data[sent:])  # It waits for room, or meets the error itself.
 
 
+class _TlsWriter:
+    """This `BodyWriter` writes through the transport that encrypts, which is late to learn that its socket closed."""
+
+    __slots__ = ("_chunked", "_flow", "_socket", "_transport")
+
+    def __init__(
+        self, transport: asyncio.Transport, socket_transport: asyncio.Transport, flow: FlowControl, *, chunked: bool
+    ) -> None:
+        self._transport, self._socket, self._flow, self._chunked = transport, socket_transport, flow, chunked
+
+    def is_ready(self) -> bool:
+        return not (self._flow.write_paused or self._transport.is_closing() or self._socket.is_closing())
+
+    def write(self, data: bytes) -> None:
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+
 class Connection(H11Protocol):
     """A connection is dropped if its client sends a request, or reads a reply, too slowly.
 
@@ -119,8 +142,12 @@ class Connection(H11Protocol):
     Silence thus ends a connection after `timeout_s`, and a trickle soon after that.
     """
 
-    def __init__(self, connections: Connections, **uvicorn_arguments: Any) -> None:
+    def __init__(
+        self, connections: Connections, under_tls: asyncio.Transport | None = None, **uvicorn_arguments: Any
+    ) -> None:
+        """`under_tls` is the socket's own transport. Only its buffer shows how fast a client with TLS reads."""
         super().__init__(**uvicorn_arguments)
+        self._under_tls = under_tls
         self._connections = connections
         self._limits = connections.limits
         self._check_interval_s = self._limits.timeout_s / _CHECKS_PER_TIMEOUT
@@ -129,6 +156,7 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._socket = self._under_tls or transport
         self._next_check = self.loop.call_later(self._check_interval_s, self._check)
         self._connections.add(self)
 
@@ -145,10 +173,13 @@ class Connection(H11Protocol):
     def handle_events(self) -> None:
         earlier_scope = self.scope
         super().handle_events()
-        is_new = self.scope is not earlier_scope  # The request's task has not started yet.
-        if is_new and self.scheme == "http":
+        if self.scope is not earlier_scope:  # The request's task has not started yet.
             chunked = self.scope["http_version"] >= "1.1"  # This is h11's rule. Some proxies still speak HTTP/1.0.
-            writer = _SocketWriter(self.transport, self.flow, chunked=chunked)
+            writer = (
+                _TlsWriter(self.transport, self._socket, self.flow, chunked=chunked)
+                if self._under_tls
+                else _SocketWriter(self._socket, self.flow, chunked=chunked)
+            )
             cast(Scope, self.scope).setdefault("extensions", {})[direct_writes.EXTENSION] = writer
 
     def on_response_complete(self) -> None:
@@ -159,22 +190,24 @@ class Connection(H11Protocol):
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        low, high = self.transport.get_write_buffer_limits()
+        low, high = self._socket.get_write_buffer_limits()
         self._top_up(max(self._unsent_bytes, high) - low)
         self._unsent_bytes = 0
 
     def drop(self, status: int, reason: str) -> None:
         """Closes the connection at once. The client is told why, if it has begun a request that has no reply yet."""
         logger.warning("dropped the connection from %s: %s", self.client and self.client[0], reason)
-        if self.conn.our_state is h11.SEND_RESPONSE:
+        is_open = not self.transport.is_closing()
+        if is_open and self.conn.our_state is h11.SEND_RESPONSE:
             self.transport.write(_refusal(cast(Scope, self.scope), status, reason))
-        elif self.conn.our_state is h11.IDLE and self.conn.trailing_data[0]:
+        elif is_open and self.conn.our_state is h11.IDLE and self.conn.trailing_data[0]:
             self.transport.write(_refusal({"path": ""}, status, reason))  # The headers have not ended.
         self._connections.remove(self)
-        self.transport.abort()
+        self._socket.abort()
 
     def _report(self, new_bytes: int) -> None:
-        if self.conn.their_state in (h11.IDLE, h11.SEND_BODY):
+        # TLS keeps a socket that is closing until the client has agreed, which it may never do.
+        if self.conn.their_state in (h11.IDLE, h11.SEND_BODY) or (self._under_tls and self.transport.is_closing()):
             self._connections.mark_waiting(self, new_bytes)
         else:
             self._connections.unmark_waiting(self)
@@ -186,7 +219,7 @@ class Connection(H11Protocol):
     def _check(self) -> None:
         """Counts checks instead of reading a clock, so that a pause of the server is not held against a client."""
         self._next_check = self.loop.call_later(self._check_interval_s, self._check)
-        unsent_bytes = self.transport.get_write_buffer_size()
+        unsent_bytes = self._socket.get_write_buffer_size()
         self._top_up(max(self._unsent_bytes - unsent_bytes, 0))
         self._unsent_bytes = unsent_bytes
         if not (unsent_bytes or self._owes_request()):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import resource
 import socket
+import ssl
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -14,8 +15,9 @@ import psutil
 import uvicorn
 from starlette.types import ASGIApp
 
-from kimi_launch.orchestrator.controller import http_connections
+from kimi_launch.orchestrator.controller import http_connections, http_handshakes
 from kimi_launch.orchestrator.controller.http_connections import Connection, ConnectionLimits, Connections
+from kimi_launch.orchestrator.controller.http_handshakes import Handshake
 from kimi_launch.orchestrator.utils.log_throttle import throttled
 
 _KEEP_ALIVE_S = 120  # longer than clients keep an idle connection, so that they never reuse a closed one
@@ -49,7 +51,7 @@ class _EmbeddedServer(uvicorn.Server):
 
 @asynccontextmanager
 async def serving_http(
-    app: ASGIApp, listener: socket.socket, limits: ConnectionLimits | None = None
+    app: ASGIApp, listener: socket.socket, limits: ConnectionLimits | None = None, *, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[None]:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)  # connections inherit these options
     for option, value in _TCP_OPTIONS.items():
@@ -58,7 +60,9 @@ async def serving_http(
     connections = Connections(limits or ConnectionLimits(), _make_room_for_connections())
     config = uvicorn.Config(
         app,
-        http=cast(type[asyncio.Protocol], partial(Connection, connections)),
+        http=cast(
+            type[asyncio.Protocol], partial(Handshake, connections, tls) if tls else partial(Connection, connections)
+        ),
         ws="none",
         backlog=_ACCEPTS_PER_TURN,
         log_config=None,
@@ -67,7 +71,8 @@ async def serving_http(
         timeout_graceful_shutdown=_SHUTDOWN_S,
     )
     server = _EmbeddedServer(config)
-    with throttled(http_connections.logger, logging.getLogger("uvicorn.error"), logging.getLogger("asyncio")):
+    libraries = logging.getLogger("uvicorn.error"), logging.getLogger("asyncio")
+    with throttled(http_connections.logger, http_handshakes.logger, *libraries):
         task = asyncio.create_task(server.serve([listener]))
         try:
             yield

@@ -81,6 +81,7 @@ class Instance:
         self._faults = RollingCounter(RESTART_WINDOW_S)
         self._restart_wanted = asyncio.Event()
         self._host_indexes: HostIndexes = {}
+        self._pause_s = self._pause_allowed_at = 0.0
         self._engine_client: EngineClient | None = None  # set while every leader is connected
         self.group = self._new_group()
         router.evacuate(self.index, self.trouble, failed=True)
@@ -122,6 +123,10 @@ class Instance:
     async def stop(self) -> None:
         self.holders.end()
         await self.group.end()
+
+    def allow_pause(self, pause_s: float) -> None:
+        """Gives a step that is under way now this much more time before the ranks count as stuck."""
+        self._pause_s, self._pause_allowed_at = pause_s, loop_time()
 
     def send(self, replica: int, inputs: EngineCoreInput) -> None:
         if self._engine_client:
@@ -223,7 +228,7 @@ class Instance:
     async def _watch_steps(self) -> None:
         """Raises once a replica with requests has finished no step for too long, after saving the ranks' stacks."""
         timeout_s = self._limits.step_timeout_s
-        while self.link.silence_s() <= timeout_s:
+        while not self._is_stuck(timeout_s):
             await asyncio.sleep(_WATCH_S)
         reason = (
             f"no step has finished for {timeout_s:g} s (supervision.step_timeout_s): {await self.group.stragglers()}"
@@ -236,6 +241,13 @@ class Instance:
         if await self.group.save_stacks(path, reason):
             reason += f"; the stacks are in {path.name}"
         raise LaunchError(reason)
+
+    def _is_stuck(self, timeout_s: float) -> bool:
+        silence_s = self.link.silence_s()
+        return (
+            min(silence_s, loop_time() - self._pause_allowed_at) > timeout_s
+            or silence_s > timeout_s + self._pause_s
+        )
 
     async def _watch_nodes(self) -> None:
         """Raises if a node stays away during a start or a restart, as Ray would wait for it without end.

@@ -32,6 +32,7 @@ from kimi_launch.orchestrator.utils import processes
 from kimi_launch.orchestrator.utils.clock import AwakeLoop
 from kimi_launch.orchestrator.utils.listener import open_port
 from kimi_launch.orchestrator.utils.racing import race
+from kimi_launch.orchestrator.utils.tls import Certificate
 from kimi_launch.workers.spec.errors import LaunchError
 
 logger = logging.getLogger("controller")
@@ -74,6 +75,7 @@ class Controller:
 
         deployment_config = await self._deployment_configs.get()
         settings, server = deployment_config.settings, deployment_config.recipe.server
+        tls = Certificate(server.tls.cert_file, server.tls.key_file).server_context if server.tls else None
         instances = deployment_config.instances
         model = load_served_model(
             deployment_config.model_folder,
@@ -102,7 +104,7 @@ class Controller:
                 recorders=recorders,
             )
             heap.tune_garbage_collector()
-            async with serving_http(app, open_port(controller_args.listener_fd)):
+            async with serving_http(app, open_port(controller_args.listener_fd), tls=tls):
                 try:
                     await supervisor.run()
                 except LaunchError as failure:

@@ -7,14 +7,16 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from kimi_launch.orchestrator.backend import Abort, OutputListener, RestartRefused, Unavailable
+from kimi_launch.orchestrator.backend import Abort, OutputListener, ProfileResult, Refused, Unavailable
 from kimi_launch.orchestrator.cluster.protocol import ControllerEvent, Notice, Progress, Ready
 from kimi_launch.orchestrator.controller.group.site import Site
 from kimi_launch.orchestrator.controller.instance import Instance, State
 from kimi_launch.orchestrator.controller.kv_events.publisher import Publisher
 from kimi_launch.orchestrator.controller.kv_links import KVLinks
+from kimi_launch.orchestrator.controller.profiles import Profiles
 from kimi_launch.orchestrator.controller.rolling_counter import RollingCounter
 from kimi_launch.orchestrator.controller.routing.router import Router
 from kimi_launch.orchestrator.controller.status import describe
@@ -49,6 +51,7 @@ class Supervisor:
         self._instances = [Instance(site, model, self._router, publishers, self) for site in sites]
         self._instance_of = [instance for instance in self._instances for _ in instance.config.replicas]
         self._links = KVLinks(self._notify)
+        self._profiles = Profiles(sites[0].controller_args.run_folder.profiles)
         self._non_finite = RollingCounter(NON_FINITE_WINDOW_S)
         self._progress: dict[Instance, Progress] = {}  # of those that are starting
         self._has_served = False
@@ -94,20 +97,24 @@ class Supervisor:
         await self._router.reset_prefix_cache()
 
     async def restart(self, instance: int | None) -> list[int]:
-        count = len(self._instances)
-        if instance is not None and not 0 <= instance < count:
-            raise RestartRefused(
-                f"there is no instance {instance}; they are numbered from 0 to {count - 1}", status=400
-            )
+        chosen = self._chosen(instance)
         if self._ending or not self._has_served:
             raise Unavailable(self._refusal)
         if self._rolling_restart and not self._rolling_restart.done():
-            raise RestartRefused("a restart is under way; /status shows how far it has got", status=409)
-        chosen = self._instances if instance is None else [self._instances[instance]]
+            raise Refused("a restart is under way; /status shows how far it has got", status=409)
         chosen = [each for each in chosen if each.state != "failed" or instance is not None]
         self._rolling_restart = asyncio.create_task(self._restart_in_turn(chosen))
         await asyncio.shield(self._rolling_restart)  # It goes on if the client leaves.
         return [each.index for each in chosen]
+
+    async def start_profile(self, instance: int | None, num_steps: int) -> list[Path]:
+        chosen = self._chosen(instance)
+        if not (serving := [each for each in chosen if each.state == "serving"]):
+            raise Unavailable(self._refusal or self._about(chosen[0], chosen[0].trouble or ""))
+        return await self._profiles.start(serving, num_steps)
+
+    async def stop_profile(self) -> ProfileResult:
+        return await self._profiles.stop()
 
     def unhealthy_reason(self) -> str | None:
         """Returns why /health fails, or None.
@@ -186,6 +193,12 @@ class Supervisor:
             return None
         instance = min(self._instances, key=lambda each: each.state == "failed")
         return self._about(instance, instance.trouble or "")
+
+    def _chosen(self, instance: int | None) -> list[Instance]:
+        count = len(self._instances)
+        if instance is not None and not 0 <= instance < count:
+            raise Refused(f"there is no instance {instance}; they are numbered from 0 to {count - 1}", status=400)
+        return self._instances if instance is None else [self._instances[instance]]
 
     async def _restart_in_turn(self, instances: Sequence[Instance]) -> None:
         """Stops at an instance that does not come back, so that one fault cannot take them all."""

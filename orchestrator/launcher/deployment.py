@@ -20,6 +20,7 @@ from kimi_launch.orchestrator.controller.kv_events.ports import require_ports
 from kimi_launch.orchestrator.launcher.controller_process import ControllerProcess
 from kimi_launch.orchestrator.launcher.display import Display
 from kimi_launch.orchestrator.launcher.requeued import claim_kept_port, kept_key
+from kimi_launch.orchestrator.launcher.https import https_urls
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
 from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, find_expected_nodes, wait_for_nodes
 from kimi_launch.orchestrator.monitoring.recorders import require_tracing_extra
@@ -30,6 +31,7 @@ from kimi_launch.orchestrator.recipe.reading import with_defaults
 from kimi_launch.orchestrator.utils.addresses import default_address, is_loopback, own_address
 from kimi_launch.orchestrator.utils.api_key import read_api_key
 from kimi_launch.orchestrator.utils.listener import url_of
+from kimi_launch.orchestrator.utils.tls import Certificate
 from kimi_launch.workers.spec.errors import LaunchError
 
 
@@ -37,13 +39,14 @@ from kimi_launch.workers.spec.errors import LaunchError
 class Deployment:
     """A deployment is a running server that is ready for requests, with the addresses and keys for reaching it."""
 
-    url: str  # http://host:port, without /v1
+    url: str  # http://host:port or https://host:port, without /v1
     local_url: str  # the URL for this machine: loopback, if the server listens on every address
     node_address: str  # the address by which others reach this machine
     recipe: Recipe
     max_seq_len: int  # the one in force, which the recipe may leave out
     api_key: str | None = field(repr=False)
     api_key_file: Path | None
+    ca_file: Path | None  # With TLS, it holds this machine's authorities and the server's own chain.
     dashboard_url: str | None
     dashboard_token_file: Path | None  # None on the user's own cluster
     run_dir: Path
@@ -101,6 +104,7 @@ def launch(
         key_file = None if recipe.server.api_key_file is None else Path(recipe.server.api_key_file)
         api_key = None if key_file is None else read_api_key(key_file, "server.api_key_file")
         named_keys = read_keys_file(recipe.server.api_keys_file) if recipe.server.api_keys_file is not None else ()
+        certificate = Certificate(tls.cert_file, tls.key_file) if (tls := recipe.server.tls) else None
         listener = stack.enter_context(claim_kept_port(recipe.server, earlier, display.warn))
         # Beside named keys, which may be withdrawn at any time, the launcher's own clients need one that lasts.
         lacks_key = api_key is None and (bool(named_keys) or not is_loopback(listener.getsockname()[0]))
@@ -139,6 +143,9 @@ def launch(
         stack.callback(controller.stop)
         url, local_url = url_of(listener, reachable_at), url_of(listener)
         listener.close()  # the controller has it now
+        if certificate:
+            url, local_url = https_urls(certificate, url, local_url, display.warn)
+            publish(run_folder.ca_file, certificate.ca_bundle())
 
         if ray_address is None:
             display.say("starting Ray")
@@ -159,6 +166,7 @@ def launch(
         run_folder.write_endpoint(
             url=url,
             api_key_file=key_file and str(key_file.absolute()),
+            ca_file=certificate and str(run_folder.ca_file),
             dashboard_url=dashboard_url,
             dashboard_token_file=dashboard_token_file and str(dashboard_token_file),
             pid=os.getpid(),
@@ -171,6 +179,7 @@ def launch(
             max_seq_len=inputs.settings.max_seq_len,
             api_key=api_key,
             api_key_file=key_file,
+            ca_file=run_folder.ca_file if certificate else None,
             dashboard_url=dashboard_url,
             dashboard_token_file=dashboard_token_file,
             run_dir=run_folder.path,

@@ -33,7 +33,7 @@ from kimi_launch.workers.kv_cache.host_index import HostIndex
 from kimi_launch.workers.kv_connector.addresses import KVServerInfo
 from kimi_launch.workers.scheduler.grammar import MatcherFactory
 from kimi_launch.workers.spec.settings import EngineSettings
-from kimi_launch.workers.spec.status import RankStatus, TrialTransfer
+from kimi_launch.workers.spec.status import ProfileStatus, RankStatus, TrialTransfer
 
 if TYPE_CHECKING:
     from kimi_launch.workers.worker import Worker
@@ -150,6 +150,14 @@ class RankActor:
     @ray.method(concurrency_group="status")
     def take_host_index(self) -> HostIndex | None:
         return self._worker.take_host_index()
+
+    @ray.method(concurrency_group="status")
+    def start_profile(self, num_steps: int, path: Path) -> ProfileStatus:
+        return self._worker.start_profile(num_steps, path)
+
+    @ray.method(concurrency_group="status", enable_task_events=False)
+    def poll_profile(self, stop: bool) -> ProfileStatus:
+        return self._worker.poll_profile(stop=stop)
 
     def serve(self, engine_address: EngineAddress | None, host_index: HostIndex | None) -> None:
         with _logged("serving"):

@@ -31,6 +31,8 @@ _PATH_KEYS = {
     ("kernels", "cache_dir"): True,
     ("server", "api_key_file"): True,
     ("server", "api_keys_file"): True,
+    ("server", "tls", "cert_file"): True,
+    ("server", "tls", "key_file"): True,
 }
 
 

@@ -280,6 +280,15 @@ class Disaggregation(Section):
     prefills the prompt itself."""
 
 
+class Tls(Section):
+    """The `server.tls` section makes the server speak HTTPS, and nothing else."""
+
+    cert_file: Annotated[Text, Field(min_length=1)]
+    """A PEM file with the server's [certificate](access.md#tls), and then those of its issuers."""
+    key_file: Annotated[Text, Field(min_length=1)]
+    """A PEM file with its private key, not encrypted."""
+
+
 class Server(Section):
     """The `server` section configures the HTTP server."""
 
@@ -291,6 +300,8 @@ class Server(Section):
     """A file with one key, which is an admin's."""
     api_keys_file: Text | None = None
     """A YAML list of [named keys](access.md#named-keys), which is read again when it changes."""
+    tls: Tls | None = None
+    """The files for [HTTPS](access.md#tls)."""
     served_model_name: Annotated[Text, Field(min_length=1)] = "kimi-k3"
     """The model's name in the API."""
     model_aliases: list[Annotated[Text, Field(min_length=1)]] = Field(default_factory=list)

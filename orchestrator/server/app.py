@@ -10,12 +10,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
-from kimi_launch.orchestrator.backend import Backend, Unavailable
+from kimi_launch.orchestrator.backend import Backend, Refused, Unavailable
 from kimi_launch.orchestrator.chat.errors import InvalidRequest
 from kimi_launch.orchestrator.monitoring.exposition import CONTENT_TYPE, prometheus_text
 from kimi_launch.orchestrator.monitoring.monitor import Exporter, Monitor
 from kimi_launch.orchestrator.monitoring.page import page_response
 from kimi_launch.orchestrator.monitoring.recorders import Recorders
+from kimi_launch.orchestrator.server import admin
 from kimi_launch.orchestrator.server.anthropic.reply import MessagesReply
 from kimi_launch.orchestrator.server.anthropic.request import count_tokens
 from kimi_launch.orchestrator.server.auth import RequireKey
@@ -32,7 +33,6 @@ from kimi_launch.orchestrator.server.openai.responses.reply import prepare_respo
 from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.server.recording import RecordRequests
 from kimi_launch.orchestrator.server.records import record_of
-from kimi_launch.orchestrator.server.restart import restart_instances
 from kimi_launch.orchestrator.server.served import ServedModel
 from kimi_launch.orchestrator.server.streaming import GeneratedResponse, Json, LongJsonResponse, json_response
 
@@ -53,7 +53,7 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     # Starlette logs a traceback only for what falls through to `Exception`.
-    for failure in (ApiError, InvalidRequest, Unavailable, HTTPException, Exception):
+    for failure in (ApiError, InvalidRequest, Refused, Unavailable, HTTPException, Exception):
         app.add_exception_handler(failure, _error_response)
     for unrouted in (404, 405):
         app.add_exception_handler(unrouted, _no_route_response)
@@ -113,7 +113,15 @@ def create_app(
 
     @app.post("/restart")
     async def restart(request: Request) -> Response:
-        return JSONResponse(await restart_instances(backend, request))
+        return JSONResponse(await admin.restart_instances(backend, request))
+
+    @app.post("/start_profile")
+    async def start_profile(request: Request) -> Response:
+        return JSONResponse(await admin.start_profile(backend, request))
+
+    @app.post("/stop_profile")
+    async def stop_profile(request: Request) -> Response:
+        return JSONResponse(await admin.stop_profile(backend, request))
 
     @app.get("/version")
     async def server_version() -> Response:

@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from kimi_launch.orchestrator.backend import Unavailable
+from kimi_launch.orchestrator.backend import Refused, Unavailable
 from kimi_launch.orchestrator.chat.errors import ContextOverflow, InvalidRequest
 
 
@@ -45,6 +45,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(str(error), param=error.param)
         case Unavailable():
             return ApiError(str(error), status=503, code="unavailable")
+        case Refused():
+            return ApiError(str(error), status=error.status)
         case HTTPException():
             return ApiError(error.detail, status=error.status_code, headers=error.headers)
     # uvicorn drops the connection after an unexpected error, so the client must not reuse it.

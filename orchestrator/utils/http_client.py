@@ -5,6 +5,7 @@ import json
 import os
 import re
 import socket
+import ssl
 import urllib.request
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -64,16 +65,22 @@ class ServerClient:
     By default it waits without a limit, since a long prompt or queue may take any time.
     """
 
-    def __init__(self, url: httpx.URL, api_key: str | None, timeout_s: float | None = None) -> None:
+    def __init__(
+        self, url: httpx.URL, api_key: str | None, timeout_s: float | None = None, ca_file: Path | None = None
+    ) -> None:
+        """A launcher passes its deployment's `ca_file`. Other clients trust SSL_CERT_FILE or the public authorities."""
         self.url = url
         self.key_headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         try:
+            self.tls = ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context()
+            self.tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As for curl, the server's own certificate will do.
             self._http = httpx.Client(
+                verify=self.tls,
                 base_url=url,
                 headers=self.key_headers,
                 timeout=httpx.Timeout(timeout_s, connect=CONNECT_TIMEOUT_S),
                 # Given a transport, httpx ignores the proxy variables. A proxy's loopback is not ours.
-                transport=httpx.HTTPTransport() if _is_this_machine(url.host) else None,
+                transport=httpx.HTTPTransport(verify=self.tls) if ca_file or _is_this_machine(url.host) else None,
             )
         except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
             raise LaunchError(f"cannot use the environment's proxy or certificates: {one_line(error)}") from None
@@ -111,6 +118,7 @@ class ServerClient:
     @contextmanager
     def _request(self, method: str, path: str, body: dict[str, Any] | None = None) -> Iterator[httpx.Response]:
         content = None if body is None else json.dumps(body)
+        response = None
         try:
             with self._http.stream(
                 method, path, content=content, headers={"Content-Type": "application/json"}
@@ -119,10 +127,16 @@ class ServerClient:
                     raise RequestRefused(self._refusal(response), response.status_code)
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, UnicodeError) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise LaunchError(
+                    f"cannot trust {self.url}: {one_line(error)}; use a host that its certificate names, "
+                    "and for a private authority set SSL_CERT_FILE to that authority's certificate"
+                ) from None
             reason = f"{one_line(error)}{_proxy_hint(self.url)}"
             raise LaunchError(f"cannot reach {self.url}: {reason}; is the server ready?") from None
         except httpx.HTTPError as error:
-            raise LaunchError(f"lost the connection to {self.url}: {one_line(error)}") from None
+            hint = "; if it has TLS, use https://" if response is None and self.url.scheme == "http" else ""
+            raise LaunchError(f"lost the connection to {self.url}: {one_line(error)}{hint}") from None
 
     def _refusal(self, response: httpx.Response) -> str:
         if response.status_code == 401:

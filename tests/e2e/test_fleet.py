@@ -1,5 +1,6 @@
 """Ranks are killed under real deployments whose clients must notice nothing. Each deployment's tests run in order."""
 
+import gzip
 import json
 import os
 import shlex
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -255,6 +257,33 @@ class TestPrefillApart:
         status = server.status()
         assert (status["handed_over_requests"], status["failed_handovers"]) == (4, 0)
         assert status["speculation"]["drafted_tokens"]
+
+    def test_a_profile_ends_by_itself_or_on_request_and_changes_no_answer(self, server):
+        def post(route, **fields):
+            return server.client.post(route, json=fields).raise_for_status().json()
+
+        case = text_cases("mini-k3")["len63"]
+        files = post("/start_profile", num_steps=1)["files"]  # The prefill side then falls idle.
+        assert server.client.post("/start_profile").status_code == 409
+        self.assert_golden(server, [case], cache_salt="profiled")
+        wait_until(lambda: all(map(os.path.exists, files)), 120)
+        assert post("/stop_profile") == {"success": True, "files": files, "failures": []}
+        assert [Path(each).parents[2] for each in files] == [server.run_dir] * 4
+        for path in files:
+            events = json.loads(gzip.decompress(Path(path).read_bytes()))["traceEvents"]
+            assert any(event["name"].startswith("aten::") for event in events)
+
+        post("/start_profile")
+        assert post("/stop_profile") == {"success": True, "files": [], "failures": []}
+
+        unwritable, written = post("/start_profile", instance=0, num_steps=100)["files"]
+        os.mkdir(unwritable)
+        self.assert_golden(server, [case], cache_salt="stopped early")
+        result = post("/stop_profile")
+        assert (result["success"], result["files"]) == (False, [written])
+        assert "Is a directory" in result["failures"][0]
+        self.assert_golden(server, [case], cache_salt="afterwards")
+        assert server.status()["restarts"] == 0
 
     @pytest.mark.parametrize("victim", ["prefill", "decode"])
     def test_a_rank_of_either_side_is_killed_in_a_handover(self, server, orders, victim):

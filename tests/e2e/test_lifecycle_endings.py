@@ -1,6 +1,7 @@
 """How launches on a private Ray end, and what they leave behind."""
 
 import ipaddress
+import json
 import os
 import re
 import shutil
@@ -9,11 +10,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
 
 import kimi_launch
+from tests.support.certificates import write_certificate
 from tests.support.deployments.server import answers_correctly, is_alive, launched, only_loopback, wait_until
 
 pytestmark = pytest.mark.ray
@@ -73,14 +76,21 @@ sys.exit(7)
 
 
 def test_a_client_command_gets_the_endpoint_and_stdout_and_sets_the_exit_status(tmp_path):
-    key = tmp_path / "key"
-    key.write_text("open-sesame\n")
-    overrides = [ONE_RANK, "load_format=dummy", f"server.api_key_file={key}", "server.served_model_name=kimi-k3"]
+    keys, (cert, key, authority) = tmp_path / "keys", write_certificate(tmp_path, "localhost")
+    keys.write_text("- {name: alice, key: open-sesame}\n")
+    cert.write_text(cert.read_text() + authority.read_text())
+    access = f"server.api_keys_file={keys}", f"server.tls={{cert_file: {cert}, key_file: {key}}}"
+    overrides = [ONE_RANK, "load_format=dummy", *access, "server.served_model_name=kimi-k3"]
     arguments = [word for pair in overrides for word in ("--set", pair)]
     with launched("mini", *arguments, "--", sys.executable, "-c", CLIENT) as launch:
         assert launch.finish() == 7, launch.logs()
         assert launch.stdout == "2\n"
-        assert "open-sesame" not in launch.logs()
+        endpoint = json.loads((launch.run_dir / "endpoint.json").read_text())
+        assert endpoint["url"].startswith("https://localhost:")
+        own_key = Path(endpoint["api_key_file"])
+        written = [path.read_text() for path in launch.run_dir.iterdir() if path.is_file() and path != own_key]
+        for secret in ("open-sesame", own_key.read_text().strip(), "PRIVATE KEY"):
+            assert secret not in "".join([launch.stderr, *written])
 
 
 @pytest.mark.whole_ray

@@ -130,6 +130,14 @@ def test_an_unusable_key_file(refusal, tmp_path, content):
     assert f"server.api_key_file {key}" in message
 
 
+@pytest.mark.parametrize("setting", ["api_keys_file=FILE", "tls={cert_file: FILE, key_file: FILE}"])
+def test_unusable_named_keys_and_certificates(refusal, tmp_path, setting):
+    (path := tmp_path / "file").write_text("SECRET")
+    status, message = refusal("mini", "--port", 0, "--set", f"server.{setting.replace('FILE', str(path))}")
+    assert (status, message.count("\n"), "SECRET" in message) == (1, 1, False)
+    assert f"_file {path}" in message
+
+
 @pytest.mark.parametrize(
     ("arguments", "culprit"),
     [

@@ -82,18 +82,20 @@ class StepSync:
         self.stopped = False
         self._publish = publish
         self.num_inputs = 0
-        self._stop_requested = False
+        self._stop_requested = self._wake_requested = False
 
     def note_input(self, engine_input: EngineCoreInput) -> None:
         self.num_inputs += 1
         if engine_input.stop:
             self._stop_requested = True
+        self._wake_requested |= engine_input.wake_ranks
 
     def sync(self, plan: SchedulerOutput, scheduler: Scheduler) -> SchedulerOutput:
         """Returns the plan that this rank is to run, which is empty once the ranks have agreed to stop."""
         can_go_on = scheduler.has_requests and not scheduler.is_blocked
         busy = can_go_on or plan.has_work or plan.ahead or scheduler.kv_cache_manager.has_events
         self._agree(plan, scheduler, busy=busy)
+        plan.wakes_ranks, self._wake_requested = self._wake_requested, False
         if self.stopped or plan.reaches_ranks:
             self._publish(None if self.stopped else plan)
         return SchedulerOutput() if self.stopped else plan

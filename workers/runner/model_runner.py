@@ -25,6 +25,7 @@ from kimi_launch.workers.runner.slot_states import SpecDecodeMetadata
 from kimi_launch.workers.runner.spec_decode.dspark_proposer import DSparkProposer, anchors_of
 from kimi_launch.workers.runner.spec_decode.rejection_sampler import RejectionSampler
 from kimi_launch.workers.runner.spec_decode.rollback import Rollback
+from kimi_launch.workers.runner.step_profiler import StepProfiler
 from kimi_launch.workers.spec.memory.sizing import SCORED_ROWS
 from kimi_launch.workers.spec.status import Phase
 from kimi_launch.workers.step import ModelRunnerOutput, Replay, SchedulerOutput
@@ -57,6 +58,7 @@ class ModelRunner:
         )
         self.phase: Phase = "idle"
         self.steps = 0
+        self.profiler: StepProfiler | None = None  # set while a profile is being recorded
         self.sampler = sampler
         self._rejection_sampler = RejectionSampler(self.settings.max_batch_size, self._device)
         self._rollback = Rollback(model.ctx, kv_tensors)
@@ -70,6 +72,8 @@ class ModelRunner:
         return self.finish(self.start(plan))
 
     def start(self, plan: SchedulerOutput) -> PendingStep:
+        if self.profiler and not self.profiler.before_step(runs_model=plan.runs_model):
+            self.profiler = None
         step = PendingStep(plan)
         if plan.replays and not self.model.stage.is_last:
             self._rollback.replay(plan.replays)

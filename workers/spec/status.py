@@ -69,6 +69,15 @@ class TrialTransfer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProfileStatus:
+    """This is how far a rank has got with a profile."""
+
+    ended: bool  # Its trace is saved, unless it took no step or has failed.
+    steps: int = 0
+    failure: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RankStatus:
     """A rank's status is what the controller polls, to show progress and to find a rank that is stuck."""
 

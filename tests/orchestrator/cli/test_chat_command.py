@@ -170,7 +170,9 @@ def welcome_text(api, *recipe):
     url = f"http://127.0.0.1:{api.port}"
     recipe = read_recipe(*recipe)
     places = {"url": url, "local_url": url, "node_address": "10.0.0.1", "dashboard_url": None, "run_dir": "run"}
-    deployment = SimpleNamespace(recipe=recipe, api_key=KEY, api_key_file=recipe.server.api_key_file, **places)
+    deployment = SimpleNamespace(
+        recipe=recipe, api_key=KEY, ca_file=None, api_key_file=recipe.server.api_key_file, **places
+    )
     return "\n".join(welcome(deployment))
 
 

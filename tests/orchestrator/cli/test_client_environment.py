@@ -15,7 +15,13 @@ def test_clients_of_both_vendors_are_pointed_at_the_server(capfd, monkeypatch, k
     recipe = read_recipe("demo", ["server.served_model_name=toy"])
     url = "http://127.0.0.1:1"
     deployment = SimpleNamespace(
-        local_url=url, node_address="127.0.0.1", api_key=key, recipe=recipe, max_seq_len=4096, wait=time.sleep
+        local_url=url,
+        node_address="127.0.0.1",
+        api_key=key,
+        ca_file=None,
+        recipe=recipe,
+        max_seq_len=4096,
+        wait=time.sleep,
     )
     expected = {
         "OPENAI_BASE_URL": f"{url}/v1",

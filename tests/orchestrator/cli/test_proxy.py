@@ -46,7 +46,9 @@ def test_both_spellings_keep_the_users_own_exceptions(own, expected):
 def test_a_launchs_client_bypasses_the_proxy_only_for_the_deployment(proxy):
     with serving(served_model()) as api:
         url = f"http://127.0.0.1:{api.port}"
-        deployment = SimpleNamespace(local_url=url, node_address="127.0.0.1", api_key=None, wait=lambda _: None)
+        deployment = SimpleNamespace(
+            local_url=url, node_address="127.0.0.1", api_key=None, ca_file=None, wait=lambda _: None
+        )
         deployment.recipe, deployment.max_seq_len = SimpleNamespace(server=SimpleNamespace(served_model_name="toy")), 64
         assert run_client([sys.executable, "-c", CLIENT], deployment) == 0
     assert proxy.requests == ["GET http://127.0.0.9:9/elsewhere HTTP/1.1"]

@@ -7,10 +7,11 @@ import threading
 import time
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 
-from kimi_launch.orchestrator.backend import RestartRefused
+from kimi_launch.orchestrator.backend import ProfileResult, Refused
 from kimi_launch.orchestrator.cluster.encoding import encode_input
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.server.app import create_app
@@ -178,8 +179,14 @@ class ScriptedBackend:
 
     async def restart(self, instance):
         if instance not in (None, 0):
-            raise RestartRefused(f"there is no instance {instance}", status=400)
+            raise Refused(f"there is no instance {instance}", status=400)
         return [0]
+
+    async def start_profile(self, instance, num_steps):
+        return [Path(f"{instance}/{num_steps}")]
+
+    async def stop_profile(self):
+        return ProfileResult([Path("trace")], ["rank 1: full"])
 
     async def reset_prefix_cache(self):
         self.resets += 1
@@ -192,8 +199,9 @@ class ScriptedBackend:
 
 
 class Api(httpx.Client):
-    def __init__(self, backend, port):
-        super().__init__(base_url=f"http://127.0.0.1:{port}", timeout=20, trust_env=False)
+    def __init__(self, backend, port, certificate=None):
+        scheme, verify = ("https", certificate.client_context()) if certificate else ("http", True)
+        super().__init__(base_url=f"{scheme}://127.0.0.1:{port}", timeout=20, trust_env=False, verify=verify)
         self.backend, self.port = backend, port
 
     def complete(self, **fields):
@@ -246,18 +254,18 @@ def wait_until(condition):
 
 
 @contextmanager
-def serving(model, api_key=None, exporter=None, limits=None, cors_origins=(), recorders=None):
+def serving(model, api_key=None, exporter=None, limits=None, cors_origins=(), recorders=None, certificate=None):
     backend, stop = ScriptedBackend(), threading.Event()
     keys = KeyRing(api_key) if isinstance(api_key, str) else api_key
     app = create_app(backend, model, keys, exporter, cors_origins=cors_origins, recorders=recorders)
 
     async def serve(listener):
-        async with serving_http(app, listener, limits):
+        async with serving_http(app, listener, limits, tls=certificate and certificate.server_context):
             await asyncio.to_thread(stop.wait)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=asyncio.run, args=(serve(listener),), daemon=True)
-        with Api(backend, listener.getsockname()[1]) as api:
+        with Api(backend, listener.getsockname()[1], certificate) as api:
             thread.start()
             try:
                 wait_until(lambda: not listener.getblocking())  # the event loop has taken it

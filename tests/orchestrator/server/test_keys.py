@@ -100,7 +100,7 @@ def test_every_route_but_those_of_inference_needs_an_admin(tmp_path):
         assert listing.status_code == 404
         routes = re.findall(r"POST (/[\w/]+)", listing.json()["error"]["message"].partition("the routes are")[2])
         refused = {route for route in routes if api.post(route, headers=bearer("0012e3")).status_code == 403}
-        assert refused == {"/restart", "/reset_prefix_cache"}
+        assert refused == {"/restart", "/reset_prefix_cache", "/start_profile", "/stop_profile"}
         assert api.backend.resets == 0
         for route in refused:
             assert api.post(route).status_code == 401

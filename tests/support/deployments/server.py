@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -98,8 +99,10 @@ class Launch:
         endpoint = self.run_dir / "endpoint.json"
         wait_until(lambda: endpoint.exists() or self.process.poll() is not None, START_TIMEOUT_S)
         assert endpoint.exists(), self.logs()
-        self.url = json.loads(endpoint.read_text())["url"]
-        self.client = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        self.endpoint = json.loads(endpoint.read_text())
+        self.url, ca_file = self.endpoint["url"], self.endpoint.get("ca_file")
+        verify = ssl.create_default_context(cafile=ca_file) if ca_file else True
+        self.client = httpx.Client(base_url=self.url, timeout=300, trust_env=False, verify=verify)
         assert self.client.get("/health").status_code == 200
         self.processes()
         return self
