@@ -12,16 +12,19 @@ from kimi_launch.orchestrator.slurm.requeueing import notice_s, signal_option
 from kimi_launch.orchestrator.slurm.script import Job
 from kimi_launch.orchestrator.slurm.submission import kill_wait_s
 from kimi_launch.orchestrator.utils.api_key import read_api_key
+from kimi_launch.orchestrator.utils.tls import Certificate
 
 _USUAL_KILL_WAIT_S = 30
 
 
 def require_secrets(recipe: Recipe) -> None:
-    """Reads the server's keys as the job will, through its container's mounts."""
+    """Reads the server's keys and certificate as the job will, through its container's mounts."""
     if key_file := recipe.server.api_key_file:
         read_api_key(on_host(recipe, key_file), "server.api_key_file")
     if keys_file := recipe.server.api_keys_file:
         read_keys_file(str(on_host(recipe, keys_file)))
+    if tls := recipe.server.tls:
+        Certificate(str(on_host(recipe, tls.cert_file)), str(on_host(recipe, tls.key_file)))
 
 
 def job_warnings(job: Job, drafter: str | None) -> Iterator[str]:

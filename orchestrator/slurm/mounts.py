@@ -12,7 +12,8 @@ from kimi_launch.workers.spec.errors import LaunchError
 def secret_files(recipe: Recipe) -> list[str]:
     """Returns the paths of the server's keys and certificate."""
     server = recipe.server
-    return [path for path in (server.api_key_file, server.api_keys_file) if path]
+    tls = (server.tls.cert_file, server.tls.key_file) if server.tls else ()
+    return [path for path in (server.api_key_file, server.api_keys_file, *tls) if path]
 
 
 def listed_mounts(recipe: Recipe) -> list[tuple[Path, Path]]:

@@ -26,7 +26,7 @@ FOLDERS = (
     "workers",
 )
 SOURCE_PATH = re.compile(rf"[\w./-]+(\.py|\.sh|\.sbatch|/)|({'|'.join(map(re.escape, FOLDERS))})/[\w./-]+")
-MADE_AT_RUN_TIME = ("runs/", "ray-logs/")
+MADE_AT_RUN_TIME = ("runs/", "ray-logs/", "profiles/")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

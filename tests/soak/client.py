@@ -39,11 +39,14 @@ _PAUSES = 8
 
 
 class Client:
-    def __init__(self, url, key=None, deadline_s=DEADLINE_S):
-        self.url, self._deadline_s = url, deadline_s
+    def __init__(self, url, key=None, deadline_s=DEADLINE_S, tls=None):
+        self.url, self._deadline_s, self._tls = url, deadline_s, tls
         self.answered = []  # the path, id and status of each reply that began
         self._address = urlsplit(url).hostname, urlsplit(url).port
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    def with_key(self, key, deadline_s=DEADLINE_S):
+        return Client(self.url, key, deadline_s, self._tls)
 
     def ask(self, path, body=None, manner=PROMPT, headers=()):
         """A POST of bytes or of JSON, or with no body a GET."""
@@ -74,6 +77,8 @@ class Client:
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
         keep_the_deadline()
         stream.connect(self._address)
+        if self._tls:
+            stream = connection.sock = self._tls.wrap_socket(stream, server_hostname=self._address[0])
         data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
         headers |= self._headers | {"Content-Length": str(len(data))}
         connection.request("GET" if body is None else "POST", path, data[: int(len(data) * manner.share_sent)], headers)

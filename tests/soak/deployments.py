@@ -39,14 +39,14 @@ def drafts(profile):
     return PROFILES[profile][0] == "demo_dspark"
 
 
-def under_test(profile, key_file, events_port, replay_port, restarts, kernel_cache):
+def under_test(profile, access, events_port, replay_port, restarts, kernel_cache):
     recipe, *layout = PROFILES[profile]
     settings = [
         *layout,
         *_CRAMPED,
         _ONE_THREAD,
         "server.allow_priority=true",
-        f"server.api_key_file={key_file}",
+        *access,
         f"kv_events.endpoint={tcp(events_port)}",
         f"kv_events.replay_endpoint={tcp(replay_port)}",
         "kv_events.buffer_steps=256",  # by default it would still be filling long after the warm-up

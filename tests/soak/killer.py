@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from tests.soak.client import DEADLINE_S, Client
+from tests.soak.client import DEADLINE_S
 from tests.soak.judge import Fault, Outage, judge_restart
 from tests.support.deployments.server import is_alive, wait_until
 
@@ -30,8 +30,8 @@ def schedule(duration_s, *, fleet):
 
 
 class Killer:
-    def __init__(self, url, key, ledger):
-        self._client, self._ledger = Client(url, key, deadline_s=3 * _RESTART_DEADLINE_S), ledger
+    def __init__(self, client, admin_key, ledger):
+        self._client, self._ledger = client.with_key(admin_key, deadline_s=3 * _RESTART_DEADLINE_S), ledger
 
     def cause_faults(self, faults, stop):
         began, count = time.monotonic(), len(self._status()["instances"])

@@ -10,6 +10,7 @@ from functools import partial
 
 from tests.soak import deployments
 from tests.soak.client import Client
+from tests.soak.credentials import credentials
 from tests.soak.footprints import Footprints, growths
 from tests.soak.judge import Fault, judge_request_log
 from tests.soak.killer import Killer, schedule
@@ -25,23 +26,24 @@ _COUNTED_IN_A_FLEET = ["holders killed", "rolling restarts", ANNOUNCED_AGAIN]
 
 def soak(options, catalogue, ledger):
     """Returns each process's trend. Everything else goes into the ledger."""
-    key, key_file, port = secrets.token_hex(16), options.output / "key", free_ports(2 * deployments.MOST_REPLICAS)
+    port = free_ports(2 * deployments.MOST_REPLICAS)
     replay_port, fleet = port + deployments.MOST_REPLICAS, options.profile == "fleet"
-    key_file.touch(0o600)
-    key_file.write_text(key)
     faults, subscriber = schedule(options.minutes * 60, fleet=fleet), Subscriber(ledger)
     ledger.counts.update(dict.fromkeys(_COUNTED + _COUNTED_IN_A_FLEET * fleet, 0))
-    with deployments.under_test(
-        options.profile, key_file, port, replay_port, len(faults), options.kernel_cache
-    ) as launch:
-        client, footprints = Client(launch.wait_ready().url, key), Footprints(launch)
+    with (
+        credentials(tls=fleet) as access,
+        deployments.under_test(
+            options.profile, access.settings, port, replay_port, len(faults), options.kernel_cache
+        ) as launch,
+    ):
+        client, footprints = Client(launch.wait_ready().url, access.user_key, tls=access.tls), Footprints(launch)
         replicas = len(client.ask("/status").json()["replicas"])
         stop, hush = threading.Event(), threading.Event()
         users, start = Users(client, catalogue, ledger, stop), partial(_start, ledger)
         listener = start(subscriber.follow, replicas, port, replay_port, hush)
         threads = [start(users.be_a_user, secrets.randbits(64)) for _ in range(options.users)]
         threads += [start(users.be_an_operator), start(footprints.watch, stop)]
-        threads += [start(Killer(client.url, key, ledger).cause_faults, faults, stop)]
+        threads += [start(Killer(client, access.admin_key, ledger).cause_faults, faults, stop)]
         try:
             _show_progress(launch, options.minutes * 60, ledger)
         finally:
@@ -59,7 +61,6 @@ def soak(options, catalogue, ledger):
             ledger.count("requests logged", judge_request_log(launch.run_dir, client.answered))
         shutil.copytree(launch.run_dir, options.output / "run", dirs_exist_ok=True)
         (options.output / "launcher.log").write_text(launch.stderr)
-    key_file.unlink()
     footprints.save(options.output / "footprints.csv")
     trends = footprints.trends()
     for growth in (growth for trend in trends for growth in growths(trend)):

@@ -7,7 +7,7 @@ from collections import deque
 
 from kimi_launch.orchestrator.server import affinity
 from tests.soak.catalogue import CHAT, COMPLETION, KINDS
-from tests.soak.client import PROMPT, Client, Manner
+from tests.soak.client import PROMPT, Manner
 from tests.soak.deployments import MAX_SEQ_LEN, STEP_TOKENS
 from tests.soak.judge import Fault, judge, judge_blocks, judge_ill_health, judge_refusal
 from tests.support.protocols import as_messages, as_responses
@@ -58,7 +58,7 @@ COUNTED = [
 class Users:
     def __init__(self, client, catalogue, ledger, stop):
         self._client, self._catalogue, self._ledger, self._stop = client, catalogue, ledger, stop
-        self._stranger = Client(client.url, key="wrong")
+        self._stranger = client.with_key("wrong")
         self._recent = deque(maxlen=24)  # conversations with their salts: more than the device holds
 
     def be_a_user(self, seed):
