@@ -244,10 +244,7 @@ class Instance:
 
     def _is_stuck(self, timeout_s: float) -> bool:
         silence_s = self.link.silence_s()
-        return (
-            min(silence_s, loop_time() - self._pause_allowed_at) > timeout_s
-            or silence_s > timeout_s + self._pause_s
-        )
+        return min(silence_s, loop_time() - self._pause_allowed_at) > timeout_s or silence_s > timeout_s + self._pause_s
 
     async def _watch_nodes(self) -> None:
         """Raises if a node stays away during a start or a restart, as Ray would wait for it without end.

@@ -19,8 +19,8 @@ from kimi_launch.orchestrator.config.topology import ranks_per_node
 from kimi_launch.orchestrator.controller.kv_events.ports import require_ports
 from kimi_launch.orchestrator.launcher.controller_process import ControllerProcess
 from kimi_launch.orchestrator.launcher.display import Display
-from kimi_launch.orchestrator.launcher.requeued import claim_kept_port, kept_key
 from kimi_launch.orchestrator.launcher.https import https_urls
+from kimi_launch.orchestrator.launcher.requeued import claim_kept_port, kept_key
 from kimi_launch.orchestrator.launcher.srun import JoinSteps
 from kimi_launch.orchestrator.launcher.wait_for_nodes import ExpectedNodes, find_expected_nodes, wait_for_nodes
 from kimi_launch.orchestrator.monitoring.recorders import require_tracing_extra

@@ -337,7 +337,9 @@ def test_a_drain_that_slurm_would_cut_short_gets_a_warning(site):
     assert "300 s (this cluster's KillWait)" in messages(300)
 
 
-@pytest.mark.parametrize("setting", ["api_key_file=absent", "api_keys_file=absent", "tls={cert_file: absent, key_file: absent}"])
+@pytest.mark.parametrize(
+    "setting", ["api_key_file=absent", "api_keys_file=absent", "tls={cert_file: absent, key_file: absent}"]
+)
 def test_a_key_file_that_is_not_there_gets_a_warning_and_is_not_submitted(site, setting):
     site.provide("sbatch")
     words = "demo", f"--set=server.{setting}"
