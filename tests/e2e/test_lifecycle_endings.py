@@ -1,7 +1,6 @@
 """How launches on a private Ray end, and what they leave behind."""
 
 import ipaddress
-import json
 import os
 import re
 import shutil
@@ -10,7 +9,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import pytest
@@ -69,7 +67,9 @@ def test_a_client_that_a_signal_cuts_short_does_not_look_like_a_success():
 
 
 CLIENT = """
-import sys, openai
+import os, sys, openai
+assert os.environ["OPENAI_BASE_URL"].startswith("https://localhost:")
+assert openai.OpenAI(api_key="open-sesame").models.list().data
 print(openai.OpenAI().completions.create(model="kimi-k3", prompt=[1, 2], max_tokens=1).usage.prompt_tokens)
 sys.exit(7)
 """
@@ -85,9 +85,7 @@ def test_a_client_command_gets_the_endpoint_and_stdout_and_sets_the_exit_status(
     with launched("mini", *arguments, "--", sys.executable, "-c", CLIENT) as launch:
         assert launch.finish() == 7, launch.logs()
         assert launch.stdout == "2\n"
-        endpoint = json.loads((launch.run_dir / "endpoint.json").read_text())
-        assert endpoint["url"].startswith("https://localhost:")
-        own_key = Path(endpoint["api_key_file"])
+        own_key = launch.run_dir / "api_key"
         written = [path.read_text() for path in launch.run_dir.iterdir() if path.is_file() and path != own_key]
         for secret in ("open-sesame", own_key.read_text().strip(), "PRIVATE KEY"):
             assert secret not in "".join([launch.stderr, *written])

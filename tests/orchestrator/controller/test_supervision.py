@@ -4,10 +4,12 @@ import logging
 import os
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from triton.runtime.cache import get_cache_manager
 
+from kimi_launch.orchestrator.controller import instance
 from kimi_launch.orchestrator.controller.group.worker_handle import WorkerHandle, describe_stragglers
 from kimi_launch.orchestrator.controller.rolling_counter import RollingCounter
 from kimi_launch.orchestrator.node.activity import Activity
@@ -85,3 +87,14 @@ def test_restarts_are_forgotten_after_their_hour(monkeypatch):
     for now[0] in (0, 3000, 3700):
         recent.add()
     assert (recent.count, recent.total) == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("silence_s", "since_profile_s", "stuck"),
+    [(9, 999, False), (11, 999, True), (300, 0, False), (300, 9, False), (300, 11, True), (311, 0, True)],
+)
+def test_a_profile_may_hold_up_a_step_but_only_for_so_long(monkeypatch, silence_s, since_profile_s, stuck):
+    watched = SimpleNamespace(link=SimpleNamespace(silence_s=lambda: silence_s))
+    monkeypatch.setattr(instance, "loop_time", iter([0, since_profile_s]).__next__)
+    instance.Instance.allow_pause(watched, 300)
+    assert instance.Instance._is_stuck(watched, timeout_s=10) == stuck

@@ -13,6 +13,7 @@ from kimi_launch import check
 from kimi_launch.orchestrator.cli import main
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.recipe.reading import shipped_recipes
+from tests.support.certificates import write_certificate
 from tests.support.golden import MODELS, ROOT
 
 AWKWARD = ["", "two words", "it's", '"$(touch made)"', "`touch made`; *", "a\n#PBS -l x\r\\n'", "é\u2028", "\udcff"]
@@ -348,6 +349,17 @@ def test_a_key_file_that_is_not_there_gets_a_warning_and_is_not_submitted(site, 
     status, _, message = site.sbatch(*words, "--submit")
     assert (status, site.calls("sbatch")) == (1, [])
     assert f"{site.folder}/absent" in message
+
+
+def test_named_keys_and_a_certificate_are_carried_by_their_whole_paths(site):
+    (site.root / "keys").write_text("- {name: a, key: the-secret}")
+    cert, key, _ = write_certificate(site.root)
+    keys, tls = os.path.relpath(site.root / "keys"), f"cert_file: {os.path.relpath(cert)}, key_file: {key}"
+    script = site.sbatch("demo", f"--set=server={{api_keys_file: {keys}, tls: {{{tls}}}}}", container={"image": "a"})[1]
+    for path in (site.folder / keys, site.folder / os.path.relpath(cert), key):
+        assert f"_file: {path}\n" in script
+        assert f"{path}:{path}:ro" in script
+    assert "the-secret" not in script
 
 
 def test_a_key_file_is_looked_for_through_the_containers_mounts(site):
