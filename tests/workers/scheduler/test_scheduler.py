@@ -1,11 +1,13 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy
 
 from kimi_launch.workers.messages import Request
+from kimi_launch.workers.scheduler import request as request_module
 from kimi_launch.workers.scheduler.scheduler import Scheduler
 from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.step import ModelRunnerOutput
@@ -31,6 +33,17 @@ def test_a_long_prompt_is_chunked_beside_the_decodes():
     scheduler.add_request(Request(id=1, prompt=list(range(25)), max_tokens=1))
     plans = [step(scheduler, rank)[0] for _ in range(3)]
     assert [(len(p.decode_slots), len(p.prefills[0].token_ids)) for p in plans] == [(1, 9), (1, 9), (1, 7)]
+
+
+def test_the_first_output_times_the_prefill_without_the_wait_before_it(monkeypatch):
+    (scheduler, rank), times = scheduler_with(100, max_num_tokens=10, max_batch_size=1), {0: [], 1: []}
+    for index, length in enumerate((25, 15)):
+        scheduler.add_request(Request(id=index, prompt=[index] * length, max_tokens=2))
+    for number in range(10):
+        monkeypatch.setattr(request_module, "perf_counter", partial(float, number))
+        for output in step(scheduler, rank)[1]:
+            times[output.request_id].append(output.prefill_s)
+    assert times == {0: [2, None], 1: [1, None]}
 
 
 def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it():
