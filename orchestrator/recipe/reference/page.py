@@ -1,4 +1,4 @@
-"""This module writes the parts of docs/recipes.md that come from the schema and the shipped recipes."""
+"""This module writes the parts of docs/recipes.md that come from the shipped recipes and the tables of keys."""
 
 import json
 import re
@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator
 
 from kimi_launch.orchestrator.recipe.reading import SHIPPED, shipped_recipes
 from kimi_launch.orchestrator.recipe.reference.keys import Key, keys_of
+from kimi_launch.orchestrator.recipe.tensorrt_llm import IGNORED, RENAMED
 
 
 def refreshed(page: str) -> str:
     """Returns the page, with new text between each pair of its markers."""
-    for name, lines in {"shipped recipes": _shipped(), "keys": _keys()}.items():
+    parts = {"shipped recipes": _shipped(), "keys": _keys(), "TensorRT-LLM's keys": _tensorrt_llm_keys()}
+    for name, lines in parts.items():
         start, end = f"<!-- {name}: written by `make docs` -->", f"<!-- end of {name} -->"
         before, _, rest = page.partition(start)
         _, found, after = rest.partition(end)
@@ -33,6 +35,18 @@ def _keys() -> Iterator[str]:
     for section in (key for key in keys if key.kind.is_section):
         yield from ("", f"### `{section.path[0]}`", "", _local_links(section.description))
         yield from _table((key for child in section.children() for key in child.walk()), depth=1)
+
+
+def _tensorrt_llm_keys() -> Iterator[str]:
+    yield from ("", "| its key | is read as our |", "|---|---|")
+    for theirs, ours in RENAMED.items():
+        yield f"| `{'.'.join(theirs)}` | `{'.'.join(ours)}` |"
+    yield from ("", "These keys only tune that engine. They have no effect, and an `ignored` warning lists them.")
+    yield from ("", "| section | ignored keys |", "|---|---|")
+    for section in sorted({path[:-1] for path in IGNORED}):
+        names = ", ".join(f"`{path[-1]}`" for path in sorted(IGNORED) if path[:-1] == section)
+        title = f"`{'.'.join(section)}`" if section else "The top level"
+        yield f"| {title} | {names} |"
 
 
 def _table(keys: Iterable[Key], depth: int) -> Iterator[str]:
