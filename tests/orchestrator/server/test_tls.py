@@ -12,14 +12,18 @@ from types import SimpleNamespace
 
 import pytest
 from cryptography.hazmat.primitives import serialization
+from typer.testing import CliRunner
 
 from kimi_launch import LaunchError
+from kimi_launch.orchestrator.cli import app
 from kimi_launch.orchestrator.cli.client import run_client
 from kimi_launch.orchestrator.cli.welcome import welcome
 from kimi_launch.orchestrator.controller import http_connections
 from kimi_launch.orchestrator.controller.http_connections import ConnectionLimits
 from kimi_launch.orchestrator.launcher.https import https_urls
 from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.orchestrator.recipe.keys_file import ApiKey
+from kimi_launch.orchestrator.server.key_ring import KeyRing
 from kimi_launch.orchestrator.utils.http_client import ServerClient, server_url
 from kimi_launch.orchestrator.utils.tls import Certificate
 from tests.orchestrator.server.harness import HANG, served_model, serving, wait_until
@@ -161,6 +165,20 @@ def test_our_clients_say_how_to_trust_a_private_authority(api, files, monkeypatc
     for trusted in (files[0], files[2]):
         monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
         assert health() == {"status": "ok"}
+
+
+def test_the_commands_work_with_tls_and_named_keys(certificate, files, monkeypatch):
+    def run(key, *words):
+        monkeypatch.setenv("OPENAI_API_KEY", key)
+        return CliRunner().invoke(app, [words[0], str(api.base_url), *words[1:]])
+
+    monkeypatch.setenv("SSL_CERT_FILE", str(files[2]))
+    with serving(served_model(), KeyRing("own", [ApiKey("alice", "hers")]), certificate=certificate) as api:
+        assert run("hers", "status").exit_code == 0
+        assert run("hers", "bench", "--requests=1", "--input-tokens=8", "--output-tokens=4").exit_code == 0
+        assert api.backend.requests
+        assert "needs an admin's key" in str(run("hers", "restart").exception)
+        assert run("own", "restart").stdout == "restarted 1 instance\n"
 
 
 def test_the_printed_line_and_a_command_reach_the_server(api, certificate, files, tmp_path, monkeypatch, capfd):

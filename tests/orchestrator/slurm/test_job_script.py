@@ -173,6 +173,9 @@ def test_paths_and_commands_arrive_as_they_were_given(site, monkeypatch):
     (site.folder / "key").write_text("the-secret")
     name = "x\nRECIPE\n#PBS $(touch made)"
     sets = ["--set=server.api_key_file=key", f"--set=server.served_model_name={json.dumps(name)}"]
+    (site.folder / "keys").write_text("- {name: a, key: the-secret}")
+    cert, key, _ = write_certificate(site.folder)
+    sets += ["--set=server.api_keys_file=keys", f"--set=server.tls={{cert_file: {cert.name}, key_file: {key.name}}}"]
     script = site.script("mini", "--model=my model", "--run-dir=-a\n$run", *sets, "--", *AWKWARD)
     assert "the-secret" not in script
     assert not any(line.startswith("#") for line in script.partition("set -e")[2].splitlines())
@@ -184,6 +187,8 @@ def test_paths_and_commands_arrive_as_they_were_given(site, monkeypatch):
     recipe = read_recipe(run / "submitted.yaml")
     assert (recipe.model, recipe.server.api_key_file) == (str(site.folder / "my model"), str(site.folder / "key"))
     assert recipe.server.served_model_name == name
+    assert recipe.server.api_keys_file == str(site.folder / "keys")
+    assert (recipe.server.tls.cert_file, recipe.server.tls.key_file) == (str(cert), str(key))
 
 
 def test_the_setup_supplies_the_program_or_fails_the_job(site):
@@ -351,15 +356,10 @@ def test_a_key_file_that_is_not_there_gets_a_warning_and_is_not_submitted(site, 
     assert f"{site.folder}/absent" in message
 
 
-def test_named_keys_and_a_certificate_are_carried_by_their_whole_paths(site):
-    (site.root / "keys").write_text("- {name: a, key: the-secret}")
+def test_a_container_mounts_the_certificate(site):
     cert, key, _ = write_certificate(site.root)
-    keys, tls = os.path.relpath(site.root / "keys"), f"cert_file: {os.path.relpath(cert)}, key_file: {key}"
-    script = site.sbatch("demo", f"--set=server={{api_keys_file: {keys}, tls: {{{tls}}}}}", container={"image": "a"})[1]
-    for path in (site.folder / keys, site.folder / os.path.relpath(cert), key):
-        assert f"_file: {path}\n" in script
-        assert f"{path}:{path}:ro" in script
-    assert "the-secret" not in script
+    script = site.script("demo", f"--set=server.tls={{cert_file: {cert}, key_file: {key}}}", container={"image": "a"})
+    assert all(f"{path}:{path}:ro" in script for path in (cert, key))
 
 
 def test_a_key_file_is_looked_for_through_the_containers_mounts(site):
