@@ -1,11 +1,9 @@
 """The controller becomes a Ray driver here, either of a private Ray or of the user's cluster."""
 
 import logging
-import shutil
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import ray
@@ -20,6 +18,7 @@ from kimi_launch.orchestrator.cluster.protocol import (
     ResourceRequest,
 )
 from kimi_launch.orchestrator.cluster.ray_env import OBJECT_STORE_BYTES
+from kimi_launch.orchestrator.cluster.ray_processes import keeping_agents
 from kimi_launch.orchestrator.cluster.slurm_allocation import DRAIN_SIGNALS, node_name
 from kimi_launch.orchestrator.utils.addresses import silence_at, split_address
 from kimi_launch.workers.spec.errors import LaunchError
@@ -38,13 +37,7 @@ def connect(controller_args: ControllerArgs, tell: Callable[[ControllerEvent], N
     return f"http://{context.dashboard_url}" if context.dashboard_url else None
 
 
-def save_logs(controller_args: ControllerArgs) -> None:
-    """Copy a private Ray's own logs out of the folder that is about to go."""
-    with suppress(OSError):
-        logs = controller_args.scratch / "session_latest" / "logs"
-        shutil.copytree(logs, controller_args.run_folder.ray_logs, dirs_exist_ok=True)
-
-
+@keeping_agents()
 def _start(controller_args: ControllerArgs) -> Any:
     # Slurm sends these to every process of a job, and Ray must outlast them while requests drain. All that Ray
     # starts inherits this thread's mask, which holds even where a handler is installed.

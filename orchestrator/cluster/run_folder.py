@@ -77,6 +77,11 @@ class RunFolder:
     def rank_log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log"
 
+    def keep_ray_logs(self, scratch: Path) -> None:
+        """Copies a private Ray's own logs out of the folder that is about to go."""
+        with suppress(OSError):
+            shutil.copytree(scratch / "session_latest" / "logs", self.ray_logs, dirs_exist_ok=True)
+
     def begin(self, recipe: Mapping[str, Any], report: str) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         for name in ("endpoint.json", "head", "ended", "node-*.failed"):  # these are left from an earlier run

@@ -4,8 +4,8 @@ A rank is never restarted alone: its peers are blocked in collectives with it. S
 router takes the instance's requests away, its `EngineGroup` is killed, and a new one starts on the same site. That one
 maps the weights from the holders.
 
-The instance stays down if its first start fails, if a lost node does not come back, or if there have been
-`supervision.max_restarts` faults within the hour. Only a planned restart then brings it back.
+The instance stays down if its first start fails, if a lost node does not come back, if it needs files that have
+changed, or after `supervision.max_restarts` faults within the hour. Only a planned restart then brings it back.
 """
 
 import asyncio
@@ -19,8 +19,10 @@ import ray
 from kimi_launch.orchestrator.cluster import placement
 from kimi_launch.orchestrator.cluster.protocol import Notice, Progress
 from kimi_launch.orchestrator.cluster.transport import EngineClient
+from kimi_launch.orchestrator.controller.backoff import RestartBackoff
 from kimi_launch.orchestrator.controller.group.engine_group import EngineGroup, HostIndexes
 from kimi_launch.orchestrator.controller.group.holders import Holders
+from kimi_launch.orchestrator.controller.group.model_files import FilesChanged
 from kimi_launch.orchestrator.controller.group.node_watch import watch_nodes
 from kimi_launch.orchestrator.controller.group.site import Site
 from kimi_launch.orchestrator.controller.kv_events.publisher import Publisher
@@ -79,6 +81,8 @@ class Instance:
         self._site, self._model, self._router, self._publishers, self._fleet = site, model, router, publishers, fleet
         self._limits = self.config.recipe.supervision
         self._faults = RollingCounter(RESTART_WINDOW_S)
+        self._backoff = RestartBackoff()
+        self._start_at = 0.0
         self._restart_wanted = asyncio.Event()
         self._host_indexes: HostIndexes = {}
         self._pause_s = self._pause_allowed_at = 0.0
@@ -104,6 +108,11 @@ class Instance:
                 self.holders.end()
                 await self._restart_wanted.wait()
             self._restart_wanted.clear()
+
+    async def require_files(self) -> None:
+        """Raises `LaunchError` if a restart would need files that are away or have changed."""
+        if not await self.holders.can_restore_all():
+            await self._site.files.check_here()
 
     def begin_restart(self) -> None:
         """Begins a planned restart of an instance that is serving or has failed. It first lets its requests end."""
@@ -137,7 +146,8 @@ class Instance:
 
     async def _run_ranks(self) -> None:
         """Starts the group and serves with it, until a failure is raised or this is cancelled."""
-        await self.group.start(self._model)
+        await asyncio.sleep(self._start_at - loop_time())
+        await self.group.start(self._model, None if self.state == "starting" else self._note_waiting)
         indexes, self._host_indexes = self._host_indexes, {}
         with closing(EngineClient(ray.util.get_node_ip_address(), len(self.config.replicas))) as engine_client:
             try:
@@ -162,6 +172,7 @@ class Instance:
         if self.state != "stopping":
             self._router.open(self.index)
             self._set_state("serving", None)
+            self._backoff.note_serving(loop_time(), self.link.served)
         if self.restarts:
             self._fleet.report(self, Notice("the ranks are serving again", warning=False))
         watches = [self._deliver_outputs(engine_client), self._watch_steps()]
@@ -202,7 +213,7 @@ class Instance:
     def _note_fault(self, failure: LaunchError) -> None:
         """Takes the requests away, and decides whether the ranks restart."""
         used, allowed, reason = self._faults.count, self._limits.max_restarts, str(failure)
-        if self.state in ("starting", "stopping") or isinstance(failure, _NodeGone):
+        if self.state in ("starting", "stopping") or isinstance(failure, _NodeGone | FilesChanged):
             self._set_state("failed", reason)
         elif used >= allowed:
             limit = f"there have been {used} restarts in an hour, and supervision.max_restarts is {allowed}"
@@ -210,10 +221,19 @@ class Instance:
         else:
             self._faults.add()
             self.restarts += self.state != "draining"  # A planned restart has been counted.
-            self._set_state("restarting", reason := f"{failure}; the ranks are restarting")
-            self._fleet.report(self, Notice(f"{failure}\n  restarting the ranks ({used + 1} of {allowed} in an hour)"))
+            wait_s = self._backoff.wait_after_fault(loop_time(), self.link.served)
+            self._start_at, when = loop_time() + wait_s, f" after a wait of {wait_s:g} s" if wait_s else ""
+            self._set_state("restarting", reason := f"{failure}; the ranks are restarting{when}")
+            count = f"{used + 1} of {allowed} in an hour"
+            self._fleet.report(self, Notice(f"{failure}\n  restarting the ranks{when} ({count})"))
         self._fleet.disconnect_sides(self)
         self._router.evacuate(self.index, reason, failed=True)
+
+    def _note_waiting(self, reason: str) -> None:
+        if reason != self.trouble:
+            self._router.close(self.index, reason)
+            self._set_state(self.state, reason)
+            self._fleet.report(self, Notice(reason))
 
     async def _end_group(self) -> None:
         if self.state == "restarting" and self.config.settings.host_cache_size and self.holders.handles:

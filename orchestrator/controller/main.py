@@ -17,7 +17,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from kimi_launch.orchestrator.cluster import placement, ray_driver
 from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, ControllerEvent, Failed, Notice, Reserved, Stop
 from kimi_launch.orchestrator.cluster.slurm_allocation import DRAIN_SIGNALS
-from kimi_launch.orchestrator.controller import heap
+from kimi_launch.orchestrator.controller import heap, ray_watch
 from kimi_launch.orchestrator.controller.group.domains import make_sites
 from kimi_launch.orchestrator.controller.http_server import serving_http
 from kimi_launch.orchestrator.controller.kv_events.publisher import publishing
@@ -59,7 +59,7 @@ class Controller:
         for number in DRAIN_SIGNALS:
             loop.add_signal_handler(number, self._stop.set)
         try:
-            await race(self._deploy(), self._until_stopped())
+            await race(self._deploy(), self._until_stopped(), self._end_with_ray())
         except Exception as error:
             self._fail(error)
         finally:
@@ -123,6 +123,21 @@ class Controller:
         if self._supervisor and not self._orphaned:
             await self._supervisor.drain()
 
+    async def _end_with_ray(self) -> None:
+        """Drains and exits once Ray is lost. It does not stop the ranks in order, since a call to Ray would block."""
+        is_private = self._controller_args.ray_address is None
+        reason, longest_drain_s = await (
+            ray_watch.watch_private_ray(self._tell) if is_private else ray_watch.watch_joined_ray()
+        )
+        self._reservation = None  # It ends with this driver.
+        self._fail(LaunchError(reason))
+        if self._supervisor:
+            self._tell(Notice(reason))
+            async with ray_watch.keeping_joins():
+                await self._supervisor.give_up(reason, longest_drain_s)
+                await asyncio.sleep(_LINGER_S)
+        self._exit()
+
     def _read_launcher(self) -> None:
         try:
             message = self._launcher.recv()
@@ -149,9 +164,10 @@ class Controller:
         foreseen = isinstance(error, LaunchError)
         reason = str(error) if foreseen else f"the controller failed: {ray_driver.headline(error)}"
         logger.error("%s", reason, exc_info=None if foreseen else error)
-        self._failed = True
         self._withdraw_endpoint()
-        self._tell(Failed(reason))
+        if not self._failed:  # A later failure is only a result of the first.
+            self._failed = True
+            self._tell(Failed(reason))
 
     def _withdraw_endpoint(self) -> None:
         """The launcher does this too, but it may have been killed, or be a `with` block that is not watching."""
@@ -166,7 +182,7 @@ class Controller:
         finally:
             processes.end_own_session()
             if self._failed:
-                ray_driver.save_logs(self._controller_args)
+                self._controller_args.run_folder.keep_ray_logs(self._controller_args.scratch)
             shutil.rmtree(self._controller_args.scratch, ignore_errors=True)
             os._exit(1 if self._failed else 0)
 

@@ -56,7 +56,7 @@ def _instance(instance: Instance) -> Json:
         "trouble": instance.trouble,
         "role": instance.config.settings.role,
         "layout": instance.config.settings.parallel_config.name,
-        "served": sum(replica.served for replica in instance.link.replicas),
+        "served": instance.link.served,
         "restarts": instance.restarts,
     }
 

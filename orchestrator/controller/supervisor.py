@@ -72,12 +72,15 @@ class Supervisor:
         if self._ending or not any(instance.state in ("serving", "draining") for instance in self._instances):
             return
         self._end("stopping", "the server is shutting down")
-        timeout_s = self._recipe.supervision.drain_timeout_s
-        deadline = loop_time() + timeout_s
-        if waiting := self._router.in_flight:
-            self._tell(Notice(f"waiting up to {timeout_s:g} s for {waiting} request(s)", warning=False))
-        while self._router.in_flight and loop_time() < deadline:
-            await asyncio.sleep(_POLL_S)
+        await self._let_requests_end(self._recipe.supervision.drain_timeout_s)
+
+    async def give_up(self, reason: str, longest_s: float) -> None:
+        """Drains for a fault that no restart can mend, and then fails the requests that are left. It needs no Ray."""
+        is_serving = any(instance.state in ("serving", "draining") for instance in self._instances)
+        self._end("failed", reason)
+        if is_serving:
+            await self._let_requests_end(min(self._recipe.supervision.drain_timeout_s, longest_s))
+        self._router.fail_all(reason)
 
     async def stop(self) -> None:
         self._router.fail_all(self._end("stopping", "the server is shutting down"))
@@ -155,6 +158,8 @@ class Supervisor:
         if states == {"failed"} or (instance.state == "failed" and self._ending):
             reason = self._about(instance, instance.trouble or "")
             if states == {"failed"} and not self._all_failed.done():
+                if self._ending and self._ending[0] == "failed":  # The ranks have only followed Ray.
+                    reason = self._ending[1]
                 self._ending = "failed", reason
                 self._router.fail_all(reason)
                 self._all_failed.set_result(reason)
@@ -204,12 +209,24 @@ class Supervisor:
         """Stops at an instance that does not come back, so that one fault cannot take them all."""
         for instance in instances:
             await _until_settled(self._instances)  # or two would be down at once
+            try:
+                await instance.require_files()
+            except LaunchError as failure:
+                raise Refused(f"instance {instance.index} is not restarted: {failure}", status=409) from None
+            await _until_settled([instance])  # It may have met a fault meanwhile.
             if instance.state != "stopping":
                 self.report(instance, Notice("draining the ranks, to restart them on request", warning=False))
                 instance.begin_restart()
             await _until_settled([instance])
             if instance.state != "serving":
                 raise Unavailable(f"instance {instance.index} did not come back: {self._refusal or instance.trouble}")
+
+    async def _let_requests_end(self, timeout_s: float) -> None:
+        deadline = loop_time() + timeout_s
+        if waiting := self._router.in_flight:
+            self._tell(Notice(f"waiting up to {timeout_s:g} s for {waiting} request(s)", warning=False))
+        while self._router.in_flight and loop_time() < deadline:
+            await asyncio.sleep(_POLL_S)
 
     def _end(self, state: State, reason: str) -> str:
         """Refuses new requests, and returns the reason in force. The first one stands."""

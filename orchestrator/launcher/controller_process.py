@@ -33,7 +33,7 @@ class ControllerProcess:
     def __init__(
         self, controller_args: ControllerArgs, show: Callable[[ControllerEvent], None], drain_timeout_s: float
     ) -> None:
-        self._show = show
+        self._controller_args, self._show = controller_args, show
         self._latest: dict[type, ControllerEvent] = {}
         self._gone = self._stopping = False
         self._failure: str | None = None  # the reason for a failure that came before `stop`
@@ -100,6 +100,8 @@ class ControllerProcess:
             end_session(self._process.pid)
             self._process.wait()
             self._pipe.close()
+            if self._failure is not None:  # A controller that was killed has not done this.
+                self._controller_args.run_folder.keep_ray_logs(self._controller_args.scratch)
 
     def _receive(self, timeout_s: float | None) -> bool:
         """Handles one event. Returns False if none came in time."""

@@ -23,6 +23,7 @@ from kimi_launch.orchestrator.cluster.transport import EngineAddress, ZmqEngineC
 from kimi_launch.orchestrator.config.node_requirements import NodeRequirements
 from kimi_launch.orchestrator.node import rank_env
 from kimi_launch.orchestrator.node.activity import Activity, Signs
+from kimi_launch.orchestrator.node.fingerprints import Fingerprints, take_fingerprints
 from kimi_launch.orchestrator.node.kernel_cache.flashinfer_cache import record_checksums
 from kimi_launch.orchestrator.node.kernel_cache.opening import KernelCache
 from kimi_launch.orchestrator.node.needs.survey import NodeSurvey, survey_node
@@ -106,9 +107,9 @@ class RankActor:
             logger.info("device %s, %d threads", device, torch.get_num_threads())
             self._worker = Worker(self._settings, self._index, device, cache.folder, holder)
 
-    def check_files(self, sizes: Mapping[Path, int]) -> None:
+    def check_files(self, paths: list[Path]) -> Fingerprints:
         with _logged("checking the weights' files"):
-            rank_env.read_ends(sizes)
+            return take_fingerprints(paths)
 
     def open_rendezvous(self) -> int:
         return self._worker.open_rendezvous(self._address)

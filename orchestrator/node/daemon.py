@@ -26,6 +26,7 @@ from kimi_launch.orchestrator.cluster.machine import usable_cores, visible_gpus
 from kimi_launch.orchestrator.cluster.protocol import Failed, JoinArgs, Ready, Stop
 from kimi_launch.orchestrator.cluster.ray_driver import headline
 from kimi_launch.orchestrator.cluster.ray_env import OBJECT_STORE_BYTES
+from kimi_launch.orchestrator.cluster.ray_processes import keeping_agents
 from kimi_launch.orchestrator.cluster.slurm_allocation import DRAIN_SIGNALS
 from kimi_launch.orchestrator.utils import processes
 from kimi_launch.orchestrator.utils.addresses import host_and_port
@@ -37,6 +38,7 @@ _CONNECT_TIMEOUT_S = 2
 _SILENCE_S = 15  # by then the head has given this node up
 
 
+@keeping_agents()
 def _start(join_args: JoinArgs) -> Node:
     """Starts this machine's Ray node.
 
@@ -68,15 +70,18 @@ def _start(join_args: JoinArgs) -> Node:
 
 def _watch_head(node: Node, head: tuple[str, int]) -> None:
     """Returns when the launch has ended."""
-    heard_at = time.monotonic()
+    heard_at, was_refused = time.monotonic(), False
     while True:
         time.sleep(_POLL_S)
         lost = any(kind == PROCESS_TYPE_RAYLET for kind, _ in node.dead_processes())
         try:
             socket.create_connection(head, timeout=_CONNECT_TIMEOUT_S).close()
-            heard_at = time.monotonic()
+            heard_at, was_refused = time.monotonic(), False
         except ConnectionRefusedError:
-            return
+            if was_refused:
+                return
+            was_refused = True  # If only the GCS has died, the controller takes its port while requests drain.
+            continue
         except OSError:
             if time.monotonic() - heard_at > _SILENCE_S:
                 raise LaunchError(f"the head, {host_and_port(*head)}, has not answered for {_SILENCE_S} s") from None

@@ -13,7 +13,6 @@ import psutil
 from kimi_launch.orchestrator.cluster.machine import usable_cores
 from kimi_launch.orchestrator.cluster.placement import LocalPlacement
 from kimi_launch.orchestrator.utils.addresses import interface_of, is_loopback
-from kimi_launch.workers.spec.errors import LaunchError
 
 _BUSY_THREADS = 2  # a rank has two: its step loop and NCCL's proxy
 # An idle OpenMP thread looks for work this often before it sleeps. By default it would spin for milliseconds, and
@@ -82,18 +81,3 @@ def bind_near(local_placement: LocalPlacement, devices: Path = Path("/sys/bus/pc
         with suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cores)
     return cores
-
-
-def read_ends(sizes: Mapping[Path, int]) -> None:
-    """Show that this node sees the same files as the launcher's, and can read them."""
-    for path, size in sizes.items():
-        try:
-            with path.open("rb") as file:
-                file.read(1)
-                found = file.seek(-1, os.SEEK_END) + len(file.read(1))
-        except OSError as error:
-            raise LaunchError(
-                f"its node cannot read {path}: {error.strerror}; every node needs the model at the same path"
-            ) from None
-        if found != size:
-            raise LaunchError(f"on its node {path} has {found:,} bytes, and on the launcher's {size:,}; copy it again")

@@ -1,6 +1,7 @@
 """Faults in each phase of one real deployment, which must then give the golden answer again. The tests run in order."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -9,7 +10,7 @@ import psutil
 import pytest
 import zmq
 
-from tests.support.deployments.sabotage import PHASES, arm, assert_golden, complete, sabotaged
+from tests.support.deployments.sabotage import GOLDEN, PHASES, arm, assert_golden, complete, sabotaged
 from tests.support.deployments.server import is_alive, launched, wait_until
 
 pytestmark = pytest.mark.ray
@@ -50,6 +51,24 @@ def assert_recovers(server, ranks, restarts):
     assert not any(map(is_alive, ranks))
     assert server.status()["restarts"] == restarts + 1
     assert_golden(server)
+
+
+def test_a_paused_controller_does_not_blame_the_ranks(server):
+    """The ranks are held until just after the controller is back, so that no output is there to excuse them."""
+    [controller], ranks = psutil.Process(server.process.pid).children(), ranks_of(server)
+    restarts = server.status()["restarts"]
+    with server.client.stream("POST", "/v1/completions", json=GOLDEN | {"max_tokens": 110, "stream": True}) as reply:
+        lines = reply.iter_lines()
+        next(lines)
+        ranks[0].suspend()
+        assert server.status()["replicas"][0]["running"]
+        controller.suspend()
+        time.sleep(6)  # longer than its step_timeout_s
+        controller.resume()
+        time.sleep(1)
+        ranks[0].resume()
+        assert "error" not in "".join(lines)
+    assert server.status()["restarts"] == restarts
 
 
 @pytest.mark.parametrize("phase", PHASES)

@@ -113,7 +113,6 @@ class TestOneInstance:
             launch.expected = answers(launch.wait_ready(), "undisturbed")
             checkpoint.rename(checkpoint.with_name("away"))
             yield launch
-            assert launch.finish(signal.SIGTERM) == 0, launch.logs()
 
     @pytest.mark.parametrize(("phase", "rank"), [("prefill", 1), ("decode", 0), ("transfer", 1)])
     def test_requests_go_on_after_a_restart_that_has_no_checkpoint(self, server, orders, phase, rank):
@@ -121,6 +120,17 @@ class TestOneInstance:
         assert_unnoticed(server, orders, server.expected, "die", phase, rank)
         ranks = server.status()["ranks"]
         assert [(each["holder_pid"], each["mapped_weights"]) for each in ranks] == [(pid, True) for pid in holders]
+
+    def test_ray_s_lesser_processes_may_die(self, server):
+        """The restarts of the later tests need the runtime-env agent."""
+        agents, restarts = server.ray_agents(), server.status()["restarts"]
+        assert len(agents) == 2
+        for process in *agents, *server.running("log_monitor.py"):
+            process.kill()
+        server.wait_for(r"Ray's log_monitor \(pid \d+\) was killed: Killed; the launch goes on")
+        wait_until(lambda: len(set(server.ray_agents()) - set(agents)) == 2)
+        assert complete(server).status_code == 200
+        assert server.status()["restarts"] == restarts
 
     def test_the_host_tier_outlives_a_follower_but_not_its_leader(self, server):
         def cached_after_killing(rank):
@@ -138,15 +148,34 @@ class TestOneInstance:
         assert [cached_after_killing(rank) for rank in (1, 0)] == [592, 0]
 
     def test_only_a_lost_holder_s_share_is_read_again_and_a_planned_restart_keeps_the_cache(self, server, checkpoint):
+        before = server.status()
+        os.kill(before["ranks"][1]["holder_pid"], signal.SIGKILL)
+        refused = server.client.post("/restart")
+        assert (refused.status_code, f"cannot read {checkpoint}/" in refused.text) == (409, True)
+        os.kill(before["ranks"][1]["pid"], signal.SIGKILL)
+        server.wait_for(f"the restart waits for the model's files: cannot read {checkpoint}/")
+        assert "waits for the model's files" in server.client.get("/health").text
         checkpoint.with_name("away").rename(checkpoint)
-        os.kill(server.status()["ranks"][1]["holder_pid"], signal.SIGKILL)
-        assert restart(server).stdout == "restarted 1 instance\n"
+        wait_until_all_serve(server)
+        assert server.status()["restarts"] == before["restarts"] + 1
         assert [rank["mapped_weights"] for rank in server.status()["ranks"]] == [True, False]
         assert "rank 1 has lost its holder" in server.stderr
         assert answers(server, "after the load") == server.expected
         complete(server, prompt=[7] * 100).raise_for_status()
-        server.client.post("/restart").raise_for_status()
+        shard = min(checkpoint.glob("*.safetensors"))
+        shard.write_bytes(shard.read_bytes()[:-8] + b"changed!")  # With all holders alive, nothing reads it.
+        assert restart(server).stdout == "restarted 1 instance\n"
         assert complete(server, prompt=[7] * 100).json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 96
+
+    def test_a_changed_shard_is_refused_by_name_once_it_must_be_read(self, server, checkpoint):
+        rank, finding = server.status()["ranks"][0], f"{min(checkpoint.glob('*.safetensors'))} has changed"
+        os.kill(rank["holder_pid"], signal.SIGKILL)
+        refused = server.client.post("/restart")
+        assert (refused.status_code, finding in refused.text) == (409, True)
+        assert complete(server).status_code == 200
+        os.kill(rank["pid"], signal.SIGKILL)
+        assert server.finish() == 1
+        assert f"kimi-launch: {finding}" in server.stderr
 
 
 class TestTwoInstances:

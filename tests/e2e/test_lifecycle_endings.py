@@ -66,6 +66,26 @@ def test_a_client_that_a_signal_cuts_short_does_not_look_like_a_success():
         assert launch.finish(signal.SIGTERM) == 128 + signal.SIGTERM
 
 
+@pytest.mark.whole_ray
+def test_a_launch_outlives_its_stderr_and_the_dashboard_but_names_a_dead_raylet():
+    def agents_ports():
+        sockets = [each for agent in launch.ray_agents() for each in agent.net_connections()]
+        return {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+
+    with launched("mini", "--set", ONE_RANK, wrapper=["bash", "-c", 'exec "$@" 2> >(:)', "bash"]) as launch:
+        agents, ports = launch.wait_ready().ray_agents(), agents_ports()
+        assert len(ports) >= 3
+        for process in *agents, *launch.running("dashboard.py"):
+            process.kill()
+        wait_until(lambda: not any(map(is_alive, agents)) and agents_ports() == ports, 120)
+        assert answers_correctly(launch.url)
+        [raylet] = launch.running("raylet")
+        raylet.kill()
+        wait_until(lambda: f"Ray's raylet (pid {raylet.pid}) was killed" in launch.client.get("/health").text)
+        assert launch.finish() == 1
+        assert (launch.run_dir / "ray-logs" / "raylet.out").exists()
+
+
 CLIENT = """
 import os, sys, openai
 assert os.environ["OPENAI_BASE_URL"].startswith("https://localhost:")

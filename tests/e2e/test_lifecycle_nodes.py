@@ -41,6 +41,25 @@ def assert_kept_secret(secret, *launches):
         assert not any(secret in text for text in [launch.stderr, *commands, *(path.read_text() for path in files)])
 
 
+def assert_drains_without_its_gcs(head, join):
+    [gcs], leader = head.running("gcs_server"), psutil.Process(head.status()["ranks"][0]["pid"])
+    finding = f"Ray's gcs_server (pid {gcs.pid}) was killed"
+    with head.client.stream("POST", "/v1/completions", json=ENDLESS | {"max_tokens": 40}) as reply:
+        lines = reply.iter_lines()
+        next(lines)
+        leader.suspend()
+        gcs.kill()
+        head.wait_for("waiting up to 20 s for 1 request")
+        for refusal in head.client.get("/health"), complete(head):
+            assert (refusal.status_code, finding in refusal.text) == (503, True)
+        time.sleep(2)  # A join that finds the head's port closed has left by now.
+        leader.resume()
+        assert '"finish_reason":"length"' in "".join(lines)
+    assert (head.finish(), join.finish()) == (1, 0)
+    assert f"kimi-launch: {finding}" in head.stderr
+    assert (head.run_dir / "ray-logs" / "gcs_server.out").exists()
+
+
 @pytest.mark.whole_ray
 def test_two_nodes_serve_one_model_until_one_is_killed(machines, proxy, tmp_path):
     first, second = machines
@@ -94,6 +113,7 @@ def test_a_node_that_is_lost_in_any_phase_can_be_joined_again(machines, tmp_path
                 wait_until(lambda: head.client.get("/health").status_code == 200, 200)
                 assert_golden(head)
                 if phase is None:
+                    assert_drains_without_its_gcs(head, join)
                     return
                 request = pool.submit(complete, head, cache_salt=arm(head, orders, "hang", phase))
                 wait_until(lambda: not orders.exists())

@@ -9,6 +9,7 @@ from ray.util.placement_group import PlacementGroup
 from kimi_launch.orchestrator.cluster.placement import booked_nodes
 from kimi_launch.orchestrator.cluster.protocol import ControllerArgs, Notice
 from kimi_launch.orchestrator.controller.group import node_ops
+from kimi_launch.orchestrator.controller.group.model_files import ModelFiles
 from kimi_launch.orchestrator.controller.group.site import Site
 from kimi_launch.orchestrator.preflight.deployment_config import InstanceConfig
 
@@ -36,8 +37,10 @@ async def make_sites(
                         f"instance {instance.index} spans {count} NVLink domains, as none had {len(nodes)} nodes left"
                     )
                 )
+    settings = {each.settings.role: each.settings for each in instances}  # Only one side may have the drafter.
+    files = {role: await asyncio.to_thread(ModelFiles, each) for role, each in settings.items()}
     return [
-        Site(controller_args, instance, reservation, [bundle_of[node] for node in nodes])
+        Site(controller_args, instance, reservation, [bundle_of[node] for node in nodes], files[instance.settings.role])
         for instance, nodes in zip(instances, wanted, strict=True)
     ]
 

@@ -15,6 +15,7 @@ from kimi_launch.orchestrator.cluster.transport import EngineAddress
 from kimi_launch.orchestrator.config.resolve import node_requirements_of
 from kimi_launch.orchestrator.controller.group import audit, node_ops
 from kimi_launch.orchestrator.controller.group.holders import Holders
+from kimi_launch.orchestrator.controller.group.model_files import wait_for_files
 from kimi_launch.orchestrator.controller.group.site import Site
 from kimi_launch.orchestrator.controller.group.worker_handle import (
     Call,
@@ -32,7 +33,6 @@ from kimi_launch.workers.kv_cache.host_index import HostIndex
 from kimi_launch.workers.kv_connector.addresses import KVServerInfo
 from kimi_launch.workers.spec.errors import LaunchError
 from kimi_launch.workers.spec.status import KernelFallback, RankStatus, TrialTransfer
-from kimi_launch.workers.spec.weights.checkpoint import shard_paths
 
 logger = logging.getLogger("supervisor")
 
@@ -70,8 +70,11 @@ class EngineGroup:
             for index, rank in enumerate(site.config.ranks)
         ]
 
-    async def start(self, model: ServedModel) -> None:
-        """Bring every rank to the point of serving. None allocates until all have connected."""
+    async def start(self, model: ServedModel, note_waiting: Callable[[str], None] | None) -> None:
+        """Brings every rank to the point of serving. None allocates until all have connected.
+
+        With `note_waiting`, it waits for any of the model's files that it needs and that are away.
+        """
         actors, holders = [worker.actor for worker in self.workers], self._holders
         for worker, address in zip(self.workers, await self._site.booked_addresses(), strict=True):
             worker.booked_on = address
@@ -94,7 +97,8 @@ class EngineGroup:
                 "starting", [call(each.learn_vocabulary, model.vocabulary, model.end_ids) for each in leaders], leaders
             )
         if not holders.have_all_weights:
-            await self._check_files(actors[::per_node])
+            holders.are_checked = False
+            await self._check_files(note_waiting)
         [port] = await self._run_phase("connecting", [call(actors[0].open_rendezvous)])
         await self._run_phase("connecting", [call(actor.connect, locations[0].address, port) for actor in actors])
         if len(actors) > 1:
@@ -104,7 +108,12 @@ class EngineGroup:
         budget, connected = self._budget, await self._statuses()
         self._warn(audit.audit_gpus(budget, connected))
         await self._run_phase("loading", [call(actor.load) for actor in actors])
-        self._warn(audit.audit_load(budget, connected, await self._statuses()))
+        loaded = await self._statuses()
+        holders.are_checked &= all(status.mapped_weights for status in loaded.values())
+        if not holders.are_checked:  # A file may have changed while it was read.
+            await self._check_files(note_waiting)
+            holders.are_checked = True
+        self._warn(audit.audit_load(budget, connected, loaded))
         await self._run_phase("allocating", [call(actor.allocate) for actor in actors])
         if self._settings.role == "prefill":
             self.kv_servers = await self._run_phase("allocating", [call(actor.open_kv_server) for actor in actors])
@@ -199,17 +208,20 @@ class EngineGroup:
         require_needs(surveys)
         return [survey.cache for survey in surveys]
 
-    async def _check_files(self, one_on_each_node: list[Any]) -> None:
-        settings = self._settings
-        folders = filter(None, (settings.checkpoint, settings.drafter_checkpoint))
-        try:
-            shards = [path for folder in folders for path in shard_paths(folder, len(settings.model.layer_types))]
-            sizes = {path: path.stat().st_size for path in shards}
-        except OSError as error:
-            raise LaunchError(f"cannot read {error.filename}: {error.strerror}") from None
-        await self._run_phase(
-            "starting", [call(actor.check_files, sizes) for actor in one_on_each_node], one_on_each_node
-        )
+    async def _check_files(self, note_waiting: Callable[[str], None] | None) -> None:
+        """Raises unless each node has the files that the launch began with."""
+        files, workers = self._site.files, self.workers[:: self._site.ranks_per_node]
+        actors = [worker.actor for worker in workers]
+
+        async def check() -> None:
+            await files.check_here()
+            found = await self._run_phase(self._phase, [call(each.check_files, files.paths) for each in actors], actors)
+            for worker, fingerprints in zip(workers, found, strict=True):
+                assert worker.location is not None
+                files.check_node(worker.location.address, fingerprints)
+
+        if files.paths:
+            await (wait_for_files(check, note_waiting) if note_waiting else check())
 
     def _report_bandwidth(self, bytes_per_s: float) -> None:
         text = f"a trial all-reduce over {len(self.workers)} ranks ran at {bytes_per_s / 1e9:.2f} GB/s"

@@ -30,10 +30,20 @@ class Holders:
         self._site = site
         self._wanted = site.config.recipe.supervision.keep_weights
         self.handles: dict[int, HolderHandle] = {}
+        self.are_checked = False  # The files were compared after the last load that read them.
 
     @property
     def have_all_weights(self) -> bool:
-        return bool(self.handles) and all(WEIGHTS in each.contents for each in self.handles.values())
+        held = sum(WEIGHTS in each.contents for each in self.handles.values())
+        return self.are_checked and held == len(self._site.config.ranks)
+
+    async def can_restore_all(self) -> bool:
+        """Asks the holders of ranks that may still be serving whether a restart could do without the files."""
+        calls = [call(handle.actor.describe) for handle in self.handles.values()]
+        if calls:
+            await asyncio.wait(calls, timeout=_ANSWER_TIMEOUT_S)
+        held = sum(each.done() and not error_of(each) and WEIGHTS in each.result()[2] for each in calls)
+        return self.are_checked and held == len(self._site.config.ranks)
 
     def client(self, index: int) -> HolderClient | None:
         return self.handles[index].client if index in self.handles else None

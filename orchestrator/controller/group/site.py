@@ -16,6 +16,7 @@ from kimi_launch.orchestrator.cluster.placement import (
 )
 from kimi_launch.orchestrator.cluster.protocol import ControllerArgs
 from kimi_launch.orchestrator.cluster.ray_env import NO_DNS
+from kimi_launch.orchestrator.controller.group.model_files import ModelFiles
 from kimi_launch.orchestrator.node.actor import CONCURRENCY_GROUPS, RankActor
 from kimi_launch.orchestrator.node.holder import HolderActor
 from kimi_launch.orchestrator.preflight.deployment_config import InstanceConfig
@@ -25,10 +26,15 @@ class Site:
     """A site knows an instance's bundles and GPUs, which stay the same from one start to the next."""
 
     def __init__(
-        self, controller_args: ControllerArgs, config: InstanceConfig, reservation: PlacementGroup, bundles: list[int]
+        self,
+        controller_args: ControllerArgs,
+        config: InstanceConfig,
+        reservation: PlacementGroup,
+        bundles: list[int],
+        files: ModelFiles,
     ) -> None:
         """`bundles` has one for each of the instance's nodes."""
-        self.controller_args, self.config = controller_args, config
+        self.controller_args, self.config, self.files = controller_args, config, files
         self.is_alone = len(config.ranks) == controller_args.resources.ranks
         self.ranks_per_node = len(config.ranks) // len(bundles)
         self._reservation, self._bundles = reservation, bundles

@@ -155,6 +155,10 @@ class InstanceLink:
     def in_flight(self) -> int:
         return sum(len(replica.requests) + len(replica.exports) for replica in self.replicas)
 
+    @property
+    def served(self) -> int:
+        return sum(replica.served for replica in self.replicas)
+
     def silence_s(self) -> float:
         """Returns the longest that a replica has owed outputs. A client that gives up does not reset it."""
         now = asyncio.get_running_loop().time()

@@ -10,6 +10,7 @@ import pytest
 from triton.runtime.cache import get_cache_manager
 
 from kimi_launch.orchestrator.controller import instance
+from kimi_launch.orchestrator.controller.backoff import RestartBackoff
 from kimi_launch.orchestrator.controller.group.worker_handle import WorkerHandle, describe_stragglers
 from kimi_launch.orchestrator.controller.rolling_counter import RollingCounter
 from kimi_launch.orchestrator.node.activity import Activity
@@ -98,3 +99,12 @@ def test_a_profile_may_hold_up_a_step_but_only_for_so_long(monkeypatch, silence_
     monkeypatch.setattr(instance, "loop_time", iter([0, since_profile_s]).__next__)
     instance.Instance.allow_pause(watched, 300)
     assert instance.Instance._is_stuck(watched, timeout_s=10) == stuck
+
+
+@pytest.mark.parametrize(("lasted_s", "requests", "next_wait_s"), [(5, 0, 300), (5, 1, 0), (60, 0, 0)])
+def test_restarts_back_off_until_the_ranks_have_been_of_use(lasted_s, requests, next_wait_s):
+    backoff = RestartBackoff()
+    assert [backoff.wait_after_fault(0, served=7) for _ in range(6)] == [0, 10, 30, 90, 270, 300]
+    backoff.note_serving(1000, served=7)
+    assert backoff.wait_after_fault(1000 + lasted_s, 7 + requests) == next_wait_s
+    assert backoff.wait_after_fault(2000, 7 + requests) == (next_wait_s or 10)

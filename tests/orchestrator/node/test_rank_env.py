@@ -3,7 +3,6 @@ import resource
 
 import pytest
 
-from kimi_launch import LaunchError
 from kimi_launch.orchestrator.cluster.placement import LocalPlacement
 from kimi_launch.orchestrator.node import rank_env
 
@@ -49,12 +48,3 @@ def test_a_rank_may_lock_as_much_memory_as_its_node_allows():
         assert resource.getrlimit(resource.RLIMIT_MEMLOCK) == (hard, hard)
     finally:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
-
-
-def test_a_node_must_see_each_file_whole(tmp_path):
-    (shard := tmp_path / "shard").write_bytes(b"12345")
-    rank_env.read_ends({shard: 5})
-    with pytest.raises(LaunchError, match=r"has 5 bytes, and on the launcher's 9"):
-        rank_env.read_ends({shard: 9})
-    with pytest.raises(LaunchError, match=r"cannot read .*absent.*same path"):
-        rank_env.read_ends({tmp_path / "absent": 5})

@@ -139,6 +139,21 @@ class Launch:
                 names.add(process.name())
         return names
 
+    def running(self, *names):
+        """Returns the one process whose program or script has each of these file names."""
+        found = {name: [] for name in names}
+        for process in self.processes():
+            with suppress(psutil.Error):
+                for name in {Path(word).name for word in process.cmdline()[:4]} & found.keys():
+                    found[name].append(process)
+        return [process for name in names for [process] in [found[name]]]
+
+    def ray_agents(self):
+        """Returns the dashboard agent and the runtime-env agent, or those of them that are alive."""
+        [raylet] = self.running("raylet")
+        keepers = [each for each in raylet.children() if is_alive(each) and "agent_keeper" in " ".join(each.cmdline())]
+        return [agent for keeper in keepers for agent in keeper.children() if is_alive(agent)]
+
     def finish(self, signal_number=None):
         """The exit status, once it is known that nothing is left and no traceback was shown."""
         if signal_number is not None:
