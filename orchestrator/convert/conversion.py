@@ -53,7 +53,8 @@ def convert(
         recipe = read_recipe(tree, overrides, values=given({"cluster.gpu": gpu}))
     except RecipeError as error:
         raise RecipeError(f"these options give no valid recipe:\n{error}") from None
-    if recipe.server.host not in ("127.0.0.1", "localhost", "::1") and not recipe.server.api_key_file:
+    has_keys = recipe.server.api_key_file or recipe.server.api_keys_file
+    if recipe.server.host not in ("127.0.0.1", "localhost", "::1") and not has_keys:
         notes.remark("outside a Slurm job, this server.host needs server.api_key_file or server.api_keys_file")
     values = _with_units(recipe.model_dump(mode="json", exclude_unset=True))
     text = yaml.dump(values, Dumper=_Dumper, sort_keys=False, width=120)

@@ -141,6 +141,8 @@ FLAGS = (
     Flag("server.port", "port", "port", "count"),
     Flag("server.served_model_name", "served_model_name", "served_model_name", caveat="Further names become aliases"),
     Flag("server.api_key_file", "api_key VLLM_API_KEY", "api_key", caveat="Ours names a file, so no key is copied"),
+    Flag("server.tls.cert_file", "ssl_certfile", "ssl_certfile", "text"),
+    Flag("server.tls.key_file", "ssl_keyfile", "ssl_keyfile", "text"),
     Flag("server.cors_origins", "allowed_origins", "", "list"),
     Flag("server.image_hosts", "allowed_media_domains", "", "list"),
     Flag("server.max_queued_requests", "", "max_queued_requests", "count"),
@@ -155,7 +157,7 @@ _REASONS = {
         "leave free"
     ),
     "quantization": "the checkpoint's config gives its format, and nothing is quantised unless a recipe asks",
-    "otlp_traces_endpoint": "theirs is gRPC by default; put the collector's HTTP address in server.otlp_traces_endpoint",
+    "otlp_traces_endpoint": "theirs is gRPC by default; put an HTTP address in server.otlp_traces_endpoint",
     "hicache_ratio": "give the host tier a size in kv_cache_config.host_cache_size",
     "mamba_ssm_dtype mamba_ssm_cache_dtype mamba_cache_dtype": "the KDA state is always float32",
     "revision tokenizer tokenizer_path chat_template hf_overrides json_model_override_args": (

@@ -85,6 +85,7 @@ def drafting(kind, drafts, **keys):
         ("vllm serve --spec-model a/b-dspark --spec-tokens 4", drafting("DSpark", 4, speculative_model="a/b-dspark")),
         ("sglang serve --speculative-algorithm DSPARK --speculative-num-draft-tokens 8", drafting("DSpark", 7)),
         ("sglang serve --speculative-algorithm EAGLE --speculative-num-draft-tokens 4", {}),
+        ("vllm serve --ssl-certfile /c --ssl-keyfile /k", {"server": {"tls": {"cert_file": "/c", "key_file": "/k"}}}),
         ("vllm serve --served-model-name a b", {"server": {"served_model_name": "a", "model_aliases": ["b"]}}),
         ("""vllm serve --allowed-origins '["*"]'""", {"server": {"cors_origins": ["*"]}}),
         (
