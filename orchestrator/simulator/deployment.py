@@ -15,11 +15,11 @@ from kimi_launch.orchestrator.server.queue import RequestQueue
 from kimi_launch.orchestrator.simulator.cost.model import CostModel
 from kimi_launch.orchestrator.simulator.cost.profile import Profile, shipped_profile
 from kimi_launch.orchestrator.simulator.drafts import SimulatedText, default_acceptance
+from kimi_launch.orchestrator.simulator.prompts import Prompts
 from kimi_launch.orchestrator.simulator.replica import SimulatedReplica, shared_parts
 from kimi_launch.orchestrator.simulator.usage import PREFILL_SIDE, Usage
 from kimi_launch.orchestrator.workloads.service import Exchange
-from kimi_launch.workers.kv_cache.hashing import hash_prompt
-from kimi_launch.workers.messages import EngineCoreOutputs, Request, RequestOutput, TokenIds
+from kimi_launch.workers.messages import EngineCoreOutputs, Request, RequestOutput
 from kimi_launch.workers.spec.settings import Role
 
 _SCHEDULER_COUNTERS = (
@@ -63,6 +63,7 @@ class SimulatedDeployment:
         self._time = asyncio.get_running_loop().time
         self._request_ids = itertools.count(1)
         self._exchanges: dict[int, Exchange] = {}  # in flight, by request id
+        self._prompts = Prompts(settings.tokens_per_block if settings.enable_block_reuse else None)
         self._output_tokens = 0
         self._usages: dict[Role, Usage] = {}
         self.replicas: list[SimulatedReplica] = []
@@ -113,8 +114,7 @@ class SimulatedDeployment:
             raise ApiError(f"the prompt passes max_num_tokens ({settings.max_num_tokens:,}), and is not chunked")
 
     def _request(self, prompt: list[int], max_tokens: int, session: str | None) -> Request:
-        ids, settings = TokenIds(prompt), self._settings
-        hashes = hash_prompt(ids, settings.tokens_per_block) if settings.enable_block_reuse else b""
+        ids, hashes = self._prompts.pack(prompt, session)
         return Request(
             id=next(self._request_ids),
             prompt=ids,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from kimi_launch.orchestrator.simulator.clock import Process
 from kimi_launch.orchestrator.simulator.cost.step_cost import StepCosts
 from kimi_launch.orchestrator.simulator.usage import Usage
-from kimi_launch.workers.step import SchedulerOutput
+from kimi_launch.workers.step import Prefill, SchedulerOutput, Verify
 
 
 @dataclass(slots=True)
@@ -76,7 +76,8 @@ class Devices:
     def _run_stage(self, index: int, step: SharedStep, plans: list[SchedulerOutput], has_plan_s: float) -> float:
         """Moves the step's end on to this stage's, and returns when its devices begin."""
         stage = self._stages[index]
-        cost, draft = stage.costs.step(plans), stage.costs.draft(_draft_contexts(plans))
+        contexts = _draft_contexts(plans) if stage is self._stages[-1] else []  # Only the last stage drafts.
+        cost, draft = stage.costs.step(plans), stage.costs.draft(contexts)
         prepared_s = max(has_plan_s, stage.host_free_s) + cost.prepare_s
         stage.host_free_s = prepared_s + cost.launch_s + draft.prepare_s + draft.launch_s
         begins_s = step.last_stage_begins_s = max(prepared_s, stage.device_free_s, step.ends_s)
@@ -91,5 +92,7 @@ def _draft_contexts(plans: Sequence[SchedulerOutput]) -> list[int]:
     """Returns the lengths of the requests that the busiest replica drafts for."""
     if not (most := max(plans, key=lambda plan: len(plan.proposing))).proposing:
         return []
-    positions = dict(zip(*most.sampled_rows(), strict=True))
+    positions = dict(zip(most.decode_slots, most.decode_positions, strict=True))
+    runs: list[Verify | Prefill] = [*most.verifies, *most.prefills]
+    positions |= {run.slot: run.prefix_len + len(run.token_ids) - 1 for run in runs}
     return [positions[slot] for slot in most.proposing]

@@ -1,9 +1,10 @@
 """This module runs one workload against one recipe's simulated deployment, and reports on it."""
 
 import asyncio
+import gc
 import signal
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from kimi_launch.orchestrator.config.resolve import layout_name
@@ -15,6 +16,8 @@ from kimi_launch.orchestrator.simulator.cost.profile import Profile
 from kimi_launch.orchestrator.simulator.deployment import SimulatedDeployment
 from kimi_launch.orchestrator.workloads.report import Served, WorkloadReport
 from kimi_launch.orchestrator.workloads.run import Interrupted, Progress, Run, Workload
+
+_ALLOCATIONS_A_COLLECTION = 200_000
 
 
 def simulate(
@@ -34,7 +37,19 @@ def simulate(
             run = await _until_signalled(asyncio.create_task(workload.run(deployment, progress)), signals)
             return _report(run, inputs, deployment)
 
-    return run_simulated(main())
+    with _rare_collections():
+        return run_simulated(main())
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Every garbage collection walks the long lists of tokens, which at the usual rate takes much of a run."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 async def _until_signalled(running: asyncio.Task[Run], signals: Sequence[int]) -> Run:

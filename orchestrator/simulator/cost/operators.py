@@ -1,6 +1,7 @@
 """These functions count one call of an operator from its sizes, for a step's layers and for a table's rows alike."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from kimi_launch.kernels.registry import mla_prefill_plan
@@ -132,12 +133,13 @@ class MlaHeads(NamedTuple):
         mla, cached = self.mla, sum(map(sum, spans))
         rounds = merges = serial = part_queries = 0
         for pieces in mla_prefill_plan.rounds(spans, MLA_PREFILL_ROWS):
-            tiles = list(mla_prefill_plan.tiles(spans, pieces, QUERY_TILE))
-            counts = mla_prefill_plan.parts([rows for _, _, rows in tiles], self.heads, MULTIPROCESSORS)
-            rounds, merges = rounds + 1, merges + (max(counts) > 1)
-            serial += max(rows // parts for (_, _, rows), parts in zip(tiles, counts, strict=True))
-            for (piece, first, _), parts in zip(tiles, counts, strict=True):
-                part_queries += parts * min(QUERY_TILE, spans[piece.span].tokens - first) if parts > 1 else 0
+            first = pieces[0]
+            if len(pieces) == 1 and first.position + first.rows <= spans[first.span].prefix_len:
+                is_split, longest, queries = _round_of_prefix(spans[first.span].tokens, first.rows, self.heads)
+            else:
+                is_split, longest, queries = _round(spans, pieces, self.heads)
+            rounds, merges, serial = rounds + 1, merges + is_split, serial + longest
+            part_queries += queries
         yield Work("mla_prefill", "elementwise", rounds + merges, cached * mla.row_width * self.cached_value_bytes)
         yield Work("mla_prefill", "gemm", rounds, 0, 2 * cached * self._kv_up)
         yield self.attention(spans)._replace(launches=rounds, serial=serial)
@@ -155,6 +157,25 @@ class MlaHeads(NamedTuple):
     def _kv_up(self) -> int:
         """Counts the values of `kv_b_proj`."""
         return self.heads * (self.mla.qk_nope_head_dim + self.mla.v_head_dim) * self.mla.kv_lora_rank
+
+
+def _round(spans: Sequence[Span], pieces: Sequence[mla_prefill_plan.Piece], heads: int) -> tuple[bool, int, int]:
+    """Returns whether a round is split into parts, the most rows of one program, and the queries of all parts."""
+    tiles = list(mla_prefill_plan.tiles(spans, pieces, QUERY_TILE))
+    counts = mla_prefill_plan.parts([rows for _, _, rows in tiles], heads, MULTIPROCESSORS)
+    longest = max(rows // parts for (_, _, rows), parts in zip(tiles, counts, strict=True))
+    queries = sum(
+        parts * min(QUERY_TILE, spans[piece.span].tokens - first)
+        for (piece, first, _), parts in zip(tiles, counts, strict=True)
+        if parts > 1
+    )
+    return max(counts) > 1, longest, queries
+
+
+@lru_cache(2**14)
+def _round_of_prefix(tokens: int, rows: int, heads: int) -> tuple[bool, int, int]:
+    """Every query sees all of a round that lies within its prefix, so a long prefix has many that are alike."""
+    return _round([Span(tokens, rows)], [mla_prefill_plan.Piece(0, 0, 0, rows)], heads)
 
 
 def _pairs(spans: Sequence[Span]) -> int:
