@@ -1,4 +1,4 @@
-"""This module defines the options that choose a workload, which `simulate` and `bench` share."""
+"""This module defines the options that choose a workload, which `simulate`, `plan` and `bench` share."""
 
 import inspect
 import math
@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
+    from kimi_launch.orchestrator.workloads.agents import Agents
     from kimi_launch.orchestrator.workloads.run import Progress, Workload
+    from kimi_launch.orchestrator.workloads.trace import TraceReplay
 
 MAX_AGENTS = 4096
 
@@ -87,7 +89,7 @@ class WorkloadOptions:
             raise typer.BadParameter("give a workload: --trace FILE or --agents N")
         return workload
 
-    def workload_if_any(self) -> "Workload | None":
+    def workload_if_any(self) -> "Agents | TraceReplay | None":
         from kimi_launch.orchestrator.workloads.agents import Agents
         from kimi_launch.orchestrator.workloads.trace import TraceReplay, read_trace
 

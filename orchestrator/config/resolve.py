@@ -37,12 +37,20 @@ def parallel_config_of(recipe: Recipe) -> ParallelConfig:
     )
 
 
-def layout_name(recipe: Recipe) -> str:
+def layout_name(recipe: Recipe, *, with_dcp: bool = False) -> str:
     """Returns a name such as TEP16, 4 x TEP16, or TEP8xPP2 prefill + 2 x DEP16 decode."""
     return " + ".join(
-        f"{side.instances} x " * (side.instances > 1) + parallel_config_of(side).name + f" {role}" * (role != "both")
+        f"{side.instances} x " * (side.instances > 1)
+        + parallel_config_of(side).name
+        + dcp_suffix(side.decode_context_parallel_size) * with_dcp
+        + f" {role}" * (role != "both")
         for role, side in sides_of(recipe).items()
     )
+
+
+def dcp_suffix(size: int) -> str:
+    """Returns what follows a layout's name where its DCP is shown, as in TEP16/DCP16."""
+    return f"/DCP{size}" if size > 1 else ""
 
 
 def num_replicas(recipe: Recipe) -> int:

@@ -6,20 +6,21 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from kimi_launch.orchestrator.config.topology import node_count
+from kimi_launch.orchestrator.config.resolve import dcp_suffix, layout_name, parallel_config_of
+from kimi_launch.orchestrator.config.topology import node_count, world_size
 from kimi_launch.orchestrator.preflight.input import PreflightInput
-from kimi_launch.orchestrator.preflight.layouts import name_after, pipelines, rank_counts, replica_counts
+from kimi_launch.orchestrator.preflight.layouts import pipelines, rank_counts, replica_counts
 from kimi_launch.orchestrator.preflight.remedy_candidates import FP8_WEIGHTS
 from kimi_launch.orchestrator.preflight.report import Capacity, Changes
 from kimi_launch.orchestrator.preflight.rules import find_problems
 from kimi_launch.orchestrator.preflight.warnings import find_warnings
 from kimi_launch.workers.spec.memory.kv_cache import unit_bytes
-from kimi_launch.workers.spec.parallel_config import ParallelConfig
 from kimi_launch.workers.spec.settings import EngineSettings
 from kimi_launch.workers.spec.weights.inventory import distinct_weights
 from kimi_launch.workers.spec.weights.tensors import DTYPE_BYTES
 
 BATCH_SIZES = (16, 8, 4, 2, 1)  # the first that fits is planned
+ENOUGH_SEQUENCES = 8  # of the whole context; with fewer, a few long requests take all the cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,15 +55,16 @@ class Plan:
 
 
 def make_plan(inputs: PreflightInput) -> Plan:
-    """Makes the plan for the recipe's GPU and `max_seq_len`, with `tensor_parallel_size` GPUs in each instance."""
-    ranks, instances = inputs.recipe.tensor_parallel_size, inputs.recipe.instances
+    """Makes the plan for the recipe's GPU and `max_seq_len`, with its GPUs. Any other key that it sets is kept."""
+    ranks, instances = world_size(inputs.recipe), inputs.recipe.instances
     options = list(_layouts(inputs, ranks))
     if "divisibility" in options[0].problems and "instances" not in inputs.recipe.model_fields_set:
         options += _in_instances(inputs, ranks)
     if not any(option.fits for option in options) and "fp8_weights" not in inputs.recipe.model_fields_set:
         options += _lossy_layouts(inputs, ranks)
     best = _best(options)
-    fitting = (n * instances for n in rank_counts(inputs) if _option(inputs, "", _tep(n)).fits)
+    stages = inputs.recipe.pipeline_parallel_size
+    fitting = (n * stages * instances for n in rank_counts(inputs) if _option(inputs, _tep(n)).fits)
     return Plan(
         gpu=inputs.recipe.cluster.gpu or "",
         gpus=ranks * instances,
@@ -78,9 +80,13 @@ def _best(options: Iterable[LayoutOption]) -> LayoutOption | None:
     return min((option for option in options if option.fits), key=_slowness, default=None)
 
 
-def _slowness(option: LayoutOption) -> tuple[bool, int, int]:
-    """All-reduces over the network cost more than any layout's extra reads. Instances beat as many more stages."""
-    return "nvlink_domain" in option.warnings, option.step_read_bytes, -option.recipe.get("instances", 1)
+def _slowness(option: LayoutOption) -> tuple[bool, int, int, int]:
+    """All-reduces over the network, and then too little room for the context, cost more than any extra reads.
+
+    Instances beat as many more stages.
+    """
+    lacking = max(ENOUGH_SEQUENCES - option.capacity.sequences_at_max_len, 0)
+    return "nvlink_domain" in option.warnings, lacking, option.step_read_bytes, -option.recipe.get("instances", 1)
 
 
 def step_read_bytes(settings: EngineSettings, context: int) -> int:
@@ -111,40 +117,52 @@ def _unchosen_row_bytes(settings: EngineSettings, rows: int) -> int:
     return model.layer_types.count("mla") * unchosen * model.mla.row_width * value_bytes
 
 
-def _layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:
-    groups = math.gcd(ranks, inputs.model.moe.num_experts)
-    suffix = "" if groups == ranks else f"/EP{groups}"
-    tep = _tep(ranks) | {"moe_expert_parallel_size": None if groups == ranks else groups}
-    yield from _with_and_without_dcp(inputs, f"TEP{ranks}{suffix}", tep)
-    if ranks == 1:
+def _layouts(inputs: PreflightInput, ranks: int) -> Iterable[LayoutOption]:
+    """The keys that the user has set may make several layouts the same, and each is then listed once."""
+    return {option.layout: option for option in _usual_layouts(inputs, ranks)}.values()
+
+
+def _usual_layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:
+    recipe = inputs.recipe
+    size = max(ranks // recipe.pipeline_parallel_size, 1)
+    groups = math.gcd(size, inputs.model.moe.num_experts)
+    is_usual = groups == size or recipe.moe_tensor_parallel_size
+    tep = _tep(size) | {"moe_expert_parallel_size": None if is_usual else groups}
+    if recipe.attention_dp_size:
+        yield from _with_and_without_dcp(inputs, tep | {"enable_attention_dp": True})
+        return
+    yield from _with_and_without_dcp(inputs, tep)
+    if size == 1:
         return
     staged = (_tep(each["tensor_parallel_size"], each["pipeline_parallel_size"]) for each in pipelines(inputs, ranks))
-    nodes = node_count(inputs.changed(tep).recipe)
-    if changes := next((each for each in staged if node_count(inputs.changed(each).recipe) == nodes), None):
-        yield from _with_and_without_dcp(inputs, name_after(inputs, changes), changes)
+    nodes = node_count(_changed(inputs, tep).recipe)
+    changes = next((each for each in staged if node_count(inputs.changed(each).recipe) == nodes), None)
+    if changes and "pipeline_parallel_size" not in recipe.model_fields_set:
+        yield from _with_and_without_dcp(inputs, changes)
     dep = tep | {"enable_attention_dp": True}
-    if mixed := [dep | {"attention_dp_size": count} for count in replica_counts(inputs)]:
-        yield _first_that_fits(inputs, {name_after(inputs, changes) + suffix: changes for changes in mixed})
-    yield _option(inputs, f"DEP{ranks}{suffix}", dep)
+    if mixed := [dep | {"attention_dp_size": count} for count in replica_counts(_changed(inputs, tep))]:
+        yield _first_that_fits(inputs, mixed)
+    yield _option(inputs, dep)
 
 
 def _in_instances(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]:
     """Yields the best layout for each number of instances over whose ranks the heads divide, while any fits."""
-    for size in (size for size in reversed(rank_counts(inputs)) if size < ranks and ranks % size == 0):
+    sizes = [count * inputs.recipe.pipeline_parallel_size for count in rank_counts(inputs)]
+    for size in (size for size in reversed(sizes) if size < ranks and ranks % size == 0):
         if (best := _best(_layouts(inputs.changed({"instances": ranks // size}), size))) is None:
             return
         yield best
 
 
-def _with_and_without_dcp(inputs: PreflightInput, name: str, tep: Changes) -> Iterator[LayoutOption]:
-    yield _option(inputs, name, tep)
-    if sizes := ParallelConfig(tep["tensor_parallel_size"], 1).valid_dcp_sizes[:0:-1]:
-        yield _first_that_fits(inputs, {f"{name}/DCP{n}": tep | {"decode_context_parallel_size": n} for n in sizes})
+def _with_and_without_dcp(inputs: PreflightInput, layout: Changes) -> Iterator[LayoutOption]:
+    yield _option(inputs, layout)
+    if sizes := parallel_config_of(_changed(inputs, layout).recipe).valid_dcp_sizes[:0:-1]:
+        yield _first_that_fits(inputs, [layout | {"decode_context_parallel_size": size} for size in sizes])
 
 
-def _first_that_fits(inputs: PreflightInput, layouts: dict[str, Changes]) -> LayoutOption:
+def _first_that_fits(inputs: PreflightInput, layouts: list[Changes]) -> LayoutOption:
     """Returns the first of all if none fits."""
-    options = (_option(inputs, name, changes) for name, changes in layouts.items())
+    options = (_option(inputs, changes) for changes in layouts)
     first = next(options)
     return next((option for option in chain([first], options) if option.fits), first)
 
@@ -157,24 +175,31 @@ def _lossy_layouts(inputs: PreflightInput, ranks: int) -> Iterator[LayoutOption]
 
 
 def _tep(ranks: int, stages: int = 1) -> Changes:
-    """Returns changes that set every key of the layout to stages of plain TEP, whatever the caller has set."""
-    unset = dict.fromkeys(("moe_expert_parallel_size", "moe_tensor_parallel_size", "pp_partition", "attention_dp_size"))
-    sizes = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages, "decode_context_parallel_size": 1}
-    return unset | sizes | {"enable_attention_dp": False}
+    return {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages}
 
 
-def _option(inputs: PreflightInput, name: str, changes: Changes) -> LayoutOption:
-    batches = (
-        [{}] if "max_batch_size" in inputs.recipe.model_fields_set else [{"max_batch_size": n} for n in BATCH_SIZES]
-    )
-    tried = [inputs.changed(inputs.without_no_ops(changes) | batch) for batch in batches]
+def _changed(inputs: PreflightInput, changes: Changes) -> PreflightInput:
+    """Makes those of the changes that leave the user's keys alone. A stage's size follows from the GPUs."""
+    kept = inputs.recipe.model_fields_set - {"tensor_parallel_size"}
+    free = {key: value for key, value in changes.items() if key not in kept}
+    return inputs.changed(inputs.without_no_ops(free))
+
+
+def _name(inputs: PreflightInput) -> str:
+    recipe, layout = inputs.recipe, inputs.settings.parallel_config
+    experts = f"/EP{layout.ep_size}" if layout.moe_tp_size > 1 else ""
+    return layout_name(recipe) + experts + dcp_suffix(recipe.decode_context_parallel_size)
+
+
+def _option(inputs: PreflightInput, changes: Changes) -> LayoutOption:
+    tried = [_changed(inputs, changes | {"max_batch_size": size}) for size in BATCH_SIZES]
     inputs = next((each for each in tried if not find_problems(each)), tried[0])
     settings, gpu, problems = inputs.settings, inputs.budget.gpu, find_problems(inputs)
     instances = inputs.recipe.instances
     reads = [step_read_bytes(settings, context) for context in (0, settings.max_seq_len)]
     short, long = (round(gpu.bandwidth_tb_s * 1e12 / read, 1) if gpu else None for read in reads)
     return LayoutOption(
-        layout=f"{instances} x {name}" if instances > 1 else name,
+        layout=_name(inputs),
         fits=not problems,
         problems=problems,
         warnings={each.code: each.message for each in find_warnings(inputs)},

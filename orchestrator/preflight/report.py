@@ -103,6 +103,7 @@ class SideReport:
     role: str
     instances: int
     layout: str
+    decode_context_parallel_size: int = 1
     memory: Memory  # of its fullest rank
     capacity: Capacity
 
@@ -117,6 +118,7 @@ class Report:
     ok: bool
     model: str
     layout: str
+    decode_context_parallel_size: int = 1  # With `sides`, it is the decode side's.
     ranks: int  # of all stages and instances
     instances: int = 1
     nodes: int

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from kimi_launch.orchestrator.config.hardware import size_text
+from kimi_launch.orchestrator.config.resolve import dcp_suffix
 from kimi_launch.orchestrator.preflight.report import (
     Attention,
     Capacity,
@@ -38,7 +39,8 @@ def describe(report: Report) -> list[str]:
 
 def _lines(report: Report, *, items: bool, warnings: bool, remedies: int) -> Iterator[str]:
     hardware = "CPU ranks" if report.gpu == "cpu" else f"x {report.gpu}"
-    layout = counted(report.instances, "instance") if report.sides else report.layout  # Each side has a line.
+    whole = report.layout + dcp_suffix(report.decode_context_parallel_size) * (" + " not in report.layout)
+    layout = counted(report.instances, "instance") if report.sides else whole  # Each side has a line.
     yield f"{report.model}: {layout} on {report.ranks} {hardware}, {counted(report.nodes, 'node')}"
     as_asked = all(problem.code != "partition" for problem in report.problems)  # else the figures are another's
     if as_asked and (memory := report.memory):
@@ -89,7 +91,8 @@ def _indented(text: str) -> list[str]:
 
 def _side(side: SideReport, *, is_shown: bool) -> str:
     rank, cache = size_text(side.memory.steady_bytes), f"{side.capacity.kv_tokens:,} tokens a replica"
-    return f"{side.role:<8}{side.instances} x {side.layout}: {rank} a rank{' (below)' * is_shown}, {cache}"
+    layout = side.layout + dcp_suffix(side.decode_context_parallel_size)
+    return f"{side.role:<8}{side.instances} x {layout}: {rank} a rank{' (below)' * is_shown}, {cache}"
 
 
 def _stages(report: Report) -> str:

@@ -126,7 +126,12 @@ def report_on(inputs: PreflightInput, warnings: list[PreflightWarning]) -> Repor
 def _side_report(side: PreflightInput) -> SideReport:
     layout, budget = side.settings.parallel_config.name, side.budget
     return SideReport(
-        role=side.role, instances=side.recipe.instances, layout=layout, memory=budget.memory, capacity=budget.capacity
+        role=side.role,
+        instances=side.recipe.instances,
+        layout=layout,
+        decode_context_parallel_size=side.recipe.decode_context_parallel_size,
+        memory=budget.memory,
+        capacity=budget.capacity,
     )
 
 
@@ -148,15 +153,16 @@ def _bare_report(recipe: Recipe) -> Report:
         ok=False,
         model=recipe.model,
         layout=layout_name(recipe) if is_named else f"DP{recipe.attention_dp_size}",
+        decode_context_parallel_size=[*sides_of(recipe).values()][-1].decode_context_parallel_size,
         ranks=total_ranks(recipe),
         instances=len(instance_sizes(recipe)),
         nodes=node_count(recipe),
         gpu=gpu,
-        lossy=_lossy_keys(recipe),
+        lossy=lossy_keys(recipe),
     )
 
 
-def _lossy_keys(recipe: Recipe) -> tuple[str, ...]:
+def lossy_keys(recipe: Recipe) -> tuple[str, ...]:
     sides = sides_of(recipe).values()
     keys = {
         "fp8_weights": any(side.fp8_weights for side in sides),

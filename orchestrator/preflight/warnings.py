@@ -21,6 +21,8 @@ from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.memory.sizing import host_state_bytes, wanted_snapshots
 from kimi_launch.workers.spec.weights.inventory import distinct_weights
 
+MOST_OVERCOMMITMENT = 10  # times the cache that a full batch may be able to ask for, since few requests are that long
+
 
 def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
     """A warning that holds for only one side of `disaggregation` names that side."""
@@ -58,6 +60,8 @@ def _of_one_role(inputs: PreflightInput) -> Iterator[PreflightWarning]:
         yield PreflightWarning(
             "checkpoint_slots", f"there is room for {slots} of {wanted} KDA snapshot slots, so {effect}"
         )
+    if _overfills_cache(inputs) and not find_problems(inputs):
+        yield PreflightWarning("max_batch_size", _batch_message(inputs))
     if inputs.budget.step_shortfall and not find_problems(inputs):
         short = size_text(inputs.budget.step_shortfall)
         yield PreflightWarning(
@@ -91,6 +95,25 @@ def _of_one_role(inputs: PreflightInput) -> Iterator[PreflightWarning]:
         )
     if ignored := [".".join(path) for path, _ in foreign_values(recipe) if path in IGNORED]:
         yield PreflightWarning("ignored", f"ignored, as they only tune TensorRT-LLM: {', '.join(ignored)}")
+
+
+def _overfills_cache(inputs: PreflightInput) -> bool:
+    settings, capacity = inputs.settings, inputs.budget.capacity
+    return settings.max_batch_size * settings.max_seq_len > MOST_OVERCOMMITMENT * capacity.kv_tokens
+
+
+def _batch_message(inputs: PreflightInput) -> str:
+    settings, capacity = inputs.settings, inputs.budget.capacity
+    holds = f"the cache holds {counted(capacity.sequences_at_max_len, 'sequence')} of max_seq_len"
+    each = capacity.kv_tokens // settings.max_batch_size
+    if settings.kv_cache_max_tokens is not None:
+        more = ", or raise kv_cache_config.max_tokens"
+    else:
+        more = ", or raise decode_context_parallel_size" * (settings.parallel_config.num_kv_replicas > 1)
+    return (
+        f"max_batch_size is {settings.max_batch_size:,}, but {holds}, so a full batch has {each:,} tokens each; "
+        f"if yours are longer, lower max_batch_size{more}"
+    )
 
 
 def _rounded_modules(inputs: PreflightInput) -> list[str]:

@@ -66,6 +66,11 @@ def read_recipe(
     return _validate(tree, origins)
 
 
+def nulled_keys(overrides: Sequence[str]) -> list[str]:
+    """Returns the dotted keys that the overrides leave empty, of which a recipe keeps no trace."""
+    return [".".join(path) for path, value in map(_parse_override, overrides) if value is None or value == {}]
+
+
 def with_defaults(recipe: Recipe) -> dict[str, Any]:
     """Returns every key's value, in a form that means the same when it is read again."""
     values = recipe.model_dump(mode="json")

@@ -40,6 +40,7 @@ class Agents:
     duration_s: float = 300.0
     max_warm_up_s: float = 1800.0
     seed: int = 0
+    primed: bool = False  # All first prompts are cached before any agent begins, which warms the caches in fewer steps.
 
     def shape(self, max_seq_len: int) -> Shape:
         """Raises `LaunchError` if the lengths that were given leave no room for a turn."""
@@ -52,7 +53,7 @@ class Agents:
         """Warms the caches, measures for `duration_s`, and keeps the load up until what it measured is known."""
         loop = asyncio.get_running_loop()
         shape = self.shape(service.max_seq_len)
-        crowd = _Crowd(service, shape, self.count, self.seed)
+        crowd = _Crowd(service, shape, self.count, self.seed, primed=self.primed)
         began_s = loop.time()
         start_s = end_s = before = after = None
         measured: list[Exchange] = []
@@ -116,7 +117,7 @@ class Agents:
 class _Crowd:
     """A crowd is a workload's agents while they run. Each is a task, which starts at once."""
 
-    def __init__(self, service: Service, shape: Shape, count: int, seed: int) -> None:
+    def __init__(self, service: Service, shape: Shape, count: int, seed: int, *, primed: bool) -> None:
         self._service = service
         self._shape = shape
         self._seed = seed
@@ -124,6 +125,7 @@ class _Crowd:
         self._system = self._blocks.starting_at(0, shape.system_tokens)
         self._firsts: dict[int, Exchange] = {}  # by agent
         self._ended = 0
+        self._priming = asyncio.Barrier(count) if primed else None
         self.sent: list[Exchange] = []
         self.tasks = [asyncio.create_task(self._converse(agent)) for agent in range(count)]
 
@@ -160,6 +162,10 @@ class _Crowd:
                 known = len(history)
             # These are the tool's tokens. They also stand in for what a failed answer lacks.
             history += self._blocks.starting_at(turn.first_block, turn.prompt_tokens - len(history))
+            if self._priming and agent not in self._firsts:
+                await self._service.send(Exchange(len(history), loop.time()), history.copy(), 1, f"agent-{agent}")
+                await self._priming.wait()
+                await asyncio.sleep(turn.pause_s)
             exchange = Exchange(
                 len(history), loop.time(), reusable_tokens=in_whole_blocks(last_prompt), new_tokens=len(history) - known
             )

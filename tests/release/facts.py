@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import runpy
 import sys
 from contextlib import redirect_stdout
@@ -31,7 +32,14 @@ def broken(released, today):
     """The released facts that no longer hold. A null says nothing about a field's type."""
     gone = [f"{name} is gone" for name in released if name not in today]
     known = [name for name in released if released[name] and today.get(name)]
-    return gone + [f"{name} was {released[name]}, is {today[name]}" for name in known if released[name] != today[name]]
+    changed = [name for name in known if not _holds(released[name], today[name])]
+    return gone + [f"{name} was {released[name]}, is {today[name]}" for name in changed]
+
+
+def _holds(released, today):
+    """A command may come to require fewer of its options, since every line that worked still does."""
+    then, now = (re.fullmatch(r"a command with (\d+) required", str(fact)) for fact in (released, today))
+    return int(now[1]) <= int(then[1]) if then and now else released == today
 
 
 def save(folder, topic, facts):

@@ -60,6 +60,11 @@ def test_an_addition_passes_and_a_rename_or_another_type_or_word_does_not():
     assert faults({"a": [{"b": 1, "role": "driver"}]}) == ["x.a[].role = leader is gone"]
 
 
+def test_a_command_may_require_less_and_not_more():
+    one, two = ({"plan": f"a command with {count} required"} for count in (1, 2))
+    assert (len(broken(two, one)), len(broken(one, two))) == (0, 1)
+
+
 @pytest.mark.parametrize("topic", offline.TOPICS, ids=lambda topic: topic.__name__)
 def test_what_needs_no_server_is_kept(release, topic):
     assert_kept(read(release / "surface" / f"{topic.__name__}.json"), topic())

@@ -1,7 +1,6 @@
 """This module implements `kimi-launch simulate`."""
 
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
@@ -15,6 +14,7 @@ from kimi_launch.orchestrator.cli.options import (
 )
 from kimi_launch.orchestrator.cli.report_options import OutputOption, PlotOption, check_files, deliver
 from kimi_launch.orchestrator.cli.signals import stop_signals
+from kimi_launch.orchestrator.cli.simulation_options import AcceptanceOption, ProfileOption
 from kimi_launch.orchestrator.cli.workload_options import WorkloadOptions, progress_bar, with_workload_options
 
 
@@ -26,13 +26,8 @@ def simulate(
     overrides: SetOption = None,
     *,
     options: WorkloadOptions,
-    acceptance: Annotated[
-        float | None,
-        typer.Option(metavar="P", help="A draft's chance.  [default: 0.77 with DSpark, 0.4 with the suffix automaton]"),
-    ] = None,
-    profile: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Step costs from `calibrate` or the GPU benchmark.")
-    ] = None,
+    acceptance: AcceptanceOption = None,
+    profile: ProfileOption = None,
     as_json: JsonOption = False,
     output: OutputOption = None,
     plot: PlotOption = None,
@@ -45,8 +40,6 @@ def simulate(
     from kimi_launch.orchestrator.simulator import simulation
     from kimi_launch.orchestrator.simulator.cost.profile import read_profile
 
-    if acceptance is not None and not 0 <= acceptance <= 1:
-        raise typer.BadParameter("give a chance from 0 to 1", param_hint="--acceptance")
     inputs, verdict = require_feasible(recipe_from(recipe, model, gpu, overrides))
     if acceptance is not None and not inputs.settings.max_draft_len:
         typer.echo("--acceptance changes nothing, as the recipe has no speculative_config", err=True)

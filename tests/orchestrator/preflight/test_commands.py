@@ -12,6 +12,7 @@ from kimi_launch.orchestrator.launcher.rehearsal import Answer, compare
 from kimi_launch.orchestrator.preflight.plan import make_plan
 from kimi_launch.orchestrator.preflight.reading import read_input
 from kimi_launch.orchestrator.recipe import read_recipe
+from tests.release.facts import kimi_launch_command
 from tests.support.deployments.hub import hub
 from tests.support.golden import MODELS
 
@@ -103,13 +104,46 @@ def test_plan_writes_a_recipe_that_passes_and_overwrites_nothing(tmp_path, gpu, 
     assert "File exists" in run(*arguments).stderr
 
 
+def plan_of(*arguments, gpus=16):
+    return json.loads(kimi_launch_command("plan", "--gpu", "gb300", "--gpus", gpus, *arguments, "--json")[1])
+
+
 def test_plan_names_each_layout_for_what_it_is():
-    settings = ["--set", "enable_attention_dp=true", "--set", "kv_cache_config.dtype=fp8"]
-    settings += ["--set", "pipeline_parallel_size=4", "--set", "attention_dp_size=2"]
-    layouts = json.loads(run("plan", "--gpu", "gb300", "--gpus", 16, *settings, "--json").stdout)["layouts"]
+    layouts = plan_of("--set", "kv_cache_config.dtype=fp8")["layouts"]
     found = [(option["layout"], option["replicas"], option["fits"]) for option in layouts]
     in_one_replica = [(name, 1, True) for name in ("TEP16", "TEP16/DCP8", "TEP8xPP2", "TEP8xPP2/DCP4")]
     assert found == [*in_one_replica, ("DP4xTP4", 4, True), ("DEP16", 16, False)]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "best"),
+    [
+        ("decode_context_parallel_size", 4, "TEP16/DCP4"),
+        ("pipeline_parallel_size", 4, "TEP4xPP4"),
+        ("tensor_parallel_size", 8, "TEP8xPP2"),
+        ("enable_attention_dp", True, "DP4xTP4"),
+        ("attention_dp_size", 2, "DP2xTP8"),
+        ("moe_expert_parallel_size", 4, "TEP16/EP4"),
+    ],
+)
+def test_plan_keeps_a_key_that_is_set_in_every_layout(key, value, best):
+    plan = plan_of("--set", f"{key}={value}")
+    assert (plan["best"], {option["recipe"][key] for option in plan["layouts"]}) == (best, {value})
+
+
+@pytest.mark.parametrize(("gpus", "best"), [(16, "TEP16/DCP16"), (64, "2 x TEP32/DCP32")])
+def test_plan_prefers_dcp_at_a_million_tokens(gpus, best):
+    plan = plan_of("--context", "1M", gpus=gpus)
+    assert (plan["context"], plan["best"]) == (1_048_576, best)
+
+
+def test_check_shows_dcp_and_warns_of_a_batch_far_above_what_the_cache_holds():
+    assert ": TEP16/DCP16 on 16 x b200" in kimi_launch_command("check", "tep16_dcp16_dspark_b200")[1]
+    assert "decode  2 x TEP16/DCP16: " in kimi_launch_command("check", "pd_gb300")[1]
+    report = check("tep16_b200", ["max_batch_size=200"])
+    (warning,) = (each.message for each in report.warnings if each.code == "max_batch_size")
+    assert f"is 200, but the cache holds {report.capacity.sequences_at_max_len} sequences" in warning
+    assert check("tep16_gb200", ["max_batch_size=200", "decode_context_parallel_size=16"]).warnings == ()
 
 
 def test_plan_turns_to_fp8_weights_only_when_nothing_else_fits():
