@@ -40,6 +40,8 @@ def candidate(
         own = count | side.instance.changes | _caches(side, kept[side.role], demand, copies, running)
         changes |= {prefix + key: value for key, value in unless_set(own, kept[side.role]).items()}
         one_copy[f"{prefix}instances"] = side.count
+    if len(design.sides) > 1 and not any("tensor_parallel_size" in kept[side.role] for side in design.sides):
+        changes["tensor_parallel_size"] = None  # Each side has its own.
     base = replace(base, drafter=design.sides[-1].instance.inputs.drafter)
     whole = base.changed(base.hoisted(changes) if base.recipe.disaggregation else _hoisted(changes))
     if problems := find_problems(whole):

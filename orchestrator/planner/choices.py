@@ -1,8 +1,7 @@
 """This module lists the settings that a plan may choose from, and leaves alone those that the user has set."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from kimi_launch.orchestrator.config.topology import gpus_per_node
 from kimi_launch.orchestrator.hub.drafters import DEFAULT_DRAFTERS
@@ -13,14 +12,6 @@ from kimi_launch.orchestrator.preflight.report import Changes
 STAGES = (1, 2, 3, 4, 6, 8)
 MOST_CPU_RANKS = 4  # of a stage; they share one machine's cores
 DRAFT_LENGTHS = (7, 3)
-
-
-def dotted(values: Mapping[str, Any], prefix: str = "") -> Changes:
-    """Returns nested values under dotted keys."""
-    flat: Changes = {}
-    for name, value in values.items():
-        flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) and value else {prefix + name: value}
-    return flat
 
 
 def unless_set(changes: Changes, kept: Sequence[str]) -> Changes:

@@ -30,6 +30,8 @@ def estimate(design: Design, demand: Demand, share: float) -> Estimate:
     times, prefill_times = decode.instance.timings, prefill.instance.timings
     missed = _missed(prefill, demand, share)
     new_tokens = demand.new_tokens + missed * (demand.prompt_tokens - demand.new_tokens)
+    if prefill is not decode and demand.requests_per_s is None:
+        new_tokens += demand.answer_tokens  # Only the decode side has cached an agent's last answer.
     prefill_s, work_s = prefill_times.prefill_s(new_tokens), prefill_times.prefill_work_s(new_tokens)
     most = _most_streams(decode, demand)
 

@@ -100,7 +100,7 @@ class WorkloadPlan:
             if trial.meets_limits
             else "no"
             if self._misses(trial)
-            else "barely",
+            else "unsure",
             f"{trial.gpus:,}",
             f"{trial.nodes:,}",
             str(trial.max_draft_len),

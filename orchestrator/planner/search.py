@@ -29,7 +29,7 @@ WIDTH = 4  # the most trials in a round
 ROUNDS, MOST_ROUNDS = 3, 6  # The later ones run only while nothing has met the limits.
 # A trial's cost is counted in requests, and warming an agent's cache up costs as much as several. The budget is for the
 # rounds one after another, each shared between two cores.
-BUDGET, REQUESTS_AN_AGENT = 2000, 7
+BUDGET, REQUESTS_AN_AGENT = 2400, 7
 CAUTION = 0.92  # While nothing has met the limits, each round asks this much of the load that the last would have.
 MOST_AGENTS_OVERLOADED = 256  # A copy with more is simulated only if its estimate comes within half of the limits.
 
@@ -43,9 +43,9 @@ class _Outcome:
 
 
 def search(
-    base: PreflightInput, goal: Goal, nulled: Sequence[str] = (), progress: Callable[[str], None] = lambda _: None
+    base: PreflightInput, goal: Goal, named: Sequence[str] = (), progress: Callable[[str], None] = lambda _: None
 ) -> WorkloadPlan:
-    """Plans for a recipe that has only the user's keys. `nulled` are those set to null, and `progress` takes lines."""
+    """Plans for a recipe that has only the user's keys. `named` is from `keys_set_by`, and `progress` takes lines."""
     context = base.settings.max_seq_len
     demand = demand_of(goal.workload, context)
     if demand.longest > context:
@@ -55,7 +55,7 @@ def search(
         )
     with _process_pool() as pool:
         progress("checking the layouts")
-        space = Space(base, nulled, goal, demand, pool)
+        space = Space(base, named, goal, demand, pool)
         searcher = _Searcher(base, goal, demand, space)
         progress(f"estimated {len(searcher.designs):,} designs that fit")
         for number in range(MOST_ROUNDS * goal.effort):
@@ -234,7 +234,7 @@ class _Searcher:
     def _cost(self, design: Design, copies: int) -> int:
         """Each replica of an instance plans every step, so several cost more than one."""
         replicas = design.sides[-1].instance.replicas
-        return round(REQUESTS_MEASURED * replicas**0.25) + REQUESTS_AN_AGENT * self._agents(copies)
+        return round(REQUESTS_MEASURED * math.pow(replicas, 0.25)) + REQUESTS_AN_AGENT * self._agents(copies)
 
     def _is_hopeless(self, design: Design, copies: int) -> bool:
         headroom = self._estimate(design, copies).headroom(self._limits)

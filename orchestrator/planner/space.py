@@ -9,12 +9,13 @@ import numpy as np
 
 from kimi_launch.orchestrator.config.topology import world_size
 from kimi_launch.orchestrator.planner import designs
-from kimi_launch.orchestrator.planner.choices import dotted, unless_set
+from kimi_launch.orchestrator.planner.choices import unless_set
 from kimi_launch.orchestrator.planner.demand import Demand
 from kimi_launch.orchestrator.planner.designs import Design, Instance, Side
 from kimi_launch.orchestrator.planner.goal import Goal
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.recipe import read_recipe
+from kimi_launch.orchestrator.recipe.reading import dotted_keys
 from kimi_launch.orchestrator.recipe.schema import MAX_RANKS
 from kimi_launch.orchestrator.recipe.sides import SIDES, sides_of
 from kimi_launch.workers.spec.settings import Role
@@ -24,17 +25,17 @@ KEPT_FOR_A_SIDE = 4  # of the instances with each drafter
 
 
 class Space:
-    """This lists the designs for a recipe that has only the user's keys. `nulled` are those that were set to null."""
+    """This lists the designs for a recipe that has only the user's keys. `named` is from `keys_set_by`."""
 
-    def __init__(self, base: PreflightInput, nulled: Sequence[str], goal: Goal, demand: Demand, pool: Executor) -> None:
+    def __init__(self, base: PreflightInput, named: Sequence[str], goal: Goal, demand: Demand, pool: Executor) -> None:
         self._goal, self._demand, self._pool = goal, demand, pool
         self.problems: dict[str, str] = {}  # of the largest layout that preflight refuses
         sides = sides_of(base.recipe)
         self._recipes = sides if base.recipe.disaggregation else dict.fromkeys(("both", *SIDES), base.recipe)
         self.kept: dict[Role, list[str]] = {
             role: [
-                *dotted(recipe.model_dump(exclude_unset=True)),
-                *(key.removeprefix(f"disaggregation.{role}.") for key in nulled),
+                *dotted_keys(recipe.model_dump(exclude_unset=True, exclude={"tensor_parallel_size"})),
+                *(key.removeprefix(f"disaggregation.{role}.") for key in named),
             ]
             for role, recipe in self._recipes.items()
         }
@@ -87,7 +88,7 @@ class Space:
             token_s = times.seconds_a_round(streams) / times.tokens_a_step
             return -streams * each.replicas / each.gpus / token_s, token_s
 
-        found = []
+        found: list[Design] = []
         for drafting in dict.fromkeys(each.inputs.recipe.speculative_config for each in decodes):
             alike = [each for each in prefills if each.inputs.recipe.speculative_config == drafting] or prefills
             decoding = [each for each in decodes if each.inputs.recipe.speculative_config == drafting]

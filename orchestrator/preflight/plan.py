@@ -181,8 +181,7 @@ def _tep(ranks: int, stages: int = 1) -> Changes:
 def _changed(inputs: PreflightInput, changes: Changes) -> PreflightInput:
     """Makes those of the changes that leave the user's keys alone. A stage's size follows from the GPUs."""
     kept = inputs.recipe.model_fields_set - {"tensor_parallel_size"}
-    free = {key: value for key, value in changes.items() if key not in kept}
-    return inputs.changed(inputs.without_no_ops(free))
+    return inputs.changed({key: value for key, value in changes.items() if key not in kept})
 
 
 def _name(inputs: PreflightInput) -> str:
@@ -192,6 +191,7 @@ def _name(inputs: PreflightInput) -> str:
 
 
 def _option(inputs: PreflightInput, changes: Changes) -> LayoutOption:
+    changes = inputs.without_no_ops(changes)
     tried = [_changed(inputs, changes | {"max_batch_size": size}) for size in BATCH_SIZES]
     inputs = next((each for each in tried if not find_problems(each)), tried[0])
     settings, gpu, problems = inputs.settings, inputs.budget.gpu, find_problems(inputs)

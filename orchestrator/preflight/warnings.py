@@ -22,6 +22,7 @@ from kimi_launch.workers.spec.memory.sizing import host_state_bytes, wanted_snap
 from kimi_launch.workers.spec.weights.inventory import distinct_weights
 
 MOST_OVERCOMMITMENT = 10  # times the cache that a full batch may be able to ask for, since few requests are that long
+MODEST_BATCH_SIZE = 32
 
 
 def find_warnings(inputs: PreflightInput) -> Iterator[PreflightWarning]:
@@ -99,7 +100,8 @@ def _of_one_role(inputs: PreflightInput) -> Iterator[PreflightWarning]:
 
 def _overfills_cache(inputs: PreflightInput) -> bool:
     settings, capacity = inputs.settings, inputs.budget.capacity
-    return settings.max_batch_size * settings.max_seq_len > MOST_OVERCOMMITMENT * capacity.kv_tokens
+    most = max(MOST_OVERCOMMITMENT * capacity.kv_tokens / settings.max_seq_len, MODEST_BATCH_SIZE)
+    return settings.max_batch_size > most
 
 
 def _batch_message(inputs: PreflightInput) -> str:

@@ -66,9 +66,18 @@ def read_recipe(
     return _validate(tree, origins)
 
 
-def nulled_keys(overrides: Sequence[str]) -> list[str]:
-    """Returns the dotted keys that the overrides leave empty, of which a recipe keeps no trace."""
-    return [".".join(path) for path, value in map(_parse_override, overrides) if value is None or value == {}]
+def keys_set_by(overrides: Sequence[str]) -> list[str]:
+    """Returns the dotted keys that the overrides name. A recipe forgets those set to null, and derives others."""
+    return [key for path, value in map(_parse_override, overrides) for key in dotted_keys(value, ".".join(path))]
+
+
+def dotted_keys(value: Any, key: str = "") -> Iterator[str]:
+    """Yields the key of each value within nested sections."""
+    if isinstance(value, Mapping) and value:
+        for name, inner in value.items():
+            yield from dotted_keys(inner, f"{key}.{name}" if key else name)
+    else:
+        yield key
 
 
 def with_defaults(recipe: Recipe) -> dict[str, Any]:

@@ -92,6 +92,7 @@ SCRIPTS = Way(PYTHON, None, "benchmarks, training and long tests need time or a 
 WAYS = [
     Way(r"kimi-launch demo --port 0 -- python client\.py$", as_the_shared_demo),
     Way(r"(make|kimi-launch) demo$", as_the_shared_demo, "the line above stands for it, to save a deployment"),
+    Way(r"kimi-launch plan .*--agents ", arguments_parsed, "it simulates for minutes; see test_search.py"),
     Way(r"kimi-launch (check|convert|plan|status) |curl |(echo \w+ \| )?kimi-launch chat ", in_full),
     Way(r"kimi-launch (bench|simulate) .*--trace ", in_full),
     Way(r"kimi-launch (bench|simulate) .*--agents ", for_a_moment, "it would warm up, and then measure for minutes"),

@@ -84,16 +84,19 @@ def plan(
     The model is Kimi K3, unless --model names another. Exits 1 if nothing fits, or nothing meets the limits.
     """
     from kimi_launch.orchestrator.recipe import given, read_recipe
+    from kimi_launch.orchestrator.recipe.reading import keys_set_by
 
     flags = {"model": model, "cluster.gpu": gpu, "max_seq_len": context}
-    recipe = read_recipe({}, overrides or (), values=given(flags))
+    # The plan chooses the ranks of a stage, so they must not be derived from the other sizes.
+    recipe = read_recipe({"tensor_parallel_size": 1}, overrides or (), values=given(flags))
+    named = keys_set_by(overrides or ())
     if (workload := options.workload_if_any()) is None:
         needing = {"--first-token": first_token, "--tokens-per-s": tokens_per_s, "--acceptance": acceptance}
         for flag in given(needing | {"--effort": effort, "--profile": profile, "--output": output, "--plot": plot}):
             raise typer.BadParameter("it needs a workload: --agents N or --trace FILE", param_hint=flag)
         if gpus is None:
             raise typer.BadParameter("give --gpus N, or a workload: --agents N or --trace FILE")
-        raise typer.Exit(0 if _compare_layouts(recipe, gpus, write, as_json) else 1)
+        raise typer.Exit(0 if _compare_layouts(recipe, named, gpus, write, as_json) else 1)
 
     from kimi_launch.orchestrator.config.topology import gpu_name
     from kimi_launch.orchestrator.planner.goal import Goal, Limits
@@ -112,7 +115,7 @@ def plan(
         acceptance=acceptance,
         profile=read_profile(profile, gpu_name(recipe)) if profile else None,
     )
-    result = _search(recipe, overrides or [], goal)
+    result = _search(recipe, named, goal)
     typer.echo(result.to_json() if as_json else "\n".join(result.table()))
     if write and (best := result.best):
         _write(write, best.layout, f"{best.gpus} x {result.gpu}", best.recipe)
@@ -122,13 +125,12 @@ def plan(
     raise typer.Exit(0 if result.best else 1)
 
 
-def _search(recipe: "Recipe", overrides: list[str], goal: "Goal") -> "WorkloadPlan":
+def _search(recipe: "Recipe", named: list[str], goal: "Goal") -> "WorkloadPlan":
     from kimi_launch.orchestrator.planner.search import search
     from kimi_launch.orchestrator.preflight.reading import read_input
-    from kimi_launch.orchestrator.recipe.reading import nulled_keys
 
     with until_signalled():
-        return search(read_input(recipe)[0], goal, nulled_keys(overrides), lambda line: typer.echo(line, err=True))
+        return search(read_input(recipe)[0], goal, named, lambda line: typer.echo(line, err=True))
     raise LaunchError("the search was interrupted, and nothing was written")
 
 
@@ -144,7 +146,7 @@ def _save(result: "WorkloadPlan", output: Path | None, plot: Path | None) -> Non
         typer.echo(f"the plot is in {plot}", err=True)
 
 
-def _compare_layouts(recipe: "Recipe", gpus: int, write: Path | None, as_json: bool) -> bool:
+def _compare_layouts(recipe: "Recipe", named: list[str], gpus: int, write: Path | None, as_json: bool) -> bool:
     """Prints the layouts for the GPUs, and returns whether any fits."""
     from kimi_launch.orchestrator.preflight.plan import make_plan
     from kimi_launch.orchestrator.preflight.reading import read_input
@@ -153,7 +155,7 @@ def _compare_layouts(recipe: "Recipe", gpus: int, write: Path | None, as_json: b
     if recipe.disaggregation:
         advice = "give a workload too: --agents N or --trace FILE"
         raise typer.BadParameter(f"only a workload can divide GPUs for disaggregation; {advice}", param_hint="--set")
-    inputs, _ = read_input(read_recipe(recipe, values=_sizes(recipe, gpus)))
+    inputs, _ = read_input(read_recipe(recipe, values=_sizes(recipe, named, gpus)))
     if inputs.recipe.max_seq_len is None:
         inputs = inputs.changed({"max_seq_len": min(DEFAULT_CONTEXT, inputs.settings.max_seq_len)})
     result = make_plan(inputs)
@@ -166,10 +168,10 @@ def _compare_layouts(recipe: "Recipe", gpus: int, write: Path | None, as_json: b
     return result.best is not None
 
 
-def _sizes(recipe: "Recipe", gpus: int) -> dict[str, int]:
+def _sizes(recipe: "Recipe", named: list[str], gpus: int) -> dict[str, int]:
     """Returns the three sizes whose product is the GPUs. The first that the user has left open takes what remains."""
     names = ("tensor_parallel_size", "pipeline_parallel_size", "instances")
-    fixed = {name: getattr(recipe, name) for name in names if name in recipe.model_fields_set}
+    fixed = {name: getattr(recipe, name) for name in names if name in named}
     if recipe.pp_partition:
         fixed.setdefault("pipeline_parallel_size", len(recipe.pp_partition))
     free, (rest, left_over) = [name for name in names if name not in fixed], divmod(gpus, math.prod(fixed.values()))

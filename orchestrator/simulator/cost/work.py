@@ -46,7 +46,7 @@ def repeated(times: int, counts: Iterable[Count]) -> Counts:
     """Yields the counts of so many layers that are alike."""
     if times:
         for count in counts:
-            yield count._make((*count[:-2], count.times * times, count.on_aux_stream))  # `_replace` is slow
+            yield count._replace(times=count.times * times)
 
 
 def on_aux_stream(counts: Iterable[Count]) -> Counts:

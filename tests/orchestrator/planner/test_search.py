@@ -15,7 +15,7 @@ from kimi_launch.orchestrator.planner.space import Space
 from kimi_launch.orchestrator.planner.trial import run_trial, workload_for
 from kimi_launch.orchestrator.preflight.reading import read_input
 from kimi_launch.orchestrator.recipe import read_recipe
-from kimi_launch.orchestrator.recipe.reading import nulled_keys
+from kimi_launch.orchestrator.recipe.reading import keys_set_by
 from kimi_launch.orchestrator.workloads.agents import Agents
 from kimi_launch.orchestrator.workloads.trace import TraceReplay, read_trace
 from tests.orchestrator.workloads.stand_in import as_text, line
@@ -33,11 +33,11 @@ def planned(*arguments):
 
 def recipes(*overrides, gpus=32, agents=40):
     """Returns the candidate of every design for K3 on B200s. Nothing is simulated."""
-    base = read_input(read_recipe({"cluster": {"gpu": "b200"}}, overrides))[0]
+    base = read_input(read_recipe({"cluster": {"gpu": "b200"}, "tensor_parallel_size": 1}, overrides))[0]
     goal = Goal(workload=Agents(agents), limits=Limits(5, 30), gpus=gpus)
     demand = demand_of(goal.workload, base.settings.max_seq_len)
     with ThreadPoolExecutor(1) as pool:
-        space = Space(base, nulled_keys(overrides), goal, demand, pool)
+        space = Space(base, keys_set_by(overrides), goal, demand, pool)
     found = [candidate(base, space.kept, each, n, demand) for each in space.designs for n in space.copies(each)]
     assert found
     return [each.whole.recipe for each in found]
@@ -87,7 +87,7 @@ def test_where_nothing_fits_it_gives_preflights_reason_and_turns_to_nothing_loss
 def test_the_candidates_pass_check_with_the_whole_context_and_nothing_lossy():
     found = recipes(*TWO_STAGES, "speculative_config={decoding_type: DSpark, max_draft_len: 5}")
     assert {bool(each.disaggregation) for each in found} == {False, True}
-    assert {each.decode_context_parallel_size for each in found} == {1, 8}
+    assert {each.decode_context_parallel_size for each in found} == {1, 4, 8}
     for report in map(check, found):
         assert (report.ok, report.ranks, report.lossy, report.capacity.max_seq_len) == (True, 32, (), 2**20)
     assert {each.speculative_config.max_draft_len for each in found} == {5}
@@ -105,7 +105,7 @@ def test_keys_that_are_set_are_kept_even_as_null_or_within_a_side():
     settings = ["speculative_config=null", "max_batch_size=5", "kv_cache_config.host_cache_size=0"]
     settings += ["decode_context_parallel_size=2", "disaggregation.decode.instances=3"]
     for each in recipes(*TWO_STAGES, *settings, gpus=64):
-        assert (each.speculative_config, each.disaggregation.decode["instances"]) == (None, 3)
+        assert (each.speculative_config, int(each.disaggregation.decode["instances"])) == (None, 3)
         sides = yaml.safe_dump(each.disaggregation.model_dump())
         assert not any(key in sides for key in ("batch", "host_cache", "context_parallel", "speculative"))
 
@@ -116,7 +116,7 @@ def test_a_part_of_a_deployment_must_pass_the_limits_by_a_margin():
     goal = Goal(workload=Agents(5, duration_s=2, pause_s=0.2, answer_tokens=8))
     demand = demand_of(goal.workload, 1024)
     with ThreadPoolExecutor(1) as pool:
-        space = Space(base, [], goal, demand, pool)
+        space = Space(base, ["tensor_parallel_size"], goal, demand, pool)
     design = space.designs[0]
     assert estimate(design, demand, 1).tokens_per_s < estimate(design, demand, 0.2).tokens_per_s
     pair, workload = candidate(base, space.kept, design, 2, demand), workload_for(goal, demand, 2, 10)
@@ -129,7 +129,9 @@ def test_a_part_of_a_deployment_must_pass_the_limits_by_a_margin():
 
 def test_a_part_of_a_trace_has_whole_conversations_though_all_share_a_system_prompt(tmp_path):
     blocks = [[0, 1, 2], [0, 3, 4], [0, 3, 5, 6], [0, 1, 7, 8], [0, 3, 5, 9, 10]]
-    (path := tmp_path / "trace.jsonl").write_text(as_text([line(i, 512 * len(b) - 9, 4, b) for i, b in enumerate(blocks)]))
+    (path := tmp_path / "trace.jsonl").write_text(
+        as_text([line(i, 512 * len(b) - 9, 4, b) for i, b in enumerate(blocks)])
+    )
     part = part_of_trace(TraceReplay(read_trace(path)), 2)
     assert [each.at_s for each in part.trace.requests] == [0.001, 0.002, 0.004]
 
