@@ -27,6 +27,7 @@ def credentials(tls):
         settings, context = [f"server.api_keys_file={keys_file}"], None
         if tls:
             cert, key, authority = write_certificate(Path(folder))
+            cert.write_text(cert.read_text() + authority.read_text())  # so that the run folder's ca.pem has the root
             settings.append(f"server.tls={{cert_file: {cert}, key_file: {key}}}")
             context = ssl.create_default_context(cafile=authority)
         yield Credentials(settings, user_key, admin_key, context)
