@@ -11,6 +11,7 @@ import psutil
 import pytest
 import yaml
 
+from tests.support.deployments.server import is_alive
 from tests.support.deployments.slurm import two_node_slurm, until
 from tests.support.golden import ROOT, text_cases
 
@@ -137,7 +138,9 @@ def test_two_jobs_share_the_nodes_and_one_outlasts_its_run(slurm, tmp_path):
         # Both nodes have one address, so a rank's job step tells which it is on.
         by_stage = sorted(list(map(step_of, stage)) for stage in (ranks[:2], ranks[2:]))
         assert by_stage == [[f"{staged}.0"] * 2, [f"{staged}.batch"] * 2]
+        slurm.run("scancel", "--signal=USR1", staged)  # Only the join's step gets this one, and must outlast it.
         assert answers_correctly(first)
+        assert all(map(is_alive, ranks))
 
         assert_drained_by(slurm, staged, first, "--batch", "--signal=USR1")  # as Slurm does near the time limit
         slurm.start_again(staged)
