@@ -9,6 +9,7 @@ import signal
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing import active_children
@@ -18,7 +19,7 @@ from kimi_launch.orchestrator.planner.candidates import Candidate, candidate
 from kimi_launch.orchestrator.planner.demand import Demand, demand_of
 from kimi_launch.orchestrator.planner.designs import Design
 from kimi_launch.orchestrator.planner.estimate import Estimate, capacity, estimate
-from kimi_launch.orchestrator.planner.goal import Goal
+from kimi_launch.orchestrator.planner.goal import Goal, Limits
 from kimi_launch.orchestrator.planner.report import WorkloadPlan, ranked
 from kimi_launch.orchestrator.planner.space import Space
 from kimi_launch.orchestrator.planner.trial import REQUESTS_MEASURED, Trial, run_trial, workload_for
@@ -29,7 +30,7 @@ WIDTH = 4  # the most trials in a round
 ROUNDS, MOST_ROUNDS = 3, 6  # The later ones run only while nothing has met the limits.
 # A trial's cost is counted in requests, and warming an agent's cache up costs as much as several. The budget is for the
 # rounds one after another, each shared between two cores.
-BUDGET, REQUESTS_AN_AGENT = 2400, 7
+BUDGET, REQUESTS_AN_AGENT = 2000, 7
 CAUTION = 0.92  # While nothing has met the limits, each round asks this much of the load that the last would have.
 MOST_AGENTS_OVERLOADED = 256  # A copy with more is simulated only if its estimate comes within half of the limits.
 
@@ -80,6 +81,9 @@ def _process_pool() -> Iterator[Executor]:
     with ProcessPoolExecutor(workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)) as pool:
         try:
             yield pool
+        except BrokenProcessPool:
+            advice = "plan for fewer agents or --trace-lines, or give it fewer cores with `taskset`"
+            raise LaunchError(f"a simulation's process was killed, most likely for memory; {advice}") from None
         except BaseException:
             for worker in set(active_children()) - others:
                 worker.kill()
@@ -126,7 +130,8 @@ class _Searcher:
         for future in as_completed(futures):
             trial = future.result()
             verdict = "meets the limits" if trial.meets_limits else "falls short"
-            progress(f"  {trial.layout} on {trial.gpus} GPUs {verdict}")
+            verdict = "is done" if self._limits == Limits() else verdict
+            progress(f"  {trial.layout} with {trial.max_draft_len} drafts on {trial.gpus} GPUs {verdict}")
         for (design, each), future in zip(chosen, futures, strict=True):
             trial = future.result()
             self.outcomes.append(_Outcome(design, each.copies, trial, self._shown_capacity(design, each.copies, trial)))
