@@ -79,9 +79,10 @@ def plan(
     output: OutputOption = None,
     plot: PlotOption = None,
 ) -> None:
-    """Find the deployment for a workload, or compare the layouts for some GPUs.
+    """Find the GPUs and the layout for a workload.
 
-    The model is Kimi K3, unless --model names another. Exits 1 if nothing fits, or nothing meets the limits.
+    Without a workload, it compares the layouts for --gpus. The model is Kimi K3, unless --model names another. Exits 1
+    if nothing fits, or nothing meets the limits.
     """
     from kimi_launch.orchestrator.recipe import given, read_recipe
     from kimi_launch.orchestrator.recipe.reading import keys_set_by
