@@ -174,6 +174,9 @@ class Options:
         return [name for name in self._values if name.startswith(start)]
 
     def leave_out_the_rest(self) -> None:
+        for name in _JSON:
+            if UNKNOWN in str(self.peek(name)):
+                self.leave_out([name], _NOT_KNOWN)
         for name in self.names():
             flag = spelled(f"no_{name}" if self._values.pop(name) is False else name)
             self.notes.leave_out([flag], NO_EQUIVALENT.get(name, ""))

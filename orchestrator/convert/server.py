@@ -113,6 +113,8 @@ def graph_keys(*, is_eager: bool, largest: int | None, sizes: list[int]) -> Keys
 
 def common_keys(options: Options) -> Keys:
     """Takes the options that are copied as they are, and those that both engines mean in the same way."""
+    if options.peek("ssl_certfile") and options.peek("ssl_keyfile") is None:  # One file then holds both.
+        options.read_mapping({"ssl_keyfile": options.peek("ssl_certfile")})
     keys = _copied_keys(options) | _precision_keys(options) | _event_keys(options) | _env_keys(options)
     if "model" in keys:
         keys["model"] = _anchored(keys["model"])

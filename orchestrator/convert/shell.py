@@ -16,7 +16,7 @@ MAX_WORDS = 20_000
 UNKNOWN = "\ue000"  # stands in a word wherever only running the script would give the text
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 
-_TYPOGRAPHY = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\u200b\ufeff")
+_TYPOGRAPHY = str.maketrans("\u00a0\u2010\u2011\u2212\u2018\u2019\u201c\u201d", " ---''\"\"", "\u200b\ufeff")
 _EXPANSION = r"\$\{(?:[^{}\n]|\{[^{}\n]*\})*+\}|\$\((?:[^()]|\([^()]*\))*+\)|\$\w+|\$[@*?!#$]|`[^`]*`"
 _PLACEHOLDER = r"<[^\s<>]+>|<[A-Za-z]+(?:[ ][A-Za-z]+)+>|\{\{\w+\}\}"  # as a guide writes what its reader must fill in
 _PIECE = re.compile(
@@ -62,6 +62,8 @@ class Shell:
         found: list[Command] = []
         text = re.sub(r"\r\n?", "\n", text).translate(_TYPOGRAPHY)
         text = re.sub(r"(?<!\S)[\u2013\u2014](?=\w)", "--", text)
+        text = re.sub(r"(?m)^>>? +(?=--?[A-Za-z])", " ", text)  # a terminal's prompt for a continued line
+        text = re.sub(r" [`^] *\n(?=[ \t]*--?[A-Za-z])", " \\\\\n", text)  # PowerShell's and cmd's continued lines
         for words, comment, stdin, is_conditional in self._statements(text):
             self._follow_blocks(words)
             if words and words[0].startswith("-") and found:  # A comment or a lost backslash has cut a command.
@@ -164,7 +166,7 @@ class Shell:
     def _expand(self, expansion: str) -> str:
         self._count_word()
         if not (match := _VARIABLE.fullmatch(expansion)):
-            return UNKNOWN + "command"
+            return UNKNOWN + (expansion[1] if len(expansion) == 2 else "(...)")
         name = match[1] or match[2]
         value = self.variables.get(name)
         if not value and match[3] in ("-", "="):

@@ -4,8 +4,6 @@ vLLM's TP size counts the ranks of one replica, so a stage has TP x DP ranks. It
 `--enable-expert-parallel`, and else each cut by width.
 """
 
-from typing import Any
-
 from kimi_launch.orchestrator.convert.options import Options, bad_value
 from kimi_launch.orchestrator.convert.server import (
     Keys,
@@ -83,9 +81,10 @@ def _read_connectors(options: Options, server: Server, replica_ranks: int) -> No
     """Reads the host tier and the handover from the KV connector, or from those inside a `MultiConnector`."""
     connectors = [options.text(f"{_TRANSFER}.kv_connector") or ""]
     if connectors == ["MultiConnector"]:
-        inner: Any = options.peek(f"{_EXTRA}.connectors")
-        connectors = [str(each.get("kv_connector")) for each in inner or () if isinstance(each, dict)]
-        for each in (each for each in inner or () if isinstance(each, dict)):
+        listed = options.peek(f"{_EXTRA}.connectors")
+        inner = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+        connectors = [str(each.get("kv_connector")) for each in inner]
+        for each in inner:
             if each.get("kv_connector") in _HOST_CONNECTORS:
                 options.read_mapping({_EXTRA: each.get("kv_connector_extra_config") or {}})
             elif server.role == "both" and str(each.get("kv_connector")).startswith(_HANDOVER_CONNECTORS):

@@ -53,6 +53,29 @@ def test_a_file_from_windows_gives_the_same(converted, text, encoding):
     assert converted(text.replace("\n", "\r\n").encode(encoding)) == converted(text)
 
 
+@pytest.mark.parametrize("gap", [" \\\n> ", " `\r\n>> ", " `\r\n  ", " ^\r\n  "])
+@pytest.mark.parametrize("hyphen", "-\u2010\u2011\u2212")
+def test_flags_that_were_copied_from_a_terminal_or_a_page_are_kept(converted, gap, hyphen):
+    flags = gap.join(["-tp 8", "-ep", "--max-model-len 4096"]).replace("-", hyphen)
+    assert converted(f"vllm serve {K3}{gap}{flags}").keys == PLAIN
+
+
+def test_what_only_a_run_would_give_is_named_as_it_was_written(converted):
+    notes = converted(f'vllm serve {FLAGS} "$@" $(cat flags) --speculative-config "$DRAFTS"').notes
+    assert "left out: $@, $(...), --speculative-config (only running" in notes
+
+
+def test_a_certificate_without_a_key_file_holds_its_key(converted):
+    tls = converted(f"vllm serve {FLAGS} --ssl-certfile /both.pem").keys["server"]["tls"]
+    assert tls == {"cert_file": "/both.pem", "key_file": "/both.pem"}
+
+
+def test_connectors_that_are_no_list_are_left_out(converted):
+    flag = "--kv-transfer-config.kv_connector"
+    result = converted(f"vllm serve {FLAGS} {flag} MultiConnector {flag}_extra_config.connectors")
+    assert (result.keys, "extra_config.connectors" in result.notes) == (PLAIN, True)
+
+
 def cache(**keys):
     return {"kv_cache_config": keys}
 
