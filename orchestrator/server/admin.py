@@ -1,4 +1,4 @@
-"""This module answers `POST /restart`, `/start_profile` and `/stop_profile`."""
+"""This module answers `POST /restart`, `/reset_prefix_cache`, `/start_profile` and `/stop_profile`."""
 
 from starlette.requests import Request
 
@@ -13,6 +13,12 @@ PROFILED_STEPS, MAX_PROFILED_STEPS = 5, 100
 async def restart_instances(backend: Backend, request: Request) -> Json:
     fields = await _read_numbers(request, "instance")
     return {"success": True, "restarted": await backend.restart(fields.get("instance"))}
+
+
+async def reset_prefix_cache(backend: Backend, request: Request) -> Json:
+    _refuse_web_page(request)
+    await backend.reset_prefix_cache()
+    return {"success": True}
 
 
 async def start_profile(backend: Backend, request: Request) -> Json:
@@ -30,10 +36,14 @@ async def stop_profile(backend: Backend, request: Request) -> Json:
     return {"success": not failures, "files": list(map(str, files)), "failures": failures}
 
 
-async def _read_numbers(request: Request, *names: str) -> dict[str, int]:
-    """Reads these fields from the query or a JSON body. Any other is refused, or a typo would mean every instance."""
+def _refuse_web_page(request: Request) -> None:
     if "origin" in request.headers:  # Without a key, any web page could make its visitor's browser send this.
         raise ApiError("a web page may not change the deployment; use curl or `kimi-launch restart`", status=403)
+
+
+async def _read_numbers(request: Request, *names: str) -> dict[str, int]:
+    """Reads these fields from the query or a JSON body. Any other is refused, or a typo would mean every instance."""
+    _refuse_web_page(request)
     body = await read_body(request)
     fields = {
         name: int(text) if text.isdecimal() and len(text) < 10 else text for name, text in request.query_params.items()

@@ -107,9 +107,8 @@ def create_app(
         return JSONResponse(model_card(model, created, anthropic=speaks_anthropic(request.scope)))
 
     @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Response:
-        await backend.reset_prefix_cache()
-        return JSONResponse({"success": True})
+    async def reset_prefix_cache(request: Request) -> Response:
+        return JSONResponse(await admin.reset_prefix_cache(backend, request))
 
     @app.post("/restart")
     async def restart(request: Request) -> Response:

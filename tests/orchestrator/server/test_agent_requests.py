@@ -126,6 +126,7 @@ def test_every_chunk_can_carry_the_usage_so_far(api):
 
 def test_the_operators_routes_answer(api):
     assert api.get("/version").json() == {"version": importlib.metadata.version("kimi-launch")}
+    assert api.post("/reset_prefix_cache", headers={"Origin": "http://localhost:3000"}).status_code == 403
     assert (api.post("/reset_prefix_cache").status_code, api.backend.resets) == (200, 1)
 
 
