@@ -1,6 +1,7 @@
 """The controller keeps a holder beside each rank of an instance, and replaces those that are lost."""
 
 import asyncio
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,16 +35,12 @@ class Holders:
 
     @property
     def have_all_weights(self) -> bool:
-        held = sum(WEIGHTS in each.contents for each in self.handles.values())
-        return self.are_checked and held == len(self._site.config.ranks)
+        return self._cover_all_ranks(each.contents for each in self.handles.values())
 
     async def can_restore_all(self) -> bool:
         """Asks the holders of ranks that may still be serving whether a restart could do without the files."""
-        calls = [call(handle.actor.describe) for handle in self.handles.values()]
-        if calls:
-            await asyncio.wait(calls, timeout=_ANSWER_TIMEOUT_S)
-        held = sum(each.done() and not error_of(each) and WEIGHTS in each.result()[2] for each in calls)
-        return self.are_checked and held == len(self._site.config.ranks)
+        answers = await self._ask(_ANSWER_TIMEOUT_S)
+        return self._cover_all_ranks(contents for _, _, contents in answers.values())
 
     def client(self, index: int) -> HolderClient | None:
         return self.handles[index].client if index in self.handles else None
@@ -64,13 +61,21 @@ class Holders:
         while self.handles:
             ray.kill(self.handles.popitem()[1].actor)
 
-    async def _drop_silent(self, timeout_s: float) -> list[int]:
+    def _cover_all_ranks(self, contents: Iterable[list[str]]) -> bool:
+        return self.are_checked and sum(WEIGHTS in each for each in contents) == len(self._site.config.ranks)
+
+    async def _ask(self, timeout_s: float) -> dict[int, tuple[HolderClient, int, list[str]]]:
+        """Returns the client, the pid and the contents of each holder that answers in time."""
         calls: dict[int, Call] = {index: call(handle.actor.describe) for index, handle in self.handles.items()}
         if calls:
             await asyncio.wait(calls.values(), timeout=timeout_s)
-        silent = [index for index, answer in calls.items() if not answer.done() or error_of(answer)]
+        return {index: each.result() for index, each in calls.items() if each.done() and not error_of(each)}
+
+    async def _drop_silent(self, timeout_s: float) -> list[int]:
+        answers = await self._ask(timeout_s)
+        silent = [index for index in self.handles if index not in answers]
         for index in silent:
             ray.kill(self.handles.pop(index).actor)
         for index, handle in self.handles.items():
-            handle.client, handle.pid, handle.contents = calls[index].result()
+            handle.client, handle.pid, handle.contents = answers[index]
         return silent
