@@ -1,1 +1,1 @@
-"""Everything that is not a rank: recipes, preflight, Ray and HTTP."""
+"""This package holds everything that is not a rank: recipes, preflight, Ray and HTTP."""

@@ -75,7 +75,7 @@ def lost_nodes() -> list[str]:
 
 
 def require_capacity(resources: ResourceRequest, nodes: Sequence[Mapping[str, float]]) -> None:
-    """Refuse what Ray would wait for without end."""
+    """Refuses what Ray would wait for without end."""
     resource, amount = _bundle(resources)
     held = sorted((node.get(resource, 0) for node in nodes), reverse=True)
     short = resources.nodes - len([each for each in held if each >= amount])
@@ -89,7 +89,7 @@ def require_capacity(resources: ResourceRequest, nodes: Sequence[Mapping[str, fl
 
 
 def assign_local_placements(locations: Sequence[ActorLocation], ranks_per_node: int) -> list[LocalPlacement]:
-    """Give a node's ranks its GPUs in ascending order, whichever of them Ray booked for which actor."""
+    """Gives a node's ranks its GPUs in ascending order, whichever of them Ray booked for which actor."""
     local_placements: list[LocalPlacement] = []
     for first in range(0, len(locations), ranks_per_node):
         booked = [location.gpu for location in locations[first : first + ranks_per_node] if location.gpu is not None]

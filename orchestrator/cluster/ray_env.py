@@ -94,7 +94,7 @@ def private_environment(scratch: Path, token: str | None = None, *, dns: bool = 
 
 
 def importable(environment: dict[str, str]) -> dict[str, str]:
-    """Let a child import this package from a checkout, which may be only on our own `sys.path`."""
+    """Lets a child import this package from a checkout, which may be only on our own `sys.path`."""
     root = Path(__file__).parents[3]  # the folder that holds kimi_launch
     if root.name in ("site-packages", "dist-packages"):
         return environment

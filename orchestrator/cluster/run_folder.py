@@ -113,7 +113,7 @@ class RunFolder:
         return None
 
     def invite(self, head: str, token: str) -> None:
-        """Leave what `kimi-launch join RUN_FOLDER` waits for."""
+        """Leaves what `kimi-launch join RUN_FOLDER` waits for."""
         publish(self.ray_token, token, mode=0o600)
         publish(self.path / "head", head)
 

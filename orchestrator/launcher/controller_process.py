@@ -60,7 +60,7 @@ class ControllerProcess:
         return event if isinstance(event, kind) else None
 
     def expect(self, kind: type[E]) -> E:
-        """Wait for an event of this kind, unless one has come already."""
+        """Waits for an event of this kind, unless one has come already."""
         while (event := self.latest(kind)) is None:
             self._receive(None)
             self.raise_if_failed()
@@ -90,7 +90,7 @@ class ControllerProcess:
             raise
 
     def stop(self) -> None:
-        """Return once requests have drained, and every process of the deployment on this node has gone."""
+        """Returns once requests have drained, and every process of the deployment on this node has gone."""
         self._stopping = True
         try:
             self.send(Stop())

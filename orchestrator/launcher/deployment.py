@@ -53,7 +53,7 @@ class Deployment:
     _controller: ControllerProcess = field(repr=False)
 
     def wait(self, timeout_s: float | None = None) -> None:
-        """Block for this long, or for good. Raises `LaunchError` if the deployment fails meanwhile."""
+        """Blocks for this long, or for good. Raises `LaunchError` if the deployment fails meanwhile."""
         self._controller.watch(timeout_s)
 
 
@@ -72,7 +72,7 @@ def launch(
     nodes_started: bool = False,
     quiet: bool = False,
 ) -> Iterator[Deployment]:
-    """Serve `recipe` for the length of a `with` block. `overrides` are texts as for `--set`.
+    """Serves `recipe` for the length of a `with` block. `overrides` are texts as for `--set`.
 
     Raises `LaunchError` on entry if the deployment is refused or does not start, and on exit if it
     failed in between.

@@ -185,7 +185,7 @@ class RankActor:
 
 
 def _copy_output_to(log: Path) -> None:
-    """Send all output, NCCL's included, to `log` as well as to both tabs of Ray's dashboard.
+    """Sends all output, NCCL's included, to `log` as well as to both tabs of Ray's dashboard.
 
     Being another process, `tee` also gets the last output of a crash. It carries on without the file
     on a node that cannot see the run folder.

@@ -59,7 +59,7 @@ def allow_locked_memory() -> None:
 
 
 def bind_near(local_placement: LocalPlacement, devices: Path = Path("/sys/bus/pci/devices")) -> set[int]:
-    """Run on the cores of the GPU's NUMA node, whose memory the kernel then prefers. Returns them, if it does."""
+    """Moves to the cores of the GPU's NUMA node, whose memory the kernel then prefers. Returns them, if it does."""
     query = [
         "nvidia-smi",
         f"--id={local_placement.gpus[local_placement.local_rank]}",

@@ -63,7 +63,7 @@ def require_feasible(recipe: Recipe) -> tuple[PreflightInput, Report]:
 
 
 def prepare(inputs: PreflightInput) -> DeploymentConfig:
-    """Download the model and the drafter if need be, and verify every tensor that the ranks will load."""
+    """Downloads the model and the drafter if need be, and verifies every tensor that the ranks will load."""
     recipe, dummy = inputs.recipe, inputs.recipe.load_format == "dummy"
     # The drafter is first, so that its faults show before the target's far longer download.
     inputs = _with_real_drafter(inputs)

@@ -173,7 +173,7 @@ def _section_of(tree: dict[str, Any], path: KeyPath) -> dict[str, Any]:
 
 
 def _normalise(tree: dict[str, Any], origins: dict[KeyPath, str], folder: Path) -> None:
-    """Give keys our names, and make paths absolute so that they mean the same on every node."""
+    """Gives keys our names, and makes paths absolute so that they mean the same on every node."""
     for role in SIDES:
         if isinstance(overlay := _section_of(tree, ("disaggregation", role)).get(role), dict):
             side = ("disaggregation", role)

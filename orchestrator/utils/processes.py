@@ -23,7 +23,7 @@ def die_with_parent() -> None:
 
 
 def adopt_orphans() -> None:
-    """Inherit descendants whose parents die. In a container, nothing else may be there to reap them."""
+    """Inherits descendants whose parents die. In a container, nothing else may be there to reap them."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -58,7 +58,7 @@ def session_members(session: int) -> list[psutil.Process]:
 
 
 def end_session(session: int) -> None:
-    """Kill a session that we started. Unlike a process tree, it keeps hold of orphans."""
+    """Kills a session that we started. Unlike a process tree, it keeps hold of orphans."""
     kill_until_gone(lambda: session_members(session))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 async def race(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """Run until one of them ends, then cancel the others and let them clean up. Raises what it raised."""
+    """Runs until one of them ends, then cancels the others and lets them clean up. Raises what it raised."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""Small pieces of wording for messages."""
+"""These functions word the small pieces of messages."""
 
 from collections.abc import Iterator, Sequence
 

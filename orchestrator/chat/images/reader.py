@@ -44,7 +44,7 @@ class ImageReader:
         self._decoding = threading.BoundedSemaphore(CONCURRENT_DECODES)
 
     def read(self, url: str, param: str, *, room: int) -> PreparedImage:
-        """Blocks, so call it from a worker thread. `room` is the number of tokens that the prompt can still take."""
+        """This blocks, so call it from a worker thread. `room` is how many tokens the prompt can still take."""
         try:
             data = image_bytes(url, self._hosts)
             with self._decoding:

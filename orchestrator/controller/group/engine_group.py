@@ -165,7 +165,7 @@ class EngineGroup:
         return {rank: each.result() for rank, each in calls.items() if each.done() and not error_of(each)}
 
     async def refresh(self, timeout_s: float = _ANSWER_TIMEOUT_S) -> None:
-        """Ask every rank for its status, without waiting long for any."""
+        """Asks every rank for its status, without waiting long for any."""
         await asyncio.wait([worker.poll_status() for worker in self.workers], timeout=timeout_s)
 
     async def stragglers(self) -> str:
@@ -187,7 +187,7 @@ class EngineGroup:
             await asyncio.wait(self._serving, timeout=timeout_s)
 
     async def end(self) -> None:
-        """Kill the actors: a rank whose peer has died stays blocked in its collective."""
+        """Kills the actors, since a rank whose peer has died stays blocked in its collective."""
         self.has_ended = True
         for worker in self.workers:
             ray.kill(worker.actor)
@@ -281,7 +281,7 @@ class EngineGroup:
                 )
 
     async def _explain(self, phase: str, calls: Sequence[Call], called: Sequence[WorkerHandle]) -> str:
-        """Name the cause. A death makes its peers raise too, and their errors may reach us first."""
+        """Names the cause. A death makes its peers raise too, and their errors may reach us first."""
         raised = {index: error for index, each in enumerate(calls) if (error := error_of(each))}
         if all(isinstance(error, RayTaskError) for error in raised.values()):
             await asyncio.sleep(_DEATH_NOTICE_S)

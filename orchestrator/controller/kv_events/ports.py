@@ -13,7 +13,7 @@ from kimi_launch.workers.spec.errors import LaunchError
 
 
 def require_ports(config: KvEvents, replicas: int) -> None:
-    """Try each port now, since the controller binds them only once Ray is up and the weights are fetched."""
+    """Tries each port now, since the controller binds them only once Ray is up and the weights are fetched."""
     for key, first in config.bound_endpoints().items():
         for endpoint in map(first.shifted, range(replicas)):
             with binding(key, endpoint) as address:
