@@ -51,7 +51,7 @@ class Controller:
         self._reservation: PlacementGroup | None = None
         self._supervisor: Supervisor | None = None
         self._told: set[type] = set()
-        self._orphaned = self._failed = False
+        self._orphaned = self._failed = self._has_lost_ray = False
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
@@ -122,6 +122,8 @@ class Controller:
         self._withdraw_endpoint()
         if self._supervisor and not self._orphaned:
             await self._supervisor.drain()
+            if self._has_lost_ray:  # `_end_with_ray` has a drain of its own, after which it exits.
+                await asyncio.Event().wait()
 
     async def _end_with_ray(self) -> None:
         """Drains and exits once Ray is lost. It does not stop the ranks in order, since a call to Ray would block."""
@@ -129,7 +131,7 @@ class Controller:
         reason, longest_drain_s = await (
             ray_watch.watch_private_ray(self._tell) if is_private else ray_watch.watch_joined_ray()
         )
-        self._reservation = None  # It ends with this driver.
+        self._has_lost_ray, self._reservation = True, None  # The reservation ends with this driver.
         self._fail(LaunchError(reason))
         if self._supervisor:
             self._tell(Notice(reason))
