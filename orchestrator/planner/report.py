@@ -23,7 +23,7 @@ def ranked(trials: Iterable[Trial], goal: Goal) -> list[Trial]:
     def place(trial: Trial) -> tuple[float, ...]:
         if trial.meets_limits:
             return 0, trial.gpus, -(trial.tokens_per_s_per_user_p10 or 0), trial.first_token_s_p90 or 0
-        return 1, -min(trial.headrooms(goal)), trial.gpus
+        return 1, -float(f"{min(trial.headrooms(goal)):.2g}"), trial.gpus  # A smaller gain is not worth more GPUs.
 
     return sorted(trials, key=place)
 

@@ -27,7 +27,8 @@ from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.workers.spec.errors import LaunchError
 
 WIDTH = 4  # the most trials in a round
-ROUNDS, MOST_ROUNDS = 3, 6  # The later ones run only while nothing has met the limits.
+ROUNDS, MOST_ROUNDS = 3, 6  # The later ones run only while nothing has met the limits, and each comes nearer.
+NEARER = 1.02
 # A trial's cost is counted in requests, and warming an agent's cache up costs as much as several. The budget is for the
 # rounds one after another, each shared between two cores.
 BUDGET, REQUESTS_AN_AGENT = 2000, 7
@@ -59,9 +60,11 @@ def search(
         space = Space(base, named, goal, demand, pool)
         searcher = _Searcher(base, goal, demand, space)
         progress(f"estimated {len(searcher.designs):,} designs that fit")
-        for number in range(MOST_ROUNDS * goal.effort):
-            if number < ROUNDS * goal.effort or not searcher.fewest_gpus:
-                searcher.run_round(pool, progress)
+        for number in range(1, 1 + MOST_ROUNDS * goal.effort):
+            before = searcher.most_headroom
+            searcher.run_round(pool, progress)
+            if number >= ROUNDS * goal.effort and (searcher.fewest_gpus or searcher.most_headroom <= NEARER * before):
+                break
     return WorkloadPlan(
         model=base.recipe.model,
         gpu=gpu_name(base.recipe),
@@ -114,6 +117,10 @@ class _Searcher:
     @property
     def fewest_gpus(self) -> int | None:
         return min((each.trial.gpus for each in self.outcomes if each.trial.meets_limits), default=None)
+
+    @property
+    def most_headroom(self) -> float:
+        return max((min(each.trial.headrooms(self._goal)) for each in self.outcomes), default=0.0)
 
     def run_round(self, pool: Executor, progress: Callable[[str], None]) -> None:
         chosen = sorted(self._choose(), key=lambda each: -self._cost(each[0], each[1].copies))
