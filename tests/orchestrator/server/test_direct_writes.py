@@ -246,7 +246,8 @@ def test_a_client_that_falls_behind_gets_every_byte_in_order(api, monkeypatch, v
         return sent[-1]
 
     monkeypatch.setattr(http_connections, "_send_with_gil", send_or_fall_short)
-    steps = [b"%05d" % number * 400 for number in range(300)]  # more than the buffers hold
+    # JSON writes each of these tokens in six bytes, so that few of them are more than the buffers hold.
+    steps = [b"%05d" % number + b"\1" * 330 for number in range(300)]
     api.backend.play(*steps, pause_s=1e-6)
     body = json.dumps({"prompt": "Hi", "max_tokens": 10**6, "stream": True}).encode()
     with socket.socket() as connection:
@@ -260,6 +261,7 @@ def test_a_client_that_falls_behind_gets_every_byte_in_order(api, monkeypatch, v
         with HTTPResponse(connection) as response:
             response.begin()
             *events, done, _ = response.read().split(b"\n\n")
+    events = [event for event in events if event != b": keep-alive"]  # A busy machine leaves time for these.
     assert len(sent) >= 3
     assert done == b"data: [DONE]"
     assert "".join(json.loads(event[6:])["choices"][0]["text"] for event in events).encode() == b"".join(steps)
