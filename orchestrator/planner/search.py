@@ -24,6 +24,7 @@ from kimi_launch.orchestrator.planner.report import WorkloadPlan, ranked
 from kimi_launch.orchestrator.planner.space import Space
 from kimi_launch.orchestrator.planner.trial import REQUESTS_MEASURED, Trial, run_trial, workload_for
 from kimi_launch.orchestrator.preflight.input import PreflightInput
+from kimi_launch.orchestrator.utils.processes import die_with_parent
 from kimi_launch.workers.spec.errors import LaunchError
 
 WIDTH = 4  # the most trials in a round
@@ -81,7 +82,7 @@ def search(
 def _process_pool() -> Iterator[Executor]:
     """Gives a worker for each usable core. They end at once if the search is interrupted."""
     workers, others = min(len(os.sched_getaffinity(0)), WIDTH), set(active_children())
-    with ProcessPoolExecutor(workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)) as pool:
+    with ProcessPoolExecutor(workers, initializer=_start_worker) as pool:
         try:
             yield pool
         except BrokenProcessPool:
@@ -91,6 +92,13 @@ def _process_pool() -> Iterator[Executor]:
             for worker in set(active_children()) - others:
                 worker.kill()
             raise
+
+
+def _start_worker() -> None:
+    """A worker leaves Ctrl-C to its parent, and does not keep the parent's handler for the pool's own SIGTERM."""
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _span(costs: list[int]) -> int:

@@ -1,8 +1,14 @@
 """`plan` for a workload, on a miniature with small agents, and its arithmetic on K3."""
 
 import json
+import signal
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 import yaml
 
@@ -16,6 +22,7 @@ from kimi_launch.orchestrator.planner.trial import run_trial, workload_for
 from kimi_launch.orchestrator.preflight.reading import read_input
 from kimi_launch.orchestrator.recipe import read_recipe
 from kimi_launch.orchestrator.recipe.reading import keys_set_by
+from kimi_launch.orchestrator.utils.processes import has_exited
 from kimi_launch.orchestrator.workloads.agents import Agents
 from kimi_launch.orchestrator.workloads.trace import TraceReplay, read_trace
 from tests.orchestrator.workloads.stand_in import as_text, line
@@ -154,3 +161,19 @@ def test_bad_usage_is_refused_before_any_search(arguments, words, capsys):
     errors = capsys.readouterr().err
     assert words in errors
     assert "checking the layouts" not in errors
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_simulation_outlives_the_command(number):
+    command = [sys.executable, "-m", "kimi_launch", "plan", *MINI, "--agents", "8", "--gpus", "1", "--duration", "9000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any(text.startswith("simulating") for text in process.stderr)
+        assert (workers := psutil.Process(process.pid).children())
+        process.send_signal(number)
+    deadline = time.monotonic() + 20
+    for worker in workers:
+        with suppress(psutil.NoSuchProcess):
+            while not has_exited(worker):
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
