@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing import active_children
 
 from kimi_launch.orchestrator.config.topology import gpu_name
@@ -35,6 +35,7 @@ NEARER = 1.02
 BUDGET, REQUESTS_AN_AGENT = 2000, 7
 CAUTION = 0.92  # While nothing has met the limits, each round asks this much of the load that the last would have.
 MOST_AGENTS_OVERLOADED = 256  # A copy with more is simulated only if its estimate comes within half of the limits.
+LONGEST_WAIT_S = 60.0  # It stands in there for a limit on the first token, if none is given.
 
 
 @dataclass(frozen=True)
@@ -257,5 +258,8 @@ class _Searcher:
         return round(REQUESTS_MEASURED * math.pow(replicas, 0.25)) + REQUESTS_AN_AGENT * self._agents(copies)
 
     def _is_hopeless(self, design: Design, copies: int) -> bool:
-        headroom = self._estimate(design, copies).headroom(self._limits)
+        limits = self._limits
+        if self._goal.gpus and not limits.first_token_s:  # An overload shows in the wait, and hardly in the speed.
+            limits = replace(limits, first_token_s=LONGEST_WAIT_S)
+        headroom = self._estimate(design, copies).headroom(limits)
         return self._agents(copies) > MOST_AGENTS_OVERLOADED and headroom < 0.5

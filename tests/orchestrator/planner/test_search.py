@@ -177,3 +177,10 @@ def test_no_simulation_outlives_the_command(number):
             while not has_exited(worker):
                 assert time.monotonic() < deadline
                 time.sleep(0.05)
+
+
+@pytest.mark.slow
+def test_a_crowd_that_swamps_the_gpus_is_not_simulated_even_without_limits():
+    status, plan = planned(*MINI, "--agents", 4096, "--gpus", 1)
+    assert (status, plan["layouts"]) == (1, [])
+    assert "far overloaded" in plan["verdict"]
