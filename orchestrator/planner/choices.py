@@ -27,9 +27,11 @@ def stages(inputs: PreflightInput) -> Iterator[Changes]:
     """Yields each size of a stage with each number of stages. Only stages that fit an NVLink domain are chained."""
     gpu, node = inputs.budget.gpu, gpus_per_node(inputs.recipe)
     domain = MOST_CPU_RANKS if gpu is None else gpu.nvlink_domain if gpu.nvlink_domain > gpu.per_node else node
+    partition = inputs.recipe.pp_partition
     for size in rank_counts(inputs, enable_attention_dp=True):
         if size & (size - 1) == 0 and (gpu or size <= domain):
-            for count in STAGES if gpu and size <= domain else (1,):
+            counts = STAGES if gpu and size <= domain else (1,)
+            for count in (len(partition),) if partition else counts:
                 yield {"tensor_parallel_size": size, "pipeline_parallel_size": count}
 
 

@@ -18,11 +18,15 @@ _HEADINGS = (
 
 
 def ranked(trials: Iterable[Trial], goal: Goal) -> list[Trial]:
-    """Puts those that meet the limits first, by their GPUs and then their speed, and the rest by how near they are."""
+    """Puts those that meet the limits first, and the rest by how near they are.
+
+    The first are ordered by their speed, and before that by their GPUs if the goal is the fewest.
+    """
 
     def place(trial: Trial) -> tuple[float, ...]:
         if trial.meets_limits:
-            return 0, trial.gpus, -(trial.tokens_per_s_per_user_p10 or 0), trial.first_token_s_p90 or 0
+            gpus = 0 if goal.gpus else trial.gpus
+            return 0, gpus, -(trial.tokens_per_s_per_user_p10 or 0), trial.first_token_s_p90 or 0
         return 1, -float(f"{min(trial.headrooms(goal)):.2g}"), trial.gpus  # A smaller gain is not worth more GPUs.
 
     return sorted(trials, key=place)
@@ -86,6 +90,7 @@ class WorkloadPlan:
         for trial in self.trials[:1]:
             if trial.lossy:
                 yield f"lossy: {', '.join(trial.lossy)}, as you set"
+            yield from trial.notes
             yield from (f"warning: {message}" for message in trial.warnings.values())
 
     def _row(self, trial: Trial) -> tuple[str, ...]:
@@ -94,13 +99,7 @@ class WorkloadPlan:
 
         return (
             trial.layout + " (lossy)" * bool(trial.lossy),
-            "best"
-            if trial is self.best
-            else "yes"
-            if trial.meets_limits
-            else "no"
-            if self._misses(trial)
-            else "unsure",
+            self._standing(trial),
             f"{trial.gpus:,}",
             f"{trial.nodes:,}",
             str(trial.max_draft_len),
@@ -110,11 +109,18 @@ class WorkloadPlan:
             shown(trial.hit_rate, ".0%"),
         )
 
+    def _standing(self, trial: Trial) -> str:
+        if trial.meets_limits:
+            return "best" if trial is self.best else "yes"
+        return "no" if self._misses(trial) else "unsure"
+
     def _verdict(self) -> Iterator[str]:
         if not self.trials:
-            yield f"Nothing meets the limits: {self.obstacle}."
+            yield f"{'Nothing meets the limits' if self.estimated else 'Nothing fits'}: {self.obstacle}."
         elif best := self.best:
             yield f"The best is {best.layout} on {counted(best.gpus, 'GPU')}."
+            if self.goal.gpus and best.gpus < self.goal.gpus:
+                yield f"It leaves {self.goal.gpus - best.gpus} of the {self.goal.gpus} unused, as no design fills them."
             if best.max_draft_len:
                 yield "It drafts, so its speed rests on how often drafts are accepted: see --acceptance."
             if gpus := self.untried_gpus:

@@ -25,6 +25,7 @@ from kimi_launch.orchestrator.planner.space import Space
 from kimi_launch.orchestrator.planner.trial import REQUESTS_MEASURED, Trial, run_trial, workload_for
 from kimi_launch.orchestrator.preflight.input import PreflightInput
 from kimi_launch.orchestrator.utils.processes import die_with_parent
+from kimi_launch.orchestrator.utils.text import counted
 from kimi_launch.workers.spec.errors import LaunchError
 
 WIDTH = 4  # the most trials in a round
@@ -147,9 +148,11 @@ class _Searcher:
             trial = future.result()
             verdict = "meets the limits" if trial.meets_limits else "falls short"
             verdict = "is done" if self._limits == Limits() else verdict
-            progress(f"  {trial.layout} with {trial.max_draft_len} drafts on {trial.gpus} GPUs {verdict}")
+            progress(f"  {trial.layout} with {trial.max_draft_len} drafts on {counted(trial.gpus, 'GPU')} {verdict}")
         for (design, each), future in zip(chosen, futures, strict=True):
             trial = future.result()
+            in_use = min(self._demand.conversations / each.copies, 1)  # A copy with no conversation stands idle.
+            trial = replace(trial, output_tokens_per_s_per_gpu=in_use * trial.output_tokens_per_s_per_gpu)
             self.outcomes.append(_Outcome(design, each.copies, trial, self._shown_capacity(design, each.copies, trial)))
 
     def obstacle(self) -> str:

@@ -38,6 +38,7 @@ class Trial:
     simulated_requests: int
     max_draft_len: int
     lossy: tuple[str, ...]
+    notes: list[str]  # the workload's, as `simulate` gives them
     warnings: dict[str, str]
     recipe: dict[str, Any]
 
@@ -82,6 +83,7 @@ def run_trial(candidate: Candidate, workload: Agents | TraceReplay, goal: Goal) 
         simulated_requests=len(figures.requests),
         max_draft_len=candidate.whole.settings.max_draft_len,
         lossy=lossy_keys(recipe),
+        notes=report.run.notes,
         warnings={each.code: each.message for each in find_warnings(candidate.whole)},
         recipe={"model": recipe.model} | recipe.model_dump(mode="json", exclude_unset=True),
     )

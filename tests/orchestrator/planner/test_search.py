@@ -169,8 +169,9 @@ def test_no_simulation_outlives_the_command(number):
     command = [sys.executable, "-m", "kimi_launch", "plan", *MINI, "--agents", "8", "--gpus", "1", "--duration", "9000"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert any(text.startswith("simulating") for text in process.stderr)
-        assert (workers := psutil.Process(process.pid).children())
+        workers = psutil.Process(process.pid).children()
         process.send_signal(number)
+    assert workers
     deadline = time.monotonic() + 20
     for worker in workers:
         with suppress(psutil.NoSuchProcess):
@@ -184,3 +185,26 @@ def test_a_crowd_that_swamps_the_gpus_is_not_simulated_even_without_limits():
     status, plan = planned(*MINI, "--agents", 4096, "--gpus", 1)
     assert (status, plan["layouts"]) == (1, [])
     assert "far overloaded" in plan["verdict"]
+
+
+@pytest.mark.slow
+def test_gpus_that_no_design_fills_go_to_the_fastest_and_not_the_smallest():
+    arguments = [*MINI, *AGENTS, "--set", "pipeline_parallel_size=2", "--set", "enable_attention_dp=false"]
+    _, plan = planned(*arguments, "--gpus", 7)
+    assert {each["gpus"] for each in plan["layouts"]} == {4, 6}
+    assert (plan["best"], plan["gpus"]) == ("3 x PP2", 6)
+    assert "leaves 1 of the 7 unused" in plan["verdict"]
+
+
+@pytest.mark.slow
+def test_idle_copies_add_no_throughput_and_the_workloads_notes_are_shown():
+    arguments = [*MINI, "--agents", 1, *AGENTS[2:], "--set", "tensor_parallel_size=1"]
+    one, four = (planned(*arguments, "--gpus", n)[1]["layouts"][0]["output_tokens_per_s_per_gpu"] for n in (1, 4))
+    assert 4 * four == pytest.approx(one, rel=0.25)
+    assert "the agents shrank" in run("plan", *arguments, "--gpus", 1)[1]
+
+
+@pytest.mark.slow
+def test_a_partition_gives_the_number_of_stages():
+    _, plan = planned(*MINI, *AGENTS, "--gpus", 2, "--set", "pp_partition=[5,4]")
+    assert plan["best"] == "PP2"
