@@ -5,8 +5,8 @@ import os
 import signal
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
-import psutil
 import torch
 
 from kimi_launch.workers.kv_connector.server import KVServer
@@ -46,8 +46,13 @@ def kill(process):
     process.join()
 
 
+def thread_states(process):
+    """Returns Linux's letter for the state of each of its threads. A bare GPU box has no psutil."""
+    return {stat.read_text().rpartition(") ")[2][0] for stat in Path(f"/proc/{process.pid}/task").glob("*/stat")}
+
+
 def suspend(process):
     """Returns once all of its threads have stopped."""
-    (whole := psutil.Process(process.pid)).suspend()
-    while any(psutil.Process(thread.id).status() != psutil.STATUS_STOPPED for thread in whole.threads()):
+    os.kill(process.pid, signal.SIGSTOP)
+    while thread_states(process) != {"T"}:
         time.sleep(0.01)

@@ -1,11 +1,12 @@
 """A real loader reads from a real server in another process, which is stopped or killed."""
 
+import os
+import signal
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
 
-import psutil
 import pytest
 import torch
 
@@ -16,7 +17,7 @@ from kimi_launch.workers.spec.memory.sizing import PoolSizes
 from kimi_launch.workers.step import KVLoad
 from tests.support.needs import need_nixl
 from tests.support.workers.engines import settings_for
-from tests.support.workers.kv_source import filled_cache, kill, running_source, suspend
+from tests.support.workers.kv_source import filled_cache, kill, running_source, suspend, thread_states
 
 pytestmark = pytest.mark.slow
 
@@ -75,10 +76,10 @@ def test_an_idle_source_sleeps(reader):
     """NIXL's progress thread spins by default. One that spins is always ready to run, however busy the machine is."""
     with reader.source(0) as source:
         assert reader.loads_in_the_end(1)
-        threads, awake = [psutil.Process(each.id) for each in psutil.Process(source.pid).threads()], 0
+        awake = 0
         for _ in range(50):
             time.sleep(0.01)
-            awake += any(thread.status() == psutil.STATUS_RUNNING for thread in threads)
+            awake += "R" in thread_states(source)
         assert awake < 40
 
 
@@ -88,7 +89,7 @@ def test_loads_from_a_stopped_source_fail_write_nothing_late_and_work_once_it_go
         suspend(source)
         assert not reader.loads(2)
         assert not reader.loads(3)  # This one finds the connection broken.
-        psutil.Process(source.pid).resume()
+        os.kill(source.pid, signal.SIGCONT)
         assert reader.loads_in_the_end(4)
         assert reader.holds_only({1: 0, 4: 0})
 
