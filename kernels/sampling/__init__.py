@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kimi_launch.kernels.common.cpu.tape import on_host
+from kimi_launch.kernels.common.cpu.tape import on_host, recording
 
 FAILED_ARGMAX = 2**63 - 1
 MIN_TEMPERATURE = 1e-6  # where scores are divided by it
@@ -62,7 +62,7 @@ def packed_argmax(values: Tensor, token_ids: Tensor) -> Tensor:
 
 def unpack_argmax(packed: Tensor, failed: int) -> Tensor:
     """Returns the token ids of the best of [ranks, rows], or `failed` where one failed or no token was allowed."""
-    if packed.is_cpu:
+    if recording():  # Only a CPU has tapes.
         return on_host(_unpack_on_cpu, packed, failed)
     best = packed[0] if len(packed) == 1 else packed.amax(dim=0)
     return (~best & _LOW_HALF).where((best != FAILED_ARGMAX) & (best >> 32 != _MINUS_INFINITY), failed)
