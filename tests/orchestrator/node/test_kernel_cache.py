@@ -64,7 +64,7 @@ def test_by_default_it_is_a_closed_folder_that_the_next_launch_finds(open_cache,
     cache = open_cache(None)
     assert (cache.folder.parent, mode(cache.folder), cache.warnings) == (shared, 0o700, ())
     folders = [Path(value) for name, value in cache.environment.items() if name != "TRITON_CACHE_MANAGER"]
-    assert [folder.parent for folder in folders] == [cache.folder] * 4
+    assert [folder.parent for folder in folders] == [cache.folder] * 5
     assert open_cache(None) == cache
 
 
