@@ -62,7 +62,7 @@ def test_servers_that_compute_different_models_are_not_raced(races, serve):
 
     row = {"token_id:7": -1.0, "token_id:9": -2.0}
     ours = serve(lambda _: json.dumps({"choices": [{"logprobs": {"top_logprobs": [row]}}]}))
-    assert races.agreement.check(ours, [theirs(0.02)]).endswith("differ by 0.020")
+    assert races.agreement.check(ours, [theirs(0.02)]).endswith("differ by up to 0.020")
     with pytest.raises(SystemExit, match="do not compute the same model"):
         races.agreement.check(ours, [theirs(0.02), theirs(0.3)])
 

@@ -5,7 +5,6 @@ import logging
 import mmap
 import os
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,7 +77,7 @@ class HeldMemory:
                 self._give_up(f"share its {name}", error)
         return None
 
-    def keep(self, name: str, memory: SharedMemory, note: Any = None) -> None:
+    def keep(self, name: str, memory: SharedMemory, note: bytes = b"") -> None:
         if self._client:
             try:
                 self._client.keep(name, Held(memory.nbytes, note), memory.descriptor)

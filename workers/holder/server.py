@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 WEIGHTS, DRAFTER_WEIGHTS, HOST_TIER = "weights", "drafter's weights", "host tier"  # the names of what is held
 
@@ -20,7 +20,7 @@ class Held(NamedTuple):
     """This describes a piece of held memory."""
 
     nbytes: int
-    note: Any = None  # what the rank that filled it says of its contents
+    note: bytes = b""  # of its contents, by the rank that filled it. Unpickling its classes would import torch here.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import gc
+import pickle
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -38,7 +39,7 @@ def test_weights_that_were_arranged_for_other_kernels_are_loaded_again():
     holder, settings = Holder(), settings_for()
     answer(settings, holder.client)
     held = holder.contents[WEIGHTS]
-    holder.contents[WEIGHTS] = held._replace(note=held.note._replace(arrangement="another"))
+    holder.contents[WEIGHTS] = held._replace(note=pickle.dumps(pickle.loads(held.note)._replace(arrangement="another")))
     output, status = answer(settings, holder.client)
     assert (status.mapped_weights, status.holder_fault) == (False, None)
     assert_golden(output, CASE)

@@ -1,5 +1,6 @@
 """A rank's weights lie in memory that its holder keeps, so that the next rank in its place need not load them."""
 
+import pickle
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,8 +32,9 @@ class HeldWeights:
     def place(self, name: str, plan: Weights) -> Weights:
         """Takes weights on `meta`, and returns them on the device. They need filling unless they are `arranged`."""
         held = self._memory.contents.get(name)
-        if held and held.note.arrangement == self._arrangement and (memory := self._memory.map(name, self._device)):
-            tensors = {key: tensor.view(held.note.shapes[key]) for key, tensor in self._carve(plan, memory)}
+        note: _Note | None = pickle.loads(held.note) if held else None
+        if note and note.arrangement == self._arrangement and (memory := self._memory.map(name, self._device)):
+            tensors = {key: tensor.view(note.shapes[key]) for key, tensor in self._carve(plan, memory)}
             return replace(plan, device=self._device, tensors=tensors, arranged=True)
         self.all_mapped &= not plan.tensors
         memory = self._memory.create(name, sum(map(_room, plan.tensors.values())), self._device)
@@ -47,7 +49,7 @@ class HeldWeights:
             torch.cuda.synchronize(self._device)
         for name, (memory, weights) in self._new.items():
             shapes = {key: tuple(tensor.shape) for key, tensor in weights.tensors.items()}
-            self._memory.keep(name, memory, _Note(self._arrangement, shapes))
+            self._memory.keep(name, memory, pickle.dumps(_Note(self._arrangement, shapes)))
 
     def _carve(self, plan: Weights, memory: SharedMemory | None) -> Iterator[tuple[str, Tensor]]:
         offset = 0
